@@ -1,0 +1,1 @@
+"""Loads and runs a modelkiln release. Needs only numpy and tinygrad."""

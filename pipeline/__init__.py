@@ -1,0 +1,1 @@
+"""Decides what to run. Never imports tinygrad, onnx or numpy."""

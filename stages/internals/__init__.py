@@ -1,0 +1,1 @@
+"""Everything in the build that depends on tinygrad's internals."""
