@@ -1,0 +1,1 @@
+"""Models with real interfaces and made-up weights."""

@@ -1,0 +1,32 @@
+"""The stage that stands in for a download: writes an ONNX file with a real interface and made-up weights."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from modelkiln_runtime.errors import KilnError
+from stages.request import Request
+from stages.synthetic import full, small
+from stages.synthetic.graph import writing
+from stages.synthetic.interfaces import FAMILIES, SIZES, Blueprint
+from stages.synthetic.wiring import write_outputs
+
+_HUGE_BALLAST_BYTES = 1_750_000_000  # the file stays under protobuf's limit of 2 GiB
+
+
+def write_model(path: Path, blueprint: Blueprint, seed: int, size: str = "small") -> None:
+    """Equal arguments give equal bytes. Another seed gives the same graph with other weights."""
+    if size not in SIZES:
+        raise KilnError(f"There is no synthetic size {size!r}. Choose one of {', '.join(SIZES)}.")
+    if seed < 0:
+        raise KilnError(f"The seed of a synthetic model is {seed}. Choose 0 or more.")
+    if size != "small":
+        blueprint = replace(blueprint, opset=max(blueprint.opset, full.OPSET))
+    with writing(path, blueprint, seed) as graph:
+        ballast = _HUGE_BALLAST_BYTES if size == "huge" else 0
+        write_outputs(graph, small.network(graph) if size == "small" else full.network(graph, ballast))
+
+
+def run(request: Request) -> None:
+    params, folder = request.params, request.outputs["onnx"]
+    folder.mkdir(parents=True)
+    write_model(folder / "model.onnx", FAMILIES[params["family"]][params["component"]], params["seed"], params["size"])
