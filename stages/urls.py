@@ -1,0 +1,19 @@
+"""What the fetch stage does with addresses."""
+
+import re
+from urllib.parse import quote
+
+# The second form is a password typed with a bare "/", "?" or "#".
+_USERINFO = re.compile(r"(?:(?<=//)|^)(?:[^/?#]*|[^/?#:\[]*:(?!//|\d+[/?#]).*)@")
+
+
+def public(url: str) -> str:
+    """`url` without the parts that may hold credentials. It works on text because a malformed address is shown too."""
+    return re.split("[?#]", _USERINFO.sub("", url, count=1))[0]
+
+
+def beside(url: str, location: str) -> str:
+    """The address of a file in the same folder as `url`, with the same credentials."""
+    address, mark, query = url.partition("#")[0].partition("?")
+    folder = address.rpartition("/")[0] if address.count("/") > 2 else address
+    return f"{folder}/{quote(location)}{mark}{query}"
