@@ -4,6 +4,7 @@ A little-endian uint32 length, that much JSON in Latin-1, the contents of the ob
 """
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -95,8 +96,9 @@ def encode(queue: Queue) -> bytes:
         "inputs": [_describe_port(port) for port in queue.inputs],
         "outputs": [_describe_port(port) for port in queue.outputs],
     }
-    # An id's bytes must stand as they are. Only a name can hold what Latin-1 lacks, and is escaped as JSON does it.
-    text = json.dumps(header, ensure_ascii=False).encode("latin-1", "backslashreplace")
+    # The C++ loader would read an escape in an id as UTF-8, so only what Latin-1 lacks is escaped.
+    unescaped = json.dumps(header, ensure_ascii=False)
+    text = re.sub(r"[^\x00-\xff]", lambda letter: json.dumps(letter[0])[1:-1], unescaped).encode("latin-1")
     contents = [memory.contents for memory in queue.objects.values() if memory.contents is not None]
     return b"".join([len(text).to_bytes(4, "little"), text, *contents, *binaries.values()])
 

@@ -1,0 +1,47 @@
+"""The OpenCL drivers and emulators that .ci/install-system provides. Tests skip without them."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ARM64 = Path("/opt/modelkiln/arm64")
+RUSTICL = Path("/opt/modelkiln/rusticl/usr/lib/x86_64-linux-gnu")
+
+_HAS_PYOPENCL = importlib.util.find_spec("pyopencl") is not None
+needs_opencl = pytest.mark.skipif(
+    not (_HAS_PYOPENCL and Path("/etc/OpenCL/vendors/pocl.icd").exists()), reason="needs pyopencl and PoCL"
+)
+needs_rusticl = pytest.mark.skipif(not (_HAS_PYOPENCL and RUSTICL.exists()), reason="needs pyopencl and Rusticl")
+needs_qemu = pytest.mark.skipif(not (shutil.which("qemu-aarch64") and ARM64.exists()), reason="needs qemu and a Python")
+
+
+def arm64_python():
+    return ["qemu-aarch64", "-cpu", "cortex-a76", "-L", str(ARM64), str(ARM64 / "usr/bin/python3.11")]
+
+
+def rusticl_python(folder):
+    """This Python under the newer C library that Rusticl needs, as an executable that stages are also started with."""
+    settings = {
+        "RUSTICL_ENABLE": "llvmpipe",
+        "OCL_ICD_VENDORS": RUSTICL / "libRusticlOpenCL.so.1",
+        "LIBC_PATH": RUSTICL / "libc.so.6",
+        "M_PATH": RUSTICL / "libm.so.6",
+    }
+    python = folder / "bin/python"
+    python.parent.mkdir(parents=True)
+    (folder / "lib").symlink_to(Path(sysconfig.get_path("purelib")).parents[1])
+    (folder / "pyvenv.cfg").write_text(f"home = {sys.base_prefix}/bin\n")
+    command = [
+        *("env", *(f"{name}={value}" for name, value in settings.items())),
+        *(RUSTICL / "ld-linux-x86-64.so.2", "--library-path", RUSTICL, "--argv0", python),
+        os.path.realpath(sys.executable),
+    ]
+    python.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
+    python.chmod(0o755)
+    return str(python)
