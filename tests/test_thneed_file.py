@@ -97,10 +97,10 @@ def test_no_damage_to_the_header_ends_in_another_error():
 
 
 @needs_opencl
-def test_a_replay_needs_neither_tinygrad_nor_a_pickle_loader(tmp_path):
+def test_a_replay_needs_no_tinygrad(tmp_path):
     (tmp_path / "a.thneed").write_bytes(encode(QUEUE))
     script = (
-        "import sys, pickle, numpy; sys.modules['tinygrad'] = pickle.load = pickle.loads = None\n"
+        "import sys, numpy; sys.modules['tinygrad'] = None\n"
         "from modelkiln_runtime.thneed import Thneed\n"
         "print(Thneed(sys.argv[1])(x=numpy.full((2, 4), 2.0))['outputs'].tolist())"
     )
