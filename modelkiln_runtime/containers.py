@@ -46,11 +46,14 @@ def dump(value: Any, file: BinaryIO, container: str, pickler: type[pickle.Pickle
             weights.write(item, file)
 
 
-def load(file: BinaryIO, container: str) -> Any:
-    """Reads from the current position to the end. A pickle runs code, so check the file's hash first."""
+def load(file: BinaryIO, container: str, device: str | None = None) -> Any:
+    """Reads from the current position to the end. A pickle runs code, so check the file's hash first.
+
+    An arena goes to `device`, or else to tinygrad's default one.
+    """
     _check_name(container)
     try:
-        return _load(file, container)
+        return _load(file, container, device)
     except Exception as error:  # a damaged pickle can raise anything
         name = f"{file.name}: " if isinstance(getattr(file, "name", None), str) else ""
         if isinstance(error, ReleaseError):
@@ -61,7 +64,7 @@ def load(file: BinaryIO, container: str) -> Any:
         ) from error
 
 
-def _load(file: BinaryIO, container: str) -> Any:
+def _load(file: BinaryIO, container: str, device: str | None) -> Any:
     start, end = file.tell(), file.seek(0, os.SEEK_END)
     file.seek(start)
     if container == "plain":
@@ -72,7 +75,7 @@ def _load(file: BinaryIO, container: str) -> Any:
     from . import weights  # imports tinygrad
 
     if container == "arena":
-        return _unpickle_all(weights.ArenaUnpickler(opcodes, file, end - file.tell()), opcodes)
+        return _unpickle_all(weights.ArenaUnpickler(opcodes, file, end - file.tell(), device), opcodes)
     extents = list(_extents(file, end))  # all the framing is checked before anything reaches the device
     buffers = (_read_buffer(file, *extent) for extent in extents)
     value = _unpickle_all(weights.ReleasingUnpickler(opcodes, buffers=buffers), opcodes)

@@ -89,9 +89,9 @@ def pickle_for_arena(
 
 
 class ArenaUnpickler(pickle.Unpickler):
-    """Uploads the `size` bytes that are left of `blob` to the default device, and makes each buffer a view of them."""
+    """Uploads the `size` bytes that are left of `blob` to the device, and makes each buffer a view of them."""
 
-    def __init__(self, opcodes: BinaryIO, blob: BinaryIO, size: int) -> None:
+    def __init__(self, opcodes: BinaryIO, blob: BinaryIO, size: int, device: str | None) -> None:
         super().__init__(opcodes)
         self._blob, self._size = blob, size
         self._arena: Buffer | None = None
@@ -128,10 +128,10 @@ def write(buffer: Buffer, file: BinaryIO) -> None:
         file.write(window.as_buffer() if hasattr(window, "as_buffer") else window.as_memoryview())
 
 
-def _upload(file: Any, size: int) -> Buffer:
-    if not _has_views(Device.DEFAULT):
-        raise ReleaseError(f"the default device is {Device.DEFAULT}, which has no buffer views: set DEV")
-    arena = Buffer(Device.DEFAULT, size, dtypes.uint8, options=BufferSpec(nolru=True)).ensure_allocated()
+def _upload(file: Any, size: int, device: str) -> Buffer:
+    if not _has_views(device):
+        raise ReleaseError(f"the device is {device}, which has no buffer views: set DEV")
+    arena = Buffer(device, size, dtypes.uint8, options=BufferSpec(nolru=True)).ensure_allocated()
     for window in _windows(arena):
         if file.readinto(data := memoryview(bytearray(window.nbytes))) != window.nbytes:
             raise ReleaseError("it shrank while it was being read: try again")

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from modelkiln_runtime import records
+from modelkiln_runtime.toolchain import Toolchain
+
 
 @dataclass(frozen=True)
 class Request:
@@ -25,3 +28,12 @@ class Request:
     def from_json(cls, fields: dict[str, Any]) -> "Request":
         paths = {side: {role: Path(path) for role, path in fields[side].items()} for side in ("inputs", "outputs")}
         return cls(**{**fields, **paths, "scratch": Path(fields["scratch"]), "cache": Path(fields["cache"])})
+
+    @property
+    def tools(self) -> Toolchain:
+        """The whole toolchain, which only a step that uses the device is given."""
+        return records.decode(Toolchain, self.toolchain)
+
+    def inputs_named(self, kind: str) -> dict[str, Path]:
+        """The inputs whose role is "<kind>:<name>", by name."""
+        return {role.partition(":")[2]: path for role, path in self.inputs.items() if role.startswith(f"{kind}:")}

@@ -1,0 +1,84 @@
+"""Whether this machine can run what a toolchain built. Nothing here lets tinygrad go looking for devices."""
+
+import atexit
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import tinygrad
+from tinygrad import Device, helpers
+
+from . import host
+from .errors import KilnError
+from .toolchain import Toolchain, device_of, fingerprint, tinygrad_files
+
+
+@functools.cache
+def _own_fingerprint() -> str:
+    return fingerprint(tinygrad_files(os.path.dirname(tinygrad.__file__)))
+
+
+def tinygrad_problem(toolchain: Toolchain) -> str | None:
+    if _own_fingerprint() == toolchain.tinygrad:
+        return None
+    return (
+        f"it was built with another tinygrad ({toolchain.tinygrad[:12]}) than the one in "
+        f"{os.path.dirname(tinygrad.__file__)} ({_own_fingerprint()[:12]}): rebuild it with this one"
+    )
+
+
+def device_problem(toolchain: Toolchain) -> str | None:
+    """Opens the devices on the way."""
+    built = f"it was built for another device, {toolchain.device} ({toolchain.arch})"
+    advice = "build it for this machine's target"
+    if (chosen := device_of(os.environ.get("DEV", ""))) not in ("", toolchain.device):
+        return f"{built}, and DEV chooses {chosen}: set DEV={toolchain.device}, or {advice}"
+    if toolchain.device == "CPU" and toolchain.arch.split(",")[0] != host.machine():
+        return f"{built}, and this processor is {host.machine()}: {advice}"
+    if (features := host.cpu_features()) and (lacking := sorted(set(toolchain.cpu_features) - set(features))):
+        return f"{built}, and this processor lacks {', '.join(lacking)}: {advice}"
+    for device in (toolchain.device, toolchain.warp_device):
+        try:
+            _open(device)
+        except KilnError as error:
+            return str(error)
+        except Exception as error:  # drivers raise anything
+            return f"{built}, and {device} cannot be opened here ({first_line(error)}): run it there, or {advice}"
+    if toolchain.device != "CPU" and (arch := arch_of(toolchain.device)) != toolchain.arch.split(",")[0]:
+        return f"{built}, and this one is {arch}: {advice}"
+    return None
+
+
+def arch_of(device: str) -> str:
+    opened = Device[device]
+    return str(getattr(opened, "arch", None) or getattr(opened, "device_name", device)).split(",")[0]
+
+
+def first_line(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@functools.cache
+def _open(device: str) -> None:
+    if device_of(device) == "CPU":
+        _choose_clang()
+    Device[device]
+
+
+@functools.cache
+def _choose_clang() -> None:
+    """tinygrad reads `CC` once and remembers it, so the caller's own value can be put back."""
+    folder = tempfile.mkdtemp(prefix="modelkiln-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    shim, own = host.write_clang_shim(Path(folder)), os.environ.get("CC")
+    os.environ["CC"] = shim
+    helpers.getenv.cache_clear()  # type: ignore[attr-defined]
+    helpers.getenv("CC", "clang")
+    if own is None:
+        del os.environ["CC"]
+    else:
+        os.environ["CC"] = own

@@ -1,0 +1,48 @@
+"""What one ONNX file takes and gives."""
+
+import math
+from dataclasses import dataclass, field
+
+Bounds = tuple[int | None, int | None]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: str  # NumPy's name
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: dict[str, TensorSpec]  # in the file's order, as are the outputs
+    outputs: dict[str, TensorSpec]
+    slices: dict[str, Bounds] = field(default_factory=dict)  # of the main output, with bounds as the file has them
+    checkpoint: str | None = None
+    synthetic: bool = False
+    half: bool = False  # it holds or computes float16 values
+
+    @property
+    def main_output(self) -> str:
+        return "outputs" if "outputs" in self.outputs else next(iter(self.outputs))
+
+    @property
+    def width(self) -> int:
+        return self.outputs[self.main_output].size
+
+    @property
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: spec.shape for name, spec in self.inputs.items()}
+
+    @property
+    def output_slices(self) -> dict[str, slice]:
+        return {name: slice(*bounds) for name, bounds in self.slices.items()}
+
+    def spans(self) -> dict[str, slice]:
+        """The slices with plain bounds. `pad` is left out: some files give it the whole vector."""
+        return {
+            name: slice(*part.indices(self.width)[:2]) for name, part in self.output_slices.items() if name != "pad"
+        }

@@ -1,0 +1,78 @@
+"""Opens a release: every check first, and only then the pickles."""
+
+import os
+
+from . import containers, fitness
+from .errors import InputError, ReleaseError
+from .families import wire
+from .manifest import Manifest, warp_unit
+from .models import LOCK, DrivingModel, MonitoringModel, Network
+from .release import Release
+from .unit import Unit
+
+
+def load(
+    folder: str | os.PathLike[str],
+    camera: tuple[int, int] | None = None,
+    *,
+    check_tinygrad: bool = True,
+    zeros: tuple[str, ...] = (),
+) -> DrivingModel | MonitoringModel | Network:
+    """Loads the release in `folder`, for frames of the size `camera`.
+
+    `check_tinygrad=False` accepts a tinygrad with another fingerprint, and relies on the selftest alone.
+    `zeros` names the inputs that are zero whenever a call leaves them out.
+    """
+    with Release(folder) as release, LOCK:
+        manifest = release.manifest
+        warp = _warp_for(manifest, camera)
+        wanted = [name for name in manifest.units if name == warp or not name.startswith("warp_")]
+        problems = [problem for name in manifest.files for problem in release.problems(name)]
+        if not problems and check_tinygrad and (problem := fitness.tinygrad_problem(manifest.toolchain)):
+            problems = [f"{problem}, or pass check_tinygrad=False to rely on the selftest"]
+        if problem := problems[0] if problems else fitness.device_problem(manifest.toolchain):
+            raise ReleaseError(f"cannot load {manifest.model}: {problem}")
+        units = {name: load_unit(release, name) for name in wanted}
+        for name, unit in units.items():  # once all are in, so that one that disturbs another is found
+            if problem := selftest_problem(manifest, name, unit):
+                raise ReleaseError(f"cannot load {manifest.model}: {problem}")
+    wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
+    kinds: dict[str, type[MonitoringModel | Network]] = {"dmonitoring": MonitoringModel, "network": Network}
+    return kinds.get(wiring.family, DrivingModel)(manifest, wiring, units, units.get(warp or ""), zeros)
+
+
+def load_unit(release: Release, name: str) -> Unit:
+    """Unpickles, so only for a release whose files have been checked."""
+    entry = release.manifest.units[name]
+    try:
+        jit = containers.load(release.read(entry.file), entry.container, release.manifest.toolchain.device)
+    except Exception as error:  # another tinygrad's pickle fails in any way
+        raise ReleaseError(
+            f"{entry.file} does not load under this tinygrad ({fitness.first_line(error)}): rebuild it with this one"
+        ) from error
+    return Unit(jit, entry.signature, release.manifest.toolchain)
+
+
+def selftest_problem(manifest: Manifest, name: str, unit: Unit) -> str | None:
+    expected = manifest.units[name].selftest
+    try:
+        digest = unit.selftest()
+    except Exception as error:
+        return f"{name} does not run here ({fitness.first_line(error)}): rebuild it with this tinygrad and device"
+    if digest != expected:
+        return (
+            f"{name} computes differently here (selftest {digest[:12]}, not {expected[:12]}): "
+            "rebuild it with this tinygrad and device"
+        )
+    return None
+
+
+def _warp_for(manifest: Manifest, camera: tuple[int, int] | None) -> str | None:
+    if camera is None:
+        return warp_unit(manifest.cameras[0]) if len(manifest.cameras) == 1 else None
+    if manifest.family == "network":
+        return None
+    if tuple(camera) not in manifest.cameras:
+        cameras = ", ".join(map(str, manifest.cameras)) or "no camera"
+        raise InputError(f"{manifest.model} was released for {cameras}, not {camera!r}: add it to `cameras` and build")
+    return warp_unit(camera)

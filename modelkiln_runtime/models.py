@@ -1,0 +1,164 @@
+"""What `load` returns: a model that runs frame by frame."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from tinygrad import Tensor
+
+from . import arguments, buffers
+from .errors import InputError
+from .families import FEATURES, PULSE, ROAD, WIDE, Wiring, in_merge_order
+from .history import HostQueue
+from .interface import Interface, TensorSpec
+from .manifest import Manifest
+from .outputs import Parsed, Parser
+from .samples import Array
+from .signature import PACKED
+from .unit import Unit
+
+# Units loaded from equal files share their buffers, and tinygrad itself is not thread-safe.
+LOCK = threading.RLock()
+
+
+class Component:
+    """One network alone, for a caller that keeps its own history."""
+
+    def __init__(self, interface: Interface, unit: Unit, zeros: tuple[str, ...]) -> None:
+        self._unit, self._zeros = unit, zeros
+        self.input_shapes = interface.input_shapes
+        self.output_slices = interface.output_slices
+        self.image_inputs = tuple(name for name in interface.inputs if "img" in name)
+
+    def run(self, /, **inputs: Any) -> dict[str, Array]:
+        """The raw outputs, by their ONNX names."""
+        with LOCK:
+            return self._unit.run(arguments.checked(inputs, self._unit.signature.arguments, self._zeros))
+
+
+class Model:
+    def __init__(
+        self, manifest: Manifest, wiring: Wiring, units: Mapping[str, Unit], warp: Unit | None, zeros: tuple[str, ...]
+    ) -> None:
+        arguments.check_names(zeros, wiring.inputs)
+        self._wiring, self._units, self._zeros = wiring, units, zeros
+        self._given, self._parse = wiring.given, Parser(wiring.interfaces)
+        self._bound_warp = arguments.Warp(warp) if warp else None
+        self._cameras = manifest.cameras
+        self.name, self.family, self.synthetic = manifest.model, manifest.family, manifest.synthetic
+        self.behavior_version, self.frame_skip = manifest.behavior_version, manifest.frame_skip
+        self.components = {name: Component(spec, units[name], zeros) for name, spec in wiring.interfaces.items()}
+        self.input_shapes = {name: spec.shape for name, spec in wiring.inputs.items()}
+        self.output_slices = {
+            name: part
+            for component in in_merge_order(wiring.interfaces)
+            for name, part in wiring.interfaces[component].output_slices.items()
+        }
+        self.image_inputs = wiring.images
+        self.reset()
+
+    def reset(self) -> None:
+        """Clears the history, where there is one."""
+
+    def parse(self, raw: Mapping[str, Mapping[str, Array]]) -> Parsed:
+        """Parses and merges what each component's `run` returned, given by component."""
+        return self._parse({name: raw[name][spec.main_output] for name, spec in self._wiring.interfaces.items()})
+
+    def _warp(self, frames: Mapping[str, Any], matrices: Mapping[str, Any]) -> Tensor:
+        if self._bound_warp is None:
+            raise InputError(f"no camera was chosen: load with `camera` set to one of {list(self._cameras)}")
+        return self._bound_warp(frames, matrices)
+
+
+class Network(Model):
+    def run(self, /, **inputs: Any) -> Parsed:
+        """The outputs by their ONNX names, and parsed slices where the network has any."""
+        ((name, component),) = self.components.items()
+        outputs = component.run(**inputs)
+        return outputs | self.parse({name: outputs}) if component.output_slices else outputs
+
+
+class MonitoringModel(Model):
+    def warp(self, frame: Any, tfm: Any) -> Array:
+        """What the model sees."""
+        with LOCK:
+            return buffers.read(self._warp({"frame": frame}, {"tfm": tfm}))
+
+    def step(self, frame: Any, tfm: Any, **inputs: Any) -> Parsed:
+        given = arguments.checked(inputs, self._given, self._zeros)
+        unit = self._units["dmonitoring"]
+        with LOCK:
+            warped = self._warp({"frame": frame}, {"tfm": tfm})
+            in_place = warped.device == unit.slots["input_img"].tensor.device
+            unit.write(given if in_place else given | {"input_img": buffers.read(warped)})
+            outputs = unit.call({"input_img": warped} if in_place else None)
+            return self.parse({"dmonitoring": {name: buffers.read(tensor) for name, tensor in outputs.items()}})
+
+
+class DrivingModel(Model):
+    def reset(self) -> None:
+        wiring = self._wiring
+        self._desire = TensorSpec(wiring.inputs[wiring.desire].shape[-1:] if wiring.desire else (8,), "float32")
+        self._last_desire = np.zeros(self._desire.shape, np.float32)
+        if "step" in self._units:
+            with LOCK:
+                for slot in self._units["step"].slots.values():
+                    slot.clear()
+        else:
+            self._queues = [HostQueue(queue) for queue in wiring.queues]
+            specs = self._units[next(iter(wiring.interfaces))].signature.arguments
+            self._states = {name: np.zeros(specs[name].shape, specs[name].dtype) for name in wiring.states}
+
+    def warp(self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any) -> Array:
+        """What the model sees: uint8 (2, 6, height / 2, width / 2), the road camera first."""
+        with LOCK:
+            return buffers.read(self._warp_both(frame, big_frame, tfm, big_tfm))
+
+    def step(self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any, desire: Any = None, **inputs: Any) -> Parsed:
+        """Runs one frame. `desire` is the current one-hot desire, or None for none; the pulse is made here."""
+        given = arguments.checked(inputs, self._given, self._zeros)
+        wanted = {} if desire is None else {"desire": desire}
+        current = arguments.checked(wanted, {"desire": self._desire}, ("desire",))["desire"].astype(np.float32)
+        pulse = np.where(current - self._last_desire > 0.99, current, 0)
+        pulse[0] = 0
+        if self._wiring.desire:
+            given[self._wiring.desire] = pulse
+        with LOCK:
+            warped = self._warp_both(frame, big_frame, tfm, big_tfm)
+            self._last_desire = current  # only now, so that a refused call leaves no trace
+            raw = self._fused(warped, given) if "step" in self._units else self._apart(warped, pulse, given)
+        return self._parse(raw)
+
+    def _warp_both(self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any) -> Tensor:
+        if big_frame is None and self.family != "stateful" and len(self.image_inputs) == 1:
+            big_frame, big_tfm = frame, tfm  # the warp takes two frames, and this model reads only the first
+        return self._warp({"frame": frame, "big_frame": big_frame}, {"tfm": tfm, "big_tfm": big_tfm})
+
+    def _fused(self, warped: Tensor, given: Mapping[str, Array]) -> dict[str, Array]:
+        unit = self._units["step"]
+        if unit.signature.packed:
+            unit.write({PACKED: np.concatenate([given[name].reshape(-1) for name in unit.signature.packed])})
+        return {name: buffers.read(tensor) for name, tensor in unit.call({"warped": warped}).items()}
+
+    def _apart(self, warped: Tensor, pulse: Array, given: Mapping[str, Array]) -> dict[str, Array]:
+        wiring, pictures = self._wiring, buffers.read(warped)
+        inputs = {**given, **self._states, "new_img": pictures}
+        self._advance({ROAD: pictures[0], WIDE: pictures[1], PULSE: pulse}, inputs)
+        raw: dict[str, Array] = {}
+        for name, interface in wiring.interfaces.items():
+            outputs = self._units[name].run(inputs)
+            raw[name] = outputs[interface.main_output]
+            if len(raw) == 1:
+                self._states = {state: outputs[successor] for state, successor in wiring.states.items()}
+                if wiring.features:
+                    self._advance({FEATURES: raw[name].reshape(-1)[slice(*wiring.features)]}, inputs)
+        return raw
+
+    def _advance(self, rows: Mapping[str, Array], inputs: dict[str, Array]) -> None:
+        """Appends the rows that are known by now, and samples the queues that the next network reads."""
+        for history in self._queues:
+            if history.queue.source in rows:
+                history.append(rows[history.queue.source])
+            if history.queue.source in rows or history.queue.lagged:
+                inputs[history.queue.feeds] = history.sample()

@@ -1,0 +1,87 @@
+"""Turns a network's flat output into named arrays, batch dimension first."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+
+from .families import in_merge_order
+from .interface import Interface
+from .samples import Array
+
+Parsed = dict[str, Array]
+_MAX_LOG_STD = 11
+
+_DISTRIBUTIONS: dict[str, tuple[int, ...]] = {
+    "pose": (6,),
+    "road_transform": (6,),
+    "sim_pose": (6,),
+    "wide_from_device_euler": (3,),
+    "lane_lines": (4, 33, 2),
+    "road_edges": (2, 33, 2),
+    "plan": (33, 15),
+    "planplus": (33, 15),
+    "lead": (3, 6, 4),
+    "action": (2,),
+    "desired_curvature": (1,),
+    "face_descs_lhd": (6,),
+    "face_descs_rhd": (6,),
+}
+_MIXTURES = {("plan", 4955): (5, 1), ("lead", 102): (2, 3)}  # by name and width: hypotheses, selections
+_SOFTMAXES: dict[str, tuple[int, ...]] = {"desire_state": (8,), "desire_pred": (4, 8)}
+_SIGMOIDS = ("meta", "lane_lines_prob", "lead_prob", "wheel_on_right")
+
+
+class Parser:
+    """Works out once how each slice is read. One with an unknown name or width comes back raw."""
+
+    def __init__(self, interfaces: Mapping[str, Interface]) -> None:
+        self._slices: dict[str, tuple[str, slice, Callable[[str, Array], Parsed]]] = {}
+        for component in in_merge_order(interfaces):
+            interface = interfaces[component]
+            unsliced = interface.main_output if len(interfaces) == 1 else f"{component}_{interface.main_output}"
+            for name, span in (interface.spans() or {unsliced: slice(0, interface.width)}).items():
+                self._slices[name] = (component, span, _reader(component, name, span.stop - span.start))
+
+    def __call__(self, raw: Mapping[str, Array]) -> Parsed:
+        """`raw` has each component's main output."""
+        parsed: Parsed = {}
+        for name, (component, span, read) in self._slices.items():
+            parsed |= read(name, raw[component].reshape(-1)[span])
+        if "planplus" in parsed and "plan" in parsed and parsed["plan"].shape == parsed["planplus"].shape:
+            parsed["plan"] = parsed["plan"] + parsed["planplus"]
+        return parsed
+
+
+def _reader(component: str, name: str, width: int) -> Callable[[str, Array], Parsed]:
+    if (name, width) in _MIXTURES:
+        return partial(_mixture, _DISTRIBUTIONS[name], *_MIXTURES[name, width])
+    if name in _DISTRIBUTIONS and width == 2 * math.prod(_DISTRIBUTIONS[name]):
+        return partial(_distribution, _DISTRIBUTIONS[name])
+    if name in _SOFTMAXES and width == math.prod(_SOFTMAXES[name]):
+        return partial(_softmax, _SOFTMAXES[name])
+    if name in _SIGMOIDS or (component == "dmonitoring" and "prob" in name):
+        return _sigmoid
+    return lambda name, values: {name: values[None]}
+
+
+def _distribution(shape: tuple[int, ...], name: str, values: Array) -> Parsed:
+    means, log_stds = values.reshape(2, 1, *shape)
+    return {name: means, f"{name}_stds": np.exp(np.minimum(log_stds, _MAX_LOG_STD))}
+
+
+def _mixture(shape: tuple[int, ...], hypotheses: int, selections: int, name: str, values: Array) -> Parsed:
+    rows = values.reshape(hypotheses, -1)
+    chosen = rows[rows[:, -selections:].argmax(axis=0), :-selections]
+    return _distribution(shape, name, chosen.reshape(selections, 2, -1).swapaxes(0, 1))
+
+
+def _softmax(shape: tuple[int, ...], name: str, values: Array) -> Parsed:
+    logits = values.reshape(1, *shape)
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return {name: weights / weights.sum(axis=-1, keepdims=True)}
+
+
+def _sigmoid(name: str, values: Array) -> Parsed:
+    return {name: np.exp(-np.logaddexp(0, -values))[None]}

@@ -1,0 +1,45 @@
+"""A TinyJit together with the tensors that it is called with."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from tinygrad import Tensor
+
+from . import buffers, samples
+from .errors import ReleaseError
+from .samples import Array
+from .signature import COMPUTE, HOST, WARP, Signature
+from .toolchain import Toolchain
+
+
+class Unit:
+    def __init__(self, jit: Callable[..., Any], signature: Signature, toolchain: Toolchain) -> None:
+        self.jit, self.signature = jit, signature
+        self.devices = {COMPUTE: toolchain.device, WARP: toolchain.warp_device, HOST: "NPY"}
+
+    @cached_property
+    def slots(self) -> dict[str, buffers.Slot]:
+        return {name: buffers.Slot(spec, self.devices[spec.place]) for name, spec in self.signature.arguments.items()}
+
+    def write(self, inputs: Mapping[str, Array]) -> None:
+        for name, value in inputs.items():
+            self.slots[name].write(value)
+
+    def call(self, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """Runs on what was last written, or on `tensors` where given. The next call overwrites the result."""
+        arguments = {name: slot.tensor for name, slot in self.slots.items()} | dict(tensors or {})
+        result = self.jit(*arguments.values()) if self.signature.positional else self.jit(**arguments)
+        if isinstance(result, dict):
+            return result
+        results = result if isinstance(result, tuple) else (result,)
+        if len(results) != len(self.signature.outputs):
+            raise ReleaseError(f"the unit gave {len(results)} outputs, not {len(self.signature.outputs)}: rebuild it")
+        return dict(zip(self.signature.outputs, results, strict=True))
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        self.write({name: value for name, value in inputs.items() if name in self.slots})
+        return {name: buffers.read(tensor) for name, tensor in self.call().items()}
+
+    def selftest(self) -> str:
+        return samples.digest(self.run(samples.sample(self.signature)))

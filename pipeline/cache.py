@@ -1,0 +1,117 @@
+"""The local cache of steps: an entry for each key, and each output file once, under its hash."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from modelkiln_runtime.hashing import file_sha256
+from pipeline.digests import FOLDER, files_of
+from pipeline.locks import locked
+from pipeline.placing import remove, write_atomically
+
+FORMAT_VERSION = 1
+
+
+def default_folder() -> Path:
+    if chosen := os.environ.get("MODELKILN_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs  # a run with nothing to do never gets here
+
+    return platformdirs.user_cache_path("modelkiln")
+
+
+class Entry(msgspec.Struct, frozen=True):
+    version: int
+    key: str
+    outputs: dict[str, str]  # as a receipt has them
+    seconds: float
+
+    def encode(self) -> bytes:
+        body = msgspec.json.encode(self)
+        return hashlib.sha256(body).hexdigest().encode() + b"\n" + body
+
+    @classmethod
+    def decode(cls, data: bytes, key: str) -> "Entry | None":
+        """None for one that is damaged, of another version or of another key."""
+        try:
+            entry = msgspec.json.decode(data.partition(b"\n")[2], type=cls)
+        except (ValueError, msgspec.DecodeError):
+            return None
+        return entry if (entry.encode(), entry.version, entry.key) == (data, FORMAT_VERSION, key) else None
+
+
+class StepCache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def entry_path(self, key: str) -> str:
+        return f"{self.folder}/steps/{key}"
+
+    def blob_path(self, digest: str) -> str:
+        return f"{self.folder}/blobs/{digest}"
+
+    @contextlib.contextmanager
+    def holding(self, name: str) -> Iterator[None]:
+        """Excludes every other build on this cache that holds the name. A read-only cache excludes nobody."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                stack.enter_context(locked(f"{self.folder}/locks/{name}"))
+            yield
+
+    def find(self, key: str) -> Entry | None:
+        try:
+            return Entry.decode(Path(self.entry_path(key)).read_bytes(), key)
+        except OSError:
+            return None
+
+    def restore(self, key: str, outputs: Mapping[str, str]) -> Entry | None:
+        """Copies an entry's files to `outputs`, which are scratch paths. Whatever is missing or damaged is a miss."""
+        if (entry := self.find(key)) is None:
+            return None
+        try:
+            for name, digest in entry.outputs.items():
+                role, _, inner = name.partition("/")
+                path = os.path.join(outputs[role], inner) if inner else outputs[role]
+                if digest == FOLDER:
+                    os.makedirs(path)
+                else:
+                    self._copy_out(digest, path)
+        except OSError:
+            for path in outputs.values():
+                remove(path)
+            return None
+        _mark_used(self.entry_path(key))
+        return entry
+
+    def _copy_out(self, digest: str, path: str) -> None:
+        blob = self.blob_path(digest)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        shutil.copyfile(blob, path)
+        if file_sha256(path) != digest:
+            remove(blob)
+            raise OSError(f"{blob} is damaged")
+        _mark_used(blob)
+
+    def store(self, key: str, outputs: Mapping[str, str], digests: dict[str, str], seconds: float) -> None:
+        """The entry is written last, so that an interrupted store is never found."""
+        os.makedirs(f"{self.folder}/blobs", exist_ok=True)
+        for role, path in outputs.items():
+            for name, file in files_of(role, path) if digests[role] == FOLDER else [(role, path)]:
+                temporary = self.blob_path(f"{uuid.uuid4().hex}.tmp")
+                try:
+                    shutil.copyfile(file, temporary)
+                    os.replace(temporary, self.blob_path(digests[name]))
+                finally:
+                    remove(temporary)
+        write_atomically(self.entry_path(key), Entry(FORMAT_VERSION, key, digests, seconds).encode())
+
+
+def _mark_used(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path)

@@ -1,0 +1,44 @@
+"""The `modelkiln` program."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from modelkiln_runtime.errors import KilnError
+from pipeline.commands.table import COMMANDS, UNUSED
+
+FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup leaves it
+            signal.signal(number, signal.default_int_handler)
+    try:
+        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except KilnError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return REFUSED
+    except BrokenPipeError:  # whoever read the output has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except OSError as error:
+        print(f"error: {error.filename or 'the system'}: {error.strerror}", file=sys.stderr)
+        return FAILED
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return INTERRUPTED
+
+
+def _dispatch(arguments: list[str]) -> int:
+    first = next((argument for argument in arguments if "=" not in argument), "")
+    if first in UNUSED:
+        raise KilnError(f"modelkiln has no use for doit's `{first}`: {UNUSED[first]}")
+    name = first if first in COMMANDS else "run"
+    if name == first:
+        arguments.remove(name)
+    if name == "run" and {"-h", "--help"} & set(arguments):
+        name, arguments = "help", []
+    return int(importlib.import_module(f"pipeline.{COMMANDS[name].module}").main(arguments))

@@ -1,0 +1,41 @@
+"""Every command: its module, what it does, and an example. None may have a task's name."""
+
+import argparse
+from typing import NamedTuple, NoReturn
+
+from modelkiln_runtime.errors import KilnError
+
+
+class Command(NamedTuple):
+    module: str
+    purpose: str
+    example: str
+
+
+COMMANDS = {
+    "run": Command("tasks.run", "bring tasks up to date; the default", "-n 4 --continue 'compile:*:warp_*'"),
+    "list": Command("tasks.listing", "list the tasks", "list --all"),
+    "info": Command("commands.info", "say why steps are stale", "info compile:demo"),
+    "clean": Command("commands.clean", "remove outputs; the cache can restore them", "clean 'compile:*:warp_*'"),
+    "forget": Command("commands.forget", "have steps really run again next time", "forget validate:demo"),
+    "init": Command("commands.init", "start a registry in this folder", "init"),
+    "help": Command("commands.help", "show this, or a command's help", "help clean"),
+}
+# doit's commands for its own database, which is not used.
+UNUSED = {
+    "ignore": "to leave a model out, give it `on_demand: true` in models.yaml",
+    "dumpdb": "each step's receipt is in artifacts/<target>/receipts",
+    "reset-dep": "a step is fresh only if its receipt says so",
+    "strace": "stages name all of their inputs",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, name: str) -> None:
+        command = COMMANDS[name]
+        super().__init__(
+            f"modelkiln {name}", description=command.purpose, epilog=f"example: modelkiln {command.example}"
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise KilnError(f"{message}: see `{self.prog} --help`")

@@ -1,0 +1,102 @@
+"""The sha256 of files, remembered between runs for as long as a file is untouched.
+
+What is compared includes the change time, which no `cp -p`, tar or `touch` can set back.
+"""
+
+import contextlib
+import marshal
+import os
+import stat
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+from modelkiln_runtime.hashing import file_sha256
+from pipeline.placing import write_atomically
+
+T = TypeVar("T")
+FOLDER, ABSENT = "folder", "absent"  # in place of a digest
+_VERSION = 1
+_SETTLED_NS, _SETTLED_ON_COARSE_CLOCKS_NS = 20_000_000, 2_000_000_000
+
+
+def files_of(role: str, path: str) -> Iterator[tuple[str, str]]:
+    """The files below a folder, each as "<role>/<path>" and its real path."""
+    with os.scandir(path) as scan:
+        entries = sorted(scan, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from files_of(f"{role}/{entry.name}", entry.path)
+        else:
+            yield f"{role}/{entry.name}", entry.path
+
+
+def _signature(status: os.stat_result) -> tuple[int, int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+class Digests:
+    def __init__(self, path: str) -> None:
+        self._path, self._changed = path, False
+        self._files: dict[str, tuple[tuple[int, ...], str]] = {}
+        self._facts: dict[str, Any] = {}
+        with contextlib.suppress(OSError, ValueError, EOFError, TypeError), open(path, "rb") as file:
+            checksum, body = file.read(4), file.read()
+            if checksum == _checksum(body):
+                self._files, self._facts = marshal.loads(body)
+
+    def file(self, path: str, status: os.stat_result | None = None) -> str:
+        status = status or os.stat(path)
+        known = self._files.get(path)
+        if known and known[0] == _signature(status):
+            return known[1]
+        # A write in the same tick of the file system's clock as the last would leave no trace.
+        margin = _SETTLED_NS if status.st_ctime_ns % 1_000_000_000 else _SETTLED_ON_COARSE_CLOCKS_NS
+        settled = time.time_ns() - status.st_ctime_ns > margin
+        digest = file_sha256(path)
+        if settled:
+            self._remember(path, status, digest)
+        return digest
+
+    def of(self, paths: Mapping[str, str]) -> dict[str, str]:
+        """By role. A folder's files follow it as "<role>/<path>"."""
+        digests = {}
+        for role, path in paths.items():
+            try:
+                status = os.stat(path)
+                if stat.S_ISDIR(status.st_mode):
+                    digests[role] = FOLDER
+                    digests |= {inner: self.file(file) for inner, file in files_of(role, path)}
+                else:
+                    digests[role] = self.file(path, status) if stat.S_ISREG(status.st_mode) else ABSENT
+            except (FileNotFoundError, NotADirectoryError):
+                digests[role] = ABSENT
+        return digests
+
+    def placed(self, paths: Mapping[str, str], digests: Mapping[str, str]) -> None:
+        """Takes the word of whoever has just hashed these files and renamed them here."""
+        for role, path in paths.items():
+            for inner, file in files_of(role, path) if digests[role] == FOLDER else [(role, path)]:
+                self._remember(file, os.stat(file), digests[inner])
+
+    def fact(self, key: str, find: Callable[[], T]) -> T:
+        """Something that follows from a file's content, whose digest must be part of `key`."""
+        if key not in self._facts:
+            self._facts[key], self._changed = find(), True
+        return cast(T, self._facts[key])
+
+    def save(self) -> None:
+        if self._changed:
+            body = marshal.dumps(
+                ({path: known for path, known in list(self._files.items()) if os.path.exists(path)}, dict(self._facts))
+            )
+            with contextlib.suppress(OSError):  # it only saves time
+                write_atomically(self._path, _checksum(body) + body)
+
+    def _remember(self, path: str, status: os.stat_result, digest: str) -> None:
+        self._files[path], self._changed = (_signature(status), digest), True
+
+
+def _checksum(body: bytes) -> bytes:
+    return zlib.crc32(body, _VERSION).to_bytes(4)

@@ -1,0 +1,29 @@
+"""The files on disk that a local ONNX source consists of, which only the disk and the file itself can tell."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+from modelkiln_runtime import parts
+from modelkiln_runtime.errors import KilnError
+from pipeline.digests import Digests
+from stages import onnx_wire
+
+
+def source_files(path: str, digests: Digests) -> dict[str, str]:
+    """By role: the file or its parts, and its external data."""
+    pieces = [] if os.path.exists(path) or not os.path.isdir(os.path.dirname(path)) else parts.find(Path(path))
+    files = {f"part/{index:02}": str(piece) for index, piece in enumerate(pieces)} or {"file": path}
+    if not all(map(os.path.isfile, files.values())):
+        return files
+    content = " ".join(map(digests.file, files.values()))
+    locations = digests.fact(f"external data {content}", lambda: _external_locations(list(files.values())))
+    return files | {f"external/{location}": os.path.join(os.path.dirname(path), location) for location in locations}
+
+
+def _external_locations(paths: list[str]) -> list[str]:
+    with ExitStack() as stack:
+        try:
+            return onnx_wire.external_locations(parts.joined([stack.enter_context(open(path, "rb")) for path in paths]))
+        except KilnError:  # the fetch meets the same fault, and names it better
+            return []

@@ -1,0 +1,72 @@
+"""Every path under artifacts/. They are strings: a run with nothing to do makes thousands."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelkiln_runtime.manifest import metadata_file, unit_file
+
+
+@dataclass(frozen=True)
+class Paths:
+    root: Path  # the registry's folder
+    target: str
+
+    @property
+    def folder(self) -> str:
+        return f"{self.root}/artifacts/{self.target}"
+
+    @property
+    def lock(self) -> str:
+        return f"{self.folder}/.lock"
+
+    @property
+    def digests(self) -> str:
+        return f"{self.folder}/.digests"
+
+    @property
+    def scratch(self) -> str:
+        return f"{self.folder}/.scratch"
+
+    @property
+    def junit(self) -> str:
+        return f"{self.folder}/junit.xml"
+
+    def build(self, model: str) -> "BuildPaths":
+        return BuildPaths(f"{self.folder}/build/{model}")
+
+    def release(self, model: str) -> str:
+        return f"{self.folder}/release/{model}"
+
+    def receipt(self, task: str) -> str:
+        return self._of_task("receipts", task, "json")
+
+    def log(self, task: str) -> str:
+        return self._of_task("logs", task, "log")
+
+    def _of_task(self, kind: str, task: str, suffix: str) -> str:
+        stage, model, *rest = task.split(":")
+        return f"{self.folder}/{kind}/{model}/{'.'.join((stage, *rest))}.{suffix}"
+
+
+@dataclass(frozen=True)
+class BuildPaths:
+    """One model's intermediate files."""
+
+    folder: str
+
+    def onnx(self, component: str) -> str:
+        return f"{self.folder}/onnx/{component}"
+
+    def metadata(self, component: str) -> str:
+        return f"{self.folder}/{metadata_file(component)}"
+
+    def artifact(self, unit: str) -> str:
+        return f"{self.folder}/{unit_file(unit)}"
+
+    def record(self, subject: str, kind: str) -> str:
+        """What one stage writes down for the next."""
+        return f"{self.folder}/records/{subject}.{kind}.json"
+
+    @property
+    def parts(self) -> str:
+        return f"{self.folder}/parts"

@@ -1,0 +1,163 @@
+"""The steps of one model."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+
+from modelkiln_runtime.families import DRIVING, POLICIES
+from modelkiln_runtime.manifest import metadata_file, unit_file, warp_unit
+from pipeline.paths import Paths
+from pipeline.plan.step import Step, Uses
+from pipeline.registry import sources
+from pipeline.registry.load import Model
+from pipeline.registry.targets import Target
+
+
+def _given(entry: msgspec.Struct) -> dict[str, Any]:
+    return {key: value for key, value in msgspec.structs.asdict(entry).items() if value is not None}
+
+
+class ModelSteps:
+    def __init__(self, model: Model, target: Target, paths: Paths) -> None:
+        self.model, self.target, self.paths = model, target, paths
+        self.files = paths.build(model.name)
+        self.components = list(model.sources)
+        self.warps = {warp_unit(camera): camera for camera in model.cameras}
+        self.units = [*self.components, *self.warps, *(["step"] if model.entry.fused else [])]
+        self.wiring = self.files.record("family", "wiring")
+        self.preflight = self.task("metadata", "family")
+        self.judging = {"tolerance": _given(model.entry.tolerance), "limits": _given(model.entry.limits)}
+        self._input_shapes = {name: list(shape) for name, shape in model.entry.input_shapes.items()}
+
+    def task(self, kind: str, *subject: str) -> str:
+        return ":".join((kind, self.model.name, *subject))
+
+    def __iter__(self) -> Iterator[Step]:
+        for component in self.components:
+            yield self._fetch(component)
+            yield self._metadata(component)
+        yield self._family()
+        for component in self.components:
+            yield from self._network(component)
+        for unit, camera in self.warps.items():
+            yield from self._warp(unit, camera)
+        if "step" in self.units:
+            yield from self._step()
+        yield from map(self._selftest, self.units)
+        shipped = {f"file:{unit_file(unit)}": self.files.artifact(unit) for unit in self.units}
+        shipped |= {f"file:{metadata_file(name)}": self.files.metadata(name) for name in self.components}
+        yield self._split(shipped)
+        yield self._release(shipped)
+
+    def _fetch(self, component: str) -> Step:
+        name, outputs = self.task("fetch", component), {"onnx": self.files.onnx(component)}
+        match self.model.sources[component]:
+            case sources.Synthetic() as source:
+                return Step(name, "synthetic.build", {}, outputs, asdict(source), Uses.LIBRARIES)
+            case sources.Local(path, label, sha256):
+                return Step(
+                    name, "fetch", {"file": str(path)}, outputs, {"label": label, "sha256": sha256}, cached=False
+                )
+            case sources.Remote() as source:  # the stage keeps its downloads in the cache itself
+                return Step(name, "fetch", {}, outputs, {**asdict(source), "urls": list(source.urls)}, cached=False)
+            case sources.Missing(problem):
+                return Step(name, "fetch", {}, outputs, refusal=problem)
+
+    def _metadata(self, component: str) -> Step:
+        slices = [[name, list(bounds)] for name, bounds in self.model.output_slices.get(component, {}).items()]
+        return Step(
+            self.task("metadata", component),
+            "metadata.component",
+            {"onnx": self.files.onnx(component)},
+            {"metadata": self.files.metadata(component), **self.records(component, "interface", "signature")},
+            {"component": component, "output_slices": slices, "input_shapes": self._input_shapes},
+            Uses.TINYGRAD,
+        )
+
+    def _family(self) -> Step:
+        params = {
+            "model_size": list(self.model.model_size),
+            "frame_skip": self.model.entry.frame_skip,
+            "input_shapes": self._input_shapes,
+        }
+        inputs = self.each(self.components, "interface")
+        return Step(self.preflight, "metadata.family", inputs, {"wiring": self.wiring}, params)
+
+    def _network(self, component: str) -> Iterator[Step]:
+        onnx = {"onnx": self.files.onnx(component)}
+        yield self.compile(component, "network", onnx | self.records(component, "signature"), after=(self.preflight,))
+        inputs = onnx | self.records(component, "interface")
+        if component in POLICIES and "vision" in self.components:
+            inputs["vision_onnx"] = self.files.onnx("vision")
+            inputs["vision_interface"] = self.files.record("vision", "interface")
+        yield self.validate(component, "network", inputs, {**self.judging, "driving": component in DRIVING})
+
+    def _warp(self, unit: str, camera: tuple[int, int]) -> Iterator[Step]:
+        kind = "monitoring_warp" if "dmonitoring" in self.components else "driving_warp"
+        sizes = {"camera": list(camera), "model_size": list(self.model.model_size)}
+        yield self.compile(unit, "warp", {}, {"kind": kind, **sizes})
+        yield self.validate(unit, "warp", {}, sizes)
+
+    def _step(self) -> Iterator[Step]:
+        inputs = {"wiring": self.wiring, **self.source_folders()}
+        yield self.compile("step", "step", inputs | self.each(self.components, "signature"))
+        yield self.validate("step", "step", inputs, self.judging)
+
+    def compile(
+        self,
+        unit: str,
+        stage: str,
+        inputs: dict[str, str],
+        params: dict[str, Any] | None = None,
+        after: tuple[str, ...] = (),
+    ) -> Step:
+        params = {"container": self.model.entry.container, **(params or {})}
+        name, outputs = self.task("compile", unit), self.compiled(unit)
+        return Step(name, f"compile.{stage}", inputs, outputs, params, Uses.DEVICE, after, memory=3)
+
+    def validate(self, unit: str, stage: str, inputs: dict[str, str], params: dict[str, Any]) -> Step:
+        name, outputs = self.task("validate", unit), self.records(unit, "report", "measurements")
+        return Step(name, f"validate.{stage}", self.compiled(unit) | inputs, outputs, params, Uses.DEVICE, memory=3)
+
+    def _selftest(self, unit: str) -> Step:
+        name, outputs, after = (
+            self.task("selftest", unit),
+            self.records(unit, "selftest"),
+            (self.task("validate", unit),),
+        )
+        return Step(name, "selftest", self.compiled(unit), outputs, {}, Uses.DEVICE, after, memory=2)
+
+    def _split(self, shipped: dict[str, str]) -> Step:
+        validated = tuple(self.task("validate", unit) for unit in self.units)
+        params = {"split": self.model.split}
+        return Step(self.task("split"), "split", shipped, self._pieces(), params, after=validated, cached=False)
+
+    def _release(self, shipped: dict[str, str]) -> Step:
+        inputs = {"wiring": self.wiring, **self.source_folders(), **shipped, **self._pieces()}
+        for kind in ("report", "measurements", "selftest"):
+            inputs |= self.each(self.units, kind)
+        params = {
+            "model": self.model.name,
+            "target": self.target.name,
+            "cameras": [list(camera) for camera in self.model.cameras],
+            "behavior_version": self.model.entry.behavior_version,
+        }
+        outputs = {"release": self.paths.release(self.model.name)}
+        return Step(self.task("release"), "release", inputs, outputs, params, Uses.DESCRIPTION, cached=False)
+
+    def _pieces(self) -> dict[str, str]:
+        return {"parts": self.files.parts, **self.records("split", "listing")}
+
+    def compiled(self, unit: str) -> dict[str, str]:
+        return {"artifact": self.files.artifact(unit), **self.records(unit, "capture")}
+
+    def records(self, subject: str, *kinds: str) -> dict[str, str]:
+        return {kind: self.files.record(subject, kind) for kind in kinds}
+
+    def each(self, subjects: list[str], kind: str) -> dict[str, str]:
+        return {f"{kind}:{subject}": self.files.record(subject, kind) for subject in subjects}
+
+    def source_folders(self) -> dict[str, str]:
+        return {f"onnx:{component}": self.files.onnx(component) for component in self.components}

@@ -1,0 +1,109 @@
+"""A registry, a target and what is on disk: everything that decides whether a step is stale."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from modelkiln_runtime import host
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.toolchain import fingerprint
+from pipeline import cache, environment, receipts
+from pipeline.digests import Digests
+from pipeline.local_source import source_files
+from pipeline.paths import Paths
+from pipeline.plan.graph import make_plan
+from pipeline.plan.step import Step, Uses
+from pipeline.receipts import Difference, Fields
+from pipeline.registry.load import Registry, load
+from pipeline.stage_code import stage_digest
+from pipeline.toolchain import Toolchains
+from pipeline.variables import Variables
+from pipeline.workers import Workers
+
+_PROBE_TIMEOUT_S = 300
+
+
+class Project:
+    def __init__(self, registry: Registry, variables: Variables) -> None:
+        self.registry, self.variables = registry, variables
+        self.target = registry.target(variables.target)
+        self.paths = Paths(registry.root, self.target.name)
+        self.plan = make_plan(registry, self.target)
+        self.digests = Digests(self.paths.digests)
+        self.workers = Workers()
+        self.toolchains = Toolchains(self.target, self.digests, self._probe)
+        self._code: dict[str, str] = {}
+
+    @classmethod
+    def here(cls, variables: Variables) -> Self:
+        return cls(load(Path.cwd()), variables)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.workers.close()
+        self.digests.save()
+
+    @cached_property
+    def cache(self) -> cache.StepCache:
+        return cache.StepCache(cache.default_folder())
+
+    def inputs(self, step: Step) -> dict[str, str]:
+        if step.stage == "fetch" and step.inputs:
+            return source_files(step.inputs["file"], self.digests)
+        return step.inputs
+
+    def fields(self, step: Step) -> Fields:
+        if step.refusal:
+            raise KilnError(step.refusal)
+        if step.stage not in self._code:
+            self._code[step.stage] = stage_digest(step.stage, self.digests)
+        params = step.params
+        if "urls" in params:  # the hash says what is fetched, and a URL may hold credentials
+            params = {key: value for key, value in params.items() if key != "urls"}
+        if "step_ms" in params.get("limits", ()):  # a time that passed on one processor says nothing of another
+            params = params | {"timed_on": host.cpu_name()}
+        inputs = self.digests.of(self.inputs(step))
+        return Fields(step.stage, self._code[step.stage], inputs, params, self.toolchains[step.uses])
+
+    def differences(self, step: Step) -> Iterator[Difference]:
+        """Why a step is stale, given its inputs as they are now."""
+        try:
+            fields, outputs = self.fields(step), self.digests.of(step.outputs)
+        except (KilnError, OSError) as error:
+            return iter([Difference("receipt", str(error))])
+        return receipts.differences(receipts.read(self.paths.receipt(step.name)), fields, outputs)
+
+    def is_fresh(self, step: Step) -> bool:
+        return next(self.differences(step), None) is None
+
+    def edited_since(self, step: Step, fields: Fields) -> str | None:
+        """What changed while a step ran. Its outputs could then be of either version, or of both."""
+        if self.digests.of(self.inputs(step)) != fields.inputs:
+            return "an input"
+        if stage_digest(step.stage, self.digests) != fields.code:
+            return "the stage's code"
+        if (tinygrad := fields.toolchain.get("tinygrad")) and tinygrad != fingerprint(self.toolchains.tinygrad_files()):
+            return "tinygrad"
+        return None
+
+    def launch(self, uses: Uses) -> environment.Launch:
+        return environment.launch(self.target, own_python=uses not in (Uses.TINYGRAD, Uses.DEVICE))
+
+    def _probe(self, params: dict[str, Any]) -> dict[str, str]:
+        with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
+            found = Path(folder, "found.json")
+            request = {
+                "stage": "probe",
+                "inputs": {},
+                "digests": {},
+                "outputs": {"found": str(found)},
+                "params": params,
+            }
+            request |= {"toolchain": {}, "scratch": folder, "cache": folder}
+            self.workers.run(self.launch(Uses.DEVICE), request, f"{folder}/log", _PROBE_TIMEOUT_S, lambda event: None)
+            return dict(json.loads(found.read_bytes()))

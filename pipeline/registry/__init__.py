@@ -1,0 +1,1 @@
+"""Reads models.yaml: the text, its schema, and what its entries stand for."""

@@ -1,0 +1,141 @@
+"""YAML as plain data that remembers its lines.
+
+Numbers stay text until the schema says what they are: YAML would read the id 010 as 8, and a hash of digits as a float.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from modelkiln_runtime.errors import KilnError
+
+MAX_BYTES = 4 << 20
+MAX_VALUES = 500_000  # with every alias written out
+MAX_DEPTH = 20
+_WORDS = {
+    "": None,
+    "~": None,
+    "null": None,
+    "true": True,
+    "yes": True,
+    "on": True,
+    "false": False,
+    "no": False,
+    "off": False,
+}
+
+Where = Sequence[str | int]
+
+
+class Document:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[int, dict[Any, int]] = {}  # by the id of a mapping or list, then by key
+        self._kept: list[Any] = []  # so that no id is used twice
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._count = 0
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise self._error_at(1, f"the file is larger than {MAX_BYTES >> 20} MiB")
+        try:
+            self.data = self._document(yaml.parse(text, yaml.CSafeLoader))
+        except yaml.MarkedYAMLError as error:
+            raise self._syntax_error(error, text) from None
+        except yaml.reader.ReaderError as error:
+            line = text[: error.position].count(b"\n") + 1
+            raise self._error_at(line, f"this is not UTF-8 text ({error.reason}): save the file as UTF-8") from None
+
+    def error(self, where: Where, text: str) -> KilnError:
+        """An error at the line of the deepest part of `where` that the file has."""
+        line, value = 1, self.data
+        for key in where:
+            if key not in (lines := self._lines.get(id(value), {})):
+                break
+            line, value = lines[key], value[key]
+        path = ".".join(str(key)[:80] for key in where if isinstance(key, str))
+        return self._error_at(line, f"{path}: {text}" if path else text)
+
+    def _error_at(self, line: int, text: str) -> KilnError:
+        return KilnError(f"{self.path.name}:{line}: {text}")
+
+    def _syntax_error(self, error: yaml.MarkedYAMLError, text: bytes) -> KilnError:
+        index = error.problem_mark.line if error.problem_mark else 0
+        line = b"".join(text.splitlines()[index : index + 1])
+        problem = f"{error.problem} {error.context or ''}".strip()
+        if error.context_mark and error.context_mark.line != index:
+            problem += f" that starts on line {error.context_mark.line + 1}"
+        hint = ": indent with spaces, not tabs" if b"\t" in line[: len(line) - len(line.lstrip())] else ""
+        return self._error_at(index + 1, f"this is not valid YAML ({problem}){hint}")
+
+    def _document(self, events: Iterator[Any]) -> Any:
+        data = None
+        for event in events:
+            if isinstance(event, yaml.NodeEvent) and (value := self._value(event, events, 0)) is not None:
+                if data is not None:
+                    raise self._error_at(_line(event), "a second document starts here: remove the `---` above")
+                data = value
+        return data
+
+    def _value(self, event: Any, events: Iterator[Any], depth: int) -> Any:
+        before = self._count
+        self._count += 1
+        value: Any
+        if isinstance(event, yaml.ScalarEvent):
+            value = event.value if event.style or event.tag else _WORDS.get(event.value.lower(), event.value)
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._error_at(_line(event), f"*{event.anchor} names no anchor that is complete above it")
+            value, size = self._anchors[event.anchor]
+            self._count += size
+        elif depth > MAX_DEPTH:
+            raise self._error_at(_line(event), f"this is nested more than {MAX_DEPTH} deep")
+        elif isinstance(event, yaml.MappingStartEvent):
+            value = self._mapping(events, depth)
+        else:
+            value = self._list(events, depth)
+        if self._count > MAX_VALUES:
+            raise self._error_at(_line(event), f"with its aliases written out, the file has over {MAX_VALUES} values")
+        if event.anchor and not isinstance(event, yaml.AliasEvent):
+            self._anchors[event.anchor] = (value, self._count - before)
+        return value
+
+    def _lines_of(self, container: Any) -> dict[Any, int]:
+        self._kept.append(container)
+        return self._lines.setdefault(id(container), {})
+
+    def _list(self, events: Iterator[Any], depth: int) -> list[Any]:
+        items: list[Any] = []
+        lines = self._lines_of(items)
+        while not isinstance(event := next(events), yaml.SequenceEndEvent):
+            lines[len(items)] = _line(event)
+            items.append(self._value(event, events, depth + 1))
+        return items
+
+    def _mapping(self, events: Iterator[Any], depth: int) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        lines, merged = self._lines_of(mapping), []
+        while not isinstance(event := next(events), yaml.MappingEndEvent):
+            key = self._value(event, events, depth + 1)
+            key = event.value if isinstance(event, yaml.ScalarEvent) else key  # a model may be called `off`
+            if not isinstance(key, str):
+                raise self._error_at(_line(event), "a key must be a plain name")
+            value = self._value(next(events), events, depth + 1)
+            if key == "<<":
+                merged += value if isinstance(value, list) else [value]
+                if not all(isinstance(source, dict) for source in merged):
+                    raise self._error_at(_line(event), "`<<` merges a mapping, or a list of mappings")
+            elif key in mapping:
+                raise self._error_at(_line(event), f"{key} is given twice, first on line {lines[key]}: keep one")
+            else:
+                mapping[key], lines[key] = value, _line(event)
+        for source in merged:
+            for key in (key for key in source if key not in mapping):
+                mapping[key], lines[key] = source[key], self._lines[id(source)][key]
+        return mapping
+
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1

@@ -1,0 +1,140 @@
+"""A registry, with its defaults filled in and every rule checked that spans keys."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modelkiln_runtime.camera import nv12_layout
+from modelkiln_runtime.errors import InputError, KilnError
+from modelkiln_runtime.interface import Bounds
+from modelkiln_runtime.parts import DEFAULT_PART_MIB
+from pipeline.registry import schema, sources, targets
+from pipeline.registry.checking import convert
+from pipeline.registry.document import Document, Where
+from pipeline.registry.targets import Target
+from pipeline.suggest import suggest
+
+NAME = "models.yaml"
+MAX_CAMERAS = 32
+_MIB = 1 << 20
+
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    entry: schema.ModelEntry
+    sources: dict[str, sources.Source]  # by component
+    cameras: tuple[Size, ...]
+    model_size: Size
+    split: dict[str, Any]  # the scheme, and the limit and part size in bytes
+    output_slices: dict[str, dict[str, Bounds]]  # by component
+
+
+@dataclass(frozen=True)
+class Registry:
+    root: Path
+    settings: schema.Root
+    targets: dict[str, Target]
+    models: dict[str, Model]
+
+    def target(self, name: str | None) -> Target:
+        name = self.settings.target if name is None else name
+        if name not in self.targets:
+            raise KilnError(f"there is no target {name!r}: {suggest(name, self.targets)}")
+        return self.targets[name]
+
+
+def load(folder: Path) -> Registry:
+    if not (folder / NAME).is_file():
+        raise KilnError(f"there is no {NAME} in {folder}: go to the folder that has one, or run `modelkiln init`")
+    return resolve(Document(folder / NAME))
+
+
+def resolve(document: Document) -> Registry:
+    data = document.data
+    if isinstance(data, dict):
+        if str(data.get("version")).isdecimal() and str(data["version"]).lstrip("0") != str(schema.FORMAT_VERSION):
+            raise document.error(["version"], f"this modelkiln reads version {schema.FORMAT_VERSION}: update it")
+        data = {key: value for key, value in data.items() if not key.startswith("x-")}  # a home for anchors
+    settings = convert(document, (), data, schema.Root)
+    _check_case(document, "models", settings.models)
+    _check_case(document, "targets", targets.BUILT_IN | settings.targets)
+    resolved = targets.resolve(document, settings.targets)
+    if settings.target not in resolved:
+        raise document.error(["target"], f"there is no target {settings.target}: {suggest(settings.target, resolved)}")
+    cameras = _cameras(document, ["cameras"], settings.cameras)
+    models = {name: _model(document, name, entry, cameras, settings.split) for name, entry in settings.models.items()}
+    return Registry(document.path.parent, settings, resolved, models)
+
+
+def _check_case(document: Document, section: str, names: Iterable[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if (first := seen.setdefault(name.lower(), name)) != name:
+            raise document.error((section, name), f"it differs from {first} only in case, so they could share a folder")
+
+
+def _model(
+    document: Document, name: str, entry: schema.ModelEntry, cameras: tuple[Size, ...], split: schema.Split
+) -> Model:
+    where = ("models", name)
+    components = sources.resolve(document, (*where, "onnx"), entry.onnx)
+    if entry.cameras is not None:
+        cameras = _cameras(document, (*where, "cameras"), entry.cameras)
+    model_size = (1440, 960) if "dmonitoring" in components else (512, 256)
+    if entry.model_size:
+        model_size = _size(document, (*where, "model_size"), entry.model_size)
+    if entry.fused and components.keys() & {"network", "dmonitoring"}:
+        raise document.error((*where, "fused"), "only a driving model has a history to fuse")
+    rule = split_rule(document, (*where, "split"), entry.split, split)
+    slices = _slices(document, (*where, "output_slices"), entry, components)
+    return Model(name, entry, components, () if "network" in components else cameras, model_size, rule, slices)
+
+
+def _size(document: Document, where: Where, text: str) -> Size:
+    width, height = map(int, re.findall("[0-9]+", text))
+    try:
+        nv12_layout(width, height)
+    except InputError as error:
+        raise document.error(where, str(error)) from None
+    return width, height
+
+
+def _cameras(document: Document, where: Where, texts: str | tuple[str, ...]) -> tuple[Size, ...]:
+    texts = (texts,) if isinstance(texts, str) else texts
+    if len(texts) > MAX_CAMERAS:
+        raise document.error(where, f"there are more than {MAX_CAMERAS}")
+    return tuple(dict.fromkeys(_size(document, (*where, index), text) for index, text in enumerate(texts)))
+
+
+def split_rule(document: Document, where: Where, *layers: schema.Split) -> dict[str, Any]:
+    """For each key, the first layer that has it wins."""
+
+    def setting(key: str) -> Any:
+        return next(filter(None, (getattr(layer, key) for layer in layers)), None)
+
+    scheme, limit = setting("scheme") or "parts", setting("limit_mib") or 100
+    part = setting("part_mib") or max(1, min(DEFAULT_PART_MIB[scheme], int(limit)))
+    if part > limit:
+        raise document.error(where, f"parts of {part} MiB would themselves be over the limit of {limit:g} MiB")
+    return {"scheme": scheme, "limit": int(limit * _MIB), "part": part * _MIB}
+
+
+def _slices(
+    document: Document, where: Where, entry: schema.ModelEntry, components: dict[str, sources.Source]
+) -> dict[str, dict[str, Bounds]]:
+    """They are given by component, or directly for a model of one file."""
+    by_component = {name: table for name, table in entry.output_slices.items() if isinstance(table, dict)}
+    direct = {name: bounds for name, bounds in entry.output_slices.items() if isinstance(bounds, tuple)}
+    if any(isinstance(source, sources.Missing) for source in components.values()):
+        return {}
+    if direct and (by_component or len(components) > 1):
+        raise document.error(where, f"give them by component, as in {{{next(iter(components))}: {{plan: [0, 990]}}}}")
+    for name in by_component:
+        if name not in components:
+            raise document.error((*where, name), f"the model has no such component: {suggest(name, components)}")
+    return by_component or {next(iter(components)): direct}

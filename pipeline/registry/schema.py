@@ -1,0 +1,114 @@
+"""Every key of models.yaml. Where a type has a description, that is the rule which an error quotes."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+FORMAT_VERSION = 1
+
+Name = Annotated[
+    str,
+    Meta(
+        pattern=r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,63}$(?<!\n)",
+        description="a name of up to 64 letters, digits and ._+-, starting with a letter or digit",
+    ),
+]
+Text = Annotated[str, Meta(pattern=r"^[^\x00]{1,4000}$", description="text")]
+Sha256 = Annotated[str, Meta(pattern=r"^\s*[0-9a-fA-F]{64}\s*$", description="a sha256 of 64 hexadecimal digits")]
+Url = Annotated[str, Meta(pattern=r"^[hH][tT][tT][pP][sS]?://\S", description="an http:// or https:// URL")]
+Size = Annotated[
+    str,
+    Meta(pattern=r"^\s*[0-9]{1,6}\s*[xX\u00d7]\s*[0-9]{1,6}\s*$", description="a width and height, as in 1928x1208"),
+]
+Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", description="an environment variable's name")]
+Count = Annotated[int, Meta(ge=1, le=1 << 40, description="a whole number of 1 or more")]
+Positive = Annotated[float, Meta(gt=0, le=1e12, description="a number above 0")]
+Error = Annotated[float, Meta(ge=0, le=1e12, description="a number of 0 or more")]
+Bounds = Annotated[tuple[int | None, int | None], Meta(description="a start and a stop, as in [0, 990] or [-2, null]")]
+Container = Literal["plain", "oob", "iq", "arena"]
+
+
+class Entry(Struct, frozen=True, forbid_unknown_fields=True):
+    """A key with no value counts as left out."""
+
+
+class Source(Entry, frozen=True):
+    path: Text | None = None
+    url: Url | None = None
+    mirrors: tuple[Url, ...] = ()
+    sha256: Sha256 | None = None
+    size: Count | None = None
+    external_data: dict[Text, Sha256] = {}
+
+
+class Onnx(Entry, frozen=True):
+    vision: Text | Source | None = None
+    policy: Text | Source | None = None
+    on_policy: Text | Source | None = None
+    off_policy: Text | Source | None = None
+    supercombo: Text | Source | None = None
+    dmonitoring: Text | Source | None = None
+    network: Text | Source | None = None
+    folder: Text | None = None
+    prefer: Literal["supercombo", "split"] | None = None
+    synthetic: Text | None = None
+    seed: Annotated[int, Meta(ge=0, le=1 << 62, description="a whole number of 0 or more")] | None = None
+    size: Literal["small", "full", "huge"] | None = None
+
+
+class Split(Entry, frozen=True):
+    limit_mib: Positive | None = None
+    part_mib: Annotated[int, Meta(ge=1, le=99, description="a whole number from 1 to 99")] | None = None
+    scheme: Literal["parts", "chunks"] | None = None
+
+
+class Limits(Entry, frozen=True):
+    kernels: Count | None = None
+    step_ms: Positive | None = None
+
+
+class Tolerance(Entry, frozen=True):
+    atol: Error | None = None
+    rtol: Error | None = None
+
+
+class ModelEntry(Entry, frozen=True):
+    onnx: Text | Onnx
+    on_demand: bool = False
+    cameras: Size | tuple[Size, ...] | None = None
+    model_size: Size | None = None
+    split: Split = Split()
+    container: Container = "plain"
+    behavior_version: Text | None = None
+    fused: bool = False
+    limits: Limits = Limits()
+    tolerance: Tolerance = Tolerance()
+    output_slices: dict[Text, Bounds | dict[Text, Bounds]] = {}
+    frame_skip: Annotated[int, Meta(ge=1, le=20, description="a whole number from 1 to 20")] | None = None
+    input_shapes: dict[Text, tuple[Count, ...]] = {}
+
+
+class TargetEntry(Entry, frozen=True):
+    extends: Name | None = None
+    tinygrad: Text | None = None
+    python: Text | None = None
+    arch: Annotated[str, Meta(pattern=r"^[\w][\w.,=+-]*$", description="an architecture, such as native")] | None = None
+    warp_device: Annotated[str, Meta(pattern=r"^[A-Za-z]+(:[0-9]+)?$", description="a device, such as QCOM")] | None = (
+        None
+    )
+    env: dict[Variable, Annotated[str, Meta(pattern=r"^[^\x00]*$", description="text")] | bool | None] = {}
+
+
+class Cache(Entry, frozen=True):
+    max_gib: Positive = 20
+
+
+class Root(Entry, frozen=True):
+    version: Count
+    target: Name = "cpu"
+    cameras: Size | tuple[Size, ...] = ("1928x1208", "1344x760")
+    split: Split = Split()
+    cache: Cache = Cache()
+    timeout_s: Positive = 7200
+    targets: dict[Name, TargetEntry] = {}
+    models: dict[Name, ModelEntry] = {}

@@ -1,0 +1,116 @@
+"""Where each of a model's components comes from."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.families import COMPONENTS
+from pipeline.registry import schema, staging
+from pipeline.registry.document import Document, Where
+from pipeline.suggest import suggest
+from stages.synthetic.interfaces import FAMILIES
+
+
+@dataclass(frozen=True)
+class Local:
+    path: Path
+    label: str  # as the user knows it
+    sha256: str | None = None
+
+
+@dataclass(frozen=True)
+class Remote:
+    urls: tuple[str, ...]
+    sha256: str
+    size: int | None
+    external: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Synthetic:
+    family: str
+    component: str
+    seed: int
+    size: str
+
+
+@dataclass(frozen=True)
+class Missing:
+    """The registry is right, but the disk is not. That fails this model's fetch, and no other model."""
+
+    problem: str
+
+
+Source = Local | Remote | Synthetic | Missing
+
+
+def resolve_path(root: Path, text: str) -> Path:
+    return root / os.path.expanduser(text)
+
+
+def resolve(document: Document, where: Where, onnx: str | schema.Onnx) -> dict[str, Source]:
+    if isinstance(onnx, str):
+        if "://" in onnx:
+            raise document.error(
+                where, "a URL needs a component and a sha256, as in {supercombo: {url: ..., sha256: ...}}"
+            )
+        if not onnx.lower().endswith(".onnx"):
+            onnx = schema.Onnx(folder=onnx)
+        else:
+            onnx = schema.Onnx(**{staging.component_of(Path(onnx)) or "network": onnx})  # type: ignore[arg-type]
+    named = {name: value for name in COMPONENTS if (value := getattr(onnx, name))}
+    if sum(map(bool, (named, onnx.folder, onnx.synthetic))) != 1:
+        raise document.error(where, "give exactly one of: the components, a `folder`, or `synthetic`")
+    for key, partner in (("seed", "synthetic"), ("size", "synthetic"), ("prefer", "folder")):
+        if getattr(onnx, key) is not None and not getattr(onnx, partner):
+            raise document.error((*where, key), f"it goes only with `{partner}`")
+    if onnx.synthetic:
+        return _synthetic(document, where, onnx.synthetic, onnx)
+    if onnx.folder:
+        return _staged(resolve_path(document.path.parent, onnx.folder), onnx.folder, onnx.prefer)
+    return canonical({name: _one(document, (*where, name), value) for name, value in named.items()})
+
+
+def canonical(sources: dict[str, Source]) -> dict[str, Source]:
+    """A `policy` beside an `off_policy` is the `on_policy`, and a lone `on_policy` is the `policy`."""
+    policies = {name for name in sources if name.endswith("policy")}
+    names = {}
+    if policies == {"policy", "off_policy"}:
+        names = {"policy": "on_policy"}
+    elif policies == {"on_policy"}:
+        names = {"on_policy": "policy"}
+    renamed = {names.get(name, name): source for name, source in sources.items()}
+    return {name: renamed[name] for name in COMPONENTS if name in renamed}
+
+
+def _synthetic(document: Document, where: Where, family: str, onnx: schema.Onnx) -> dict[str, Source]:
+    if family not in FAMILIES:
+        raise document.error((*where, "synthetic"), f"there is no {family!r:.80}: {suggest(family, FAMILIES)}")
+    return canonical({name: Synthetic(family, name, onnx.seed or 0, onnx.size or "small") for name in FAMILIES[family]})
+
+
+def _staged(folder: Path, label: str, prefer: str | None) -> dict[str, Source]:
+    try:
+        files = staging.components(staging.onnx_files(folder), prefer)
+    except (KilnError, OSError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        missing = Missing(f"cannot take a model from the folder {label}: {reason}")
+        return {"vision": missing, "policy": missing}
+    return canonical({name: Local(file, os.path.join(label, file.name)) for name, file in files.items()})
+
+
+def _one(document: Document, where: Where, source: str | schema.Source) -> Source:
+    if isinstance(source, str):
+        source = schema.Source(url=source) if "://" in source else schema.Source(path=source)
+    sha256 = source.sha256 and source.sha256.strip().lower()
+    if source.path and not source.url:
+        if source.mirrors or source.size or source.external_data:
+            raise document.error(where, "`mirrors`, `size` and `external_data` go only with `url`")
+        return Local(resolve_path(document.path.parent, source.path), source.path, sha256)
+    if source.path or not source.url:
+        raise document.error(where, "give either `path` or `url`")
+    if not sha256:
+        raise document.error(where, "a URL needs a sha256, as in {url: ..., sha256: ...}")
+    external = {location: digest.strip().lower() for location, digest in source.external_data.items()}
+    return Remote((source.url, *source.mirrors), sha256, source.size, external)

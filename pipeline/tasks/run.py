@@ -1,0 +1,96 @@
+"""`doit` and `doit run`: brings the chosen steps up to date."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, TextIO
+
+from doit.cmd_run import Run
+from doit.reporter import ZeroReporter
+from doit.task import Task
+
+from modelkiln_runtime.errors import KilnError
+from pipeline import capacity, junit
+from pipeline.build import Build, Options, exclusive
+from pipeline.display import Lines
+from pipeline.outcome import Observer, Outcome, State
+from pipeline.plan.step import Step, Uses
+from pipeline.project import Project
+from pipeline.tasks.loader import Loader, StepAction, parse
+from pipeline.variables import take_variables
+
+_THREADS_PER_JOB = 4  # so that steps which wait for a lock or for memory leave no core idle
+
+
+def main(arguments: Sequence[str]) -> int:
+    variables, arguments = take_variables(arguments)
+    command = Run(task_loader=Loader(), bin_name="modelkiln")
+    params, names = parse(command, arguments)
+    with Project.here(variables) as project:
+        return run_tasks(project, names, command, params)
+
+
+def run_tasks(project: Project, names: Sequence[str], command: Any = None, params: Any = None) -> int:
+    """Returns the exit status. `command` and `params` are doit's own; without them, its defaults hold."""
+    command = command or Run(task_loader=Loader(), bin_name="modelkiln")
+    params = params or parse(command, [])[0]
+    selection = project.plan.select(names, project.variables.all)
+    steps = selection.steps if params["single"] else project.plan.with_needs(selection.steps)
+    if params["num_process"] < 0:
+        raise KilnError("-n takes the number of steps to run at once")
+    options = Options(params["num_process"] or capacity.cores(), params["continue"], params["always"])
+    if any(step.uses is Uses.DEVICE for step in steps):
+        project.toolchains[Uses.DEVICE]  # a missing device or compiler is one error, not one for each step
+    # Any other reporter of doit's gets the output to itself.
+    plain = params["reporter"] == "console"
+    with _output(params["outfile"] if plain else os.devnull) as stream:
+        observer = Lines(project.paths, stream)
+        # Always threads: doit's process mode hangs when a worker is killed, and every stage has its own process anyway.
+        params.update(par_type="thread", num_process=options.jobs * _THREADS_PER_JOB if options.jobs > 1 else 0)
+        params.update({"reporter": _Silent, "outfile": sys.stdout} if plain else {})
+        with exclusive(project, observer):
+            observer.begin(steps, selection.skipped)
+            outcomes = _execute(project, steps, Build(project, observer, options), observer, command, params)
+    return int(any(outcome.state in (State.FAILED, State.SKIPPED) for outcome in outcomes.values()))
+
+
+def _execute(
+    project: Project, steps: list[Step], build: Build, observer: Observer, command: Any, params: Any
+) -> dict[str, Outcome]:
+    outcomes = dict.fromkeys((step.name for step in steps), Outcome(State.SKIPPED))
+
+    def record(step: Step, outcome: Outcome) -> Outcome:
+        outcomes[step.name] = outcome
+        observer.finished(step, outcome)
+        return outcome
+
+    def is_fresh(task: Task) -> bool:
+        step = project.plan.steps[task.name]
+        if fresh := not params["always"] and project.is_fresh(step):
+            record(step, Outcome(State.FRESH))
+        return fresh
+
+    def task_of(step: Step) -> Task:
+        needs = [name for name in project.plan.needs[step.name] if name in outcomes]
+        action = StepAction(step, lambda step: record(step, build.update(step)))
+        return Task(step.name, [action], task_dep=needs, uptodate=[is_fresh])
+
+    command.loader.tasks = list(map(task_of, steps))
+    try:
+        command.execute(params, [])
+    finally:
+        build.stop()
+        project.workers.close()
+        observer.end(outcomes)
+        with contextlib.suppress(OSError):  # a full disk has failed the build already
+            junit.write(project.paths.junit, outcomes)
+    return outcomes
+
+
+def _output(file: Any) -> contextlib.AbstractContextManager[TextIO]:
+    return open(file, "w", encoding="utf-8") if isinstance(file, str) else contextlib.nullcontext(file)
+
+
+class _Silent(ZeroReporter):  # type: ignore[misc]
+    """The observer reports, for it knows what doit cannot: whether a step was built or restored."""

@@ -1,0 +1,128 @@
+"""What a step is built with, found without importing any of it."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from modelkiln_runtime import host
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.toolchain import Toolchain, fingerprint, tinygrad_files
+from pipeline import environment
+from pipeline.digests import Digests
+from pipeline.plan.step import Uses
+from pipeline.registry.targets import Target
+
+LIBRARIES = ("numpy", "onnx", "onnxruntime")
+_BASELINE_FEATURES = {"x86_64,x86-64-v3": ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"), "arm64,generic": ()}
+
+Probe = Callable[[dict[str, Any]], dict[str, str]]
+
+
+class Toolchains:
+    """Each part is found when a step first needs it, so a fetch needs no device and metadata no compiler."""
+
+    def __init__(self, target: Target, digests: Digests, probe: Probe) -> None:
+        self._target, self._digests, self._probe = target, digests, probe
+        self._known: dict[Uses, dict[str, Any] | KilnError] = {}
+        self._lock = threading.RLock()
+
+    def __getitem__(self, uses: Uses) -> dict[str, Any]:
+        with self._lock:
+            if uses not in self._known:
+                try:
+                    self._known[uses] = self._find(uses)
+                except KilnError as error:
+                    self._known[uses] = error
+        if isinstance(known := self._known[uses], KilnError):
+            raise known
+        return known
+
+    def _find(self, uses: Uses) -> dict[str, Any]:
+        match uses:
+            case Uses.NOTHING:
+                return {}
+            case Uses.LIBRARIES:
+                return {"libraries": self._own_libraries}
+            case Uses.TINYGRAD:
+                found = self._target_python
+                libraries = {name: found[name] for name in self._own_libraries} if found else self._own_libraries
+                return {"tinygrad": fingerprint(self.tinygrad_files()), "libraries": libraries}
+            case Uses.DEVICE:
+                return self._whole()
+            case Uses.DESCRIPTION:
+                return self[Uses.DEVICE] | {"tinygrad_commit": self._commit()}
+
+    @cached_property
+    def _own_libraries(self) -> dict[str, str]:
+        python = f"{sys.version_info.major}.{sys.version_info.minor}"
+        try:
+            return {"python": python} | {name: importlib.metadata.version(name) for name in LIBRARIES}
+        except importlib.metadata.PackageNotFoundError as error:
+            raise KilnError(f"{error.name} is not installed: run `pip install {error.name}`") from None
+
+    @cached_property
+    def _target_python(self) -> dict[str, str] | None:
+        return self._probe({"libraries": LIBRARIES, "device": None}) if self._target.python else None
+
+    @cached_property
+    def _package(self) -> str:
+        if folder := self._target.tinygrad:
+            if not (folder / "tinygrad/__init__.py").is_file():
+                raise KilnError(
+                    f"the target {self._target.name} names the tinygrad in {folder}, but there is no "
+                    "tinygrad/__init__.py there: give the folder that holds the package, and check out its submodule"
+                )
+            return str(folder / "tinygrad")
+        if (
+            package := self._target_python["tinygrad"]
+            if self._target_python
+            else environment.package_folder("tinygrad")
+        ):
+            return package
+        raise KilnError("tinygrad is not installed: run `pip install tinygrad`, or give the target a `tinygrad` folder")
+
+    def tinygrad_files(self) -> dict[str, str]:
+        """As they are now."""
+        return tinygrad_files(self._package, self._digests.file)
+
+    def _whole(self) -> dict[str, Any]:
+        target, base = self._target, self[Uses.TINYGRAD]
+        arch, compilers, features = environment.cpu_arch(target), [], []
+        if environment.uses_cpu(target):
+            compilers.append(_clang_version())
+            features = list(_BASELINE_FEATURES.get(arch, host.cpu_features()))
+        if target.device != "CPU":
+            found = self._probe({"libraries": [], "device": target.device})
+            arch, compilers = found["arch"], [found["compiler"], *compilers]
+        env = environment.settings(target)
+        tools = Toolchain(
+            base["tinygrad"], target.device, target.warp_device, arch, ", ".join(compilers), env, base["libraries"]
+        )
+        return asdict(tools) | {"cpu_features": features}
+
+    def _commit(self) -> str | None:
+        """Only of a checkout of tinygrad itself: around a plain copy, git would answer with the fork's commit."""
+        checkout = os.path.dirname(self._package)
+        if not os.path.exists(f"{checkout}/.git"):
+            return None
+        return _first_line(["git", "-C", checkout, "rev-parse", "--verify", "--quiet", "HEAD"]) or None
+
+
+def _clang_version() -> str:
+    clang = host.find_clang()
+    if environment.package_folder("ziglang"):
+        return f"ziglang {importlib.metadata.version('ziglang')}"
+    return _first_line([*clang, "--version"])
+
+
+def _first_line(command: list[str]) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.partition("\n")[0]
+    except OSError as error:
+        raise KilnError(f"cannot run {command[0]} ({error.strerror}): install it") from None

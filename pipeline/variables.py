@@ -1,0 +1,32 @@
+"""The `name=value` words of a command line."""
+
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from modelkiln_runtime.errors import KilnError
+from pipeline.suggest import suggest
+
+
+class Variables(msgspec.Struct, frozen=True):
+    target: str | None = None
+    all: bool = False  # models that are on demand too
+
+
+def take_variables(arguments: Sequence[str]) -> tuple[Variables, list[str]]:
+    """Returns the variables, and the other arguments."""
+    kinds = {field.name: field.type for field in msgspec.structs.fields(Variables)}
+    values, others = {}, []
+    for argument in arguments:
+        if not (match := re.fullmatch(r"([A-Za-z_][\w-]*)=(.*)", argument, re.DOTALL)):
+            others.append(argument)
+            continue
+        name, text = match.groups()
+        if name not in kinds:
+            raise KilnError(f"there is no variable {name}: {suggest(name, kinds)}")
+        try:
+            values[name] = msgspec.convert(text, kinds[name], strict=False)
+        except msgspec.ValidationError:
+            raise KilnError(f"{name} is true or false, not {text!r}") from None
+    return Variables(**values), others

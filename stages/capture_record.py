@@ -1,0 +1,22 @@
+"""What a compile leaves beside its pickle, and how later stages load the two."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelkiln_runtime import containers, records
+from modelkiln_runtime.signature import Signature
+from modelkiln_runtime.toolchain import Toolchain
+from modelkiln_runtime.unit import Unit
+
+
+@dataclass(frozen=True)
+class Capture:
+    signature: Signature
+    container: str
+    digest: str  # of the compile-time output, on the selftest's inputs
+
+
+def load_unit(artifact: Path, record: Path, tools: Toolchain) -> tuple[Unit, Capture]:
+    capture = records.read(Capture, record)
+    with artifact.open("rb") as file:
+        return Unit(containers.load(file, capture.container), capture.signature, tools), capture

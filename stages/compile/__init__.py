@@ -1,0 +1,1 @@
+"""Captures and pickles one TinyJit."""

@@ -1,0 +1,53 @@
+"""Opens a target's devices in a stage's process."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+
+from tinygrad import Device
+
+from modelkiln_runtime import fitness, host
+from modelkiln_runtime.errors import KilnError
+from stages.internals import basics
+from stages.request import Request
+
+_NEEDS = {
+    "CUDA": "an NVIDIA GPU, its driver and NVRTC",
+    "CL": "an OpenCL driver",
+    "METAL": "a Mac",
+    "QCOM": "a comma device",
+    "AMD": "an AMD GPU and libLLVM",
+}
+
+
+def open_toolchain(request: Request) -> None:
+    """Every stage that uses the device calls this first."""
+    tools = request.tools
+    # tinygrad's cache of compiled kernels ignores the compiler's version, so each toolchain has its own.
+    name = hashlib.sha256(json.dumps([tools.tinygrad, tools.compiler, tools.arch]).encode()).hexdigest()[:16]
+    folder = request.cache / "tinygrad"
+    basics.use_disk_cache((folder if os.access(request.cache, os.W_OK) else request.scratch) / f"{name}.db")
+    open_devices(request, (tools.device, tools.warp_device))
+
+
+def open_devices(request: Request, devices: Iterable[str]) -> None:
+    for device in dict.fromkeys(devices):
+        if device.startswith("CPU"):
+            os.environ["CC"] = host.write_clang_shim(request.scratch, *_arch_flags())
+        try:
+            Device[device].renderer  # noqa: B018  # choosing it loads the compiler
+        except Exception as error:  # drivers raise anything
+            needs = _NEEDS.get(device, "that device and its compiler")
+            raise KilnError(
+                f"cannot open the device {device} ({fitness.first_line(error)}): "
+                f"build on a machine with {needs}, or choose another target"
+            ) from error
+
+
+def _arch_flags() -> list[str]:
+    """Older tinygrads always ask clang for the builder's own processor. The last flag wins."""
+    machine, _, cpu = os.environ.get("MODELKILN_CPU_ARCH", "").partition(",")
+    if not cpu or ":" in os.environ["DEV"]:
+        return []
+    return [f"{'-march' if machine == 'x86_64' else '-mcpu'}={cpu.split(',')[0]}"]

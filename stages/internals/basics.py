@@ -1,0 +1,59 @@
+"""The few internals that even the plain path needs. They work in tinygrad 0.12 to 0.14."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from tinygrad import Tensor, helpers
+from tinygrad.nn import onnx
+from tinygrad.uop.ops import UOp
+
+
+def use_disk_cache(path: Path) -> None:
+    helpers.CACHEDB = str(path)
+
+
+def number_buffers_from(digest: str) -> None:
+    """Buffer nodes are interned by a number that counts from 0 in every process.
+
+    Two pickles that hold equal numbers silently share those buffers once they are loaded into one process.
+    """
+    if hasattr(UOp, "unique_num"):
+        UOp.unique_num = itertools.count(1 << 60 | int(digest[:15], 16))
+
+
+def _contiguous(value: Tensor) -> Tensor:
+    return value.contiguous()
+
+
+def onnx_operators() -> dict[str, Any]:
+    """OnnxRunner's operators, among which this puts `Contiguous`."""
+    operators: dict[str, Any] = onnx.onnx_ops
+    operators["Contiguous"] = _contiguous
+    return operators
+
+
+def supports(operator: str, domain: str, version: int) -> bool:
+    if domain not in ("", *(known.value for known in onnx.Domain)) or operator not in onnx_operators():
+        return False
+    versions = onnx_operators()[operator]
+    return not isinstance(versions, dict) or any(
+        opset.domain.value == (domain or "ai.onnx") and opset.version <= version for opset in versions
+    )
+
+
+def count_kernels(jit: Any) -> int | None:
+    """The kernels that one call launches, or None where this tinygrad keeps them in a way that is not known here."""
+    captured = jit.captured
+    if hasattr(captured, "linear"):
+        return _count_programs(captured.linear)
+    if hasattr(captured, "jit_cache"):
+        return sum(type(item.prg).__name__ == "CompiledRunner" for item in captured.jit_cache)
+    return None
+
+
+def _count_programs(node: Any) -> int:
+    """A call's first source is a program, a copy, or a batch of further calls."""
+    if node.op.name == "PROGRAM":
+        return 1
+    return sum(map(_count_programs, node.src if node.op.name == "LINEAR" else node.src[:1]))

@@ -1,0 +1,131 @@
+"""metadata:<model>:<component>: one file's interface, its calling convention, and the pickle that forks read."""
+
+import math
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from modelkiln_runtime import records, samples
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.interface import Bounds, Interface, TensorSpec
+from modelkiln_runtime.signature import network_signature
+from stages import onnx_graph
+from stages.internals import basics
+from stages.metadata import slices
+from stages.reference.network import Reference
+from stages.request import Request
+
+MAX_ELEMENTS = 1 << 28  # of one input or output
+_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+_KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+
+
+def run(request: Request) -> None:
+    component = request.params["component"]
+    model = onnx_graph.read(request.inputs["onnx"])
+    onnx_graph.rename_contiguous(model, "Contiguous")
+    _check_operators(model)
+    properties = {entry.key: entry.value for entry in model.metadata_props}
+    shapes = request.params["input_shapes"]
+    interface = Interface(
+        inputs={value.name: _input(value, shapes.get(value.name)) for value in onnx_graph.inputs(model.graph)},
+        outputs={},
+        slices=_slices(properties.get("output_slices"), request.params["output_slices"]),
+        checkpoint=properties.get("model_checkpoint"),
+        synthetic="modelkiln_synthetic" in properties,
+        half=_uses_half(model.graph),
+    )
+    bounds = _index_bounds(model.graph)
+    interface = replace(interface, outputs=_outputs(model.graph, request.inputs["onnx"], interface, bounds))
+    if not interface.inputs or not interface.outputs:
+        raise KilnError("the graph has no inputs or no outputs, so there is nothing to compile")
+    slices.check(interface)
+    records.write(request.outputs["interface"], interface)
+    records.write(request.outputs["signature"], network_signature(component, interface, bounds))
+    request.outputs["metadata"].write_bytes(pickle.dumps(fork_metadata(interface), protocol=4))
+
+
+def fork_metadata(interface: Interface) -> dict[str, object]:
+    """What `<component>_metadata.pkl` holds."""
+    return {
+        "model_checkpoint": interface.checkpoint,
+        "output_slices": interface.output_slices,
+        "input_shapes": interface.input_shapes,
+        "output_shapes": {name: spec.shape for name, spec in interface.outputs.items()},
+    }
+
+
+def _check_operators(model: onnx.ModelProto) -> None:
+    versions = {opset.domain.removeprefix("ai.onnx"): opset.version for opset in model.opset_import}
+    lacking = {
+        f"{node.domain}.{node.op_type}".lstrip(".")
+        for node in onnx_graph.nodes(model.graph)
+        if not basics.supports(node.op_type, node.domain, versions.get(node.domain.removeprefix("ai.onnx"), 1))
+    }
+    if lacking:
+        raise KilnError(
+            f"tinygrad lacks the operator {', '.join(sorted(lacking))}: "
+            "export the model without it, or give the target a `tinygrad` that has it"
+        )
+
+
+def _slices(own: str | None, declared: list[tuple[str, Bounds]]) -> dict[str, Bounds]:
+    table = {name: (start, stop) for name, (start, stop) in declared}
+    if own is None:
+        return table
+    if (carried := slices.decode(own)) and table and carried != table:
+        raise KilnError("the file carries slices that differ from the registry's: remove `output_slices` there")
+    return carried or table
+
+
+def _dimensions(value: onnx.ValueInfoProto) -> list[int | None]:
+    return [dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim]
+
+
+def _spec(value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> TensorSpec:
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise KilnError(f"{value.name} is {shape}, past the limit of {MAX_ELEMENTS} values")
+    if (dtype := onnx_graph.dtype_of(value)) == "object":
+        raise KilnError(f"{value.name} holds strings, and a compiled model takes and gives only numbers")
+    return TensorSpec(shape, dtype)
+
+
+def _input(value: onnx.ValueInfoProto, declared: list[int] | None) -> TensorSpec:
+    own = _dimensions(value)
+    if declared is None:
+        return _spec(value, tuple(side or 1 for side in own))
+    if len(declared) != len(own) or any(side not in (None, wanted) for side, wanted in zip(own, declared, strict=True)):
+        shown = ", ".join(str(side or "any") for side in own)
+        raise KilnError(f"`input_shapes` gives {value.name} as {declared}, but the file has [{shown}]")
+    return _spec(value, tuple(declared))
+
+
+def _outputs(graph: onnx.GraphProto, folder: Path, known: Interface, bounds: dict[str, int]) -> dict[str, TensorSpec]:
+    shapes = {value.name: tuple(side or 0 for side in _dimensions(value)) for value in graph.output}
+    if not all(shape and all(shape) for shape in shapes.values()):  # only a run tells what a dynamic side becomes
+        results = Reference(folder)(samples.sample(network_signature("network", known, bounds)))
+        shapes = {name: result.shape for name, result in results.items()}
+    return {value.name: _spec(value, shapes[value.name]) for value in graph.output}
+
+
+def _uses_half(graph: onnx.GraphProto) -> bool:
+    casts = (item.i for node in onnx_graph.nodes(graph) for item in node.attribute if item.name == "to")
+    declared = (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
+    return any(kind in _HALVES for kind in (*casts, *declared, *(t.data_type for t in onnx_graph.tensors(graph))))
+
+
+def _index_bounds(graph: onnx.GraphProto) -> dict[str, int]:
+    """For each input that indexes a table of weights, as token ids do, the rows of the smallest such table."""
+    tables = {tensor.name: tensor.dims for tensor in graph.initializer}
+    origins = {value.name: value.name for value in onnx_graph.inputs(graph)}
+    bounds: dict[str, int] = {}
+    for node in graph.node:
+        if node.op_type in _KEEP_VALUES and node.input[0] in origins:
+            origins[node.output[0]] = origins[node.input[0]]
+        elif node.op_type == "Gather" and node.input[0] in tables and node.input[1] in origins:
+            rows = tables[node.input[0]][next((item.i for item in node.attribute if item.name == "axis"), 0)]
+            name = origins[node.input[1]]
+            bounds[name] = min(rows, bounds.get(name, rows))
+    return bounds

@@ -1,0 +1,59 @@
+"""A file's `output_slices`: a pickle from a stranger, so nothing but `slice` may be named in it."""
+
+import base64
+import io
+import itertools
+import pickle
+import pickletools
+from typing import Any
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.interface import Bounds, Interface
+
+_MAX_BYTES = 1 << 16
+
+
+class _SliceUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("builtins", "__builtin__") and name == "slice":
+            return slice
+        raise KilnError(f"output_slices names {module}.{name}, which could run code: do not trust this file")
+
+
+def decode(text: str) -> dict[str, Bounds]:
+    try:
+        if len(text) > _MAX_BYTES:
+            raise ValueError(f"it is longer than {_MAX_BYTES} bytes")
+        data = base64.b64decode(text)
+        for opcode, argument, _ in pickletools.genops(data):  # the unpickler allocates what a length or an index claims
+            if opcode.name.endswith("PUT") and not 0 <= int(argument or 0) <= len(data):
+                raise ValueError("it claims more objects than it can hold")
+        table = _SliceUnpickler(io.BytesIO(data)).load()
+    except KilnError:
+        raise
+    except Exception as error:  # a damaged pickle fails in any way
+        raise KilnError(f"output_slices cannot be read ({error}): export the file again") from None
+    if not isinstance(table, dict) or not all(map(_is_plain_slice, table.items())):
+        raise KilnError("output_slices is not a table from names to plain slices: export the file again")
+    return {name: (part.start, part.stop) for name, part in table.items()}
+
+
+def _is_plain_slice(entry: tuple[Any, Any]) -> bool:
+    name, part = entry
+    if not isinstance(name, str) or not isinstance(part, slice) or part.step not in (None, 1):
+        return False
+    return all(bound is None or type(bound) is int for bound in (part.start, part.stop))
+
+
+def check(interface: Interface) -> None:
+    width = interface.width
+    for name, (start, stop) in interface.slices.items():
+        if any(abs(bound or 0) > width for bound in (start, stop)):
+            raise KilnError(f"the slice {name} ({start}:{stop}) reaches past the output, which has {width} values")
+    spans = sorted(interface.spans().items(), key=lambda entry: entry[1].start)
+    for name, span in spans:
+        if span.start >= span.stop:
+            raise KilnError(f"the slice {name} ({span.start}:{span.stop}) is empty")
+    for (name, span), (next_name, next_span) in itertools.pairwise(spans):
+        if next_span.start < span.stop:
+            raise KilnError(f"the slices {name} and {next_name} overlap from {next_span.start}")

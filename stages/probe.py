@@ -1,0 +1,40 @@
+"""Not a step: tells the pipeline what it cannot learn without running a target's Python or opening its device."""
+
+import ctypes
+import importlib.metadata
+import os
+import platform
+
+import tinygrad
+from tinygrad import Device
+
+from modelkiln_runtime import fitness, records
+from stages.device import open_devices
+from stages.internals import basics
+from stages.request import Request
+
+
+def run(request: Request) -> None:
+    found = {
+        "tinygrad": os.path.dirname(tinygrad.__file__),
+        "python": ".".join(platform.python_version_tuple()[:2]),
+        **{name: importlib.metadata.version(name) for name in request.params["libraries"]},
+    }
+    if device := request.params["device"]:
+        basics.use_disk_cache(request.scratch / "cache.db")
+        open_devices(request, [device])
+        found |= {"arch": fitness.arch_of(device), "compiler": _compiler(device)}
+    records.write(request.outputs["found"], found)
+
+
+def _compiler(device: str) -> str:
+    opened = Device[device]
+    name = type(opened.compiler).__name__
+    if device == "CUDA" and name != "PTXCompiler":
+        from tinygrad.runtime.autogen import nvrtc
+
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        nvrtc.nvrtcVersion(major, minor)
+        return f"{name} {major.value}.{minor.value}"
+    # The other compilers come with the driver or the system.
+    return f"{name} {getattr(opened, 'driver_version', None) or platform.release()}"

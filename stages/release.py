@@ -1,0 +1,73 @@
+"""release:<model>: assembles the release folder, which the pipeline then swaps in whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+from modelkiln_runtime import manifest, records
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.families import Wiring
+from modelkiln_runtime.manifest import Blob, FileEntry, Manifest, UnitEntry
+from modelkiln_runtime.release import Release
+from modelkiln_runtime.toolchain import Toolchain
+from stages.reports import Report
+from stages.request import Request
+
+MEASUREMENTS = "measurements.json"
+
+
+def run(request: Request) -> None:
+    params, folder = request.params, request.outputs["release"]
+    wiring = records.read(Wiring, request.inputs["wiring"])
+    files = records.read(dict[str, FileEntry], request.inputs["listing"])
+    units = {name: _unit(request, name, files) for name in request.inputs_named("report")}
+    cameras = tuple(params["cameras"])
+    if wiring.family == "network":  # only its metadata tells that an old driver-monitoring model has no use for warps
+        cameras = ()
+        for name in [name for name in units if name.startswith("warp_")]:
+            del files[units.pop(name).file]
+    record = Manifest(
+        format_version=manifest.FORMAT_VERSION,
+        model=params["model"],
+        target=params["target"],
+        family=wiring.family,
+        synthetic=any(interface.synthetic for interface in wiring.interfaces.values()),
+        behavior_version=params["behavior_version"],
+        frame_skip=wiring.frame_skip,
+        model_size=wiring.model_size,
+        cameras=cameras,
+        toolchain=records.decode(Toolchain, request.toolchain),
+        tinygrad_commit=request.toolchain["tinygrad_commit"],
+        sources={name: _source(request, name, path) for name, path in request.inputs_named("onnx").items()},
+        interfaces=wiring.interfaces,
+        units=units,
+        files=files,
+    )
+    for name in record.on_disk():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(request.inputs.get(f"file:{name}") or request.inputs["parts"] / name, folder / name)
+    records.write(folder / manifest.NAME, record)
+    measured = {name: json.loads(request.inputs[f"measurements:{name}"].read_bytes()) for name in units}
+    records.write(folder / MEASUREMENTS, {"format_version": manifest.FORMAT_VERSION, "units": measured})
+    with Release(folder) as release:
+        if problems := [problem for name in files for problem in release.problems(name)]:
+            raise KilnError(problems[0])
+
+
+def _unit(request: Request, name: str, files: dict[str, FileEntry]) -> UnitEntry:
+    """Each report names the bytes that it is about, so no way of running steps can ship others on its word."""
+    report, file = records.read(Report, request.inputs[f"report:{name}"]), manifest.unit_file(name)
+    selftest = json.loads(request.inputs[f"selftest:{name}"].read_bytes())
+    sources = {sha256 for role, sha256 in request.digests.items() if role.startswith("onnx:")}
+    validated_against = {sha256 for role, sha256 in report.inputs.items() if role.startswith("onnx")}
+    if not report.inputs["artifact"] == selftest["artifact"] == files[file].sha256 or validated_against - sources:
+        raise KilnError(f"{name} has changed since it was validated: build again, without skipping steps")
+    return UnitEntry(
+        file, report.container, report.signature, selftest["digest"], report.checks, report.kernels, report.gflop
+    )
+
+
+def _source(request: Request, component: str, folder: Path) -> dict[str, Blob]:
+    prefix = f"onnx:{component}/"
+    files = {role.removeprefix(prefix): sha for role, sha in request.digests.items() if role.startswith(prefix)}
+    return {name: Blob((folder / name).stat().st_size, sha256) for name, sha256 in files.items()}

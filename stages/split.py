@@ -1,0 +1,28 @@
+"""split:<model>: cuts the oversized files of a release into parts, and lists every file."""
+
+from pathlib import Path
+
+from modelkiln_runtime import parts, records
+from modelkiln_runtime.hashing import file_sha256
+from modelkiln_runtime.manifest import Blob, FileEntry
+from stages.request import Request
+
+
+def run(request: Request) -> None:
+    folder, rule = request.outputs["parts"], request.params["split"]
+    folder.mkdir()
+    listing = {}
+    for name, source in request.inputs_named("file").items():
+        pieces: list[Path] = []
+        index: list[Path] = []
+        if (size := source.stat().st_size) > rule["limit"]:
+            whole = folder / name
+            whole.parent.mkdir(exist_ok=True)
+            pieces = parts.split(source, whole.parent, whole.name, rule["scheme"], rule["part"])
+            index = [whole.with_name(parts.index_name(whole.name, rule["scheme"]))]
+        listing[name] = FileEntry(size, request.digests[f"file:{name}"], _blobs(folder, pieces), _blobs(folder, index))
+    records.write(request.outputs["listing"], listing)
+
+
+def _blobs(folder: Path, paths: list[Path]) -> dict[str, Blob]:
+    return {path.relative_to(folder).as_posix(): Blob(path.stat().st_size, file_sha256(path)) for path in paths}

@@ -1,0 +1,36 @@
+"""Whether a driving model, given all zeros, reports odometry that openpilot's locationd would accept."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.samples import Array
+
+_MIN_STD = 1e-5
+_TRANSLATION, _ROTATION = (
+    ("translation", 200, 2000),
+    ("rotation", 10, 100),
+)  # the largest norms: of means, of deviations
+SLICES = {
+    "pose": (_TRANSLATION, _ROTATION),
+    "road_transform": (_TRANSLATION, _ROTATION),
+    "wide_from_device_euler": (_ROTATION,),
+}
+
+
+def check(slices: Mapping[str, Array]) -> None:
+    """Takes raw slices, each of them one of SLICES."""
+    for name, values in slices.items():
+        if values.size != 6 * len(SLICES[name]):
+            raise KilnError(f"pose: {name} has {values.size} values, not {6 * len(SLICES[name])}")
+        all_means, log_stds = values.astype(np.float64).reshape(2, -1, 3)
+        all_stds = np.exp(np.minimum(log_stds, 11))
+        for (part, max_mean, max_std), means, stds in zip(SLICES[name], all_means, all_stds, strict=True):
+            where = f"pose: with all inputs zero, {name}'s {part}"
+            if not stds.min() > _MIN_STD:
+                raise KilnError(f"{where} has a deviation of {stds.min():.3g}, and it must exceed {_MIN_STD}")
+            if not (norm := np.linalg.norm(means)) <= max_mean:
+                raise KilnError(f"{where} has the norm {norm:.4g}, and the limit is {max_mean}")
+            if not (norm := np.linalg.norm(stds)) <= max_std:
+                raise KilnError(f"{where} has deviations of the norm {norm:.4g}, and the limit is {max_std}")

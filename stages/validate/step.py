@@ -1,0 +1,28 @@
+"""validate:<model>:step"""
+
+from modelkiln_runtime import records
+from modelkiln_runtime.families import Wiring
+from stages.reference.network import Reference
+from stages.request import Request
+from stages.validate.drive import Drive
+from stages.validate.parity import Tolerance
+from stages.validate.trial import Trial
+
+
+def run(request: Request) -> None:
+    trial = Trial(request)
+    check_step(request, trial)
+    trial.finish()
+
+
+def check_step(request: Request, trial: Trial) -> None:
+    wiring = records.read(Wiring, request.inputs["wiring"])
+    trial.check_replay()
+    references = {name: Reference(folder) for name, folder in request.inputs_named("onnx").items()}
+    own = request.params["tolerance"]
+    tolerances = {name: Tolerance.of(interface, request.tools, own) for name, interface in wiring.interfaces.items()}
+    drive = Drive(trial, wiring, references, tolerances)
+    drive.from_rest()
+    if wiring.queues:
+        drive.with_a_loud_past()
+    trial.passed += ["parity", "history"]

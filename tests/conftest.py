@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.kiln import Kiln
+
+os.environ["DEV"] = "CPU"  # for tests that use tinygrad in this process: its search for a device can reset a GPU
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    """One cache for the whole run, so that equal steps of different tests are built once."""
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+
+
+@pytest.fixture
+def kiln(tmp_path, shared_cache):
+    return Kiln(tmp_path / "project", shared_cache)
+
+
+@pytest.fixture
+def lone_kiln(tmp_path):
+    """With an empty cache of its own."""
+    return Kiln(tmp_path / "project", tmp_path / "cache")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """Other people's files, which the project does not hold."""
+    folder = os.environ.get("MODELKILN_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("MODELKILN_TEST_DATA names no folder")
+    return Path(folder)
