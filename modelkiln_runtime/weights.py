@@ -93,7 +93,7 @@ class ArenaUnpickler(pickle.Unpickler):
 
     def __init__(self, opcodes: BinaryIO, blob: BinaryIO, size: int, device: str | None) -> None:
         super().__init__(opcodes)
-        self._blob, self._size = blob, size
+        self._blob, self._size, self._device = blob, size, device
         self._arena: Buffer | None = None
         self._views: dict[Any, Buffer] = {}
 
@@ -106,7 +106,7 @@ class ArenaUnpickler(pickle.Unpickler):
                     "It is truncated or damaged: copy or build it again"
                 )
             if self._arena is None:
-                self._arena = _upload(self._blob, self._size)
+                self._arena = _upload(self._blob, self._size, self._device or Device.DEFAULT)
             self._views[pid] = self._arena.view(count, dtype, offset).ensure_allocated()
         return self._views[pid]
 
