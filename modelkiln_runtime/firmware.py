@@ -8,8 +8,6 @@ from tinygrad import helpers
 
 from .errors import KilnError
 
-_download = helpers.fetch_fw
-
 
 def _unpack(file: Path) -> bytes | None:
     try:
@@ -25,11 +23,13 @@ def _unpack(file: Path) -> bytes | None:
 def prefer_local(folder: Path = Path("/lib/firmware")) -> None:
     """A file is used only if it has the hash that tinygrad asks for. Otherwise tinygrad downloads as before."""
 
+    download = helpers.fetch_fw
+
     def fetch_fw(path: str, name: str, sha256: str) -> bytes:
         file = folder / path / f"{name}.zst"
         if file.is_file() and (blob := _unpack(file)) and hashlib.sha256(blob).hexdigest() == sha256:
             return blob
-        return _download(path, name, sha256)
+        return download(path, name, sha256)
 
     # The driver holds the function under a name of its own, once it has been imported.
     for module in (helpers, sys.modules.get("tinygrad.runtime.support.am.amdev", helpers)):

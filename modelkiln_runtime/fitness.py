@@ -10,7 +10,7 @@ from pathlib import Path
 import tinygrad
 from tinygrad import Device, helpers
 
-from . import host
+from . import firmware, host
 from .errors import KilnError
 from .toolchain import Toolchain, device_of, fingerprint, tinygrad_files
 
@@ -39,6 +39,8 @@ def device_problem(toolchain: Toolchain) -> str | None:
         return f"{built}, and this processor is {host.machine()}: {advice}"
     if (features := host.cpu_features()) and (lacking := sorted(set(toolchain.cpu_features) - set(features))):
         return f"{built}, and this processor lacks {', '.join(lacking)}: {advice}"
+    if "QCOM:IR3" in (dev := toolchain.env.get("DEV", "")) and "QCOM:IR3" not in os.environ.get("DEV", "").upper():
+        return f"its kernels are Mesa's, which tinygrad would take for Qualcomm's: set DEV='{dev}'"
     for device in (toolchain.device, toolchain.warp_device):
         try:
             _open(device)
@@ -66,6 +68,8 @@ def first_line(error: BaseException) -> str:
 def _open(device: str) -> None:
     if device_of(device) == "CPU":
         _choose_clang()
+    if device_of(device) == "AMD":
+        firmware.prefer_local()
     Device[device]
 
 

@@ -114,7 +114,8 @@ class Build:
     def _device(self, step: Step) -> Iterator[None]:
         """One step at a time on a GPU, also among builds in other folders."""
         target = self._project.target
-        gpus = sorted({target.device, target.warp_device.split(":")[0]} - {"CPU"}) if step.uses is Uses.DEVICE else []
+        on_device = step.uses is Uses.DEVICE and not target.cross
+        gpus = sorted({target.device, target.warp_device.split(":")[0]} - {"CPU"}) if on_device else []
         with contextlib.ExitStack() as stack:
             if gpus:
                 stack.enter_context(self._gpu)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from modelkiln_runtime import host
 from modelkiln_runtime.errors import KilnError
-from pipeline import stage_code
+from pipeline import cross, stage_code
 from pipeline.registry.targets import Target
 
 # What a stage needs from the machine, and which shapes no artifact.
@@ -16,7 +16,7 @@ PASSED_THROUGH = (
     *("PATH", "HOME", "LANG", "LC_ALL", "NETRC", "MODELKILN_HTTP_TIMEOUT"),
     *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "all_proxy", "no_proxy"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
-    *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "CUDA_PATH", "OCL_ICD_VENDORS"),
+    *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "CUDA_PATH", "OCL_ICD_VENDORS", "RUSTICL_ENABLE"),
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES"),
 )
 _FIXED = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "OPENBLAS_NUM_THREADS": "1", "PARALLEL": "0"}
@@ -43,6 +43,8 @@ def uses_cpu(target: Target) -> bool:
 
 def settings(target: Target) -> dict[str, str]:
     """tinygrad's settings for a target. They are part of every key."""
+    if target.cross:
+        return {"NUM_CPU_THREADS": "1"} | cross.settings(target)
     env = dict(target.env)
     if uses_cpu(target):
         arch = cpu_arch(target)

@@ -29,7 +29,7 @@ _PROBE_TIMEOUT_S = 300
 class Project:
     def __init__(self, registry: Registry, variables: Variables) -> None:
         self.registry, self.variables = registry, variables
-        self.target = registry.target(variables.target)
+        self.target = registry.target(variables.target).with_cross(variables.cross)
         self.paths = Paths(registry.root, self.target.name)
         self.plan = make_plan(registry, self.target)
         self.digests = Digests(self.paths.digests)

@@ -13,7 +13,7 @@ from typing import Any
 from modelkiln_runtime import host
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.toolchain import Toolchain, fingerprint, tinygrad_files
-from pipeline import environment
+from pipeline import cross, environment
 from pipeline.digests import Digests
 from pipeline.plan.step import Uses
 from pipeline.registry.targets import Target
@@ -93,6 +93,8 @@ class Toolchains:
 
     def _whole(self) -> dict[str, Any]:
         target, base = self._target, self[Uses.TINYGRAD]
+        if target.cross:
+            return self._without_the_device()
         arch, compilers, features = environment.cpu_arch(target), [], []
         if environment.uses_cpu(target):
             compilers.append(_clang_version())
@@ -104,7 +106,18 @@ class Toolchains:
         tools = Toolchain(
             base["tinygrad"], target.device, target.warp_device, arch, ", ".join(compilers), env, base["libraries"]
         )
-        return asdict(tools) | {"cpu_features": features}
+        return asdict(tools) | {"cpu_features": features, "device_needs": []}
+
+    def _without_the_device(self) -> dict[str, Any]:
+        target, base = self._target, self[Uses.TINYGRAD]
+        env, arch = environment.settings(target), cross.arch(target)
+        devices = dict.fromkeys((target.device, target.warp_device))
+        found = [self._probe({"libraries": [], "device": device, "cross": True}) for device in devices]
+        compiler = ", ".join(filter(None, [*(each["compiler"] for each in found), _clang_version()]))
+        tools = Toolchain(
+            base["tinygrad"], target.device, target.warp_device, arch, compiler, env, base["libraries"], cross=True
+        )
+        return asdict(tools) | {"cpu_features": [], "device_needs": [each["needs"] for each in found]}
 
     def _commit(self) -> str | None:
         """Only of a checkout of tinygrad itself: around a plain copy, git would answer with the fork's commit."""

@@ -12,6 +12,7 @@ from pipeline.suggest import suggest
 class Variables(msgspec.Struct, frozen=True):
     target: str | None = None
     all: bool = False  # models that are on demand too
+    cross: bool | None = None  # overrides the target's own
 
 
 def take_variables(arguments: Sequence[str]) -> tuple[Variables, list[str]]:

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 
 from tinygrad import Device
 
-from modelkiln_runtime import fitness, host
+from modelkiln_runtime import firmware, fitness, host
 from modelkiln_runtime.errors import KilnError
 from stages.internals import basics
+from stages.internals.cross import compilers
 from stages.request import Request
 
 _NEEDS = {
@@ -28,20 +29,40 @@ def open_toolchain(request: Request) -> None:
     name = hashlib.sha256(json.dumps([tools.tinygrad, tools.compiler, tools.arch]).encode()).hexdigest()[:16]
     folder = request.cache / "tinygrad"
     basics.use_disk_cache((folder if os.access(request.cache, os.W_OK) else request.scratch) / f"{name}.db")
-    open_devices(request, (tools.device, tools.warp_device))
+    (stand_in if tools.cross else open_devices)(request, (tools.device, tools.warp_device))
+
+
+def stand_in(request: Request, devices: Iterable[str]) -> None:
+    """For a cross-build. No real device opens, even where there is one."""
+    os.environ["CC"] = host.write_clang_shim(request.scratch)
+    try:
+        from stages.internals.cross import standin  # other tinygrads lack what it imports
+
+        standin.install()
+    except (ImportError, AttributeError) as error:
+        raise KilnError(
+            f"cross-building needs the internals of tinygrad 0.14, and this one differs ({fitness.first_line(error)}): "
+            "build on the device, without `cross`"
+        ) from error
+    for device in dict.fromkeys(devices):
+        compilers.find(device)
+        Device[device].renderer  # noqa: B018
 
 
 def open_devices(request: Request, devices: Iterable[str]) -> None:
     for device in dict.fromkeys(devices):
         if device.startswith("CPU"):
             os.environ["CC"] = host.write_clang_shim(request.scratch, *_arch_flags())
+        if device.startswith("AMD"):
+            firmware.prefer_local()
         try:
             Device[device].renderer  # noqa: B018  # choosing it loads the compiler
         except Exception as error:  # drivers raise anything
             needs = _NEEDS.get(device, "that device and its compiler")
+            crossing = " add cross=true," if device in ("CUDA", "QCOM", "AMD") else ""
             raise KilnError(
                 f"cannot open the device {device} ({fitness.first_line(error)}): "
-                f"build on a machine with {needs}, or choose another target"
+                f"build on a machine with {needs},{crossing} or choose another target"
             ) from error
 
 

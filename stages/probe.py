@@ -9,8 +9,9 @@ import tinygrad
 from tinygrad import Device
 
 from modelkiln_runtime import fitness, records
-from stages.device import open_devices
+from stages.device import open_devices, stand_in
 from stages.internals import basics
+from stages.internals.cross import compilers
 from stages.request import Request
 
 
@@ -22,8 +23,13 @@ def run(request: Request) -> None:
     }
     if device := request.params["device"]:
         basics.use_disk_cache(request.scratch / "cache.db")
-        open_devices(request, [device])
-        found |= {"arch": fitness.arch_of(device), "compiler": _compiler(device)}
+        if request.params.get("cross"):
+            stand_in(request, [device])
+            compiler = compilers.find(device)
+            found |= {"compiler": compiler.name, "needs": compiler.needs}
+        else:
+            open_devices(request, [device])
+            found |= {"arch": fitness.arch_of(device), "compiler": _compiler(device)}
     records.write(request.outputs["found"], found)
 
 

@@ -1,7 +1,7 @@
 """Targets: the built-in ones, and the registry's own on top of them."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -42,6 +42,13 @@ class Target:
     @property
     def warp_device(self) -> str:
         return (self.entry.warp_device or self.device).upper()
+
+    @property
+    def cross(self) -> bool:
+        return bool(self.entry.cross)
+
+    def with_cross(self, cross: bool | None) -> "Target":
+        return self if cross is None else replace(self, entry=msgspec.structs.replace(self.entry, cross=cross))
 
 
 def resolve(document: Document, entries: dict[str, TargetEntry]) -> dict[str, Target]:
