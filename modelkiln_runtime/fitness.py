@@ -29,18 +29,28 @@ def tinygrad_problem(toolchain: Toolchain) -> str | None:
     )
 
 
+def choice_problem(toolchain: Toolchain) -> str | None:
+    """Whether `DEV` asks for what the artifacts were built for."""
+    if (chosen := device_of(os.environ.get("DEV", ""))) not in ("", toolchain.device):
+        return (
+            f"it was built for another device, {toolchain.device} ({toolchain.arch}), and DEV chooses {chosen}: "
+            f"set DEV={toolchain.device}, or build it for this machine's target"
+        )
+    if "QCOM:IR3" in (dev := toolchain.env.get("DEV", "")) and "QCOM:IR3" not in os.environ.get("DEV", "").upper():
+        return f"its kernels are Mesa's, which tinygrad would take for Qualcomm's: set DEV='{dev}'"
+    return None
+
+
 def device_problem(toolchain: Toolchain) -> str | None:
     """Opens the devices on the way."""
     built = f"it was built for another device, {toolchain.device} ({toolchain.arch})"
     advice = "build it for this machine's target"
-    if (chosen := device_of(os.environ.get("DEV", ""))) not in ("", toolchain.device):
-        return f"{built}, and DEV chooses {chosen}: set DEV={toolchain.device}, or {advice}"
+    if problem := choice_problem(toolchain):
+        return problem
     if toolchain.device == "CPU" and toolchain.arch.split(",")[0] != host.machine():
         return f"{built}, and this processor is {host.machine()}: {advice}"
     if (features := host.cpu_features()) and (lacking := sorted(set(toolchain.cpu_features) - set(features))):
         return f"{built}, and this processor lacks {', '.join(lacking)}: {advice}"
-    if "QCOM:IR3" in (dev := toolchain.env.get("DEV", "")) and "QCOM:IR3" not in os.environ.get("DEV", "").upper():
-        return f"its kernels are Mesa's, which tinygrad would take for Qualcomm's: set DEV='{dev}'"
     for device in (toolchain.device, toolchain.warp_device):
         try:
             _open(device)

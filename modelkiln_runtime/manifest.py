@@ -11,6 +11,7 @@ from .signature import Signature
 from .toolchain import Toolchain
 
 NAME = "manifest.json"
+MEASUREMENTS = "measurements.json"
 FORMAT_VERSION = 1
 MAX_BYTES = 4 << 20
 

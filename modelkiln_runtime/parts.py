@@ -27,6 +27,12 @@ def index_name(name: str, scheme: str) -> str:
     return name + _INDEX_SUFFIX[scheme]
 
 
+def whole_of(name: str) -> str | None:
+    """The file that `name` is a part or an index of, if it looks like one."""
+    suffixes = "|".join([*_PART_SUFFIX.values(), *map(re.escape, _INDEX_SUFFIX.values())])
+    return match[1] if (match := re.fullmatch(f"(.*[^/])(?:{suffixes})", name, re.DOTALL)) else None
+
+
 def split(source: Path, folder: Path, name: str, scheme: str, part_bytes: int) -> list[Path]:
     """Writes `source` into `folder` as the parts of `name`. Earlier parts go only once the new ones are verified."""
     if name in ("", "..") or Path(name).name != name:

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from modelkiln_runtime import host
 from modelkiln_runtime.errors import KilnError
@@ -60,19 +61,27 @@ def settings(target: Target) -> dict[str, str]:
 
 def launch(target: Target, own_python: bool) -> Launch:
     python = sys.executable if own_python else target.python or sys.executable
-    packages = dict.fromkeys(stage_code.PACKAGES, stage_code.ROOT)
-    if ziglang := package_folder("ziglang"):
-        packages["ziglang"] = os.path.dirname(ziglang)
-    if target.tinygrad:
-        packages["tinygrad"] = str(target.tinygrad)
     env = {name: os.environ[name] for name in PASSED_THROUGH if name in os.environ}
     if python == sys.executable and "PYTHONPATH" in os.environ:
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, os.environ["PYTHONPATH"].split(os.pathsep)))
     elif python != sys.executable and not os.access(python, os.X_OK):
         raise KilnError(f"the target {target.name} names the Python {python}, which is not there: correct its `python`")
+    return Launch(_command(python, target.tinygrad), tuple((env | _FIXED | settings(target)).items()))
+
+
+def launch_as_caller(dev: str) -> Launch:
+    """For want of a target: this Python's tinygrad, and the caller's own settings."""
+    return Launch(_command(sys.executable, None), tuple(({"DEV": dev} | dict(os.environ)).items()))
+
+
+def _command(python: str, tinygrad: Path | None) -> tuple[str, ...]:
+    packages = dict.fromkeys(stage_code.PACKAGES, stage_code.ROOT)
+    if ziglang := package_folder("ziglang"):
+        packages["ziglang"] = os.path.dirname(ziglang)
+    if tinygrad:
+        packages["tinygrad"] = str(tinygrad)
     # -P, or a user's own stages.py could shadow the package.
-    command = (python, "-P", f"{stage_code.ROOT}/stages/boot.py", json.dumps(packages))
-    return Launch(command, tuple((env | _FIXED | settings(target)).items()))
+    return (python, "-P", f"{stage_code.ROOT}/stages/boot.py", json.dumps(packages))
 
 
 def package_folder(name: str) -> str | None:

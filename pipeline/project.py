@@ -1,7 +1,5 @@
 """A registry, a target and what is on disk: everything that decides whether a step is stale."""
 
-import json
-import tempfile
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +10,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.toolchain import fingerprint
 from pipeline import cache, environment, receipts
 from pipeline.digests import Digests
+from pipeline.errand import errand
 from pipeline.local_source import source_files
 from pipeline.paths import Paths
 from pipeline.plan.graph import make_plan
@@ -95,15 +94,4 @@ class Project:
         return environment.launch(self.target, own_python=uses not in (Uses.TINYGRAD, Uses.DEVICE))
 
     def _probe(self, params: dict[str, Any]) -> dict[str, str]:
-        with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
-            found = Path(folder, "found.json")
-            request = {
-                "stage": "probe",
-                "inputs": {},
-                "digests": {},
-                "outputs": {"found": str(found)},
-                "params": params,
-            }
-            request |= {"toolchain": {}, "scratch": folder, "cache": folder}
-            self.workers.run(self.launch(Uses.DEVICE), request, f"{folder}/log", _PROBE_TIMEOUT_S, lambda event: None)
-            return dict(json.loads(found.read_bytes()))
+        return dict(errand(self.workers, self.launch(Uses.DEVICE), "probe", _PROBE_TIMEOUT_S, params=params))

@@ -13,8 +13,6 @@ from modelkiln_runtime.toolchain import Toolchain
 from stages.reports import Report
 from stages.request import Request
 
-MEASUREMENTS = "measurements.json"
-
 
 def run(request: Request) -> None:
     params, folder = request.params, request.outputs["release"]
@@ -48,7 +46,7 @@ def run(request: Request) -> None:
         shutil.copyfile(request.inputs.get(f"file:{name}") or request.inputs["parts"] / name, folder / name)
     records.write(folder / manifest.NAME, record)
     measured = {name: json.loads(request.inputs[f"measurements:{name}"].read_bytes()) for name in units}
-    records.write(folder / MEASUREMENTS, {"format_version": manifest.FORMAT_VERSION, "units": measured})
+    records.write(folder / manifest.MEASUREMENTS, {"format_version": manifest.FORMAT_VERSION, "units": measured})
     with Release(folder) as release:
         if problems := [problem for name in files for problem in release.problems(name)]:
             raise KilnError(problems[0])

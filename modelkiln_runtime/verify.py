@@ -1,0 +1,99 @@
+"""Finds everything that is wrong with a release, where loading stops at the first thing.
+
+Only the checks against this machine import tinygrad, so the files can be checked without it.
+"""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import manifest, parts
+from .errors import KilnError, ReleaseError
+from .release import Release
+
+
+@dataclass(frozen=True)
+class Verdict:
+    problems: tuple[str, ...] = ()
+    selftests: int = 0  # how many passed
+    not_run: str | None = None  # why no selftest could run, on a machine that lacks the device
+
+    def report(self, name: str) -> str:
+        if self.problems:
+            return "\n".join([f"failed  {name}", *(f"  {problem}" for problem in self.problems)])
+        if self.not_run:
+            return f"ok      {name}: files and tinygrad only; no selftest ran, since {self.not_run}"
+        return f"ok      {name}: files, tinygrad, device and {self.selftests} selftest{'s' * (self.selftests != 1)}"
+
+
+def releases_in(folder: Path) -> list[Path]:
+    """The folder itself, unless it is a folder of releases."""
+    if folder.is_dir() and not (folder / manifest.NAME).exists():
+        inner = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
+        if any((path / manifest.NAME).exists() for path in inner):
+            return inner
+    return [folder]
+
+
+def verify(folder: Path) -> Verdict:
+    try:
+        with Release(folder) as release:
+            return _on_this_machine(release, file_problems(release))
+    except KilnError as error:
+        return Verdict((str(error),))
+    except OSError as error:
+        return Verdict((f"cannot read {error.filename or folder}: {error.strerror}",))
+
+
+def file_problems(release: Release) -> dict[str, list[str]]:
+    """By file; a sound one is not listed."""
+    found = {name: release.problems(name) or _joined_problems(release, name) for name in release.manifest.files}
+    return {name: problems for name, problems in (found | _strays(release)).items() if problems}
+
+
+def _joined_problems(release: Release, name: str) -> list[str]:
+    entry = release.manifest.files[name]
+    if entry.parts and hashlib.file_digest(release.read(name), "sha256").hexdigest() != entry.sha256:  # type: ignore[call-overload]
+        return [f"the parts of {release.folder / name} do not join to the manifest's sha256: build the release again"]
+    return []
+
+
+def _strays(release: Release) -> dict[str, list[str]]:
+    """A fork's loader would take a left-over part, or a whole file beside its parts, for the real thing."""
+    known = {*release.manifest.on_disk(), manifest.NAME, manifest.MEASUREMENTS}
+    strays = {}
+    for folder, folders, names in os.walk(release.folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+            if (name := path.relative_to(release.folder).as_posix()) not in known:
+                whole = parts.whole_of(name)
+                what = f"is left over from another version of {whole}" if whole in release.manifest.files else None
+                strays[name] = [f"{path} {what or 'is not in the manifest'}: delete it"]
+    return strays
+
+
+def _on_this_machine(release: Release, damaged: dict[str, list[str]]) -> Verdict:
+    from . import fitness
+
+    problems, toolchain = [problem for each in damaged.values() for problem in each], release.manifest.toolchain
+    if unfit := list(filter(None, (fitness.tinygrad_problem(toolchain), fitness.choice_problem(toolchain)))):
+        return Verdict((*problems, *unfit))
+    if absent := fitness.device_problem(toolchain):
+        return Verdict(tuple(problems), not_run=absent)
+    sound = [name for name, entry in release.manifest.units.items() if entry.file not in damaged]
+    failures = _selftest_problems(release, sound)
+    return Verdict((*problems, *failures), len(sound) - len(failures))
+
+
+def _selftest_problems(release: Release, names: list[str]) -> list[str]:
+    """All are loaded first, so that one which disturbs another is found."""
+    from .loading import load_unit, selftest_problem
+
+    units, problems = {}, []
+    for name in names:
+        try:
+            units[name] = load_unit(release, name)
+        except ReleaseError as error:
+            problems.append(str(error))
+    return [*problems, *filter(None, (selftest_problem(release.manifest, name, unit) for name, unit in units.items()))]

@@ -1,0 +1,77 @@
+"""`modelkiln verify`"""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from modelkiln_runtime import records
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.manifest import Manifest
+from modelkiln_runtime.release import Release
+from modelkiln_runtime.verify import Verdict, releases_in
+from pipeline import environment
+from pipeline.commands.table import Parser
+from pipeline.errand import errand
+from pipeline.paths import Paths
+from pipeline.registry.load import NAME, Model, Registry, load
+from pipeline.registry.targets import Target
+from pipeline.released import lacking_cameras
+from pipeline.variables import take_variables
+from pipeline.workers import Workers
+
+
+def main(arguments: Sequence[str]) -> int:
+    variables, arguments = take_variables(arguments)
+    parser = Parser("verify")
+    parser.add_argument("folder", nargs="?", type=Path, help="a release, or a folder of them (default: the registry's)")
+    folder = parser.parse_args(arguments).folder
+    registry = load(Path.cwd()) if not folder or variables.target or Path(NAME).exists() else None
+    target = registry.target(variables.target) if registry and (variables.target or not folder) else None
+    wanted: dict[Path, Model | None] = dict.fromkeys(releases_in(folder)) if folder else {}
+    if registry and target and not folder:
+        wanted |= _of_registry(registry, target, variables.all)
+    failed = False
+    with contextlib.closing(Workers()) as workers:
+        for release, model in wanted.items():
+            verdict = _verify(workers, release, registry, target, model)
+            print(verdict.report(model.name if model else str(release)), flush=True)
+            failed |= bool(verdict.problems)
+    return int(failed)
+
+
+def _of_registry(registry: Registry, target: Target, everything: bool) -> dict[Path, Model]:
+    paths = Paths(registry.root, target.name)
+    releases = {Path(paths.release(name)): model for name, model in registry.models.items()}
+    wanted = {
+        path: model for path, model in releases.items() if everything or path.exists() or not model.entry.on_demand
+    }
+    if not wanted:
+        raise KilnError(f"there is no release to verify for the target {target.name}: build one")
+    return wanted
+
+
+def _verify(
+    workers: Workers, folder: Path, registry: Registry | None, target: Target | None, model: Model | None
+) -> Verdict:
+    if model and not folder.exists():
+        return Verdict((f"it has no release: run `modelkiln release:{model.name}`",))
+    problems: list[str] = []
+    try:
+        with Release(folder) as release:
+            manifest = release.manifest
+        problems = lacking_cameras(model, manifest) if model else []
+        launch = _launch(manifest, target or (registry.targets.get(manifest.target) if registry else None))
+        verdict = records.decode(
+            Verdict, errand(workers, launch, "verify", inputs={"release": os.path.abspath(folder)})
+        )
+    except KilnError as error:
+        verdict = Verdict((str(error),))
+    return dataclasses.replace(verdict, problems=(*problems, *verdict.problems))
+
+
+def _launch(manifest: Manifest, target: Target | None) -> environment.Launch:
+    if target:
+        return environment.launch(target, own_python=False)
+    return environment.launch_as_caller(manifest.toolchain.env.get("DEV", manifest.toolchain.device))

@@ -1,0 +1,21 @@
+"""Runs a stage that is no step of a build, and returns what it found."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pipeline.environment import Launch
+from pipeline.workers import Workers
+
+_TIMEOUT_S = 3600
+
+
+def errand(workers: Workers, launch: Launch, stage: str, timeout_s: float = _TIMEOUT_S, **fields: Any) -> Any:
+    """`fields` are those of the request. The stage writes JSON to its output `found`."""
+    with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
+        found = Path(folder, "found.json")
+        request = {"stage": stage, "inputs": {}, "digests": {}, "outputs": {"found": str(found)}, "params": {}}
+        request |= {"toolchain": {}, "scratch": folder, "cache": folder, **fields}
+        workers.run(launch, request, f"{folder}/log", timeout_s, lambda event: None)
+        return json.loads(found.read_bytes())
