@@ -41,6 +41,16 @@ class Interface:
     def output_slices(self) -> dict[str, slice]:
         return {name: slice(*bounds) for name, bounds in self.slices.items()}
 
+    @property
+    def metadata(self) -> dict[str, object]:
+        """What `<component>_metadata.pkl` holds."""
+        return {
+            "model_checkpoint": self.checkpoint,
+            "output_slices": self.output_slices,
+            "input_shapes": self.input_shapes,
+            "output_shapes": {name: spec.shape for name, spec in self.outputs.items()},
+        }
+
     def spans(self) -> dict[str, slice]:
         """The slices with plain bounds. `pad` is left out: some files give it the whole vector."""
         return {

@@ -9,6 +9,7 @@ from .interface import Interface, TensorSpec
 
 # Where an argument lives: on the networks' device, on the warp's, or on tinygrad's NPY device.
 COMPUTE, WARP, HOST = "compute", "warp", "host"
+FLAT_NETWORK = "flat_network"  # a network that returns a tuple of flat tensors
 PACKED = "packed_npy_inputs"
 PREVIOUS = "previous hidden_state"  # a part of the packed tensor; no ONNX input is named with a space
 
@@ -21,7 +22,7 @@ class Argument(TensorSpec):
 
 @dataclass(frozen=True)
 class Signature:
-    kind: str  # network, step, driving_warp or monitoring_warp
+    kind: str  # network, flat_network, step, driving_warp or monitoring_warp
     arguments: dict[str, Argument]
     outputs: dict[str, TensorSpec]
     packed: dict[str, int] = field(default_factory=dict)  # the parts of the packed tensor, and their sizes

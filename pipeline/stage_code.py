@@ -11,9 +11,9 @@ PACKAGES = ("stages", "modelkiln_runtime")
 ROOT = os.path.dirname(os.path.dirname(stages.__file__))
 
 
-def stage_digest(stage: str, digests: Digests) -> str:
+def stage_digest(stage: str, digests: Digests, plugin: str | None = None) -> str:
     found: dict[str, str] = {}
-    pending = ["stages.worker", f"stages.{stage}"]
+    pending = ["stages.worker", f"stages.{stage}", *filter(None, [plugin])]
     while pending:
         module = pending.pop()
         if module not in found and (path := _file_of(module)):

@@ -9,10 +9,11 @@ from stages.request import Request
 
 
 def run(request: Request) -> None:
-    folder, rule = request.outputs["parts"], request.params["split"]
+    folder = request.outputs["parts"]
     folder.mkdir()
     listing = {}
-    for name, source in request.inputs_named("file").items():
+    for name, source in shipped(request).items():
+        rule = request.params.get("exports", {}).get(name.partition("/")[0], request.params["split"])
         pieces: list[Path] = []
         index: list[Path] = []
         if (size := source.stat().st_size) > rule["limit"]:
@@ -22,6 +23,14 @@ def run(request: Request) -> None:
             index = [whole.with_name(parts.index_name(whole.name, rule["scheme"]))]
         listing[name] = FileEntry(size, request.digests[f"file:{name}"], _blobs(folder, pieces), _blobs(folder, index))
     records.write(request.outputs["listing"], listing)
+
+
+def shipped(request: Request) -> dict[str, Path]:
+    """By name in the release. The input of an export is a folder."""
+    files = {}
+    for name, path in request.inputs_named("file").items():
+        files |= {f"{name}/{file.name}": file for file in sorted(path.iterdir())} if path.is_dir() else {name: path}
+    return files
 
 
 def _blobs(folder: Path, paths: list[Path]) -> dict[str, Blob]:

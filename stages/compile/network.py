@@ -6,7 +6,7 @@ from typing import Any
 from tinygrad import Tensor
 
 from modelkiln_runtime import records
-from modelkiln_runtime.signature import Signature
+from modelkiln_runtime.signature import FLAT_NETWORK, Signature
 from stages.compile.capture import compile_unit
 from stages.compile.graph import Graph
 from stages.request import Request
@@ -18,8 +18,10 @@ def run(request: Request) -> None:
     def build() -> Callable[..., Any]:
         graph = Graph(request.inputs["onnx"], signature, request.tools.device)
 
-        def network(**inputs: Tensor) -> Tensor | dict[str, Tensor]:
+        def network(**inputs: Tensor) -> Tensor | tuple[Tensor, ...] | dict[str, Tensor]:
             outputs = graph(inputs)
+            if signature.kind == FLAT_NETWORK:
+                return tuple(output.flatten() for output in outputs.values())
             return outputs if len(outputs) > 1 else next(iter(outputs.values()))
 
         return network

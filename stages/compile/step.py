@@ -17,7 +17,8 @@ def run(request: Request) -> None:
     wiring = records.read(Wiring, request.inputs["wiring"])
     if not wiring.driving:
         raise KilnError("only a driving model has a history to fuse: remove `fused`")
-    compile_step(request, wiring, step_signature(wiring))
+    of_an_export = request.inputs.get("signature")
+    compile_step(request, wiring, records.read(Signature, of_an_export) if of_an_export else step_signature(wiring))
 
 
 def compile_step(request: Request, wiring: Wiring, signature: Signature) -> None:

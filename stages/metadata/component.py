@@ -44,17 +44,7 @@ def run(request: Request) -> None:
     slices.check(interface)
     records.write(request.outputs["interface"], interface)
     records.write(request.outputs["signature"], network_signature(component, interface, bounds))
-    request.outputs["metadata"].write_bytes(pickle.dumps(fork_metadata(interface), protocol=4))
-
-
-def fork_metadata(interface: Interface) -> dict[str, object]:
-    """What `<component>_metadata.pkl` holds."""
-    return {
-        "model_checkpoint": interface.checkpoint,
-        "output_slices": interface.output_slices,
-        "input_shapes": interface.input_shapes,
-        "output_shapes": {name: spec.shape for name, spec in interface.outputs.items()},
-    }
+    request.outputs["metadata"].write_bytes(pickle.dumps(interface.metadata, protocol=4))
 
 
 def _check_operators(model: onnx.ModelProto) -> None:
