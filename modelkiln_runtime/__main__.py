@@ -1,24 +1,52 @@
 """`python -m modelkiln_runtime verify FOLDER`, for a machine that has only numpy and tinygrad."""
 
 import argparse
+import contextlib
 import gc
+import os
+import subprocess
 import sys
 from pathlib import Path
 
-from .verify import releases_in, verify
+from .errors import KilnError
+from .release import Release
+from .verify import TUNE_HELP, releases_in, verify
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m modelkiln_runtime", description="Checks releases on this machine.")
     parser.add_argument("command", choices=["verify"])
     parser.add_argument("folder", type=Path, help="a release, or a folder of them")
+    parser.add_argument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP)
+    options = parser.parse_args()
+    _adopt_settings(releases_in(options.folder)[0])
+    if options.tune:
+        return _tune(options.folder, options.tune)
     failed = False
-    for folder in releases_in(parser.parse_args().folder):
+    for folder in releases_in(options.folder):
         verdict = verify(folder)
         print(verdict.report(str(folder)), flush=True)
         failed |= bool(verdict.problems)
         gc.collect()  # a JIT is full of cycles, and the next release needs its memory
     return int(failed)
+
+
+def _adopt_settings(folder: Path) -> None:
+    """A cross-build's device must be opened as its builder assumed. tinygrad reads its settings as it is imported."""
+    with contextlib.suppress(KilnError, OSError), Release(folder) as release:  # `verify` reports these
+        if release.manifest.toolchain.cross:
+            os.environ.update(release.manifest.toolchain.env | dict(os.environ))
+
+
+def _tune(folder: Path, destination: Path) -> int:
+    from . import tuned_copy  # imports tinygrad
+
+    try:
+        print(f"tuned   {destination}: {tuned_copy.write(folder, destination)} kernels", flush=True)
+    except (KilnError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return subprocess.call([sys.executable, "-m", str(__package__), "verify", destination])
 
 
 if __name__ == "__main__":

@@ -65,7 +65,8 @@ def device_problem(toolchain: Toolchain) -> str | None:
 
 def arch_of(device: str) -> str:
     opened = Device[device]
-    return str(getattr(opened, "arch", None) or getattr(opened, "device_name", device)).split(",")[0]
+    # An OpenCL device's `arch` is the list of its extensions.
+    return str(getattr(opened, "device_name", None) or getattr(opened, "arch", None) or device).split(",")[0]
 
 
 def first_line(error: BaseException) -> str:

@@ -2,7 +2,7 @@
 
 import os
 
-from . import containers, fitness
+from . import containers, fitness, gate
 from .errors import InputError, ReleaseError
 from .families import wire
 from .manifest import Manifest, warp_unit
@@ -17,11 +17,13 @@ def load(
     *,
     check_tinygrad: bool = True,
     zeros: tuple[str, ...] = (),
+    allow_unverified: bool = False,
 ) -> DrivingModel | MonitoringModel | Network:
     """Loads the release in `folder`, for frames of the size `camera`.
 
     `check_tinygrad=False` accepts a tinygrad with another fingerprint, and relies on the selftest alone.
     `zeros` names the inputs that are zero whenever a call leaves them out.
+    `allow_unverified=True` accepts a cross-build that has not passed `verify`, and runs no selftest on it.
     """
     with Release(folder) as release, LOCK:
         manifest = release.manifest
@@ -32,9 +34,10 @@ def load(
             problems = [f"{problem}, or pass check_tinygrad=False to rely on the selftest"]
         if problem := problems[0] if problems else fitness.device_problem(manifest.toolchain):
             raise ReleaseError(f"cannot load {manifest.model}: {problem}")
+        digests = _selftest_digests(release, allow_unverified)
         units = {name: load_unit(release, name) for name in wanted}
         for name, unit in units.items():  # once all are in, so that one that disturbs another is found
-            if problem := selftest_problem(manifest, name, unit):
+            if digests and (problem := selftest_problem(name, unit, digests[name])):
                 raise ReleaseError(f"cannot load {manifest.model}: {problem}")
     wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
     kinds: dict[str, type[MonitoringModel | Network]] = {"dmonitoring": MonitoringModel, "network": Network}
@@ -53,8 +56,19 @@ def load_unit(release: Release, name: str) -> Unit:
     return Unit(jit, entry.signature, release.manifest.toolchain)
 
 
-def selftest_problem(manifest: Manifest, name: str, unit: Unit) -> str | None:
-    expected = manifest.units[name].selftest
+def _selftest_digests(release: Release, allow_unverified: bool) -> dict[str, str]:
+    manifest = release.manifest
+    if not manifest.toolchain.cross:
+        return {name: entry.selftest for name, entry in manifest.units.items()}
+    if (passes := gate.passes(release)) is None and not allow_unverified:
+        raise ReleaseError(
+            f"cannot load {manifest.model}: it was cross-built and has not passed on its hardware: "
+            f"run `python -m modelkiln_runtime verify {release.folder}` here, or pass allow_unverified=True"
+        )
+    return {name: each.selftest for name, each in (passes or {}).items()}
+
+
+def selftest_problem(name: str, unit: Unit, expected: str) -> str | None:
     try:
         digest = unit.selftest()
     except Exception as error:

@@ -86,6 +86,10 @@ def metadata_file(component: str) -> str:
     return f"{component}_metadata.pkl"
 
 
+def reference_file(unit: str) -> str:
+    return f"reference/{unit}.npz"
+
+
 def warp_unit(camera: tuple[int, int]) -> str:
     return f"warp_{camera[0]}x{camera[1]}"
 

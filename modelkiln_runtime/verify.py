@@ -5,12 +5,14 @@ Only the checks against this machine import tinygrad, so the files can be checke
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from . import manifest, parts
 from .errors import KilnError, ReleaseError
 from .release import Release
+
+TUNE_HELP = "copy a cross-built release there, with work-group sizes timed on this device, and verify the copy"
 
 
 @dataclass(frozen=True)
@@ -18,12 +20,16 @@ class Verdict:
     problems: tuple[str, ...] = ()
     selftests: int = 0  # how many passed
     not_run: str | None = None  # why no selftest could run, on a machine that lacks the device
+    step_ms: dict[str, float] = field(default_factory=dict)  # by unit, of a cross-build that has just passed its gate
 
     def report(self, name: str) -> str:
         if self.problems:
             return "\n".join([f"failed  {name}", *(f"  {problem}" for problem in self.problems)])
         if self.not_run:
             return f"ok      {name}: files and tinygrad only; no selftest ran, since {self.not_run}"
+        if self.step_ms:
+            times = (f"  {unit}: {step_ms:.3g} ms" for unit, step_ms in self.step_ms.items())
+            return "\n".join([f"ok      {name}: files, tinygrad, device, parity and selftests; it now loads", *times])
         return f"ok      {name}: files, tinygrad, device and {self.selftests} selftest{'s' * (self.selftests != 1)}"
 
 
@@ -80,14 +86,17 @@ def _on_this_machine(release: Release, damaged: dict[str, list[str]]) -> Verdict
     if unfit := list(filter(None, (fitness.tinygrad_problem(toolchain), fitness.choice_problem(toolchain)))):
         return Verdict((*problems, *unfit))
     if absent := fitness.device_problem(toolchain):
-        return Verdict(tuple(problems), not_run=absent)
-    sound = [name for name, entry in release.manifest.units.items() if entry.file not in damaged]
-    failures = _selftest_problems(release, sound)
-    return Verdict((*problems, *failures), len(sound) - len(failures))
+        waiting = "; a cross-build loads only once `verify` has passed on its device" if toolchain.cross else ""
+        return Verdict(tuple(problems), not_run=absent + waiting)
+    entries = release.manifest.units
+    sound = [name for name in entries if damaged.keys().isdisjoint((entries[name].file, manifest.reference_file(name)))]
+    verdict = _run_units(release, sound)
+    return replace(verdict, problems=(*problems, *verdict.problems))
 
 
-def _selftest_problems(release: Release, names: list[str]) -> list[str]:
+def _run_units(release: Release, names: list[str]) -> Verdict:
     """All are loaded first, so that one which disturbs another is found."""
+    from . import gate
     from .loading import load_unit, selftest_problem
 
     units, problems = {}, []
@@ -96,4 +105,10 @@ def _selftest_problems(release: Release, names: list[str]) -> list[str]:
             units[name] = load_unit(release, name)
         except ReleaseError as error:
             problems.append(str(error))
-    return [*problems, *filter(None, (selftest_problem(release.manifest, name, unit) for name, unit in units.items()))]
+    if release.manifest.toolchain.cross:
+        problems += gate.attempt(release, units)
+        passes = gate.passes(release) or {}
+        return Verdict(tuple(problems), len(passes), step_ms={name: each.step_ms for name, each in passes.items()})
+    entries = release.manifest.units
+    problems += filter(None, (selftest_problem(name, unit, entries[name].selftest) for name, unit in units.items()))
+    return Verdict(tuple(problems), len(names) - len(problems))

@@ -69,9 +69,9 @@ def launch(target: Target, own_python: bool) -> Launch:
     return Launch(_command(python, target.tinygrad), tuple((env | _FIXED | settings(target)).items()))
 
 
-def launch_as_caller(dev: str) -> Launch:
+def launch_as_caller(defaults: dict[str, str]) -> Launch:
     """For want of a target: this Python's tinygrad, and the caller's own settings."""
-    return Launch(_command(sys.executable, None), tuple(({"DEV": dev} | dict(os.environ)).items()))
+    return Launch(_command(sys.executable, None), tuple((defaults | dict(os.environ)).items()))
 
 
 def _command(python: str, tinygrad: Path | None) -> tuple[str, ...]:

@@ -35,7 +35,7 @@ def run(request: Request) -> None:
 
 def _compiler(device: str) -> str:
     opened = Device[device]
-    name = type(opened.compiler).__name__
+    name = "OpenCL" if device == "CL" else type(opened.compiler).__name__
     if device == "CUDA" and name != "PTXCompiler":
         from tinygrad.runtime.autogen import nvrtc
 

@@ -10,6 +10,7 @@ from modelkiln_runtime.families import Wiring
 from modelkiln_runtime.manifest import Blob, FileEntry, Manifest, UnitEntry
 from modelkiln_runtime.release import Release
 from modelkiln_runtime.toolchain import Toolchain
+from stages.channel import channel
 from stages.reports import Report
 from stages.request import Request
 
@@ -50,6 +51,11 @@ def run(request: Request) -> None:
     with Release(folder) as release:
         if problems := [problem for name in files for problem in release.problems(name)]:
             raise KilnError(problems[0])
+    if (tools := record.toolchain).cross:
+        channel.note(
+            f"cross-built, and has not run on {tools.device} ({tools.arch}): run `modelkiln verify` there, "
+            f"which needs {'; '.join(tools.device_needs)}"
+        )
 
 
 def _unit(request: Request, name: str, files: dict[str, FileEntry]) -> UnitEntry:

@@ -19,6 +19,7 @@ COMMANDS = {
     "clean": Command("commands.clean", "remove outputs; the cache can restore them", "clean 'compile:*:warp_*'"),
     "forget": Command("commands.forget", "have steps really run again next time", "forget validate:demo"),
     "verify": Command("commands.verify", "check releases, here or where they were copied", "verify /data/models/sc2"),
+    "doctor": Command("commands.doctor", "say which targets this machine can build, and what each lacks", "doctor"),
     "split-file": Command("commands.split_file", "cut any file into parts", "split-file big.pkl --scheme chunks"),
     "join-file": Command("commands.join_file", "join a file's parts, and check them", "join-file big.pkl"),
     "init": Command("commands.init", "start a registry in this folder", "init"),

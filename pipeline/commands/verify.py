@@ -10,7 +10,7 @@ from modelkiln_runtime import records
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.manifest import Manifest
 from modelkiln_runtime.release import Release
-from modelkiln_runtime.verify import Verdict, releases_in
+from modelkiln_runtime.verify import TUNE_HELP, Verdict, releases_in
 from pipeline import environment
 from pipeline.commands.table import Parser
 from pipeline.errand import errand
@@ -26,7 +26,11 @@ def main(arguments: Sequence[str]) -> int:
     variables, arguments = take_variables(arguments)
     parser = Parser("verify")
     parser.add_argument("folder", nargs="?", type=Path, help="a release, or a folder of them (default: the registry's)")
-    folder = parser.parse_args(arguments).folder
+    parser.add_argument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP)
+    options = parser.parse_args(arguments)
+    folder = options.folder
+    if options.tune and not folder:
+        raise KilnError("--tune copies one release: name its folder")
     registry = load(Path.cwd()) if not folder or variables.target or Path(NAME).exists() else None
     target = registry.target(variables.target) if registry and (variables.target or not folder) else None
     wanted: dict[Path, Model | None] = dict.fromkeys(releases_in(folder)) if folder else {}
@@ -34,6 +38,9 @@ def main(arguments: Sequence[str]) -> int:
         wanted |= _of_registry(registry, target, variables.all)
     failed = False
     with contextlib.closing(Workers()) as workers:
+        if options.tune:
+            _tune(workers, folder, options.tune, registry, target)
+            wanted = {options.tune: None}
         for release, model in wanted.items():
             verdict = _verify(workers, release, registry, target, model)
             print(verdict.report(model.name if model else str(release)), flush=True)
@@ -62,7 +69,7 @@ def _verify(
         with Release(folder) as release:
             manifest = release.manifest
         problems = lacking_cameras(model, manifest) if model else []
-        launch = _launch(manifest, target or (registry.targets.get(manifest.target) if registry else None))
+        launch = _launch(manifest, registry, target)
         verdict = records.decode(
             Verdict, errand(workers, launch, "verify", inputs={"release": os.path.abspath(folder)})
         )
@@ -71,7 +78,17 @@ def _verify(
     return dataclasses.replace(verdict, problems=(*problems, *verdict.problems))
 
 
-def _launch(manifest: Manifest, target: Target | None) -> environment.Launch:
-    if target:
-        return environment.launch(target, own_python=False)
-    return environment.launch_as_caller(manifest.toolchain.env.get("DEV", manifest.toolchain.device))
+def _tune(workers: Workers, folder: Path, copy: Path, registry: Registry | None, target: Target | None) -> None:
+    with Release(folder) as release:
+        launch = _launch(release.manifest, registry, target)
+    kernels = errand(
+        workers, launch, "tune", inputs={"release": os.path.abspath(folder), "copy": os.path.abspath(copy)}
+    )
+    print(f"tuned   {copy}: {kernels} kernels", flush=True)
+
+
+def _launch(manifest: Manifest, registry: Registry | None, target: Target | None) -> environment.Launch:
+    tools = manifest.toolchain
+    if target := target or (registry.targets.get(manifest.target) if registry else None):
+        return environment.launch(target.with_cross(tools.cross), own_python=False)
+    return environment.launch_as_caller(tools.env if tools.cross else {"DEV": tools.env.get("DEV", tools.device)})

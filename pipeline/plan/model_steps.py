@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from modelkiln_runtime.families import DRIVING, POLICIES
-from modelkiln_runtime.manifest import metadata_file, unit_file, warp_unit
+from modelkiln_runtime.manifest import metadata_file, reference_file, unit_file, warp_unit
 from pipeline.paths import Paths
 from pipeline.plan.step import Step, Uses
 from pipeline.registry import sources
@@ -48,6 +48,9 @@ class ModelSteps:
         yield from map(self._selftest, self.units)
         shipped = {f"file:{unit_file(unit)}": self.files.artifact(unit) for unit in self.units}
         shipped |= {f"file:{metadata_file(name)}": self.files.metadata(name) for name in self.components}
+        shipped |= {
+            f"file:{reference_file(unit)}": path for unit in self.units for path in self._reference(unit).values()
+        }
         yield self._split(shipped)
         yield self._release(shipped)
 
@@ -118,8 +121,16 @@ class ModelSteps:
         return Step(name, f"compile.{stage}", inputs, outputs, params, Uses.DEVICE, after, memory=3)
 
     def validate(self, unit: str, stage: str, inputs: dict[str, str], params: dict[str, Any]) -> Step:
-        name, outputs = self.task("validate", unit), self.records(unit, "report", "measurements")
+        name, outputs = (
+            self.task("validate", unit),
+            self.records(unit, "report", "measurements") | self._reference(unit),
+        )
         return Step(name, f"validate.{stage}", self.compiled(unit) | inputs, outputs, params, Uses.DEVICE, memory=3)
+
+    def _reference(self, unit: str) -> dict[str, str]:
+        """What the device of a cross-build checks a unit against. For a warp it has NumPy."""
+        wanted = self.target.cross and unit not in self.warps
+        return {"reference": f"{self.files.folder}/{reference_file(unit)}"} if wanted else {}
 
     def _selftest(self, unit: str) -> Step:
         name, outputs, after = (

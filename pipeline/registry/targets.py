@@ -51,6 +51,11 @@ class Target:
         return self if cross is None else replace(self, entry=msgspec.structs.replace(self.entry, cross=cross))
 
 
+def built_in() -> dict[str, Target]:
+    """For want of a registry."""
+    return {name: Target(name, entry, _settings(entry), None, None) for name, entry in BUILT_IN.items()}
+
+
 def resolve(document: Document, entries: dict[str, TargetEntry]) -> dict[str, Target]:
     return {name: _target(document, name, _inherited(document, entries, name, ())) for name in BUILT_IN | entries}
 
@@ -72,12 +77,16 @@ def _inherited(document: Document, entries: dict[str, TargetEntry], name: str, h
     return msgspec.structs.replace(base, **own | {"env": base.env | entry.env})
 
 
-def _target(document: Document, name: str, entry: TargetEntry) -> Target:
-    env = {
+def _settings(entry: TargetEntry) -> dict[str, str]:
+    return {
         key: value if isinstance(value, str) else str(int(value))
         for key, value in entry.env.items()
         if value is not None
     }
+
+
+def _target(document: Document, name: str, entry: TargetEntry) -> Target:
+    env = _settings(entry)
     if not device_of(env.get("DEV", "")):
         raise document.error(("targets", name), f"it has no device: add `extends`, with one of {', '.join(BUILT_IN)}")
     root, python = document.path.parent, entry.python

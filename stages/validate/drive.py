@@ -16,7 +16,7 @@ from modelkiln_runtime.signature import HOST, PACKED, PREVIOUS, Argument
 from stages.channel import channel
 from stages.reference.history import History
 from stages.reference.network import Reference
-from stages.validate.parity import Tolerance, compare
+from stages.validate.parity import Tolerance, allowed_errors, compare
 from stages.validate.trial import Trial
 
 Outputs = dict[str, dict[str, Array]]  # by component, then by ONNX name
@@ -127,10 +127,16 @@ class Drive:
                 )
 
     def _compare(self, pairs: list[tuple[Outputs, Outputs]], label: str = "") -> None:
+        """The last pair is that of the unit's last run."""
+        last, allowed = {}, {}
         for name, interface in self._wiring.interfaces.items():
             actual, expected = ([pair[side][name] for pair in pairs] for side in (0, 1))
             errors = compare(interface, actual, expected, self._tolerances[name], f"{label}{name}/")
             self._trial.errors |= {} if label else errors
+            last[name] = expected[-1][interface.main_output]
+            allowed[name] = allowed_errors(interface, expected, self._tolerances[name])[-1][interface.main_output]
+        if label or not self._wiring.queues:  # one frame is enough where its past is loud
+            self._trial.leave_for_the_device(last, allowed, max(each.rtol for each in self._tolerances.values()))
 
 
 def _distance(actual: Outputs, expected: Outputs) -> float:

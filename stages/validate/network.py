@@ -10,7 +10,7 @@ from stages.capture_record import Capture
 from stages.reference.network import Reference
 from stages.request import Request
 from stages.validate import pose
-from stages.validate.parity import Tolerance, compare
+from stages.validate.parity import Tolerance, allowed_errors, compare
 from stages.validate.trial import Trial
 
 _SAMPLES = (3, 4, 5)  # none that the compile saw
@@ -24,7 +24,11 @@ def run(request: Request) -> None:
     trial = Trial(request)
     trial.check_replay()
     tolerance = Tolerance.of(interface, request.tools, request.params["tolerance"])
-    trial.errors = compare(interface, list(map(trial.run, runs)), expected, tolerance)
+    actual = []
+    for inputs, reference, allowed in zip(runs, expected, allowed_errors(interface, expected, tolerance), strict=True):
+        actual.append(trial.run(inputs))
+        trial.leave_for_the_device(reference, allowed, tolerance.rtol)
+    trial.errors = compare(interface, actual, expected, tolerance)
     trial.passed.append("parity")
     if request.params["driving"]:
         _check_pose(trial, interface)

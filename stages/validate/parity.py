@@ -31,6 +31,10 @@ class Tolerance:
         half = interface.half or tools.env.get("FLOAT16", "0") != "0"
         return cls(**{"rtol": 3e-2, "atol": None, **own} if half else {"rtol": 1e-2, "atol": 1e-4, **own})
 
+    def for_slice(self, reference: Array, whole: Array) -> tuple[float, float]:
+        """`atol` and `rtol`. Integers must be equal."""
+        return (self.absolute(reference, whole), self.rtol) if reference.dtype.kind == "f" else (0.0, 0.0)
+
     def absolute(self, reference: Array, whole: Array) -> float:
         if self.atol is not None:
             return self.atol
@@ -53,8 +57,7 @@ def compare(
             raise KilnError(
                 f"parity: onnxruntime's own {label}{name} is NaN or infinite, so the model itself is faulty"
             )
-        exact = theirs.dtype.kind != "f"
-        atol, rtol = (0.0, 0.0) if exact else (tolerance.absolute(theirs, whole), tolerance.rtol)
+        atol, rtol = tolerance.for_slice(theirs, whole)
         difference = np.abs(ours.astype(np.float64) - theirs)
         allowed = atol + rtol * np.abs(theirs.astype(np.float64))
         shares = difference / np.maximum(allowed, 1e-30)
@@ -71,6 +74,24 @@ def compare(
         (_, text, _), *others = sorted(failures, reverse=True)
         raise KilnError(text + (f"; also out: {', '.join(name for *_, name in others)}" if others else ""))
     return errors
+
+
+def allowed_errors(interface: Interface, expected: Sequence[Outputs], tolerance: Tolerance) -> list[dict[str, Array]]:
+    """For each run, how far `compare` lets each value be off."""
+    allowed = {name: np.zeros((len(expected), array.size), np.float32) for name, array in expected[0].items()}
+    for output, bounds in allowed.items():
+        positions = [{output: np.arange(bounds.shape[1])}] * len(expected)
+        for _, places, theirs, whole in _slices(interface, positions, expected):
+            atol, rtol = tolerance.for_slice(theirs, whole)
+            bounds[:, places[0]] = atol + rtol * np.abs(theirs.astype(np.float64))
+    return [{name: bounds[run] for name, bounds in allowed.items()} for run in range(len(expected))]
+
+
+def allowed_in_place(state: Array, rtol: float) -> Array:
+    """For a queue or a state, which has no slices."""
+    if state.dtype.kind != "f":
+        return np.zeros_like(state)
+    return np.asarray(rtol * (np.abs(state) + _rms(state)))
 
 
 def _slices(

@@ -1,13 +1,11 @@
 """The checks that every unit gets, and the record of what was checked."""
 
-import statistics
-import time
 from collections.abc import Mapping
 
 import numpy as np
 from tinygrad import GlobalCounters
 
-from modelkiln_runtime import buffers, fitness, host, records, samples
+from modelkiln_runtime import buffers, cases, fitness, host, records, samples
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.manifest import Checks
 from modelkiln_runtime.samples import Array
@@ -17,8 +15,10 @@ from stages.device import open_toolchain
 from stages.internals import basics
 from stages.reports import Measurements, Report, SliceError
 from stages.request import Request
+from stages.validate.parity import allowed_in_place
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
+_LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
 
 
 class Trial:
@@ -35,9 +35,26 @@ class Trial:
         self.passed: list[str] = []
         self.not_made: dict[str, str] = {}
         self.errors: dict[str, SliceError] = {}
+        self._cases: list[cases.Case] = []
+        self._last_arguments: dict[str, Array] = {}
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        if "reference" in self._request.outputs:
+            self.unit.write({name: value for name, value in inputs.items() if name in self.unit.slots})
+            self._last_arguments = self._arguments()
         return self.checked(self.unit.run(inputs))
+
+    def _arguments(self) -> dict[str, Array]:
+        return {name: buffers.read(slot.tensor) for name, slot in self.unit.slots.items()}
+
+    def leave_for_the_device(self, expected: Mapping[str, Array], allowed: Mapping[str, Array], rtol: float) -> None:
+        """Has the device of a cross-build repeat the last run. What that updated in place must agree with the twin."""
+        if "reference" not in self._request.outputs:
+            return
+        before = self._last_arguments
+        updated = {name: array for name, array in self._arguments().items() if not np.array_equal(array, before[name])}
+        slack = {name: allowed_in_place(array, rtol) for name, array in updated.items()}
+        self._cases.append(cases.Case(before, {**expected, **updated}, {**allowed, **slack}))
 
     def checked(self, outputs: dict[str, Array]) -> dict[str, Array]:
         for name, spec in self.signature.outputs.items():
@@ -69,25 +86,28 @@ class Trial:
                 raise KilnError(f"kernels: it has {kernels}, and the model's limit is {limits['kernels']}")
             self.passed.append("kernels")
         GlobalCounters.reset()
-        self._time_once()
+        self.unit.median_ms(1)
         gflop = GlobalCounters.global_ops / 1e9
-        with channel.alone():
-            runs = _TIMED_RUNS_FOR_A_LIMIT if "step_ms" in limits else _TIMED_RUNS
-            step_ms = statistics.median(self._time_once() for _ in range(runs))
-        if "step_ms" in limits:
-            if step_ms > limits["step_ms"]:
-                raise KilnError(
-                    f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limits['step_ms']:g}"
-                )
-            self.passed.append("step_ms")
-        checks = Checks(tuple(self.passed), self.not_made, f"{request.tools.device} ({request.tools.arch})")
+        tools, limit_ms = request.tools, limits.get("step_ms")
+        validated_on, step_ms = f"{tools.device} ({tools.arch})", None
+        if tools.cross:
+            self.not_made |= dict.fromkeys(("hardware", "step_ms"), _LEFT_TO_THE_DEVICE)
+            validated_on = f"a host twin, and never on {validated_on}"
+        else:
+            step_ms = self._time(limit_ms)
+        if "reference" in request.outputs:
+            cases.write(request.outputs["reference"], self._cases, limit_ms)
+        checks = Checks(tuple(self.passed), self.not_made, validated_on)
         report = Report(request.digests, self.signature, self._capture.container, checks, kernels, round(gflop, 6))
         records.write(request.outputs["report"], report)
         size = request.inputs["artifact"].stat().st_size
         records.write(request.outputs["measurements"], Measurements(size, step_ms, host.cpu_name(), self.errors))
 
-    def _time_once(self) -> float:
-        start = time.perf_counter()
-        for tensor in self.unit.call().values():
-            buffers.read(tensor)  # which waits for the device
-        return (time.perf_counter() - start) * 1e3
+    def _time(self, limit_ms: float | None) -> float:
+        with channel.alone():
+            step_ms = self.unit.median_ms(_TIMED_RUNS_FOR_A_LIMIT if limit_ms else _TIMED_RUNS)
+        if limit_ms:
+            if step_ms > limit_ms:
+                raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")
+            self.passed.append("step_ms")
+        return step_ms

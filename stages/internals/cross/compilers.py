@@ -26,7 +26,7 @@ def _missing(what: str, extra: str) -> KilnError:
 
 def _clang() -> Compiler:
     host.find_clang()
-    return Compiler("", "clang, without which tinygrad's CPU device does not start")
+    return Compiler("", "clang")
 
 
 def _nvrtc() -> Compiler:

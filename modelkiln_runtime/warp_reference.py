@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from modelkiln_runtime.camera import Nv12Layout
-from modelkiln_runtime.samples import Array
+from .camera import Nv12Layout
+from .samples import Array
 
 _ROUNDING = 2.0**-24
 _LUMA_CHANNELS = ((0, 0), (1, 0), (0, 1), (1, 1))  # the parity of the row and the column

@@ -1,0 +1,63 @@
+"""`verify --tune`: a copy of a cross-built release, with work-group sizes timed on this device.
+
+The files themselves change, since forks load them without this runtime. The original is left as it is.
+"""
+
+import dataclasses
+import shutil
+import tempfile
+from pathlib import Path
+
+from . import containers, fitness, manifest, parts, records, work_groups
+from .errors import KilnError
+from .hashing import file_sha256
+from .manifest import Blob, FileEntry
+from .release import Release
+
+
+def write(folder: Path, destination: Path) -> int:
+    """Returns the number of kernels that were tuned. The copy has yet to pass `verify`, in a new process."""
+    if destination.exists():
+        raise KilnError(f"{destination} exists: name a new folder for the tuned copy")
+    with Release(folder) as release, tempfile.TemporaryDirectory(dir=destination.parent, prefix=".tune-") as work:
+        record, copy, kernels = release.manifest, Path(work, "release"), 0
+        _check(release)
+        shutil.copytree(folder, copy)
+        files = dict(record.files)
+        for name, container in {entry.file: entry.container for entry in record.units.values()}.items():
+            loaded = containers.load(release.read(name), container, record.toolchain.device)
+            if count := work_groups.tune(loaded):
+                with (copy / name).open("wb") as file:
+                    containers.dump(loaded, file, container)
+                files[name], kernels = _stored(copy, name, files[name]), kernels + count
+        if not kernels:
+            raise KilnError(f"{folder} has nothing to tune: only NOLOCALS=1 leaves work-group sizes open")
+        records.write(copy / manifest.NAME, dataclasses.replace(record, files=files))
+        copy.rename(destination)
+    return kernels
+
+
+def _check(release: Release) -> None:
+    record = release.manifest
+    if not record.toolchain.cross:
+        raise KilnError(f"{release.folder} was built on its device, which tuned it then: leave out --tune")
+    damage = next((problem for name in record.files for problem in release.problems(name)), None)
+    if problem := damage or fitness.tinygrad_problem(record.toolchain) or fitness.device_problem(record.toolchain):
+        raise KilnError(f"cannot tune {record.model}: {problem}")
+
+
+def _blob(path: Path) -> Blob:
+    return Blob(path.stat().st_size, file_sha256(path))
+
+
+def _stored(folder: Path, name: str, old: FileEntry) -> FileEntry:
+    """Cuts the new file as the old one was cut."""
+    path = folder / name
+    whole = _blob(path)
+    if not old.parts:
+        return FileEntry(whole.size, whole.sha256)
+    scheme = next(scheme for scheme in parts.DEFAULT_PART_MIB if parts.index_name(name, scheme) in old.index)
+    pieces = parts.split(path, path.parent, path.name, scheme, next(iter(old.parts.values())).size)
+    path.unlink()
+    cut = {piece.relative_to(folder).as_posix(): _blob(piece) for piece in pieces}
+    return FileEntry(whole.size, whole.sha256, cut, {index: _blob(folder / index) for index in old.index})

@@ -1,0 +1,45 @@
+"""`modelkiln doctor`"""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from modelkiln_runtime.errors import KilnError
+from pipeline import cross
+from pipeline.commands.table import Parser
+from pipeline.digests import Digests
+from pipeline.environment import launch
+from pipeline.errand import errand
+from pipeline.plan.step import Uses
+from pipeline.registry import targets
+from pipeline.registry.load import NAME, load
+from pipeline.toolchain import Toolchains
+from pipeline.workers import Workers
+
+_TIMEOUT_S = 120
+
+
+def main(arguments: Sequence[str]) -> int:
+    Parser("doctor").parse_args(arguments)
+    known = load(Path.cwd()).targets if Path(NAME).exists() else targets.built_in()
+    width = max(map(len, known))
+    with contextlib.closing(Workers()) as workers:
+        for name, target in known.items():
+            print(f"{name:{width}}  native  {_verdict(workers, target.with_cross(False))}", flush=True)
+            if cross.supports(target):
+                print(f"{name:{width}}  cross   {_verdict(workers, target.with_cross(True))}", flush=True)
+    return 0
+
+
+def _verdict(workers: Workers, target: targets.Target) -> str:
+    """It finds the toolchain just as a build does, so the two cannot disagree."""
+
+    def probe(params: dict[str, object]) -> dict[str, str]:
+        return dict(errand(workers, launch(target, own_python=False), "probe", _TIMEOUT_S, params=params))
+
+    try:
+        tools = Toolchains(target, Digests(os.devnull), probe)[Uses.DEVICE]
+    except KilnError as error:
+        return f"no   {error}"
+    return f"yes  {tools['arch']}, with {tools['compiler']}"
