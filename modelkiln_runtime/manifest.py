@@ -53,6 +53,18 @@ class UnitEntry:
 
 
 @dataclass(frozen=True)
+class BundledUnit(UnitEntry):
+    key: str | None  # the repr of its key in the file's dict, or None where the file is the bare JIT
+
+
+@dataclass(frozen=True)
+class ExportEntry:
+    files: dict[str, str | None]  # each with its container, or None where it is no pickle
+    units: dict[str, BundledUnit]
+    checks: Checks  # those of the whole; each unit has its own
+
+
+@dataclass(frozen=True)
 class Manifest:
     format_version: int
     model: str
@@ -69,6 +81,7 @@ class Manifest:
     interfaces: dict[str, Interface]
     units: dict[str, UnitEntry]
     files: dict[str, FileEntry]
+    exports: dict[str, ExportEntry] = field(default_factory=dict)  # by format
 
     def on_disk(self) -> dict[str, Blob]:
         return {
@@ -122,3 +135,6 @@ def _check_references(manifest: Manifest) -> None:
     for unit, entry in manifest.units.items():
         if entry.file not in manifest.files:
             raise ValueError(f"it does not list {entry.file}, the file of {unit}")
+    for name, export in manifest.exports.items():
+        if lacking := {*export.files, *(entry.file for entry in export.units.values())} - manifest.files.keys():
+            raise ValueError(f"it does not list {min(lacking)}, a file of the export {name}")

@@ -7,12 +7,14 @@ from pathlib import Path
 from modelkiln_runtime import manifest, records
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.families import Wiring
-from modelkiln_runtime.manifest import Blob, FileEntry, Manifest, UnitEntry
+from modelkiln_runtime.manifest import Blob, ExportEntry, FileEntry, Manifest, UnitEntry
 from modelkiln_runtime.release import Release
 from modelkiln_runtime.toolchain import Toolchain
 from stages.channel import channel
+from stages.export.verdict import Verdict
 from stages.reports import Report
 from stages.request import Request
+from stages.split import shipped
 
 
 def run(request: Request) -> None:
@@ -41,13 +43,17 @@ def run(request: Request) -> None:
         interfaces=wiring.interfaces,
         units=units,
         files=files,
+        exports={name: _export(request, name, files) for name in request.inputs_named("delivery")},
     )
+    whole = shipped(request)
     for name in record.on_disk():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(request.inputs.get(f"file:{name}") or request.inputs["parts"] / name, folder / name)
+        shutil.copyfile(whole.get(name) or request.inputs["parts"] / name, folder / name)
     records.write(folder / manifest.NAME, record)
     measured = {name: json.loads(request.inputs[f"measurements:{name}"].read_bytes()) for name in units}
-    records.write(folder / manifest.MEASUREMENTS, {"format_version": manifest.FORMAT_VERSION, "units": measured})
+    exported = {name: json.loads(request.inputs[f"measurements:export_{name}"].read_bytes()) for name in record.exports}
+    measurements = {"format_version": manifest.FORMAT_VERSION, "units": measured, "exports": exported}
+    records.write(folder / manifest.MEASUREMENTS, measurements)
     with Release(folder) as release:
         if problems := [problem for name in files for problem in release.problems(name)]:
             raise KilnError(problems[0])
@@ -69,6 +75,15 @@ def _unit(request: Request, name: str, files: dict[str, FileEntry]) -> UnitEntry
     return UnitEntry(
         file, report.container, report.signature, selftest["digest"], report.checks, report.kernels, report.gflop
     )
+
+
+def _export(request: Request, name: str, files: dict[str, FileEntry]) -> ExportEntry:
+    verdict = records.read(Verdict, request.inputs[f"delivery:{name}"])
+    listed = {file: entry.sha256 for file, entry in files.items() if file.startswith(f"{name}/")}
+    sources = {component: request.digests[f"onnx:{component}/model.onnx"] for component in request.inputs_named("onnx")}
+    if (verdict.files, verdict.sources) != (listed, sources):
+        raise KilnError(f"the export {name} has changed since it was validated: build again, without skipping steps")
+    return verdict.entry
 
 
 def _source(request: Request, component: str, folder: Path) -> dict[str, Blob]:

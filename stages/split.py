@@ -27,7 +27,7 @@ def run(request: Request) -> None:
 
 def shipped(request: Request) -> dict[str, Path]:
     """By name in the release. The input of an export is a folder."""
-    files = {}
+    files: dict[str, Path] = {}
     for name, path in request.inputs_named("file").items():
         files |= {f"{name}/{file.name}": file for file in sorted(path.iterdir())} if path.is_dir() else {name: path}
     return files

@@ -6,6 +6,7 @@ from modelkiln_runtime import records, samples
 from modelkiln_runtime.interface import Interface
 from modelkiln_runtime.samples import Array
 from modelkiln_runtime.signature import network_signature
+from modelkiln_runtime.unit import Unit
 from stages.capture_record import Capture
 from stages.reference.network import Reference
 from stages.request import Request
@@ -16,12 +17,12 @@ from stages.validate.trial import Trial
 _SAMPLES = (3, 4, 5)  # none that the compile saw
 
 
-def run(request: Request) -> None:
+def run(request: Request, bundled: Unit | None = None) -> None:
     interface = records.read(Interface, request.inputs["interface"])
     runs = _inputs(request)
     # The reference goes first and is let go, so that a large model is never in memory twice.
     expected = list(map(Reference(request.inputs["onnx"]), runs))
-    trial = Trial(request)
+    trial = Trial(request, bundled)
     trial.check_replay()
     tolerance = Tolerance.of(interface, request.tools, request.params["tolerance"])
     actual = []

@@ -2,6 +2,7 @@
 
 from modelkiln_runtime import records
 from modelkiln_runtime.families import Wiring
+from modelkiln_runtime.unit import Unit
 from stages.reference.network import Reference
 from stages.request import Request
 from stages.validate.drive import Drive
@@ -9,8 +10,8 @@ from stages.validate.parity import Tolerance
 from stages.validate.trial import Trial
 
 
-def run(request: Request) -> None:
-    trial = Trial(request)
+def run(request: Request, bundled: Unit | None = None) -> None:
+    trial = Trial(request, bundled)
     check_step(request, trial)
     trial.finish()
 

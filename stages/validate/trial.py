@@ -9,7 +9,8 @@ from modelkiln_runtime import buffers, cases, fitness, host, records, samples
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.manifest import Checks
 from modelkiln_runtime.samples import Array
-from stages.capture_record import load_unit
+from modelkiln_runtime.unit import Unit
+from stages.capture_record import Capture, load_unit
 from stages.channel import channel
 from stages.device import open_toolchain
 from stages.internals import basics
@@ -24,11 +25,13 @@ _LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
 class Trial:
     """A check that fails raises, so a unit has a report only if it passed them all."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, bundled: Unit | None = None) -> None:
+        """`bundled` is the unit, where the artifact is an export's file that has been loaded already."""
         open_toolchain(request)
         self._request = request
+        self._capture = records.read(Capture, request.inputs["capture"])
         try:
-            self.unit, self._capture = load_unit(request.inputs["artifact"], request.inputs["capture"], request.tools)
+            self.unit = bundled or load_unit(request.inputs["artifact"], request.inputs["capture"], request.tools)[0]
         except Exception as error:
             raise KilnError(f"load: the artifact does not load ({fitness.first_line(error)})") from error
         self.signature = self.unit.signature

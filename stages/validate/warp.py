@@ -1,13 +1,14 @@
 """validate:<model>:warp_<W>x<H>"""
 
 from modelkiln_runtime.camera import nv12_layout
+from modelkiln_runtime.unit import Unit
 from modelkiln_runtime.warp_check import check_warp
 from stages.request import Request
 from stages.validate.trial import Trial
 
 
-def run(request: Request) -> None:
-    trial = Trial(request)
+def run(request: Request, bundled: Unit | None = None) -> None:
+    trial = Trial(request, bundled)
     trial.check_replay()
     layout = nv12_layout(*request.params["camera"])
     check_warp(lambda inputs: trial.run(inputs)["warped"], trial.signature, layout, request.params["model_size"])

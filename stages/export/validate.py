@@ -1,0 +1,151 @@
+"""validate:<model>:export_<format>: loads a format's files as its fork does, and checks every JIT in them.
+
+Each JIT gets all the checks of its kind of unit, with the others loaded beside it.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from modelkiln_runtime import buffers, containers, fitness, records, samples
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.manifest import BundledUnit, Checks, ExportEntry
+from modelkiln_runtime.signature import WARP, Signature
+from modelkiln_runtime.unit import Unit
+from stages.device import open_toolchain
+from stages.export.bundle import capture_of
+from stages.export.format import OWN, CustomExport, Jit, Pickle, PickleExport, Selftest, Subject, export_of
+from stages.export.verdict import Verdict
+from stages.reports import Measurements, Report
+from stages.request import Request
+from stages.validate import network, step, warp
+
+T = TypeVar("T")
+_VALIDATORS = {"validate.network": network.run, "validate.step": step.run, "validate.warp": warp.run}
+
+
+def run(request: Request) -> None:
+    export, folder = export_of(request.params), request.inputs["bundle"]
+    subject = records.read(Subject, request.inputs["subject"])
+    open_toolchain(request)
+    files = {path.name: request.digests[f"bundle/{path.name}"] for path in sorted(folder.iterdir())}
+    measured: dict[str, Measurements] = {}
+    if isinstance(export, CustomExport):
+        entry = ExportEntry(dict.fromkeys(files), {}, export.validate(request, subject, folder))
+    elif isinstance(export, PickleExport):
+        entry, measured = _check_pickles(request, export, export.files(subject))
+    records.write(request.outputs["verdict"], Verdict(entry, files, subject.sources))
+    records.write(request.outputs["measurements"], measured)
+
+
+def _check_pickles(
+    request: Request, export: PickleExport, files: Mapping[str, Pickle]
+) -> tuple[ExportEntry, dict[str, Measurements]]:
+    units: dict[str, Unit] = {}
+    places: dict[str, tuple[str, Any]] = {}
+    for file, described in files.items():
+        content = _load(request.inputs["bundle"] / file, described.container)
+        for key, name, jit in _jits(request, file, described, content):
+            signature = capture_of(request, name).signature
+            if name == OWN and (consumer := export.consumer(content)):
+                _check_call(signature, consumer)
+            units[name], places[name] = Unit(jit, signature, request.tools), (file, key)
+    entries, measured = {}, {}
+    for name, unit in units.items():
+        file, key = places[name]
+        report, measured[name] = _check_unit(request, name, unit, file)
+        entries[name] = BundledUnit(
+            file=file,
+            container=files[file].container,
+            signature=unit.signature,
+            selftest=capture_of(request, name).digest,
+            checks=report.checks,
+            kernels=report.kernels,
+            gflop=report.gflop,
+            key=None if key is None else repr(key),
+        )
+    passed = ["contents", *_check_chains(units)]
+    for name, unit in units.items():
+        if unit.selftest() != entries[name].selftest:
+            raise KilnError(f"together: {name} computes differently once the export's other JITs have run")
+    checks = Checks((*passed, "together"), {}, next(iter(entries.values())).checks.validated_on)
+    return ExportEntry({file: described.container for file, described in files.items()}, entries, checks), measured
+
+
+def _load(path: Path, container: str) -> Any:
+    try:
+        with path.open("rb") as file:
+            return containers.load(file, container)
+    except KilnError as error:
+        raise KilnError(f"load: the export does not load ({fitness.first_line(error)})") from error
+
+
+def _jits(request: Request, file: str, described: Pickle, content: Any) -> Iterator[tuple[Any, str, Any]]:
+    """Holds a loaded file against its description. Yields each JIT, after its key and its unit's name."""
+    wanted, found = described.entries(), content if isinstance(content, dict) else {None: content}
+    if wanted.keys() != found.keys():
+        raise KilnError(f"contents: {file} has the keys {list(found)}, not {list(wanted)}")
+    for key, value in wanted.items():
+        if isinstance(value, Jit):
+            yield key, value.unit, found[key]
+        elif found[key] != (capture_of(request, value.unit).digest if isinstance(value, Selftest) else value):
+            raise KilnError(f"contents: {key} in {file} is not what was to be written")
+
+
+def _check_call(compiled: Signature, consumer: Signature) -> None:
+    for name in {**compiled.arguments, **consumer.arguments}:
+        if (ours := compiled.arguments.get(name)) != (theirs := consumer.arguments.get(name)):
+            ours_text, theirs_text = (
+                f"{each.dtype} {each.shape} on the {each.place} device" if each else "nothing"
+                for each in (ours, theirs)
+            )
+            raise KilnError(f"consumer: as {name} the fork passes {theirs_text}, but the JIT takes {ours_text}")
+    for what, ours_listed, theirs_listed in (
+        ("packs", list(compiled.packed.items()), list(consumer.packed.items())),
+        ("expects", list(compiled.outputs.values()), list(consumer.outputs.values())),
+    ):
+        if ours_listed != theirs_listed:
+            raise KilnError(f"consumer: the fork {what} {theirs_listed}, but the JIT has {ours_listed}")
+
+
+def _check_unit(request: Request, name: str, unit: Unit, file: str) -> tuple[Report, Measurements]:
+    """Runs the stage that validates such a unit. The plan gives its inputs as "<unit>|<role>"."""
+
+    def its(by_role: Mapping[str, T]) -> dict[str, T]:
+        return {role.partition("|")[2]: value for role, value in by_role.items() if role.startswith(f"{name}|")}
+
+    planned = request.params["units"][name]
+    inputs = {"artifact": request.inputs["bundle"] / file, "capture": request.inputs[f"capture:{name}"]}
+    outputs = {kind: request.scratch / f"{name}.{kind}" for kind in ("report", "measurements")}
+    own = replace(
+        request, inputs=its(request.inputs) | inputs, digests=its(request.digests), outputs=outputs, **planned
+    )
+    _VALIDATORS[own.stage](own, unit)
+    return records.read(Report, outputs["report"]), records.read(Measurements, outputs["measurements"])
+
+
+def _check_chains(units: Mapping[str, Unit]) -> list[str]:
+    """A fork hands a warp's own result to the next JIT, which refuses a tensor laid out unlike its capture's."""
+    warps = {name: unit for name, unit in units.items() if unit.signature.kind.endswith("warp")}
+    takers = [
+        (unit, argument)
+        for unit in units.values()
+        for argument, spec in unit.signature.arguments.items()
+        if (argument, spec.place) == ("warped", WARP)
+        or (argument == "input_img" and unit.devices[spec.place] == unit.devices[WARP])
+    ]
+    for taker, argument in takers:
+        inputs = samples.sample(taker.signature, 2)
+        for name, source in warps.items():
+            copied = taker.run(inputs | {argument: source.run(samples.sample(source.signature, 2))["warped"]})
+            taker.write(inputs)
+            try:
+                chained = taker.call({argument: source.call()["warped"]})
+            except Exception as error:  # its type differs between tinygrads
+                raise KilnError(f"chain: the result of {name} is refused ({fitness.first_line(error)})") from error
+            if not all(np.array_equal(buffers.read(tensor), copied[output]) for output, tensor in chained.items()):
+                raise KilnError(f"chain: the result of {name} gives other outputs than a copy of it does")
+    return ["chain"] if takers and warps else []
