@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from modelkiln_runtime.host import write_clang_shim
 from tests.kiln import Kiln
 
 os.environ["DEV"] = "CPU"  # for tests that use tinygrad in this process: its search for a device can reset a GPU
@@ -13,6 +14,13 @@ def shared_cache(tmp_path_factory):
     """One cache for the whole run, so that equal steps of different tests are built once."""
     base = tmp_path_factory.getbasetemp()
     return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+
+
+@pytest.fixture(scope="session")
+def plain_tinygrad(tmp_path_factory):
+    """The environment in which a program that knows nothing of modelkiln runs on tinygrad's CPU device."""
+    folder = tmp_path_factory.mktemp("plain")
+    return {"DEV": "CPU", "CC": write_clang_shim(folder), "CACHEDB": str(folder / "cache.db"), "PARALLEL": "0"}
 
 
 @pytest.fixture
