@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from modelkiln_runtime.errors import KilnError
-from pipeline import receipts
+from pipeline import receipts, tuned_keys
 from pipeline.capacity import Capacity
 from pipeline.digests import ABSENT, FOLDER, files_of
 from pipeline.locks import locked
@@ -71,6 +71,9 @@ class Build:
         may_restore = step.cached and not self._options.force and not (receipt and receipt.forgotten)
         # Whoever holds a key first builds it, and the others then find it in the cache.
         with project.cache.holding(fields.key) if step.cached else contextlib.nullcontext():
+            listing = {"kernels": f"{folder}/listing"}
+            if tuned_keys.is_tuned(fields) and project.cache.restore(tuned_keys.listing_key(fields), listing):
+                fields = tuned_keys.narrowed(fields, listing["kernels"])
             if may_restore and (entry := project.cache.restore(fields.key, outputs)):
                 state, digests, seconds = State.RESTORED, entry.outputs, entry.seconds
             else:
@@ -80,8 +83,12 @@ class Build:
                 digests = project.digests.of(outputs)
                 if lacking := [role for role in outputs if digests[role] == ABSENT]:
                     raise KilnError(f"the stage ended without writing its {lacking[0]}")
+                if tuned_keys.is_tuned(fields):
+                    listing = {"kernels": outputs["kernels"]}
+                    self._store(tuned_keys.listing_key(fields), listing, {"kernels": digests["kernels"]}, 0)
+                    fields = tuned_keys.narrowed(fields, outputs["kernels"])
                 if step.cached:
-                    self._store(fields, outputs, digests, seconds)
+                    self._store(fields.key, outputs, digests, seconds)
         for role, path in step.outputs.items():
             place(outputs[role], path)
         project.digests.placed(step.outputs, digests)
@@ -124,10 +131,10 @@ class Build:
                 stack.enter_context(self._project.cache.holding(f"{gpu}-{visible.replace('/', '-')}"))
             yield
 
-    def _store(self, fields: Fields, outputs: dict[str, str], digests: dict[str, str], seconds: float) -> None:
+    def _store(self, key: str, outputs: dict[str, str], digests: dict[str, str], seconds: float) -> None:
         cache = self._project.cache
         try:
-            cache.store(fields.key, outputs, digests, seconds)
+            cache.store(key, outputs, digests, seconds)
         except OSError as error:
             self._observer.warn(f"cannot write to the cache in {cache.folder} ({error.strerror}): building without it")
 

@@ -57,6 +57,9 @@ class BuildPaths:
     def onnx(self, component: str) -> str:
         return f"{self.folder}/onnx/{component}"
 
+    def prepared(self, component: str) -> str:
+        return f"{self.folder}/prepared/{component}"
+
     def metadata(self, component: str) -> str:
         return f"{self.folder}/{metadata_file(component)}"
 

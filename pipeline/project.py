@@ -8,7 +8,7 @@ from typing import Any, Self
 from modelkiln_runtime import host
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.toolchain import fingerprint
-from pipeline import cache, environment, receipts
+from pipeline import cache, environment, receipts, tuned_keys
 from pipeline.digests import Digests
 from pipeline.errand import errand
 from pipeline.local_source import source_files
@@ -30,7 +30,7 @@ class Project:
         self.registry, self.variables = registry, variables
         self.target = registry.target(variables.target).with_cross(variables.cross)
         self.paths = Paths(registry.root, self.target.name)
-        self.plan = make_plan(registry, self.target)
+        self.plan = make_plan(registry, self.target, variables.minutes)
         self.digests = Digests(self.paths.digests)
         self.workers = Workers()
         self.toolchains = Toolchains(self.target, self.digests, self._probe)
@@ -67,10 +67,20 @@ class Project:
         if "step_ms" in params.get("limits", ()):  # a time that passed on one processor says nothing of another
             params = params | {"timed_on": host.cpu_name()}
         inputs = self.digests.of(self.inputs(step))
-        return Fields(step.stage, self._code[step.stage], inputs, params, self.toolchains[step.uses])
+        fields = Fields(step.stage, self._code[step.stage], inputs, params, self.toolchains[step.uses])
+        return self._with_own_tuning(step, fields) if tuned_keys.is_tuned(fields) else fields
+
+    def _with_own_tuning(self, step: Step, fields: Fields) -> Fields:
+        receipt, listing = receipts.read(self.paths.receipt(step.name)), step.outputs["kernels"]
+        if not receipt or not receipt.fields or tuned_keys.untuned(receipt.fields) != tuned_keys.untuned(fields):
+            return fields
+        is_intact = self.digests.of({"kernels": listing})["kernels"] == receipt.outputs.get("kernels")
+        return tuned_keys.narrowed(fields, listing) if is_intact else fields
 
     def differences(self, step: Step) -> Iterator[Difference]:
         """Why a step is stale, given its inputs as they are now."""
+        if step.on_request:
+            return iter([Difference("receipt", "it runs whenever it is asked for")])
         try:
             fields, outputs = self.fields(step), self.digests.of(step.outputs)
         except (KilnError, OSError) as error:

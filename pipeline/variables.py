@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
 
@@ -13,6 +14,7 @@ class Variables(msgspec.Struct, frozen=True):
     target: str | None = None
     all: bool = False  # models that are on demand too
     cross: bool | None = None  # overrides the target's own
+    minutes: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 5  # that `tune` may search, for each model
 
 
 def take_variables(arguments: Sequence[str]) -> tuple[Variables, list[str]]:
@@ -29,5 +31,6 @@ def take_variables(arguments: Sequence[str]) -> tuple[Variables, list[str]]:
         try:
             values[name] = msgspec.convert(text, kinds[name], strict=False)
         except msgspec.ValidationError:
-            raise KilnError(f"{name} is true or false, not {text!r}") from None
+            kind = "a number above 0" if name == "minutes" else "true or false"
+            raise KilnError(f"{name} is {kind}, not {text!r}") from None
     return Variables(**values), others

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from modelkiln_runtime.errors import KilnError
 from pipeline.paths import Paths
 from pipeline.plan.model_steps import ModelSteps
+from pipeline.plan.optimizing import Optimizing
 from pipeline.plan.step import Step
 from pipeline.registry.load import Registry
 from pipeline.registry.targets import Target
@@ -44,6 +45,7 @@ class Plan:
         skipped: dict[str, None] = {}
         for pattern in patterns or [DEFAULT_TASK]:
             steps = [self.steps[name] for name in _matching(pattern, names)]
+            steps = [step for step in steps if not step.on_request or pattern.startswith(step.kind)]
             named = pattern.split(":")[1:2]
             passed_over = frozenset() if everything else self.on_demand.difference(named)
             wanted = [step for step in steps if step.model not in passed_over]
@@ -65,9 +67,11 @@ class Plan:
         return [step for name, step in self.steps.items() if name in wanted]
 
 
-def make_plan(registry: Registry, target: Target) -> Plan:
+def make_plan(registry: Registry, target: Target, tuning_minutes: float = 0) -> Plan:
     paths = Paths(registry.root, target.name)
-    steps = {step.name: step for model in registry.models.values() for step in ModelSteps(model, target, paths)}
+    optimizing = Optimizing.of(target, registry.root, tuning_minutes)
+    models = (ModelSteps(model, target, paths, optimizing) for model in registry.models.values())
+    steps = {step.name: step for model in models for step in model}
     makers = {path: name for name, step in steps.items() for path in step.outputs.values()}
     needs = {
         name: list(dict.fromkeys([*(makers[path] for path in step.inputs.values() if path in makers), *step.after]))

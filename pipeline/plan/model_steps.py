@@ -9,6 +9,7 @@ import msgspec
 from modelkiln_runtime.families import DRIVING, POLICIES
 from modelkiln_runtime.manifest import metadata_file, reference_file, unit_file, warp_unit
 from pipeline.paths import Paths
+from pipeline.plan.optimizing import Optimizing
 from pipeline.plan.step import Step, Uses
 from pipeline.registry import sources
 from pipeline.registry.load import Model
@@ -20,8 +21,8 @@ def _given(entry: msgspec.Struct) -> dict[str, Any]:
 
 
 class ModelSteps:
-    def __init__(self, model: Model, target: Target, paths: Paths) -> None:
-        self.model, self.target, self.paths = model, target, paths
+    def __init__(self, model: Model, target: Target, paths: Paths, optimizing: Optimizing) -> None:
+        self.model, self.target, self.paths, self.optimizing = model, target, paths, optimizing
         self.files = paths.build(model.name)
         self.components = list(model.sources)
         self.warps = {warp_unit(camera): camera for camera in model.cameras}
@@ -53,6 +54,7 @@ class ModelSteps:
         }
         yield self._split(shipped)
         yield self._release(shipped)
+        yield self._tune()
 
     def _fetch(self, component: str) -> Step:
         name, outputs = self.task("fetch", component), {"onnx": self.files.onnx(component)}
@@ -90,7 +92,10 @@ class ModelSteps:
 
     def _network(self, component: str) -> Iterator[Step]:
         onnx = {"onnx": self.files.onnx(component)}
-        yield self.compile(component, "network", onnx | self.records(component, "signature"), after=(self.preflight,))
+        graph, after = self.graph_folder(component), (self.preflight,)
+        if self.optimizing.is_on:
+            yield self.optimizing.prepare(self.task("prepare", component), onnx["onnx"], graph, after)
+        yield self.compile(component, "network", {"onnx": graph, **self.records(component, "signature")}, after=after)
         inputs = onnx | self.records(component, "interface")
         if component in POLICIES and "vision" in self.components:
             inputs["vision_onnx"] = self.files.onnx("vision")
@@ -98,14 +103,21 @@ class ModelSteps:
         yield self.validate(component, "network", inputs, {**self.judging, "driving": component in DRIVING})
 
     def _warp(self, unit: str, camera: tuple[int, int]) -> Iterator[Step]:
-        kind = "monitoring_warp" if "dmonitoring" in self.components else "driving_warp"
+        yield self.compile(unit, "warp", {}, self._warp_params(camera))
         sizes = {"camera": list(camera), "model_size": list(self.model.model_size)}
-        yield self.compile(unit, "warp", {}, {"kind": kind, **sizes})
         yield self.validate(unit, "warp", {}, sizes)
+
+    def _warp_params(self, camera: tuple[int, int]) -> dict[str, Any]:
+        kind = "monitoring_warp" if "dmonitoring" in self.components else "driving_warp"
+        return {"kind": kind, "camera": list(camera), "model_size": list(self.model.model_size)}
+
+    def _tune(self) -> Step:
+        inputs = self.graph_folders() | self.each(self.components, "signature")
+        return self.optimizing.tune(self.task("tune"), inputs, list(map(self._warp_params, self.warps.values())))
 
     def _step(self) -> Iterator[Step]:
         inputs = {"wiring": self.wiring, **self.source_folders()}
-        yield self.compile("step", "step", inputs | self.each(self.components, "signature"))
+        yield self.compile("step", "step", inputs | self.graph_folders() | self.each(self.components, "signature"))
         yield self.validate("step", "step", inputs, self.judging)
 
     def compile(
@@ -118,7 +130,8 @@ class ModelSteps:
     ) -> Step:
         params = {"container": self.model.entry.container, **(params or {})}
         name, outputs = self.task("compile", unit), self.compiled(unit)
-        return Step(name, f"compile.{stage}", inputs, outputs, params, Uses.DEVICE, after, memory=3)
+        step = Step(name, f"compile.{stage}", inputs, outputs, params, Uses.DEVICE, after, memory=3)
+        return self.optimizing.compiling(step, self.files.record(unit, "kernels"))
 
     def validate(self, unit: str, stage: str, inputs: dict[str, str], params: dict[str, Any]) -> Step:
         name, outputs = (
@@ -169,6 +182,13 @@ class ModelSteps:
 
     def each(self, subjects: list[str], kind: str) -> dict[str, str]:
         return {f"{kind}:{subject}": self.files.record(subject, kind) for subject in subjects}
+
+    def graph_folder(self, component: str) -> str:
+        """What is compiled. Validation takes the source."""
+        return self.files.prepared(component) if self.optimizing.is_on else self.files.onnx(component)
+
+    def graph_folders(self) -> dict[str, str]:
+        return {f"onnx:{component}": self.graph_folder(component) for component in self.components}
 
     def source_folders(self) -> dict[str, str]:
         return {f"onnx:{component}": self.files.onnx(component) for component in self.components}

@@ -25,6 +25,7 @@ class Step:
     cached: bool = True  # False where making the outputs is no dearer than restoring them
     memory: float = 0  # its peak, as a multiple of its inputs' size
     refusal: str | None = None  # why it cannot run, where that is known already
+    on_request: bool = False  # it runs only when its kind is spelt out, and then always
 
     @property
     def kind(self) -> str:

@@ -93,6 +93,7 @@ class TargetEntry(Entry, frozen=True):
     tinygrad: Text | None = None
     python: Text | None = None
     cross: bool | None = None
+    optimize: bool | None = None
     arch: Annotated[str, Meta(pattern=r"^[\w][\w.,=+-]*$", description="an architecture, such as native")] | None = None
     warp_device: Annotated[str, Meta(pattern=r"^[A-Za-z]+(:[0-9]+)?$", description="a device, such as QCOM")] | None = (
         None

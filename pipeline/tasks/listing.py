@@ -12,11 +12,13 @@ from pipeline.variables import take_variables
 _PURPOSES = {
     "fetch": "bring the ONNX files in and check their hashes",
     "metadata": "read shapes and slices, and refuse what cannot be built",
+    "prepare": "rewrite each graph for the target",
     "compile": "capture and pickle each unit",
     "validate": "hold each unit against an independent reference",
     "selftest": "record each unit's digest on fixed inputs",
     "split": "cut oversized files into parts",
     "release": "replace each release folder, whole or not at all",
+    "tune": "search kernel options on the device, for minutes=5",
 }
 
 

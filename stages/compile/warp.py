@@ -1,13 +1,20 @@
 """compile:<model>:warp_<W>x<H>"""
 
+from collections.abc import Callable
+from typing import Any
+
 from modelkiln_runtime.signature import warp_signature
 from stages import warp
 from stages.compile.capture import compile_unit
+from stages.internals.kernel_options import optimizes
 from stages.request import Request
 
 
-def run(request: Request) -> None:
-    kind, camera, model_size = (request.params[name] for name in ("kind", "camera", "model_size"))
+def warp_function(request: Request, kind: str, camera: list[int], model_size: list[int]) -> Callable[..., Any]:
     make = warp.monitoring_warp if kind == "monitoring_warp" else warp.driving_warp
-    signature = warp_signature(kind, camera, model_size)
-    compile_unit(request, signature, lambda: make(tuple(camera), tuple(model_size), request.tools.warp_device))
+    return make((camera[0], camera[1]), (model_size[0], model_size[1]), request.tools.warp_device, optimizes(request))
+
+
+def run(request: Request) -> None:
+    which = [request.params[name] for name in ("kind", "camera", "model_size")]
+    compile_unit(request, warp_signature(*which), lambda: warp_function(request, *which))

@@ -1,0 +1,1 @@
+"""How each kernel is tiled for its device: by a cost model, or as the tuner measured."""

@@ -1,0 +1,20 @@
+"""Tells whether the target's tinygrad is the one whose internals this folder was tested with. Imports none of it."""
+
+import functools
+import hashlib
+import importlib.util
+from pathlib import Path
+
+TESTED_VERSION = "0.14.0"
+_COMPILER = ("codegen/**/*.py", "engine/*.py", "renderer/cstyle.py", "schedule/*.py", "uop/*.py")
+_COMPILER_SHA256 = "0eac1276ab97540a90362f6f48689d7f01fe46937a6d805ea8fc3b9cd483242b"
+
+
+@functools.cache
+def is_tested() -> bool:
+    """By the source of its compiler: a version number stays the same over months of commits."""
+    package = importlib.util.find_spec("tinygrad")
+    if not package or not package.origin:
+        return False
+    files = sorted(file for pattern in _COMPILER for file in Path(package.origin).parent.glob(pattern))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest() == _COMPILER_SHA256

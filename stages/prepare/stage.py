@@ -1,0 +1,42 @@
+"""The stage that rewrites a model for the kind of device that will run it."""
+
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from stages.channel import channel
+from stages.internals.tested import is_tested
+from stages.prepare.activations import pad_ahead, store_images, store_operands
+from stages.prepare.fold import fold_constants, fold_scales
+from stages.prepare.graph import Graph
+from stages.prepare.precision import widen
+from stages.prepare.siblings import join_siblings
+from stages.prepare.weights import for_vectors, for_warps, pack_weights
+from stages.request import Request
+
+_FOLDS = (fold_constants, fold_scales, join_siblings)
+_STORES = (pad_ahead, store_images, store_operands)
+REWRITES: dict[str, tuple[Callable[[Graph], None], ...]] = {
+    "cpu": (*_FOLDS, *_STORES, partial(pack_weights, layout=for_vectors), widen),
+    "gpu": (*_FOLDS, *_STORES, partial(pack_weights, layout=for_warps)),
+}
+
+
+def prepare(source: Path, destination: Path, kind: str) -> None:
+    """Both are folders that hold a model.onnx. Inputs and outputs keep their names and shapes."""
+    if (graph := Graph.load(source)) is None:
+        channel.note("the graph stays as it is, because it has subgraphs, functions or unusual number types")
+        shutil.copytree(source, destination, copy_function=shutil.copyfile)
+        return
+    for rewrite in REWRITES[kind]:
+        rewrite(graph)
+    graph.save(destination)
+
+
+def run(request: Request) -> None:
+    source, destination = request.inputs["onnx"], request.outputs["onnx"]
+    if is_tested():
+        prepare(source, destination, request.params["kind"])
+    else:  # the layouts suit our kernel options, which then stand aside
+        shutil.copytree(source, destination, copy_function=shutil.copyfile)
