@@ -35,6 +35,14 @@ def lone_kiln(tmp_path):
 
 
 @pytest.fixture(scope="session")
+def echoes(tmp_path_factory, shared_cache):
+    """A project with a small release of every family. Tests leave its releases as they are."""
+    from tests.echo_releases import build_echoes  # which imports onnx
+
+    return build_echoes(Kiln(tmp_path_factory.mktemp("echoes"), shared_cache))
+
+
+@pytest.fixture(scope="session")
 def data():
     """Other people's files, which the project does not hold."""
     folder = os.environ.get("MODELKILN_TEST_DATA")
