@@ -39,7 +39,7 @@ def passes(release: Release) -> dict[str, Pass] | None:
         found = records.decode(dict[str, Pass], _measurements(release).get(_KEY, {}))
     except ValueError:
         return None
-    built = {name: release.manifest.files[entry.file].sha256 for name, entry in release.manifest.units.items()}
+    built = {name: release.manifest.files[entry.file].sha256 for name, entry in release.manifest.every_unit().items()}
     return found if {name: each.sha256 for name, each in found.items()} == built else None
 
 
@@ -53,7 +53,7 @@ def attempt(release: Release, units: Mapping[str, Unit]) -> list[str]:
             problems.append(f"{name} fails on this device: {error}")
         except Exception as error:  # drivers raise anything
             problems.append(f"{name} does not run on this device ({fitness.first_line(error)}): build it natively")
-    _record(release, passed if len(passed) == len(release.manifest.units) else {})
+    _record(release, passed if len(passed) == len(release.manifest.every_unit()) else {})
     return problems
 
 
@@ -74,7 +74,7 @@ def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
         raise KilnError("replay: equal inputs give different outputs")
     if (step_ms := unit.median_ms(_TIMED_RUNS)) > limit_ms:
         raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")
-    return Pass(release.manifest.files[release.manifest.units[name].file].sha256, selftest, step_ms)
+    return Pass(release.manifest.files[release.manifest.every_unit()[name].file].sha256, selftest, step_ms)
 
 
 def _record(release: Release, passed: Mapping[str, Pass]) -> None:

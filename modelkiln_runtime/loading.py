@@ -2,13 +2,14 @@
 
 import os
 
-from . import containers, fitness, gate
+from . import fitness, gate
 from .errors import InputError, ReleaseError
 from .families import wire
 from .manifest import Manifest, warp_unit
 from .models import LOCK, DrivingModel, MonitoringModel, Network
 from .release import Release
 from .unit import Unit
+from .unpacking import units_in
 
 
 def load(
@@ -35,25 +36,13 @@ def load(
         if problem := problems[0] if problems else fitness.device_problem(manifest.toolchain):
             raise ReleaseError(f"cannot load {manifest.model}: {problem}")
         digests = _selftest_digests(release, allow_unverified)
-        units = {name: load_unit(release, name) for name in wanted}
+        units = {name: units_in(release, manifest.units[name].file)[name] for name in wanted}
         for name, unit in units.items():  # once all are in, so that one that disturbs another is found
             if digests and (problem := selftest_problem(name, unit, digests[name])):
                 raise ReleaseError(f"cannot load {manifest.model}: {problem}")
     wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
     kinds: dict[str, type[MonitoringModel | Network]] = {"dmonitoring": MonitoringModel, "network": Network}
     return kinds.get(wiring.family, DrivingModel)(manifest, wiring, units, units.get(warp or ""), zeros)
-
-
-def load_unit(release: Release, name: str) -> Unit:
-    """Unpickles, so only for a release whose files have been checked."""
-    entry = release.manifest.units[name]
-    try:
-        jit = containers.load(release.read(entry.file), entry.container, release.manifest.toolchain.device)
-    except Exception as error:  # another tinygrad's pickle fails in any way
-        raise ReleaseError(
-            f"{entry.file} does not load under this tinygrad ({fitness.first_line(error)}): rebuild it with this one"
-        ) from error
-    return Unit(jit, entry.signature, release.manifest.toolchain)
 
 
 def _selftest_digests(release: Release, allow_unverified: bool) -> dict[str, str]:

@@ -83,12 +83,23 @@ class Manifest:
     files: dict[str, FileEntry]
     exports: dict[str, ExportEntry] = field(default_factory=dict)  # by format
 
+    def every_unit(self) -> dict[str, UnitEntry]:
+        """Its own units, and the JITs in its exports."""
+        exports = self.exports.items()
+        return self.units | {
+            bundled_name(name, unit): each for name, held in exports for unit, each in held.units.items()
+        }
+
     def on_disk(self) -> dict[str, Blob]:
         return {
             piece: blob
             for name, entry in self.files.items()
             for piece, blob in (entry.pieces(name) | entry.index).items()
         }
+
+
+def bundled_name(export: str, unit: str) -> str:
+    return f"{export}.{unit}"
 
 
 def unit_file(unit: str) -> str:

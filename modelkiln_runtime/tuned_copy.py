@@ -24,7 +24,7 @@ def write(folder: Path, destination: Path) -> int:
         _check(release)
         shutil.copytree(folder, copy)
         files = dict(record.files)
-        for name, container in {entry.file: entry.container for entry in record.units.values()}.items():
+        for name, container in {entry.file: entry.container for entry in record.every_unit().values()}.items():
             loaded = containers.load(release.read(name), container, record.toolchain.device)
             if count := work_groups.tune(loaded):
                 with (copy / name).open("wb") as file:

@@ -88,7 +88,7 @@ def _on_this_machine(release: Release, damaged: dict[str, list[str]]) -> Verdict
     if absent := fitness.device_problem(toolchain):
         waiting = "; a cross-build loads only once `verify` has passed on its device" if toolchain.cross else ""
         return Verdict(tuple(problems), not_run=absent + waiting)
-    entries = release.manifest.units
+    entries = release.manifest.every_unit()
     sound = [name for name in entries if damaged.keys().isdisjoint((entries[name].file, manifest.reference_file(name)))]
     verdict = _run_units(release, sound)
     return replace(verdict, problems=(*problems, *verdict.problems))
@@ -97,18 +97,22 @@ def _on_this_machine(release: Release, damaged: dict[str, list[str]]) -> Verdict
 def _run_units(release: Release, names: list[str]) -> Verdict:
     """All are loaded first, so that one which disturbs another is found."""
     from . import gate
-    from .loading import load_unit, selftest_problem
+    from .loading import selftest_problem
+    from .unit import Unit
+    from .unpacking import units_in
 
-    units, problems = {}, []
-    for name in names:
+    entries, problems = release.manifest.every_unit(), []
+    units: dict[str, Unit] = {}
+    for file in dict.fromkeys(entries[name].file for name in names):
         try:
-            units[name] = load_unit(release, name)
+            units |= {name: unit for name, unit in units_in(release, file).items() if name in names}
         except ReleaseError as error:
             problems.append(str(error))
     if release.manifest.toolchain.cross:
         problems += gate.attempt(release, units)
         passes = gate.passes(release) or {}
         return Verdict(tuple(problems), len(passes), step_ms={name: each.step_ms for name, each in passes.items()})
-    entries = release.manifest.units
-    problems += filter(None, (selftest_problem(name, unit, entries[name].selftest) for name, unit in units.items()))
-    return Verdict(tuple(problems), len(names) - len(problems))
+    failures = list(
+        filter(None, (selftest_problem(name, unit, entries[name].selftest) for name, unit in units.items()))
+    )
+    return Verdict((*problems, *failures), len(units) - len(failures))

@@ -66,6 +66,13 @@ class BuildPaths:
     def artifact(self, unit: str) -> str:
         return f"{self.folder}/{unit_file(unit)}"
 
+    def bundle(self, export: str) -> str:
+        """An export's files before they are validated and named."""
+        return f"{self.folder}/bundles/{export}"
+
+    def export(self, export: str) -> str:
+        return f"{self.folder}/{export}"
+
     def record(self, subject: str, kind: str) -> str:
         """What one stage writes down for the next."""
         return f"{self.folder}/records/{subject}.{kind}.json"

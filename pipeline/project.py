@@ -34,7 +34,7 @@ class Project:
         self.digests = Digests(self.paths.digests)
         self.workers = Workers()
         self.toolchains = Toolchains(self.target, self.digests, self._probe)
-        self._code: dict[str, str] = {}
+        self._code: dict[tuple[str, str | None], str] = {}
 
     @classmethod
     def here(cls, variables: Variables) -> Self:
@@ -59,15 +59,15 @@ class Project:
     def fields(self, step: Step) -> Fields:
         if step.refusal:
             raise KilnError(step.refusal)
-        if step.stage not in self._code:
-            self._code[step.stage] = stage_digest(step.stage, self.digests)
+        if (code := (step.stage, step.plugin)) not in self._code:
+            self._code[code] = stage_digest(step.stage, self.digests, step.plugin)
         params = step.params
         if "urls" in params:  # the hash says what is fetched, and a URL may hold credentials
             params = {key: value for key, value in params.items() if key != "urls"}
         if "step_ms" in params.get("limits", ()):  # a time that passed on one processor says nothing of another
             params = params | {"timed_on": host.cpu_name()}
         inputs = self.digests.of(self.inputs(step))
-        fields = Fields(step.stage, self._code[step.stage], inputs, params, self.toolchains[step.uses])
+        fields = Fields(step.stage, self._code[code], inputs, params, self.toolchains[step.uses])
         return self._with_own_tuning(step, fields) if tuned_keys.is_tuned(fields) else fields
 
     def _with_own_tuning(self, step: Step, fields: Fields) -> Fields:
@@ -94,7 +94,7 @@ class Project:
         """What changed while a step ran. Its outputs could then be of either version, or of both."""
         if self.digests.of(self.inputs(step)) != fields.inputs:
             return "an input"
-        if stage_digest(step.stage, self.digests) != fields.code:
+        if stage_digest(step.stage, self.digests, step.plugin) != fields.code:
             return "the stage's code"
         if (tinygrad := fields.toolchain.get("tinygrad")) and tinygrad != fingerprint(self.toolchains.tinygrad_files()):
             return "tinygrad"

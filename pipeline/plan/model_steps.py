@@ -9,6 +9,7 @@ import msgspec
 from modelkiln_runtime.families import DRIVING, POLICIES
 from modelkiln_runtime.manifest import metadata_file, reference_file, unit_file, warp_unit
 from pipeline.paths import Paths
+from pipeline.plan.export_steps import ExportSteps
 from pipeline.plan.optimizing import Optimizing
 from pipeline.plan.step import Step, Uses
 from pipeline.registry import sources
@@ -28,7 +29,8 @@ class ModelSteps:
         self.warps = {warp_unit(camera): camera for camera in model.cameras}
         self.units = [*self.components, *self.warps, *(["step"] if model.entry.fused else [])]
         self.wiring = self.files.record("family", "wiring")
-        self.preflight = self.task("metadata", "family")
+        self.exports = [ExportSteps(self, name) for name in model.exports]
+        self.preflight = (self.task("metadata", "family"), *(export.fit for export in self.exports))
         self.judging = {"tolerance": _given(model.entry.tolerance), "limits": _given(model.entry.limits)}
         self._input_shapes = {name: list(shape) for name, shape in model.entry.input_shapes.items()}
 
@@ -40,6 +42,7 @@ class ModelSteps:
             yield self._fetch(component)
             yield self._metadata(component)
         yield self._family()
+        yield from (export.fitting() for export in self.exports)
         for component in self.components:
             yield from self._network(component)
         for unit, camera in self.warps.items():
@@ -50,11 +53,22 @@ class ModelSteps:
         shipped = {f"file:{unit_file(unit)}": self.files.artifact(unit) for unit in self.units}
         shipped |= {f"file:{metadata_file(name)}": self.files.metadata(name) for name in self.components}
         shipped |= {
-            f"file:{reference_file(unit)}": path for unit in self.units for path in self._reference(unit).values()
+            f"file:{reference_file(unit)}": path for unit in self.units for path in self.reference(unit).values()
         }
+        for export in self.exports:
+            yield from export
+            shipped |= {f"file:{name}": path for name, path in export.shipped().items()}
         yield self._split(shipped)
         yield self._release(shipped)
         yield self._tune()
+
+    def step_of(self, kind: str, unit: str) -> Step:
+        """How a unit is compiled or validated, whether or not the model releases it."""
+        if unit in self.warps:
+            steps = self._warp(unit, self.warps[unit])
+        else:
+            steps = self._step() if unit == "step" else self._network(unit)
+        return next(step for step in steps if step.kind == kind)
 
     def _fetch(self, component: str) -> Step:
         name, outputs = self.task("fetch", component), {"onnx": self.files.onnx(component)}
@@ -88,11 +102,11 @@ class ModelSteps:
             "input_shapes": self._input_shapes,
         }
         inputs = self.each(self.components, "interface")
-        return Step(self.preflight, "metadata.family", inputs, {"wiring": self.wiring}, params)
+        return Step(self.task("metadata", "family"), "metadata.family", inputs, {"wiring": self.wiring}, params)
 
     def _network(self, component: str) -> Iterator[Step]:
         onnx = {"onnx": self.files.onnx(component)}
-        graph, after = self.graph_folder(component), (self.preflight,)
+        graph, after = self.graph_folder(component), self.preflight
         if self.optimizing.is_on:
             yield self.optimizing.prepare(self.task("prepare", component), onnx["onnx"], graph, after)
         yield self.compile(component, "network", {"onnx": graph, **self.records(component, "signature")}, after=after)
@@ -117,7 +131,12 @@ class ModelSteps:
 
     def _step(self) -> Iterator[Step]:
         inputs = {"wiring": self.wiring, **self.source_folders()}
-        yield self.compile("step", "step", inputs | self.graph_folders() | self.each(self.components, "signature"))
+        yield self.compile(
+            "step",
+            "step",
+            inputs | self.graph_folders() | self.each(self.components, "signature"),
+            after=self.preflight,
+        )
         yield self.validate("step", "step", inputs, self.judging)
 
     def compile(
@@ -136,11 +155,11 @@ class ModelSteps:
     def validate(self, unit: str, stage: str, inputs: dict[str, str], params: dict[str, Any]) -> Step:
         name, outputs = (
             self.task("validate", unit),
-            self.records(unit, "report", "measurements") | self._reference(unit),
+            self.records(unit, "report", "measurements") | self.reference(unit),
         )
         return Step(name, f"validate.{stage}", self.compiled(unit) | inputs, outputs, params, Uses.DEVICE, memory=3)
 
-    def _reference(self, unit: str) -> dict[str, str]:
+    def reference(self, unit: str) -> dict[str, str]:
         """What the device of a cross-build checks a unit against. For a warp it has NumPy."""
         wanted = self.target.cross and unit not in self.warps
         return {"reference": f"{self.files.folder}/{reference_file(unit)}"} if wanted else {}
@@ -155,13 +174,15 @@ class ModelSteps:
 
     def _split(self, shipped: dict[str, str]) -> Step:
         validated = tuple(self.task("validate", unit) for unit in self.units)
-        params = {"split": self.model.split}
+        params = {"split": self.model.split, "exports": self.model.export_splits}
         return Step(self.task("split"), "split", shipped, self._pieces(), params, after=validated, cached=False)
 
     def _release(self, shipped: dict[str, str]) -> Step:
         inputs = {"wiring": self.wiring, **self.source_folders(), **shipped, **self._pieces()}
         for kind in ("report", "measurements", "selftest"):
             inputs |= self.each(self.units, kind)
+        inputs |= self.each([export.subject for export in self.exports], "measurements")
+        inputs |= {f"delivery:{export.name}": export.delivery for export in self.exports}
         params = {
             "model": self.model.name,
             "target": self.target.name,

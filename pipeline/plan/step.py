@@ -24,6 +24,7 @@ class Step:
     after: tuple[str, ...] = ()  # steps that must pass first, though it reads nothing of theirs
     cached: bool = True  # False where making the outputs is no dearer than restoring them
     memory: float = 0  # its peak, as a multiple of its inputs' size
+    plugin: str | None = None  # a module that the stage imports by name, and that its key must cover too
     refusal: str | None = None  # why it cannot run, where that is known already
     on_request: bool = False  # it runs only when its kind is spelt out, and then always
 

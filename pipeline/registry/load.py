@@ -10,11 +10,12 @@ from modelkiln_runtime.camera import nv12_layout
 from modelkiln_runtime.errors import InputError, KilnError
 from modelkiln_runtime.interface import Bounds
 from modelkiln_runtime.parts import DEFAULT_PART_MIB
-from pipeline.registry import schema, sources, targets
+from pipeline.registry import exports, schema, sources, targets
 from pipeline.registry.checking import convert
 from pipeline.registry.document import Document, Where
 from pipeline.registry.targets import Target
 from pipeline.suggest import suggest
+from stages.export.format import Export
 
 NAME = "models.yaml"
 MAX_CAMERAS = 32
@@ -32,6 +33,8 @@ class Model:
     model_size: Size
     split: dict[str, Any]  # the scheme, and the limit and part size in bytes
     output_slices: dict[str, dict[str, Bounds]]  # by component
+    exports: dict[str, Export]  # by format
+    export_splits: dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,14 @@ def _model(
         raise document.error((*where, "fused"), "only a driving model has a history to fuse")
     rule = split_rule(document, (*where, "split"), entry.split, split)
     slices = _slices(document, (*where, "output_slices"), entry, components)
-    return Model(name, entry, components, () if "network" in components else cameras, model_size, rule, slices)
+    wanted = exports.resolve(document, (*where, "exports"), entry.exports)
+    formats = {form: each.export for form, each in wanted.items()}
+    rules = {
+        form: split_rule(document, (*each.where, "split"), each.split, entry.split, split)
+        for form, each in wanted.items()
+    }
+    cameras = () if "network" in components else cameras
+    return Model(name, entry, components, cameras, model_size, rule, slices, formats, rules)
 
 
 def _size(document: Document, where: Where, text: str) -> Size:

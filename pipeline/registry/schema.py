@@ -1,6 +1,6 @@
 """Every key of models.yaml. Where a type has a description, that is the rule which an error quotes."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -25,6 +25,7 @@ Count = Annotated[int, Meta(ge=1, le=1 << 40, description="a whole number of 1 o
 Positive = Annotated[float, Meta(gt=0, le=1e12, description="a number above 0")]
 Error = Annotated[float, Meta(ge=0, le=1e12, description="a number of 0 or more")]
 Bounds = Annotated[tuple[int | None, int | None], Meta(description="a start and a stop, as in [0, 990] or [-2, null]")]
+Exports = Name | dict[Name, Any] | tuple[Name | dict[Name, Any], ...]  # each format has a schema of its own
 Container = Literal["plain", "oob", "iq", "arena"]
 
 
@@ -79,6 +80,7 @@ class ModelEntry(Entry, frozen=True):
     model_size: Size | None = None
     split: Split = Split()
     container: Container = "plain"
+    exports: Exports = ()
     behavior_version: Text | None = None
     fused: bool = False
     limits: Limits = Limits()

@@ -16,6 +16,8 @@ _PURPOSES = {
     "compile": "capture and pickle each unit",
     "validate": "hold each unit against an independent reference",
     "selftest": "record each unit's digest on fixed inputs",
+    "bundle": "write each export's files, not yet trusted",
+    "export": "write and validate each fork's own format",
     "split": "cut oversized files into parts",
     "release": "replace each release folder, whole or not at all",
     "tune": "search kernel options on the device, for minutes=5",

@@ -17,7 +17,7 @@ from stages.request import Request
 
 Container = Literal["plain", "oob", "iq", "arena"]
 MODEL = "{model}"  # in a file's name, stands for the model's, so that the bytes are shared by models of any name
-OWN = "own"  # the unit that is compiled for the export alone
+OWN = "model"  # the unit that is compiled for the export alone
 
 
 @dataclass(frozen=True)

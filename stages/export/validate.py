@@ -71,8 +71,12 @@ def _check_pickles(
     for name, unit in units.items():
         if unit.selftest() != entries[name].selftest:
             raise KilnError(f"together: {name} computes differently once the export's other JITs have run")
-    checks = Checks((*passed, "together"), {}, next(iter(entries.values())).checks.validated_on)
+    checks = Checks((*passed, "together"), _not_made(entries), report.checks.validated_on)
     return ExportEntry({file: described.container for file, described in files.items()}, entries, checks), measured
+
+
+def _not_made(entries: Mapping[str, BundledUnit]) -> dict[str, str]:
+    return {check: why for entry in entries.values() for check, why in entry.checks.not_made.items()}
 
 
 def _load(path: Path, container: str) -> Any:
@@ -112,7 +116,7 @@ def _check_call(compiled: Signature, consumer: Signature) -> None:
 
 
 def _check_unit(request: Request, name: str, unit: Unit, file: str) -> tuple[Report, Measurements]:
-    """Runs the stage that validates such a unit. The plan gives its inputs as "<unit>|<role>"."""
+    """Runs the stage that validates such a unit. The plan gives its files as "<unit>|<role>"."""
 
     def its(by_role: Mapping[str, T]) -> dict[str, T]:
         return {role.partition("|")[2]: value for role, value in by_role.items() if role.startswith(f"{name}|")}
@@ -120,6 +124,7 @@ def _check_unit(request: Request, name: str, unit: Unit, file: str) -> tuple[Rep
     planned = request.params["units"][name]
     inputs = {"artifact": request.inputs["bundle"] / file, "capture": request.inputs[f"capture:{name}"]}
     outputs = {kind: request.scratch / f"{name}.{kind}" for kind in ("report", "measurements")}
+    outputs |= its(request.outputs)
     own = replace(
         request, inputs=its(request.inputs) | inputs, digests=its(request.digests), outputs=outputs, **planned
     )
