@@ -30,6 +30,8 @@ def run(request: Request) -> None:
 def _fetch_local(request: Request, label: str, folder: Path) -> None:
     roles = sorted(role for role in request.inputs if role.startswith("part/")) or ["file"]
     digest = _copy(request, roles, label, folder / MODEL_NAME)
+    if "sha256" in request.inputs and digest.encode() not in request.inputs["sha256"].read_bytes().lower():
+        raise KilnError(f"the parts of {label} do not join to the hash in {label}.sha256: copy them all again")
     needs = _external_needs(folder, label)  # first, because "a Git LFS pointer" says more than "the wrong hash"
     if (pinned := request.params.get("sha256")) and digest != pinned:
         raise KilnError(f"{label} {wrong_hash(digest, pinned, (folder / MODEL_NAME).stat().st_size)}")

@@ -22,6 +22,7 @@ COMMANDS = {
     "doctor": Command("commands.doctor", "say which targets this machine can build, and what each lacks", "doctor"),
     "split-file": Command("commands.split_file", "cut any file into parts", "split-file big.pkl --scheme chunks"),
     "join-file": Command("commands.join_file", "join a file's parts, and check them", "join-file big.pkl"),
+    "add": Command("commands.add", "pin a model's files and append its entry", "add mine --ref v0.11.1"),
     "init": Command("commands.init", "start a registry in this folder", "init"),
     "help": Command("commands.help", "show this, or a command's help", "help clean"),
 }

@@ -30,14 +30,16 @@ Where = Sequence[str | int]
 
 
 class Document:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, text: bytes | None = None) -> None:
+        """`text` stands in for the file's own content."""
         self.path = path
         self._lines: dict[int, dict[Any, int]] = {}  # by the id of a mapping or list, then by key
         self._kept: list[Any] = []  # so that no id is used twice
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._count = 0
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
+        if text is None:
+            with path.open("rb") as file:
+                text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             raise self._error_at(1, f"the file is larger than {MAX_BYTES >> 20} MiB")
         try:

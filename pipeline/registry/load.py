@@ -10,7 +10,7 @@ from modelkiln_runtime.camera import nv12_layout
 from modelkiln_runtime.errors import InputError, KilnError
 from modelkiln_runtime.interface import Bounds
 from modelkiln_runtime.parts import DEFAULT_PART_MIB
-from pipeline.registry import exports, schema, sources, targets
+from pipeline.registry import exports, schema, sources, staged, targets
 from pipeline.registry.checking import convert
 from pipeline.registry.document import Document, Where
 from pipeline.registry.targets import Target
@@ -64,13 +64,20 @@ def resolve(document: Document) -> Registry:
             raise document.error(["version"], f"this modelkiln reads version {schema.FORMAT_VERSION}: update it")
         data = {key: value for key, value in data.items() if not key.startswith("x-")}  # a home for anchors
     settings = convert(document, (), data, schema.Root)
-    _check_case(document, "models", settings.models)
+    found = staged.resolve(document, settings)
+    _check_case(document, "models", found | settings.models)
     _check_case(document, "targets", targets.BUILT_IN | settings.targets)
     resolved = targets.resolve(document, settings.targets)
     if settings.target not in resolved:
         raise document.error(["target"], f"there is no target {settings.target}: {suggest(settings.target, resolved)}")
     cameras = _cameras(document, ["cameras"], settings.cameras)
-    models = {name: _model(document, name, entry, cameras, settings.split) for name, entry in settings.models.items()}
+    models = {}
+    for name in settings.models | found:
+        entry, components = found.get(name) or (settings.models[name], {})
+        components = components or sources.resolve(
+            document, ("models", name, "onnx"), entry.onnx, settings.openpilot_url
+        )
+        models[name] = _model(document, name, entry, components, cameras, settings.split)
     return Registry(document.path.parent, settings, resolved, models)
 
 
@@ -82,10 +89,14 @@ def _check_case(document: Document, section: str, names: Iterable[str]) -> None:
 
 
 def _model(
-    document: Document, name: str, entry: schema.ModelEntry, cameras: tuple[Size, ...], split: schema.Split
+    document: Document,
+    name: str,
+    entry: schema.ModelEntry,
+    components: dict[str, sources.Source],
+    cameras: tuple[Size, ...],
+    split: schema.Split,
 ) -> Model:
     where = ("models", name)
-    components = sources.resolve(document, (*where, "onnx"), entry.onnx)
     if entry.cameras is not None:
         cameras = _cameras(document, (*where, "cameras"), entry.cameras)
     model_size = (1440, 960) if "dmonitoring" in components else (512, 256)

@@ -16,6 +16,7 @@ Name = Annotated[
 Text = Annotated[str, Meta(pattern=r"^[^\x00]{1,4000}$", description="text")]
 Sha256 = Annotated[str, Meta(pattern=r"^\s*[0-9a-fA-F]{64}\s*$", description="a sha256 of 64 hexadecimal digits")]
 Url = Annotated[str, Meta(pattern=r"^[hH][tT][tT][pP][sS]?://\S", description="an http:// or https:// URL")]
+Ref = Annotated[str, Meta(pattern=r"^(?!.*\.\.)\w[\w./+-]{0,200}$(?<!\n)", description="a commit, tag or branch")]
 Size = Annotated[
     str,
     Meta(pattern=r"^\s*[0-9]{1,6}\s*[xX\u00d7]\s*[0-9]{1,6}\s*$", description="a width and height, as in 1928x1208"),
@@ -36,6 +37,7 @@ class Entry(Struct, frozen=True, forbid_unknown_fields=True):
 class Source(Entry, frozen=True):
     path: Text | None = None
     url: Url | None = None
+    ref: Ref | None = None
     mirrors: tuple[Url, ...] = ()
     sha256: Sha256 | None = None
     size: Count | None = None
@@ -51,7 +53,7 @@ class Onnx(Entry, frozen=True):
     dmonitoring: Text | Source | None = None
     network: Text | Source | None = None
     folder: Text | None = None
-    prefer: Literal["supercombo", "split"] | None = None
+    prefer: Literal["supercombo", "split", "dmonitoring"] | None = None
     synthetic: Text | None = None
     seed: Annotated[int, Meta(ge=0, le=1 << 62, description="a whole number of 0 or more")] | None = None
     size: Literal["small", "full", "huge"] | None = None
@@ -73,8 +75,19 @@ class Tolerance(Entry, frozen=True):
     rtol: Error | None = None
 
 
+class Listing(Entry, frozen=True):
+    """What a catalog says of a model, and no build can know."""
+
+    name: Text | None = None
+    series: Text | None = None
+    released: Text | None = None
+    community_favorite: bool = False
+    artifact_format: Text | None = None
+
+
 class ModelEntry(Entry, frozen=True):
-    onnx: Text | Onnx
+    onnx: Text | Onnx | None = None  # only a staged model goes without
+    catalog: Listing = Listing()
     on_demand: bool = False
     cameras: Size | tuple[Size, ...] | None = None
     model_size: Size | None = None
@@ -107,6 +120,17 @@ class Cache(Entry, frozen=True):
     max_gib: Positive = 20
 
 
+class Staged(Entry, frozen=True):
+    folder: Text
+    prefer: Literal["supercombo", "split"] = "supercombo"
+    each: ModelEntry = ModelEntry()
+
+
+class Catalog(Entry, frozen=True):
+    base_url: Url | None = None
+    generation: Text | None = None
+
+
 class Root(Entry, frozen=True):
     version: Count
     target: Name = "cpu"
@@ -115,4 +139,7 @@ class Root(Entry, frozen=True):
     cache: Cache = Cache()
     timeout_s: Positive = 7200
     targets: dict[Name, TargetEntry] = {}
+    staged: Text | Staged | None = None
+    openpilot_url: Url | None = None
+    catalog: Catalog = Catalog()
     models: dict[Name, ModelEntry] = {}

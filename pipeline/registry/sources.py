@@ -6,7 +6,7 @@ from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.families import COMPONENTS
-from pipeline.registry import schema, staging
+from pipeline.registry import refs, schema, staging
 from pipeline.registry.document import Document, Where
 from pipeline.suggest import suggest
 from stages.synthetic.interfaces import FAMILIES
@@ -49,7 +49,11 @@ def resolve_path(root: Path, text: str) -> Path:
     return root / os.path.expanduser(text)
 
 
-def resolve(document: Document, where: Where, onnx: str | schema.Onnx) -> dict[str, Source]:
+def resolve(
+    document: Document, where: Where, onnx: str | schema.Onnx | None, refs_url: str | None
+) -> dict[str, Source]:
+    if onnx is None:
+        raise document.error(where[:-1], "`onnx` is missing")
     if isinstance(onnx, str):
         if "://" in onnx:
             raise document.error(
@@ -69,7 +73,11 @@ def resolve(document: Document, where: Where, onnx: str | schema.Onnx) -> dict[s
         return _synthetic(document, where, onnx.synthetic, onnx)
     if onnx.folder:
         return _staged(resolve_path(document.path.parent, onnx.folder), onnx.folder, onnx.prefer)
-    return canonical({name: _one(document, (*where, name), value) for name, value in named.items()})
+    return canonical({name: _one(document, (*where, name), value, refs_url) for name, value in named.items()})
+
+
+def missing(problem: str) -> dict[str, Source]:
+    return dict.fromkeys(("vision", "policy"), Missing(problem))
 
 
 def canonical(sources: dict[str, Source]) -> dict[str, Source]:
@@ -92,25 +100,28 @@ def _synthetic(document: Document, where: Where, family: str, onnx: schema.Onnx)
 
 def _staged(folder: Path, label: str, prefer: str | None) -> dict[str, Source]:
     try:
-        files = staging.components(staging.onnx_files(folder), prefer)
-    except (KilnError, OSError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        missing = Missing(f"cannot take a model from the folder {label}: {reason}")
-        return {"vision": missing, "policy": missing}
+        files = staging.in_folder(folder, label, prefer)
+    except KilnError as error:
+        return missing(str(error))
     return canonical({name: Local(file, os.path.join(label, file.name)) for name, file in files.items()})
 
 
-def _one(document: Document, where: Where, source: str | schema.Source) -> Source:
+def _one(document: Document, where: Where, source: str | schema.Source, refs_url: str | None) -> Source:
     if isinstance(source, str):
         source = schema.Source(url=source) if "://" in source else schema.Source(path=source)
     sha256 = source.sha256 and source.sha256.strip().lower()
-    if source.path and not source.url:
+    if sum(map(bool, (source.path, source.url, source.ref))) != 1:
+        raise document.error(where, "give exactly one of `path`, `url` and `ref`")
+    if source.path:
         if source.mirrors or source.size or source.external_data:
-            raise document.error(where, "`mirrors`, `size` and `external_data` go only with `url`")
+            raise document.error(where, "`mirrors`, `size` and `external_data` go only with `url` or `ref`")
         return Local(resolve_path(document.path.parent, source.path), source.path, sha256)
-    if source.path or not source.url:
-        raise document.error(where, "give either `path` or `url`")
+    if source.ref and not sha256:
+        raise document.error(where, "a ref needs a sha256: `modelkiln add NAME --ref REF` writes one")
     if not sha256:
         raise document.error(where, "a URL needs a sha256, as in {url: ..., sha256: ...}")
+    if source.ref and where[-1] not in refs.FILES:
+        raise document.error(where, "openpilot has no file for this component: give its `url`")
+    urls = [source.url] if source.url else refs.mirrors(refs_url, source.ref or "", str(where[-1]), sha256)
     external = {location: digest.strip().lower() for location, digest in source.external_data.items()}
-    return Remote((source.url, *source.mirrors), sha256, source.size, external)
+    return Remote((*urls, *source.mirrors), sha256, source.size, external)

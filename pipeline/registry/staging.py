@@ -1,12 +1,21 @@
-"""Staged ONNX files: their names tell which component each is."""
+"""Staged ONNX files: their names tell which model and which component each is."""
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
+from modelkiln_runtime import parts
 from modelkiln_runtime.errors import KilnError
 
-_MONITORING_STEMS = ("dmonitoring_model", "dmonitoring", "dm")
+KINDS = {  # of model, each with its components; the first that is there wins
+    "supercombo": ("supercombo",),
+    "split": ("vision", "policy", "on_policy", "off_policy"),
+    "dmonitoring": ("dmonitoring",),
+}
+MONITORING_NAMES = ("dmonitoring_model", "dmonitoring", "dm")
+BARE = ""  # stands for the model whose files name none
+
 _WORDS = {  # the first that a name contains wins
     "supercombo": ("supercombo",),
     "off_policy": ("off_policy", "offpolicy"),
@@ -14,41 +23,81 @@ _WORDS = {  # the first that a name contains wins
     "policy": ("policy",),
     "vision": ("vision",),
 }
-_ONNX_OR_PIECE = re.compile(r"([^.].*\.onnx)(?:\.chunk\d+of\d+|\.chunkmanifest|\.p\d\d)?", re.IGNORECASE)
+_DRIVING = "|".join(word for words in _WORDS.values() for word in words)
+_MODEL = "(?:(?P<model>.+?)[_-])??(?:driving_)?"
+# An exact ending is tried first, since a model's own name may contain such a word.
+_FLAT_NAMES = (f"{_MODEL}(?P<rest>{_DRIVING}|{'|'.join(MONITORING_NAMES)})", f"{_MODEL}(?P<rest>(?:{_DRIVING}).*)")
 
-
-def onnx_files(folder: Path) -> list[Path]:
-    """A file that is there only as chunks or parts is listed under its own name."""
-    names = {match[1] for name in os.listdir(folder) if (match := _ONNX_OR_PIECE.fullmatch(name))}
-    return [folder / name for name in sorted(names)]
+Files = dict[str, list[Path]]  # by component
 
 
 def component_of(file: Path) -> str | None:
-    stem = file.stem.lower()
-    if stem in _MONITORING_STEMS:
+    return _component(file.stem)
+
+
+def _component(stem: str) -> str | None:
+    if (stem := stem.lower()) in MONITORING_NAMES:
         return "dmonitoring"
     return next((component for component, words in _WORDS.items() if any(word in stem for word in words)), None)
 
 
-def components(files: list[Path], prefer: str | None = None) -> dict[str, Path]:
-    """The one model among these files: a supercombo, else split files, else driver monitoring."""
-    found: dict[str, list[Path]] = {}
-    for file in files:
-        if component := component_of(file):
-            found.setdefault(component, []).append(file)
-    kinds = {
-        "supercombo": [name for name in found if name == "supercombo"],
-        "split": [name for name in found if name not in ("supercombo", "dmonitoring")],
-        "dmonitoring": [name for name in found if name == "dmonitoring"],
-    }
-    chosen = kinds[prefer] if prefer else next(filter(None, kinds.values()), [])
-    if not chosen:
-        held = ", ".join(file.name for file in files) or "no .onnx file"
-        wanted = f"a {prefer} model" if prefer else "a component (vision, policy, supercombo, dmonitoring)"
-        raise KilnError(f"it holds {held}, and no name tells {wanted}")
+def in_folder(folder: Path, label: str, prefer: str | None = None) -> dict[str, Path]:
+    """The one model in a folder."""
+    try:
+        if not (files := _by_component(folder)):
+            held = ", ".join(file.name for file in _onnx_files(folder)) or "no .onnx file"
+            raise KilnError(f"it holds {held}, and no name tells a component (vision, policy, supercombo, dmonitoring)")
+        return choose(files, prefer)
+    except (KilnError, OSError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise KilnError(f"cannot take a model from the folder {label}: {reason}") from None
+
+
+def in_root(root: Path) -> dict[str, Files]:
+    """Every model of a staging root, by name: in a folder of its own, in flat files, or `BARE`."""
+    models: dict[str, Files] = {}
+    for file in _onnx_files(root):
+        match = next(filter(None, (re.fullmatch(name, file.stem, re.IGNORECASE) for name in _FLAT_NAMES)), None)
+        if component := _component(match["rest"] if match else file.stem):
+            models.setdefault((match and match["model"]) or BARE, {}).setdefault(component, []).append(file)
+    for folder in sorted(root.iterdir()):
+        if folder.is_dir() and not folder.name.startswith((".", "__")) and (files := _by_component(folder)):
+            if flat := models.get(folder.name):  # half of each would make a model that nobody trained
+                file = next(iter(flat.values()))[0]
+                raise KilnError(f"the model {folder.name} is staged twice, in {folder} and as {file}: keep one")
+            models[folder.name] = files
+    return dict(sorted(models.items()))
+
+
+def choose(files: Files, prefer: str | None = None) -> dict[str, Path]:
+    """The one model among these files."""
+    kinds = {kind: [name for name in components if name in files] for kind, components in KINDS.items()}
+    if not (chosen := kinds[prefer] if prefer else next(filter(None, kinds.values()))):
+        held = ", ".join(file.name for each in files.values() for file in each)
+        raise KilnError(f"it holds {held}, and no name tells a {prefer} model")
     for component in chosen:
-        if len(found[component]) > 1:
+        if len(files[component]) > 1:
             raise KilnError(
-                f"{' and '.join(file.name for file in found[component])} are both its {component}: keep one"
+                f"{' and '.join(file.name for file in files[component])} are both its {component}: keep one"
             )
-    return {component: found[component][0] for component in chosen}
+    return {component: files[component][0] for component in chosen}
+
+
+def lacking(components: Collection[str]) -> str | None:
+    """The half that a split model is without."""
+    has_policy = any(name.endswith("policy") for name in components)
+    return None if has_policy == ("vision" in components) else "vision" if has_policy else "policy"
+
+
+def _by_component(folder: Path) -> Files:
+    files: Files = {}
+    for file in _onnx_files(folder):
+        if component := component_of(file):
+            files.setdefault(component, []).append(file)
+    return files
+
+
+def _onnx_files(folder: Path) -> list[Path]:
+    """A file that is there only as chunks or parts is listed under its own name."""
+    names = {parts.whole_of(name) or name for name in os.listdir(folder) if not name.endswith(".sha256")}
+    return [folder / name for name in sorted(names) if name.lower().endswith(".onnx") and not name.startswith(".")]

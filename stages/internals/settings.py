@@ -4,14 +4,35 @@ import importlib.util
 import os
 from pathlib import Path
 
-from modelkiln_runtime.toolchain import device_of
-
 
 def adapt_environment() -> None:
-    """Before 0.13, `DEV` is a device's name alone. The architecture then reaches clang through its shim."""
+    """Targets spell `DEV` as 0.14 does. A version is told by its source, since forks vendor commits between them."""
     package = importlib.util.find_spec("tinygrad")
     if "DEV" not in os.environ or not package or not package.origin:
         return
-    helpers = Path(package.origin).with_name("helpers.py")
-    if helpers.exists() and b"class Target" not in helpers.read_bytes():
-        os.environ["DEV"] = device_of(os.environ["DEV"])
+    folder = Path(package.origin).parent
+    if b"class Target" not in _source(folder / "helpers.py"):
+        os.environ.update(separate_settings(os.environ["DEV"]))
+    elif b"class ClangJITRenderer" in _source(folder / "renderer/cstyle.py"):
+        os.environ["DEV"] = os.environ["DEV"].replace("CPU:CLANG:", "CPU:CLANGJIT:")
+
+
+def separate_settings(dev: str) -> dict[str, str]:
+    """Before 0.13, `DEV` is a device's name alone, and its interface and renderer have variables of their own.
+
+    A processor's architecture then reaches clang through its shim.
+    """
+    settings: dict[str, str] = {}
+    for choice in dev.upper().split(";"):
+        interface, _, rest = choice.rpartition("+")
+        device, renderer = [*rest.split(":"), ""][:2]
+        settings.setdefault("DEV", device)
+        if interface:
+            settings[f"{device}_IFACE"] = interface
+        if renderer not in ("", "CLANG", device):
+            settings[f"{device}_{renderer}"] = "1"
+    return settings
+
+
+def _source(file: Path) -> bytes:
+    return file.read_bytes() if file.exists() else b""

@@ -1,0 +1,118 @@
+"""`modelkiln add`"""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.families import COMPONENTS
+from pipeline import cache, environment, local_source
+from pipeline.commands.table import Parser
+from pipeline.errand import errand
+from pipeline.locks import locked
+from pipeline.placing import write_atomically
+from pipeline.registry import refs, schema, staging
+from pipeline.registry.appending import with_model
+from pipeline.registry.load import NAME, Registry, load
+from pipeline.registry.words import require
+from pipeline.workers import Workers
+from stages.urls import public
+
+Sources = dict[str, dict[str, Any]]  # by component, as the registry spells them
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("add")
+    parser.add_argument("name", help="the model's id")
+    parser.add_argument("folder", nargs="?", type=Path, help="a folder of ONNX files, or one file")
+    parser.add_argument("--ref", help="a commit or tag of openpilot")
+    parser.add_argument(
+        "--url", action="extend", nargs="+", metavar="[COMPONENT=]URL", help="by default, its name tells the component"
+    )
+    parser.add_argument("--prefer", choices=staging.KINDS, help="the model to take from a ref or folder with several")
+    options = parser.parse_intermixed_args(arguments)
+    if sum(given is not None for given in (options.folder, options.ref, options.url)) != 1:
+        parser.error("give exactly one of a folder, --ref and --url")
+    if options.prefer and options.url:
+        parser.error("--prefer goes only with a folder or --ref")
+    registry = _with_room_for(require(options.name, schema.Name, "a model's id"))
+    if options.folder:
+        sources = _from_disk(options.folder, options.prefer)
+    else:
+        sources = _from_urls(registry, options.url) if options.url else _from_ref(registry, options.ref, options.prefer)
+    if lacking := staging.lacking(sources):
+        raise KilnError(f"found only {' and '.join(sources)}, and a split model also needs its {lacking}")
+    _append(options.name, sources)
+    for component, source in sources.items():
+        print(f"pinned {component}: {source['sha256']}")
+    print(f"added {options.name} to {NAME}: build it with `modelkiln release:{options.name}`")
+    return 0
+
+
+def _with_room_for(name: str) -> Registry:
+    registry = load(Path.cwd())
+    if taken := next((other for other in registry.settings.models if other.lower() == name.lower()), None):
+        raise KilnError(f"{NAME} has a model {taken} already: choose another id, or remove that entry")
+    return registry
+
+
+def _append(name: str, sources: Sources) -> None:
+    with locked("artifacts/.registry.lock", lambda: None):
+        _with_room_for(name)  # the file may have been edited during a long download
+        content, real = with_model(Path.cwd() / NAME, name, {"onnx": sources}), os.path.realpath(NAME)
+        if not os.access(real, os.W_OK):
+            raise KilnError(f"{NAME} is read-only: make it writable")
+        mode = os.stat(real).st_mode
+        write_atomically(real, content)
+        os.chmod(real, mode)
+
+
+def _from_disk(place: Path, prefer: str | None) -> Sources:
+    if not place.is_dir() and place.suffix.lower() == ".onnx":
+        files = {staging.component_of(place) or "network": place}
+    else:
+        files = staging.in_folder(place, str(place), prefer)
+    return {
+        component: {"path": _portable(file), "sha256": local_source.model_sha256(file)}
+        for component, file in files.items()
+    }
+
+
+def _portable(file: Path) -> str:
+    """Relative where it lies under the registry's folder, so that the entry works in another checkout."""
+    return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
+
+
+def _from_urls(registry: Registry, words: list[str]) -> Sources:
+    urls: dict[str, str] = {}
+    for word in words:
+        component, _, url = word.partition("=")
+        if component not in COMPONENTS:
+            component, url = staging.component_of(Path(unquote(public(word)))) or "network", word
+        if not url.lower().startswith(("http://", "https://")):
+            raise KilnError(f"{public(url)} is not an http:// or https:// URL: name a local folder without --url")
+        if component in urls or (component == "network" and len(words) > 1):
+            raise KilnError(f"cannot tell which component {public(url)} is: say so, as in --url policy=URL")
+        urls[component] = url
+    return {component: {"url": urls[component], **pin} for component, pin in _pin(registry, urls=urls).items()}
+
+
+def _from_ref(registry: Registry, ref: str, prefer: str | None) -> Sources:
+    require(ref, schema.Ref, "--ref")
+    base = registry.settings.openpilot_url
+    kinds = [prefer] if prefer else [kind for kind in staging.KINDS if kind != "dmonitoring"]
+    search = [{name: refs.candidates(base, ref, name) for name in staging.KINDS[kind]} for kind in kinds]
+    if not (pins := _pin(registry, search=search)):
+        example = public(next(iter(search[-1].values()))[0])
+        raise KilnError(f"found no {' or '.join(kinds)} model at the ref {ref}, such as {example}: check the ref")
+    return {component: {"ref": ref, **pin} for component, pin in pins.items()}
+
+
+def _pin(registry: Registry, **params: Any) -> Sources:
+    launch = environment.launch(registry.target(None), own_python=True)
+    with contextlib.closing(Workers()) as workers:
+        timeout_s, folder = registry.settings.timeout_s, str(cache.default_folder())
+        return dict(errand(workers, launch, "pin", timeout_s, params=params, cache=folder))

@@ -1,0 +1,62 @@
+"""`staged:`: the models of a staging root, as if each had an entry."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from modelkiln_runtime.errors import KilnError
+from pipeline.registry import schema, sources, staging
+from pipeline.registry.document import Document
+from pipeline.registry.words import require
+
+Found = tuple[schema.ModelEntry, dict[str, sources.Source]]
+
+
+def resolve(document: Document, settings: schema.Root) -> dict[str, Found]:
+    """An entry of the same name goes on top of `each`. If it has an `onnx` of its own, the staged files are unused."""
+    if not (staged := schema.Staged(settings.staged) if isinstance(settings.staged, str) else settings.staged):
+        return {}
+    if staged.each.onnx:
+        raise document.error(("staged", "each", "onnx"), "the staged files are the source")
+    found = {}
+    for name, (files, prefer) in _models(document, staged).items():
+        entry = schema.ModelEntry() if prefer == "dmonitoring" else staged.each
+        if own := settings.models.get(name):
+            given = [key for key, value in (document.data["models"][name] or {}).items() if value is not None]
+            entry = msgspec.structs.replace(entry, **{key: getattr(own, key) for key in given})
+        if not entry.onnx:
+            found[name] = (entry, _sources(document.path.parent, name, files, prefer))
+    return found
+
+
+def _models(document: Document, staged: schema.Staged) -> dict[str, tuple[staging.Files, str | None]]:
+    """By name: the files, and the kind of model to take from them."""
+    root = sources.resolve_path(document.path.parent, staged.folder)
+    models: dict[str, tuple[staging.Files, str | None]] = {}
+
+    def add(name: str, files: staging.Files, prefer: str | None) -> None:
+        if require(name, schema.Name, f"the name of a model in {staged.folder}") in models:
+            raise KilnError(f"two models in {staged.folder} would be called {name}: rename one")
+        models[name] = (files, prefer)
+
+    try:
+        for name, files in staging.in_root(root).items():
+            name = name or os.path.basename(os.path.abspath(root))
+            if driving := files.keys() - {"dmonitoring"}:
+                add(name, files, staged.prefer if driving & set(staging.KINDS[staged.prefer]) else None)
+            if "dmonitoring" in files:
+                add(f"{name}_dmonitoring" if driving else name, files, "dmonitoring")
+    except OSError as error:
+        raise document.error(["staged"], f"cannot read the folder {error.filename}: {error.strerror}") from None
+    except KilnError as error:
+        raise document.error(["staged"], str(error)) from None
+    return models
+
+
+def _sources(root: Path, name: str, files: staging.Files, prefer: str | None) -> dict[str, sources.Source]:
+    try:
+        chosen = staging.choose(files, prefer)
+    except KilnError as error:
+        return sources.missing(f"cannot take the staged model {name}: {error}")
+    return sources.canonical({key: sources.Local(file, os.path.relpath(file, root)) for key, file in chosen.items()})
