@@ -9,7 +9,7 @@ from tinygrad import Device
 
 from modelkiln_runtime import firmware, fitness, host
 from modelkiln_runtime.errors import KilnError
-from stages.internals import basics
+from stages.internals import basics, shortcuts
 from stages.internals.cross import compilers
 from stages.request import Request
 
@@ -29,6 +29,7 @@ def open_toolchain(request: Request) -> None:
     name = hashlib.sha256(json.dumps([tools.tinygrad, tools.compiler, tools.arch]).encode()).hexdigest()[:16]
     folder = request.cache / "tinygrad"
     basics.use_disk_cache((folder if os.access(request.cache, os.W_OK) else request.scratch) / f"{name}.db")
+    shortcuts.start_quickly(request)
     (stand_in if tools.cross else open_devices)(request, (tools.device, tools.warp_device))
 
 

@@ -11,6 +11,7 @@ from modelkiln_runtime.signature import Signature, warp_signature
 from modelkiln_runtime.unit import Unit
 from stages import tuning_file
 from stages.channel import channel
+from stages.compile.architecture import Architecture
 from stages.compile.graph import Graph
 from stages.compile.warp import warp_function
 from stages.device import open_toolchain
@@ -22,7 +23,8 @@ def _units(request: Request) -> Iterator[tuple[Callable[..., Any], Signature]]:
     """As the compile stages make them. A fused step is built from the same kernels, but for its queues."""
     for name, folder in request.inputs_named("onnx").items():
         signature = records.read(Signature, request.inputs[f"signature:{name}"])
-        graph = Graph(folder, signature, request.tools.device)
+        graph = Graph(Architecture.read(folder, signature), request.tools.device)
+        graph.load_weights()
         yield lambda graph=graph, **inputs: graph(inputs), signature
     for warp in request.params["warps"]:
         yield warp_function(request, **warp), warp_signature(**warp)

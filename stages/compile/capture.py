@@ -2,34 +2,123 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from tinygrad import TinyJit
 
-from modelkiln_runtime import containers, records, samples
+from modelkiln_runtime import records, samples
 from modelkiln_runtime.signature import Signature
 from modelkiln_runtime.unit import Unit
 from stages.capture_record import Capture
+from stages.channel import channel
+from stages.compile.architecture import Architecture
+from stages.compile.graph import Graph
 from stages.device import open_toolchain
-from stages.internals import basics
+from stages.internals import basics, shortcuts
 from stages.internals.kernel_options import kernel_options
+from stages.internals.tested import TESTED_VERSION, is_tested
 from stages.request import Request
+from stages.store import Store
+from stages.store_keys import store_key
 
 
-def compile_unit(request: Request, signature: Signature, build: Callable[[], Callable[..., Any]]) -> None:
-    """`build` makes the function to capture. It is called once the device is open, and no tensor is made before."""
+@dataclass(frozen=True)
+class Recipe:
+    signature: Signature
+    build: Callable[[Mapping[str, Graph]], Callable[..., Any]]  # makes the function to capture, once the device is open
+    models: Mapping[str, Architecture] = field(default_factory=dict)  # of which `build` is given the graphs
+    relevant: Mapping[str, object] = field(default_factory=dict)  # by role: all that `build` uses of that input
+
+
+def compile_unit(request: Request, recipe: Recipe) -> None:
     open_toolchain(request)
-    params = {name: value for name, value in request.params.items() if name != "tuning"}  # it has others' entries too
-    content = json.dumps([request.digests, params, request.toolchain], sort_keys=True)
+    kernels, digest = (_link if is_tested() else _compile_plainly)(request, recipe)
+    records.write(request.outputs["capture"], Capture(recipe.signature, request.params["container"], digest))
+    if "kernels" in request.outputs:  # from which the pipeline learns which tuning entries the artifact depends on
+        request.outputs["kernels"].write_text(json.dumps(kernels))
+
+
+def _uncaptured(request: Request, recipe: Recipe) -> tuple[Unit, list[Graph]]:
+    graphs = {name: Graph(model, request.tools.device) for name, model in recipe.models.items()}
+    return Unit(TinyJit(recipe.build(graphs), prune=True), recipe.signature, request.tools), list(graphs.values())
+
+
+def _compile_plainly(request: Request, recipe: Recipe) -> tuple[list[str], str]:
+    channel.note(
+        "built without optimisation or tuning, the kernel cache or relinking, "
+        f"which were tested only with tinygrad {TESTED_VERSION}"
+    )
+    tools = {name: value for name, value in request.toolchain.items() if name != "libraries"}
+    content = json.dumps([request.digests, _params_without(request, "tuning"), tools], sort_keys=True)
     basics.number_buffers_from(hashlib.sha256(content.encode()).hexdigest())
-    other = samples.sample(signature, 1)
-    with kernel_options(request):
-        unit = Unit(TinyJit(build(), prune=True), signature, request.tools)
-        unit.run(other)  # a JIT's first call is not captured
-        digest = unit.selftest()
+    unit, other = _uncaptured(request, recipe)[0], samples.sample(recipe.signature, 1)
+    unit.run(other)  # a JIT's first call is not captured
+    digest = unit.selftest()
     unit.run(other)  # so that a replay which computes nothing does not find the selftest's answer in the file
-    container = request.params["container"]
-    with request.outputs["artifact"].open("wb") as file:
-        containers.dump(unit.jit, file, container)
-    records.write(request.outputs["capture"], Capture(signature, container, digest))
+    shortcuts.dump(unit.jit, request.outputs["artifact"], request.params["container"])
+    return [], digest
+
+
+def _link(request: Request, recipe: Recipe) -> tuple[list[str], str]:
+    """The file is written before the JIT's first run, so it holds no answer for a replay to find."""
+    from stages.internals.template import Template
+
+    templates = _Templates(request, recipe)
+    if found := templates.find():
+        kernels, template = found[0], Template.decode(found[1])
+        print("relinked: this architecture was compiled before")
+    else:
+        kernels, template = _capture(request, recipe)
+        templates.keep(kernels, template.encode)
+    jit = template.link(content for model in recipe.models.values() for content in model.contents())
+    del template  # and with it the weights that were only rearranged
+    shortcuts.dump(jit, request.outputs["artifact"], request.params["container"])
+    return kernels, Unit(jit, recipe.signature, request.tools).selftest()
+
+
+def _capture(request: Request, recipe: Recipe) -> tuple[list[str], Any]:
+    from stages.internals import kernel_cache, template
+
+    with kernel_cache.keeping_kernels(request), kernel_options(request) as kernels:
+        unit, graphs = _uncaptured(request, recipe)
+        if not all(model.digest for model in recipe.models.values()):  # such a graph must see its inputs' values
+            for graph in graphs:
+                graph.load_weights()
+            unit.run(samples.sample(recipe.signature, 1))
+        captured = template.capture(unit, [weight for graph in graphs for weight in graph.weights])
+    return kernels, captured
+
+
+def _params_without(request: Request, *names: str) -> dict[str, Any]:
+    return {name: value for name, value in request.params.items() if name not in names}
+
+
+class _Templates:
+    """Under a unit's architecture lies the list of its kernels. Its template also goes by their tuning entries."""
+
+    def __init__(self, request: Request, recipe: Recipe) -> None:
+        self._request, self._store = request, Store(request.cache, "templates")
+        digests = {name: model.digest for name, model in recipe.models.items()}
+        self._can_relink = bool(digests) and all(digests.values())
+        inputs = {
+            role: recipe.relevant.get(role, digest)
+            for role, digest in request.digests.items()
+            if role.partition("/")[0].partition(":")[0] != "onnx"
+        }
+        params = json.dumps(_params_without(request, "tuning", "container"), sort_keys=True)
+        self._key = store_key(request, request.stage, params, sorted(inputs.items()), recipe.signature, digests)
+
+    def _tuned_key(self, kernels: list[str]) -> str:
+        return store_key(self._request, self._key, list(map(self._request.params.get("tuning", {}).get, kernels)))
+
+    def find(self) -> tuple[list[str], bytes] | None:
+        listing = self._store.get(self._key) if self._can_relink else None
+        body = listing and self._store.get(self._tuned_key(kernels := json.loads(listing)))
+        return (kernels, body) if body else None
+
+    def keep(self, kernels: list[str], encode: Callable[[], bytes]) -> None:
+        if self._can_relink:
+            self._store.put(self._tuned_key(kernels), encode())
+            self._store.put(self._key, json.dumps(kernels).encode())

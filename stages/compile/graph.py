@@ -2,34 +2,38 @@
 
 import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 
+from onnx import TensorProto, numpy_helper
 from tinygrad import Tensor, dtypes
 from tinygrad.nn.onnx import OnnxRunner
 
-from modelkiln_runtime.signature import Signature
 from stages import onnx_graph
-from stages.internals import basics
+from stages.compile.architecture import Architecture
+from stages.internals import basics, weightless
 
 
 class Graph:
-    def __init__(self, folder: Path, signature: Signature, device: str) -> None:
-        self._signature, self._device = signature, device
-        model = onnx_graph.read(folder)
-        onnx_graph.rename_contiguous(model, "Contiguous")
-        self._dtypes = {}
-        for value in onnx_graph.inputs(model.graph):
-            self._dtypes[value.name] = getattr(dtypes, onnx_graph.dtype_of(value))
-            for dim, side in zip(value.type.tensor_type.shape.dim, signature.arguments[value.name].shape, strict=True):
-                dim.dim_value = side
-        for tensor in onnx_graph.tensors(model.graph):
-            for entry in tensor.external_data:
-                if entry.key == "location":
-                    entry.value = str(folder.resolve() / entry.value)
+    """`weights` are those of the architecture, and hold nothing until they are loaded or linked."""
+
+    def __init__(self, architecture: Architecture, device: str) -> None:
+        self._architecture, self._signature, self._device = architecture, architecture.signature, device
+        graph = architecture.model.graph
+        self._dtypes = {value.name: getattr(dtypes, onnx_graph.dtype_of(value)) for value in onnx_graph.inputs(graph)}
         basics.onnx_operators()
         with tempfile.NamedTemporaryFile(suffix=".onnx", delete=False) as file:  # the stage's scratch folder holds it
-            file.write(model.SerializeToString())
+            file.write(architecture.model.SerializeToString())
         self._runner = OnnxRunner(file.name)
+        self.weights = [
+            weightless.add_empty_weight(self._runner, tensor.name, tuple(tensor.dims), tensor.data_type)
+            for tensor in architecture.weights
+        ]
+        if architecture.digest:
+            shapes = (tensor for tensor in graph.initializer if tensor.data_type == TensorProto.INT64)
+            weightless.give_values(self._runner, {each.name: numpy_helper.to_array(each).tolist() for each in shapes})
+
+    def load_weights(self) -> None:
+        for weight, content in zip(self.weights, self._architecture.contents(), strict=True):
+            weightless.fill(weight, content)
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Takes the inputs that it needs, from any device and in any shape of the right size."""

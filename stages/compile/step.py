@@ -1,6 +1,7 @@
 """compile:<model>:step: the history and all of a driving model's networks as one function."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from tinygrad import Tensor
 
@@ -8,7 +9,8 @@ from modelkiln_runtime import records
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.families import FEATURES, PULSE, ROAD, WIDE, Queue, Wiring
 from modelkiln_runtime.signature import PACKED, PREVIOUS, Signature, step_signature
-from stages.compile.capture import compile_unit
+from stages.compile.architecture import Architecture
+from stages.compile.capture import Recipe, compile_unit
 from stages.compile.graph import Graph
 from stages.request import Request
 
@@ -24,15 +26,15 @@ def run(request: Request) -> None:
 def compile_step(request: Request, wiring: Wiring, signature: Signature) -> None:
     """Where the signature packs the previous hidden_state, the caller feeds it back. Else it stays on the device."""
 
-    def build() -> Callable[..., tuple[Tensor, ...]]:
-        device = request.tools.device
-        graphs = {
-            name: Graph(folder, records.read(Signature, request.inputs[f"signature:{name}"]), device)
-            for name, folder in request.inputs_named("onnx").items()
-        }
-        return lambda **arguments: _step(wiring, signature, graphs, device, arguments)
+    def build(graphs: Mapping[str, Graph]) -> Callable[..., tuple[Tensor, ...]]:
+        return lambda **arguments: _step(wiring, signature, graphs, request.tools.device, arguments)
 
-    compile_unit(request, signature, build)
+    models = {
+        name: Architecture.read(folder, records.read(Signature, request.inputs[f"signature:{name}"]))
+        for name, folder in request.inputs_named("onnx").items()
+    }
+    unnamed = {name: replace(interface, checkpoint=None) for name, interface in wiring.interfaces.items()}
+    compile_unit(request, Recipe(signature, build, models, {"wiring": replace(wiring, interfaces=unnamed)}))
 
 
 def _step(

@@ -5,7 +5,7 @@ from typing import Any
 
 from modelkiln_runtime.signature import warp_signature
 from stages import warp
-from stages.compile.capture import compile_unit
+from stages.compile.capture import Recipe, compile_unit
 from stages.internals.kernel_options import optimizes
 from stages.request import Request
 
@@ -17,4 +17,4 @@ def warp_function(request: Request, kind: str, camera: list[int], model_size: li
 
 def run(request: Request) -> None:
     which = [request.params[name] for name in ("kind", "camera", "model_size")]
-    compile_unit(request, warp_signature(*which), lambda: warp_function(request, *which))
+    compile_unit(request, Recipe(warp_signature(*which), lambda _: warp_function(request, *which)))

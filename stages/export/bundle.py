@@ -4,10 +4,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from modelkiln_runtime import containers, records
+from modelkiln_runtime import records
 from stages.capture_record import Capture, load_unit
 from stages.device import open_toolchain
 from stages.export.format import CustomExport, Jit, Pickle, PickleExport, Selftest, Subject, export_of
+from stages.internals import shortcuts
 from stages.request import Request
 
 
@@ -33,8 +34,7 @@ def _write(request: Request, described: Pickle, path: Path) -> None:
         shutil.copyfile(request.inputs[f"artifact:{content.unit}"], path)
         return
     entries = {key: _filled(request, value) for key, value in described.entries().items()}
-    with path.open("wb") as file:
-        containers.dump(entries.get(None, entries), file, described.container)
+    shortcuts.dump(entries.get(None, entries), path, described.container)
 
 
 def _filled(request: Request, value: Any) -> Any:

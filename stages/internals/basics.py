@@ -13,13 +13,17 @@ def use_disk_cache(path: Path) -> None:
     helpers.CACHEDB = str(path)
 
 
-def number_buffers_from(digest: str) -> None:
+def first_buffer_number(digest: str) -> int:
     """Buffer nodes are interned by a number that counts from 0 in every process.
 
     Two pickles that hold equal numbers silently share those buffers once they are loaded into one process.
     """
+    return 1 << 60 | int(digest[:15], 16)
+
+
+def number_buffers_from(digest: str) -> None:
     if hasattr(UOp, "unique_num"):
-        UOp.unique_num = itertools.count(1 << 60 | int(digest[:15], 16))
+        UOp.unique_num = itertools.count(first_buffer_number(digest))
 
 
 def _contiguous(value: Tensor) -> Tensor:

@@ -1,11 +1,9 @@
 """The way in to `kernels`, which cannot even be imported under another tinygrad than the tested one."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stages.channel import channel
-from stages.internals.tested import TESTED_VERSION, is_tested
+from stages.internals.tested import is_tested
 from stages.request import Request
 
 
@@ -14,22 +12,18 @@ def optimizes(request: Request) -> bool:
 
 
 @contextmanager
-def kernel_options(request: Request) -> Iterator[None]:
+def kernel_options(request: Request) -> Iterator[list[str]]:
     """Kernels that are lowered inside get our options and the tuning file's, if the request asks for `optimize`.
 
-    Their keys go to the output `kernels`, from which the pipeline learns which entries the artifact depends on.
+    Afterwards, the list that it gave holds their keys.
     """
-    keys = []
-    if optimizes(request):
-        from stages.internals.kernels.hook import Chooser, choosing, kernel_key
+    keys: list[str] = []
+    if not optimizes(request):
+        yield keys
+        return
+    from stages.internals.kernels.hook import Chooser, choosing, kernel_key
 
-        chooser = Chooser(request.params.get("tuning", {}))
-        with choosing(chooser.choose):
-            yield
-        keys = sorted(map(kernel_key, chooser.chosen))
-    else:
-        if request.params.get("optimize"):
-            channel.note(f"built without optimisation or tuning, which were tested only with tinygrad {TESTED_VERSION}")
-        yield
-    if "kernels" in request.outputs:
-        request.outputs["kernels"].write_text(json.dumps(keys))
+    chooser = Chooser(request.params.get("tuning", {}))
+    with choosing(chooser.choose):
+        yield keys
+    keys += sorted(map(kernel_key, chooser.chosen))

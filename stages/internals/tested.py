@@ -6,8 +6,11 @@ import importlib.util
 from pathlib import Path
 
 TESTED_VERSION = "0.14.0"
-_COMPILER = ("codegen/**/*.py", "engine/*.py", "renderer/cstyle.py", "schedule/*.py", "uop/*.py")
-_COMPILER_SHA256 = "0eac1276ab97540a90362f6f48689d7f01fe46937a6d805ea8fc3b9cd483242b"
+_COMPILER = (
+    *("*.py", "codegen/**/*.py", "engine/*.py", "schedule/*.py", "uop/*.py"),
+    *("nn/onnx.py", "renderer/cstyle.py", "runtime/ops_cpu.py"),
+)
+_COMPILER_SHA256 = "14147c28fb777751189a9ac3c666b02863f85b3647b267838b9032de71113e81"
 
 
 @functools.cache

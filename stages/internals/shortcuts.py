@@ -1,0 +1,34 @@
+"""The way in to what saves time or makes bytes repeatable, none of which can be imported under an untested tinygrad."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from modelkiln_runtime import containers
+from stages.internals.tested import is_tested
+from stages.request import Request
+
+if is_tested() and "CPU" in os.environ.get("DEV", ""):
+    with contextlib.suppress(Exception):  # opening the device meets the error again, and reports it
+        import tinygrad.runtime.ops_cpu  # noqa: F401  # a worker so imports it once for all of its stages
+
+
+def start_quickly(request: Request) -> None:
+    """Before any device opens."""
+    if is_tested():
+        from stages.internals import kernel_cache, patterns
+
+        patterns.keep_patterns(request)
+        if "CPU" in os.environ.get("DEV", ""):
+            kernel_cache.keep_device_programs(request)
+
+
+def dump(value: Any, path: Path, container: str) -> None:
+    with path.open("wb") as file:
+        if is_tested():
+            from stages.internals import canonical
+
+            canonical.dump(value, file, container)
+        else:
+            containers.dump(value, file, container)

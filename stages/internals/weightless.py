@@ -1,0 +1,30 @@
+"""Lets OnnxRunner build a program around weights that hold nothing yet. Only for the tested tinygrad."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tinygrad import Tensor
+from tinygrad.nn import onnx
+from tinygrad.uop.ops import UOp
+
+
+def inputs_read_early(operator: str) -> tuple[int, ...]:
+    """The inputs of an operator whose values shape the program."""
+    return onnx.required_input_python_consts.get(operator, ())
+
+
+def add_empty_weight(runner: onnx.OnnxRunner, name: str, shape: tuple[int, ...], onnx_type: int) -> UOp:
+    weight = runner.graph_values[name] = Tensor.empty(*shape, dtype=onnx.OnnxDataType(onnx_type).to_dtype())
+    return weight.uop.base
+
+
+def give_values(runner: onnx.OnnxRunner, constants: Mapping[str, Any]) -> None:
+    """It would otherwise read each shape back from the device, which takes milliseconds."""
+    runner._python_const_cache.update(constants)
+
+
+def fill(node: UOp, content: bytearray) -> None:
+    buffer: Any = node.buffer
+    if len(content) != buffer.nbytes:
+        raise ValueError(f"a weight has {len(content)} bytes, and its shape needs {buffer.nbytes}")
+    buffer.ensure_allocated().allocator._copyin(buffer._buf, memoryview(content))
