@@ -1,5 +1,7 @@
 """Runs an ONNX graph with PyTorch and cuDNN as one CUDA graph. It knows the operators of the benchmark's models."""
 
+import sys
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from torch.nn import functional
+
+from benchmarks.timing import Variant, onnxruntime_variant, report
 
 _DTYPES = {onnx.TensorProto.FLOAT: torch.float32, onnx.TensorProto.FLOAT16: torch.float16}
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -35,16 +39,12 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def torch_step(path: Path, feed: Mapping[str, NDArray[Any]], channels_last: bool) -> Callable[[], NDArray[Any]]:
-    """Gives a function that replays the graph and fetches its first output."""
-    torch.backends.cudnn.benchmark = True
+def _captured(path: Path, feed: Mapping[str, NDArray[Any]], channels_last: bool) -> Variant:
     graph = onnx.load(path).graph
     arrays = {**{tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}, **feed}
     given = {name: torch.from_numpy(array.copy()).cuda() for name, array in arrays.items()}
     if channels_last:
-        given |= {
-            name: value.to(memory_format=torch.channels_last) for name, value in given.items() if value.dim() == 4
-        }
+        given |= {name: value.to(memory_format=torch.channels_last) for name, value in given.items() if value.ndim == 4}
 
     def forward() -> Any:
         values = dict(given)
@@ -59,8 +59,20 @@ def torch_step(path: Path, feed: Mapping[str, NDArray[Any]], channels_last: bool
     with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
         output = forward()
 
-    def step() -> Any:
+    def step(alive: object = given) -> None:  # the graph holds only the addresses of its inputs
         captured.replay()
-        return output.cpu().numpy(), given
+        torch.cuda.synchronize()
 
-    return lambda: step()[0]
+    return Variant(step, lambda: output.cpu().numpy())
+
+
+def main(path: Path, rounds: int) -> None:
+    torch.backends.cudnn.benchmark = True
+    feed, reference = onnxruntime_variant(path)
+    layouts = {"PyTorch, CUDA graph": False, "PyTorch, CUDA graph, channels last": True}
+    variants = {name: _captured(path, feed, channels_last) for name, channels_last in layouts.items()}
+    report(variants, reference.output(), rounds, time.perf_counter)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

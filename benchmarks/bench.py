@@ -1,0 +1,77 @@
+"""What a benchmark is handed: folders, the real command, the target's environment, and a way to print figures."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from modelkiln_runtime import host
+from modelkiln_runtime.errors import KilnError
+from pipeline import environment
+from pipeline.registry.load import NAME, load
+
+ROOT = Path(__file__).parent.parent
+
+
+class NothingToMeasure(Exception):
+    """Says what a benchmark lacks here."""
+
+
+def _run(command: Sequence[object], folder: Path, env: Mapping[str, str]) -> str:
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    words = [sys.executable, "-P", "-m", *map(str, command)]
+    done = subprocess.run(words, cwd=folder, env={**env, "PYTHONPATH": paths}, capture_output=True, text=True)
+    if done.returncode:
+        raise KilnError(f"`{' '.join(words[3:])}` failed:\n{(done.stdout + done.stderr)[-2000:]}")
+    return done.stdout
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path  # empty at first, and removed afterwards
+    kept: Path  # stays between runs, for what takes very long and is not itself measured
+    target: str  # a built-in one
+    minutes: float  # for each search by our tuner
+    beam: bool  # whether to compare with tinygrad's own search
+    quick: bool  # small models and few repeats: shows that a benchmark works, and measures nothing
+
+    def project(self, name: str, **registry: Any) -> Path:
+        """A folder with a models.yaml of these keys."""
+        (folder := self.folder / name).mkdir(exist_ok=True)
+        (folder / NAME).write_text(yaml.safe_dump({"version": 1, "target": self.target, **registry}), encoding="utf-8")
+        return folder
+
+    def kiln(self, project: Path, *arguments: object, cache: str = "cache") -> str:
+        """Runs modelkiln and returns what it printed. A `cache` of a new name is empty."""
+        return _run(["pipeline", *arguments], project, {**os.environ, "MODELKILN_CACHE": str(self.folder / cache)})
+
+    def python(self, module: str, *arguments: object, **settings: str) -> str:
+        """Runs a module with the environment and compiler that the target's stages get."""
+        target = load(self.project("environment")).target(self.target)
+        env = dict(environment.launch(target, own_python=True).env) | {"CACHEDB": str(self.folder / "tinygrad.db")}
+        if target.device == "CPU":
+            env["CC"] = host.write_clang_shim(self.folder)
+        else:
+            del env["PARALLEL"]
+        return _run([module, *arguments], self.folder, env | settings)
+
+    def data(self, name: str) -> Path:
+        """One of other people's files, which the project does not hold."""
+        path = Path(os.environ.get("MODELKILN_TEST_DATA", ""), name).absolute()
+        if not path.is_file():
+            raise NothingToMeasure(f"set MODELKILN_TEST_DATA to a folder that holds {name}")
+        return path
+
+    def say(self, text: str) -> None:
+        """Progress, apart from the figures."""
+        print(f"  ({text})", file=sys.stderr, flush=True)
+
+    def table(self, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        """As Markdown, ready for docs/benchmarks.md."""
+        for row in (headings, ["---"] * len(headings), *rows):
+            print(f"| {' | '.join(map(str, row))} |", flush=True)

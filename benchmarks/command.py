@@ -1,0 +1,40 @@
+"""`doit bench [NAME...]`"""
+
+import importlib
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.bench import Bench, NothingToMeasure
+from benchmarks.table import BENCHMARKS
+from modelkiln_runtime import host
+from modelkiln_runtime.errors import KilnError
+from pipeline import cache
+from pipeline.commands.table import Parser
+from pipeline.suggest import suggest
+from pipeline.variables import take_variables
+
+
+def main(arguments: Sequence[str]) -> int:
+    variables, arguments = take_variables(arguments)
+    parser = Parser("bench")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)}; all of them by default")
+    parser.add_argument("--no-beam", action="store_true", help="leave out tinygrad's own search, which is very slow")
+    parser.add_argument("--quick", action="store_true", help="only show that they work, with small models")
+    options = parser.parse_intermixed_args(arguments)
+    for name in set(options.names) - set(BENCHMARKS):
+        raise KilnError(f"there is no benchmark {name}: {suggest(name, BENCHMARKS)}")
+    (kept := cache.default_folder() / "benchmarks").mkdir(parents=True, exist_ok=True)
+    target = variables.target or "cpu"
+    print(f"target {target}, on {os.cpu_count()} cores of {host.cpu_name()}")
+    for name in options.names or BENCHMARKS:
+        module, function, purpose = BENCHMARKS[name]
+        print(f"\n{name}: {purpose}", flush=True)
+        with tempfile.TemporaryDirectory(prefix="modelkiln-bench-") as folder:
+            bench = Bench(Path(folder), kept, target, variables.minutes, not options.no_beam, options.quick)
+            try:
+                getattr(importlib.import_module(f"benchmarks.{module}"), function)(bench)
+            except NothingToMeasure as reason:
+                print(f"skipped: {reason}")
+    return 0

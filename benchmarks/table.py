@@ -1,0 +1,17 @@
+"""Every benchmark: the function that takes a Bench and prints its figures, and what it measures."""
+
+from typing import NamedTuple
+
+
+class Benchmark(NamedTuple):
+    module: str
+    function: str
+    purpose: str
+
+
+BENCHMARKS = {
+    "vision": Benchmark("step_time", "vision", "one step of the full-size vision stand-in"),
+    "policy": Benchmark("step_time", "policy", "one step of the full-size policy stand-in, a transformer"),
+    "dmonitoring": Benchmark("step_time", "dmonitoring", "one step of the real dmonitoring_0.8.9.onnx"),
+    "warp": Benchmark("step_time", "warp", "one driving warp of two 1928x1208 frames"),
+}
