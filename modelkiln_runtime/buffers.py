@@ -1,6 +1,7 @@
 """Moves bytes in and out of tinygrad's buffers. Its public calls schedule work each time, which costs milliseconds."""
 
 import ctypes
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,15 @@ class Slot:
         else:
             self._host[:] = array
 
+    def takes(self, value: Any) -> bool:
+        """Whether `value` is a tensor that can stand in this one's place."""
+        own = self.tensor
+        return isinstance(value, Tensor) and (value.device, value.dtype, value.shape) == (
+            own.device,
+            own.dtype,
+            own.shape,
+        )
+
     def clear(self) -> None:
         self.write(np.zeros(self.spec.size, self.spec.dtype))
 
@@ -51,6 +61,24 @@ def read(tensor: Tensor) -> Array:
         return np.array(tensor.numpy())
     buffer.allocator._copyout(_bytes_of(array), buffer._buf)
     return array
+
+
+def whole(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The tensor as a JIT takes it: all of one buffer, in order. Only a tensor that is not that already is copied."""
+    node = tensor.uop
+    while node.op.name == "RESHAPE":
+        node = node.src[0]
+    if node is node.base and node.is_realized:
+        return tensor if tensor.shape == shape and tensor.uop is node else Tensor(node, tensor.device).reshape(shape)
+    return tensor.reshape(shape).clone().realize()
+
+
+def distinct(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A JIT refuses one buffer as two inputs."""
+    kept: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        kept[name] = tensor.clone() if any(tensor.uop.base is other.uop.base for other in kept.values()) else tensor
+    return kept
 
 
 def borrow(array: Array, device: str) -> Tensor:

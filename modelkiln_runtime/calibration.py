@@ -1,5 +1,6 @@
 """The matrices that map a model's pixels to a known camera's."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ _FOCAL_LENGTHS = {
     (1164, 874): {"road": 910.0},
 }
 _MODEL_VIEWS = {"road": (910.0, 256.0, 47.6), "wide": (455.0, 256.0, 151.8), "driver": (567.0, 720.0, 356.0)}
+MODEL_SIZES = {"road": (512, 256), "wide": (512, 256), "driver": (1440, 960)}  # the sizes that those are for
 _VIEW_FROM_DEVICE = np.array([[0, 1, 0], [0, 0, 1], [1, 0, 0]])
 
 
@@ -29,16 +31,22 @@ def warp_matrix(
     if view not in _MODEL_VIEWS:
         raise InputError(f"there is no view {view!r}: use {', '.join(_MODEL_VIEWS)}")
     width, height = camera
-    focal = focal_length or _FOCAL_LENGTHS.get((width, height), {}).get(view)
+    focal = known_focal_length(camera, view) if focal_length is None else focal_length
     if focal is None:
         raise InputError(f"no {view} camera of {width}x{height} is known: give its focal length")
-    if len(calibration) != 3:
-        raise InputError(f"a calibration is (roll, pitch, yaw), not {calibration!r}")
+    if not 0 < focal < math.inf:
+        raise InputError(f"a focal length is a number of pixels above 0, not {focal}")
+    if np.shape(calibration) != (3,) or not np.isfinite(calibration).all():
+        raise InputError(f"a calibration is (roll, pitch, yaw) in radians, not {calibration!r}")
     roll, pitch, yaw = calibration
     rotation = _turn(yaw, 0, 1) @ _turn(pitch, 2, 0) @ _turn(roll, 1, 2)
     to_camera = _projection(focal, width / 2, height / 2) @ rotation
     matrix: Array = to_camera @ np.linalg.inv(_projection(*_MODEL_VIEWS[view]))
     return matrix.astype(np.float32)
+
+
+def known_focal_length(camera: tuple[int, int], view: str) -> float | None:
+    return _FOCAL_LENGTHS.get((camera[0], camera[1]), {}).get(view)
 
 
 def _projection(focal: float, centre_x: float, centre_y: float) -> Array:

@@ -48,6 +48,10 @@ class Wiring:
         return self.family not in ("dmonitoring", "network")
 
     @property
+    def road_only(self) -> bool:
+        return [queue.source for queue in self.queues if queue.source in (ROAD, WIDE)] == [ROAD]
+
+    @property
     def inputs(self) -> dict[str, TensorSpec]:
         return {name: spec for interface in self.interfaces.values() for name, spec in interface.inputs.items()}
 
@@ -189,3 +193,5 @@ def _check_policies(interfaces: Mapping[str, Interface]) -> None:
         for name, shape in interface.input_shapes.items():
             if shapes.setdefault(name, shape) != shape:
                 raise KilnError(f"{name} is {shape} in {component}, but {shapes[name]} in another component")
+    if shapes.keys() >= set(_DESIRE_INPUTS):
+        raise KilnError("one policy takes desire and another desire_pulse: use files that were trained together")

@@ -1,7 +1,8 @@
 """What `load` returns: a model that runs frame by frame."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from tinygrad import Tensor
 from . import arguments, buffers
 from .errors import InputError
 from .families import FEATURES, PULSE, ROAD, WIDE, Wiring, in_merge_order
+from .frames import Warp
 from .history import HostQueue
 from .interface import Interface, TensorSpec
 from .manifest import Manifest
@@ -25,26 +27,35 @@ LOCK = threading.RLock()
 class Component:
     """One network alone, for a caller that keeps its own history."""
 
-    def __init__(self, interface: Interface, unit: Unit, zeros: tuple[str, ...]) -> None:
+    def __init__(self, interface: Interface, unit: Unit, zeros: Collection[str]) -> None:
         self._unit, self._zeros = unit, zeros
         self.input_shapes = interface.input_shapes
         self.output_slices = interface.output_slices
         self.image_inputs = tuple(name for name in interface.inputs if "img" in name)
 
     def run(self, /, **inputs: Any) -> dict[str, Array]:
-        """The raw outputs, by their ONNX names."""
+        """The raw outputs, by their ONNX names. An image that is a tensor on the model's device stays there."""
+        unit = self._unit
         with LOCK:
-            return self._unit.run(arguments.checked(inputs, self._unit.signature.arguments, self._zeros))
+            tensors = {
+                name: buffers.whole(inputs.pop(name), unit.slots[name].spec.shape)
+                for name in self.image_inputs
+                if unit.slots[name].takes(inputs.get(name))
+            }
+            others = {name: spec for name, spec in unit.signature.arguments.items() if name not in tensors}
+            unit.write(arguments.checked(inputs, others, self._zeros))
+            return {name: buffers.read(tensor) for name, tensor in unit.call(buffers.distinct(tensors)).items()}
 
 
 class Model:
     def __init__(
-        self, manifest: Manifest, wiring: Wiring, units: Mapping[str, Unit], warp: Unit | None, zeros: tuple[str, ...]
+        self, manifest: Manifest, wiring: Wiring, units: Mapping[str, Unit], warp: Unit | None, zeros: Collection[str]
     ) -> None:
+        zeros = (zeros,) if isinstance(zeros, str) else tuple(zeros)
         arguments.check_names(zeros, wiring.inputs)
         self._wiring, self._units, self._zeros = wiring, units, zeros
         self._given, self._parse = wiring.given, Parser(wiring.interfaces)
-        self._bound_warp = arguments.Warp(warp) if warp else None
+        self._bound_warp = Warp(warp) if warp else None
         self._cameras = manifest.cameras
         self.name, self.family, self.synthetic = manifest.model, manifest.family, manifest.synthetic
         self.behavior_version, self.frame_skip = manifest.behavior_version, manifest.frame_skip
@@ -62,11 +73,16 @@ class Model:
         """Clears the history, where there is one."""
 
     def parse(self, raw: Mapping[str, Mapping[str, Array]]) -> Parsed:
-        """Parses and merges what each component's `run` returned, given by component."""
-        return self._parse({name: raw[name][spec.main_output] for name, spec in self._wiring.interfaces.items()})
+        """Parses and merges what each component's `run` returned, given by component. Some may be left out."""
+        interfaces = self._wiring.interfaces
+        if unknown := [name for name in raw if name not in interfaces]:
+            raise InputError(f"{unknown[0]} is not a component: give the outputs by {', '.join(interfaces)}")
+        return self._parse({name: outputs[interfaces[name].main_output] for name, outputs in raw.items()})
 
-    def _warp(self, frames: Mapping[str, Any], matrices: Mapping[str, Any]) -> Tensor:
+    def _warp(self, frames: Mapping[str, Any], matrices: Mapping[str, Any]) -> AbstractContextManager[Tensor]:
         if self._bound_warp is None:
+            if not self._cameras:
+                raise InputError(f"{self.name} was released with no warp: give it `cameras` and build")
             raise InputError(f"no camera was chosen: load with `camera` set to one of {list(self._cameras)}")
         return self._bound_warp(frames, matrices)
 
@@ -82,14 +98,13 @@ class Network(Model):
 class MonitoringModel(Model):
     def warp(self, frame: Any, tfm: Any) -> Array:
         """What the model sees."""
-        with LOCK:
-            return buffers.read(self._warp({"frame": frame}, {"tfm": tfm}))
+        with LOCK, self._warp({"frame": frame}, {"tfm": tfm}) as warped:
+            return buffers.read(warped)
 
     def step(self, frame: Any, tfm: Any, **inputs: Any) -> Parsed:
         given = arguments.checked(inputs, self._given, self._zeros)
         unit = self._units["dmonitoring"]
-        with LOCK:
-            warped = self._warp({"frame": frame}, {"tfm": tfm})
+        with LOCK, self._warp({"frame": frame}, {"tfm": tfm}) as warped:
             in_place = warped.device == unit.slots["input_img"].tensor.device
             unit.write(given if in_place else given | {"input_img": buffers.read(warped)})
             outputs = unit.call({"input_img": warped} if in_place else None)
@@ -111,28 +126,30 @@ class DrivingModel(Model):
             self._states = {name: np.zeros(specs[name].shape, specs[name].dtype) for name in wiring.states}
 
     def warp(self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any) -> Array:
-        """What the model sees: uint8 (2, 6, height / 2, width / 2), the road camera first."""
-        with LOCK:
-            return buffers.read(self._warp_both(frame, big_frame, tfm, big_tfm))
+        """What the model sees: uint8 (cameras, 6, height / 2, width / 2), the road camera first."""
+        with LOCK, self._warp_both(frame, big_frame, tfm, big_tfm) as warped:
+            return buffers.read(warped)[: 1 if self._wiring.road_only else 2]
 
     def step(self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any, desire: Any = None, **inputs: Any) -> Parsed:
         """Runs one frame. `desire` is the current one-hot desire, or None for none; the pulse is made here."""
+        if made := [name for name in inputs if name in self.input_shapes and name not in self._given]:
+            raise InputError(f"`step` makes {made[0]} itself: leave it out, or run the components with your own")
         given = arguments.checked(inputs, self._given, self._zeros)
-        wanted = {} if desire is None else {"desire": desire}
-        current = arguments.checked(wanted, {"desire": self._desire}, ("desire",))["desire"].astype(np.float32)
+        current = np.zeros_like(self._last_desire)
+        if desire is not None:
+            current[:] = arguments.array_of("desire", desire, self._desire)
         pulse = np.where(current - self._last_desire > 0.99, current, 0)
         pulse[0] = 0
         if self._wiring.desire:
             given[self._wiring.desire] = pulse
-        with LOCK:
-            warped = self._warp_both(frame, big_frame, tfm, big_tfm)
+        with LOCK, self._warp_both(frame, big_frame, tfm, big_tfm) as warped:
             self._last_desire = current  # only now, so that a refused call leaves no trace
             raw = self._fused(warped, given) if "step" in self._units else self._apart(warped, pulse, given)
         return self._parse(raw)
 
-    def _warp_both(self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any) -> Tensor:
-        if big_frame is None and self.family != "stateful" and len(self.image_inputs) == 1:
-            big_frame, big_tfm = frame, tfm  # the warp takes two frames, and this model reads only the first
+    def _warp_both(self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any) -> AbstractContextManager[Tensor]:
+        if self._wiring.road_only:  # the warp's second picture is then of whatever its own buffer holds
+            return self._warp({"frame": frame}, {"tfm": tfm})
         return self._warp({"frame": frame, "big_frame": big_frame}, {"tfm": tfm, "big_tfm": big_tfm})
 
     def _fused(self, warped: Tensor, given: Mapping[str, Array]) -> dict[str, Array]:

@@ -11,6 +11,7 @@ from .interface import Interface
 from .samples import Array
 
 Parsed = dict[str, Array]
+Reader = Callable[[str, Array], Parsed]
 _MAX_LOG_STD = 11
 
 _DISTRIBUTIONS: dict[str, tuple[int, ...]] = {
@@ -25,8 +26,6 @@ _DISTRIBUTIONS: dict[str, tuple[int, ...]] = {
     "lead": (3, 6, 4),
     "action": (2,),
     "desired_curvature": (1,),
-    "face_descs_lhd": (6,),
-    "face_descs_rhd": (6,),
 }
 _MIXTURES = {("plan", 4955): (5, 1), ("lead", 102): (2, 3)}  # by name and width: hypotheses, selections
 _SOFTMAXES: dict[str, tuple[int, ...]] = {"desire_state": (8,), "desire_pred": (4, 8)}
@@ -37,28 +36,35 @@ class Parser:
     """Works out once how each slice is read. One with an unknown name or width comes back raw."""
 
     def __init__(self, interfaces: Mapping[str, Interface]) -> None:
-        self._slices: dict[str, tuple[str, slice, Callable[[str, Array], Parsed]]] = {}
+        self._slices: dict[str, list[tuple[str, slice, Reader]]] = {}
         for component in in_merge_order(interfaces):
             interface = interfaces[component]
             unsliced = interface.main_output if len(interfaces) == 1 else f"{component}_{interface.main_output}"
-            for name, span in (interface.spans() or {unsliced: slice(0, interface.width)}).items():
-                self._slices[name] = (component, span, _reader(component, name, span.stop - span.start))
+            spans = interface.spans() or {unsliced: slice(0, interface.width)}
+            self._slices[component] = [
+                (name, span, _reader(component, name, span.stop - span.start)) for name, span in spans.items()
+            ]
 
     def __call__(self, raw: Mapping[str, Array]) -> Parsed:
-        """`raw` has each component's main output."""
+        """`raw` has the main output of some or all of the components."""
         parsed: Parsed = {}
-        for name, (component, span, read) in self._slices.items():
-            parsed |= read(name, raw[component].reshape(-1)[span])
+        for component, slices in self._slices.items():
+            if component in raw:
+                values = raw[component].reshape(-1)
+                for name, span, read in slices:
+                    parsed |= read(name, values[span])
         if "planplus" in parsed and "plan" in parsed and parsed["plan"].shape == parsed["planplus"].shape:
             parsed["plan"] = parsed["plan"] + parsed["planplus"]
         return parsed
 
 
-def _reader(component: str, name: str, width: int) -> Callable[[str, Array], Parsed]:
+def _reader(component: str, name: str, width: int) -> Reader:
     if (name, width) in _MIXTURES:
         return partial(_mixture, _DISTRIBUTIONS[name], *_MIXTURES[name, width])
     if name in _DISTRIBUTIONS and width == 2 * math.prod(_DISTRIBUTIONS[name]):
         return partial(_distribution, _DISTRIBUTIONS[name])
+    if name.startswith("face_descs_") and width == 12:
+        return partial(_distribution, (6,))
     if name in _SOFTMAXES and width == math.prod(_SOFTMAXES[name]):
         return partial(_softmax, _SOFTMAXES[name])
     if name in _SIGMOIDS or (component == "dmonitoring" and "prob" in name):

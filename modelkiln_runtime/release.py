@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
@@ -23,13 +24,34 @@ class Release:
         self._stack = ExitStack()
         self._files: dict[str, BinaryIO] = {}
         for _ in range(_SWAP_ATTEMPTS):
-            text = self._manifest_text()
-            self.manifest = manifest.parse(text, str(self.folder / manifest.NAME))
-            self._open_files()
-            if text == self._manifest_text():
+            if self._open_whole():
                 return
-        self._stack.close()
         raise ReleaseError(f"{self.folder} keeps changing: wait for the build to end")
+
+    def _open_whole(self) -> bool:
+        """False if the folder was swapped meanwhile. It is held open, so that no new one can pass for it."""
+        try:
+            folder = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise ReleaseError(f"{self.folder} is not a release ({error.strerror}): check the path") from None
+        with ExitStack() as stack:
+            stack.callback(os.close, folder)
+            try:
+                self.manifest = manifest.parse(self._manifest_text(), str(self.folder / manifest.NAME))
+                self._files = dict(self._open_files(stack))
+            except ReleaseError:
+                if self._is_still(folder):
+                    raise
+                return False
+            if whole := self._is_still(folder):
+                self._stack = stack.pop_all()
+            return whole
+
+    def _is_still(self, folder: int) -> bool:
+        try:
+            return os.path.samestat(os.fstat(folder), self.folder.stat())
+        except FileNotFoundError:
+            return False
 
     def __enter__(self) -> Self:
         return self
@@ -44,15 +66,13 @@ class Release:
         except OSError as error:
             raise ReleaseError(f"{self.folder} is not a release ({manifest.NAME}: {error.strerror})") from None
 
-    def _open_files(self) -> None:
-        self._stack.close()
-        self._files = {}
+    def _open_files(self, stack: ExitStack) -> Iterator[tuple[str, BinaryIO]]:
         for name in self.manifest.on_disk():
             if (path := self.folder / name).is_file():
                 try:
-                    self._files[name] = self._stack.enter_context(path.open("rb"))
-                except FileNotFoundError:  # a swap took it just now
-                    continue
+                    yield name, stack.enter_context(path.open("rb"))
+                except OSError as error:
+                    raise ReleaseError(f"{path} cannot be read ({error.strerror}): {_AGAIN}") from None
 
     def problems(self, name: str) -> list[str]:
         """What is wrong with one of the manifest's files, or with its parts."""
