@@ -54,14 +54,18 @@ class Drive:
     def with_a_loud_past(self) -> None:
         """Real features of nearby frames look alike, which hides a queue that is read a row off.
 
-        So this fills the queues with rows that differ strongly, and demands that the unit lie nearer to the true
+        So this fills queues and states with rows that differ strongly, and demands that the unit lie nearer to the true
         history than to one in which any series has slipped by a frame.
         """
         past = self._history.past
         scale = _LOUD * float(np.sqrt(np.mean(np.square(past["features"])))) if self._wiring.features else 0
         past["features"] = [self._random.normal(0, scale, row.shape).astype(np.float32) for row in past["features"]]
-        self._trial.unit.write(self._queues())
-        inputs, actual = self._advance(read_states=False)
+        states = {
+            name: samples.plausible(name, self._trial.signature.arguments[name], self._random)
+            for name in self._wiring.states
+        }
+        self._trial.unit.write(self._queues() | states)
+        inputs, actual = self._advance(read_states=True)
         expected = self._expected(inputs)
         error = _distance(actual, expected)
         for queue in self._wiring.queues:
@@ -135,7 +139,7 @@ class Drive:
             self._trial.errors |= {} if label else errors
             last[name] = expected[-1][interface.main_output]
             allowed[name] = allowed_errors(interface, expected, self._tolerances[name])[-1][interface.main_output]
-        if label or not self._wiring.queues:  # one frame is enough where its past is loud
+        if label:  # one frame is enough where its past is loud
             self._trial.leave_for_the_device(last, allowed, max(each.rtol for each in self._tolerances.values()))
 
 

@@ -24,6 +24,5 @@ def check_step(request: Request, trial: Trial) -> None:
     tolerances = {name: Tolerance.of(interface, request.tools, own) for name, interface in wiring.interfaces.items()}
     drive = Drive(trial, wiring, references, tolerances)
     drive.from_rest()
-    if wiring.queues:
-        drive.with_a_loud_past()
+    drive.with_a_loud_past()
     trial.passed += ["parity", "history"]
