@@ -11,11 +11,11 @@ from stages.synthetic.interfaces import FAMILIES
 from tests.echo_models import ECHO_FAMILIES, write_echo_models
 from tests.kiln import TINY
 
-CAMERA = (64, 32)
+CAMERA = (384, 256)
 LAYOUT = modelkiln_runtime.nv12_layout(*CAMERA)
 EYE = np.eye(3, dtype=np.float32)
 WIDE_OFFSET = 125  # frame n of the wide camera holds n plus this
-_SMALL = {"cameras": ["64x32"], "model_size": "16x8"}
+_SMALL = {"cameras": ["384x256"], "model_size": "16x8"}
 
 
 def variant(family, **shapes):
@@ -45,7 +45,7 @@ def _other_entries(kiln):
     large = replace(FAMILIES["network"]["network"], outputs={"outputs": ((1, 20000), "float32")})
     write_model(kiln.folder / "onnx/large.onnx", large, 0)
     return {
-        "dmonitoring": {"onnx": {"dmonitoring": "onnx/dmonitoring.onnx"}, "cameras": ["64x32"], "model_size": "12x8"},
+        "dmonitoring": {"onnx": {"dmonitoring": "onnx/dmonitoring.onnx"}, "cameras": ["384x256"], "model_size": "12x8"},
         "network": TINY,
         "sibling": {"onnx": {"synthetic": "network", "seed": 1}},
         "in_parts": {"onnx": {"network": "onnx/large.onnx"}, "split": {"limit_mib": 1, "part_mib": 1}},
