@@ -1,0 +1,1 @@
+"""`modelkiln infer`: pictures through a release."""
