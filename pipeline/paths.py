@@ -31,6 +31,16 @@ class Paths:
     def junit(self) -> str:
         return f"{self.folder}/junit.xml"
 
+    @property
+    def timeline(self) -> str:
+        return f"{self.folder}/.timeline"
+
+    def tinygrad_table(self, fingerprint: str) -> str:
+        return f"{self.folder}/.tinygrads/{fingerprint}"
+
+    def report(self, suffix: str) -> str:
+        return f"{self.folder}/report.{suffix}"
+
     def build(self, model: str) -> "BuildPaths":
         return BuildPaths(f"{self.folder}/build/{model}")
 

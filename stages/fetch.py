@@ -9,11 +9,10 @@ from pathlib import Path, PurePosixPath
 from modelkiln_runtime.errors import KilnError
 from stages.download import download, download_unpinned, wrong_hash
 from stages.impostors import HEAD_BYTES, impostor
-from stages.onnx_wire import external_sizes
+from stages.onnx_wire import MODEL_NAME, external_sizes
 from stages.request import Request
 from stages.urls import beside, public
 
-MODEL_NAME = "model.onnx"
 _BLOCK_BYTES = 1 << 20
 
 

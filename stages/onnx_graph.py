@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from modelkiln_runtime.errors import KilnError
 from stages import onnx_wire
 
-MODEL = "model.onnx"  # its name in the folder that a fetch makes
+MODEL = onnx_wire.MODEL_NAME
 TINYGRAD_DOMAIN = "org.tinygrad"
 
 

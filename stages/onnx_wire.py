@@ -10,6 +10,7 @@ from typing import BinaryIO
 from modelkiln_runtime.errors import KilnError
 from stages.impostors import HEAD_BYTES, impostor
 
+MODEL_NAME = "model.onnx"  # in the folder that a fetch makes
 _INLINE_BYTES = 1024
 _MOST_DEPTH = 100  # protobuf's own limit
 _MOST_TEXT_BYTES = 4096

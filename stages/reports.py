@@ -1,9 +1,10 @@
 """What a validation leaves for the release."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from modelkiln_runtime.manifest import Checks
 from modelkiln_runtime.signature import Signature
+from stages.excerpt import Excerpt
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,4 @@ class Measurements:
     step_ms: float | None
     host: str
     errors: dict[str, SliceError]
+    outputs: dict[str, Excerpt] = field(default_factory=dict)  # on the selftest's inputs, for `diff`

@@ -13,6 +13,7 @@ from modelkiln_runtime.unit import Unit
 from stages.capture_record import Capture, load_unit
 from stages.channel import channel
 from stages.device import open_toolchain
+from stages.excerpt import Excerpt
 from stages.internals import basics
 from stages.reports import Measurements, Report, SliceError
 from stages.request import Request
@@ -38,6 +39,7 @@ class Trial:
         self.passed: list[str] = []
         self.not_made: dict[str, str] = {}
         self.errors: dict[str, SliceError] = {}
+        self._excerpts: dict[str, Excerpt] = {}
         self._cases: list[cases.Case] = []
         self._last_arguments: dict[str, Array] = {}
 
@@ -69,7 +71,9 @@ class Trial:
         return outputs
 
     def check_replay(self) -> None:
-        first, other, again = (samples.digest(self.run(samples.sample(self.signature, index))) for index in (0, 2, 0))
+        runs = [self.run(samples.sample(self.signature, index)) for index in (0, 2, 0)]
+        first, other, again = map(samples.digest, runs)
+        self._excerpts = {name: Excerpt.of(output) for name, output in runs[0].items()}
         if other == first:
             raise KilnError("varies: another input gave the same output, so the unit ignores its inputs")
         if not first == again == self._capture.digest:
@@ -104,7 +108,8 @@ class Trial:
         report = Report(request.digests, self.signature, self._capture.container, checks, kernels, round(gflop, 6))
         records.write(request.outputs["report"], report)
         size = request.inputs["artifact"].stat().st_size
-        records.write(request.outputs["measurements"], Measurements(size, step_ms, host.cpu_name(), self.errors))
+        measurements = Measurements(size, step_ms, host.cpu_name(), self.errors, self._excerpts)
+        records.write(request.outputs["measurements"], measurements)
 
     def _time(self, limit_ms: float | None) -> float:
         with channel.alone():
