@@ -58,5 +58,5 @@ def parse(command: Any, arguments: Sequence[str]) -> tuple[Any, list[str]]:
             if unknown
             else "see --help"
         )
-        raise KilnError(f"{error}: {hint}") from None
+        raise KilnError(f"{' '.join(str(error).split())}: {hint}") from None
     return params, names

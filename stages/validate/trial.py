@@ -105,7 +105,7 @@ class Trial:
         if "reference" in request.outputs:
             cases.write(request.outputs["reference"], self._cases, limit_ms)
         checks = Checks(tuple(self.passed), self.not_made, validated_on)
-        report = Report(request.digests, self.signature, self._capture.container, checks, kernels, round(gflop, 6))
+        report = Report(request.digests, self.signature, self._capture.container, checks, kernels, gflop)
         records.write(request.outputs["report"], report)
         size = request.inputs["artifact"].stat().st_size
         measurements = Measurements(size, step_ms, host.cpu_name(), self.errors, self._excerpts)
