@@ -1,7 +1,5 @@
 """Opens a target's devices in a stage's process."""
 
-import hashlib
-import json
 import os
 from collections.abc import Iterable
 
@@ -9,8 +7,9 @@ from tinygrad import Device
 
 from modelkiln_runtime import firmware, fitness, host
 from modelkiln_runtime.errors import KilnError
-from stages.internals import basics, shortcuts
+from stages.internals import shortcuts
 from stages.internals.cross import compilers
+from stages.internals.disk_cache import use_our_cache
 from stages.request import Request
 
 _NEEDS = {
@@ -25,10 +24,7 @@ _NEEDS = {
 def open_toolchain(request: Request) -> None:
     """Every stage that uses the device calls this first."""
     tools = request.tools
-    # tinygrad's cache of compiled kernels ignores the compiler's version, so each toolchain has its own.
-    name = hashlib.sha256(json.dumps([tools.tinygrad, tools.compiler, tools.arch]).encode()).hexdigest()[:16]
-    folder = request.cache / "tinygrad"
-    basics.use_disk_cache((folder if os.access(request.cache, os.W_OK) else request.scratch) / f"{name}.db")
+    use_our_cache(request)
     shortcuts.start_quickly(request)
     (stand_in if tools.cross else open_devices)(request, (tools.device, tools.warp_device))
 

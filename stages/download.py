@@ -43,6 +43,8 @@ def download(
 ) -> Path:
     """The verified file with this hash: in the cache or, where that cannot be written, in `scratch`."""
     if _has_digest(stored := cache / "downloads" / sha256, sha256):
+        with suppress(OSError):
+            os.utime(stored)  # eviction goes by this time
         return stored
     stored = _writable_store(cache, scratch) / sha256
     partial, patience = stored.with_suffix(".partial"), patience or Patience()
