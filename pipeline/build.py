@@ -1,24 +1,25 @@
-"""Brings one stale step up to date: restored if the cache has it, and run otherwise."""
+"""Brings one stale step up to date, by the first way that can serve it."""
 
 import contextlib
-import errno
 import os
 import tempfile
-import threading
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from modelkiln_runtime.errors import KilnError
 from pipeline import receipts, tuned_keys
-from pipeline.capacity import Capacity
-from pipeline.digests import ABSENT, FOLDER, files_of
+from pipeline.architecture import likely_architecture
+from pipeline.cache import FORMAT_VERSION, Entry
 from pipeline.locks import locked
 from pipeline.outcome import Observer, Outcome, State
 from pipeline.placing import place, remove
-from pipeline.plan.step import Step, Uses
+from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.receipts import Fields
+from pipeline.ways.choice import Ways
+from pipeline.ways.job import Job, Served, Way, cause_of
+from pipeline.ways.turns import Turns
 from pipeline.workers import Cancelled
 
 
@@ -40,15 +41,9 @@ def exclusive(project: Project, observer: Observer) -> Iterator[None]:
 class Build:
     """Its `update` may be called from many threads."""
 
-    def __init__(self, project: Project, observer: Observer, options: Options) -> None:
-        self._project, self._observer, self._options = project, observer, options
-        self._capacity = Capacity(options.jobs)
-        self._stopping = threading.Event()
-        self._gpu = threading.Lock()
-
-    def stop(self) -> None:
-        """Steps that have not begun will not."""
-        self._stopping.set()
+    def __init__(self, project: Project, observer: Observer, options: Options, ways: Ways) -> None:
+        self._project, self._observer, self._options, self._ways = project, observer, options, ways
+        self._turns = Turns()
 
     def update(self, step: Step) -> Outcome:
         project, fields = self._project, None
@@ -56,85 +51,74 @@ class Build:
             fields = project.fields(step)
             os.makedirs(project.paths.scratch, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=project.paths.scratch, ignore_cleanup_errors=True) as folder:
-                return self._update(step, fields, folder)
+                return self._update(self._job(step, fields, folder))
         except Cancelled:
             return Outcome(State.SKIPPED)
         except (KilnError, OSError) as error:
             if not self._options.keep_going:
-                self.stop()
-            return self._fail(step, fields, _cause(error))
+                self._ways.stop()
+            return self._fail(step, fields, cause_of(error))
 
-    def _update(self, step: Step, fields: Fields, folder: str) -> Outcome:
-        project = self._project
-        outputs = {role: f"{folder}/{role}.out" for role in step.outputs}
-        receipt = receipts.read(project.paths.receipt(step.name))
-        may_restore = step.cached and not self._options.force and not (receipt and receipt.forgotten)
-        # Whoever holds a key first builds it, and the others then find it in the cache.
-        with project.cache.holding(fields.key) if step.cached else contextlib.nullcontext():
-            listing = {"kernels": f"{folder}/listing"}
-            if tuned_keys.is_tuned(fields) and project.cache.restore(tuned_keys.listing_key(fields), listing):
-                fields = tuned_keys.narrowed(fields, listing["kernels"])
-            if may_restore and (entry := project.cache.restore(fields.key, outputs)):
-                state, digests, seconds = State.RESTORED, entry.outputs, entry.seconds
-            else:
-                state, seconds = State.BUILT, self._run(step, fields, outputs, folder)
-                if edited := project.edited_since(step, fields):
-                    raise KilnError(f"{edited} was changed while the step ran: run it again")
-                digests = project.digests.of(outputs)
-                if lacking := [role for role in outputs if digests[role] == ABSENT]:
-                    raise KilnError(f"the stage ended without writing its {lacking[0]}")
-                if tuned_keys.is_tuned(fields):
-                    listing = {"kernels": outputs["kernels"]}
-                    self._store(tuned_keys.listing_key(fields), listing, {"kernels": digests["kernels"]}, 0)
-                    fields = tuned_keys.narrowed(fields, outputs["kernels"])
-                if step.cached:
-                    self._store(fields.key, outputs, digests, seconds)
-        for role, path in step.outputs.items():
-            place(outputs[role], path)
-        project.digests.placed(step.outputs, digests)
-        receipts.write(project.paths.receipt(step.name), fields=fields, outputs=digests, seconds=seconds)
-        return Outcome(state, seconds)
+    def share(self, step: Step, served: Served | None = None) -> None:
+        """Pushes a step that is up to date, if pushing was asked for. An earlier run may not have."""
+        pushes = self._ways.pushes
+        receipt = receipts.read(self._project.paths.receipt(step.name)) if pushes and step.cached else None
+        if pushes and receipt and receipt.fields:
+            entries = [Entry(FORMAT_VERSION, receipt.fields.key, receipt.outputs, receipt.seconds)]
+            entries += _listing(step, receipt.fields, receipt.outputs)
+            is_new, kept = (served.state is State.BUILT, served.kept) if served else (False, ())
+            pushes.add(entries, step.outputs, is_new, kept)
 
-    def _run(self, step: Step, fields: Fields, outputs: dict[str, str], folder: str) -> float:
+    def _job(self, step: Step, fields: Fields, folder: str) -> Job:
         project, log = self._project, self._project.paths.log(step.name)
-        inputs = project.inputs(step)
-        os.mkdir(scratch := f"{folder}/scratch")
-        request = {"stage": step.stage, "inputs": inputs, "digests": fields.inputs, "outputs": outputs}
-        request |= {"params": step.params, "toolchain": fields.toolchain, "scratch": scratch}
-        request["cache"] = str(project.cache.folder)
-        with (
-            self._device(step),
-            self._capacity.reserved(int(step.memory * _size(inputs, fields)) if step.memory else 0),
-        ):
-            if self._stopping.is_set():
-                raise Cancelled
+
+        def started() -> None:
             os.makedirs(os.path.dirname(log), exist_ok=True)
             remove(log)
             self._observer.started(step)
-            start, timeout_s = time.monotonic(), project.registry.settings.timeout_s
-            project.workers.run(
-                project.launch(step.uses), request, log, timeout_s, lambda event: self._observer.heard(step, event)
-            )
-            return time.monotonic() - start
 
-    @contextlib.contextmanager
-    def _device(self, step: Step) -> Iterator[None]:
-        """One step at a time on a GPU, also among builds in other folders."""
-        target = self._project.target
-        on_device = step.uses is Uses.DEVICE and not target.cross
-        gpus = sorted({target.device, target.warp_device.split(":")[0]} - {"CPU"}) if on_device else []
-        with contextlib.ExitStack() as stack:
-            if gpus:
-                stack.enter_context(self._gpu)
-            for gpu in gpus:
-                visible = os.environ.get(f"{gpu}_VISIBLE_DEVICES", "0").split(",")[0]
-                stack.enter_context(self._project.cache.holding(f"{gpu}-{visible.replace('/', '-')}"))
-            yield
+        outputs = {role: f"{folder}/{role}.out" for role in step.outputs}
+        timeout_s, heard = project.registry.settings.timeout_s, partial(self._observer.heard, step)
+        return Job(step, fields, project.inputs(step), outputs, folder, log, timeout_s, started, heard)
 
-    def _store(self, key: str, outputs: dict[str, str], digests: dict[str, str], seconds: float) -> None:
+    def _update(self, job: Job) -> Outcome:
+        project, step = self._project, job.step
+        # Whoever holds a key first builds it, and the others then find it in the cache.
+        with project.cache.holding(job.fields.key) if step.cached else contextlib.nullcontext():
+            served = self._restore(job) or self._run(job)
+            fields = job.fields
+            if tuned_keys.is_tuned(fields):
+                fields = tuned_keys.narrowed(fields, job.outputs["kernels"])
+            if step.cached and not served.is_cached:
+                entry = Entry(FORMAT_VERSION, fields.key, served.digests, served.seconds)
+                self._store([entry, *_listing(step, fields, served.digests)], job.outputs)
+        for role, path in step.outputs.items():
+            place(job.outputs[role], path)
+        project.digests.placed(step.outputs, served.digests)
+        receipts.write(project.paths.receipt(step.name), fields=fields, outputs=served.digests, seconds=served.seconds)
+        self.share(step, served)
+        return Outcome(served.state, served.seconds)
+
+    def _restore(self, job: Job) -> Served | None:
+        receipt = receipts.read(self._project.paths.receipt(job.step.name))
+        if not job.step.cached or self._options.force or (receipt and receipt.forgotten):
+            return None
+        if tuned_keys.is_tuned(job.fields):
+            listing = replace(job, fields=tuned_keys.listing(job.fields), outputs={"kernels": f"{job.folder}/listing"})
+            if _first(self._ways.restoring, listing):
+                job = replace(job, fields=tuned_keys.narrowed(job.fields, listing.outputs["kernels"]))
+        return _first(self._ways.restoring, job)
+
+    def _run(self, job: Job) -> Served:
+        with self._turns.taking(likely_architecture(job.fields, job.inputs)):
+            return _first(self._ways.elsewhere, job) or self._ways.here.serve(job)
+
+    def _store(self, entries: list[Entry], outputs: dict[str, str]) -> None:
         cache = self._project.cache
         try:
-            cache.store(key, outputs, digests, seconds)
+            for entry in entries:
+                own = {role: path for role, path in outputs.items() if role in entry.outputs}
+                cache.store(entry.key, own, entry.outputs, entry.seconds)
         except OSError as error:
             self._observer.warn(f"cannot write to the cache in {cache.folder} ({error.strerror}): building without it")
 
@@ -150,16 +134,12 @@ class Build:
         return Outcome(State.FAILED, cause=cause, log=log if fields and os.path.exists(log) else None)
 
 
-def _size(inputs: dict[str, str], fields: Fields) -> int:
-    folders = [
-        file for role, path in inputs.items() if fields.inputs[role] == FOLDER for _, file in files_of(role, path)
-    ]
-    return sum(os.path.getsize(path) for path in (*folders, *inputs.values()) if os.path.isfile(path))
+def _first(ways: list[Way], job: Job) -> Served | None:
+    return next(filter(None, (way.serve(job) for way in ways)), None)
 
 
-def _cause(error: Exception) -> str:
-    if not isinstance(error, OSError):
-        return str(error)
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "the disk is full: free some space, and run again"
-    return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+def _listing(step: Step, fields: Fields, digests: dict[str, str]) -> list[Entry]:
+    """The entry by which a tuned step's key is narrowed before the step is looked for."""
+    if "tuning" not in step.params:
+        return []
+    return [Entry(FORMAT_VERSION, tuned_keys.listing(fields).key, {"kernels": digests["kernels"]}, 0)]

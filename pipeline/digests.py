@@ -32,6 +32,14 @@ def files_of(role: str, path: str) -> Iterator[tuple[str, str]]:
             yield f"{role}/{entry.name}", entry.path
 
 
+def files_in(paths: Mapping[str, str], digests: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """The files that `digests` lists, each by its name there and its real path."""
+    for name, digest in digests.items():
+        if digest not in (FOLDER, ABSENT):
+            role, slash, inner = name.partition("/")
+            yield name, paths.get(name) or f"{paths[role]}{slash}{inner}"
+
+
 def _signature(status: os.stat_result) -> tuple[int, int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 

@@ -30,7 +30,7 @@ class Project:
         self.registry, self.variables = registry, variables
         self.target = registry.target(variables.target).with_cross(variables.cross)
         self.paths = Paths(registry.root, self.target.name)
-        self.plan = make_plan(registry, self.target, variables.minutes)
+        self.plan = make_plan(registry, self.target, variables.minutes, variables.shard)
         self.digests = Digests(self.paths.digests)
         self.workers = Workers()
         self.toolchains = Toolchains(self.target, self.digests, self._probe)
@@ -65,7 +65,7 @@ class Project:
         if "urls" in params:  # the hash says what is fetched, and a URL may hold credentials
             params = {key: value for key, value in params.items() if key != "urls"}
         if "step_ms" in params.get("limits", ()):  # a time that passed on one processor says nothing of another
-            params = params | {"timed_on": host.cpu_name()}
+            params = params | {"timed_on": "a cluster" if self.variables.cluster else host.cpu_name()}
         inputs = self.digests.of(self.inputs(step))
         fields = Fields(step.stage, self._code[code], inputs, params, self.toolchains[step.uses])
         return self._with_own_tuning(step, fields) if tuned_keys.is_tuned(fields) else fields

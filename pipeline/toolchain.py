@@ -30,6 +30,8 @@ class Toolchains:
     def __init__(self, target: Target, digests: Digests, probe: Probe) -> None:
         self._target, self._digests, self._probe = target, digests, probe
         self._known: dict[Uses, dict[str, Any] | KilnError] = {}
+        self._device: dict[str, str] | None = None
+        self._here: dict[str, Any] | None = None
         self._lock = threading.RLock()
 
     def __getitem__(self, uses: Uses) -> dict[str, Any]:
@@ -54,7 +56,7 @@ class Toolchains:
                 libraries = {name: found[name] for name in self._own_libraries} if found else self._own_libraries
                 return {"tinygrad": fingerprint(self.tinygrad_files()), "libraries": libraries}
             case Uses.DEVICE:
-                return self._whole()
+                return self._whole(self._pin)
             case Uses.DESCRIPTION:
                 return self[Uses.DEVICE] | {"tinygrad_commit": self._commit()}
 
@@ -91,7 +93,27 @@ class Toolchains:
         """As they are now."""
         return tinygrad_files(self._package, self._digests.file)
 
-    def _whole(self) -> dict[str, Any]:
+    @property
+    def _pin(self) -> dict[str, str] | None:
+        """The target's own word for what only its device could tell."""
+        arch, compiler = self._target.entry.arch, self._target.entry.compiler
+        return {"arch": arch, "compiler": compiler} if arch and compiler and self._target.gpus else None
+
+    def device_here(self) -> dict[str, str]:
+        """In the keys that pin a target."""
+        with self._lock:
+            if self._device is None:
+                found = self._probe({"libraries": [], "device": self._target.device})
+                self._device = {"arch": found["arch"], "compiler": found["compiler"]}
+            return self._device
+
+    def found_here(self) -> dict[str, Any]:
+        """The whole toolchain that this machine has, whatever the target pins."""
+        with self._lock:
+            self._here = self._here or (self._whole(None) if self._pin else self[Uses.DEVICE])
+            return self._here
+
+    def _whole(self, pin: dict[str, str] | None) -> dict[str, Any]:
         target, base = self._target, self[Uses.TINYGRAD]
         if target.cross:
             return self._without_the_device()
@@ -100,7 +122,7 @@ class Toolchains:
             compilers.append(_clang_version())
             features = list(_BASELINE_FEATURES.get(arch, host.cpu_features()))
         if target.device != "CPU":
-            found = self._probe({"libraries": [], "device": target.device})
+            found = pin or self.device_here()
             arch, compilers = found["arch"], [found["compiler"], *compilers]
         env = environment.settings(target)
         tools = Toolchain(
@@ -125,6 +147,20 @@ class Toolchains:
         if not os.path.exists(f"{checkout}/.git"):
             return None
         return _first_line(["git", "-C", checkout, "rev-parse", "--verify", "--quiet", "HEAD"]) or None
+
+
+def mismatch(wanted: dict[str, Any], found: dict[str, Any]) -> str:
+    """How two toolchains differ; empty if they do not."""
+    differences = []
+    for name in wanted | found:
+        ours, theirs = wanted.get(name), found.get(name)
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            differences.append(mismatch(ours, theirs))
+        elif ours != theirs:
+            differences.append(
+                f"{name} is {'unset' if theirs is None else theirs}, not {'unset' if ours is None else ours}"
+            )
+    return "; ".join(filter(None, differences))
 
 
 def _clang_version() -> str:

@@ -20,9 +20,9 @@ def untuned(fields: Fields) -> Fields:
     return replace(fields, params={name: value for name, value in fields.params.items() if name != "tuning"})
 
 
-def listing_key(fields: Fields) -> str:
-    """Where the cache keeps the step's list of kernels."""
-    return replace(untuned(fields), stage=f"kernels of {fields.stage}").key
+def listing(fields: Fields) -> Fields:
+    """Under their key, the cache keeps the step's list of kernels."""
+    return replace(untuned(fields), stage=f"kernels of {fields.stage}")
 
 
 def narrowed(fields: Fields, listing: str) -> Fields:

@@ -14,6 +14,8 @@ class Variables(msgspec.Struct, frozen=True):
     target: str | None = None
     all: bool = False  # models that are on demand too
     cross: bool | None = None  # overrides the target's own
+    cluster: str | None = None  # a dask scheduler's address
+    shard: str | None = None
     minutes: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 5  # that `tune` may search, for each model
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from modelkiln_runtime.errors import KilnError
 from pipeline.environment import Launch
 
-Listener = Callable[[dict[str, Any]], None]  # gets a stage's "progress" and "note" events
+Listener = Callable[[dict[str, Any]], None]  # gets a stage's "progress", "note" and "want" events
 
 
 class Cancelled(Exception):
@@ -35,6 +35,8 @@ class _Worker:
             )
         self._reader = self.line.makefile("rb")
         self.stage_pid: int | None = None
+        self.log: str | None = None  # of the request that it serves
+        self.is_cancelled = False
 
     def events(self, message: dict[str, Any], timeout_s: float) -> Iterator[dict[str, Any]]:
         deadline = time.monotonic() + timeout_s
@@ -70,6 +72,7 @@ class Workers:
     def run(self, launch: Launch, request: dict[str, Any], log: str, timeout_s: float, listen: Listener) -> None:
         """Returns once the stage has written its outputs, and raises KilnError with the cause if it has not."""
         worker, error, status = self._take(launch), None, None
+        worker.log = log
         try:
             for event in worker.events({"request": request, "log": log}, timeout_s):
                 if "exit" in event:
@@ -82,9 +85,17 @@ class Workers:
         except (OSError, ValueError):
             error = error or "its worker process died"
         finally:
-            self._give_back(worker, reusable=status is not None)
+            self._give_back(worker, reusable=status is not None and not worker.is_cancelled)
         if status != 0:
-            raise Cancelled if self._closed else KilnError(error or _death(status or 1))
+            raise Cancelled if self._closed or worker.is_cancelled else KilnError(error or _death(status or 1))
+
+    def cancel(self, log: str) -> None:
+        """Kills the stage that writes this log, if it is running."""
+        with self._state:
+            for worker in self._busy:
+                if worker.log == log and worker.stage_pid:
+                    worker.is_cancelled = True
+                    worker.signal(signal.SIGKILL)
 
     def close(self) -> None:
         with self._state:
@@ -114,8 +125,10 @@ class Workers:
             self._resume_after(worker)
 
     def _handle(self, worker: _Worker, event: dict[str, Any], listen: Listener) -> None:
-        if "progress" in event or "note" in event:
+        if "progress" in event or "note" in event or "want" in event:
             listen(event)
+            if "want" in event:  # the stage waits for this
+                worker.line.sendall(b"\n")
             return
         with self._state:
             if "pid" in event:

@@ -22,6 +22,15 @@ class Channel:
         if self._socket:
             self._socket.sendall(json.dumps(event).encode() + b"\n")
 
+    def _ask(self, **event: Any) -> None:
+        self.send(**event)
+        if self._socket:
+            self._socket.recv(1)
+
+    def want(self, name: str) -> None:
+        """Has a file of the local cache brought from the remote one, if it is there, and pushed after the step."""
+        self._ask(want=name)
+
     def progress(self, done: int, total: int | None, unit: str) -> None:
         """Reports, say, 12 of 90 "kernels". Cheap enough to call in a loop."""
         if done == total or time.monotonic() - self._last_progress > _PROGRESS_INTERVAL_S:
@@ -35,9 +44,7 @@ class Channel:
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Has every other step paused meanwhile, for timing. Take no lock inside: a paused step may hold it."""
-        self.send(alone=True)
-        if self._socket:
-            self._socket.recv(1)
+        self._ask(alone=True)
         try:
             yield
         finally:

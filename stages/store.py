@@ -10,6 +10,8 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from stages.channel import channel
+
 KINDS = ("kernels", "templates")
 _SEAL_BYTES = 65
 
@@ -33,6 +35,7 @@ class Store:
         return self.cache / self.kind / key
 
     def get(self, key: str) -> bytes | None:
+        channel.want(f"{self.kind}/{key}")
         body = None
         with contextlib.suppress(OSError):
             body = body_of(key, self.path(key).read_bytes())

@@ -21,6 +21,8 @@ A task is <stage>:<model>:<unit>, any level of that, or a quoted pattern:
   -a                run steps even if they are fresh or cached
   target=NAME       build for another target
   all=true          also build the models that are on demand
+  shard=2/5         build only this share of the models
+  cluster=ADDRESS   compile and validate on the workers of a dask scheduler
 
 commands:"""
 

@@ -9,6 +9,7 @@ from modelkiln_runtime.errors import KilnError
 from pipeline.paths import Paths
 from pipeline.plan.model_steps import ModelSteps
 from pipeline.plan.optimizing import Optimizing
+from pipeline.plan.shard import Shard
 from pipeline.plan.step import Step
 from pipeline.registry.load import Registry
 from pipeline.registry.targets import Target
@@ -28,6 +29,7 @@ class Plan:
     steps: dict[str, Step]  # each after all that it needs
     needs: dict[str, list[str]]
     on_demand: frozenset[str]
+    shard: Shard | None = None  # only its models are ever selected
 
     def groups(self) -> dict[str, list[str]]:
         """Every level of a name is a group: `compile` and `compile:sc2` both hold `compile:sc2:vision`."""
@@ -56,7 +58,11 @@ class Plan:
                 )
             chosen |= {step.name: step for step in wanted}
         models = {step.model for step in chosen.values()}
-        return Selection(list(chosen.values()), [model for model in skipped if model not in models])
+        is_ours = self.shard.has if self.shard else lambda model: True
+        return Selection(
+            [step for step in chosen.values() if is_ours(step.model)],
+            [model for model in skipped if model not in models and is_ours(model)],
+        )
 
     def with_needs(self, steps: Iterable[Step]) -> list[Step]:
         """These steps and all that they need, in an order in which they can run."""
@@ -67,7 +73,7 @@ class Plan:
         return [step for name, step in self.steps.items() if name in wanted]
 
 
-def make_plan(registry: Registry, target: Target, tuning_minutes: float = 0) -> Plan:
+def make_plan(registry: Registry, target: Target, tuning_minutes: float = 0, shard: str | None = None) -> Plan:
     paths = Paths(registry.root, target.name)
     optimizing = Optimizing.of(target, registry.root, tuning_minutes)
     models = (ModelSteps(model, target, paths, optimizing) for model in registry.models.values())
@@ -77,7 +83,8 @@ def make_plan(registry: Registry, target: Target, tuning_minutes: float = 0) -> 
         name: list(dict.fromkeys([*(makers[path] for path in step.inputs.values() if path in makers), *step.after]))
         for name, step in steps.items()
     }
-    return Plan(steps, needs, frozenset(name for name, model in registry.models.items() if model.entry.on_demand))
+    on_demand = frozenset(name for name, model in registry.models.items() if model.entry.on_demand)
+    return Plan(steps, needs, on_demand, None if shard is None else Shard.parse(shard))
 
 
 def _matching(pattern: str, names: dict[str, list[str]]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import msgspec
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.registry.document import Document, Where
+from pipeline.registry.document import Document, Where, quotable
 from pipeline.suggest import suggest
 
 T = TypeVar("T")
@@ -66,6 +66,7 @@ def _entry(document: Document, where: Where, value: dict[str, Any], kind: Any) -
 
 def _mismatch(document: Document, where: Where, value: Any, kind: Any) -> KilnError:
     options = [option for option in _alternatives(kind) if option is not type(None)]
+    value = quotable(value) if isinstance(value, str) else value
     if isinstance(value, str) and get_origin(options[0]) is Literal:
         return document.error(where, f"there is no {value!r:.80}: {suggest(value, get_args(options[0]))}")
     words = {dict: "a mapping", list: "a list", type(None): "empty", bool: "a yes or no (quote it to make it text)"}

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from modelkiln_runtime.errors import KilnError
+from stages.urls import public
 
 MAX_BYTES = 4 << 20
 MAX_VALUES = 500_000  # with every alias written out
@@ -57,7 +58,7 @@ class Document:
             if key not in (lines := self._lines.get(id(value), {})):
                 break
             line, value = lines[key], value[key]
-        path = ".".join(str(key)[:80] for key in where if isinstance(key, str))
+        path = ".".join(quotable(key)[:80] for key in where if isinstance(key, str))
         return self._error_at(line, f"{path}: {text}" if path else text)
 
     def _error_at(self, line: int, text: str) -> KilnError:
@@ -130,13 +131,20 @@ class Document:
                 if not all(isinstance(source, dict) for source in merged):
                     raise self._error_at(_line(event), "`<<` merges a mapping, or a list of mappings")
             elif key in mapping:
-                raise self._error_at(_line(event), f"{key} is given twice, first on line {lines[key]}: keep one")
+                raise self._error_at(
+                    _line(event), f"{quotable(key)} is given twice, first on line {lines[key]}: keep one"
+                )
             else:
                 mapping[key], lines[key] = value, _line(event)
         for source in merged:
             for key in (key for key in source if key not in mapping):
                 mapping[key], lines[key] = source[key], self._lines[id(source)][key]
         return mapping
+
+
+def quotable(text: str) -> str:
+    """A URL that was typed in the wrong place still has its credentials."""
+    return public(text) if "://" in text or "@" in text else text
 
 
 def _line(event: Any) -> int:

@@ -22,6 +22,7 @@ Size = Annotated[
     Meta(pattern=r"^\s*[0-9]{1,6}\s*[xX\u00d7]\s*[0-9]{1,6}\s*$", description="a width and height, as in 1928x1208"),
 ]
 Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", description="an environment variable's name")]
+Arch = Annotated[str, Meta(pattern=r"^\w[\w .,=+()@/-]*$", description="an architecture, such as native")]
 Count = Annotated[int, Meta(ge=1, le=1 << 40, description="a whole number of 1 or more")]
 Positive = Annotated[float, Meta(gt=0, le=1e12, description="a number above 0")]
 Error = Annotated[float, Meta(ge=0, le=1e12, description="a number of 0 or more")]
@@ -109,7 +110,8 @@ class TargetEntry(Entry, frozen=True):
     python: Text | None = None
     cross: bool | None = None
     optimize: bool | None = None
-    arch: Annotated[str, Meta(pattern=r"^[\w][\w.,=+-]*$", description="an architecture, such as native")] | None = None
+    arch: Arch | None = None
+    compiler: Text | None = None
     warp_device: Annotated[str, Meta(pattern=r"^[A-Za-z]+(:[0-9]+)?$", description="a device, such as QCOM")] | None = (
         None
     )
@@ -117,6 +119,8 @@ class TargetEntry(Entry, frozen=True):
 
 
 class Cache(Entry, frozen=True):
+    remote: Text | None = None
+    push: bool = False
     max_gib: Positive = 20
 
 

@@ -47,6 +47,11 @@ class Target:
     def cross(self) -> bool:
         return bool(self.entry.cross)
 
+    @property
+    def gpus(self) -> list[str]:
+        """The devices that its steps open, other than the processor."""
+        return [] if self.cross else sorted({self.device, self.warp_device.split(":")[0]} - {"CPU"})
+
     def with_cross(self, cross: bool | None) -> "Target":
         return self if cross is None else replace(self, entry=msgspec.structs.replace(self.entry, cross=cross))
 
@@ -89,6 +94,8 @@ def _target(document: Document, name: str, entry: TargetEntry) -> Target:
     env = _settings(entry)
     if not device_of(env.get("DEV", "")):
         raise document.error(("targets", name), f"it has no device: add `extends`, with one of {', '.join(BUILT_IN)}")
+    if entry.compiler and not entry.arch:
+        raise document.error(("targets", name, "compiler"), "a pinned toolchain needs `arch` too")
     root, python = document.path.parent, entry.python
     if python:
         python = str(resolve_path(root, python)) if "/" in python else shutil.which(python) or python

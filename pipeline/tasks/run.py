@@ -19,6 +19,7 @@ from pipeline.plan.step import Step, Uses
 from pipeline.project import Project
 from pipeline.tasks.loader import Loader, StepAction, parse
 from pipeline.variables import take_variables
+from pipeline.ways.choice import Ways
 
 _THREADS_PER_JOB = 4  # so that steps which wait for a lock or for memory leave no core idle
 
@@ -40,23 +41,28 @@ def run_tasks(project: Project, names: Sequence[str], command: Any = None, param
     if params["num_process"] < 0:
         raise KilnError("-n takes the number of steps to run at once")
     options = Options(params["num_process"] or capacity.cores(), params["continue"], params["always"])
-    if any(step.uses is Uses.DEVICE for step in steps):
+    if needs_device := any(step.uses is Uses.DEVICE for step in steps):
         project.toolchains[Uses.DEVICE]  # a missing device or compiler is one error, not one for each step
     # Any other reporter of doit's gets the output to itself.
     plain = params["reporter"] == "console"
     with _output(params["outfile"] if plain else os.devnull) as stream:
         observer = Lines(project.paths, stream)
+        ways = Ways(project, options.jobs, needs_device, observer.warn)
         # Always threads: doit's process mode hangs when a worker is killed, and every stage has its own process anyway.
-        params.update(par_type="thread", num_process=options.jobs * _THREADS_PER_JOB if options.jobs > 1 else 0)
+        params.update(par_type="thread", num_process=ways.slots * _THREADS_PER_JOB if ways.slots > 1 else 0)
         params.update({"reporter": _Silent, "outfile": sys.stdout} if plain else {})
-        with exclusive(project, observer):
+        with contextlib.closing(ways), exclusive(project, observer):
             observer.begin(steps, selection.skipped)
-            outcomes = _execute(project, steps, Build(project, observer, options), observer, command, params)
+            if project.plan.shard and not steps:  # no failure: one job of a matrix may well be left with nothing
+                observer.warn(f"the shard {project.variables.shard} holds none of these models")
+            outcomes = _execute(
+                project, steps, Build(project, observer, options, ways), ways, observer, command, params
+            )
     return int(any(outcome.state in (State.FAILED, State.SKIPPED) for outcome in outcomes.values()))
 
 
 def _execute(
-    project: Project, steps: list[Step], build: Build, observer: Observer, command: Any, params: Any
+    project: Project, steps: list[Step], build: Build, ways: Ways, observer: Observer, command: Any, params: Any
 ) -> dict[str, Outcome]:
     outcomes = dict.fromkeys((step.name for step in steps), Outcome(State.SKIPPED))
 
@@ -69,6 +75,7 @@ def _execute(
         step = project.plan.steps[task.name]
         if fresh := not params["always"] and project.is_fresh(step):
             record(step, Outcome(State.FRESH))
+            build.share(step)
         return fresh
 
     def task_of(step: Step) -> Task:
@@ -79,9 +86,9 @@ def _execute(
     command.loader.tasks = list(map(task_of, steps))
     try:
         command.execute(params, [])
+        ways.finish()
     finally:
-        build.stop()
-        project.workers.close()
+        ways.close()
         observer.end(outcomes)
         with contextlib.suppress(OSError):  # a full disk has failed the build already
             junit.write(project.paths.junit, outcomes)

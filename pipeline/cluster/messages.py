@@ -1,0 +1,65 @@
+"""What a build and a worker tell each other through the scheduler. It holds no file's content and no credentials."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from modelkiln_runtime.toolchain import fingerprint, tinygrad_files
+from pipeline import stage_code
+from pipeline.digests import Digests
+from pipeline.receipts import Fields
+from pipeline.remote.seal import seal
+from pipeline.remote.settings import Settings
+
+NAME = "modelkiln-1"  # of a worker's offer, of its plugin and of the topic of its events; with this format's version
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """What a worker can build."""
+
+    code: str
+    signer: str
+    toolchains: dict[str, dict[str, Any]]  # by the worker's name for the target
+
+    def resource(self, toolchain: dict[str, Any]) -> str:
+        """dask routes by it, so a worker that joins later gets its share, and one that differs gets nothing."""
+        likeness = msgspec.json.encode([self.code, self.signer, toolchain], order="sorted")
+        return f"{NAME}-{hashlib.sha256(likeness).hexdigest()[:16]}"
+
+
+class Order(msgspec.Struct, frozen=True):
+    """A job without its paths. The inputs are in the remote cache, under the digests in `fields`."""
+
+    id: str
+    task: str
+    fields: Fields
+    params: dict[str, Any]
+    inputs: list[str]
+    outputs: list[str]
+    memory: float
+    timeout_s: float
+
+
+class Event(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A worker's word about an order. The last has `done`, `failure` or `cache_trouble`."""
+
+    id: str
+    started: str | None = None  # the worker's name
+    heard: dict[str, Any] | None = None
+    log: bytes = b""
+    done: bool = False  # the step's entry is in the remote cache
+    failure: str | None = None
+    cache_trouble: str | None = None
+
+
+def own_code(digests: Digests) -> str:
+    packages = ("pipeline", *stage_code.PACKAGES)
+    return fingerprint(
+        {name: fingerprint(tinygrad_files(f"{stage_code.ROOT}/{name}", digests.file)) for name in packages}
+    )
+
+
+def signer(settings: Settings) -> str:
+    """Equal for equal signing keys. It tells no more about the key than any entry does."""
+    return hashlib.sha256(seal(NAME, b"", settings.signing_key)).hexdigest()[:16]

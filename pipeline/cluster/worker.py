@@ -1,0 +1,81 @@
+"""A dask worker that serves orders. All that it says goes out as events, over the connection that it opened itself."""
+
+import asyncio
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Callable
+
+import distributed
+import msgspec
+from distributed.exceptions import Reschedule
+
+from modelkiln_runtime.errors import KilnError
+from pipeline.cluster.messages import NAME, Event, Order
+from pipeline.cluster.scheduler import CONNECT_TIMEOUT_S, connecting
+from pipeline.cluster.workshop import Workshop
+from pipeline.workers import Cancelled
+
+_JOIN_TIMEOUT_S = 6 * CONNECT_TIMEOUT_S  # it may have been started together with its scheduler
+
+
+class _Plugin(distributed.WorkerPlugin):
+    name = NAME
+
+    def __init__(self, workshop: Workshop, say: Callable[[str], None]) -> None:
+        self._workshop, self._say = workshop, say
+
+    def serve(self, text: bytes) -> None:
+        worker, order = distributed.get_worker(), msgspec.json.decode(text, type=Order)
+        task = worker.state.tasks[worker.get_current_task()]
+
+        def tell(event: Event) -> None:
+            worker.log_event(NAME, {"event": msgspec.json.encode(event).decode()})
+
+        try:  # dask cannot interrupt a task: it only marks it
+            last = self._workshop.serve(order, str(worker.name), tell, lambda: task.state != "cancelled")
+        except Cancelled:
+            self._say(f"stopped  {order.task}")
+            raise Reschedule from None
+        self._say(
+            f"built    {order.task}" if last.done else f"failed   {order.task}: {last.failure or last.cache_trouble}"
+        )
+        tell(last)
+
+
+def work(address: str, host: str, jobs: int, workshop: Workshop, say: Callable[[str], None]) -> None:
+    """Returns when it is interrupted."""
+    with tempfile.TemporaryDirectory(prefix="modelkiln-", ignore_cleanup_errors=True) as folder:
+        asyncio.run(_work(address, host, jobs, workshop, say, folder))
+
+
+async def _work(
+    address: str, host: str, jobs: int, workshop: Workshop, say: Callable[[str], None], folder: str
+) -> None:
+    offer = msgspec.json.encode(workshop.offer).decode()
+    with connecting(address):
+        worker = distributed.Worker(
+            address,
+            name=f"{socket.gethostname()}-{os.getpid()}",
+            host=host,
+            dashboard_address="127.0.0.1:0",  # dask serves a status page even with no dashboard
+            nthreads=jobs,
+            resources=dict(workshop.resources),
+            startup_information={NAME: lambda worker: offer},
+            memory_limit=0,  # stages have processes of their own
+            local_directory=folder,
+            death_timeout=_JOIN_TIMEOUT_S,
+        )
+        worker.plugins[NAME] = _Plugin(workshop, say)
+        await worker
+    say(f"{worker.name} joined {address}, and builds {', '.join(workshop.offer.toolchains)}")
+    interrupted = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, interrupted.set)
+    ends = [asyncio.create_task(end) for end in (interrupted.wait(), worker.finished())]
+    await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+    await worker.close(executor_wait=False)  # first, so that the scheduler gives its steps to others
+    workshop.close()
+    if not interrupted.is_set():
+        raise KilnError(f"the scheduler at {address} is gone")

@@ -1,0 +1,79 @@
+"""`modelkiln worker`"""
+
+import contextlib
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from modelkiln_runtime import host
+from modelkiln_runtime.errors import KilnError
+from pipeline import capacity, cluster
+from pipeline.cluster.workshop import Workshop
+from pipeline.commands.table import Parser
+from pipeline.project import Project
+from pipeline.registry.load import NAME, Registry, load
+from pipeline.remote import settings as remote_settings
+from pipeline.variables import Variables, take_variables
+
+
+def main(arguments: Sequence[str]) -> int:
+    variables, arguments = take_variables(arguments)
+    parser = Parser("worker")
+    parser.add_argument("scheduler", nargs="?", default=variables.cluster or "", help="tcp://HOST:PORT, or tls://")
+    parser.add_argument("-n", type=int, default=capacity.cores(), help="steps at once (default: one for each core)")
+    parser.add_argument("--listen", default="127.0.0.1", metavar="HOST", help="this worker's own (default: loopback)")
+    options = parser.parse_args(arguments)
+    if options.n < 1:
+        raise KilnError("-n takes the number of steps to run at once")
+    with contextlib.ExitStack() as stack:
+        registry = _registry(stack)
+        settings = remote_settings.for_cluster(options.scheduler, remote_settings.read(registry))
+        with cluster.needing_dask():
+            from pipeline.cluster.worker import work
+        workshop = Workshop(_projects(registry, variables), settings, options.n, _say)
+        stack.callback(workshop.close)
+        work(options.scheduler, options.listen, options.n, workshop, _say)
+    return 0
+
+
+def _say(text: str) -> None:
+    print(f"{text}\n", end="", flush=True)
+
+
+def _registry(stack: contextlib.ExitStack) -> Registry:
+    """The built-in targets need none."""
+    if Path(NAME).exists():
+        return load(Path.cwd())
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="modelkiln-")))
+    (folder / NAME).write_text("version: 1\n", encoding="utf-8")
+    return load(folder)
+
+
+def _projects(registry: Registry, variables: Variables) -> list[Project]:
+    """One for each target that this machine can build. One that was named must be among them."""
+    projects = []
+    for name in dict.fromkeys(variables.target.split(",") if variables.target else registry.targets):
+        try:
+            with Project(registry, msgspec.structs.replace(variables, target=name)) as project:
+                _say(f"{name}: {_describe(project)}")
+            projects.append(project)
+        except KilnError as error:
+            if variables.target:
+                raise
+            _say(f"{name}: not here: {error}")
+    if not projects:
+        raise KilnError("this machine can build no target")
+    return projects
+
+
+def _describe(project: Project) -> str:
+    tools, target = project.toolchains.found_here(), project.target
+    if target.gpus:
+        return f"pin it with {msgspec.json.encode(project.toolchains.device_here()).decode().replace(':', ': ')}"
+    if not target.cross and not target.python:
+        is_foreign = tools["arch"].split(",")[0] != host.machine()
+        if is_foreign or (host.cpu_features() and set(tools["cpu_features"]) - set(host.cpu_features())):
+            raise KilnError(f"this processor cannot run code for {tools['arch']}")
+    return f"{tools['arch']}, {tools['compiler']}"
