@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stages.channel import channel
 
-KINDS = ("kernels", "templates")
+KINDS = ("kernels", "templates")  # those that machines share
 _SEAL_BYTES = 65
 
 
@@ -29,13 +29,14 @@ def body_of(key: str, content: bytes) -> bytes | None:
 @dataclass(frozen=True)
 class Store:
     cache: Path
-    kind: str  # one of KINDS
+    kind: str
 
     def path(self, key: str) -> Path:
         return self.cache / self.kind / key
 
     def get(self, key: str) -> bytes | None:
-        channel.want(f"{self.kind}/{key}")
+        if self.kind in KINDS:
+            channel.want(f"{self.kind}/{key}")
         body = None
         with contextlib.suppress(OSError):
             body = body_of(key, self.path(key).read_bytes())

@@ -37,6 +37,7 @@ class Order(msgspec.Struct, frozen=True):
     params: dict[str, Any]
     inputs: list[str]
     outputs: list[str]
+    plugin: str | None
     memory: float
     timeout_s: float
 

@@ -91,7 +91,16 @@ class Workshop:
 def _job(order: Order, folder: str, name: str, tell: Callable[[Event], None]) -> Job:
     inputs = {role: f"{folder}/{index}.in" for index, role in enumerate(order.inputs)}
     outputs = {role: f"{folder}/{index}.out" for index, role in enumerate(order.outputs)}
-    step = Step(order.task, order.fields.stage, inputs, outputs, order.params, Uses.DEVICE, memory=order.memory)
+    step = Step(
+        order.task,
+        order.fields.stage,
+        inputs,
+        outputs,
+        order.params,
+        Uses.DEVICE,
+        memory=order.memory,
+        plugin=order.plugin,
+    )
 
     def started() -> None:
         tell(Event(order.id, started=name, log=f"on the worker {name}\n".encode()))

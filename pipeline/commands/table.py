@@ -24,6 +24,7 @@ COMMANDS = {
     "join-file": Command("commands.join_file", "join a file's parts, and check them", "join-file big.pkl"),
     "add": Command("commands.add", "pin a model's files and append its entry", "add mine --ref v0.11.1"),
     "worker": Command("commands.worker", "build for a dask scheduler", "worker tcp://127.0.0.1:8786 target=cpu,cuda"),
+    "bench": Command("commands.bench", "run the benchmarks of a checkout", "bench vision warp --no-beam"),
     "init": Command("commands.init", "start a registry in this folder", "init"),
     "help": Command("commands.help", "show this, or a command's help", "help clean"),
 }

@@ -9,14 +9,14 @@ FORMAT_VERSION = 1
 Name = Annotated[
     str,
     Meta(
-        pattern=r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,63}$(?<!\n)",
+        pattern=r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,63}$(?!\n)",
         description="a name of up to 64 letters, digits and ._+-, starting with a letter or digit",
     ),
 ]
 Text = Annotated[str, Meta(pattern=r"^[^\x00]{1,4000}$", description="text")]
 Sha256 = Annotated[str, Meta(pattern=r"^\s*[0-9a-fA-F]{64}\s*$", description="a sha256 of 64 hexadecimal digits")]
 Url = Annotated[str, Meta(pattern=r"^[hH][tT][tT][pP][sS]?://\S", description="an http:// or https:// URL")]
-Ref = Annotated[str, Meta(pattern=r"^(?!.*\.\.)\w[\w./+-]{0,200}$(?<!\n)", description="a commit, tag or branch")]
+Ref = Annotated[str, Meta(pattern=r"^(?!.*\.\.)\w[\w./+-]{0,200}$(?!\n)", description="a commit, tag or branch")]
 Size = Annotated[
     str,
     Meta(pattern=r"^\s*[0-9]{1,6}\s*[xX\u00d7]\s*[0-9]{1,6}\s*$", description="a width and height, as in 1928x1208"),

@@ -80,7 +80,9 @@ class OnCluster:
         """Returns the worker's trouble with the remote cache, if it had any."""
         self._remote.upload(job.inputs, job.fields.inputs, trust_size)
         step, roles = job.step, (list(job.inputs), list(job.outputs))
-        order = Order(uuid.uuid4().hex, step.name, job.fields, step.params, *roles, step.memory, job.timeout_s)
+        order = Order(
+            uuid.uuid4().hex, step.name, job.fields, step.params, *roles, step.plugin, step.memory, job.timeout_s
+        )
         with self._slot():
             last = self._follow(job, order)
         if last.failure:
