@@ -7,6 +7,7 @@ from tinygrad import Device
 
 from modelkiln_runtime import firmware, fitness, host
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.toolchain import Toolchain
 from stages.internals import shortcuts
 from stages.internals.cross import compilers
 from stages.internals.disk_cache import use_our_cache
@@ -19,11 +20,14 @@ _NEEDS = {
     "QCOM": "a comma device",
     "AMD": "an AMD GPU and libLLVM",
 }
+_opened: list[Toolchain] = []
 
 
 def open_toolchain(request: Request) -> None:
-    """Every stage that uses the device calls this first."""
-    tools = request.tools
+    """Every stage that uses the device calls this first. One that runs other stages may so call it again."""
+    if (tools := request.tools) in _opened:
+        return
+    _opened.append(tools)
     use_our_cache(request)
     shortcuts.start_quickly(request)
     (stand_in if tools.cross else open_devices)(request, (tools.device, tools.warp_device))
