@@ -1,0 +1,20 @@
+"""That the benchmarks of step time run. Their figures are not judged here."""
+
+import pytest
+
+
+def test_an_unknown_benchmark_is_refused_with_the_nearest_name(kiln):
+    assert "vision" in kiln.fail("bench", "visoin").output
+
+
+def test_a_benchmark_without_its_data_says_so(kiln):
+    assert "skipped: set MODELKILN_TEST_DATA" in kiln.run("bench", "dmonitoring", MODELKILN_TEST_DATA="").output
+
+
+@pytest.mark.slow
+def test_ours_are_timed_beside_their_baselines_and_the_warp_has_the_same_bytes(kiln):
+    lines = kiln.run("bench", "--quick", "vision", "warp").output.splitlines()
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|")]
+    names = [row[0] for row in rows]
+    assert {"Stock recipe", "modelkiln, tuned", "onnxruntime, one thread", "One gather per plane"} <= set(names)
+    assert rows[names.index("One gather per plane") + 1][::3] == ["modelkiln", "0"]
