@@ -142,4 +142,4 @@ def _listing(step: Step, fields: Fields, digests: dict[str, str]) -> list[Entry]
     """The entry by which a tuned step's key is narrowed before the step is looked for."""
     if "tuning" not in step.params:
         return []
-    return [Entry(FORMAT_VERSION, tuned_keys.listing(fields).key, {"kernels": digests["kernels"]}, 0)]
+    return [Entry(FORMAT_VERSION, tuned_keys.listing(fields).key, {"kernels": digests["kernels"]}, 0.0)]
