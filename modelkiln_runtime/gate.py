@@ -58,7 +58,7 @@ def attempt(release: Release, units: Mapping[str, Unit]) -> list[str]:
 
 
 def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
-    selftest, limit_ms = unit.selftest(), float("inf")
+    entry, selftest, limit_ms = release.manifest.every_unit()[name], unit.selftest(), float("inf")
     if unit.signature.kind.endswith("warp"):
         camera = next(size for size in release.manifest.cameras if name.endswith(manifest.warp_unit(size)))
         layout, size = nv12_layout(*camera), release.manifest.model_size
@@ -74,7 +74,12 @@ def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
         raise KilnError("replay: equal inputs give different outputs")
     if (step_ms := unit.median_ms(_TIMED_RUNS)) > limit_ms:
         raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")
-    return Pass(release.manifest.files[release.manifest.every_unit()[name].file].sha256, selftest, step_ms)
+    if isinstance(entry, manifest.BundledUnit) and entry.holds_selftest and selftest != entry.selftest:
+        raise KilnError(
+            f"it rounds ties unlike its twin, whose digest is in {entry.file}, so the fork would discard that file: "
+            "`verify --tune` writes a copy with this device's"
+        )
+    return Pass(release.manifest.files[entry.file].sha256, selftest, step_ms)
 
 
 def _record(release: Release, passed: Mapping[str, Pass]) -> None:

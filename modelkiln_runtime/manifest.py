@@ -55,6 +55,7 @@ class UnitEntry:
 @dataclass(frozen=True)
 class BundledUnit(UnitEntry):
     key: str | None  # the repr of its key in the file's dict, or None where the file is the bare JIT
+    holds_selftest: bool = False  # whether that dict has its digest, for the fork to compare with its own
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,21 @@
 """`verify --tune`: a copy of a cross-built release, with work-group sizes timed on this device.
 
-The files themselves change, since forks load them without this runtime. The original is left as it is.
+The files themselves change, since forks load them without this runtime. So does a selftest digest that a file holds.
+The original is left as it is.
 """
 
 import dataclasses
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from . import containers, fitness, manifest, parts, records, work_groups
 from .errors import KilnError
 from .hashing import file_sha256
-from .manifest import Blob, FileEntry
+from .manifest import Blob, BundledUnit, FileEntry, Manifest
 from .release import Release
+from .unit import Unit
 
 
 def write(folder: Path, destination: Path) -> int:
@@ -24,17 +27,34 @@ def write(folder: Path, destination: Path) -> int:
         _check(release)
         shutil.copytree(folder, copy)
         files = dict(record.files)
+        digests: dict[str, str] = {}
         for name, container in {entry.file: entry.container for entry in record.every_unit().values()}.items():
             loaded = containers.load(release.read(name), container, record.toolchain.device)
-            if count := work_groups.tune(loaded):
+            count, restamped = work_groups.tune(loaded), _restamp(record, name, loaded)
+            digests |= restamped
+            if count or restamped:
                 with (copy / name).open("wb") as file:
                     containers.dump(loaded, file, container)
                 files[name], kernels = _stored(copy, name, files[name]), kernels + count
-        if not kernels:
+        if not kernels and not digests:
             raise KilnError(f"{folder} has nothing to tune: only NOLOCALS=1 leaves work-group sizes open")
+        for export in record.exports.values():
+            for unit, entry in export.units.items():
+                export.units[unit] = dataclasses.replace(entry, selftest=digests.get(entry.file, entry.selftest))
         records.write(copy / manifest.NAME, dataclasses.replace(record, files=files))
         copy.rename(destination)
     return kernels
+
+
+def _restamp(record: Manifest, file: str, loaded: Any) -> dict[str, str]:
+    """Puts this device's digest in place of the twin's. Returns it by file, where it differs."""
+    for entry in record.every_unit().values():
+        if entry.file == file and isinstance(entry, BundledUnit) and entry.holds_selftest:
+            jit = next(value for key, value in loaded.items() if repr(key) == entry.key)
+            if (digest := Unit(jit, entry.signature, record.toolchain).selftest()) != entry.selftest:
+                loaded.update({key: digest for key, value in loaded.items() if value == entry.selftest})
+                return {file: digest}
+    return {}
 
 
 def _check(release: Release) -> None:

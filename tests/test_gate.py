@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from modelkiln_runtime import cases, host
+from modelkiln_runtime import cases, host, parts
 from pipeline.environment import BASELINES
+from tests.convolution_model import write_convolutions
 from tests.emulators import arm64_python, needs_opencl, needs_qemu
 from tests.kiln import ROOT, TINY, Kiln
 
@@ -61,10 +62,20 @@ def edit_manifest(release, change):
     (release / "manifest.json").write_text(json.dumps(manifest))
 
 
+def blob(path):
+    return {"size": path.stat().st_size, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
+
+
 def vouch_for(release, name):
-    data = (release / name).read_bytes()
-    entry = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-    edit_manifest(release, lambda manifest: manifest["files"][name].update(entry))
+    edit_manifest(release, lambda manifest: manifest["files"][name].update(blob(release / name)))
+
+
+def cut_in_two(release, name):
+    pieces = parts.split(release / name, release, name, "parts", (release / name).stat().st_size * 2 // 3)
+    (release / name).unlink()
+    index = {f"{name}.sha256": blob(release / f"{name}.sha256")}
+    cut = {"parts": {piece.name: blob(piece) for piece in pieces}, "index": index}
+    edit_manifest(release, lambda manifest: manifest["files"][name].update(cut))
 
 
 def test_a_cross_build_loads_only_after_verify_and_only_the_bytes_that_passed(kiln, release):
@@ -117,20 +128,36 @@ def test_an_arm64_build_passes_verify_under_qemu_with_only_numpy_and_tinygrad(ki
 
 @pytest.mark.slow
 @needs_opencl
-def test_tuning_writes_a_copy_that_passes_the_gate(kiln, built):
+def test_tuning_writes_a_copy_that_passes_the_gate(kiln):
     """No GPU is at hand, so a build for PoCL plays the cross-build, with the reference outputs of the same model."""
-    model = TINY | {"split": {"limit_mib": 0.001}}
-    kiln.registry({"m": model}, target="opencl", targets={"opencl": {"env": {"NOLOCALS": 1}}}).run()
+    model = {"onnx": {"network": write_convolutions(kiln.folder / "a.onnx").name}}
+    kiln.registry({"m": model}, target="opencl", targets={"opencl": {"env": {"NOLOCALS": 1}}, "here": HERE}).run()
+    kiln.run("target=here")
     release, copy = kiln.release("m", "opencl"), kiln.folder / "tuned"
     assert "leave out --tune" in kiln.fail("verify", release, "--tune", copy).output
-    shutil.copytree(built / "reference", release / "reference")
+    shutil.copytree(kiln.release("m", "here") / "reference", release / "reference")
     edit_manifest(release, lambda manifest: manifest["files"].update({"reference/network.npz": {}}))
     edit_manifest(release, lambda manifest: manifest["toolchain"].update(cross=True))
     vouch_for(release, "reference/network.npz")
+    cut_in_two(release, "network_tinygrad.pkl")
     before = (release / "manifest.json").read_bytes()
     command = [sys.executable, "-m", "modelkiln_runtime", "verify", release, "--tune", copy]
     output = subprocess.check_output(command, env=kiln.environment(), text=True)
     assert output.startswith("tuned")
     assert "parity and selftests" in output
-    assert (copy / "network_tinygrad.pkl.p00").exists()
+    assert (copy / "network_tinygrad.pkl.p01").exists()
     assert (release / "manifest.json").read_bytes() == before
+
+
+@pytest.mark.slow
+def test_a_digest_that_the_fork_would_recompute_must_be_the_devices_own(kiln):
+    model = {"onnx": {"synthetic": "supercombo"}, "cameras": ["1344x760"], "exports": ["iq_warp"]}
+    kiln.registry({"m": model}, target="here", targets={"here": HERE}).run()
+    release, copy = kiln.release("m", "here"), kiln.folder / "tuned"
+    entry = kiln.manifest("m", "here")["exports"]["iq_warp"]["units"]["warp_1344x760"]
+    for path in (release / entry["file"], release / "manifest.json"):  # as if the twin had rounded otherwise
+        path.write_bytes(path.read_bytes().replace(entry["selftest"].encode(), b"0" * 64))
+    vouch_for(release, entry["file"])
+    assert "the fork would discard that file" in kiln.fail("verify", release).output
+    assert "parity and selftests" in kiln.run("verify", release, "--tune", copy).output
+    assert entry["selftest"].encode() in (copy / entry["file"]).read_bytes()

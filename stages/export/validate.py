@@ -66,6 +66,7 @@ def _check_pickles(
             kernels=report.kernels,
             gflop=report.gflop,
             key=None if key is None else repr(key),
+            holds_selftest=Selftest(name) in files[file].entries().values(),
         )
     passed = ["contents", *_check_chains(units)]
     for name, unit in units.items():

@@ -5,7 +5,7 @@ So each form is an object of its own: weights are stored in each, and a result i
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -147,11 +147,11 @@ def _fill(buffer: Buffer, contents: np.ndarray[Any, Any]) -> None:
     buffer.copy_from(Buffer("PYTHON", buffer.size, buffer.dtype, opaque=contents.data))
 
 
-def record(jit: Any, inputs: Mapping[str, Tensor], binaries: bool) -> Queue:
+def record(jit: Any, inputs: Mapping[str, Tensor], output_names: Iterable[str], binaries: bool) -> Queue:
     """The queue of a captured JIT that takes these inputs by keyword, and gives a tensor or a dict of them."""
     result = jit(**inputs)
     # A result may be a view into padded memory, so each gets a buffer of its own.
-    views = result if isinstance(result, dict) else {"outputs": result}
+    views = result if isinstance(result, dict) else {next(iter(output_names)): result}
     results = {name: view.clone() for name, view in views.items()}
     gathering = compile_linear(Tensor.linear_with_vars(*results.values())[0])
     run_linear(gathering)

@@ -19,7 +19,7 @@ _SAMPLES = (3, 4, 5)  # none that the compile saw
 
 def run(request: Request, bundled: Unit | None = None) -> None:
     interface = records.read(Interface, request.inputs["interface"])
-    runs = _inputs(request)
+    runs = trial_inputs(request)
     # The reference goes first and is let go, so that a large model is never in memory twice.
     expected = list(map(Reference(request.inputs["onnx"]), runs))
     trial = Trial(request, bundled)
@@ -36,7 +36,7 @@ def run(request: Request, bundled: Unit | None = None) -> None:
     trial.finish()
 
 
-def _inputs(request: Request) -> list[dict[str, Array]]:
+def trial_inputs(request: Request) -> list[dict[str, Array]]:
     signature = records.read(Capture, request.inputs["capture"]).signature
     runs = [samples.sample(signature, index) for index in _SAMPLES]
     if "vision_onnx" in request.inputs:

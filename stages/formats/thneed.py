@@ -1,0 +1,42 @@
+"""Each network as an OpenCL kernel queue, which older forks replay from C++ with no tinygrad."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.manifest import Checks
+from stages.export.format import MODEL, CustomExport, Subject
+from stages.request import Request
+
+
+def _files(subject: Subject, folder: Path) -> dict[str, Path]:
+    return {component: folder / f"{MODEL}_{component}.thneed" for component in subject.wiring.interfaces}
+
+
+@dataclass(frozen=True)
+class Thneed(CustomExport):
+    binaries: bool = False  # this driver's, in place of sources
+
+    def units(self, components: Sequence[str], warps: Sequence[str]) -> Sequence[str]:
+        return components
+
+    def check(self, subject: Subject) -> None:
+        if subject.device != "CL":
+            raise KilnError(f"it holds OpenCL kernels, and the target's device is {subject.device}: add target=opencl")
+
+    def write(self, request: Request, subject: Subject, folder: Path) -> None:
+        from stages.export import thneed
+
+        for component, path in _files(subject, folder).items():
+            thneed.write(request, component, path, self.binaries)
+
+    def validate(self, request: Request, subject: Subject, folder: Path) -> Checks:
+        from stages.export import thneed
+
+        for component, path in _files(subject, folder).items():
+            thneed.validate(request, component, path)
+        return Checks(("parity", "replay"), {}, f"{request.tools.device} ({request.tools.arch})")
+
+
+FORMAT = Thneed
