@@ -68,7 +68,7 @@ def _mismatch(document: Document, where: Where, value: Any, kind: Any) -> KilnEr
     options = [option for option in _alternatives(kind) if option is not type(None)]
     value = quotable(value) if isinstance(value, str) else value
     if isinstance(value, str) and get_origin(options[0]) is Literal:
-        return document.error(where, f"there is no {value!r:.80}: {suggest(value, get_args(options[0]))}")
+        return document.error(where, f"there is no {value!r:.80}: {suggest(value, map(str, get_args(options[0])))}")
     words = {dict: "a mapping", list: "a list", type(None): "empty", bool: "a yes or no (quote it to make it text)"}
     found = words.get(type(value), f"{value!r:.80}")
     return document.error(where, f"must be {', or '.join(dict.fromkeys(map(_rule, options)))}, but is {found}")
