@@ -1,6 +1,7 @@
 """The `modelkiln` program."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -16,6 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup leaves it
             signal.signal(number, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # no name or arrow is worth failing a build for
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except KilnError as error:
@@ -41,4 +44,6 @@ def _dispatch(arguments: list[str]) -> int:
         arguments.remove(name)
     if name == "run" and {"-h", "--help"} & set(arguments):
         name, arguments = "help", []
+    if name == "run" and "--dry-run" in arguments:
+        name, arguments = "dry-run", [argument for argument in arguments if argument != "--dry-run"]
     return int(importlib.import_module(f"pipeline.{COMMANDS[name].module}").main(arguments))

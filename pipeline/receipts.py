@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-from pipeline.digests import ABSENT
 from pipeline.placing import write_atomically
 
 FORMAT_VERSION = 1
@@ -52,42 +51,39 @@ def write(path: str, **content: Any) -> None:
 
 
 class Difference(msgspec.Struct, frozen=True):
+    """pipeline.explain.causes puts it into words."""
+
     part: str  # receipt, stage, code, inputs, params, toolchain or outputs
     name: str
     old: Any = None
     new: Any = None
 
-    def __str__(self) -> str:
-        match self.part:
-            case "receipt":
-                return self.name
-            case "stage" | "code":
-                return "the stage's code changed"
-            case "inputs":
-                return f"the input {self.name} {'is gone' if self.new in (None, ABSENT) else 'changed'}"
-            case "outputs":
-                return f"the output {self.name} {'is missing' if self.new in (None, ABSENT) else 'was edited'}"
-        old, new = ("unset" if value is None else value for value in (self.old, self.new))
-        return f"{self.name}: {old} \u2192 {new}"
+
+NEVER_BUILT = Difference("receipt", "it has not been built")
+FAILED = "it failed"
 
 
 def differences(receipt: Receipt | None, fields: Fields, outputs: Mapping[str, str]) -> Iterator[Difference]:
     """A step is fresh when there are none."""
-    if receipt is None or receipt.fields is None or receipt.failure:
-        past = "has not been built" if receipt is None else "was forgotten" if receipt.forgotten else "failed last time"
-        yield Difference("receipt", f"it {past}")
+    if receipt is None:
+        yield NEVER_BUILT
         return
-    if receipt.fields != fields:
+    if receipt.failure:
+        yield Difference("receipt", f"{FAILED}: {receipt.failure}")
+    elif receipt.fields is None:
+        yield Difference("receipt", "it was forgotten")
+    if receipt.fields is not None and receipt.fields != fields:
         for part in Fields.__struct_fields__:
-            yield from _changes(part, "", getattr(receipt.fields, part), getattr(fields, part))
-    yield from _changes("outputs", "", receipt.outputs, outputs)
+            yield from changes(part, "", getattr(receipt.fields, part), getattr(fields, part))
+    if receipt.fields is not None and not receipt.failure:
+        yield from changes("outputs", "", receipt.outputs, outputs)
 
 
-def _changes(part: str, name: str, old: Any, new: Any) -> Iterator[Difference]:
+def changes(part: str, name: str, old: Any, new: Any) -> Iterator[Difference]:
     if old == new:
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            yield from _changes(part, key if name in ("", "env") else f"{name}.{key}", old.get(key), new.get(key))
+            yield from changes(part, key if name in ("", "env") else f"{name}.{key}", old.get(key), new.get(key))
     else:
         yield Difference(part, name, old, new)

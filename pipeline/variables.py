@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal, get_args, get_origin
 
 import msgspec
 
@@ -16,6 +16,8 @@ class Variables(msgspec.Struct, frozen=True):
     cross: bool | None = None  # overrides the target's own
     cluster: str | None = None  # a dask scheduler's address
     shard: str | None = None
+    progress: Literal["auto", "plain", "json"] = "auto"
+    progress_range: str | None = None  # "0.2:0.9", for JSON lines
     minutes: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 5  # that `tune` may search, for each model
 
 
@@ -33,6 +35,8 @@ def take_variables(arguments: Sequence[str]) -> tuple[Variables, list[str]]:
         try:
             values[name] = msgspec.convert(text, kinds[name], strict=False)
         except msgspec.ValidationError:
+            if get_origin(kinds[name]) is Literal:
+                raise KilnError(f"there is no {name}={text}: {suggest(text, get_args(kinds[name]))}") from None
             kind = "a number above 0" if name == "minutes" else "true or false"
             raise KilnError(f"{name} is {kind}, not {text!r}") from None
     return Variables(**values), others

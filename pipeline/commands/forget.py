@@ -7,17 +7,21 @@ from pipeline import receipts
 from pipeline.build import exclusive
 from pipeline.commands.table import Parser
 from pipeline.display import Lines
+from pipeline.display.as_json import print_json
 from pipeline.project import Project
 from pipeline.variables import take_variables
 
 
 def main(arguments: Sequence[str]) -> int:
     variables, arguments = take_variables(arguments)
-    parser = Parser("forget")
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help="tasks, groups or patterns (default: all)")
-    tasks = parser.parse_args(arguments).tasks
-    with Project.here(variables) as project, exclusive(project, Lines(project.paths, sys.stdout)):
-        for step in project.plan.select(tasks or ["*"], everything=True).steps:
-            receipts.write(project.paths.receipt(step.name), forgotten=True)
-            print(f"forgot {step.name}")
+    options = Parser("forget").with_tasks("all").with_json().parse_intermixed_args(arguments)
+    with Project.here(variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
+        names = [step.name for step in project.plan.select(options.tasks or ["*"], everything=True).steps]
+        for path in map(project.paths.receipt, names):
+            past = receipts.read(path)
+            receipts.write(path, forgotten=True, seconds=past.seconds if past else 0)  # the time serves estimates
+    if options.json:
+        print_json(forgotten=names)
+    else:
+        print(*(f"forgot {name}" for name in names), sep="\n")
     return 0

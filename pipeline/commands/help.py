@@ -19,10 +19,13 @@ A task is <stage>:<model>:<unit>, any level of that, or a quoted pattern:
   -n N              run N steps at once (default: one for each core)
   -c, --continue    go on with other models after a failure
   -a                run steps even if they are fresh or cached
+  --dry-run         only say what would run
   target=NAME       build for another target
   all=true          also build the models that are on demand
   shard=2/5         build only this share of the models
   cluster=ADDRESS   compile and validate on the workers of a dask scheduler
+  progress=KIND     auto, plain, or json: lines with a fraction from 0 to 1
+                    or within progress_range=0.2:0.9
 
 commands:"""
 
@@ -35,5 +38,5 @@ def main(arguments: Sequence[str]) -> int:
         return cli.main([name, "--help"])
     print(_USAGE)
     for name, command in COMMANDS.items():
-        print(f"  {name:<12}{command.purpose}")
+        print(f"  {name:<15}{command.purpose}")
     return 0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.commands.table import Parser
+from pipeline.commands.table import OVERRIDDEN, Parser
 from pipeline.registry.load import NAME
 
 _FILES = {
@@ -21,6 +21,7 @@ models:
   #   onnx: staged/mine                # a folder with driving_vision.onnx and driving_policy.onnx
 """,
     "dodo.py": "from pipeline.tasks.handover import hand_over\n\nhand_over()\n",
+    "doit.cfg": "[COMMAND]\n" + "".join(f"{name} = pipeline.tasks.overrides:{name}\n" for name in OVERRIDDEN),
     "artifacts/.gitignore": "*\n",
 }
 

@@ -1,9 +1,11 @@
 """Every command: its module, what it does, and an example. None may have a task's name."""
 
 import argparse
-from typing import NamedTuple, NoReturn
+import re
+from typing import NamedTuple, NoReturn, Self
 
 from modelkiln_runtime.errors import KilnError
+from pipeline.suggest import suggest
 
 
 class Command(NamedTuple):
@@ -15,7 +17,13 @@ class Command(NamedTuple):
 COMMANDS = {
     "run": Command("tasks.run", "bring tasks up to date; the default", "-n 4 --continue 'compile:*:warp_*'"),
     "list": Command("tasks.listing", "list the tasks", "list --all"),
-    "info": Command("commands.info", "say why steps are stale", "info compile:demo"),
+    "status": Command("commands.status", "show what is fresh, stale or failed", "status --check"),
+    "why": Command("commands.why", "say why steps are stale", "why release:demo"),
+    "info": Command("commands.why", "doit's name for why", "info release:demo"),
+    "dry-run": Command("commands.dry_run", "say what a build would do, and for how long", "dry-run target=cuda"),
+    "graph": Command("commands.graph", "draw the steps, coloured by state", "graph release:demo --format dot"),
+    "report": Command("commands.report", "write a page on the target's releases", "report --markdown"),
+    "diff": Command("commands.diff", "compare two releases", "diff before/demo artifacts/cpu/release/demo"),
     "clean": Command("commands.clean", "remove outputs; the cache can restore them", "clean 'compile:*:warp_*'"),
     "forget": Command("commands.forget", "have steps really run again next time", "forget validate:demo"),
     "verify": Command("commands.verify", "check releases, here or where they were copied", "verify /data/models/sc2"),
@@ -26,6 +34,8 @@ COMMANDS = {
     "worker": Command("commands.worker", "build for a dask scheduler", "worker tcp://127.0.0.1:8786 target=cpu,cuda"),
     "bench": Command("commands.bench", "run the benchmarks of a checkout", "bench vision warp --no-beam"),
     "init": Command("commands.init", "start a registry in this folder", "init"),
+    "schema": Command("commands.schema", "print a JSON Schema of models.yaml", "schema > models.schema.json"),
+    "tabcompletion": Command("commands.tabcompletion", "print a shell's completion script", "tabcompletion -s zsh"),
     "help": Command("commands.help", "show this, or a command's help", "help clean"),
 }
 # doit's commands for its own database, which is not used.
@@ -35,6 +45,8 @@ UNUSED = {
     "reset-dep": "a step is fresh only if its receipt says so",
     "strace": "stages name all of their inputs",
 }
+# doit has commands of these names. See pipeline/tasks/overrides.py.
+OVERRIDDEN = ("clean", "forget", "help", "info", "list", "tabcompletion", *UNUSED)
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,5 +56,15 @@ class Parser(argparse.ArgumentParser):
             f"modelkiln {name}", description=command.purpose, epilog=f"example: modelkiln {command.example}"
         )
 
+    def with_tasks(self, default: str = "every release") -> Self:
+        self.add_argument("tasks", nargs="*", metavar="TASK", help=f"tasks, groups or patterns (default: {default})")
+        return self
+
+    def with_json(self) -> Self:
+        self.add_argument("--json", action="store_true", help="print JSON")
+        return self
+
     def error(self, message: str) -> NoReturn:
+        if unknown := re.match(r"unrecognized arguments:.*? (--[^\s=]+)", message):
+            raise KilnError(f"there is no option {unknown[1]}: {suggest(unknown[1], self._option_string_actions)}")
         raise KilnError(f"{message}: see `{self.prog} --help`")

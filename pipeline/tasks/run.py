@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
@@ -13,10 +14,13 @@ from doit.task import Task
 from modelkiln_runtime.errors import KilnError
 from pipeline import capacity, junit
 from pipeline.build import Build, Options, exclusive
-from pipeline.display import Lines
+from pipeline.commands.table import COMMANDS
+from pipeline.display.choice import display_for
+from pipeline.display.recorder import Recorder
 from pipeline.outcome import Observer, Outcome, State
 from pipeline.plan.step import Step, Uses
 from pipeline.project import Project
+from pipeline.suggest import suggest
 from pipeline.tasks.loader import Loader, StepAction, parse
 from pipeline.variables import take_variables
 from pipeline.ways.choice import Ways
@@ -29,7 +33,17 @@ def main(arguments: Sequence[str]) -> int:
     command = Run(task_loader=Loader(), bin_name="modelkiln")
     params, names = parse(command, arguments)
     with Project.here(variables) as project:
+        _refuse_misspelt_command(project, names)
         return run_tasks(project, names, command, params)
+
+
+def _refuse_misspelt_command(project: Project, names: Sequence[str]) -> None:
+    if names and re.fullmatch(r"[\w-]+", word := names[0]) and word not in project.registry.models:
+        kinds = dict.fromkeys(step.kind for step in project.plan.steps.values())
+        if word in COMMANDS:
+            raise KilnError(f"{word} is a command, so it comes before any option")
+        if kinds and word not in kinds:
+            raise KilnError(f"no task matches {word}: {suggest(word, [*kinds, *COMMANDS])}")
 
 
 def run_tasks(project: Project, names: Sequence[str], command: Any = None, params: Any = None) -> int:
@@ -46,7 +60,7 @@ def run_tasks(project: Project, names: Sequence[str], command: Any = None, param
     # Any other reporter of doit's gets the output to itself.
     plain = params["reporter"] == "console"
     with _output(params["outfile"] if plain else os.devnull) as stream:
-        observer = Lines(project.paths, stream)
+        observer = Recorder(project, display_for(project, stream, options.jobs, options.force))
         ways = Ways(project, options.jobs, needs_device, observer.warn)
         # Always threads: doit's process mode hangs when a worker is killed, and every stage has its own process anyway.
         params.update(par_type="thread", num_process=ways.slots * _THREADS_PER_JOB if ways.slots > 1 else 0)

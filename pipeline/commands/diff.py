@@ -1,0 +1,105 @@
+"""`modelkiln diff`"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from modelkiln_runtime import manifest
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.verify import releases_in
+from pipeline import words
+from pipeline.commands.table import Parser
+from pipeline.display.as_json import print_json
+from pipeline.display.terminal import columns, wrapped
+from pipeline.explain.comparison import Comparison, Movement, Pair, UnitChange, compare
+from pipeline.explain.shipped import Shipped
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("diff").with_json()
+    parser.add_argument("old", type=Path, metavar="OLD", help="a release, or a folder of releases")
+    parser.add_argument("new", type=Path, metavar="NEW", help="the same")
+    options = parser.parse_intermixed_args(arguments)
+    old, new = ({each.name: Shipped.read(each) for each in releases_in(side)} for side in (options.old, options.new))
+    single = [(side / manifest.NAME).exists() for side in (options.old, options.new)]
+    if single[0] != single[1]:
+        raise KilnError("give two releases, or two folders of releases, and not one of each")
+    if all(single):  # copies may have any name
+        (before,), (after,) = old.values(), new.values()
+        old, new = {after.manifest.model: before}, {after.manifest.model: after}
+    models = {name: compare(old[name], new[name]) for name in old if name in new}
+    removed, added = [name for name in old if name not in new], [name for name in new if name not in old]
+    if options.json:
+        print_json(models=models, removed=removed, added=added)
+        return 0
+    for name, comparison in models.items():
+        print(wrapped(f"{name}: {_verdict(comparison)}"), *_details(comparison), sep="\n")
+    for names, side in ((removed, options.old), (added, options.new)):
+        if names:
+            print(wrapped(f"only in {side}: {', '.join(names)}"))
+    return 0
+
+
+def _verdict(comparison: Comparison) -> str:
+    differing = {name: unit for name, unit in comparison.units.items() if not unit.identical}
+    if not comparison.units:
+        return "the two have no unit in common"
+    if not differing:
+        return "outputs are bit-identical" + (
+            ", in the units of both" if comparison.added or comparison.removed else ""
+        )
+    moves = [(move, f"{name} {part}") for name, unit in differing.items() for part, move in unit.slices.items()]
+    if moves := [(move, where) for move, where in moves if move.moved]:
+        move, where = max(moves, key=lambda each: each[0].relative or 0)
+        return f"outputs moved, most in {where}: by {move.largest:.3g}{_share(move)}"
+    return f"outputs differ in {', '.join(differing)}"
+
+
+def _share(move: Movement) -> str:
+    return "" if move.relative is None else f" ({100 * move.relative:.3g}% of its RMS)"
+
+
+def _details(comparison: Comparison) -> Iterator[str]:
+    for title in ("toolchain", "sources", "interface"):
+        differing: dict[str, Pair] = getattr(comparison, title)
+        yield f"  {title}:{'' if differing else ' same'}"
+        yield from (wrapped(words.change(name, *pair), "    ") for name, pair in differing.items())
+    yield f"  files:{'' if comparison.files else ' same'}"
+    yield from columns([("  ", name, _file(*sizes)) for name, sizes in comparison.files.items()])
+    rows = [("", name, _kernels(unit), _times(unit), _outputs(unit)) for name, unit in comparison.units.items()]
+    rows += [("", name, "", "", "removed") for name in comparison.removed]
+    rows += [("", name, "", "", "added") for name in comparison.added]
+    yield from columns([("", "unit", "kernels", "step time", "outputs"), *rows])
+    if all(comparison.hosts) and len(set(comparison.hosts)) > 1:
+        yield wrapped(words.change("timed on", *comparison.hosts), "  ")
+    for name, unit in comparison.units.items():
+        if unit.not_compared and not unit.identical:
+            yield f"  {name} was not compared by slice: {unit.not_compared}"
+        elif moved := {part: move for part, move in unit.slices.items() if move.moved}:
+            yield from columns([("", f"{name} slice", "moved", "by at most"), *map(_slice_row, moved.items())])
+
+
+def _slice_row(item: tuple[str, Movement]) -> tuple[str, str, str, str]:
+    name, move = item
+    return "", f"  {name}", f"{move.moved} of {move.compared}", f"{move.largest:.3g}{_share(move)}"
+
+
+def _file(old: int | None, new: int | None) -> str:
+    if old is None or new is None:
+        return "added" if old is None else "removed"
+    return f"changed, {_either(words.size(old), words.size(new))}"
+
+
+def _kernels(unit: UnitChange) -> str:
+    return _either(*("-" if count is None else str(count) for count in unit.kernels))
+
+
+def _times(unit: UnitChange) -> str:
+    return _either(*("-" if time is None else words.milliseconds(time) for time in unit.step_ms))
+
+
+def _outputs(unit: UnitChange) -> str:
+    return "identical" if unit.identical else "differ"
+
+
+def _either(old: str, new: str) -> str:
+    return old if old == new else f"{old} \u2192 {new}"

@@ -1,0 +1,44 @@
+"""`modelkiln why`, which doit calls `info`."""
+
+import collections
+from collections.abc import Mapping, Sequence
+
+from pipeline import words
+from pipeline.commands.table import Parser
+from pipeline.display.as_json import print_json
+from pipeline.display.terminal import paint, wrapped
+from pipeline.explain.standing import Standing, Status, survey, worst
+from pipeline.project import Project
+from pipeline.variables import take_variables
+
+
+def main(arguments: Sequence[str]) -> int:
+    variables, arguments = take_variables(arguments)
+    options = Parser("why").with_tasks().with_json().parse_intermixed_args(arguments)
+    with Project.here(variables) as project:
+        standings = survey(project, project.plan.select(options.tasks, variables.all).steps)
+    state = worst([Status.FRESH, *(each.state for each in standings.values())])
+    if options.json:
+        print_json(
+            state=state, steps={name: each for name, each in standings.items() if each.state is not Status.FRESH}
+        )
+        return 0
+    print(f"{' '.join(options.tasks) or 'release'}: {paint(state, state)}")
+    print_causes(standings)
+    if waiting := sum(each.state is Status.WAITING for each in standings.values()):
+        print(f"  {words.counted(waiting, 'more step waits', 'more steps wait')} for the above")
+    return 0
+
+
+def print_causes(standings: Mapping[str, Standing]) -> None:
+    """Each root cause once, with the steps that it touches."""
+    touched = collections.defaultdict(list)
+    for name, standing in standings.items():
+        for cause in standing.causes:
+            touched[cause].append(name)
+    for cause, names in touched.items():
+        first = standings[names[0]]
+        print(paint(wrapped(cause, "  "), first.state))
+        print(wrapped(words.some_of(names), "      "))
+        if first.log:
+            print(f"      log: {first.log}")

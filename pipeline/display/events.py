@@ -1,0 +1,71 @@
+"""A build as JSON lines, for another program's own display."""
+
+import dataclasses
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, TextIO
+
+from pipeline.display.progress import Progress
+from pipeline.display.summary import Summary
+from pipeline.outcome import Outcome, State
+from pipeline.paths import Paths
+from pipeline.plan.step import Step
+
+FORMAT_VERSION = 1
+
+
+class Events:
+    """Every line has a fraction within `span`. It never falls, and reaches the end only when all went well."""
+
+    def __init__(self, paths: Paths, stream: TextIO, progress: Progress, span: tuple[float, float]) -> None:
+        self._paths, self._stream, self._progress, self._span = paths, stream, progress, span
+        self._lock = threading.Lock()
+        self._warned: set[str] = set()
+        self._skipped_models: Sequence[str] = ()
+        self._ended = False
+
+    def _emit(self, event: str, **content: Any) -> None:
+        with self._lock:
+            if self._ended:  # a step that was cancelled may have a late word
+                return
+            self._ended, (low, high) = event == "end", self._span
+            fraction = high if content.get("ok") else max(low, round(low + (high - low) * self._progress.fraction(), 6))
+            line = {"version": FORMAT_VERSION, "event": event, "fraction": min(fraction, high), **content}
+            print(json.dumps(line), file=self._stream, flush=True)
+
+    def _emit_about(self, step: Step, event: str, **content: Any) -> None:
+        left = self._progress.seconds_left()
+        self._emit(event, task=step.name, seconds_left=left and round(left, 1), **content)
+
+    def begin(self, steps: Sequence[Step], skipped_models: Sequence[str]) -> None:
+        self._skipped_models = skipped_models
+        self._progress.begin(steps)
+        self._emit("begin", target=self._paths.target, steps=len(steps))
+
+    def started(self, step: Step) -> None:
+        self._progress.started(step)
+        self._emit_about(step, "started")
+
+    def heard(self, step: Step, event: Mapping[str, Any]) -> None:
+        if "note" in event:
+            self._emit_about(step, "note", text=event["note"])
+        else:
+            done, total, unit = event["progress"]
+            self._progress.counted(step, done, total, unit)
+            self._emit_about(step, "progress", done=done, total=total, unit=unit)
+
+    def finished(self, step: Step, outcome: Outcome) -> None:
+        self._progress.finished(step, outcome)
+        if outcome.state not in (State.FRESH, State.SKIPPED):
+            self._emit_about(step, "finished", state=outcome.state, seconds=round(outcome.seconds, 3))
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._emit("warning", text=text)
+
+    def end(self, outcomes: Mapping[str, Outcome]) -> None:
+        summary = Summary.of(self._paths, outcomes, self._skipped_models)
+        ok = not summary.counts[State.FAILED] and not summary.counts[State.SKIPPED]
+        self._emit("end", ok=ok, **dataclasses.asdict(summary))

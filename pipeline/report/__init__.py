@@ -1,0 +1,1 @@
+"""A target's releases on one page, and as a Markdown table."""

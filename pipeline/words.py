@@ -1,0 +1,51 @@
+"""Numbers, lists and changes as the commands print them."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+_DIGEST = re.compile(r"\b([0-9a-f]{12})(?:[0-9a-f]{28}|[0-9a-f]{52})\b")
+
+
+def counted(count: int, one: str, many: str | None = None) -> str:
+    return f"{count:,} {one if count == 1 else many or f'{one}s'}"
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def change(name: str, old: Any, new: Any) -> str:
+    return f"{name}: {value(old)} \u2192 {value(new)}"
+
+
+def value(data: Any) -> str:
+    if data is None:
+        return "unset"
+    return _DIGEST.sub(r"\1", data if isinstance(data, str) else json.dumps(data, ensure_ascii=False))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
+        count /= 1024
+    return f"{count:.2f} GiB"
+
+
+def milliseconds(time: float) -> str:
+    return f"{time:.0f} ms" if time >= 100 else f"{time:.3g} ms"
+
+
+def amount(done: int, total: int | None, unit: str) -> str:
+    """A stage's progress."""
+    if unit == "bytes":
+        return f"{size(done)} of {size(total)}" if total else size(done)
+    return f"{done:,} of {total:,} {unit}" if total else f"{done:,} {unit}"

@@ -1,0 +1,1 @@
+"""Looks into a released unit for the report. It is no part of a build."""
