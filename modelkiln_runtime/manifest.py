@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+from typing import Any
 
 from . import records
 from .errors import ReleaseError
@@ -63,6 +64,7 @@ class ExportEntry:
     files: dict[str, str | None]  # each with its container, or None where it is no pickle
     units: dict[str, BundledUnit]
     checks: Checks  # those of the whole; each unit has its own
+    options: dict[str, Any] = field(default_factory=dict)  # as the registry set them
 
 
 @dataclass(frozen=True)

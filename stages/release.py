@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from modelkiln_runtime import manifest, records
@@ -72,9 +73,12 @@ def _unit(request: Request, name: str, files: dict[str, FileEntry]) -> UnitEntry
     validated_against = {sha256 for role, sha256 in report.inputs.items() if role.startswith("onnx")}
     if not report.inputs["artifact"] == selftest["artifact"] == files[file].sha256 or validated_against - sources:
         raise KilnError(f"{name} has changed since it was validated: build again, without skipping steps")
-    return UnitEntry(
-        file, report.container, report.signature, selftest["digest"], report.checks, report.kernels, report.gflop
-    )
+    checks = report.checks
+    if "together" in request.inputs:
+        if json.loads(request.inputs["together"].read_bytes()).get(name) != files[file].sha256:
+            raise KilnError(f"{name} has changed since it ran with the others: build again, without skipping steps")
+        checks = replace(checks, passed=(*checks.passed, "together"))
+    return UnitEntry(file, report.container, report.signature, selftest["digest"], checks, report.kernels, report.gflop)
 
 
 def _export(request: Request, name: str, files: dict[str, FileEntry]) -> ExportEntry:
@@ -83,7 +87,7 @@ def _export(request: Request, name: str, files: dict[str, FileEntry]) -> ExportE
     sources = {component: request.digests[f"onnx:{component}/model.onnx"] for component in request.inputs_named("onnx")}
     if (verdict.files, verdict.sources) != (listed, sources):
         raise KilnError(f"the export {name} has changed since it was validated: build again, without skipping steps")
-    return verdict.entry
+    return replace(verdict.entry, options=request.params["exports"][name])
 
 
 def _source(request: Request, component: str, folder: Path) -> dict[str, Blob]:

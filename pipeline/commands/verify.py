@@ -1,23 +1,19 @@
 """`modelkiln verify`"""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelkiln_runtime import records
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.manifest import Manifest
 from modelkiln_runtime.release import Release
-from modelkiln_runtime.verify import TUNE_HELP, Verdict, releases_in
-from pipeline import environment
+from modelkiln_runtime.verify import TUNE_HELP, releases_in
+from pipeline import released
 from pipeline.commands.table import Parser
 from pipeline.errand import errand
 from pipeline.paths import Paths
 from pipeline.registry.load import NAME, Model, Registry, load
 from pipeline.registry.targets import Target
-from pipeline.released import lacking_cameras
 from pipeline.variables import take_variables
 from pipeline.workers import Workers
 
@@ -42,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
             _tune(workers, folder, options.tune, registry, target)
             wanted = {options.tune: None}
         for release, model in wanted.items():
-            verdict = _verify(workers, release, registry, target, model)
+            verdict = released.verdict(workers, release, registry, target, model)
             print(verdict.report(model.name if model else str(release)), flush=True)
             failed |= bool(verdict.problems)
     return int(failed)
@@ -59,36 +55,10 @@ def _of_registry(registry: Registry, target: Target, everything: bool) -> dict[P
     return wanted
 
 
-def _verify(
-    workers: Workers, folder: Path, registry: Registry | None, target: Target | None, model: Model | None
-) -> Verdict:
-    if model and not folder.exists():
-        return Verdict((f"it has no release: run `modelkiln release:{model.name}`",))
-    problems: list[str] = []
-    try:
-        with Release(folder) as release:
-            manifest = release.manifest
-        problems = lacking_cameras(model, manifest) if model else []
-        launch = _launch(manifest, registry, target)
-        verdict = records.decode(
-            Verdict, errand(workers, launch, "verify", inputs={"release": os.path.abspath(folder)})
-        )
-    except KilnError as error:
-        verdict = Verdict((str(error),))
-    return dataclasses.replace(verdict, problems=(*problems, *verdict.problems))
-
-
 def _tune(workers: Workers, folder: Path, copy: Path, registry: Registry | None, target: Target | None) -> None:
     with Release(folder) as release:
-        launch = _launch(release.manifest, registry, target)
+        launch = released.launch_for(release.manifest, registry, target)
     kernels = errand(
         workers, launch, "tune", inputs={"release": os.path.abspath(folder), "copy": os.path.abspath(copy)}
     )
     print(f"tuned   {copy}: {kernels} kernels", flush=True)
-
-
-def _launch(manifest: Manifest, registry: Registry | None, target: Target | None) -> environment.Launch:
-    tools = manifest.toolchain
-    if target := target or (registry.targets.get(manifest.target) if registry else None):
-        return environment.launch(target.with_cross(tools.cross), own_python=False)
-    return environment.launch_as_caller(tools.env if tools.cross else {"DEV": tools.env.get("DEV", tools.device)})

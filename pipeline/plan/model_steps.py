@@ -15,6 +15,7 @@ from pipeline.plan.step import Step, Uses
 from pipeline.registry import sources
 from pipeline.registry.load import Model
 from pipeline.registry.targets import Target
+from stages.internals.tested import is_tested
 
 
 def _given(entry: msgspec.Struct) -> dict[str, Any]:
@@ -32,6 +33,8 @@ class ModelSteps:
         self.exports = [ExportSteps(self, name) for name in model.exports]
         self.preflight = (self.task("metadata", "family"), *(export.fit for export in self.exports))
         self.judging = {"tolerance": _given(model.entry.tolerance), "limits": _given(model.entry.limits)}
+        untested = len(self.units) > 1 and (target.tinygrad or target.python or not is_tested())
+        self._proof = self.records("together", "together") if untested else {}
         self._input_shapes = {name: list(shape) for name, shape in model.entry.input_shapes.items()}
 
     def task(self, kind: str, *subject: str) -> str:
@@ -50,6 +53,8 @@ class ModelSteps:
         if "step" in self.units:
             yield from self._step()
         yield from map(self._selftest, self.units)
+        if self._proof:
+            yield self._together()
         shipped = {f"file:{unit_file(unit)}": self.files.artifact(unit) for unit in self.units}
         shipped |= {f"file:{metadata_file(name)}": self.files.metadata(name) for name in self.components}
         shipped |= {
@@ -172,13 +177,18 @@ class ModelSteps:
         )
         return Step(name, "selftest", self.compiled(unit), outputs, {}, Uses.DEVICE, after, memory=2)
 
+    def _together(self) -> Step:
+        inputs = {f"{role}:{unit}": path for unit in self.units for role, path in self.compiled(unit).items()}
+        name, alone = self.task("validate", "together"), tuple(self.task("selftest", unit) for unit in self.units)
+        return Step(name, "validate.together", inputs, self._proof, {}, Uses.DEVICE, alone, memory=2)
+
     def _split(self, shipped: dict[str, str]) -> Step:
         validated = tuple(self.task("validate", unit) for unit in self.units)
         params = {"split": self.model.split, "exports": self.model.export_splits}
         return Step(self.task("split"), "split", shipped, self._pieces(), params, after=validated, cached=False)
 
     def _release(self, shipped: dict[str, str]) -> Step:
-        inputs = {"wiring": self.wiring, **self.source_folders(), **shipped, **self._pieces()}
+        inputs = {"wiring": self.wiring, **self.source_folders(), **shipped, **self._pieces(), **self._proof}
         for kind in ("report", "measurements", "selftest"):
             inputs |= self.each(self.units, kind)
         inputs |= self.each([export.subject for export in self.exports], "measurements")
@@ -188,6 +198,7 @@ class ModelSteps:
             "target": self.target.name,
             "cameras": [list(camera) for camera in self.model.cameras],
             "behavior_version": self.model.entry.behavior_version,
+            "exports": {name: asdict(options) for name, options in self.model.exports.items()},
         }
         outputs = {"release": self.paths.release(self.model.name)}
         return Step(self.task("release"), "release", inputs, outputs, params, Uses.DESCRIPTION, cached=False)
