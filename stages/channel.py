@@ -15,7 +15,7 @@ class Channel:
         self._socket: socket.socket | None = None
         self._last_progress = 0.0
 
-    def connect(self, line: socket.socket) -> None:
+    def connect(self, line: socket.socket | None) -> None:
         self._socket = line
 
     def send(self, **event: Any) -> None:

@@ -17,7 +17,6 @@ from stages.compile.architecture import Architecture
 from stages.compile.graph import Graph
 from stages.device import open_toolchain
 from stages.internals import basics, shortcuts
-from stages.internals.kernel_options import kernel_options
 from stages.internals.tested import TESTED_VERSION, is_tested
 from stages.request import Request
 from stages.store import Store
@@ -81,14 +80,14 @@ def _link(request: Request, recipe: Recipe) -> tuple[list[str], str]:
 def _capture(request: Request, recipe: Recipe) -> tuple[list[str], Any]:
     from stages.internals import kernel_cache, template
 
-    with kernel_cache.keeping_kernels(request), kernel_options(request) as kernels:
+    with kernel_cache.keeping_kernels(request) as kernels:
         unit, graphs = _uncaptured(request, recipe)
         if not all(model.digest for model in recipe.models.values()):  # such a graph must see its inputs' values
             for graph in graphs:
                 graph.load_weights()
             unit.run(samples.sample(recipe.signature, 1))
         captured = template.capture(unit, [weight for graph in graphs for weight in graph.weights])
-    return kernels, captured
+    return sorted(kernels), captured
 
 
 def _params_without(request: Request, *names: str) -> dict[str, Any]:
@@ -120,5 +119,6 @@ class _Templates:
 
     def keep(self, kernels: list[str], encode: Callable[[], bytes]) -> None:
         if self._can_relink:
-            self._store.put(self._tuned_key(kernels), encode())
+            if not self._store.get(key := self._tuned_key(kernels)):  # a remote cache gets only what was asked for
+                self._store.put(key, encode())
             self._store.put(self._key, json.dumps(kernels).encode())

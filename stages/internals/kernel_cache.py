@@ -1,63 +1,90 @@
-"""Keeps tinygrad's lowered and compiled programs in the cache, for every later unit that has one of them."""
+"""Keeps lowered and compiled programs in the cache, for every later unit that has one of their kernels."""
 
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
-from tinygrad import codegen
+from tinygrad import Device, codegen
 from tinygrad.engine import realize
 from tinygrad.helpers import disable_gc
-from tinygrad.renderer import Renderer
-from tinygrad.uop.ops import UOp
+from tinygrad.uop.ops import Ops, UOp
 
+from stages.channel import channel
+from stages.internals.kernels.hook import Chooser, choosing, kernel_key
 from stages.request import Request
+from stages.spare_cores import working_ahead
 from stages.store import Store
 from stages.store_keys import store_key
 
-_Key = tuple[Any, ...]  # tinygrad's: the kernel's tree with its options, the renderer, and the settings of lowering
+
+@disable_gc()
+def _load(store: Store, key: str) -> UOp | None:
+    body = store.get(key)
+    return pickle.loads(body) if body else None
 
 
-class _Programs(dict[_Key, UOp]):
-    """Stands in for tinygrad's own table of programs, which lasts only as long as the process."""
+class _Lowering:
+    """Stands in front of `lower_and_compile`. A kernel is known as it was scheduled, before it is given options."""
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._store = request, Store(request.cache, "kernels")
-        self.missed: set[_Key] = set()
+    def __init__(self, request: Request, chooser: Chooser | None) -> None:
+        self._request, self._chooser, self._store = request, chooser, Store(request.cache, "kernels")
+        self.original = realize.lower_and_compile
+        self.programs: dict[str, UOp] = {}
+        self.kernels: set[str] = set()  # as the tuning file calls them
+        self.missed = 0
 
-    @disable_gc()
-    def get(self, key: _Key, default: Any = None) -> Any:
-        if not super().__contains__(key) and key not in self.missed:
-            if body := self._store.get(store_key(self._request, key)):
-                super().__setitem__(key, pickle.loads(body))
+    def __call__(self, linear: UOp) -> UOp:
+        keys = {call: self._key(call) for call in linear.src if call.src[0].op is Ops.SINK}
+        missing = {}
+        for key, call in {key: call for call, key in keys.items() if key not in self.programs}.items():
+            if (program := _load(self._store, key)) is None:
+                missing[key] = call
             else:
-                self.missed.add(key)
-        return super().get(key, default)
+                self.programs[key] = program
+        self._lower_all(missing)
+        calls = {call: call.replace(src=(self.programs[key], *call.src[1:])) for call, key in keys.items()}
+        return self.original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)))
 
-    def __contains__(self, key: Any) -> bool:
-        return self.get(key) is not None
+    def _key(self, call: UOp) -> str:
+        tree, renderer = call.src[0], Device[str(call.device)].renderer
+        options = None
+        if self._chooser:
+            self.kernels.add(kernel_key(tree))
+            if options := self._chooser.tuning.get(kernel_key(tree), ""):
+                self._chooser.choose(tree, renderer)  # which says so if the entry no longer applies
+        return store_key(self._request, codegen.to_program_key(tree, renderer), tree.tag, options)
 
-    def __setitem__(self, key: _Key, program: UOp) -> None:
-        super().__setitem__(key, program)
-        self._store.put(store_key(self._request, key), pickle.dumps(program))
+    def _lower_all(self, missing: dict[str, UOp]) -> None:
+        tools, lower = self._request.tools, partial(self._lower, missing)
+        # A GPU's driver may not survive a fork, and a search must have the device to itself.
+        may_fork = (tools.cross or tools.device == "CPU") and not any(call.src[0].arg.beam for call in missing.values())
+        with working_ahead(list(missing), lower) if may_fork else nullcontext():
+            for done, key in enumerate(missing):
+                channel.progress(done, len(missing), "kernels")
+                self.programs[key] = lower(key)
+        self.missed += len(missing)
+
+    def _lower(self, calls: dict[str, UOp], key: str) -> UOp:
+        """Another process may have done it meanwhile."""
+        program = _load(self._store, key) if self._store.path(key).exists() else None
+        if program is None:
+            program = self.original(UOp(Ops.LINEAR, src=(calls[key],))).src[0].src[0]
+            self._store.put(key, pickle.dumps(program))
+        return program
 
 
 @contextmanager
-def keeping_kernels(request: Request) -> Iterator[None]:
-    programs = codegen.to_program_cache = realize.to_program_cache = _Programs(request)
-    yield
-    print(f"lowered {len(programs.missed)} kernels, and took {len(programs) - len(programs.missed)} from the cache")
+def keeping_kernels(request: Request) -> Iterator[set[str]]:
+    """Kernels that are lowered inside get our options and the tuning file's, if the request asks for `optimize`.
 
-
-def keep_device_programs(request: Request) -> None:
-    """The CPU device lowers four programs of its own as it opens, which takes longer than most stages' work."""
-    from tinygrad.runtime import ops_cpu
-
-    programs = _Programs(request)
-
-    def lower(tree: UOp, renderer: Renderer) -> UOp:
-        if (key := codegen.to_program_key(tree, renderer)) not in programs:
-            programs[key] = codegen.do_to_program(tree, renderer)
-        return programs[key]
-
-    ops_cpu.do_to_program = lower
+    The set that it gives collects their names in that file.
+    """
+    chooser = Chooser(request.params.get("tuning", {})) if request.params.get("optimize") else None
+    with choosing(chooser.choose) if chooser else nullcontext():
+        lowering = realize.lower_and_compile = _Lowering(request, chooser)
+        try:
+            yield lowering.kernels
+        finally:
+            realize.lower_and_compile = lowering.original
+    print(f"lowered {lowering.missed} kernels, and took {len(lowering.programs) - lowering.missed} from the cache")

@@ -17,11 +17,11 @@ if is_tested() and "CPU" in os.environ.get("DEV", ""):
 def start_quickly(request: Request) -> None:
     """Before any device opens."""
     if is_tested():
-        from stages.internals import kernel_cache, patterns
+        from stages.internals import quick_start
 
-        patterns.keep_patterns(request)
+        quick_start.keep_patterns(request)
         if "CPU" in os.environ.get("DEV", ""):
-            kernel_cache.keep_device_programs(request)
+            quick_start.keep_device_programs(request)
 
 
 def dump(value: Any, path: Path, container: str) -> None:

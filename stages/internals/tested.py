@@ -7,10 +7,10 @@ from pathlib import Path
 
 TESTED_VERSION = "0.14.0"
 _COMPILER = (
-    *("*.py", "codegen/**/*.py", "engine/*.py", "schedule/*.py", "uop/*.py"),
+    *("[!_]*.py", "codegen/**/*.py", "engine/*.py", "schedule/*.py", "uop/*.py"),
     *("nn/onnx.py", "renderer/cstyle.py", "runtime/ops_cpu.py"),
 )
-_COMPILER_SHA256 = "14147c28fb777751189a9ac3c666b02863f85b3647b267838b9032de71113e81"
+_COMPILER_SHA256 = "3ff67fc075f00a5d159b029301dfce4913201ff9f22379fb4f1fe6e272eb8ffc"
 
 
 @functools.cache

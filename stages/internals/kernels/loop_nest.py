@@ -1,5 +1,6 @@
 """Reads a kernel's tree as a nest of loops with strided accesses, which is all that the choice of options looks at."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -57,14 +58,19 @@ class LoopNest:
         return max(self.reductions, key=self.depth, default=self.rest)
 
 
-def simplify(tree: UOp, renderer: Renderer) -> Scheduler:
-    """The kernel as it stands when tinygrad applies options to it."""
+@functools.lru_cache(maxsize=1)  # a kernel is simplified to choose its options, and then to lower it
+def _simplified(tree: UOp) -> UOp:
     tree = graph_rewrite(tree, pm_mops, bottom_up=True)
     tree = graph_rewrite(tree, pm_load_collapse)
     tree = graph_rewrite(tree, pm_split_ranges + pm_flatten_range, ctx={})
     tree = graph_rewrite(tree, sym + pm_flatten_range)
-    tree = graph_rewrite(tree, pm_flatten_range + pm_simplify_ranges, ctx={})
-    kernel = Scheduler(tree, renderer)
+    simplified: UOp = graph_rewrite(tree, pm_flatten_range + pm_simplify_ranges, ctx={})
+    return simplified
+
+
+def simplify(tree: UOp, renderer: Renderer) -> Scheduler:
+    """The kernel as it stands when tinygrad applies options to it."""
+    kernel = Scheduler(_simplified(tree), renderer)
     kernel.convert_loop_to_global()
     return kernel
 

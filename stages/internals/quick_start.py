@@ -1,4 +1,4 @@
-"""Keeps the code that tinygrad generates for its rewrite patterns, which it would generate anew in every process."""
+"""Keeps what tinygrad would otherwise work out anew in every process, before it does anything that was asked for."""
 
 import atexit
 import itertools
@@ -7,8 +7,10 @@ import pickle
 import sys
 from typing import Any
 
+from tinygrad import codegen
+from tinygrad.renderer import Renderer
 from tinygrad.uop import upat
-from tinygrad.uop.ops import UPat
+from tinygrad.uop.ops import UOp, UPat
 
 from stages.request import Request
 from stages.store import Store
@@ -26,7 +28,7 @@ def _shape_of(pattern: UPat) -> tuple[Any, ...]:
 
 
 def keep_patterns(request: Request) -> None:
-    """They are one file, which a process that met new ones writes again. If two do so at once, the next makes up."""
+    """The code generated for rewrite patterns. It is one file, which a process that met new ones writes again."""
     store, key = Store(request.cache, "patterns"), store_key(request, sys.version)
     known: dict[str, tuple[bytes, bytes] | None] = marshal.loads(body) if (body := store.get(key)) else {}
     generate, count = upat._get_code, len(known)
@@ -43,3 +45,18 @@ def keep_patterns(request: Request) -> None:
             store.put(key, marshal.dumps(known))
 
     upat._get_code = recall  # type: ignore[assignment]
+
+
+def keep_device_programs(request: Request) -> None:
+    """The four that the CPU device lowers as it opens, which takes longer than most stages' own work."""
+    from tinygrad.runtime import ops_cpu
+
+    store = Store(request.cache, "kernels")
+
+    def lower(tree: UOp, renderer: Renderer) -> Any:
+        if body := store.get(key := store_key(request, codegen.to_program_key(tree, renderer))):
+            return pickle.loads(body)
+        store.put(key, pickle.dumps(program := codegen.do_to_program(tree, renderer)))
+        return program
+
+    vars(ops_cpu)["do_to_program"] = lower
