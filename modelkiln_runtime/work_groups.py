@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from tinygrad.engine.realize import optimize_local_size
+from tinygrad.helpers import unwrap
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
@@ -24,7 +25,7 @@ def _tune(linear: UOp, tuned: list[str]) -> UOp:
             sizes = zip(work.arg.global_size, work.arg.local_size, strict=True)
             items = tuple(round(math.prod(pair)) for pair in sizes)
             ungrouped = work.replace(arg=dataclasses.replace(work.arg, global_size=items, local_size=None))
-            call = optimize_local_size(call, ungrouped) or call
+            call = unwrap(optimize_local_size(call, ungrouped))
             tuned.append(work.arg.name)
         calls.append(call)
     return linear.replace(src=tuple(calls))

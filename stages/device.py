@@ -8,9 +8,11 @@ from tinygrad import Device
 from modelkiln_runtime import firmware, fitness, host
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.toolchain import Toolchain
+from stages.channel import channel
 from stages.internals import shortcuts
 from stages.internals.cross import compilers
 from stages.internals.disk_cache import use_our_cache
+from stages.internals.tested import TESTED_VERSION, is_tested
 from stages.request import Request
 
 _NEEDS = {
@@ -45,6 +47,8 @@ def stand_in(request: Request, devices: Iterable[str]) -> None:
             f"cross-building needs the internals of tinygrad 0.14, and this one differs ({fitness.first_line(error)}): "
             "build on the device, without `cross`"
         ) from error
+    if not is_tested():  # there is no plain path to fall back on, and the twin and the gate judge what comes out
+        channel.note(f"cross-building was tested only with tinygrad {TESTED_VERSION}")
     for device in dict.fromkeys(devices):
         compilers.find(device)
         Device[device].renderer  # noqa: B018

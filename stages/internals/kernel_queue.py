@@ -130,9 +130,9 @@ def _whole(uop: UOp) -> Buffer:
 
 def _unwritten(jit: Any, inputs: Mapping[str, Tensor], written: set[Buffer]) -> dict[Buffer, bytes]:
     """What must be stored of the buffers that kernels write: the bytes that they leave alone, unless all are zero."""
-    saved = {buffer: np.frombuffer(buffer.ensure_allocated().as_memoryview(), np.uint8).copy() for buffer in written}
+    saved = {buffer: np.frombuffer(buffer.as_memoryview(), np.uint8).copy() for buffer in written}
     kept = {buffer: contents.copy() for buffer, contents in saved.items()}
-    for filler in (0x00, 0xFF):
+    for filler in (0x00, 0xFF) if written else ():
         for buffer in written:
             _fill(buffer, np.full(buffer.nbytes, filler, np.uint8))
         jit(**inputs)
@@ -149,6 +149,8 @@ def _fill(buffer: Buffer, contents: np.ndarray[Any, Any]) -> None:
 
 def record(jit: Any, inputs: Mapping[str, Tensor], output_names: Iterable[str], binaries: bool) -> Queue:
     """The queue of a captured JIT that takes these inputs by keyword, and gives a tensor or a dict of them."""
+    nodes = jit.captured.linear.toposort()
+    filled = {uop.buffer for uop in nodes if uop.op is Ops.BUFFER and uop.buffer.is_allocated()}
     result = jit(**inputs)
     # A result may be a view into padded memory, so each gets a buffer of its own.
     views = result if isinstance(result, dict) else {next(iter(output_names)): result}
@@ -162,10 +164,9 @@ def record(jit: Any, inputs: Mapping[str, Tensor], output_names: Iterable[str], 
     ]
     written = {buffers[slot] for work, buffers in calls for slot in (work.arg.outs if work.op is Ops.PROGRAM else [0])}
     weights = {buffer for _, buffers in calls for buffer in buffers} - written - set(given)
-    gathered = {_whole(tensor.uop) for tensor in results.values()}
     contents = {buffer: bytes(buffer.ensure_allocated().as_memoryview()) for buffer in weights}
 
-    recorder = _Recorder(contents | _unwritten(jit, inputs, written - gathered))
+    recorder = _Recorder(contents | _unwritten(jit, inputs, written & filled))
     ports = tuple(recorder.port(name, tensor) for name, tensor in inputs.items())
     recorder.current.update({buffer: [None] for buffer in given})
     for work, buffers in calls:
