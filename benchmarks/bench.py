@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,13 +24,26 @@ class NothingToMeasure(Exception):
     """Says what a benchmark lacks here."""
 
 
-def _run(command: Sequence[object], folder: Path, env: Mapping[str, str]) -> str:
+@dataclass(frozen=True)
+class Run:
+    output: str
+    seconds: float
+    peak_bytes: int  # the resident memory of the largest single process
+
+
+def _run(command: Sequence[object], folder: Path, env: Mapping[str, str]) -> Run:
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     words = [sys.executable, "-P", "-m", *map(str, command)]
-    done = subprocess.run(words, cwd=folder, env={**env, "PYTHONPATH": paths}, capture_output=True, text=True)
-    if done.returncode:
-        raise KilnError(f"`{' '.join(words[3:])}` failed:\n{(done.stdout + done.stderr)[-2000:]}")
-    return done.stdout
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        start = time.perf_counter()
+        process = subprocess.Popen(words, cwd=folder, env={**env, "PYTHONPATH": paths}, stdout=output, stderr=errors)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            raise KilnError(f"`{' '.join(words[3:])}` failed:\n{(output.read() + errors.read())[-2000:]}")
+        return Run(output.read(), seconds, usage.ru_maxrss << 10)
 
 
 @dataclass(frozen=True)
@@ -46,11 +61,15 @@ class Bench:
         (folder / NAME).write_text(yaml.safe_dump({"version": 1, "target": self.target, **registry}), encoding="utf-8")
         return folder
 
-    def kiln(self, project: Path, *arguments: object, cache: str = "cache") -> str:
-        """Runs modelkiln and returns what it printed. A `cache` of a new name is empty."""
+    def kiln(self, project: Path, *arguments: object, cache: str = "cache") -> Run:
+        """Runs modelkiln. A `cache` of a new name is empty."""
         return _run(["pipeline", *arguments], project, {**os.environ, "MODELKILN_CACHE": str(self.folder / cache)})
 
     def python(self, module: str, *arguments: object, **settings: str) -> str:
+        """What `timed_python` printed."""
+        return self.timed_python(module, *arguments, **settings).output
+
+    def timed_python(self, module: str, *arguments: object, **settings: str) -> Run:
         """Runs a module with the environment and compiler that the target's stages get."""
         target = load(self.project("environment")).target(self.target)
         env = dict(environment.launch(target, own_python=True).env) | {"CACHEDB": str(self.folder / "tinygrad.db")}
