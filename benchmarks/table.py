@@ -14,4 +14,5 @@ BENCHMARKS = {
     "policy": Benchmark("step_time", "policy", "one step of the full-size policy stand-in, a transformer"),
     "dmonitoring": Benchmark("step_time", "dmonitoring", "one step of the real dmonitoring_0.8.9.onnx"),
     "warp": Benchmark("step_time", "warp", "one driving warp of two 1928x1208 frames"),
+    "runtime": Benchmark("runtime_work", "runtime", "what the runtime adds to a step, outside the JITs"),
 }

@@ -11,6 +11,8 @@ from .errors import InputError
 from .interface import TensorSpec
 from .samples import Array
 
+_LARGEST = np.finfo(np.float32).max
+
 
 def check_names(names: Collection[str], known: Collection[str]) -> None:
     for name in names:
@@ -41,9 +43,9 @@ def array_of(name: str, value: Any, spec: TensorSpec) -> Array:
     kinds = "biuf" if "float" in spec.dtype else "biu"
     if array.dtype.kind not in kinds or (spec.dtype == "uint8" and array.dtype != np.uint8):
         raise InputError(f"{name} must be {spec.dtype}, not {array.dtype}")
-    if [side for side in array.shape if side != 1] != [side for side in spec.shape if side != 1]:
+    if array.shape != spec.shape and array.squeeze().shape != tuple(side for side in spec.shape if side != 1):
         raise InputError(f"{name} must have the shape {spec.shape}, not {array.shape}")
-    if array.dtype.kind == "f" and not (np.abs(array) <= np.finfo(np.float32).max).all():
+    if array.dtype.kind == "f" and not np.maximum.reduce(np.abs(array), None) <= _LARGEST:
         raise InputError(f"{name} holds NaN, infinity or a number too large for float32")
     if (bound := getattr(spec, "bound", None)) and array.dtype.kind != "f" and not _indexes(array, bound):
         raise InputError(f"{name} indexes a table of {bound} rows, but runs from {array.min()} to {array.max()}")

@@ -21,46 +21,64 @@ def _buffer_of(tensor: Tensor) -> Any:
     return buffer.ensure_allocated()
 
 
+def _memory_of(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Array | None:
+    """A CPU device's buffer as an array, to be touched only while the device is idle."""
+    if not buffer.device.startswith("CPU") or not hasattr(buffer.allocator, "_as_buffer"):
+        return None
+    return np.ndarray(shape, dtype, buffer.allocator._as_buffer(buffer._buf))
+
+
 class Slot:
     """A tensor that stays in place from call to call."""
 
     def __init__(self, spec: TensorSpec, device: str) -> None:
         self.spec = spec
-        self._host = np.zeros(spec.size, spec.dtype) if device == "NPY" else None
-        if self._host is None:
-            self.tensor = Tensor.empty(*spec.shape, dtype=getattr(dtypes, spec.dtype), device=device)
+        self._memory: Array | None
+        if device == "NPY":
+            self._memory = np.zeros(spec.size, spec.dtype)
+            self.tensor = Tensor(self._memory, device="NPY").reshape(spec.shape)
+            self._buffer = _buffer_of(self.tensor)
         else:
-            self.tensor = Tensor(self._host, device="NPY").reshape(spec.shape)
-        self._buffer = _buffer_of(self.tensor)
+            self.tensor = Tensor.empty(*spec.shape, dtype=getattr(dtypes, spec.dtype), device=device)
+            self._buffer = _buffer_of(self.tensor)
+            self._memory = _memory_of(self._buffer, spec.dtype, (spec.size,))
 
     def write(self, value: Array) -> None:
-        array = np.ascontiguousarray(value, self.spec.dtype).reshape(self.spec.size)
-        if self._host is None:
+        """`value` has any shape of the right size. No call that takes this tensor may be under way."""
+        if self._memory is None:
+            array = np.ascontiguousarray(value, self.spec.dtype).reshape(self.spec.size)
             self._buffer.allocator._copyin(self._buffer._buf, _bytes_of(array))
         else:
-            self._host[:] = array
+            self._memory.reshape(np.shape(value))[...] = value
 
     def takes(self, value: Any) -> bool:
         """Whether `value` is a tensor that can stand in this one's place."""
-        own = self.tensor
-        return isinstance(value, Tensor) and (value.device, value.dtype, value.shape) == (
-            own.device,
-            own.dtype,
-            own.shape,
-        )
+        traits = ("device", "dtype", "shape")
+        return isinstance(value, Tensor) and all(getattr(value, name) == getattr(self.tensor, name) for name in traits)
 
     def clear(self) -> None:
         self.write(np.zeros(self.spec.size, self.spec.dtype))
 
 
+def _whole_buffer_of(tensor: Tensor) -> Any:
+    """None for a view of something larger."""
+    buffer: Any = tensor.uop.base.realized
+    return buffer if buffer is not None and buffer.nbytes == tensor.nbytes() and buffer._base is None else None
+
+
 def read(tensor: Tensor) -> Array:
     """A copy of a tensor's value, which the next call of its JIT leaves alone."""
-    array = np.empty(tensor.shape, tensor.dtype.fmt)
-    buffer: Any = tensor.uop.base.realized
-    if buffer is None or buffer.nbytes != array.nbytes or buffer._base is not None:  # a view of something larger
+    if (buffer := _whole_buffer_of(tensor)) is None:
         return np.array(tensor.numpy())
+    array = np.empty(tensor.shape, tensor.dtype.fmt)
     buffer.allocator._copyout(_bytes_of(array), buffer._buf)
     return array
+
+
+def window_on(tensor: Tensor) -> Array | None:
+    """A tensor's own memory, where the host can see it."""
+    buffer = _whole_buffer_of(tensor)
+    return None if buffer is None else _memory_of(buffer, tensor.dtype.fmt, tuple(map(int, tensor.shape)))
 
 
 def whole(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

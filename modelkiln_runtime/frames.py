@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
-from tinygrad import Device, Tensor
+from tinygrad import Tensor
 
 from . import buffers
 from .arguments import array_of
@@ -27,6 +28,7 @@ class Warp:
         self._device = unit.devices[WARP]
         self._size = unit.signature.arguments["frame"].size
         self._borrowed: dict[tuple[str, int], Tensor] = {}
+        self._accepted: WeakSet[object] = WeakSet()  # asking a tensor about itself is slow, so each is asked once
 
     @contextmanager
     def __call__(self, frames: Mapping[str, Any], matrices: Mapping[str, Any]) -> Iterator[Tensor]:
@@ -44,7 +46,10 @@ class Warp:
         try:
             yield self._unit.call(buffers.distinct(tensors))["warped"]
         finally:
-            Device[self._device].synchronize()
+            self._unit.wait()
+
+    def peek(self, warped: Tensor) -> Array:
+        return self._unit.peek("warped", warped)
 
     def _borrow(self, name: str, frame: Array) -> Tensor:
         key = (name, frame.ctypes.data)
@@ -56,10 +61,14 @@ class Warp:
 
     def _checked(self, name: str, frame: Any) -> Array | Tensor:
         if isinstance(frame, Tensor):
+            if frame.uop in self._accepted:
+                return frame
             if frame.device != self._device:
                 raise InputError(f"{name} is on {frame.device}, but the warp runs on {self._device}")
             self._check_bytes(name, frame.dtype.fmt == "B", frame.dtype, int(frame.numel()))
-            return buffers.whole(frame, (self._size,))
+            flat = buffers.whole(frame, (self._size,))
+            self._accepted.add(flat.uop)
+            return flat
         try:
             array = frame if isinstance(frame, np.ndarray) else np.asarray(memoryview(frame))
         except TypeError:

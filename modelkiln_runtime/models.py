@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ class Model:
         self._wiring, self._units, self._zeros = wiring, units, zeros
         self._given, self._parse = wiring.given, Parser(wiring.interfaces)
         self._bound_warp = Warp(warp) if warp else None
-        self._cameras = manifest.cameras
+        self._cameras, self._toolchain = manifest.cameras, manifest.toolchain
         self.name, self.family, self.synthetic = manifest.model, manifest.family, manifest.synthetic
         self.behavior_version, self.frame_skip = manifest.behavior_version, manifest.frame_skip
         self.components = {name: Component(spec, units[name], zeros) for name, spec in wiring.interfaces.items()}
@@ -79,12 +80,13 @@ class Model:
             raise InputError(f"{unknown[0]} is not a component: give the outputs by {', '.join(interfaces)}")
         return self._parse({name: outputs[interfaces[name].main_output] for name, outputs in raw.items()})
 
-    def _warp(self, frames: Mapping[str, Any], matrices: Mapping[str, Any]) -> AbstractContextManager[Tensor]:
+    @property
+    def _warp(self) -> Warp:
         if self._bound_warp is None:
             if not self._cameras:
                 raise InputError(f"{self.name} was released with no warp: give it `cameras` and build")
             raise InputError(f"no camera was chosen: load with `camera` set to one of {list(self._cameras)}")
-        return self._bound_warp(frames, matrices)
+        return self._bound_warp
 
 
 class Network(Model):
@@ -115,15 +117,21 @@ class DrivingModel(Model):
     def reset(self) -> None:
         wiring = self._wiring
         self._desire = TensorSpec(wiring.inputs[wiring.desire].shape[-1:] if wiring.desire else (8,), "float32")
-        self._last_desire = np.zeros(self._desire.shape, np.float32)
-        if "step" in self._units:
-            with LOCK:
-                for slot in self._units["step"].slots.values():
+        with LOCK:
+            self._last_desire = np.zeros(self._desire.shape, np.float32)
+            self._queues = [] if "step" in self._units else [HostQueue(queue) for queue in wiring.queues]
+            for unit in self._stepped.values():
+                unit.wait()
+                for slot in unit.slots.values():
                     slot.clear()
-        else:
-            self._queues = [HostQueue(queue) for queue in wiring.queues]
-            specs = self._units[next(iter(wiring.interfaces))].signature.arguments
-            self._states = {name: np.zeros(specs[name].shape, specs[name].dtype) for name in wiring.states}
+
+    @cached_property
+    def _stepped(self) -> dict[str, Unit]:
+        """The units that `step` calls. Their arguments hold state, so a component that is run alone has others."""
+        if "step" in self._units:
+            return {"step": self._units["step"]}
+        units = {name: self._units[name] for name in self._wiring.interfaces}
+        return {name: Unit(unit.jit, unit.signature, self._toolchain) for name, unit in units.items()}
 
     def warp(self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any) -> Array:
         """What the model sees: uint8 (cameras, 6, height / 2, width / 2), the road camera first."""
@@ -156,20 +164,20 @@ class DrivingModel(Model):
         unit = self._units["step"]
         if unit.signature.packed:
             unit.write({PACKED: np.concatenate([given[name].reshape(-1) for name in unit.signature.packed])})
-        return {name: buffers.read(tensor) for name, tensor in unit.call({"warped": warped}).items()}
+        return {name: unit.peek(name, tensor).copy() for name, tensor in unit.call({"warped": warped}).items()}
 
     def _apart(self, warped: Tensor, pulse: Array, given: Mapping[str, Array]) -> dict[str, Array]:
-        wiring, pictures = self._wiring, buffers.read(warped)
-        inputs = {**given, **self._states, "new_img": pictures}
+        wiring, pictures = self._wiring, self._warp.peek(warped)
+        inputs = {**given, "new_img": pictures}
         self._advance({ROAD: pictures[0], WIDE: pictures[1], PULSE: pulse}, inputs)
         raw: dict[str, Array] = {}
-        for name, interface in wiring.interfaces.items():
-            outputs = self._units[name].run(inputs)
-            raw[name] = outputs[interface.main_output]
-            if len(raw) == 1:
-                self._states = {state: outputs[successor] for state, successor in wiring.states.items()}
-                if wiring.features:
-                    self._advance({FEATURES: raw[name].reshape(-1)[slice(*wiring.features)]}, inputs)
+        for name, unit in self._stepped.items():
+            unit.write({key: value for key, value in inputs.items() if key in unit.slots})
+            outputs = unit.call()
+            raw[name] = unit.peek(name, outputs[wiring.interfaces[name].main_output]).copy()
+            unit.write({state: unit.peek(state, outputs[successor]) for state, successor in wiring.states.items()})
+            if len(raw) == 1 and wiring.features:
+                self._advance({FEATURES: raw[name].reshape(-1)[slice(*wiring.features)]}, inputs)
         return raw
 
     def _advance(self, rows: Mapping[str, Array], inputs: dict[str, Array]) -> None:

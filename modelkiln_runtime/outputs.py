@@ -12,7 +12,7 @@ from .samples import Array
 
 Parsed = dict[str, Array]
 Reader = Callable[[str, Array], Parsed]
-_MAX_LOG_STD = 11
+_ZERO, _MAX_LOG_STD = (np.array(value, np.float32) for value in (0, 11))  # NumPy takes longer over Python's numbers
 
 _DISTRIBUTIONS: dict[str, tuple[int, ...]] = {
     "pose": (6,),
@@ -73,8 +73,8 @@ def _reader(component: str, name: str, width: int) -> Reader:
 
 
 def _distribution(shape: tuple[int, ...], name: str, values: Array) -> Parsed:
-    means, log_stds = values.reshape(2, 1, *shape)
-    return {name: means, f"{name}_stds": np.exp(np.minimum(log_stds, _MAX_LOG_STD))}
+    halves = values.reshape(2, 1, *shape)
+    return {name: halves[0], f"{name}_stds": np.exp(np.minimum(halves[1], _MAX_LOG_STD))}
 
 
 def _mixture(shape: tuple[int, ...], hypotheses: int, selections: int, name: str, values: Array) -> Parsed:
@@ -85,9 +85,9 @@ def _mixture(shape: tuple[int, ...], hypotheses: int, selections: int, name: str
 
 def _softmax(shape: tuple[int, ...], name: str, values: Array) -> Parsed:
     logits = values.reshape(1, *shape)
-    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return {name: weights / weights.sum(axis=-1, keepdims=True)}
+    weights = np.exp(logits - np.maximum.reduce(logits, -1, keepdims=True))
+    return {name: weights / np.add.reduce(weights, -1, keepdims=True)}
 
 
 def _sigmoid(name: str, values: Array) -> Parsed:
-    return {name: np.exp(-np.logaddexp(0, -values))[None]}
+    return {name: np.exp(-np.logaddexp(_ZERO, -values))[None]}

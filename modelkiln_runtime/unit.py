@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from tinygrad import Tensor
+from tinygrad import Device, Tensor
 
 from . import buffers, samples
 from .errors import ReleaseError
@@ -19,18 +19,23 @@ class Unit:
     def __init__(self, jit: Callable[..., Any], signature: Signature, toolchain: Toolchain) -> None:
         self.jit, self.signature = jit, signature
         self.devices = {COMPUTE: toolchain.device, WARP: toolchain.warp_device, HOST: "NPY"}
+        self._device = toolchain.warp_device if signature.kind.endswith("warp") else toolchain.device
+        self._under_way = False
+        self._windows: dict[str, tuple[Tensor, Array | None]] = {}
 
     @cached_property
     def slots(self) -> dict[str, buffers.Slot]:
         return {name: buffers.Slot(spec, self.devices[spec.place]) for name, spec in self.signature.arguments.items()}
 
     def write(self, inputs: Mapping[str, Array]) -> None:
+        self.wait()
         for name, value in inputs.items():
             self.slots[name].write(value)
 
     def call(self, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """Runs on what was last written, or on `tensors` where given. The next call overwrites the result."""
         arguments = {name: slot.tensor for name, slot in self.slots.items()} | dict(tensors or {})
+        self._under_way = True
         result = self.jit(*arguments.values()) if self.signature.positional else self.jit(**arguments)
         if isinstance(result, dict):
             return result
@@ -38,6 +43,21 @@ class Unit:
         if len(results) != len(self.signature.outputs):
             raise ReleaseError(f"the unit gave {len(results)} outputs, not {len(self.signature.outputs)}: rebuild it")
         return dict(zip(self.signature.outputs, results, strict=True))
+
+    def wait(self) -> None:
+        """Until the last call has ended."""
+        if self._under_way:
+            Device[self._device].synchronize()
+            self._under_way = False
+
+    def peek(self, name: str, result: Tensor) -> Array:
+        """One of the last call's results, until the next call. On a CPU, that takes no copy."""
+        self.wait()
+        known, window = self._windows.get(name, (None, None))
+        if known is not result:  # a captured JIT returns the same tensors every time
+            window = buffers.window_on(result)
+            self._windows[name] = (result, window)
+        return buffers.read(result) if window is None else window
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         self.write({name: value for name, value in inputs.items() if name in self.slots})

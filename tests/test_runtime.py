@@ -162,6 +162,14 @@ def test_a_caller_with_its_own_history_runs_each_component_alone(echoes, form):
         model.parse(raw["vision"])
 
 
+def test_running_a_component_alone_leaves_the_steps_state_as_it_was(echoes):
+    model = load(echoes.release("stateful"), zeros=["traffic_convention", "action_t"])
+    drive(model, 1)
+    nines = {name: np.full(shape, 9, np.uint8) for name, shape in model.input_shapes.items()}
+    assert (model.components["supercombo"].run(**nines)["next_state_img_q"] == 9).all()
+    assert drive(model, 2)["echo_state_feat_q"][0, -3:].tolist() == [0, 0, 1]
+
+
 def test_driver_monitoring_gives_what_onnxruntime_does(echoes, loaded):
     outputs = loaded["dmonitoring"].step(NOISE, EYE, calib=[0, 0.1, 0])
     image = NOISE[: 8 * LAYOUT.stride].reshape(8, -1)[:, :12].reshape(1, -1)
