@@ -26,6 +26,7 @@ COMMANDS = {
     "diff": Command("commands.diff", "compare two releases", "diff before/demo artifacts/cpu/release/demo"),
     "clean": Command("commands.clean", "remove outputs; the cache can restore them", "clean 'compile:*:warp_*'"),
     "forget": Command("commands.forget", "have steps really run again next time", "forget validate:demo"),
+    "infer": Command("commands.infer", "feed pictures through a release", "infer demo road.png"),
     "verify": Command("commands.verify", "check releases, here or where they were copied", "verify /data/models/sc2"),
     "doctor": Command("commands.doctor", "say which targets this machine can build, and what each lacks", "doctor"),
     "split-file": Command("commands.split_file", "cut any file into parts", "split-file big.pkl --scheme chunks"),

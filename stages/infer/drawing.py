@@ -51,7 +51,7 @@ def _grid(pen: ImageDraw.ImageDraw) -> None:
     for ahead in range(0, 101, 20):
         _, row = _pixel(ahead, 0)
         pen.line((0, row, _SIZE[0], row), _GRID)
-        pen.text((4, row - 13), f"{ahead} m", _TEXT)
+        pen.text((4, row + 1), f"{ahead} m", _TEXT)
     for right in range(-10, 11, 5):
         column, _ = _pixel(0, right)
         pen.line((column, 0, column, _CAR[1]), _GRID)
