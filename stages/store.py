@@ -34,9 +34,12 @@ class Store:
     def path(self, key: str) -> Path:
         return self.cache / self.kind / key
 
-    def get(self, key: str) -> bytes | None:
+    def _share(self, key: str) -> None:
         if self.kind in KINDS:
             channel.want(f"{self.kind}/{key}")
+
+    def get(self, key: str) -> bytes | None:
+        self._share(key)
         body = None
         with contextlib.suppress(OSError):
             body = body_of(key, self.path(key).read_bytes())
@@ -51,5 +54,6 @@ class Store:
                 temporary.parent.mkdir(parents=True, exist_ok=True)
                 temporary.write_bytes(_seal(key, body) + body)
                 temporary.replace(self.path(key))
+                self._share(key)
             finally:
                 temporary.unlink(missing_ok=True)

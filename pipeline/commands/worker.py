@@ -71,7 +71,7 @@ def _projects(registry: Registry, variables: Variables) -> list[Project]:
 def _describe(project: Project) -> str:
     tools, target = project.toolchains.found_here(), project.target
     if target.gpus:
-        return f"pin it with {msgspec.json.encode(project.toolchains.device_here()).decode().replace(':', ': ')}"
+        return f"pin it with {msgspec.json.encode(project.toolchains.device_here()).decode()}"
     if not target.cross and not target.python:
         is_foreign = tools["arch"].split(",")[0] != host.machine()
         if is_foreign or (host.cpu_features() and set(tools["cpu_features"]) - set(host.cpu_features())):
