@@ -60,7 +60,6 @@ class Difference(msgspec.Struct, frozen=True):
 
 
 NEVER_BUILT = Difference("receipt", "it has not been built")
-FAILED = "it failed"
 
 
 def differences(receipt: Receipt | None, fields: Fields, outputs: Mapping[str, str]) -> Iterator[Difference]:
@@ -69,7 +68,7 @@ def differences(receipt: Receipt | None, fields: Fields, outputs: Mapping[str, s
         yield NEVER_BUILT
         return
     if receipt.failure:
-        yield Difference("receipt", f"{FAILED}: {receipt.failure}")
+        yield Difference("receipt", f"it failed: {receipt.failure}")
     elif receipt.fields is None:
         yield Difference("receipt", "it was forgotten")
     if receipt.fields is not None and receipt.fields != fields:

@@ -166,3 +166,10 @@ def test_prune_keeps_a_model_whose_staged_folder_is_away(built):
     built.registry({"m": {"onnx": "unplugged"}})
     assert ask(built, "clean", "--prune")["cleaned"] == []
     assert (built.folder / "artifacts/cpu/receipts/m/compile.network.json").exists()
+
+
+def test_a_missing_folder_is_a_failure_until_it_is_back(kiln):
+    kiln.registry({"m": {"onnx": "staged"}}).fail("fetch:m:vision")
+    assert states(kiln, "fetch:m:vision") == {"fetch:m:vision": "failed"}
+    kiln.write("staged/driving_vision.onnx", "anything")
+    assert states(kiln, "fetch:m:vision") == {"fetch:m:vision": "stale"}

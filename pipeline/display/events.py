@@ -58,7 +58,8 @@ class Events:
     def finished(self, step: Step, outcome: Outcome) -> None:
         self._progress.finished(step, outcome)
         if outcome.state not in (State.FRESH, State.SKIPPED):
-            self._emit_about(step, "finished", state=outcome.state, seconds=round(outcome.seconds, 3))
+            seconds = round(outcome.seconds, 3) if outcome.state is State.BUILT else 0
+            self._emit_about(step, "finished", state=outcome.state, seconds=seconds)
 
     def warn(self, text: str) -> None:
         if text not in self._warned:

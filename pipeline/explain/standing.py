@@ -2,13 +2,14 @@
 
 import enum
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from pipeline import receipts
 from pipeline.explain.causes import Causes, telling
 from pipeline.plan.step import Step
 from pipeline.project import Project
-from pipeline.receipts import FAILED, NEVER_BUILT
+from pipeline.receipts import NEVER_BUILT, Difference
 
 
 class Status(enum.StrEnum):
@@ -24,7 +25,7 @@ class Status(enum.StrEnum):
 @dataclass(frozen=True)
 class Standing:
     state: Status
-    causes: tuple[str, ...] = ()  # root causes only: nothing that another step's rerun accounts for
+    causes: tuple[str, ...] = ()  # root causes only: for a step that waits, nothing that other steps hand it
     waits_for: tuple[str, ...] = ()
     log: str | None = None  # of a failure
 
@@ -41,17 +42,24 @@ def survey(project: Project, steps: Iterable[Step]) -> dict[str, Standing]:
         own = [
             each
             for each in telling(project.differences(step))
-            if not (waits_for and (each == NEVER_BUILT or causes.maker(step, each) in waits_for))
+            if not (waits_for and (each == NEVER_BUILT or causes.maker(step, each)))
         ]
         if not own:
             found[step.name] = Standing(Status.WAITING, (), waits_for) if waits_for else _FRESH
-        elif own[0].name.startswith(FAILED) and len(own) == 1:
+        elif _fails_as_before(project, step, own):
             log = project.paths.log(step.name)
             shown = os.path.relpath(log) if os.path.exists(log) else None
             found[step.name] = Standing(Status.FAILED, causes.words(step, own), waits_for, shown)
         else:
             found[step.name] = Standing(Status.STALE, causes.words(step, own), waits_for)
     return found
+
+
+def _fails_as_before(project: Project, step: Step, own: Sequence[Difference]) -> bool:
+    receipt = receipts.read(project.paths.receipt(step.name)) if len(own) == 1 else None
+    if not receipt or not receipt.failure:
+        return False
+    return receipt.fields is not None or own[0].name == receipt.failure  # a step that was refused has no fields
 
 
 def worst(states: Iterable[Status]) -> Status:
