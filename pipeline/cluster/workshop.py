@@ -12,6 +12,7 @@ from typing import Any
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.hashing import file_sha256
+from pipeline import eviction
 from pipeline.cache import FORMAT_VERSION, Entry
 from pipeline.capacity import Capacity
 from pipeline.cluster.messages import Event, Offer, Order, own_code, signer
@@ -77,6 +78,7 @@ class Workshop:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda name: remote.push_kept(name, project.cache.folder), served.kept))
         remote.push(Entry(FORMAT_VERSION, order.fields.key, served.digests, served.seconds), job.outputs)
+        eviction.collect(project.cache.folder, project.registry.settings.cache.max_gib)
 
     def _project_for(self, order: Order) -> Project:
         for project in self._projects:

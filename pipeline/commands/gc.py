@@ -4,13 +4,9 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline import cache, eviction
+from pipeline import cache, eviction, words
 from pipeline.commands.table import Parser
 from pipeline.registry import load, schema
-
-
-def _mib(size: int) -> str:
-    return f"{size / 2**20:,.1f} MiB"
 
 
 def _limit_here() -> float:
@@ -21,9 +17,7 @@ def _limit_here() -> float:
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("gc")
-    parser.add_argument(
-        "--max-gib", type=float, metavar="N", help="0 empties it (default: the registry's cache.max_gib)"
-    )
+    parser.add_argument("--max-gib", type=float, metavar="N", help="0 empties it (default: cache.max_gib)")
     parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would be removed")
     options = parser.parse_args(arguments)
     limit = _limit_here() if options.max_gib is None else options.max_gib
@@ -32,11 +26,13 @@ def main(arguments: Sequence[str]) -> int:
     folder = cache.default_folder()
     done = eviction.collect(folder, limit, options.dry_run)
     left = sum(done.kept.values())
-    print(f"{'would remove' if options.dry_run else 'removed'} {done.files} files, {_mib(done.freed)}")
-    print(f"{folder} {'would hold' if options.dry_run else 'holds'} {_mib(left)}, and its limit is {limit:g} GiB")
+    print(
+        f"{'would remove' if options.dry_run else 'removed'} {words.counted(done.files, 'file')}, {words.size(done.freed)}"
+    )
+    print(f"{folder} {'would hold' if options.dry_run else 'holds'} {words.size(left)}, and its limit is {limit:g} GiB")
     for name, size in done.kept.items():
         if size:
-            print(f"  {name:<10} {_mib(size):>14}")
+            print(f"  {name:<10} {words.size(size):>14}")
     if left > limit * 2**30:
         print("the rest is in use by a running build, or cannot be removed by this user")
     return 0

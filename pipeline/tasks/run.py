@@ -12,7 +12,7 @@ from doit.reporter import ZeroReporter
 from doit.task import Task
 
 from modelkiln_runtime.errors import KilnError
-from pipeline import capacity, junit
+from pipeline import capacity, eviction, junit
 from pipeline.build import Build, Options, exclusive
 from pipeline.commands.table import COMMANDS
 from pipeline.display.choice import display_for
@@ -72,6 +72,8 @@ def run_tasks(project: Project, names: Sequence[str], command: Any = None, param
             outcomes = _execute(
                 project, steps, Build(project, observer, options, ways), ways, observer, command, params
             )
+    if any(outcome.state not in (State.FRESH, State.SKIPPED) for outcome in outcomes.values()):
+        eviction.collect(project.cache.folder, project.registry.settings.cache.max_gib)
     return int(any(outcome.state in (State.FAILED, State.SKIPPED) for outcome in outcomes.values()))
 
 
