@@ -41,6 +41,9 @@ class Paths:
     def report(self, suffix: str) -> str:
         return f"{self.folder}/report.{suffix}"
 
+    def catalog(self, form: str | None = None) -> str:
+        return f"{self.folder}/catalog{f'_{form}' if form else ''}.json"
+
     def build(self, model: str) -> "BuildPaths":
         return BuildPaths(f"{self.folder}/build/{model}")
 

@@ -32,6 +32,8 @@ COMMANDS = {
     "split-file": Command("commands.split_file", "cut any file into parts", "split-file big.pkl --scheme chunks"),
     "join-file": Command("commands.join_file", "join a file's parts, and check them", "join-file big.pkl"),
     "add": Command("commands.add", "pin a model's files and append its entry", "add mine --ref v0.11.1"),
+    "catalog": Command("commands.catalog", "write an index of the releases", "catalog --base-url https://example.org"),
+    "models": Command("commands.models.command", "build one staged model, with StarPilot's flags", "models --sc2"),
     "worker": Command("commands.worker", "build for a dask scheduler", "worker tcp://127.0.0.1:8786 target=cpu,cuda"),
     "bench": Command("commands.bench", "run the benchmarks of a checkout", "bench vision warp --no-beam"),
     "init": Command("commands.init", "start a registry in this folder", "init"),

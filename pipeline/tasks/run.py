@@ -46,10 +46,12 @@ def _refuse_misspelt_command(project: Project, names: Sequence[str]) -> None:
             raise KilnError(f"no task matches {word}: {suggest(word, [*kinds, *COMMANDS])}")
 
 
-def run_tasks(project: Project, names: Sequence[str], command: Any = None, params: Any = None) -> int:
+def run_tasks(
+    project: Project, names: Sequence[str], command: Any = None, params: Any = None, always: bool = False
+) -> int:
     """Returns the exit status. `command` and `params` are doit's own; without them, its defaults hold."""
     command = command or Run(task_loader=Loader(), bin_name="modelkiln")
-    params = params or parse(command, [])[0]
+    params = params or parse(command, ["-a"] if always else [])[0]
     selection = project.plan.select(names, project.variables.all)
     steps = selection.steps if params["single"] else project.plan.with_needs(selection.steps)
     if params["num_process"] < 0:

@@ -1,0 +1,1 @@
+"""`modelkiln models`: the flags of StarPilot's `./models`, over the same steps as any other build."""
