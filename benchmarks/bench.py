@@ -16,6 +16,7 @@ from modelkiln_runtime import host
 from modelkiln_runtime.errors import KilnError
 from pipeline import environment
 from pipeline.registry.load import NAME, load
+from pipeline.remote import settings as remote_settings
 
 ROOT = Path(__file__).parent.parent
 
@@ -31,12 +32,17 @@ class Run:
     peak_bytes: int  # the resident memory of the largest single process
 
 
-def _run(command: Sequence[object], folder: Path, env: Mapping[str, str]) -> Run:
+def isolated(env: Mapping[str, str]) -> dict[str, str]:
+    """For this checkout's code, and without the user's remote cache, which would restore what is to be timed."""
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {name: value for name, value in env.items() if name not in remote_settings.VARIABLES} | {"PYTHONPATH": paths}
+
+
+def _run(command: Sequence[object], folder: Path, env: Mapping[str, str]) -> Run:
     words = [sys.executable, "-P", "-m", *map(str, command)]
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
-        process = subprocess.Popen(words, cwd=folder, env={**env, "PYTHONPATH": paths}, stdout=output, stderr=errors)
+        process = subprocess.Popen(words, cwd=folder, env=isolated(env), stdout=output, stderr=errors)
         _, process.returncode, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         output.seek(0)

@@ -15,4 +15,5 @@ BENCHMARKS = {
     "dmonitoring": Benchmark("step_time", "dmonitoring", "one step of the real dmonitoring_0.8.9.onnx"),
     "warp": Benchmark("step_time", "warp", "one driving warp of two 1928x1208 frames"),
     "runtime": Benchmark("runtime_work", "runtime", "what the runtime adds to a step, outside the JITs"),
+    "cluster": Benchmark("sharing", "cluster", "what a cluster adds to a step, and an estimate for 100 models"),
 }

@@ -4,9 +4,12 @@ from pathlib import Path
 import pytest
 
 from modelkiln_runtime.host import write_clang_shim
+from pipeline.remote import settings
 from tests.kiln import Kiln
 
 os.environ["DEV"] = "CPU"  # for tests that use tinygrad in this process: its search for a device can reset a GPU
+for name in settings.VARIABLES:  # or the tests would push to the developer's own remote cache
+    os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session")
