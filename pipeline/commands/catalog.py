@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.release import Release
-from pipeline import catalog, receipts, released
+from pipeline import receipts, released
 from pipeline.build import exclusive
+from pipeline.catalog import Listed, own_form, starpilot_form
 from pipeline.commands.table import Parser
 from pipeline.display import Lines
 from pipeline.placing import remove, write_atomically
@@ -31,10 +32,10 @@ def main(arguments: Sequence[str]) -> int:
         settings, failures = project.registry.settings.catalog, _failures(project)
         listed = [_listed(project, model, failures.get(name)) for name, model in project.registry.models.items()]
         models = [model for model in listed if model]
-        _write(project.paths.catalog(), catalog.own_form(models, project.target.name, base_url or settings.base_url))
+        _write(project.paths.catalog(), own_form(models, project.target.name, base_url or settings.base_url))
         theirs = project.paths.catalog("starpilot")
         if any("starpilot" in model.exports for model in project.registry.models.values()):
-            _write(theirs, catalog.starpilot_form(models, settings.generation, _leave_out))
+            _write(theirs, starpilot_form(models, settings.generation, _leave_out))
         else:
             remove(theirs)
     return int(not models)
@@ -47,7 +48,7 @@ def _failures(project: Project) -> dict[str, str]:
     return {step.model: step.name for step, receipt in found if receipt and receipt.failure}
 
 
-def _listed(project: Project, model: Model, failed_step: str | None) -> catalog.Listed | None:
+def _listed(project: Project, model: Model, failed_step: str | None) -> Listed | None:
     folder = Path(project.paths.release(model.name))
     if failed_step:
         _leave_out(model.name, f"its last build failed, at {failed_step}")
@@ -58,7 +59,7 @@ def _listed(project: Project, model: Model, failed_step: str | None) -> catalog.
             manifest = release.manifest
         remarks = ["synthetic"] * manifest.synthetic + ["cross-built"] * manifest.toolchain.cross
         print(f"listed   {model.name}{''.join(f' ({remark})' for remark in remarks)}", flush=True)
-        return catalog.Listed(model.entry.catalog, manifest)
+        return Listed(model.entry.catalog, manifest)
     return None
 
 
