@@ -173,3 +173,10 @@ def test_a_missing_folder_is_a_failure_until_it_is_back(kiln):
     assert states(kiln, "fetch:m:vision") == {"fetch:m:vision": "failed"}
     kiln.write("staged/driving_vision.onnx", "anything")
     assert states(kiln, "fetch:m:vision") == {"fetch:m:vision": "stale"}
+
+
+def test_a_dry_run_asks_the_remote_cache(built, tmp_path):
+    built.registry({"m": MINE}, cache={"remote": str(tmp_path / "remote"), "push": True}).run()
+    built.run("clean")
+    built.cache = tmp_path / "empty cache"
+    assert {"compile:m:network", "validate:m:network"} <= with_action(ask(built, "dry-run"), "restore")

@@ -65,7 +65,11 @@ class Recorder:
     def finished(self, step: Step, outcome: Outcome) -> None:
         if outcome.state not in (State.FRESH, State.SKIPPED):
             now = time.monotonic() - self._zero
-            self._spans.append(Span(step.name, outcome.state, self._starts.get(step.name, now), now))
+            start = self._starts.get(step.name, now)
+            end = (
+                min(now, start + outcome.seconds) if outcome.state is State.BUILT else now
+            )  # its core was free by then
+            self._spans.append(Span(step.name, outcome.state, start, end))
             if not self._knows_tinygrad and step.uses in (Uses.TINYGRAD, Uses.DEVICE):
                 self._knows_tinygrad = True
                 with contextlib.suppress(OSError, KilnError):  # a build needs neither record
