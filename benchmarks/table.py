@@ -14,6 +14,9 @@ BENCHMARKS = {
     "policy": Benchmark("step_time", "policy", "one step of the full-size policy stand-in, a transformer"),
     "dmonitoring": Benchmark("step_time", "dmonitoring", "one step of the real dmonitoring_0.8.9.onnx"),
     "warp": Benchmark("step_time", "warp", "one driving warp of two 1928x1208 frames"),
+    "build": Benchmark("build_time", "build", "building full-size split models, and restoring one from the cache"),
+    "idle": Benchmark("build_time", "idle", "a run with nothing to do"),
+    "scale": Benchmark("build_time", "scale", "time and memory for a supercombo of 1.8 GB, beside a usual one"),
     "runtime": Benchmark("runtime_work", "runtime", "what the runtime adds to a step, outside the JITs"),
     "cluster": Benchmark("sharing", "cluster", "what a cluster adds to a step, and an estimate for 100 models"),
 }

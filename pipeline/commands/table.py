@@ -25,6 +25,7 @@ COMMANDS = {
     "report": Command("commands.report", "write a page on the target's releases", "report --markdown"),
     "diff": Command("commands.diff", "compare two releases", "diff before/demo artifacts/cpu/release/demo"),
     "clean": Command("commands.clean", "remove outputs; the cache can restore them", "clean 'compile:*:warp_*'"),
+    "gc": Command("commands.gc", "bring the cache within its size limit", "gc --max-gib 5"),
     "forget": Command("commands.forget", "have steps really run again next time", "forget validate:demo"),
     "infer": Command("commands.infer", "feed pictures through a release", "infer demo road.png"),
     "verify": Command("commands.verify", "check releases, here or where they were copied", "verify /data/models/sc2"),
