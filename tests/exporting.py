@@ -20,9 +20,11 @@ def echo_entry(kiln, family, exports, **keys):
 
 
 def consume(environment, fork, folder, sources, *container):
-    """Runs tests/fork_consumer.py where the project cannot be imported. Returns its error, and what it printed."""
-    command = [sys.executable, "-I", Path(__file__).with_name("fork_consumer.py"), fork, folder, sources, *container]
-    done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
+    """Runs tests/fork_consumer.py. Returns its error, and what it printed."""
+    command = [sys.executable, "-P", Path(__file__).with_name("fork_consumer.py"), fork, folder, sources, *container]
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | {"PYTHONPATH": ""} | environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     *printed, error = done.stdout.splitlines()
     return float(error), ast.literal_eval(printed[0]) if printed else None

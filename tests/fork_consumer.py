@@ -85,7 +85,10 @@ class Camera:
         self.bytes = up(up(planes + 4096 + max(16384, 8 * self.stride), 4096) + 512 * up(self.width, 512), 4096)
         self.frames = [self._picture() for _ in range(7)]
         self.last = 0
-        self.tensors = [on(device, frame) for frame in self.frames]
+        # As a fork wraps its camera's memory. Under tinygrad 0.12 a JIT tells this from a tensor made of an array.
+        self.tensors = [
+            Tensor.from_blob(frame.ctypes.data, frame.shape, dtype=dtypes.uint8, device=device) for frame in self.frames
+        ]
 
     def _picture(self):
         bands = np.repeat(RANDOM.integers(0, 192, 101, dtype=np.uint8), self.bytes // 101 + 1)[: self.bytes]

@@ -1,9 +1,16 @@
 """Each export, in the hands of a consumer that imports nothing of the project."""
 
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
+from stages.synthetic import full
+from stages.synthetic.build import write_model
+from stages.synthetic.graph import writing
+from stages.synthetic.interfaces import FAMILIES
+from stages.synthetic.wiring import write_outputs
 from tests.exporting import CAMERAS, HALF_PRECISION, consume, echo_entry
 
 QUEUES = ("img_q", "big_img_q", "feat_q", "desire_q", "packed_npy_inputs")
@@ -20,7 +27,7 @@ def slow(*values):
     ("family", "container", "keys"),
     [
         ("multi_policy", "oob", {"model_type": "vision_multi_policy", "policy_order": ["on_policy", "off_policy"]}),
-        ("stateful", "iq", {"model_type": "supercombo", "frame_skip": 1, "policy_input_keys": STATES}),
+        slow("stateful", "iq", {"model_type": "supercombo", "frame_skip": 1, "policy_input_keys": STATES}),
         slow("supercombo_20hz", "plain", {"model_type": "supercombo", "frame_skip": 1}),
     ],
 )
@@ -89,14 +96,10 @@ def test_driver_monitoring_is_plain_whatever_the_units_are(kiln, plain_tinygrad)
 
 
 @pytest.mark.slow
-def test_the_warp_may_be_on_another_device_and_an_export_split_its_own_way(kiln, plain_tinygrad):
-    exports = {"starpilot": {"container": "arena", "split": {"limit_mib": 1, "scheme": "chunks"}}}
-    entry = {"onnx": {"synthetic": "split"}, "cameras": CAMERAS, "container": "oob", "exports": exports}
+def test_the_warp_may_be_on_another_device(kiln, plain_tinygrad):
+    entry = {"onnx": {"synthetic": "split"}, "cameras": CAMERAS, "exports": {"starpilot": {"container": "arena"}}}
     kiln.registry({"m": entry}, target="two", targets={"two": {"extends": "cpu", "warp_device": "CPU:1"}}).run()
     release, sources = kiln.release("m", "two"), kiln.build("m", "two") / "onnx"
-    assert {name for name, file in kiln.manifest("m", "two")["files"].items() if file["parts"]} == {
-        "starpilot/m_driving_tinygrad.pkl"
-    }
     error, found = consume(plain_tinygrad, "starpilot", release / "starpilot", sources, "arena")
     assert error < HALF_PRECISION
     assert (found["warp_device"], found["execution_device"]) == ("CPU:1", "CPU")
@@ -104,20 +107,41 @@ def test_the_warp_may_be_on_another_device_and_an_export_split_its_own_way(kiln,
 
 
 @pytest.mark.slow
-def test_a_full_size_bundle_is_split_released_verified_and_run_from_its_parts(kiln, plain_tinygrad, tmp_path):
-    entry = {"onnx": {"synthetic": "split", "size": "full"}, "exports": {"starpilot": {"container": "oob"}}}
+def test_a_bundle_over_100_mib_is_split_released_verified_and_run_from_its_parts(kiln, plain_tinygrad, tmp_path):
+    ballast = 64 * MIB  # further layers, on top of a full-size model
+    write_model(kiln.folder / "vision.onnx", FAMILIES["split"]["vision"], 0, "full")
+    with writing(kiln.folder / "policy.onnx", FAMILIES["split"]["policy"], 0) as graph:
+        write_outputs(graph, full.network(graph, ballast))
+    entry = {
+        "onnx": {"vision": "vision.onnx", "policy": "policy.onnx"},
+        "split": {"limit_mib": 60, "scheme": "chunks"},
+        "exports": {"starpilot": {"container": "oob", "split": {"limit_mib": 100, "scheme": "parts"}}},
+    }
     kiln.registry({"m": entry}, cameras=["1928x1208"]).run("bundle")
     (with_one_camera,) = (path.stat().st_size for path in (kiln.build("m") / "bundles/starpilot").iterdir())
     kiln.registry({"m": entry}, cameras=["1928x1208", "1344x760"]).run()
-    name = "m_driving_tinygrad.pkl"
-    size = kiln.manifest("m")["files"][f"starpilot/{name}"]["size"]
-    assert 100 * MIB < with_one_camera < size < 1.02 * with_one_camera
+    name, files = "m_driving_tinygrad.pkl", kiln.manifest("m")["files"]
+    assert with_one_camera > 100 * MIB
+    assert 0 < files[f"starpilot/{name}"]["size"] - with_one_camera < 0.02 * (with_one_camera - ballast)
+    assert list(files["policy_tinygrad.pkl"]["parts"]) == [f"policy_tinygrad.pkl.chunk0{n}of02" for n in (1, 2)]
 
     copy = shutil.copytree(kiln.release("m"), tmp_path / "copy")
-    assert {path.name for path in (copy / "starpilot").iterdir()} == {
-        f"{name}.{end}" for end in ("p00", "p01", "sha256")
-    }
+    shipped = {path.name for path in (copy / "starpilot").iterdir()}
+    assert shipped == {f"{name}.p00", f"{name}.p01", f"{name}.sha256"}
     kiln.run("verify", copy)
-    assert consume(plain_tinygrad, "starpilot", copy / "starpilot", kiln.build("m") / "onnx", "oob")[0] < HALF_PRECISION
+    error, _ = consume(plain_tinygrad, "starpilot", copy / "starpilot", kiln.build("m") / "onnx", "oob")
+    assert error < HALF_PRECISION
     (copy / f"starpilot/{name}.p01").unlink()
     assert f"{name}.p01" in kiln.fail("verify", copy).output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["0.12.0", "0.13.0"])
+def test_a_fork_s_own_tinygrad_builds_what_it_then_loads(kiln, plain_tinygrad, version):
+    vendored = Path(os.environ.get("MODELKILN_TEST_TINYGRADS", "absent"), version).resolve()
+    if not vendored.is_dir():
+        pytest.skip("MODELKILN_TEST_TINYGRADS names no folder")
+    entry = echo_entry(kiln, "supercombo", {"starpilot": {"container": "arena"}})
+    kiln.registry({"m": entry}, targets={"cpu": {"tinygrad": str(vendored)}}).run("export")
+    environment = plain_tinygrad | {"PYTHONPATH": str(vendored), "CACHEDB": str(kiln.folder / "cache.db")}
+    assert consume(environment, "starpilot", kiln.build("m") / "starpilot", kiln.build("m") / "onnx", "arena")[0] == 0

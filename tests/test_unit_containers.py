@@ -6,7 +6,7 @@ from tests.kiln import TINY
 
 RUN = """
     import sys, numpy, modelkiln_runtime
-    print(modelkiln_runtime.load(sys.argv[1])(x=numpy.ones((1, 16), numpy.float32)))
+    print(modelkiln_runtime.load(sys.argv[1]).run(x=numpy.ones((1, 16), numpy.float32)))
 """
 
 
