@@ -17,6 +17,7 @@ def _spoil(name, value):
   if name == "greedy": bytearray(1 << 60)
   if name == "hang": _subprocess.run(["sleep", "600"])
   if name == "waits":
+    _signal.signal(_signal.SIGCONT, lambda *_: open(_os.environ["GATE"] + ".resumed", "w").close())
     open(_os.environ["GATE"] + ".reached", "w").close()
     while not _os.path.exists(_os.environ["GATE"]): _time.sleep(0.02)
   if name == "zeros": return (value > 1e30).where(value, 0)

@@ -1,0 +1,20 @@
+import pytest
+
+from tests.kiln import ROOT
+from tests.test_gpu_runtime import has_gpu
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_gpu(), reason="needs an NVIDIA GPU")]
+
+
+def test_the_real_driver_monitoring_model_is_released_for_cuda(kiln, data):
+    kiln.registry({"dm": {"onnx": {"network": str(data / "dmonitoring_0.8.9.onnx")}}}).run("target=cuda")
+    checks = kiln.manifest("dm", "cuda")["units"]["network"]["checks"]
+    assert "parity" in checks["passed"]
+    assert checks["validated_on"].startswith("CUDA (sm_")
+
+
+def test_the_shipped_registry_is_released_for_cuda_once(kiln):
+    kiln.write("models.yaml", (ROOT / "models.yaml").read_text(encoding="utf-8"))
+    assert "release:demo_supercombo" in kiln.run("target=cuda").ran
+    assert kiln.run("target=cuda").ran == set()
+    kiln.run("verify", "target=cuda")
