@@ -73,8 +73,9 @@ def _survey(cache: Path) -> tuple[list[_Item], list[_Item]]:
                 elif _TEMPORARY.fullmatch(entry.name):
                     (item := _Item(folder)).add(entry)
                     litter += [item] if time.time() - item.used > _ABANDONED_S else []
-    items = useful.values()
-    return [item for item in items if item.size], litter + [item for item in items if not item.size]
+    # A lock alone is litter, but an output may well be an empty file.
+    litter += [useful.pop(key) for key, item in list(useful.items()) if not item.size and item.folder != "blobs"]
+    return list(useful.values()), litter
 
 
 def collect(cache: Path, max_gib: float, dry_run: bool = False) -> Collection:
