@@ -1,9 +1,6 @@
 """The two sides of the container tests. Each needs its own process, because a pickle proves nothing in its maker's."""
 
-import io
 import itertools
-import pickle
-import struct
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -57,29 +54,9 @@ def load_from_parts(path, name):
 
 
 def load_as_a_fork(path, name):
-    """From the documented layout alone."""
-    data = path.read_bytes().removeprefix(b"IQEGPUOOB1" if name == "iq" else b"")
-    if name == "plain":
-        return pickle.loads(data)
+    from tests.fork_consumer import unpickle  # it imports onnx, which the other processes are spared
 
-    def take(data):
-        end = 8 + struct.unpack("<q", data[:8])[0]
-        return data[8:end], data[end:]
-
-    opcodes, rest = take(memoryview(data))
-    if name == "arena":
-        arena = Buffer(Device.DEFAULT, len(rest), dtypes.uint8, initial_value=bytearray(rest))
-
-        class Loader(pickle.Unpickler):
-            def persistent_load(self, pid):
-                return arena.view(*pid).ensure_allocated()
-
-        return Loader(io.BytesIO(opcodes)).load()
-    buffers = []
-    while rest:
-        buffer, rest = take(rest)
-        buffers.append(bytearray(buffer))
-    return pickle.loads(opcodes, buffers=buffers)
+    return unpickle(path.read_bytes(), name)
 
 
 def read(folder, name, loader):
