@@ -30,15 +30,17 @@ class Run:
     output: str
     seconds: float
     peak_bytes: int  # the resident memory of the largest single process
+    cpu_seconds: float  # of all its processes
 
 
 def isolated(env: Mapping[str, str]) -> dict[str, str]:
     """For this checkout's code, and without the user's remote cache, which would restore what is to be timed."""
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return {name: value for name, value in env.items() if name not in remote_settings.VARIABLES} | {"PYTHONPATH": paths}
+    unwanted = (*remote_settings.VARIABLES, "PYTHONDONTWRITEBYTECODE")  # an installed package has its bytecode
+    return {name: value for name, value in env.items() if name not in unwanted} | {"PYTHONPATH": paths}
 
 
-def _run(command: Sequence[object], folder: Path, env: Mapping[str, str]) -> Run:
+def run_module(command: Sequence[object], folder: Path, env: Mapping[str, str]) -> Run:
     words = [sys.executable, "-P", "-m", *map(str, command)]
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
@@ -49,7 +51,7 @@ def _run(command: Sequence[object], folder: Path, env: Mapping[str, str]) -> Run
         errors.seek(0)
         if process.returncode:
             raise KilnError(f"`{' '.join(words[3:])}` failed:\n{(output.read() + errors.read())[-2000:]}")
-        return Run(output.read(), seconds, usage.ru_maxrss << 10)
+        return Run(output.read(), seconds, usage.ru_maxrss << 10, usage.ru_utime + usage.ru_stime)
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,9 @@ class Bench:
 
     def kiln(self, project: Path, *arguments: object, cache: str = "cache") -> Run:
         """Runs modelkiln. A `cache` of a new name is empty."""
-        return _run(["pipeline", *arguments], project, {**os.environ, "MODELKILN_CACHE": str(self.folder / cache)})
+        return run_module(
+            ["pipeline", *arguments], project, {**os.environ, "MODELKILN_CACHE": str(self.folder / cache)}
+        )
 
     def python(self, module: str, *arguments: object, **settings: str) -> str:
         """What `timed_python` printed."""
@@ -83,7 +87,7 @@ class Bench:
             env["CC"] = host.write_clang_shim(self.folder)
         else:
             del env["PARALLEL"]
-        return _run([module, *arguments], self.folder, env | settings)
+        return run_module([module, *arguments], self.folder, env | settings)
 
     def data(self, name: str) -> Path:
         """One of other people's files, which the project does not hold."""

@@ -16,7 +16,6 @@ BENCHMARKS = {
     "warp": Benchmark("step_time", "warp", "one driving warp of two 1928x1208 frames"),
     "build": Benchmark("build_time", "build", "building full-size split models, and restoring one from the cache"),
     "idle": Benchmark("build_time", "idle", "a run with nothing to do"),
-    "scale": Benchmark("build_time", "scale", "time and memory for a supercombo of 1.8 GB, beside a usual one"),
     "runtime": Benchmark("runtime_work", "runtime", "what the runtime adds to a step, outside the JITs"),
     "cluster": Benchmark("sharing", "cluster", "what a cluster adds to a step, and an estimate for 100 models"),
 }

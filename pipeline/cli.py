@@ -1,5 +1,6 @@
 """The `modelkiln` program."""
 
+import gc
 import importlib
 import io
 import os
@@ -14,6 +15,7 @@ FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    gc.set_threshold(100_000)  # a plan is many small objects, and next to none of them are garbage
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup leaves it
             signal.signal(number, signal.default_int_handler)

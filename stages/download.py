@@ -10,14 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import FileLock
-
 from modelkiln_runtime.errors import KilnError
 from stages.channel import channel
 from stages.impostors import HEAD_BYTES, impostor
 from stages.onnx_wire import TruncatedError, external_locations
-from stages.transfer import SourceError, extend
-from stages.urls import public
+from stages.urls import SourceError, public
 
 MOST_BYTES = 16 << 30
 _SLACK_BYTES = 1 << 20
@@ -46,6 +43,8 @@ def download(
         with suppress(OSError):
             os.utime(stored)  # eviction goes by this time
         return stored
+    from filelock import FileLock  # slow to import, as requests is, and most fetches download nothing
+
     stored = _writable_store(cache, scratch) / sha256
     partial, patience = stored.with_suffix(".partial"), patience or Patience()
     with FileLock(stored.with_suffix(".lock")):
@@ -70,7 +69,7 @@ def download_unpinned(
 
     def afresh(url: str) -> None:
         partial.write_bytes(b"")  # with no hash to check, resuming could splice two versions of the file
-        sized = extend(url, partial, MOST_BYTES, patience.timeout_s)
+        sized = _extend(url, partial, MOST_BYTES, patience.timeout_s)
         if not partial.stat().st_size:
             raise SourceError("is empty")
         if not sized and _is_truncated_model(partial):
@@ -82,6 +81,12 @@ def download_unpinned(
         sha256, size = _digest(partial), partial.stat().st_size
         partial.replace(store / sha256)
     return sha256, size
+
+
+def _extend(url: str, partial: Path, most_bytes: int, timeout_s: float) -> bool:
+    from stages.transfer import extend  # and with it requests
+
+    return extend(url, partial, most_bytes, timeout_s)
 
 
 def _writable_store(cache: Path, scratch: Path) -> Path:
@@ -121,7 +126,7 @@ def _complete(url: str, partial: Path, sha256: str, size: int | None, patience: 
     """Leaves the right bytes in `partial`, or raises and leaves only what may be their beginning."""
     had = partial.stat().st_size
     most_bytes = min(2 * size + _SLACK_BYTES, MOST_BYTES) if size else MOST_BYTES
-    sized = extend(url, partial, most_bytes, patience.timeout_s)
+    sized = _extend(url, partial, most_bytes, patience.timeout_s)
     if (digest := _digest(partial)) == sha256:
         return
     have = partial.stat().st_size

@@ -8,6 +8,7 @@ import requests
 
 from stages.channel import channel
 from stages.impostors import impostor
+from stages.urls import SourceError
 
 _BLOCK_BYTES = 1 << 16  # a broken connection loses the block in flight
 _PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
@@ -23,14 +24,6 @@ _FAILURES: list[tuple[type[Exception] | tuple[type[Exception], ...], str, bool]]
     (ValueError, "is not a valid HTTP address, or redirects to one that is not", False),
     (requests.RequestException, "sent an answer that cannot be read", False),
 ]
-
-
-class SourceError(Exception):
-    """What is wrong with one address, worded to follow it. A `passing` fault is worth another try."""
-
-    def __init__(self, complaint: str, passing: bool = False) -> None:
-        super().__init__(complaint)
-        self.passing = passing
 
 
 def extend(url: str, partial: Path, most_bytes: int, timeout_s: float) -> bool:

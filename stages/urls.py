@@ -7,6 +7,14 @@ from urllib.parse import quote
 _USERINFO = re.compile(r"(?:(?<=//)|^)(?:[^/?#]*|[^/?#:\[]*:(?!//|\d+[/?#]).*)@")
 
 
+class SourceError(Exception):
+    """What is wrong with one address, worded to follow it. A `passing` fault is worth another try."""
+
+    def __init__(self, complaint: str, passing: bool = False) -> None:
+        super().__init__(complaint)
+        self.passing = passing
+
+
 def public(url: str) -> str:
     """`url` without the parts that may hold credentials. It works on text because a malformed address is shown too."""
     return re.split("[?#]", _USERINFO.sub("", url, count=1))[0]

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import errno
 import faulthandler
+import gc
 import importlib
 import json
 import os
@@ -32,6 +33,7 @@ def serve() -> None:
     line = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     channel.connect(line)
+    gc.set_threshold(100_000)  # imports and graphs are many small objects, and next to none of them are garbage
     adapt_environment()
     with contextlib.suppress(ConnectionError):
         for text in line.makefile("rb"):
@@ -39,6 +41,7 @@ def serve() -> None:
             if _FORK_IS_SAFE:
                 with contextlib.suppress(Exception):  # the stage's own process meets the error again, and reports it
                     importlib.import_module(f"stages.{message['request']['stage']}")
+            gc.freeze()  # or a collection in the stage would copy every page that holds an object
             channel.send(exit=_supervise(line, message))
 
 

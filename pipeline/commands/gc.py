@@ -26,9 +26,8 @@ def main(arguments: Sequence[str]) -> int:
     folder = cache.default_folder()
     done = eviction.collect(folder, limit, options.dry_run)
     left = sum(done.kept.values())
-    print(
-        f"{'would remove' if options.dry_run else 'removed'} {words.counted(done.files, 'file')}, {words.size(done.freed)}"
-    )
+    verb = "would remove" if options.dry_run else "removed"
+    print(f"{verb} {words.counted(done.files, 'file')}, {words.size(done.freed)}")
     print(f"{folder} {'would hold' if options.dry_run else 'holds'} {words.size(left)}, and its limit is {limit:g} GiB")
     for name, size in done.kept.items():
         if size:

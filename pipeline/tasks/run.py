@@ -89,21 +89,26 @@ def _execute(
         observer.finished(step, outcome)
         return outcome
 
-    def is_fresh(task: Task) -> bool:
-        step = project.plan.steps[task.name]
+    def is_fresh(step: Step) -> bool:
         if fresh := not params["always"] and project.is_fresh(step):
             record(step, Outcome(State.FRESH))
             build.share(step)
         return fresh
 
     def task_of(step: Step) -> Task:
-        needs = [name for name in project.plan.needs[step.name] if name in outcomes]
+        needs = [name for name in project.plan.needs[step.name] if name in waiting]
         action = StepAction(step, lambda step: record(step, build.update(step)))
-        return Task(step.name, [action], task_dep=needs, uptodate=[is_fresh])
+        return Task(step.name, [action], task_dep=needs, uptodate=[lambda: is_fresh(step)])
 
-    command.loader.tasks = list(map(task_of, steps))
+    waiting = {step.name: step for step in steps}
     try:
-        command.execute(params, [])
+        # doit takes longer over a fresh step than the check does. Only its own reporters need it to see them.
+        for step in steps if params["reporter"] is _Silent else ():
+            if waiting.keys().isdisjoint(project.plan.needs[step.name]) and is_fresh(step):
+                del waiting[step.name]
+        command.loader.tasks = list(map(task_of, waiting.values()))
+        if waiting:
+            command.execute(params, [])
         ways.finish()
     finally:
         ways.close()
