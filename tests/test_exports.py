@@ -75,7 +75,7 @@ def test_an_export_is_released_verified_and_renamed_without_a_compile(kiln, plai
     in_chunks = entry | {"exports": {"starpilot": {"split": {"scheme": "chunks"}}}}
     assert kiln.registry({"m": in_chunks}).run().ran <= {"split:m", "release:m"}
     built = kiln.registry({"renamed": entry}).run().built
-    assert not [name for name in built if name.startswith(("compile:", "bundle:", "validate:"))]
+    assert {name.partition(":")[0] for name in built} == {"fetch", "export", "split", "release"}
     assert (kiln.release("renamed") / "starpilot/renamed_driving_tinygrad.pkl").is_file()
 
 
