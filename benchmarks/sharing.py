@@ -65,7 +65,7 @@ def _ms(seconds: float) -> str:
 
 def _overheads(bench: Bench, shared: dict[str, dict[str, str]], on_cluster: str) -> tuple[float, float]:
     """Runs one small step many times. A run of a single step is taken off, and with it the program's start."""
-    count, repeats = (3, 1) if bench.quick else (21, 3)
+    count, repeats = (3, 1) if bench.quick else (11, 3)
     models = {f"m{index}": {"onnx": {"synthetic": "network"}} for index in range(count)}
     folder = bench.project("steps", models=models, cameras=[], **shared)
     bench.kiln(folder, on_cluster, "selftest")

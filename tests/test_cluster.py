@@ -81,7 +81,8 @@ def test_models_of_one_architecture_compile_once_and_relink_on_both_workers(farm
     client = farm.machine(tmp_path, [(name, 0) for name in "abcde"])
     for seed, name in enumerate("abcde"):
         write_dense(client.folder / f"{name}.onnx", seed, width=28)
-    client.run(farm.cluster.variable, "compile")
+    events = map(json.loads, client.run(farm.cluster.variable, "progress=json", "compile").output.splitlines())
+    assert any(event["event"] == "progress" and event["unit"] == "kernels" for event in events)
     logs = [log(client, f"compile:{name}:network").read_text() for name in "abcde"]
     assert sum("relinked" in text for text in logs) == 4
     assert all(any(worker.name in text for text in logs) for worker in farm.workers)

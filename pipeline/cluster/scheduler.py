@@ -20,10 +20,12 @@ _POLL_S = 0.5
 
 
 @contextlib.contextmanager
-def connecting(address: str) -> Iterator[None]:
+def connecting(address: str, role: str) -> Iterator[None]:
     """dask's own logs would only repeat the error, at length."""
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    logging.disable(logging.ERROR)
     try:
+        if address.startswith("tls") and not distributed.Security().get_connection_args(role)["ssl_context"]:
+            raise ValueError(f"no certificate is set for a {role}")  # a client would hang at exit after its own error
         yield
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         root: BaseException = error
@@ -42,7 +44,7 @@ class Scheduler:
         self._workers: dict[str, Any] = {}
         self._asked = float("-inf")
         self._closed = False
-        with connecting(address):
+        with connecting(address, "client"):
             self._client = distributed.Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
             self._client.subscribe_topic(NAME, self._deliver)
 

@@ -54,7 +54,7 @@ async def _work(
     address: str, host: str, jobs: int, workshop: Workshop, say: Callable[[str], None], folder: str
 ) -> None:
     offer = msgspec.json.encode(workshop.offer).decode()
-    with connecting(address):
+    with connecting(address, "worker"):
         worker = distributed.Worker(
             address,
             name=f"{socket.gethostname()}-{os.getpid()}",
