@@ -8,6 +8,9 @@ import re
 import subprocess
 import sys
 
+import msgspec
+
+from pipeline.receipts import Fields
 from tests.kiln import Kiln
 from tests.processes import wait_until
 from tests.small_onnx import write_dense
@@ -41,6 +44,10 @@ def released(kiln, model="m", target="cpu"):
 def receipt(kiln, task, target="cpu"):
     stage, model, unit = task.split(":")
     return json.loads((kiln.folder / f"artifacts/{target}/receipts/{model}/{stage}.{unit}.json").read_text())
+
+
+def key_of(kiln, task):
+    return msgspec.convert(receipt(kiln, task)["fields"], Fields).key
 
 
 def log(kiln, task, target="cpu"):

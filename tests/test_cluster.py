@@ -11,11 +11,13 @@ from dataclasses import dataclass
 import pytest
 
 from modelkiln_runtime.hashing import file_sha256
+from pipeline.cache import FORMAT_VERSION, Entry
+from pipeline.remote.seal import seal
 from tests.emulators import needs_opencl
 from tests.faulty_tinygrad import vendor_tinygrad
 from tests.kiln import ROOT
 from tests.processes import wait_until, working_in
-from tests.sharing import S3, SIGNED, Cluster, files_in, log, machine, receipt, released
+from tests.sharing import S3, SIGNED, Cluster, files_in, key_of, log, machine, receipt, released
 from tests.small_onnx import write_dense
 
 if not all(map(importlib.util.find_spec, ("distributed", "moto", "s3fs"))):
@@ -97,6 +99,27 @@ def test_an_input_that_is_corrupted_on_s3_is_sent_again(farm, tmp_path):
     client.run(farm.cluster.variable, "--single", COMPILE)
     assert any("holds damaged files" in worker.output for worker in farm.workers)
     client.run(farm.cluster.variable, "validate")
+
+
+@slow
+def test_a_corrupted_output_and_a_forged_entry_on_s3_are_built_again_and_mended(farm, tmp_path):
+    first, second, third = (farm.machine(tmp_path / name, [("m", 9)]) for name in "abc")
+    first.run(farm.cluster.variable)
+    farm.s3.put(f"blobs/{receipt(first, COMPILE)['outputs']['artifact']}", b"corrupted")
+    key = key_of(first, validate := "validate:m:network")
+    forged = Entry(FORMAT_VERSION, key, receipt(first, validate)["outputs"], 1.0)
+    farm.s3.put(f"steps/{key}", seal(f"steps/{key}", forged.encode(), None))
+    result = second.run(farm.cluster.variable)
+    assert {COMPILE, validate} <= result.built
+    assert "holds damaged files" in result.output and "not signed with your key" in result.output
+    assert {COMPILE, validate} <= third.run().restored and released(third) == released(first)
+
+
+@slow
+def test_a_bucket_that_does_not_exist_is_named_and_not_made(farm, tmp_path):
+    result = farm.machine(tmp_path).run("metadata", MODELKILN_REMOTE="s3://mistyped/cache", MODELKILN_PUSH="true")
+    assert "s3://mistyped/cache (NoSuchBucket)" in result.output and "failed for 2 of 2 steps" in result.output
+    assert "mistyped" not in [bucket["Name"] for bucket in farm.s3.client.list_buckets()["Buckets"]]
 
 
 @slow

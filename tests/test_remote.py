@@ -3,15 +3,13 @@
 import os
 import shutil
 
-import msgspec
 import pytest
 
 from modelkiln_runtime.hashing import file_sha256
 from pipeline.cache import FORMAT_VERSION, Entry
-from pipeline.receipts import Fields
 from pipeline.remote.seal import seal
 from tests.http_server import Reply, serve
-from tests.sharing import SIGNED, files_in, log, machine, receipt, released
+from tests.sharing import SIGNED, files_in, key_of, log, machine, receipt, released
 
 COMPILE = "compile:m:network"
 
@@ -33,10 +31,6 @@ def remote(ci, tmp_path):
 @pytest.fixture
 def laptop(remote, tmp_path):
     return machine(tmp_path / "laptop", MODELKILN_REMOTE=str(remote), **SIGNED)
-
-
-def key_of(kiln, task):
-    return msgspec.convert(receipt(kiln, task)["fields"], Fields).key
 
 
 def test_a_laptop_restores_over_http_what_ci_built_and_no_credential_is_written_down(ci, laptop):
