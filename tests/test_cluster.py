@@ -65,9 +65,10 @@ def test_a_pinned_target_has_keys_without_its_gpu_and_is_built_by_no_other(kiln)
     write_dense(kiln.folder / "m.onnx")
     pinned = {"cuda": {"arch": "sm_00", "compiler": "NVRTCCompiler 0.0"}}
     kiln.registry({"m": {"onnx": {"network": "m.onnx"}}}, target="cuda", targets=pinned)
+    assert "cannot open" not in kiln.run("why", COMPILE).output
     assert kiln.fail(COMPILE).failed == {COMPILE}
     assert receipt(kiln, COMPILE, "cuda")["fields"]["toolchain"]["arch"] == "sm_00"
-    assert "failed last time" in kiln.run("info", COMPILE).output
+    assert "failed" in kiln.run("status").output
 
 
 @pytest.mark.parametrize(
@@ -226,7 +227,7 @@ def test_a_build_fails_when_its_last_worker_or_its_scheduler_goes(held):
         assert build.returncode == 1 and "scheduler" in output and "Traceback" not in output, output
         assert worker.process.wait(60) and "is gone" in worker.output and not stages()
     assert "cannot join the scheduler" in held.client.fail(held.cluster.variable).output
-    held.client.run("info", held.cluster.variable, COMPILE)
+    held.client.run("status", held.cluster.variable)
 
 
 @slow
