@@ -38,7 +38,7 @@ def _rounds(bench: Bench) -> int:
 
 
 def _figures(bench: Bench, subject: object, pickles: dict[str, Path]) -> dict[str, list[float]]:
-    named = (f"{name}={path}" for name, path in pickles.items())
+    named = (word for pair in pickles.items() for word in pair)
     return dict(json.loads(bench.python("benchmarks.stepping", subject, _rounds(bench), *named)))
 
 

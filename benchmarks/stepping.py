@@ -1,4 +1,4 @@
-"""Loads pickles into stock tinygrad and times them beside their CPU peer: `SUBJECT ROUNDS NAME=PICKLE...`.
+"""Loads pickles into stock tinygrad and times them beside their CPU peer: `SUBJECT ROUNDS NAME PICKLE ...`.
 
 The subject is an ONNX file, or `warp`.
 """
@@ -74,8 +74,4 @@ def main(subject: str, rounds: int, pickles: Mapping[str, Path]) -> None:
 
 
 if __name__ == "__main__":
-    main(
-        sys.argv[1],
-        int(sys.argv[2]),
-        {name: Path(path) for name, path in (word.split("=", 1) for word in sys.argv[3:])},
-    )
+    main(sys.argv[1], int(sys.argv[2]), dict(zip(sys.argv[3::2], map(Path, sys.argv[4::2]), strict=True)))
