@@ -18,4 +18,6 @@ BENCHMARKS = {
     "idle": Benchmark("build_time", "idle", "a run with nothing to do"),
     "runtime": Benchmark("runtime_work", "runtime", "what the runtime adds to a step, outside the JITs"),
     "cluster": Benchmark("sharing", "cluster", "what a cluster adds to a step, and an estimate for 100 models"),
+    "size": Benchmark("scale", "size", "time and memory of each stage, up to a 1.8 GB supercombo"),
+    "count": Benchmark("scale", "count", "releasing 10 and 100 small models"),
 }
