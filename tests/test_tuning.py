@@ -86,6 +86,17 @@ def test_an_entry_that_no_longer_applies_is_skipped_with_a_note(kiln, options):
     assert b"*restrict" in artifact(kiln, "a")
 
 
+@pytest.mark.slow
+def test_an_entry_for_a_gpu_is_applied_without_the_gpu(kiln):
+    kiln.registry({"a": one_layer(kiln, "a", 8)}, target="cuda").run("cross=true", "compile:a")
+    (key,) = json.loads((kiln.build("a", "cuda") / "records/network.kernels.json").read_text())
+    assert b"threadIdx" in artifact(kiln, "a", "cuda")
+    kiln.write("tuning.txt", f"version 1\ncuda {key} none\n")
+    assert "compile:a:network" in kiln.run("cross=true", "validate:a").ran
+    assert b"threadIdx" not in artifact(kiln, "a", "cuda")
+    assert "on the device itself" in kiln.fail("cross=true", "tune:a").output
+
+
 def test_a_search_goes_on_where_its_time_ran_out(kiln):
     kiln.registry({"tiny": TINY})
     assert "run it again to go on" in kiln.run("tune:tiny", "minutes=0.0001").output
@@ -109,6 +120,7 @@ def test_an_interrupted_search_keeps_what_it_found(kiln):
     done, total = re.search(r"(\d+) of (\d+) kernels are in", kiln.run("tune:odd", "minutes=0.4").output).groups()
     assert found and found.items() < entries(kiln).items() and len(entries(kiln)) == int(done) <= int(total)
     kiln.run("validate:odd")
+    assert set(entries(kiln)) <= set(kernels(kiln, "odd"))
 
 
 def test_a_pattern_does_not_start_a_search(kiln):
