@@ -56,7 +56,7 @@ def _stock(bench: Bench, onnx: str) -> Run:
 def _afresh(bench: Bench, models: dict[str, Model], *tasks: str, cache: str) -> Run:
     """In a new checkout."""
     shutil.rmtree(bench.folder / "project", ignore_errors=True)
-    cameras = {"cameras": []} if bench.quick else {}
+    cameras: dict[str, list[str]] = {"cameras": []} if bench.quick else {}
     return bench.kiln(bench.project("project", models=models, **cameras), *tasks, cache=cache)
 
 

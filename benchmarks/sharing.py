@@ -99,7 +99,7 @@ def _receipt(project: Project, task: str) -> receipts.Receipt:
 def _cost(project: Project, model: str, overhead_s: float) -> _Cost:
     """Without downloads, and without warps, which all models share."""
     worker_s = coordinator_s = 0.0
-    sizes = {}
+    sizes: dict[str, int] = {}
     for step in project.plan.with_needs(project.plan.select([f"release:{model}"]).steps):
         if step.kind == "fetch" or ":warp_" in step.name:
             continue

@@ -31,10 +31,10 @@ def main(source: Path, destination: Path) -> None:
 
     def network(**inputs: Tensor) -> Tensor:
         feed = {name: value.to(Device.DEFAULT).cast(runner.graph_inputs[name].dtype) for name, value in inputs.items()}
-        return next(iter(runner(feed).values())).cast("float32").contiguous().realize()
+        return next(iter(runner(feed).values())).cast("float32").contiguous().realize()  # type: ignore[no-any-return]
 
     jit = TinyJit(network, prune=True)
-    inputs = arguments({name: np.ones(spec.shape, spec.dtype.fmt) for name, spec in runner.graph_inputs.items()})  # type: ignore[type-var]
+    inputs = arguments({name: np.ones(spec.shape, spec.dtype.fmt) for name, spec in runner.graph_inputs.items()})
     for _ in range(2):
         jit(**inputs)
     destination.write_bytes(pickle.dumps(jit))
