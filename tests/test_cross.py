@@ -31,6 +31,11 @@ DIGEST = """
 """
 
 
+def run_twins(kiln, settings):
+    env = kiln.environment(CACHEDB=str(kiln.folder / "cache.db"), PARALLEL="0", **settings)
+    return json.loads(subprocess.check_output([sys.executable, ROOT / "tests/twin_process.py", kiln.folder], env=env))
+
+
 @pytest.fixture(scope="module")
 def for_cuda(tmp_path_factory, shared_cache):
     kiln = Kiln(tmp_path_factory.mktemp("cuda"), shared_cache)
@@ -112,14 +117,19 @@ def test_what_cannot_be_cross_built_is_refused_with_the_remedy(kiln, target, cau
     ],
 )
 def test_the_twin_runs_the_lowered_kernel_so_it_feels_a_wrong_launch_or_a_lost_barrier(kiln, settings, uses):
-    env = kiln.environment(CACHEDB=str(kiln.folder / "cache.db"), PARALLEL="0", **settings)
-    command = [sys.executable, ROOT / "tests/twin_process.py", kiln.folder]
-    matrix, vector = json.loads(subprocess.check_output(command, env=env))
+    matrix, vector = run_twins(kiln, settings)
     assert uses in matrix["uses"]
     assert "BARRIER" in vector["uses"]
     for errors in (matrix, vector):
         assert errors["sound"] < 0.05
         assert not errors["faulty"] < 1
+
+
+@pytest.mark.slow
+@needs_nvrtc
+def test_a_guessed_work_group_keeps_to_the_bound_that_the_kernel_declares(kiln):
+    matrix, _ = run_twins(kiln, {"DEV": "CUDA:CUDA:sm_90", "NOLOCALS": "1", "TC": "0"})
+    assert matrix["threads"] == 1
 
 
 @pytest.mark.slow

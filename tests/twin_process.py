@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import sys
 from pathlib import Path
@@ -43,6 +44,7 @@ def product(rows, depth, columns, fault):
     uops = [uop for call in calls for uop in call.src[0].src[1].src]
     found = {"uses": [uop.op.name for uop in uops if uop.op in (Ops.WMMA, Ops.BARRIER)]}
     found["uses"] += ["texture" for uop in uops if uop.op is Ops.PARAM and len(uop.shape) == 3]
+    found["threads"] = max(math.prod(call.src[0].arg.local_size) for call in calls)
     given = Tensor(left).realize()
     for name, change in (("faulty", fault), ("sound", lambda program: program)):
         changed = tuple(call.replace(src=(change(call.src[0]), *call.src[1:])) for call in calls)

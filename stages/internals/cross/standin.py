@@ -21,8 +21,7 @@ from stages.internals.cross.twin import twin_source
 
 # Twins compute part of what is stored (kernels that read only weights), so every host must compute the same.
 _HOST_ARCH = ["x86_64", "x86-64-v3"] if platform.machine() == "x86_64" else ["arm64", "generic"]
-# An Adreno runs this many threads in a group however many registers the kernel takes.
-_SAFE_THREADS = 128
+_GROUP_LIMITS = (16, 128, 64)  # along each axis
 
 
 class _HostMemory(Allocator[Any]):
@@ -82,12 +81,15 @@ class _Kind:
     module: str
     renderer: str
     graph: type[GraphRunner] | None
+    # The largest group that is sure to launch under NOLOCALS. An Adreno takes 128 threads whatever their registers.
+    # For the others, tinygrad declares such a kernel with a bound of one thread.
+    safe_threads: int = 1
 
 
 _KINDS = {
     "CPU": _Kind("cstyle", "ClangRenderer", None),
     "CUDA": _Kind("cstyle", "CUDARenderer", _InOrderWithCopies),
-    "QCOM": _Kind("nir", "IR3Renderer", _InOrder),
+    "QCOM": _Kind("nir", "IR3Renderer", _InOrder, safe_threads=128),
     "AMD": _Kind("llvmir", "AMDLLVMRenderer", _InOrder),
 }
 
@@ -97,14 +99,15 @@ class StandIn(Compiled):
         kind = _KINDS[device.partition(":")[0]]
         renderer = fromimport(f"tinygrad.renderer.{kind.module}", kind.renderer)
         super().__init__(device, _HostMemory(self), [renderer], _TwinProgram, kind.graph)
+        self.safe_threads = kind.safe_threads
 
 
 def _guess_local_size(call: UOp, prg: UOp) -> UOp | None:
     """tinygrad times work-group sizes on the GPU. Without one, take a size that is sure to launch."""
-    if prg.arg.local_size is None and isinstance(Device[str(prg.device)], StandIn):
+    if prg.arg.local_size is None and isinstance(device := Device[str(prg.device)], StandIn):
         sizes: list[int] = []
-        for items, most in zip(prg.arg.global_size, (16, _SAFE_THREADS, _SAFE_THREADS), strict=True):
-            room = min(most, _SAFE_THREADS // math.prod(sizes))
+        for items, most in zip(prg.arg.global_size, _GROUP_LIMITS, strict=True):
+            room = min(most, device.safe_threads // math.prod(sizes))
             sizes.append(max(size for size in range(1, room + 1) if items % size == 0))
         realize.local_size_cache.setdefault(prg.key, tuple(sizes))
     return realize.optimize_local_size(call, prg)
