@@ -10,10 +10,11 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pipeline.digests import files_of
 from pipeline.locks import if_free
 from pipeline.placing import remove
 
-FOLDERS = ("steps", "blobs", "downloads", "kernels", "templates", "binaries", "patterns", "tinygrad", "benchmarks")
+FOLDERS = ("steps", "blobs", "downloads", "kernels", "templates", "binaries", "patterns", "tinygrad", "benchmarks", "models")
 _ABANDONED_S = 3600  # a temporary file that has not been written to for so long has lost its writer
 _KEPT = re.compile(r"([0-9a-f]{16}|[0-9a-f]{64}|beam-[\w-]+)(\.(partial|lock|db|db-wal|db-shm|db-journal))?")
 _TEMPORARY = re.compile(r"([0-9a-f]{64}\.)?[0-9a-f]{32}\.tmp|\.unpinned-\w+")
@@ -29,8 +30,8 @@ class _Item:
     used: float = 0
 
     def add(self, entry: os.DirEntry[str]) -> None:
-        files = [*os.scandir(entry)] if entry.is_dir(follow_symlinks=False) else []
-        statuses = [each.stat(follow_symlinks=False) for each in files or [entry]]
+        files = [path for _, path in files_of("", entry.path)] if entry.is_dir(follow_symlinks=False) else []
+        statuses = [os.lstat(path) for path in files or [entry.path]]
         self.paths.append(entry.path)
         self.size += sum(status.st_size for status in statuses)
         self.used = max(self.used, *(status.st_mtime for status in statuses))
@@ -58,6 +59,13 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
     return []
 
 
+def _stem(folder: str, entry: os.DirEntry[str]) -> str | None:
+    """None for what is not ours to keep."""
+    if folder == "models":  # the folder of a failed `modelkiln models` is known by its lock
+        return entry.name.removesuffix(".lock") if os.path.isfile(f"{entry.path.removesuffix('.lock')}.lock") else None
+    return match[1] if (match := _KEPT.fullmatch(entry.name)) else None
+
+
 def _survey(cache: Path) -> tuple[list[_Item], list[_Item]]:
     """What builds can use, and what they only left behind."""
     useful: dict[tuple[str, str], _Item] = {}
@@ -68,8 +76,8 @@ def _survey(cache: Path) -> tuple[list[_Item], list[_Item]]:
                 if folder == "locks":
                     (item := _Item(folder)).add(entry)
                     litter += [item] if entry.is_file() and not item.size else []
-                elif match := _KEPT.fullmatch(entry.name):
-                    useful.setdefault((folder, match[1]), _Item(folder)).add(entry)
+                elif stem := _stem(folder, entry):
+                    useful.setdefault((folder, stem), _Item(folder)).add(entry)
                 elif _TEMPORARY.fullmatch(entry.name):
                     (item := _Item(folder)).add(entry)
                     litter += [item] if time.time() - item.used > _ABANDONED_S else []

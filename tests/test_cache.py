@@ -126,8 +126,16 @@ def test_a_download_or_a_database_in_use_is_not_evicted(tmp_path):
     assert collect(tmp_path, 0).freed == 2 * MIB
 
 
+def test_the_folder_of_a_failed_models_command_counts_and_is_evicted(tmp_path):
+    plant(tmp_path, "models/v1.2/artifacts/qcom/build/big.pkl", mib=3)
+    plant(tmp_path, "models/v1.2.lock", mib=0)
+    assert collect(tmp_path, 1).kept["models"] == 3 * MIB
+    collect(tmp_path, 0)
+    assert not os.listdir(tmp_path / "models")
+
+
 def test_a_users_own_files_are_never_removed(tmp_path):
-    names = ("notes.txt", "downloads/model.onnx", "downloads/draft.tmp", "locks/door.txt", f"photos/{'a' * 64}")
+    names = ("notes.txt", "downloads/model.onnx", "downloads/draft.tmp", "locks/door.txt", f"photos/{'a' * 64}", "models/mine/model.onnx")
     files = [plant(tmp_path, name, age=9 * HOUR) for name in names]
     collect(tmp_path, 0)
     assert all(file.exists() for file in files)
