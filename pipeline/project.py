@@ -88,7 +88,8 @@ class Project:
         return receipts.differences(receipts.read(self.paths.receipt(step.name)), fields, outputs)
 
     def is_fresh(self, step: Step) -> bool:
-        return next(self.differences(step), None) is None
+        """Where there is no receipt, the inputs are left for the step's own thread to hash."""
+        return os.path.exists(self.paths.receipt(step.name)) and next(self.differences(step), None) is None
 
     def edited_since(self, step: Step, fields: Fields) -> str | None:
         """What changed while a step ran. Its outputs could then be of either version, or of both."""

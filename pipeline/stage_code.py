@@ -9,6 +9,7 @@ from pipeline.digests import Digests
 
 PACKAGES = ("stages", "modelkiln_runtime")
 ROOT = os.path.dirname(os.path.dirname(stages.__file__))
+_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")  # where a statement holds others
 
 
 def stage_digest(stage: str, digests: Digests, plugin: str | None = None) -> str:
@@ -41,6 +42,6 @@ def _imports(module: str, path: str) -> list[str]:
             base = package[: len(package) - node.level + 1] if node.level else []
             origin = ".".join([*base, *filter(None, [node.module])])
             names += [origin, *(f"{origin}.{alias.name}" for alias in node.names if alias.name.islower())]
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            pending += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
+        elif not (isinstance(node, ast.If) and getattr(node.test, "id", None) == "TYPE_CHECKING"):
+            pending += (child for block in _BLOCKS for child in getattr(node, block, ()))
     return [name for name in names if name.partition(".")[0] in PACKAGES]
