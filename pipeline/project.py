@@ -1,5 +1,6 @@
 """A registry, a target and what is on disk: everything that decides whether a step is stale."""
 
+import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
