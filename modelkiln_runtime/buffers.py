@@ -13,7 +13,9 @@ from .samples import Array
 
 def _bytes_of(array: Array) -> memoryview:
     """A writable view even of read-only memory, which is what tinygrad's allocators insist on."""
-    return memoryview((ctypes.c_ubyte * array.nbytes).from_address(array.ctypes.data)).cast("B")
+    window = (ctypes.c_ubyte * array.nbytes).from_address(array.ctypes.data)
+    vars(window)["owner"] = array  # OpenCL copies later, and holds only the view until then
+    return memoryview(window).cast("B")
 
 
 def _buffer_of(tensor: Tensor) -> Any:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -121,7 +122,8 @@ def test_an_arm64_build_passes_verify_under_qemu_with_only_numpy_and_tinygrad(ki
     for name in ("tinygrad", "ziglang"):
         (device / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
     command = [*arm64_python(), "-m", "vendored", "verify", kiln.release("m")]
-    assert "parity and selftests" in subprocess.check_output(command, cwd=device, env={"HOME": str(device)}, text=True)
+    bare = {"HOME": str(device), "PATH": os.defpath}
+    assert "parity and selftests" in subprocess.check_output(command, cwd=device, env=bare, text=True)
     with (kiln.release("m") / "reference/step.npz").open("rb") as file:
         assert {"img_q", "feat_q", "policy"} <= set(cases.read(file)[0][0].expected)
 

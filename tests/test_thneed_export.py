@@ -1,12 +1,13 @@
 """The thneed export, built with the real command on real OpenCL drivers."""
 
 import json
+import weakref
 
 import numpy as np
 import onnxruntime
 import pytest
 
-from modelkiln_runtime import thneed_file
+from modelkiln_runtime import buffers, thneed_file
 from tests.convolution_model import write_convolutions
 from tests.emulators import needs_opencl, needs_rusticl, rusticl_python
 from tests.kiln import TINY
@@ -35,6 +36,15 @@ def exported(kiln):
 
 def queue_of(path):
     return thneed_file.decode(path.read_bytes(), path)
+
+
+def test_an_input_outlives_its_caller_while_opencl_has_yet_to_copy_it():
+    array = np.ones(4)
+    view, alive = buffers._bytes_of(array), weakref.ref(array)
+    del array
+    assert alive() is not None
+    del view
+    assert alive() is None
 
 
 def test_another_target_is_refused_before_anything_compiles(kiln):
