@@ -90,14 +90,19 @@ def whole(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         node = node.src[0]
     if node is node.base and node.is_realized:
         return tensor if tensor.shape == shape and tensor.uop is node else Tensor(node, tensor.device).reshape(shape)
-    return tensor.reshape(shape).clone().realize()
+    return _copy(tensor.reshape(shape))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """tinygrad 0.12 leaves a view on a clone, which its JIT then refuses."""
+    return Tensor(tensor.clone().realize().uop.base, tensor.device).reshape(tensor.shape)
 
 
 def distinct(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A JIT refuses one buffer as two inputs."""
     kept: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
-        kept[name] = tensor.clone() if any(tensor.uop.base is other.uop.base for other in kept.values()) else tensor
+        kept[name] = _copy(tensor) if any(tensor.uop.base is other.uop.base for other in kept.values()) else tensor
     return kept
 
 

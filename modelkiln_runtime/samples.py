@@ -18,14 +18,17 @@ _MATRICES = {
     "tfm": ((0.7, 0.02, 300), (0.01, 0.7, 240), (0, 0, 1)),
     "big_tfm": ((0.5, 0.01, 380), (0.02, 0.5, 300), (0, 0, 1)),
 }
+# The monitoring warp gives a constant outside the frame, so this one starts at the corner, which even the smallest camera has.
+_MONITORING_MATRICES = {"tfm": ((0.7, 0.02, -1), (0.01, 0.7, -1), (0, 0, 1))}
 
 
 def sample(signature: Signature, index: int = 0) -> dict[str, Array]:
     random = np.random.default_rng(_SEED + index)
     if signature.kind.endswith("warp"):
+        matrices = _MONITORING_MATRICES if signature.kind == "monitoring_warp" else _MATRICES
         return {
-            name: np.array(_MATRICES[name], np.float32)
-            if name in _MATRICES
+            name: np.array(matrices[name], np.float32)
+            if name in matrices
             else random.integers(0, 256, argument.size, dtype=np.uint8)
             for name, argument in signature.arguments.items()
         }

@@ -135,7 +135,14 @@ def test_the_folder_of_a_failed_models_command_counts_and_is_evicted(tmp_path):
 
 
 def test_a_users_own_files_are_never_removed(tmp_path):
-    names = ("notes.txt", "downloads/model.onnx", "downloads/draft.tmp", "locks/door.txt", f"photos/{'a' * 64}", "models/mine/model.onnx")
+    names = (
+        "notes.txt",
+        "downloads/model.onnx",
+        "downloads/draft.tmp",
+        "locks/door.txt",
+        f"photos/{'a' * 64}",
+        "models/mine/model.onnx",
+    )
     files = [plant(tmp_path, name, age=9 * HOUR) for name in names]
     collect(tmp_path, 0)
     assert all(file.exists() for file in files)

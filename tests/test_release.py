@@ -96,3 +96,8 @@ def test_a_real_transformer_is_fetched_over_https_and_released(kiln):
     assert "parity" in unit["checks"]["passed"]
     assert unit["signature"]["arguments"]["input_ids"]["bound"] == 30522
     assert unit["signature"]["outputs"]["last_hidden_state"]["shape"] == [1, 32, 384]
+
+
+def test_both_warps_build_for_the_smallest_camera(kiln):
+    models = {family: {"onnx": {"synthetic": family}, "model_size": "16x8"} for family in ("split", "dmonitoring")}
+    assert "validate:dmonitoring:warp_2x2" in kiln.registry(models, cameras=["2x2"]).run("validate:*:warp_*").ran

@@ -89,10 +89,12 @@ def test_the_whole_pipeline_works_with_an_older_tinygrad(kiln, version):
         import sys
         sys.path.insert(0, sys.argv[1])
         import numpy as np, modelkiln_runtime as runtime
+        from tinygrad import Tensor
         for name, zeros in (("split", ()), ("stateful", ("action_t",))):
             model = runtime.load(f"artifacts/cpu/release/{name}", zeros=zeros)
             for number in range(1, 7):
                 frame = np.full(runtime.nv12_layout(64, 48).size, number, np.uint8)
+                frame = Tensor(frame, device="CPU") if number % 2 else frame  # lazy, and one for both cameras
                 outputs = model.step(frame, frame, np.eye(3), np.eye(3), desire=np.zeros(8), traffic_convention=[1, 0])
             print(outputs["echo_img" if name == "split" else "echo_state_img_q"][0, :5].tolist())
     """
