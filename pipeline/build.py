@@ -9,7 +9,6 @@ from functools import partial
 
 from modelkiln_runtime.errors import KilnError
 from pipeline import receipts, tuned_keys
-from pipeline.architecture import likely_architecture
 from pipeline.cache import FORMAT_VERSION, Entry
 from pipeline.locks import locked
 from pipeline.outcome import Observer, Outcome, State
@@ -17,6 +16,7 @@ from pipeline.placing import place, remove
 from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.receipts import Fields
+from pipeline.ways.architecture import likely_architecture
 from pipeline.ways.choice import Ways
 from pipeline.ways.job import Job, Served, Way, cause_of
 from pipeline.ways.turns import Turns

@@ -1,4 +1,4 @@
-"""Runs a stage that is no step of a build, and returns what it found."""
+"""Runs a module of stages/errands, which is no step of a build, and returns what it found."""
 
 import json
 import tempfile
@@ -11,11 +11,17 @@ from pipeline.workers import Workers
 _TIMEOUT_S = 3600
 
 
-def errand(workers: Workers, launch: Launch, stage: str, timeout_s: float = _TIMEOUT_S, **fields: Any) -> Any:
-    """`fields` are those of the request. The stage writes JSON to its output `found`."""
+def errand(workers: Workers, launch: Launch, name: str, timeout_s: float = _TIMEOUT_S, **fields: Any) -> Any:
+    """`fields` are those of the request."""
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
         found = Path(folder, "found.json")
-        request = {"stage": stage, "inputs": {}, "digests": {}, "outputs": {"found": str(found)}, "params": {}}
+        request = {
+            "stage": f"errands.{name}",
+            "inputs": {},
+            "digests": {},
+            "outputs": {"found": str(found)},
+            "params": {},
+        }
         request |= {"toolchain": {}, "scratch": folder, "cache": folder, **fields}
         workers.run(launch, request, f"{folder}/log", timeout_s, lambda event: None)
         return json.loads(found.read_bytes())

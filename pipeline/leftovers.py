@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from modelkiln_runtime import manifest
+from pipeline.plan.step import FETCH_STAGE
 from pipeline.project import Project
 from pipeline.registry.sources import Local
 
@@ -17,7 +18,7 @@ class Staged:
     """The user's own files, even where they keep them among the outputs."""
 
     def __init__(self, project: Project) -> None:
-        fetches = [step for step in project.plan.steps.values() if step.stage == "fetch"]
+        fetches = [step for step in project.plan.steps.values() if step.stage == FETCH_STAGE]
         files = [path for step in fetches for path in project.inputs(step).values()]
         for model in project.registry.models.values():
             files += [str(source.path) for source in model.sources.values() if isinstance(source, Local)]

@@ -15,7 +15,7 @@ from pipeline.errand import errand
 from pipeline.local_source import source_files
 from pipeline.paths import Paths
 from pipeline.plan.graph import make_plan
-from pipeline.plan.step import Step, Uses
+from pipeline.plan.step import FETCH_STAGE, Step, Uses
 from pipeline.receipts import Difference, Fields
 from pipeline.registry.load import Registry, load
 from pipeline.stage_code import stage_digest
@@ -53,7 +53,7 @@ class Project:
         return cache.StepCache(cache.default_folder())
 
     def inputs(self, step: Step) -> dict[str, str]:
-        if step.stage == "fetch" and step.inputs:
+        if step.stage == FETCH_STAGE and step.inputs:
             return source_files(step.inputs["file"], self.digests)
         return step.inputs
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import BinaryIO
 
 from modelkiln_runtime.errors import KilnError
-from stages.impostors import HEAD_BYTES, impostor
+from stages.fetch.impostors import HEAD_BYTES, impostor
 
 MODEL_NAME = "model.onnx"  # in the folder that a fetch makes
 _INLINE_BYTES = 1024

@@ -13,9 +13,9 @@ from modelkiln_runtime.release import Release
 from modelkiln_runtime.toolchain import Toolchain
 from stages.channel import channel
 from stages.export.verdict import Verdict
-from stages.reports import Report
 from stages.request import Request
 from stages.split import shipped
+from stages.validate.reports import Report
 
 
 def run(request: Request) -> None:

@@ -2,7 +2,7 @@
 
 from modelkiln_runtime import records
 from modelkiln_runtime.errors import KilnError
-from stages.capture_record import load_unit
+from stages.compile.record import load_unit
 from stages.device import open_toolchain
 from stages.request import Request
 

@@ -20,7 +20,7 @@ needs_mesa = pytest.mark.skipif(not importlib.util.find_spec("tinymesa"), reason
 DIGEST = """
     import os, pathlib, sys
     from modelkiln_runtime import host, manifest
-    from stages.capture_record import load_unit
+    from stages.compile.record import load_unit
     from stages.internals.cross import compilers, standin
     build = pathlib.Path(sys.argv[1])
     os.environ["CC"] = host.write_clang_shim(build)

@@ -10,11 +10,11 @@ import pytest
 import yaml
 
 from modelkiln_runtime.errors import KilnError
-from stages import fetch
 from stages.channel import channel
-from stages.download import Patience, download, download_unpinned
+from stages.fetch import stage as fetch
+from stages.fetch.download import Patience, download, download_unpinned
+from stages.fetch.urls import public
 from stages.request import Request
-from stages.urls import public
 from tests.http_server import Reply, serve
 from tests.test_onnx_wire import HTML_PAGE, LFS_POINTER, external, model_bytes, weights
 
@@ -55,7 +55,9 @@ def run(tmp_path):
             if inputs[role] is not None:
                 path.write_bytes(inputs[role])
         folder = tmp_path / f"out{len(list(tmp_path.glob('out*')))}"
-        fetch.run(Request("fetch", paths, digests or {}, {"onnx": folder}, params, {}, tmp_path, tmp_path / "cache"))
+        fetch.run(
+            Request("fetch.stage", paths, digests or {}, {"onnx": folder}, params, {}, tmp_path, tmp_path / "cache")
+        )
         return folder
 
     return run

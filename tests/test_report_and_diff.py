@@ -16,7 +16,7 @@ import tinygrad
 from onnx import helper, numpy_helper
 from PIL import Image
 
-from stages.excerpt import Excerpt
+from stages.validate.excerpt import Excerpt
 from tests.echo_models import write_echo_models
 from tests.kiln import Kiln
 

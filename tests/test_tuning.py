@@ -11,7 +11,7 @@ import pytest
 import tinygrad
 
 from modelkiln_runtime.errors import KilnError
-from stages import tuning_file
+from stages.tune import tuning_file
 from tests.kiln import TINY
 from tests.onnx_models import Builder, odd_network
 

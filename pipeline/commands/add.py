@@ -19,7 +19,7 @@ from pipeline.registry.appending import with_model
 from pipeline.registry.load import NAME, Registry, load
 from pipeline.registry.words import require
 from pipeline.workers import Workers
-from stages.urls import public
+from stages.fetch.urls import public
 
 Sources = dict[str, dict[str, Any]]  # by component, as the registry spells them
 

@@ -59,6 +59,6 @@ def _tune(workers: Workers, folder: Path, copy: Path, registry: Registry | None,
     with Release(folder) as release:
         launch = released.launch_for(release.manifest, registry, target)
     kernels = errand(
-        workers, launch, "tune", inputs={"release": os.path.abspath(folder), "copy": os.path.abspath(copy)}
+        workers, launch, "tuned_copy", inputs={"release": os.path.abspath(folder), "copy": os.path.abspath(copy)}
     )
     print(f"tuned   {copy}: {kernels} kernels", flush=True)

@@ -17,7 +17,7 @@ from pipeline import receipts, tuned_keys
 from pipeline.cache import Entry
 from pipeline.digests import ABSENT, FOLDER
 from pipeline.explain.causes import telling
-from pipeline.plan.step import Step
+from pipeline.plan.step import FETCH_STAGE, Step
 from pipeline.project import Project
 from pipeline.receipts import Fields, Receipt
 from stages.onnx_wire import MODEL_NAME
@@ -125,7 +125,7 @@ class _Walk:
 
 def _fetched(fields: Fields) -> dict[str, str] | None:
     """A fetch is not cached, but it only copies: where the model is one file, its outputs are known beforehand."""
-    if fields.stage != "fetch" or fields.params.get("external") or fields.inputs.keys() - {"file"}:
+    if fields.stage != FETCH_STAGE or fields.params.get("external") or fields.inputs.keys() - {"file"}:
         return None
     digest = fields.inputs.get("file") or fields.params.get("sha256") or ABSENT
     return None if digest == ABSENT else {"onnx": FOLDER, f"onnx/{MODEL_NAME}": digest}

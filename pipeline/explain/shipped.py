@@ -9,7 +9,7 @@ from modelkiln_runtime import manifest, records
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.manifest import Manifest, bundled_name
 from modelkiln_runtime.release import Release
-from stages.reports import Measurements
+from stages.validate.reports import Measurements
 
 
 @dataclass(frozen=True)

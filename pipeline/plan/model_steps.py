@@ -11,7 +11,7 @@ from modelkiln_runtime.manifest import metadata_file, reference_file, unit_file,
 from pipeline.paths import Paths
 from pipeline.plan.export_steps import ExportSteps
 from pipeline.plan.optimizing import Optimizing
-from pipeline.plan.step import Step, Uses
+from pipeline.plan.step import FETCH_STAGE, Step, Uses
 from pipeline.registry import sources
 from pipeline.registry.load import Model
 from pipeline.registry.targets import Target
@@ -82,12 +82,12 @@ class ModelSteps:
                 return Step(name, "synthetic.build", {}, outputs, asdict(source), Uses.LIBRARIES)
             case sources.Local(path, label, sha256):
                 return Step(
-                    name, "fetch", {"file": str(path)}, outputs, {"label": label, "sha256": sha256}, cached=False
+                    name, FETCH_STAGE, {"file": str(path)}, outputs, {"label": label, "sha256": sha256}, cached=False
                 )
             case sources.Remote() as source:  # the stage keeps its downloads in the cache itself
-                return Step(name, "fetch", {}, outputs, {**asdict(source), "urls": list(source.urls)}, cached=False)
+                return Step(name, FETCH_STAGE, {}, outputs, {**asdict(source), "urls": list(source.urls)}, cached=False)
             case sources.Missing(problem):
-                return Step(name, "fetch", {}, outputs, refusal=problem)
+                return Step(name, FETCH_STAGE, {}, outputs, refusal=problem)
 
     def _metadata(self, component: str) -> Step:
         slices = [[name, list(bounds)] for name, bounds in self.model.output_slices.get(component, {}).items()]

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pipeline import environment
 from pipeline.plan.step import Step, Uses
 from pipeline.registry.targets import Target
-from stages import tuning_file
+from stages.tune import tuning_file
 
 
 def _has_measured_gain(target: Target) -> bool:
@@ -53,7 +53,7 @@ class Optimizing:
         inputs = {} if refusal else inputs
         return Step(
             name,
-            "tune_kernels",
+            "tune.stage",
             inputs,
             {},
             params,

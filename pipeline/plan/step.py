@@ -4,6 +4,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
+FETCH_STAGE = "fetch.stage"  # the one stage whose inputs are the user's own files
+
 
 class Uses(enum.Enum):
     NOTHING = enum.auto()

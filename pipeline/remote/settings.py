@@ -11,7 +11,7 @@ from modelkiln_runtime.errors import KilnError
 from pipeline.registry.load import Registry
 from pipeline.registry.schema import Positive
 from pipeline.registry.sources import resolve_path
-from stages.urls import public
+from stages.fetch.urls import public
 
 REMOTE, PUSH = "MODELKILN_REMOTE", "MODELKILN_PUSH"
 SIGNING_KEY, TIMEOUT = "MODELKILN_SIGNING_KEY", "MODELKILN_REMOTE_TIMEOUT"

@@ -14,7 +14,7 @@ from pipeline import words
 from pipeline.explain.shipped import Shipped
 from pipeline.explain.standing import Standing, Status, survey, worst
 from pipeline.project import Project
-from stages.reports import SliceError
+from stages.validate.reports import SliceError
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from doit.reporter import ZeroReporter
 from doit.task import Task
 
 from modelkiln_runtime.errors import KilnError
-from pipeline import capacity, eviction, junit
+from pipeline import capacity, eviction
 from pipeline.build import Build, Options, exclusive
 from pipeline.commands.table import COMMANDS
+from pipeline.display import junit
 from pipeline.display.choice import display_for
 from pipeline.display.recorder import Recorder
 from pipeline.outcome import Observer, Outcome, State

@@ -11,10 +11,10 @@ from tinygrad import TinyJit
 from modelkiln_runtime import records, samples
 from modelkiln_runtime.signature import Signature
 from modelkiln_runtime.unit import Unit
-from stages.capture_record import Capture
 from stages.channel import channel
 from stages.compile.architecture import Architecture
 from stages.compile.graph import Graph
+from stages.compile.record import Capture
 from stages.device import open_toolchain
 from stages.internals import basics, shortcuts
 from stages.internals.tested import TESTED_VERSION, is_tested

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from modelkiln_runtime.signature import warp_signature
-from stages import warp
+from stages.compile import warping
 from stages.compile.capture import Recipe, compile_unit
 from stages.internals.tested import is_tested
 from stages.request import Request
 
 
 def warp_function(request: Request, kind: str, camera: list[int], model_size: list[int]) -> Callable[..., Any]:
-    make = warp.monitoring_warp if kind == "monitoring_warp" else warp.driving_warp
+    make = warping.monitoring_warp if kind == "monitoring_warp" else warping.driving_warp
     optimize = bool(request.params.get("optimize")) and is_tested()
     return make((camera[0], camera[1]), (model_size[0], model_size[1]), request.tools.warp_device, optimize)
 

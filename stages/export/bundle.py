@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime import records
-from stages.capture_record import Capture, load_unit
+from stages.compile.record import Capture, load_unit
 from stages.device import open_toolchain
 from stages.export.format import CustomExport, Jit, Pickle, PickleExport, Selftest, Subject, export_of
 from stages.internals import shortcuts

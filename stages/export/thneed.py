@@ -6,7 +6,7 @@ from pathlib import Path
 from modelkiln_runtime import records, samples, thneed_file
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.interface import Interface
-from stages.capture_record import load_unit
+from stages.compile.record import load_unit
 from stages.reference.network import Reference
 from stages.request import Request
 from stages.validate.network import trial_inputs

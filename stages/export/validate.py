@@ -19,9 +19,9 @@ from stages.device import open_toolchain
 from stages.export.bundle import capture_of
 from stages.export.format import OWN, CustomExport, Jit, Pickle, PickleExport, Selftest, Subject, export_of
 from stages.export.verdict import Verdict
-from stages.reports import Measurements, Report
 from stages.request import Request
 from stages.validate import network, step, warp
+from stages.validate.reports import Measurements, Report
 
 T = TypeVar("T")
 _VALIDATORS = {"validate.network": network.run, "validate.step": step.run, "validate.warp": warp.run}

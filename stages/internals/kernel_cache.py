@@ -11,9 +11,9 @@ from tinygrad.helpers import disable_gc
 from tinygrad.uop.ops import Ops, UOp
 
 from stages.channel import channel
+from stages.compile.spare_cores import working_ahead
 from stages.internals.kernels.hook import Chooser, choosing, kernel_key
 from stages.request import Request
-from stages.spare_cores import working_ahead
 from stages.store import Store
 from stages.store_keys import store_key
 

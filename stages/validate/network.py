@@ -7,7 +7,7 @@ from modelkiln_runtime.interface import Interface
 from modelkiln_runtime.samples import Array
 from modelkiln_runtime.signature import network_signature
 from modelkiln_runtime.unit import Unit
-from stages.capture_record import Capture
+from stages.compile.record import Capture
 from stages.reference.network import Reference
 from stages.request import Request
 from stages.validate import pose

@@ -10,7 +10,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.interface import Interface
 from modelkiln_runtime.samples import Array
 from modelkiln_runtime.toolchain import Toolchain
-from stages.reports import SliceError
+from stages.validate.reports import SliceError
 
 Outputs = Mapping[str, Array]
 

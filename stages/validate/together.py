@@ -6,7 +6,7 @@ into tinygrad's internals, so on another tinygrad it has to be seen to work.
 
 from modelkiln_runtime import buffers, records, samples
 from modelkiln_runtime.errors import KilnError
-from stages.capture_record import load_unit
+from stages.compile.record import load_unit
 from stages.device import open_toolchain
 from stages.request import Request
 

@@ -10,14 +10,14 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.manifest import Checks
 from modelkiln_runtime.samples import Array
 from modelkiln_runtime.unit import Unit
-from stages.capture_record import Capture, load_unit
 from stages.channel import channel
+from stages.compile.record import Capture, load_unit
 from stages.device import open_toolchain
-from stages.excerpt import Excerpt
 from stages.internals import basics
-from stages.reports import Measurements, Report, SliceError
 from stages.request import Request
+from stages.validate.excerpt import Excerpt
 from stages.validate.parity import allowed_in_place
+from stages.validate.reports import Measurements, Report, SliceError
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
 _LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"

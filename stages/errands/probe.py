@@ -1,4 +1,4 @@
-"""Not a step: tells the pipeline what it cannot learn without running a target's Python or opening its device."""
+"""Tells the pipeline what it cannot learn without running a target's Python or opening its device."""
 
 import ctypes
 import importlib.metadata

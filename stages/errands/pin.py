@@ -1,4 +1,4 @@
-"""Not a step: for `modelkiln add`, finds a model's files on a server, and stores and hashes them."""
+"""For `modelkiln add`, finds a model's files on a server, and stores and hashes them."""
 
 from http import HTTPStatus
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import requests
 
 from modelkiln_runtime import records
-from stages.download import Patience, download, download_unpinned
+from stages.fetch.download import Patience, download, download_unpinned
+from stages.fetch.urls import beside, public
 from stages.onnx_wire import external_sizes
 from stages.request import Request
-from stages.urls import beside, public
 
 
 def run(request: Request) -> None:

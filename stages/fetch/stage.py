@@ -1,4 +1,4 @@
-"""The fetch stage: brings a model in as a folder that holds model.onnx and its external data."""
+"""fetch:<model>:<component>: brings a model in as a folder that holds model.onnx and its external data."""
 
 import hashlib
 import json
@@ -7,11 +7,11 @@ import shutil
 from pathlib import Path, PurePosixPath
 
 from modelkiln_runtime.errors import KilnError
-from stages.download import download, download_unpinned, wrong_hash
-from stages.impostors import HEAD_BYTES, impostor
+from stages.fetch.download import download, download_unpinned, wrong_hash
+from stages.fetch.impostors import HEAD_BYTES, impostor
+from stages.fetch.urls import beside, public
 from stages.onnx_wire import MODEL_NAME, external_sizes
 from stages.request import Request
-from stages.urls import beside, public
 
 _BLOCK_BYTES = 1 << 20
 

@@ -9,7 +9,6 @@ from modelkiln_runtime import records, samples
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.signature import Signature, warp_signature
 from modelkiln_runtime.unit import Unit
-from stages import tuning_file
 from stages.channel import channel
 from stages.compile.architecture import Architecture
 from stages.compile.graph import Graph
@@ -17,6 +16,7 @@ from stages.compile.warp import warp_function
 from stages.device import open_toolchain
 from stages.internals.tested import TESTED_VERSION, is_tested
 from stages.request import Request
+from stages.tune import tuning_file
 
 
 def _units(request: Request) -> Iterator[tuple[Callable[..., Any], Signature]]:

@@ -1,4 +1,4 @@
-"""Not a step: `modelkiln verify` of one release, in a process that has the target's tinygrad."""
+"""`modelkiln verify` of one release, in a process that has the target's tinygrad."""
 
 from modelkiln_runtime import records
 from modelkiln_runtime.verify import verify

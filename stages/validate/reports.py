@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from modelkiln_runtime.manifest import Checks
 from modelkiln_runtime.signature import Signature
-from stages.excerpt import Excerpt
+from stages.validate.excerpt import Excerpt
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Not a step: `modelkiln verify --tune`, in a process that has the target's tinygrad."""
+"""`modelkiln verify --tune`, in a process that has the target's tinygrad."""
 
 from modelkiln_runtime import records, tuned_copy
 from stages.request import Request

@@ -1,4 +1,4 @@
-"""The tuning file: one line for each kernel of a target that the tuner has searched.."""
+"""The tuning file: one line for each kernel of a target that the tuner has searched."""
 
 import fcntl
 import re

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from stages.channel import channel
-from stages.impostors import HEAD_BYTES, impostor
+from stages.fetch.impostors import HEAD_BYTES, impostor
+from stages.fetch.urls import SourceError, public
 from stages.onnx_wire import TruncatedError, external_locations
-from stages.urls import SourceError, public
 
 MOST_BYTES = 16 << 30
 _SLACK_BYTES = 1 << 20
@@ -84,7 +84,7 @@ def download_unpinned(
 
 
 def _extend(url: str, partial: Path, most_bytes: int, timeout_s: float) -> bool:
-    from stages.transfer import extend  # and with it requests
+    from stages.fetch.transfer import extend  # and with it requests
 
     return extend(url, partial, most_bytes, timeout_s)
 

@@ -1,0 +1,1 @@
+"""Searches the options of kernels on the device, and keeps the winners in a file."""
