@@ -31,7 +31,7 @@ def open_toolchain(request: Request) -> None:
         return
     _opened.append(tools)
     use_our_cache(request)
-    shortcuts.start_quickly(request)
+    shortcuts.install(request)
     (stand_in if tools.cross else open_devices)(request, (tools.device, tools.warp_device))
 
 

@@ -14,7 +14,7 @@ if is_tested() and "CPU" in os.environ.get("DEV", ""):
         import tinygrad.runtime.ops_cpu  # noqa: F401  # a worker so imports it once for all of its stages
 
 
-def start_quickly(request: Request) -> None:
+def install(request: Request) -> None:
     """Before any device opens."""
     if is_tested():
         from stages.internals import quick_start
@@ -22,6 +22,10 @@ def start_quickly(request: Request) -> None:
         quick_start.keep_patterns(request)
         if "CPU" in os.environ.get("DEV", ""):
             quick_start.keep_device_programs(request)
+        if "IR3" in os.environ.get("DEV", ""):
+            from stages.internals import ir3
+
+            ir3.clear_addresses()
 
 
 def dump(value: Any, path: Path, container: str) -> None:
