@@ -18,7 +18,7 @@ _MATRICES = {
     "tfm": ((0.7, 0.02, 300), (0.01, 0.7, 240), (0, 0, 1)),
     "big_tfm": ((0.5, 0.01, 380), (0.02, 0.5, 300), (0, 0, 1)),
 }
-# The monitoring warp gives a constant outside the frame, so this one starts at the corner, which even the smallest camera has.
+# The monitoring warp gives a constant outside the frame, so this starts at the corner, which every camera has.
 _MONITORING_MATRICES = {"tfm": ((0.7, 0.02, -1), (0.01, 0.7, -1), (0, 0, 1))}
 
 

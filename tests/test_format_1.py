@@ -1,4 +1,4 @@
-"""What a user stored with format version 1 must open for ever. Never make these files anew: add a folder beside them."""
+"""What a user stored with format version 1 must open for ever. Never make these files anew: add others."""
 
 import shutil
 
