@@ -107,3 +107,19 @@ class Kiln:
 
     def manifest(self, model, target="cpu"):
         return json.loads((self.release(model, target) / "manifest.json").read_text())
+
+    def released(self, model, target="cpu"):
+        """All of a release that equal builds must agree on."""
+        files = {path.name: path.read_bytes() for path in self.release(model, target).iterdir()}
+        del files["measurements.json"]
+        return files
+
+    def log(self, task, target="cpu"):
+        return self._of_task("logs", task, target, "log")
+
+    def receipt(self, task, target="cpu"):
+        return json.loads(self._of_task("receipts", task, target, "json").read_text())
+
+    def _of_task(self, kind, task, target, suffix):
+        stage, model, *subject = task.split(":")
+        return self.folder / "artifacts" / target / kind / model / ".".join([stage, *subject, suffix])

@@ -7,7 +7,7 @@ from tests.kiln import Kiln
 
 def how(kiln, model, unit="network", target="cpu"):
     """The line of a compile's log that says what it reused."""
-    log = kiln.folder / "artifacts" / target / "logs" / model / f"compile.{unit}.log"
+    log = kiln.log(f"compile:{model}:{unit}", target)
     return next(line for line in log.read_text().splitlines() if line.startswith(("relinked", "lowered")))
 
 

@@ -1,7 +1,6 @@
 """What machines share, on loopback: an S3 server, a dask scheduler and workers, each with folders of its own."""
 
 import contextlib
-import json
 import logging
 import os
 import re
@@ -34,25 +33,8 @@ def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def released(kiln, model="m", target="cpu"):
-    """All of a release that equal builds must agree on."""
-    files = {path.name: path.read_bytes() for path in kiln.release(model, target).iterdir()}
-    del files["measurements.json"]
-    return files
-
-
-def receipt(kiln, task, target="cpu"):
-    stage, model, unit = task.split(":")
-    return json.loads((kiln.folder / f"artifacts/{target}/receipts/{model}/{stage}.{unit}.json").read_text())
-
-
 def key_of(kiln, task):
-    return msgspec.convert(receipt(kiln, task)["fields"], Fields).key
-
-
-def log(kiln, task, target="cpu"):
-    stage, model, unit = task.split(":")
-    return kiln.folder / f"artifacts/{target}/logs/{model}/{stage}.{unit}.log"
+    return msgspec.convert(kiln.receipt(task)["fields"], Fields).key
 
 
 class S3:

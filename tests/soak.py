@@ -24,10 +24,6 @@ def registry(seed):
     return {"m": {"onnx": {"synthetic": "network", "seed": seed}}}
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "measurements.json"}
-
-
 class Soak:
     """Each round starts from a released model, changes its weights, and kills the build of the change."""
 
@@ -38,7 +34,7 @@ class Soak:
         clean = self.changed("clean")
         lines = [line.split() for line in clean.run().output.splitlines() if line.startswith("built ")]
         self.seconds = {task: float(seconds) for _, task, seconds, _ in lines}
-        self.before, self.after = contents(self.old.release("m")), contents(clean.release("m"))
+        self.before, self.after = self.old.released("m"), clean.released("m")
         assert self.before != self.after
 
     def changed(self, name):
@@ -50,8 +46,7 @@ class Soak:
         """Returns the stage and the signal, or None if the build ended first."""
         chance, kiln = random.Random(number), self.changed(f"round-{number}")
         task, blow = task or chance.choice(sorted(self.seconds)), SIGNALS[number % len(SIGNALS)]
-        stage, _, *subject = task.split(":")
-        log = kiln.folder / "artifacts/cpu/logs/m" / ".".join([stage, *subject, "log"])
+        stage, log = task.partition(":")[0], kiln.log(task)
         with kiln.start() as build:
             wait_until(lambda: log.exists() or build.poll() is not None)
             time.sleep(chance.uniform(0, min(self.seconds[task], 1) + 0.01))
@@ -61,9 +56,9 @@ class Soak:
         wait_until(lambda: not working_in(kiln.folder), seconds=20)
         with Release(kiln.release("m")) as release:
             assert [problem for name in release.manifest.files for problem in release.problems(name)] == []
-        assert contents(kiln.release("m")) in (self.before, self.after)
+        assert kiln.released("m") in (self.before, self.after)
         assert not kiln.run().ran & killed.ran, "a finished step was repeated"
-        assert contents(kiln.release("m")) == self.after
+        assert kiln.released("m") == self.after
         assert not list((kiln.folder / "artifacts/cpu/.scratch").glob("*"))
         shutil.rmtree(kiln.folder)
         shutil.rmtree(kiln.cache)

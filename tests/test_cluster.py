@@ -13,11 +13,11 @@ import pytest
 from modelkiln_runtime.hashing import file_sha256
 from pipeline.cache import FORMAT_VERSION, Entry
 from pipeline.remote.seal import seal
-from tests.emulators import needs_opencl
+from tests.devices import needs_opencl
 from tests.faulty_tinygrad import vendor_tinygrad
 from tests.kiln import ROOT
 from tests.processes import wait_until, working_in
-from tests.sharing import S3, SIGNED, Cluster, files_in, key_of, log, machine, receipt, released
+from tests.sharing import S3, SIGNED, Cluster, files_in, key_of, machine
 from tests.small_onnx import write_dense
 
 if not all(map(importlib.util.find_spec, ("distributed", "moto", "s3fs"))):
@@ -51,12 +51,12 @@ def test_a_cluster_gives_the_local_release_and_a_second_checkout_then_compiles_n
     local.cache = shared_cache
     local.run()
     result = client.run(farm.cluster.variable)
-    assert released(client) == released(local)
+    assert client.released("m") == local.released("m")
     for task in (COMPILE, "validate:m:network", "selftest:m:network"):
         assert task in result.built and any(f"built    {task}" in worker.output for worker in farm.workers)
-    assert "on the worker" in (text := log(client, COMPILE).read_text()) and "lowered" in text
+    assert "on the worker" in (text := client.log(COMPILE).read_text()) and "lowered" in text
     assert {task.partition(":")[0] for task in second.run().built} == {"fetch", "split", "release"}
-    assert released(second) == released(local)
+    assert second.released("m") == local.released("m")
     said = [result.output, farm.cluster.scheduler.output, *(worker.output for worker in farm.workers)]
     assert "s3cr3t" not in "".join(said) + str(files_in(client.folder))
 
@@ -67,7 +67,7 @@ def test_a_pinned_target_has_keys_without_its_gpu_and_is_built_by_no_other(kiln)
     kiln.registry({"m": {"onnx": {"network": "m.onnx"}}}, target="cuda", targets=pinned)
     assert "cannot open" not in kiln.run("why", COMPILE).output
     assert kiln.fail(COMPILE).failed == {COMPILE}
-    assert receipt(kiln, COMPILE, "cuda")["fields"]["toolchain"]["arch"] == "sm_00"
+    assert kiln.receipt(COMPILE, "cuda")["fields"]["toolchain"]["arch"] == "sm_00"
     assert "failed" in kiln.run("status").output
 
 
@@ -86,7 +86,7 @@ def test_models_of_one_architecture_compile_once_and_relink_on_both_workers(farm
         write_dense(client.folder / f"{name}.onnx", seed, width=28)
     events = map(json.loads, client.run(farm.cluster.variable, "progress=json", "compile").output.splitlines())
     assert any(event["event"] == "progress" and event["unit"] == "kernels" for event in events)
-    logs = [log(client, f"compile:{name}:network").read_text() for name in "abcde"]
+    logs = [client.log(f"compile:{name}:network").read_text() for name in "abcde"]
     assert sum("relinked" in text for text in logs) == 4
     assert all(any(worker.name in text for text in logs) for worker in farm.workers)
 
@@ -106,14 +106,14 @@ def test_an_input_that_is_corrupted_on_s3_is_sent_again(farm, tmp_path):
 def test_a_corrupted_output_and_a_forged_entry_on_s3_are_built_again_and_mended(farm, tmp_path):
     first, second, third = (farm.machine(tmp_path / name, [("m", 9)]) for name in "abc")
     first.run(farm.cluster.variable)
-    farm.s3.put(f"blobs/{receipt(first, COMPILE)['outputs']['artifact']}", b"corrupted")
+    farm.s3.put(f"blobs/{first.receipt(COMPILE)['outputs']['artifact']}", b"corrupted")
     key = key_of(first, validate := "validate:m:network")
-    forged = Entry(FORMAT_VERSION, key, receipt(first, validate)["outputs"], 1.0)
+    forged = Entry(FORMAT_VERSION, key, first.receipt(validate)["outputs"], 1.0)
     farm.s3.put(f"steps/{key}", seal(f"steps/{key}", forged.encode(), None))
     result = second.run(farm.cluster.variable)
     assert {COMPILE, validate} <= result.built
     assert "holds damaged files" in result.output and "not signed with your key" in result.output
-    assert {COMPILE, validate} <= third.run().restored and released(third) == released(first)
+    assert {COMPILE, validate} <= third.run().restored and third.released("m") == first.released("m")
 
 
 @slow
@@ -238,7 +238,7 @@ def test_when_s3_goes_down_mid_build_the_build_ends_here_and_says_that_its_push_
         output = build.communicate(timeout=300)[0]
     assert build.returncode == 0 and "failed for" in output and "s3cr3t" not in output, output
     assert len({line for line in output.splitlines() if "going on without it" in line}) == 1
-    assert "on the worker" not in log(held.client, COMPILE).read_text()
+    assert "on the worker" not in held.client.log(COMPILE).read_text()
     held.client.run("verify")
 
 
@@ -246,7 +246,7 @@ def test_when_s3_goes_down_mid_build_the_build_ends_here_and_says_that_its_push_
 def test_a_failure_on_a_worker_comes_back_with_its_log_and_an_edited_tinygrad_there_is_refused(held):
     write_dense(held.client.folder / "m.onnx", output="segfault")
     assert "SIGSEGV (on the worker" in held.client.fail(held.cluster.variable).output
-    assert "Segmentation fault" in log(held.client, COMPILE).read_text()
+    assert "Segmentation fault" in held.client.log(COMPILE).read_text()
     write_dense(held.client.folder / "m.onnx")
     for kiln in held.machines:
         (kiln.folder.parent / "vendored/tinygrad/new.py").write_text("")

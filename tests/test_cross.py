@@ -1,7 +1,6 @@
 """Building for hardware that is not here."""
 
 import hashlib
-import importlib.util
 import json
 import subprocess
 import sys
@@ -12,10 +11,8 @@ import pytest
 from tinygrad import helpers
 
 from modelkiln_runtime import firmware
+from tests.devices import needs_mesa, needs_nvrtc
 from tests.kiln import ROOT, TINY, Kiln
-
-needs_nvrtc = pytest.mark.skipif(not importlib.util.find_spec("nvidia"), reason="needs the cuda extra")
-needs_mesa = pytest.mark.skipif(not importlib.util.find_spec("tinymesa"), reason="needs the qcom extra")
 
 DIGEST = """
     import os, pathlib, sys

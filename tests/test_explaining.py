@@ -122,7 +122,7 @@ def test_a_dry_run_estimates_from_earlier_timings_and_counts_equal_work_once(bui
     built.registry({"m": MINE, **{name: {"onnx": {"network": "other.onnx"}} for name in "ab"}})
     write_model(built.folder / "other.onnx", FAMILIES["network"]["network"], 987654, "small")
     forecast = ask(built, "dry-run", "-n", "1")
-    earlier = json.loads((built.folder / "artifacts/cpu/receipts/m/compile.network.json").read_text())["seconds"]
+    earlier = built.receipt("compile:m:network")["seconds"]
     assert forecast["steps"]["compile:a:network"] == {"action": "run", "seconds": earlier}
     assert forecast["steps"]["compile:b:network"]["action"] == "restore"
     assert forecast["seconds"] == pytest.approx(sum(step["seconds"] or 0 for step in forecast["steps"].values()))

@@ -14,7 +14,7 @@ from tests.faulty_tinygrad import vendor_tinygrad
 from tests.kiln import TINY, Kiln, Result
 from tests.processes import wait_until, working_in
 from tests.small_onnx import write_dense
-from tests.soak import Soak, contents
+from tests.soak import Soak
 
 KILLED = ["compile:m:network", "validate:m:network", "fetch:m:network", "split:m", "selftest:m:network", "release:m"]
 
@@ -51,7 +51,7 @@ def test_a_stage_that_crashes_or_runs_out_of_memory_fails_alone(kiln, fork):
     assert result.failed == {f"compile:{fault}:network" for fault in ("segfault", "killed", "greedy")}
     for cause in ("crashed with SIGSEGV", "most likely for lack of memory", "ran out of memory"):
         assert cause in " ".join(result.output.split())
-    assert "string_at" in (kiln.folder / "artifacts/cpu/logs/segfault/compile.network.log").read_text()
+    assert "string_at" in kiln.log("compile:segfault:network").read_text()
     assert os.listdir(kiln.release("")) == ["sound"]
 
 
@@ -91,7 +91,7 @@ def test_two_builds_in_one_folder_and_a_third_on_their_cache_do_each_step_once(l
     assert not results[0].ran & results[1].ran
     for task in ("compile:m:network", "validate:m:network"):
         assert sum(task in result.built for result in results) == 1
-    assert contents(lone_kiln.release("m")) == contents(elsewhere.release("m"))
+    assert lone_kiln.released("m") == elsewhere.released("m")
 
 
 @contextmanager
@@ -108,13 +108,13 @@ def small_disk(folder, options):
 def test_a_full_disk_is_named_and_keeps_the_previous_release(kiln):
     with small_disk(kiln.folder / "artifacts", "size=4m") as disk:
         kiln.registry({"m": TINY}).run()
-        before = contents(kiln.release("m"))
+        before = kiln.released("m")
         kiln.registry({"m": TINY | {"behavior_version": "v2"}})
         for room in (0, 12_000):  # it fills in the pipeline, and then in the stage
             (disk / "ballast").unlink(missing_ok=True)
             (disk / "ballast").write_bytes(bytes(shutil.disk_usage(disk).free - room))
             assert "the disk is full" in kiln.fail().output
-            assert contents(kiln.release("m")) == before
+            assert kiln.released("m") == before
         (disk / "ballast").unlink()
         assert kiln.run().ran == {"release:m"}
 
@@ -150,7 +150,7 @@ def test_any_state_deleted_truncated_or_altered_is_mended(soak, seed):
                 data[chance.randrange(len(data))] ^= 1
             path.write_bytes(data)
     kiln.run()
-    assert contents(kiln.release("m")) == soak.before
+    assert kiln.released("m") == soak.before
     assert kiln.run().ran == set()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from modelkiln_runtime import host
 from modelkiln_runtime.release import Release
-from stages.tuning_file import read_entries
+from stages.tune.tuning_file import read_entries
 from tests.kiln import ROOT
 
 STORED = ROOT / "tests/format_1"

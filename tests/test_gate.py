@@ -14,9 +14,9 @@ import pytest
 
 from modelkiln_runtime import cases, host, parts
 from pipeline.environment import BASELINES
-from tests.convolution_model import write_convolutions
-from tests.emulators import arm64_python, needs_opencl, needs_qemu
+from tests.devices import arm64_python, needs_opencl, needs_qemu
 from tests.kiln import ROOT, TINY, Kiln
+from tests.small_onnx import write_convolutions
 
 HERE = {"extends": "cpu", "cross": True, "arch": f"{host.machine()},{BASELINES[host.machine()]}"}
 LOAD = """

@@ -1,9 +1,9 @@
 import pytest
 
+from tests.devices import needs_gpu
 from tests.kiln import ROOT
-from tests.test_gpu_runtime import has_gpu
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_gpu(), reason="needs an NVIDIA GPU")]
+pytestmark = [pytest.mark.slow, needs_gpu]
 
 
 def test_the_real_driver_monitoring_model_is_released_for_cuda(kiln, data):

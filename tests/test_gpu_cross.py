@@ -1,11 +1,11 @@
-"""A cross-build for CUDA with the GPU hidden, which then meets it."""
+"""A cross-build for CUDA with the GPU hidden, which then meets it. The GPU must be of sm_90."""
 
 import pytest
 
+from tests.devices import needs_gpu
 from tests.exporting import HALF_PRECISION, consume
-from tests.test_gpu_runtime import has_gpu
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_gpu(), reason="needs an NVIDIA GPU of sm_90")]
+pytestmark = [pytest.mark.slow, needs_gpu]
 
 
 def test_a_full_size_model_passes_verify_and_120_frames(kiln, plain_tinygrad):

@@ -2,10 +2,10 @@
 
 import pytest
 
+from tests.devices import needs_gpu
 from tests.exporting import HALF_PRECISION, consume, echo_entry
-from tests.test_gpu_runtime import has_gpu
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_gpu(), reason="needs an NVIDIA GPU")]
+pytestmark = [pytest.mark.slow, needs_gpu]
 TARGET, DEVICE, WARP_DEVICE = "cuda", "CUDA", "CPU"
 SETTINGS = {"target": "two", "targets": {"two": {"extends": TARGET, "warp_device": WARP_DEVICE}}}
 

@@ -1,7 +1,11 @@
 """Relinking and repeatable bytes on an NVIDIA GPU."""
 
+import pytest
+
+from tests.devices import needs_gpu
 from tests.rebuilding import artifact, check_a_fused_model, checkout, how
-from tests.test_gpu_runtime import pytestmark  # noqa: F401
+
+pytestmark = [pytest.mark.slow, needs_gpu]
 
 
 def test_relinked_units_pass_on_the_gpu_and_have_a_cold_builds_bytes(lone_kiln, tmp_path):

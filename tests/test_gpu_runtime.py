@@ -1,22 +1,12 @@
 """The runtime on an NVIDIA GPU, where a queue that is shifted in place would race."""
 
-import shutil
-import subprocess
-
 import pytest
 
 from stages.synthetic.interfaces import FAMILIES
+from tests.devices import needs_gpu
 from tests.echo_releases import echo_entries
 
-
-def has_gpu():
-    return (
-        shutil.which("nvidia-smi")
-        and "GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    )
-
-
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_gpu(), reason="needs an NVIDIA GPU")]
+pytestmark = [pytest.mark.slow, needs_gpu]
 TARGET, DEVICE = "cuda", "CUDA"
 
 

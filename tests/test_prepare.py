@@ -15,7 +15,7 @@ from stages.prepare.precision import widen
 from stages.prepare.siblings import join_siblings
 from stages.prepare.stage import REWRITES, prepare
 from stages.prepare.weights import for_vectors, for_warps, pack_weights
-from tests.onnx_models import Builder, odd_network, run_model
+from tests.layer_builder import Builder, odd_network, run_model
 
 
 def assert_same_function(source, prepared, tolerance=1e-5):

@@ -1,6 +1,5 @@
 """The kernel cache, relinking and repeatable bytes. Validation holds every artifact here against onnxruntime."""
 
-import importlib.util
 import json
 import os
 import shutil
@@ -10,6 +9,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from tests.devices import needs_mesa
 from tests.faulty_tinygrad import vendor_tinygrad
 from tests.kiln import ROOT, Kiln
 from tests.rebuilding import artifact, check_a_fused_model, checkout, how, is_relinked
@@ -210,7 +210,7 @@ def test_the_step_unit_is_relinked(lone_kiln, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("tinymesa"), reason="needs the qcom extra")
+@needs_mesa
 def test_weights_that_become_textures_are_relinked(lone_kiln, tmp_path):
     check_a_fused_model(lone_kiln, tmp_path, "cross=true", target="qcom", units=["vision"])
 

@@ -9,7 +9,7 @@ from modelkiln_runtime.hashing import file_sha256
 from pipeline.cache import FORMAT_VERSION, Entry
 from pipeline.remote.seal import seal
 from tests.http_server import Reply, serve
-from tests.sharing import SIGNED, files_in, key_of, log, machine, receipt, released
+from tests.sharing import SIGNED, files_in, key_of, machine
 
 COMPILE = "compile:m:network"
 
@@ -40,7 +40,7 @@ def test_a_laptop_restores_over_http_what_ci_built_and_no_credential_is_written_
         url = server.url("cache").replace("//", "//me:s3cr3t@")
         result = laptop.run(MODELKILN_REMOTE=f"{url}/?token=s3cr3t", MODELKILN_PUSH="true")
     assert {task.partition(":")[0] for task in result.built} == {"fetch", "split", "release"}
-    assert released(laptop) == released(ci)
+    assert laptop.released("m") == ci.released("m")
     assert all(seen.query == "token=s3cr3t" and "Authorization" in seen.headers for seen in server.seen)
     written = files_in(laptop.folder.parent) | files_in(ci.folder.parent) | {"output": result.output.encode()}
     assert not [name for name, content in written.items() if b"s3cr3t" in content]
@@ -50,32 +50,32 @@ def test_new_weights_relink_from_the_template_that_ci_pushed_and_nothing_is_push
     before = files_in(remote)
     laptop = machine(tmp_path / "laptop", [("m", 1)], MODELKILN_REMOTE=str(remote), **SIGNED)
     assert COMPILE in laptop.run(COMPILE).built
-    assert "relinked" in log(laptop, COMPILE).read_text()
+    assert "relinked" in laptop.log(COMPILE).read_text()
     assert files_in(remote) == before
 
 
 def test_a_corrupted_blob_is_rebuilt_from_shared_kernels_and_a_push_mends_it(ci, remote, laptop):
-    blob = remote / "v1/blobs" / receipt(ci, COMPILE)["outputs"]["artifact"]
+    blob = remote / "v1/blobs" / ci.receipt(COMPILE)["outputs"]["artifact"]
     blob.write_bytes(blob.read_bytes()[:-1] + b"!")
     shutil.rmtree(remote / "v1/templates")
     result = laptop.run(COMPILE, MODELKILN_PUSH="true")
     assert COMPILE in result.built and "holds damaged files" in result.output
-    assert "lowered 0 kernels" in log(laptop, COMPILE).read_text()
+    assert "lowered 0 kernels" in laptop.log(COMPILE).read_text()
     assert file_sha256(blob) == blob.name
 
 
 def test_forged_entries_kernels_and_templates_are_refused(ci, remote, laptop):
     (evil := remote / "evil").write_bytes(b"not what CI built")
     shutil.copy(evil, remote / "v1/blobs" / file_sha256(evil))
-    key, outputs = key_of(ci, COMPILE), receipt(ci, COMPILE)["outputs"] | {"artifact": file_sha256(evil)}
+    key, outputs = key_of(ci, COMPILE), ci.receipt(COMPILE)["outputs"] | {"artifact": file_sha256(evil)}
     forged = {f"steps/{key}": Entry(FORMAT_VERSION, key, outputs, 1.0).encode()}
     forged |= {name: body for name, body in files_in(ci.cache).items() if name.startswith(("kernels/", "templates/"))}
     for name, body in forged.items():
         (remote / "v1" / name).write_bytes(seal(name, body, b"another key"))
     result = laptop.run(COMPILE)
     assert COMPILE in result.built and "not signed with your key" in result.output
-    assert "took 0 from the cache" in log(laptop, COMPILE).read_text()
-    assert receipt(laptop, COMPILE)["outputs"] == receipt(ci, COMPILE)["outputs"]
+    assert "took 0 from the cache" in laptop.log(COMPILE).read_text()
+    assert laptop.receipt(COMPILE)["outputs"] == ci.receipt(COMPILE)["outputs"]
 
 
 def test_a_failed_push_shows_in_the_summary_and_the_next_run_makes_up_for_it(ci, tmp_path):

@@ -10,15 +10,14 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import tinygrad
-from onnx import helper, numpy_helper
 from PIL import Image
 
 from stages.validate.excerpt import Excerpt
 from tests.echo_models import write_echo_models
 from tests.kiln import Kiln
+from tests.small_onnx import write_graph
 
 MARKUP = '<img src=x onerror="alert(1)">|*'
 MODEL = {
@@ -43,12 +42,8 @@ class Page(HTMLParser):
 
 def write_adder(kiln, last):
     """Adds 0 to the first seven values, and `last` to the eighth."""
-    ports = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, (1, 8))] for name in ("x", "outputs")]
-    bias = numpy_helper.from_array(np.array([[0] * 7 + [last]], np.float32), "bias")
-    graph = helper.make_graph([helper.make_node("Add", ["x", "bias"], ["outputs"])], "adder", *ports, [bias])
-    onnx.save(
-        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), kiln.folder / "net.onnx"
-    )
+    text = "adder (float[1,8] x) => (float[1,8] outputs) { outputs = Add(x, bias) }"
+    write_graph(kiln.folder / "net.onnx", text, {"bias": np.array([[0] * 7 + [last]], np.float32)})
 
 
 def report(kiln, *arguments):

@@ -8,9 +8,9 @@ import onnxruntime
 import pytest
 
 from modelkiln_runtime import buffers, thneed_file
-from tests.convolution_model import write_convolutions
-from tests.emulators import needs_opencl, needs_rusticl, rusticl_python
+from tests.devices import needs_opencl, needs_rusticl, rusticl_python
 from tests.kiln import TINY
+from tests.small_onnx import write_convolutions
 
 REPLAY = """
     import json, sys, numpy

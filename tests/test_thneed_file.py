@@ -11,7 +11,7 @@ import pytest
 
 from modelkiln_runtime.errors import InputError, ReleaseError
 from modelkiln_runtime.thneed_file import Image, Launch, Memory, Port, Queue, decode, encode
-from tests.emulators import needs_opencl
+from tests.devices import needs_opencl
 
 SOURCE = """__kernel void scale(__global float4 *out, __global float4 *x, read_only image2d_t weights, int bias) {
   int at = get_global_id(0);

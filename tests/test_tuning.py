@@ -13,7 +13,7 @@ import tinygrad
 from modelkiln_runtime.errors import KilnError
 from stages.tune import tuning_file
 from tests.kiln import TINY
-from tests.onnx_models import Builder, odd_network
+from tests.layer_builder import Builder, odd_network
 
 KEY, OTHER_KEY = "0123456789abcdef", "fedcba9876543210"
 

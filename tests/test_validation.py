@@ -44,8 +44,7 @@ def faulty(tmp_path_factory, shared_cache):
 
 
 def cause(kiln, task):
-    stage, model, unit = task.split(":")
-    return json.loads((kiln.folder / f"artifacts/cpu/receipts/{model}/{stage}.{unit}.json").read_text())["failure"]
+    return kiln.receipt(task)["failure"]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
-"""The OpenCL drivers and emulators that .ci/install-system provides. Tests skip without them."""
+"""The devices, compilers and emulators that some tests need, and skip without. .ci/install-system provides most."""
 
 import importlib.util
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -19,6 +20,18 @@ needs_opencl = pytest.mark.skipif(
 )
 needs_rusticl = pytest.mark.skipif(not (_HAS_PYOPENCL and RUSTICL.exists()), reason="needs pyopencl and Rusticl")
 needs_qemu = pytest.mark.skipif(not (shutil.which("qemu-aarch64") and ARM64.exists()), reason="needs qemu and a Python")
+needs_nvrtc = pytest.mark.skipif(not importlib.util.find_spec("nvidia"), reason="needs the cuda extra")
+needs_mesa = pytest.mark.skipif(not importlib.util.find_spec("tinymesa"), reason="needs the qcom extra")
+
+
+def _has_gpu():
+    return (
+        shutil.which("nvidia-smi")
+        and "GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    )
+
+
+needs_gpu = pytest.mark.skipif(not _has_gpu(), reason="needs an NVIDIA GPU")
 
 
 def arm64_python():
