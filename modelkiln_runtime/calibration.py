@@ -14,7 +14,6 @@ _FOCAL_LENGTHS = {
     (1164, 874): {"road": 910.0},
 }
 _MODEL_VIEWS = {"road": (910.0, 256.0, 47.6), "wide": (455.0, 256.0, 151.8), "driver": (567.0, 720.0, 356.0)}
-MODEL_SIZES = {"road": (512, 256), "wide": (512, 256), "driver": (1440, 960)}  # the sizes that those are for
 _VIEW_FROM_DEVICE = np.array([[0, 1, 0], [0, 0, 1], [1, 0, 0]])
 
 

@@ -1,10 +1,11 @@
-"""The memory layout of a camera frame."""
+"""The memory layout of a camera frame, and the sizes that models see it in."""
 
 from dataclasses import dataclass
 
 from .errors import InputError
 
 MAX_SIDE = 8192
+MODEL_SIZES = {"road": (512, 256), "wide": (512, 256), "driver": (1440, 960)}  # the usual ones, by view
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ import os
 import pickle
 import struct
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal, get_args
 
 from .errors import KilnError, ReleaseError
 
-NAMES = ("plain", "oob", "iq", "arena")
+Container = Literal["plain", "oob", "iq", "arena"]
+NAMES = get_args(Container)
 
-_PROTOCOL = 5
+PROTOCOL = 5
 _IQ_MAGIC = b"IQEGPUOOB1"
 _LENGTH = struct.Struct("<q")
 
@@ -20,13 +21,13 @@ def dump(value: Any, file: BinaryIO, container: str, pickler: type[pickle.Pickle
     """Writes `value` front to back. `pickler` is subclassed, and its own hooks keep working."""
     _check_name(container)
     if container == "plain":
-        pickler(file, _PROTOCOL).dump(value)
+        pickler(file, PROTOCOL).dump(value)
         return
     from . import weights  # imports tinygrad
 
     opcodes = io.BytesIO()
     if container == "arena":
-        placed = weights.pickle_for_arena(value, opcodes, pickler, _PROTOCOL)
+        placed = weights.pickle_for_arena(value, opcodes, pickler, PROTOCOL)
         _write_sized(file, opcodes.getbuffer())
         end = 0
         for offset, buffer in placed:
@@ -34,7 +35,7 @@ def dump(value: Any, file: BinaryIO, container: str, pickler: type[pickle.Pickle
             weights.write(buffer, file)
             end = offset + buffer.nbytes
         return
-    deferred = weights.pickle_out_of_band(value, opcodes, pickler, _PROTOCOL)
+    deferred = weights.pickle_out_of_band(value, opcodes, pickler, PROTOCOL)
     if container == "iq":
         file.write(_IQ_MAGIC)
     _write_sized(file, opcodes.getbuffer())

@@ -1,4 +1,6 @@
-"""The errors that are shown to people as they are, with no traceback."""
+"""The errors that are shown to people as they are, with no traceback, and words for the others."""
+
+import errno
 
 
 class KilnError(Exception):
@@ -11,3 +13,15 @@ class ReleaseError(KilnError):
 
 class InputError(KilnError, ValueError):
     """A caller passed a frame, matrix or input that the model cannot take."""
+
+
+def first_line(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def full_disk(error: BaseException) -> str | None:
+    """What to tell the user, if that is the cause."""
+    is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return "the disk is full: free some space, and run again" if is_full else None

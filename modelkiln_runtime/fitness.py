@@ -12,6 +12,7 @@ from tinygrad import Device, helpers
 
 from . import firmware, host
 from .errors import KilnError
+from .errors import first_line as first_line
 from .toolchain import Toolchain, device_of, fingerprint, tinygrad_files
 
 
@@ -33,7 +34,7 @@ def choice_problem(toolchain: Toolchain) -> str | None:
     """Whether `DEV` asks for what the artifacts were built for."""
     if (chosen := device_of(os.environ.get("DEV", ""))) not in ("", toolchain.device):
         return (
-            f"it was built for another device, {toolchain.device} ({toolchain.arch}), and DEV chooses {chosen}: "
+            f"it was built for another device, {toolchain.hardware}, and DEV chooses {chosen}: "
             f"set DEV={toolchain.device}, or build it for this machine's target"
         )
     if "QCOM:IR3" in (dev := toolchain.env.get("DEV", "")) and "QCOM:IR3" not in os.environ.get("DEV", "").upper():
@@ -43,7 +44,7 @@ def choice_problem(toolchain: Toolchain) -> str | None:
 
 def device_problem(toolchain: Toolchain) -> str | None:
     """Opens the devices on the way."""
-    built = f"it was built for another device, {toolchain.device} ({toolchain.arch})"
+    built = f"it was built for another device, {toolchain.hardware}"
     advice = "build it for this machine's target"
     if problem := choice_problem(toolchain):
         return problem
@@ -67,12 +68,6 @@ def arch_of(device: str) -> str:
     opened = Device[device]
     # An OpenCL device's `arch` is the list of its extensions.
     return str(getattr(opened, "device_name", None) or getattr(opened, "arch", None) or device).split(",")[0]
-
-
-def first_line(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 @functools.cache

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from . import buffers, cases, fitness, manifest, records
+from . import buffers, cases, manifest, records
 from .camera import nv12_layout
-from .errors import KilnError, ReleaseError
+from .errors import KilnError, ReleaseError, first_line
 from .release import Release
 from .unit import Unit
 from .warp_check import check_warp
@@ -52,14 +52,14 @@ def attempt(release: Release, units: Mapping[str, Unit]) -> list[str]:
         except KilnError as error:
             problems.append(f"{name} fails on this device: {error}")
         except Exception as error:  # drivers raise anything
-            problems.append(f"{name} does not run on this device ({fitness.first_line(error)}): build it natively")
+            problems.append(f"{name} does not run on this device ({first_line(error)}): build it natively")
     _record(release, passed if len(passed) == len(release.manifest.every_unit()) else {})
     return problems
 
 
 def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
     entry, selftest, limit_ms = release.manifest.every_unit()[name], unit.selftest(), float("inf")
-    if unit.signature.kind.endswith("warp"):
+    if unit.signature.is_warp:
         camera = next(size for size in release.manifest.cameras if name.endswith(manifest.warp_unit(size)))
         layout, size = nv12_layout(*camera), release.manifest.model_size
         check_warp(lambda inputs: unit.run(inputs)["warped"], unit.signature, layout, size)

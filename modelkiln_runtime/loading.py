@@ -3,7 +3,7 @@
 import os
 
 from . import fitness, gate
-from .errors import InputError, ReleaseError
+from .errors import InputError, ReleaseError, first_line
 from .families import wire
 from .manifest import Manifest, warp_unit
 from .models import LOCK, DrivingModel, MonitoringModel, Network
@@ -61,7 +61,7 @@ def selftest_problem(name: str, unit: Unit, expected: str) -> str | None:
     try:
         digest = unit.selftest()
     except Exception as error:
-        return f"{name} does not run here ({fitness.first_line(error)}): rebuild it with this tinygrad and device"
+        return f"{name} does not run here ({first_line(error)}): rebuild it with this tinygrad and device"
     if digest != expected:
         return (
             f"{name} computes differently here (selftest {digest[:12]}, not {expected[:12]}): "

@@ -28,6 +28,10 @@ class Signature:
     packed: dict[str, int] = field(default_factory=dict)  # the parts of the packed tensor, and their sizes
 
     @property
+    def is_warp(self) -> bool:
+        return self.kind.endswith("warp")
+
+    @property
     def positional(self) -> bool:
         return self.kind == "monitoring_warp"
 

@@ -21,6 +21,10 @@ class Toolchain:
     cross: bool = False  # built without the device, so only host twins of its kernels have run
     device_needs: tuple[str, ...] = ()  # of a cross-build, besides numpy and this tinygrad
 
+    @property
+    def hardware(self) -> str:
+        return f"{self.device} ({self.arch})"
+
 
 def tinygrad_files(package: str, sha256: Callable[[str], str] = file_sha256) -> dict[str, str]:
     """The hash of each file of the package, less what Python, editors and git leave there."""

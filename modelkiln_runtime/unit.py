@@ -19,13 +19,17 @@ class Unit:
     def __init__(self, jit: Callable[..., Any], signature: Signature, toolchain: Toolchain) -> None:
         self.jit, self.signature = jit, signature
         self.devices = {COMPUTE: toolchain.device, WARP: toolchain.warp_device, HOST: "NPY"}
-        self._device = toolchain.warp_device if signature.kind.endswith("warp") else toolchain.device
+        self._device = toolchain.warp_device if signature.is_warp else toolchain.device
         self._under_way = False
         self._windows: dict[str, tuple[Tensor, Array | None]] = {}
 
     @cached_property
     def slots(self) -> dict[str, buffers.Slot]:
         return {name: buffers.Slot(spec, self.devices[spec.place]) for name, spec in self.signature.arguments.items()}
+
+    @property
+    def arguments(self) -> dict[str, Tensor]:
+        return {name: slot.tensor for name, slot in self.slots.items()}
 
     def write(self, inputs: Mapping[str, Array]) -> None:
         self.wait()
@@ -34,7 +38,7 @@ class Unit:
 
     def call(self, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """Runs on what was last written, or on `tensors` where given. The next call overwrites the result."""
-        arguments = {name: slot.tensor for name, slot in self.slots.items()} | dict(tensors or {})
+        arguments = self.arguments | dict(tensors or {})
         self._under_way = True
         result = self.jit(*arguments.values()) if self.signature.positional else self.jit(**arguments)
         if isinstance(result, dict):

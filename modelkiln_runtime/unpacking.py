@@ -1,7 +1,7 @@
 """Takes the JITs out of a release's files, whether a file is a bare one or a fork's bundle of several."""
 
-from . import containers, fitness
-from .errors import ReleaseError
+from . import containers
+from .errors import ReleaseError, first_line
 from .manifest import BundledUnit
 from .release import Release
 from .unit import Unit
@@ -20,6 +20,6 @@ def units_in(release: Release, file: str) -> dict[str, Unit]:
         }
     except Exception as error:  # another tinygrad's pickle fails in any way
         raise ReleaseError(
-            f"{file} does not load under this tinygrad ({fitness.first_line(error)}): rebuild it with this one"
+            f"{file} does not load under this tinygrad ({first_line(error)}): rebuild it with this one"
         ) from error
     return {name: Unit(jit, entries[name].signature, toolchain) for name, jit in jits.items()}

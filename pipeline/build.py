@@ -117,8 +117,7 @@ class Build:
         cache = self._project.cache
         try:
             for entry in entries:
-                own = {role: path for role, path in outputs.items() if role in entry.outputs}
-                cache.store(entry.key, own, entry.outputs, entry.seconds)
+                cache.store(entry, outputs)
         except OSError as error:
             self._observer.warn(f"cannot write to the cache in {cache.folder} ({error.strerror}): building without it")
 

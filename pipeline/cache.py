@@ -5,13 +5,13 @@ import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
 
 from modelkiln_runtime.hashing import file_sha256
-from pipeline.digests import FOLDER, files_of
+from pipeline.digests import FOLDER, files_in
 from pipeline.locks import locked
 from pipeline.placing import remove, write_atomically
 
@@ -72,44 +72,47 @@ class StepCache:
 
     def restore(self, key: str, outputs: Mapping[str, str]) -> Entry | None:
         """Copies an entry's files to `outputs`, which are scratch paths. Whatever is missing or damaged is a miss."""
-        if (entry := self.find(key)) is None:
-            return None
-        try:
-            for name, digest in entry.outputs.items():
-                role, _, inner = name.partition("/")
-                path = os.path.join(outputs[role], inner) if inner else outputs[role]
-                if digest == FOLDER:
-                    os.makedirs(path)
-                else:
-                    self._copy_out(digest, path)
-        except OSError:
-            for path in outputs.values():
-                remove(path)
+        if (entry := self.find(key)) is None or not lay_out(entry.outputs, outputs, self.copy_out):
             return None
         _mark_used(self.entry_path(key))
         return entry
 
-    def _copy_out(self, digest: str, path: str) -> None:
+    def copy_out(self, digest: str, path: str) -> bool:
+        """False if the blob is missing or damaged, or cannot be copied."""
         blob = self.blob_path(digest)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        shutil.copyfile(blob, path)
-        if file_sha256(path) != digest:
+        with contextlib.suppress(OSError):
+            if file_sha256(shutil.copyfile(blob, path)) == digest:
+                _mark_used(blob)
+                return True
             remove(blob)
-            raise OSError(f"{blob} is damaged")
-        _mark_used(blob)
+        return False
 
-    def store(self, key: str, outputs: Mapping[str, str], digests: dict[str, str], seconds: float) -> None:
+    def copy_in(self, digest: str, path: str) -> None:
+        temporary = self.blob_path(f"{uuid.uuid4().hex}.tmp")
+        os.makedirs(os.path.dirname(temporary), exist_ok=True)
+        try:
+            os.replace(shutil.copyfile(path, temporary), self.blob_path(digest))
+        finally:
+            remove(temporary)
+
+    def store(self, entry: Entry, outputs: Mapping[str, str]) -> None:
         """The entry is written last, so that an interrupted store is never found."""
-        os.makedirs(f"{self.folder}/blobs", exist_ok=True)
-        for role, path in outputs.items():
-            for name, file in files_of(role, path) if digests[role] == FOLDER else [(role, path)]:
-                temporary = self.blob_path(f"{uuid.uuid4().hex}.tmp")
-                try:
-                    shutil.copyfile(file, temporary)
-                    os.replace(temporary, self.blob_path(digests[name]))
-                finally:
-                    remove(temporary)
-        write_atomically(self.entry_path(key), Entry(FORMAT_VERSION, key, digests, seconds).encode())
+        for name, path in files_in(outputs, entry.outputs):
+            self.copy_in(entry.outputs[name], path)
+        write_atomically(self.entry_path(entry.key), entry.encode())
+
+
+def lay_out(digests: Mapping[str, str], paths: Mapping[str, str], fetch: Callable[[str, str], bool]) -> bool:
+    """Makes the files and folders that `digests` lists, by `fetch(digest, path)`: all of them, or none."""
+    for name, digest in digests.items():
+        role, _, inner = name.partition("/")
+        path = os.path.join(paths[role], inner) if inner else paths[role]
+        os.makedirs(path if digest == FOLDER else os.path.dirname(path), exist_ok=True)
+        if digest != FOLDER and not fetch(digest, path):
+            for made in paths.values():
+                remove(made)
+            return False
+    return True
 
 
 def _mark_used(path: str) -> None:

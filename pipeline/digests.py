@@ -84,9 +84,8 @@ class Digests:
 
     def placed(self, paths: Mapping[str, str], digests: Mapping[str, str]) -> None:
         """Takes the word of whoever has just hashed these files and renamed them here."""
-        for role, path in paths.items():
-            for inner, file in files_of(role, path) if digests[role] == FOLDER else [(role, path)]:
-                self._remember(file, os.stat(file), digests[inner])
+        for name, file in files_in(paths, digests):
+            self._remember(file, os.stat(file), digests[name])
 
     def fact(self, key: str, find: Callable[[], T]) -> T:
         """Something that follows from a file's content, whose digest must be part of `key`."""

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from modelkiln_runtime.manifest import metadata_file, unit_file
 
+REGISTRY_LOCK = "artifacts/.registry.lock"  # from the registry's folder; it is of no target
+
 
 @dataclass(frozen=True)
 class Paths:
@@ -43,6 +45,9 @@ class Paths:
 
     def catalog(self, form: str | None = None) -> str:
         return f"{self.folder}/catalog{f'_{form}' if form else ''}.json"
+
+    def inferred(self, model: str) -> str:
+        return f"{self.folder}/infer/{model}"
 
     def build(self, model: str) -> "BuildPaths":
         return BuildPaths(f"{self.folder}/build/{model}")

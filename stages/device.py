@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from tinygrad import Device
 
-from modelkiln_runtime import firmware, fitness, host
-from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime import firmware, host
+from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.toolchain import Toolchain
 from stages.channel import channel
 from stages.internals import shortcuts
@@ -44,7 +44,7 @@ def stand_in(request: Request, devices: Iterable[str]) -> None:
         standin.install()
     except (ImportError, AttributeError) as error:
         raise KilnError(
-            f"cross-building needs the internals of tinygrad 0.14, and this one differs ({fitness.first_line(error)}): "
+            f"cross-building needs the internals of tinygrad 0.14, and this one differs ({first_line(error)}): "
             "build on the device, without `cross`"
         ) from error
     if not is_tested():  # there is no plain path to fall back on, and the twin and the gate judge what comes out
@@ -66,7 +66,7 @@ def open_devices(request: Request, devices: Iterable[str]) -> None:
             needs = _NEEDS.get(device, "that device and its compiler")
             crossing = " add cross=true," if device in ("CUDA", "QCOM", "AMD") else ""
             raise KilnError(
-                f"cannot open the device {device} ({fitness.first_line(error)}): "
+                f"cannot open the device {device} ({first_line(error)}): "
                 f"build on a machine with {needs},{crossing} or choose another target"
             ) from error
 

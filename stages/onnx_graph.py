@@ -9,13 +9,12 @@ from google.protobuf.message import DecodeError
 from modelkiln_runtime.errors import KilnError
 from stages import onnx_wire
 
-MODEL = onnx_wire.MODEL_NAME
 TINYGRAD_DOMAIN = "org.tinygrad"
 
 
 def read(folder: Path) -> onnx.ModelProto:
     try:
-        return onnx.load_model_from_string(onnx_wire.skeleton(folder / MODEL))
+        return onnx.load_model_from_string(onnx_wire.skeleton(folder / onnx_wire.MODEL_NAME))
     except DecodeError as error:
         raise KilnError(f"the ONNX file is damaged ({error}): fetch or export it again") from None
 

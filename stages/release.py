@@ -13,6 +13,7 @@ from modelkiln_runtime.release import Release
 from modelkiln_runtime.toolchain import Toolchain
 from stages.channel import channel
 from stages.export.verdict import Verdict
+from stages.onnx_wire import MODEL_NAME
 from stages.request import Request
 from stages.split import shipped
 from stages.validate.reports import Report
@@ -60,7 +61,7 @@ def run(request: Request) -> None:
             raise KilnError(problems[0])
     if (tools := record.toolchain).cross:
         channel.note(
-            f"cross-built, and has not run on {tools.device} ({tools.arch}): run `modelkiln verify` there, "
+            f"cross-built, and has not run on {tools.hardware}: run `modelkiln verify` there, "
             f"which needs {'; '.join(tools.device_needs)}"
         )
 
@@ -84,7 +85,9 @@ def _unit(request: Request, name: str, files: dict[str, FileEntry]) -> UnitEntry
 def _export(request: Request, name: str, files: dict[str, FileEntry]) -> ExportEntry:
     verdict = records.read(Verdict, request.inputs[f"delivery:{name}"])
     listed = {file: entry.sha256 for file, entry in files.items() if file.startswith(f"{name}/")}
-    sources = {component: request.digests[f"onnx:{component}/model.onnx"] for component in request.inputs_named("onnx")}
+    sources = {
+        component: request.digests[f"onnx:{component}/{MODEL_NAME}"] for component in request.inputs_named("onnx")
+    }
     if (verdict.files, verdict.sources) != (listed, sources):
         raise KilnError(f"the export {name} has changed since it was validated: build again, without skipping steps")
     return replace(verdict.entry, options=request.params["exports"][name])

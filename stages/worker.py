@@ -7,7 +7,6 @@ When the socket closes, as it does when the pipeline dies, the running stage is 
 import atexit
 import contextlib
 import ctypes
-import errno
 import faulthandler
 import gc
 import importlib
@@ -20,7 +19,7 @@ import sys
 import traceback
 from typing import Any
 
-from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.errors import KilnError, full_disk
 from stages.channel import channel
 from stages.internals.settings import adapt_environment
 from stages.request import Request
@@ -96,8 +95,8 @@ def _describe(error: Exception) -> str:
         return str(error)
     if isinstance(error, MemoryError):
         return "it ran out of memory: free some, or run fewer steps at once with -n"
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "the disk is full: free some space, and run again"
+    if full := full_disk(error):
+        return full
     if isinstance(error, ModuleNotFoundError):
         return f"{sys.executable} has no module {error.name}: install it there"
     return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:300]}"

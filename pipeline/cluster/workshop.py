@@ -1,26 +1,21 @@
 """A worker's side of an order: brings the inputs, runs the stage as a local build would, and pushes the outputs."""
 
 import contextlib
-import os
-import shutil
 import tempfile
 import threading
-import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.hashing import file_sha256
 from pipeline import eviction
-from pipeline.cache import FORMAT_VERSION, Entry
+from pipeline.cache import FORMAT_VERSION, Entry, StepCache, lay_out
 from pipeline.capacity import Capacity
 from pipeline.cluster.messages import Event, Offer, Order, own_code, signer
 from pipeline.digests import ABSENT
-from pipeline.placing import remove
 from pipeline.plan.step import Step, Uses
 from pipeline.project import Project
-from pipeline.remote.cache import RemoteCache, lay_out
+from pipeline.remote.cache import RemoteCache
 from pipeline.remote.patience import Unusable
 from pipeline.remote.settings import Settings
 from pipeline.ways.job import Job, cause_of
@@ -62,7 +57,7 @@ class Workshop:
     ) -> None:
         project = self._project_for(order)
         present = {name: digest for name, digest in order.fields.inputs.items() if digest != ABSENT}
-        if not lay_out(present, job.inputs, lambda digest, path: _bring(project, remote, digest, path)):
+        if not lay_out(present, job.inputs, lambda digest, path: _bring(project.cache, remote, digest, path)):
             raise Unusable("an input did not arrive")
         stop = threading.Event()
 
@@ -73,11 +68,12 @@ class Workshop:
 
         with _relaying(job.log, lambda text: tell(Event(order.id, log=text)), watch):
             served = Here(project, self._workers, self._capacity, remote, stop).serve(job)
+        entry = Entry(FORMAT_VERSION, order.fields.key, served.digests, served.seconds)
         with contextlib.suppress(OSError):  # the next step is likely to need these outputs
-            project.cache.store(order.fields.key, job.outputs, served.digests, served.seconds)
+            project.cache.store(entry, job.outputs)
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda name: remote.push_kept(name, project.cache.folder), served.kept))
-        remote.push(Entry(FORMAT_VERSION, order.fields.key, served.digests, served.seconds), job.outputs)
+        remote.push(entry, job.outputs)
         eviction.collect(project.cache.folder, project.registry.settings.cache.max_gib)
 
     def _project_for(self, order: Order) -> Project:
@@ -113,20 +109,14 @@ def _job(order: Order, folder: str, name: str, tell: Callable[[Event], None]) ->
     return Job(step, order.fields, inputs, outputs, folder, f"{folder}/log", order.timeout_s, started, heard)
 
 
-def _bring(project: Project, remote: RemoteCache, digest: str, path: str) -> bool:
+def _bring(cache: StepCache, remote: RemoteCache, digest: str, path: str) -> bool:
     """Through the local cache, so that a model's file is downloaded once for all of its steps."""
-    blob = project.cache.blob_path(digest)
-    with contextlib.suppress(OSError):
-        if file_sha256(shutil.copyfile(blob, path)) == digest:
-            os.utime(blob)
-            return True
+    if cache.copy_out(digest, path):
+        return True
     if not remote.download(digest, path):
         return False
-    temporary = project.cache.blob_path(f"{uuid.uuid4().hex}.tmp")
     with contextlib.suppress(OSError):
-        os.makedirs(os.path.dirname(blob), exist_ok=True)
-        os.replace(shutil.copyfile(path, temporary), blob)
-    remove(temporary)
+        cache.copy_in(digest, path)
     return True
 
 

@@ -13,11 +13,12 @@ from pipeline import cache, environment, local_source
 from pipeline.commands.table import Parser
 from pipeline.errand import errand
 from pipeline.locks import locked
+from pipeline.paths import REGISTRY_LOCK
 from pipeline.placing import write_atomically
 from pipeline.registry import refs, schema, staging
 from pipeline.registry.appending import with_model
+from pipeline.registry.checking import require
 from pipeline.registry.load import NAME, Registry, load
-from pipeline.registry.words import require
 from pipeline.workers import Workers
 from stages.fetch.urls import public
 
@@ -60,7 +61,7 @@ def _with_room_for(name: str) -> Registry:
 
 
 def _append(name: str, sources: Sources) -> None:
-    with locked("artifacts/.registry.lock", lambda: None):
+    with locked(REGISTRY_LOCK):
         _with_room_for(name)  # the file may have been edited during a long download
         content, real = with_model(Path.cwd() / NAME, name, {"onnx": sources}), os.path.realpath(NAME)
         if not os.access(real, os.W_OK):

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.release import Release
-from pipeline import receipts, released
+from pipeline import receipts, verifying
 from pipeline.build import exclusive
 from pipeline.catalog import Listed, own_form, starpilot_form
 from pipeline.commands.table import Parser
-from pipeline.display import Lines
+from pipeline.display.lines import Lines
 from pipeline.placing import remove, write_atomically
 from pipeline.project import Project
 from pipeline.registry import schema
+from pipeline.registry.checking import require
 from pipeline.registry.load import Model
-from pipeline.registry.words import require
 from pipeline.variables import take_variables
 
 
@@ -52,7 +52,7 @@ def _listed(project: Project, model: Model, failed_step: str | None) -> Listed |
     folder = Path(project.paths.release(model.name))
     if failed_step:
         _leave_out(model.name, f"its last build failed, at {failed_step}")
-    elif problems := released.verdict(project.workers, folder, project.registry, project.target, model).problems:
+    elif problems := verifying.verdict(project.workers, folder, project.registry, project.target, model).problems:
         _leave_out(model.name, problems[0])
     else:
         with Release(folder) as release:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pipeline import leftovers
 from pipeline.build import exclusive
 from pipeline.commands.table import Parser
-from pipeline.display import Lines
 from pipeline.display.as_json import print_json
+from pipeline.display.lines import Lines
 from pipeline.display.terminal import inert
 from pipeline.placing import remove
 from pipeline.project import Project

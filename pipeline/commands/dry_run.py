@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from pipeline import capacity, words
 from pipeline.commands.table import Parser
-from pipeline.display import Lines
 from pipeline.display.as_json import print_json
+from pipeline.display.lines import Lines
 from pipeline.display.terminal import paint, wrapped
 from pipeline.explain.forecast import Action, Finder, forecast, wall_seconds
 from pipeline.project import Project

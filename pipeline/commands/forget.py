@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pipeline import receipts
 from pipeline.build import exclusive
 from pipeline.commands.table import Parser
-from pipeline.display import Lines
 from pipeline.display.as_json import print_json
+from pipeline.display.lines import Lines
 from pipeline.project import Project
 from pipeline.variables import take_variables
 

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> int:
             raise KilnError(f"{options.pictures} is not there: name a picture, or a folder of them")
         if not os.path.isdir(paths.release(model)):
             raise KilnError(f"{model} has no release yet: run `modelkiln target={paths.target} release:{model}`")
-        results = f"{paths.folder}/infer/{model}"
+        results = paths.inferred(model)
         if os.path.commonpath([real := os.path.realpath(results), os.path.realpath(options.pictures)]) == real:
             raise KilnError(f"{options.pictures} would be replaced by the results: move it out of {results}")
         inputs = {"release": paths.release(model), "pictures": os.path.abspath(options.pictures)}

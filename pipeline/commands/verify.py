@@ -8,7 +8,7 @@ from pathlib import Path
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.release import Release
 from modelkiln_runtime.verify import TUNE_HELP, releases_in
-from pipeline import released
+from pipeline import verifying
 from pipeline.commands.table import Parser
 from pipeline.errand import errand
 from pipeline.paths import Paths
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
             _tune(workers, folder, options.tune, registry, target)
             wanted = {options.tune: None}
         for release, model in wanted.items():
-            verdict = released.verdict(workers, release, registry, target, model)
+            verdict = verifying.verdict(workers, release, registry, target, model)
             print(verdict.report(model.name if model else str(release)), flush=True)
             failed |= bool(verdict.problems)
     return int(failed)
@@ -57,7 +57,7 @@ def _of_registry(registry: Registry, target: Target, everything: bool) -> dict[P
 
 def _tune(workers: Workers, folder: Path, copy: Path, registry: Registry | None, target: Target | None) -> None:
     with Release(folder) as release:
-        launch = released.launch_for(release.manifest, registry, target)
+        launch = verifying.launch_for(release.manifest, registry, target)
     kernels = errand(
         workers, launch, "tuned_copy", inputs={"release": os.path.abspath(folder), "copy": os.path.abspath(copy)}
     )

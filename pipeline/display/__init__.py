@@ -1,5 +1,1 @@
 """Shows a build as it goes on: as plain lines, live on a terminal, or as JSON lines."""
-
-from pipeline.display.lines import Lines
-
-__all__ = ["Lines"]

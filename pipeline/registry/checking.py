@@ -21,6 +21,13 @@ def convert(document: Document, where: Where, value: Any, kind: type[T]) -> T:
     return msgspec.convert(_checked(document, where, value, kind), kind, strict=False)
 
 
+def require(word: str, kind: Any, what: str) -> str:
+    """For a word that is bound for a registry, such as a flag's value or a folder's name."""
+    if not _fits(word, kind):
+        raise KilnError(f"{what} must be {_rule(kind)}, but is {word!r:.80}")
+    return word
+
+
 def _fits(value: Any, kind: Any) -> bool:
     try:
         msgspec.convert(value, kind, strict=False)

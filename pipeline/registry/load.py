@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelkiln_runtime.camera import nv12_layout
+from modelkiln_runtime.camera import MODEL_SIZES, nv12_layout
 from modelkiln_runtime.errors import InputError, KilnError
 from modelkiln_runtime.interface import Bounds
 from modelkiln_runtime.parts import DEFAULT_PART_MIB
@@ -99,17 +99,17 @@ def _model(
     where = ("models", name)
     if entry.cameras is not None:
         cameras = _cameras(document, (*where, "cameras"), entry.cameras)
-    model_size = (1440, 960) if "dmonitoring" in components else (512, 256)
+    model_size = MODEL_SIZES["driver" if "dmonitoring" in components else "road"]
     if entry.model_size:
         model_size = _size(document, (*where, "model_size"), entry.model_size)
     if entry.fused and components.keys() & {"network", "dmonitoring"}:
         raise document.error((*where, "fused"), "only a driving model has a history to fuse")
-    rule = split_rule(document, (*where, "split"), entry.split, split)
+    rule = _split_rule(document, (*where, "split"), entry.split, split)
     slices = _slices(document, (*where, "output_slices"), entry, components)
     wanted = exports.resolve(document, (*where, "exports"), entry.exports)
     formats = {form: each.export for form, each in wanted.items()}
     rules = {
-        form: split_rule(document, (*each.where, "split"), each.split, entry.split, split)
+        form: _split_rule(document, (*each.where, "split"), each.split, entry.split, split)
         for form, each in wanted.items()
     }
     cameras = () if "network" in components else cameras
@@ -132,7 +132,7 @@ def _cameras(document: Document, where: Where, texts: str | tuple[str, ...]) -> 
     return tuple(dict.fromkeys(_size(document, (*where, index), text) for index, text in enumerate(texts)))
 
 
-def split_rule(document: Document, where: Where, *layers: schema.Split) -> dict[str, Any]:
+def _split_rule(document: Document, where: Where, *layers: schema.Split) -> dict[str, Any]:
     """For each key, the first layer that has it wins."""
 
     def setting(key: str) -> Any:

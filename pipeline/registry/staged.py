@@ -7,8 +7,8 @@ import msgspec
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.registry import schema, sources, staging
+from pipeline.registry.checking import require
 from pipeline.registry.document import Document
-from pipeline.registry.words import require
 
 Found = tuple[schema.ModelEntry, dict[str, sources.Source]]
 

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from modelkiln_runtime.hashing import file_sha256
-from pipeline.cache import Entry
+from pipeline.cache import Entry, lay_out
 from pipeline.digests import FOLDER, files_in
-from pipeline.placing import remove, write_atomically
+from pipeline.placing import write_atomically
 from pipeline.remote.files import Files
 from pipeline.remote.patience import Unusable
 from pipeline.remote.seal import DAMAGED, Refused, seal, unseal
@@ -121,19 +121,6 @@ class RemoteCache:
     def _write(self, name: str, body: bytes) -> None:
         self.files.write(f"{_VERSION}/{name}", seal(name, body, self.settings.signing_key))
         self._sound.add(name)
-
-
-def lay_out(digests: Mapping[str, str], paths: Mapping[str, str], fetch: Callable[[str, str], bool]) -> bool:
-    """Makes the files and folders that `digests` lists, by `fetch(digest, path)`: all of them, or none."""
-    for name, digest in digests.items():
-        role, _, inner = name.partition("/")
-        path = os.path.join(paths[role], inner) if inner else paths[role]
-        os.makedirs(path if digest == FOLDER else os.path.dirname(path), exist_ok=True)
-        if digest != FOLDER and not fetch(digest, path):
-            for made in paths.values():
-                remove(made)
-            return False
-    return True
 
 
 def _fits(digests: Mapping[str, str], outputs: Mapping[str, str]) -> bool:

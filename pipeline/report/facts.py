@@ -105,7 +105,7 @@ def _released(project: Project, name: str, state: Status, problems: list[str], r
     declared = {key: limit for key, limit in asdict(project.registry.models[name].entry.limits).items() if limit}
     for unit, entry in manifest.every_unit().items():
         file = manifest.files[entry.file]
-        limits = {} if entry.signature.kind.endswith("warp") else declared
+        limits = {} if entry.signature.is_warp else declared
         errors = release.measured[unit].errors if unit in release.measured else {}
         timing = entry.kernels, release.step_ms(unit), limits, entry.gflop
         units.append(UnitFacts(unit, file.size, len(file.parts), *timing, errors, entry.checks))

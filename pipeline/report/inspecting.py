@@ -12,7 +12,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.manifest import warp_unit
 from modelkiln_runtime.toolchain import Toolchain
 from pipeline.build import Build, Options, exclusive
-from pipeline.display import Lines
+from pipeline.display.lines import Lines
 from pipeline.explain.shipped import Shipped
 from pipeline.outcome import State
 from pipeline.placing import remove

@@ -1,10 +1,10 @@
 """One request for a step's outputs, and what every way of serving it gives back."""
 
-import errno
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from modelkiln_runtime.errors import full_disk
 from pipeline.outcome import State
 from pipeline.plan.step import Step
 from pipeline.receipts import Fields
@@ -43,6 +43,4 @@ class Way(Protocol):
 def cause_of(error: Exception) -> str:
     if not isinstance(error, OSError):
         return str(error)
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "the disk is full: free some space, and run again"
-    return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    return full_disk(error) or (f"{error.filename}: {error.strerror}" if error.filename else str(error))

@@ -62,7 +62,7 @@ def _compile_plainly(request: Request, recipe: Recipe) -> tuple[list[str], str]:
 
 def _link(request: Request, recipe: Recipe) -> tuple[list[str], str]:
     """The file is written before the JIT's first run, so it holds no answer for a replay to find."""
-    from stages.internals.template import Template
+    from stages.internals.template import Template  # other tinygrads lack what it imports
 
     templates = _Templates(request, recipe)
     if found := templates.find():
@@ -78,7 +78,7 @@ def _link(request: Request, recipe: Recipe) -> tuple[list[str], str]:
 
 
 def _capture(request: Request, recipe: Recipe) -> tuple[list[str], Any]:
-    from stages.internals import kernel_cache, template
+    from stages.internals import kernel_cache, template  # other tinygrads lack what it imports
 
     with kernel_cache.keeping_kernels(request) as kernels:
         unit, graphs = _uncaptured(request, recipe)

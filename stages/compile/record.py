@@ -7,6 +7,7 @@ from modelkiln_runtime import containers, records
 from modelkiln_runtime.signature import Signature
 from modelkiln_runtime.toolchain import Toolchain
 from modelkiln_runtime.unit import Unit
+from stages.request import Request
 
 
 @dataclass(frozen=True)
@@ -20,3 +21,12 @@ def load_unit(artifact: Path, record: Path, tools: Toolchain) -> tuple[Unit, Cap
     capture = records.read(Capture, record)
     with artifact.open("rb") as file:
         return Unit(containers.load(file, capture.container), capture.signature, tools), capture
+
+
+def capture_of(request: Request, unit: str) -> Capture:
+    return records.read(Capture, request.inputs[f"capture:{unit}"])
+
+
+def unit_of(request: Request, unit: str) -> Unit:
+    """For a request that is given several units."""
+    return load_unit(request.inputs[f"artifact:{unit}"], request.inputs[f"capture:{unit}"], request.tools)[0]

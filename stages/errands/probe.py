@@ -1,16 +1,14 @@
 """Tells the pipeline what it cannot learn without running a target's Python or opening its device."""
 
-import ctypes
 import importlib.metadata
 import os
 import platform
 
 import tinygrad
-from tinygrad import Device
 
 from modelkiln_runtime import fitness, records
 from stages.device import open_devices, stand_in
-from stages.internals import basics
+from stages.internals import basics, device_compiler
 from stages.internals.cross import compilers
 from stages.request import Request
 
@@ -29,18 +27,5 @@ def run(request: Request) -> None:
             found |= {"compiler": compiler.name, "needs": compiler.needs}
         else:
             open_devices(request, [device])
-            found |= {"arch": fitness.arch_of(device), "compiler": _compiler(device)}
+            found |= {"arch": fitness.arch_of(device), "compiler": device_compiler.describe(device)}
     records.write(request.outputs["found"], found)
-
-
-def _compiler(device: str) -> str:
-    opened = Device[device]
-    name = "OpenCL" if device == "CL" else type(opened.compiler).__name__
-    if device == "CUDA" and name != "PTXCompiler":
-        from tinygrad.runtime.autogen import nvrtc
-
-        major, minor = ctypes.c_int(), ctypes.c_int()
-        nvrtc.nvrtcVersion(major, minor)
-        return f"{name} {major.value}.{minor.value}"
-    # The other compilers come with the driver or the system.
-    return f"{name} {getattr(opened, 'driver_version', None) or platform.release()}"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime import records
-from stages.compile.record import Capture, load_unit
+from stages.compile.record import capture_of, unit_of
 from stages.device import open_toolchain
 from stages.export.format import CustomExport, Jit, Pickle, PickleExport, Selftest, Subject, export_of
 from stages.internals import shortcuts
@@ -24,10 +24,6 @@ def run(request: Request) -> None:
             _write(request, described, folder / name)
 
 
-def capture_of(request: Request, unit: str) -> Capture:
-    return records.read(Capture, request.inputs[f"capture:{unit}"])
-
-
 def _write(request: Request, described: Pickle, path: Path) -> None:
     content = described.content
     if isinstance(content, Jit) and capture_of(request, content.unit).container == described.container:
@@ -39,6 +35,5 @@ def _write(request: Request, described: Pickle, path: Path) -> None:
 
 def _filled(request: Request, value: Any) -> Any:
     if isinstance(value, Jit):
-        artifact, capture = (request.inputs[f"{kind}:{value.unit}"] for kind in ("artifact", "capture"))
-        return load_unit(artifact, capture, request.tools)[0].jit
+        return unit_of(request, value.unit).jit
     return capture_of(request, value.unit).digest if isinstance(value, Selftest) else value

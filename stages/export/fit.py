@@ -4,6 +4,7 @@ from modelkiln_runtime import records
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.families import Wiring
 from stages.export.format import Subject, export_of
+from stages.onnx_wire import MODEL_NAME
 from stages.request import Request
 
 
@@ -12,7 +13,7 @@ def run(request: Request) -> None:
     wiring = records.read(Wiring, request.inputs["wiring"])
     facts = {
         **params["subject"],
-        "sources": {name: request.digests[f"onnx:{name}/model.onnx"] for name in wiring.interfaces},
+        "sources": {name: request.digests[f"onnx:{name}/{MODEL_NAME}"] for name in wiring.interfaces},
         "tinygrad_commit": request.toolchain.get("tinygrad_commit"),
         "cameras": tuple(map(tuple, params["subject"]["cameras"])),
     }

@@ -6,7 +6,7 @@ from pathlib import Path
 from modelkiln_runtime import records, samples, thneed_file
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.interface import Interface
-from stages.compile.record import load_unit
+from stages.compile.record import unit_of
 from stages.reference.network import Reference
 from stages.request import Request
 from stages.validate.network import trial_inputs
@@ -14,15 +14,14 @@ from stages.validate.parity import Tolerance, compare
 
 
 def write(request: Request, component: str, path: Path, binaries: bool) -> None:
-    artifact, capture = (request.inputs[f"{kind}:{component}"] for kind in ("artifact", "capture"))
-    unit, _ = load_unit(artifact, capture, request.tools)
+    unit = unit_of(request, component)
     unit.write(samples.sample(unit.signature))
-    inputs = {name: slot.tensor for name, slot in unit.slots.items()}
     try:
-        from stages.internals import kernel_queue  # other tinygrads lack what it imports
+        from stages.internals import thneed_queue  # other tinygrads lack what it imports
     except ImportError as error:
         raise KilnError(f"it is written from the internals of tinygrad 0.14, and this one differs ({error})") from error
-    path.write_bytes(thneed_file.encode(kernel_queue.record(unit.jit, inputs, unit.signature.outputs, binaries)))
+    queue = thneed_queue.record(unit.jit, unit.arguments, unit.signature.outputs, binaries)
+    path.write_bytes(thneed_file.encode(queue))
 
 
 def validate(request: Request, component: str, path: Path) -> None:

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from modelkiln_runtime import buffers, containers, fitness, records, samples
-from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime import buffers, containers, records, samples
+from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.manifest import BundledUnit, Checks, ExportEntry
 from modelkiln_runtime.signature import WARP, Signature
 from modelkiln_runtime.unit import Unit
+from stages.compile.record import capture_of
 from stages.device import open_toolchain
-from stages.export.bundle import capture_of
 from stages.export.format import OWN, CustomExport, Jit, Pickle, PickleExport, Selftest, Subject, export_of
 from stages.export.verdict import Verdict
 from stages.request import Request
@@ -85,7 +85,7 @@ def _load(path: Path, container: str) -> Any:
         with path.open("rb") as file:
             return containers.load(file, container)
     except KilnError as error:
-        raise KilnError(f"load: the export does not load ({fitness.first_line(error)})") from error
+        raise KilnError(f"load: the export does not load ({first_line(error)})") from error
 
 
 def _jits(request: Request, file: str, described: Pickle, content: Any) -> Iterator[tuple[Any, str, Any]]:
@@ -135,7 +135,7 @@ def _check_unit(request: Request, name: str, unit: Unit, file: str) -> tuple[Rep
 
 def _check_chains(units: Mapping[str, Unit]) -> list[str]:
     """A fork hands a warp's own result to the next JIT, which refuses a tensor laid out unlike its capture's."""
-    warps = {name: unit for name, unit in units.items() if unit.signature.kind.endswith("warp")}
+    warps = {name: unit for name, unit in units.items() if unit.signature.is_warp}
     takers = [
         (unit, argument)
         for unit in units.values()
@@ -151,7 +151,7 @@ def _check_chains(units: Mapping[str, Unit]) -> list[str]:
             try:
                 chained = taker.call({argument: source.call()["warped"]})
             except Exception as error:  # its type differs between tinygrads
-                raise KilnError(f"chain: the result of {name} is refused ({fitness.first_line(error)})") from error
+                raise KilnError(f"chain: the result of {name} is refused ({first_line(error)})") from error
             if not all(np.array_equal(buffers.read(tensor), copied[output]) for output, tensor in chained.items()):
                 raise KilnError(f"chain: the result of {name} gives other outputs than a copy of it does")
     return ["chain"] if takers and warps else []

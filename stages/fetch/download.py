@@ -1,6 +1,5 @@
 """The store of downloads: each file is fetched once, from whichever mirror works, and kept under its sha256."""
 
-import hashlib
 import math
 import os
 import tempfile
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.hashing import file_sha256
 from stages.channel import channel
 from stages.fetch.impostors import HEAD_BYTES, impostor
 from stages.fetch.urls import SourceError, public
@@ -78,7 +78,7 @@ def download_unpinned(
     with tempfile.TemporaryDirectory(dir=store, prefix=".unpinned-") as temporary:
         (partial := Path(temporary, "partial")).touch()
         _try_mirrors(urls, partial, patience, afresh)
-        sha256, size = _digest(partial), partial.stat().st_size
+        sha256, size = file_sha256(partial), partial.stat().st_size
         partial.replace(store / sha256)
     return sha256, size
 
@@ -127,7 +127,7 @@ def _complete(url: str, partial: Path, sha256: str, size: int | None, patience: 
     had = partial.stat().st_size
     most_bytes = min(2 * size + _SLACK_BYTES, MOST_BYTES) if size else MOST_BYTES
     sized = _extend(url, partial, most_bytes, patience.timeout_s)
-    if (digest := _digest(partial)) == sha256:
+    if (digest := file_sha256(partial)) == sha256:
         return
     have = partial.stat().st_size
     truncated = (size is None or have < size) and _is_truncated_model(partial)
@@ -162,13 +162,8 @@ def _is_truncated_model(path: Path) -> bool:
     return False
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _has_digest(path: Path, sha256: str) -> bool:
     try:
-        return _digest(path) == sha256
+        return file_sha256(path) == sha256
     except OSError:
         return False

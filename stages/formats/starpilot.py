@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from modelkiln_runtime.containers import Container
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.families import Wiring
 from modelkiln_runtime.interface import TensorSpec
 from modelkiln_runtime.manifest import warp_unit
 from modelkiln_runtime.signature import COMPUTE, PACKED, WARP, Argument, Signature, step_signature
 from stages.export import policy
-from stages.export.format import MODEL, OWN, Container, Jit, Pickle, PickleExport, Subject, need_cameras
+from stages.export.format import MODEL, OWN, Jit, Pickle, PickleExport, Subject, need_cameras
 
 ABI = "tinygrad_single_v1_arena"
 _V26_BEHAVIORS = [f"v{number}" for number in range(8, 17)]

@@ -36,7 +36,7 @@ class Thneed(CustomExport):
 
         for component, path in _files(subject, folder).items():
             thneed.validate(request, component, path)
-        return Checks(("parity", "replay"), {}, f"{request.tools.device} ({request.tools.arch})")
+        return Checks(("parity", "replay"), {}, request.tools.hardware)
 
 
 FORMAT = Thneed

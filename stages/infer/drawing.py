@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from modelkiln_runtime.samples import Array
+from stages.pictures import unpacked
 
 _SIZE, _CAR = (480, 720), (240, 690)  # in pixels
 _PIXELS_PER_METRE = (20.0, 6.5)  # across and ahead: on one scale, a road would be a sliver
@@ -16,10 +17,8 @@ LANE, EDGE, PLAN = (255, 255, 255), (240, 90, 80), (70, 220, 120)
 
 def driving_view(warped: Array) -> Image.Image:
     """The cameras one above the other, from the warp's (cameras, 6, H/2, W/2)."""
-    cameras, _, rows, columns = warped.shape
-    luma = warped[:, :4].reshape(cameras, 2, 2, rows, columns).transpose(0, 3, 2, 4, 1).reshape(-1, 2 * columns)
-    chroma = [warped[:, channel].reshape(-1, columns).repeat(2, axis=0).repeat(2, axis=1) for channel in (4, 5)]
-    return Image.merge("YCbCr", [Image.fromarray(plane) for plane in (luma, *chroma)]).convert("RGB")
+    pixels = np.concatenate([unpacked(planes) for planes in warped])
+    return Image.frombytes("YCbCr", (pixels.shape[1], pixels.shape[0]), pixels.tobytes()).convert("RGB")
 
 
 def from_above(outputs: Mapping[str, Array], caption: str) -> Image.Image | None:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from modelkiln_runtime import arguments
-from modelkiln_runtime.calibration import MODEL_SIZES, known_focal_length, warp_matrix
+from modelkiln_runtime.calibration import known_focal_length, warp_matrix
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.families import Wiring, wire
 from modelkiln_runtime.loading import load
@@ -21,6 +21,7 @@ from modelkiln_runtime.release import Release
 from modelkiln_runtime.samples import Array
 from stages.channel import channel
 from stages.infer import drawing, photo
+from stages.pictures import for_model_size
 from stages.request import Request
 
 FORMAT_VERSION = 1
@@ -97,9 +98,7 @@ def _inputs(wiring: Wiring, params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _matrix(manifest: Manifest, camera: photo.Size, view: str, calibration: list[float], focal_length: float) -> Array:
-    """A model of another size sees the same view, in fewer or more pixels."""
-    scales = [*np.divide(MODEL_SIZES[view], manifest.model_size), 1]
-    return warp_matrix(camera, view, calibration, focal_length) * np.array(scales, np.float32)
+    return for_model_size(warp_matrix(camera, view, calibration, focal_length), view, manifest.model_size)
 
 
 def _write_outputs(path: Path, manifest: Manifest, outputs: Parsed) -> None:

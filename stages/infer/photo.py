@@ -11,6 +11,7 @@ from modelkiln_runtime.calibration import known_focal_length
 from modelkiln_runtime.camera import nv12_layout
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.samples import Array
+from stages.pictures import nv12_frame
 
 Size = tuple[int, int]
 # An unknown camera is taken to see as wide as this one does.
@@ -51,10 +52,5 @@ def as_frame(picture: Image.Image, focal_length: float, camera: Size) -> Frame:
     canvas = Image.new("RGB", camera)
     canvas.paste(fitted, ((camera[0] - fitted.width) // 2, (camera[1] - fitted.height) // 2))
     luma, *chroma = canvas.convert("YCbCr").split()
-    layout = nv12_layout(*camera)
-    nv12 = np.zeros(layout.size, np.uint8)
-    rows = nv12[: layout.stride * (layout.luma_rows + layout.chroma_rows)].reshape(-1, layout.stride)
-    rows[: layout.height, : layout.width] = np.asarray(luma)
-    for column, plane in enumerate(chroma):
-        rows[layout.luma_rows :][: layout.height // 2, column : layout.width : 2] = np.asarray(plane.reduce(2))
-    return Frame(nv12, focal_length * scale)
+    halved = np.stack([np.asarray(plane.reduce(2)) for plane in chroma], -1)
+    return Frame(nv12_frame(np.asarray(luma), halved, nv12_layout(*camera)), focal_length * scale)

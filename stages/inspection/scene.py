@@ -11,6 +11,7 @@ from modelkiln_runtime.errors import InputError
 from modelkiln_runtime.samples import Array
 from modelkiln_runtime.unit import Unit
 from stages.inspection.findings import Picture, View
+from stages.pictures import for_model_size, nv12_frame, unpacked
 
 _FOCAL_PER_WIDTH = {"road": 1.37, "wide": 0.3, "driver": 0.3}
 _CAMERA_HEIGHT_M, _LANE_M, _CAR_AT_M = 1.2, 3.6, 18
@@ -24,12 +25,12 @@ def views(unit: Unit, layout: Nv12Layout, size: tuple[int, int]) -> Iterator[Vie
     prefixes = {"road": "", "wide": "big_"} if driving else {"driver": ""}
     scenes = {view: _road(layout, _FOCAL_PER_WIDTH[view] * layout.width) for view in prefixes}
     matrices = {view: _matrix(view, layout, size) for view in prefixes}
-    inputs = {f"{prefix}frame": _nv12(scenes[view], layout) for view, prefix in prefixes.items()}
+    inputs = {f"{prefix}frame": _frame(scenes[view], layout) for view, prefix in prefixes.items()}
     warped = unit.run(inputs | {f"{prefix}tfm": matrices[view] for view, prefix in prefixes.items()})["warped"]
     for view, planes in zip(prefixes, warped, strict=True):
         corners = matrices[view] @ np.array([[0, size[0], size[0], 0], [0, 0, size[1], size[1]], [1, 1, 1, 1]])
         outline = tuple((float(x), float(y)) for x, y in (corners[:2] / corners[2]).T / _shrinking(layout.width))
-        picture = _unpacked(planes) if driving else _grey(planes.reshape(size[1], size[0]))
+        picture = unpacked(planes) if driving else _grey(planes.reshape(size[1], size[0]))
         yield View(view, _picture(scenes[view]), outline, _picture(picture))
 
 
@@ -39,9 +40,7 @@ def _matrix(view: str, layout: Nv12Layout, size: tuple[int, int]) -> Array:
         matrix = warp_matrix(camera, view)
     except InputError:  # not a comma device's camera
         matrix = warp_matrix(camera, view, focal_length=_FOCAL_PER_WIDTH[view] * layout.width)
-    usual = (1440, 960) if view == "driver" else (512, 256)
-    scaled: Array = matrix @ np.diag([usual[0] / size[0], usual[1] / size[1], 1])
-    return scaled.astype(np.float32)
+    return for_model_size(matrix, view, size)
 
 
 def _road(layout: Nv12Layout, focal: float) -> Array:
@@ -63,19 +62,8 @@ def _road(layout: Nv12Layout, focal: float) -> Array:
     return scene
 
 
-def _nv12(scene: Array, layout: Nv12Layout) -> Array:
-    frame = np.zeros(layout.size, np.uint8)
-    rows = frame[: layout.stride * (layout.luma_rows + layout.chroma_rows)].reshape(-1, layout.stride)
-    rows[: layout.height, : layout.width] = scene[..., 0]
-    rows[layout.luma_rows :][: layout.height // 2, : layout.width] = scene[::2, ::2, 1:].reshape(-1, layout.width)
-    return frame
-
-
-def _unpacked(planes: Array) -> Array:
-    """From the six half-size channels that a driving model takes."""
-    height, width = planes.shape[1:]
-    luma = planes[:4].reshape(2, 2, height, width).transpose(2, 1, 3, 0).reshape(2 * height, 2 * width)
-    return np.stack([luma, *planes[4:].repeat(2, 1).repeat(2, 2)], -1)
+def _frame(scene: Array, layout: Nv12Layout) -> Array:
+    return nv12_frame(scene[..., 0], scene[::2, ::2, 1:], layout)
 
 
 def _grey(luma: Array) -> Array:

@@ -35,8 +35,7 @@ def run(request: Request) -> None:
 
 def _slowest_first(unit: Unit) -> tuple[Kernel, ...]:
     unit.run(samples.sample(unit.signature))
-    arguments = {name: slot.tensor for name, slot in unit.slots.items()}
     with channel.alone():
-        times = kernel_times(unit.jit, arguments, unit.signature.positional)
+        times = kernel_times(unit.jit, unit.arguments, unit.signature.positional)
     kernels = (Kernel(name, len(seconds), sum(seconds) * 1e3) for name, seconds in times.items())
     return tuple(sorted(kernels, key=lambda kernel: -kernel.ms))

@@ -22,7 +22,6 @@ from tinygrad.uop.ops import Ops, UOp
 from modelkiln_runtime import containers
 from stages.internals.basics import first_buffer_number
 
-_PROTOCOL = 5
 _NEVER_SHARED = frozenset({int, bool, float, types.NoneType})  # a pickler writes these out each time
 
 
@@ -59,7 +58,7 @@ class _Canonical(pickle.Pickler):
             return Buffer, _unshared((item.device, item.size, item.dtype, None, item.options, content, 1))
         if isinstance(item, type | types.FunctionType | types.BuiltinFunctionType):
             return NotImplemented
-        return _unshared(item.__reduce_ex__(_PROTOCOL))
+        return _unshared(item.__reduce_ex__(containers.PROTOCOL))
 
 
 class _Outline(_Canonical):
@@ -84,5 +83,5 @@ def dump(value: Any, file: BinaryIO, container: str) -> None:
     Whatever is allocated is written, so dump a JIT before it has run: its scratch memory is then not.
     """
     value, digest = _unshared(value), hashlib.sha256(container.encode())
-    _numbering(_Outline, 0)(cast(BinaryIO, types.SimpleNamespace(write=digest.update)), _PROTOCOL).dump(value)
+    _numbering(_Outline, 0)(cast(BinaryIO, types.SimpleNamespace(write=digest.update)), containers.PROTOCOL).dump(value)
     containers.dump(value, file, container, _numbering(_Canonical, first_buffer_number(digest.hexdigest())))

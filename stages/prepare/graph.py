@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from stages import onnx_graph
-from stages.onnx_graph import MODEL, TINYGRAD_DOMAIN
+from stages.onnx_graph import TINYGRAD_DOMAIN
+from stages.onnx_wire import MODEL_NAME
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -189,4 +190,4 @@ class Graph:
             opset_import=[*opsets, helper.make_opsetid(TINYGRAD_DOMAIN, 1)],
             metadata_props=self.model.metadata_props,
         )
-        (folder / MODEL).write_bytes(model.SerializeToString(deterministic=True))
+        (folder / MODEL_NAME).write_bytes(model.SerializeToString(deterministic=True))

@@ -9,6 +9,7 @@ import onnxruntime
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.samples import Array
 from stages import onnx_graph
+from stages.onnx_wire import MODEL_NAME
 
 
 class Reference:
@@ -20,7 +21,7 @@ class Reference:
         model = onnx_graph.read(folder)
         self._dtypes = {value.name: onnx_graph.dtype_of(value) for value in onnx_graph.inputs(model.graph)}
         self._outputs = [value.name for value in model.graph.output]
-        source: bytes | str = str(folder / onnx_graph.MODEL)
+        source: bytes | str = str(folder / MODEL_NAME)
         if onnx_graph.rename_contiguous(model, "Identity"):
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
             source = model.SerializeToString()

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
+from stages.onnx_wire import MODEL_NAME
 from stages.request import Request
 from stages.synthetic import full, small
 from stages.synthetic.graph import writing
@@ -29,4 +30,4 @@ def write_model(path: Path, blueprint: Blueprint, seed: int, size: str = "small"
 def run(request: Request) -> None:
     params, folder = request.params, request.outputs["onnx"]
     folder.mkdir(parents=True)
-    write_model(folder / "model.onnx", FAMILIES[params["family"]][params["component"]], params["seed"], params["size"])
+    write_model(folder / MODEL_NAME, FAMILIES[params["family"]][params["component"]], params["seed"], params["size"])

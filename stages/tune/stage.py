@@ -33,7 +33,7 @@ def _units(request: Request) -> Iterator[tuple[Callable[..., Any], Signature]]:
 def run(request: Request) -> None:
     if not is_tested():
         raise KilnError(f"tuning needs the internals of tinygrad {TESTED_VERSION}, and the target's tinygrad differs")
-    from stages.internals.kernels import search
+    from stages.internals.kernels import search  # other tinygrads lack what it imports
 
     open_toolchain(request)
     path, target = Path(request.params["file"]), request.params["target"]
@@ -41,8 +41,7 @@ def run(request: Request) -> None:
     for function, signature in _units(request):
         unit = Unit(function, signature, request.tools)
         unit.write(samples.sample(signature, 1))
-        arguments = {name: slot.tensor for name, slot in unit.slots.items()}
-        found |= {kernel.key: kernel for kernel in search.kernels_of(function, arguments)}
+        found |= {kernel.key: kernel for kernel in search.kernels_of(function, unit.arguments)}
 
     done = tuning_file.read_entries(path, target)
     waiting = sorted((kernel for key, kernel in found.items() if key not in done), key=lambda kernel: -kernel.seconds)

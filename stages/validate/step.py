@@ -12,11 +12,6 @@ from stages.validate.trial import Trial
 
 def run(request: Request, bundled: Unit | None = None) -> None:
     trial = Trial(request, bundled)
-    check_step(request, trial)
-    trial.finish()
-
-
-def check_step(request: Request, trial: Trial) -> None:
     wiring = records.read(Wiring, request.inputs["wiring"])
     trial.check_replay()
     references = {name: Reference(folder) for name, folder in request.inputs_named("onnx").items()}
@@ -26,3 +21,4 @@ def check_step(request: Request, trial: Trial) -> None:
     drive.from_rest()
     drive.with_a_loud_past()
     trial.passed += ["parity", "history"]
+    trial.finish()

@@ -6,26 +6,23 @@ into tinygrad's internals, so on another tinygrad it has to be seen to work.
 
 from modelkiln_runtime import buffers, records, samples
 from modelkiln_runtime.errors import KilnError
-from stages.compile.record import load_unit
+from stages.compile.record import capture_of, unit_of
 from stages.device import open_toolchain
 from stages.request import Request
 
 
 def run(request: Request) -> None:
     open_toolchain(request)
-    loaded = {
-        name: load_unit(artifact, request.inputs[f"capture:{name}"], request.tools)
-        for name, artifact in request.inputs_named("artifact").items()
-    }
+    loaded = {name: unit_of(request, name) for name in request.inputs_named("artifact")}
     for order in (list(loaded), list(reversed(loaded))):
         results = {}
         for name in order:
-            unit = loaded[name][0]
+            unit = loaded[name]
             unit.write(samples.sample(unit.signature))
             results[name] = unit.call()
         for name, tensors in results.items():  # only now, so that a unit which overwrites another's result is found
             digest = samples.digest({output: buffers.read(tensor) for output, tensor in tensors.items()})
-            if digest != loaded[name][1].digest:
+            if digest != capture_of(request, name).digest:
                 others = ", ".join(other for other in loaded if other != name)
                 raise KilnError(
                     f"together: {name} is right alone, but computes differently once loaded with {others}. "

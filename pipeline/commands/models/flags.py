@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pipeline.commands.table import Parser
 from pipeline.registry import schema
+from pipeline.registry.checking import require
 from pipeline.registry.staging import MONITORING_NAMES
-from pipeline.registry.words import require
 from pipeline.variables import take_variables
 
 MONITORING = "dmonitoring"  # the id that all of its names stand for

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from modelkiln_runtime import host
 from modelkiln_runtime.errors import KilnError
+from stages.internals.device_compiler import nvrtc_version
 
 _OLDEST_LLVM = 19  # the first that knows gfx1200
 
@@ -35,14 +36,10 @@ def _nvrtc() -> Compiler:
         library, headers = folder / "cuda_nvrtc/lib/libnvrtc.so.12", folder / "cuda_runtime"
         if library.exists() and headers.exists():
             os.environ.update(NVRTC_PATH=str(library), CUDA_PATH=str(headers))
-    from tinygrad.runtime.autogen import nvrtc  # it looks for the library as it is imported
-
-    major, minor = ctypes.c_int(), ctypes.c_int()
     try:
-        nvrtc.nvrtcVersion(major, minor)
+        version = nvrtc_version()
     except AttributeError:
         raise _missing("NVRTC", "cuda") from None
-    version = f"{major.value}.{minor.value}"
     return Compiler(f"NVRTC {version}", f"an NVIDIA driver for CUDA {version} or newer")
 
 
