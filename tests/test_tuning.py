@@ -160,3 +160,18 @@ def test_a_damaged_file_is_refused_by_its_line(tmp_path, text, complaint):
     (path := tmp_path / "tuning.txt").write_text(text)
     with pytest.raises(KilnError, match=complaint):
         tuning_file.read_entries(path, "cpu")
+
+
+def test_the_stored_values_of_a_deep_network_share_their_memory(kiln, plain_tinygrad):
+    build, image = Builder((1, 16, 32, 32)), "x"
+    for _ in range(8):
+        image = build.op("Relu", build.conv(image, 16, 16))
+    source = build.save(kiln.folder / "deep", image)
+    kiln.registry({"deep": {"onnx": {"network": str(source / "model.onnx")}}}).run("validate:deep")
+    script = """
+        import pickle, sys
+        nodes = pickle.load(open(sys.argv[1], "rb")).captured.linear.toposort()
+        print(sum(node.nbytes() for node in nodes if node.op.name == "BUFFER"))
+    """
+    total = int(kiln.python(script, kiln.build("deep") / "network_tinygrad.pkl", **plain_tinygrad))
+    assert total < 6 * (16 * 32 * 32 * 4)

@@ -42,6 +42,8 @@ class Graph:
             for name, dtype in self._dtypes.items()
         }
         outputs = self._runner(feed)
+        if self._device.startswith("CPU"):  # reused memory stays in its caches
+            basics.forget_intermediates(self._runner)
         return {
             name: outputs[name].cast(getattr(dtypes, spec.dtype)).contiguous()
             for name, spec in self._signature.outputs.items()

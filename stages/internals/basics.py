@@ -61,3 +61,10 @@ def _count_programs(node: Any) -> int:
     if node.op.name == "PROGRAM":
         return 1
     return sum(map(_count_programs, node.src if node.op.name == "LINEAR" else node.src[:1]))
+
+
+def forget_intermediates(runner: Any) -> None:
+    """A runner keeps every node's result, and a JIT gives memory of its own to each stored value that is still kept."""
+    for node in runner.graph_nodes:
+        for name in filter(None, node.outputs):
+            runner.graph_values.pop(name, None)
