@@ -111,7 +111,7 @@ def _loop_orders(nest: LoopNest) -> list[tuple[int, ...]]:
     return list(dict.fromkeys(orders))
 
 
-def _register_tiles(nest: LoopNest, vector: int, lanes: int, unit: VectorUnit) -> Iterator[dict[int, int]]:
+def _register_tiles(nest: LoopNest, vector: int, unit: VectorUnit) -> Iterator[dict[int, int]]:
     # Short axes that choose between branches are unrolled, which leaves each copy only its own branch.
     branches: dict[int, int] = {}
     for axis in nest.outputs:
@@ -133,7 +133,7 @@ def _tilings(nest: LoopNest, order: tuple[int, ...], unit: VectorUnit) -> Iterat
     unrolls = [{}, *({axis: nest.sizes[axis]} for axis in innermost if nest.sizes[axis] <= _MAX_UNROLL)]
     for vector, size in enumerate(nest.sizes):
         lanes = min(unit.lanes, 1 << (size.bit_length() - 1))
-        for tile, unroll in itertools.product(_register_tiles(nest, vector, lanes, unit), unrolls):
+        for tile, unroll in itertools.product(_register_tiles(nest, vector, unit), unrolls):
             tiles = tuple({**tile, **unroll}.get(axis, 1) for axis in range(len(nest.sizes)))
             if (tiling := Tiling(order, tiles, vector, lanes)).fits(nest):
                 yield tiling
