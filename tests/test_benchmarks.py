@@ -18,3 +18,10 @@ def test_ours_are_timed_beside_their_baselines_and_the_warp_has_the_same_bytes(k
     names = [row[0] for row in rows]
     assert {"Stock recipe", "modelkiln, tuned", "onnxruntime, one thread", "One gather per plane"} <= set(names)
     assert rows[names.index("One gather per plane") + 1][::3] == ["modelkiln", "0"]
+
+
+@pytest.mark.slow
+def test_builds_are_timed_beside_the_stock_recipe_and_an_idle_run_beside_doit(kiln):
+    lines = kiln.run("bench", "--quick", "build", "idle").output.splitlines()
+    rows = [line.split(" | ") for line in lines if " s CPU, " in line]
+    assert len(rows) == 6 and all(float(row[3]) > 0 for row in rows)
