@@ -9,6 +9,7 @@ from .interface import Interface, TensorSpec
 POLICIES = ("on_policy", "off_policy", "policy")  # in the order in which they run
 DRIVING = ("vision", "supercombo", *POLICIES)
 COMPONENTS = (*DRIVING, "dmonitoring", "network")
+MAX_FRAME_SKIP = 20
 
 _CAMERA_INPUTS = (("img", "input_imgs"), ("big_img", "big_input_imgs"))
 _DESIRE_INPUTS = ("desire_pulse", "desire")

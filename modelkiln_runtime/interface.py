@@ -1,8 +1,12 @@
 """What one ONNX file takes and gives."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 
+from .errors import KilnError
+
+MAX_ELEMENTS = 1 << 28  # of one input or output
 Bounds = tuple[int | None, int | None]
 
 
@@ -56,3 +60,17 @@ class Interface:
         return {
             name: slice(*part.indices(self.width)[:2]) for name, part in self.output_slices.items() if name != "pad"
         }
+
+
+def check_slices(interface: Interface) -> None:
+    width = interface.width
+    for name, (start, stop) in interface.slices.items():
+        if any(abs(bound or 0) > width for bound in (start, stop)):
+            raise KilnError(f"the slice {name} ({start}:{stop}) reaches past the output, which has {width} values")
+    spans = sorted(interface.spans().items(), key=lambda entry: entry[1].start)
+    for name, span in spans:
+        if span.start >= span.stop:
+            raise KilnError(f"the slice {name} ({span.start}:{span.stop}) is empty")
+    for (name, span), (next_name, next_span) in itertools.pairwise(spans):
+        if next_span.start < span.stop:
+            raise KilnError(f"the slices {name} and {next_name} overlap from {next_span.start}")

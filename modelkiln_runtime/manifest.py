@@ -1,20 +1,23 @@
 """manifest.json: what a release holds, what it was built from and with, and what was checked."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
 from . import records
-from .errors import ReleaseError
-from .interface import Interface
-from .signature import Signature
+from .errors import KilnError, ReleaseError
+from .families import MAX_FRAME_SKIP, wire
+from .interface import MAX_ELEMENTS, Interface, TensorSpec, check_slices
+from .signature import Signature, network_signature, step_signature, warp_signature
 from .toolchain import Toolchain
 
 NAME = "manifest.json"
 MEASUREMENTS = "measurements.json"
 FORMAT_VERSION = 1
 MAX_BYTES = 4 << 20
+_MAX_RANK = 32
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,8 @@ def parse(text: bytes, where: str) -> Manifest:
             )
         manifest = records.decode(Manifest, data)
         _check_references(manifest)
+        _check_tensors(manifest)
+        _check_signatures(manifest)
     except (ValueError, RecursionError) as error:
         raise ReleaseError(f"{where} is damaged ({error}): copy or build the release again") from None
     return manifest
@@ -141,8 +146,10 @@ def parse(text: bytes, where: str) -> Manifest:
 def _check_references(manifest: Manifest) -> None:
     for name in (*manifest.files, *manifest.on_disk()):
         path = PurePosixPath(name)
-        if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
+        if path.is_absolute() or ".." in path.parts or not path.parts or not name.isprintable():
             raise ValueError(f"the file {name!r} lies outside the release")
+    if any(not name or "=" in name or "\0" in name + value for name, value in manifest.toolchain.env.items()):
+        raise ValueError("its toolchain's `env` is no environment")
     for unit in (*manifest.interfaces, *map(warp_unit, manifest.cameras)):
         if unit not in manifest.units:
             raise ValueError(f"it declares {unit}, but lists no such unit")
@@ -152,3 +159,41 @@ def _check_references(manifest: Manifest) -> None:
     for name, export in manifest.exports.items():
         if lacking := {*export.files, *(entry.file for entry in export.units.values())} - manifest.files.keys():
             raise ValueError(f"it does not list {min(lacking)}, a file of the export {name}")
+
+
+def _check_tensors(manifest: Manifest) -> None:
+    """Memory is taken on their word."""
+    if not 1 <= manifest.frame_skip <= MAX_FRAME_SKIP:
+        raise ValueError(f"its frame_skip is not from 1 to {MAX_FRAME_SKIP}")
+    tables: list[Mapping[str, TensorSpec]] = []
+    for interface in manifest.interfaces.values():
+        if not interface.inputs or not interface.outputs:
+            raise ValueError("a component has no inputs or no outputs")
+        tables += [interface.inputs, interface.outputs]
+    for entry in manifest.every_unit().values():
+        tables += [entry.signature.arguments, entry.signature.outputs]
+    for name, spec in (item for table in tables for item in table.items()):
+        if len(spec.shape) > _MAX_RANK or min(spec.shape, default=0) < 0 or spec.size > MAX_ELEMENTS:
+            raise ValueError(f"{name} cannot have the shape {spec.shape!s:.60}")
+
+
+def _check_signatures(manifest: Manifest) -> None:
+    """No hash covers the manifest, but most of what a model is run by is in it twice."""
+    try:
+        for interface in manifest.interfaces.values():
+            check_slices(interface)
+        wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
+        kind = "driving_warp" if wiring.driving else "monitoring_warp"
+        expected = {warp_unit(size): warp_signature(kind, size, manifest.model_size) for size in manifest.cameras}
+    except KilnError as error:
+        raise ValueError(str(error).rsplit(": ", 1)[0]) from None  # its advice is for whoever builds
+    if wiring.family != manifest.family:
+        raise ValueError(f"its components make a {wiring.family} model, not a {manifest.family!s:.40} one")
+    for name, interface in manifest.interfaces.items():
+        bounds = {key: each.bound for key, each in manifest.units[name].signature.arguments.items() if each.bound}
+        expected[name] = network_signature(name, interface, bounds)
+    if "step" in manifest.units and wiring.driving:
+        expected["step"] = step_signature(wiring)
+    for name, entry in manifest.units.items():
+        if entry.signature != expected.get(name):
+            raise ValueError(f"the signature of {name} does not fit the model")

@@ -68,7 +68,7 @@ class Release:
 
     def _open_files(self, stack: ExitStack) -> Iterator[tuple[str, BinaryIO]]:
         for name in self.manifest.on_disk():
-            if (path := self.folder / name).is_file():
+            if os.path.isfile(path := self.folder / name):
                 try:
                     yield name, stack.enter_context(path.open("rb"))
                 except OSError as error:

@@ -35,7 +35,7 @@ class Verdict:
 
 def releases_in(folder: Path) -> list[Path]:
     """The folder itself, unless it is a folder of releases."""
-    if folder.is_dir() and not (folder / manifest.NAME).exists():
+    if folder.is_dir() and not (folder / manifest.NAME).is_file():
         inner = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
         if any((path / manifest.NAME).exists() for path in inner):
             return inner

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from modelkiln_runtime import manifest
-from pipeline.plan.step import FETCH_STAGE
+from modelkiln_runtime.errors import KilnError
+from pipeline.plan.step import FETCH_STAGE, Step
 from pipeline.project import Project
 from pipeline.registry.sources import Local
 
@@ -14,14 +15,28 @@ def _with_parents(paths: Iterable[str]) -> set[str]:
     return {str(each) for path in map(Path, paths) for each in (path, *path.parents)}
 
 
+def _local_sources(project: Project) -> list[Local]:
+    sources = (source for model in project.registry.models.values() for source in model.sources.values())
+    return [source for source in sources if isinstance(source, Local)]
+
+
+def refuse_overwriting(project: Project, steps: Iterable[Step]) -> None:
+    """A step replaces its outputs whole, and removes them when it fails."""
+    sources = {os.path.realpath(source.path): source.label for source in _local_sources(project)}
+    held = _with_parents(sources)
+    for step in steps if sources else ():
+        for path in held.intersection(map(os.path.realpath, step.outputs.values())):
+            label = next(label for source, label in sources.items() if Path(source).is_relative_to(path))
+            raise KilnError(f"{step.name} would replace {label}, which the registry builds from: move it out of there")
+
+
 class Staged:
     """The user's own files, even where they keep them among the outputs."""
 
     def __init__(self, project: Project) -> None:
         fetches = [step for step in project.plan.steps.values() if step.stage == FETCH_STAGE]
         files = [path for step in fetches for path in project.inputs(step).values()]
-        for model in project.registry.models.values():
-            files += [str(source.path) for source in model.sources.values() if isinstance(source, Local)]
+        files += [str(source.path) for source in _local_sources(project)]
         self._held = _with_parents([*files, *map(os.path.realpath, files)])
 
     def is_within(self, path: str) -> bool:

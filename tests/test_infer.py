@@ -45,6 +45,10 @@ def test_driver_monitoring_takes_a_picture_and_a_failed_run_loses_nothing(echoes
     assert "assuming calib 0 -0.01 0" in result.output
     assert "made-up weights" in result.output
     assert pixels(results(echoes, "dmonitoring") / "face.jpg.seen.png").tolist() == [[200] * 12] * 8
+    assert (
+        "roll, pitch, yaw"
+        in echoes.fail("infer", "dmonitoring", tmp_path / "face.jpg", "--calibration", "nan", 0, 0).output
+    )
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "face.jpg").read_bytes()[:1000])
     assert "cut.jpg cannot be read as a picture" in echoes.fail("infer", "dmonitoring", tmp_path).output
     assert "would be replaced" in echoes.fail("infer", "dmonitoring", results(echoes, "dmonitoring")).output

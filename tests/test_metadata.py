@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.interface import Interface, TensorSpec
+from modelkiln_runtime.interface import Interface, TensorSpec, check_slices
 from stages.metadata import slices
 from stages.synthetic.build import write_model
 from stages.synthetic.interfaces import FAMILIES
@@ -37,12 +37,19 @@ def preflight(tmp_path_factory, shared_cache):
     write_dense(folder / "bare.onnx")
     dynamic = "g (float[batch,rows,16] x) => (float[batch,rows,24] y) { y = MatMul(x, w) }"
     write_graph(folder / "dynamic.onnx", dynamic, {"w": dense_weights()})
+    write_graph(folder / "ranged.onnx", "g (float[4,4] x, int64 k) => (float[4,4] y) { j = Neg(k) y = Trilu(x, j) }")
+    branches = "then_branch = a () => (float[1] p) { p = Neg(x) }, "
+    branches += "else_branch = b () => (float[2] q) { q = Concat<axis=0>(x, x) }"
+    text = f"g (float[1] x, bool flag) => (float[n] y) {{ y = If(flag) <{branches}> }}"
+    write_graph(folder / "branching.onnx", text)
+    write_graph(folder / "self.onnx", "g (float[4] self) => (float[4] y) { y = Neg(self) }")
     vision, policy = FAMILIES["split"]["vision"], FAMILIES["split"]["policy"]
     write_model(folder / "v.onnx", vision, 0)
     write_model(folder / "p.onnx", policy, 0)
     narrow = replace(policy, inputs=policy.inputs | {"features_buffer": ((1, 25, 128), "float16")})
     write_model(folder / "narrow.onnx", narrow, 0)
-    models = {name: {"onnx": f"{name}.onnx"} for name in ("op", "code", "long", "overlap", "good", "dynamic")} | {
+    plain = ("op", "code", "long", "overlap", "good", "dynamic", "ranged", "branching", "self")
+    models = {name: {"onnx": f"{name}.onnx"} for name in plain} | {
         "width": {"onnx": {"vision": "v.onnx", "policy": "narrow.onnx"}},
         "alone": {"onnx": {"vision": "v.onnx"}},
         "swapped": {"onnx": {"vision": "p.onnx", "policy": "v.onnx"}},
@@ -61,6 +68,9 @@ def preflight(tmp_path_factory, shared_cache):
     ("task", "words"),
     [
         ("op:network", "tinygrad lacks the operator Det, com.acme.Relu"),
+        ("ranged:network", "the values of the input k decide a shape"),
+        ("branching:network", "the values of the input flag decide a shape"),
+        ("self:network", "an input named self"),
         ("code:network", "which could run code"),
         ("long:network", "the slice plan (0:25) reaches past the output, which has 24 values"),
         ("overlap:network", "the slices a and b overlap"),
@@ -113,10 +123,10 @@ def test_slices_are_accepted_just_when_they_are_distinct_parts_of_the_output(tab
     covered = [list(range(10))[part] for part in table.values()]
     inside = all(abs(bound or 0) <= 10 for part in table.values() for bound in (part.start, part.stop))
     if inside and all(covered) and len({index for part in covered for index in part}) == sum(map(len, covered)):
-        slices.check(interface)
+        check_slices(interface)
     else:
         with pytest.raises(KilnError):
-            slices.check(interface)
+            check_slices(interface)
 
 
 @pytest.mark.parametrize(

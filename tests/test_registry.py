@@ -86,6 +86,8 @@ def test_a_hash_that_looks_like_a_number_stays_a_hash(tmp_path, digest):
         ("  two:", "  a:b:", 9, "must be a name"),
         ("  two:", '  "two\\n":', 9, "must be a name"),
         ("  two:", "\ttwo:", 9, "indent with spaces, not tabs"),
+        ("version: 1", "version:\u00a01", 2, "line 1 has a no-break space"),
+        ("version: 1", "```yaml\nversion: 1", 1, "remove the ``` lines"),
         ("1928x1208", "1927x1208", 2, "both sides must be even"),
         ("1928x1208", "100000x100000", 2, "from 2 to 8192"),
         ("1928x1208", "1928", 2, "a width and height"),

@@ -15,6 +15,7 @@ from stages.fetch.urls import public
 MAX_BYTES = 4 << 20
 MAX_VALUES = 500_000  # with every alias written out
 MAX_DEPTH = 20
+_NO_BREAK_SPACE = "\u00a0"
 _WORDS = {
     "": None,
     "~": None,
@@ -66,12 +67,10 @@ class Document:
 
     def _syntax_error(self, error: yaml.MarkedYAMLError, text: bytes) -> KilnError:
         index = error.problem_mark.line if error.problem_mark else 0
-        line = b"".join(text.splitlines()[index : index + 1])
         problem = f"{error.problem} {error.context or ''}".strip()
         if error.context_mark and error.context_mark.line != index:
             problem += f" that starts on line {error.context_mark.line + 1}"
-        hint = ": indent with spaces, not tabs" if b"\t" in line[: len(line) - len(line.lstrip())] else ""
-        return self._error_at(index + 1, f"this is not valid YAML ({problem}){hint}")
+        return self._error_at(index + 1, f"this is not valid YAML ({problem}){_hint(text, index)}")
 
     def _document(self, events: Iterator[Any]) -> Any:
         data = None
@@ -140,6 +139,20 @@ class Document:
             for key in (key for key in source if key not in mapping):
                 mapping[key], lines[key] = source[key], self._lines[id(source)][key]
         return mapping
+
+
+def _hint(text: bytes, index: int) -> str:
+    """What pasting leaves behind. YAML may stumble only on the line after it."""
+    lines = text.decode(errors="replace").split("\n")
+    line = "".join(lines[index : index + 1])
+    if "\t" in line.removesuffix(line.lstrip()):
+        return ": indent with spaces, not tabs"
+    if line.startswith("```"):
+        return ": remove the ``` lines around it"
+    for number, near in enumerate(lines[: index + 1], 1):
+        if number >= index and _NO_BREAK_SPACE in near:
+            return f": line {number} has a no-break space, so type its spaces again"
+    return ""
 
 
 def quotable(text: str) -> str:

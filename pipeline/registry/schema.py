@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from modelkiln_runtime.families import MAX_FRAME_SKIP
+
 FORMAT_VERSION = 1
 
 Name = Annotated[
@@ -21,6 +23,7 @@ Size = Annotated[
     str,
     Meta(pattern=r"^\s*[0-9]{1,6}\s*[xX\u00d7]\s*[0-9]{1,6}\s*$", description="a width and height, as in 1928x1208"),
 ]
+FrameSkip = Annotated[int, Meta(ge=1, le=MAX_FRAME_SKIP, description=f"a whole number from 1 to {MAX_FRAME_SKIP}")]
 Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", description="an environment variable's name")]
 Arch = Annotated[str, Meta(pattern=r"^\w[\w .,=+()@/-]*$", description="an architecture, such as native")]
 Count = Annotated[int, Meta(ge=1, le=1 << 40, description="a whole number of 1 or more")]
@@ -100,7 +103,7 @@ class ModelEntry(Entry, frozen=True):
     limits: Limits = Limits()
     tolerance: Tolerance = Tolerance()
     output_slices: dict[Text, Bounds | dict[Text, Bounds]] = {}
-    frame_skip: Annotated[int, Meta(ge=1, le=20, description="a whole number from 1 to 20")] | None = None
+    frame_skip: FrameSkip | None = None
     input_shapes: dict[Text, tuple[Count, ...]] = {}
 
 

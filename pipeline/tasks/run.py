@@ -18,6 +18,7 @@ from pipeline.commands.table import COMMANDS
 from pipeline.display import junit
 from pipeline.display.choice import display_for
 from pipeline.display.recorder import Recorder
+from pipeline.leftovers import refuse_overwriting
 from pipeline.outcome import Observer, Outcome, State
 from pipeline.plan.step import Step, Uses
 from pipeline.project import Project
@@ -109,6 +110,7 @@ def _execute(
                 del waiting[step.name]
         command.loader.tasks = list(map(task_of, waiting.values()))
         if waiting:
+            refuse_overwriting(project, waiting.values())
             command.execute(params, [])
         ways.finish()
     finally:

@@ -13,10 +13,9 @@ from onnx import GraphProto, TensorProto, numpy_helper
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.signature import Signature
 from stages import onnx_graph
-from stages.internals import weightless
 from stages.internals.tested import is_tested
+from stages.shaping import shaping_values
 
-_READS_ONLY_A_SHAPE = ("Shape", "Size")
 _WHOLE_BYTES = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1), TensorProto.BFLOAT16} - {TensorProto.STRING}
 
 
@@ -41,10 +40,7 @@ class Architecture:
                     entry.value = str(folder.resolve() / entry.value)
         if not is_tested() or not _is_flat(model):
             return cls(model, signature)
-        shaping = _shaping_values(graph)
-        if any(value.name in shaping for value in onnx_graph.inputs(graph)):
-            return cls(model, signature)
-        weights = _take_weights(graph, shaping | {value.name for value in graph.output})
+        weights = _take_weights(graph, shaping_values(graph) | {value.name for value in graph.output})
         return cls(model, signature, weights, _digest(model, weights))
 
     def contents(self) -> Iterator[bytearray]:
@@ -58,21 +54,6 @@ def _is_flat(model: onnx.ModelProto) -> bool:
     nested = any(attribute.HasField("g") or attribute.graphs or attribute.t.external_data for attribute in attributes)
     sized = all(tensor.data_type in _WHOLE_BYTES for tensor in model.graph.initializer)
     return sized and not (nested or model.functions or model.graph.sparse_initializer)
-
-
-def _shaping_values(graph: GraphProto) -> set[str]:
-    """What tinygrad reads while it builds the program, such as a Resize's scales, and what that is made of."""
-    shaping: set[str] = set()
-    constants = {tensor.name for tensor in graph.initializer}
-    constants.update(node.output[0] for node in graph.node if node.op_type == "Constant")
-    for node in reversed(graph.node):
-        early = weightless.inputs_read_early(node.op_type)
-        shaping.update(name for index, name in enumerate(node.input) if index in early)
-        if node.op_type == "Gather" and node.input[1] in constants:
-            shaping.add(node.input[1])
-        if node.op_type not in _READS_ONLY_A_SHAPE and shaping.intersection(node.output) - {""}:
-            shaping.update(node.input)
-    return shaping
 
 
 def _take_weights(graph: GraphProto, kept: set[str]) -> tuple[TensorProto, ...]:

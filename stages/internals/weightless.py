@@ -9,8 +9,8 @@ from tinygrad.uop.ops import UOp
 
 
 def inputs_read_early(operator: str) -> tuple[int, ...]:
-    """The inputs of an operator whose values shape the program."""
-    return onnx.required_input_python_consts.get(operator, ())
+    """The inputs of an operator whose values shape the program. Any tinygrad may be asked."""
+    return tuple(getattr(onnx, "required_input_python_consts", {}).get(operator, ()))
 
 
 def add_empty_weight(runner: onnx.OnnxRunner, name: str, shape: tuple[int, ...], onnx_type: int) -> UOp:

@@ -9,15 +9,15 @@ import onnx
 
 from modelkiln_runtime import records, samples
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.interface import Bounds, Interface, TensorSpec
+from modelkiln_runtime.interface import MAX_ELEMENTS, Bounds, Interface, TensorSpec, check_slices
 from modelkiln_runtime.signature import network_signature
 from stages import onnx_graph
 from stages.internals import basics
 from stages.metadata import slices
 from stages.reference.network import Reference
 from stages.request import Request
+from stages.shaping import shaping_values
 
-MAX_ELEMENTS = 1 << 28  # of one input or output
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
@@ -27,6 +27,7 @@ def run(request: Request) -> None:
     model = onnx_graph.read(request.inputs["onnx"])
     onnx_graph.rename_contiguous(model, "Contiguous")
     _check_operators(model)
+    _check_inputs(model.graph)
     properties = {entry.key: entry.value for entry in model.metadata_props}
     shapes = request.params["input_shapes"]
     interface = Interface(
@@ -41,7 +42,7 @@ def run(request: Request) -> None:
     interface = replace(interface, outputs=_outputs(model.graph, request.inputs["onnx"], interface, bounds))
     if not interface.inputs or not interface.outputs:
         raise KilnError("the graph has no inputs or no outputs, so there is nothing to compile")
-    slices.check(interface)
+    check_slices(interface)
     records.write(request.outputs["interface"], interface)
     records.write(request.outputs["signature"], network_signature(component, interface, bounds))
     request.outputs["metadata"].write_bytes(pickle.dumps(interface.metadata, protocol=4))
@@ -59,6 +60,19 @@ def _check_operators(model: onnx.ModelProto) -> None:
             f"tinygrad lacks the operator {', '.join(sorted(lacking))}: "
             "export the model without it, or give the target a `tinygrad` that has it"
         )
+
+
+def _check_inputs(graph: onnx.GraphProto) -> None:
+    """A JIT would keep what the first value decided, and validation's few samples might never show it."""
+    shaping = shaping_values(graph)
+    for value in onnx_graph.inputs(graph):
+        if value.name in shaping:
+            raise KilnError(
+                f"the values of the input {value.name} decide a shape, a range or a branch, which a compiled model "
+                "fixes once and for all: export the model with a constant there"
+            )
+        if value.name == "self":
+            raise KilnError("tinygrad cannot pass an input named self: export the model with another name for it")
 
 
 def _slices(own: str | None, declared: list[tuple[str, Bounds]]) -> dict[str, Bounds]:

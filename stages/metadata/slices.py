@@ -2,13 +2,12 @@
 
 import base64
 import io
-import itertools
 import pickle
 import pickletools
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.interface import Bounds, Interface
+from modelkiln_runtime.interface import Bounds
 
 _MAX_BYTES = 1 << 16
 
@@ -43,17 +42,3 @@ def _is_plain_slice(entry: tuple[Any, Any]) -> bool:
     if not isinstance(name, str) or not isinstance(part, slice) or part.step not in (None, 1):
         return False
     return all(bound is None or type(bound) is int for bound in (part.start, part.stop))
-
-
-def check(interface: Interface) -> None:
-    width = interface.width
-    for name, (start, stop) in interface.slices.items():
-        if any(abs(bound or 0) > width for bound in (start, stop)):
-            raise KilnError(f"the slice {name} ({start}:{stop}) reaches past the output, which has {width} values")
-    spans = sorted(interface.spans().items(), key=lambda entry: entry[1].start)
-    for name, span in spans:
-        if span.start >= span.stop:
-            raise KilnError(f"the slice {name} ({span.start}:{span.stop}) is empty")
-    for (name, span), (next_name, next_span) in itertools.pairwise(spans):
-        if next_span.start < span.stop:
-            raise KilnError(f"the slices {name} and {next_name} overlap from {next_span.start}")

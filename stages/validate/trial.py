@@ -20,6 +20,7 @@ from stages.validate.parity import allowed_in_place
 from stages.validate.reports import Measurements, Report, SliceError
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
+_FURTHER_SAMPLES = range(3, 11)  # an output such as a class's number is often the same for two inputs
 _LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
 
 
@@ -74,7 +75,8 @@ class Trial:
         runs = [self.run(samples.sample(self.signature, index)) for index in (0, 2, 0)]
         first, other, again = map(samples.digest, runs)
         self._excerpts = {name: Excerpt.of(output) for name, output in runs[0].items()}
-        if other == first:
+        further = (samples.digest(self.run(samples.sample(self.signature, index))) for index in _FURTHER_SAMPLES)
+        if other == first and all(digest == first for digest in further):
             raise KilnError("varies: another input gave the same output, so the unit ignores its inputs")
         if not first == again == self._capture.digest:
             raise KilnError(
