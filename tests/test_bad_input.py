@@ -53,7 +53,7 @@ def test_a_source_that_is_no_model_or_reaches_outside_its_folder_fails_alone(lon
     causes |= dict.fromkeys(("fifo", "folder", "dangling"), "does not exist, or is not a file")
     models = {name: {"onnx": f"in/{name}.onnx"} for name in (*causes, "link")}
     with serve() as server:
-        models["large"] = pinned(server.add("m", bytes(4 << 20), then=Reply(length=False)), b"", size=1000)
+        models["large"] = pinned(server.add("m", bytes(4 << 20), then=Reply(length=False)), b"other", size=1000)
         result = lone_kiln.registry(models).fail("fetch", "--continue")
     assert result.built == {"fetch:link:network"}
     for name, words in (causes | {"large": "far larger"}).items():

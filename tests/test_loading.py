@@ -144,8 +144,8 @@ def test_a_camera_must_be_one_that_was_released(echoes, copy_of):
     with pytest.raises(InputError, match=r"released for \(384, 256\), not \(1928, 1208\): add it to `cameras`"):
         load(echoes.release("split"), camera=(1928, 1208))
     folder = copy_of("split")
-    edit_manifest(folder, lambda record: record["cameras"].append([32, 32]))
-    edit_manifest(folder, lambda record: record["units"].update(warp_32x32=record["units"]["warp_384x256"]))
+    edit_manifest(folder, lambda record: record["cameras"].append([384, 254]))  # its frames are as long
+    edit_manifest(folder, lambda record: record["units"].update(warp_384x254=record["units"]["warp_384x256"]))
     with pytest.raises(InputError, match="no camera was chosen"):
         drive(load(folder), 1, traffic_convention=[1, 0])
 

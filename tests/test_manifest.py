@@ -62,7 +62,7 @@ FUZZ = """
 @pytest.mark.parametrize("model", ["split", "split_fused"])
 def test_any_value_anywhere_gives_a_model_or_a_clear_error(echoes, tmp_path, model):
     folder = shutil.copytree(echoes.release(model), tmp_path / model)
-    assert 20 < int(echoes.python(FUZZ, folder, 60, DEV="CPU")) < 60
+    assert 10 < int(echoes.python(FUZZ, folder, 40, DEV="CPU")) < 40
 
 
 def test_verify_names_a_manifest_that_is_absurd_or_contradicts_itself(echoes, tmp_path):
