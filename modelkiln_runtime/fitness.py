@@ -11,8 +11,7 @@ import tinygrad
 from tinygrad import Device, helpers
 
 from . import firmware, host
-from .errors import KilnError
-from .errors import first_line as first_line
+from .errors import KilnError, first_line
 from .toolchain import Toolchain, device_of, fingerprint, tinygrad_files
 
 

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from . import records
 from .errors import KilnError, ReleaseError
 from .families import MAX_FRAME_SKIP, wire
+from .hashing import file_sha256
 from .interface import MAX_ELEMENTS, Interface, TensorSpec, check_slices
 from .signature import Signature, network_signature, step_signature, warp_signature
 from .toolchain import Toolchain
@@ -24,6 +25,10 @@ _MAX_RANK = 32
 class Blob:
     size: int
     sha256: str
+
+    @staticmethod
+    def of(path: Path) -> "Blob":
+        return Blob(path.stat().st_size, file_sha256(path))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from typing import Any
 
 from . import containers, fitness, manifest, parts, records, work_groups
 from .errors import KilnError
-from .hashing import file_sha256
 from .manifest import Blob, BundledUnit, FileEntry, Manifest
 from .release import Release
 from .unit import Unit
@@ -66,18 +65,14 @@ def _check(release: Release) -> None:
         raise KilnError(f"cannot tune {record.model}: {problem}")
 
 
-def _blob(path: Path) -> Blob:
-    return Blob(path.stat().st_size, file_sha256(path))
-
-
 def _stored(folder: Path, name: str, old: FileEntry) -> FileEntry:
     """Cuts the new file as the old one was cut."""
     path = folder / name
-    whole = _blob(path)
+    whole = Blob.of(path)
     if not old.parts:
         return FileEntry(whole.size, whole.sha256)
     scheme = next(scheme for scheme in parts.DEFAULT_PART_MIB if parts.index_name(name, scheme) in old.index)
     pieces = parts.split(path, path.parent, path.name, scheme, next(iter(old.parts.values())).size)
     path.unlink()
-    cut = {piece.relative_to(folder).as_posix(): _blob(piece) for piece in pieces}
-    return FileEntry(whole.size, whole.sha256, cut, {index: _blob(folder / index) for index in old.index})
+    cut = {piece.relative_to(folder).as_posix(): Blob.of(piece) for piece in pieces}
+    return FileEntry(whole.size, whole.sha256, cut, {index: Blob.of(folder / index) for index in old.index})

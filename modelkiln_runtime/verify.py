@@ -45,14 +45,14 @@ def releases_in(folder: Path) -> list[Path]:
 def verify(folder: Path) -> Verdict:
     try:
         with Release(folder) as release:
-            return _on_this_machine(release, file_problems(release))
+            return _on_this_machine(release, _file_problems(release))
     except KilnError as error:
         return Verdict((str(error),))
     except OSError as error:
         return Verdict((f"cannot read {error.filename or folder}: {error.strerror}",))
 
 
-def file_problems(release: Release) -> dict[str, list[str]]:
+def _file_problems(release: Release) -> dict[str, list[str]]:
     """By file; a sound one is not listed."""
     found = {name: release.problems(name) or _joined_problems(release, name) for name in release.manifest.files}
     return {name: problems for name, problems in (found | _strays(release)).items() if problems}

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from modelkiln_runtime import parts, records
-from modelkiln_runtime.hashing import file_sha256
 from modelkiln_runtime.manifest import Blob, FileEntry
 from stages.request import Request
 
@@ -34,4 +33,4 @@ def shipped(request: Request) -> dict[str, Path]:
 
 
 def _blobs(folder: Path, paths: list[Path]) -> dict[str, Blob]:
-    return {path.relative_to(folder).as_posix(): Blob(path.stat().st_size, file_sha256(path)) for path in paths}
+    return {path.relative_to(folder).as_posix(): Blob.of(path) for path in paths}

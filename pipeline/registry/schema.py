@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from modelkiln_runtime.containers import Container
 from modelkiln_runtime.families import MAX_FRAME_SKIP
 
 FORMAT_VERSION = 1
@@ -31,7 +32,6 @@ Positive = Annotated[float, Meta(gt=0, le=1e12, description="a number above 0")]
 Error = Annotated[float, Meta(ge=0, le=1e12, description="a number of 0 or more")]
 Bounds = Annotated[tuple[int | None, int | None], Meta(description="a start and a stop, as in [0, 990] or [-2, null]")]
 Exports = Name | dict[Name, Any] | tuple[Name | dict[Name, Any], ...]  # each format has a schema of its own
-Container = Literal["plain", "oob", "iq", "arena"]
 
 
 class Entry(Struct, frozen=True, forbid_unknown_fields=True):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from tinygrad import GlobalCounters
 
-from modelkiln_runtime import buffers, cases, fitness, host, records, samples
-from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime import buffers, cases, host, records, samples
+from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.manifest import Checks
 from modelkiln_runtime.samples import Array
 from modelkiln_runtime.unit import Unit
@@ -35,7 +35,7 @@ class Trial:
         try:
             self.unit = bundled or load_unit(request.inputs["artifact"], request.inputs["capture"], request.tools)[0]
         except Exception as error:
-            raise KilnError(f"load: the artifact does not load ({fitness.first_line(error)})") from error
+            raise KilnError(f"load: the artifact does not load ({first_line(error)})") from error
         self.signature = self.unit.signature
         self.passed: list[str] = []
         self.not_made: dict[str, str] = {}
@@ -48,7 +48,7 @@ class Trial:
         if "reference" in self._request.outputs:
             self.unit.write({name: value for name, value in inputs.items() if name in self.unit.slots})
             self._last_arguments = self._arguments()
-        return self.checked(self.unit.run(inputs))
+        return self._checked(self.unit.run(inputs))
 
     def _arguments(self) -> dict[str, Array]:
         return {name: buffers.read(slot.tensor) for name, slot in self.unit.slots.items()}
@@ -62,7 +62,7 @@ class Trial:
         slack = {name: allowed_in_place(array, rtol) for name, array in updated.items()}
         self._cases.append(cases.Case(before, {**expected, **updated}, {**allowed, **slack}))
 
-    def checked(self, outputs: dict[str, Array]) -> dict[str, Array]:
+    def _checked(self, outputs: dict[str, Array]) -> dict[str, Array]:
         for name, spec in self.signature.outputs.items():
             output = outputs[name]
             if (output.shape, output.dtype.name) != (spec.shape, spec.dtype):
@@ -98,7 +98,7 @@ class Trial:
         self.unit.median_ms(1)
         gflop = GlobalCounters.global_ops / 1e9
         tools, limit_ms = request.tools, limits.get("step_ms")
-        validated_on, step_ms = f"{tools.device} ({tools.arch})", None
+        validated_on, step_ms = tools.hardware, None
         if tools.cross:
             self.not_made |= dict.fromkeys(("hardware", "step_ms"), _LEFT_TO_THE_DEVICE)
             validated_on = f"a host twin, and never on {validated_on}"
