@@ -16,7 +16,7 @@ from modelkiln_runtime.warp_reference import wrong_driving_pixels, wrong_monitor
 from stages.validate import pose
 from stages.validate.parity import Tolerance, compare
 from tests.faulty_tinygrad import vendor_tinygrad
-from tests.kiln import TINY, Kiln
+from tests.kiln import Kiln
 from tests.small_onnx import dense_weights, write_dense, write_graph
 
 SLICES = {"plan": slice(0, 20), "lead": slice(20, 24)}
@@ -32,10 +32,12 @@ def faulty(tmp_path_factory, shared_cache):
         wide = Cast<to = 1>(img)  flat = Flatten(wide)  product = MatMul(flat, w)  outputs = Add(product, speed) }"""
     weights = {"w": np.ones((48, 12), np.float32), "speed": 300 * np.eye(1, 12, dtype=np.float32)}
     write_graph(kiln.folder / "fast.onnx", text, weights, {"pose": slice(0, 12)})
+    text = "g (float[1,16] x) => (float[1,16] y) { a = MatMul(x, w)  b = Relu(a)  y = MatMul(b, w) }"
+    write_graph(kiln.folder / "twice.onnx", text, {"w": dense_weights(width=16)})
     models = {fault: {"onnx": f"{fault}.onnx"} for fault in faults} | {
         "lenient": {"onnx": "biased.onnx", "tolerance": {"rtol": 0.05}},
         "speeding": {"onnx": {"supercombo": "fast.onnx"}, "model_size": "4x4", "cameras": ["64x48"]},
-        "kernels": TINY | {"limits": {"kernels": 1}},
+        "kernels": {"onnx": "twice.onnx", "limits": {"kernels": 1}},
         "slow": {"onnx": "sound.onnx", "limits": {"step_ms": 1e-6}},
         "within": {"onnx": "sound.onnx", "limits": {"kernels": 5, "step_ms": 1e6}},
     }
