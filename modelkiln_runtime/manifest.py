@@ -1,8 +1,9 @@
 """manifest.json: what a release holds, what it was built from and with, and what was checked."""
 
+import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -93,6 +94,7 @@ class Manifest:
     units: dict[str, UnitEntry]
     files: dict[str, FileEntry]
     exports: dict[str, ExportEntry] = field(default_factory=dict)  # by format
+    wiring_sha256: str = ""
 
     def every_unit(self) -> dict[str, UnitEntry]:
         """Its own units, and the JITs in its exports."""
@@ -129,6 +131,16 @@ def warp_unit(camera: tuple[int, int]) -> str:
     return f"warp_{camera[0]}x{camera[1]}"
 
 
+def _wiring_sha256(data: Mapping[str, Any]) -> str:
+    """Of what says how a model is driven and read. Damage there would pass every file's hash and every selftest."""
+    keys = ("behavior_version", "frame_skip", "model_size", "interfaces")
+    return hashlib.sha256(json.dumps([data[key] for key in keys]).encode()).hexdigest()
+
+
+def sealed(manifest: Manifest) -> Manifest:
+    return replace(manifest, wiring_sha256=_wiring_sha256(asdict(manifest)))
+
+
 def parse(text: bytes, where: str) -> Manifest:
     try:
         if len(text) > MAX_BYTES:
@@ -143,6 +155,8 @@ def parse(text: bytes, where: str) -> Manifest:
         _check_references(manifest)
         _check_tensors(manifest)
         _check_signatures(manifest)
+        if manifest.wiring_sha256 != _wiring_sha256(data):
+            raise ValueError("its interfaces, frame_skip, model_size or behavior_version were changed after the build")
     except (ValueError, RecursionError) as error:
         raise ReleaseError(f"{where} is damaged ({error}): copy or build the release again") from None
     return manifest
@@ -183,7 +197,7 @@ def _check_tensors(manifest: Manifest) -> None:
 
 
 def _check_signatures(manifest: Manifest) -> None:
-    """No hash covers the manifest, but most of what a model is run by is in it twice."""
+    """Each follows from the interfaces."""
     try:
         for interface in manifest.interfaces.values():
             check_slices(interface)

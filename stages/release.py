@@ -51,7 +51,7 @@ def run(request: Request) -> None:
     for name in record.on_disk():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(whole.get(name) or request.inputs["parts"] / name, folder / name)
-    records.write(folder / manifest.NAME, record)
+    records.write(folder / manifest.NAME, manifest.sealed(record))
     measured = {name: json.loads(request.inputs[f"measurements:{name}"].read_bytes()) for name in units}
     exported = {name: json.loads(request.inputs[f"measurements:export_{name}"].read_bytes()) for name in record.exports}
     measurements = {"format_version": manifest.FORMAT_VERSION, "units": measured, "exports": exported}

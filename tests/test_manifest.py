@@ -71,6 +71,7 @@ def test_verify_names_a_manifest_that_is_absurd_or_contradicts_itself(echoes, tm
         "the signature of step does not fit": lambda record: record.update(frame_skip=2),
         "make a split model, not a network one": lambda record: record.update(family="network"),
         "reaches past the output": lambda record: record["interfaces"]["policy"]["slices"].update(plan=[0, 990]),
+        "were changed after the build": lambda record: record["interfaces"]["vision"]["slices"].pop("echo_img"),
         "img cannot have the shape": lambda record: record["units"]["vision"]["signature"]["arguments"]["img"].update(
             shape=[10**5] * 3
         ),
