@@ -56,6 +56,10 @@ class StepCache:
     def blob_path(self, digest: str) -> str:
         return f"{self.folder}/blobs/{digest}"
 
+    def digests_path(self) -> str:
+        """One for each installation of modelkiln."""
+        return f"{self.folder}/digests/{hashlib.sha256(os.fsencode(__file__)).hexdigest()}"
+
     @contextlib.contextmanager
     def holding(self, name: str) -> Iterator[None]:
         """Excludes every other build on this cache that holds the name. A read-only cache excludes nobody."""

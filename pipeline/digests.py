@@ -17,6 +17,7 @@ from pipeline.placing import write_atomically
 
 T = TypeVar("T")
 FOLDER, ABSENT = "folder", "absent"  # in place of a digest
+_Files = dict[str, tuple[tuple[int, ...], str]]  # by path: its signature and its digest
 _VERSION = 1
 _SETTLED_NS, _SETTLED_ON_COARSE_CLOCKS_NS = 20_000_000, 2_000_000_000
 
@@ -45,14 +46,13 @@ def _signature(status: os.stat_result) -> tuple[int, int, int, int]:
 
 
 class Digests:
-    def __init__(self, path: str) -> None:
+    """A new checkout starts from `shared()`, where the last new one left what it learnt of tinygrad and of our code."""
+
+    def __init__(self, path: str, shared: Callable[[], str] | None = None) -> None:
         self._path, self._changed = path, False
-        self._files: dict[str, tuple[tuple[int, ...], str]] = {}
-        self._facts: dict[str, Any] = {}
-        with contextlib.suppress(OSError, ValueError, EOFError, TypeError), open(path, "rb") as file:
-            checksum, body = file.read(4), file.read()
-            if checksum == _checksum(body):
-                self._files, self._facts = marshal.loads(body)
+        own = _load(path)
+        self._shared = shared() if shared and not own else None
+        self._files, self._facts = own or (self._shared and _load(self._shared)) or ({}, {})
 
     def file(self, path: str, status: os.stat_result | None = None) -> str:
         status = status or os.stat(path)
@@ -94,15 +94,31 @@ class Digests:
         return cast(T, self._facts[key])
 
     def save(self) -> None:
-        if self._changed:
-            body = marshal.dumps(
-                ({path: known for path, known in list(self._files.items()) if os.path.exists(path)}, dict(self._facts))
-            )
-            with contextlib.suppress(OSError):  # it only saves time
-                write_atomically(self._path, _checksum(body) + body)
+        if not self._changed:
+            return
+        files = {path: known for path, known in list(self._files.items()) if os.path.exists(path)}
+        _store(self._path, files, dict(self._facts))
+        if self._shared:
+            built = os.path.dirname(self._path)
+            _store(self._shared, {path: files[path] for path in files if not path.startswith(built)}, dict(self._facts))
 
     def _remember(self, path: str, status: os.stat_result, digest: str) -> None:
         self._files[path], self._changed = (_signature(status), digest), True
+
+
+def _load(path: str) -> tuple[_Files, dict[str, Any]] | None:
+    with contextlib.suppress(OSError, ValueError, EOFError, TypeError), open(path, "rb") as file:
+        checksum, body = file.read(4), file.read()
+        if checksum == _checksum(body):
+            files, facts = marshal.loads(body)
+            return files, facts
+    return None
+
+
+def _store(path: str, files: _Files, facts: dict[str, Any]) -> None:
+    body = marshal.dumps((files, facts))
+    with contextlib.suppress(OSError):  # it only saves time
+        write_atomically(path, _checksum(body) + body)
 
 
 def _checksum(body: bytes) -> bytes:

@@ -22,6 +22,7 @@ FOLDERS = (
     "templates",
     "binaries",
     "patterns",
+    "digests",
     "tinygrad",
     "benchmarks",
     "models",

@@ -32,7 +32,7 @@ class Project:
         self.target = registry.target(variables.target).with_cross(variables.cross)
         self.paths = Paths(registry.root, self.target.name)
         self.plan = make_plan(registry, self.target, variables.minutes, variables.shard)
-        self.digests = Digests(self.paths.digests)
+        self.digests = Digests(self.paths.digests, lambda: self.cache.digests_path())
         self.workers = Workers()
         self.toolchains = Toolchains(self.target, self.digests, self._probe)
         self._code: dict[tuple[str, str | None], str] = {}

@@ -162,7 +162,7 @@ class ModelSteps:
             self.task("validate", unit),
             self.records(unit, "report", "measurements") | self.reference(unit),
         )
-        return Step(name, f"validate.{stage}", self.compiled(unit) | inputs, outputs, params, Uses.DEVICE, memory=3)
+        return Step(name, f"validate.{stage}", self.compiled(unit) | inputs, outputs, params, Uses.DEVICE, memory=4)
 
     def reference(self, unit: str) -> dict[str, str]:
         """What the device of a cross-build checks a unit against. For a warp it has NumPy."""
