@@ -87,7 +87,7 @@ class ExportSteps:
         params = {"units": {unit: {"stage": step.stage, "params": step.params} for unit, step in like.items()}}
         name, outputs = self._model.task("validate", self.subject), self._records("verdict", "measurements")
         outputs |= {f"{unit}|reference": path for unit, (_, path) in self._references().items()}
-        return self._step(name, "validate", inputs, outputs, self._model.judging | params, Uses.DEVICE, memory=1)
+        return self._step(name, "validate", inputs, outputs, self._model.judging | params, Uses.DEVICE, memory=3)
 
     def _step(
         self,
