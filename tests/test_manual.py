@@ -34,7 +34,9 @@ def command_lines():
 def test_every_link_leads_to_a_page_and_a_heading():
     for page, text in PAGES.items():
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            headings = re.findall(r"^#+ (.*)", PAGES[(page.parent / name).resolve() if name else page], re.MULTILINE)
+            linked = (page.parent / name).resolve() if name else page
+            assert linked.is_file(), f"{page.name} links to {name}"
+            headings = re.findall(r"^#+ (.*)", PAGES.get(linked, ""), re.MULTILINE)
             anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
             assert not anchor or anchor in anchors, f"{page.name} links to {name}#{anchor}"
     assert all(f"docs/{page.name}" in PAGES[ROOT / "README.md"] for page in PAGES if page.parent.name == "docs")
