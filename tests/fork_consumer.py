@@ -87,7 +87,10 @@ class Camera:
         self.last = 0
         # As a fork wraps its camera's memory. Under tinygrad 0.12 a JIT tells this from a tensor made of an array.
         self.tensors = [
-            Tensor.from_blob(frame.ctypes.data, frame.shape, dtype=dtypes.uint8, device=device) for frame in self.frames
+            Tensor.from_blob(frame.ctypes.data, frame.shape, dtype=dtypes.uint8, device=device)
+            if device.startswith("CPU")
+            else on(device, frame)
+            for frame in self.frames
         ]
 
     def _picture(self):
