@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,11 @@ import yaml
 
 ROOT = Path(__file__).parent.parent
 TINY = {"onnx": {"synthetic": "network"}}  # the cheapest model to build
+
+# Under `&` or nohup these are ignored, and every build would inherit that. A handler is not inherited.
+for _number in (signal.SIGINT, signal.SIGHUP):
+    if signal.getsignal(_number) is signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)
 
 
 @dataclass

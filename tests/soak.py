@@ -70,7 +70,6 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored, and builds inherit that
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
         blows = collections.Counter(pool.map(Soak(scratch).round, range(options.rounds)))
     print(f"{options.rounds} rounds passed; in {blows.pop(None, 0)} the build ended before the signal")
