@@ -11,14 +11,11 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
+    container: python:3.11-bookworm  # .ci/install-system needs Debian 12, and root
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
-          cache: pip
-          cache-dependency-path: constraints.txt
+      - run: git config --global --add safe.directory '*'
       - run: bash .ci/run
       - uses: actions/upload-artifact@v4
         if: always()
