@@ -21,6 +21,12 @@ for _number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(_number, lambda *_: None)
 
 
+def edit_manifest(release, change):
+    manifest = json.loads((release / "manifest.json").read_text())
+    change(manifest)
+    (release / "manifest.json").write_text(json.dumps(manifest))
+
+
 @dataclass
 class Result:
     status: int

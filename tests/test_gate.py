@@ -15,7 +15,7 @@ import pytest
 from modelkiln_runtime import cases, host, parts
 from pipeline.environment import BASELINES
 from tests.devices import arm64_python, needs_opencl, needs_qemu
-from tests.kiln import ROOT, TINY, Kiln
+from tests.kiln import ROOT, TINY, Kiln, edit_manifest
 from tests.small_onnx import write_convolutions
 
 HERE = {"extends": "cpu", "cross": True, "arch": f"{host.machine()},{BASELINES[host.machine()]}"}
@@ -55,12 +55,6 @@ def built(tmp_path_factory, shared_cache):
 @pytest.fixture
 def release(built, tmp_path):
     return Path(shutil.copytree(built, tmp_path / "copied"))
-
-
-def edit_manifest(release, change):
-    manifest = json.loads((release / "manifest.json").read_text())
-    change(manifest)
-    (release / "manifest.json").write_text(json.dumps(manifest))
 
 
 def blob(path):

@@ -14,6 +14,7 @@ from modelkiln_runtime import InputError, ReleaseError, host, load, manifest
 from modelkiln_runtime.release import Release
 from pipeline.placing import place
 from tests.echo_releases import drive
+from tests.kiln import edit_manifest
 
 PICKLE = "network_tinygrad.pkl"
 X = np.linspace(-1, 1, 16)
@@ -22,12 +23,6 @@ X = np.linspace(-1, 1, 16)
 @pytest.fixture
 def copy_of(echoes, tmp_path):
     return lambda name: shutil.copytree(echoes.release(name), tmp_path / name)
-
-
-def edit_manifest(folder, edit):
-    record = json.loads((folder / "manifest.json").read_text())
-    edit(record)
-    (folder / "manifest.json").write_text(json.dumps(record))
 
 
 def set_toolchain(**fields):

@@ -1,6 +1,5 @@
 """`verify`, and `split-file` and `join-file`."""
 
-import json
 import random
 import shutil
 import subprocess
@@ -8,19 +7,13 @@ import sys
 
 import pytest
 
-from tests.kiln import ROOT, TINY
+from tests.kiln import ROOT, TINY, edit_manifest
 
 
 @pytest.fixture
 def copied(kiln, echoes):
     """Copies releases to a folder with no registry."""
     return lambda name: shutil.copytree(echoes.release(name), kiln.folder / "copies" / name)
-
-
-def edit_manifest(release, change):
-    manifest = json.loads((release / "manifest.json").read_text())
-    change(manifest)
-    (release / "manifest.json").write_text(json.dumps(manifest))
 
 
 def test_a_copy_verifies_with_a_vendored_runtime_and_no_pipeline(kiln, copied):
