@@ -1,0 +1,3 @@
+from pipeline.tasks.handover import hand_over
+
+hand_over()
