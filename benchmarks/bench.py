@@ -12,11 +12,11 @@ from typing import Any
 
 import yaml
 
-from modelkiln_runtime import host
 from modelkiln_runtime.errors import KilnError
-from pipeline import environment
+from modelkiln_runtime.run import host
+from pipeline.cache import settings as remote_settings
 from pipeline.registry.load import NAME, load
-from pipeline.remote import settings as remote_settings
+from pipeline.target import environment
 
 ROOT = Path(__file__).parent.parent
 

@@ -7,8 +7,8 @@ import uuid
 from collections.abc import Sequence
 
 from benchmarks.bench import Bench, Run, run_module
-from pipeline import capacity
-from pipeline.paths import Paths
+from pipeline.execute.scheduling import cores
+from pipeline.plan.paths import Paths
 
 _COMPONENTS = ("vision", "policy")
 Model = dict[str, dict[str, str]]
@@ -49,7 +49,7 @@ def _stand_ins(bench: Bench, count: int) -> dict[str, Model]:
 
 def _stock(bench: Bench, onnx: str) -> Run:
     """With tinygrad's default of one lowering process for each core."""
-    settings = {"CACHEDB": str(bench.folder / f"{uuid.uuid4().hex}.db"), "PARALLEL": str(capacity.cores())}
+    settings = {"CACHEDB": str(bench.folder / f"{uuid.uuid4().hex}.db"), "PARALLEL": str(cores())}
     return bench.timed_python("benchmarks.stock", onnx, bench.folder / "stock.pkl", **settings)
 
 

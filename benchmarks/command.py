@@ -8,9 +8,9 @@ from pathlib import Path
 
 from benchmarks.bench import Bench, NothingToMeasure
 from benchmarks.table import BENCHMARKS
-from modelkiln_runtime import host
 from modelkiln_runtime.errors import KilnError
-from pipeline import cache
+from modelkiln_runtime.run import host
+from pipeline.cache.local import default_folder
 from pipeline.commands.table import Parser
 from pipeline.suggest import suggest
 from pipeline.variables import take_variables
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     for name in set(options.names) - set(BENCHMARKS):
         raise KilnError(f"there is no benchmark {name}: {suggest(name, BENCHMARKS)}")
-    (kept := cache.default_folder() / "benchmarks").mkdir(parents=True, exist_ok=True)
+    (kept := default_folder() / "benchmarks").mkdir(parents=True, exist_ok=True)
     target = variables.target or "cpu"
     print(f"target {target}, on {os.cpu_count()} cores of {host.cpu_name()}")
     for name in options.names or BENCHMARKS:

@@ -3,7 +3,7 @@
 import json
 
 from benchmarks.bench import Bench
-from pipeline.paths import Paths
+from pipeline.plan.paths import Paths
 
 _FAMILIES = ("split", "multi_policy", "supercombo_20hz", "stateful")
 

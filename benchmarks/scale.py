@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from benchmarks.bench import Bench, Run
-from pipeline.paths import Paths
+from pipeline.plan.paths import Paths
 
 _STAGES = ("fetch", "metadata", "prepare", "compile", "validate", "selftest", "split", "release")
 

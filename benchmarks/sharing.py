@@ -14,11 +14,11 @@ from pathlib import Path
 
 from benchmarks.bench import Bench, NothingToMeasure, isolated
 from modelkiln_runtime.errors import KilnError
-from pipeline import receipts
 from pipeline.digests import files_in
 from pipeline.plan.step import Uses
 from pipeline.project import Project
 from pipeline.registry.load import load
+from pipeline.state import receipts
 from pipeline.variables import Variables
 
 _MODELS, _WORKERS = 100, (1, 8, 32)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.bench import Bench
-from modelkiln_runtime.manifest import unit_file
-from pipeline.paths import Paths
+from modelkiln_runtime.format.manifest import unit_file
+from pipeline.plan.paths import Paths
 
 _NATIVE, _PLAIN = "native", "plain"
 

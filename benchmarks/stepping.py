@@ -16,9 +16,9 @@ from tinygrad import Device, Tensor
 
 from benchmarks.stock import arguments
 from benchmarks.timing import Array, Variant, onnxruntime_variant, report
-from modelkiln_runtime import samples
-from modelkiln_runtime.camera import nv12_layout
-from modelkiln_runtime.signature import warp_signature
+from modelkiln_runtime.format.camera import nv12_layout
+from modelkiln_runtime.format.signature import warp_signature
+from modelkiln_runtime.run import samples
 
 CAMERA, MODEL_SIZE = (1928, 1208), (512, 256)
 

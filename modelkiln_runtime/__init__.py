@@ -6,12 +6,12 @@ The names in `__all__` are the public ones. They are imported on first use, so r
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .camera import nv12_layout
 from .errors import InputError, ReleaseError
+from .format.camera import nv12_layout
 
 if TYPE_CHECKING:
-    from .calibration import warp_matrix
     from .loading import load
+    from .run.calibration import warp_matrix
 
 __all__ = ["InputError", "ReleaseError", "load", "nv12_layout", "warp_matrix"]
 _LAZY = {"load": ".loading", "warp_matrix": ".calibration"}

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from .errors import KilnError
-from .release import Release
+from .format.release import Release
 from .verify import TUNE_HELP, releases_in, verify
 
 
@@ -39,7 +39,7 @@ def _adopt_settings(folder: Path) -> None:
 
 
 def _tune(folder: Path, destination: Path) -> int:
-    from . import tuned_copy  # imports tinygrad
+    from .check import tuned_copy  # imports tinygrad
 
     try:
         print(f"tuned   {destination}: {tuned_copy.write(folder, destination)} kernels", flush=True)

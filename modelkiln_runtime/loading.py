@@ -2,14 +2,15 @@
 
 import os
 
-from . import fitness, gate
+from .check import device_check
 from .errors import InputError, ReleaseError, first_line
-from .families import wire
-from .manifest import Manifest, warp_unit
-from .models import LOCK, DrivingModel, MonitoringModel, Network
-from .release import Release
-from .unit import Unit
-from .unpacking import units_in
+from .format.families import wire
+from .format.manifest import Manifest, warp_unit
+from .format.release import Release
+from .run import compatibility
+from .run.models import LOCK, DrivingModel, MonitoringModel, Network
+from .run.unit import Unit
+from .run.unpacking import units_in
 
 
 def load(
@@ -31,9 +32,9 @@ def load(
         warp = _warp_for(manifest, camera)
         wanted = [name for name in manifest.units if name == warp or not name.startswith("warp_")]
         problems = [problem for name in manifest.files for problem in release.problems(name)]
-        if not problems and check_tinygrad and (problem := fitness.tinygrad_problem(manifest.toolchain)):
+        if not problems and check_tinygrad and (problem := compatibility.tinygrad_problem(manifest.toolchain)):
             problems = [f"{problem}, or pass check_tinygrad=False to rely on the selftest"]
-        if problem := problems[0] if problems else fitness.device_problem(manifest.toolchain):
+        if problem := problems[0] if problems else compatibility.device_problem(manifest.toolchain):
             raise ReleaseError(f"cannot load {manifest.model}: {problem}")
         digests = _selftest_digests(release, allow_unverified)
         units = {name: units_in(release, manifest.units[name].file)[name] for name in wanted}
@@ -49,7 +50,7 @@ def _selftest_digests(release: Release, allow_unverified: bool) -> dict[str, str
     manifest = release.manifest
     if not manifest.toolchain.cross:
         return {name: entry.selftest for name, entry in manifest.units.items()}
-    if (passes := gate.passes(release)) is None and not allow_unverified:
+    if (passes := device_check.passes(release)) is None and not allow_unverified:
         raise ReleaseError(
             f"cannot load {manifest.model}: it was cross-built and has not passed on its hardware: "
             f"run `python -m modelkiln_runtime verify {release.folder}` here, or pass allow_unverified=True"

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import thneed_file
 from .errors import InputError, KilnError, ReleaseError
-from .thneed_file import Launch, Memory, Port
+from .format import thneed_file
+from .format.thneed_file import Launch, Memory, Port
 
 try:
     import pyopencl as cl

@@ -8,9 +8,9 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from . import manifest, parts
 from .errors import KilnError, ReleaseError
-from .release import Release
+from .format import manifest, parts
+from .format.release import Release
 
 TUNE_HELP = "copy a cross-built release there, with work-group sizes timed on this device, and verify the copy"
 
@@ -80,12 +80,14 @@ def _strays(release: Release) -> dict[str, list[str]]:
 
 
 def _on_this_machine(release: Release, damaged: dict[str, list[str]]) -> Verdict:
-    from . import fitness
+    from .run import compatibility
 
     problems, toolchain = [problem for each in damaged.values() for problem in each], release.manifest.toolchain
-    if unfit := list(filter(None, (fitness.tinygrad_problem(toolchain), fitness.choice_problem(toolchain)))):
+    if unfit := list(
+        filter(None, (compatibility.tinygrad_problem(toolchain), compatibility.choice_problem(toolchain)))
+    ):
         return Verdict((*problems, *unfit))
-    if absent := fitness.device_problem(toolchain):
+    if absent := compatibility.device_problem(toolchain):
         waiting = "; a cross-build loads only once `verify` has passed on its device" if toolchain.cross else ""
         return Verdict(tuple(problems), not_run=absent + waiting)
     entries = release.manifest.every_unit()
@@ -96,10 +98,10 @@ def _on_this_machine(release: Release, damaged: dict[str, list[str]]) -> Verdict
 
 def _run_units(release: Release, names: list[str]) -> Verdict:
     """All are loaded first, so that one which disturbs another is found."""
-    from . import gate
+    from .check import device_check
     from .loading import selftest_problem
-    from .unit import Unit
-    from .unpacking import units_in
+    from .run.unit import Unit
+    from .run.unpacking import units_in
 
     entries, problems = release.manifest.every_unit(), []
     units: dict[str, Unit] = {}
@@ -109,8 +111,8 @@ def _run_units(release: Release, names: list[str]) -> Verdict:
         except ReleaseError as error:
             problems.append(str(error))
     if release.manifest.toolchain.cross:
-        problems += gate.attempt(release, units)
-        passes = gate.passes(release) or {}
+        problems += device_check.attempt(release, units)
+        passes = device_check.passes(release) or {}
         return Verdict(tuple(problems), len(passes), step_ms={name: each.step_ms for name, each in passes.items()})
     failures = list(
         filter(None, (selftest_problem(name, unit, entries[name].selftest) for name, unit in units.items()))

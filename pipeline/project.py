@@ -6,22 +6,24 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from modelkiln_runtime import host
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.toolchain import fingerprint
-from pipeline import cache, environment, receipts, tuned_keys
+from modelkiln_runtime.format.toolchain import fingerprint
+from modelkiln_runtime.run import host
+from pipeline.cache.local import StepCache, default_folder
 from pipeline.digests import Digests
-from pipeline.errand import errand
-from pipeline.local_source import source_files
-from pipeline.paths import Paths
-from pipeline.plan.graph import make_plan
+from pipeline.plan.paths import Paths
+from pipeline.plan.plan import make_plan
+from pipeline.plan.source_files import source_files
 from pipeline.plan.step import FETCH_STAGE, Step, Uses
-from pipeline.receipts import Difference, Fields
 from pipeline.registry.load import Registry, load
-from pipeline.stage_code import stage_digest
-from pipeline.toolchain import Toolchains
+from pipeline.state import receipts, tuned_keys
+from pipeline.state.code import stage_digest
+from pipeline.state.receipts import Difference, Fields
+from pipeline.target import environment
+from pipeline.target.calls import errand
+from pipeline.target.fork_servers import Workers
+from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
-from pipeline.workers import Workers
 
 _PROBE_TIMEOUT_S = 300
 
@@ -49,8 +51,8 @@ class Project:
         self.digests.save()
 
     @cached_property
-    def cache(self) -> cache.StepCache:
-        return cache.StepCache(cache.default_folder())
+    def cache(self) -> StepCache:
+        return StepCache(default_folder())
 
     def inputs(self, step: Step) -> dict[str, str]:
         if step.stage == FETCH_STAGE and step.inputs:

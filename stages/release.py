@@ -5,18 +5,18 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from modelkiln_runtime import manifest, records
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.families import Wiring
-from modelkiln_runtime.manifest import Blob, ExportEntry, FileEntry, Manifest, UnitEntry
-from modelkiln_runtime.release import Release
-from modelkiln_runtime.toolchain import Toolchain
-from stages.channel import channel
-from stages.export.verdict import Verdict
-from stages.onnx_wire import MODEL_NAME
-from stages.request import Request
+from modelkiln_runtime.format import manifest, records
+from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.manifest import Blob, ExportEntry, FileEntry, Manifest, UnitEntry
+from modelkiln_runtime.format.release import Release
+from modelkiln_runtime.format.toolchain import Toolchain
+from stages.onnx_io.onnx_wire import MODEL_NAME
+from stages.process.channel import channel
+from stages.protocol.export import Verdict
+from stages.protocol.request import Request
+from stages.protocol.validate import Report
 from stages.split import shipped
-from stages.validate.reports import Report
 
 
 def run(request: Request) -> None:

@@ -1,10 +1,10 @@
 """selftest:<model>:<unit>: the sha256 of a unit's output on fixed inputs, taken as the runtime will take it."""
 
-from modelkiln_runtime import records
 from modelkiln_runtime.errors import KilnError
-from stages.compile.record import load_unit
-from stages.device import open_toolchain
-from stages.request import Request
+from modelkiln_runtime.format import records
+from stages.backend.device import open_toolchain
+from stages.compile.artifact import load_unit
+from stages.protocol.request import Request
 
 
 def run(request: Request) -> None:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from modelkiln_runtime import parts, records
-from modelkiln_runtime.manifest import Blob, FileEntry
-from stages.request import Request
+from modelkiln_runtime.format import parts, records
+from modelkiln_runtime.format.manifest import Blob, FileEntry
+from stages.protocol.request import Request
 
 
 def run(request: Request) -> None:

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from modelkiln_runtime.host import write_clang_shim
-from pipeline.remote import settings
-from tests.kiln import Kiln
+from modelkiln_runtime.run.host import write_clang_shim
+from pipeline.cache import settings
+from tests.support.kiln import Kiln
 
 os.environ["DEV"] = "CPU"  # for tests that use tinygrad in this process: its search for a device can reset a GPU
 for name in settings.VARIABLES:  # or the tests would push to the developer's own remote cache
@@ -15,6 +15,8 @@ for name in settings.VARIABLES:  # or the tests would push to the developer's ow
 @pytest.fixture(scope="session")
 def shared_cache(tmp_path_factory):
     """One cache for the whole run, so that equal steps of different tests are built once."""
+    if lasting := os.environ.get("MODELKILN_TEST_CACHE"):  # for a developer who runs the same tests often
+        return Path(lasting)
     base = tmp_path_factory.getbasetemp()
     return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
 
@@ -40,7 +42,7 @@ def lone_kiln(tmp_path):
 @pytest.fixture(scope="session")
 def echoes(tmp_path_factory, shared_cache):
     """A project with a small release of every family. Tests leave its releases as they are."""
-    from tests.echo_releases import build_echoes  # which imports onnx
+    from tests.support.echo_releases import build_echoes  # which imports onnx
 
     return build_echoes(Kiln(tmp_path_factory.mktemp("echoes"), shared_cache))
 

@@ -13,9 +13,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from modelkiln_runtime.release import Release
-from tests.kiln import Kiln, Result
-from tests.processes import wait_until, working_in
+from modelkiln_runtime.format.release import Release
+from tests.support.kiln import Kiln, Result
+from tests.support.processes import wait_until, working_in
 
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 

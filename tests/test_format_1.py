@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from modelkiln_runtime import host
-from modelkiln_runtime.release import Release
-from stages.tune.tuning_file import read_entries
-from tests.kiln import ROOT
+from modelkiln_runtime.format.release import Release
+from modelkiln_runtime.run import host
+from stages.protocol.tuning_file import read_entries
+from tests.support.kiln import ROOT
 
 STORED = ROOT / "tests/format_1"
 DRIVE = """

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.kiln import ROOT
+from tests.support.kiln import ROOT
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.kiln import ROOT, TINY
+from tests.support.kiln import ROOT, TINY
 
 
 def imports_of(path):

@@ -13,7 +13,7 @@ from pipeline.commands.table import COMMANDS
 from pipeline.registry import schema
 from pipeline.registry.load import load
 from pipeline.variables import Variables
-from tests.kiln import ROOT
+from tests.support.kiln import ROOT
 
 PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 MANUAL = "\n".join(PAGES.values())

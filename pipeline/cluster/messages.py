@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
-from modelkiln_runtime.toolchain import fingerprint, tinygrad_files
-from pipeline import stage_code
+from modelkiln_runtime.format.toolchain import fingerprint, tinygrad_files
+from pipeline.cache.settings import Settings
+from pipeline.cache.signing import seal
 from pipeline.digests import Digests
-from pipeline.receipts import Fields
-from pipeline.remote.seal import seal
-from pipeline.remote.settings import Settings
+from pipeline.state.code import PACKAGES, ROOT
+from pipeline.state.receipts import Fields
 
 NAME = "modelkiln-1"  # of a worker's offer, of its plugin and of the topic of its events; with this format's version
 
@@ -55,10 +55,8 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def own_code(digests: Digests) -> str:
-    packages = ("pipeline", *stage_code.PACKAGES)
-    return fingerprint(
-        {name: fingerprint(tinygrad_files(f"{stage_code.ROOT}/{name}", digests.file)) for name in packages}
-    )
+    packages = ("pipeline", *PACKAGES)
+    return fingerprint({name: fingerprint(tinygrad_files(f"{ROOT}/{name}", digests.file)) for name in packages})
 
 
 def signer(settings: Settings) -> str:

@@ -13,7 +13,7 @@ import msgspec
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cluster.messages import NAME, Event, Offer, Order
-from pipeline.workers import Cancelled
+from pipeline.target.fork_servers import Cancelled
 
 CONNECT_TIMEOUT_S = 5
 _POLL_S = 0.5

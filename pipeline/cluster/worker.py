@@ -13,9 +13,9 @@ from distributed.exceptions import Reschedule
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cluster.messages import NAME, Event, Order
+from pipeline.cluster.orders import Workshop
 from pipeline.cluster.scheduler import CONNECT_TIMEOUT_S, connecting
-from pipeline.cluster.workshop import Workshop
-from pipeline.workers import Cancelled
+from pipeline.target.fork_servers import Cancelled
 
 _JOIN_TIMEOUT_S = 6 * CONNECT_TIMEOUT_S  # it may have been started together with its scheduler
 

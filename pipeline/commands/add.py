@@ -8,19 +8,21 @@ from typing import Any
 from urllib.parse import unquote
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.families import COMPONENTS
-from pipeline import cache, environment, local_source
+from modelkiln_runtime.files import write_atomically
+from modelkiln_runtime.format.families import COMPONENTS
+from pipeline.cache.local import default_folder
 from pipeline.commands.table import Parser
-from pipeline.errand import errand
 from pipeline.locks import locked
-from pipeline.paths import REGISTRY_LOCK
-from pipeline.placing import write_atomically
+from pipeline.plan import source_files
+from pipeline.plan.paths import REGISTRY_LOCK
 from pipeline.registry import refs, schema, staging
-from pipeline.registry.appending import with_model
 from pipeline.registry.checking import require
+from pipeline.registry.editing import with_model
 from pipeline.registry.load import NAME, Registry, load
-from pipeline.workers import Workers
-from stages.fetch.urls import public
+from pipeline.target import environment
+from pipeline.target.calls import errand
+from pipeline.target.fork_servers import Workers
+from stages.protocol.urls import public
 
 Sources = dict[str, dict[str, Any]]  # by component, as the registry spells them
 
@@ -77,7 +79,7 @@ def _from_disk(place: Path, prefer: str | None) -> Sources:
     else:
         files = staging.in_folder(place, str(place), prefer)
     return {
-        component: {"path": _portable(file), "sha256": local_source.model_sha256(file)}
+        component: {"path": _portable(file), "sha256": source_files.model_sha256(file)}
         for component, file in files.items()
     }
 
@@ -115,5 +117,5 @@ def _from_ref(registry: Registry, ref: str, prefer: str | None) -> Sources:
 def _pin(registry: Registry, **params: Any) -> Sources:
     launch = environment.launch(registry.target(None), own_python=True)
     with contextlib.closing(Workers()) as workers:
-        timeout_s, folder = registry.settings.timeout_s, str(cache.default_folder())
+        timeout_s, folder = registry.settings.timeout_s, str(default_folder())
         return dict(errand(workers, launch, "pin", timeout_s, params=params, cache=folder))

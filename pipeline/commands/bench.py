@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.stage_code import ROOT
+from pipeline.state.code import ROOT
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from modelkiln_runtime.release import Release
-from pipeline import receipts, verifying
-from pipeline.build import exclusive
-from pipeline.catalog import Listed, own_form, starpilot_form
+from modelkiln_runtime.files import remove, write_atomically
+from modelkiln_runtime.format.release import Release
 from pipeline.commands.table import Parser
 from pipeline.display.lines import Lines
-from pipeline.placing import remove, write_atomically
+from pipeline.execute.build import exclusive
 from pipeline.project import Project
 from pipeline.registry import schema
 from pipeline.registry.checking import require
 from pipeline.registry.load import Model
+from pipeline.releases import verify
+from pipeline.releases.catalog import Listed, own_form, starpilot_form
+from pipeline.state import receipts
 from pipeline.variables import take_variables
 
 
@@ -52,7 +53,7 @@ def _listed(project: Project, model: Model, failed_step: str | None) -> Listed |
     folder = Path(project.paths.release(model.name))
     if failed_step:
         _leave_out(model.name, f"its last build failed, at {failed_step}")
-    elif problems := verifying.verdict(project.workers, folder, project.registry, project.target, model).problems:
+    elif problems := verify.verdict(project.workers, folder, project.registry, project.target, model).problems:
         _leave_out(model.name, problems[0])
     else:
         with Release(folder) as release:

@@ -4,13 +4,13 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from pipeline import leftovers
-from pipeline.build import exclusive
+from modelkiln_runtime.files import remove
+from pipeline import dead_outputs
 from pipeline.commands.table import Parser
 from pipeline.display.as_json import print_json
 from pipeline.display.lines import Lines
 from pipeline.display.terminal import inert
-from pipeline.placing import remove
+from pipeline.execute.build import exclusive
 from pipeline.project import Project
 from pipeline.variables import take_variables
 
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
         parser.error("--prune takes no tasks")
     cleaned = []
     with Project.here(variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
-        staged = leftovers.Staged(project)
+        staged = dead_outputs.Staged(project)
         for name, paths in list(
             _dead(project) if options.prune else _chosen(project, options.tasks, options.clean_dep)
         ):
@@ -54,5 +54,5 @@ def _chosen(project: Project, tasks: Sequence[str], with_needs: bool) -> Iterato
 
 
 def _dead(project: Project) -> Iterator[Removal]:
-    yield from ((os.path.relpath(path), [path]) for path in leftovers.dead_outputs(project))
-    yield from ((None, [path]) for path in leftovers.dead_records(project))
+    yield from ((os.path.relpath(path), [path]) for path in dead_outputs.dead_outputs(project))
+    yield from ((None, [path]) for path in dead_outputs.dead_records(project))

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from modelkiln_runtime import manifest
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import manifest
 from modelkiln_runtime.verify import releases_in
-from pipeline import words
 from pipeline.commands.table import Parser
 from pipeline.display.as_json import print_json
 from pipeline.display.terminal import columns, wrapped
-from pipeline.explain.comparison import Comparison, Movement, Pair, UnitChange, compare
-from pipeline.explain.shipped import Shipped
+from pipeline.releases.diff import Comparison, Movement, Pair, UnitChange, compare
+from pipeline.releases.reader import Shipped
+from pipeline.text import change, milliseconds, size
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -62,7 +62,7 @@ def _details(comparison: Comparison) -> Iterator[str]:
     for title in ("toolchain", "sources", "interface"):
         differing: dict[str, Pair] = getattr(comparison, title)
         yield f"  {title}:{'' if differing else ' same'}"
-        yield from (wrapped(words.change(name, *pair), "    ") for name, pair in differing.items())
+        yield from (wrapped(change(name, *pair), "    ") for name, pair in differing.items())
     yield f"  files:{'' if comparison.files else ' same'}"
     yield from columns([("  ", name, _file(*sizes)) for name, sizes in comparison.files.items()])
     rows = [("", name, _kernels(unit), _times(unit), _outputs(unit)) for name, unit in comparison.units.items()]
@@ -70,7 +70,7 @@ def _details(comparison: Comparison) -> Iterator[str]:
     rows += [("", name, "", "", "added") for name in comparison.added]
     yield from columns([("", "unit", "kernels", "step time", "outputs"), *rows])
     if all(comparison.hosts) and len(set(comparison.hosts)) > 1:
-        yield wrapped(words.change("timed on", *comparison.hosts), "  ")
+        yield wrapped(change("timed on", *comparison.hosts), "  ")
     for name, unit in comparison.units.items():
         if unit.not_compared and not unit.identical:
             yield f"  {name} was not compared by slice: {unit.not_compared}"
@@ -86,7 +86,7 @@ def _slice_row(item: tuple[str, Movement]) -> tuple[str, str, str, str]:
 def _file(old: int | None, new: int | None) -> str:
     if old is None or new is None:
         return "added" if old is None else "removed"
-    return f"changed, {_either(words.size(old), words.size(new))}"
+    return f"changed, {_either(size(old), size(new))}"
 
 
 def _kernels(unit: UnitChange) -> str:
@@ -94,7 +94,7 @@ def _kernels(unit: UnitChange) -> str:
 
 
 def _times(unit: UnitChange) -> str:
-    return _either(*("-" if time is None else words.milliseconds(time) for time in unit.step_ms))
+    return _either(*("-" if time is None else milliseconds(time) for time in unit.step_ms))
 
 
 def _outputs(unit: UnitChange) -> str:

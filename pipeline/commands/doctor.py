@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from pipeline import cross
 from pipeline.commands.table import Parser
 from pipeline.digests import Digests
-from pipeline.environment import launch
-from pipeline.errand import errand
 from pipeline.plan.step import Uses
 from pipeline.registry import targets
 from pipeline.registry.load import NAME, load
-from pipeline.toolchain import Toolchains
-from pipeline.workers import Workers
+from pipeline.target import cross
+from pipeline.target.calls import errand
+from pipeline.target.environment import launch
+from pipeline.target.fork_servers import Workers
+from pipeline.target.toolchain import Toolchains
 
 _TIMEOUT_S = 120
 

@@ -5,14 +5,15 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 
-from pipeline import capacity, words
+from pipeline.cache import settings
 from pipeline.commands.table import Parser
 from pipeline.display.as_json import print_json
 from pipeline.display.lines import Lines
 from pipeline.display.terminal import paint, wrapped
+from pipeline.execute.scheduling import cores
 from pipeline.explain.forecast import Action, Finder, forecast, wall_seconds
 from pipeline.project import Project
-from pipeline.remote import settings
+from pipeline.text import counted, duration, some_of
 from pipeline.variables import take_variables
 
 _LABELS = {Action.RUN: "would run", Action.RESTORE: "would restore", Action.MAYBE: "may run"}
@@ -25,7 +26,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("-a", "--always-execute", action="store_true", help="as if no step were fresh or cached")
     parser.add_argument("-c", "--continue", action="store_true", help="accepted, so that any build can be tried")
     options = parser.parse_intermixed_args(arguments)
-    if (jobs := options.process or capacity.cores()) < 0:
+    if (jobs := options.process or cores()) < 0:
         parser.error("-n takes the number of steps to run at once")
     with Project.here(variables) as project:
         selection = project.plan.select(options.tasks, variables.all)
@@ -38,18 +39,18 @@ def main(arguments: Sequence[str]) -> int:
         print_json(steps=expected, fresh=fresh, seconds=seconds, untimed=untimed, on_demand=selection.skipped)
         return 0
     for name, each in expected.items():
-        took = f"  {words.duration(each.seconds)}" if each.seconds else ""
+        took = f"  {duration(each.seconds)}" if each.seconds else ""
         print(f"{paint(_LABELS[each.action].ljust(13), each.action)} {name}{took}")
     counts = collections.Counter(each.action for each in expected.values())
     maybe = f", {counts[Action.MAYBE]} more if their inputs change" if counts[Action.MAYBE] else ""
     print(f"{counts[Action.RUN]} to run{maybe}, {counts[Action.RESTORE]} to restore, {fresh} fresh")
     if seconds:
-        rest = f", and {words.counted(untimed, 'step')} with no earlier timing" if untimed else ""
-        print(f"about {words.duration(seconds)} with -n {jobs}{rest}")
+        rest = f", and {counted(untimed, 'step')} with no earlier timing" if untimed else ""
+        print(f"about {duration(seconds)} with -n {jobs}{rest}")
     elif untimed:
         print("no estimate: no such step has been timed for this target yet")
     if selection.skipped:
-        print(wrapped(f"on demand, left out: {words.some_of(selection.skipped, 8)}"))
+        print(wrapped(f"on demand, left out: {some_of(selection.skipped, 8)}"))
     return 0
 
 
@@ -58,7 +59,7 @@ def _remote(project: Project) -> Iterator[Finder | None]:
     if not (chosen := settings.read(project.registry)):
         yield None
         return
-    from pipeline.remote.cache import RemoteCache  # fsspec is slow to import
+    from pipeline.cache.remote import RemoteCache  # fsspec is slow to import
 
     remote = RemoteCache(chosen, Lines(project.paths, sys.stderr).warn)
     with contextlib.closing(remote.files):

@@ -3,12 +3,12 @@
 import sys
 from collections.abc import Sequence
 
-from pipeline import receipts
-from pipeline.build import exclusive
 from pipeline.commands.table import Parser
 from pipeline.display.as_json import print_json
 from pipeline.display.lines import Lines
+from pipeline.execute.build import exclusive
 from pipeline.project import Project
+from pipeline.state import receipts
 from pipeline.variables import take_variables
 
 

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline import cache, eviction, words
+from pipeline.cache import eviction
+from pipeline.cache.local import default_folder
 from pipeline.commands.table import Parser
 from pipeline.registry import load, schema
+from pipeline.text import counted, size
 
 
 def _limit_here() -> float:
@@ -23,15 +25,15 @@ def main(arguments: Sequence[str]) -> int:
     limit = _limit_here() if options.max_gib is None else options.max_gib
     if not 0 <= limit < math.inf:
         parser.error("--max-gib takes a size of 0 or more")
-    folder = cache.default_folder()
+    folder = default_folder()
     done = eviction.collect(folder, limit, options.dry_run)
     left = sum(done.kept.values())
     verb = "would remove" if options.dry_run else "removed"
-    print(f"{verb} {words.counted(done.files, 'file')}, {words.size(done.freed)}")
-    print(f"{folder} {'would hold' if options.dry_run else 'holds'} {words.size(left)}, and its limit is {limit:g} GiB")
-    for name, size in done.kept.items():
-        if size:
-            print(f"  {name:<10} {words.size(size):>14}")
+    print(f"{verb} {counted(done.files, 'file')}, {size(done.freed)}")
+    print(f"{folder} {'would hold' if options.dry_run else 'holds'} {size(left)}, and its limit is {limit:g} GiB")
+    for name, held in done.kept.items():
+        if held:
+            print(f"  {name:<10} {size(held):>14}")
     if left > limit * 2**30:
         print("the rest is in use by a running build, or cannot be removed by this user")
     return 0

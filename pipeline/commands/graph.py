@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pipeline.commands.table import Parser
 from pipeline.display.as_json import print_json
-from pipeline.explain.standing import Status, survey
-from pipeline.plan.graph import Plan
+from pipeline.explain.status import Status, survey
+from pipeline.plan.plan import Plan
 from pipeline.project import Project
 from pipeline.variables import take_variables
 

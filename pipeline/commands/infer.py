@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import place
 from pipeline.commands.table import Parser
-from pipeline.placing import place
 from pipeline.plan.step import Uses
 from pipeline.project import Project
 from pipeline.suggest import suggest
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> int:
             raise KilnError(f"{options.pictures} would be replaced by the results: move it out of {results}")
         inputs = {"release": paths.release(model), "pictures": os.path.abspath(options.pictures)}
         with tempfile.TemporaryDirectory(prefix=".infer-", dir=paths.folder) as scratch:
-            request = {"stage": "infer.feed", "inputs": inputs, "digests": {}, "params": params, "toolchain": {}}
+            request = {"stage": "tools.infer.feed", "inputs": inputs, "digests": {}, "params": params, "toolchain": {}}
             request |= {"outputs": {"results": f"{scratch}/results"}, "scratch": scratch, "cache": scratch}
             project.workers.run(project.launch(Uses.DEVICE), request, f"{scratch}/log", math.inf, _show)
             place(f"{scratch}/results", results)

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Sequence
 
+from modelkiln_runtime.files import write_atomically
 from pipeline.commands.table import Parser
 from pipeline.display.as_json import print_json
-from pipeline.display.recorder import read_timeline
-from pipeline.placing import write_atomically
+from pipeline.display.timeline import read_timeline
 from pipeline.project import Project
-from pipeline.report import facts, markdown, page
-from pipeline.report.inspecting import inspect
+from pipeline.releases.report import markdown, page
+from pipeline.releases.report.inspection import inspect
+from pipeline.releases.report.rows import gather
 from pipeline.variables import take_variables
 
 
@@ -23,7 +24,7 @@ def main(arguments: Sequence[str]) -> int:
         parser.error("give --markdown or --json, not both")
     with Project.here(variables) as project:
         target, timeline = project.target.name, read_timeline(project.paths)
-        models, releases = facts.gather(project)
+        models, releases = gather(project)
         if options.markdown:
             print(markdown.render(target, models), end="")
             return 0

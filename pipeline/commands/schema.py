@@ -11,7 +11,7 @@ from pipeline.registry import schema
 from pipeline.registry.exports import options_of
 from pipeline.registry.targets import BUILT_IN
 from stages.export import format
-from stages.synthetic.interfaces import FAMILIES
+from stages.protocol.synthetic import FAMILIES
 
 
 def main(arguments: Sequence[str]) -> int:

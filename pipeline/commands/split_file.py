@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelkiln_runtime import parts
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import parts
 from pipeline.commands.table import Parser
 
 

@@ -7,7 +7,7 @@ from pipeline.commands.table import Parser
 from pipeline.commands.why import print_causes
 from pipeline.display import terminal
 from pipeline.display.as_json import print_json
-from pipeline.explain.standing import Status, survey, worst
+from pipeline.explain.status import Status, survey, worst
 from pipeline.project import Project
 from pipeline.variables import take_variables
 

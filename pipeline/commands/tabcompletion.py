@@ -13,7 +13,7 @@ import msgspec
 from modelkiln_runtime.errors import KilnError
 from pipeline import cli
 from pipeline.commands.table import COMMANDS, Parser
-from pipeline.plan.graph import make_plan
+from pipeline.plan.plan import make_plan
 from pipeline.registry.load import load
 from pipeline.variables import Variables, take_variables
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.release import Release
+from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.verify import TUNE_HELP, releases_in
-from pipeline import verifying
 from pipeline.commands.table import Parser
-from pipeline.errand import errand
-from pipeline.paths import Paths
+from pipeline.plan.paths import Paths
 from pipeline.registry.load import NAME, Model, Registry, load
 from pipeline.registry.targets import Target
+from pipeline.releases import verify
+from pipeline.target.calls import errand
+from pipeline.target.fork_servers import Workers
 from pipeline.variables import take_variables
-from pipeline.workers import Workers
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
             _tune(workers, folder, options.tune, registry, target)
             wanted = {options.tune: None}
         for release, model in wanted.items():
-            verdict = verifying.verdict(workers, release, registry, target, model)
+            verdict = verify.verdict(workers, release, registry, target, model)
             print(verdict.report(model.name if model else str(release)), flush=True)
             failed |= bool(verdict.problems)
     return int(failed)
@@ -57,7 +57,7 @@ def _of_registry(registry: Registry, target: Target, everything: bool) -> dict[P
 
 def _tune(workers: Workers, folder: Path, copy: Path, registry: Registry | None, target: Target | None) -> None:
     with Release(folder) as release:
-        launch = verifying.launch_for(release.manifest, registry, target)
+        launch = verify.launch_for(release.manifest, registry, target)
     kernels = errand(
         workers, launch, "tuned_copy", inputs={"release": os.path.abspath(folder), "copy": os.path.abspath(copy)}
     )

@@ -3,12 +3,12 @@
 import collections
 from collections.abc import Mapping, Sequence
 
-from pipeline import words
 from pipeline.commands.table import Parser
 from pipeline.display.as_json import print_json
 from pipeline.display.terminal import paint, wrapped
-from pipeline.explain.standing import Standing, Status, survey, worst
+from pipeline.explain.status import Standing, Status, survey, worst
 from pipeline.project import Project
+from pipeline.text import counted, some_of
 from pipeline.variables import take_variables
 
 
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str]) -> int:
     print(f"{' '.join(options.tasks) or 'release'}: {paint(state, state)}")
     print_causes(standings)
     if waiting := sum(each.state is Status.WAITING for each in standings.values()):
-        print(f"  {words.counted(waiting, 'more step waits', 'more steps wait')} for the above")
+        print(f"  {counted(waiting, 'more step waits', 'more steps wait')} for the above")
     return 0
 
 
@@ -39,6 +39,6 @@ def print_causes(standings: Mapping[str, Standing]) -> None:
     for cause, names in touched.items():
         first = standings[names[0]]
         print(paint(wrapped(cause, "  "), first.state))
-        print(wrapped(words.some_of(names), "      "))
+        print(wrapped(some_of(names), "      "))
         if first.log:
             print(f"      log: {first.log}")

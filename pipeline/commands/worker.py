@@ -7,14 +7,15 @@ from pathlib import Path
 
 import msgspec
 
-from modelkiln_runtime import host
 from modelkiln_runtime.errors import KilnError
-from pipeline import capacity, cluster
-from pipeline.cluster.workshop import Workshop
+from modelkiln_runtime.run import host
+from pipeline import cluster
+from pipeline.cache import settings as remote_settings
+from pipeline.cluster.orders import Workshop
 from pipeline.commands.table import Parser
+from pipeline.execute.scheduling import cores
 from pipeline.project import Project
 from pipeline.registry.load import NAME, Registry, load
-from pipeline.remote import settings as remote_settings
 from pipeline.variables import Variables, take_variables
 
 
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str]) -> int:
     variables, arguments = take_variables(arguments)
     parser = Parser("worker")
     parser.add_argument("scheduler", nargs="?", default=variables.cluster or "", help="tcp://HOST:PORT, or tls://")
-    parser.add_argument("-n", type=int, default=capacity.cores(), help="steps at once (default: one for each core)")
+    parser.add_argument("-n", type=int, default=cores(), help="steps at once (default: one for each core)")
     parser.add_argument("--listen", default="127.0.0.1", metavar="HOST", help="this worker's own (default: loopback)")
     options = parser.parse_args(arguments)
     if options.n < 1:

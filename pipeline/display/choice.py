@@ -6,7 +6,7 @@ from typing import TextIO
 from modelkiln_runtime.errors import KilnError
 from pipeline.display import terminal
 from pipeline.display.lines import Lines
-from pipeline.outcome import Observer
+from pipeline.execute.outcome import Observer
 from pipeline.project import Project
 
 

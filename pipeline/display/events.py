@@ -8,8 +8,8 @@ from typing import Any, TextIO
 
 from pipeline.display.progress import Progress
 from pipeline.display.summary import Summary
-from pipeline.outcome import Outcome, State
-from pipeline.paths import Paths
+from pipeline.execute.outcome import Outcome, State
+from pipeline.plan.paths import Paths
 from pipeline.plan.step import Step
 
 FORMAT_VERSION = 1

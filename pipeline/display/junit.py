@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from xml.etree import ElementTree
 
-from pipeline.outcome import Outcome, State
-from pipeline.placing import write_atomically
+from modelkiln_runtime.files import write_atomically
+from pipeline.execute.outcome import Outcome, State
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 

@@ -6,12 +6,12 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
-from pipeline import words
 from pipeline.display import terminal
 from pipeline.display.summary import Summary
-from pipeline.outcome import Outcome, State
-from pipeline.paths import Paths
+from pipeline.execute.outcome import Outcome, State
+from pipeline.plan.paths import Paths
 from pipeline.plan.step import Step
+from pipeline.text import amount, duration, some_of
 
 _PROGRESS_INTERVAL_S = 5
 
@@ -42,11 +42,11 @@ class Lines:
             self._say("note", f"{step.name}: {event['note']}")
         elif time.monotonic() - self._last_word.get(step.name, 0) > _PROGRESS_INTERVAL_S:
             self._last_word[step.name] = time.monotonic()
-            self._say("running", f"{step.name}  {words.amount(*event['progress'])}")
+            self._say("running", f"{step.name}  {amount(*event['progress'])}")
 
     def finished(self, step: Step, outcome: Outcome) -> None:
         if outcome.state not in (State.FRESH, State.SKIPPED):
-            took = f"  {words.duration(outcome.seconds)}" if outcome.state is State.BUILT else ""
+            took = f"  {duration(outcome.seconds)}" if outcome.state is State.BUILT else ""
             self._say(outcome.state, step.name + took)
 
     def warn(self, text: str) -> None:
@@ -59,7 +59,7 @@ class Lines:
         shown = {state: count for state, count in summary.counts.items() if count or state is not State.SKIPPED}
         self._write(", ".join(f"{count} {state}" for state, count in shown.items()))
         if summary.on_demand:
-            names = words.some_of(summary.on_demand, 8)
+            names = some_of(summary.on_demand, 8)
             self._write(
                 terminal.wrapped(f"on demand, not built: {names} (name one, or add all=true)", "", self._stream)
             )

@@ -4,12 +4,12 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
-from pipeline import words
 from pipeline.display.lines import Lines
 from pipeline.display.progress import Progress
-from pipeline.outcome import Outcome
-from pipeline.paths import Paths
+from pipeline.execute.outcome import Outcome
+from pipeline.plan.paths import Paths
 from pipeline.plan.step import Step
+from pipeline.text import amount, duration
 
 if TYPE_CHECKING:
     from pipeline.display.panel import Panel
@@ -57,13 +57,11 @@ class Live(Lines):
 
     def _rows(self) -> list[tuple[str, str, str]]:
         return [
-            (name, words.amount(*each.count) if each.count else "", words.duration(time.monotonic() - each.since))
+            (name, amount(*each.count) if each.count else "", duration(time.monotonic() - each.since))
             for name, each in self._progress.running().items()
         ]
 
     def _overall(self) -> tuple[float, str]:
         fraction, left, (done, total) = self._progress.fraction(), self._progress.seconds_left(), self._progress.steps()
-        estimate = (
-            "" if left is None else f", about {words.duration(left) if left >= 10 else f'{left + 0.5:.0f} s'} left"
-        )
+        estimate = "" if left is None else f", about {duration(left) if left >= 10 else f'{left + 0.5:.0f} s'} left"
         return fraction, f"{fraction:4.0%}  {done} of {total} steps{estimate}"

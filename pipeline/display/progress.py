@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pipeline.execute.outcome import Outcome, State
 from pipeline.explain.forecast import forecast
-from pipeline.outcome import Outcome, State
 from pipeline.plan.step import Step, Uses
 from pipeline.project import Project
 

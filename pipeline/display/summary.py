@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from pipeline.outcome import Outcome, State
-from pipeline.paths import Paths
+from pipeline.execute.outcome import Outcome, State
+from pipeline.plan.paths import Paths
 
 
 @dataclass(frozen=True)

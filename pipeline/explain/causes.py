@@ -7,8 +7,8 @@ from pipeline.digests import ABSENT
 from pipeline.explain import tinygrads
 from pipeline.plan.step import Step
 from pipeline.project import Project
-from pipeline.receipts import Difference
-from pipeline.words import change, counted, some_of
+from pipeline.state.receipts import Difference
+from pipeline.text import change, counted, some_of
 
 
 def _is_tuning(difference: Difference) -> bool:

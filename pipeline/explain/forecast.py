@@ -13,14 +13,14 @@ from dataclasses import dataclass
 import msgspec
 
 from modelkiln_runtime.errors import KilnError
-from pipeline import receipts, tuned_keys
-from pipeline.cache import Entry
+from pipeline.cache.local import Entry
 from pipeline.digests import ABSENT, FOLDER
 from pipeline.explain.causes import telling
 from pipeline.plan.step import FETCH_STAGE, Step
 from pipeline.project import Project
-from pipeline.receipts import Fields, Receipt
-from stages.onnx_wire import MODEL_NAME
+from pipeline.state import receipts, tuned_keys
+from pipeline.state.receipts import Fields, Receipt
+from stages.onnx_io.onnx_wire import MODEL_NAME
 
 Finder = Callable[[str], Entry | None]
 _UNKNOWN = "made by "

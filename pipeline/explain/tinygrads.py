@@ -5,9 +5,9 @@ import json
 import os
 from collections.abc import Mapping
 
-from modelkiln_runtime.toolchain import fingerprint
-from pipeline.paths import Paths
-from pipeline.placing import write_atomically
+from modelkiln_runtime.files import write_atomically
+from modelkiln_runtime.format.toolchain import fingerprint
+from pipeline.plan.paths import Paths
 
 FORMAT_VERSION = 1
 

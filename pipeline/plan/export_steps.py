@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from modelkiln_runtime.manifest import bundled_name, reference_file
+from modelkiln_runtime.format.manifest import bundled_name, reference_file
 from pipeline.plan.step import Step, Uses
 from stages.export.format import OWN, module_of
 

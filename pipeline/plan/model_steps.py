@@ -6,16 +6,16 @@ from typing import Any
 
 import msgspec
 
-from modelkiln_runtime.families import DRIVING, POLICIES
-from modelkiln_runtime.manifest import metadata_file, reference_file, unit_file, warp_unit
-from pipeline.paths import Paths
+from modelkiln_runtime.format.families import DRIVING, POLICIES
+from modelkiln_runtime.format.manifest import metadata_file, reference_file, unit_file, warp_unit
 from pipeline.plan.export_steps import ExportSteps
 from pipeline.plan.optimizing import Optimizing
+from pipeline.plan.paths import Paths
 from pipeline.plan.step import FETCH_STAGE, Step, Uses
 from pipeline.registry import sources
 from pipeline.registry.load import Model
 from pipeline.registry.targets import Target
-from stages.internals.tested import is_tested
+from stages.backend.tested import is_tested
 
 
 def _given(entry: msgspec.Struct) -> dict[str, Any]:
@@ -138,11 +138,11 @@ class ModelSteps:
         inputs = {"wiring": self.wiring, **self.source_folders()}
         yield self.compile(
             "step",
-            "step",
+            "fused",
             inputs | self.graph_folders() | self.each(self.components, "signature"),
             after=self.preflight,
         )
-        yield self.validate("step", "step", inputs, self.judging)
+        yield self.validate("step", "fused", inputs, self.judging)
 
     def compile(
         self,

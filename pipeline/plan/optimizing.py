@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from pipeline import environment
 from pipeline.plan.step import Step, Uses
 from pipeline.registry.targets import Target
-from stages.tune import tuning_file
+from pipeline.target import environment
+from stages.protocol import tuning_file
 
 
 def _has_measured_gain(target: Target) -> bool:
@@ -53,7 +53,7 @@ class Optimizing:
         inputs = {} if refusal else inputs
         return Step(
             name,
-            "tune.stage",
+            "tune",
             inputs,
             {},
             params,

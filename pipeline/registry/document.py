@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from modelkiln_runtime.errors import KilnError
-from stages.fetch.urls import public
+from stages.protocol.urls import public
 
 MAX_BYTES = 4 << 20
 MAX_VALUES = 500_000  # with every alias written out

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelkiln_runtime.camera import MODEL_SIZES, nv12_layout
 from modelkiln_runtime.errors import InputError, KilnError
-from modelkiln_runtime.interface import Bounds
-from modelkiln_runtime.parts import DEFAULT_PART_MIB
+from modelkiln_runtime.format.camera import MODEL_SIZES, nv12_layout
+from modelkiln_runtime.format.interface import Bounds
+from modelkiln_runtime.format.parts import DEFAULT_PART_MIB
 from pipeline.registry import exports, schema, sources, staged, targets
 from pipeline.registry.checking import convert
 from pipeline.registry.document import Document, Where

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from modelkiln_runtime.containers import Container
-from modelkiln_runtime.families import MAX_FRAME_SKIP
+from modelkiln_runtime.format.containers import Container
+from modelkiln_runtime.format.families import MAX_FRAME_SKIP
 
 FORMAT_VERSION = 1
 

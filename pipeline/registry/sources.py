@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.families import COMPONENTS
+from modelkiln_runtime.format.families import COMPONENTS
 from pipeline.registry import refs, schema, staging
 from pipeline.registry.document import Document, Where
 from pipeline.suggest import suggest
-from stages.synthetic.interfaces import FAMILIES
+from stages.protocol.synthetic import FAMILIES
 
 
 @dataclass(frozen=True)

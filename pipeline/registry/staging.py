@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from modelkiln_runtime import parts
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import parts
 
 KINDS = {  # of model, each with its components; the first that is there wins
     "supercombo": ("supercombo",),

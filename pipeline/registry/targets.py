@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from modelkiln_runtime.toolchain import device_of
+from modelkiln_runtime.format.toolchain import device_of
 from pipeline.registry.document import Document
 from pipeline.registry.schema import TargetEntry
 from pipeline.registry.sources import resolve_path

@@ -11,7 +11,7 @@ from doit.exceptions import TaskFailed
 from doit.task import Task
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.outcome import Outcome, State
+from pipeline.execute.outcome import Outcome, State
 from pipeline.plan.step import Step
 from pipeline.suggest import suggest
 

@@ -12,20 +12,21 @@ from doit.reporter import ZeroReporter
 from doit.task import Task
 
 from modelkiln_runtime.errors import KilnError
-from pipeline import capacity, eviction
-from pipeline.build import Build, Options, exclusive
+from pipeline.cache import eviction
 from pipeline.commands.table import COMMANDS
+from pipeline.dead_outputs import refuse_overwriting
 from pipeline.display import junit
 from pipeline.display.choice import display_for
-from pipeline.display.recorder import Recorder
-from pipeline.leftovers import refuse_overwriting
-from pipeline.outcome import Observer, Outcome, State
+from pipeline.display.timeline import Recorder
+from pipeline.execute.build import Build, Options, exclusive
+from pipeline.execute.executors import Ways
+from pipeline.execute.outcome import Observer, Outcome, State
+from pipeline.execute.scheduling import cores
 from pipeline.plan.step import Step, Uses
 from pipeline.project import Project
 from pipeline.suggest import suggest
 from pipeline.tasks.loader import Loader, StepAction, parse
 from pipeline.variables import take_variables
-from pipeline.ways.choice import Ways
 
 _THREADS_PER_JOB = 4  # so that steps which wait for a lock or for memory leave no core idle
 
@@ -58,7 +59,7 @@ def run_tasks(
     steps = selection.steps if params["single"] else project.plan.with_needs(selection.steps)
     if params["num_process"] < 0:
         raise KilnError("-n takes the number of steps to run at once")
-    options = Options(params["num_process"] or capacity.cores(), params["continue"], params["always"])
+    options = Options(params["num_process"] or cores(), params["continue"], params["always"])
     if needs_device := any(step.uses is Uses.DEVICE for step in steps):
         project.toolchains[Uses.DEVICE]  # a missing device or compiler is one error, not one for each step
     # Any other reporter of doit's gets the output to itself.

@@ -11,10 +11,10 @@ import onnx
 from onnx import GraphProto, TensorProto, numpy_helper
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.signature import Signature
-from stages import onnx_graph
-from stages.internals.tested import is_tested
-from stages.shaping import shaping_values
+from modelkiln_runtime.format.signature import Signature
+from stages.backend.shape_analysis import shaping_values
+from stages.backend.tested import is_tested
+from stages.onnx_io import onnx_graph
 
 _WHOLE_BYTES = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1), TensorProto.BFLOAT16} - {TensorProto.STRING}
 

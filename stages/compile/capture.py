@@ -8,19 +8,20 @@ from typing import Any
 
 from tinygrad import TinyJit
 
-from modelkiln_runtime import records, samples
-from modelkiln_runtime.signature import Signature
-from modelkiln_runtime.unit import Unit
-from stages.channel import channel
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.signature import Signature
+from modelkiln_runtime.run import samples
+from modelkiln_runtime.run.unit import Unit
+from stages.backend import fast_paths, shims
+from stages.backend.device import open_toolchain
+from stages.backend.store import Store
+from stages.backend.store_keys import store_key
+from stages.backend.tested import TESTED_VERSION, is_tested
 from stages.compile.architecture import Architecture
-from stages.compile.graph import Graph
-from stages.compile.record import Capture
-from stages.device import open_toolchain
-from stages.internals import basics, shortcuts
-from stages.internals.tested import TESTED_VERSION, is_tested
-from stages.request import Request
-from stages.store import Store
-from stages.store_keys import store_key
+from stages.compile.artifact import Capture
+from stages.compile.runner import Graph
+from stages.process.channel import channel
+from stages.protocol.request import Request
 
 
 @dataclass(frozen=True)
@@ -51,18 +52,18 @@ def _compile_plainly(request: Request, recipe: Recipe) -> tuple[list[str], str]:
     )
     tools = {name: value for name, value in request.toolchain.items() if name != "libraries"}
     content = json.dumps([request.digests, _params_without(request, "tuning"), tools], sort_keys=True)
-    basics.number_buffers_from(hashlib.sha256(content.encode()).hexdigest())
+    shims.number_buffers_from(hashlib.sha256(content.encode()).hexdigest())
     unit, other = _uncaptured(request, recipe)[0], samples.sample(recipe.signature, 1)
     unit.run(other)  # a JIT's first call is not captured
     digest = unit.selftest()
     unit.run(other)  # so that a replay which computes nothing does not find the selftest's answer in the file
-    shortcuts.dump(unit.jit, request.outputs["artifact"], request.params["container"])
+    fast_paths.dump(unit.jit, request.outputs["artifact"], request.params["container"])
     return [], digest
 
 
 def _link(request: Request, recipe: Recipe) -> tuple[list[str], str]:
     """The file is written before the JIT's first run, so it holds no answer for a replay to find."""
-    from stages.internals.template import Template  # other tinygrads lack what it imports
+    from stages.backend.template import Template  # other tinygrads lack what it imports
 
     templates = _Templates(request, recipe)
     if found := templates.find():
@@ -73,12 +74,12 @@ def _link(request: Request, recipe: Recipe) -> tuple[list[str], str]:
         templates.keep(kernels, template.encode)
     jit = template.link(content for model in recipe.models.values() for content in model.contents())
     del template  # and with it the weights that were only rearranged
-    shortcuts.dump(jit, request.outputs["artifact"], request.params["container"])
+    fast_paths.dump(jit, request.outputs["artifact"], request.params["container"])
     return kernels, Unit(jit, recipe.signature, request.tools).selftest()
 
 
 def _capture(request: Request, recipe: Recipe) -> tuple[list[str], Any]:
-    from stages.internals import kernel_cache, template  # other tinygrads lack what it imports
+    from stages.backend import kernel_cache, template  # other tinygrads lack what it imports
 
     with kernel_cache.keeping_kernels(request) as kernels:
         unit, graphs = _uncaptured(request, recipe)

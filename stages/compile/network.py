@@ -5,12 +5,12 @@ from typing import Any
 
 from tinygrad import Tensor
 
-from modelkiln_runtime import records
-from modelkiln_runtime.signature import FLAT_NETWORK, Signature
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.signature import FLAT_NETWORK, Signature
 from stages.compile.architecture import Architecture
 from stages.compile.capture import Recipe, compile_unit
-from stages.compile.graph import Graph
-from stages.request import Request
+from stages.compile.runner import Graph
+from stages.protocol.request import Request
 
 
 def run(request: Request) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from modelkiln_runtime.signature import warp_signature
+from modelkiln_runtime.format.signature import warp_signature
+from stages.backend.tested import is_tested
 from stages.compile import warping
 from stages.compile.capture import Recipe, compile_unit
-from stages.internals.tested import is_tested
-from stages.request import Request
+from stages.protocol.request import Request
 
 
 def warp_function(request: Request, kind: str, camera: list[int], model_size: list[int]) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from tinygrad.dtype import dtypes
 from tinygrad.helpers import Context
 from tinygrad.tensor import Tensor
 
-from modelkiln_runtime.camera import MAX_SIDE, Nv12Layout, nv12_layout
+from modelkiln_runtime.format.camera import MAX_SIDE, Nv12Layout, nv12_layout
 
 Size = tuple[int, int]  # width, height
 

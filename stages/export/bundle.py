@@ -4,12 +4,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from modelkiln_runtime import records
-from stages.compile.record import capture_of, unit_of
-from stages.device import open_toolchain
+from modelkiln_runtime.format import records
+from stages.backend import fast_paths
+from stages.backend.device import open_toolchain
+from stages.compile.artifact import capture_of, unit_of
 from stages.export.format import CustomExport, Jit, Pickle, PickleExport, Selftest, Subject, export_of
-from stages.internals import shortcuts
-from stages.request import Request
+from stages.protocol.request import Request
 
 
 def run(request: Request) -> None:
@@ -30,7 +30,7 @@ def _write(request: Request, described: Pickle, path: Path) -> None:
         shutil.copyfile(request.inputs[f"artifact:{content.unit}"], path)
         return
     entries = {key: _filled(request, value) for key, value in described.entries().items()}
-    shortcuts.dump(entries.get(None, entries), path, described.container)
+    fast_paths.dump(entries.get(None, entries), path, described.container)
 
 
 def _filled(request: Request, value: Any) -> Any:

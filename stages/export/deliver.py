@@ -3,10 +3,10 @@
 import shutil
 from dataclasses import replace
 
-from modelkiln_runtime import records
+from modelkiln_runtime.format import records
 from stages.export.format import MODEL
-from stages.export.verdict import Verdict
-from stages.request import Request
+from stages.protocol.export import Verdict
+from stages.protocol.request import Request
 
 
 def run(request: Request) -> None:

@@ -1,11 +1,11 @@
 """metadata:<model>:export_<format>: refuses a model that does not fit a format, and describes one that does."""
 
-from modelkiln_runtime import records
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.families import Wiring
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.families import Wiring
 from stages.export.format import Subject, export_of
-from stages.onnx_wire import MODEL_NAME
-from stages.request import Request
+from stages.onnx_io.onnx_wire import MODEL_NAME
+from stages.protocol.request import Request
 
 
 def run(request: Request) -> None:

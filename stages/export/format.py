@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from modelkiln_runtime.containers import Container
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.families import Wiring
-from modelkiln_runtime.manifest import Checks
-from modelkiln_runtime.signature import Signature
+from modelkiln_runtime.format.containers import Container
+from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.manifest import Checks
+from modelkiln_runtime.format.signature import Signature
 from stages import formats
-from stages.request import Request
+from stages.protocol.request import Request
 
 MODEL = "{model}"  # in a file's name, stands for the model's, so that the bytes are shared by models of any name
 OWN = "model"  # the unit that is compiled for the export alone

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.families import Wiring
-from modelkiln_runtime.interface import TensorSpec
-from modelkiln_runtime.signature import COMPUTE, HOST, PACKED, PREVIOUS, Argument, Signature, step_signature
+from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.interface import TensorSpec
+from modelkiln_runtime.format.signature import COMPUTE, HOST, PACKED, PREVIOUS, Argument, Signature, step_signature
 
 _QUEUES = {
     "img_q": "the road camera's image",

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from modelkiln_runtime import records, samples, thneed_file
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.interface import Interface
-from stages.compile.record import unit_of
+from modelkiln_runtime.format import records, thneed_file
+from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.run import samples
+from stages.compile.artifact import unit_of
+from stages.protocol.request import Request
 from stages.reference.network import Reference
-from stages.request import Request
 from stages.validate.network import trial_inputs
 from stages.validate.parity import Tolerance, compare
 
@@ -17,7 +18,7 @@ def write(request: Request, component: str, path: Path, binaries: bool) -> None:
     unit = unit_of(request, component)
     unit.write(samples.sample(unit.signature))
     try:
-        from stages.internals import thneed_queue  # other tinygrads lack what it imports
+        from stages.backend import thneed_queue  # other tinygrads lack what it imports
     except ImportError as error:
         raise KilnError(f"it is written from the internals of tinygrad 0.14, and this one differs ({error})") from error
     queue = thneed_queue.record(unit.jit, unit.arguments, unit.signature.outputs, binaries)

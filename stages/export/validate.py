@@ -10,21 +10,22 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from modelkiln_runtime import buffers, containers, records, samples
 from modelkiln_runtime.errors import KilnError, first_line
-from modelkiln_runtime.manifest import BundledUnit, Checks, ExportEntry
-from modelkiln_runtime.signature import WARP, Signature
-from modelkiln_runtime.unit import Unit
-from stages.compile.record import capture_of
-from stages.device import open_toolchain
+from modelkiln_runtime.format import containers, records
+from modelkiln_runtime.format.manifest import BundledUnit, Checks, ExportEntry
+from modelkiln_runtime.format.signature import WARP, Signature
+from modelkiln_runtime.run import buffers, samples
+from modelkiln_runtime.run.unit import Unit
+from stages.backend.device import open_toolchain
+from stages.compile.artifact import capture_of
 from stages.export.format import OWN, CustomExport, Jit, Pickle, PickleExport, Selftest, Subject, export_of
-from stages.export.verdict import Verdict
-from stages.request import Request
-from stages.validate import network, step, warp
-from stages.validate.reports import Measurements, Report
+from stages.protocol.export import Verdict
+from stages.protocol.request import Request
+from stages.protocol.validate import Measurements, Report
+from stages.validate import fused, network, warp
 
 T = TypeVar("T")
-_VALIDATORS = {"validate.network": network.run, "validate.step": step.run, "validate.warp": warp.run}
+_VALIDATORS = {"validate.network": network.run, "validate.fused": fused.run, "validate.warp": warp.run}
 
 
 def run(request: Request) -> None:

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.hashing import file_sha256
-from stages.channel import channel
-from stages.fetch.impostors import HEAD_BYTES, impostor
-from stages.fetch.urls import SourceError, public
-from stages.onnx_wire import TruncatedError, external_locations
+from stages.onnx_io.onnx_wire import TruncatedError, external_locations
+from stages.onnx_io.sniffing import HEAD_BYTES, impostor
+from stages.process.channel import channel
+from stages.protocol.urls import SourceError, public
 
 MOST_BYTES = 16 << 30
 _SLACK_BYTES = 1 << 20

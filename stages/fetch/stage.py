@@ -8,10 +8,10 @@ from pathlib import Path, PurePosixPath
 
 from modelkiln_runtime.errors import KilnError
 from stages.fetch.download import download, download_unpinned, wrong_hash
-from stages.fetch.impostors import HEAD_BYTES, impostor
-from stages.fetch.urls import beside, public
-from stages.onnx_wire import MODEL_NAME, external_sizes
-from stages.request import Request
+from stages.onnx_io.onnx_wire import MODEL_NAME, external_sizes
+from stages.onnx_io.sniffing import HEAD_BYTES, impostor
+from stages.protocol.request import Request
+from stages.protocol.urls import beside, public
 
 _BLOCK_BYTES = 1 << 20
 

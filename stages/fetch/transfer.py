@@ -6,9 +6,9 @@ from pathlib import Path
 
 import requests
 
-from stages.channel import channel
-from stages.fetch.impostors import impostor
-from stages.fetch.urls import SourceError
+from stages.onnx_io.sniffing import impostor
+from stages.process.channel import channel
+from stages.protocol.urls import SourceError
 
 _BLOCK_BYTES = 1 << 16  # a broken connection loses the block in flight
 _PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.manifest import warp_unit
+from modelkiln_runtime.format.manifest import warp_unit
 from stages.export.format import Jit, Pickle, PickleExport, Subject, need_cameras
 
 

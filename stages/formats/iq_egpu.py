@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.interface import TensorSpec
-from modelkiln_runtime.signature import COMPUTE, FLAT_NETWORK, HOST, Argument, Signature
+from modelkiln_runtime.format.interface import TensorSpec
+from modelkiln_runtime.format.signature import COMPUTE, FLAT_NETWORK, HOST, Argument, Signature
 from stages.export import policy
 from stages.export.format import MODEL, OWN, Jit, Pickle, PickleExport, Subject
 

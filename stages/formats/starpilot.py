@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from modelkiln_runtime.containers import Container
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.families import Wiring
-from modelkiln_runtime.interface import TensorSpec
-from modelkiln_runtime.manifest import warp_unit
-from modelkiln_runtime.signature import COMPUTE, PACKED, WARP, Argument, Signature, step_signature
+from modelkiln_runtime.format.containers import Container
+from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.interface import TensorSpec
+from modelkiln_runtime.format.manifest import warp_unit
+from modelkiln_runtime.format.signature import COMPUTE, PACKED, WARP, Argument, Signature, step_signature
 from stages.export import policy
 from stages.export.format import MODEL, OWN, Jit, Pickle, PickleExport, Subject, need_cameras
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.manifest import Checks
+from modelkiln_runtime.format.manifest import Checks
 from stages.export.format import MODEL, CustomExport, Subject
-from stages.request import Request
+from stages.protocol.request import Request
 
 
 def _files(subject: Subject, folder: Path) -> dict[str, Path]:

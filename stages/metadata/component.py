@@ -7,16 +7,17 @@ from pathlib import Path
 
 import onnx
 
-from modelkiln_runtime import records, samples
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.interface import MAX_ELEMENTS, Bounds, Interface, TensorSpec, check_slices
-from modelkiln_runtime.signature import network_signature
-from stages import onnx_graph
-from stages.internals import basics
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.interface import MAX_ELEMENTS, Bounds, Interface, TensorSpec, check_slices
+from modelkiln_runtime.format.signature import network_signature
+from modelkiln_runtime.run import samples
+from stages.backend import shims
+from stages.backend.shape_analysis import shaping_values
 from stages.metadata import slices
+from stages.onnx_io import onnx_graph
+from stages.protocol.request import Request
 from stages.reference.network import Reference
-from stages.request import Request
-from stages.shaping import shaping_values
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -53,7 +54,7 @@ def _check_operators(model: onnx.ModelProto) -> None:
     lacking = {
         f"{node.domain}.{node.op_type}".lstrip(".")
         for node in onnx_graph.nodes(model.graph)
-        if not basics.supports(node.op_type, node.domain, versions.get(node.domain.removeprefix("ai.onnx"), 1))
+        if not shims.supports(node.op_type, node.domain, versions.get(node.domain.removeprefix("ai.onnx"), 1))
     }
     if lacking:
         raise KilnError(

@@ -1,11 +1,11 @@
 """metadata:<model>:family: whether a model's components fit each other and its entry in the registry."""
 
-from modelkiln_runtime import records
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.families import wire
-from modelkiln_runtime.interface import Interface
-from stages.channel import channel
-from stages.request import Request
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.families import wire
+from modelkiln_runtime.format.interface import Interface
+from stages.process.channel import channel
+from stages.protocol.request import Request
 
 
 def run(request: Request) -> None:

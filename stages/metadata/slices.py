@@ -7,7 +7,7 @@ import pickletools
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.interface import Bounds
+from modelkiln_runtime.format.interface import Bounds
 
 _MAX_BYTES = 1 << 16
 

@@ -6,7 +6,7 @@ It also keeps images as planes, where the channels that a vector or a warp wants
 
 from onnx import NodeProto
 
-from stages.prepare.graph import Graph, attribute, set_attribute
+from stages.prepare.editing import Graph, attribute, set_attribute
 from stages.prepare.operators import ELEMENTWISE, POOLS, PRODUCTS, VIEWS
 
 

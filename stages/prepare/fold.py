@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from onnx import NodeProto, helper
 
-from stages.prepare.graph import Array, Constant, Graph, attribute
+from stages.prepare.editing import Array, Constant, Graph, attribute
 
 _LARGEST_COMPUTED = 1 << 22  # elements; results of arithmetic are held in memory
 _ARITHMETIC: dict[str, Callable[..., Array]] = {

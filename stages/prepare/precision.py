@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from stages.prepare.graph import Graph, attribute, set_attribute
+from stages.prepare.editing import Graph, attribute, set_attribute
 
 _LARGEST_WIDENED = 1 << 14  # elements
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 from onnx import NodeProto
 
-from stages.prepare.graph import Constant, Graph, attribute
+from stages.prepare.editing import Constant, Graph, attribute
 from stages.prepare.operators import ACTIVATIONS
 
 _LARGEST_JOINED = 1 << 22  # elements of one layer; a larger one dwarfs its launch

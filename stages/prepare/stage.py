@@ -5,15 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from stages.channel import channel
-from stages.internals.tested import is_tested
+from stages.backend.tested import is_tested
 from stages.prepare.activations import pad_ahead, store_images, store_operands
+from stages.prepare.editing import Graph
 from stages.prepare.fold import fold_constants, fold_scales
-from stages.prepare.graph import Graph
 from stages.prepare.precision import widen
 from stages.prepare.siblings import join_siblings
 from stages.prepare.weights import for_vectors, for_warps, pack_weights
-from stages.request import Request
+from stages.process.channel import channel
+from stages.protocol.request import Request
 
 _FOLDS = (fold_constants, fold_scales, join_siblings)
 _STORES = (pad_ahead, store_images, store_operands)

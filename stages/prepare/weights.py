@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto
 
-from stages.prepare.graph import Constant, Graph, attribute
+from stages.prepare.editing import Constant, Graph, attribute
 from stages.prepare.operators import PRODUCTS
 
 _LARGEST_PACKED = 1 << 27  # elements; packing holds a weight twice

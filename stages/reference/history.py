@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from modelkiln_runtime.samples import Array
+from modelkiln_runtime.run.samples import Array
 
 _IMAGES = {"img": "road", "input_imgs": "road", "big_img": "wide", "big_input_imgs": "wide"}
 _DESIRES = ("desire_pulse", "desire")

@@ -7,9 +7,9 @@ import numpy as np
 import onnxruntime
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.samples import Array
-from stages import onnx_graph
-from stages.onnx_wire import MODEL_NAME
+from modelkiln_runtime.run.samples import Array
+from stages.onnx_io import onnx_graph
+from stages.onnx_io.onnx_wire import MODEL_NAME
 
 
 class Reference:

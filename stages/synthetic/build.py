@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from stages.onnx_wire import MODEL_NAME
-from stages.request import Request
+from stages.onnx_io.onnx_wire import MODEL_NAME
+from stages.protocol.request import Request
+from stages.protocol.synthetic import FAMILIES, SIZES, Blueprint
 from stages.synthetic import full, small
-from stages.synthetic.graph import writing
-from stages.synthetic.interfaces import FAMILIES, SIZES, Blueprint
+from stages.synthetic.builder import writing
 from stages.synthetic.wiring import write_outputs
 
 _HUGE_BALLAST_BYTES = 1_750_000_000  # the file stays under protobuf's limit of 2 GiB

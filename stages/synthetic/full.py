@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from stages.synthetic.graph import Graph, Value
+from stages.synthetic.builder import Graph, Value
 from stages.synthetic.wiring import input_deviation, read_inputs
 
 OPSET = 20  # the first with Gelu

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from stages.synthetic.graph import Graph, Value
+from stages.synthetic.builder import Graph, Value
 from stages.synthetic.wiring import input_deviation, read_inputs
 
 _GRID = (16, 32)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stages.synthetic.graph import Graph, Value
+from stages.synthetic.builder import Graph, Value
 
 _NARROWEST_FEATURES = 32
 

@@ -2,17 +2,18 @@
 
 import numpy as np
 
-from modelkiln_runtime import records, samples
-from modelkiln_runtime.interface import Interface
-from modelkiln_runtime.samples import Array
-from modelkiln_runtime.signature import network_signature
-from modelkiln_runtime.unit import Unit
-from stages.compile.record import Capture
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.signature import network_signature
+from modelkiln_runtime.run import samples
+from modelkiln_runtime.run.samples import Array
+from modelkiln_runtime.run.unit import Unit
+from stages.compile.artifact import Capture
+from stages.protocol.request import Request
 from stages.reference.network import Reference
-from stages.request import Request
 from stages.validate import pose
+from stages.validate.checks import Trial
 from stages.validate.parity import Tolerance, allowed_errors, compare
-from stages.validate.trial import Trial
 
 _SAMPLES = (3, 4, 5)  # none that the compile saw
 

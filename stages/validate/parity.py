@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.interface import Interface
-from modelkiln_runtime.samples import Array
-from modelkiln_runtime.toolchain import Toolchain
-from stages.validate.reports import SliceError
+from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.toolchain import Toolchain
+from modelkiln_runtime.run.samples import Array
+from stages.protocol.validate import SliceError
 
 Outputs = Mapping[str, Array]
 

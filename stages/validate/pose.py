@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.samples import Array
+from modelkiln_runtime.run.samples import Array
 
 _MIN_STD = 1e-5
 _TRANSLATION, _ROTATION = (

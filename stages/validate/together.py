@@ -4,11 +4,12 @@ Pickles from separate processes can silently share buffers once they are loaded 
 into tinygrad's internals, so on another tinygrad it has to be seen to work.
 """
 
-from modelkiln_runtime import buffers, records, samples
 from modelkiln_runtime.errors import KilnError
-from stages.compile.record import capture_of, unit_of
-from stages.device import open_toolchain
-from stages.request import Request
+from modelkiln_runtime.format import records
+from modelkiln_runtime.run import buffers, samples
+from stages.backend.device import open_toolchain
+from stages.compile.artifact import capture_of, unit_of
+from stages.protocol.request import Request
 
 
 def run(request: Request) -> None:

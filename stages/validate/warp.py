@@ -1,10 +1,10 @@
 """validate:<model>:warp_<W>x<H>"""
 
-from modelkiln_runtime.camera import nv12_layout
-from modelkiln_runtime.unit import Unit
-from modelkiln_runtime.warp_check import check_warp
-from stages.request import Request
-from stages.validate.trial import Trial
+from modelkiln_runtime.check.warp_check import check_warp
+from modelkiln_runtime.format.camera import nv12_layout
+from modelkiln_runtime.run.unit import Unit
+from stages.protocol.request import Request
+from stages.validate.checks import Trial
 
 
 def run(request: Request, bundled: Unit | None = None) -> None:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from pipeline import cache
+from modelkiln_runtime.files import remove
+from pipeline.cache.local import default_folder
 from pipeline.commands import split_file
 from pipeline.commands.models import flags, output
 from pipeline.locks import locked
-from pipeline.placing import remove
 from pipeline.project import Project
 from pipeline.registry import load, staging
 from pipeline.registry.document import Document
@@ -49,7 +49,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _build(options: argparse.Namespace, document: dict[str, Any]) -> int:
     """The steps' folder goes after a success, as a device is short of space. After a failure it has the logs."""
-    root = cache.default_folder() / "models" / options.model
+    root = default_folder() / "models" / options.model
     with locked(f"{root}.lock"):
         registry = load.resolve(Document(root / load.NAME, json.dumps(document, ensure_ascii=False).encode()))
         model = registry.models[options.model]

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from modelkiln_runtime import parts
+from modelkiln_runtime.format import parts
 
 
 def deliver(export: Path, folder: Path, limit_bytes: int, part_bytes: int) -> None:

@@ -1,0 +1,95 @@
+"""What a cross-build must pass on its device before it may load: the checks that its builder could not make.
+
+A pass is written into measurements.json with the hash of each file that it is about, so it vouches for no other build.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..errors import KilnError, ReleaseError, first_line
+from ..format import manifest, records
+from ..format.camera import nv12_layout
+from ..format.release import Release
+from ..run import buffers
+from ..run.unit import Unit
+from .expected import read
+from .warp_check import check_warp
+
+_KEY = "on_device"
+_TIMED_RUNS = 15
+
+
+@dataclass(frozen=True)
+class Pass:
+    sha256: str
+    selftest: str  # the device's own digest: its rounding is not the twin's
+    step_ms: float
+
+
+def _measurements(release: Release) -> dict[str, Any]:
+    try:
+        return records.read(dict[str, Any], release.folder / manifest.MEASUREMENTS)
+    except (OSError, ValueError, RecursionError):
+        return {"format_version": manifest.FORMAT_VERSION}
+
+
+def passes(release: Release) -> dict[str, Pass] | None:
+    """By unit, if every unit has passed."""
+    try:
+        found = records.decode(dict[str, Pass], _measurements(release).get(_KEY, {}))
+    except ValueError:
+        return None
+    built = {name: release.manifest.files[entry.file].sha256 for name, entry in release.manifest.every_unit().items()}
+    return found if {name: each.sha256 for name, each in found.items()} == built else None
+
+
+def attempt(release: Release, units: Mapping[str, Unit]) -> list[str]:
+    """Returns the problems. Only if all the release's units are given and have none is the gate passed."""
+    passed, problems = {}, []
+    for name, unit in units.items():
+        try:
+            passed[name] = _try_unit(release, name, unit)
+        except KilnError as error:
+            problems.append(f"{name} fails on this device: {error}")
+        except Exception as error:  # drivers raise anything
+            problems.append(f"{name} does not run on this device ({first_line(error)}): build it natively")
+    _record(release, passed if len(passed) == len(release.manifest.every_unit()) else {})
+    return problems
+
+
+def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
+    entry, selftest, limit_ms = release.manifest.every_unit()[name], unit.selftest(), float("inf")
+    if unit.signature.is_warp:
+        camera = next(size for size in release.manifest.cameras if name.endswith(manifest.warp_unit(size)))
+        layout, size = nv12_layout(*camera), release.manifest.model_size
+        check_warp(lambda inputs: unit.run(inputs)["warped"], unit.signature, layout, size)
+    else:
+        known, limit_ms = read(release.read(manifest.reference_file(name)))
+        for case in known:
+            outputs = unit.run(case.arguments)
+            updated = {key: buffers.read(unit.slots[key].tensor) for key in case.expected if key not in outputs}
+            if problem := case.problem(outputs | updated):
+                raise KilnError(f"parity: {problem}")
+    if unit.selftest() != selftest:
+        raise KilnError("replay: equal inputs give different outputs")
+    if (step_ms := unit.median_ms(_TIMED_RUNS)) > limit_ms:
+        raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")
+    if isinstance(entry, manifest.BundledUnit) and entry.holds_selftest and selftest != entry.selftest:
+        raise KilnError(
+            f"it rounds ties unlike its twin, whose digest is in {entry.file}, so the fork would discard that file: "
+            "`verify --tune` writes a copy with this device's"
+        )
+    return Pass(release.manifest.files[entry.file].sha256, selftest, step_ms)
+
+
+def _record(release: Release, passed: Mapping[str, Pass]) -> None:
+    path = release.folder / manifest.MEASUREMENTS
+    measured = _measurements(release) | {_KEY: {name: asdict(each) for name, each in passed.items()}}
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        records.write(unfinished, measured)
+        unfinished.replace(path)
+    except OSError as error:
+        raise ReleaseError(f"cannot record the result in {path} ({error.strerror}): make its folder writable") from None

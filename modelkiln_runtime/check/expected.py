@@ -1,0 +1,60 @@
+"""The reference outputs that a cross-build carries, so that its device can check parity without onnxruntime."""
+
+import math
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ..errors import ReleaseError
+from ..run.samples import Array
+
+_VERSION = 1
+_PARTS = ("arguments", "expected", "allowed")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call. What is expected may also name an argument that the call updates in place."""
+
+    arguments: Mapping[str, Array]
+    expected: Mapping[str, Array]
+    allowed: Mapping[str, Array]  # how far each value may be off
+
+    def problem(self, actual: Mapping[str, Array]) -> str | None:
+        for name, expected in self.expected.items():
+            ours, theirs, allowed = (array.reshape(-1) for array in (actual[name], expected, self.allowed[name]))
+            if len(wrong := np.flatnonzero(~(np.abs(ours.astype(np.float64) - theirs) <= allowed))):
+                at = wrong[0]
+                return (
+                    f"{len(wrong)} of {ours.size} values of {name} are out of tolerance: "
+                    f"[{at}] is {ours[at]:.6g}, not {theirs[at]:.6g} give or take {allowed[at]:.3g}"
+                )
+        return None
+
+
+def write(path: Path, cases: Sequence[Case], limit_ms: float | None) -> None:
+    arrays: dict[str, Any] = {"version": _VERSION, "count": len(cases), "limit_ms": limit_ms or math.inf}
+    for number, case in enumerate(cases):
+        arrays |= {f"{number} {part} {name}": array for part in _PARTS for name, array in getattr(case, part).items()}
+    with path.open("wb") as file:
+        np.savez_compressed(file, **arrays)
+
+
+def read(file: BinaryIO) -> tuple[list[Case], float]:
+    """The cases, and the time that a call may take."""
+    try:
+        arrays = dict(np.load(file, allow_pickle=False))
+        if arrays["version"] != _VERSION:
+            raise ValueError(f"they have format {arrays['version']}, and this runtime reads {_VERSION}")
+    except (ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise ReleaseError(f"cannot read its reference outputs ({error}): update the runtime") from None
+
+    def under(prefix: str) -> dict[str, Array]:
+        return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+    cases = [Case(*(under(f"{number} {part} ") for part in _PARTS)) for number in range(arrays["count"])]
+    return cases, float(arrays["limit_ms"])

@@ -1,0 +1,50 @@
+"""Holds a compiled warp against NumPy's. The builder does this, and the device does it again for a cross-build."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ..errors import KilnError
+from ..format.camera import Nv12Layout
+from ..format.signature import Signature
+from ..run import samples
+from ..run.samples import Array
+from . import warp_reference as reference
+
+# From the unit square of the model's picture to the unit square of the frame; the road camera's, then the wide one's.
+_VIEWS = {
+    "perspective terms": (
+        ((0.83, 0.04, 0.06), (-0.03, 0.79, 0.11), (0.09, -0.13, 1.0)),
+        ((0.61, -0.05, 0.23), (0.06, 0.57, 0.19), (-0.11, 0.17, 0.97)),
+    ),
+    "coordinates outside the frame": (
+        ((1.71, 0.13, -0.41), (-0.11, 1.63, -0.29), (0.05, 0.07, 1.0)),
+        ((-1.53, 0.07, 1.27), (0.09, 1.91, -0.47), (0.03, -0.04, 1.02)),
+    ),
+}
+
+
+def check_warp(
+    warp: Callable[[Mapping[str, Array]], Array], signature: Signature, layout: Nv12Layout, model_size: Sequence[int]
+) -> None:
+    for case, inputs in _cases(signature, layout, model_size):
+        warped = warp(inputs)
+        if signature.kind == "monitoring_warp":
+            picture = warped.reshape(model_size[1], model_size[0])
+            wrong = reference.wrong_monitoring_pixels(picture, inputs["frame"], inputs["tfm"], layout)
+        else:
+            wrong = sum(
+                reference.wrong_driving_pixels(picture, inputs[f"{prefix}frame"], inputs[f"{prefix}tfm"], layout)
+                for picture, prefix in zip(warped, ("", "big_"), strict=True)
+            )
+        if wrong:
+            raise KilnError(f"reference: with {case}, {wrong} of {warped.size} bytes differ from NumPy's warp")
+
+
+def _cases(signature: Signature, layout: Nv12Layout, size: Sequence[int]) -> Iterator[tuple[str, dict[str, Array]]]:
+    inputs = samples.sample(signature)
+    yield "the selftest's inputs", inputs
+    to_frame, from_model = np.diag([layout.width, layout.height, 1]), np.diag([1 / size[0], 1 / size[1], 1])
+    for case, views in _VIEWS.items():
+        road, wide = ((to_frame @ np.array(view) @ from_model).astype(np.float32) for view in views)
+        yield case, inputs | {"tfm": road, "big_tfm": wide}

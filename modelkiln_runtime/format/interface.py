@@ -1,0 +1,76 @@
+"""What one ONNX file takes and gives."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+
+from ..errors import KilnError
+
+MAX_ELEMENTS = 1 << 28  # of one input or output
+Bounds = tuple[int | None, int | None]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: str  # NumPy's name
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: dict[str, TensorSpec]  # in the file's order, as are the outputs
+    outputs: dict[str, TensorSpec]
+    slices: dict[str, Bounds] = field(default_factory=dict)  # of the main output, with bounds as the file has them
+    checkpoint: str | None = None
+    synthetic: bool = False
+    half: bool = False  # it holds or computes float16 values
+
+    @property
+    def main_output(self) -> str:
+        return "outputs" if "outputs" in self.outputs else next(iter(self.outputs))
+
+    @property
+    def width(self) -> int:
+        return self.outputs[self.main_output].size
+
+    @property
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: spec.shape for name, spec in self.inputs.items()}
+
+    @property
+    def output_slices(self) -> dict[str, slice]:
+        return {name: slice(*bounds) for name, bounds in self.slices.items()}
+
+    @property
+    def metadata(self) -> dict[str, object]:
+        """What `<component>_metadata.pkl` holds."""
+        return {
+            "model_checkpoint": self.checkpoint,
+            "output_slices": self.output_slices,
+            "input_shapes": self.input_shapes,
+            "output_shapes": {name: spec.shape for name, spec in self.outputs.items()},
+        }
+
+    def spans(self) -> dict[str, slice]:
+        """The slices with plain bounds. `pad` is left out: some files give it the whole vector."""
+        return {
+            name: slice(*part.indices(self.width)[:2]) for name, part in self.output_slices.items() if name != "pad"
+        }
+
+
+def check_slices(interface: Interface) -> None:
+    width = interface.width
+    for name, (start, stop) in interface.slices.items():
+        if any(abs(bound or 0) > width for bound in (start, stop)):
+            raise KilnError(f"the slice {name} ({start}:{stop}) reaches past the output, which has {width} values")
+    spans = sorted(interface.spans().items(), key=lambda entry: entry[1].start)
+    for name, span in spans:
+        if span.start >= span.stop:
+            raise KilnError(f"the slice {name} ({span.start}:{span.stop}) is empty")
+    for (name, span), (next_name, next_span) in itertools.pairwise(spans):
+        if next_span.start < span.stop:
+            raise KilnError(f"the slices {name} and {next_name} overlap from {next_span.start}")

@@ -1,0 +1,218 @@
+"""manifest.json: what a release holds, what it was built from and with, and what was checked."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ..errors import KilnError, ReleaseError
+from ..hashing import file_sha256
+from . import records
+from .families import MAX_FRAME_SKIP, wire
+from .interface import MAX_ELEMENTS, Interface, TensorSpec, check_slices
+from .signature import Signature, network_signature, step_signature, warp_signature
+from .toolchain import Toolchain
+
+NAME = "manifest.json"
+MEASUREMENTS = "measurements.json"
+FORMAT_VERSION = 1
+MAX_BYTES = 4 << 20
+_MAX_RANK = 32
+
+
+@dataclass(frozen=True)
+class Blob:
+    size: int
+    sha256: str
+
+    @staticmethod
+    def of(path: Path) -> "Blob":
+        return Blob(path.stat().st_size, file_sha256(path))
+
+
+@dataclass(frozen=True)
+class FileEntry(Blob):
+    """An oversized file is on disk only as its parts, beside the index file of their scheme."""
+
+    parts: dict[str, Blob] = field(default_factory=dict)
+    index: dict[str, Blob] = field(default_factory=dict)
+
+    def pieces(self, name: str) -> dict[str, Blob]:
+        """The files on disk that hold its bytes, in order."""
+        return self.parts or {name: Blob(self.size, self.sha256)}
+
+
+@dataclass(frozen=True)
+class Checks:
+    passed: tuple[str, ...]
+    not_made: dict[str, str]  # check -> why
+    validated_on: str
+
+
+@dataclass(frozen=True)
+class UnitEntry:
+    file: str
+    container: str
+    signature: Signature
+    selftest: str
+    checks: Checks
+    kernels: int | None
+    gflop: float
+
+
+@dataclass(frozen=True)
+class BundledUnit(UnitEntry):
+    key: str | None  # the repr of its key in the file's dict, or None where the file is the bare JIT
+    holds_selftest: bool = False  # whether that dict has its digest, for the fork to compare with its own
+
+
+@dataclass(frozen=True)
+class ExportEntry:
+    files: dict[str, str | None]  # each with its container, or None where it is no pickle
+    units: dict[str, BundledUnit]
+    checks: Checks  # those of the whole; each unit has its own
+    options: dict[str, Any] = field(default_factory=dict)  # as the registry set them
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    model: str
+    target: str
+    family: str
+    synthetic: bool
+    behavior_version: str | None
+    frame_skip: int
+    model_size: tuple[int, int]
+    cameras: tuple[tuple[int, int], ...]
+    toolchain: Toolchain
+    tinygrad_commit: str | None
+    sources: dict[str, dict[str, Blob]]  # component -> its ONNX file and any external data
+    interfaces: dict[str, Interface]
+    units: dict[str, UnitEntry]
+    files: dict[str, FileEntry]
+    exports: dict[str, ExportEntry] = field(default_factory=dict)  # by format
+    wiring_sha256: str = ""
+
+    def every_unit(self) -> dict[str, UnitEntry]:
+        """Its own units, and the JITs in its exports."""
+        exports = self.exports.items()
+        return self.units | {
+            bundled_name(name, unit): each for name, held in exports for unit, each in held.units.items()
+        }
+
+    def on_disk(self) -> dict[str, Blob]:
+        return {
+            piece: blob
+            for name, entry in self.files.items()
+            for piece, blob in (entry.pieces(name) | entry.index).items()
+        }
+
+
+def bundled_name(export: str, unit: str) -> str:
+    return f"{export}.{unit}"
+
+
+def unit_file(unit: str) -> str:
+    return f"{unit}_tinygrad.pkl"
+
+
+def metadata_file(component: str) -> str:
+    return f"{component}_metadata.pkl"
+
+
+def reference_file(unit: str) -> str:
+    return f"reference/{unit}.npz"
+
+
+def warp_unit(camera: tuple[int, int]) -> str:
+    return f"warp_{camera[0]}x{camera[1]}"
+
+
+def _wiring_sha256(data: Mapping[str, Any]) -> str:
+    """Of what says how a model is driven and read. Damage there would pass every file's hash and every selftest."""
+    keys = ("behavior_version", "frame_skip", "model_size", "interfaces")
+    return hashlib.sha256(json.dumps([data[key] for key in keys]).encode()).hexdigest()
+
+
+def sealed(manifest: Manifest) -> Manifest:
+    return replace(manifest, wiring_sha256=_wiring_sha256(asdict(manifest)))
+
+
+def parse(text: bytes, where: str) -> Manifest:
+    try:
+        if len(text) > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        data = json.loads(text)
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ReleaseError(
+                f"{where} has format {version}, and this runtime reads up to {FORMAT_VERSION}: update it"
+            )
+        manifest = records.decode(Manifest, data)
+        _check_references(manifest)
+        _check_tensors(manifest)
+        _check_signatures(manifest)
+        if manifest.wiring_sha256 != _wiring_sha256(data):
+            raise ValueError("its interfaces, frame_skip, model_size or behavior_version were changed after the build")
+    except (ValueError, RecursionError) as error:
+        raise ReleaseError(f"{where} is damaged ({error}): copy or build the release again") from None
+    return manifest
+
+
+def _check_references(manifest: Manifest) -> None:
+    for name in (*manifest.files, *manifest.on_disk()):
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or not path.parts or not name.isprintable():
+            raise ValueError(f"the file {name!r} lies outside the release")
+    if any(not name or "=" in name or "\0" in name + value for name, value in manifest.toolchain.env.items()):
+        raise ValueError("its toolchain's `env` is no environment")
+    for unit in (*manifest.interfaces, *map(warp_unit, manifest.cameras)):
+        if unit not in manifest.units:
+            raise ValueError(f"it declares {unit}, but lists no such unit")
+    for unit, entry in manifest.units.items():
+        if entry.file not in manifest.files:
+            raise ValueError(f"it does not list {entry.file}, the file of {unit}")
+    for name, export in manifest.exports.items():
+        if lacking := {*export.files, *(entry.file for entry in export.units.values())} - manifest.files.keys():
+            raise ValueError(f"it does not list {min(lacking)}, a file of the export {name}")
+
+
+def _check_tensors(manifest: Manifest) -> None:
+    """Memory is taken on their word."""
+    if not 1 <= manifest.frame_skip <= MAX_FRAME_SKIP:
+        raise ValueError(f"its frame_skip is not from 1 to {MAX_FRAME_SKIP}")
+    tables: list[Mapping[str, TensorSpec]] = []
+    for interface in manifest.interfaces.values():
+        if not interface.inputs or not interface.outputs:
+            raise ValueError("a component has no inputs or no outputs")
+        tables += [interface.inputs, interface.outputs]
+    for entry in manifest.every_unit().values():
+        tables += [entry.signature.arguments, entry.signature.outputs]
+    for name, spec in (item for table in tables for item in table.items()):
+        if len(spec.shape) > _MAX_RANK or min(spec.shape, default=0) < 0 or spec.size > MAX_ELEMENTS:
+            raise ValueError(f"{name} cannot have the shape {spec.shape!s:.60}")
+
+
+def _check_signatures(manifest: Manifest) -> None:
+    """Each follows from the interfaces."""
+    try:
+        for interface in manifest.interfaces.values():
+            check_slices(interface)
+        wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
+        kind = "driving_warp" if wiring.driving else "monitoring_warp"
+        expected = {warp_unit(size): warp_signature(kind, size, manifest.model_size) for size in manifest.cameras}
+    except KilnError as error:
+        raise ValueError(str(error).rsplit(": ", 1)[0]) from None  # its advice is for whoever builds
+    if wiring.family != manifest.family:
+        raise ValueError(f"its components make a {wiring.family} model, not a {manifest.family!s:.40} one")
+    for name, interface in manifest.interfaces.items():
+        bounds = {key: each.bound for key, each in manifest.units[name].signature.arguments.items() if each.bound}
+        expected[name] = network_signature(name, interface, bounds)
+    if "step" in manifest.units and wiring.driving:
+        expected["step"] = step_signature(wiring)
+    for name, entry in manifest.units.items():
+        if entry.signature != expected.get(name):
+            raise ValueError(f"the signature of {name} does not fit the model")

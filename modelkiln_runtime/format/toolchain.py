@@ -1,0 +1,47 @@
+"""What an artifact was built with, and how a tinygrad is told from another."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ..hashing import file_sha256
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    tinygrad: str  # its fingerprint
+    device: str  # tinygrad's name for it, as for the warp's
+    warp_device: str
+    arch: str
+    compiler: str
+    env: dict[str, str]
+    libraries: dict[str, str]
+    cpu_features: tuple[str, ...] = ()  # what a processor needs in order to run its CPU kernels
+    cross: bool = False  # built without the device, so only host twins of its kernels have run
+    device_needs: tuple[str, ...] = ()  # of a cross-build, besides numpy and this tinygrad
+
+    @property
+    def hardware(self) -> str:
+        return f"{self.device} ({self.arch})"
+
+
+def tinygrad_files(package: str, sha256: Callable[[str], str] = file_sha256) -> dict[str, str]:
+    """The hash of each file of the package, less what Python, editors and git leave there."""
+    files = {}
+    for folder, folders, names in os.walk(package, followlinks=True):
+        folders[:] = [name for name in folders if name != "__pycache__" and not name.startswith(".")]
+        for name in names:
+            if not name.startswith(".") and not name.endswith((".pyc", "~")):
+                path = f"{folder}/{name}"
+                files[path[len(package) + 1 :]] = sha256(path)
+    return files
+
+
+def fingerprint(files: Mapping[str, str]) -> str:
+    return hashlib.sha256("".join(f"{files[name]} {name}\n" for name in sorted(files)).encode()).hexdigest()
+
+
+def device_of(dev: str) -> str:
+    """The default device that a value of `DEV` names: AMD for `USB+AMD:LLVM;QCOM`."""
+    return dev.split(";")[0].rpartition("+")[2].split(":")[0].upper()

@@ -1,0 +1,170 @@
+"""Moves tinygrad's buffers between a device and a container's file, without ever holding them all on the host."""
+
+import inspect
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+from tinygrad.device import Allocator, Buffer, BufferSpec, Device
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import UOp
+
+from ..errors import KilnError, ReleaseError
+
+_ALIGNMENT = 256
+_WINDOW_BYTES = 8 << 20
+_CONTENT = list(inspect.signature(Buffer).parameters).index("initial_value")
+
+
+def pickle_out_of_band(
+    value: Any, opcodes: BinaryIO, base: type[pickle.Pickler], protocol: int
+) -> list[Buffer | memoryview]:
+    """Returns what must follow the opcodes, in order.
+
+    A Buffer's own reduction copies its content, and the pickler's memo keeps every copy to the end. So an empty twin
+    is reduced instead, with a token where the content goes.
+    """
+    tokens: dict[int, tuple[pickle.PickleBuffer, Buffer]] = {}
+    deferred: list[Buffer | memoryview] = []
+    inherited = _hook(base, "reducer_override", NotImplemented)
+
+    class Deferring(base):  # type: ignore[valid-type,misc]
+        def reducer_override(self, item: Any) -> Any:
+            if not (isinstance(item, Buffer) and item.base is item and item.is_allocated() and item.device != "NPY"):
+                return inherited(self, item)
+            twin = Buffer(item.device, item.size, item.dtype, options=item.options)
+            if hasattr(item, "uop_refcount"):
+                twin.ref(item.uop_refcount)
+            if (reduction := inherited(self, twin)) is NotImplemented:
+                reduction = twin.__reduce_ex__(protocol)
+            constructor, arguments, *rest = reduction
+            token = pickle.PickleBuffer(bytearray(1))
+            tokens[id(token)] = token, item
+            return constructor, (*arguments[:_CONTENT], token, *arguments[_CONTENT + 1 :]), *rest
+
+    def defer(buffer: pickle.PickleBuffer) -> None:
+        deferred.append(tokens[id(buffer)][1] if id(buffer) in tokens else buffer.raw())
+
+    Deferring(opcodes, protocol, buffer_callback=defer).dump(value)
+    return deferred
+
+
+class ReleasingUnpickler(pickle.Unpickler):
+    """Frees each buffer's host copy once it is on the device. Before tinygrad 0.14 the memo would keep them all."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return _upload_and_release if found is Buffer else found
+
+
+def _upload_and_release(*arguments: Any) -> Buffer:
+    buffer = Buffer(*arguments)
+    if isinstance(arguments[_CONTENT], pickle.PickleBuffer):
+        arguments[_CONTENT].release()
+    return buffer
+
+
+def pickle_for_arena(
+    value: Any, opcodes: BinaryIO, base: type[pickle.Pickler], protocol: int
+) -> list[tuple[int, Buffer]]:
+    """Returns the buffers that make up the blob, each after its offset."""
+    placed: dict[int, tuple[int, Buffer]] = {}
+    end = 0
+    inherited = _hook(base, "persistent_id", None)
+
+    class Placing(base):  # type: ignore[valid-type,misc]
+        def persistent_id(self, item: Any) -> Any:
+            nonlocal end
+            if not isinstance(item, Buffer) or not _fits_arena(item):
+                return inherited(self, item)
+            if id(item.base) not in placed:
+                offset = end + -end % _ALIGNMENT
+                placed[id(item.base)], end = (offset, item.base), offset + item.base.nbytes
+            return item.size, item.dtype, placed[id(item.base)][0] + item.offset
+
+    Placing(opcodes, protocol).dump(value)
+    if placed and not _has_views(Device.DEFAULT):
+        raise KilnError(f"the arena container needs buffer views, which {Device.DEFAULT} lacks: use oob")
+    return list(placed.values())
+
+
+class ArenaUnpickler(pickle.Unpickler):
+    """Uploads the `size` bytes that are left of `blob` to the device, and makes each buffer a view of them."""
+
+    def __init__(self, opcodes: BinaryIO, blob: BinaryIO, size: int, device: str | None) -> None:
+        super().__init__(opcodes)
+        self._blob, self._size, self._device = blob, size, device
+        self._arena: Buffer | None = None
+        self._views: dict[Any, Buffer] = {}
+
+    def persistent_load(self, pid: Any) -> Buffer:
+        if pid not in self._views:
+            count, dtype, offset = pid
+            if not 0 <= offset <= offset + count * dtype.itemsize <= self._size:
+                raise ReleaseError(
+                    f"a buffer lies outside its {self._size} bytes of weights. "
+                    "It is truncated or damaged: copy or build it again"
+                )
+            if self._arena is None:
+                self._arena = _upload(self._blob, self._size, self._device or Device.DEFAULT)
+            self._views[pid] = self._arena.view(count, dtype, offset).ensure_allocated()
+        return self._views[pid]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return _node_on_its_device if found is UOp else found
+
+
+def _node_on_its_device(*arguments: Any) -> UOp:
+    """An arena's ids name no device. Under the wrong default, kernels would get another device's addresses."""
+    node: UOp = UOp(*arguments)
+    if isinstance(buffer := arguments[-1], Buffer) and buffer.device != node.device:
+        raise ReleaseError(f"it was built for {node.device}, and the default device is {buffer.device}: set DEV")
+    return node
+
+
+def write(buffer: Buffer, file: BinaryIO) -> None:
+    for window in _windows(buffer):
+        file.write(window.as_buffer() if hasattr(window, "as_buffer") else window.as_memoryview())
+
+
+def _upload(file: Any, size: int, device: str) -> Buffer:
+    if not _has_views(device):
+        raise ReleaseError(f"the device is {device}, which has no buffer views: set DEV")
+    arena = Buffer(device, size, dtypes.uint8, options=BufferSpec(nolru=True)).ensure_allocated()
+    for window in _windows(arena):
+        if file.readinto(data := memoryview(bytearray(window.nbytes))) != window.nbytes:
+            raise ReleaseError("it shrank while it was being read: try again")
+        if hasattr(window, "copyin"):  # before tinygrad 0.14
+            window.copyin(data)
+        else:
+            window.copy_from(Buffer("PYTHON", len(data), dtypes.uint8, opaque=data))
+    return arena
+
+
+def _hook(base: type[pickle.Pickler], name: str, default: Any) -> Callable[[Any, Any], Any]:
+    """Not `super()`: the C pickler's `persistent_id` is a slot that leads back to the subclass."""
+    hook = getattr(base, name, None)
+    return hook if inspect.isfunction(hook) else lambda _pickler, _item: default
+
+
+def _windows(buffer: Buffer) -> Iterator[Buffer]:
+    if buffer.nbytes <= _WINDOW_BYTES or not _is_ordinary(buffer) or not _has_views(buffer.device):
+        yield buffer
+        return
+    for offset in range(0, buffer.nbytes, _WINDOW_BYTES):
+        yield buffer.view(min(_WINDOW_BYTES, buffer.nbytes - offset), dtypes.uint8, offset).ensure_allocated()
+
+
+def _fits_arena(buffer: Buffer) -> bool:
+    """The others are pickled as usual, which every arena loader reads too: scratch memory so stays out of the file."""
+    return buffer.device == Device.DEFAULT and buffer.is_allocated() and buffer.nbytes > 0 and _is_ordinary(buffer.base)
+
+
+def _is_ordinary(buffer: Buffer) -> bool:
+    """Not a texture, nor memory with special mapping: a view cannot stand for those."""
+    return buffer.options in (None, BufferSpec(), BufferSpec(nolru=True))
+
+
+def _has_views(device: str) -> bool:
+    return getattr(type(Device[device].allocator), "_offset", None) is not getattr(Allocator, "_offset", None)

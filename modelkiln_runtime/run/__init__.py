@@ -1,0 +1,1 @@
+"""Runs a release's units on this machine, frame by frame."""

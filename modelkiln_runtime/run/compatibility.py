@@ -1,0 +1,93 @@
+"""Whether this machine can run what a toolchain built. Nothing here lets tinygrad go looking for devices."""
+
+import atexit
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import tinygrad
+from tinygrad import Device, helpers
+
+from ..errors import KilnError, first_line
+from ..format.toolchain import Toolchain, device_of, fingerprint, tinygrad_files
+from . import firmware, host
+
+
+@functools.cache
+def _own_fingerprint() -> str:
+    return fingerprint(tinygrad_files(os.path.dirname(tinygrad.__file__)))
+
+
+def tinygrad_problem(toolchain: Toolchain) -> str | None:
+    if _own_fingerprint() == toolchain.tinygrad:
+        return None
+    return (
+        f"it was built with another tinygrad ({toolchain.tinygrad[:12]}) than the one in "
+        f"{os.path.dirname(tinygrad.__file__)} ({_own_fingerprint()[:12]}): rebuild it with this one"
+    )
+
+
+def choice_problem(toolchain: Toolchain) -> str | None:
+    """Whether `DEV` asks for what the artifacts were built for."""
+    if (chosen := device_of(os.environ.get("DEV", ""))) not in ("", toolchain.device):
+        return (
+            f"it was built for another device, {toolchain.hardware}, and DEV chooses {chosen}: "
+            f"set DEV={toolchain.device}, or build it for this machine's target"
+        )
+    if "QCOM:IR3" in (dev := toolchain.env.get("DEV", "")) and "QCOM:IR3" not in os.environ.get("DEV", "").upper():
+        return f"its kernels are Mesa's, which tinygrad would take for Qualcomm's: set DEV='{dev}'"
+    return None
+
+
+def device_problem(toolchain: Toolchain) -> str | None:
+    """Opens the devices on the way."""
+    built = f"it was built for another device, {toolchain.hardware}"
+    advice = "build it for this machine's target"
+    if problem := choice_problem(toolchain):
+        return problem
+    if toolchain.device == "CPU" and toolchain.arch.split(",")[0] != host.machine():
+        return f"{built}, and this processor is {host.machine()}: {advice}"
+    if (features := host.cpu_features()) and (lacking := sorted(set(toolchain.cpu_features) - set(features))):
+        return f"{built}, and this processor lacks {', '.join(lacking)}: {advice}"
+    for device in (toolchain.device, toolchain.warp_device):
+        try:
+            _open(device)
+        except KilnError as error:
+            return str(error)
+        except Exception as error:  # drivers raise anything
+            return f"{built}, and {device} cannot be opened here ({first_line(error)}): run it there, or {advice}"
+    if toolchain.device != "CPU" and (arch := arch_of(toolchain.device)) != toolchain.arch.split(",")[0]:
+        return f"{built}, and this one is {arch}: {advice}"
+    return None
+
+
+def arch_of(device: str) -> str:
+    opened = Device[device]
+    # An OpenCL device's `arch` is the list of its extensions.
+    return str(getattr(opened, "device_name", None) or getattr(opened, "arch", None) or device).split(",")[0]
+
+
+@functools.cache
+def _open(device: str) -> None:
+    if device_of(device) == "CPU":
+        _choose_clang()
+    if device_of(device) == "AMD":
+        firmware.prefer_local()
+    Device[device]
+
+
+@functools.cache
+def _choose_clang() -> None:
+    """tinygrad reads `CC` once and remembers it, so the caller's own value can be put back."""
+    folder = tempfile.mkdtemp(prefix="modelkiln-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    shim, own = host.write_clang_shim(Path(folder)), os.environ.get("CC")
+    os.environ["CC"] = shim
+    helpers.getenv.cache_clear()  # type: ignore[attr-defined]
+    helpers.getenv("CC", "clang")
+    if own is None:
+        del os.environ["CC"]
+    else:
+        os.environ["CC"] = own

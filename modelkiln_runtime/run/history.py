@@ -1,0 +1,28 @@
+"""A driving model's queues in host memory, for releases that have no step unit."""
+
+import numpy as np
+
+from ..format.families import Queue
+from .samples import Array
+
+
+class HostQueue:
+    """A window that slides along a longer array, so that appending seldom moves the other rows."""
+
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+        self._rows, *row_shape = queue.spec.shape
+        self._track = np.zeros((4 * self._rows, *row_shape), queue.spec.dtype)
+        self._end = self._rows
+
+    def append(self, row: Array) -> None:
+        if self._end == len(self._track):
+            self._track[: self._rows] = self._track[-self._rows :]
+            self._end = self._rows
+        self._track[self._end] = row
+        self._end += 1
+
+    def sample(self) -> Array:
+        rows, stride = self._track[self._end - self._rows : self._end], self.queue.stride
+        sampled: Array = rows.reshape(-1, stride, *rows.shape[1:]).max(axis=1) if self.queue.pooled else rows[::stride]
+        return sampled

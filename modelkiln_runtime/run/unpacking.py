@@ -1,0 +1,25 @@
+"""Takes the JITs out of a release's files, whether a file is a bare one or a fork's bundle of several."""
+
+from ..errors import ReleaseError, first_line
+from ..format import containers
+from ..format.manifest import BundledUnit
+from ..format.release import Release
+from .unit import Unit
+
+
+def units_in(release: Release, file: str) -> dict[str, Unit]:
+    """Unpickles, so only for a release whose files have been checked."""
+    toolchain = release.manifest.toolchain
+    entries = {name: entry for name, entry in release.manifest.every_unit().items() if entry.file == file}
+    try:
+        content = containers.load(release.read(file), next(iter(entries.values())).container, toolchain.device)
+        by_key = {repr(key): value for key, value in content.items()} if isinstance(content, dict) else {}
+        jits = {
+            name: by_key[entry.key] if isinstance(entry, BundledUnit) and entry.key else content
+            for name, entry in entries.items()
+        }
+    except Exception as error:  # another tinygrad's pickle fails in any way
+        raise ReleaseError(
+            f"{file} does not load under this tinygrad ({first_line(error)}): rebuild it with this one"
+        ) from error
+    return {name: Unit(jit, entries[name].signature, toolchain) for name, jit in jits.items()}

@@ -1,0 +1,124 @@
+"""The local cache of steps: an entry for each key, and each output file once, under its hash."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from modelkiln_runtime.files import remove, write_atomically
+from modelkiln_runtime.hashing import file_sha256
+from pipeline.digests import FOLDER, files_in
+from pipeline.locks import locked
+
+FORMAT_VERSION = 1
+
+
+def default_folder() -> Path:
+    if chosen := os.environ.get("MODELKILN_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs  # a run with nothing to do never gets here
+
+    return platformdirs.user_cache_path("modelkiln")
+
+
+class Entry(msgspec.Struct, frozen=True):
+    version: int
+    key: str
+    outputs: dict[str, str]  # as a receipt has them
+    seconds: float
+
+    def encode(self) -> bytes:
+        body = msgspec.json.encode(self)
+        return hashlib.sha256(body).hexdigest().encode() + b"\n" + body
+
+    @classmethod
+    def decode(cls, data: bytes, key: str) -> "Entry | None":
+        """None for one that is damaged, of another version or of another key."""
+        try:
+            entry = msgspec.json.decode(data.partition(b"\n")[2], type=cls)
+        except (ValueError, msgspec.DecodeError):
+            return None
+        return entry if (entry.encode(), entry.version, entry.key) == (data, FORMAT_VERSION, key) else None
+
+
+class StepCache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def entry_path(self, key: str) -> str:
+        return f"{self.folder}/steps/{key}"
+
+    def blob_path(self, digest: str) -> str:
+        return f"{self.folder}/blobs/{digest}"
+
+    def digests_path(self) -> str:
+        """One for each installation of modelkiln."""
+        return f"{self.folder}/digests/{hashlib.sha256(os.fsencode(__file__)).hexdigest()}"
+
+    @contextlib.contextmanager
+    def holding(self, name: str) -> Iterator[None]:
+        """Excludes every other build on this cache that holds the name. A read-only cache excludes nobody."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                stack.enter_context(locked(f"{self.folder}/locks/{name}"))
+            yield
+
+    def find(self, key: str) -> Entry | None:
+        try:
+            return Entry.decode(Path(self.entry_path(key)).read_bytes(), key)
+        except OSError:
+            return None
+
+    def restore(self, key: str, outputs: Mapping[str, str]) -> Entry | None:
+        """Copies an entry's files to `outputs`, which are scratch paths. Whatever is missing or damaged is a miss."""
+        if (entry := self.find(key)) is None or not lay_out(entry.outputs, outputs, self.copy_out):
+            return None
+        _mark_used(self.entry_path(key))
+        return entry
+
+    def copy_out(self, digest: str, path: str) -> bool:
+        """False if the blob is missing or damaged, or cannot be copied."""
+        blob = self.blob_path(digest)
+        with contextlib.suppress(OSError):
+            if file_sha256(shutil.copyfile(blob, path)) == digest:
+                _mark_used(blob)
+                return True
+            remove(blob)
+        return False
+
+    def copy_in(self, digest: str, path: str) -> None:
+        temporary = self.blob_path(f"{uuid.uuid4().hex}.tmp")
+        os.makedirs(os.path.dirname(temporary), exist_ok=True)
+        try:
+            os.replace(shutil.copyfile(path, temporary), self.blob_path(digest))
+        finally:
+            remove(temporary)
+
+    def store(self, entry: Entry, outputs: Mapping[str, str]) -> None:
+        """The entry is written last, so that an interrupted store is never found."""
+        for name, path in files_in(outputs, entry.outputs):
+            self.copy_in(entry.outputs[name], path)
+        write_atomically(self.entry_path(entry.key), entry.encode())
+
+
+def lay_out(digests: Mapping[str, str], paths: Mapping[str, str], fetch: Callable[[str, str], bool]) -> bool:
+    """Makes the files and folders that `digests` lists, by `fetch(digest, path)`: all of them, or none."""
+    for name, digest in digests.items():
+        role, _, inner = name.partition("/")
+        path = os.path.join(paths[role], inner) if inner else paths[role]
+        os.makedirs(path if digest == FOLDER else os.path.dirname(path), exist_ok=True)
+        if digest != FOLDER and not fetch(digest, path):
+            for made in paths.values():
+                remove(made)
+            return False
+    return True
+
+
+def _mark_used(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path)

@@ -1,0 +1,135 @@
+"""The remote cache's content. Whatever arrives is verified, and whatever fails that is a miss.
+
+v1/blobs/<sha256>                           a step's output, or an input on its way to a worker
+v1/steps/<key>                              a sealed entry, which names its blobs and is written after them
+v1/kernels/<key>, v1/templates/<key>        a sealed copy of the local cache's file
+"""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from modelkiln_runtime.files import write_atomically
+from modelkiln_runtime.hashing import file_sha256
+from pipeline.cache.local import Entry, lay_out
+from pipeline.cache.remote_files import Files
+from pipeline.cache.settings import Settings
+from pipeline.cache.signing import DAMAGED, Refused, seal, unseal
+from pipeline.cache.timeouts import Unusable
+from pipeline.digests import FOLDER, files_in
+from stages.backend.store import body_of
+
+_VERSION = "v1"
+
+
+class RemoteCache:
+    """Reading never raises Unusable: it warns, and misses. Writing raises it."""
+
+    def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
+        self.settings, self._warn = settings, warn
+        self.files = Files(settings, self._lost)
+        self._sound: set[str] = set()  # the names that were read or written whole in this run
+        self._writing: dict[str, threading.Lock] = {}
+
+    def _lost(self, reason: str) -> None:
+        self._warn(f"cannot use the remote cache {self.settings.shown} ({reason}): going on without it")
+
+    def _refuse(self, what: str) -> None:
+        self._warn(f"the remote cache {self.settings.shown} holds {what}: they are not used")
+
+    def find(self, key: str) -> Entry | None:
+        body = self._read(f"steps/{key}")
+        return Entry.decode(body, key) if body else None
+
+    def has(self, key: str) -> bool:
+        return f"steps/{key}" in self._sound or self.find(key) is not None
+
+    def restore(self, key: str, outputs: Mapping[str, str]) -> Entry | None:
+        if (entry := self.find(key)) is None:
+            return None
+        if not _fits(entry.outputs, outputs):
+            self._refuse(DAMAGED)
+        elif lay_out(entry.outputs, outputs, self.download):
+            return entry
+        return None
+
+    def download(self, digest: str, path: str) -> bool:
+        arriving = f"{path}.arriving"  # a download that was given up may go on writing
+        try:
+            self.files.download(f"{_VERSION}/blobs/{digest}", arriving)
+        except Unusable:
+            return False
+        if not os.path.isfile(arriving) or file_sha256(arriving) != digest:
+            self._sound.discard(f"blobs/{digest}")
+            self._refuse(DAMAGED)
+            return False
+        os.replace(arriving, path)
+        self._sound.add(f"blobs/{digest}")
+        return True
+
+    def bring(self, name: str, cache: Path) -> None:
+        """A kernel or a template, into the local cache."""
+        if not (cache / name).exists() and (content := self._read(name)):
+            with contextlib.suppress(OSError):
+                write_atomically(str(cache / name), content)
+
+    def upload(self, paths: Mapping[str, str], digests: Mapping[str, str], trust_size: bool = False) -> None:
+        """With `trust_size`, a blob that is there with the right size is not sent again."""
+        for role, path in files_in(paths, digests):
+            name = f"blobs/{digests[role]}"
+            with self._writing.setdefault(name, threading.Lock()):
+                if name in self._sound or (
+                    trust_size and self.files.size(f"{_VERSION}/{name}") == os.path.getsize(path)
+                ):
+                    continue
+                if file_sha256(path) != digests[role]:
+                    raise OSError(f"{path} was changed during the build: run again")
+                self.files.upload(f"{_VERSION}/{name}", path)
+                self._sound.add(name)
+
+    def distrust(self, digests: Iterable[str]) -> None:
+        self._sound -= {f"blobs/{digest}" for digest in digests}
+
+    def push(self, entry: Entry, outputs: Mapping[str, str]) -> None:
+        self.upload(outputs, entry.outputs)
+        self._write(f"steps/{entry.key}", entry.encode())
+
+    def push_kept(self, name: str, cache: Path) -> None:
+        """A kernel or a template, if the local cache has it whole."""
+        try:
+            content = (cache / name).read_bytes()
+        except OSError:
+            return
+        if name not in self._sound and body_of(os.path.basename(name), content) is not None:
+            self._write(name, content)
+
+    def _read(self, name: str) -> bytes | None:
+        try:
+            if (record := self.files.read(f"{_VERSION}/{name}")) is not None:
+                body = unseal(name, record, self.settings.signing_key)
+                self._sound.add(name)
+                return body
+        except Refused as refused:
+            self._refuse(str(refused))
+        except Unusable:
+            pass
+        return None
+
+    def _write(self, name: str, body: bytes) -> None:
+        self.files.write(f"{_VERSION}/{name}", seal(name, body, self.settings.signing_key))
+        self._sound.add(name)
+
+
+def _fits(digests: Mapping[str, str], outputs: Mapping[str, str]) -> bool:
+    """Whether an entry lists just these outputs, and nothing that would be written outside them."""
+
+    def is_sound(name: str, digest: str) -> bool:
+        role, *inner = name.split("/")
+        if inner and (digests.get(role) != FOLDER or "\0" in name or {"", ".", ".."} & set(inner)):
+            return False
+        return role in outputs and bool(re.fullmatch("[0-9a-f]{64}", digest) or (digest == FOLDER and not inner))
+
+    return outputs.keys() <= digests.keys() and all(is_sound(*item) for item in digests.items())

@@ -1,0 +1,174 @@
+"""Files in the remote cache, over fsspec. Nothing here waits long, and no error that leaves here holds credentials."""
+
+import contextlib
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from pipeline.cache.settings import Settings
+from pipeline.cache.timeouts import Patience, Unusable
+
+T = TypeVar("T")
+_LEAST_BYTES = 1 << 20  # that a transfer must move in each timeout
+_HTTP = ("http", "https")
+_EXTRAS = {"s3": "s3", **dict.fromkeys(_HTTP, "http")}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "s3": {
+        "use_listings_cache": False,
+        "max_concurrency": 1,
+    },  # listings hide others' writes; one stream shows progress
+    **{protocol: {"client_kwargs": {"trust_env": True}} for protocol in _HTTP},  # proxies and .netrc
+}
+
+
+class Files:
+    def __init__(self, settings: Settings, on_lost: Callable[[str], None]) -> None:
+        self._settings, self._on_lost = settings, on_lost
+        self._protocol = settings.url.partition("://")[0].lower() if "://" in settings.url else "file"
+        self._patience = Patience(settings.timeout_s)
+        self._opening = threading.Lock()
+        self._system: Any = None
+        self._root = self._query = ""
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        self._patience.lose("the build was stopped")
+
+    def read(self, name: str) -> bytes | None:
+        """It does not ask first whether the file exists: over HTTP, a server that is down would seem empty."""
+        with self._reading():
+            return self._patience.ask(lambda: _unless_missing(lambda: bytes(self._system.cat_file(self._path(name)))))
+
+    def size(self, name: str) -> int | None:
+        with self._reading():
+            return self._patience.ask(lambda: _unless_missing(lambda: int(self._system.size(self._path(name)))))
+
+    def download(self, name: str, path: str) -> None:
+        """Leaves nothing at `path` if there is no such file."""
+        with self._reading():
+            from fsspec.callbacks import Callback
+
+            progress, marks = Callback(), [0]
+
+            def is_moving() -> bool:
+                marks.append(progress.value)
+                return marks[-1] - marks[-2] >= _LEAST_BYTES
+
+            def work() -> None:
+                self._system.get_file(self._path(name), path, callback=progress)
+
+            self._patience.wait(lambda: _unless_missing(work), is_moving)
+
+    def write(self, name: str, data: bytes) -> None:
+        self._put(name, len(data), lambda remote: self._system.pipe_file(remote, data))
+
+    def upload(self, name: str, path: str) -> None:
+        self._put(name, os.path.getsize(path), lambda remote: self._system.put_file(path, remote))
+
+    def answers(self) -> bool:
+        with contextlib.suppress(Unusable):
+            self.read("ping")
+        return not self._patience.lost
+
+    def _put(self, name: str, size: int, send: Callable[[str], None]) -> None:
+        if self._protocol in _HTTP:
+            raise Unusable("a cache over HTTP is read-only")
+        # Uploads tell of no progress, so the cache must keep answering, and the time is that of the slowest download.
+        deadline = time.monotonic() + self._settings.timeout_s * size / _LEAST_BYTES
+        with self._reading():
+            try:
+                self._patience.wait(
+                    lambda: self._whole(name, send), lambda: time.monotonic() < deadline and self.answers()
+                )
+                return
+            except Unusable:
+                raise
+            except Exception as error:  # one may be allowed to read and not to write
+                reason = _reason(error)
+        raise Unusable(reason)
+
+    def _whole(self, name: str, send: Callable[[str], None]) -> None:
+        """An upload that is cut short must not take the place of another writer's whole file."""
+        system, path = self._system, self._path(name)
+        if system.async_impl:  # an object store, which shows an object only once it is complete
+            send(path)
+            return
+        system.makedirs(path.rpartition("/")[0], exist_ok=True)
+        temporary = f"{path}.{uuid.uuid4().hex}.tmp"
+        try:
+            send(temporary)
+            system.mv(temporary, path)
+        finally:
+            with contextlib.suppress(OSError):
+                system.rm_file(temporary)
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}{self._query}"
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            with self._opening:
+                if self._system is None and not self._patience.lost:
+                    self._open()
+            if self._patience.lost:
+                raise Unusable(self._patience.lost)
+            yield
+        except Exception as error:  # each backend has exceptions of its own
+            self._patience.lose(_reason(error))
+            raise Unusable(self._patience.lost) from None
+        finally:
+            if self._patience.lost and not self._closed:
+                self._on_lost(self._patience.lost)
+
+    def _open(self) -> None:
+        import fsspec  # a run with nothing to do never gets here
+
+        url = self._settings.url
+        try:
+            kind = fsspec.get_filesystem_class(self._protocol.partition("::")[0])
+        except ImportError:
+            extra = _EXTRAS.get(self._protocol)
+            raise Unusable(
+                f"run `pip install 'modelkiln[{extra}]'`" if extra else "install its fsspec package"
+            ) from None
+        except ValueError:
+            raise Unusable("fsspec knows no such protocol") from None
+        if self._protocol in _HTTP:
+            url, mark, query = url.partition("?")
+            self._query = mark + query
+        options = _OPTIONS.get(self._protocol, {})
+        system, root = self._patience.ask(lambda: fsspec.url_to_fs(url, **options)) if "://" in url else (kind(), url)
+        if self._protocol == "file" and not self._settings.push and not self._patience.ask(lambda: os.path.isdir(root)):
+            raise Unusable("there is no such folder")
+        self._system, self._root = system, root.rstrip("/")
+
+
+def _unless_missing(work: Callable[[], T]) -> T | None:
+    try:
+        return work()
+    except FileNotFoundError as error:
+        if _code(error) == "NoSuchBucket":
+            raise
+        return None
+
+
+def _code(error: Exception) -> str | None:
+    """S3's own word for what went wrong."""
+    response = getattr(error.__cause__, "response", None)
+    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+
+
+def _reason(error: Exception) -> str:
+    """Never a library's own message, which may quote the URL."""
+    if isinstance(error, Unusable):
+        return str(error)
+    if isinstance(status := getattr(error, "status", None), int):
+        return f"HTTP status {status}"
+    number = getattr(error, "errno", None)
+    is_plain = isinstance(number, int) and number > 1  # TLS and name look-ups use 1 and less for codes of their own
+    return _code(error) or (os.strerror(number) if number and is_plain else type(error).__name__)

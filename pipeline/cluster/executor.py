@@ -1,0 +1,124 @@
+"""Serves a job by having a worker run its stage. Inputs and outputs travel through the remote cache."""
+
+import contextlib
+import threading
+import uuid
+from collections.abc import Iterator
+
+from modelkiln_runtime.errors import KilnError
+from pipeline.cache.remote import RemoteCache
+from pipeline.cache.settings import SIGNING_KEY
+from pipeline.cache.timeouts import Unusable
+from pipeline.cluster import messages
+from pipeline.cluster.messages import Event, Offer, Order
+from pipeline.cluster.scheduler import Scheduler
+from pipeline.execute.job import Job, Served
+from pipeline.execute.outcome import State
+from pipeline.plan.step import Uses
+from pipeline.project import Project
+from pipeline.target.fork_servers import Cancelled
+from pipeline.target.toolchain import mismatch
+
+
+class OnCluster:
+    def __init__(self, project: Project, address: str, remote: RemoteCache, stop: threading.Event) -> None:
+        self._target, self._remote, self._stop = project.target.name, remote, stop
+        self._toolchain = project.toolchains[Uses.DEVICE]
+        self._own = Offer(messages.own_code(project.digests), messages.signer(remote.settings), {})
+        self._resource = self._own.resource(self._toolchain)
+        self._running, self._state = 0, threading.Condition()
+        self._scheduler = Scheduler(address)
+        try:
+            self.slots()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._scheduler.close()
+
+    def slots(self) -> int:
+        """How many steps the suitable workers run at once. It fails if there is none."""
+        if slots := self._scheduler.slots(self._resource):
+            return slots
+        address = self._scheduler.address
+        reasons = [f"\n  {name}: {self._unsuitable(offer)}" for name, offer in self._scheduler.offers().items()]
+        raise KilnError(
+            f"no worker at {address} can build the target {self._target}: "
+            f"start one with `modelkiln worker {address}`{''.join(reasons)}"
+        )
+
+    def _unsuitable(self, offer: Offer | None) -> str:
+        if offer is None:
+            return "it is not a worker of this modelkiln"
+        if offer.code != self._own.code:
+            return "its modelkiln's code differs from this one's"
+        if offer.signer != self._own.signer:
+            return f"its {SIGNING_KEY} differs"
+        if theirs := offer.toolchains.get(self._target):
+            return f"its toolchain differs ({mismatch(self._toolchain, theirs)})"
+        return f"it builds only {', '.join(offer.toolchains)}"
+
+    def serve(self, job: Job) -> Served | None:
+        if job.step.uses is not Uses.DEVICE or not job.step.cached:  # they are quick, or work on this machine's files
+            return None
+        try:
+            trouble = self._attempt(job, trust_size=True)
+            if trouble and self._remote.files.answers():  # an input that was there already may be damaged
+                self._remote.distrust(job.fields.inputs.values())
+                trouble = self._attempt(job, trust_size=False)
+            if not trouble and (entry := self._remote.restore(job.fields.key, job.outputs)):
+                return Served(State.BUILT, entry.outputs, entry.seconds)
+            trouble = trouble or "the worker's outputs did not arrive"
+        except Unusable as error:
+            trouble = f"the inputs cannot be sent ({error})"
+        if not self._remote.files.answers():
+            return None  # it has warned, and the build goes on here
+        raise KilnError(f"{trouble}: the build and its workers must read and write one remote cache")
+
+    def _attempt(self, job: Job, trust_size: bool) -> str | None:
+        """Returns the worker's trouble with the remote cache, if it had any."""
+        self._remote.upload(job.inputs, job.fields.inputs, trust_size)
+        step, roles = job.step, (list(job.inputs), list(job.outputs))
+        order = Order(
+            uuid.uuid4().hex, step.name, job.fields, step.params, *roles, step.plugin, step.memory, job.timeout_s
+        )
+        with self._slot():
+            last = self._follow(job, order)
+        if last.failure:
+            raise KilnError(last.failure)
+        return last.cache_trouble
+
+    def _follow(self, job: Job, order: Order) -> Event:
+        worker = None
+        with contextlib.closing(self._scheduler.events(order, self._resource, self.slots)) as events:
+            while True:
+                event = next(events)
+                if event.started:
+                    job.started()
+                    if worker:
+                        job.heard({"note": f"{worker} is gone, so it runs again on {event.started}"})
+                    worker = event.started
+                if event.heard:
+                    job.heard(event.heard)
+                if event.log:
+                    with open(job.log, "ab") as log:
+                        log.write(event.log)
+                if event.done or event.failure or event.cache_trouble:
+                    return event
+
+    @contextlib.contextmanager
+    def _slot(self) -> Iterator[None]:
+        """dask would queue the surplus at once on particular workers, while others fell idle."""
+        with self._state:
+            while self._running >= self.slots():
+                self._state.wait(1)  # a worker may join
+            if self._stop.is_set():
+                raise Cancelled
+            self._running += 1
+        try:
+            yield
+        finally:
+            with self._state:
+                self._running -= 1
+                self._state.notify_all()

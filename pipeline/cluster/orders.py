@@ -1,0 +1,144 @@
+"""A worker's side of an order: brings the inputs, runs the stage as a local build would, and pushes the outputs."""
+
+import contextlib
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from modelkiln_runtime.errors import KilnError
+from pipeline.cache import eviction
+from pipeline.cache.local import FORMAT_VERSION, Entry, StepCache, lay_out
+from pipeline.cache.remote import RemoteCache
+from pipeline.cache.settings import Settings
+from pipeline.cache.timeouts import Unusable
+from pipeline.cluster.messages import Event, Offer, Order, own_code, signer
+from pipeline.digests import ABSENT
+from pipeline.execute.job import Job, cause_of
+from pipeline.execute.local import Here
+from pipeline.execute.scheduling import Capacity
+from pipeline.plan.step import Step, Uses
+from pipeline.project import Project
+from pipeline.target.fork_servers import Workers
+
+_WATCH_INTERVAL_S = 0.25
+_LOG_BYTES = 1 << 18  # the most that goes through the scheduler in one interval; the end is what is kept
+
+
+class Workshop:
+    def __init__(self, projects: list[Project], settings: Settings, jobs: int, say: Callable[[str], None]) -> None:
+        self._projects, self._settings, self._say = projects, settings, say
+        self._capacity, self._workers = Capacity(jobs), Workers()
+        toolchains = {project.target.name: project.toolchains.found_here() for project in projects}
+        self.offer = Offer(own_code(projects[0].digests), signer(settings), toolchains)
+        self.resources = {
+            self.offer.resource(toolchains[project.target.name]): 1 if project.target.gpus else jobs
+            for project in projects
+        }
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def serve(self, order: Order, name: str, tell: Callable[[Event], None], is_wanted: Callable[[], bool]) -> Event:
+        """Returns the last event. Raises Cancelled once the order is no longer wanted, or this worker closes."""
+        remote = RemoteCache(self._settings, self._say)  # a new one, as a cache that was down may be back
+        try:
+            with tempfile.TemporaryDirectory(prefix="modelkiln-", ignore_cleanup_errors=True) as folder:
+                self._serve(order, _job(order, folder, name, tell), remote, tell, is_wanted)
+            return Event(order.id, done=True)
+        except Unusable as error:
+            return Event(order.id, cache_trouble=f"the worker {name} cannot use {self._settings.shown} ({error})")
+        except (KilnError, OSError) as error:
+            return Event(order.id, failure=f"{cause_of(error)} (on the worker {name})")
+
+    def _serve(
+        self, order: Order, job: Job, remote: RemoteCache, tell: Callable[[Event], None], is_wanted: Callable[[], bool]
+    ) -> None:
+        project = self._project_for(order)
+        present = {name: digest for name, digest in order.fields.inputs.items() if digest != ABSENT}
+        if not lay_out(present, job.inputs, lambda digest, path: _bring(project.cache, remote, digest, path)):
+            raise Unusable("an input did not arrive")
+        stop = threading.Event()
+
+        def watch() -> None:
+            if not is_wanted():
+                stop.set()
+                self._workers.cancel(job.log)
+
+        with _relaying(job.log, lambda text: tell(Event(order.id, log=text)), watch):
+            served = Here(project, self._workers, self._capacity, remote, stop).serve(job)
+        entry = Entry(FORMAT_VERSION, order.fields.key, served.digests, served.seconds)
+        with contextlib.suppress(OSError):  # the next step is likely to need these outputs
+            project.cache.store(entry, job.outputs)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda name: remote.push_kept(name, project.cache.folder), served.kept))
+        remote.push(entry, job.outputs)
+        eviction.collect(project.cache.folder, project.registry.settings.cache.max_gib)
+
+    def _project_for(self, order: Order) -> Project:
+        for project in self._projects:
+            if project.toolchains.found_here() == order.fields.toolchain:
+                # Its processes hold the modules that they imported, whatever is on disk now.
+                if own_code(project.digests) != self.offer.code:
+                    raise KilnError("modelkiln's code has changed since the worker started: restart it")
+                return project
+        raise KilnError("the worker has no such toolchain")
+
+
+def _job(order: Order, folder: str, name: str, tell: Callable[[Event], None]) -> Job:
+    inputs = {role: f"{folder}/{index}.in" for index, role in enumerate(order.inputs)}
+    outputs = {role: f"{folder}/{index}.out" for index, role in enumerate(order.outputs)}
+    step = Step(
+        order.task,
+        order.fields.stage,
+        inputs,
+        outputs,
+        order.params,
+        Uses.DEVICE,
+        memory=order.memory,
+        plugin=order.plugin,
+    )
+
+    def started() -> None:
+        tell(Event(order.id, started=name, log=f"on the worker {name}\n".encode()))
+
+    def heard(event: dict[str, Any]) -> None:
+        tell(Event(order.id, heard=event))
+
+    return Job(step, order.fields, inputs, outputs, folder, f"{folder}/log", order.timeout_s, started, heard)
+
+
+def _bring(cache: StepCache, remote: RemoteCache, digest: str, path: str) -> bool:
+    """Through the local cache, so that a model's file is downloaded once for all of its steps."""
+    if cache.copy_out(digest, path):
+        return True
+    if not remote.download(digest, path):
+        return False
+    with contextlib.suppress(OSError):
+        cache.copy_in(digest, path)
+    return True
+
+
+@contextlib.contextmanager
+def _relaying(log: str, send: Callable[[bytes], None], watch: Callable[[], None]) -> Iterator[None]:
+    """Sends the log as it grows, and calls `watch` as often."""
+    ended = threading.Event()
+
+    def relay() -> None:
+        with open(log, "a+b") as file:
+            file.seek(0)
+            while True:
+                is_last = ended.wait(_WATCH_INTERVAL_S)
+                if text := file.read():
+                    send(text[-_LOG_BYTES:])
+                if is_last:
+                    return
+                watch()
+
+    (thread := threading.Thread(target=relay, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

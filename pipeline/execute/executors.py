@@ -1,0 +1,72 @@
+"""The ways that one build may use, in the order in which they are tried."""
+
+import contextlib
+import threading
+from typing import TYPE_CHECKING
+
+from pipeline.cache import settings as remote_settings
+from pipeline.execute.job import Warn, Way
+from pipeline.execute.local import Here
+from pipeline.execute.restoring import FromCache, FromRemote
+from pipeline.execute.scheduling import Capacity
+from pipeline.project import Project
+
+if TYPE_CHECKING:
+    from pipeline.cache.pushes import Pushes
+    from pipeline.cache.remote import RemoteCache
+
+
+class Ways:
+    """What is shared between machines is imported only where it is asked for."""
+
+    def __init__(self, project: Project, jobs: int, needs_device: bool, warn: Warn) -> None:
+        self._project, self._warn = project, warn
+        self._stopping, self._closing = threading.Event(), contextlib.ExitStack()
+        self.restoring: list[Way] = [FromCache(project)]
+        self.elsewhere: list[Way] = []
+        self.pushes: Pushes | None = None
+        self.slots = jobs  # how many stages can run at once
+        settings, address, remote = remote_settings.read(project.registry), project.variables.cluster, None
+        if address:
+            settings = remote_settings.for_cluster(address, settings)
+        if settings:
+            remote = self._use_remote(settings)
+        if remote and address and needs_device:
+            self._use_cluster(address, remote)
+        self.here = Here(project, project.workers, Capacity(jobs), remote, self._stopping)
+
+    def _use_remote(self, settings: remote_settings.Settings) -> "RemoteCache":
+        from pipeline.cache.pushes import Pushes
+        from pipeline.cache.remote import RemoteCache
+
+        remote = RemoteCache(settings, self._warn)
+        self.restoring.append(FromRemote(remote))
+        if settings.push:
+            self.pushes = Pushes(remote, self._project.cache.folder)
+        self._closing.callback(remote.files.close)
+        return remote
+
+    def _use_cluster(self, address: str, remote: "RemoteCache") -> None:
+        from pipeline.cluster import needing_dask
+
+        with needing_dask():
+            from pipeline.cluster.executor import OnCluster
+        cluster = OnCluster(self._project, address, remote, self._stopping)
+        self._closing.callback(cluster.close)
+        self.elsewhere.append(cluster)
+        self.slots += cluster.slots()
+
+    def stop(self) -> None:
+        """Steps that have not begun will not."""
+        self._stopping.set()
+
+    def finish(self) -> None:
+        """Waits for what is still being pushed."""
+        if self.pushes and (failure := self.pushes.finish()):
+            self._warn(failure)
+
+    def close(self) -> None:
+        """Ends all that is running, wherever it is."""
+        self.stop()
+        self._project.workers.close()
+        self._closing.close()

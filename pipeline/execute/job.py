@@ -1,0 +1,46 @@
+"""One request for a step's outputs, and what every way of serving it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from modelkiln_runtime.errors import full_disk
+from pipeline.execute.outcome import State
+from pipeline.plan.step import Step
+from pipeline.state.receipts import Fields
+from pipeline.target.fork_servers import Listener
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Job:
+    step: Step
+    fields: Fields
+    inputs: dict[str, str]
+    outputs: dict[str, str]  # in `folder`; the caller puts them in place
+    folder: str
+    log: str
+    timeout_s: float
+    started: Callable[[], None]
+    heard: Listener
+
+
+@dataclass(frozen=True)
+class Served:
+    state: State
+    digests: dict[str, str]
+    seconds: float  # that the stage took, wherever and whenever it ran
+    is_cached: bool = False  # the local cache has it already
+    kept: tuple[str, ...] = ()  # the kernels and templates that the stage looked for, as paths in the local cache
+
+
+class Way(Protocol):
+    def serve(self, job: Job) -> Served | None:
+        """Writes the job's outputs, or writes nothing and leaves the job to the next way. KilnError fails the step."""
+
+
+def cause_of(error: Exception) -> str:
+    if not isinstance(error, OSError):
+        return str(error)
+    return full_disk(error) or (f"{error.filename}: {error.strerror}" if error.filename else str(error))

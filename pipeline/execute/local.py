@@ -1,0 +1,89 @@
+"""Serves a job by running its stage on this machine."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from modelkiln_runtime.errors import KilnError
+from pipeline.digests import ABSENT, files_in
+from pipeline.execute.job import Job, Served
+from pipeline.execute.outcome import State
+from pipeline.execute.scheduling import Capacity
+from pipeline.plan.step import Step, Uses
+from pipeline.project import Project
+from pipeline.target.fork_servers import Cancelled, Workers
+from pipeline.target.toolchain import mismatch
+
+if TYPE_CHECKING:
+    from pipeline.cache.remote import RemoteCache
+
+
+class Here:
+    def __init__(
+        self,
+        project: Project,
+        workers: Workers,
+        capacity: Capacity,
+        remote: "RemoteCache | None",
+        stop: threading.Event,
+    ) -> None:
+        self._project, self._workers, self._capacity = project, workers, capacity
+        self._remote, self._stop = remote, stop
+        self._gpu = threading.Lock()
+
+    def serve(self, job: Job) -> Served:
+        project, step = self._project, job.step
+        if step.uses is Uses.DEVICE and (differs := mismatch(job.fields.toolchain, project.toolchains.found_here())):
+            raise KilnError(f"this machine lacks the target's toolchain ({differs}): build elsewhere, or pin this one")
+        kept: list[str] = []
+
+        def listen(event: dict[str, Any]) -> None:
+            if "want" not in event:
+                job.heard(event)
+                return
+            kept.append(event["want"])
+            if self._remote:
+                self._remote.bring(event["want"], project.cache.folder)
+
+        data_bytes = step.memory * sum(os.path.getsize(path) for _, path in files_in(job.inputs, job.fields.inputs))
+        with self._device(step), self._capacity.reserved(int(data_bytes)):
+            if self._stop.is_set():
+                raise Cancelled
+            job.started()
+            start = time.monotonic()
+            self._workers.run(project.launch(step.uses), self._request(job), job.log, job.timeout_s, listen)
+            seconds = time.monotonic() - start
+        if edited := project.edited_since(step, job.fields):
+            raise KilnError(f"{edited} was changed while the step ran: run it again")
+        digests = project.digests.of(job.outputs)
+        if lacking := [role for role in job.outputs if digests[role] == ABSENT]:
+            raise KilnError(f"the stage ended without writing its {lacking[0]}")
+        return Served(State.BUILT, digests, seconds, kept=tuple(dict.fromkeys(kept)))
+
+    def _request(self, job: Job) -> dict[str, Any]:
+        os.mkdir(scratch := f"{job.folder}/scratch")
+        return {
+            "stage": job.step.stage,
+            "inputs": job.inputs,
+            "digests": job.fields.inputs,
+            "outputs": job.outputs,
+            "params": job.step.params,
+            "toolchain": job.fields.toolchain,
+            "scratch": scratch,
+            "cache": str(self._project.cache.folder),
+        }
+
+    @contextlib.contextmanager
+    def _device(self, step: Step) -> Iterator[None]:
+        """One step at a time on a GPU, also among builds in other folders."""
+        gpus = self._project.target.gpus if step.uses is Uses.DEVICE else []
+        with contextlib.ExitStack() as stack:
+            if gpus:
+                stack.enter_context(self._gpu)
+            for gpu in gpus:
+                visible = os.environ.get(f"{gpu}_VISIBLE_DEVICES", "0").split(",")[0]
+                stack.enter_context(self._project.cache.holding(f"{gpu}-{visible.replace('/', '-')}"))
+            yield

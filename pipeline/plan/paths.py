@@ -1,0 +1,100 @@
+"""Every path under artifacts/. They are strings: a run with nothing to do makes thousands."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelkiln_runtime.format.manifest import metadata_file, unit_file
+
+REGISTRY_LOCK = "artifacts/.registry.lock"  # from the registry's folder; it is of no target
+
+
+@dataclass(frozen=True)
+class Paths:
+    root: Path  # the registry's folder
+    target: str
+
+    @property
+    def folder(self) -> str:
+        return f"{self.root}/artifacts/{self.target}"
+
+    @property
+    def lock(self) -> str:
+        return f"{self.folder}/.lock"
+
+    @property
+    def digests(self) -> str:
+        return f"{self.folder}/.digests"
+
+    @property
+    def scratch(self) -> str:
+        return f"{self.folder}/.scratch"
+
+    @property
+    def junit(self) -> str:
+        return f"{self.folder}/junit.xml"
+
+    @property
+    def timeline(self) -> str:
+        return f"{self.folder}/.timeline"
+
+    def tinygrad_table(self, fingerprint: str) -> str:
+        return f"{self.folder}/.tinygrads/{fingerprint}"
+
+    def report(self, suffix: str) -> str:
+        return f"{self.folder}/report.{suffix}"
+
+    def catalog(self, form: str | None = None) -> str:
+        return f"{self.folder}/catalog{f'_{form}' if form else ''}.json"
+
+    def inferred(self, model: str) -> str:
+        return f"{self.folder}/infer/{model}"
+
+    def build(self, model: str) -> "BuildPaths":
+        return BuildPaths(f"{self.folder}/build/{model}")
+
+    def release(self, model: str) -> str:
+        return f"{self.folder}/release/{model}"
+
+    def receipt(self, task: str) -> str:
+        return self._of_task("receipts", task, "json")
+
+    def log(self, task: str) -> str:
+        return self._of_task("logs", task, "log")
+
+    def _of_task(self, kind: str, task: str, suffix: str) -> str:
+        stage, model, *rest = task.split(":")
+        return f"{self.folder}/{kind}/{model}/{'.'.join((stage, *rest))}.{suffix}"
+
+
+@dataclass(frozen=True)
+class BuildPaths:
+    """One model's intermediate files."""
+
+    folder: str
+
+    def onnx(self, component: str) -> str:
+        return f"{self.folder}/onnx/{component}"
+
+    def prepared(self, component: str) -> str:
+        return f"{self.folder}/prepared/{component}"
+
+    def metadata(self, component: str) -> str:
+        return f"{self.folder}/{metadata_file(component)}"
+
+    def artifact(self, unit: str) -> str:
+        return f"{self.folder}/{unit_file(unit)}"
+
+    def bundle(self, export: str) -> str:
+        """An export's files before they are validated and named."""
+        return f"{self.folder}/bundles/{export}"
+
+    def export(self, export: str) -> str:
+        return f"{self.folder}/{export}"
+
+    def record(self, subject: str, kind: str) -> str:
+        """What one stage writes down for the next."""
+        return f"{self.folder}/records/{subject}.{kind}.json"
+
+    @property
+    def parts(self) -> str:
+        return f"{self.folder}/parts"

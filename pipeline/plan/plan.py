@@ -1,0 +1,101 @@
+"""All the steps of a registry for one target, and the choosing of some by name."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from modelkiln_runtime.errors import KilnError
+from pipeline.plan.model_steps import ModelSteps
+from pipeline.plan.optimizing import Optimizing
+from pipeline.plan.paths import Paths
+from pipeline.plan.shard import Shard
+from pipeline.plan.step import Step
+from pipeline.registry.load import Registry
+from pipeline.registry.targets import Target
+from pipeline.suggest import suggest
+
+DEFAULT_TASK = "release"
+
+
+@dataclass(frozen=True)
+class Selection:
+    steps: list[Step]
+    skipped: list[str]  # models that are on demand, and were not named
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: dict[str, Step]  # each after all that it needs
+    needs: dict[str, list[str]]
+    on_demand: frozenset[str]
+    shard: Shard | None = None  # only its models are ever selected
+
+    def groups(self) -> dict[str, list[str]]:
+        """Every level of a name is a group: `compile` and `compile:sc2` both hold `compile:sc2:vision`."""
+        groups: dict[str, list[str]] = {}
+        for name in self.steps:
+            level = name
+            while level := level.rpartition(":")[0]:
+                groups.setdefault(level, []).append(name)
+        return groups
+
+    def select(self, patterns: Sequence[str], everything: bool = False) -> Selection:
+        """The steps that these names, groups and patterns stand for. With none, the releases."""
+        names = {name: [name] for name in self.steps} | self.groups()
+        chosen: dict[str, Step] = {}
+        skipped: dict[str, None] = {}
+        for pattern in patterns or [DEFAULT_TASK]:
+            steps = [self.steps[name] for name in _matching(pattern, names)]
+            steps = [step for step in steps if not step.on_request or pattern.startswith(step.kind)]
+            named = pattern.split(":")[1:2]
+            passed_over = frozenset() if everything else self.on_demand.difference(named)
+            wanted = [step for step in steps if step.model not in passed_over]
+            skipped |= dict.fromkeys(step.model for step in steps if step.model in passed_over)
+            if patterns and not wanted:
+                raise KilnError(
+                    f"there is nothing to do for {pattern}: its models are on demand, so name one or add all=true"
+                )
+            chosen |= {step.name: step for step in wanted}
+        models = {step.model for step in chosen.values()}
+        is_ours = self.shard.has if self.shard else lambda model: True
+        return Selection(
+            [step for step in chosen.values() if is_ours(step.model)],
+            [model for model in skipped if model not in models and is_ours(model)],
+        )
+
+    def with_needs(self, steps: Iterable[Step]) -> list[Step]:
+        """These steps and all that they need, in an order in which they can run."""
+        wanted = {step.name for step in steps}
+        for name in reversed(self.steps):
+            if name in wanted:
+                wanted.update(self.needs[name])
+        return [step for name, step in self.steps.items() if name in wanted]
+
+
+def make_plan(registry: Registry, target: Target, tuning_minutes: float = 0, shard: str | None = None) -> Plan:
+    paths = Paths(registry.root, target.name)
+    optimizing = Optimizing.of(target, registry.root, tuning_minutes)
+    models = (ModelSteps(model, target, paths, optimizing) for model in registry.models.values())
+    steps = {step.name: step for model in models for step in model}
+    makers = {path: name for name, step in steps.items() for path in step.outputs.values()}
+    needs = {
+        name: list(dict.fromkeys([*(makers[path] for path in step.inputs.values() if path in makers), *step.after]))
+        for name, step in steps.items()
+    }
+    on_demand = frozenset(name for name, model in registry.models.items() if model.entry.on_demand)
+    return Plan(steps, needs, on_demand, None if shard is None else Shard.parse(shard))
+
+
+def _matching(pattern: str, names: dict[str, list[str]]) -> list[str]:
+    if not names:
+        raise KilnError(f"there is nothing to do for {pattern}: the registry has no models")
+    if pattern in names:
+        return names[pattern]
+    is_match = re.compile(fnmatch.translate(pattern)).match
+    if matches := [step for name, steps in names.items() if is_match(name) for step in steps]:
+        return matches
+    if f"{DEFAULT_TASK}:{pattern}" in names:
+        raise KilnError(f"{pattern} is a model, not a task: did you mean {DEFAULT_TASK}:{pattern}?")
+    level = [name for name in names if name.count(":") == pattern.count(":")]
+    raise KilnError(f"no task matches {pattern}: {suggest(pattern, level or names)}")

@@ -1,0 +1,1 @@
+"""What is done with finished releases. No pickle is loaded here."""

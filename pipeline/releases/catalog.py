@@ -1,0 +1,101 @@
+"""The index of a target's releases, in our own form and in StarPilot's."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from modelkiln_runtime.format.manifest import NAME, Blob, Manifest
+from pipeline.registry.schema import Listing
+from stages.formats.starpilot import ABI
+
+FORMAT_VERSION = 1
+
+
+class Listed(NamedTuple):
+    listing: Listing
+    manifest: Manifest
+
+
+def own_form(models: Sequence[Listed], target: str, base_url: str | None) -> dict[str, Any]:
+    """With no base, the URLs are relative to the folder of releases."""
+    base = f"{base_url.rstrip('/')}/" if base_url else ""
+    return {
+        "format_version": FORMAT_VERSION,
+        "target": target,
+        "models": [_own_entry(*model, base) for model in models],
+    }
+
+
+def _own_entry(listing: Listing, manifest: Manifest, base: str) -> dict[str, Any]:
+    folder, tools = f"{base}{quote(manifest.model)}", manifest.toolchain
+
+    def file(name: str, blob: Blob, on_disk: bool = True) -> dict[str, Any]:
+        url = f"{folder}/{quote(name)}" if on_disk else None
+        return {"name": name, "size": blob.size, "sha256": blob.sha256, "url": url}
+
+    files = [
+        file(name, entry, on_disk=not entry.parts)
+        | {"parts": [file(*part) for part in entry.parts.items()]}
+        | {"index": next((file(*index) for index in entry.index.items()), None)}
+        for name, entry in manifest.files.items()
+    ]
+    return {
+        "id": manifest.model,
+        "name": listing.name or manifest.model,
+        "family": manifest.family,
+        "synthetic": manifest.synthetic,
+        "behavior_version": manifest.behavior_version,
+        "cameras": manifest.cameras,
+        "device": tools.device,
+        "arch": tools.arch,
+        "tinygrad": tools.tinygrad,
+        "tinygrad_commit": manifest.tinygrad_commit,
+        "ran_on_hardware": not tools.cross,
+        "device_needs": tools.device_needs,
+        "exports": {name: list(export.files) for name, export in manifest.exports.items()},
+        "manifest_url": f"{folder}/{NAME}",
+        "files": files,
+    }
+
+
+def starpilot_form(
+    models: Sequence[Listed], generation: str | None, leave_out: Callable[[str, str], None]
+) -> dict[str, Any]:
+    """It states one ABI and one revision for all, so it takes the models of the commonest pair, those of v26 first."""
+    loaders = {
+        model.manifest.model: _loader(model.manifest) for model in models if "starpilot" in model.manifest.exports
+    }
+    counts = Counter(loaders.values())
+    abi, revision = max(counts, key=lambda pair: (bool(pair[0]), counts[pair]), default=(None, None))
+    entries = []
+    for listing, manifest in models:
+        if loaders.get(manifest.model) == (abi, revision):
+            entries.append(_starpilot_entry(listing, manifest))
+        elif manifest.model in loaders:
+            leave_out(manifest.model, "its export has another `catalog` or compiler revision than the others")
+    generation = generation or ("v26" if abi else None)
+    return {"generation": generation, "compiler_revision": revision, "artifact_abi": abi, "models": entries}
+
+
+def _loader(manifest: Manifest) -> tuple[str | None, str | None]:
+    options = manifest.exports["starpilot"].options
+    return ABI if options.get("catalog") else None, options.get("compiler_revision") or manifest.tinygrad_commit
+
+
+def _starpilot_entry(listing: Listing, manifest: Manifest) -> dict[str, Any]:
+    ((file, container),) = manifest.exports["starpilot"].files.items()
+    bundle, name = manifest.files[file], listing.name or manifest.model
+    return {
+        "id": manifest.model,
+        "name": f"{name} (synthetic: made-up weights)" if manifest.synthetic else name,
+        "version": manifest.behavior_version,
+        "series": listing.series or "",
+        "released": listing.released or "",
+        "community_favorite": listing.community_favorite,
+        "uses_external_gpu": "USB+" in manifest.toolchain.env.get("DEV", "").upper(),
+        "artifact_format": listing.artifact_format or _loader(manifest)[0] or container,
+        "artifact_sha256": bundle.sha256,
+        "artifact_size": bundle.size,
+        "artifact_chunk_count": len(bundle.parts),
+    }

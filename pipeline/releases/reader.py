@@ -1,0 +1,43 @@
+"""What a release says of itself. No pickle is loaded, so any tinygrad's release can be read."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import manifest, records
+from modelkiln_runtime.format.manifest import Manifest, bundled_name
+from modelkiln_runtime.format.release import Release
+from stages.protocol.validate import Measurements
+
+
+@dataclass(frozen=True)
+class Shipped:
+    folder: Path
+    manifest: Manifest
+    measured: dict[str, Measurements]  # by unit; empty where the release was copied without them
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        with Release(folder) as release:
+            record, path = release.manifest, folder / manifest.MEASUREMENTS
+        try:
+            measured = records.decode(dict[str, Measurements], _by_unit(json.loads(path.read_bytes())))
+            for unit in measured.values():
+                for excerpt in unit.outputs.values():
+                    excerpt.values(slice(0))
+        except FileNotFoundError:
+            measured = {}
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise KilnError(f"{path} is damaged ({error}): copy or build the release again") from None
+        return cls(folder, record, measured)
+
+    def step_ms(self, unit: str) -> float | None:
+        return self.measured[unit].step_ms if unit in self.measured else None
+
+
+def _by_unit(measurements: dict[str, Any]) -> dict[str, Any]:
+    exports = measurements.get("exports", {}).items()
+    bundled = {bundled_name(export, unit): each for export, units in exports for unit, each in units.items()}
+    return {**measurements["units"], **bundled}

@@ -1,0 +1,76 @@
+"""Runs the inspection of each released unit, as a step outside the plan: equal units are inspected once."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import remove
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.manifest import warp_unit
+from modelkiln_runtime.format.toolchain import Toolchain
+from modelkiln_runtime.run import host
+from pipeline.display.lines import Lines
+from pipeline.execute.build import Build, Options, exclusive
+from pipeline.execute.executors import Ways
+from pipeline.execute.outcome import State
+from pipeline.plan.step import Step, Uses
+from pipeline.project import Project
+from pipeline.releases.reader import Shipped
+from stages.protocol.inspection import Findings
+
+Inspected = dict[str, dict[str, Findings]]  # by model, then by unit
+
+
+def inspect(project: Project, releases: Mapping[str, Shipped]) -> Inspected:
+    display = Lines(project.paths, sys.stderr)
+    ways = Ways(project, 1, False, display.warn)
+    ways.pushes = None  # a report only reads what others share
+    build = Build(project, display, Options(jobs=1, keep_going=True), ways)
+    found: Inspected = {model: {} for model in releases}
+    with contextlib.closing(ways), exclusive(project, display):
+        for model, release in releases.items():
+            for unit in release.manifest.units:
+                step = _step(project, model, release, unit)
+                if not (obstacle := _obstacle(project, release, unit, step)):
+                    if (outcome := build.update(step)).state is not State.RESTORED:
+                        display.finished(step, outcome)
+                    obstacle = outcome.cause
+                path = Path(step.outputs["findings"])
+                found[model][unit] = Findings((), obstacle, ()) if obstacle else records.read(Findings, path)
+                remove(str(path))
+    return found
+
+
+def _step(project: Project, model: str, release: Shipped, unit: str) -> Step:
+    manifest, entry = release.manifest, release.manifest.units[unit]
+    pieces = manifest.files[entry.file].pieces(entry.file)
+    inputs = {f"piece:{index}": str(release.folder / name) for index, name in enumerate(pieces)}
+    params = {
+        "container": entry.container,
+        "signature": asdict(entry.signature),
+        "camera": next((camera for camera in manifest.cameras if warp_unit(camera) == unit), None),
+        "model_size": manifest.model_size,
+        "timed_on": host.cpu_name(),
+    }
+    outputs = {"findings": f"{project.paths.scratch}/findings.json"}
+    return Step(
+        f"inspect:{model}:{unit}", "tools.inspection.unit", inputs, outputs, json.loads(json.dumps(params)), Uses.DEVICE
+    )
+
+
+def _obstacle(project: Project, release: Shipped, unit: str, step: Step) -> str | None:
+    """A pickle is loaded only if it is the one that was validated, and only under the toolchain that made it."""
+    file = release.manifest.units[unit].file
+    recorded = [blob.sha256 for blob in release.manifest.files[file].pieces(file).values()]
+    if list(project.digests.of(step.inputs).values()) != recorded:
+        return f"{file} is not the file that was released"
+    try:
+        if records.decode(Toolchain, project.toolchains[Uses.DEVICE]) != release.manifest.toolchain:
+            return "it was built with another toolchain than the target has now"
+    except KilnError as error:
+        return str(error)
+    return None

@@ -1,0 +1,115 @@
+"""What the report says, gathered from the releases and the receipts."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.manifest import Checks
+from modelkiln_runtime.format.toolchain import Toolchain
+from pipeline.explain.status import Standing, Status, survey, worst
+from pipeline.project import Project
+from pipeline.releases.reader import Shipped
+from pipeline.text import milliseconds, size
+from stages.protocol.validate import SliceError
+
+
+@dataclass(frozen=True)
+class UnitFacts:
+    name: str
+    size: int
+    parts: int
+    kernels: int | None
+    step_ms: float | None
+    limits: dict[str, float]  # the registry's, for kernels and step_ms
+    gflop: float
+    errors: dict[str, SliceError]
+    checks: Checks
+
+    @property
+    def worst_share(self) -> float | None:
+        return max((error.share for error in self.errors.values()), default=None)
+
+    def cells(self) -> tuple[str, str, str, str]:
+        """Size, kernels, step time and error: the table of both the page and the Markdown."""
+        kernels, step_ms = self.limits.get("kernels"), self.limits.get("step_ms")
+        return (
+            size(self.size) + (f" in {self.parts} parts" if self.parts else ""),
+            ("not counted" if self.kernels is None else str(self.kernels)) + (f" of {kernels}" if kernels else ""),
+            ("not timed" if self.step_ms is None else milliseconds(self.step_ms))
+            + (f" of {step_ms:g} ms" if step_ms else ""),
+            "-"
+            if self.worst_share is None
+            else f"{self.worst_share:.1%}"
+            if self.worst_share >= 1e-3
+            else "under 0.1%",
+        )
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str
+    state: Status
+    problems: list[str]  # why it is not fresh
+    family: str | None = None  # this and the rest are of its release, if it has one
+    synthetic: bool = False
+    toolchain: Toolchain | None = None
+    timed_on: str | None = None
+    units: tuple[UnitFacts, ...] = ()
+
+
+HEADINGS = ("Model", "State", "Unit", "Size", "Kernels", "Step time", "Tolerance used")
+
+
+def gather(project: Project) -> tuple[list[ModelFacts], dict[str, Shipped]]:
+    """A model that is on demand is looked at once it has been built."""
+    paths, everything = project.paths, project.variables.all
+    wanted = [
+        name
+        for name in project.registry.models
+        if everything
+        or name not in project.plan.on_demand
+        or os.path.exists(paths.build(name).folder)
+        or os.path.exists(paths.release(name))
+    ]
+    standings: dict[str, dict[str, Standing]] = {name: {} for name in project.registry.models}
+    for task, standing in survey(project, [project.plan.steps[f"release:{name}"] for name in wanted]).items():
+        standings[project.plan.steps[task].model][task] = standing
+    models, releases = [], {}
+    for name, own in standings.items():
+        state = worst([Status.ON_DEMAND, *(each.state for each in own.values())])
+        problems = list(dict.fromkeys(_problems(own)))
+        try:
+            if os.path.exists(paths.release(name)):
+                releases[name] = Shipped.read(Path(paths.release(name)))
+        except KilnError as error:
+            problems.append(str(error).replace(f"{project.registry.root}/", ""))
+        models.append(
+            _released(project, name, state, problems, releases[name])
+            if name in releases
+            else ModelFacts(name, state, problems)
+        )
+    return models, releases
+
+
+def _problems(standings: Mapping[str, Standing]) -> Iterator[str]:
+    for task, standing in standings.items():
+        yield from (f"{task}: {cause}" if standing.state is Status.FAILED else cause for cause in standing.causes)
+
+
+def _released(project: Project, name: str, state: Status, problems: list[str], release: Shipped) -> ModelFacts:
+    manifest, units = release.manifest, []
+    declared = {key: limit for key, limit in asdict(project.registry.models[name].entry.limits).items() if limit}
+    for unit, entry in manifest.every_unit().items():
+        file = manifest.files[entry.file]
+        limits = {} if entry.signature.is_warp else declared
+        errors = release.measured[unit].errors if unit in release.measured else {}
+        timing = entry.kernels, release.step_ms(unit), limits, entry.gflop
+        units.append(UnitFacts(unit, file.size, len(file.parts), *timing, errors, entry.checks))
+    host = next((each.host for each in release.measured.values() if each.step_ms is not None), None)
+    return ModelFacts(
+        name, state, problems, manifest.family, manifest.synthetic, manifest.toolchain, host, tuple(units)
+    )

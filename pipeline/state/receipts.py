@@ -1,0 +1,88 @@
+"""A receipt is written after each step. One comparison with it decides whether the step is stale, and says why."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from modelkiln_runtime.files import write_atomically
+
+FORMAT_VERSION = 1
+
+
+class Fields(msgspec.Struct, frozen=True):
+    """All that a step's outputs depend on. There is no absolute path in it, nor a model's name unless they hold it."""
+
+    stage: str
+    code: str
+    inputs: dict[str, str]
+    params: dict[str, Any]
+    toolchain: dict[str, Any]
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    version: int
+    fields: Fields | None = None
+    outputs: dict[str, str] = {}
+    seconds: float = 0  # that the stage took, here or wherever its outputs were cached
+    failure: str | None = None
+    forgotten: bool = False  # the next run may not even restore it
+
+
+_decoder = msgspec.json.Decoder(Receipt)
+
+
+def read(path: str) -> Receipt | None:
+    try:
+        with open(path, "rb") as file:
+            receipt = _decoder.decode(file.read())
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+    return receipt if receipt.version == FORMAT_VERSION else None
+
+
+def write(path: str, **content: Any) -> None:
+    write_atomically(path, msgspec.json.encode(Receipt(FORMAT_VERSION, **content)))
+
+
+class Difference(msgspec.Struct, frozen=True):
+    """pipeline.explain.causes puts it into words."""
+
+    part: str  # receipt, stage, code, inputs, params, toolchain or outputs
+    name: str
+    old: Any = None
+    new: Any = None
+
+
+NEVER_BUILT = Difference("receipt", "it has not been built")
+
+
+def differences(receipt: Receipt | None, fields: Fields, outputs: Mapping[str, str]) -> Iterator[Difference]:
+    """A step is fresh when there are none."""
+    if receipt is None:
+        yield NEVER_BUILT
+        return
+    if receipt.failure:
+        yield Difference("receipt", f"it failed: {receipt.failure}")
+    elif receipt.fields is None:
+        yield Difference("receipt", "it was forgotten")
+    if receipt.fields is not None and receipt.fields != fields:
+        for part in Fields.__struct_fields__:
+            yield from changes(part, "", getattr(receipt.fields, part), getattr(fields, part))
+    if receipt.fields is not None and not receipt.failure:
+        yield from changes("outputs", "", receipt.outputs, outputs)
+
+
+def changes(part: str, name: str, old: Any, new: Any) -> Iterator[Difference]:
+    if old == new:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from changes(part, key if name in ("", "env") else f"{name}.{key}", old.get(key), new.get(key))
+    else:
+        yield Difference(part, name, old, new)

@@ -1,0 +1,177 @@
+"""What a step is built with, found without importing any of it."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.toolchain import Toolchain, fingerprint, tinygrad_files
+from modelkiln_runtime.run import host
+from pipeline.digests import Digests
+from pipeline.plan.step import Uses
+from pipeline.registry.targets import Target
+from pipeline.target import cross, environment
+
+LIBRARIES = ("numpy", "onnx", "onnxruntime")
+_BASELINE_FEATURES = {"x86_64,x86-64-v3": ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"), "arm64,generic": ()}
+
+Probe = Callable[[dict[str, Any]], dict[str, str]]
+
+
+class Toolchains:
+    """Each part is found when a step first needs it, so a fetch needs no device and metadata no compiler."""
+
+    def __init__(self, target: Target, digests: Digests, probe: Probe) -> None:
+        self._target, self._digests, self._probe = target, digests, probe
+        self._known: dict[Uses, dict[str, Any] | KilnError] = {}
+        self._device: dict[str, str] | None = None
+        self._here: dict[str, Any] | None = None
+        self._lock = threading.RLock()
+
+    def __getitem__(self, uses: Uses) -> dict[str, Any]:
+        with self._lock:
+            if uses not in self._known:
+                try:
+                    self._known[uses] = self._find(uses)
+                except KilnError as error:
+                    self._known[uses] = error
+        if isinstance(known := self._known[uses], KilnError):
+            raise known
+        return known
+
+    def _find(self, uses: Uses) -> dict[str, Any]:
+        match uses:
+            case Uses.NOTHING:
+                return {}
+            case Uses.LIBRARIES:
+                return {"libraries": self._own_libraries}
+            case Uses.TINYGRAD:
+                found = self._target_python
+                libraries = {name: found[name] for name in self._own_libraries} if found else self._own_libraries
+                return {"tinygrad": fingerprint(self.tinygrad_files()), "libraries": libraries}
+            case Uses.DEVICE:
+                return self._whole(self._pin)
+            case Uses.DESCRIPTION:
+                return self[Uses.DEVICE] | {"tinygrad_commit": self._commit()}
+
+    @cached_property
+    def _own_libraries(self) -> dict[str, str]:
+        python = f"{sys.version_info.major}.{sys.version_info.minor}"
+        try:
+            return {"python": python} | {name: importlib.metadata.version(name) for name in LIBRARIES}
+        except importlib.metadata.PackageNotFoundError as error:
+            raise KilnError(f"{error.name} is not installed: run `pip install {error.name}`") from None
+
+    @cached_property
+    def _target_python(self) -> dict[str, str] | None:
+        return self._probe({"libraries": LIBRARIES, "device": None}) if self._target.python else None
+
+    @cached_property
+    def _package(self) -> str:
+        if folder := self._target.tinygrad:
+            if not (folder / "tinygrad/__init__.py").is_file():
+                raise KilnError(
+                    f"the target {self._target.name} names the tinygrad in {folder}, but there is no "
+                    "tinygrad/__init__.py there: give the folder that holds the package, and check out its submodule"
+                )
+            return str(folder / "tinygrad")
+        if (
+            package := self._target_python["tinygrad"]
+            if self._target_python
+            else environment.package_folder("tinygrad")
+        ):
+            return package
+        raise KilnError("tinygrad is not installed: run `pip install tinygrad`, or give the target a `tinygrad` folder")
+
+    def tinygrad_files(self) -> dict[str, str]:
+        """As they are now."""
+        return tinygrad_files(self._package, self._digests.file)
+
+    @property
+    def _pin(self) -> dict[str, str] | None:
+        """The target's own word for what only its device could tell."""
+        arch, compiler = self._target.entry.arch, self._target.entry.compiler
+        return {"arch": arch, "compiler": compiler} if arch and compiler and self._target.gpus else None
+
+    def device_here(self) -> dict[str, str]:
+        """In the keys that pin a target."""
+        with self._lock:
+            if self._device is None:
+                found = self._probe({"libraries": [], "device": self._target.device})
+                self._device = {"arch": found["arch"], "compiler": found["compiler"]}
+            return self._device
+
+    def found_here(self) -> dict[str, Any]:
+        """The whole toolchain that this machine has, whatever the target pins."""
+        with self._lock:
+            self._here = self._here or (self._whole(None) if self._pin else self[Uses.DEVICE])
+            return self._here
+
+    def _whole(self, pin: dict[str, str] | None) -> dict[str, Any]:
+        target, base = self._target, self[Uses.TINYGRAD]
+        if target.cross:
+            return self._without_the_device()
+        arch, compilers, features = environment.cpu_arch(target), [], []
+        if environment.uses_cpu(target):
+            compilers.append(_clang_version())
+            features = list(_BASELINE_FEATURES.get(arch, host.cpu_features()))
+        if target.device != "CPU":
+            found = pin or self.device_here()
+            arch, compilers = found["arch"], [found["compiler"], *compilers]
+        env = environment.settings(target)
+        tools = Toolchain(
+            base["tinygrad"], target.device, target.warp_device, arch, ", ".join(compilers), env, base["libraries"]
+        )
+        return asdict(tools) | {"cpu_features": features, "device_needs": []}
+
+    def _without_the_device(self) -> dict[str, Any]:
+        target, base = self._target, self[Uses.TINYGRAD]
+        env, arch = environment.settings(target), cross.arch(target)
+        devices = dict.fromkeys((target.device, target.warp_device))
+        found = [self._probe({"libraries": [], "device": device, "cross": True}) for device in devices]
+        compiler = ", ".join(filter(None, [*(each["compiler"] for each in found), _clang_version()]))
+        tools = Toolchain(
+            base["tinygrad"], target.device, target.warp_device, arch, compiler, env, base["libraries"], cross=True
+        )
+        return asdict(tools) | {"cpu_features": [], "device_needs": [each["needs"] for each in found]}
+
+    def _commit(self) -> str | None:
+        """Only of a checkout of tinygrad itself: around a plain copy, git would answer with the fork's commit."""
+        checkout = os.path.dirname(self._package)
+        if not os.path.exists(f"{checkout}/.git"):
+            return None
+        return _first_line(["git", "-C", checkout, "rev-parse", "--verify", "--quiet", "HEAD"]) or None
+
+
+def mismatch(wanted: dict[str, Any], found: dict[str, Any]) -> str:
+    """How two toolchains differ; empty if they do not."""
+    differences = []
+    for name in wanted | found:
+        ours, theirs = wanted.get(name), found.get(name)
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            differences.append(mismatch(ours, theirs))
+        elif ours != theirs:
+            differences.append(
+                f"{name} is {'unset' if theirs is None else theirs}, not {'unset' if ours is None else ours}"
+            )
+    return "; ".join(filter(None, differences))
+
+
+def _clang_version() -> str:
+    clang = host.find_clang()
+    if environment.package_folder("ziglang"):
+        return f"ziglang {importlib.metadata.version('ziglang')}"
+    return _first_line([*clang, "--version"])
+
+
+def _first_line(command: list[str]) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.partition("\n")[0]
+    except OSError as error:
+        raise KilnError(f"cannot run {command[0]} ({error.strerror}): install it") from None

@@ -1,0 +1,71 @@
+"""Finds the compiler of a device that is not here, and says what the device will need in order to load its output."""
+
+import ctypes
+import importlib.metadata
+import importlib.util
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.run import host
+from stages.backend.device_compiler import nvrtc_version
+
+_OLDEST_LLVM = 19  # the first that knows gfx1200
+
+
+@dataclass(frozen=True)
+class Compiler:
+    name: str
+    needs: str
+
+
+def _missing(what: str, extra: str) -> KilnError:
+    return KilnError(f"{what} is not installed: run `pip install '.[{extra}]'` in modelkiln's folder")
+
+
+def _clang() -> Compiler:
+    host.find_clang()
+    return Compiler("", "clang")
+
+
+def _nvrtc() -> Compiler:
+    package = importlib.util.find_spec("nvidia")
+    for folder in map(Path, package.submodule_search_locations or () if package else ()):
+        library, headers = folder / "cuda_nvrtc/lib/libnvrtc.so.12", folder / "cuda_runtime"
+        if library.exists() and headers.exists():
+            os.environ.update(NVRTC_PATH=str(library), CUDA_PATH=str(headers))
+    try:
+        version = nvrtc_version()
+    except AttributeError:
+        raise _missing("NVRTC", "cuda") from None
+    return Compiler(f"NVRTC {version}", f"an NVIDIA driver for CUDA {version} or newer")
+
+
+def _mesa() -> Compiler:
+    try:
+        version = importlib.metadata.version("tinymesa")
+    except importlib.metadata.PackageNotFoundError:
+        raise _missing("Mesa's compiler for the Adreno", "qcom") from None
+    return Compiler(f"tinymesa {version}", f"tinymesa {version}, and QCOM:IR3 in DEV")
+
+
+def _llvm() -> Compiler:
+    from tinygrad.runtime.autogen import llvm
+
+    parts = [ctypes.c_uint() for _ in range(3)]
+    if get_version := getattr(llvm.dll, "LLVMGetVersion", None):
+        get_version(*map(ctypes.byref, parts))
+    if parts[0].value < _OLDEST_LLVM:
+        raise KilnError(f"libLLVM {_OLDEST_LLVM} or newer is not installed: run `apt install libllvm{_OLDEST_LLVM}`")
+    version = ".".join(str(part.value) for part in parts)
+    return Compiler(f"LLVM {version}", "libLLVM and AMD's firmware")
+
+
+_FINDERS: dict[str, Callable[[], Compiler]] = {"CPU": _clang, "CUDA": _nvrtc, "QCOM": _mesa, "AMD": _llvm}
+
+
+def find(device: str) -> Compiler:
+    """Call it before the device opens."""
+    return _FINDERS[device]()

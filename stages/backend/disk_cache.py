@@ -1,0 +1,58 @@
+"""Takes the place of tinygrad's own cache, an SQLite file that ignores the compiler's version and checks nothing."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import sqlite3
+from pathlib import Path
+
+from tinygrad import device
+
+from stages.backend import shims
+from stages.backend.store import Store
+from stages.backend.store_keys import store_key
+from stages.protocol.request import Request
+
+
+def use_our_cache(request: Request) -> None:
+    """What a compiler made of a source goes to the store. The file is shared only for the sake of beam searches."""
+    store = Store(request.cache, "binaries")
+
+    def get(compiler: str, source: str) -> bytes | None:
+        return store.get(store_key(request, compiler, source))
+
+    def put(compiler: str, source: str, binary: bytes) -> None:
+        store.put(store_key(request, compiler, source), binary)
+
+    vars(device).update(diskcache_get=get, diskcache_put=put)
+    searches = {"BEAM", "JITBEAM"} & request.tools.env.keys()
+    shims.use_disk_cache(_shared_database(request) if searches else request.scratch / "tinygrad.db")
+
+
+def _shared_database(request: Request) -> Path:
+    """Each toolchain has its own. One that is damaged is begun anew."""
+    tools = request.tools
+    name = hashlib.sha256(json.dumps([tools.tinygrad, tools.compiler, tools.arch]).encode()).hexdigest()[:16]
+    path = request.cache / "tinygrad" / f"{name}.db"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Held until the process ends, which keeps eviction away.
+        fcntl.flock(os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666), fcntl.LOCK_SH)
+        if path.exists():
+            os.utime(path)
+            if _is_damaged(path):
+                for file in path.parent.glob(f"{path.name}*"):
+                    file.unlink()
+    except OSError:
+        return request.scratch / path.name
+    return path
+
+
+def _is_damaged(path: Path) -> bool:
+    try:
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            return bool(database.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok")
+    except sqlite3.DatabaseError as error:
+        return not isinstance(error, sqlite3.OperationalError)  # which only says that it is busy

@@ -1,8 +1,0 @@
-"""`modelkiln verify --tune`, in a process that has the target's tinygrad."""
-
-from modelkiln_runtime import records, tuned_copy
-from stages.request import Request
-
-
-def run(request: Request) -> None:
-    records.write(request.outputs["found"], tuned_copy.write(request.inputs["release"], request.inputs["copy"]))

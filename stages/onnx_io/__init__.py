@@ -1,0 +1,1 @@
+"""Reads ONNX files, and leaves their large weights on disk."""

@@ -1,0 +1,1 @@
+"""All that the pipeline and the stages tell each other. It needs only the standard library."""

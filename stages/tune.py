@@ -1,0 +1,64 @@
+"""tune:<model>: searches the options of a model's kernels on the device, and adds the winners to the tuning file."""
+
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.signature import Signature, warp_signature
+from modelkiln_runtime.run import samples
+from modelkiln_runtime.run.unit import Unit
+from stages.backend.device import open_toolchain
+from stages.backend.tested import TESTED_VERSION, is_tested
+from stages.compile.architecture import Architecture
+from stages.compile.runner import Graph
+from stages.compile.warp import warp_function
+from stages.process.channel import channel
+from stages.protocol import tuning_file
+from stages.protocol.request import Request
+
+
+def _units(request: Request) -> Iterator[tuple[Callable[..., Any], Signature]]:
+    """As the compile stages make them. A fused step is built from the same kernels, but for its queues."""
+    for name, folder in request.inputs_named("onnx").items():
+        signature = records.read(Signature, request.inputs[f"signature:{name}"])
+        graph = Graph(Architecture.read(folder, signature), request.tools.device)
+        graph.load_weights()
+        yield lambda graph=graph, **inputs: graph(inputs), signature
+    for warp in request.params["warps"]:
+        yield warp_function(request, **warp), warp_signature(**warp)
+
+
+def run(request: Request) -> None:
+    if not is_tested():
+        raise KilnError(f"tuning needs the internals of tinygrad {TESTED_VERSION}, and the target's tinygrad differs")
+    from stages.backend.optimize import search  # other tinygrads lack what it imports
+
+    open_toolchain(request)
+    path, target = Path(request.params["file"]), request.params["target"]
+    found: dict[str, search.Kernel] = {}
+    for function, signature in _units(request):
+        unit = Unit(function, signature, request.tools)
+        unit.write(samples.sample(signature, 1))
+        found |= {kernel.key: kernel for kernel in search.kernels_of(function, unit.arguments)}
+
+    done = tuning_file.read_entries(path, target)
+    waiting = sorted((kernel for key, kernel in found.items() if key not in done), key=lambda kernel: -kernel.seconds)
+    deadline, saved = time.monotonic() + request.params["seconds"], 0.0
+    while waiting and (left := deadline - time.monotonic()) > 0:
+        channel.progress(len(found) - len(waiting), len(found), "kernels")
+        share = waiting[0].seconds / sum(kernel.seconds for kernel in waiting)
+        winner = search.search(kernel := waiting[0], left * share)
+        remark = f"{kernel.name}: {winner.default_seconds * 1e6:.1f} -> {winner.seconds * 1e6:.1f} us"
+        tuning_file.add_entry(path, target, kernel.key, winner.options or tuning_file.DEFAULT, remark)
+        saved += kernel.seconds * (1 - winner.seconds / winner.default_seconds)
+        done = tuning_file.read_entries(path, target)  # another model's search may have done some meanwhile
+        waiting = [kernel for kernel in waiting if kernel.key not in done]
+    total = sum(kernel.seconds for kernel in found.values())
+    channel.note(
+        f"{len(found) - len(waiting)} of {len(found)} kernels are in {path.name}; "
+        f"this search saved {saved * 1e3:.2f} of their {total * 1e3:.2f} ms"
+        + ("; run it again to go on" if waiting else "")
+    )

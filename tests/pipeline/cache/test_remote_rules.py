@@ -1,0 +1,167 @@
+"""What the remote cache accepts, how long it waits, and how it is set up, without a build."""
+
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.hashing import file_sha256
+from pipeline.cache import settings
+from pipeline.cache.local import FORMAT_VERSION, Entry
+from pipeline.cache.remote import RemoteCache
+from pipeline.cache.signing import seal
+from pipeline.cache.timeouts import Patience, Unusable
+from pipeline.registry.load import load
+from tests.support.http_server import Reply, serve
+from tests.support.sharing import files_in
+
+KEY = "a" * 64
+
+
+class Reader:
+    """A RemoteCache in this process, and one step to push and restore."""
+
+    def __init__(self, folder, url=None, key=None, timeout_s=60, content=b"machine code"):
+        self.folder, self.warnings = folder, []
+        self.cache = RemoteCache(
+            settings.Settings(url or str(folder / "remote"), True, key, timeout_s), self.warnings.append
+        )
+        (source := folder / f"source-{len(content)}").write_bytes(content)
+        self.outputs = {"artifact": str(source)}
+        self.entry = Entry(FORMAT_VERSION, KEY, {"artifact": file_sha256(source)}, 1.0)
+
+    def push(self):
+        self.cache.push(self.entry, self.outputs)
+
+    def restore(self, key=KEY):
+        return self.cache.restore(key, {"artifact": str(self.folder / "restored")})
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader", "is_accepted"),
+    [(None, None, True), (b"k", None, True), (b"k", b"k", True), (None, b"k", False), (b"other", b"k", False)],
+)
+def test_a_reader_with_a_key_accepts_only_what_that_key_signed(tmp_path, writer, reader, is_accepted):
+    Reader(tmp_path, key=writer).push()
+    assert bool(Reader(tmp_path, key=reader).restore()) == is_accepted == (tmp_path / "restored").exists()
+
+
+def test_a_signed_entry_is_worthless_under_another_name_or_cut_short(tmp_path):
+    (reader := Reader(tmp_path, key=b"k")).push()
+    record = (path := tmp_path / "remote/v1/steps" / KEY).read_bytes()
+    path.with_name("b" * 64).write_bytes(record)
+    assert reader.restore("b" * 64) is None
+    for length in range(0, len(record), 7):
+        path.write_bytes(record[:length])
+        assert reader.restore() is None
+
+
+@pytest.mark.parametrize("name", ["artifact/../escaped", "artifact//escaped", "other"])
+def test_an_entry_cannot_write_outside_its_outputs(tmp_path, name):
+    (reader := Reader(tmp_path)).push()
+    entry = Entry(FORMAT_VERSION, KEY, {"artifact": "folder", name: reader.entry.outputs["artifact"]}, 1.0)
+    (tmp_path / "remote/v1/steps" / KEY).write_bytes(seal(f"steps/{KEY}", entry.encode(), None))
+    assert reader.restore() is None and "damaged" in reader.warnings[0]
+    assert not list(tmp_path.rglob("escaped"))
+
+
+def test_an_interrupted_upload_is_no_entry_and_spoils_no_blob(tmp_path, monkeypatch):
+    def cut_short(source, destination):
+        with open(destination, "wb") as file:
+            file.write(b"mach")
+        raise ConnectionResetError
+
+    def push_half():
+        with monkeypatch.context() as patch, pytest.raises(Unusable):
+            patch.setattr(shutil, "copyfile", cut_short)
+            Reader(tmp_path).push()
+
+    push_half()
+    assert not files_in(tmp_path / "remote")
+    Reader(tmp_path).push()
+    push_half()
+    assert Reader(tmp_path).restore()
+
+
+def test_writers_of_one_key_leave_an_entry_that_is_one_of_theirs(tmp_path):
+    writers = [Reader(tmp_path, content=b"x" * (100_000 + index)) for index in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(Reader.push, writers))
+    assert Reader(tmp_path).restore() in [writer.entry for writer in writers]
+
+
+@pytest.mark.parametrize(("reply", "reason"), [(Reply(status=403), "403"), (Reply(stall=True), "gave up after")])
+def test_a_failing_cache_is_named_without_its_credentials(tmp_path, reply, reason):
+    with serve() as server:
+        server.add(f"v1/steps/{KEY}", b"", then=reply)
+        url = server.url("").replace("//", "//me:s3cr3t@") + "?token=s3cr3t"
+        reader = Reader(tmp_path, url, timeout_s=1 if reply.stall else 60)
+        assert reader.restore() is None and reader.restore() is None
+        with pytest.raises(Unusable, match="read-only"):
+            reader.push()
+    assert len(server.seen) == 1 and reason in reader.warnings[0] and "s3cr3t" not in str(reader.warnings)
+
+
+def test_a_download_that_stalls_is_given_up(tmp_path):
+    Reader(tmp_path).push()
+    with serve() as server:
+        for name, content in files_in(tmp_path / "remote").items():
+            server.add(name, content, then=Reply(cut=4, stall=True) if "blobs" in name else None)
+        reader = Reader(tmp_path, server.url(""), timeout_s=1)
+        assert reader.restore() is None
+    assert "too slow" in reader.warnings[0] and not (tmp_path / "restored").exists()
+
+
+def test_a_cache_that_answers_each_request_just_in_time_is_given_up():
+    patience = Patience(0.5)
+    with pytest.raises(Unusable, match="too slow"):
+        for _ in range(20):
+            patience.ask(lambda: time.sleep(0.15))
+
+
+def test_a_transfer_that_keeps_moving_may_outlast_the_timeout():
+    done, checks = threading.Event(), []
+
+    def is_moving():
+        checks.append(len(checks) < 3 or done.set())
+        return True
+
+    assert Patience(0.01).wait(done.wait, is_moving) and len(checks) > 3
+
+
+@pytest.mark.parametrize(
+    "cache",
+    [
+        "cache: https://me:s3cr3t@127.0.0.1/x",
+        f"cache: https://me:s3cr3t{'0' * 99}@127.0.0.1/x",
+        "cache: {remote:https://me:s3cr3t@127.0.0.1/x}",
+        "cache: {https://me:s3cr3t@127.0.0.1/x, https://me:s3cr3t@127.0.0.1/x}",
+        "cache: {push: 'https://127.0.0.1/x?token=s3cr3t'}",
+        "cache: {remote: 'me:s3cr3t@127.0.0.1/x'}",
+    ],
+)
+def test_a_mistyped_remote_is_refused_without_its_credentials(kiln, cache):
+    kiln.write("models.yaml", f"version: 1\n{cache}\n")
+    with pytest.raises(KilnError) as refusal:
+        settings.read(load(kiln.folder))
+    assert "s3cr3t" not in str(refusal.value)
+
+
+def test_the_environment_overrides_the_registry(kiln, monkeypatch):
+    registry = load(kiln.registry({}, cache={"remote": "shared", "push": True}).folder)
+    assert settings.read(registry).url == str(kiln.folder / "shared") and settings.read(registry).push
+    monkeypatch.setenv("MODELKILN_REMOTE", "")
+    assert settings.read(registry) is None
+    for name, value in {"REMOTE": "s3://bucket/x\n", "PUSH": "false", "SIGNING_KEY": "key\n"}.items():
+        monkeypatch.setenv(f"MODELKILN_{name}", value)
+    assert settings.read(registry) == settings.Settings("s3://bucket/x", False, b"key", 10)
+
+
+@pytest.mark.parametrize(("name", "value"), [("SIGNING_KEY", ""), ("PUSH", "perhaps"), ("REMOTE_TIMEOUT", "0")])
+def test_a_bad_variable_is_named(kiln, monkeypatch, name, value):
+    monkeypatch.setenv(f"MODELKILN_{name}", value)
+    with pytest.raises(KilnError, match=name):
+        settings.read(load(kiln.registry({}, cache={"remote": "shared"}).folder))

@@ -1,0 +1,118 @@
+"""`modelkiln models`, which takes the flags of StarPilot's `./models`."""
+
+import json
+import os
+
+import pytest
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import parts
+from pipeline.commands.models import command, flags, output
+from stages.protocol.synthetic import FAMILIES
+from stages.synthetic.build import write_model
+from tests.support.echo_models import write_echo_models
+
+FOLDERS = ("--input-dir", "in", "--output-dir", "out")
+
+
+@pytest.mark.parametrize(
+    ("words", "model"),
+    [
+        ("--sc2", "sc2"),
+        ("--model sc2 --sc2 --force", "sc2"),
+        ("--in --input-dir a=b", "in"),
+        ("--dm --input-format auto", "dmonitoring"),
+        ("--dmonitoring_model", "dmonitoring"),
+        ("--model dm", "dmonitoring"),
+    ],
+)
+def test_a_model_is_named_in_any_of_the_old_ways(words, model):
+    assert flags.parse(words.split()).model == model
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("--sc2 --model other", "the model other and the model sc2 contradict"),
+        ("--sc2 --dm", "contradict"),
+        ("--sc2 --list", "contradict"),
+        ("--sc2 --split-artifact x", "contradict"),
+        ("--dm --version v15", "--dm and --version contradict"),
+        ("--dm --input-format split", "--dm and --input-format contradict"),
+        ("--list --force", "contradict"),
+        ("--sc2 --chunk-size-mib 100", "from 1 to 99"),
+        ("--sc2 cross=true", "unrecognized argument cross=true"),
+        ("--model ../x", "an id must be"),
+        ("", "name a model"),
+    ],
+)
+def test_contradictory_flags_are_refused(words, complaint):
+    with pytest.raises(KilnError, match=complaint):
+        command.main(words.split())
+
+
+def test_the_version_on_record_is_looked_up_by_id(tmp_path):
+    path = tmp_path / "versions.json"
+    assert command.recorded_version(path, "sc2") is None
+    path.write_text('{"sc2": "v11"}', encoding="utf-8-sig")
+    assert (command.recorded_version(path, "sc2"), command.recorded_version(path, "other")) == ("v11", None)
+    path.write_text('{"sc2": ')
+    with pytest.raises(KilnError, match="repair it, or give --version"):
+        command.recorded_version(path, "sc2")
+
+
+def test_an_oversized_file_gets_parts_beside_it_and_loses_them_when_it_shrinks(tmp_path):
+    export, folder = tmp_path / "export", tmp_path / "out"
+    export.mkdir(), folder.mkdir()
+    for size, suffixes in (
+        (25, ["", ".p00", ".p01", ".p02", ".sha256"]),
+        (15, ["", ".p00", ".p01", ".sha256"]),
+        (9, [""]),
+    ):
+        (export / "m.pkl").write_bytes(bytes(range(size)))
+        output.deliver(export, folder, limit_bytes=12, part_bytes=10)
+        assert sorted(os.listdir(folder)) == [f"m.pkl{suffix}" for suffix in suffixes]
+        pieces = parts.find(folder / "m.pkl") or [folder / "m.pkl"]
+        assert b"".join(piece.read_bytes() for piece in pieces) == (folder / "m.pkl").read_bytes() == bytes(range(size))
+
+
+def test_listing_splitting_and_a_failure_leave_the_older_files(kiln):
+    for name in ("in/a/supercombo.onnx", "in/driving_vision.onnx", "out/a_driving_vision_tinygrad.pkl"):
+        kiln.write(name, "no model")
+    assert "(no id): vision\na: supercombo\n" in kiln.run("models", "--list", *FOLDERS).output
+    assert "b is not staged" in kiln.fail("models", "--b", *FOLDERS).output
+    assert "no name tells a split model" in kiln.fail("models", "--a", "--input-format", "split", *FOLDERS).output
+    assert kiln.fail("models", "--a", "--target", "cpu", *FOLDERS).failed == {"fetch:a:supercombo"}
+    (kiln.folder / "tinygrad_repo").mkdir()
+    assert f"target: qcom\ntinygrad: {kiln.folder}/tinygrad_repo\n" in kiln.fail("models", "--a", *FOLDERS).output
+    kiln.run("models", "--split-artifact", "in/driving_vision.onnx", *FOLDERS)
+    assert sorted(os.listdir(kiln.folder / "out")) == [
+        "a_driving_vision_tinygrad.pkl",
+        "driving_vision.onnx.p00",
+        "driving_vision.onnx.sha256",
+    ]
+
+
+@pytest.mark.slow
+def test_the_output_folder_gets_the_exports_files_and_loses_only_that_models_older_ones(kiln, plain_tinygrad):
+    write_echo_models(kiln.folder / "in", "split", (512, 256))
+    write_model(kiln.folder / "in/dmonitoring_model.onnx", FAMILIES["dmonitoring"]["dmonitoring"], 0)
+    kept = ["sc22_driving_vision_tinygrad.pkl", "sc2_driving_b_driving_tinygrad.pkl"]
+    for name in (*kept, "sc2_driving_vision_tinygrad.pkl", "sc2_driving_policy_metadata.pkl"):
+        kiln.write(f"out/{name}", "older")
+    kiln.run("models", "--sc2", "--version", "v12", "--target", "cpu", *FOLDERS)
+    assert sorted(os.listdir(kiln.folder / "out")) == [*kept, "sc2_driving_tinygrad.pkl"]
+    script = """
+        import pickle
+        bundle = pickle.load(open("out/sc2_driving_tinygrad.pkl", "rb"))
+        print(bundle["model_type"], bundle["behavior_version"], (1344, 760) in bundle, (1928, 1208) in bundle)
+    """
+    assert kiln.python(script, **plain_tinygrad) == "vision_policy v12 True True\n"
+
+    arguments = ("models", "--dm", "--target", "cpu", *FOLDERS)
+    with kiln.start(*arguments, "progress=json", "progress_range=0.2:0.9") as process:
+        events = [json.loads(line) for line in process.stdout if line.startswith("{")]
+    assert (process.returncode, events[0]["fraction"], events[-1]["fraction"]) == (0, 0.2, 0.9)
+    assert {"dmonitoring_model_metadata.pkl", "dm_warp_1344x760_tinygrad.pkl"} < set(os.listdir(kiln.folder / "out"))
+    assert "compile:dmonitoring:dmonitoring" in kiln.run(*arguments).restored
+    assert "compile:dmonitoring:dmonitoring" in kiln.run(*arguments, "--force").built

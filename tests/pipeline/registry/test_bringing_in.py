@@ -1,0 +1,189 @@
+"""Staging roots, refs, split sources and `modelkiln add`."""
+
+import codecs
+import hashlib
+import shutil
+
+import pytest
+import yaml
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import parts
+from pipeline.registry import sources
+from pipeline.registry.editing import with_model
+from pipeline.registry.load import load
+from tests.support.echo_models import write_echo_models
+from tests.support.http_server import Reply, serve
+
+OLD_FOLDER, NEW_FOLDER = "selfdrive/modeld/models", "openpilot/selfdrive/modeld/models"
+
+
+def sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+@pytest.fixture(scope="module")
+def echo(tmp_path_factory):
+    return write_echo_models(tmp_path_factory.mktemp("echo"), "split")
+
+
+@pytest.fixture
+def server():
+    with serve() as running:
+        yield running
+
+
+def staged(kiln, names, setting="staged", models=None):
+    """The file names of each model that the registry finds."""
+    for name in names:
+        kiln.write(f"staged/{name}", "")
+    found = load(kiln.registry(models or {}, staged=setting).folder).models
+    return {name: {key: source.path.name for key, source in model.sources.items()} for name, model in found.items()}
+
+
+def test_a_staging_root_gives_its_folders_its_flat_files_and_its_bare_ones(kiln):
+    names = ["one/driving_vision.onnx", "one/driving_policy.onnx", "one/dmonitoring_model.onnx", "notes/readme.txt"]
+    names += ["my_two_driving_vision.onnx", "my_two_on_policy.onnx", "my_two_driving_offpolicy.ONNX"]
+    names += ["vision2_supercombo.onnx.chunk01of01", "vision2_supercombo.onnx.chunkmanifest", "eyes_dm.onnx"]
+    assert staged(kiln, [*names, "driving_supercombo.onnx", "._x_vision.onnx"]) == {
+        "staged": {"supercombo": "driving_supercombo.onnx"},
+        "eyes": {"dmonitoring": "eyes_dm.onnx"},
+        "my_two": {
+            "vision": "my_two_driving_vision.onnx",
+            "on_policy": "my_two_on_policy.onnx",
+            "off_policy": "my_two_driving_offpolicy.ONNX",
+        },
+        "one": {"vision": "driving_vision.onnx", "policy": "driving_policy.onnx"},
+        "one_dmonitoring": {"dmonitoring": "dmonitoring_model.onnx"},
+        "vision2": {"supercombo": "vision2_supercombo.onnx"},
+    }
+
+
+def test_files_of_two_models_are_never_paired(kiln):
+    assert staged(kiln, ["a_vision_fp16.onnx", "b-policy (1).onnx"]).keys() == {"a", "b"}
+
+
+def test_a_staged_supercombo_wins_unless_split_is_preferred(kiln):
+    names = ["a_supercombo.onnx", "a_vision.onnx", "a_policy.onnx", "b_supercombo.onnx"]
+    assert list(staged(kiln, names)["a"]) == ["supercombo"]
+    preferring = staged(kiln, [], {"folder": "staged", "prefer": "split"})
+    assert (list(preferring["a"]), list(preferring["b"])) == (["vision", "policy"], ["supercombo"])
+
+
+def test_an_entry_adds_to_a_staged_model_or_replaces_its_files(kiln):
+    setting = {"folder": "staged", "each": {"fused": True, "behavior_version": "v1"}}
+    models = {"a": {"behavior_version": "v2"}, "b": {"onnx": "elsewhere/supercombo.onnx"}}
+    files = staged(kiln, [f"{name}_supercombo.onnx" for name in "abc"] + ["dm.onnx"], setting, models)
+    assert files["b"] == {"supercombo": "supercombo.onnx"}
+    entries = {name: (each.entry.fused, each.entry.behavior_version) for name, each in load(kiln.folder).models.items()}
+    assert entries == {"a": (True, "v2"), "b": (False, None), "c": (True, "v1"), "staged": (False, None)}
+
+
+@pytest.mark.parametrize(
+    ("names", "models", "complaint"),
+    [
+        ([], {}, r"models.yaml:3: staged: cannot read the folder"),
+        (["a/vision.onnx", "a_policy.onnx"], {}, "a is staged twice"),
+        (["my model/supercombo.onnx"], {}, "must be a name of .* but is 'my model'"),
+        (["A_supercombo.onnx"], {"a": {"onnx": "x.onnx"}}, "only in case"),
+        (["a_supercombo.onnx"], {"b": {"fused": True}}, "models.b: `onnx` is missing"),
+    ],
+)
+def test_an_unclear_staging_root_is_refused(kiln, names, models, complaint):
+    with pytest.raises(KilnError, match=complaint):
+        staged(kiln, names, models=models)
+
+
+def test_staged_chunks_and_parts_are_joined_and_a_damaged_part_is_caught(kiln, echo):
+    root = kiln.registry({}, staged="staged").folder / "staged"
+    parts.split(echo["vision"], root, "m_driving_vision.onnx", "chunks", 400)
+    pieces = parts.split(echo["policy"], root, "m_driving_policy.onnx", "parts", 400)
+    kiln.run("fetch:m")
+    assert [sha256(kiln.build("m") / f"onnx/{name}/model.onnx") for name in echo] == list(map(sha256, echo.values()))
+    pieces[1].write_bytes(pieces[1].read_bytes()[::-1])
+    (root / "m_driving_vision.onnx.chunkmanifest").write_text("99")
+    result = kiln.fail("--continue", "fetch:m")
+    assert "do not join to the hash in staged/m_driving_policy.onnx.sha256" in result.output
+    assert "chunk01of99 is missing" in result.output
+
+
+def test_a_ref_stands_for_openpilots_addresses(kiln):
+    kiln.registry({"m": {"onnx": {"supercombo": {"ref": "v0.9.7", "sha256": "a" * 64}}}})
+    source = load(kiln.folder).models["m"].sources["supercombo"]
+    assert isinstance(source, sources.Remote)
+    assert f"https://github.com/commaai/openpilot/raw/v0.9.7/{OLD_FOLDER}/supercombo.onnx" in source.urls
+    assert source.urls[-1].endswith(f"/objects/{'a' * 64}")
+    with pytest.raises(KilnError, match="a ref needs a sha256"):
+        load(kiln.registry({"m": {"onnx": {"supercombo": {"ref": "v0.9.7"}}}}).folder)
+
+
+def test_add_pins_a_ref_and_the_entry_fetches_from_an_empty_cache(lone_kiln, echo, server):
+    for name, path in echo.items():
+        server.add(f"0123456/{NEW_FOLDER}/driving_{name}.onnx", path.read_bytes())
+    lone_kiln.registry({}, openpilot_url=server.url("")).run("add", "010", "--ref", "0123456")
+    assert yaml.safe_load((lone_kiln.folder / "models.yaml").read_text())["models"]["010"]["onnx"] == {
+        name: {"ref": "0123456", "sha256": sha256(path), "size": path.stat().st_size} for name, path in echo.items()
+    }
+    shutil.rmtree(lone_kiln.cache)
+    assert lone_kiln.run("fetch").built == {"fetch:010:vision", "fetch:010:policy"}
+
+
+def test_add_pins_urls_and_folders(kiln, echo, server):
+    vision, policy = server.add("driving_vision.onnx", echo["vision"].read_bytes()), server.url("blob") + "?a=b"
+    server.add("blob", echo["policy"].read_bytes())
+    shutil.copytree(echo["vision"].parent, kiln.folder / "my files")
+    kiln.registry({}).run("add", "remote", "--url", vision, "--url", f"policy={policy}")
+    kiln.run("add", "local", kiln.folder / "my files")
+    remote, local = (model.sources for model in load(kiln.folder).models.values())
+    assert (remote["policy"].urls, local["policy"].label) == ((policy,), "my files/policy.onnx")
+    for name, path in echo.items():
+        assert remote[name].sha256 == local[name].sha256 == sha256(path)
+
+
+def test_a_failed_add_leaves_the_registry_as_it_was(kiln, echo, server):
+    server.add(f"half/{OLD_FOLDER}/driving_vision.onnx", echo["vision"].read_bytes())
+    for name, path in echo.items():
+        server.add(f"locked/{OLD_FOLDER}/driving_{name}.onnx", path.read_bytes())
+    server.add(f"locked/{OLD_FOLDER}/driving_off_policy.onnx", b"", then=Reply(status=403))
+    kiln.registry({"taken": {"onnx": "x.onnx"}}, openpilot_url=server.url(""))
+    kiln.write("lfs/supercombo.onnx", "version https://git-lfs.github.com/spec/v1\n")
+    before = (kiln.folder / "models.yaml").read_bytes()
+    for arguments, complaint in {
+        "m --ref nowhere": "found no supercombo or split model at the ref nowhere",
+        "m --ref half": "also needs its policy",
+        "m --ref locked": "answered 403",
+        "m lfs": "Git LFS pointer",
+        "Taken lfs": "has a model taken already",
+        "../m lfs": "a model's id must be",
+        "m lfs --ref half": "exactly one of",
+    }.items():
+        assert complaint in kiln.fail("add", *arguments.split()).output
+    assert (kiln.folder / "models.yaml").read_bytes() == before
+
+
+ENTRY = "  new:\n    onnx: n.onnx\n"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+@pytest.mark.parametrize(
+    ("head", "added", "tail"),
+    [
+        ("# né\nversion: 1\nmodels:\n  a: {onnx: a.onnx}  # mine\n  # b: gone\n", ENTRY, "\n# why\ntarget: cpu\n"),
+        ("version: 1\nmodels:\n    a:\n        onnx: a.onnx", "\n    new:\n        onnx: n.onnx\n", ""),
+        ("---\nversion: 1\nmodels:  # none yet\n", ENTRY, "...\n"),
+        ("version: 1\n# none yet\n", "models:\n" + ENTRY, ""),
+        ("version: 1\nx-a: &a {onnx: é.onnx}\nmodels: {b: {onnx: é.onnx}, a: *a", ", new: {onnx: n.onnx}", ",}\n"),
+    ],
+)
+def test_appending_changes_no_byte_that_was_there(tmp_path, newline, mark, head, added, tail):
+    (path := tmp_path / "models.yaml").write_bytes(mark + (head + tail).replace("\n", newline).encode())
+    assert with_model(path, "new", {"onnx": "n.onnx"}) == mark + (head + added + tail).replace("\n", newline).encode()
+
+
+def test_appending_fills_an_empty_mapping_and_refuses_what_it_cannot_extend(tmp_path):
+    (path := tmp_path / "models.yaml").write_text("models: {}  # none\nversion: 1\n")
+    assert with_model(path, "new", {"onnx": "n.onnx"}).decode() == f"models:  # none\n{ENTRY}version: 1\n"
+    path.write_text("version: 1\nx-all: &all {a: {onnx: a.onnx}}\nmodels: *all\n")
+    with pytest.raises(KilnError, match="Add this by hand:\nnew:"):
+        with_model(path, "new", {"onnx": "n.onnx"})

@@ -1,0 +1,144 @@
+"""The report, and the comparison of two releases."""
+
+import base64
+import io
+import json
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tinygrad
+from PIL import Image
+
+from stages.protocol.excerpt import Excerpt
+from tests.support.echo_models import write_echo_models
+from tests.support.kiln import Kiln
+from tests.support.small_onnx import write_graph
+
+MARKUP = '<img src=x onerror="alert(1)">|*'
+MODEL = {
+    "onnx": {"network": "net.onnx"},
+    "output_slices": {"still": [0, 4], MARKUP: [4, 8]},
+    "limits": {"kernels": 7, "step_ms": 9000},
+}
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def write_adder(kiln, last):
+    """Adds 0 to the first seven values, and `last` to the eighth."""
+    text = "adder (float[1,8] x) => (float[1,8] outputs) { outputs = Add(x, bias) }"
+    write_graph(kiln.folder / "net.onnx", text, {"bias": np.array([[0] * 7 + [last]], np.float32)})
+
+
+def report(kiln, *arguments):
+    kiln.run("report", *arguments)
+    return Page((kiln.folder / "artifacts/cpu/report.html").read_text())
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory, shared_cache):
+    kiln = Kiln(tmp_path_factory.mktemp("built"), shared_cache)
+    write_adder(kiln, 1)
+    kiln.registry({"m": MODEL}).run()
+    shutil.copytree(kiln.release("m"), kiln.folder / "before/m")
+    return kiln
+
+
+@pytest.fixture
+def built(original, kiln):
+    shutil.copytree(original.folder, kiln.folder, dirs_exist_ok=True)
+    return kiln
+
+
+def test_the_page_shows_limits_kernels_and_the_timeline_and_keeps_markup_as_text(built):
+    page, kernels = report(built), built.manifest("m")["units"]["network"]["kernels"]
+    assert f"{kernels} of 7" in page.text and "of 9000 ms" in page.text and MARKUP in page.text
+    assert not {tag for tag, _ in page.tags} & {"img", "script", "link"}
+    assert any(attributes.get("title", "").startswith("compile:m:network: built") for _, attributes in page.tags)
+    timed = json.loads(built.run("report", "--json").output)["kernels"]["m"]["network"]
+    assert sum(kernel["launches"] for kernel in timed) == kernels
+    assert all(kernel["ms"] > 0 and kernel["name"] in page.text for kernel in timed)
+
+
+def test_the_markdown_has_the_same_table_and_a_failure_as_text(built):
+    built.registry({"m": MODEL, "bad": {"onnx": {"network": "<b>*|.onnx"}}}).fail("fetch:bad")
+    text = built.run("report", "--markdown").output
+    assert re.search(r"^\| m \| fresh \| network \| [\d.]+ KiB \| \d of 7 \| .* of 9000 ms \|", text, re.MULTILINE)
+    assert "| bad | failed | no release |" in text and r"\<b\>\*\|.onnx" in text and "<b>" not in text
+    assert "<b>*|.onnx" in report(built, "--quick").text
+
+
+def test_the_report_loads_no_pickle_that_is_not_the_released_one(built):
+    (built.release("m") / "network_tinygrad.pkl").write_bytes(b"edited")
+    assert "network_tinygrad.pkl is not the file that was released" in report(built).text
+
+
+def test_diff_tells_which_slice_moved_and_how_far_without_loading_a_pickle(built):
+    assert "m: outputs are bit-identical" in built.run("diff", "before", "artifacts/cpu/release").output
+    write_adder(built, 1.25)
+    built.registry({"m": {**MODEL, "behavior_version": "v9"}}).run()
+    (built.folder / "before/m/network_tinygrad.pkl").write_bytes(b"of another tinygrad")
+    found = json.loads(built.run("diff", "before/m", built.release("m"), "--json").output)["models"]["m"]
+    slices = found["units"]["network"]["slices"]
+    assert (slices["still"]["moved"], slices[MARKUP]["moved"]) == (0, 1)
+    assert slices[MARKUP]["largest"] == pytest.approx(0.25)
+    assert (found["toolchain"], found["interface"]) == ({}, {"behavior_version": [None, "v9"]})
+    assert (list(found["sources"]), list(found["files"])) == (["network/model.onnx"], ["network_tinygrad.pkl"])
+    assert f"most in network {MARKUP}: by 0.25" in built.run("diff", "before/m", built.release("m")).output
+
+
+def test_diff_refuses_what_is_no_release_and_names_damage(built):
+    assert "staged is not a release" in built.fail("diff", "staged", built.release("m")).output
+    built.write("before/m/measurements.json", "{")
+    assert "measurements.json is damaged" in built.fail("diff", "before/m", built.release("m")).output
+
+
+def test_an_excerpt_of_a_large_output_keeps_each_slice_to_itself():
+    values = Excerpt.of(np.arange(30_000, dtype=np.float32)).values(slice(1001, 1017))
+    assert values == [1004, 1008, 1012, 1016]
+
+
+@pytest.mark.slow
+def test_diff_says_that_another_tinygrad_left_the_outputs_alone(built):
+    package = built.folder / "fork/tinygrad"
+    shutil.copytree(Path(tinygrad.__file__).parent, package)
+    (package / "added.py").touch()
+    built.registry({"m": MODEL}, targets={"cpu": {"tinygrad": "fork"}})
+    assert "built with another toolchain" in report(built).text
+    built.run()
+    shown = built.run("diff", "before/m", built.release("m")).output
+    assert "bit-identical" in shown and re.search(r"tinygrad: \w{12} \u2192 \w{12}", shown)
+
+
+@pytest.mark.slow
+def test_a_browser_shows_each_warps_input_beside_its_output(kiln):
+    write_echo_models(kiln.folder / "staged", "supercombo_20hz", (128, 64))
+    kiln.registry({"m": {"onnx": "staged", "model_size": "128x64"}}, cameras=["640x400"]).run()
+    sources = [attributes["src"] for tag, attributes in report(kiln).tags if tag == "img"]
+    pictures = [Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))) for source in sources]
+    assert [picture.size for picture in pictures] == [(320, 200), (128, 64)] * 2
+    (red, _, blue), road = pictures[1].getpixel((4, 2)), pictures[1].getpixel((64, 60))
+    assert blue > red + 40 and max(road) < 110, "the sky is at the top, and the road at the bottom"
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("there is no chromium")
+    options = ["--headless", "--no-sandbox", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    files = [f"--user-data-dir={kiln.folder}/profile", "--screenshot=shot.png", "artifacts/cpu/report.html"]
+    subprocess.run([chromium, *options, *files], cwd=kiln.folder, check=True, capture_output=True, timeout=120)
+    shot = np.asarray(Image.open(kiln.folder / "shot.png").convert("RGB"), int)
+    assert (np.abs(shot - pictures[1].getpixel((4, 2))).max(-1) < 8).sum() > 5000, "the page shows no sky"

@@ -1,0 +1,84 @@
+"""`verify`, and `split-file` and `join-file`."""
+
+import random
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.kiln import ROOT, TINY, edit_manifest
+
+
+@pytest.fixture
+def copied(kiln, echoes):
+    """Copies releases to a folder with no registry."""
+    return lambda name: shutil.copytree(echoes.release(name), kiln.folder / "copies" / name)
+
+
+def test_a_copy_verifies_with_a_vendored_runtime_and_no_pipeline(kiln, copied):
+    (copied("split") / ".DS_Store").touch()
+    copied("in_parts")
+    shutil.copytree(ROOT / "modelkiln_runtime", kiln.folder / "vendored")
+    command = [sys.executable, "-E", "-m", "vendored", "verify", "copies"]
+    done = subprocess.run(command, cwd=kiln.folder, env=kiln.environment(), capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("ok  ")) == (0, 2), done.stdout + done.stderr
+    assert "device and 3 selftests" in done.stdout
+
+
+def test_every_problem_of_every_release_is_listed(kiln, copied):
+    split, in_parts = copied("split"), copied("in_parts")
+    (split / "warp_384x256_tinygrad.pkl").unlink()
+    (split / "policy_tinygrad.pkl").write_bytes((split / "policy_tinygrad.pkl").read_bytes()[::-1])
+    (split / "notes.txt").touch()
+    edit_manifest(split, lambda manifest: manifest["units"]["vision"].update(selftest="0" * 64))
+    (in_parts / "network_tinygrad.pkl.p01").write_bytes(b"short")
+    (in_parts / "network_tinygrad.pkl.p42").write_bytes(b"old")
+    edit_manifest(copied("network"), lambda manifest: manifest["toolchain"].update(tinygrad="0" * 64, device="METAL"))
+    edit_manifest(copied("sibling"), lambda manifest: manifest["cameras"].append([1344, 760]))
+    (kiln.folder / "copies/empty").mkdir()
+    output = kiln.fail("verify", "copies").output
+    for problem in (
+        "warp_384x256_tinygrad.pkl: copy or build",
+        "policy_tinygrad.pkl is damaged",
+        "notes.txt is not in the manifest",
+        "vision computes differently here",
+        "p01 has 5 bytes",
+        "p42 is left over from another version of network_tinygrad.pkl",
+        "built with another tinygrad",
+        "built for another device, METAL",
+        "it declares warp_1344x760",
+        "empty is not a release",
+    ):
+        assert problem in output
+
+
+def test_parts_that_join_to_another_file_are_found(kiln, copied):
+    release = copied("in_parts")
+    edit_manifest(release, lambda manifest: manifest["files"]["network_tinygrad.pkl"].update(sha256="0" * 64))
+    assert "do not join to the manifest's sha256" in kiln.fail("verify", release).output
+
+
+def test_with_no_folder_the_releases_are_held_against_the_registry(kiln, echoes):
+    shutil.copytree(echoes.release("split"), kiln.release("split"))
+    split = {"onnx": "staged", "cameras": ["384x256", "1344x760"]}
+    output = kiln.registry({"split": split, "new": TINY, "rare": TINY | {"on_demand": True}}).fail("verify").output
+    assert "declares the camera 1344x760, and the release lacks it" in output
+    assert "run `modelkiln release:new`" in output
+    assert "rare" not in output
+    assert "no release to verify" in kiln.registry({}).fail("verify").output
+
+
+@pytest.mark.parametrize(
+    ("scheme", "size", "names"),
+    [("parts", 7, [".p00", ".sha256"]), ("chunks", (1 << 20) + 1, [".chunk01of02", ".chunk02of02", ".chunkmanifest"])],
+)
+def test_any_file_is_split_and_joined_again(kiln, scheme, size, names):
+    content, file = random.Random(0).randbytes(size), kiln.folder / "my file.bin"
+    file.write_bytes(content)
+    kiln.run("split-file", file.name, "--scheme", scheme, "--part-mib", 1)
+    assert sorted(path.name.removeprefix(file.name) for path in kiln.folder.iterdir()) == ["", *names]
+    file.write_bytes(b"newer")
+    assert "is there already" in kiln.fail("join-file", file.name).output
+    kiln.run("join-file", file.name + names[0], "--force")
+    assert file.read_bytes() == content

@@ -1,0 +1,206 @@
+"""Each graph rewrite alone, and all of them together, against onnxruntime on the source."""
+
+from collections import Counter
+from functools import partial
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+
+from stages.prepare.activations import pad_ahead, store_images, store_operands
+from stages.prepare.editing import Graph, attribute
+from stages.prepare.fold import fold_constants, fold_scales
+from stages.prepare.precision import widen
+from stages.prepare.siblings import join_siblings
+from stages.prepare.stage import REWRITES, prepare
+from stages.prepare.weights import for_vectors, for_warps, pack_weights
+from tests.support.layer_builder import Builder, odd_network, run_model
+
+
+def assert_same_function(source, prepared, tolerance=1e-5):
+    for expected, found in zip(run_model(source), run_model(prepared), strict=True):
+        assert found.shape == expected.shape
+        np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def rewritten(source, rewrite, tolerance=1e-5):
+    """The graph that a rewrite saves, once it is seen to compute the same."""
+    graph = Graph.load(source)
+    rewrite(graph)
+    graph.save(source / "prepared")
+    assert_same_function(source, source / "prepared", tolerance)
+    return Graph.load(source / "prepared")
+
+
+def operators(graph):
+    return [node.op_type for node in graph.nodes]
+
+
+def stored(graph):
+    """The operators whose results go through memory, each with whether its channels come last."""
+    writers = {node.output[0]: node for node in graph.nodes}
+    found = [writers[node.input[0]] for node in graph.nodes if node.op_type == "Contiguous"]
+    return [
+        (writers[node.input[0]].op_type, True) if node.op_type == "Transpose" else (node.op_type, False)
+        for node in found
+    ]
+
+
+def test_views_and_arithmetic_of_weights_become_weights(tmp_path):
+    build = Builder((2, 6))
+    flat = build.op("Mul", build.weight(24), build.op("Sqrt", build.weight(24, low=0.1)))
+    matrix = build.op("Transpose", build.op("Reshape", flat, build.constant([4, -1])))
+    graph = rewritten(build.save(tmp_path, build.op("MatMul", "x", matrix)), fold_constants)
+    assert operators(graph) == ["MatMul"]
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_batch_norm_scale_and_shift_fold_into_a_convolution(tmp_path, bias):
+    build = Builder((1, 4, 5, 5))
+    image = build.batch_norm(build.conv("x", 4, 6, window=3, groups=2, bias=bias), 6)
+    image = build.op("Add", build.op("Mul", build.weight(6, 1, 1), image), build.weight(1, 6, 1, 1))
+    assert operators(rewritten(build.save(tmp_path, image), fold_scales)) == ["Conv"]
+
+
+def test_a_scale_along_the_width_is_not_taken_for_one_along_the_channels(tmp_path):
+    build = Builder((1, 5, 5, 5))
+    source = build.save(tmp_path, build.op("Mul", build.conv("x", 5, 5), build.weight(5)))
+    assert operators(rewritten(source, fold_scales)) == ["Conv", "Mul"]
+
+
+@pytest.mark.parametrize("other_use", ["reader", "output"])
+def test_a_convolution_that_is_also_used_unscaled_is_not_folded(tmp_path, other_use):
+    build = Builder((1, 4, 3, 3))
+    scaled = build.batch_norm(image := build.conv("x", 4, 4), 4)
+    outputs = [build.op("Add", image, scaled)] if other_use == "reader" else [image, scaled]
+    assert "BatchNormalization" in operators(rewritten(build.save(tmp_path, *outputs), fold_scales))
+
+
+def test_float16_weights_are_not_rounded_again(tmp_path):
+    build = Builder((1, 4, 3, 3), "float16")
+    source = build.save(tmp_path, build.op("Mul", build.conv("x", 4, 4), build.weight(4, 1, 1)))
+    assert operators(rewritten(source, fold_scales)) == ["Conv", "Mul"]
+
+
+def test_widening_computes_in_float32_and_keeps_large_weights_small(tmp_path):
+    build = Builder((1, 256), "float16")
+    vector = build.op(
+        "Cast", build.op("Cast", build.dense("x", 256, 128), to=TensorProto.FLOAT), to=TensorProto.FLOAT16
+    )
+    fill = helper.make_tensor("", TensorProto.FLOAT16, [1], [0.5])
+    halves = build.op("ConstantOfShape", build.constant([1, 128]), value=fill)
+    graph = rewritten(build.save(tmp_path, build.op("Add", vector, halves)), widen, tolerance=2e-3)
+    assert run_model(tmp_path / "prepared")[0].dtype == np.float32
+    assert [constant.shape for constant in graph.constants.values() if constant.dtype == np.float16] == [(128, 256)]
+
+
+@pytest.mark.parametrize("opset", [9, 17])
+def test_heads_with_equal_activations_become_one_layer(tmp_path, opset):
+    build = Builder((2, 8), opset=opset)
+    heads = [build.op("LeakyRelu", build.dense("x", 8, width), alpha=alpha) for width, alpha in ((3, 0.1), (5, 0.5))]
+    heads.append(build.op("LeakyRelu", build.op("Gemm", "x", build.weight(8, 4), build.weight(4)), alpha=0.1))
+    graph = rewritten(build.save(tmp_path, *heads), join_siblings)
+    assert sorted(graph.constants[node.input[1]].shape for node in graph.nodes if node.op_type == "Gemm") == [
+        (5, 8),
+        (7, 8),
+    ]
+
+
+@pytest.mark.parametrize("opset", [9, 17])
+def test_only_dense_convolutions_are_padded_ahead(tmp_path, opset):
+    build = Builder((1, 4, 6, 5), opset=opset)
+    lopsided = build.op("Conv", "x", build.weight(4, 4, 3, 3), pads=[0, 1, 2, 0])
+    graph = rewritten(build.save(tmp_path, build.conv(lopsided, 4, 4, window=3, groups=4)), pad_ahead)
+    assert operators(graph) == ["Pad", "Conv", "Conv"]
+    assert [attribute(node, "pads") for node in graph.nodes[1:]] == [[0] * 4, [1] * 4]
+
+
+def test_an_image_is_stored_once_after_its_activation_with_channels_last(tmp_path):
+    build = Builder((1, 4, 5, 3))
+    image = build.conv(build.op("Sub", "x", build.weight(4, 1, 1)), 4, 8)
+    swish = build.op("Mul", image, build.op("Sigmoid", image))
+    graph = rewritten(build.save(tmp_path, build.conv(swish, 8, 2)), store_images)
+    assert stored(graph) == [("Sub", True), ("Mul", True)]
+
+
+def test_a_residual_that_two_kernels_read_is_stored(tmp_path):
+    build = Builder((1, 4, 5, 3))
+    trunk = build.op("Relu", build.conv("x", 4, 4))
+    joined = build.op("Add", trunk, build.conv(build.batch_norm(trunk, 4), 4, 4))
+    assert stored(rewritten(build.save(tmp_path, joined), store_images)) == [
+        ("Relu", True),
+        ("BatchNormalization", True),
+    ]
+
+
+def test_of_two_convolutions_that_are_added_one_is_stored(tmp_path):
+    build = Builder((1, 4, 5, 3))
+    source = build.save(tmp_path, build.op("Add", build.conv("x", 4, 4), build.conv("x", 4, 4, window=3)))
+    assert stored(rewritten(source, store_images)) == [("Conv", True)]
+
+
+def test_a_products_operand_is_stored_before_its_views(tmp_path):
+    build = Builder((2, 3, 4))
+    rows = build.op("Reshape", build.op("Tanh", "x"), build.constant([6, 4]))
+    source = build.save(tmp_path, build.op("Concat", build.dense(rows, 4, 2), rows, axis=1))
+    assert stored(rewritten(source, store_operands)) == [("Tanh", False), ("Gemm", False)]
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype", "groups", "stored_shape"),
+    [
+        (for_vectors, "float32", 1, (1, 2, 9, 8, 16)),
+        (for_vectors, "float32", 8, (9, 1, 1, 4, 8)),
+        (for_warps, "float16", 1, (1, 1, 32, 9, 8)),
+        (for_warps, "float32", 1, (1, 1, 9, 8, 32)),
+    ],
+)
+def test_weights_are_stored_as_kernels_read_them(tmp_path, layout, dtype, groups, stored_shape):
+    build = Builder((1, 8, 4, 4), dtype)
+    source = build.save(tmp_path, build.conv("x", 8, 32, window=3, groups=groups, bias=False))
+    graph = rewritten(source, partial(pack_weights, layout=layout))
+    assert [constant.shape for constant in graph.constants.values() if constant.dtype == dtype] == [stored_shape]
+
+
+def test_a_shared_weight_is_not_copied(tmp_path):
+    build = Builder((2, 16))
+    weights = build.weight(16, 16)
+    source = build.save(tmp_path, build.op("MatMul", build.op("MatMul", "x", weights), weights))
+    assert list(rewritten(source, partial(pack_weights, layout=for_vectors)).constants) == [weights]
+
+
+@pytest.mark.parametrize("kind", REWRITES)
+@pytest.mark.parametrize(("dtype", "opset", "tolerance"), [("float32", 9, 1e-5), ("float16", 17, 5e-3)])
+def test_all_rewrites_together_keep_the_function(tmp_path, kind, dtype, opset, tolerance):
+    prepare(source := odd_network(tmp_path / "source", dtype, opset), tmp_path / "prepared", kind)
+    assert_same_function(source, tmp_path / "prepared", tolerance)
+
+
+def test_equal_sources_give_equal_bytes_and_new_weights_give_the_same_graph(tmp_path):
+    for name, seed in (("first", 0), ("again", 0), ("other", 1)):
+        prepare(odd_network(tmp_path / name, seed=seed), tmp_path / name / "prepared", "cpu")
+    first, again, other = (tmp_path / name / "prepared" for name in ("first", "again", "other"))
+    for file in ("model.onnx", "weights.bin"):
+        assert (first / file).read_bytes() == (again / file).read_bytes() != (other / file).read_bytes()
+    assert Graph.load(first).nodes == Graph.load(other).nodes
+
+
+def test_a_model_with_a_subgraph_is_left_as_it_is(tmp_path):
+    build = Builder((2,))
+    port = helper.make_tensor_value_info("y", TensorProto.FLOAT, [2])
+    branch = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "branch", [], [port])
+    source = build.save(
+        tmp_path / "source", build.op("If", build.constant(True), then_branch=branch, else_branch=branch)
+    )
+    prepare(source, tmp_path / "prepared", "cpu")
+    assert (tmp_path / "prepared/model.onnx").read_bytes() == (source / "model.onnx").read_bytes()
+
+
+def test_the_real_monitoring_model_loses_its_batch_norms(tmp_path, data):
+    onnx.save(onnx.load(data / "dmonitoring_0.8.9.onnx"), tmp_path / "model.onnx")
+    prepare(tmp_path, tmp_path / "prepared", "cpu")
+    assert_same_function(tmp_path, tmp_path / "prepared")
+    counts = Counter(operators(Graph.load(tmp_path / "prepared")))
+    assert (counts["BatchNormalization"], counts["Conv"]) == (0, 35)
+    assert counts["Gemm"] < 23

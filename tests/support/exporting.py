@@ -1,0 +1,30 @@
+"""What the tests of exports share."""
+
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.echo_models import write_echo_models
+
+CAMERAS = ["128x64", "192x96"]
+HALF_PRECISION = 3e-2  # of the outputs' root mean square, as in validation
+
+
+def echo_entry(kiln, family, exports, **keys):
+    """A model that repeats its inputs exactly, so that any fault in its history shows."""
+    paths = write_echo_models(kiln.folder / family, family)
+    onnx = {component: str(path) for component, path in paths.items()}
+    return {"onnx": onnx, "model_size": "16x8", "cameras": CAMERAS, "exports": exports, **keys}
+
+
+def consume(environment, fork, folder, sources, *container):
+    """Runs tests/support/fork_consumer.py. Returns its error, and what it printed."""
+    command = [sys.executable, "-P", Path(__file__).with_name("fork_consumer.py"), fork, folder, sources, *container]
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | {"PYTHONPATH": ""} | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    *printed, error = done.stdout.splitlines()
+    return float(error), ast.literal_eval(printed[0]) if printed else None

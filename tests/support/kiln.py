@@ -1,0 +1,137 @@
+"""Runs the real command in a folder of its own."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parents[2]
+TINY = {"onnx": {"synthetic": "network"}}  # the cheapest model to build
+
+# Under `&` or nohup these are ignored, and every build would inherit that. A handler is not inherited.
+for _number in (signal.SIGINT, signal.SIGHUP):
+    if signal.getsignal(_number) is signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)
+
+
+def edit_manifest(release, change):
+    manifest = json.loads((release / "manifest.json").read_text())
+    change(manifest)
+    (release / "manifest.json").write_text(json.dumps(manifest))
+
+
+@dataclass
+class Result:
+    status: int
+    output: str
+
+    def _with(self, *states):
+        return set(re.findall(rf"^(?:{'|'.join(states)}) +(\S+:\S+)", self.output, re.MULTILINE))
+
+    @property
+    def built(self):
+        return self._with("built")
+
+    @property
+    def restored(self):
+        return self._with("restored")
+
+    @property
+    def ran(self):
+        """The steps that were stale. With a shared cache, which of them are restored depends on other tests."""
+        return self._with("built", "restored")
+
+    @property
+    def failed(self):
+        return self._with("failed")
+
+
+class Kiln:
+    def __init__(self, folder, cache):
+        self.folder, self.cache = Path(folder), Path(cache)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.command = [sys.executable, "-P", "-m", "pipeline"]
+        self.code = ROOT
+        self.env = {}
+
+    def registry(self, models, **settings):
+        """Writes models.yaml. There are no cameras unless the test asks for some."""
+        document = {"version": 1, "cameras": [], **settings, "models": models}
+        return self.write("models.yaml", yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return self
+
+    def environment(self, **extra):
+        paths = os.pathsep.join(filter(None, [str(self.code), os.environ.get("PYTHONPATH")]))
+        own = {name: value for name, value in os.environ.items() if name != "DEV"}
+        return own | {"MODELKILN_CACHE": str(self.cache), "PYTHONPATH": paths} | self.env | extra
+
+    def start(self, *arguments, **env):
+        return subprocess.Popen(
+            [*self.command, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment(**env),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def attempt(self, *arguments, **env):
+        with self.start(*arguments, **env) as process:
+            output = process.communicate()[0]
+        assert "Traceback" not in output, output
+        return Result(process.returncode, output)
+
+    def run(self, *arguments, **env):
+        result = self.attempt(*arguments, **env)
+        assert result.status == 0, result.output
+        return result
+
+    def fail(self, *arguments, **env):
+        result = self.attempt(*arguments, **env)
+        assert result.status != 0, result.output
+        return result
+
+    def python(self, script, *arguments, **env):
+        """Runs a script in a new process, as a user of a release would, and returns what it printed."""
+        command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
+        done = subprocess.run(command, cwd=self.folder, env=self.environment(**env), capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def build(self, model, target="cpu"):
+        return self.folder / "artifacts" / target / "build" / model
+
+    def release(self, model, target="cpu"):
+        return self.folder / "artifacts" / target / "release" / model
+
+    def manifest(self, model, target="cpu"):
+        return json.loads((self.release(model, target) / "manifest.json").read_text())
+
+    def released(self, model, target="cpu"):
+        """All of a release that equal builds must agree on."""
+        files = {path.name: path.read_bytes() for path in self.release(model, target).iterdir()}
+        del files["measurements.json"]
+        return files
+
+    def log(self, task, target="cpu"):
+        return self._of_task("logs", task, target, "log")
+
+    def receipt(self, task, target="cpu"):
+        return json.loads(self._of_task("receipts", task, target, "json").read_text())
+
+    def _of_task(self, kind, task, target, suffix):
+        stage, model, *subject = task.split(":")
+        return self.folder / "artifacts" / target / kind / model / ".".join([stage, *subject, suffix])
