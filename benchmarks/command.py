@@ -12,7 +12,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import host
 from pipeline.cache.local import default_folder
 from pipeline.commands.table import Parser
-from pipeline.suggest import suggest
+from pipeline.text import suggest
 from pipeline.variables import take_variables
 
 

@@ -1,11 +1,21 @@
-"""Putting files and folders in place, whole or not at all."""
+"""Hashing files, locking them, and putting them in place whole or not at all. It needs only the standard library."""
 
 import contextlib
 import ctypes
+import fcntl
+import hashlib
 import os
 import shutil
 import sys
 import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+def file_sha256(path: str | os.PathLike[str]) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
 
 _AT_FDCWD, _EXCHANGE = -100, 2  # the flag has the same value on Linux and on macOS
 
@@ -44,3 +54,28 @@ def remove(path: str) -> None:
     else:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(path)
+
+
+@contextmanager
+def locked(path: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    while True:
+        with open(path, "ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                on_wait()
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if os.fstat(file.fileno()).st_nlink:  # or it was tidied away meanwhile, and another may hold a new one
+                yield
+                return
+
+
+@contextmanager
+def if_free(path: str) -> Iterator[None]:
+    """Holds a lock so that its file may be removed. Raises OSError if it is taken or gone."""
+    with open(path, "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not os.fstat(file.fileno()).st_nlink:
+            raise FileNotFoundError(path)
+        yield

@@ -12,8 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
-from modelkiln_runtime.files import write_atomically
-from modelkiln_runtime.hashing import file_sha256
+from modelkiln_runtime.files import file_sha256, write_atomically
 
 T = TypeVar("T")
 FOLDER, ABSENT = "folder", "absent"  # in place of a digest

@@ -1,8 +1,9 @@
-"""Numbers, lists and changes as the commands print them."""
+"""Numbers, lists and changes as the commands print them, and the nearest valid name to a typo."""
 
+import difflib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 _DIGEST = re.compile(r"\b([0-9a-f]{12})(?:[0-9a-f]{28}|[0-9a-f]{52})\b")
@@ -49,3 +50,11 @@ def amount(done: int, total: int | None, unit: str) -> str:
     if unit == "bytes":
         return f"{size(done)} of {size(total)}" if total else size(done)
     return f"{done:,} of {total:,} {unit}" if total else f"{done:,} {unit}"
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    names = list(valid)
+    by_folded = {known.casefold(): known for known in names}
+    if nearest := difflib.get_close_matches(name.casefold()[:200], by_folded, 1):
+        return f"did you mean {by_folded[nearest[0]]}?"
+    return f"use one of {', '.join(names[:12])}{', ...' if len(names) > 12 else ''}" if names else "there are none"

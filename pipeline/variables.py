@@ -7,7 +7,7 @@ from typing import Annotated, Literal, get_args, get_origin
 import msgspec
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.suggest import suggest
+from pipeline.text import suggest
 
 
 class Variables(msgspec.Struct, frozen=True):

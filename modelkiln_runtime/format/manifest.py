@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..errors import KilnError, ReleaseError
-from ..hashing import file_sha256
+from ..files import file_sha256
 from . import records
 from .families import MAX_FRAME_SKIP, wire
 from .interface import MAX_ELEMENTS, Interface, TensorSpec, check_slices

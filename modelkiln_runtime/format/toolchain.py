@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ..hashing import file_sha256
+from ..files import file_sha256
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from modelkiln_runtime.files import remove
+from modelkiln_runtime.files import if_free, remove
 from pipeline.digests import files_of
-from pipeline.locks import if_free
 
 FOLDERS = (
     "steps",

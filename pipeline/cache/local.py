@@ -10,10 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from modelkiln_runtime.files import remove, write_atomically
-from modelkiln_runtime.hashing import file_sha256
+from modelkiln_runtime.files import file_sha256, locked, remove, write_atomically
 from pipeline.digests import FOLDER, files_in
-from pipeline.locks import locked
 
 FORMAT_VERSION = 1
 

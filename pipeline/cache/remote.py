@@ -10,10 +10,10 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from modelkiln_runtime.files import write_atomically
-from modelkiln_runtime.hashing import file_sha256
+from modelkiln_runtime.files import file_sha256, write_atomically
 from pipeline.cache.local import Entry, lay_out
 from pipeline.cache.remote_files import Files
 from pipeline.cache.settings import Settings
@@ -133,3 +133,43 @@ def _fits(digests: Mapping[str, str], outputs: Mapping[str, str]) -> bool:
         return role in outputs and bool(re.fullmatch("[0-9a-f]{64}", digest) or (digest == FOLDER and not inner))
 
     return outputs.keys() <= digests.keys() and all(is_sound(*item) for item in digests.items())
+
+
+_AT_ONCE = 4
+
+
+class Pushes:
+    def __init__(self, remote: RemoteCache, cache: Path) -> None:
+        self._remote, self._cache = remote, cache
+        self._pool = ThreadPoolExecutor(_AT_ONCE)
+        self._steps: list[list[Future[None]]] = []
+        self._failure: str | None = None
+
+    def add(self, entries: Iterable[Entry], outputs: Mapping[str, str], is_new: bool, kept: Iterable[str] = ()) -> None:
+        """What is new replaces what is there, which mends a damaged blob. The rest is sent only where it is missing."""
+
+        def push() -> None:
+            for entry in entries:
+                if is_new or not self._remote.has(entry.key):
+                    self._remote.push(entry, outputs)
+
+        parts = [self._pool.submit(self._attempt, self._remote.push_kept, name, self._cache) for name in kept]
+        self._steps.append([*parts, self._pool.submit(self._attempt, push)])
+
+    def _attempt(self, push: Callable[..., None], *arguments: object) -> None:
+        if self._failure:  # each further try could wait as long
+            raise Unusable(self._failure)
+        try:
+            push(*arguments)
+        except Unusable as error:
+            self._failure = str(error)
+            raise
+
+    def finish(self) -> str | None:
+        """Waits for all of them, and says what failed."""
+        self._pool.shutdown()
+        errors = [next(filter(None, (part.exception() for part in parts)), None) for parts in self._steps]
+        if not (failed := list(filter(None, errors))):
+            return None
+        count = f"{len(failed)} of {len(errors)} steps"
+        return f"the push to {self._remote.settings.shown} failed for {count} ({self._failure or failed[0]})"

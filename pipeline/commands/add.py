@@ -8,11 +8,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import write_atomically
+from modelkiln_runtime.files import locked, write_atomically
 from modelkiln_runtime.format.families import COMPONENTS
 from pipeline.cache.local import default_folder
 from pipeline.commands.table import Parser
-from pipeline.locks import locked
 from pipeline.plan import source_files
 from pipeline.plan.paths import REGISTRY_LOCK
 from pipeline.registry import refs, schema, staging

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from modelkiln_runtime.errors import KilnError
 from pipeline import cli
 from pipeline.commands.table import COMMANDS
-from pipeline.suggest import suggest
+from pipeline.text import suggest
 
 _USAGE = """\
 usage: modelkiln [OPTION...] [NAME=VALUE...] [TASK...]    (or doit, beside a dodo.py)

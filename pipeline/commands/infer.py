@@ -12,7 +12,7 @@ from modelkiln_runtime.files import place
 from pipeline.commands.table import Parser
 from pipeline.plan.step import Uses
 from pipeline.project import Project
-from pipeline.suggest import suggest
+from pipeline.text import suggest
 from pipeline.variables import take_variables
 
 

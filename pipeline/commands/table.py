@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple, NoReturn, Self
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.suggest import suggest
+from pipeline.text import suggest
 
 
 class Command(NamedTuple):

@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import place, remove
+from modelkiln_runtime.files import locked, place, remove
 from pipeline.cache.local import FORMAT_VERSION, Entry
 from pipeline.execute.executors import Ways
 from pipeline.execute.job import Job, Served, Way, cause_of
 from pipeline.execute.outcome import Observer, Outcome, State
-from pipeline.execute.turns import Turns
-from pipeline.locks import locked
+from pipeline.execute.scheduling import Turns
 from pipeline.plan.architecture import likely_architecture
 from pipeline.plan.step import Step
 from pipeline.project import Project

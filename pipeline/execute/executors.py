@@ -1,19 +1,41 @@
-"""The ways that one build may use, in the order in which they are tried."""
+"""The executors of one build, in the order in which they are tried: the caches, another machine, and this one."""
 
 import contextlib
 import threading
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pipeline.cache import settings as remote_settings
-from pipeline.execute.job import Warn, Way
+from pipeline.execute.job import Job, Served, Warn, Way
 from pipeline.execute.local import Here
-from pipeline.execute.restoring import FromCache, FromRemote
+from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity
 from pipeline.project import Project
 
 if TYPE_CHECKING:
-    from pipeline.cache.pushes import Pushes
     from pipeline.cache.remote import RemoteCache
+
+
+@dataclass(frozen=True)
+class FromCache:
+    project: Project
+
+    def serve(self, job: Job) -> Served | None:
+        entry = self.project.cache.restore(job.fields.key, job.outputs)
+        return Served(State.RESTORED, entry.outputs, entry.seconds, is_cached=True) if entry else None
+
+
+@dataclass(frozen=True)
+class FromRemote:
+    remote: "RemoteCache"
+
+    def serve(self, job: Job) -> Served | None:
+        entry = self.remote.restore(job.fields.key, job.outputs)
+        return Served(State.RESTORED, entry.outputs, entry.seconds) if entry else None
+
+
+if TYPE_CHECKING:
+    from pipeline.cache.remote import Pushes, RemoteCache
 
 
 class Ways:
@@ -36,8 +58,7 @@ class Ways:
         self.here = Here(project, project.workers, Capacity(jobs), remote, self._stopping)
 
     def _use_remote(self, settings: remote_settings.Settings) -> "RemoteCache":
-        from pipeline.cache.pushes import Pushes
-        from pipeline.cache.remote import RemoteCache
+        from pipeline.cache.remote import Pushes, RemoteCache
 
         remote = RemoteCache(settings, self._warn)
         self.restoring.append(FromRemote(remote))

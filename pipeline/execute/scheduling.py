@@ -1,4 +1,4 @@
-"""How many steps run at once: within the cores, within the memory, and one at a time on a GPU."""
+"""When a stale step may run: within the cores and the memory, and after the step whose work it can reuse."""
 
 import contextlib
 import os
@@ -48,3 +48,20 @@ class Capacity:
             with self._state:
                 self._running.remove(need)
                 self._state.notify_all()
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._gates: dict[str, threading.Lock] = {}
+        self._compiled: set[str] = set()
+
+    @contextlib.contextmanager
+    def taking(self, architecture: str | None) -> Iterator[None]:
+        """If the first one fails, the next takes its place."""
+        if architecture:
+            with self._gates.setdefault(architecture, threading.Lock()):
+                if architecture not in self._compiled:
+                    yield
+                    self._compiled.add(architecture)
+                    return
+        yield

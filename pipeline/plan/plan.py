@@ -1,19 +1,37 @@
-"""All the steps of a registry for one target, and the choosing of some by name."""
+"""All the steps of a registry for one target, and the choosing of some by name or by shard."""
 
 import fnmatch
+import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.plan.model_steps import ModelSteps
 from pipeline.plan.optimizing import Optimizing
 from pipeline.plan.paths import Paths
-from pipeline.plan.shard import Shard
 from pipeline.plan.step import Step
 from pipeline.registry.load import Registry
 from pipeline.registry.targets import Target
-from pipeline.suggest import suggest
+from pipeline.text import suggest
+
+
+@dataclass(frozen=True)
+class Shard:
+    number: int
+    count: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", text)
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise KilnError(f"shard is a share such as 2/5, counted from 1, not {text!r}")
+        return cls(int(match[1]), int(match[2]))
+
+    def has(self, model: str) -> bool:
+        return int.from_bytes(hashlib.sha256(model.encode()).digest()) % self.count == self.number - 1
+
 
 DEFAULT_TASK = "release"
 

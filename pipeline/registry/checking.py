@@ -7,7 +7,7 @@ import msgspec
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.registry.document import Document, Where, quotable
-from pipeline.suggest import suggest
+from pipeline.text import suggest
 
 T = TypeVar("T")
 _PLAIN_RULES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}

@@ -10,7 +10,7 @@ import msgspec
 from pipeline.registry import schema
 from pipeline.registry.checking import convert
 from pipeline.registry.document import Document, Where
-from pipeline.suggest import suggest
+from pipeline.text import suggest
 from stages.export import format
 
 

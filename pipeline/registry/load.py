@@ -14,7 +14,7 @@ from pipeline.registry import exports, schema, sources, staged, targets
 from pipeline.registry.checking import convert
 from pipeline.registry.document import Document, Where
 from pipeline.registry.targets import Target
-from pipeline.suggest import suggest
+from pipeline.text import suggest
 from stages.export.format import Export
 
 NAME = "models.yaml"

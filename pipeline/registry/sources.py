@@ -8,7 +8,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import COMPONENTS
 from pipeline.registry import refs, schema, staging
 from pipeline.registry.document import Document, Where
-from pipeline.suggest import suggest
+from pipeline.text import suggest
 from stages.protocol.synthetic import FAMILIES
 
 

@@ -10,7 +10,7 @@ from modelkiln_runtime.format.toolchain import device_of
 from pipeline.registry.document import Document
 from pipeline.registry.schema import TargetEntry
 from pipeline.registry.sources import resolve_path
-from pipeline.suggest import suggest
+from pipeline.text import suggest
 
 
 def _built_in(settings: str, warp_device: str | None = None) -> TargetEntry:

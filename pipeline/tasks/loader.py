@@ -13,7 +13,7 @@ from doit.task import Task
 from modelkiln_runtime.errors import KilnError
 from pipeline.execute.outcome import Outcome, State
 from pipeline.plan.step import Step
-from pipeline.suggest import suggest
+from pipeline.text import suggest
 
 # No file_dep anywhere and no database on disk: doit's own check misses too much, and forgets a run that is killed.
 NO_DATABASE = {"backend": "sqlite3", "dep_file": ":memory:"}

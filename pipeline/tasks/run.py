@@ -24,8 +24,8 @@ from pipeline.execute.outcome import Observer, Outcome, State
 from pipeline.execute.scheduling import cores
 from pipeline.plan.step import Step, Uses
 from pipeline.project import Project
-from pipeline.suggest import suggest
 from pipeline.tasks.loader import Loader, StepAction, parse
+from pipeline.text import suggest
 from pipeline.variables import take_variables
 
 _THREADS_PER_JOB = 4  # so that steps which wait for a lock or for memory leave no core idle

@@ -1,17 +1,97 @@
-"""compile:<model>:warp_<W>x<H>"""
+"""compile:<model>:warp_<W>x<H>: samples an NV12 frame through a 3x3 matrix into a model's image input."""
 
 from collections.abc import Callable
 from typing import Any
 
+from tinygrad.dtype import dtypes
+from tinygrad.helpers import Context
+from tinygrad.tensor import Tensor
+
+from modelkiln_runtime.format.camera import MAX_SIDE, Nv12Layout, nv12_layout
 from modelkiln_runtime.format.signature import warp_signature
 from stages.backend.tested import is_tested
-from stages.compile import warping
 from stages.compile.capture import Recipe, compile_unit
 from stages.protocol.request import Request
 
+Size = tuple[int, int]  # width, height
+
+OUTSIDE_LUMA = 16
+_ROUNDER = float(2**23)  # float32 has no fraction from here on, so adding it rounds to the nearest, ties to even
+
+
+def _project(matrix: Tensor, size: Size, half_plane: bool = False) -> tuple[Tensor, Tensor]:
+    """For each output pixel, the source column and row, as floats that may be anything, NaN included."""
+    width, height = size
+    column = Tensor.arange(width).to(matrix.device).cast(dtypes.float32).reshape(1, width)
+    row = Tensor.arange(height).to(matrix.device).cast(dtypes.float32).reshape(height, 1)
+    entries = [[matrix[i, j] for j in range(3)] for i in range(3)]
+    if half_plane:
+        entries[0][2], entries[1][2] = entries[0][2] * 0.5, entries[1][2] * 0.5
+        entries[2][0], entries[2][1] = entries[2][0] * 2.0, entries[2][1] * 2.0
+    x, y, depth = (per_column * column + per_row * row + offset for per_column, per_row, offset in entries)
+    return x / depth, y / depth
+
+
+def _nearest(coordinate: Tensor, count: int, optimize: bool) -> Tensor:
+    """An index below `count`. NaN fails the first comparison and becomes 0; casting it would be undefined."""
+    positive = (coordinate > 0).where(coordinate, 0.0)
+    clamped = (positive < count - 1).where(positive, count - 1.0)
+    if not optimize:
+        return clamped.round().cast(dtypes.int32)
+    # One addition rounds, where `round` takes a dozen operations. The integer bounds then show tinygrad that the load
+    # needs no check of its own.
+    whole = (clamped + _ROUNDER).bitcast(dtypes.int32) & (MAX_SIDE - 1)
+    return -(-whole).maximum(1 - count)
+
+
+def _run_gathers(image: Tensor) -> Tensor:
+    # tinygrad spells a gather as a sum over the whole frame. Split in two, that sum no longer folds into one load.
+    with Context(SPLIT_REDUCEOP=0):
+        return image.contiguous().realize()
+
+
+def _luma(frame: Tensor, x: Tensor, y: Tensor, layout: Nv12Layout, optimize: bool) -> Tensor:
+    return frame[_nearest(y, layout.height, optimize) * layout.stride + _nearest(x, layout.width, optimize)]
+
+
+def _driving_image(frame: Tensor, matrix: Tensor, layout: Nv12Layout, size: Size, optimize: bool) -> Tensor:
+    width, height = size
+    luma = _luma(frame, *_project(matrix, size), layout, optimize)
+    quarters = luma.reshape(height // 2, 2, width // 2, 2).permute(3, 1, 0, 2).reshape(4, height // 2, width // 2)
+    x, y = _project(matrix, (width // 2, height // 2), half_plane=True)
+    row, column = _nearest(y, layout.height // 2, optimize), _nearest(x, layout.width // 2, optimize)
+    pair = layout.uv_offset + row * layout.stride + column * 2
+    return quarters.cat(frame[pair].unsqueeze(0), frame[pair + 1].unsqueeze(0))
+
+
+def driving_warp(camera: Size, model_size: Size, device: str, optimize: bool = False) -> Callable[..., Tensor]:
+    """The function from both cameras' frames and matrices to uint8 (2, 6, H/2, W/2)."""
+    layout = nv12_layout(*camera)
+
+    def warp(tfm: Tensor, big_tfm: Tensor, frame: Tensor, big_frame: Tensor) -> Tensor:
+        road = _driving_image(frame, tfm.to(device), layout, model_size, optimize)
+        wide = _driving_image(big_frame, big_tfm.to(device), layout, model_size, optimize)
+        return _run_gathers(Tensor.stack(road, wide))
+
+    return warp
+
+
+def monitoring_warp(camera: Size, model_size: Size, device: str, optimize: bool = False) -> Callable[..., Tensor]:
+    """The function from the driver camera's frame and matrix to its luma, as uint8 (1, H * W)."""
+    layout = nv12_layout(*camera)
+
+    def warp(frame: Tensor, tfm: Tensor) -> Tensor:
+        x, y = _project(tfm.to(device), model_size)
+        # Both sides are even, so a tie rounds inwards at 0 and outwards at the far edge.
+        inside = (x >= -0.5) & (x < layout.width - 0.5) & (y >= -0.5) & (y < layout.height - 0.5)
+        luma = _luma(frame, x, y, layout, optimize)
+        return _run_gathers(inside.where(luma, OUTSIDE_LUMA).cast(dtypes.uint8).reshape(1, -1))
+
+    return warp
+
 
 def warp_function(request: Request, kind: str, camera: list[int], model_size: list[int]) -> Callable[..., Any]:
-    make = warping.monitoring_warp if kind == "monitoring_warp" else warping.driving_warp
+    make = monitoring_warp if kind == "monitoring_warp" else driving_warp
     optimize = bool(request.params.get("optimize")) and is_tested()
     return make((camera[0], camera[1]), (model_size[0], model_size[1]), request.tools.warp_device, optimize)
 

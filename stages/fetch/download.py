@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.hashing import file_sha256
+from modelkiln_runtime.files import file_sha256
 from stages.onnx_io.onnx_wire import TruncatedError, external_locations
 from stages.onnx_io.sniffing import HEAD_BYTES, impostor
 from stages.process.channel import channel

@@ -16,9 +16,8 @@ from stages.backend import shims
 from stages.backend.device import open_toolchain
 from stages.compile.artifact import Capture, load_unit
 from stages.process.channel import channel
-from stages.protocol.excerpt import Excerpt
 from stages.protocol.request import Request
-from stages.protocol.validate import Measurements, Report, SliceError
+from stages.protocol.validate import Excerpt, Measurements, Report, SliceError
 from stages.validate.parity import allowed_in_place
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15

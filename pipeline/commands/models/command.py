@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import remove
+from modelkiln_runtime.files import locked, remove
 from pipeline.cache.local import default_folder
 from pipeline.commands import split_file
 from pipeline.commands.models import flags, output
-from pipeline.locks import locked
 from pipeline.project import Project
 from pipeline.registry import load, staging
 from pipeline.registry.document import Document
 from pipeline.registry.targets import BUILT_IN
-from pipeline.suggest import suggest
 from pipeline.tasks.run import run_tasks
+from pipeline.text import suggest
 
 VERSIONS = Path("/data/models/.model_versions.json")
 _VENDORED = Path("tinygrad_repo")

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
+from modelkiln_runtime.files import locked
 from pipeline.cache.eviction import collect
-from pipeline.locks import locked
 from tests.support.kiln import Kiln
 from tests.support.small_onnx import write_dense
 

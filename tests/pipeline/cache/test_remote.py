@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from modelkiln_runtime.hashing import file_sha256
+from modelkiln_runtime.files import file_sha256
 from pipeline.cache.local import FORMAT_VERSION, Entry
 from pipeline.cache.signing import seal
 from tests.support.http_server import Reply, serve

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.hashing import file_sha256
+from modelkiln_runtime.files import file_sha256
 from pipeline.cache import settings
 from pipeline.cache.local import FORMAT_VERSION, Entry
 from pipeline.cache.remote import RemoteCache

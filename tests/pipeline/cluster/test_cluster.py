@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from modelkiln_runtime.hashing import file_sha256
+from modelkiln_runtime.files import file_sha256
 from pipeline.cache.local import FORMAT_VERSION, Entry
 from pipeline.cache.signing import seal
 from tests.support.devices import needs_opencl

@@ -12,7 +12,7 @@ import termios
 
 import pytest
 
-from modelkiln_runtime.hashing import file_sha256
+from modelkiln_runtime.files import file_sha256
 from stages.protocol.synthetic import FAMILIES
 from stages.synthetic.build import write_model
 from tests.support.http_server import serve

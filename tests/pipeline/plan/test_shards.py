@@ -3,7 +3,7 @@
 import pytest
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.plan.shard import Shard
+from pipeline.plan.plan import Shard
 from tests.support.small_onnx import write_dense
 
 

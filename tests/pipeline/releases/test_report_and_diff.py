@@ -14,7 +14,7 @@ import pytest
 import tinygrad
 from PIL import Image
 
-from stages.protocol.excerpt import Excerpt
+from stages.protocol.validate import Excerpt
 from tests.support.echo_models import write_echo_models
 from tests.support.kiln import Kiln
 from tests.support.small_onnx import write_graph
