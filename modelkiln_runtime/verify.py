@@ -20,7 +20,9 @@ class Verdict:
     problems: tuple[str, ...] = ()
     selftests: int = 0  # how many passed
     not_run: str | None = None  # why no selftest could run, on a machine that lacks the device
-    step_ms: dict[str, float] = field(default_factory=dict)  # by unit, of a cross-build that has just passed its gate
+    step_ms: dict[str, float] = field(
+        default_factory=dict
+    )  # by unit, of a cross-build that has just passed on its device
 
     def report(self, name: str) -> str:
         if self.problems:

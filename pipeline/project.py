@@ -18,10 +18,10 @@ from pipeline.plan.step import FETCH_STAGE, Step, Uses
 from pipeline.registry.load import Registry, load
 from pipeline.state import receipts, tuned_keys
 from pipeline.state.code import stage_digest
-from pipeline.state.receipts import Difference, Fields
+from pipeline.state.receipts import Difference, Key
 from pipeline.target import environment
-from pipeline.target.calls import errand
-from pipeline.target.fork_servers import Workers
+from pipeline.target.calls import call
+from pipeline.target.fork_servers import ForkServers
 from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
 
@@ -35,7 +35,7 @@ class Project:
         self.paths = Paths(registry.root, self.target.name)
         self.plan = make_plan(registry, self.target, variables.minutes, variables.shard)
         self.digests = Digests(self.paths.digests, lambda: self.cache.digests_path())
-        self.workers = Workers()
+        self.servers = ForkServers()
         self.toolchains = Toolchains(self.target, self.digests, self._probe)
         self._code: dict[tuple[str, str | None], str] = {}
 
@@ -47,7 +47,7 @@ class Project:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.workers.close()
+        self.servers.close()
         self.digests.save()
 
     @cached_property
@@ -59,7 +59,7 @@ class Project:
             return source_files(step.inputs["file"], self.digests)
         return step.inputs
 
-    def fields(self, step: Step) -> Fields:
+    def fields(self, step: Step) -> Key:
         if step.refusal:
             raise KilnError(step.refusal)
         if (code := (step.stage, step.plugin)) not in self._code:
@@ -70,10 +70,10 @@ class Project:
         if "step_ms" in params.get("limits", ()):  # a time that passed on one processor says nothing of another
             params = params | {"timed_on": "a cluster" if self.variables.cluster else host.cpu_name()}
         inputs = self.digests.of(self.inputs(step))
-        fields = Fields(step.stage, self._code[code], inputs, params, self.toolchains[step.uses])
+        fields = Key(step.stage, self._code[code], inputs, params, self.toolchains[step.uses])
         return self._with_own_tuning(step, fields) if tuned_keys.is_tuned(fields) else fields
 
-    def _with_own_tuning(self, step: Step, fields: Fields) -> Fields:
+    def _with_own_tuning(self, step: Step, fields: Key) -> Key:
         receipt, listing = receipts.read(self.paths.receipt(step.name)), step.outputs["kernels"]
         if not receipt or not receipt.fields or tuned_keys.untuned(receipt.fields) != tuned_keys.untuned(fields):
             return fields
@@ -94,7 +94,7 @@ class Project:
         """Where there is no receipt, the inputs are left for the step's own thread to hash."""
         return os.path.exists(self.paths.receipt(step.name)) and next(self.differences(step), None) is None
 
-    def edited_since(self, step: Step, fields: Fields) -> str | None:
+    def edited_since(self, step: Step, fields: Key) -> str | None:
         """What changed while a step ran. Its outputs could then be of either version, or of both."""
         if self.digests.of(self.inputs(step)) != fields.inputs:
             return "an input"
@@ -108,4 +108,4 @@ class Project:
         return environment.launch(self.target, own_python=uses not in (Uses.TINYGRAD, Uses.DEVICE))
 
     def _probe(self, params: dict[str, Any]) -> dict[str, str]:
-        return dict(errand(self.workers, self.launch(Uses.DEVICE), "probe", _PROBE_TIMEOUT_S, params=params))
+        return dict(call(self.servers, self.launch(Uses.DEVICE), "probe", _PROBE_TIMEOUT_S, params=params))

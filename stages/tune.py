@@ -13,7 +13,7 @@ from modelkiln_runtime.run.unit import Unit
 from stages.backend.device import open_toolchain
 from stages.backend.tested import TESTED_VERSION, is_tested
 from stages.compile.architecture import Architecture
-from stages.compile.runner import Graph
+from stages.compile.runner import Runner
 from stages.compile.warp import warp_function
 from stages.process.channel import channel
 from stages.protocol import tuning_file
@@ -24,7 +24,7 @@ def _units(request: Request) -> Iterator[tuple[Callable[..., Any], Signature]]:
     """As the compile stages make them. A fused step is built from the same kernels, but for its queues."""
     for name, folder in request.inputs_named("onnx").items():
         signature = records.read(Signature, request.inputs[f"signature:{name}"])
-        graph = Graph(Architecture.read(folder, signature), request.tools.device)
+        graph = Runner(Architecture.read(folder, signature), request.tools.device)
         graph.load_weights()
         yield lambda graph=graph, **inputs: graph(inputs), signature
     for warp in request.params["warps"]:

@@ -24,7 +24,7 @@ _TIMED_RUNS = 15
 @dataclass(frozen=True)
 class Pass:
     sha256: str
-    selftest: str  # the device's own digest: its rounding is not the twin's
+    selftest: str  # the device's own digest: its rounding is not the emulator's
     step_ms: float
 
 
@@ -46,7 +46,7 @@ def passes(release: Release) -> dict[str, Pass] | None:
 
 
 def attempt(release: Release, units: Mapping[str, Unit]) -> list[str]:
-    """Returns the problems. Only if all the release's units are given and have none is the gate passed."""
+    """Returns the problems. Only if all the release's units are given and have none does the release pass."""
     passed, problems = {}, []
     for name, unit in units.items():
         try:
@@ -78,7 +78,7 @@ def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
         raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")
     if isinstance(entry, manifest.BundledUnit) and entry.holds_selftest and selftest != entry.selftest:
         raise KilnError(
-            f"it rounds ties unlike its twin, whose digest is in {entry.file}, so the fork would discard that file: "
+            f"it rounds ties unlike the emulator, whose digest is in {entry.file}, so the fork would discard it: "
             "`verify --tune` writes a copy with this device's"
         )
     return Pass(release.manifest.files[entry.file].sha256, selftest, step_ms)

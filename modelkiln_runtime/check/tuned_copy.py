@@ -48,7 +48,7 @@ def write(folder: Path, destination: Path) -> int:
 
 
 def _restamp(record: Manifest, file: str, loaded: Any) -> dict[str, str]:
-    """Puts this device's digest in place of the twin's. Returns it by file, where it differs."""
+    """Puts this device's digest in place of the emulator's. Returns it by file, where it differs."""
     for entry in record.every_unit().values():
         if entry.file == file and isinstance(entry, BundledUnit) and entry.holds_selftest:
             jit = next(value for key, value in loaded.items() if repr(key) == entry.key)

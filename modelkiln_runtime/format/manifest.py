@@ -12,7 +12,7 @@ from ..files import file_sha256
 from . import records
 from .families import MAX_FRAME_SKIP, wire
 from .interface import MAX_ELEMENTS, Interface, TensorSpec, check_slices
-from .signature import Signature, network_signature, step_signature, warp_signature
+from .signature import Signature, fused_signature, network_signature, warp_signature
 from .toolchain import Toolchain
 
 NAME = "manifest.json"
@@ -212,7 +212,7 @@ def _check_signatures(manifest: Manifest) -> None:
         bounds = {key: each.bound for key, each in manifest.units[name].signature.arguments.items() if each.bound}
         expected[name] = network_signature(name, interface, bounds)
     if "step" in manifest.units and wiring.driving:
-        expected["step"] = step_signature(wiring)
+        expected["step"] = fused_signature(wiring)
     for name, entry in manifest.units.items():
         if entry.signature != expected.get(name):
             raise ValueError(f"the signature of {name} does not fit the model")

@@ -65,7 +65,7 @@ def warp_signature(kind: str, camera: Sequence[int], model_size: Sequence[int]) 
     return Signature(kind, arguments, {"warped": TensorSpec((2, 6, height // 2, width // 2), "uint8")})
 
 
-def step_signature(wiring: Wiring) -> Signature:
+def fused_signature(wiring: Wiring) -> Signature:
     """The caller owns the queues and states, and the step updates them in place."""
     width, height = wiring.model_size
     arguments = {"warped": Argument((2, 6, height // 2, width // 2), "uint8", WARP)}

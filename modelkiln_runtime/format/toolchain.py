@@ -18,7 +18,7 @@ class Toolchain:
     env: dict[str, str]
     libraries: dict[str, str]
     cpu_features: tuple[str, ...] = ()  # what a processor needs in order to run its CPU kernels
-    cross: bool = False  # built without the device, so only host twins of its kernels have run
+    cross: bool = False  # built without the device, so only host emulators of its kernels have run
     device_needs: tuple[str, ...] = ()  # of a cross-build, besides numpy and this tinygrad
 
     @property

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from pipeline.cache.settings import Settings
-from pipeline.cache.timeouts import Patience, Unusable
+from pipeline.cache.timeouts import Timeouts, Unusable
 
 T = TypeVar("T")
 _LEAST_BYTES = 1 << 20  # that a transfer must move in each timeout
@@ -28,7 +28,7 @@ class Files:
     def __init__(self, settings: Settings, on_lost: Callable[[str], None]) -> None:
         self._settings, self._on_lost = settings, on_lost
         self._protocol = settings.url.partition("://")[0].lower() if "://" in settings.url else "file"
-        self._patience = Patience(settings.timeout_s)
+        self._timeouts = Timeouts(settings.timeout_s)
         self._opening = threading.Lock()
         self._system: Any = None
         self._root = self._query = ""
@@ -36,16 +36,16 @@ class Files:
 
     def close(self) -> None:
         self._closed = True
-        self._patience.lose("the build was stopped")
+        self._timeouts.lose("the build was stopped")
 
     def read(self, name: str) -> bytes | None:
         """It does not ask first whether the file exists: over HTTP, a server that is down would seem empty."""
         with self._reading():
-            return self._patience.ask(lambda: _unless_missing(lambda: bytes(self._system.cat_file(self._path(name)))))
+            return self._timeouts.ask(lambda: _unless_missing(lambda: bytes(self._system.cat_file(self._path(name)))))
 
     def size(self, name: str) -> int | None:
         with self._reading():
-            return self._patience.ask(lambda: _unless_missing(lambda: int(self._system.size(self._path(name)))))
+            return self._timeouts.ask(lambda: _unless_missing(lambda: int(self._system.size(self._path(name)))))
 
     def download(self, name: str, path: str) -> None:
         """Leaves nothing at `path` if there is no such file."""
@@ -61,7 +61,7 @@ class Files:
             def work() -> None:
                 self._system.get_file(self._path(name), path, callback=progress)
 
-            self._patience.wait(lambda: _unless_missing(work), is_moving)
+            self._timeouts.wait(lambda: _unless_missing(work), is_moving)
 
     def write(self, name: str, data: bytes) -> None:
         self._put(name, len(data), lambda remote: self._system.pipe_file(remote, data))
@@ -72,7 +72,7 @@ class Files:
     def answers(self) -> bool:
         with contextlib.suppress(Unusable):
             self.read("ping")
-        return not self._patience.lost
+        return not self._timeouts.lost
 
     def _put(self, name: str, size: int, send: Callable[[str], None]) -> None:
         if self._protocol in _HTTP:
@@ -81,7 +81,7 @@ class Files:
         deadline = time.monotonic() + self._settings.timeout_s * size / _LEAST_BYTES
         with self._reading():
             try:
-                self._patience.wait(
+                self._timeouts.wait(
                     lambda: self._whole(name, send), lambda: time.monotonic() < deadline and self.answers()
                 )
                 return
@@ -113,17 +113,17 @@ class Files:
     def _reading(self) -> Iterator[None]:
         try:
             with self._opening:
-                if self._system is None and not self._patience.lost:
+                if self._system is None and not self._timeouts.lost:
                     self._open()
-            if self._patience.lost:
-                raise Unusable(self._patience.lost)
+            if self._timeouts.lost:
+                raise Unusable(self._timeouts.lost)
             yield
         except Exception as error:  # each backend has exceptions of its own
-            self._patience.lose(_reason(error))
-            raise Unusable(self._patience.lost) from None
+            self._timeouts.lose(_reason(error))
+            raise Unusable(self._timeouts.lost) from None
         finally:
-            if self._patience.lost and not self._closed:
-                self._on_lost(self._patience.lost)
+            if self._timeouts.lost and not self._closed:
+                self._on_lost(self._timeouts.lost)
 
     def _open(self) -> None:
         import fsspec  # a run with nothing to do never gets here
@@ -142,8 +142,8 @@ class Files:
             url, mark, query = url.partition("?")
             self._query = mark + query
         options = _OPTIONS.get(self._protocol, {})
-        system, root = self._patience.ask(lambda: fsspec.url_to_fs(url, **options)) if "://" in url else (kind(), url)
-        if self._protocol == "file" and not self._settings.push and not self._patience.ask(lambda: os.path.isdir(root)):
+        system, root = self._timeouts.ask(lambda: fsspec.url_to_fs(url, **options)) if "://" in url else (kind(), url)
+        if self._protocol == "file" and not self._settings.push and not self._timeouts.ask(lambda: os.path.isdir(root)):
             raise Unusable("there is no such folder")
         self._system, self._root = system, root.rstrip("/")
 

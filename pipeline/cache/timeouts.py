@@ -13,7 +13,7 @@ class Unusable(Exception):
     """The remote cache cannot do this. The text says why, and holds no credentials."""
 
 
-class Patience:
+class Timeouts:
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._state = threading.Condition()

@@ -12,7 +12,7 @@ from pipeline.cache.timeouts import Unusable
 from pipeline.cluster import messages
 from pipeline.cluster.messages import Event, Offer, Order
 from pipeline.cluster.scheduler import Scheduler
-from pipeline.execute.job import Job, Served
+from pipeline.execute.job import Job, Result
 from pipeline.execute.outcome import State
 from pipeline.plan.step import Uses
 from pipeline.project import Project
@@ -20,7 +20,7 @@ from pipeline.target.fork_servers import Cancelled
 from pipeline.target.toolchain import mismatch
 
 
-class OnCluster:
+class ClusterExecutor:
     def __init__(self, project: Project, address: str, remote: RemoteCache, stop: threading.Event) -> None:
         self._target, self._remote, self._stop = project.target.name, remote, stop
         self._toolchain = project.toolchains[Uses.DEVICE]
@@ -59,7 +59,7 @@ class OnCluster:
             return f"its toolchain differs ({mismatch(self._toolchain, theirs)})"
         return f"it builds only {', '.join(offer.toolchains)}"
 
-    def serve(self, job: Job) -> Served | None:
+    def execute(self, job: Job) -> Result | None:
         if job.step.uses is not Uses.DEVICE or not job.step.cached:  # they are quick, or work on this machine's files
             return None
         try:
@@ -68,7 +68,7 @@ class OnCluster:
                 self._remote.distrust(job.fields.inputs.values())
                 trouble = self._attempt(job, trust_size=False)
             if not trouble and (entry := self._remote.restore(job.fields.key, job.outputs)):
-                return Served(State.BUILT, entry.outputs, entry.seconds)
+                return Result(State.BUILT, entry.outputs, entry.seconds)
             trouble = trouble or "the worker's outputs did not arrive"
         except Unusable as error:
             trouble = f"the inputs cannot be sent ({error})"

@@ -10,7 +10,7 @@ from pipeline.cache.settings import Settings
 from pipeline.cache.signing import seal
 from pipeline.digests import Digests
 from pipeline.state.code import PACKAGES, ROOT
-from pipeline.state.receipts import Fields
+from pipeline.state.receipts import Key
 
 NAME = "modelkiln-1"  # of a worker's offer, of its plugin and of the topic of its events; with this format's version
 
@@ -33,7 +33,7 @@ class Order(msgspec.Struct, frozen=True):
 
     id: str
     task: str
-    fields: Fields
+    fields: Key
     params: dict[str, Any]
     inputs: list[str]
     outputs: list[str]

@@ -16,20 +16,20 @@ from pipeline.cache.timeouts import Unusable
 from pipeline.cluster.messages import Event, Offer, Order, own_code, signer
 from pipeline.digests import ABSENT
 from pipeline.execute.job import Job, cause_of
-from pipeline.execute.local import Here
+from pipeline.execute.local import LocalExecutor
 from pipeline.execute.scheduling import Capacity
 from pipeline.plan.step import Step, Uses
 from pipeline.project import Project
-from pipeline.target.fork_servers import Workers
+from pipeline.target.fork_servers import ForkServers
 
 _WATCH_INTERVAL_S = 0.25
 _LOG_BYTES = 1 << 18  # the most that goes through the scheduler in one interval; the end is what is kept
 
 
-class Workshop:
+class OrderRunner:
     def __init__(self, projects: list[Project], settings: Settings, jobs: int, say: Callable[[str], None]) -> None:
         self._projects, self._settings, self._say = projects, settings, say
-        self._capacity, self._workers = Capacity(jobs), Workers()
+        self._capacity, self._servers = Capacity(jobs), ForkServers()
         toolchains = {project.target.name: project.toolchains.found_here() for project in projects}
         self.offer = Offer(own_code(projects[0].digests), signer(settings), toolchains)
         self.resources = {
@@ -38,7 +38,7 @@ class Workshop:
         }
 
     def close(self) -> None:
-        self._workers.close()
+        self._servers.close()
 
     def serve(self, order: Order, name: str, tell: Callable[[Event], None], is_wanted: Callable[[], bool]) -> Event:
         """Returns the last event. Raises Cancelled once the order is no longer wanted, or this worker closes."""
@@ -64,15 +64,15 @@ class Workshop:
         def watch() -> None:
             if not is_wanted():
                 stop.set()
-                self._workers.cancel(job.log)
+                self._servers.cancel(job.log)
 
         with _relaying(job.log, lambda text: tell(Event(order.id, log=text)), watch):
-            served = Here(project, self._workers, self._capacity, remote, stop).serve(job)
-        entry = Entry(FORMAT_VERSION, order.fields.key, served.digests, served.seconds)
+            result = LocalExecutor(project, self._servers, self._capacity, remote, stop).execute(job)
+        entry = Entry(FORMAT_VERSION, order.fields.key, result.digests, result.seconds)
         with contextlib.suppress(OSError):  # the next step is likely to need these outputs
             project.cache.store(entry, job.outputs)
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda name: remote.push_kept(name, project.cache.folder), served.kept))
+            list(pool.map(lambda name: remote.push_kept(name, project.cache.folder), result.kept))
         remote.push(entry, job.outputs)
         eviction.collect(project.cache.folder, project.registry.settings.cache.max_gib)
 

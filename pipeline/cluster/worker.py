@@ -13,7 +13,7 @@ from distributed.exceptions import Reschedule
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cluster.messages import NAME, Event, Order
-from pipeline.cluster.orders import Workshop
+from pipeline.cluster.orders import OrderRunner
 from pipeline.cluster.scheduler import CONNECT_TIMEOUT_S, connecting
 from pipeline.target.fork_servers import Cancelled
 
@@ -23,8 +23,8 @@ _JOIN_TIMEOUT_S = 6 * CONNECT_TIMEOUT_S  # it may have been started together wit
 class _Plugin(distributed.WorkerPlugin):
     name = NAME
 
-    def __init__(self, workshop: Workshop, say: Callable[[str], None]) -> None:
-        self._workshop, self._say = workshop, say
+    def __init__(self, runner: OrderRunner, say: Callable[[str], None]) -> None:
+        self._runner, self._say = runner, say
 
     def serve(self, text: bytes) -> None:
         worker, order = distributed.get_worker(), msgspec.json.decode(text, type=Order)
@@ -34,7 +34,7 @@ class _Plugin(distributed.WorkerPlugin):
             worker.log_event(NAME, {"event": msgspec.json.encode(event).decode()})
 
         try:  # dask cannot interrupt a task: it only marks it
-            last = self._workshop.serve(order, str(worker.name), tell, lambda: task.state != "cancelled")
+            last = self._runner.serve(order, str(worker.name), tell, lambda: task.state != "cancelled")
         except Cancelled:
             self._say(f"stopped  {order.task}")
             raise Reschedule from None
@@ -44,16 +44,16 @@ class _Plugin(distributed.WorkerPlugin):
         tell(last)
 
 
-def work(address: str, host: str, jobs: int, workshop: Workshop, say: Callable[[str], None]) -> None:
+def work(address: str, host: str, jobs: int, runner: OrderRunner, say: Callable[[str], None]) -> None:
     """Returns when it is interrupted."""
     with tempfile.TemporaryDirectory(prefix="modelkiln-", ignore_cleanup_errors=True) as folder:
-        asyncio.run(_work(address, host, jobs, workshop, say, folder))
+        asyncio.run(_work(address, host, jobs, runner, say, folder))
 
 
 async def _work(
-    address: str, host: str, jobs: int, workshop: Workshop, say: Callable[[str], None], folder: str
+    address: str, host: str, jobs: int, runner: OrderRunner, say: Callable[[str], None], folder: str
 ) -> None:
-    offer = msgspec.json.encode(workshop.offer).decode()
+    offer = msgspec.json.encode(runner.offer).decode()
     with connecting(address, "worker"):
         worker = distributed.Worker(
             address,
@@ -61,21 +61,21 @@ async def _work(
             host=host,
             dashboard_address="127.0.0.1:0",  # dask serves a status page even with no dashboard
             nthreads=jobs,
-            resources=dict(workshop.resources),
+            resources=dict(runner.resources),
             startup_information={NAME: lambda worker: offer},
             memory_limit=0,  # stages have processes of their own
             local_directory=folder,
             death_timeout=_JOIN_TIMEOUT_S,
         )
-        worker.plugins[NAME] = _Plugin(workshop, say)
+        worker.plugins[NAME] = _Plugin(runner, say)
         await worker
-    say(f"{worker.name} joined {address}, and builds {', '.join(workshop.offer.toolchains)}")
+    say(f"{worker.name} joined {address}, and builds {', '.join(runner.offer.toolchains)}")
     interrupted = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, interrupted.set)
     ends = [asyncio.create_task(end) for end in (interrupted.wait(), worker.finished())]
     await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     await worker.close(executor_wait=False)  # first, so that the scheduler gives its steps to others
-    workshop.close()
+    runner.close()
     if not interrupted.is_set():
         raise KilnError(f"the scheduler at {address} is gone")

@@ -19,8 +19,8 @@ from pipeline.registry.checking import require
 from pipeline.registry.editing import with_model
 from pipeline.registry.load import NAME, Registry, load
 from pipeline.target import environment
-from pipeline.target.calls import errand
-from pipeline.target.fork_servers import Workers
+from pipeline.target.calls import call
+from pipeline.target.fork_servers import ForkServers
 from stages.protocol.urls import public
 
 Sources = dict[str, dict[str, Any]]  # by component, as the registry spells them
@@ -115,6 +115,6 @@ def _from_ref(registry: Registry, ref: str, prefer: str | None) -> Sources:
 
 def _pin(registry: Registry, **params: Any) -> Sources:
     launch = environment.launch(registry.target(None), own_python=True)
-    with contextlib.closing(Workers()) as workers:
+    with contextlib.closing(ForkServers()) as servers:
         timeout_s, folder = registry.settings.timeout_s, str(default_folder())
-        return dict(errand(workers, launch, "pin", timeout_s, params=params, cache=folder))
+        return dict(call(servers, launch, "pin", timeout_s, params=params, cache=folder))

@@ -53,7 +53,7 @@ def _listed(project: Project, model: Model, failed_step: str | None) -> Listed |
     folder = Path(project.paths.release(model.name))
     if failed_step:
         _leave_out(model.name, f"its last build failed, at {failed_step}")
-    elif problems := verify.verdict(project.workers, folder, project.registry, project.target, model).problems:
+    elif problems := verify.verdict(project.servers, folder, project.registry, project.target, model).problems:
         _leave_out(model.name, problems[0])
     else:
         with Release(folder) as release:

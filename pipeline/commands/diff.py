@@ -10,7 +10,7 @@ from pipeline.commands.table import Parser
 from pipeline.display.as_json import print_json
 from pipeline.display.terminal import columns, wrapped
 from pipeline.releases.diff import Comparison, Movement, Pair, UnitChange, compare
-from pipeline.releases.reader import Shipped
+from pipeline.releases.reader import ReleaseReader
 from pipeline.text import change, milliseconds, size
 
 
@@ -19,7 +19,9 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("old", type=Path, metavar="OLD", help="a release, or a folder of releases")
     parser.add_argument("new", type=Path, metavar="NEW", help="the same")
     options = parser.parse_intermixed_args(arguments)
-    old, new = ({each.name: Shipped.read(each) for each in releases_in(side)} for side in (options.old, options.new))
+    old, new = (
+        {each.name: ReleaseReader.read(each) for each in releases_in(side)} for side in (options.old, options.new)
+    )
     single = [(side / manifest.NAME).exists() for side in (options.old, options.new)]
     if single[0] != single[1]:
         raise KilnError("give two releases, or two folders of releases, and not one of each")

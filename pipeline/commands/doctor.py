@@ -12,9 +12,9 @@ from pipeline.plan.step import Uses
 from pipeline.registry import targets
 from pipeline.registry.load import NAME, load
 from pipeline.target import cross
-from pipeline.target.calls import errand
+from pipeline.target.calls import call
 from pipeline.target.environment import launch
-from pipeline.target.fork_servers import Workers
+from pipeline.target.fork_servers import ForkServers
 from pipeline.target.toolchain import Toolchains
 
 _TIMEOUT_S = 120
@@ -24,19 +24,19 @@ def main(arguments: Sequence[str]) -> int:
     Parser("doctor").parse_args(arguments)
     known = load(Path.cwd()).targets if Path(NAME).exists() else targets.built_in()
     width = max(map(len, known))
-    with contextlib.closing(Workers()) as workers:
+    with contextlib.closing(ForkServers()) as servers:
         for name, target in known.items():
-            print(f"{name:{width}}  native  {_verdict(workers, target.with_cross(False))}", flush=True)
+            print(f"{name:{width}}  native  {_verdict(servers, target.with_cross(False))}", flush=True)
             if cross.supports(target):
-                print(f"{name:{width}}  cross   {_verdict(workers, target.with_cross(True))}", flush=True)
+                print(f"{name:{width}}  cross   {_verdict(servers, target.with_cross(True))}", flush=True)
     return 0
 
 
-def _verdict(workers: Workers, target: targets.Target) -> str:
+def _verdict(servers: ForkServers, target: targets.Target) -> str:
     """It finds the toolchain just as a build does, so the two cannot disagree."""
 
     def probe(params: dict[str, object]) -> dict[str, str]:
-        return dict(errand(workers, launch(target, own_python=False), "probe", _TIMEOUT_S, params=params))
+        return dict(call(servers, launch(target, own_python=False), "probe", _TIMEOUT_S, params=params))
 
     try:
         tools = Toolchains(target, Digests(os.devnull), probe)[Uses.DEVICE]

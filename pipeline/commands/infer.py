@@ -37,7 +37,7 @@ def main(arguments: Sequence[str]) -> int:
         with tempfile.TemporaryDirectory(prefix=".infer-", dir=paths.folder) as scratch:
             request = {"stage": "tools.infer.feed", "inputs": inputs, "digests": {}, "params": params, "toolchain": {}}
             request |= {"outputs": {"results": f"{scratch}/results"}, "scratch": scratch, "cache": scratch}
-            project.workers.run(project.launch(Uses.DEVICE), request, f"{scratch}/log", math.inf, _show)
+            project.servers.run(project.launch(Uses.DEVICE), request, f"{scratch}/log", math.inf, _show)
             place(f"{scratch}/results", results)
     print(f"outputs and pictures are in {os.path.relpath(results)}")
     return 0

@@ -23,21 +23,21 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     with Project.here(variables) as project:
         selection = project.plan.select(options.tasks, variables.all)
-        standings = survey(project, selection.steps)
+        statuses = survey(project, selection.steps)
     cells: dict[str, dict[str, list[Status]]] = {}
-    for name, standing in standings.items():
+    for name, status in statuses.items():
         step = project.plan.steps[name]
-        cells.setdefault(step.model, {}).setdefault(step.kind, []).append(standing.state)
+        cells.setdefault(step.model, {}).setdefault(step.kind, []).append(status.state)
     rows = {model: {kind: worst(states) for kind, states in row.items()} for model, row in cells.items()}
-    counts = collections.Counter(standing.state for standing in standings.values())
+    counts = collections.Counter(status.state for status in statuses.values())
     fresh = counts.keys() <= {Status.FRESH}
     if options.json:
-        print_json(target=project.target.name, fresh=fresh, models=rows, on_demand=selection.skipped, steps=standings)
+        print_json(target=project.target.name, fresh=fresh, models=rows, on_demand=selection.skipped, steps=statuses)
     else:
         print(*_table(project.target.name, rows, selection.skipped), sep="\n")
         tally = ", ".join(f"{counts[state]} {state}" for state in Status if counts[state])
         print(f"steps: {tally or 'none'}" + (" (`modelkiln why` gives the causes)" if counts[Status.STALE] else ""))
-        print_causes({name: each for name, each in standings.items() if each.state is Status.FAILED})
+        print_causes({name: each for name, each in statuses.items() if each.state is Status.FAILED})
     return int(options.check and not fresh)
 
 

@@ -13,8 +13,8 @@ from pipeline.plan.paths import Paths
 from pipeline.registry.load import NAME, Model, Registry, load
 from pipeline.registry.targets import Target
 from pipeline.releases import verify
-from pipeline.target.calls import errand
-from pipeline.target.fork_servers import Workers
+from pipeline.target.calls import call
+from pipeline.target.fork_servers import ForkServers
 from pipeline.variables import take_variables
 
 
@@ -33,12 +33,12 @@ def main(arguments: Sequence[str]) -> int:
     if registry and target and not folder:
         wanted |= _of_registry(registry, target, variables.all)
     failed = False
-    with contextlib.closing(Workers()) as workers:
+    with contextlib.closing(ForkServers()) as servers:
         if options.tune:
-            _tune(workers, folder, options.tune, registry, target)
+            _tune(servers, folder, options.tune, registry, target)
             wanted = {options.tune: None}
         for release, model in wanted.items():
-            verdict = verify.verdict(workers, release, registry, target, model)
+            verdict = verify.verdict(servers, release, registry, target, model)
             print(verdict.report(model.name if model else str(release)), flush=True)
             failed |= bool(verdict.problems)
     return int(failed)
@@ -55,10 +55,10 @@ def _of_registry(registry: Registry, target: Target, everything: bool) -> dict[P
     return wanted
 
 
-def _tune(workers: Workers, folder: Path, copy: Path, registry: Registry | None, target: Target | None) -> None:
+def _tune(servers: ForkServers, folder: Path, copy: Path, registry: Registry | None, target: Target | None) -> None:
     with Release(folder) as release:
         launch = verify.launch_for(release.manifest, registry, target)
-    kernels = errand(
-        workers, launch, "tuned_copy", inputs={"release": os.path.abspath(folder), "copy": os.path.abspath(copy)}
+    kernels = call(
+        servers, launch, "tuned_copy", inputs={"release": os.path.abspath(folder), "copy": os.path.abspath(copy)}
     )
     print(f"tuned   {copy}: {kernels} kernels", flush=True)

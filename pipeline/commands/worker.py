@@ -11,7 +11,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import host
 from pipeline import cluster
 from pipeline.cache import settings as remote_settings
-from pipeline.cluster.orders import Workshop
+from pipeline.cluster.orders import OrderRunner
 from pipeline.commands.table import Parser
 from pipeline.execute.scheduling import cores
 from pipeline.project import Project
@@ -33,9 +33,9 @@ def main(arguments: Sequence[str]) -> int:
         settings = remote_settings.for_cluster(options.scheduler, remote_settings.read(registry))
         with cluster.needing_dask():
             from pipeline.cluster.worker import work
-        workshop = Workshop(_projects(registry, variables), settings, options.n, _say)
-        stack.callback(workshop.close)
-        work(options.scheduler, options.listen, options.n, workshop, _say)
+        runner = OrderRunner(_projects(registry, variables), settings, options.n, _say)
+        stack.callback(runner.close)
+        work(options.scheduler, options.listen, options.n, runner, _say)
     return 0
 
 

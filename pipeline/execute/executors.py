@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pipeline.cache import settings as remote_settings
-from pipeline.execute.job import Job, Served, Warn, Way
-from pipeline.execute.local import Here
+from pipeline.execute.job import Executor, Job, Result, Warn
+from pipeline.execute.local import LocalExecutor
 from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity
 from pipeline.project import Project
@@ -20,32 +20,32 @@ if TYPE_CHECKING:
 class FromCache:
     project: Project
 
-    def serve(self, job: Job) -> Served | None:
+    def execute(self, job: Job) -> Result | None:
         entry = self.project.cache.restore(job.fields.key, job.outputs)
-        return Served(State.RESTORED, entry.outputs, entry.seconds, is_cached=True) if entry else None
+        return Result(State.RESTORED, entry.outputs, entry.seconds, is_cached=True) if entry else None
 
 
 @dataclass(frozen=True)
 class FromRemote:
     remote: "RemoteCache"
 
-    def serve(self, job: Job) -> Served | None:
+    def execute(self, job: Job) -> Result | None:
         entry = self.remote.restore(job.fields.key, job.outputs)
-        return Served(State.RESTORED, entry.outputs, entry.seconds) if entry else None
+        return Result(State.RESTORED, entry.outputs, entry.seconds) if entry else None
 
 
 if TYPE_CHECKING:
     from pipeline.cache.remote import Pushes, RemoteCache
 
 
-class Ways:
+class Executors:
     """What is shared between machines is imported only where it is asked for."""
 
     def __init__(self, project: Project, jobs: int, needs_device: bool, warn: Warn) -> None:
         self._project, self._warn = project, warn
         self._stopping, self._closing = threading.Event(), contextlib.ExitStack()
-        self.restoring: list[Way] = [FromCache(project)]
-        self.elsewhere: list[Way] = []
+        self.restoring: list[Executor] = [FromCache(project)]
+        self.elsewhere: list[Executor] = []
         self.pushes: Pushes | None = None
         self.slots = jobs  # how many stages can run at once
         settings, address, remote = remote_settings.read(project.registry), project.variables.cluster, None
@@ -55,7 +55,7 @@ class Ways:
             remote = self._use_remote(settings)
         if remote and address and needs_device:
             self._use_cluster(address, remote)
-        self.here = Here(project, project.workers, Capacity(jobs), remote, self._stopping)
+        self.here = LocalExecutor(project, project.servers, Capacity(jobs), remote, self._stopping)
 
     def _use_remote(self, settings: remote_settings.Settings) -> "RemoteCache":
         from pipeline.cache.remote import Pushes, RemoteCache
@@ -71,8 +71,8 @@ class Ways:
         from pipeline.cluster import needing_dask
 
         with needing_dask():
-            from pipeline.cluster.executor import OnCluster
-        cluster = OnCluster(self._project, address, remote, self._stopping)
+            from pipeline.cluster.executor import ClusterExecutor
+        cluster = ClusterExecutor(self._project, address, remote, self._stopping)
         self._closing.callback(cluster.close)
         self.elsewhere.append(cluster)
         self.slots += cluster.slots()
@@ -89,5 +89,5 @@ class Ways:
     def close(self) -> None:
         """Ends all that is running, wherever it is."""
         self.stop()
-        self._project.workers.close()
+        self._project.servers.close()
         self._closing.close()

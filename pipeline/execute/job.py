@@ -1,4 +1,4 @@
-"""One request for a step's outputs, and what every way of serving it gives back."""
+"""One request for a step's outputs, and what every executor gives back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Protocol
 from modelkiln_runtime.errors import full_disk
 from pipeline.execute.outcome import State
 from pipeline.plan.step import Step
-from pipeline.state.receipts import Fields
+from pipeline.state.receipts import Key
 from pipeline.target.fork_servers import Listener
 
 Warn = Callable[[str], None]
@@ -16,7 +16,7 @@ Warn = Callable[[str], None]
 @dataclass(frozen=True)
 class Job:
     step: Step
-    fields: Fields
+    fields: Key
     inputs: dict[str, str]
     outputs: dict[str, str]  # in `folder`; the caller puts them in place
     folder: str
@@ -27,7 +27,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Served:
+class Result:
     state: State
     digests: dict[str, str]
     seconds: float  # that the stage took, wherever and whenever it ran
@@ -35,9 +35,9 @@ class Served:
     kept: tuple[str, ...] = ()  # the kernels and templates that the stage looked for, as paths in the local cache
 
 
-class Way(Protocol):
-    def serve(self, job: Job) -> Served | None:
-        """Writes the job's outputs, or writes nothing and leaves the job to the next way. KilnError fails the step."""
+class Executor(Protocol):
+    def execute(self, job: Job) -> Result | None:
+        """Writes the job's outputs, or leaves the job to the next executor. A KilnError fails the step."""
 
 
 def cause_of(error: Exception) -> str:

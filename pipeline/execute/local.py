@@ -9,32 +9,32 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.digests import ABSENT, files_in
-from pipeline.execute.job import Job, Served
+from pipeline.execute.job import Job, Result
 from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity
 from pipeline.plan.step import Step, Uses
 from pipeline.project import Project
-from pipeline.target.fork_servers import Cancelled, Workers
+from pipeline.target.fork_servers import Cancelled, ForkServers
 from pipeline.target.toolchain import mismatch
 
 if TYPE_CHECKING:
     from pipeline.cache.remote import RemoteCache
 
 
-class Here:
+class LocalExecutor:
     def __init__(
         self,
         project: Project,
-        workers: Workers,
+        servers: ForkServers,
         capacity: Capacity,
         remote: "RemoteCache | None",
         stop: threading.Event,
     ) -> None:
-        self._project, self._workers, self._capacity = project, workers, capacity
+        self._project, self._servers, self._capacity = project, servers, capacity
         self._remote, self._stop = remote, stop
         self._gpu = threading.Lock()
 
-    def serve(self, job: Job) -> Served:
+    def execute(self, job: Job) -> Result:
         project, step = self._project, job.step
         if step.uses is Uses.DEVICE and (differs := mismatch(job.fields.toolchain, project.toolchains.found_here())):
             raise KilnError(f"this machine lacks the target's toolchain ({differs}): build elsewhere, or pin this one")
@@ -54,14 +54,14 @@ class Here:
                 raise Cancelled
             job.started()
             start = time.monotonic()
-            self._workers.run(project.launch(step.uses), self._request(job), job.log, job.timeout_s, listen)
+            self._servers.run(project.launch(step.uses), self._request(job), job.log, job.timeout_s, listen)
             seconds = time.monotonic() - start
         if edited := project.edited_since(step, job.fields):
             raise KilnError(f"{edited} was changed while the step ran: run it again")
         digests = project.digests.of(job.outputs)
         if lacking := [role for role in job.outputs if digests[role] == ABSENT]:
             raise KilnError(f"the stage ended without writing its {lacking[0]}")
-        return Served(State.BUILT, digests, seconds, kept=tuple(dict.fromkeys(kept)))
+        return Result(State.BUILT, digests, seconds, kept=tuple(dict.fromkeys(kept)))
 
     def _request(self, job: Job) -> dict[str, Any]:
         os.mkdir(scratch := f"{job.folder}/scratch")

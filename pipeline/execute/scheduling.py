@@ -50,7 +50,7 @@ class Capacity:
                 self._state.notify_all()
 
 
-class Turns:
+class FirstCompiles:
     def __init__(self) -> None:
         self._gates: dict[str, threading.Lock] = {}
         self._compiled: set[str] = set()

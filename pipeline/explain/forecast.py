@@ -19,7 +19,7 @@ from pipeline.explain.causes import telling
 from pipeline.plan.step import FETCH_STAGE, Step
 from pipeline.project import Project
 from pipeline.state import receipts, tuned_keys
-from pipeline.state.receipts import Fields, Receipt
+from pipeline.state.receipts import Key, Receipt
 from stages.onnx_io.onnx_wire import MODEL_NAME
 
 Finder = Callable[[str], Entry | None]
@@ -102,7 +102,7 @@ class _Walk:
     def _find(self, key: str) -> Entry | None:
         return self._project.cache.find(key) or (self._remote(key) if self._remote else None)
 
-    def _fields(self, step: Step) -> Fields:
+    def _fields(self, step: Step) -> Key:
         fields = self._project.fields(step)
         coming = {role: self._files[path] for role, path in step.inputs.items() if path in self._files}
         replaced = tuple(f"{role}/" for role in coming)
@@ -110,7 +110,7 @@ class _Walk:
         inputs |= {role + inner: digest for role, digests in coming.items() for inner, digest in digests.items()}
         return self._with_own_tuning(step, msgspec.structs.replace(fields, inputs=inputs))
 
-    def _with_own_tuning(self, step: Step, fields: Fields) -> Fields:
+    def _with_own_tuning(self, step: Step, fields: Key) -> Key:
         if not tuned_keys.is_tuned(fields) or fields.params["tuning"] is not step.params["tuning"]:  # its receipt told
             return fields
         cache = self._project.cache
@@ -123,7 +123,7 @@ class _Walk:
             self._files[path] = {name.removeprefix(role): digests[name] for name in own}
 
 
-def _fetched(fields: Fields) -> dict[str, str] | None:
+def _fetched(fields: Key) -> dict[str, str] | None:
     """A fetch is not cached, but it only copies: where the model is one file, its outputs are known beforehand."""
     if fields.stage != FETCH_STAGE or fields.params.get("external") or fields.inputs.keys() - {"file"}:
         return None

@@ -23,20 +23,20 @@ class Status(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Standing:
+class StepStatus:
     state: Status
     causes: tuple[str, ...] = ()  # root causes only: for a step that waits, nothing that other steps hand it
     waits_for: tuple[str, ...] = ()
     log: str | None = None  # of a failure
 
 
-_FRESH = Standing(Status.FRESH)
+_FRESH = StepStatus(Status.FRESH)
 
 
-def survey(project: Project, steps: Iterable[Step]) -> dict[str, Standing]:
+def survey(project: Project, steps: Iterable[Step]) -> dict[str, StepStatus]:
     """These steps and all that they need."""
     causes = Causes(project)
-    found: dict[str, Standing] = {}
+    found: dict[str, StepStatus] = {}
     for step in project.plan.with_needs(steps):
         waits_for = tuple(need for need in project.plan.needs[step.name] if found[need] is not _FRESH)
         own = [
@@ -45,13 +45,13 @@ def survey(project: Project, steps: Iterable[Step]) -> dict[str, Standing]:
             if not (waits_for and (each == NEVER_BUILT or causes.maker(step, each)))
         ]
         if not own:
-            found[step.name] = Standing(Status.WAITING, (), waits_for) if waits_for else _FRESH
+            found[step.name] = StepStatus(Status.WAITING, (), waits_for) if waits_for else _FRESH
         elif _fails_as_before(project, step, own):
             log = project.paths.log(step.name)
             shown = os.path.relpath(log) if os.path.exists(log) else None
-            found[step.name] = Standing(Status.FAILED, causes.words(step, own), waits_for, shown)
+            found[step.name] = StepStatus(Status.FAILED, causes.words(step, own), waits_for, shown)
         else:
-            found[step.name] = Standing(Status.STALE, causes.words(step, own), waits_for)
+            found[step.name] = StepStatus(Status.STALE, causes.words(step, own), waits_for)
     return found
 
 

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 import msgspec
 
 from pipeline.digests import FOLDER, files_of
-from pipeline.state.receipts import Fields
+from pipeline.state.receipts import Key
 
 
-def likely_architecture(fields: Fields, inputs: Mapping[str, str]) -> str | None:
+def likely_architecture(fields: Key, inputs: Mapping[str, str]) -> str | None:
     """Equal for equal signatures and equally many bytes of weights. None for a step that has nothing to relink."""
     models = [role for role in inputs if role.partition(":")[0] == "onnx" and fields.inputs[role] == FOLDER]
     if not models or not fields.stage.startswith("compile."):

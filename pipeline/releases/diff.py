@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from modelkiln_runtime.format.manifest import Manifest
-from pipeline.releases.reader import Shipped
+from pipeline.releases.reader import ReleaseReader
 from pipeline.state.receipts import changes
 
 Pair = tuple[Any, Any]  # old, new
@@ -41,7 +41,7 @@ class Comparison:
     hosts: Pair  # the processors on which the steps were timed
 
 
-def compare(old: Shipped, new: Shipped) -> Comparison:
+def compare(old: ReleaseReader, new: ReleaseReader) -> Comparison:
     before, after = old.manifest, new.manifest
     files = {}
     for name in before.files | after.files:
@@ -87,7 +87,7 @@ def _interface(manifest: Manifest) -> dict[str, Any]:
     return facts
 
 
-def _unit(name: str, old: Shipped, new: Shipped) -> UnitChange:
+def _unit(name: str, old: ReleaseReader, new: ReleaseReader) -> UnitChange:
     before, after = old.manifest.every_unit()[name], new.manifest.every_unit()[name]
     slices, not_compared = {}, None
     if list(before.signature.arguments.items()) != list(after.signature.arguments.items()):
@@ -103,7 +103,7 @@ def _unit(name: str, old: Shipped, new: Shipped) -> UnitChange:
     return UnitChange(before.selftest == after.selftest, kernels, step_ms, slices, not_compared)
 
 
-def _slices(unit: str, release: Shipped) -> Iterator[tuple[str, list[float]]]:
+def _slices(unit: str, release: ReleaseReader) -> Iterator[tuple[str, list[float]]]:
     """By name, so that a slice which only changed its place is still compared with itself."""
     interfaces, component = release.manifest.interfaces, unit.rpartition(".")[2]  # an export's unit has a prefix
     for output, excerpt in release.measured[unit].outputs.items():

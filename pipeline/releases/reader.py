@@ -13,7 +13,7 @@ from stages.protocol.validate import Measurements
 
 
 @dataclass(frozen=True)
-class Shipped:
+class ReleaseReader:
     folder: Path
     manifest: Manifest
     measured: dict[str, Measurements]  # by unit; empty where the release was copied without them

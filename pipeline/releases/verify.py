@@ -12,12 +12,12 @@ from modelkiln_runtime.verify import Verdict
 from pipeline.registry.load import Model, Registry
 from pipeline.registry.targets import Target
 from pipeline.target import environment
-from pipeline.target.calls import errand
-from pipeline.target.fork_servers import Workers
+from pipeline.target.calls import call
+from pipeline.target.fork_servers import ForkServers
 
 
 def verdict(
-    workers: Workers, folder: Path, registry: Registry | None, target: Target | None, model: Model | None
+    servers: ForkServers, folder: Path, registry: Registry | None, target: Target | None, model: Model | None
 ) -> Verdict:
     if model and not folder.exists():
         return Verdict((f"it has no release: run `modelkiln release:{model.name}`",))
@@ -27,7 +27,7 @@ def verdict(
             manifest = release.manifest
         problems = _lacking_cameras(model, manifest) if model else []
         launch = launch_for(manifest, registry, target)
-        found = records.decode(Verdict, errand(workers, launch, "verify", inputs={"release": os.path.abspath(folder)}))
+        found = records.decode(Verdict, call(servers, launch, "verify", inputs={"release": os.path.abspath(folder)}))
     except KilnError as error:
         found = Verdict((str(error),))
     return dataclasses.replace(found, problems=(*problems, *found.problems))

@@ -11,7 +11,7 @@ from modelkiln_runtime.files import write_atomically
 FORMAT_VERSION = 1
 
 
-class Fields(msgspec.Struct, frozen=True):
+class Key(msgspec.Struct, frozen=True):
     """All that a step's outputs depend on. There is no absolute path in it, nor a model's name unless they hold it."""
 
     stage: str
@@ -27,7 +27,7 @@ class Fields(msgspec.Struct, frozen=True):
 
 class Receipt(msgspec.Struct, frozen=True):
     version: int
-    fields: Fields | None = None
+    fields: Key | None = None
     outputs: dict[str, str] = {}
     seconds: float = 0  # that the stage took, here or wherever its outputs were cached
     failure: str | None = None
@@ -62,7 +62,7 @@ class Difference(msgspec.Struct, frozen=True):
 NEVER_BUILT = Difference("receipt", "it has not been built")
 
 
-def differences(receipt: Receipt | None, fields: Fields, outputs: Mapping[str, str]) -> Iterator[Difference]:
+def differences(receipt: Receipt | None, fields: Key, outputs: Mapping[str, str]) -> Iterator[Difference]:
     """A step is fresh when there are none."""
     if receipt is None:
         yield NEVER_BUILT
@@ -72,7 +72,7 @@ def differences(receipt: Receipt | None, fields: Fields, outputs: Mapping[str, s
     elif receipt.fields is None:
         yield Difference("receipt", "it was forgotten")
     if receipt.fields is not None and receipt.fields != fields:
-        for part in Fields.__struct_fields__:
+        for part in Key.__struct_fields__:
             yield from changes(part, "", getattr(receipt.fields, part), getattr(fields, part))
     if receipt.fields is not None and not receipt.failure:
         yield from changes("outputs", "", receipt.outputs, outputs)

@@ -9,23 +9,23 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.state.receipts import Fields
+from pipeline.state.receipts import Key
 
 
-def is_tuned(fields: Fields) -> bool:
+def is_tuned(fields: Key) -> bool:
     return "tuning" in fields.params
 
 
-def untuned(fields: Fields) -> Fields:
+def untuned(fields: Key) -> Key:
     return replace(fields, params={name: value for name, value in fields.params.items() if name != "tuning"})
 
 
-def listing(fields: Fields) -> Fields:
+def listing(fields: Key) -> Key:
     """Under their key, the cache keeps the step's list of kernels."""
     return replace(untuned(fields), stage=f"kernels of {fields.stage}")
 
 
-def narrowed(fields: Fields, listing: str) -> Fields:
+def narrowed(fields: Key, listing: str) -> Key:
     entries, plain = fields.params["tuning"], untuned(fields)
     used = {key: entries[key] for key in json.loads(Path(listing).read_bytes()) if key in entries}
     return replace(plain, params=plain.params | {"tuning": used}) if used else plain

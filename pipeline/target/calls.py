@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.target.environment import Launch
-from pipeline.target.fork_servers import Workers
+from pipeline.target.fork_servers import ForkServers
 
 _TIMEOUT_S = 3600
 
 
-def errand(workers: Workers, launch: Launch, name: str, timeout_s: float = _TIMEOUT_S, **fields: Any) -> Any:
+def call(servers: ForkServers, launch: Launch, name: str, timeout_s: float = _TIMEOUT_S, **fields: Any) -> Any:
     """`fields` are those of the request."""
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
         found = Path(folder, "found.json")
@@ -23,5 +23,5 @@ def errand(workers: Workers, launch: Launch, name: str, timeout_s: float = _TIME
             "params": {},
         }
         request |= {"toolchain": {}, "scratch": folder, "cache": folder, **fields}
-        workers.run(launch, request, f"{folder}/log", timeout_s, lambda event: None)
+        servers.run(launch, request, f"{folder}/log", timeout_s, lambda event: None)
         return json.loads(found.read_bytes())

@@ -1,4 +1,4 @@
-"""Runs stage requests on this machine, each in a child process of a worker (see stages/process/fork_server.py)."""
+"""Runs stage requests on this machine, each in a child process of a server (see stages/process/fork_server.py)."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ class Cancelled(Exception):
     """The build is stopping. The step neither passed nor failed."""
 
 
-class _Worker:
+class _ForkServer:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.line, theirs = socket.socketpair()
@@ -61,94 +61,94 @@ class _Worker:
         self._process.wait()
 
 
-class Workers:
+class ForkServers:
     def __init__(self) -> None:
-        self._idle: list[_Worker] = []
-        self._busy: set[_Worker] = set()
-        self._timed: _Worker | None = None
+        self._idle: list[_ForkServer] = []
+        self._busy: set[_ForkServer] = set()
+        self._timed: _ForkServer | None = None
         self._closed = False
         self._state = threading.Condition()
 
     def run(self, launch: Launch, request: dict[str, Any], log: str, timeout_s: float, listen: Listener) -> None:
         """Returns once the stage has written its outputs, and raises KilnError with the cause if it has not."""
-        worker, error, status = self._take(launch), None, None
-        worker.log = log
+        server, error, status = self._take(launch), None, None
+        server.log = log
         try:
-            for event in worker.events({"request": request, "log": log}, timeout_s):
+            for event in server.events({"request": request, "log": log}, timeout_s):
                 if "exit" in event:
                     status = event["exit"]
                     break
                 error = event.get("error", error)
-                self._handle(worker, event, listen)
+                self._handle(server, event, listen)
         except TimeoutError:
             error = f"it was still running after {timeout_s:g} s: raise `timeout_s` if it needs longer"
         except (OSError, ValueError):
-            error = error or "its worker process died"
+            error = error or "its server process died"
         finally:
-            self._give_back(worker, reusable=status is not None and not worker.is_cancelled)
+            self._give_back(server, reusable=status is not None and not server.is_cancelled)
         if status != 0:
-            raise Cancelled if self._closed or worker.is_cancelled else KilnError(error or _death(status or 1))
+            raise Cancelled if self._closed or server.is_cancelled else KilnError(error or _death(status or 1))
 
     def cancel(self, log: str) -> None:
         """Kills the stage that writes this log, if it is running."""
         with self._state:
-            for worker in self._busy:
-                if worker.log == log and worker.stage_pid:
-                    worker.is_cancelled = True
-                    worker.signal(signal.SIGKILL)
+            for server in self._busy:
+                if server.log == log and server.stage_pid:
+                    server.is_cancelled = True
+                    server.signal(signal.SIGKILL)
 
     def close(self) -> None:
         with self._state:
             self._closed = True
-            workers = [*self._idle, *self._busy]
+            servers = [*self._idle, *self._busy]
             self._state.notify_all()
-        for worker in workers:
-            worker.stop()
+        for server in servers:
+            server.stop()
 
-    def _take(self, launch: Launch) -> _Worker:
+    def _take(self, launch: Launch) -> _ForkServer:
         with self._state:
             self._state.wait_for(lambda: self._closed or not self._timed)
             if self._closed:
                 raise Cancelled
-            if worker := next((worker for worker in self._idle if worker.launch == launch), None):
-                self._idle.remove(worker)
-            self._busy.add(worker := worker or _Worker(launch))
-            return worker
+            if server := next((server for server in self._idle if server.launch == launch), None):
+                self._idle.remove(server)
+            self._busy.add(server := server or _ForkServer(launch))
+            return server
 
-    def _give_back(self, worker: _Worker, reusable: bool) -> None:
+    def _give_back(self, server: _ForkServer, reusable: bool) -> None:
         if not reusable:
-            worker.stop()
+            server.stop()
         with self._state:
-            worker.stage_pid = None
-            self._busy.discard(worker)
-            self._idle += [worker] if reusable else []
-            self._resume_after(worker)
+            server.stage_pid = None
+            self._busy.discard(server)
+            self._idle += [server] if reusable else []
+            self._resume_after(server)
 
-    def _handle(self, worker: _Worker, event: dict[str, Any], listen: Listener) -> None:
+    def _handle(self, server: _ForkServer, event: dict[str, Any], listen: Listener) -> None:
         if "progress" in event or "note" in event or "want" in event:
             listen(event)
             if "want" in event:  # the stage waits for this
-                worker.line.sendall(b"\n")
+                server.line.sendall(b"\n")
             return
         with self._state:
             if "pid" in event:
-                worker.stage_pid = event["pid"]
+                server.stage_pid = event["pid"]
                 self._state.notify_all()
             elif event.get("alone"):
-                self._pause_all_but(worker)
-                worker.line.sendall(b"\n")
+                self._pause_all_but(server)
+                server.line.sendall(b"\n")
             elif "alone" in event:
-                self._resume_after(worker)
+                self._resume_after(server)
 
-    def _pause_all_but(self, worker: _Worker) -> None:
+    def _pause_all_but(self, server: _ForkServer) -> None:
         """Pausing the others takes an instant, where waiting for them to end would idle the cores."""
         self._state.wait_for(lambda: self._closed or (not self._timed and all(each.stage_pid for each in self._busy)))
-        self._timed = worker
-        for other in self._busy - {worker}:
+        self._timed = server
+        for other in self._busy - {server}:
             other.signal(signal.SIGSTOP)
 
-    def _resume_after(self, worker: _Worker) -> None:
-        if self._timed is worker:
+    def _resume_after(self, server: _ForkServer) -> None:
+        if self._timed is server:
             self._timed = None
             for other in self._busy:
                 other.signal(signal.SIGCONT)

@@ -19,7 +19,7 @@ from pipeline.display import junit
 from pipeline.display.choice import display_for
 from pipeline.display.timeline import Recorder
 from pipeline.execute.build import Build, Options, exclusive
-from pipeline.execute.executors import Ways
+from pipeline.execute.executors import Executors
 from pipeline.execute.outcome import Observer, Outcome, State
 from pipeline.execute.scheduling import cores
 from pipeline.plan.step import Step, Uses
@@ -66,16 +66,16 @@ def run_tasks(
     plain = params["reporter"] == "console"
     with _output(params["outfile"] if plain else os.devnull) as stream:
         observer = Recorder(project, display_for(project, stream, options.jobs, options.force))
-        ways = Ways(project, options.jobs, needs_device, observer.warn)
+        executors = Executors(project, options.jobs, needs_device, observer.warn)
         # Always threads: doit's process mode hangs when a worker is killed, and every stage has its own process anyway.
-        params.update(par_type="thread", num_process=ways.slots * _THREADS_PER_JOB if ways.slots > 1 else 0)
+        params.update(par_type="thread", num_process=executors.slots * _THREADS_PER_JOB if executors.slots > 1 else 0)
         params.update({"reporter": _Silent, "outfile": sys.stdout} if plain else {})
-        with contextlib.closing(ways), exclusive(project, observer):
+        with contextlib.closing(executors), exclusive(project, observer):
             observer.begin(steps, selection.skipped)
             if project.plan.shard and not steps:  # no failure: one job of a matrix may well be left with nothing
                 observer.warn(f"the shard {project.variables.shard} holds none of these models")
             outcomes = _execute(
-                project, steps, Build(project, observer, options, ways), ways, observer, command, params
+                project, steps, Build(project, observer, options, executors), executors, observer, command, params
             )
     if any(outcome.state not in (State.FRESH, State.SKIPPED) for outcome in outcomes.values()):
         eviction.collect(project.cache.folder, project.registry.settings.cache.max_gib)
@@ -83,7 +83,13 @@ def run_tasks(
 
 
 def _execute(
-    project: Project, steps: list[Step], build: Build, ways: Ways, observer: Observer, command: Any, params: Any
+    project: Project,
+    steps: list[Step],
+    build: Build,
+    executors: Executors,
+    observer: Observer,
+    command: Any,
+    params: Any,
 ) -> dict[str, Outcome]:
     outcomes = dict.fromkeys((step.name for step in steps), Outcome(State.SKIPPED))
 
@@ -113,9 +119,9 @@ def _execute(
         if waiting:
             refuse_overwriting(project, waiting.values())
             command.execute(params, [])
-        ways.finish()
+        executors.finish()
     finally:
-        ways.close()
+        executors.close()
         observer.end(outcomes)
         with contextlib.suppress(OSError):  # a full disk has failed the build already
             junit.write(project.paths.junit, outcomes)

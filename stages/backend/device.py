@@ -32,10 +32,10 @@ def open_toolchain(request: Request) -> None:
     _opened.append(tools)
     use_our_cache(request)
     fast_paths.install(request)
-    (stand_in if tools.cross else open_devices)(request, (tools.device, tools.warp_device))
+    (open_fake_devices if tools.cross else open_devices)(request, (tools.device, tools.warp_device))
 
 
-def stand_in(request: Request, devices: Iterable[str]) -> None:
+def open_fake_devices(request: Request, devices: Iterable[str]) -> None:
     """For a cross-build. No real device opens, even where there is one."""
     os.environ["CC"] = host.write_clang_shim(request.scratch)
     try:
@@ -47,7 +47,7 @@ def stand_in(request: Request, devices: Iterable[str]) -> None:
             f"cross-building needs the internals of tinygrad 0.14, and this one differs ({first_line(error)}): "
             "build on the device, without `cross`"
         ) from error
-    if not is_tested():  # there is no plain path to fall back on, and the twin and the gate judge what comes out
+    if not is_tested():  # there is no plain path to fall back on, and the emulator and the device judge what comes out
         channel.note(f"cross-building was tested only with tinygrad {TESTED_VERSION}")
     for device in dict.fromkeys(devices):
         compilers.find(device)

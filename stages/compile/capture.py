@@ -19,7 +19,7 @@ from stages.backend.store_keys import store_key
 from stages.backend.tested import TESTED_VERSION, is_tested
 from stages.compile.architecture import Architecture
 from stages.compile.artifact import Capture
-from stages.compile.runner import Graph
+from stages.compile.runner import Runner
 from stages.process.channel import channel
 from stages.protocol.request import Request
 
@@ -27,8 +27,10 @@ from stages.protocol.request import Request
 @dataclass(frozen=True)
 class Recipe:
     signature: Signature
-    build: Callable[[Mapping[str, Graph]], Callable[..., Any]]  # makes the function to capture, once the device is open
-    models: Mapping[str, Architecture] = field(default_factory=dict)  # of which `build` is given the graphs
+    build: Callable[
+        [Mapping[str, Runner]], Callable[..., Any]
+    ]  # makes the function to capture, once the device is open
+    models: Mapping[str, Architecture] = field(default_factory=dict)  # of which `build` is given the runners
     relevant: Mapping[str, object] = field(default_factory=dict)  # by role: all that `build` uses of that input
 
 
@@ -40,9 +42,9 @@ def compile_unit(request: Request, recipe: Recipe) -> None:
         request.outputs["kernels"].write_text(json.dumps(kernels))
 
 
-def _uncaptured(request: Request, recipe: Recipe) -> tuple[Unit, list[Graph]]:
-    graphs = {name: Graph(model, request.tools.device) for name, model in recipe.models.items()}
-    return Unit(TinyJit(recipe.build(graphs), prune=True), recipe.signature, request.tools), list(graphs.values())
+def _uncaptured(request: Request, recipe: Recipe) -> tuple[Unit, list[Runner]]:
+    runners = {name: Runner(model, request.tools.device) for name, model in recipe.models.items()}
+    return Unit(TinyJit(recipe.build(runners), prune=True), recipe.signature, request.tools), list(runners.values())
 
 
 def _compile_plainly(request: Request, recipe: Recipe) -> tuple[list[str], str]:
@@ -82,12 +84,12 @@ def _capture(request: Request, recipe: Recipe) -> tuple[list[str], Any]:
     from stages.backend import kernel_cache, template  # other tinygrads lack what it imports
 
     with kernel_cache.keeping_kernels(request) as kernels:
-        unit, graphs = _uncaptured(request, recipe)
+        unit, runners = _uncaptured(request, recipe)
         if not all(model.digest for model in recipe.models.values()):  # such a graph must see its inputs' values
-            for graph in graphs:
+            for graph in runners:
                 graph.load_weights()
             unit.run(samples.sample(recipe.signature, 1))
-        captured = template.capture(unit, [weight for graph in graphs for weight in graph.weights])
+        captured = template.capture(unit, [weight for graph in runners for weight in graph.weights])
     return sorted(kernels), captured
 
 

@@ -8,10 +8,10 @@ from tinygrad import Tensor
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.families import FEATURES, PULSE, ROAD, WIDE, Queue, Wiring
-from modelkiln_runtime.format.signature import PACKED, PREVIOUS, Signature, step_signature
+from modelkiln_runtime.format.signature import PACKED, PREVIOUS, Signature, fused_signature
 from stages.compile.architecture import Architecture
 from stages.compile.capture import Recipe, compile_unit
-from stages.compile.runner import Graph
+from stages.compile.runner import Runner
 from stages.protocol.request import Request
 
 
@@ -20,14 +20,14 @@ def run(request: Request) -> None:
     if not wiring.driving:
         raise KilnError("only a driving model has a history to fuse: remove `fused`")
     of_an_export = request.inputs.get("signature")
-    compile_step(request, wiring, records.read(Signature, of_an_export) if of_an_export else step_signature(wiring))
+    compile_fused(request, wiring, records.read(Signature, of_an_export) if of_an_export else fused_signature(wiring))
 
 
-def compile_step(request: Request, wiring: Wiring, signature: Signature) -> None:
+def compile_fused(request: Request, wiring: Wiring, signature: Signature) -> None:
     """Where the signature packs the previous hidden_state, the caller feeds it back. Else it stays on the device."""
 
-    def build(graphs: Mapping[str, Graph]) -> Callable[..., tuple[Tensor, ...]]:
-        return lambda **arguments: _step(wiring, signature, graphs, request.tools.device, arguments)
+    def build(runners: Mapping[str, Runner]) -> Callable[..., tuple[Tensor, ...]]:
+        return lambda **arguments: _step(wiring, signature, runners, request.tools.device, arguments)
 
     models = {
         name: Architecture.read(folder, records.read(Signature, request.inputs[f"signature:{name}"]))
@@ -38,7 +38,7 @@ def compile_step(request: Request, wiring: Wiring, signature: Signature) -> None
 
 
 def _step(
-    wiring: Wiring, signature: Signature, graphs: Mapping[str, Graph], device: str, arguments: Mapping[str, Tensor]
+    wiring: Wiring, signature: Signature, runners: Mapping[str, Runner], device: str, arguments: Mapping[str, Tensor]
 ) -> tuple[Tensor, ...]:
     warped = arguments["warped"].to(device)
     inputs = {"new_img": warped} | {name: arguments[name] for name in wiring.states}
@@ -56,7 +56,7 @@ def _step(
 
     results: list[Tensor] = []
     for name, interface in wiring.interfaces.items():
-        outputs = graphs[name](inputs)
+        outputs = runners[name](inputs)
         Tensor.realize(*outputs.values())  # before any state that they read is overwritten
         results.append(outputs[interface.main_output].reshape(signature.outputs[name].shape))
         for state, successor in wiring.states.items():

@@ -9,16 +9,16 @@ from modelkiln_runtime.format import records
 from modelkiln_runtime.format.signature import FLAT_NETWORK, Signature
 from stages.compile.architecture import Architecture
 from stages.compile.capture import Recipe, compile_unit
-from stages.compile.runner import Graph
+from stages.compile.runner import Runner
 from stages.protocol.request import Request
 
 
 def run(request: Request) -> None:
     signature = records.read(Signature, request.inputs["signature"])
 
-    def build(graphs: Mapping[str, Graph]) -> Callable[..., Any]:
+    def build(runners: Mapping[str, Runner]) -> Callable[..., Any]:
         def network(**inputs: Tensor) -> Tensor | tuple[Tensor, ...] | dict[str, Tensor]:
-            outputs = graphs["network"](inputs)
+            outputs = runners["network"](inputs)
             if signature.kind == FLAT_NETWORK:
                 return tuple(output.flatten() for output in outputs.values())
             return outputs if len(outputs) > 1 else next(iter(outputs.values()))

@@ -12,7 +12,7 @@ from stages.compile.architecture import Architecture
 from stages.onnx_io import onnx_graph
 
 
-class Graph:
+class Runner:
     """`weights` are those of the architecture, and hold nothing until they are loaded or linked."""
 
     def __init__(self, architecture: Architecture, device: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import TensorSpec
-from modelkiln_runtime.format.signature import COMPUTE, HOST, PACKED, PREVIOUS, Argument, Signature, step_signature
+from modelkiln_runtime.format.signature import COMPUTE, HOST, PACKED, PREVIOUS, Argument, Signature, fused_signature
 
 _QUEUES = {
     "img_q": "the road camera's image",
@@ -27,7 +27,7 @@ def check(wiring: Wiring) -> None:
 
 def signature(wiring: Wiring, given: Sequence[str]) -> Signature:
     """`given` are the caller's inputs, in the order in which they follow the desire."""
-    step = step_signature(wiring)
+    step = fused_signature(wiring)
     packed = {name: step.packed[name] for name in (wiring.desire or "", *given)}
     if wiring.family == "supercombo":
         packed[PREVIOUS] = wiring.inputs["features_buffer"].shape[-1]

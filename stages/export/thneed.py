@@ -10,7 +10,7 @@ from modelkiln_runtime.run import samples
 from stages.compile.artifact import unit_of
 from stages.protocol.request import Request
 from stages.reference.network import Reference
-from stages.validate.network import trial_inputs
+from stages.validate.network import validation_inputs
 from stages.validate.parity import Tolerance, compare
 
 
@@ -31,7 +31,7 @@ def validate(request: Request, component: str, path: Path) -> None:
     prefix = f"{component}|"
     inputs = {role.removeprefix(prefix): file for role, file in request.inputs.items() if role.startswith(prefix)}
     interface = records.read(Interface, inputs["interface"])
-    runs = trial_inputs(replace(request, inputs=inputs | {"capture": request.inputs[f"capture:{component}"]}))
+    runs = validation_inputs(replace(request, inputs=inputs | {"capture": request.inputs[f"capture:{component}"]}))
     expected = list(map(Reference(inputs["onnx"]), runs))
     replay = Thneed(path)
     actual = [replay(**run) for run in runs]

@@ -12,7 +12,7 @@ from pathlib import Path
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import file_sha256
 from stages.onnx_io.onnx_wire import TruncatedError, external_locations
-from stages.onnx_io.sniffing import HEAD_BYTES, impostor
+from stages.onnx_io.sniffing import HEAD_BYTES, wrong_content
 from stages.process.channel import channel
 from stages.protocol.urls import SourceError, public
 
@@ -29,14 +29,14 @@ def _timeout_from_environment() -> float:
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     timeout_s: float = field(default_factory=_timeout_from_environment)  # of silence, not of the whole download
     rounds: int = 4  # through all the mirrors; one that gains bytes starts the count again
     backoff_s: float = 0.5  # doubles each round
 
 
 def download(
-    urls: Sequence[str], sha256: str, size: int | None, cache: Path, scratch: Path, patience: Patience | None = None
+    urls: Sequence[str], sha256: str, size: int | None, cache: Path, scratch: Path, policy: RetryPolicy | None = None
 ) -> Path:
     """The verified file with this hash: in the cache or, where that cannot be written, in `scratch`."""
     if _has_digest(stored := cache / "downloads" / sha256, sha256):
@@ -46,14 +46,14 @@ def download(
     from filelock import FileLock  # slow to import, as requests is, and most fetches download nothing
 
     stored = _writable_store(cache, scratch) / sha256
-    partial, patience = stored.with_suffix(".partial"), patience or Patience()
+    partial, policy = stored.with_suffix(".partial"), policy or RetryPolicy()
     with FileLock(stored.with_suffix(".lock")):
         if _has_digest(stored, sha256):  # another build fetched it while we waited
             return stored
         partial.touch()
         try:
             if not _has_digest(partial, sha256):
-                _try_mirrors(urls, partial, patience, lambda url: _complete(url, partial, sha256, size, patience))
+                _try_mirrors(urls, partial, policy, lambda url: _complete(url, partial, sha256, size, policy))
             partial.replace(stored)
         finally:
             if partial.exists() and not partial.stat().st_size:
@@ -62,14 +62,14 @@ def download(
 
 
 def download_unpinned(
-    urls: Sequence[str], cache: Path, scratch: Path, patience: Patience | None = None
+    urls: Sequence[str], cache: Path, scratch: Path, policy: RetryPolicy | None = None
 ) -> tuple[str, int]:
     """Stores whatever the first working address holds, where `download` will find it. Returns its sha256 and size."""
-    patience, store = patience or Patience(), _writable_store(cache, scratch)
+    policy, store = policy or RetryPolicy(), _writable_store(cache, scratch)
 
     def afresh(url: str) -> None:
         partial.write_bytes(b"")  # with no hash to check, resuming could splice two versions of the file
-        sized = _extend(url, partial, MOST_BYTES, patience.timeout_s)
+        sized = _extend(url, partial, MOST_BYTES, policy.timeout_s)
         if not partial.stat().st_size:
             raise SourceError("is empty")
         if not sized and _is_truncated_model(partial):
@@ -77,7 +77,7 @@ def download_unpinned(
 
     with tempfile.TemporaryDirectory(dir=store, prefix=".unpinned-") as temporary:
         (partial := Path(temporary, "partial")).touch()
-        _try_mirrors(urls, partial, patience, afresh)
+        _try_mirrors(urls, partial, policy, afresh)
         sha256, size = file_sha256(partial), partial.stat().st_size
         partial.replace(store / sha256)
     return sha256, size
@@ -100,12 +100,12 @@ def _writable_store(cache: Path, scratch: Path) -> Path:
     return store
 
 
-def _try_mirrors(urls: Sequence[str], partial: Path, patience: Patience, attempt: Callable[[str], None]) -> None:
+def _try_mirrors(urls: Sequence[str], partial: Path, policy: RetryPolicy, attempt: Callable[[str], None]) -> None:
     complaints: dict[str, str] = {}
     hopeful, furthest, idle_rounds = list(urls), partial.stat().st_size, 0
-    while hopeful and idle_rounds < patience.rounds:
+    while hopeful and idle_rounds < policy.rounds:
         if complaints:
-            time.sleep(patience.backoff_s * 2 ** max(idle_rounds - 1, 0))
+            time.sleep(policy.backoff_s * 2 ** max(idle_rounds - 1, 0))
         idle_rounds += 1
         for url in list(hopeful):
             try:
@@ -122,11 +122,11 @@ def _try_mirrors(urls: Sequence[str], partial: Path, patience: Patience, attempt
     raise KilnError("cannot download: " + "\n  and ".join(complaints.values()))
 
 
-def _complete(url: str, partial: Path, sha256: str, size: int | None, patience: Patience) -> None:
+def _complete(url: str, partial: Path, sha256: str, size: int | None, policy: RetryPolicy) -> None:
     """Leaves the right bytes in `partial`, or raises and leaves only what may be their beginning."""
     had = partial.stat().st_size
     most_bytes = min(2 * size + _SLACK_BYTES, MOST_BYTES) if size else MOST_BYTES
-    sized = _extend(url, partial, most_bytes, patience.timeout_s)
+    sized = _extend(url, partial, most_bytes, policy.timeout_s)
     if (digest := file_sha256(partial)) == sha256:
         return
     have = partial.stat().st_size
@@ -135,12 +135,12 @@ def _complete(url: str, partial: Path, sha256: str, size: int | None, patience: 
         raise SourceError(f"is truncated: the connection closed after {have} bytes", passing=True)
     if had:  # the fault may lie in the earlier bytes, so judge this source on its own
         partial.write_bytes(b"")
-        _complete(url, partial, sha256, size, patience)
+        _complete(url, partial, sha256, size, policy)
         return
     if truncated:
         raise SourceError(f"is truncated: the server has only {have}{f' of {size}' if size else ''} bytes")
     with partial.open("r+b") as file:
-        complaint = impostor(file.read(HEAD_BYTES))
+        complaint = wrong_content(file.read(HEAD_BYTES))
         file.truncate(0)
     raise SourceError(complaint or wrong_hash(digest, sha256, have))
 

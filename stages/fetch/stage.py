@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from modelkiln_runtime.errors import KilnError
 from stages.fetch.download import download, download_unpinned, wrong_hash
 from stages.onnx_io.onnx_wire import MODEL_NAME, external_sizes
-from stages.onnx_io.sniffing import HEAD_BYTES, impostor
+from stages.onnx_io.sniffing import HEAD_BYTES, wrong_content
 from stages.protocol.request import Request
 from stages.protocol.urls import beside, public
 
@@ -77,7 +77,7 @@ def _external_needs(folder: Path, label: str) -> dict[str, int]:
 
 def _check_external(path: Path, least_bytes: int, name: str) -> None:
     with path.open("rb") as file:
-        if complaint := impostor(file.read(HEAD_BYTES)):
+        if complaint := wrong_content(file.read(HEAD_BYTES)):
             raise KilnError(f"{name} {complaint}")
     if (size := path.stat().st_size) < least_bytes:
         raise KilnError(f"{name} is truncated: it has {size} bytes, and the model needs {least_bytes}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import requests
 
-from stages.onnx_io.sniffing import impostor
+from stages.onnx_io.sniffing import wrong_content
 from stages.process.channel import channel
 from stages.protocol.urls import SourceError
 
@@ -69,7 +69,7 @@ def _receive(response: requests.Response, partial: Path, position: int, most_byt
     total = position + int(length) if length.isdecimal() and not _is_encoded(response) else None
     with partial.open("ab") as file:
         for block in response.iter_content(_BLOCK_BYTES):
-            if not position and (complaint := impostor(block)):
+            if not position and (complaint := wrong_content(block)):
                 raise SourceError(complaint)
             if max(total or 0, position + len(block)) > most_bytes:
                 raise SourceError(f"is far larger than expected: over {most_bytes} bytes. Check the address and `size`")

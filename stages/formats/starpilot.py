@@ -11,7 +11,7 @@ from modelkiln_runtime.format.containers import Container
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.manifest import warp_unit
-from modelkiln_runtime.format.signature import COMPUTE, PACKED, WARP, Argument, Signature, step_signature
+from modelkiln_runtime.format.signature import COMPUTE, PACKED, WARP, Argument, Signature, fused_signature
 from stages.export import policy
 from stages.export.format import MODEL, OWN, Jit, Pickle, PickleExport, Subject, need_cameras
 
@@ -62,7 +62,7 @@ class StarPilot(PickleExport):
         wiring = subject.wiring
         if wiring.family != "stateful":
             return policy.signature(wiring, list(wiring.given))
-        signature = step_signature(wiring)
+        signature = fused_signature(wiring)
         in_order = {name: signature.packed[name] for name in wiring.inputs if name in signature.packed}
         return replace(signature, packed=in_order)
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import BinaryIO
 
 from modelkiln_runtime.errors import KilnError
-from stages.onnx_io.sniffing import HEAD_BYTES, impostor
+from stages.onnx_io.sniffing import HEAD_BYTES, wrong_content
 
 MODEL_NAME = "model.onnx"  # in the folder that a fetch makes
 _INLINE_BYTES = 1024
@@ -91,7 +91,7 @@ def skeleton(path: Path) -> bytes:
 def _model(file: BinaryIO, label: str) -> Iterator[list[_Field]]:
     """Gives the model's own fields, and words whatever goes wrong in reading them or what they hold."""
     size = file.seek(0, os.SEEK_END)
-    if complaint := impostor(_read(file, 0, HEAD_BYTES)):
+    if complaint := wrong_content(_read(file, 0, HEAD_BYTES)):
         raise KilnError(f"{label} {complaint}")
     fields: list[_Field] = []
     cut_short = False

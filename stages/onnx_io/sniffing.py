@@ -14,7 +14,7 @@ _KINDS = {
 }
 
 
-def impostor(head: bytes) -> str | None:
+def wrong_content(head: bytes) -> str | None:
     """What is wrong with a file that begins with `head`, worded to follow its name."""
     if not head:
         return "is empty"

@@ -1,4 +1,4 @@
-"""Starts a worker, under any Python: `python -P boot.py '{"package": "the folder that holds it"}'`.
+"""Starts a server, under any Python: `python -P boot.py '{"package": "the folder that holds it"}'`.
 
 Those packages are taken from exactly there, and nothing else is: the folder may be another Python's site-packages.
 """

@@ -1,6 +1,6 @@
 """Serves stage requests from the socket on standard input, each in a new process.
 
-The worker only imports, and then forks: a stage starts with its libraries loaded, and with no device or tensor.
+The server only imports, and then forks: a stage starts with its libraries loaded, and with no device or tensor.
 When the socket closes, as it does when the pipeline dies, the running stage is killed with all that it started.
 """
 

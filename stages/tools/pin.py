@@ -6,7 +6,7 @@ from typing import Any
 import requests
 
 from modelkiln_runtime.format import records
-from stages.fetch.download import Patience, download, download_unpinned
+from stages.fetch.download import RetryPolicy, download, download_unpinned
 from stages.onnx_io.onnx_wire import external_sizes
 from stages.protocol.request import Request
 from stages.protocol.urls import beside, public
@@ -26,7 +26,7 @@ def _present(candidates: dict[str, list[str]]) -> dict[str, str]:
 def _may_exist(url: str) -> bool:
     """Only a plain "not found" is a no. A component skipped over a passing fault would pin another model."""
     try:
-        with requests.get(url, stream=True, timeout=Patience().timeout_s) as response:
+        with requests.get(url, stream=True, timeout=RetryPolicy().timeout_s) as response:
             return response.status_code != HTTPStatus.NOT_FOUND
     except (requests.RequestException, ValueError):
         return True  # the download tries again, and names the fault

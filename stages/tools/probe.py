@@ -10,7 +10,7 @@ from modelkiln_runtime.format import records
 from modelkiln_runtime.run import compatibility
 from stages.backend import device_compiler, shims
 from stages.backend.cross import compilers
-from stages.backend.device import open_devices, stand_in
+from stages.backend.device import open_devices, open_fake_devices
 from stages.protocol.request import Request
 
 
@@ -23,7 +23,7 @@ def run(request: Request) -> None:
     if device := request.params["device"]:
         shims.use_disk_cache(request.scratch / "cache.db")
         if request.params.get("cross"):
-            stand_in(request, [device])
+            open_fake_devices(request, [device])
             compiler = compilers.find(device)
             found |= {"compiler": compiler.name, "needs": compiler.needs}
         else:

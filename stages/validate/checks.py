@@ -25,7 +25,7 @@ _FURTHER_SAMPLES = range(3, 11)  # an output such as a class's number is often t
 _LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
 
 
-class Trial:
+class UnitChecks:
     """A check that fails raises, so a unit has a report only if it passed them all."""
 
     def __init__(self, request: Request, bundled: Unit | None = None) -> None:
@@ -55,7 +55,7 @@ class Trial:
         return {name: buffers.read(slot.tensor) for name, slot in self.unit.slots.items()}
 
     def leave_for_the_device(self, expected: Mapping[str, Array], allowed: Mapping[str, Array], rtol: float) -> None:
-        """Has the device of a cross-build repeat the last run. What that updated in place must agree with the twin."""
+        """Has the device of a cross-build repeat the last run. What that updated in place must agree too."""
         if "reference" not in self._request.outputs:
             return
         before = self._last_arguments
@@ -102,7 +102,7 @@ class Trial:
         validated_on, step_ms = tools.hardware, None
         if tools.cross:
             self.not_made |= dict.fromkeys(("hardware", "step_ms"), _LEFT_TO_THE_DEVICE)
-            validated_on = f"a host twin, and never on {validated_on}"
+            validated_on = f"a host emulator, and never on {validated_on}"
         else:
             step_ms = self._time(limit_ms)
         if "reference" in request.outputs:

@@ -16,7 +16,7 @@ from modelkiln_runtime.run.samples import Array
 from stages.process.channel import channel
 from stages.reference.history import History
 from stages.reference.network import Reference
-from stages.validate.checks import Trial
+from stages.validate.checks import UnitChecks
 from stages.validate.parity import Tolerance, allowed_errors, compare
 
 Outputs = dict[str, dict[str, Array]]  # by component, then by ONNX name
@@ -24,12 +24,16 @@ _LOUD = 4.0  # times the size of real features
 _PAST_THE_WRAP = 8
 
 
-class Drive:
+class HistoryCheck:
     def __init__(
-        self, trial: Trial, wiring: Wiring, references: Mapping[str, Reference], tolerances: Mapping[str, Tolerance]
+        self,
+        checks: UnitChecks,
+        wiring: Wiring,
+        references: Mapping[str, Reference],
+        tolerances: Mapping[str, Tolerance],
     ) -> None:
-        self._trial, self._wiring, self._references, self._tolerances = trial, wiring, references, tolerances
-        self._slots, self._random = trial.unit.slots, np.random.default_rng(0)
+        self._checks, self._wiring, self._references, self._tolerances = checks, wiring, references, tolerances
+        self._slots, self._random = checks.unit.slots, np.random.default_rng(0)
         shapes = {name: spec.shape for name, spec in wiring.inputs.items()}
         self._history = History(shapes, wiring.frame_skip, split="vision" in wiring.interfaces)
         self._features = slice(*wiring.features or (0, 0))
@@ -61,10 +65,10 @@ class Drive:
         scale = _LOUD * float(np.sqrt(np.mean(np.square(past["features"])))) if self._wiring.features else 0
         past["features"] = [self._random.normal(0, scale, row.shape).astype(np.float32) for row in past["features"]]
         states = {
-            name: samples.plausible(name, self._trial.signature.arguments[name], self._random)
+            name: samples.plausible(name, self._checks.signature.arguments[name], self._random)
             for name in self._wiring.states
         }
-        self._trial.unit.write(self._queues() | states)
+        self._checks.unit.write(self._queues() | states)
         inputs, actual = self._advance(read_states=True)
         expected = self._expected(inputs)
         error = _distance(actual, expected)
@@ -79,7 +83,7 @@ class Drive:
 
     def _advance(self, read_states: bool) -> tuple[dict[str, Array], Outputs]:
         """Runs the unit on a new frame. Returns what onnxruntime needs besides the history, and the unit's outputs."""
-        wiring, signature, past = self._wiring, self._trial.signature, self._history.past
+        wiring, signature, past = self._wiring, self._checks.signature, self._history.past
         warped = samples.plausible("warped", signature.arguments["warped"], self._random)
         parts = {
             name: samples.plausible(name, Argument((size,), "float32", HOST), self._random)
@@ -93,7 +97,7 @@ class Drive:
             if name != PREVIOUS and not self._history.series_of(name)
         }
         inputs |= self._states() if read_states else {}
-        results = self._trial.run(
+        results = self._checks.run(
             {"warped": warped} | ({PACKED: np.concatenate(list(parts.values()))} if parts else {})
         )
         actual = {name: {wiring.interfaces[name].main_output: result} for name, result in results.items()}
@@ -115,7 +119,7 @@ class Drive:
     def _queues(self) -> dict[str, Array]:
         """What the queues must hold now. Where the caller feeds the features back, the newest are not in them yet."""
         past = self._history.past["features"]
-        held_by_caller = [past.pop()] if PREVIOUS in self._trial.signature.packed else []
+        held_by_caller = [past.pop()] if PREVIOUS in self._checks.signature.packed else []
         expected = {queue.name: self._history.queue(queue.feeds) for queue in self._wiring.queues}
         past += held_by_caller
         return expected
@@ -136,11 +140,11 @@ class Drive:
         for name, interface in self._wiring.interfaces.items():
             actual, expected = ([pair[side][name] for pair in pairs] for side in (0, 1))
             errors = compare(interface, actual, expected, self._tolerances[name], f"{label}{name}/")
-            self._trial.errors |= {} if label else errors
+            self._checks.errors |= {} if label else errors
             last[name] = expected[-1][interface.main_output]
             allowed[name] = allowed_errors(interface, expected, self._tolerances[name])[-1][interface.main_output]
         if label:  # one frame is enough where its past is loud
-            self._trial.leave_for_the_device(last, allowed, max(each.rtol for each in self._tolerances.values()))
+            self._checks.leave_for_the_device(last, allowed, max(each.rtol for each in self._tolerances.values()))
 
 
 def _distance(actual: Outputs, expected: Outputs) -> float:

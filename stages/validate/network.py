@@ -12,7 +12,7 @@ from stages.compile.artifact import Capture
 from stages.protocol.request import Request
 from stages.reference.network import Reference
 from stages.validate import pose
-from stages.validate.checks import Trial
+from stages.validate.checks import UnitChecks
 from stages.validate.parity import Tolerance, allowed_errors, compare
 
 _SAMPLES = (3, 4, 5)  # none that the compile saw
@@ -20,24 +20,24 @@ _SAMPLES = (3, 4, 5)  # none that the compile saw
 
 def run(request: Request, bundled: Unit | None = None) -> None:
     interface = records.read(Interface, request.inputs["interface"])
-    runs = trial_inputs(request)
+    runs = validation_inputs(request)
     # The reference goes first and is let go, so that a large model is never in memory twice.
     expected = list(map(Reference(request.inputs["onnx"]), runs))
-    trial = Trial(request, bundled)
-    trial.check_replay()
+    checks = UnitChecks(request, bundled)
+    checks.check_replay()
     tolerance = Tolerance.of(interface, request.tools, request.params["tolerance"])
     actual = []
     for inputs, reference, allowed in zip(runs, expected, allowed_errors(interface, expected, tolerance), strict=True):
-        actual.append(trial.run(inputs))
-        trial.leave_for_the_device(reference, allowed, tolerance.rtol)
-    trial.errors = compare(interface, actual, expected, tolerance)
-    trial.passed.append("parity")
+        actual.append(checks.run(inputs))
+        checks.leave_for_the_device(reference, allowed, tolerance.rtol)
+    checks.errors = compare(interface, actual, expected, tolerance)
+    checks.passed.append("parity")
     if request.params["driving"]:
-        _check_pose(trial, interface)
-    trial.finish()
+        _check_pose(checks, interface)
+    checks.finish()
 
 
-def trial_inputs(request: Request) -> list[dict[str, Array]]:
+def validation_inputs(request: Request) -> list[dict[str, Array]]:
     signature = records.read(Capture, request.inputs["capture"]).signature
     runs = [samples.sample(signature, index) for index in _SAMPLES]
     if "vision_onnx" in request.inputs:
@@ -57,12 +57,12 @@ def _real_features(request: Request) -> Array:
     return np.stack([output.reshape(-1)[vision.spans()["hidden_state"]] for output in outputs]).astype(np.float32)
 
 
-def _check_pose(trial: Trial, interface: Interface) -> None:
+def _check_pose(checks: UnitChecks, interface: Interface) -> None:
     spans = {name: span for name, span in interface.spans().items() if name in pose.SLICES}
     if not spans:
-        trial.not_made["pose"] = "it has no pose slices"
+        checks.not_made["pose"] = "it has no pose slices"
         return
-    zeros = {name: np.zeros(spec.shape, spec.dtype) for name, spec in trial.signature.arguments.items()}
-    output = trial.run(zeros)[interface.main_output].reshape(-1)
+    zeros = {name: np.zeros(spec.shape, spec.dtype) for name, spec in checks.signature.arguments.items()}
+    output = checks.run(zeros)[interface.main_output].reshape(-1)
     pose.check({name: output[span] for name, span in spans.items()})
-    trial.passed.append("pose")
+    checks.passed.append("pose")

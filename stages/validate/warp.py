@@ -4,13 +4,13 @@ from modelkiln_runtime.check.warp_check import check_warp
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.run.unit import Unit
 from stages.protocol.request import Request
-from stages.validate.checks import Trial
+from stages.validate.checks import UnitChecks
 
 
 def run(request: Request, bundled: Unit | None = None) -> None:
-    trial = Trial(request, bundled)
-    trial.check_replay()
+    checks = UnitChecks(request, bundled)
+    checks.check_replay()
     layout = nv12_layout(*request.params["camera"])
-    check_warp(lambda inputs: trial.run(inputs)["warped"], trial.signature, layout, request.params["model_size"])
-    trial.passed.append("reference")
-    trial.finish()
+    check_warp(lambda inputs: checks.run(inputs)["warped"], checks.signature, layout, request.params["model_size"])
+    checks.passed.append("reference")
+    checks.finish()

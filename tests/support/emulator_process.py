@@ -24,7 +24,7 @@ random = np.random.default_rng(0)
 def without_barriers(program):
     sink, linear, *rest = program.src
     uops = tuple(uop for uop in linear.src if uop.op is not Ops.BARRIER)
-    # The twin then finishes the first thread, which sums the others' results, before it starts them.
+    # The emulator then finishes the first thread, which sums the others' results, before it starts them.
     return program.replace(src=(sink, linear.replace(src=uops), *rest))
 
 

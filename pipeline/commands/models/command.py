@@ -1,4 +1,4 @@
-"""Turns the flags into a registry of one model, and builds its export."""
+"""FirstCompiles the flags into a registry of one model, and builds its export."""
 
 import argparse
 import contextlib

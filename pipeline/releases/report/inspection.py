@@ -15,23 +15,23 @@ from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import host
 from pipeline.display.lines import Lines
 from pipeline.execute.build import Build, Options, exclusive
-from pipeline.execute.executors import Ways
+from pipeline.execute.executors import Executors
 from pipeline.execute.outcome import State
 from pipeline.plan.step import Step, Uses
 from pipeline.project import Project
-from pipeline.releases.reader import Shipped
+from pipeline.releases.reader import ReleaseReader
 from stages.protocol.inspection import Findings
 
 Inspected = dict[str, dict[str, Findings]]  # by model, then by unit
 
 
-def inspect(project: Project, releases: Mapping[str, Shipped]) -> Inspected:
+def inspect(project: Project, releases: Mapping[str, ReleaseReader]) -> Inspected:
     display = Lines(project.paths, sys.stderr)
-    ways = Ways(project, 1, False, display.warn)
-    ways.pushes = None  # a report only reads what others share
-    build = Build(project, display, Options(jobs=1, keep_going=True), ways)
+    executors = Executors(project, 1, False, display.warn)
+    executors.pushes = None  # a report only reads what others share
+    build = Build(project, display, Options(jobs=1, keep_going=True), executors)
     found: Inspected = {model: {} for model in releases}
-    with contextlib.closing(ways), exclusive(project, display):
+    with contextlib.closing(executors), exclusive(project, display):
         for model, release in releases.items():
             for unit in release.manifest.units:
                 step = _step(project, model, release, unit)
@@ -45,7 +45,7 @@ def inspect(project: Project, releases: Mapping[str, Shipped]) -> Inspected:
     return found
 
 
-def _step(project: Project, model: str, release: Shipped, unit: str) -> Step:
+def _step(project: Project, model: str, release: ReleaseReader, unit: str) -> Step:
     manifest, entry = release.manifest, release.manifest.units[unit]
     pieces = manifest.files[entry.file].pieces(entry.file)
     inputs = {f"piece:{index}": str(release.folder / name) for index, name in enumerate(pieces)}
@@ -62,7 +62,7 @@ def _step(project: Project, model: str, release: Shipped, unit: str) -> Step:
     )
 
 
-def _obstacle(project: Project, release: Shipped, unit: str, step: Step) -> str | None:
+def _obstacle(project: Project, release: ReleaseReader, unit: str, step: Step) -> str | None:
     """A pickle is loaded only if it is the one that was validated, and only under the toolchain that made it."""
     file = release.manifest.units[unit].file
     recorded = [blob.sha256 for blob in release.manifest.files[file].pieces(file).values()]

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from pipeline.releases.report.rows import HEADINGS, ModelFacts
+from pipeline.releases.report.rows import HEADINGS, ModelRow
 
 
-def render(target: str, models: Sequence[ModelFacts]) -> str:
+def render(target: str, models: Sequence[ModelRow]) -> str:
     lines = [f"### modelkiln: {_text(target)}", "", _row(HEADINGS), "|---|---|---|--:|--:|--:|--:|"]
     for model in models:
         name = model.name + (" (synthetic)" if model.synthetic else "")

@@ -13,14 +13,14 @@ from PIL import Image, ImageDraw
 from pipeline.display.timeline import Span, Timeline
 from pipeline.execute.outcome import State
 from pipeline.releases.report.inspection import Inspected
-from pipeline.releases.report.rows import HEADINGS, ModelFacts
+from pipeline.releases.report.rows import HEADINGS, ModelRow
 from pipeline.text import duration, milliseconds, value
 from stages.protocol.inspection import Picture, View
 
 _DECADES = 6  # of the error plot, whose right edge is the tolerance
 
 
-def render(target: str, models: Sequence[ModelFacts], inspected: Inspected, timeline: Timeline | None) -> str:
+def render(target: str, models: Sequence[ModelRow], inspected: Inspected, timeline: Timeline | None) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

@@ -10,15 +10,15 @@ from msgspec.structs import asdict
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import Checks
 from modelkiln_runtime.format.toolchain import Toolchain
-from pipeline.explain.status import Standing, Status, survey, worst
+from pipeline.explain.status import Status, StepStatus, survey, worst
 from pipeline.project import Project
-from pipeline.releases.reader import Shipped
+from pipeline.releases.reader import ReleaseReader
 from pipeline.text import milliseconds, size
 from stages.protocol.validate import SliceError
 
 
 @dataclass(frozen=True)
-class UnitFacts:
+class UnitRow:
     name: str
     size: int
     parts: int
@@ -50,7 +50,7 @@ class UnitFacts:
 
 
 @dataclass(frozen=True)
-class ModelFacts:
+class ModelRow:
     name: str
     state: Status
     problems: list[str]  # why it is not fresh
@@ -58,13 +58,13 @@ class ModelFacts:
     synthetic: bool = False
     toolchain: Toolchain | None = None
     timed_on: str | None = None
-    units: tuple[UnitFacts, ...] = ()
+    units: tuple[UnitRow, ...] = ()
 
 
 HEADINGS = ("Model", "State", "Unit", "Size", "Kernels", "Step time", "Tolerance used")
 
 
-def gather(project: Project) -> tuple[list[ModelFacts], dict[str, Shipped]]:
+def gather(project: Project) -> tuple[list[ModelRow], dict[str, ReleaseReader]]:
     """A model that is on demand is looked at once it has been built."""
     paths, everything = project.paths, project.variables.all
     wanted = [
@@ -75,32 +75,32 @@ def gather(project: Project) -> tuple[list[ModelFacts], dict[str, Shipped]]:
         or os.path.exists(paths.build(name).folder)
         or os.path.exists(paths.release(name))
     ]
-    standings: dict[str, dict[str, Standing]] = {name: {} for name in project.registry.models}
-    for task, standing in survey(project, [project.plan.steps[f"release:{name}"] for name in wanted]).items():
-        standings[project.plan.steps[task].model][task] = standing
+    statuses: dict[str, dict[str, StepStatus]] = {name: {} for name in project.registry.models}
+    for task, status in survey(project, [project.plan.steps[f"release:{name}"] for name in wanted]).items():
+        statuses[project.plan.steps[task].model][task] = status
     models, releases = [], {}
-    for name, own in standings.items():
+    for name, own in statuses.items():
         state = worst([Status.ON_DEMAND, *(each.state for each in own.values())])
         problems = list(dict.fromkeys(_problems(own)))
         try:
             if os.path.exists(paths.release(name)):
-                releases[name] = Shipped.read(Path(paths.release(name)))
+                releases[name] = ReleaseReader.read(Path(paths.release(name)))
         except KilnError as error:
             problems.append(str(error).replace(f"{project.registry.root}/", ""))
         models.append(
             _released(project, name, state, problems, releases[name])
             if name in releases
-            else ModelFacts(name, state, problems)
+            else ModelRow(name, state, problems)
         )
     return models, releases
 
 
-def _problems(standings: Mapping[str, Standing]) -> Iterator[str]:
-    for task, standing in standings.items():
-        yield from (f"{task}: {cause}" if standing.state is Status.FAILED else cause for cause in standing.causes)
+def _problems(statuses: Mapping[str, StepStatus]) -> Iterator[str]:
+    for task, status in statuses.items():
+        yield from (f"{task}: {cause}" if status.state is Status.FAILED else cause for cause in status.causes)
 
 
-def _released(project: Project, name: str, state: Status, problems: list[str], release: Shipped) -> ModelFacts:
+def _released(project: Project, name: str, state: Status, problems: list[str], release: ReleaseReader) -> ModelRow:
     manifest, units = release.manifest, []
     declared = {key: limit for key, limit in asdict(project.registry.models[name].entry.limits).items() if limit}
     for unit, entry in manifest.every_unit().items():
@@ -108,8 +108,6 @@ def _released(project: Project, name: str, state: Status, problems: list[str], r
         limits = {} if entry.signature.is_warp else declared
         errors = release.measured[unit].errors if unit in release.measured else {}
         timing = entry.kernels, release.step_ms(unit), limits, entry.gflop
-        units.append(UnitFacts(unit, file.size, len(file.parts), *timing, errors, entry.checks))
+        units.append(UnitRow(unit, file.size, len(file.parts), *timing, errors, entry.checks))
     host = next((each.host for each in release.measured.values() if each.step_ms is not None), None)
-    return ModelFacts(
-        name, state, problems, manifest.family, manifest.synthetic, manifest.toolchain, host, tuple(units)
-    )
+    return ModelRow(name, state, problems, manifest.family, manifest.synthetic, manifest.toolchain, host, tuple(units))

@@ -1,1 +1,1 @@
-"""Building for hardware that is not here: stand-in devices, and the host twins that run their kernels."""
+"""Building for hardware that is not here: stand-in devices, and the host emulators that run their kernels."""

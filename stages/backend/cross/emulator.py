@@ -1,6 +1,6 @@
-"""A GPU kernel's host twin: C for the same lowered instructions, with the same launch sizes, textures and tensor cores.
+"""Emulates a GPU kernel on the host: C for the same instructions, with the same launch sizes, textures and tensor cores.
 
-A compiled program carries those instructions, so the twin needs nothing but the pickle. The threads of a work group
+A compiled program carries those instructions, so the emulator needs nothing but the pickle. The threads of a work group
 meet only at barriers and tensor core instructions. The stretch between two meetings is one loop over the threads, and
 a value that outlives its stretch is kept for each thread.
 """
@@ -38,7 +38,7 @@ def _is_literal(uop: UOp) -> bool:
     return uop.op is Ops.CAST and uop.src[0].op is Ops.CONST
 
 
-class _Twin:
+class _Emulation:
     def __init__(self, local_size: Sequence[int]) -> None:
         self.local_size = local_size
         self.threads = math.prod(local_size)
@@ -151,20 +151,20 @@ def _parameter(uop: UOp) -> str:
 def twin_source(program: UOp) -> str:
     """A C function that takes the number of groups along three axes, then the program's buffers, then its variables."""
     uops = program.src[1].src
-    twin, shared = _Twin(program.arg.local_size), _shared_steps(uops)
+    emulator, shared = _Emulation(program.arg.local_size), _shared_steps(uops)
     for uop in uops:
-        twin.add(uop, uop in shared)
-    twin.end_stretch()
+        emulator.add(uop, uop in shared)
+    emulator.end_stretch()
     buffers = {uop.arg.slot: uop for uop in uops if uop.op is Ops.PARAM}
     parameters = [*(buffers[slot] for slot in program.arg.globals), *program.arg.vars]
     return "\n".join(
         [
             _PRELUDE,
-            f"void twin(int groups0, int groups1, int groups2, {', '.join(map(_parameter, parameters))}) {{",
+            f"void emulator(int groups0, int groups1, int groups2, {', '.join(map(_parameter, parameters))}) {{",
             *(f"for (int group{axis} = 0; group{axis} < groups{axis}; group{axis}++)" for axis in (2, 1, 0)),
             "{",
-            *twin.declarations,
-            *twin.lines,
+            *emulator.declarations,
+            *emulator.lines,
             "}}",
         ]
     )

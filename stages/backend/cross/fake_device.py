@@ -1,4 +1,4 @@
-"""Devices that compile as the real ones do, keep their memory on the host, and run each kernel's host twin."""
+"""Devices that compile as the real ones do, keep their memory on the host, and run each kernel's host emulator."""
 
 import ctypes
 import functools
@@ -19,7 +19,7 @@ from tinygrad.uop.ops import PatternMatcher, UOp, UPat
 
 from stages.backend.cross.emulator import twin_source
 
-# Twins compute part of what is stored (kernels that read only weights), so every host must compute the same.
+# Emulators compute part of what is stored (kernels that read only weights), so every host must compute the same.
 _HOST_ARCH = ["x86_64", "x86-64-v3"] if platform.machine() == "x86_64" else ["arm64", "generic"]
 _GROUP_LIMITS = (16, 128, 64)  # along each axis
 
@@ -44,7 +44,7 @@ class _HostMemory(Allocator[Any]):
 @functools.cache
 def _load(source: str) -> CPUProgram:
     code = ClangCompiler(_HOST_ARCH).compile_cached(source)
-    return CPUProgram(None, TinyELF(code, "twin", Target(), ()))  # type: ignore[arg-type]
+    return CPUProgram(None, TinyELF(code, "emulator", Target(), ()))  # type: ignore[arg-type]
 
 
 class _TwinProgram(Program[Any]):
@@ -53,7 +53,7 @@ class _TwinProgram(Program[Any]):
         self.is_gpu = dev.renderer.has_local
 
     @functools.cached_property
-    def twin(self) -> CPUProgram:
+    def emulator(self) -> CPUProgram:
         return _load(twin_source(self.program) if self.is_gpu else self.program.src[2].arg)
 
     def __call__(self, *bufs: memoryview, **launch: Any) -> None:
@@ -62,7 +62,7 @@ class _TwinProgram(Program[Any]):
         for core in range(1 if self.is_gpu else groups[0]):
             values = [core if value is None else value for value in launch["vals"]]
             arguments = [*(groups if self.is_gpu else ()), *map(mv_address, bufs), *values]
-            self.twin.fxn(*map(ctypes.c_uint64, arguments))
+            self.emulator.fxn(*map(ctypes.c_uint64, arguments))
 
 
 class _InOrder(GraphRunner):
@@ -94,7 +94,7 @@ _KINDS = {
 }
 
 
-class StandIn(Compiled):
+class FakeDevice(Compiled):
     def __init__(self, device: str) -> None:
         kind = _KINDS[device.partition(":")[0]]
         renderer = fromimport(f"tinygrad.renderer.{kind.module}", kind.renderer)
@@ -104,7 +104,7 @@ class StandIn(Compiled):
 
 def _guess_local_size(call: UOp, prg: UOp) -> UOp | None:
     """tinygrad times work-group sizes on the GPU. Without one, take a size that is sure to launch."""
-    if prg.arg.local_size is None and isinstance(device := Device[str(prg.device)], StandIn):
+    if prg.arg.local_size is None and isinstance(device := Device[str(prg.device)], FakeDevice):
         sizes: list[int] = []
         for items, most in zip(prg.arg.global_size, _GROUP_LIMITS, strict=True):
             room = min(most, device.safe_threads // math.prod(sizes))
@@ -116,7 +116,7 @@ def _guess_local_size(call: UOp, prg: UOp) -> UOp | None:
 def install() -> None:
     """Stands in for every device that DEV names. Call it once, before any of them opens."""
     # One class each, because tinygrad batches together only the devices of one class.
-    classes = {target.device: type(f"{target.device}StandIn", (StandIn,), {}) for target in DEV.value}
+    classes = {target.device: type(f"{target.device}FakeDevice", (FakeDevice,), {}) for target in DEV.value}
     real_class, to_elf = Device.get_class, UOp.to_elf
 
     def to_elf_with_program(program: UOp) -> TinyELF:

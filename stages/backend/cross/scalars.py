@@ -42,7 +42,9 @@ Names = Callable[[UOp], str]
 
 
 def unsupported(what: object) -> KilnError:
-    return KilnError(f"The host twin cannot run {what}, so this model cannot be cross-built. Build it on the device.")
+    return KilnError(
+        f"The host emulator cannot run {what}, so this model cannot be cross-built. Build it on the device."
+    )
 
 
 def element_type(dtype: DType) -> str:

@@ -13,7 +13,7 @@ from pipeline.cache import settings
 from pipeline.cache.local import FORMAT_VERSION, Entry
 from pipeline.cache.remote import RemoteCache
 from pipeline.cache.signing import seal
-from pipeline.cache.timeouts import Patience, Unusable
+from pipeline.cache.timeouts import Timeouts, Unusable
 from pipeline.registry.load import load
 from tests.support.http_server import Reply, serve
 from tests.support.sharing import files_in
@@ -116,10 +116,10 @@ def test_a_download_that_stalls_is_given_up(tmp_path):
 
 
 def test_a_cache_that_answers_each_request_just_in_time_is_given_up():
-    patience = Patience(0.5)
+    timeouts = Timeouts(0.5)
     with pytest.raises(Unusable, match="too slow"):
         for _ in range(20):
-            patience.ask(lambda: time.sleep(0.15))
+            timeouts.ask(lambda: time.sleep(0.15))
 
 
 def test_a_transfer_that_keeps_moving_may_outlast_the_timeout():
@@ -129,7 +129,7 @@ def test_a_transfer_that_keeps_moving_may_outlast_the_timeout():
         checks.append(len(checks) < 3 or done.set())
         return True
 
-    assert Patience(0.01).wait(done.wait, is_moving) and len(checks) > 3
+    assert Timeouts(0.01).wait(done.wait, is_moving) and len(checks) > 3
 
 
 @pytest.mark.parametrize(

@@ -29,13 +29,13 @@ LOAD = """
         except modelkiln_runtime.ReleaseError as error:
             print(error)
 """
-# The twin is made from a kernel's source, so it cannot see what the target's compiler did to it.
+# The emulator is made from a kernel's source, so it cannot see what the target's compiler did to it.
 MISCOMPILE = """
     import pickle, sys
     from tinygrad import Device
     from tinygrad.uop import Ops
-    from modelkiln_runtime import fitness
-    fitness._open("CPU")
+    from modelkiln_runtime.run import compatibility
+    compatibility._open("CPU")
     pickled = open(sys.argv[1], "rb").read()
     jit = pickle.loads(pickled)
     *others, call = jit.captured.linear.src
@@ -153,7 +153,7 @@ def test_a_digest_that_the_fork_would_recompute_must_be_the_devices_own(kiln):
     kiln.registry({"m": model}, target="here", targets={"here": HERE}).run()
     release, copy = kiln.release("m", "here"), kiln.folder / "tuned"
     entry = kiln.manifest("m", "here")["exports"]["iq_warp"]["units"]["warp_1344x760"]
-    for path in (release / entry["file"], release / "manifest.json"):  # as if the twin had rounded otherwise
+    for path in (release / entry["file"], release / "manifest.json"):  # as if the emulator had rounded otherwise
         path.write_bytes(path.read_bytes().replace(entry["selftest"].encode(), b"0" * 64))
     vouch_for(release, entry["file"])
     assert "the fork would discard that file" in kiln.fail("verify", release).output

@@ -16,7 +16,7 @@ import pytest
 from modelkiln_runtime.errors import KilnError, ReleaseError
 from modelkiln_runtime.format import containers
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[3]
 FRAMED = containers.NAMES[1:]
 
 

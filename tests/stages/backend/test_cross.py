@@ -18,17 +18,17 @@ DIGEST = """
     import os, pathlib, sys
     from modelkiln_runtime import host, manifest
     from stages.compile.artifact import load_unit
-    from stages.internals.cross import compilers, standin
+    from stages.backend.cross import compilers, fake_device
     build = pathlib.Path(sys.argv[1])
     os.environ["CC"] = host.write_clang_shim(build)
-    standin.install()
+    fake_device.install()
     compilers.find("CUDA")
     tools = manifest.parse((build / "../../release/m/manifest.json").read_bytes(), "").toolchain
     print(load_unit(build / "network_tinygrad.pkl", build / "records/network.capture.json", tools)[0].selftest())
 """
 
 
-def run_twins(kiln, settings):
+def run_emulated(kiln, settings):
     env = kiln.environment(CACHEDB=str(kiln.folder / "cache.db"), PARALLEL="0", **settings)
     return json.loads(
         subprocess.check_output([sys.executable, ROOT / "tests/support/emulator_process.py", kiln.folder], env=env)
@@ -54,7 +54,7 @@ def test_a_cross_build_says_that_it_has_not_run_and_what_it_needs(for_cuda):
     assert "NVIDIA driver" in manifest["toolchain"]["device_needs"][0]
     assert "parity" in checks["passed"]
     assert {"hardware", "step_ms"} <= set(checks["not_made"])
-    assert checks["validated_on"] == "a host twin, and never on CUDA (sm_90)"
+    assert checks["validated_on"] == "a host emulator, and never on CUDA (sm_90)"
 
 
 @needs_nvrtc
@@ -116,7 +116,7 @@ def test_what_cannot_be_cross_built_is_refused_with_the_remedy(kiln, target, cau
     ],
 )
 def test_the_twin_runs_the_lowered_kernel_so_it_feels_a_wrong_launch_or_a_lost_barrier(kiln, settings, uses):
-    matrix, vector = run_twins(kiln, settings)
+    matrix, vector = run_emulated(kiln, settings)
     assert uses in matrix["uses"]
     assert "BARRIER" in vector["uses"]
     for errors in (matrix, vector):
@@ -127,7 +127,7 @@ def test_the_twin_runs_the_lowered_kernel_so_it_feels_a_wrong_launch_or_a_lost_b
 @pytest.mark.slow
 @needs_nvrtc
 def test_a_guessed_work_group_keeps_to_the_bound_that_the_kernel_declares(kiln):
-    matrix, _ = run_twins(kiln, {"DEV": "CUDA:CUDA:sm_90", "NOLOCALS": "1", "TC": "0"})
+    matrix, _ = run_emulated(kiln, {"DEV": "CUDA:CUDA:sm_90", "NOLOCALS": "1", "TC": "0"})
     assert matrix["threads"] == 1
 
 

@@ -11,7 +11,7 @@ import yaml
 
 from modelkiln_runtime.errors import KilnError
 from stages.fetch import stage as fetch
-from stages.fetch.download import Patience, download, download_unpinned
+from stages.fetch.download import RetryPolicy, download, download_unpinned
 from stages.process.channel import channel
 from stages.protocol.request import Request
 from stages.protocol.urls import public
@@ -22,7 +22,7 @@ BLOCK = 1 << 16
 MODEL, OTHER = model_bytes(weights("w", 100_000)), model_bytes(weights("w", 99_999))
 SHA = sha256(MODEL).hexdigest()
 OUTER, DATA = model_bytes(external("sub/w ü.bin")), bytes(range(16))
-QUICK = Patience(timeout_s=5, rounds=2, backoff_s=0)
+QUICK = RetryPolicy(timeout_s=5, rounds=2, backoff_s=0)
 WRONG_FILES = pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -44,7 +44,7 @@ def server():
 
 @pytest.fixture
 def get(tmp_path):
-    return lambda *urls, size=None, patience=QUICK: download(urls, SHA, size, tmp_path / "cache", tmp_path, patience)
+    return lambda *urls, size=None, policy=QUICK: download(urls, SHA, size, tmp_path / "cache", tmp_path, policy)
 
 
 @pytest.fixture
@@ -146,10 +146,10 @@ def test_finished_bytes_survive_a_503_and_bad_mirrors_until_the_next_run(get, se
 def test_a_silent_server_times_out(get, server, monkeypatch, reply):
     monkeypatch.setenv("MODELKILN_HTTP_TIMEOUT", "0.2")
     with pytest.raises(KilnError, match=r"timed out|stopped answering"):
-        get(server.add("m", MODEL, then=reply), patience=Patience(rounds=1))
+        get(server.add("m", MODEL, then=reply), policy=RetryPolicy(rounds=1))
     monkeypatch.setenv("MODELKILN_HTTP_TIMEOUT", "soon")
     with pytest.raises(KilnError, match="positive number of seconds"):
-        Patience()
+        RetryPolicy()
 
 
 @pytest.mark.parametrize("length", [True, False])

@@ -25,11 +25,11 @@ def run(request):
     global FAULT
     wiring = records.read(Wiring, request.inputs["wiring"])
     FAULT = next(name for name in wiring.inputs if name.startswith("fault_")).removeprefix("fault_")
-    signature = step_signature(wiring)
+    signature = fused_signature(wiring)
     if more := {"short": -1, "long": 1}.get(FAULT):
         queue = signature.arguments["feat_q"]
         signature.arguments["feat_q"] = dataclasses.replace(queue, shape=(queue.shape[0] + more, *queue.shape[1:]))
-    compile_step(request, wiring, signature)
+    compile_fused(request, wiring, signature)
 
 
 def _append(rows, row):
