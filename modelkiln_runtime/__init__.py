@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .run.calibration import warp_matrix
 
 __all__ = ["InputError", "ReleaseError", "load", "nv12_layout", "warp_matrix"]
-_LAZY = {"load": ".loading", "warp_matrix": ".calibration"}
+_LAZY = {"load": ".loading", "warp_matrix": ".run.calibration"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Emulates a GPU kernel on the host: C for the same instructions, with the same launch sizes, textures and tensor cores.
+"""Emulates a GPU kernel on the host: C for the same instructions, launch sizes, textures and tensor cores.
 
 A compiled program carries those instructions, so the emulator needs nothing but the pickle. The threads of a work group
 meet only at barriers and tensor core instructions. The stretch between two meetings is one loop over the threads, and

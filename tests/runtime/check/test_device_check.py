@@ -156,6 +156,6 @@ def test_a_digest_that_the_fork_would_recompute_must_be_the_devices_own(kiln):
     for path in (release / entry["file"], release / "manifest.json"):  # as if the emulator had rounded otherwise
         path.write_bytes(path.read_bytes().replace(entry["selftest"].encode(), b"0" * 64))
     vouch_for(release, entry["file"])
-    assert "the fork would discard that file" in kiln.fail("verify", release).output
+    assert "the fork would discard it" in kiln.fail("verify", release).output
     assert "parity and selftests" in kiln.run("verify", release, "--tune", copy).output
     assert entry["selftest"].encode() in (copy / entry["file"]).read_bytes()
