@@ -17,6 +17,7 @@ from modelkiln_runtime.run import host
 from pipeline.cache import settings as remote_settings
 from pipeline.registry.load import NAME, load
 from pipeline.target import environment
+from pipeline.target.target import Target
 
 ROOT = Path(__file__).parent.parent
 
@@ -81,7 +82,7 @@ class Bench:
 
     def timed_python(self, module: str, *arguments: object, **settings: str) -> Run:
         """Runs a module with the environment and compiler that the target's stages get."""
-        target = load(self.project("environment")).target(self.target)
+        target = Target.of(load(self.project("environment")), self.target)
         env = dict(environment.launch(target, own_python=True).env) | {"CACHEDB": str(self.folder / "tinygrad.db")}
         if target.device == "CPU":
             env["CC"] = host.write_clang_shim(self.folder)

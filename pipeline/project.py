@@ -22,6 +22,7 @@ from pipeline.state.receipts import Difference, Key
 from pipeline.target import environment
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
+from pipeline.target.target import Target
 from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
 
@@ -31,7 +32,7 @@ _PROBE_TIMEOUT_S = 300
 class Project:
     def __init__(self, registry: Registry, variables: Variables) -> None:
         self.registry, self.variables = registry, variables
-        self.target = registry.target(variables.target).with_cross(variables.cross)
+        self.target = Target.of(registry, variables.target).with_cross(variables.cross)
         self.paths = Paths(registry.root, self.target.name)
         self.plan = make_plan(registry, self.target, variables.minutes, variables.shard)
         self.digests = Digests(self.paths.digests, lambda: self.cache.digests_path())

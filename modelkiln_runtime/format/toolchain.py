@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ..files import file_sha256
+from .devices import Dev
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,10 @@ class Toolchain:
     cpu_features: tuple[str, ...] = ()  # what a processor needs in order to run its CPU kernels
     cross: bool = False  # built without the device, so only host emulators of its kernels have run
     device_needs: tuple[str, ...] = ()  # of a cross-build, besides numpy and this tinygrad
+
+    @property
+    def dev(self) -> Dev:
+        return Dev.parse(self.env.get("DEV", self.device))
 
     @property
     def hardware(self) -> str:
@@ -40,8 +45,3 @@ def tinygrad_files(package: str, sha256: Callable[[str], str] = file_sha256) -> 
 
 def fingerprint(files: Mapping[str, str]) -> str:
     return hashlib.sha256("".join(f"{files[name]} {name}\n" for name in sorted(files)).encode()).hexdigest()
-
-
-def device_of(dev: str) -> str:
-    """The default device that a value of `DEV` names: AMD for `USB+AMD:LLVM;QCOM`."""
-    return dev.split(";")[0].rpartition("+")[2].split(":")[0].upper()

@@ -11,7 +11,8 @@ import tinygrad
 from tinygrad import Device, helpers
 
 from ..errors import KilnError, first_line
-from ..format.toolchain import Toolchain, device_of, fingerprint, tinygrad_files
+from ..format.devices import Dev, device_name, facts_of
+from ..format.toolchain import Toolchain, fingerprint, tinygrad_files
 from . import firmware, host
 
 
@@ -31,13 +32,14 @@ def tinygrad_problem(toolchain: Toolchain) -> str | None:
 
 def choice_problem(toolchain: Toolchain) -> str | None:
     """Whether `DEV` asks for what the artifacts were built for."""
-    if (chosen := device_of(os.environ.get("DEV", ""))) not in ("", toolchain.device):
+    dev = Dev.parse(os.environ.get("DEV", ""))
+    if (chosen := dev.default.name) not in ("", toolchain.device):
         return (
             f"it was built for another device, {toolchain.hardware}, and DEV chooses {chosen}: "
             f"set DEV={toolchain.device}, or build it for this machine's target"
         )
-    if "QCOM:IR3" in (dev := toolchain.env.get("DEV", "")) and "QCOM:IR3" not in os.environ.get("DEV", "").upper():
-        return f"its kernels are Mesa's, which tinygrad would take for Qualcomm's: set DEV='{dev}'"
+    if toolchain.dev.lists("QCOM", "IR3") and not dev.lists("QCOM", "IR3"):
+        return f"its kernels are Mesa's, which tinygrad would take for Qualcomm's: set DEV='{toolchain.dev}'"
     return None
 
 
@@ -71,9 +73,9 @@ def arch_of(device: str) -> str:
 
 @functools.cache
 def _open(device: str) -> None:
-    if device_of(device) == "CPU":
+    if device_name(device) == "CPU":
         _choose_clang()
-    if device_of(device) == "AMD":
+    if facts_of(device).needs_firmware:
         firmware.prefer_local()
     Device[device]
 

@@ -21,6 +21,7 @@ from pipeline.registry.load import NAME, Registry, load
 from pipeline.target import environment
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
+from pipeline.target.target import Target
 from stages.protocol.urls import public
 
 Sources = dict[str, dict[str, Any]]  # by component, as the registry spells them
@@ -114,7 +115,7 @@ def _from_ref(registry: Registry, ref: str, prefer: str | None) -> Sources:
 
 
 def _pin(registry: Registry, **params: Any) -> Sources:
-    launch = environment.launch(registry.target(None), own_python=True)
+    launch = environment.launch(Target.of(registry), own_python=True)
     with contextlib.closing(ForkServers()) as servers:
         timeout_s, folder = registry.settings.timeout_s, str(default_folder())
         return dict(call(servers, launch, "pin", timeout_s, params=params, cache=folder))

@@ -15,6 +15,7 @@ from pipeline import cli
 from pipeline.commands.table import COMMANDS, Parser
 from pipeline.plan.plan import make_plan
 from pipeline.registry.load import load
+from pipeline.target.target import Target
 from pipeline.variables import Variables, take_variables
 
 # bash cuts words at ":" and "=", and wants only what follows the last of them.
@@ -72,7 +73,7 @@ def _candidates(earlier: list[str], word: str) -> list[str]:
     words = [*([] if others else COMMANDS), *(f"{name}=" for name in Variables.__struct_fields__)]
     with contextlib.suppress(KilnError):
         registry = load(Path.cwd())
-        plan = make_plan(registry, registry.target(variables.target))
+        plan = make_plan(registry, Target.of(registry, variables.target))
         words += [name for name in (*plan.groups(), *plan.steps) if name.count(":") == word.count(":")]
     return words
 

@@ -11,10 +11,10 @@ from modelkiln_runtime.verify import TUNE_HELP, releases_in
 from pipeline.commands.table import Parser
 from pipeline.plan.paths import Paths
 from pipeline.registry.load import NAME, Model, Registry, load
-from pipeline.registry.targets import Target
 from pipeline.releases import verify
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
+from pipeline.target.target import Target
 from pipeline.variables import take_variables
 
 
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.tune and not folder:
         raise KilnError("--tune copies one release: name its folder")
     registry = load(Path.cwd()) if not folder or variables.target or Path(NAME).exists() else None
-    target = registry.target(variables.target) if registry and (variables.target or not folder) else None
+    target = Target.of(registry, variables.target) if registry and (variables.target or not folder) else None
     wanted: dict[Path, Model | None] = dict.fromkeys(releases_in(folder)) if folder else {}
     if registry and target and not folder:
         wanted |= _of_registry(registry, target, variables.all)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.devices import facts_of
 from pipeline.digests import ABSENT, files_in
 from pipeline.execute.job import Job, Result
 from pipeline.execute.outcome import State
@@ -84,6 +85,6 @@ class LocalExecutor:
             if gpus:
                 stack.enter_context(self._gpu)
             for gpu in gpus:
-                visible = os.environ.get(f"{gpu}_VISIBLE_DEVICES", "0").split(",")[0]
+                visible = os.environ.get(facts_of(gpu).visible, "0").split(",")[0]
                 stack.enter_context(self._project.cache.holding(f"{gpu}-{visible.replace('/', '-')}"))
             yield

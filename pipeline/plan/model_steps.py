@@ -14,7 +14,7 @@ from pipeline.plan.paths import Paths
 from pipeline.plan.step import FETCH_STAGE, Step, Uses
 from pipeline.registry import sources
 from pipeline.registry.load import Model
-from pipeline.registry.targets import Target
+from pipeline.target.target import Target
 from stages.backend.tested import is_tested
 
 

@@ -4,16 +4,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from modelkiln_runtime.format.devices import facts_of
 from pipeline.plan.step import Step, Uses
-from pipeline.registry.targets import Target
 from pipeline.target import environment
+from pipeline.target.target import Target
 from stages.protocol import tuning_file
 
 
 def _has_measured_gain(target: Target) -> bool:
     if target.device != "CPU":
-        return target.device == "CUDA"
-    return not target.entry.cross and environment.settings(target)["DEV"].startswith("CPU:CLANG:x86_64,")
+        return facts_of(target.device).optimized
+    cpu = environment.cpu_spec(target)
+    return not target.cross and cpu.renderer == "CLANG" and cpu.arch.startswith("x86_64,")
 
 
 @dataclass(frozen=True)

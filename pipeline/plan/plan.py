@@ -13,7 +13,7 @@ from pipeline.plan.optimizing import Optimizing
 from pipeline.plan.paths import Paths
 from pipeline.plan.step import Step
 from pipeline.registry.load import Registry
-from pipeline.registry.targets import Target
+from pipeline.target.target import Target
 from pipeline.text import suggest
 
 

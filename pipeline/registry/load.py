@@ -13,7 +13,6 @@ from modelkiln_runtime.format.parts import DEFAULT_PART_MIB
 from pipeline.registry import exports, schema, sources, staged, targets
 from pipeline.registry.checking import convert
 from pipeline.registry.document import Document, Where
-from pipeline.registry.targets import Target
 from pipeline.text import suggest
 from stages.export.format import Export
 
@@ -41,14 +40,15 @@ class Model:
 class Registry:
     root: Path
     settings: schema.Root
-    targets: dict[str, Target]
+    targets: dict[str, schema.TargetEntry]  # each with all that it inherits
     models: dict[str, Model]
 
-    def target(self, name: str | None) -> Target:
+    def target_name(self, name: str | None) -> str:
+        """The default one for None."""
         name = self.settings.target if name is None else name
         if name not in self.targets:
             raise KilnError(f"there is no target {name!r}: {suggest(name, self.targets)}")
-        return self.targets[name]
+        return name
 
 
 def load(folder: Path) -> Registry:

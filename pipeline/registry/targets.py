@@ -1,15 +1,10 @@
-"""Targets: the built-in ones, and the registry's own on top of them."""
-
-import shutil
-from dataclasses import dataclass, replace
-from pathlib import Path
+"""The entries of targets: the built-in ones, and the registry's own on top of them."""
 
 import msgspec
 
-from modelkiln_runtime.format.toolchain import device_of
+from modelkiln_runtime.format.devices import Dev
 from pipeline.registry.document import Document
 from pipeline.registry.schema import TargetEntry
-from pipeline.registry.sources import resolve_path
 from pipeline.text import suggest
 
 
@@ -27,42 +22,9 @@ BUILT_IN = {
 }
 
 
-@dataclass(frozen=True)
-class Target:
-    name: str
-    entry: TargetEntry  # with all that it inherits
-    env: dict[str, str]
-    tinygrad: Path | None  # the folder that holds the package
-    python: str | None
-
-    @property
-    def device(self) -> str:
-        return device_of(self.env["DEV"])
-
-    @property
-    def warp_device(self) -> str:
-        return (self.entry.warp_device or self.device).upper()
-
-    @property
-    def cross(self) -> bool:
-        return bool(self.entry.cross)
-
-    @property
-    def gpus(self) -> list[str]:
-        """The devices that its steps open, other than the processor."""
-        return [] if self.cross else sorted({self.device, self.warp_device.split(":")[0]} - {"CPU"})
-
-    def with_cross(self, cross: bool | None) -> "Target":
-        return self if cross is None else replace(self, entry=msgspec.structs.replace(self.entry, cross=cross))
-
-
-def built_in() -> dict[str, Target]:
-    """For want of a registry."""
-    return {name: Target(name, entry, _settings(entry), None, None) for name, entry in BUILT_IN.items()}
-
-
-def resolve(document: Document, entries: dict[str, TargetEntry]) -> dict[str, Target]:
-    return {name: _target(document, name, _inherited(document, entries, name, ())) for name in BUILT_IN | entries}
+def resolve(document: Document, entries: dict[str, TargetEntry]) -> dict[str, TargetEntry]:
+    """Each with all that it inherits."""
+    return {name: _checked(document, name, _inherited(document, entries, name, ())) for name in BUILT_IN | entries}
 
 
 def _inherited(document: Document, entries: dict[str, TargetEntry], name: str, heirs: tuple[str, ...]) -> TargetEntry:
@@ -82,7 +44,7 @@ def _inherited(document: Document, entries: dict[str, TargetEntry], name: str, h
     return msgspec.structs.replace(base, **own | {"env": base.env | entry.env})
 
 
-def _settings(entry: TargetEntry) -> dict[str, str]:
+def env_of(entry: TargetEntry) -> dict[str, str]:
     return {
         key: value if isinstance(value, str) else str(int(value))
         for key, value in entry.env.items()
@@ -90,13 +52,9 @@ def _settings(entry: TargetEntry) -> dict[str, str]:
     }
 
 
-def _target(document: Document, name: str, entry: TargetEntry) -> Target:
-    env = _settings(entry)
-    if not device_of(env.get("DEV", "")):
+def _checked(document: Document, name: str, entry: TargetEntry) -> TargetEntry:
+    if not Dev.parse(env_of(entry).get("DEV", "")).default.name:
         raise document.error(("targets", name), f"it has no device: add `extends`, with one of {', '.join(BUILT_IN)}")
     if entry.compiler and not entry.arch:
         raise document.error(("targets", name, "compiler"), "a pinned toolchain needs `arch` too")
-    root, python = document.path.parent, entry.python
-    if python:
-        python = str(resolve_path(root, python)) if "/" in python else shutil.which(python) or python
-    return Target(name, entry, env, resolve_path(root, entry.tinygrad) if entry.tinygrad else None, python)
+    return entry

@@ -93,7 +93,7 @@ def _starpilot_entry(listing: Listing, manifest: Manifest) -> dict[str, Any]:
         "series": listing.series or "",
         "released": listing.released or "",
         "community_favorite": listing.community_favorite,
-        "uses_external_gpu": "USB+" in manifest.toolchain.env.get("DEV", "").upper(),
+        "uses_external_gpu": manifest.toolchain.dev.is_external,
         "artifact_format": listing.artifact_format or _loader(manifest)[0] or container,
         "artifact_sha256": bundle.sha256,
         "artifact_size": bundle.size,

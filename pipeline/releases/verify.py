@@ -10,10 +10,10 @@ from modelkiln_runtime.format.manifest import Manifest
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.verify import Verdict
 from pipeline.registry.load import Model, Registry
-from pipeline.registry.targets import Target
 from pipeline.target import environment
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
+from pipeline.target.target import Target
 
 
 def verdict(
@@ -35,9 +35,11 @@ def verdict(
 
 def launch_for(manifest: Manifest, registry: Registry | None, target: Target | None) -> environment.Launch:
     tools = manifest.toolchain
-    if target := target or (registry.targets.get(manifest.target) if registry else None):
+    if not target and registry and manifest.target in registry.targets:
+        target = Target.of(registry, manifest.target)
+    if target:
         return environment.launch(target.with_cross(tools.cross), own_python=False)
-    return environment.launch_as_caller(tools.env if tools.cross else {"DEV": tools.env.get("DEV", tools.device)})
+    return environment.launch_as_caller(tools.env if tools.cross else {"DEV": str(tools.dev)})
 
 
 def _lacking_cameras(model: Model, manifest: Manifest) -> list[str]:

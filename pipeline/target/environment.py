@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.run import host
-from pipeline.registry.targets import Target
+from modelkiln_runtime.format.devices import DeviceSpec
 from pipeline.state.code import PACKAGES, ROOT
 from pipeline.target import cross
+from pipeline.target.target import Target
 
 # What a stage needs from the machine, and which shapes no artifact.
 PASSED_THROUGH = (
@@ -33,31 +33,25 @@ class Launch:
 
 def cpu_arch(target: Target) -> str:
     """As tinygrad spells it. Its own default is the builder's processor, whose code can crash another."""
-    in_dev = "".join(target.env["DEV"].split(";")[0].split(":")[2:3])
-    arch = (target.entry.arch or in_dev) if target.device == "CPU" else ""
-    arch = arch or BASELINES.get(host.machine(), "native")
-    return arch if arch.split(",")[0] in (*BASELINES, "riscv64") and "," in arch else f"{host.machine()},{arch}"
+    arch = (target.entry.arch if target.device == "CPU" else "") or target.dev.of("CPU").arch
+    arch = arch or BASELINES.get(target.machine, "native")
+    return arch if arch.split(",")[0] in (*BASELINES, "riscv64") and "," in arch else f"{target.machine},{arch}"
 
 
-def uses_cpu(target: Target) -> bool:
-    return "CPU" in (target.device, target.warp_device.split(":")[0])
+def cpu_spec(target: Target) -> DeviceSpec:
+    return DeviceSpec("CPU", target.dev.of("CPU").renderer or "CLANG", cpu_arch(target))
 
 
 def settings(target: Target) -> dict[str, str]:
     """tinygrad's settings for a target. They are part of every key."""
     if target.cross:
         return {"NUM_CPU_THREADS": "1"} | cross.settings(target)
-    env = dict(target.env)
-    if uses_cpu(target):
-        arch = cpu_arch(target)
-        if target.device == "CPU":
-            renderer = "".join(env["DEV"].split(":")[1:2]) or "CLANG"
-            env["DEV"] = f"CPU:{renderer}:{arch}"
-        else:
-            env["DEV"] += f";CPU:CLANG:{arch}"
-        # The core count shapes kernels. It is CPU_COUNT before tinygrad 0.14.
-        env = {"NUM_CPU_THREADS": "1", "CPU_COUNT": "1", "MODELKILN_CPU_ARCH": arch} | env
-    return env
+    if "CPU" not in target.devices:
+        return dict(target.env)
+    cpu = cpu_spec(target)
+    # The core count shapes kernels. It is CPU_COUNT before tinygrad 0.14.
+    defaults = {"NUM_CPU_THREADS": "1", "CPU_COUNT": "1", "MODELKILN_CPU_ARCH": cpu.arch}
+    return defaults | target.env | {"DEV": str(target.dev.with_specs([cpu]))}
 
 
 def launch(target: Target, own_python: bool) -> Launch:

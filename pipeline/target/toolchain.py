@@ -15,8 +15,8 @@ from modelkiln_runtime.format.toolchain import Toolchain, fingerprint, tinygrad_
 from modelkiln_runtime.run import host
 from pipeline.digests import Digests
 from pipeline.plan.step import Uses
-from pipeline.registry.targets import Target
 from pipeline.target import cross, environment
+from pipeline.target.target import Target
 
 LIBRARIES = ("numpy", "onnx", "onnxruntime")
 _BASELINE_FEATURES = {"x86_64,x86-64-v3": ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"), "arm64,generic": ()}
@@ -99,12 +99,18 @@ class Toolchains:
         arch, compiler = self._target.entry.arch, self._target.entry.compiler
         return {"arch": arch, "compiler": compiler} if arch and compiler and self._target.gpus else None
 
+    @property
+    def _asked(self) -> list[str]:
+        """The devices whose compiler only tinygrad can name. clang's version is known without opening any."""
+        has_clang = environment.cpu_spec(self._target).renderer == "CLANG"
+        return [device for device in self._target.devices if not (device == "CPU" and has_clang)]
+
     def device_here(self) -> dict[str, str]:
         """In the keys that pin a target."""
         with self._lock:
             if self._device is None:
-                found = self._probe({"libraries": [], "device": self._target.device})
-                self._device = {"arch": found["arch"], "compiler": found["compiler"]}
+                found = [self._probe({"libraries": [], "device": device}) for device in self._asked]
+                self._device = {"arch": found[0]["arch"], "compiler": ", ".join(each["compiler"] for each in found)}
             return self._device
 
     def found_here(self) -> dict[str, Any]:
@@ -118,12 +124,12 @@ class Toolchains:
         if target.cross:
             return self._without_the_device()
         arch, compilers, features = environment.cpu_arch(target), [], []
-        if environment.uses_cpu(target):
+        if "CPU" in target.devices:
             compilers.append(_clang_version())
             features = list(_BASELINE_FEATURES.get(arch, host.cpu_features()))
-        if target.device != "CPU":
+        if self._asked:
             found = pin or self.device_here()
-            arch, compilers = found["arch"], [found["compiler"], *compilers]
+            arch, compilers = arch if target.device == "CPU" else found["arch"], [found["compiler"], *compilers]
         env = environment.settings(target)
         tools = Toolchain(
             base["tinygrad"], target.device, target.warp_device, arch, ", ".join(compilers), env, base["libraries"]
@@ -133,8 +139,7 @@ class Toolchains:
     def _without_the_device(self) -> dict[str, Any]:
         target, base = self._target, self[Uses.TINYGRAD]
         env, arch = environment.settings(target), cross.arch(target)
-        devices = dict.fromkeys((target.device, target.warp_device))
-        found = [self._probe({"libraries": [], "device": device, "cross": True}) for device in devices]
+        found = [self._probe({"libraries": [], "device": device, "cross": True}) for device in target.devices]
         compiler = ", ".join(filter(None, [*(each["compiler"] for each in found), _clang_version()]))
         tools = Toolchain(
             base["tinygrad"], target.device, target.warp_device, arch, compiler, env, base["libraries"], cross=True

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from tinygrad import Device
 
 from modelkiln_runtime.errors import KilnError, first_line
+from modelkiln_runtime.format.devices import Dev, device_name, facts_of
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import firmware, host
 from stages.backend import fast_paths
@@ -15,13 +16,6 @@ from stages.backend.tested import TESTED_VERSION, is_tested
 from stages.process.channel import channel
 from stages.protocol.request import Request
 
-_NEEDS = {
-    "CUDA": "an NVIDIA GPU, its driver and NVRTC",
-    "CL": "an OpenCL driver",
-    "METAL": "a Mac",
-    "QCOM": "a comma device",
-    "AMD": "an AMD GPU and libLLVM",
-}
 _opened: list[Toolchain] = []
 
 
@@ -56,24 +50,24 @@ def open_fake_devices(request: Request, devices: Iterable[str]) -> None:
 
 def open_devices(request: Request, devices: Iterable[str]) -> None:
     for device in dict.fromkeys(devices):
-        if device.startswith("CPU"):
+        if device_name(device) == "CPU":
             os.environ["CC"] = host.write_clang_shim(request.scratch, *_arch_flags())
-        if device.startswith("AMD"):
+        if facts_of(device).needs_firmware:
             firmware.prefer_local()
         try:
             Device[device].renderer  # noqa: B018  # choosing it loads the compiler
         except Exception as error:  # drivers raise anything
-            needs = _NEEDS.get(device, "that device and its compiler")
-            crossing = " add cross=true," if device in ("CUDA", "QCOM", "AMD") else ""
+            facts = facts_of(device)
+            crossing = " add cross=true," if facts.cross and device != "CPU" else ""
             raise KilnError(
                 f"cannot open the device {device} ({first_line(error)}): "
-                f"build on a machine with {needs},{crossing} or choose another target"
+                f"build on a machine with {facts.needs},{crossing} or choose another target"
             ) from error
 
 
 def _arch_flags() -> list[str]:
     """Older tinygrads always ask clang for the builder's own processor. The last flag wins."""
     machine, _, cpu = os.environ.get("MODELKILN_CPU_ARCH", "").partition(",")
-    if not cpu or ":" in os.environ["DEV"]:
+    if not cpu or Dev.parse(os.environ["DEV"]).of("CPU").arch:
         return []
     return [f"{'-march' if machine == 'x86_64' else '-mcpu'}={cpu.split(',')[0]}"]

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.format import containers
+from modelkiln_runtime.format.devices import Dev
 from stages.backend.tested import is_tested
 from stages.protocol.request import Request
 
-if is_tested() and "CPU" in os.environ.get("DEV", ""):
+_DEV = Dev.parse(os.environ.get("DEV", ""))
+
+if is_tested() and _DEV.lists("CPU"):
     with contextlib.suppress(Exception):  # opening the device meets the error again, and reports it
         import tinygrad.runtime.ops_cpu  # noqa: F401  # a worker so imports it once for all of its stages
 
@@ -20,9 +23,9 @@ def install(request: Request) -> None:
         from stages.backend import quick_start
 
         quick_start.keep_patterns(request)
-        if "CPU" in os.environ.get("DEV", ""):
+        if _DEV.lists("CPU"):
             quick_start.keep_device_programs(request)
-        if "IR3" in os.environ.get("DEV", ""):
+        if _DEV.lists("QCOM", "IR3"):
             from stages.backend import ir3
 
             ir3.clear_addresses()

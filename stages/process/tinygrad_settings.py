@@ -2,7 +2,10 @@
 
 import importlib.util
 import os
+from dataclasses import replace
 from pathlib import Path
+
+from modelkiln_runtime.format.devices import Dev
 
 
 def adapt_environment() -> None:
@@ -14,7 +17,9 @@ def adapt_environment() -> None:
     if b"class Target" not in _source(folder / "helpers.py"):
         os.environ.update(separate_settings(os.environ["DEV"]))
     elif b"class ClangJITRenderer" in _source(folder / "renderer/cstyle.py"):
-        os.environ["DEV"] = os.environ["DEV"].replace("CPU:CLANG:", "CPU:CLANGJIT:")
+        dev = Dev.parse(os.environ["DEV"])
+        if dev.lists("CPU", "CLANG"):
+            os.environ["DEV"] = str(dev.with_specs([replace(dev.of("CPU"), renderer="CLANGJIT")]))
 
 
 def separate_settings(dev: str) -> dict[str, str]:
@@ -23,14 +28,12 @@ def separate_settings(dev: str) -> dict[str, str]:
     A processor's architecture then reaches clang through its shim.
     """
     settings: dict[str, str] = {}
-    for choice in dev.upper().split(";"):
-        interface, _, rest = choice.rpartition("+")
-        device, renderer = [*rest.split(":"), ""][:2]
-        settings.setdefault("DEV", device)
-        if interface:
-            settings[f"{device}_IFACE"] = interface
-        if renderer not in ("", "CLANG", device):
-            settings[f"{device}_{renderer}"] = "1"
+    for spec in Dev.parse(dev).specs:
+        settings.setdefault("DEV", spec.name)
+        if spec.interface:
+            settings[f"{spec.name}_IFACE"] = spec.interface.upper()
+        if spec.renderer not in ("", "CLANG", spec.name):
+            settings[f"{spec.name}_{spec.renderer}"] = "1"
     return settings
 
 

@@ -1,6 +1,5 @@
 """Finds the compiler of a device that is not here, and says what the device will need in order to load its output."""
 
-import ctypes
 import importlib.metadata
 import importlib.util
 import os
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import host
-from stages.backend.device_compiler import nvrtc_version
+from stages.backend.device_compiler import llvm_version, nvrtc_version
 
 _OLDEST_LLVM = 19  # the first that knows gfx1200
 
@@ -52,15 +51,9 @@ def _mesa() -> Compiler:
 
 
 def _llvm() -> Compiler:
-    from tinygrad.runtime.autogen import llvm
-
-    parts = [ctypes.c_uint() for _ in range(3)]
-    if get_version := getattr(llvm.dll, "LLVMGetVersion", None):
-        get_version(*map(ctypes.byref, parts))
-    if parts[0].value < _OLDEST_LLVM:
+    if (version := llvm_version()) < (_OLDEST_LLVM,):
         raise KilnError(f"libLLVM {_OLDEST_LLVM} or newer is not installed: run `apt install libllvm{_OLDEST_LLVM}`")
-    version = ".".join(str(part.value) for part in parts)
-    return Compiler(f"LLVM {version}", "libLLVM and AMD's firmware")
+    return Compiler(f"LLVM {'.'.join(map(str, version))}", "libLLVM and AMD's firmware")
 
 
 _FINDERS: dict[str, Callable[[], Compiler]] = {"CPU": _clang, "CUDA": _nvrtc, "QCOM": _mesa, "AMD": _llvm}

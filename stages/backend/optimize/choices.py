@@ -9,6 +9,7 @@ from tinygrad.helpers import IMAGE, NOLOCALS
 from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import ClangRenderer
 
+from modelkiln_runtime.format.devices import facts_of
 from stages.backend.optimize.cpu_lowering import vector_unit
 from stages.backend.optimize.cpu_tiling import Tiling, ranked_tilings
 from stages.backend.optimize.gpu_options import gpu_options
@@ -18,7 +19,6 @@ Options = Tiling | tuple[Opt, ...] | None  # None leaves the choice to tinygrad
 
 _TINYGRAD, _NO_OPTIONS = "tinygrad", "none"
 _TILING = re.compile(r"order=([\d,]+) tiles=([\d,]+) vector=(\d+)x(\d+)")
-_MEASURED_GPUS = ("CUDA",)
 
 
 def is_tiled(renderer: Renderer) -> bool:
@@ -33,7 +33,7 @@ def candidates(kernel: Scheduler) -> Iterator[Options]:
     elif nest and nest.sizes and renderer.has_local and not NOLOCALS and not IMAGE:
         options = gpu_options(kernel, nest)
         first = next(options, None)
-        yield from (first, None) if renderer.target.device in _MEASURED_GPUS else (None, first)
+        yield from (first, None) if facts_of(renderer.target.device).optimized else (None, first)
         yield from options
     yield None
 

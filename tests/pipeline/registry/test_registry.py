@@ -9,6 +9,7 @@ from modelkiln_runtime.errors import KilnError
 from pipeline.plan.plan import make_plan
 from pipeline.registry.load import load
 from pipeline.registry.sources import Missing
+from pipeline.target.target import Target
 
 HASH = "ab" * 32
 CLEAN = f"""\
@@ -34,7 +35,7 @@ def read(folder, text):
 
 def plan_of(folder, text):
     registry = read(folder, text)
-    return make_plan(registry, registry.target(None)), registry.target(None).env
+    return make_plan(registry, Target.of(registry)), Target.of(registry).env
 
 
 @pytest.mark.parametrize(
@@ -174,7 +175,7 @@ def test_two_files_for_one_component_are_never_guessed_between(tmp_path):
 
 def test_a_target_inherits_and_overrides(tmp_path):
     targets = "{car: {extends: qcom, env: {IMAGE: 2, NOLOCALS: }}, van: {extends: car, tinygrad: fork}}"
-    van = read(tmp_path, f"version: 1\ntargets: {targets}").target("van")
+    van = Target.of(read(tmp_path, f"version: 1\ntargets: {targets}"), "van")
     assert (van.device, van.env["IMAGE"], van.env["FLOAT16"], van.tinygrad) == ("QCOM", "2", "1", tmp_path / "fork")
     assert "NOLOCALS" not in van.env
 

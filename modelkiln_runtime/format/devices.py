@@ -1,0 +1,109 @@
+"""tinygrad's devices: how `DEV` names them, and what is known of each. It needs only the standard library."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+
+@dataclass(frozen=True)
+class DeviceSpec:
+    """One entry of `DEV`, such as `USB+AMD:LLVM:gfx1200`. A part that it leaves out is empty."""
+
+    name: str
+    renderer: str = ""
+    arch: str = ""
+    interface: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        interface, _, rest = text.rpartition("+")
+        name, renderer, arch, *_ = (*rest.split(":", 2), "", "")
+        return cls(name.upper(), renderer.upper(), arch, interface)
+
+    def __str__(self) -> str:
+        device = f"{self.name}:{self.renderer}:{self.arch}".rstrip(":")
+        return f"{self.interface}+{device}" if self.interface else device
+
+
+@dataclass(frozen=True)
+class Dev:
+    """A value of `DEV`. Its first entry is the default device, and the others say how to open theirs."""
+
+    specs: tuple[DeviceSpec, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(tuple(map(DeviceSpec.parse, text.split(";"))))
+
+    def __str__(self) -> str:
+        return ";".join(map(str, self.specs))
+
+    @property
+    def default(self) -> DeviceSpec:
+        return self.specs[0]
+
+    @property
+    def is_external(self) -> bool:
+        """Whether it uses an eGPU."""
+        return any(spec.interface.upper().startswith("USB") for spec in self.specs)
+
+    def of(self, device: str) -> DeviceSpec:
+        """How a device is opened, whether or not it is listed."""
+        name = device_name(device)
+        return next((spec for spec in self.specs if spec.name == name), DeviceSpec(name))
+
+    def lists(self, name: str, renderer: str | None = None) -> bool:
+        return any(spec.name == name and renderer in (None, spec.renderer) for spec in self.specs)
+
+    def with_specs(self, specs: Iterable[DeviceSpec]) -> Self:
+        """Each takes the place of its device's entry, or else goes last."""
+        return type(self)(tuple({spec.name: spec for spec in (*self.specs, *specs)}.values()))
+
+
+def device_name(device: str) -> str:
+    """Without its index: CUDA for `CUDA:1`."""
+    return device.partition(":")[0]
+
+
+@dataclass(frozen=True)
+class CrossFacts:
+    """How to compile for a device that is not here to be asked."""
+
+    renderer: str
+    arch: str  # the default
+    arch_pattern: str
+    image_arch: str = ""  # what the architecture must end in, or tinygrad silently uses no textures
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    needs: str = "that device and its compiler"  # of a machine that builds natively
+    cross: CrossFacts | None = None
+    optimized: bool = False  # our kernel options were measured to beat tinygrad's on it
+    needs_firmware: bool = False
+    visible: str = ""  # the variable that chooses among several
+
+
+DEVICES = {
+    "CPU": DeviceFacts(
+        "clang, or libLLVM for CPU:LLVM",
+        CrossFacts("CLANG", "arm64,cortex-a75", r"(arm64|x86_64),(?!native).+"),  # a comma device's
+    ),
+    "CUDA": DeviceFacts(
+        "an NVIDIA GPU, its driver and NVRTC",
+        CrossFacts("CUDA", "sm_90", r"sm_[0-9]{2,3}"),
+        optimized=True,
+        visible="CUDA_VISIBLE_DEVICES",
+    ),
+    "QCOM": DeviceFacts("a comma device", CrossFacts("IR3", "a630", r"a630", ",IMAGE_PITCH_ALIGNMENT=64")),
+    "AMD": DeviceFacts(
+        "an AMD GPU and libLLVM", CrossFacts("LLVM", "gfx1200", r"gfx[0-9a-f]{3,4}"), needs_firmware=True
+    ),
+    "HIP": DeviceFacts("an AMD GPU and ROCm", visible="HIP_VISIBLE_DEVICES"),
+    "CL": DeviceFacts("an OpenCL driver"),
+    "METAL": DeviceFacts("a Mac"),
+}
+
+
+def facts_of(device: str) -> DeviceFacts:
+    return DEVICES.get(device_name(device), DeviceFacts())

@@ -1,0 +1,62 @@
+"""How DEV is read and completed, and which compilers a key names."""
+
+import sysconfig
+from pathlib import Path
+
+import pytest
+from tinygrad.helpers import Target as TinygradTarget
+
+from modelkiln_runtime.format.devices import Dev
+from pipeline.registry.schema import TargetEntry
+from pipeline.target import environment
+from pipeline.target.target import Target
+from tests.support.devices import needs_opencl
+from tests.support.kiln import TINY
+
+LIBRARIES = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "")
+LLVM_19, LLVM_15 = LIBRARIES / "libLLVM.so.19.1", LIBRARIES / "libLLVM-15.so.1"
+
+
+@pytest.mark.parametrize(
+    "text", ["CPU", "cuda", "USB+AMD:LLVM;QCOM:IR3:a630,IMAGE_PITCH_ALIGNMENT=64", "PCI:1+AMD::gfx1200", "CPU:llvm"]
+)
+def test_dev_is_read_and_written_as_tinygrad_does(text):
+    theirs, dev = [TinygradTarget.parse(entry) for entry in text.split(";")], Dev.parse(text)
+    assert [(spec.name, spec.renderer, spec.arch) for spec in dev.specs] == [
+        (each.device, each.renderer, each.arch) for each in theirs
+    ]
+    assert str(dev) == ";".join(map(repr, theirs))
+
+
+@pytest.mark.parametrize(
+    ("dev", "machine", "completed"),
+    [
+        ("CPU", "x86_64", "CPU:CLANG:x86_64,x86-64-v3"),
+        ("CPU:LLVM", "arm64", "CPU:LLVM:arm64,generic"),
+        ("CUDA", "arm64", "CUDA;CPU:CLANG:arm64,generic"),
+        ("CUDA;CPU:LLVM", "arm64", "CUDA;CPU:LLVM:arm64,generic"),
+    ],
+)
+def test_the_processor_is_never_left_for_tinygrad_to_guess(dev, machine, completed):
+    target = Target("t", TargetEntry(env={"DEV": dev}, warp_device="CPU"), machine=machine)
+    assert environment.settings(target)["DEV"] == completed
+
+
+@pytest.mark.skipif(not (LLVM_19.exists() and LLVM_15.exists()), reason="needs libLLVM 15 and 19")
+def test_another_libllvm_makes_a_compile_stale(kiln, tmp_path):
+    library = tmp_path / "libLLVM.so"
+    library.symlink_to(LLVM_19)
+    kiln.registry({"m": TINY}, targets={"cpu": {"env": {"DEV": "CPU:LLVM", "LLVM_PATH": str(library)}}})
+    kiln.run("compile")
+    assert "LLVMCompiler 19.1." in kiln.receipt("compile:m:network")["fields"]["toolchain"]["compiler"]
+    library.unlink()
+    library.symlink_to(LLVM_15)
+    assert "libLLVM-15" in kiln.run("why", "compile:m:network").output
+
+
+@needs_opencl
+def test_the_key_names_the_warp_devices_compiler_too(kiln):
+    kiln.registry({"m": TINY}, targets={"cpu": {"warp_device": "CL"}}).run("compile")
+    toolchain = kiln.receipt("compile:m:network")["fields"]["toolchain"]
+    assert toolchain["compiler"].startswith("OpenCL ")
+    assert toolchain["arch"] == environment.cpu_arch(Target("cpu", TargetEntry(env={"DEV": "CPU"})))
