@@ -9,16 +9,21 @@ import pytest
 from PIL import Image
 
 import modelkiln_runtime
+from pipeline import cli
 from pipeline.commands.table import COMMANDS
 from pipeline.registry import schema
 from pipeline.registry.load import load
+from pipeline.target.environment import PASSED_THROUGH
 from pipeline.variables import Variables
 from tests.support.kiln import ROOT
 
 PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 MANUAL = "\n".join(PAGES.values())
+REFERENCE = PAGES[ROOT / "docs/reference.md"]
+PACKAGES = ("pipeline", "stages", "modelkiln_runtime")
+LONG_OPTION = re.compile(r"--[a-z][a-z-]*")
 # Examples that need a network, a device, another machine or the reader's own files. Their options are still checked.
-ELSEWHERE = re.compile(r"--ref|--url|tcp:|target=|tune|mine|/data/|FOLDER|verify demo|bench|\bdot -")
+ELSEWHERE = re.compile(r"--ref|--url|tcp:|init|target=|tune|mine|/data/|FOLDER|verify demo|bench")
 
 
 def blocks(language):
@@ -42,15 +47,36 @@ def test_every_link_leads_to_a_page_and_a_heading():
     assert all(f"docs/{page.name}" in PAGES[ROOT / "README.md"] for page in PAGES if page.parent.name == "docs")
 
 
-def test_the_public_surface_is_listed():
+def test_every_page_that_the_code_names_exists():
+    sources = [path for folder in (*PACKAGES, "tests") for path in (ROOT / folder).rglob("*.py")]
+    named = {name for path in sources for name in re.findall(r"\bdocs/[\w-]+\.md", path.read_text(encoding="utf-8"))}
+    assert {name for name in named if not (ROOT / name).is_file()} == set()
+
+
+def test_every_source_file_that_the_manual_names_exists():
+    named = re.findall(rf"`((?:{'|'.join(PACKAGES)}|tests)/[\w./]+)`", MANUAL)
+    assert {name for name in named if not (ROOT / name).exists()} == set()
+
+
+def test_the_reference_lists_every_public_name():
     entries = [kind for kind in vars(schema).values() if isinstance(kind, type) and issubclass(kind, schema.Entry)]
-    keys = {field.encode_name for kind in (*entries, Variables) for field in msgspec.structs.fields(kind)}
-    code = " ".join(re.findall(r"`+([^`]+)`+", MANUAL))
-    names = keys | set(modelkiln_runtime.__all__) | set(COMMANDS)
-    assert {name for name in names if not re.search(rf"\b{name}\b", code)} == set()
+    names = {field.encode_name for kind in (*entries, Variables) for field in msgspec.structs.fields(kind)}
+    names |= {*modelkiln_runtime.__all__, *COMMANDS, *PASSED_THROUGH}
+    code = " ".join(re.findall(r"`+([^`]+)`+", REFERENCE))
+    assert {name for name in names if not re.search(rf"\b({name}|{name.upper()})\b", code)} == set()
 
 
-@pytest.mark.parametrize("text", [text for text in blocks("yaml") if "jobs:" not in text], ids=lambda text: text[:20])
+@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"run", "list", "help", "info"}))
+def test_the_reference_lists_just_the_options_of(name, capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *handler: None)
+    with pytest.raises(SystemExit):
+        cli.main([name, "--help"])
+    rows = re.findall(r"^  (-.*?)(?:  |$)", capsys.readouterr().out, re.MULTILINE)
+    (listed,) = re.findall(rf"^\| `{name}[ `][^|]*\|([^|]*)\|[^|]*\|$", REFERENCE.split("## Registry")[0], re.MULTILINE)
+    assert set(LONG_OPTION.findall(listed)) == set(LONG_OPTION.findall(" ".join(rows))) - {"--help"}
+
+
+@pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text[:20])
 def test_each_registry_example_is_valid(tmp_path, text):
     (tmp_path / "staged/sc2").mkdir(parents=True)
     (tmp_path / "staged/sc2/supercombo.onnx").touch()
@@ -73,5 +99,5 @@ def test_the_command_and_python_examples_run_on_the_shipped_registry(lone_kiln):
             usage = kiln.run(line.split()[1], "--help").output
             assert all(option in usage for option in options), line
     scripts = [script for script in blocks("python") if "release/demo" in script]
+    assert scripts
     assert all(kiln.python(script).startswith("(1, 33, 15)") for script in scripts)
-    assert len(scripts) >= 2

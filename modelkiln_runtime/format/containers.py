@@ -1,4 +1,4 @@
-"""Writes and reads the four framings that forks put around a pickle. docs/formats.md has their layouts."""
+"""Writes and reads the four framings that forks put around a pickle. docs/releases.md has their layouts."""
 
 import io
 import os

@@ -1,6 +1,6 @@
 """Plays a fork: runs an export with plain tinygrad for 120 frames, beside NumPy and onnxruntime.
 
-It imports nothing of the project, and knows only the layouts in docs/formats.md. The two sides share no state: each
+It imports nothing of the project, and knows only the layouts in docs/forks.md. The two sides share no state: each
 feeds its own features back. Usage: fork_consumer.py FORK FOLDER ONNX_FOLDER [CONTAINER]. It prints the worst error,
 as a share of the outputs' root mean square.
 """
