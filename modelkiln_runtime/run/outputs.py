@@ -1,4 +1,4 @@
-"""FirstCompiles a network's flat output into named arrays, batch dimension first."""
+"""Turns a network's flat output into named arrays, batch dimension first."""
 
 import math
 from collections.abc import Callable, Mapping

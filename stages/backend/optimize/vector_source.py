@@ -1,4 +1,4 @@
-"""FirstCompiles a kernel that tinygrad lowered to scalar loops into C that works on register tiles of vectors.
+"""Turns a kernel that tinygrad lowered to scalar loops into C that works on register tiles of vectors.
 
 tinygrad's own upcasts copy every operation for every element, which is slow to lower and leaves the compiler to find
 the vectors again. Here the lowered program stays scalar, and so stays a true account of what the kernel computes. Only
