@@ -1,39 +1,54 @@
-"""Hashing files, locking them, and putting them in place whole or not at all. It needs only the standard library."""
+"""Hashing, locking and sealing files, and putting them in place whole or not at all. Standard library only."""
 
 import contextlib
 import ctypes
 import fcntl
 import hashlib
+import hmac
 import os
 import shutil
 import sys
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+StrPath = str | os.PathLike[str]
+_AT_FDCWD, _EXCHANGE = -100, 2  # the flag has the same value on Linux and on macOS
 
-def file_sha256(path: str | os.PathLike[str]) -> str:
+
+def file_sha256(path: StrPath) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-_AT_FDCWD, _EXCHANGE = -100, 2  # the flag has the same value on Linux and on macOS
+def signature(status: os.stat_result) -> tuple[int, ...]:
+    """Differs after any write. It includes the change time, which no `cp -p`, tar or `touch` can set back."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def write_atomically(path: str, data: bytes) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    temporary = f"{path}.{uuid.uuid4().hex}.tmp"
+@contextmanager
+def replacing(path: StrPath) -> Iterator[str]:
+    """Gives a temporary name to write to, and renames it to `path` unless the block raises."""
+    temporary = os.path.join(_made_folder_of(path), f".{os.urandom(16).hex()}.tmp")
     try:
-        with open(temporary, "wb") as file:
-            file.write(data)
+        yield temporary
         os.replace(temporary, path)
     finally:
         remove(temporary)
 
 
+def write_atomically(path: StrPath, data: bytes) -> None:
+    with replacing(path) as temporary, open(temporary, "wb") as file:
+        file.write(data)
+
+
+def _made_folder_of(path: StrPath) -> str:
+    os.makedirs(folder := os.path.dirname(path) or ".", exist_ok=True)
+    return folder
+
+
 def place(new: str, path: str) -> None:
     """Renames `new` to `path`. What was there is gone, or is left at or beside `new` for the caller to remove."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    _made_folder_of(path)
     if os.path.lexists(path) and (os.path.isdir(path) or os.path.isdir(new)):
         if _exchange(new, path):
             return
@@ -57,15 +72,17 @@ def remove(path: str) -> None:
 
 
 @contextmanager
-def locked(path: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+def locked(path: StrPath, on_wait: Callable[[], None] = lambda: None, shared: bool = False) -> Iterator[None]:
+    """A lock between processes and threads, which the system releases when its holder dies."""
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    _made_folder_of(path)
     while True:
         with open(path, "ab") as file:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, kind | fcntl.LOCK_NB)
             except BlockingIOError:
                 on_wait()
-                fcntl.flock(file, fcntl.LOCK_EX)
+                fcntl.flock(file, kind)
             if os.fstat(file.fileno()).st_nlink:  # or it was tidied away meanwhile, and another may hold a new one
                 yield
                 return
@@ -79,3 +96,47 @@ def if_free(path: str) -> Iterator[None]:
         if not os.fstat(file.fileno()).st_nlink:
             raise FileNotFoundError(path)
         yield
+
+
+class BrokenSeal(Exception):
+    """The record is damaged, or was made under another name."""
+
+
+class NotSigned(BrokenSeal):
+    """The record is whole, but not signed with the reader's key."""
+
+
+def seal(name: str, body: bytes, key: bytes | None = None) -> bytes:
+    """Puts a line before `body`: the checksum of it and of its name, and the signature of that checksum."""
+    checksum = _checksum(name, body)
+    return b"%s %s\n%s" % (checksum, _sign(checksum, key) if key else b"unsigned", body)
+
+
+def unseal(name: str, record: bytes, key: bytes | None = None) -> bytes:
+    line, _, body = record.partition(b"\n")
+    checksum, _, signed = line.partition(b" ")
+    if checksum != _checksum(name, body):
+        raise BrokenSeal(name)
+    if key and not hmac.compare_digest(signed, _sign(checksum, key)):
+        raise NotSigned(name)
+    return body
+
+
+def write_sealed(path: StrPath, name: str, body: bytes) -> None:
+    write_atomically(path, seal(name, body))
+
+
+def read_sealed(path: StrPath, name: str) -> bytes | None:
+    """None for a file that is missing or damaged, or that has another name or format."""
+    with contextlib.suppress(OSError, BrokenSeal), open(path, "rb") as file:
+        return unseal(name, file.read())
+    return None
+
+
+def _checksum(name: str, body: bytes) -> bytes:
+    (digest := hashlib.sha256(f"{name}\n".encode())).update(body)
+    return digest.hexdigest().encode()
+
+
+def _sign(checksum: bytes, key: bytes) -> bytes:
+    return hmac.new(key, checksum, "sha256").hexdigest().encode()

@@ -1,23 +1,20 @@
-"""The sha256 of files, remembered between runs for as long as a file is untouched.
-
-What is compared includes the change time, which no `cp -p`, tar or `touch` can set back.
-"""
+"""The sha256 of files, remembered between runs for as long as a file is untouched."""
 
 import contextlib
 import marshal
 import os
 import stat
 import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
-from modelkiln_runtime.files import file_sha256, write_atomically
+from modelkiln_runtime.files import file_sha256, read_sealed, signature, write_sealed
 
 T = TypeVar("T")
 FOLDER, ABSENT = "folder", "absent"  # in place of a digest
 _Files = dict[str, tuple[tuple[int, ...], str]]  # by path: its signature and its digest
-_VERSION = 1
+_Facts = dict[str, tuple[str, Any]]  # by subject: the digest that it follows from, and the fact
+_FORMAT = "digests 2"
 _SETTLED_NS, _SETTLED_ON_COARSE_CLOCKS_NS = 20_000_000, 2_000_000_000
 
 
@@ -40,10 +37,6 @@ def files_in(paths: Mapping[str, str], digests: Mapping[str, str]) -> Iterator[t
             yield name, paths.get(name) or f"{paths[role]}{slash}{inner}"
 
 
-def _signature(status: os.stat_result) -> tuple[int, int, int, int]:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-
-
 class Digests:
     """A new checkout starts from `shared()`, where the last new one left what it learnt of tinygrad and of our code."""
 
@@ -56,7 +49,7 @@ class Digests:
     def file(self, path: str, status: os.stat_result | None = None) -> str:
         status = status or os.stat(path)
         known = self._files.get(path)
-        if known and known[0] == _signature(status):
+        if known and known[0] == signature(status):
             return known[1]
         # A write in the same tick of the file system's clock as the last would leave no trace.
         margin = _SETTLED_NS if status.st_ctime_ns % 1_000_000_000 else _SETTLED_ON_COARSE_CLOCKS_NS
@@ -86,11 +79,13 @@ class Digests:
         for name, file in files_in(paths, digests):
             self._remember(file, os.stat(file), digests[name])
 
-    def fact(self, key: str, find: Callable[[], T]) -> T:
-        """Something that follows from a file's content, whose digest must be part of `key`."""
-        if key not in self._facts:
-            self._facts[key], self._changed = find(), True
-        return cast(T, self._facts[key])
+    def fact(self, subject: str, digest: str, find: Callable[[], T]) -> T:
+        """Something that follows from the content with this digest. Only the latest is kept for each subject."""
+        known = self._facts.get(subject)
+        if not known or known[0] != digest:
+            known = self._facts[subject] = digest, find()
+            self._changed = True
+        return cast(T, known[1])
 
     def save(self) -> None:
         if not self._changed:
@@ -102,23 +97,15 @@ class Digests:
             _store(self._shared, {path: files[path] for path in files if not path.startswith(built)}, dict(self._facts))
 
     def _remember(self, path: str, status: os.stat_result, digest: str) -> None:
-        self._files[path], self._changed = (_signature(status), digest), True
+        self._files[path], self._changed = (signature(status), digest), True
 
 
-def _load(path: str) -> tuple[_Files, dict[str, Any]] | None:
-    with contextlib.suppress(OSError, ValueError, EOFError, TypeError), open(path, "rb") as file:
-        checksum, body = file.read(4), file.read()
-        if checksum == _checksum(body):
-            files, facts = marshal.loads(body)
-            return files, facts
+def _load(path: str) -> tuple[_Files, _Facts] | None:
+    with contextlib.suppress(ValueError):  # a newer Python wrote it
+        return marshal.loads(body) if (body := read_sealed(path, _FORMAT)) else None
     return None
 
 
-def _store(path: str, files: _Files, facts: dict[str, Any]) -> None:
-    body = marshal.dumps((files, facts))
+def _store(path: str, files: _Files, facts: _Facts) -> None:
     with contextlib.suppress(OSError):  # it only saves time
-        write_atomically(path, _checksum(body) + body)
-
-
-def _checksum(body: bytes) -> bytes:
-    return zlib.crc32(body, _VERSION).to_bytes(4)
+        write_sealed(path, _FORMAT, marshal.dumps((files, facts)))

@@ -3,12 +3,13 @@
 A pass is written into measurements.json with the hash of each file that it is about, so it vouches for no other build.
 """
 
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from ..errors import KilnError, ReleaseError, first_line
+from ..files import replacing
 from ..format import manifest, records
 from ..format.camera import nv12_layout
 from ..format.release import Release
@@ -87,9 +88,8 @@ def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
 def _record(release: Release, passed: Mapping[str, Pass]) -> None:
     path = release.folder / manifest.MEASUREMENTS
     measured = _measurements(release) | {_KEY: {name: asdict(each) for name, each in passed.items()}}
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        records.write(unfinished, measured)
-        unfinished.replace(path)
+        with replacing(path) as unfinished:
+            records.write(Path(unfinished), measured)
     except OSError as error:
         raise ReleaseError(f"cannot record the result in {path} ({error.strerror}): make its folder writable") from None

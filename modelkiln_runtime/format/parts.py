@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..errors import KilnError, ReleaseError
+from ..files import replacing
 
 DEFAULT_PART_MIB = {"parts": 95, "chunks": 45}
 
@@ -92,9 +93,8 @@ def join(path: Path, destination: Path) -> None:
             raise ReleaseError(
                 f"{path} has no parts: found neither {path.name}.p00 nor {index_name(path.name, 'chunks')}"
             )
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".join-") as temporary, ExitStack() as stack:
-            whole = Path(temporary, "whole")
+        with replacing(destination) as temporary, ExitStack() as stack:
+            whole = Path(temporary)
             digest = hashlib.sha256()
             _copy(_open_all(parts, stack), whole, sum(part.stat().st_size for part in parts), digest)
             if (recorded := recorded_sha256(path)) not in (None, digest.hexdigest()):
@@ -104,7 +104,6 @@ def join(path: Path, destination: Path) -> None:
                 )
             if _digest([whole]) != digest.hexdigest():
                 raise KilnError(f"{destination} read back differently from what was written: check the disk")
-            whole.replace(destination)
     except OSError as error:
         raise KilnError(f"cannot join {path} into {destination}: {error}") from error
 

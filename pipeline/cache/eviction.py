@@ -28,7 +28,7 @@ FOLDERS = (
 )
 _ABANDONED_S = 3600  # a temporary file that has not been written to for so long has lost its writer
 _KEPT = re.compile(r"([0-9a-f]{16}|[0-9a-f]{64}|beam-[\w-]+)(\.(partial|lock|db|db-wal|db-shm|db-journal))?")
-_TEMPORARY = re.compile(r"([0-9a-f]{64}\.)?[0-9a-f]{32}\.tmp|\.unpinned-\w+")
+_TEMPORARY = re.compile(r"([0-9a-f]{64})?\.?[0-9a-f]{32}\.tmp|\.unpinned-\w+")
 
 
 @dataclass

@@ -4,13 +4,12 @@ import contextlib
 import hashlib
 import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
 
-from modelkiln_runtime.files import file_sha256, locked, remove, write_atomically
+from modelkiln_runtime.files import file_sha256, locked, read_sealed, remove, replacing, write_sealed
 from pipeline.digests import FOLDER, files_in
 
 FORMAT_VERSION = 1
@@ -31,17 +30,21 @@ class Entry(msgspec.Struct, frozen=True):
     seconds: float
 
     def encode(self) -> bytes:
-        body = msgspec.json.encode(self)
-        return hashlib.sha256(body).hexdigest().encode() + b"\n" + body
+        return msgspec.json.encode(self)
 
     @classmethod
-    def decode(cls, data: bytes, key: str) -> "Entry | None":
-        """None for one that is damaged, of another version or of another key."""
+    def decode(cls, body: bytes | None, key: str) -> "Entry | None":
+        """None where there is none, or one of another version or another key."""
         try:
-            entry = msgspec.json.decode(data.partition(b"\n")[2], type=cls)
+            entry = msgspec.json.decode(body or b"", type=cls)
         except (ValueError, msgspec.DecodeError):
             return None
-        return entry if (entry.encode(), entry.version, entry.key) == (data, FORMAT_VERSION, key) else None
+        return entry if (entry.version, entry.key) == (FORMAT_VERSION, key) else None
+
+
+def entry_name(key: str) -> str:
+    """Within a cache, local or remote."""
+    return f"steps/{key}"
 
 
 class StepCache:
@@ -49,7 +52,7 @@ class StepCache:
         self.folder = folder
 
     def entry_path(self, key: str) -> str:
-        return f"{self.folder}/steps/{key}"
+        return f"{self.folder}/{entry_name(key)}"
 
     def blob_path(self, digest: str) -> str:
         return f"{self.folder}/blobs/{digest}"
@@ -67,10 +70,7 @@ class StepCache:
             yield
 
     def find(self, key: str) -> Entry | None:
-        try:
-            return Entry.decode(Path(self.entry_path(key)).read_bytes(), key)
-        except OSError:
-            return None
+        return Entry.decode(read_sealed(self.entry_path(key), entry_name(key)), key)
 
     def restore(self, key: str, outputs: Mapping[str, str]) -> Entry | None:
         """Copies an entry's files to `outputs`, which are scratch paths. Whatever is missing or damaged is a miss."""
@@ -90,18 +90,14 @@ class StepCache:
         return False
 
     def copy_in(self, digest: str, path: str) -> None:
-        temporary = self.blob_path(f"{uuid.uuid4().hex}.tmp")
-        os.makedirs(os.path.dirname(temporary), exist_ok=True)
-        try:
-            os.replace(shutil.copyfile(path, temporary), self.blob_path(digest))
-        finally:
-            remove(temporary)
+        with replacing(self.blob_path(digest)) as temporary:
+            shutil.copyfile(path, temporary)
 
     def store(self, entry: Entry, outputs: Mapping[str, str]) -> None:
         """The entry is written last, so that an interrupted store is never found."""
         for name, path in files_in(outputs, entry.outputs):
             self.copy_in(entry.outputs[name], path)
-        write_atomically(self.entry_path(entry.key), entry.encode())
+        write_sealed(self.entry_path(entry.key), entry_name(entry.key), entry.encode())
 
 
 def lay_out(digests: Mapping[str, str], paths: Mapping[str, str], fetch: Callable[[str, str], bool]) -> bool:

@@ -2,7 +2,9 @@
 
 v1/blobs/<sha256>                           a step's output, or an input on its way to a worker
 v1/steps/<key>                              a sealed entry, which names its blobs and is written after them
-v1/kernels/<key>, v1/templates/<key>        a sealed copy of the local cache's file
+v1/kernels/<key>, v1/templates/<key>        a sealed kernel or template
+
+A sealed file is the same as in the local cache, but for its signature.
 """
 
 import contextlib
@@ -13,16 +15,24 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from modelkiln_runtime.files import file_sha256, write_atomically
-from pipeline.cache.local import Entry, lay_out
+from modelkiln_runtime.files import (
+    BrokenSeal,
+    NotSigned,
+    file_sha256,
+    read_sealed,
+    replacing,
+    seal,
+    unseal,
+    write_sealed,
+)
+from pipeline.cache.local import Entry, entry_name, lay_out
 from pipeline.cache.remote_files import Files
 from pipeline.cache.settings import Settings
-from pipeline.cache.signing import DAMAGED, Refused, seal, unseal
 from pipeline.cache.timeouts import Unusable
 from pipeline.digests import FOLDER, files_in
-from stages.backend.store import body_of
 
 _VERSION = "v1"
+_DAMAGED = "damaged files"
 
 
 class RemoteCache:
@@ -41,40 +51,40 @@ class RemoteCache:
         self._warn(f"the remote cache {self.settings.shown} holds {what}: they are not used")
 
     def find(self, key: str) -> Entry | None:
-        body = self._read(f"steps/{key}")
-        return Entry.decode(body, key) if body else None
+        return Entry.decode(self._read(entry_name(key)), key)
 
     def has(self, key: str) -> bool:
-        return f"steps/{key}" in self._sound or self.find(key) is not None
+        return entry_name(key) in self._sound or self.find(key) is not None
 
     def restore(self, key: str, outputs: Mapping[str, str]) -> Entry | None:
         if (entry := self.find(key)) is None:
             return None
         if not _fits(entry.outputs, outputs):
-            self._refuse(DAMAGED)
+            self._refuse(_DAMAGED)
         elif lay_out(entry.outputs, outputs, self.download):
             return entry
         return None
 
     def download(self, digest: str, path: str) -> bool:
-        arriving = f"{path}.arriving"  # a download that was given up may go on writing
         try:
-            self.files.download(f"{_VERSION}/blobs/{digest}", arriving)
+            with replacing(path) as arriving:  # a download that was given up may go on writing
+                self.files.download(f"{_VERSION}/blobs/{digest}", arriving)
+                if not os.path.isfile(arriving) or file_sha256(arriving) != digest:
+                    raise BrokenSeal(digest)
         except Unusable:
             return False
-        if not os.path.isfile(arriving) or file_sha256(arriving) != digest:
+        except BrokenSeal:
             self._sound.discard(f"blobs/{digest}")
-            self._refuse(DAMAGED)
+            self._refuse(_DAMAGED)
             return False
-        os.replace(arriving, path)
         self._sound.add(f"blobs/{digest}")
         return True
 
     def bring(self, name: str, cache: Path) -> None:
         """A kernel or a template, into the local cache."""
-        if not (cache / name).exists() and (content := self._read(name)):
+        if not (cache / name).exists() and (body := self._read(name)):
             with contextlib.suppress(OSError):
-                write_atomically(str(cache / name), content)
+                write_sealed(cache / name, name, body)
 
     def upload(self, paths: Mapping[str, str], digests: Mapping[str, str], trust_size: bool = False) -> None:
         """With `trust_size`, a blob that is there with the right size is not sent again."""
@@ -95,16 +105,12 @@ class RemoteCache:
 
     def push(self, entry: Entry, outputs: Mapping[str, str]) -> None:
         self.upload(outputs, entry.outputs)
-        self._write(f"steps/{entry.key}", entry.encode())
+        self._write(entry_name(entry.key), entry.encode())
 
     def push_kept(self, name: str, cache: Path) -> None:
         """A kernel or a template, if the local cache has it whole."""
-        try:
-            content = (cache / name).read_bytes()
-        except OSError:
-            return
-        if name not in self._sound and body_of(os.path.basename(name), content) is not None:
-            self._write(name, content)
+        if name not in self._sound and (body := read_sealed(cache / name, name)) is not None:
+            self._write(name, body)
 
     def _read(self, name: str) -> bytes | None:
         try:
@@ -112,8 +118,10 @@ class RemoteCache:
                 body = unseal(name, record, self.settings.signing_key)
                 self._sound.add(name)
                 return body
-        except Refused as refused:
-            self._refuse(str(refused))
+        except NotSigned:
+            self._refuse("entries that are not signed with your key")
+        except BrokenSeal:
+            self._refuse(_DAMAGED)
         except Unusable:
             pass
         return None

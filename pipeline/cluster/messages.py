@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
-from modelkiln_runtime.format.toolchain import fingerprint, tinygrad_files
+from modelkiln_runtime.files import seal
 from pipeline.cache.settings import Settings
-from pipeline.cache.signing import seal
 from pipeline.digests import Digests
-from pipeline.state.code import PACKAGES, ROOT
+from pipeline.state.code import OwnCode
 from pipeline.state.receipts import Key
+from stages.protocol.code import PACKAGES
 
 NAME = "modelkiln-1"  # of a worker's offer, of its plugin and of the topic of its events; with this format's version
 
@@ -55,8 +55,7 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def own_code(digests: Digests) -> str:
-    packages = ("pipeline", *PACKAGES)
-    return fingerprint({name: fingerprint(tinygrad_files(f"{ROOT}/{name}", digests.file)) for name in packages})
+    return OwnCode(digests, ("pipeline", *PACKAGES)).whole()
 
 
 def signer(settings: Settings) -> str:

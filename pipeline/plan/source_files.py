@@ -18,7 +18,7 @@ def source_files(path: str, digests: Digests) -> dict[str, str]:
     if not all(map(os.path.isfile, files.values())):
         return files
     content = " ".join(map(digests.file, files.values()))
-    locations = digests.fact(f"external data {content}", lambda: _external_locations(list(files.values())))
+    locations = digests.fact(f"external data {path}", content, lambda: _external_locations(list(files.values())))
     if pieces and parts.recorded_sha256(Path(path)):
         files["sha256"] = parts.index_name(path, "parts")
     return files | {f"external/{location}": os.path.join(os.path.dirname(path), location) for location in locations}

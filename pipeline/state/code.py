@@ -1,47 +1,34 @@
-"""The source that a stage runs: its module, and all of ours that it imports."""
+"""Fingerprints of our own code, remembered between runs so that nothing is parsed until a file changes."""
 
-import ast
-import os
+from collections.abc import Iterable
+from dataclasses import astuple
 
-import stages
 from modelkiln_runtime.format.toolchain import fingerprint
 from pipeline.digests import Digests
+from stages.protocol.code import PACKAGES, ROOT, Code, module_name, reachable_code, source_files
 
-PACKAGES = ("stages", "modelkiln_runtime")
-ROOT = os.path.dirname(os.path.dirname(stages.__file__))
-_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")  # where a statement holds others
+__all__ = ["PACKAGES", "ROOT", "OwnCode", "stage_digest"]
+
+
+class OwnCode:
+    """Our files as they are when it is made."""
+
+    def __init__(self, digests: Digests, packages: Iterable[str] = PACKAGES) -> None:
+        self._digests, self._files = digests, source_files(packages, digests.file)
+        self._version = fingerprint(self._files)
+
+    def of(self, modules: Iterable[str], cross: bool) -> Code:
+        """What can run, starting from these modules."""
+        names = sorted(modules)
+        found = self._digests.fact(
+            f"code {names} {cross}", self._version, lambda: astuple(reachable_code(self._files, names, cross))
+        )
+        return Code(*found)
+
+    def whole(self) -> str:
+        return self.of(map(module_name, self._files), cross=True).fingerprint
 
 
 def stage_digest(stage: str, digests: Digests, plugin: str | None = None) -> str:
-    found: dict[str, str] = {}
-    pending = ["stages.process.fork_server", f"stages.{stage}", *filter(None, [plugin])]
-    while pending:
-        module = pending.pop()
-        if module not in found and (path := _file_of(module)):
-            found[module] = digest = digests.file(path)
-            pending += digests.fact(f"imports {module} {digest}", lambda: _imports(module, path))  # noqa: B023
-    return fingerprint(found)
-
-
-def _file_of(module: str) -> str | None:
-    stem = f"{ROOT}/{module.replace('.', '/')}"
-    return next(filter(os.path.isfile, (f"{stem}.py", f"{stem}/__init__.py")), None)
-
-
-def _imports(module: str, path: str) -> list[str]:
-    """Some of the names are a module's members, which `_file_of` then passes over."""
-    with open(path, "rb") as file:
-        pending: list[ast.AST] = [ast.parse(file.read(), path)]
-    package = module.split(".") if path.endswith("__init__.py") else module.split(".")[:-1]
-    names = [module.rpartition(".")[0]]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) - node.level + 1] if node.level else []
-            origin = ".".join([*base, *filter(None, [node.module])])
-            names += [origin, *(f"{origin}.{alias.name}" for alias in node.names if alias.name.islower())]
-        elif not (isinstance(node, ast.If) and getattr(node.test, "id", None) == "TYPE_CHECKING"):
-            pending += (child for block in _BLOCKS for child in getattr(node, block, ()))
-    return [name for name in names if name.partition(".")[0] in PACKAGES]
+    modules = ("stages.process.fork_server", f"stages.{stage}", *filter(None, [plugin]))
+    return OwnCode(digests).of(modules, cross=True).fingerprint

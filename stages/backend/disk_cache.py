@@ -1,7 +1,6 @@
 """Takes the place of tinygrad's own cache, an SQLite file that ignores the compiler's version and checks nothing."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -10,21 +9,23 @@ from pathlib import Path
 
 from tinygrad import device
 
+from modelkiln_runtime.files import locked
 from stages.backend import shims
 from stages.backend.store import Store
-from stages.backend.store_keys import store_key
 from stages.protocol.request import Request
+
+_held = contextlib.ExitStack()  # until the process ends
 
 
 def use_our_cache(request: Request) -> None:
     """What a compiler made of a source goes to the store. The file is shared only for the sake of beam searches."""
-    store = Store(request.cache, "binaries")
+    store = Store(request, "binaries")
 
     def get(compiler: str, source: str) -> bytes | None:
-        return store.get(store_key(request, compiler, source))
+        return store.get(store.key(compiler, source))
 
     def put(compiler: str, source: str, binary: bytes) -> None:
-        store.put(store_key(request, compiler, source), binary)
+        store.put(store.key(compiler, source), binary)
 
     vars(device).update(diskcache_get=get, diskcache_put=put)
     searches = {"BEAM", "JITBEAM"} & request.tools.env.keys()
@@ -37,9 +38,7 @@ def _shared_database(request: Request) -> Path:
     name = hashlib.sha256(json.dumps([tools.tinygrad, tools.compiler, tools.arch]).encode()).hexdigest()[:16]
     path = request.cache / "tinygrad" / f"{name}.db"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Held until the process ends, which keeps eviction away.
-        fcntl.flock(os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666), fcntl.LOCK_SH)
+        _held.enter_context(locked(path.with_suffix(".lock"), shared=True))  # which keeps eviction away
         if path.exists():
             os.utime(path)
             if _is_damaged(path):

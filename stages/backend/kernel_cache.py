@@ -13,7 +13,6 @@ from tinygrad.uop.ops import Ops, UOp
 from stages.backend.optimize.hook import Chooser, choosing, kernel_key
 from stages.backend.spare_cores import working_ahead
 from stages.backend.store import Store
-from stages.backend.store_keys import store_key
 from stages.process.channel import channel
 from stages.protocol.request import Request
 
@@ -28,7 +27,7 @@ class _Lowering:
     """Stands in front of `lower_and_compile`. A kernel is known as it was scheduled, before it is given options."""
 
     def __init__(self, request: Request, chooser: Chooser | None) -> None:
-        self._request, self._chooser, self._store = request, chooser, Store(request.cache, "kernels")
+        self._request, self._chooser, self._store = request, chooser, Store(request, "kernels", __name__)
         self.original = realize.lower_and_compile
         self.programs: dict[str, UOp] = {}
         self.kernels: set[str] = set()  # as the tuning file calls them
@@ -53,7 +52,7 @@ class _Lowering:
             self.kernels.add(kernel_key(tree))
             if options := self._chooser.tuning.get(kernel_key(tree), ""):
                 self._chooser.choose(tree, renderer)  # which says so if the entry no longer applies
-        return store_key(self._request, codegen.to_program_key(tree, renderer), tree.tag, options)
+        return self._store.key(codegen.to_program_key(tree, renderer), tree.tag, options)
 
     def _lower_all(self, missing: dict[str, UOp]) -> None:
         tools, lower = self._request.tools, partial(self._lower, missing)
@@ -67,7 +66,7 @@ class _Lowering:
 
     def _lower(self, calls: dict[str, UOp], key: str) -> UOp:
         """Another process may have done it meanwhile."""
-        program = _load(self._store, key) if self._store.path(key).exists() else None
+        program = _load(self._store, key) if self._store.has(key) else None
         if program is None:
             program = self.original(UOp(Ops.LINEAR, src=(calls[key],))).src[0].src[0]
             self._store.put(key, pickle.dumps(program))

@@ -13,7 +13,6 @@ from tinygrad.uop import upat
 from tinygrad.uop.ops import UOp, UPat
 
 from stages.backend.store import Store
-from stages.backend.store_keys import store_key
 from stages.protocol.request import Request
 
 
@@ -29,7 +28,8 @@ def _shape_of(pattern: UPat) -> tuple[Any, ...]:
 
 def keep_patterns(request: Request) -> None:
     """The code generated for rewrite patterns. It is one file, which a process that met new ones writes again."""
-    store, key = Store(request.cache, "patterns"), store_key(request, sys.version)
+    store = Store(request, "patterns")
+    key = store.key(sys.version)
     known: dict[str, tuple[bytes, bytes] | None] = marshal.loads(body) if (body := store.get(key)) else {}
     generate, count = upat._get_code, len(known)
 
@@ -51,10 +51,10 @@ def keep_device_programs(request: Request) -> None:
     """The four that the CPU device lowers as it opens, which takes longer than most stages' own work."""
     from tinygrad.runtime import ops_cpu
 
-    store = Store(request.cache, "kernels")
+    store = Store(request, "kernels")
 
     def lower(tree: UOp, renderer: Renderer) -> Any:
-        if body := store.get(key := store_key(request, codegen.to_program_key(tree, renderer))):
+        if body := store.get(key := store.key(codegen.to_program_key(tree, renderer))):
             return pickle.loads(body)
         store.put(key, pickle.dumps(program := codegen.do_to_program(tree, renderer)))
         return program

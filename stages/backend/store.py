@@ -1,59 +1,92 @@
-"""What compiles keep for later compiles: immutable files in the cache folder, each named by its key and self-verifying.
-
-A file is the hex sha256 of its key and body, a newline, and the body. It needs only the standard library.
-"""
+"""What compiles keep for later compiles: sealed files in the cache folder, each named by its key."""
 
 import contextlib
+import dataclasses
+import functools
 import hashlib
+import json
 import os
-import uuid
-from dataclasses import dataclass
 from pathlib import Path
 
+import tinygrad
+
+from modelkiln_runtime.files import read_sealed, write_sealed
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.toolchain import fingerprint, tinygrad_files
+from stages.process import sources
 from stages.process.channel import channel
+from stages.protocol.code import Code, reachable_code, source_files
+from stages.protocol.request import Request
 
-KINDS = ("kernels", "templates")  # those that machines share
-_SEAL_BYTES = 65
-
-
-def _seal(key: str, body: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + body).hexdigest().encode() + b"\n"
+_SHARED = ("kernels", "templates")  # the kinds that travel through a remote cache
+_OPENS_THE_DEVICE = "stages.backend.device"  # and patches tinygrad, so it shapes all that is kept here
 
 
-def body_of(key: str, content: bytes) -> bytes | None:
-    """None for a file that is damaged, or that belongs to another key."""
-    body = content[_SEAL_BYTES:]
-    return body if content[:_SEAL_BYTES] == _seal(key, body) else None
-
-
-@dataclass(frozen=True)
 class Store:
-    cache: Path
-    kind: str
+    """`shaped_by` names the modules whose code can change what is kept, besides that which opens the device."""
 
-    def path(self, key: str) -> Path:
-        return self.cache / self.kind / key
+    def __init__(self, request: Request, kind: str, *shaped_by: str) -> None:
+        self._cache, self._kind, tools = request.cache, kind, request.tools
+        self._tinygrad = tools.tinygrad
+        code = _code(request.cache, (_OPENS_THE_DEVICE, *shaped_by), tools.cross)
+        tools = dataclasses.replace(tools, libraries=code.libraries(tools.libraries, on_device=True))
+        self._origin = code.fingerprint, json.dumps(dataclasses.asdict(tools), sort_keys=True)
 
-    def _share(self, key: str) -> None:
-        if self.kind in KINDS:
-            channel.want(f"{self.kind}/{key}")
+    def key(self, *parts: object) -> str:
+        """Covers that code, the toolchain, and `parts`, whose `repr` must say all there is to say of them."""
+        return _sha256(self._origin, parts)
+
+    def has(self, key: str) -> bool:
+        """On this machine."""
+        return (self._cache / self._kind / key).exists()
 
     def get(self, key: str) -> bytes | None:
         self._share(key)
-        body = None
-        with contextlib.suppress(OSError):
-            body = body_of(key, self.path(key).read_bytes())
-            os.utime(self.path(key))  # eviction goes by this time
-        return body
+        return _read(self._cache, f"{self._kind}/{key}")
 
     def put(self, key: str, body: bytes) -> None:
-        """A cache that cannot be written to only costs time."""
-        temporary = self.path(f"{uuid.uuid4().hex}.tmp")
-        with contextlib.suppress(OSError):
-            try:
-                temporary.parent.mkdir(parents=True, exist_ok=True)
-                temporary.write_bytes(_seal(key, body) + body)
-                temporary.replace(self.path(key))
-                self._share(key)
-            finally:
-                temporary.unlink(missing_ok=True)
+        """Keeps nothing that another tinygrad made than the one in the key."""
+        if _tinygrad_on_disk() == self._tinygrad and _write(self._cache, f"{self._kind}/{key}", body):
+            self._share(key)
+
+    def _share(self, key: str) -> None:
+        if self._kind in _SHARED:
+            channel.want(f"{self._kind}/{key}")
+
+
+def _sha256(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _read(cache: Path, name: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        os.utime(cache / name)  # eviction goes by this time
+    return read_sealed(cache / name, name)
+
+
+def _write(cache: Path, name: str, body: bytes) -> bool:
+    """Not once the running code has been edited. A cache that cannot be written to only costs time."""
+    with contextlib.suppress(OSError):
+        if not sources.edited():
+            write_sealed(cache / name, name, body)
+            return True
+    return False
+
+
+@functools.cache
+def _tinygrad_on_disk() -> str:
+    return fingerprint(tinygrad_files(os.path.dirname(tinygrad.__file__)))
+
+
+_source_files = functools.cache(source_files)
+
+
+@functools.cache
+def _code(cache: Path, modules: tuple[str, ...], cross: bool) -> Code:
+    """It is kept in the cache too, so that only the first stage after an edit parses anything."""
+    name = f"digests/{_sha256(fingerprint(_source_files()), modules, cross)}"
+    if body := _read(cache, name):
+        return records.decode(Code, json.loads(body))
+    code = reachable_code(_source_files(), modules, cross)
+    _write(cache, name, json.dumps(dataclasses.asdict(code)).encode())
+    return code

@@ -15,7 +15,6 @@ from modelkiln_runtime.run.unit import Unit
 from stages.backend import fast_paths, shims
 from stages.backend.device import open_toolchain
 from stages.backend.store import Store
-from stages.backend.store_keys import store_key
 from stages.backend.tested import TESTED_VERSION, is_tested
 from stages.compile.architecture import Architecture
 from stages.compile.artifact import Capture
@@ -101,7 +100,7 @@ class _Templates:
     """Under a unit's architecture lies the list of its kernels. Its template also goes by their tuning entries."""
 
     def __init__(self, request: Request, recipe: Recipe) -> None:
-        self._request, self._store = request, Store(request.cache, "templates")
+        self._request, self._store = request, Store(request, "templates", f"stages.{request.stage}")
         digests = {name: model.digest for name, model in recipe.models.items()}
         self._can_relink = bool(digests) and all(digests.values())
         inputs = {
@@ -110,10 +109,10 @@ class _Templates:
             if role.partition("/")[0].partition(":")[0] != "onnx"
         }
         params = json.dumps(_params_without(request, "tuning", "container"), sort_keys=True)
-        self._key = store_key(request, request.stage, params, sorted(inputs.items()), recipe.signature, digests)
+        self._key = self._store.key(request.stage, params, sorted(inputs.items()), recipe.signature, digests)
 
     def _tuned_key(self, kernels: list[str]) -> str:
-        return store_key(self._request, self._key, list(map(self._request.params.get("tuning", {}).get, kernels)))
+        return self._store.key(self._key, list(map(self._request.params.get("tuning", {}).get, kernels)))
 
     def find(self) -> tuple[list[str], bytes] | None:
         listing = self._store.get(self._key) if self._can_relink else None

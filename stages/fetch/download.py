@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import file_sha256
+from modelkiln_runtime.files import file_sha256, locked
 from stages.onnx_io.onnx_wire import TruncatedError, external_locations
 from stages.onnx_io.sniffing import HEAD_BYTES, wrong_content
 from stages.process.channel import channel
@@ -43,11 +43,9 @@ def download(
         with suppress(OSError):
             os.utime(stored)  # eviction goes by this time
         return stored
-    from filelock import FileLock  # slow to import, as requests is, and most fetches download nothing
-
     stored = _writable_store(cache, scratch) / sha256
     partial, policy = stored.with_suffix(".partial"), policy or RetryPolicy()
-    with FileLock(stored.with_suffix(".lock")):
+    with locked(stored.with_suffix(".lock")):
         if _has_digest(stored, sha256):  # another build fetched it while we waited
             return stored
         partial.touch()

@@ -68,6 +68,8 @@ def external_locations(file: BinaryIO, label: str | None = None) -> list[str]:
 def external_sizes(file: BinaryIO, label: str | None = None) -> dict[str, int]:
     """Each external file, with the number of bytes that the model is known to need of it."""
     label = label or str(getattr(file, "name", "the file"))
+    if complaint := wrong_content(_read(file, 0, HEAD_BYTES)):
+        raise KilnError(f"{label} {complaint}")
     sizes: dict[str, int] = {}
     with _model(file, label) as fields:
         for tensor in _tensors(file, fields, "model", 0):
@@ -91,8 +93,6 @@ def skeleton(path: Path) -> bytes:
 def _model(file: BinaryIO, label: str) -> Iterator[list[_Field]]:
     """Gives the model's own fields, and words whatever goes wrong in reading them or what they hold."""
     size = file.seek(0, os.SEEK_END)
-    if complaint := wrong_content(_read(file, 0, HEAD_BYTES)):
-        raise KilnError(f"{label} {complaint}")
     fields: list[_Field] = []
     cut_short = False
     try:

@@ -20,6 +20,7 @@ import traceback
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError, full_disk
+from stages.process import sources
 from stages.process.channel import channel
 from stages.process.tinygrad_settings import adapt_environment
 from stages.protocol.request import Request
@@ -33,6 +34,7 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     channel.connect(line)
     gc.set_threshold(100_000)  # imports and graphs are many small objects, and next to none of them are garbage
+    sources.watch()
     adapt_environment()
     with contextlib.suppress(ConnectionError):
         for text in line.makefile("rb"):
@@ -79,6 +81,8 @@ def _run(message: dict[str, Any]) -> int:
         os.chdir(request.scratch)
         os.environ["TMPDIR"] = str(request.scratch)
         importlib.import_module(f"stages.{request.stage}").run(request)
+        if edited := sources.edited():
+            raise KilnError(f"{edited} was changed after it was loaded: run the build again, and restart any worker")
         return 0
     except Exception as error:
         channel.send(error=_describe(error))

@@ -1,10 +1,10 @@
 """The tuning file: one line for each kernel of a target that the tuner has searched."""
 
-import fcntl
 import re
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import locked
 
 NAME = "tuning.txt"
 DEFAULT = "default"  # the search found nothing faster
@@ -43,8 +43,7 @@ def read_entries(path: Path, target: str) -> dict[str, str]:
 
 def add_entry(path: Path, target: str, key: str, options: str, remark: str) -> None:
     """Appends, so that an interrupted search keeps what it found. Of two searches at once, the first to write wins."""
-    with path.open("a+", encoding="utf-8") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    with locked(path), path.open("a+", encoding="utf-8") as file:
         if key in read_entries(path, target):
             return
         file.seek(0)

@@ -5,9 +5,8 @@ import shutil
 
 import pytest
 
-from modelkiln_runtime.files import file_sha256
+from modelkiln_runtime.files import file_sha256, seal
 from pipeline.cache.local import FORMAT_VERSION, Entry
-from pipeline.cache.signing import seal
 from tests.support.http_server import Reply, serve
 from tests.support.sharing import SIGNED, files_in, key_of, machine
 

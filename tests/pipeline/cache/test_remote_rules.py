@@ -8,11 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import file_sha256
+from modelkiln_runtime.files import file_sha256, seal
 from pipeline.cache import settings
 from pipeline.cache.local import FORMAT_VERSION, Entry
 from pipeline.cache.remote import RemoteCache
-from pipeline.cache.signing import seal
 from pipeline.cache.timeouts import Timeouts, Unusable
 from pipeline.registry.load import load
 from tests.support.http_server import Reply, serve

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from modelkiln_runtime.files import file_sha256
+from modelkiln_runtime.files import file_sha256, seal
 from pipeline.cache.local import FORMAT_VERSION, Entry
-from pipeline.cache.signing import seal
 from tests.support.devices import needs_opencl
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import ROOT
