@@ -17,7 +17,7 @@ from pipeline.plan.source_files import source_files
 from pipeline.plan.step import FETCH_STAGE, Step, Uses
 from pipeline.registry.load import Registry, load
 from pipeline.state import receipts, tuned_keys
-from pipeline.state.code import stage_digest
+from pipeline.state.code import OwnCode, modules_of
 from pipeline.state.receipts import Difference, Key
 from pipeline.target import environment
 from pipeline.target.calls import call
@@ -25,6 +25,7 @@ from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
 from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
+from stages.protocol.code import Code
 
 _PROBE_TIMEOUT_S = 300
 
@@ -38,7 +39,6 @@ class Project:
         self.digests = Digests(self.paths.digests, lambda: self.cache.digests_path())
         self.servers = ForkServers()
         self.toolchains = Toolchains(self.target, self.digests, self._probe)
-        self._code: dict[tuple[str, str | None], str] = {}
 
     @classmethod
     def here(cls, variables: Variables) -> Self:
@@ -55,6 +55,19 @@ class Project:
     def cache(self) -> StepCache:
         return StepCache(default_folder())
 
+    @cached_property
+    def _own_code(self) -> OwnCode:
+        return OwnCode(self.digests)
+
+    def _code(self, step: Step) -> Code:
+        return self._own_code.of(modules_of(step), self.target.cross)
+
+    def used_by(self, step: Step, toolchain: dict[str, Any]) -> dict[str, Any]:
+        """The toolchain with just the libraries that can change the step's outputs."""
+        if step.uses in (Uses.NOTHING, Uses.DESCRIPTION):
+            return toolchain
+        return toolchain | {"libraries": self._code(step).libraries(toolchain["libraries"], step.uses is Uses.DEVICE)}
+
     def inputs(self, step: Step) -> dict[str, str]:
         if step.stage == FETCH_STAGE and step.inputs:
             return source_files(step.inputs["file"], self.digests)
@@ -63,15 +76,13 @@ class Project:
     def fields(self, step: Step) -> Key:
         if step.refusal:
             raise KilnError(step.refusal)
-        if (code := (step.stage, step.plugin)) not in self._code:
-            self._code[code] = stage_digest(step.stage, self.digests, step.plugin)
         params = step.params
         if "urls" in params:  # the hash says what is fetched, and a URL may hold credentials
             params = {key: value for key, value in params.items() if key != "urls"}
         if "step_ms" in params.get("limits", ()):  # a time that passed on one processor says nothing of another
             params = params | {"timed_on": "a cluster" if self.variables.cluster else host.cpu_name()}
-        inputs = self.digests.of(self.inputs(step))
-        fields = Key(step.stage, self._code[code], inputs, params, self.toolchains[step.uses])
+        inputs, toolchain = self.digests.of(self.inputs(step)), self.used_by(step, self.toolchains[step.uses])
+        fields = Key(step.stage, self._code(step).fingerprint, inputs, params, toolchain)
         return self._with_own_tuning(step, fields) if tuned_keys.is_tuned(fields) else fields
 
     def _with_own_tuning(self, step: Step, fields: Key) -> Key:
@@ -99,7 +110,7 @@ class Project:
         """What changed while a step ran. Its outputs could then be of either version, or of both."""
         if self.digests.of(self.inputs(step)) != fields.inputs:
             return "an input"
-        if stage_digest(step.stage, self.digests, step.plugin) != fields.code:
+        if OwnCode(self.digests).of(modules_of(step), self.target.cross).fingerprint != fields.code:
             return "the stage's code"
         if (tinygrad := fields.toolchain.get("tinygrad")) and tinygrad != fingerprint(self.toolchains.tinygrad_files()):
             return "tinygrad"

@@ -55,7 +55,7 @@ class OrderRunner:
     def _serve(
         self, order: Order, job: Job, remote: RemoteCache, tell: Callable[[Event], None], is_wanted: Callable[[], bool]
     ) -> None:
-        project = self._project_for(order)
+        project = self._project_for(job)
         present = {name: digest for name, digest in order.fields.inputs.items() if digest != ABSENT}
         if not lay_out(present, job.inputs, lambda digest, path: _bring(project.cache, remote, digest, path)):
             raise Unusable("an input did not arrive")
@@ -76,9 +76,9 @@ class OrderRunner:
         remote.push(entry, job.outputs)
         eviction.collect(project.cache.folder, project.registry.settings.cache.max_gib)
 
-    def _project_for(self, order: Order) -> Project:
+    def _project_for(self, job: Job) -> Project:
         for project in self._projects:
-            if project.toolchains.found_here() == order.fields.toolchain:
+            if project.used_by(job.step, project.toolchains.found_here()) == job.fields.toolchain:
                 # Its processes hold the modules that they imported, whatever is on disk now.
                 if own_code(project.digests) != self.offer.code:
                     raise KilnError("modelkiln's code has changed since the worker started: restart it")

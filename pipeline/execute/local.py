@@ -37,7 +37,9 @@ class LocalExecutor:
 
     def execute(self, job: Job) -> Result:
         project, step = self._project, job.step
-        if step.uses is Uses.DEVICE and (differs := mismatch(job.fields.toolchain, project.toolchains.found_here())):
+        if step.uses is Uses.DEVICE and (
+            differs := mismatch(job.fields.toolchain, project.used_by(step, project.toolchains.found_here()))
+        ):
             raise KilnError(f"this machine lacks the target's toolchain ({differs}): build elsewhere, or pin this one")
         kept: list[str] = []
 

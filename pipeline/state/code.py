@@ -5,9 +5,15 @@ from dataclasses import astuple
 
 from modelkiln_runtime.format.toolchain import fingerprint
 from pipeline.digests import Digests
+from pipeline.plan.step import Step
 from stages.protocol.code import PACKAGES, ROOT, Code, module_name, reachable_code, source_files
 
-__all__ = ["PACKAGES", "ROOT", "OwnCode", "stage_digest"]
+__all__ = ["ROOT", "OwnCode"]
+
+
+def modules_of(step: Step) -> list[str]:
+    """Those that its process imports by name. All else that it runs follows from their imports."""
+    return ["stages.process.fork_server", f"stages.{step.stage}", *filter(None, [step.plugin])]
 
 
 class OwnCode:
@@ -27,8 +33,3 @@ class OwnCode:
 
     def whole(self) -> str:
         return self.of(map(module_name, self._files), cross=True).fingerprint
-
-
-def stage_digest(stage: str, digests: Digests, plugin: str | None = None) -> str:
-    modules = ("stages.process.fork_server", f"stages.{stage}", *filter(None, [plugin]))
-    return OwnCode(digests).of(modules, cross=True).fingerprint

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.devices import DeviceSpec
-from pipeline.state.code import PACKAGES, ROOT
 from pipeline.target import cross
 from pipeline.target.target import Target
+from stages.protocol.code import PACKAGES, ROOT
 
 # What a stage needs from the machine, and which shapes no artifact.
 PASSED_THROUGH = (

@@ -85,7 +85,7 @@ class ForkServers:
         except (OSError, ValueError):
             error = error or "its server process died"
         finally:
-            self._give_back(server, reusable=status is not None and not server.is_cancelled)
+            self._give_back(server, reusable=status == 0 and not server.is_cancelled)
         if status != 0:
             raise Cancelled if self._closed or server.is_cancelled else KilnError(error or _death(status or 1))
 

@@ -10,10 +10,7 @@ from modelkiln_runtime.format.devices import Dev, device_name, facts_of
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import firmware, host
 from stages.backend import fast_paths
-from stages.backend.cross import compilers
 from stages.backend.disk_cache import use_our_cache
-from stages.backend.tested import TESTED_VERSION, is_tested
-from stages.process.channel import channel
 from stages.protocol.request import Request
 
 _opened: list[Toolchain] = []
@@ -26,26 +23,12 @@ def open_toolchain(request: Request) -> None:
     _opened.append(tools)
     use_our_cache(request)
     fast_paths.install(request)
-    (open_fake_devices if tools.cross else open_devices)(request, (tools.device, tools.warp_device))
+    if tools.cross:
+        from stages.backend.cross.opening import open_fake_devices  # so that it is in no native step's key
 
-
-def open_fake_devices(request: Request, devices: Iterable[str]) -> None:
-    """For a cross-build. No real device opens, even where there is one."""
-    os.environ["CC"] = host.write_clang_shim(request.scratch)
-    try:
-        from stages.backend.cross import fake_device  # other tinygrads lack what it imports
-
-        fake_device.install()
-    except (ImportError, AttributeError) as error:
-        raise KilnError(
-            f"cross-building needs the internals of tinygrad 0.14, and this one differs ({first_line(error)}): "
-            "build on the device, without `cross`"
-        ) from error
-    if not is_tested():  # there is no plain path to fall back on, and the emulator and the device judge what comes out
-        channel.note(f"cross-building was tested only with tinygrad {TESTED_VERSION}")
-    for device in dict.fromkeys(devices):
-        compilers.find(device)
-        Device[device].renderer  # noqa: B018
+        open_fake_devices(request, (tools.device, tools.warp_device))
+    else:
+        open_devices(request, (tools.device, tools.warp_device))
 
 
 def open_devices(request: Request, devices: Iterable[str]) -> None:

@@ -82,7 +82,7 @@ def _run(message: dict[str, Any]) -> int:
         os.environ["TMPDIR"] = str(request.scratch)
         importlib.import_module(f"stages.{request.stage}").run(request)
         if edited := sources.edited():
-            raise KilnError(f"{edited} was changed after it was loaded: run the build again, and restart any worker")
+            raise KilnError(f"{edited} was changed while it was in use: run the step again")
         return 0
     except Exception as error:
         channel.send(error=_describe(error))

@@ -10,7 +10,8 @@ from modelkiln_runtime.format import records
 from modelkiln_runtime.run import compatibility
 from stages.backend import device_compiler, shims
 from stages.backend.cross import compilers
-from stages.backend.device import open_devices, open_fake_devices
+from stages.backend.cross.opening import open_fake_devices
+from stages.backend.device import open_devices
 from stages.protocol.request import Request
 
 

@@ -140,7 +140,7 @@ def test_workers_that_differ_are_refused_at_once_with_the_reason(farm, tmp_path)
     for package in ("pipeline", "stages", "modelkiln_runtime"):
         shutil.copytree(ROOT / package, client.code / package)
     with (client.code / "stages/selftest.py").open("a") as file:
-        file.write("# edited\n")
+        file.write("assert True\n")
     assert "code differs" in refusal(client)
 
 

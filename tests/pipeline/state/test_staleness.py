@@ -98,10 +98,10 @@ def test_changed_stage_code_reruns_the_stages_that_use_it(built, tmp_path):
         shutil.copytree(ROOT / package, built.code / package)
     assert built.run().ran == set()
     with (built.code / "stages/validate/pose.py").open("a") as file:
-        file.write("EDITED = True\n")
+        file.write("assert True\n")
     assert built.run("validate:a").ran == {"validate:a:network"}
     with (built.code / "modelkiln_runtime/format/containers.py").open("a") as file:
-        file.write("LAYOUT = 2\n")
+        file.write("assert True\n")
     assert kinds(built.run("compile:a").ran) == {"compile:a"}
 
 

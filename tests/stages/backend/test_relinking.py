@@ -165,7 +165,7 @@ def test_an_edit_of_our_code_reuses_nothing_and_keeps_the_bytes(pairs, tmp_path)
     for package in ("pipeline", "stages", "modelkiln_runtime"):
         shutil.copytree(ROOT / package, other.code / package)
     with (other.code / "stages/backend/optimize/vector_source.py").open("a") as file:
-        file.write("EDITED = True\n")
+        file.write("assert True\n")
     other.run("compile:dense1")
     assert how(other, "dense1").endswith("took 0 from the cache")
     assert artifact(other, "dense1") == artifact(pairs, "dense1")
