@@ -50,4 +50,5 @@ def _dispatch(arguments: list[str]) -> int:
         name, arguments = "help", []
     if name == "run" and "--dry-run" in arguments:
         name, arguments = "dry-run", [argument for argument in arguments if argument != "--dry-run"]
-    return int(importlib.import_module(f"pipeline.{COMMANDS[name].module}").main(arguments))
+    module, function = COMMANDS[name].module.split(":")
+    return int(getattr(importlib.import_module(f"pipeline.{module}"), function)(arguments))

@@ -15,32 +15,52 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "run": Command("tasks.run", "bring tasks up to date; the default", "-n 4 --continue 'compile:*:warp_*'"),
-    "list": Command("tasks.listing", "list the tasks", "list --all"),
-    "status": Command("commands.status", "show what is fresh, stale or failed", "status --check"),
-    "why": Command("commands.why", "say why steps are stale", "why release:demo"),
-    "info": Command("commands.why", "doit's name for why", "info release:demo"),
-    "dry-run": Command("commands.dry_run", "say what a build would do, and for how long", "dry-run target=cuda"),
-    "graph": Command("commands.graph", "draw the steps, coloured by state", "graph release:demo --format dot"),
-    "report": Command("commands.report", "write a page on the target's releases", "report --markdown"),
-    "diff": Command("commands.diff", "compare two releases", "diff before/demo artifacts/cpu/release/demo"),
-    "clean": Command("commands.clean", "remove outputs; the cache can restore them", "clean 'compile:*:warp_*'"),
-    "gc": Command("commands.gc", "bring the cache within its size limit", "gc --max-gib 5"),
-    "forget": Command("commands.forget", "have steps really run again next time", "forget validate:demo"),
-    "infer": Command("commands.infer", "feed pictures through a release", "infer demo road.png"),
-    "verify": Command("commands.verify", "check releases, here or where they were copied", "verify /data/models/sc2"),
-    "doctor": Command("commands.doctor", "say which targets this machine can build, and what each lacks", "doctor"),
-    "split-file": Command("commands.split_file", "cut any file into parts", "split-file big.pkl --scheme chunks"),
-    "join-file": Command("commands.join_file", "join a file's parts, and check them", "join-file big.pkl"),
-    "add": Command("commands.add", "pin a model's files and append its entry", "add mine --ref v0.11.1"),
-    "catalog": Command("commands.catalog", "write an index of the releases", "catalog --base-url https://example.org"),
-    "models": Command("commands.models.command", "build one staged model, with StarPilot's flags", "models --sc2"),
-    "worker": Command("commands.worker", "build for a dask scheduler", "worker tcp://127.0.0.1:8786 target=cpu,cuda"),
-    "bench": Command("commands.bench", "run the benchmarks of a checkout", "bench vision warp --no-beam"),
-    "init": Command("commands.init", "start a registry in this folder", "init"),
-    "schema": Command("commands.schema", "print a JSON Schema of models.yaml", "schema > models.schema.json"),
-    "tabcompletion": Command("commands.tabcompletion", "print a shell's completion script", "tabcompletion -s zsh"),
-    "help": Command("commands.help", "show this, or a command's help", "help clean"),
+    "run": Command("tasks.run:main", "bring tasks up to date; the default", "-n 4 --continue 'compile:*:warp_*'"),
+    "list": Command("tasks.listing:main", "list the tasks", "list --all"),
+    "status": Command("commands.explaining:status", "show what is fresh, stale or failed", "status --check"),
+    "why": Command("commands.explaining:why", "say why steps are stale", "why release:demo"),
+    "info": Command("commands.explaining:why", "doit's name for why", "info release:demo"),
+    "dry-run": Command(
+        "commands.explaining:dry_run", "say what a build would do, and for how long", "dry-run target=cuda"
+    ),
+    "graph": Command(
+        "commands.explaining:graph", "draw the steps, coloured by state", "graph release:demo --format dot"
+    ),
+    "report": Command("commands.reviewing:report", "write a page on the target's releases", "report --markdown"),
+    "diff": Command("commands.reviewing:diff", "compare two releases", "diff before/demo artifacts/cpu/release/demo"),
+    "clean": Command(
+        "commands.cleaning:clean", "remove outputs; the cache can restore them", "clean 'compile:*:warp_*'"
+    ),
+    "gc": Command("commands.cleaning:gc", "bring the cache within its size limit", "gc --max-gib 5"),
+    "forget": Command("commands.cleaning:forget", "have steps really run again next time", "forget validate:demo"),
+    "infer": Command("commands.reviewing:infer", "feed pictures through a release", "infer demo road.png"),
+    "verify": Command(
+        "commands.shipping:verify", "check releases, here or where they were copied", "verify /data/models/sc2"
+    ),
+    "doctor": Command(
+        "commands.machine:doctor", "say which targets this machine can build, and what each lacks", "doctor"
+    ),
+    "split-file": Command(
+        "commands.shipping:split_file", "cut any file into parts", "split-file big.pkl --scheme chunks"
+    ),
+    "join-file": Command("commands.shipping:join_file", "join a file's parts, and check them", "join-file big.pkl"),
+    "add": Command("commands.registry:add", "pin a model's files and append its entry", "add mine --ref v0.11.1"),
+    "catalog": Command(
+        "commands.shipping:catalog", "write an index of the releases", "catalog --base-url https://example.org"
+    ),
+    "models": Command("commands.starpilot:models", "build one staged model, with StarPilot's flags", "models --sc2"),
+    "worker": Command(
+        "commands.machine:worker", "build for a dask scheduler", "worker tcp://127.0.0.1:8786 target=cpu,cuda"
+    ),
+    "bench": Command("commands.machine:bench", "run the benchmarks of a checkout", "bench vision warp --no-beam"),
+    "init": Command("commands.registry:init", "start a registry in this folder", "init"),
+    "schema": Command(
+        "commands.registry:print_schema", "print a JSON Schema of models.yaml", "schema > models.schema.json"
+    ),
+    "tabcompletion": Command(
+        "commands.help:tabcompletion", "print a shell's completion script", "tabcompletion -s zsh"
+    ),
+    "help": Command("commands.help:show_help", "show this, or a command's help", "help clean"),
 }
 # doit's commands for its own database, which is not used.
 UNUSED = {

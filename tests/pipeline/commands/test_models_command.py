@@ -7,7 +7,7 @@ import pytest
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
-from pipeline.commands.models import command, flags, output
+from pipeline.commands import starpilot
 from stages.protocol.synthetic import FAMILIES
 from stages.synthetic.build import write_model
 from tests.support.echo_models import write_echo_models
@@ -27,7 +27,7 @@ FOLDERS = ("--input-dir", "in", "--output-dir", "out")
     ],
 )
 def test_a_model_is_named_in_any_of_the_old_ways(words, model):
-    assert flags.parse(words.split()).model == model
+    assert starpilot.parse(words.split()).model == model
 
 
 @pytest.mark.parametrize(
@@ -48,17 +48,17 @@ def test_a_model_is_named_in_any_of_the_old_ways(words, model):
 )
 def test_contradictory_flags_are_refused(words, complaint):
     with pytest.raises(KilnError, match=complaint):
-        command.main(words.split())
+        starpilot.models(words.split())
 
 
 def test_the_version_on_record_is_looked_up_by_id(tmp_path):
     path = tmp_path / "versions.json"
-    assert command.recorded_version(path, "sc2") is None
+    assert starpilot.recorded_version(path, "sc2") is None
     path.write_text('{"sc2": "v11"}', encoding="utf-8-sig")
-    assert (command.recorded_version(path, "sc2"), command.recorded_version(path, "other")) == ("v11", None)
+    assert (starpilot.recorded_version(path, "sc2"), starpilot.recorded_version(path, "other")) == ("v11", None)
     path.write_text('{"sc2": ')
     with pytest.raises(KilnError, match="repair it, or give --version"):
-        command.recorded_version(path, "sc2")
+        starpilot.recorded_version(path, "sc2")
 
 
 def test_an_oversized_file_gets_parts_beside_it_and_loses_them_when_it_shrinks(tmp_path):
@@ -70,7 +70,7 @@ def test_an_oversized_file_gets_parts_beside_it_and_loses_them_when_it_shrinks(t
         (9, [""]),
     ):
         (export / "m.pkl").write_bytes(bytes(range(size)))
-        output.deliver(export, folder, limit_bytes=12, part_bytes=10)
+        starpilot.deliver(export, folder, limit_bytes=12, part_bytes=10)
         assert sorted(os.listdir(folder)) == [f"m.pkl{suffix}" for suffix in suffixes]
         pieces = parts.find(folder / "m.pkl") or [folder / "m.pkl"]
         assert b"".join(piece.read_bytes() for piece in pieces) == (folder / "m.pkl").read_bytes() == bytes(range(size))

@@ -1,33 +1,72 @@
-"""`modelkiln add`"""
+"""The commands that write or describe models.yaml: init, add and schema."""
 
 import contextlib
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import msgspec
+
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import locked, write_atomically
 from modelkiln_runtime.format.families import COMPONENTS
 from pipeline.cache.local import default_folder
-from pipeline.commands.table import Parser
+from pipeline.commands.table import OVERRIDDEN, Parser
 from pipeline.plan import source_files
 from pipeline.plan.paths import REGISTRY_LOCK
 from pipeline.registry import refs, schema, staging
 from pipeline.registry.checking import require
 from pipeline.registry.editing import with_model
+from pipeline.registry.exports import options_of
 from pipeline.registry.load import NAME, Registry, load
+from pipeline.registry.targets import BUILT_IN
 from pipeline.target import environment
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
+from stages.export import format
+from stages.protocol.synthetic import FAMILIES
 from stages.protocol.urls import public
+
+_FILES = {
+    NAME: """\
+version: 1
+target: cpu
+cameras: [1928x1208, 1344x760]
+
+models:
+  demo:                                # a real interface with made-up weights
+    onnx: {synthetic: split, seed: 1}
+
+  # mine:
+  #   onnx: staged/mine                # a folder with driving_vision.onnx and driving_policy.onnx
+""",
+    "dodo.py": "from pipeline.tasks.handover import hand_over\n\nhand_over()\n",
+    "doit.cfg": "[COMMAND]\n" + "".join(f"{name} = pipeline.tasks.overrides:{name}\n" for name in OVERRIDDEN),
+    "artifacts/.gitignore": "*\n",
+}
+
+
+def init(arguments: Sequence[str]) -> int:
+    Parser("init").parse_args(arguments)
+    if Path(NAME).exists():
+        raise KilnError(f"there is a {NAME} here already: edit it, or run `modelkiln` to build it")
+    for name, text in _FILES.items():
+        if not (path := Path(name)).exists():
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+            print(f"wrote {name}")
+    print("run `modelkiln` to build the demo model")
+    return 0
+
 
 Sources = dict[str, dict[str, Any]]  # by component, as the registry spells them
 
 
-def main(arguments: Sequence[str]) -> int:
+def add(arguments: Sequence[str]) -> int:
     parser = Parser("add")
     parser.add_argument("name", help="the model's id")
     parser.add_argument("folder", nargs="?", type=Path, help="a folder of ONNX files, or one file")
@@ -119,3 +158,39 @@ def _pin(registry: Registry, **params: Any) -> Sources:
     with contextlib.closing(ForkServers()) as servers:
         timeout_s, folder = registry.settings.timeout_s, str(default_folder())
         return dict(call(servers, launch, "pin", timeout_s, params=params, cache=folder))
+
+
+def print_schema(arguments: Sequence[str]) -> int:
+    Parser("schema").with_json().parse_args(arguments)
+    names = list(format.names())
+    (_, *options), definitions = msgspec.json.schema_components([schema.Root, *map(options_of, names)])
+    with_options = {"type": "object", "properties": dict(zip(names, options, strict=True)), "required": []}
+    export = [{"enum": names}, with_options | {"additionalProperties": False}]
+    exports = {"anyOf": [*export, {"type": "array", "items": {"anyOf": export}}]}
+    definitions[schema.ModelEntry.__name__]["properties"]["exports"] = exports
+    definitions = _loosened(definitions)
+    root = definitions.pop(schema.Root.__name__)
+    root["patternProperties"] = {"^x-": {"description": "a home for YAML anchors"}}
+    root["properties"]["version"] = {"const": schema.FORMAT_VERSION}
+    root["properties"]["target"]["examples"] = list(BUILT_IN)
+    definitions[schema.TargetEntry.__name__]["properties"]["extends"]["examples"] = list(BUILT_IN)
+    definitions[schema.Onnx.__name__]["properties"]["synthetic"] = {"enum": [*FAMILIES, None]}
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    print(json.dumps({"$schema": dialect, **root, "title": "models.yaml", "$defs": definitions}, indent=2))
+    return 0
+
+
+def _loosened(node: Any) -> Any:
+    """The loader reads a bare number as the text that was typed, and a key with no value as left out."""
+    if isinstance(node, list):
+        return list(map(_loosened, node))
+    if not isinstance(node, dict):
+        return node
+    node = {key: _loosened(value) for key, value in node.items()}
+    if node.get("type") == "string" and node.get("description") == "text":
+        node["type"] = ["string", "number"]
+    if "required" in node:
+        for name in node["properties"].keys() - set(node["required"]):
+            if {"type": "null"} not in (rule := node["properties"][name]).get("anyOf", ()):
+                node["properties"][name] = {"anyOf": [rule, {"type": "null"}]}
+    return node

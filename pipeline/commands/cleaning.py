@@ -1,23 +1,30 @@
-"""`modelkiln clean`"""
+"""The commands that remove what builds left: clean, forget and gc."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from modelkiln_runtime.files import remove
 from pipeline import dead_outputs
+from pipeline.cache import eviction
+from pipeline.cache.local import default_folder
 from pipeline.commands.table import Parser
 from pipeline.display.as_json import print_json
 from pipeline.display.lines import Lines
 from pipeline.display.terminal import inert
 from pipeline.execute.build import exclusive
 from pipeline.project import Project
+from pipeline.registry import load, schema
+from pipeline.state import receipts
+from pipeline.text import counted, size
 from pipeline.variables import take_variables
 
 Removal = tuple[str | None, list[str]]  # what to call it, if it is worth a line, and its paths
 
 
-def main(arguments: Sequence[str]) -> int:
+def clean(arguments: Sequence[str]) -> int:
     variables, arguments = take_variables(arguments)
     parser = Parser("clean").with_tasks("all").with_json()
     parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would be removed")
@@ -56,3 +63,46 @@ def _chosen(project: Project, tasks: Sequence[str], with_needs: bool) -> Iterato
 def _dead(project: Project) -> Iterator[Removal]:
     yield from ((os.path.relpath(path), [path]) for path in dead_outputs.dead_outputs(project))
     yield from ((None, [path]) for path in dead_outputs.dead_records(project))
+
+
+def forget(arguments: Sequence[str]) -> int:
+    variables, arguments = take_variables(arguments)
+    options = Parser("forget").with_tasks("all").with_json().parse_intermixed_args(arguments)
+    with Project.here(variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
+        names = [step.name for step in project.plan.select(options.tasks or ["*"], everything=True).steps]
+        for path in map(project.paths.receipt, names):
+            past = receipts.read(path)
+            receipts.write(path, forgotten=True, seconds=past.seconds if past else 0)  # the time serves estimates
+    if options.json:
+        print_json(forgotten=names)
+    else:
+        print(*(f"forgot {name}" for name in names), sep="\n")
+    return 0
+
+
+def _limit_here() -> float:
+    """The cache is the user's, so it can be tidied from any folder."""
+    here = Path.cwd()
+    return (load.load(here).settings.cache if (here / load.NAME).is_file() else schema.Cache()).max_gib
+
+
+def gc(arguments: Sequence[str]) -> int:
+    parser = Parser("gc")
+    parser.add_argument("--max-gib", type=float, metavar="N", help="0 empties it (default: cache.max_gib)")
+    parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would be removed")
+    options = parser.parse_args(arguments)
+    limit = _limit_here() if options.max_gib is None else options.max_gib
+    if not 0 <= limit < math.inf:
+        parser.error("--max-gib takes a size of 0 or more")
+    folder = default_folder()
+    done = eviction.collect(folder, limit, options.dry_run)
+    left = sum(done.kept.values())
+    verb = "would remove" if options.dry_run else "removed"
+    print(f"{verb} {counted(done.files, 'file')}, {size(done.freed)}")
+    print(f"{folder} {'would hold' if options.dry_run else 'holds'} {size(left)}, and its limit is {limit:g} GiB")
+    for name, held in done.kept.items():
+        if held:
+            print(f"  {name:<10} {size(held):>14}")
+    if left > limit * 2**30:
+        print("the rest is in use by a running build, or cannot be removed by this user")
+    return 0

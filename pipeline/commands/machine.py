@@ -1,6 +1,9 @@
-"""`modelkiln worker`"""
+"""The commands about this machine: doctor, worker and bench."""
 
 import contextlib
+import importlib
+import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,13 +16,51 @@ from pipeline import cluster
 from pipeline.cache import settings as remote_settings
 from pipeline.cluster.orders import OrderRunner
 from pipeline.commands.table import Parser
+from pipeline.digests import Digests
 from pipeline.execute.scheduling import cores
+from pipeline.plan.step import Uses
 from pipeline.project import Project
 from pipeline.registry.load import NAME, Registry, load
+from pipeline.registry.targets import BUILT_IN
+from pipeline.state.code import ROOT
+from pipeline.target import cross
+from pipeline.target.calls import call
+from pipeline.target.environment import launch
+from pipeline.target.fork_servers import ForkServers
+from pipeline.target.target import Target
+from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables, take_variables
 
+_TIMEOUT_S = 120
 
-def main(arguments: Sequence[str]) -> int:
+
+def doctor(arguments: Sequence[str]) -> int:
+    Parser("doctor").parse_args(arguments)
+    known = load(Path.cwd()).targets if Path(NAME).exists() else BUILT_IN
+    width = max(map(len, known))
+    with contextlib.closing(ForkServers()) as servers:
+        for name, entry in known.items():
+            target = Target(name, entry, Path.cwd())
+            print(f"{name:{width}}  native  {_verdict(servers, target.with_cross(False))}", flush=True)
+            if cross.supports(target):
+                print(f"{name:{width}}  cross   {_verdict(servers, target.with_cross(True))}", flush=True)
+    return 0
+
+
+def _verdict(servers: ForkServers, target: Target) -> str:
+    """It finds the toolchain just as a build does, so the two cannot disagree."""
+
+    def probe(params: dict[str, object]) -> dict[str, str]:
+        return dict(call(servers, launch(target, own_python=False), "probe", _TIMEOUT_S, params=params))
+
+    try:
+        tools = Toolchains(target, Digests(os.devnull), probe)[Uses.DEVICE]
+    except KilnError as error:
+        return f"no   {error}"
+    return f"yes  {tools['arch']}, with {tools['compiler']}"
+
+
+def worker(arguments: Sequence[str]) -> int:
     variables, arguments = take_variables(arguments)
     parser = Parser("worker")
     parser.add_argument("scheduler", nargs="?", default=variables.cluster or "", help="tcp://HOST:PORT, or tls://")
@@ -78,3 +119,10 @@ def _describe(project: Project) -> str:
         if is_foreign or (host.cpu_features() and set(tools["cpu_features"]) - set(host.cpu_features())):
             raise KilnError(f"this processor cannot run code for {tools['arch']}")
     return f"{tools['arch']}, {tools['compiler']}"
+
+
+def bench(arguments: Sequence[str]) -> int:
+    if not Path(ROOT, "benchmarks/command.py").is_file():
+        raise KilnError("the benchmarks are not part of the installed package: run `doit bench` in a checkout")
+    sys.path.insert(0, ROOT)
+    return int(importlib.import_module("benchmarks.command").main(arguments))

@@ -1,0 +1,202 @@
+"""The commands that show what is in a release: diff, report and infer."""
+
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import place, write_atomically
+from modelkiln_runtime.format import manifest
+from modelkiln_runtime.verify import releases_in
+from pipeline.commands.table import Parser
+from pipeline.display.as_json import print_json
+from pipeline.display.terminal import columns, wrapped
+from pipeline.display.timeline import read_timeline
+from pipeline.plan.step import Uses
+from pipeline.project import Project
+from pipeline.releases.diff import Comparison, Movement, Pair, UnitChange, compare
+from pipeline.releases.reader import ReleaseReader
+from pipeline.releases.report import markdown, page
+from pipeline.releases.report.inspection import inspect
+from pipeline.releases.report.rows import gather
+from pipeline.text import change, milliseconds, size, suggest
+from pipeline.variables import take_variables
+
+
+def diff(arguments: Sequence[str]) -> int:
+    parser = Parser("diff").with_json()
+    parser.add_argument("old", type=Path, metavar="OLD", help="a release, or a folder of releases")
+    parser.add_argument("new", type=Path, metavar="NEW", help="the same")
+    options = parser.parse_intermixed_args(arguments)
+    old, new = (
+        {each.name: ReleaseReader.read(each) for each in releases_in(side)} for side in (options.old, options.new)
+    )
+    single = [(side / manifest.NAME).exists() for side in (options.old, options.new)]
+    if single[0] != single[1]:
+        raise KilnError("give two releases, or two folders of releases, and not one of each")
+    if all(single):  # copies may have any name
+        (before,), (after,) = old.values(), new.values()
+        old, new = {after.manifest.model: before}, {after.manifest.model: after}
+    models = {name: compare(old[name], new[name]) for name in old if name in new}
+    removed, added = [name for name in old if name not in new], [name for name in new if name not in old]
+    if options.json:
+        print_json(models=models, removed=removed, added=added)
+        return 0
+    for name, comparison in models.items():
+        print(wrapped(f"{name}: {_verdict(comparison)}"), *_details(comparison), sep="\n")
+    for names, side in ((removed, options.old), (added, options.new)):
+        if names:
+            print(wrapped(f"only in {side}: {', '.join(names)}"))
+    return 0
+
+
+def _verdict(comparison: Comparison) -> str:
+    differing = {name: unit for name, unit in comparison.units.items() if not unit.identical}
+    if not comparison.units:
+        return "the two have no unit in common"
+    if not differing:
+        return "outputs are bit-identical" + (
+            ", in the units of both" if comparison.added or comparison.removed else ""
+        )
+    moves = [(move, f"{name} {part}") for name, unit in differing.items() for part, move in unit.slices.items()]
+    if moves := [(move, where) for move, where in moves if move.moved]:
+        move, where = max(moves, key=lambda each: each[0].relative or 0)
+        return f"outputs moved, most in {where}: by {move.largest:.3g}{_share(move)}"
+    return f"outputs differ in {', '.join(differing)}"
+
+
+def _share(move: Movement) -> str:
+    return "" if move.relative is None else f" ({100 * move.relative:.3g}% of its RMS)"
+
+
+def _details(comparison: Comparison) -> Iterator[str]:
+    for title in ("toolchain", "sources", "interface"):
+        differing: dict[str, Pair] = getattr(comparison, title)
+        yield f"  {title}:{'' if differing else ' same'}"
+        yield from (wrapped(change(name, *pair), "    ") for name, pair in differing.items())
+    yield f"  files:{'' if comparison.files else ' same'}"
+    yield from columns([("  ", name, _file(*sizes)) for name, sizes in comparison.files.items()])
+    rows = [("", name, _kernels(unit), _times(unit), _outputs(unit)) for name, unit in comparison.units.items()]
+    rows += [("", name, "", "", "removed") for name in comparison.removed]
+    rows += [("", name, "", "", "added") for name in comparison.added]
+    yield from columns([("", "unit", "kernels", "step time", "outputs"), *rows])
+    if all(comparison.hosts) and len(set(comparison.hosts)) > 1:
+        yield wrapped(change("timed on", *comparison.hosts), "  ")
+    for name, unit in comparison.units.items():
+        if unit.not_compared and not unit.identical:
+            yield f"  {name} was not compared by slice: {unit.not_compared}"
+        elif moved := {part: move for part, move in unit.slices.items() if move.moved}:
+            yield from columns([("", f"{name} slice", "moved", "by at most"), *map(_slice_row, moved.items())])
+
+
+def _slice_row(item: tuple[str, Movement]) -> tuple[str, str, str, str]:
+    name, move = item
+    return "", f"  {name}", f"{move.moved} of {move.compared}", f"{move.largest:.3g}{_share(move)}"
+
+
+def _file(old: int | None, new: int | None) -> str:
+    if old is None or new is None:
+        return "added" if old is None else "removed"
+    return f"changed, {_either(size(old), size(new))}"
+
+
+def _kernels(unit: UnitChange) -> str:
+    return _either(*("-" if count is None else str(count) for count in unit.kernels))
+
+
+def _times(unit: UnitChange) -> str:
+    return _either(*("-" if time is None else milliseconds(time) for time in unit.step_ms))
+
+
+def _outputs(unit: UnitChange) -> str:
+    return "identical" if unit.identical else "differ"
+
+
+def _either(old: str, new: str) -> str:
+    return old if old == new else f"{old} \u2192 {new}"
+
+
+def report(arguments: Sequence[str]) -> int:
+    variables, arguments = take_variables(arguments)
+    parser = Parser("report").with_json()
+    parser.add_argument("--markdown", action="store_true", help="print the table as Markdown, and write no page")
+    parser.add_argument("--quick", action="store_true", help="run no unit: leave out kernel times and warp pictures")
+    options = parser.parse_args(arguments)
+    if options.markdown and options.json:
+        parser.error("give --markdown or --json, not both")
+    with Project.here(variables) as project:
+        target, timeline = project.target.name, read_timeline(project.paths)
+        models, releases = gather(project)
+        if options.markdown:
+            print(markdown.render(target, models), end="")
+            return 0
+        inspected = {} if options.quick else inspect(project, releases)
+    if options.json:
+        kernels = {model: {unit: each.kernels for unit, each in units.items()} for model, units in inspected.items()}
+        print_json(target=target, models=models, kernels=kernels, timeline=timeline)
+        return 0
+    texts = {"html": page.render(target, models, inspected, timeline), "md": markdown.render(target, models)}
+    for suffix, text in texts.items():
+        write_atomically(path := project.paths.report(suffix), text.encode(errors="replace"))
+        print(f"wrote {os.path.relpath(path)}")
+    return 0
+
+
+def infer(arguments: Sequence[str]) -> int:
+    pictures = [argument for argument in arguments if "=" in argument and os.path.exists(argument)]
+    variables, arguments = take_variables([os.path.abspath(word) if word in pictures else word for word in arguments])
+    options = _parser().parse_args(arguments)
+    params = {"focal_length": options.focal_length, "calibration": options.calibration}
+    params["inputs"] = {name: _numbers(name, words) for name, *words in options.input}
+    with Project.here(variables) as project:
+        model, paths = options.model, project.paths
+        if model not in project.registry.models:
+            raise KilnError(f"there is no model {model}: {suggest(model, project.registry.models)}")
+        if not os.path.exists(options.pictures):
+            raise KilnError(f"{options.pictures} is not there: name a picture, or a folder of them")
+        if not os.path.isdir(paths.release(model)):
+            raise KilnError(f"{model} has no release yet: run `modelkiln target={paths.target} release:{model}`")
+        results = paths.inferred(model)
+        if os.path.commonpath([real := os.path.realpath(results), os.path.realpath(options.pictures)]) == real:
+            raise KilnError(f"{options.pictures} would be replaced by the results: move it out of {results}")
+        inputs = {"release": paths.release(model), "pictures": os.path.abspath(options.pictures)}
+        with tempfile.TemporaryDirectory(prefix=".infer-", dir=paths.folder) as scratch:
+            request = {"stage": "tools.infer.feed", "inputs": inputs, "digests": {}, "params": params, "toolchain": {}}
+            request |= {"outputs": {"results": f"{scratch}/results"}, "scratch": scratch, "cache": scratch}
+            project.servers.run(project.launch(Uses.DEVICE), request, f"{scratch}/log", math.inf, _show)
+            place(f"{scratch}/results", results)
+    print(f"outputs and pictures are in {os.path.relpath(results)}")
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("infer")
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("pictures", metavar="PICTURES", help="a picture, or a folder of consecutive frames")
+    parser.add_argument("--focal-length", type=float, metavar="PIXELS", help="of the camera that took them")
+    angles = ("ROLL", "PITCH", "YAW")
+    parser.add_argument("--calibration", type=float, nargs=3, default=[0, 0, 0], metavar=angles, help="in radians")
+    parser.add_argument(
+        "--input", action="append", nargs="+", default=[], metavar=("NAME", "VALUE"), help="another input of the model"
+    )
+    return parser
+
+
+def _numbers(name: str, words: Sequence[str]) -> list[float]:
+    try:
+        if numbers := [float(word) for word in words]:
+            return numbers
+    except ValueError:
+        pass
+    raise KilnError(f"--input {name} needs numbers after it, as in `--input traffic_convention 0 1`")
+
+
+def _show(event: dict[str, Any]) -> None:
+    if "note" in event:
+        print(event["note"], file=sys.stderr)
+    elif sys.stderr.isatty():
+        print("{} of {} {}".format(*event["progress"]), end="\r", file=sys.stderr)

@@ -1,0 +1,211 @@
+"""`models`: the flags of StarPilot's `./models`, over the same steps as any other build."""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import locked, remove
+from modelkiln_runtime.format import parts
+from pipeline.cache.local import default_folder
+from pipeline.commands import shipping
+from pipeline.commands.table import Parser
+from pipeline.project import Project
+from pipeline.registry import load, schema, staging
+from pipeline.registry.checking import require
+from pipeline.registry.document import Document
+from pipeline.registry.staging import MONITORING_NAMES
+from pipeline.registry.targets import BUILT_IN
+from pipeline.tasks.run import run_tasks
+from pipeline.text import suggest
+from pipeline.variables import take_variables
+
+VERSIONS = Path("/data/models/.model_versions.json")
+_VENDORED = Path("tinygrad_repo")
+
+
+def models(arguments: Sequence[str]) -> int:
+    options = parse(arguments)
+    part_mib = shipping.part_size_mib("parts", options.chunk_size_mib)
+    if options.split_artifact:
+        shipping.split(options.split_artifact, options.output_dir, "parts", part_mib)
+        return 0
+    if not options.input_dir.is_dir():
+        raise KilnError(f"there is no folder {options.input_dir}: stage the ONNX files there, or give --input-dir")
+    staged = staging.in_root(options.input_dir)
+    if options.list:
+        for name, files in staged.items():
+            print(f"{name or '(no id)'}: {', '.join(files)}")
+        print(f"{len(staged)} staged in {options.input_dir}")
+        return 0
+    with _prose(options):
+        document = {"version": 1, "split": {"part_mib": part_mib}, **_target(options)}
+        document["models"] = {options.model: _entry(options, staged)}
+    options.output_dir.mkdir(parents=True, exist_ok=True)  # before minutes are spent on a build with nowhere to go
+    return _build(options, document)
+
+
+def _build(options: argparse.Namespace, document: dict[str, Any]) -> int:
+    """The steps' folder goes after a success, as a device is short of space. After a failure it has the logs."""
+    root = default_folder() / "models" / options.model
+    with locked(f"{root}.lock"):
+        registry = load.resolve(Document(root / load.NAME, json.dumps(document, ensure_ascii=False).encode()))
+        model = registry.models[options.model]
+        (export,) = model.exports
+        with Project(registry, options.variables) as project:
+            if status := run_tasks(project, [f"export:{model.name}:{export}"], always=options.force):
+                return status
+        with _prose(options):
+            files = Path(project.paths.build(model.name).export(export))
+            deliver(files, options.output_dir, model.split["limit"], model.split["part"])
+            remove_older(options.output_dir, model.name)
+        remove(str(root))
+    return 0
+
+
+def _prose(options: argparse.Namespace) -> contextlib.AbstractContextManager[Any]:
+    """JSON progress has the standard output to itself."""
+    return contextlib.redirect_stdout(sys.stderr if options.variables.progress == "json" else sys.stdout)
+
+
+def _target(options: argparse.Namespace) -> dict[str, Any]:
+    if (name := "qcom" if options.target is None else options.target) not in BUILT_IN:
+        raise KilnError(f"there is no target {name!r}: {suggest(name, BUILT_IN)}")
+    folder = options.tinygrad or (_VENDORED if _VENDORED.exists() else None)
+    tinygrad = os.path.abspath(folder) if folder else None
+    print(f"target: {name}\ntinygrad: {tinygrad or 'the installed one'}")
+    return {"target": name, "targets": {name: {"tinygrad": tinygrad}}}
+
+
+def _entry(options: argparse.Namespace, staged: dict[str, staging.Files]) -> dict[str, Any]:
+    monitoring = options.model == MONITORING
+    files = _monitoring_files(staged) if monitoring else _driving_files(staged, options.model)
+    try:
+        chosen = staging.choose(files, "dmonitoring" if monitoring else options.input_format)
+    except KilnError as error:
+        raise KilnError(f"cannot take {options.model} from {options.input_dir}: {error}") from None
+    for component, file in chosen.items():
+        print(f"{component}: {file}")
+    entry = {"onnx": {component: os.path.abspath(file) for component, file in chosen.items()}}
+    if monitoring:
+        return entry | {"exports": ["dmonitoring"]}
+    version = options.version or recorded_version(VERSIONS, options.model)
+    print(f"behaviour version: {version or 'none is known, so none is stored; --version gives one'}")
+    return entry | {"exports": ["starpilot"], "behavior_version": version}
+
+
+def _driving_files(staged: dict[str, staging.Files], model: str) -> staging.Files:
+    """Bare files take any id, but only where they are alone: else a misspelt id would ship them as another model."""
+    driving = {name: files for name, files in staged.items() if files.keys() - {"dmonitoring"}}
+    if list(driving) == [staging.BARE]:
+        return driving[staging.BARE]
+    if model not in driving:
+        hint = suggest(model, list(filter(None, driving))) if driving else "there is no driving model's ONNX file"
+        raise KilnError(f"{model} is not staged in the input folder: {hint}")
+    return driving[model]
+
+
+def _monitoring_files(staged: dict[str, staging.Files]) -> staging.Files:
+    found = {name: files["dmonitoring"] for name, files in staged.items() if "dmonitoring" in files}
+    if not found:
+        raise KilnError("no dmonitoring_model.onnx is staged in the input folder")
+    own = [name for name in found if name in (staging.BARE, *staging.MONITORING_NAMES)]
+    return {"dmonitoring": [file for name in own or found for file in found[name]]}
+
+
+def recorded_version(path: Path, model: str) -> str | None:
+    try:
+        versions = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        versions = None
+    if not isinstance(versions, dict) or not isinstance(version := versions.get(model), str | None):
+        raise KilnError(f"{path} does not map ids to versions: repair it, or give --version")
+    return version
+
+
+MONITORING = "dmonitoring"  # the id that all of its names stand for
+_OF_BUILDS = ("input_format", "version", "force", "target", "tinygrad")
+# What the user may ask for, and the flags that make no sense with it.
+_REFUSED_WITH = {
+    "--dm": ("input_format", "version"),
+    "--list": (*_OF_BUILDS, "chunk_size_mib"),
+    "--split-artifact": ("input_format", "version", "target", "tinygrad"),
+}
+_VARIABLES = ("progress=", "progress_range=")
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """`model` is then the one id, however it was given, and `variables` holds the `name=value` words."""
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    options.input_format = None if options.input_format == "auto" else options.input_format
+    options.variables, _ = take_variables([word for word in rest if word.startswith(_VARIABLES)])
+    rest = [word for word in rest if not word.startswith(_VARIABLES)]
+    if unknown := [word for word in rest if not re.fullmatch(r"--[^=-][^=]*", word)]:
+        parser.error(f"unrecognized argument {unknown[0]}")
+    ids = [*options.model, *(word[2:] for word in rest), *[MONITORING] * options.dm]
+    ids = [MONITORING if name.lower() in MONITORING_NAMES else require(name, schema.Name, "an id") for name in ids]
+    asked = dict.fromkeys("--dm" if name == MONITORING else f"the model {name}" for name in ids)
+    asked |= dict.fromkeys(["--list"] * options.list + ["--split-artifact"] * bool(options.split_artifact))
+    if len(asked) != 1:
+        parser.error(f"{' and '.join(asked)} contradict each other" if asked else "name a model, or ask for --list")
+    (action,) = asked
+    for flag in _REFUSED_WITH.get(action, ()):
+        if getattr(options, flag) not in (None, False):
+            parser.error(f"{action} and --{flag.replace('_', '-')} contradict each other")
+    options.model = ids[0] if ids else None
+    return options
+
+
+def _parser() -> Parser:
+    parser = Parser("models")
+    parser.allow_abbrev = False  # --in or --v may be a model
+    add = parser.add_argument
+    add("--model", action="append", default=[], metavar="ID", help="the model to build; or write --ID")
+    add("--dm", action="store_true", help="build driver monitoring")
+    for flag, default in (("input", "/data/openpilot/uncompiledmodels"), ("output", "/data/openpilot/compiledmodels")):
+        add(f"--{flag}-dir", type=Path, default=Path(default), metavar="FOLDER", help="default: %(default)s")
+    add("--input-format", choices=["auto", "supercombo", "split"], help="auto takes a supercombo if there is one")
+    add("--version", help="the behaviour version (default: the one that the device has on record for the id)")
+    add("--list", action="store_true", help="list the staged models")
+    add("--force", action="store_true", help="run every step, even those that are cached")
+    add("--split-artifact", type=Path, metavar="FILE", help="only cut this file into parts, in the output folder")
+    add("--chunk-size-mib", type=int, metavar="1..99", help="the size of a part (default: 95)")
+    add("--target", help="a built-in target (default: qcom)")
+    add("--tinygrad", type=Path, metavar="FOLDER", help="default: ./tinygrad_repo if it exists, else the installed one")
+    return parser
+
+
+def deliver(export: Path, folder: Path, limit_bytes: int, part_bytes: int) -> None:
+    """Nothing there is touched until all of the new files are written."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".new-") as temporary:
+        names = sorted(os.listdir(export))
+        for name in names:
+            copy = shutil.copyfile(export / name, Path(temporary, name))
+            if copy.stat().st_size > limit_bytes:
+                parts.split(copy, copy.parent, name, "parts", part_bytes)
+        for old in sorted(os.listdir(folder), reverse=True):  # so an index is the first to go, and the last to come
+            if parts.whole_of(old) in names:
+                (folder / old).unlink()
+        for new in sorted(os.listdir(temporary)):
+            Path(temporary, new).replace(folder / new)
+            print(f"wrote {folder / new}")
+
+
+def remove_older(folder: Path, model: str) -> None:
+    """The model's files from when each component had its own. A second `driving` marks another model's file."""
+    older = re.compile(rf"{re.escape(model)}_driving_(?!.*driving_).*_(tinygrad|metadata)\.pkl")
+    for name in sorted(os.listdir(folder)):
+        if older.fullmatch(parts.whole_of(name) or name):
+            (folder / name).unlink()
+            print(f"removed {folder / name}")
