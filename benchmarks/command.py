@@ -3,7 +3,6 @@
 import importlib
 import os
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.bench import Bench, NothingToMeasure
@@ -11,18 +10,12 @@ from benchmarks.table import BENCHMARKS
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import host
 from pipeline.cache.local import default_folder
-from pipeline.commands.table import Parser
+from pipeline.commands.parser import Options
 from pipeline.text import suggest
-from pipeline.variables import take_variables
 
 
-def main(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
-    parser = Parser("bench")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)}; all of them by default")
-    parser.add_argument("--no-beam", action="store_true", help="leave out tinygrad's own search, which is very slow")
-    parser.add_argument("--quick", action="store_true", help="only show that they work, with small models")
-    options = parser.parse_intermixed_args(arguments)
+def run(options: Options) -> int:
+    variables = options.variables
     for name in set(options.names) - set(BENCHMARKS):
         raise KilnError(f"there is no benchmark {name}: {suggest(name, BENCHMARKS)}")
     (kept := default_folder() / "benchmarks").mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,6 @@
 """The `modelkiln` program."""
 
 import gc
-import importlib
 import io
 import os
 import signal
@@ -9,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from modelkiln_runtime.errors import KilnError
+from pipeline.commands.parser import Parser, enter_directory
 from pipeline.commands.table import COMMANDS, UNUSED
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # no name or arrow is worth failing a build for
     try:
-        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        return _dispatch(enter_directory(sys.argv[1:] if arguments is None else arguments))
     except KilnError as error:
         print(f"error: {error}", file=sys.stderr)
         return REFUSED
@@ -39,16 +39,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return INTERRUPTED
 
 
-def _dispatch(arguments: list[str]) -> int:
-    first = next((argument for argument in arguments if "=" not in argument), "")
+def _dispatch(words: list[str]) -> int:
+    first = next((word for word in words if "=" not in word), "")
     if first in UNUSED:
         raise KilnError(f"modelkiln has no use for doit's `{first}`: {UNUSED[first]}")
     name = first if first in COMMANDS else "run"
     if name == first:
-        arguments.remove(name)
-    if name == "run" and {"-h", "--help"} & set(arguments):
-        name, arguments = "help", []
-    if name == "run" and "--dry-run" in arguments:
-        name, arguments = "dry-run", [argument for argument in arguments if argument != "--dry-run"]
-    module, function = COMMANDS[name].module.split(":")
-    return int(getattr(importlib.import_module(f"pipeline.{module}"), function)(arguments))
+        words.remove(name)
+    elif {"-h", "--help"} & set(words):
+        name, words = "help", []
+    if name == "run" and "--dry-run" in words:
+        name, words = "dry-run", [word for word in words if word != "--dry-run"]
+    return Parser(name).run(words)

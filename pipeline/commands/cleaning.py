@@ -10,7 +10,7 @@ from modelkiln_runtime.files import remove
 from pipeline import dead_outputs
 from pipeline.cache import eviction
 from pipeline.cache.local import default_folder
-from pipeline.commands.table import Parser
+from pipeline.commands.parser import ALL_VARIABLES, JSON, Argument, Options, UsageError, command, flag, tasks
 from pipeline.display.as_json import print_json
 from pipeline.display.lines import Lines
 from pipeline.display.terminal import inert
@@ -19,22 +19,23 @@ from pipeline.project import Project
 from pipeline.registry import load, schema
 from pipeline.state import receipts
 from pipeline.text import counted, size
-from pipeline.variables import take_variables
 
 Removal = tuple[str | None, list[str]]  # what to call it, if it is worth a line, and its paths
 
 
-def clean(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
-    parser = Parser("clean").with_tasks("all").with_json()
-    parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would be removed")
-    parser.add_argument("-c", "--clean-dep", action="store_true", help="also clean all that the tasks need")
-    parser.add_argument("--prune", action="store_true", help="remove only what has left the registry")
-    options = parser.parse_intermixed_args(arguments)
+@command(
+    tasks("all"),
+    JSON,
+    flag("-n", "--dry-run", help="only say what would be removed"),
+    flag("-c", "--clean-dep", help="also clean all that the tasks need"),
+    flag("--prune", help="remove only what has left the registry"),
+    variables=ALL_VARIABLES,
+)
+def clean(options: Options) -> int:
     if options.prune and options.tasks:
-        parser.error("--prune takes no tasks")
+        raise UsageError("--prune takes no tasks")
     cleaned = []
-    with Project.here(variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
+    with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
         staged = dead_outputs.Staged(project)
         for name, paths in list(
             _dead(project) if options.prune else _chosen(project, options.tasks, options.clean_dep)
@@ -53,8 +54,8 @@ def clean(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _chosen(project: Project, tasks: Sequence[str], with_needs: bool) -> Iterator[Removal]:
-    steps = project.plan.select(tasks or ["*"], everything=True).steps if tasks or project.plan.steps else []
+def _chosen(project: Project, names: Sequence[str], with_needs: bool) -> Iterator[Removal]:
+    steps = project.plan.select(names or ["*"], everything=True).steps if names or project.plan.steps else []
     for step in project.plan.with_needs(steps) if with_needs else steps:
         present = [path for path in step.outputs.values() if os.path.lexists(path)]
         yield step.name if present else None, [project.paths.receipt(step.name), project.paths.log(step.name), *present]
@@ -65,10 +66,9 @@ def _dead(project: Project) -> Iterator[Removal]:
     yield from ((None, [path]) for path in dead_outputs.dead_records(project))
 
 
-def forget(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
-    options = Parser("forget").with_tasks("all").with_json().parse_intermixed_args(arguments)
-    with Project.here(variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
+@command(tasks("all"), JSON, variables=ALL_VARIABLES)
+def forget(options: Options) -> int:
+    with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
         names = [step.name for step in project.plan.select(options.tasks or ["*"], everything=True).steps]
         for path in map(project.paths.receipt, names):
             past = receipts.read(path)
@@ -86,14 +86,14 @@ def _limit_here() -> float:
     return (load.load(here).settings.cache if (here / load.NAME).is_file() else schema.Cache()).max_gib
 
 
-def gc(arguments: Sequence[str]) -> int:
-    parser = Parser("gc")
-    parser.add_argument("--max-gib", type=float, metavar="N", help="0 empties it (default: cache.max_gib)")
-    parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would be removed")
-    options = parser.parse_args(arguments)
+@command(
+    Argument("--max-gib", type=float, metavar="N", help="0 empties it (default: cache.max_gib)"),
+    flag("-n", "--dry-run", help="only say what would be removed"),
+)
+def gc(options: Options) -> int:
     limit = _limit_here() if options.max_gib is None else options.max_gib
     if not 0 <= limit < math.inf:
-        parser.error("--max-gib takes a size of 0 or more")
+        raise UsageError("--max-gib takes a size of 0 or more")
     folder = default_folder()
     done = eviction.collect(folder, limit, options.dry_run)
     left = sum(done.kept.values())

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pipeline.cache import settings
-from pipeline.commands.table import Parser
+from pipeline.commands.parser import ALL_VARIABLES, JSON, Argument, Options, UsageError, command, flag, tasks
 from pipeline.display import terminal
 from pipeline.display.as_json import print_json
 from pipeline.display.lines import Lines
@@ -18,20 +18,16 @@ from pipeline.explain.status import Status, StepStatus, survey, worst
 from pipeline.plan.plan import Plan
 from pipeline.project import Project
 from pipeline.text import counted, duration, some_of
-from pipeline.variables import take_variables
 
 Row = Mapping[str, Status]  # by kind of step
 _SHORT = {Status.WAITING: "wait", Status.FAILED: "fail"}
 _SHORT_WIDTH = 6
 
 
-def status(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
-    parser = Parser("status").with_tasks().with_json()
-    parser.add_argument("--check", action="store_true", help="exit with 1 unless every step is fresh")
-    options = parser.parse_intermixed_args(arguments)
-    with Project.here(variables) as project:
-        selection = project.plan.select(options.tasks, variables.all)
+@command(tasks(), JSON, flag("--check", help="exit with 1 unless every step is fresh"), variables=ALL_VARIABLES)
+def status(options: Options) -> int:
+    with Project.here(options.variables) as project:
+        selection = project.plan.select(options.tasks, options.variables.all)
         statuses = survey(project, selection.steps)
     cells: dict[str, dict[str, list[Status]]] = {}
     for name, status in statuses.items():
@@ -83,11 +79,10 @@ def _table(target: str, rows: Mapping[str, Row], on_demand: Sequence[str]) -> It
         yield model.ljust(first) + terminal.paint(Status.ON_DEMAND, Status.ON_DEMAND)
 
 
-def why(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
-    options = Parser("why").with_tasks().with_json().parse_intermixed_args(arguments)
-    with Project.here(variables) as project:
-        statuses = survey(project, project.plan.select(options.tasks, variables.all).steps)
+@command(tasks(), JSON, variables=ALL_VARIABLES)
+def why(options: Options) -> int:
+    with Project.here(options.variables) as project:
+        statuses = survey(project, project.plan.select(options.tasks, options.variables.all).steps)
     state = worst([Status.FRESH, *(each.state for each in statuses.values())])
     if options.json:
         print_json(state=state, steps={name: each for name, each in statuses.items() if each.state is not Status.FRESH})
@@ -116,17 +111,19 @@ def print_causes(statuses: Mapping[str, StepStatus]) -> None:
 _LABELS = {Action.RUN: "would run", Action.RESTORE: "would restore", Action.MAYBE: "may run"}
 
 
-def dry_run(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
-    parser = Parser("dry-run").with_tasks().with_json()
-    parser.add_argument("-n", "--process", type=int, metavar="N", help="estimate for N steps at once")
-    parser.add_argument("-a", "--always-execute", action="store_true", help="as if no step were fresh or cached")
-    parser.add_argument("-c", "--continue", action="store_true", help="accepted, so that any build can be tried")
-    options = parser.parse_intermixed_args(arguments)
+@command(
+    tasks(),
+    JSON,
+    Argument("-n", "--process", type=int, metavar="N", help="estimate for N steps at once"),
+    flag("-a", "--always-execute", help="as if no step were fresh or cached"),
+    flag("-c", "--continue", help="accepted, so that any build can be tried"),
+    variables=ALL_VARIABLES,
+)
+def dry_run(options: Options) -> int:
     if (jobs := options.process or cores()) < 0:
-        parser.error("-n takes the number of steps to run at once")
-    with Project.here(variables) as project:
-        selection = project.plan.select(options.tasks, variables.all)
+        raise UsageError("-n takes the number of steps to run at once")
+    with Project.here(options.variables) as project:
+        selection = project.plan.select(options.tasks, options.variables.all)
         steps = project.plan.with_needs(selection.steps)
         with _remote(project) as remote:
             expected = forecast(project, steps, options.always_execute, remote)
@@ -173,13 +170,15 @@ _FILLS = {
 }
 
 
-def graph(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
-    parser = Parser("graph").with_tasks().with_json()
-    parser.add_argument("--format", choices=("mermaid", "dot"), default="mermaid", help="(default: mermaid)")
-    options = parser.parse_intermixed_args(arguments)
-    with Project.here(variables) as project:
-        selection = project.plan.select(options.tasks, variables.all)
+@command(
+    tasks(),
+    JSON,
+    Argument("--format", choices=("mermaid", "dot"), default="mermaid", help="(default: mermaid)"),
+    variables=ALL_VARIABLES,
+)
+def graph(options: Options) -> int:
+    with Project.here(options.variables) as project:
+        selection = project.plan.select(options.tasks, options.variables.all)
         states = {name: each.state for name, each in survey(project, selection.steps).items()}
     edges = list(_direct_edges(project.plan, list(states)))
     if not options.tasks:

@@ -5,7 +5,6 @@ import importlib
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -15,7 +14,7 @@ from modelkiln_runtime.run import host
 from pipeline import cluster
 from pipeline.cache import settings as remote_settings
 from pipeline.cluster.orders import OrderRunner
-from pipeline.commands.table import Parser
+from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, command, flag
 from pipeline.digests import Digests
 from pipeline.execute.scheduling import cores
 from pipeline.plan.step import Uses
@@ -29,13 +28,13 @@ from pipeline.target.environment import launch
 from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
 from pipeline.target.toolchain import Toolchains
-from pipeline.variables import Variables, take_variables
+from pipeline.variables import Variables
 
 _TIMEOUT_S = 120
 
 
-def doctor(arguments: Sequence[str]) -> int:
-    Parser("doctor").parse_args(arguments)
+@command()
+def doctor(options: Options) -> int:
     known = load(Path.cwd()).targets if Path(NAME).exists() else BUILT_IN
     width = max(map(len, known))
     with contextlib.closing(ForkServers()) as servers:
@@ -60,23 +59,24 @@ def _verdict(servers: ForkServers, target: Target) -> str:
     return f"yes  {tools['arch']}, with {tools['compiler']}"
 
 
-def worker(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
-    parser = Parser("worker")
-    parser.add_argument("scheduler", nargs="?", default=variables.cluster or "", help="tcp://HOST:PORT, or tls://")
-    parser.add_argument("-n", type=int, default=cores(), help="steps at once (default: one for each core)")
-    parser.add_argument("--listen", default="127.0.0.1", metavar="HOST", help="this worker's own (default: loopback)")
-    options = parser.parse_args(arguments)
-    if options.n < 1:
+@command(
+    Argument("scheduler", nargs="?", help="tcp://HOST:PORT, or tls://"),
+    Argument("-n", type=int, help="steps at once (default: one for each core)"),
+    Argument("--listen", default="127.0.0.1", metavar="HOST", help="this worker's own (default: loopback)"),
+    variables=ALL_VARIABLES,
+)
+def worker(options: Options) -> int:
+    scheduler, jobs = options.scheduler or options.variables.cluster or "", cores() if options.n is None else options.n
+    if jobs < 1:
         raise KilnError("-n takes the number of steps to run at once")
     with contextlib.ExitStack() as stack:
         registry = _registry(stack)
-        settings = remote_settings.for_cluster(options.scheduler, remote_settings.read(registry))
+        settings = remote_settings.for_cluster(scheduler, remote_settings.read(registry))
         with cluster.needing_dask():
             from pipeline.cluster.worker import work
-        runner = OrderRunner(_projects(registry, variables), settings, options.n, _say)
+        runner = OrderRunner(_projects(registry, options.variables), settings, jobs, _say)
         stack.callback(runner.close)
-        work(options.scheduler, options.listen, options.n, runner, _say)
+        work(scheduler, options.listen, jobs, runner, _say)
     return 0
 
 
@@ -121,8 +121,14 @@ def _describe(project: Project) -> str:
     return f"{tools['arch']}, {tools['compiler']}"
 
 
-def bench(arguments: Sequence[str]) -> int:
+@command(
+    Argument("names", nargs="*", metavar="NAME", help="those of docs/benchmarks.md (default: all)"),
+    flag("--no-beam", help="leave out tinygrad's own search, which is very slow"),
+    flag("--quick", help="only show that they work, with small models"),
+    variables=ALL_VARIABLES,
+)
+def bench(options: Options) -> int:
     if not Path(ROOT, "benchmarks/command.py").is_file():
         raise KilnError("the benchmarks are not part of the installed package: run `doit bench` in a checkout")
     sys.path.insert(0, ROOT)
-    return int(importlib.import_module("benchmarks.command").main(arguments))
+    return int(importlib.import_module("benchmarks.command").run(options))

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -14,7 +13,8 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import locked, write_atomically
 from modelkiln_runtime.format.families import COMPONENTS
 from pipeline.cache.local import default_folder
-from pipeline.commands.table import OVERRIDDEN, Parser
+from pipeline.commands.parser import JSON, Argument, Options, UsageError, command
+from pipeline.commands.table import OVERRIDDEN
 from pipeline.plan import source_files
 from pipeline.plan.paths import REGISTRY_LOCK
 from pipeline.registry import refs, schema, staging
@@ -50,8 +50,8 @@ models:
 }
 
 
-def init(arguments: Sequence[str]) -> int:
-    Parser("init").parse_args(arguments)
+@command()
+def init(options: Options) -> int:
     if Path(NAME).exists():
         raise KilnError(f"there is a {NAME} here already: edit it, or run `modelkiln` to build it")
     for name, text in _FILES.items():
@@ -66,20 +66,20 @@ def init(arguments: Sequence[str]) -> int:
 Sources = dict[str, dict[str, Any]]  # by component, as the registry spells them
 
 
-def add(arguments: Sequence[str]) -> int:
-    parser = Parser("add")
-    parser.add_argument("name", help="the model's id")
-    parser.add_argument("folder", nargs="?", type=Path, help="a folder of ONNX files, or one file")
-    parser.add_argument("--ref", help="a commit or tag of openpilot")
-    parser.add_argument(
+@command(
+    Argument("name", help="the model's id"),
+    Argument("folder", nargs="?", type=Path, help="a folder of ONNX files, or one file"),
+    Argument("--ref", help="a commit or tag of openpilot"),
+    Argument(
         "--url", action="extend", nargs="+", metavar="[COMPONENT=]URL", help="by default, its name tells the component"
-    )
-    parser.add_argument("--prefer", choices=staging.KINDS, help="the model to take from a ref or folder with several")
-    options = parser.parse_intermixed_args(arguments)
+    ),
+    Argument("--prefer", choices=staging.KINDS, help="the model to take from a ref or folder with several"),
+)
+def add(options: Options) -> int:
     if sum(given is not None for given in (options.folder, options.ref, options.url)) != 1:
-        parser.error("give exactly one of a folder, --ref and --url")
+        raise UsageError("give exactly one of a folder, --ref and --url")
     if options.prefer and options.url:
-        parser.error("--prefer goes only with a folder or --ref")
+        raise UsageError("--prefer goes only with a folder or --ref")
     registry = _with_room_for(require(options.name, schema.Name, "a model's id"))
     if options.folder:
         sources = _from_disk(options.folder, options.prefer)
@@ -160,11 +160,11 @@ def _pin(registry: Registry, **params: Any) -> Sources:
         return dict(call(servers, launch, "pin", timeout_s, params=params, cache=folder))
 
 
-def print_schema(arguments: Sequence[str]) -> int:
-    Parser("schema").with_json().parse_args(arguments)
+@command(JSON)
+def print_schema(options: Options) -> int:
     names = list(format.names())
-    (_, *options), definitions = msgspec.json.schema_components([schema.Root, *map(options_of, names)])
-    with_options = {"type": "object", "properties": dict(zip(names, options, strict=True)), "required": []}
+    (_, *schemas), definitions = msgspec.json.schema_components([schema.Root, *map(options_of, names)])
+    with_options = {"type": "object", "properties": dict(zip(names, schemas, strict=True)), "required": []}
     export = [{"enum": names}, with_options | {"additionalProperties": False}]
     exports = {"anyOf": [*export, {"type": "array", "items": {"anyOf": export}}]}
     definitions[schema.ModelEntry.__name__]["properties"]["exports"] = exports

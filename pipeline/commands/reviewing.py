@@ -12,7 +12,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import place, write_atomically
 from modelkiln_runtime.format import manifest
 from modelkiln_runtime.verify import releases_in
-from pipeline.commands.table import Parser
+from pipeline.commands.parser import ALL_VARIABLES, JSON, Argument, Options, UsageError, command, flag
 from pipeline.display.as_json import print_json
 from pipeline.display.terminal import columns, wrapped
 from pipeline.display.timeline import read_timeline
@@ -24,14 +24,14 @@ from pipeline.releases.report import markdown, page
 from pipeline.releases.report.inspection import inspect
 from pipeline.releases.report.rows import gather
 from pipeline.text import change, milliseconds, size, suggest
-from pipeline.variables import take_variables
 
 
-def diff(arguments: Sequence[str]) -> int:
-    parser = Parser("diff").with_json()
-    parser.add_argument("old", type=Path, metavar="OLD", help="a release, or a folder of releases")
-    parser.add_argument("new", type=Path, metavar="NEW", help="the same")
-    options = parser.parse_intermixed_args(arguments)
+@command(
+    JSON,
+    Argument("old", type=Path, metavar="OLD", help="a release, or a folder of releases"),
+    Argument("new", type=Path, metavar="NEW", help="the same"),
+)
+def diff(options: Options) -> int:
     old, new = (
         {each.name: ReleaseReader.read(each) for each in releases_in(side)} for side in (options.old, options.new)
     )
@@ -120,15 +120,16 @@ def _either(old: str, new: str) -> str:
     return old if old == new else f"{old} \u2192 {new}"
 
 
-def report(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
-    parser = Parser("report").with_json()
-    parser.add_argument("--markdown", action="store_true", help="print the table as Markdown, and write no page")
-    parser.add_argument("--quick", action="store_true", help="run no unit: leave out kernel times and warp pictures")
-    options = parser.parse_args(arguments)
+@command(
+    JSON,
+    flag("--markdown", help="print the table as Markdown, and write no page"),
+    flag("--quick", help="run no unit: leave out kernel times and warp pictures"),
+    variables=ALL_VARIABLES,
+)
+def report(options: Options) -> int:
     if options.markdown and options.json:
-        parser.error("give --markdown or --json, not both")
-    with Project.here(variables) as project:
+        raise UsageError("give --markdown or --json, not both")
+    with Project.here(options.variables) as project:
         target, timeline = project.target.name, read_timeline(project.paths)
         models, releases = gather(project)
         if options.markdown:
@@ -146,13 +147,22 @@ def report(arguments: Sequence[str]) -> int:
     return 0
 
 
-def infer(arguments: Sequence[str]) -> int:
-    pictures = [argument for argument in arguments if "=" in argument and os.path.exists(argument)]
-    variables, arguments = take_variables([os.path.abspath(word) if word in pictures else word for word in arguments])
-    options = _parser().parse_args(arguments)
+@command(
+    Argument("model", metavar="MODEL"),
+    Argument("pictures", metavar="PICTURES", help="a picture, or a folder of consecutive frames"),
+    Argument("--focal-length", type=float, metavar="PIXELS", help="of the camera that took them"),
+    Argument(
+        "--calibration", type=float, nargs=3, default=[0, 0, 0], metavar=("ROLL", "PITCH", "YAW"), help="in radians"
+    ),
+    Argument(
+        "--input", action="append", nargs="+", default=[], metavar=("NAME", "VALUE"), help="another input of the model"
+    ),
+    variables=ALL_VARIABLES,
+)
+def infer(options: Options) -> int:
     params = {"focal_length": options.focal_length, "calibration": options.calibration}
     params["inputs"] = {name: _numbers(name, words) for name, *words in options.input}
-    with Project.here(variables) as project:
+    with Project.here(options.variables) as project:
         model, paths = options.model, project.paths
         if model not in project.registry.models:
             raise KilnError(f"there is no model {model}: {suggest(model, project.registry.models)}")
@@ -171,19 +181,6 @@ def infer(arguments: Sequence[str]) -> int:
             place(f"{scratch}/results", results)
     print(f"outputs and pictures are in {os.path.relpath(results)}")
     return 0
-
-
-def _parser() -> Parser:
-    parser = Parser("infer")
-    parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("pictures", metavar="PICTURES", help="a picture, or a folder of consecutive frames")
-    parser.add_argument("--focal-length", type=float, metavar="PIXELS", help="of the camera that took them")
-    angles = ("ROLL", "PITCH", "YAW")
-    parser.add_argument("--calibration", type=float, nargs=3, default=[0, 0, 0], metavar=angles, help="in radians")
-    parser.add_argument(
-        "--input", action="append", nargs="+", default=[], metavar=("NAME", "VALUE"), help="another input of the model"
-    )
-    return parser
 
 
 def _numbers(name: str, words: Sequence[str]) -> list[float]:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from modelkiln_runtime.files import remove, write_atomically
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.verify import TUNE_HELP, releases_in
-from pipeline.commands.table import Parser
+from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, command, flag
 from pipeline.display.lines import Lines
 from pipeline.execute.build import exclusive
 from pipeline.plan.paths import Paths
@@ -27,23 +26,24 @@ from pipeline.state import receipts
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
-from pipeline.variables import take_variables
 
 
-def verify(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
-    parser = Parser("verify")
-    parser.add_argument("folder", nargs="?", type=Path, help="a release, or a folder of them (default: the registry's)")
-    parser.add_argument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP)
-    options = parser.parse_args(arguments)
+@command(
+    Argument("folder", nargs="?", type=Path, help="a release, or a folder of them (default: the registry's)"),
+    Argument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP),
+    variables=ALL_VARIABLES,
+)
+def verify(options: Options) -> int:
     folder = options.folder
     if options.tune and not folder:
         raise KilnError("--tune copies one release: name its folder")
-    registry = load(Path.cwd()) if not folder or variables.target or Path(NAME).exists() else None
-    target = Target.of(registry, variables.target) if registry and (variables.target or not folder) else None
+    registry = load(Path.cwd()) if not folder or options.variables.target or Path(NAME).exists() else None
+    target = (
+        Target.of(registry, options.variables.target) if registry and (options.variables.target or not folder) else None
+    )
     wanted: dict[Path, Model | None] = dict.fromkeys(releases_in(folder)) if folder else {}
     if registry and target and not folder:
-        wanted |= _of_registry(registry, target, variables.all)
+        wanted |= _of_registry(registry, target, options.variables.all)
     failed = False
     with contextlib.closing(ForkServers()) as servers:
         if options.tune:
@@ -76,14 +76,14 @@ def _tune(servers: ForkServers, folder: Path, copy: Path, registry: Registry | N
     print(f"tuned   {copy}: {kernels} kernels", flush=True)
 
 
-def catalog(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
-    parser = Parser("catalog")
-    parser.add_argument("--base-url", metavar="URL", help="where the folder of releases is served from")
-    base_url = parser.parse_args(arguments).base_url
+@command(
+    Argument("--base-url", metavar="URL", help="where the folder of releases is served from"), variables=ALL_VARIABLES
+)
+def catalog(options: Options) -> int:
+    base_url = options.base_url
     if base_url is not None:
         require(base_url, schema.Url, "--base-url")
-    with Project.here(variables) as project, exclusive(project, Lines(project.paths, sys.stdout)):
+    with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stdout)):
         settings, failures = project.registry.settings.catalog, _failures(project)
         listed = [_listed(project, model, failures.get(name)) for name, model in project.registry.models.items()]
         models = [model for model in listed if model]
@@ -127,13 +127,13 @@ def _write(path: str, content: dict[str, Any]) -> None:
     print(f"wrote    {os.path.relpath(path)}, which lists {len(content['models'])}")
 
 
-def split_file(arguments: Sequence[str]) -> int:
-    parser = Parser("split-file")
-    parser.add_argument("file", type=Path, help="it is kept")
-    parser.add_argument("--scheme", choices=parts.DEFAULT_PART_MIB, default="parts", help="default: parts")
-    parser.add_argument("--part-mib", type=int, metavar="1..99", help="default: 95 for parts, 45 for chunks")
-    parser.add_argument("--output-dir", type=Path, metavar="FOLDER", help="default: beside the file")
-    options = parser.parse_args(arguments)
+@command(
+    Argument("file", type=Path, help="it is kept"),
+    Argument("--scheme", choices=parts.DEFAULT_PART_MIB, default="parts", help="default: parts"),
+    Argument("--part-mib", type=int, metavar="1..99", help="default: 95 for parts, 45 for chunks"),
+    Argument("--output-dir", type=Path, metavar="FOLDER", help="default: beside the file"),
+)
+def split_file(options: Options) -> int:
     split(options.file, options.output_dir or options.file.parent, options.scheme, options.part_mib)
     return 0
 
@@ -152,12 +152,12 @@ def part_size_mib(scheme: str, asked: int | None) -> int:
     return asked or parts.DEFAULT_PART_MIB[scheme]
 
 
-def join_file(arguments: Sequence[str]) -> int:
-    parser = Parser("join-file")
-    parser.add_argument("file", type=Path, help="the whole file's name, or any of its parts; they are kept")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="default: the whole file's name")
-    parser.add_argument("--force", action="store_true", help="replace a file that is there")
-    options = parser.parse_args(arguments)
+@command(
+    Argument("file", type=Path, help="the whole file's name, or any of its parts; they are kept"),
+    Argument("--output", type=Path, metavar="FILE", help="default: the whole file's name"),
+    flag("--force", help="replace a file that is there"),
+)
+def join_file(options: Options) -> int:
     file = options.file
     if (whole := parts.whole_of(str(file))) and not parts.find(file):
         file = Path(whole)

@@ -1,6 +1,5 @@
 """`models`: the flags of StarPilot's `./models`, over the same steps as any other build."""
 
-import argparse
 import contextlib
 import json
 import os
@@ -8,7 +7,6 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +15,52 @@ from modelkiln_runtime.files import locked, remove
 from modelkiln_runtime.format import parts
 from pipeline.cache.local import default_folder
 from pipeline.commands import shipping
-from pipeline.commands.table import Parser
+from pipeline.commands.parser import Argument, Options, UsageError, command, flag
 from pipeline.project import Project
 from pipeline.registry import load, schema, staging
 from pipeline.registry.checking import require
 from pipeline.registry.document import Document
 from pipeline.registry.staging import MONITORING_NAMES
 from pipeline.registry.targets import BUILT_IN
-from pipeline.tasks.run import run_tasks
+from pipeline.tasks.run import run_steps
 from pipeline.text import suggest
-from pipeline.variables import take_variables
 
 VERSIONS = Path("/data/models/.model_versions.json")
 _VENDORED = Path("tinygrad_repo")
+MONITORING = "dmonitoring"  # the id that all of its names stand for
+_OF_BUILDS = ("input_format", "version", "force", "target", "tinygrad")
+# What the user may ask for, and the flags that make no sense with it.
+_REFUSED_WITH = {
+    "--dm": ("input_format", "version"),
+    "--list": (*_OF_BUILDS, "chunk_size_mib"),
+    "--split-artifact": ("input_format", "version", "target", "tinygrad"),
+}
 
 
-def models(arguments: Sequence[str]) -> int:
-    options = parse(arguments)
+def _folder(name: str, default: str) -> Argument:
+    return Argument(name, type=Path, default=Path(default), metavar="FOLDER", help=f"default: {default}")
+
+
+@command(
+    Argument("--model", action="append", default=[], metavar="ID", help="the model to build; or write --ID"),
+    flag("--dm", help="build driver monitoring"),
+    _folder("--input-dir", "/data/openpilot/uncompiledmodels"),
+    _folder("--output-dir", "/data/openpilot/compiledmodels"),
+    Argument("--input-format", choices=["auto", "supercombo", "split"], help="auto takes a supercombo if there is one"),
+    Argument("--version", help="the behaviour version (default: the one that the device has on record for the id)"),
+    flag("--list", help="list the staged models"),
+    flag("--force", help="run every step, even those that are cached"),
+    Argument("--split-artifact", type=Path, metavar="FILE", help="only cut this file into parts, in the output folder"),
+    Argument("--chunk-size-mib", type=int, metavar="1..99", help="the size of a part (default: 95)"),
+    Argument("--target", help="a built-in target (default: qcom)"),
+    Argument(
+        "--tinygrad", type=Path, metavar="FOLDER", help="default: ./tinygrad_repo if it exists, else the installed one"
+    ),
+    variables=("progress", "progress_range"),
+    takes_any_flag=True,
+)
+def models(options: Options) -> int:
+    _settle(options)
     part_mib = shipping.part_size_mib("parts", options.chunk_size_mib)
     if options.split_artifact:
         shipping.split(options.split_artifact, options.output_dir, "parts", part_mib)
@@ -53,7 +80,7 @@ def models(arguments: Sequence[str]) -> int:
     return _build(options, document)
 
 
-def _build(options: argparse.Namespace, document: dict[str, Any]) -> int:
+def _build(options: Options, document: dict[str, Any]) -> int:
     """The steps' folder goes after a success, as a device is short of space. After a failure it has the logs."""
     root = default_folder() / "models" / options.model
     with locked(f"{root}.lock"):
@@ -61,7 +88,7 @@ def _build(options: argparse.Namespace, document: dict[str, Any]) -> int:
         model = registry.models[options.model]
         (export,) = model.exports
         with Project(registry, options.variables) as project:
-            if status := run_tasks(project, [f"export:{model.name}:{export}"], always=options.force):
+            if status := run_steps(project, [f"export:{model.name}:{export}"], {"always": options.force}):
                 return status
         with _prose(options):
             files = Path(project.paths.build(model.name).export(export))
@@ -71,12 +98,12 @@ def _build(options: argparse.Namespace, document: dict[str, Any]) -> int:
     return 0
 
 
-def _prose(options: argparse.Namespace) -> contextlib.AbstractContextManager[Any]:
+def _prose(options: Options) -> contextlib.AbstractContextManager[Any]:
     """JSON progress has the standard output to itself."""
     return contextlib.redirect_stdout(sys.stderr if options.variables.progress == "json" else sys.stdout)
 
 
-def _target(options: argparse.Namespace) -> dict[str, Any]:
+def _target(options: Options) -> dict[str, Any]:
     if (name := "qcom" if options.target is None else options.target) not in BUILT_IN:
         raise KilnError(f"there is no target {name!r}: {suggest(name, BUILT_IN)}")
     folder = options.tinygrad or (_VENDORED if _VENDORED.exists() else None)
@@ -85,7 +112,7 @@ def _target(options: argparse.Namespace) -> dict[str, Any]:
     return {"target": name, "targets": {name: {"tinygrad": tinygrad}}}
 
 
-def _entry(options: argparse.Namespace, staged: dict[str, staging.Files]) -> dict[str, Any]:
+def _entry(options: Options, staged: dict[str, staging.Files]) -> dict[str, Any]:
     monitoring = options.model == MONITORING
     files = _monitoring_files(staged) if monitoring else _driving_files(staged, options.model)
     try:
@@ -133,57 +160,23 @@ def recorded_version(path: Path, model: str) -> str | None:
     return version
 
 
-MONITORING = "dmonitoring"  # the id that all of its names stand for
-_OF_BUILDS = ("input_format", "version", "force", "target", "tinygrad")
-# What the user may ask for, and the flags that make no sense with it.
-_REFUSED_WITH = {
-    "--dm": ("input_format", "version"),
-    "--list": (*_OF_BUILDS, "chunk_size_mib"),
-    "--split-artifact": ("input_format", "version", "target", "tinygrad"),
-}
-_VARIABLES = ("progress=", "progress_range=")
-
-
-def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """`model` is then the one id, however it was given, and `variables` holds the `name=value` words."""
-    parser = _parser()
-    options, rest = parser.parse_known_args(arguments)
+def _settle(options: Options) -> None:
+    """Refuses flags that contradict each other. `model` is then the one id, however it was given."""
     options.input_format = None if options.input_format == "auto" else options.input_format
-    options.variables, _ = take_variables([word for word in rest if word.startswith(_VARIABLES)])
-    rest = [word for word in rest if not word.startswith(_VARIABLES)]
+    rest = options.undeclared
     if unknown := [word for word in rest if not re.fullmatch(r"--[^=-][^=]*", word)]:
-        parser.error(f"unrecognized argument {unknown[0]}")
+        raise UsageError(f"unrecognized argument {unknown[0]}")
     ids = [*options.model, *(word[2:] for word in rest), *[MONITORING] * options.dm]
     ids = [MONITORING if name.lower() in MONITORING_NAMES else require(name, schema.Name, "an id") for name in ids]
     asked = dict.fromkeys("--dm" if name == MONITORING else f"the model {name}" for name in ids)
     asked |= dict.fromkeys(["--list"] * options.list + ["--split-artifact"] * bool(options.split_artifact))
     if len(asked) != 1:
-        parser.error(f"{' and '.join(asked)} contradict each other" if asked else "name a model, or ask for --list")
+        raise UsageError(f"{' and '.join(asked)} contradict each other" if asked else "name a model, or ask for --list")
     (action,) = asked
-    for flag in _REFUSED_WITH.get(action, ()):
-        if getattr(options, flag) not in (None, False):
-            parser.error(f"{action} and --{flag.replace('_', '-')} contradict each other")
+    for other in _REFUSED_WITH.get(action, ()):
+        if getattr(options, other) not in (None, False):
+            raise UsageError(f"{action} and --{other.replace('_', '-')} contradict each other")
     options.model = ids[0] if ids else None
-    return options
-
-
-def _parser() -> Parser:
-    parser = Parser("models")
-    parser.allow_abbrev = False  # --in or --v may be a model
-    add = parser.add_argument
-    add("--model", action="append", default=[], metavar="ID", help="the model to build; or write --ID")
-    add("--dm", action="store_true", help="build driver monitoring")
-    for flag, default in (("input", "/data/openpilot/uncompiledmodels"), ("output", "/data/openpilot/compiledmodels")):
-        add(f"--{flag}-dir", type=Path, default=Path(default), metavar="FOLDER", help="default: %(default)s")
-    add("--input-format", choices=["auto", "supercombo", "split"], help="auto takes a supercombo if there is one")
-    add("--version", help="the behaviour version (default: the one that the device has on record for the id)")
-    add("--list", action="store_true", help="list the staged models")
-    add("--force", action="store_true", help="run every step, even those that are cached")
-    add("--split-artifact", type=Path, metavar="FILE", help="only cut this file into parts, in the output folder")
-    add("--chunk-size-mib", type=int, metavar="1..99", help="the size of a part (default: 95)")
-    add("--target", help="a built-in target (default: qcom)")
-    add("--tinygrad", type=Path, metavar="FOLDER", help="default: ./tinygrad_repo if it exists, else the installed one")
-    return parser
 
 
 def deliver(export: Path, folder: Path, limit_bytes: int, part_bytes: int) -> None:

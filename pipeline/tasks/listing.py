@@ -1,13 +1,13 @@
 """`doit list`: the groups, and with --all every task."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from doit.cmd_list import List
 from doit.task import Task
 
 from pipeline.project import Project
-from pipeline.tasks.loader import Loader, parse
-from pipeline.variables import take_variables
+from pipeline.tasks.loader import NO_DATABASE, Loader, params_of
 
 _PURPOSES = {
     "fetch": "bring the ONNX files in and check their hashes",
@@ -24,28 +24,23 @@ _PURPOSES = {
 }
 
 
-def main(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
+def print_tasks(project: Project, names: Sequence[str], settings: Mapping[str, Any]) -> int:
+    """`settings` are those of doit's `list`, under doit's names."""
+    plan, groups = project.plan, project.plan.groups()
+
+    def task_of(name: str) -> Task:
+        members, kind = groups.get(name, [name]), name.partition(":")[0]
+        return Task(
+            name,
+            None,
+            task_dep=plan.needs.get(name, members),
+            uptodate=[lambda: all(project.is_fresh(plan.steps[member]) for member in members)],
+            subtask_of=None if name == kind else kind,
+            doc=_PURPOSES.get(name),
+        )
+
     command = List(task_loader=Loader(), bin_name="modelkiln")
-    if {"-h", "--help"} & set(arguments):
-        print(command.help())
-        return 0
-    params, names = parse(command, arguments)
-    with Project.here(variables) as project:
-        plan, groups = project.plan, project.plan.groups()
-
-        def task_of(name: str) -> Task:
-            members, kind = groups.get(name, [name]), name.partition(":")[0]
-            return Task(
-                name,
-                None,
-                task_dep=plan.needs.get(name, members),
-                uptodate=[lambda: all(project.is_fresh(plan.steps[member]) for member in members)],
-                subtask_of=None if name == kind else kind,
-                doc=_PURPOSES.get(name),
-            )
-
-        command.loader.tasks = [task_of(name) for name in (*groups, *plan.steps)]
-        chosen = [step.name for step in plan.select(names, everything=True).steps] if names else []
-        params.update({"subtasks": False} if chosen else {})
-        return int(command.execute(params, chosen))
+    command.loader.tasks = [task_of(name) for name in (*groups, *plan.steps)]
+    chosen = [step.name for step in plan.select(names, everything=True).steps] if names else []
+    params = params_of(command, {**settings, **NO_DATABASE, **({"subtasks": False} if chosen else {})})
+    return int(command.execute(params, chosen))

@@ -1,10 +1,9 @@
-"""`doit` and `doit run`: brings the chosen steps up to date."""
+"""Brings the chosen steps up to date, with doit as the scheduler."""
 
 import contextlib
 import os
-import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from doit.cmd_run import Run
@@ -13,7 +12,6 @@ from doit.task import Task
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cache import eviction
-from pipeline.commands.table import COMMANDS
 from pipeline.dead_outputs import refuse_overwriting
 from pipeline.display import junit
 from pipeline.display.choice import display_for
@@ -24,37 +22,15 @@ from pipeline.execute.outcome import Observer, Outcome, State
 from pipeline.execute.scheduling import cores
 from pipeline.plan.step import Step, Uses
 from pipeline.project import Project
-from pipeline.tasks.loader import Loader, StepAction, parse
-from pipeline.text import suggest
-from pipeline.variables import take_variables
+from pipeline.tasks.loader import NO_DATABASE, Loader, StepAction, params_of
 
 _THREADS_PER_JOB = 4  # so that steps which wait for a lock or for memory leave no core idle
 
 
-def main(arguments: Sequence[str]) -> int:
-    variables, arguments = take_variables(arguments)
+def run_steps(project: Project, names: Sequence[str], settings: Mapping[str, Any]) -> int:
+    """Returns the exit status. `settings` are those of doit's `run`, under doit's names."""
     command = Run(task_loader=Loader(), bin_name="modelkiln")
-    params, names = parse(command, arguments)
-    with Project.here(variables) as project:
-        _refuse_misspelt_command(project, names)
-        return run_tasks(project, names, command, params)
-
-
-def _refuse_misspelt_command(project: Project, names: Sequence[str]) -> None:
-    if names and re.fullmatch(r"[\w-]+", word := names[0]) and word not in project.registry.models:
-        kinds = dict.fromkeys(step.kind for step in project.plan.steps.values())
-        if word in COMMANDS:
-            raise KilnError(f"{word} is a command, so it comes before any option")
-        if kinds and word not in kinds:
-            raise KilnError(f"no task matches {word}: {suggest(word, [*kinds, *COMMANDS])}")
-
-
-def run_tasks(
-    project: Project, names: Sequence[str], command: Any = None, params: Any = None, always: bool = False
-) -> int:
-    """Returns the exit status. `command` and `params` are doit's own; without them, its defaults hold."""
-    command = command or Run(task_loader=Loader(), bin_name="modelkiln")
-    params = params or parse(command, ["-a"] if always else [])[0]
+    params = params_of(command, {**settings, **NO_DATABASE})
     selection = project.plan.select(names, project.variables.all)
     steps = selection.steps if params["single"] else project.plan.with_needs(selection.steps)
     if params["num_process"] < 0:

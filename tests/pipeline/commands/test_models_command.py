@@ -8,6 +8,7 @@ import pytest
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from pipeline.commands import starpilot
+from pipeline.commands.parser import Parser
 from stages.protocol.synthetic import FAMILIES
 from stages.synthetic.build import write_model
 from tests.support.echo_models import write_echo_models
@@ -27,7 +28,8 @@ FOLDERS = ("--input-dir", "in", "--output-dir", "out")
     ],
 )
 def test_a_model_is_named_in_any_of_the_old_ways(words, model):
-    assert starpilot.parse(words.split()).model == model
+    starpilot._settle(options := Parser("models").options(words.split()))
+    assert options.model == model
 
 
 @pytest.mark.parametrize(
@@ -41,14 +43,14 @@ def test_a_model_is_named_in_any_of_the_old_ways(words, model):
         ("--dm --input-format split", "--dm and --input-format contradict"),
         ("--list --force", "contradict"),
         ("--sc2 --chunk-size-mib 100", "from 1 to 99"),
-        ("--sc2 cross=true", "unrecognized argument cross=true"),
+        ("--sc2 cross=true", "takes no variable cross"),
         ("--model ../x", "an id must be"),
         ("", "name a model"),
     ],
 )
 def test_contradictory_flags_are_refused(words, complaint):
     with pytest.raises(KilnError, match=complaint):
-        starpilot.models(words.split())
+        Parser("models").run(words.split())
 
 
 def test_the_version_on_record_is_looked_up_by_id(tmp_path):

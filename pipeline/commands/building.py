@@ -1,0 +1,90 @@
+"""The commands that doit carries out: run and list. They take doit's own options."""
+
+import re
+from argparse import SUPPRESS
+from collections.abc import Sequence
+from typing import Any
+
+from modelkiln_runtime.errors import KilnError
+from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, command, flag, tasks
+from pipeline.commands.table import COMMANDS
+from pipeline.project import Project
+from pipeline.tasks.listing import print_tasks
+from pipeline.tasks.run import run_steps
+from pipeline.text import suggest
+
+
+def _setting(name: str, *flags: str, help: str, **more: Any) -> Argument:
+    """One of doit's, under doit's name. It is in the options only if it was given, so that a configuration can hold."""
+    return Argument(*flags, dest=name, default=SUPPRESS, help=help, **more)
+
+
+def _switch(name: str, *flags: str, help: str) -> Argument:
+    return _setting(name, *flags, action="store_true", help=help)
+
+
+_DATABASE = (
+    _setting("dep_file", "--db-file", metavar="FILE", help="doit's database, for your own tasks (default: .doit.db)"),
+    _setting("backend", "--backend", choices=("dbm", "json", "sqlite3"), help="its kind"),
+    _setting("check_file_uptodate", "--check_file_uptodate", choices=("md5", "timestamp"), help="for their file_dep"),
+)
+_RUN = (
+    _setting("num_process", "-n", "--process", type=int, metavar="N", help="run N steps at once (default: one a core)"),
+    _switch("continue", "-c", "--continue", help="go on with other models after a failure"),
+    _setting("continue", "--no-continue", action="store_false", help="stop at the first failure, as by default"),
+    _switch("always", "-a", "--always-execute", help="run steps even if they are fresh or cached"),
+    _switch("single", "-s", "--single", help="run only these tasks, and nothing that they need"),
+    _setting(
+        "reporter",
+        *("-r", "--reporter"),
+        choices=("console", "executed-only", "json", "zero", "error-only"),
+        metavar="NAME",
+        help="print what one of doit's reporters does: %(choices)s",
+    ),
+    _setting("outfile", "-o", "--output-file", metavar="FILE", help="write the report there"),
+    _setting("verbosity", "-v", "--verbosity", type=int, metavar="0..2", help="how much your own tasks print"),
+    _setting("failure_verbosity", "--failure-verbosity", type=int, metavar="0..2", help="and again if they fail"),
+    _setting("par_type", "-P", "--parallel-type", metavar="KIND", help="process or thread: how -n runs your own tasks"),
+    _switch("pdb", "--pdb", help="start the debugger if one of your own tasks raises"),
+    _switch("auto_delayed_regex", "--auto-delayed-regex", help="look for a target in each of your delayed tasks"),
+    *_DATABASE,
+)
+_LIST = (
+    _switch("subtasks", "--all", help="list every step, and not only the groups"),
+    _switch("quiet", "-q", "--quiet", help="print only the names"),
+    _switch("status", "-s", "--status", help="mark each as R, to be run, or U, up to date"),
+    _switch("private", "-p", "--private", help="also list your own tasks that begin with _"),
+    _switch("list_deps", "--deps", help="list the file_dep of your own tasks"),
+    _setting("template", "--template", metavar="TEXT", help="a line's form, with {name}, {doc} and {status}"),
+    _setting("sort", "--sort", choices=("name", "definition"), help="(default: name)"),
+    *_DATABASE,
+)
+
+
+def _given(options: Options, settings: Sequence[Argument]) -> dict[str, Any]:
+    names = {each.settings["dest"] for each in settings}
+    return {name: value for name, value in vars(options).items() if name in names}
+
+
+@command(tasks(), *_RUN, flag("--dry-run", help="only say what would run"), variables=ALL_VARIABLES)
+def run(options: Options) -> int:
+    if options.dry_run:  # cli.py hands the whole word to the command dry-run, so this is an abbreviation
+        raise KilnError("write --dry-run in full")
+    with Project.here(options.variables) as project:
+        _refuse_misspelt_command(project, options.tasks)
+        return run_steps(project, options.tasks, _given(options, _RUN))
+
+
+def _refuse_misspelt_command(project: Project, names: Sequence[str]) -> None:
+    if names and re.fullmatch(r"[\w-]+", word := names[0]) and word not in project.registry.models:
+        kinds = dict.fromkeys(step.kind for step in project.plan.steps.values())
+        if word in COMMANDS:
+            raise KilnError(f"{word} is a command, so it comes before any option")
+        if kinds and word not in kinds:
+            raise KilnError(f"no task matches {word}: {suggest(word, [*kinds, *COMMANDS])}")
+
+
+@command(tasks("the groups"), *_LIST, variables=ALL_VARIABLES)
+def list_tasks(options: Options) -> int:
+    with Project.here(options.variables) as project:
+        return print_tasks(project, options.tasks, _given(options, _LIST))
