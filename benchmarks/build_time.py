@@ -44,7 +44,10 @@ def _stand_ins(bench: Bench, count: int) -> dict[str, Model]:
     models = {f"m{seed}": {"onnx": {"synthetic": "split", "seed": seed, "size": size}} for seed in range(count)}
     bench.kiln(source := bench.project("source", models=models), "fetch", cache="source-cache")
     files = Paths(source, bench.target).build
-    return {name: {"onnx": {part: f"{files(name).onnx(part)}/model.onnx" for part in _COMPONENTS}} for name in models}
+    return {
+        name: {"onnx": {part: f"{files(name).onnx(part).location}/model.onnx" for part in _COMPONENTS}}
+        for name in models
+    }
 
 
 def _stock(bench: Bench, onnx: str) -> Run:

@@ -29,7 +29,7 @@ def _release(bench: Bench, size: str) -> tuple[int, dict[str, Run]]:
     bench.kiln(maker, "fetch", cache="maker/cache")
     entry = {"onnx": "supercombo.onnx", "container": "oob"}
     project = bench.project(size, cameras=[], models={"model": entry})
-    source = Path(Paths(maker, bench.target).build("model").onnx("supercombo"), "model.onnx")
+    source = Paths(maker, bench.target).build("model").onnx("supercombo").path / "model.onnx"
     source = source.rename(project / "supercombo.onnx")
     shutil.rmtree(maker)
     runs = {stage: bench.kiln(project, stage, cache=f"{size}/cache") for stage in _STAGES}

@@ -15,11 +15,11 @@ from pathlib import Path
 from benchmarks.bench import Bench, NothingToMeasure, isolated
 from modelkiln_runtime.errors import KilnError
 from pipeline.digests import files_in
-from pipeline.plan.step import Uses
 from pipeline.project import Project
 from pipeline.registry.load import load
 from pipeline.state import receipts
 from pipeline.variables import Variables
+from stages.protocol.params import Uses
 
 _MODELS, _WORKERS = 100, (1, 8, 32)
 _ARCHITECTURES = (1, 50, 100)
@@ -104,7 +104,7 @@ def _cost(project: Project, model: str, overhead_s: float) -> _Cost:
         if step.kind == "fetch" or ":warp_" in step.name:
             continue
         seconds = _receipt(project, step.name).seconds
-        if step.uses is not Uses.DEVICE:
+        if step.params.uses is not Uses.DEVICE:
             coordinator_s += seconds
             continue
         worker_s += seconds + overhead_s

@@ -23,7 +23,7 @@ def _built(bench: Bench, project: Path, unit: str, target: str) -> Path:
     bench.say(f"building for {target}")
     bench.kiln(project, f"target={target}", f"validate:model:{unit}")
     copy = bench.folder / f"{len(list(bench.folder.glob('*.pkl')))}_{unit_file(unit)}"
-    return shutil.copyfile(Paths(project, target).build("model").artifact(unit), copy)
+    return shutil.copyfile(Paths(project, target).build("model").artifact(unit).path, copy)
 
 
 def _ours(bench: Bench, project: Path, unit: str) -> dict[str, Path]:
@@ -56,7 +56,7 @@ def _network(bench: Bench, onnx: dict[str, Any], unit: str, has_torch_peer: bool
         size = "small" if bench.quick else "full"
         source = bench.project("source", cameras=[], models={"model": {"onnx": {**onnx, "seed": 1, "size": size}}})
         bench.kiln(source, f"fetch:model:{unit}")
-        onnx = {"network": f"{Paths(source, bench.target).build('model').onnx(unit)}/model.onnx"}
+        onnx = {"network": f"{Paths(source, bench.target).build('model').onnx(unit).location}/model.onnx"}
     project, path = _project(bench, onnx, []), onnx["network"]
     bench.say("running the stock recipe")
     bench.python("benchmarks.stock", path, stock := bench.folder / "stock.pkl")

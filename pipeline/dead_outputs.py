@@ -6,7 +6,7 @@ from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import manifest
-from pipeline.plan.step import FETCH_STAGE, Step
+from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.registry.sources import Local
 
@@ -34,7 +34,7 @@ class Staged:
     """The user's own files, even where they keep them among the outputs."""
 
     def __init__(self, project: Project) -> None:
-        fetches = [step for step in project.plan.steps.values() if step.stage == FETCH_STAGE]
+        fetches = [step for step in project.plan.steps.values() if step.find_inputs]
         files = [path for step in fetches for path in project.inputs(step).values()]
         files += [str(source.path) for source in _local_sources(project)]
         self._held = _with_parents([*files, *map(os.path.realpath, files)])

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from stages.protocol.messages import Progress
+
 _DIGEST = re.compile(r"\b([0-9a-f]{12})(?:[0-9a-f]{28}|[0-9a-f]{52})\b")
 
 
@@ -45,8 +47,8 @@ def milliseconds(time: float) -> str:
     return f"{time:.0f} ms" if time >= 100 else f"{time:.3g} ms"
 
 
-def amount(done: int, total: int | None, unit: str) -> str:
-    """A stage's progress."""
+def amount(progress: Progress) -> str:
+    done, total, unit = progress.done, progress.total, progress.unit
     if unit == "bytes":
         return f"{size(done)} of {size(total)}" if total else size(done)
     return f"{done:,} of {total:,} {unit}" if total else f"{done:,} {unit}"

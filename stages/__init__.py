@@ -1,1 +1,1 @@
-"""Does the work: a file or a folder for each stage, with a `run(request)` for each kind of step. Never imports doit."""
+"""Does the work: a file or a folder for each stage, with a `run(params, context)` for each kind of step."""

@@ -1,59 +1,55 @@
 """release:<model>: assembles the release folder, which the pipeline then swaps in whole."""
 
-import json
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import manifest, records
-from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import Blob, ExportEntry, FileEntry, Manifest, UnitEntry
 from modelkiln_runtime.format.release import Release
-from modelkiln_runtime.format.toolchain import Toolchain
 from stages.onnx_io.onnx_wire import MODEL_NAME
 from stages.process.channel import channel
-from stages.protocol.export import Verdict
-from stages.protocol.request import Request
-from stages.protocol.validate import Report
-from stages.split import shipped
+from stages.protocol.messages import Context
+from stages.protocol.params import File
+from stages.protocol.release import AssembleRelease
+from stages.split import single_files
 
 
-def run(request: Request) -> None:
-    params, folder = request.params, request.outputs["release"]
-    wiring = records.read(Wiring, request.inputs["wiring"])
-    files = records.read(dict[str, FileEntry], request.inputs["listing"])
-    units = {name: _unit(request, name, files) for name in request.inputs_named("report")}
-    cameras = tuple(params["cameras"])
+def run(params: AssembleRelease, context: Context) -> None:
+    folder = params.release.path
+    wiring = params.wiring.read()
+    files = params.listing.read()
+    units = {name: _unit(params, name, files) for name in params.units}
+    cameras = params.cameras
     if wiring.family == "network":  # only its metadata tells that an old driver-monitoring model has no use for warps
         cameras = ()
         for name in [name for name in units if name.startswith("warp_")]:
             del files[units.pop(name).file]
     record = Manifest(
         format_version=manifest.FORMAT_VERSION,
-        model=params["model"],
-        target=params["target"],
+        model=params.model,
+        target=params.target,
         family=wiring.family,
         synthetic=any(interface.synthetic for interface in wiring.interfaces.values()),
-        behavior_version=params["behavior_version"],
+        behavior_version=params.behavior_version,
         frame_skip=wiring.frame_skip,
         model_size=wiring.model_size,
         cameras=cameras,
-        toolchain=records.decode(Toolchain, request.toolchain),
-        tinygrad_commit=request.toolchain["tinygrad_commit"],
-        sources={name: _source(request, name, path) for name, path in request.inputs_named("onnx").items()},
+        toolchain=context.tools,
+        tinygrad_commit=context.tinygrad_commit,
+        sources={name: _blobs(source) for name, source in params.sources.items()},
         interfaces=wiring.interfaces,
         units=units,
         files=files,
-        exports={name: _export(request, name, files) for name in request.inputs_named("delivery")},
+        exports={name: _export(params, name, files) for name in params.exports},
     )
-    whole = shipped(request)
+    whole = {name: file.path for name, file in single_files(params.shipped).items()}
     for name in record.on_disk():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(whole.get(name) or request.inputs["parts"] / name, folder / name)
+        shutil.copyfile(whole.get(name) or params.parts.path / name, folder / name)
     records.write(folder / manifest.NAME, manifest.sealed(record))
-    measured = {name: json.loads(request.inputs[f"measurements:{name}"].read_bytes()) for name in units}
-    exported = {name: json.loads(request.inputs[f"measurements:export_{name}"].read_bytes()) for name in record.exports}
+    measured = {name: params.units[name].measurements.read() for name in units}
+    exported = {name: params.exports[name].measurements.read() for name in record.exports}
     measurements = {"format_version": manifest.FORMAT_VERSION, "units": measured, "exports": exported}
     records.write(folder / manifest.MEASUREMENTS, measurements)
     with Release(folder) as release:
@@ -66,34 +62,29 @@ def run(request: Request) -> None:
         )
 
 
-def _unit(request: Request, name: str, files: dict[str, FileEntry]) -> UnitEntry:
+def _unit(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> UnitEntry:
     """Each report names the bytes that it is about, so no way of running steps can ship others on its word."""
-    report, file = records.read(Report, request.inputs[f"report:{name}"]), manifest.unit_file(name)
-    selftest = json.loads(request.inputs[f"selftest:{name}"].read_bytes())
-    sources = {sha256 for role, sha256 in request.digests.items() if role.startswith("onnx:")}
-    validated_against = {sha256 for role, sha256 in report.inputs.items() if role.startswith("onnx")}
-    if not report.inputs["artifact"] == selftest["artifact"] == files[file].sha256 or validated_against - sources:
+    report, selftest = params.units[name].report.read(), params.units[name].selftest.read()
+    file = manifest.unit_file(name)
+    sources = {sha256 for folder in params.sources.values() for sha256 in folder.files.values()}
+    if not report.artifact == selftest.artifact == files[file].sha256 or not sources.issuperset(report.sources):
         raise KilnError(f"{name} has changed since it was validated: build again, without skipping steps")
     checks = report.checks
-    if "together" in request.inputs:
-        if json.loads(request.inputs["together"].read_bytes()).get(name) != files[file].sha256:
+    if params.together:
+        if params.together.read().get(name) != files[file].sha256:
             raise KilnError(f"{name} has changed since it ran with the others: build again, without skipping steps")
         checks = replace(checks, passed=(*checks.passed, "together"))
-    return UnitEntry(file, report.container, report.signature, selftest["digest"], checks, report.kernels, report.gflop)
+    return UnitEntry(file, report.container, report.signature, selftest.digest, checks, report.kernels, report.gflop)
 
 
-def _export(request: Request, name: str, files: dict[str, FileEntry]) -> ExportEntry:
-    verdict = records.read(Verdict, request.inputs[f"delivery:{name}"])
+def _export(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> ExportEntry:
+    verdict = params.exports[name].delivery.read()
     listed = {file: entry.sha256 for file, entry in files.items() if file.startswith(f"{name}/")}
-    sources = {
-        component: request.digests[f"onnx:{component}/{MODEL_NAME}"] for component in request.inputs_named("onnx")
-    }
+    sources = {component: folder.files[MODEL_NAME] for component, folder in params.sources.items()}
     if (verdict.files, verdict.sources) != (listed, sources):
         raise KilnError(f"the export {name} has changed since it was validated: build again, without skipping steps")
-    return replace(verdict.entry, options=request.params["exports"][name])
+    return replace(verdict.entry, options=params.exports[name].options)
 
 
-def _source(request: Request, component: str, folder: Path) -> dict[str, Blob]:
-    prefix = f"onnx:{component}/"
-    files = {role.removeprefix(prefix): sha for role, sha in request.digests.items() if role.startswith(prefix)}
-    return {name: Blob((folder / name).stat().st_size, sha256) for name, sha256 in files.items()}
+def _blobs(folder: File) -> dict[str, Blob]:
+    return {name: Blob((folder.path / name).stat().st_size, sha256) for name, sha256 in folder.files.items()}

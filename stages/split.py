@@ -1,34 +1,38 @@
 """split:<model>: cuts the oversized files of a release into parts, and lists every file."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
-from modelkiln_runtime.format import parts, records
+from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.manifest import Blob, FileEntry
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
+from stages.protocol.params import File
+from stages.protocol.release import Split
 
 
-def run(request: Request) -> None:
-    folder = request.outputs["parts"]
+def run(params: Split, context: Context) -> None:
+    folder = params.parts.path
     folder.mkdir()
     listing = {}
-    for name, source in shipped(request).items():
-        rule = request.params.get("exports", {}).get(name.partition("/")[0], request.params["split"])
+    for name, source in single_files(params.shipped).items():
+        rule = params.export_rules.get(name.partition("/")[0], params.rule)
         pieces: list[Path] = []
         index: list[Path] = []
-        if (size := source.stat().st_size) > rule["limit"]:
+        if (size := source.path.stat().st_size) > rule.limit:
             whole = folder / name
             whole.parent.mkdir(exist_ok=True)
-            pieces = parts.split(source, whole.parent, whole.name, rule["scheme"], rule["part"])
-            index = [whole.with_name(parts.index_name(whole.name, rule["scheme"]))]
-        listing[name] = FileEntry(size, request.digests[f"file:{name}"], _blobs(folder, pieces), _blobs(folder, index))
-    records.write(request.outputs["listing"], listing)
+            pieces = parts.split(source.path, whole.parent, whole.name, rule.scheme, rule.part)
+            index = [whole.with_name(parts.index_name(whole.name, rule.scheme))]
+        listing[name] = FileEntry(size, source.sha256, _blobs(folder, pieces), _blobs(folder, index))
+    params.listing.write(listing)
 
 
-def shipped(request: Request) -> dict[str, Path]:
-    """By name in the release. The input of an export is a folder."""
-    files: dict[str, Path] = {}
-    for name, path in request.inputs_named("file").items():
-        files |= {f"{name}/{file.name}": file for file in sorted(path.iterdir())} if path.is_dir() else {name: path}
+def single_files(shipped: Mapping[str, File]) -> dict[str, File]:
+    """By name in the release, with each export's folder opened."""
+    files: dict[str, File] = {}
+    for name, file in shipped.items():
+        inside = {f"{name}/{inner}": File(file.path / inner, sha256) for inner, sha256 in file.files.items()}
+        files |= inside if file.path.is_dir() else {name: file}
     return files
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import records
-from modelkiln_runtime.format.signature import Signature, warp_signature
+from modelkiln_runtime.format.signature import Signature
+from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
 from stages.backend.device import open_toolchain
@@ -17,36 +17,36 @@ from stages.compile.runner import Runner
 from stages.compile.warp import warp_function
 from stages.process.channel import channel
 from stages.protocol import tuning_file
-from stages.protocol.request import Request
+from stages.protocol.compile import Tune
+from stages.protocol.messages import Context
 
 
-def _units(request: Request) -> Iterator[tuple[Callable[..., Any], Signature]]:
+def _units(params: Tune, tools: Toolchain) -> Iterator[tuple[Callable[..., Any], Signature]]:
     """As the compile stages make them. A fused step is built from the same kernels, but for its queues."""
-    for name, folder in request.inputs_named("onnx").items():
-        signature = records.read(Signature, request.inputs[f"signature:{name}"])
-        graph = Runner(Architecture.read(folder, signature), request.tools.device)
-        graph.load_weights()
-        yield lambda graph=graph, **inputs: graph(inputs), signature
-    for warp in request.params["warps"]:
-        yield warp_function(request, **warp), warp_signature(**warp)
+    for architecture in map(Architecture.read, params.networks.values()):
+        runner = Runner(architecture, tools.device)
+        runner.load_weights()
+        yield lambda runner=runner, **inputs: runner(inputs), architecture.signature
+    for warp in params.warps:
+        yield warp_function(warp, tools.warp_device, optimize=True), warp.signature
 
 
-def run(request: Request) -> None:
+def run(params: Tune, context: Context) -> None:
     if not is_tested():
         raise KilnError(f"tuning needs the internals of tinygrad {TESTED_VERSION}, and the target's tinygrad differs")
     from stages.backend.optimize import search  # other tinygrads lack what it imports
 
-    open_toolchain(request)
-    path, target = Path(request.params["file"]), request.params["target"]
+    open_toolchain(context)
+    path, target = Path(params.file), params.target
     found: dict[str, search.Kernel] = {}
-    for function, signature in _units(request):
-        unit = Unit(function, signature, request.tools)
+    for function, signature in _units(params, context.tools):
+        unit = Unit(function, signature, context.tools)
         unit.write(samples.sample(signature, 1))
         found |= {kernel.key: kernel for kernel in search.kernels_of(function, unit.arguments)}
 
     done = tuning_file.read_entries(path, target)
     waiting = sorted((kernel for key, kernel in found.items() if key not in done), key=lambda kernel: -kernel.seconds)
-    deadline, saved = time.monotonic() + request.params["seconds"], 0.0
+    deadline, saved = time.monotonic() + params.seconds, 0.0
     while waiting and (left := deadline - time.monotonic()) > 0:
         channel.progress(len(found) - len(waiting), len(found), "kernels")
         share = waiting[0].seconds / sum(kernel.seconds for kernel in waiting)

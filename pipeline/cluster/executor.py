@@ -14,10 +14,11 @@ from pipeline.cluster.messages import Event, Offer, Order
 from pipeline.cluster.scheduler import Scheduler
 from pipeline.execute.job import Job, Result
 from pipeline.execute.outcome import State
-from pipeline.plan.step import Uses
 from pipeline.project import Project
 from pipeline.target.fork_servers import Cancelled
 from pipeline.target.toolchain import mismatch
+from stages.protocol.messages import Note, Progress, decode_event, pack
+from stages.protocol.params import Uses, relocated
 
 
 class ClusterExecutor:
@@ -60,14 +61,16 @@ class ClusterExecutor:
         return f"it builds only {', '.join(offer.toolchains)}"
 
     def execute(self, job: Job) -> Result | None:
-        if job.step.uses is not Uses.DEVICE or not job.step.cached:  # they are quick, or work on this machine's files
+        if (
+            job.step.params.uses is not Uses.DEVICE or not job.step.params.cached
+        ):  # they are quick, or work on this machine's files
             return None
         try:
             trouble = self._attempt(job, trust_size=True)
             if trouble and self._remote.files.answers():  # an input that was there already may be damaged
-                self._remote.distrust(job.fields.inputs.values())
+                self._remote.distrust(job.key.inputs.values())
                 trouble = self._attempt(job, trust_size=False)
-            if not trouble and (entry := self._remote.restore(job.fields.key, job.outputs)):
+            if not trouble and (entry := self._remote.restore(job.key.digest, job.outputs)):
                 return Result(State.BUILT, entry.outputs, entry.seconds)
             trouble = trouble or "the worker's outputs did not arrive"
         except Unusable as error:
@@ -78,11 +81,10 @@ class ClusterExecutor:
 
     def _attempt(self, job: Job, trust_size: bool) -> str | None:
         """Returns the worker's trouble with the remote cache, if it had any."""
-        self._remote.upload(job.inputs, job.fields.inputs, trust_size)
-        step, roles = job.step, (list(job.inputs), list(job.outputs))
-        order = Order(
-            uuid.uuid4().hex, step.name, job.fields, step.params, *roles, step.plugin, step.memory, job.timeout_s
-        )
+        self._remote.upload(job.step.inputs, job.key.inputs, trust_size)
+        names = {name: name for name in job.step.inputs | job.outputs}
+        packed = pack(relocated(job.step.params, names))
+        order = Order(uuid.uuid4().hex, job.step.name, job.key, packed, job.timeout_s)
         with self._slot():
             last = self._follow(job, order)
         if last.failure:
@@ -97,10 +99,10 @@ class ClusterExecutor:
                 if event.started:
                     job.started()
                     if worker:
-                        job.heard({"note": f"{worker} is gone, so it runs again on {event.started}"})
+                        job.heard(Note(f"{worker} is gone, so it runs again on {event.started}"))
                     worker = event.started
-                if event.heard:
-                    job.heard(event.heard)
+                if event.heard and isinstance(update := decode_event(event.heard), Progress | Note):
+                    job.heard(update)
                 if event.log:
                     with open(job.log, "ab") as log:
                         log.write(event.log)

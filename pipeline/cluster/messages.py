@@ -9,10 +9,10 @@ from modelkiln_runtime.files import seal
 from pipeline.cache.settings import Settings
 from pipeline.digests import Digests
 from pipeline.state.code import OwnCode
-from pipeline.state.receipts import Key
+from pipeline.state.key import Key
 from stages.protocol.code import PACKAGES
 
-NAME = "modelkiln-1"  # of a worker's offer, of its plugin and of the topic of its events; with this format's version
+NAME = "modelkiln-2"  # of a worker's offer, of its plugin and of the topic of its events; with this format's version
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -29,16 +29,12 @@ class Offer(msgspec.Struct, frozen=True):
 
 
 class Order(msgspec.Struct, frozen=True):
-    """A job without its paths. The inputs are in the remote cache, under the digests in `fields`."""
+    """A job without its paths. The inputs are in the remote cache, under the digests in `key`."""
 
     id: str
     task: str
-    fields: Key
-    params: dict[str, Any]
-    inputs: list[str]
-    outputs: list[str]
-    plugin: str | None
-    memory: float
+    key: Key
+    packed: str  # the stage's parameters, with each file's name in place of its path
     timeout_s: float
 
 
@@ -47,7 +43,7 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
 
     id: str
     started: str | None = None  # the worker's name
-    heard: dict[str, Any] | None = None
+    heard: bytes | None = None  # an update of the stage's, encoded
     log: bytes = b""
     done: bool = False  # the step's entry is in the remote cache
     failure: str | None = None

@@ -5,7 +5,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cache import eviction
@@ -18,9 +17,11 @@ from pipeline.digests import ABSENT
 from pipeline.execute.job import Job, cause_of
 from pipeline.execute.local import LocalExecutor
 from pipeline.execute.scheduling import Capacity
-from pipeline.plan.step import Step, Uses
+from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.target.fork_servers import ForkServers
+from stages.protocol.messages import Update, encode_event, unpack
+from stages.protocol.params import flatten, relocated
 
 _WATCH_INTERVAL_S = 0.25
 _LOG_BYTES = 1 << 18  # the most that goes through the scheduler in one interval; the end is what is kept
@@ -56,8 +57,8 @@ class OrderRunner:
         self, order: Order, job: Job, remote: RemoteCache, tell: Callable[[Event], None], is_wanted: Callable[[], bool]
     ) -> None:
         project = self._project_for(job)
-        present = {name: digest for name, digest in order.fields.inputs.items() if digest != ABSENT}
-        if not lay_out(present, job.inputs, lambda digest, path: _bring(project.cache, remote, digest, path)):
+        present = {name: digest for name, digest in order.key.inputs.items() if digest != ABSENT}
+        if not lay_out(present, job.step.inputs, lambda digest, path: _bring(project.cache, remote, digest, path)):
             raise Unusable("an input did not arrive")
         stop = threading.Event()
 
@@ -68,7 +69,7 @@ class OrderRunner:
 
         with _relaying(job.log, lambda text: tell(Event(order.id, log=text)), watch):
             result = LocalExecutor(project, self._servers, self._capacity, remote, stop).execute(job)
-        entry = Entry(FORMAT_VERSION, order.fields.key, result.digests, result.seconds)
+        entry = Entry(FORMAT_VERSION, order.key.digest, result.digests, result.seconds)
         with contextlib.suppress(OSError):  # the next step is likely to need these outputs
             project.cache.store(entry, job.outputs)
         with ThreadPoolExecutor(8) as pool:
@@ -78,7 +79,7 @@ class OrderRunner:
 
     def _project_for(self, job: Job) -> Project:
         for project in self._projects:
-            if project.used_by(job.step, project.toolchains.found_here()) == job.fields.toolchain:
+            if project.used_by(job.step, project.toolchains.found_here()) == job.key.toolchain:
                 # Its processes hold the modules that they imported, whatever is on disk now.
                 if own_code(project.digests) != self.offer.code:
                     raise KilnError("modelkiln's code has changed since the worker started: restart it")
@@ -87,26 +88,17 @@ class OrderRunner:
 
 
 def _job(order: Order, folder: str, name: str, tell: Callable[[Event], None]) -> Job:
-    inputs = {role: f"{folder}/{index}.in" for index, role in enumerate(order.inputs)}
-    outputs = {role: f"{folder}/{index}.out" for index, role in enumerate(order.outputs)}
-    step = Step(
-        order.task,
-        order.fields.stage,
-        inputs,
-        outputs,
-        order.params,
-        Uses.DEVICE,
-        memory=order.memory,
-        plugin=order.plugin,
-    )
+    flat = flatten(params := unpack(order.packed))
+    paths = {each: f"{folder}/{index}" for index, each in enumerate(flat.inputs | flat.outputs)}
+    step = Step(order.task, relocated(params, paths))
 
     def started() -> None:
         tell(Event(order.id, started=name, log=f"on the worker {name}\n".encode()))
 
-    def heard(event: dict[str, Any]) -> None:
-        tell(Event(order.id, heard=event))
+    def heard(update: Update) -> None:
+        tell(Event(order.id, heard=encode_event(update)))
 
-    return Job(step, order.fields, inputs, outputs, folder, f"{folder}/log", order.timeout_s, started, heard)
+    return Job(step, order.key, step.outputs, folder, f"{folder}/log", order.timeout_s, started, heard)
 
 
 def _bring(cache: StepCache, remote: RemoteCache, digest: str, path: str) -> bool:

@@ -119,5 +119,6 @@ def _candidates(earlier: list[str], word: str) -> Iterator[str]:
 
 def _task_names(words: list[str]) -> Iterator[str]:
     registry = load(Path.cwd())
-    plan = make_plan(registry, Target.of(registry, read_variables(words).target))
+    variables = read_variables(words)
+    plan = make_plan(registry, Target.of(registry, variables.target), variables)
     yield from (*plan.groups(), *plan.steps)

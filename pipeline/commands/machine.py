@@ -17,7 +17,6 @@ from pipeline.cluster.orders import OrderRunner
 from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, command, flag
 from pipeline.digests import Digests
 from pipeline.execute.scheduling import cores
-from pipeline.plan.step import Uses
 from pipeline.project import Project
 from pipeline.registry.load import NAME, Registry, load
 from pipeline.registry.targets import BUILT_IN
@@ -29,6 +28,8 @@ from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
 from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
+from stages.protocol.params import Uses
+from stages.protocol.probe import Probe, Probed
 
 _TIMEOUT_S = 120
 
@@ -49,8 +50,8 @@ def doctor(options: Options) -> int:
 def _verdict(servers: ForkServers, target: Target) -> str:
     """It finds the toolchain just as a build does, so the two cannot disagree."""
 
-    def probe(params: dict[str, object]) -> dict[str, str]:
-        return dict(call(servers, launch(target, own_python=False), "probe", _TIMEOUT_S, params=params))
+    def probe(query: Probe) -> Probed:
+        return call(servers, launch(target, own_python=False), query, _TIMEOUT_S)
 
     try:
         tools = Toolchains(target, Digests(os.devnull), probe)[Uses.DEVICE]

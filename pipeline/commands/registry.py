@@ -29,6 +29,7 @@ from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
 from stages.export import format
 from stages.protocol.synthetic import FAMILIES
+from stages.protocol.tools import Pin
 from stages.protocol.urls import public
 
 _FILES = {
@@ -139,7 +140,7 @@ def _from_urls(registry: Registry, words: list[str]) -> Sources:
         if component in urls or (component == "network" and len(words) > 1):
             raise KilnError(f"cannot tell which component {public(url)} is: say so, as in --url policy=URL")
         urls[component] = url
-    return {component: {"url": urls[component], **pin} for component, pin in _pin(registry, urls=urls).items()}
+    return {component: {"url": urls[component], **pin} for component, pin in _pin(registry, Pin(urls)).items()}
 
 
 def _from_ref(registry: Registry, ref: str, prefer: str | None) -> Sources:
@@ -147,17 +148,17 @@ def _from_ref(registry: Registry, ref: str, prefer: str | None) -> Sources:
     base = registry.settings.openpilot_url
     kinds = [prefer] if prefer else [kind for kind in staging.KINDS if kind != "dmonitoring"]
     search = [{name: refs.candidates(base, ref, name) for name in staging.KINDS[kind]} for kind in kinds]
-    if not (pins := _pin(registry, search=search)):
+    if not (pins := _pin(registry, Pin(search=tuple(search)))):
         example = public(next(iter(search[-1].values()))[0])
         raise KilnError(f"found no {' or '.join(kinds)} model at the ref {ref}, such as {example}: check the ref")
     return {component: {"ref": ref, **pin} for component, pin in pins.items()}
 
 
-def _pin(registry: Registry, **params: Any) -> Sources:
+def _pin(registry: Registry, query: Pin) -> Sources:
     launch = environment.launch(Target.of(registry), own_python=True)
     with contextlib.closing(ForkServers()) as servers:
-        timeout_s, folder = registry.settings.timeout_s, str(default_folder())
-        return dict(call(servers, launch, "pin", timeout_s, params=params, cache=folder))
+        pins = call(servers, launch, query, registry.settings.timeout_s, str(default_folder()))
+    return {component: {key: value for key, value in vars(pin).items() if value} for component, pin in pins.items()}
 
 
 @command(JSON)

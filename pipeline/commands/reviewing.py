@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import place, write_atomically
@@ -16,14 +15,17 @@ from pipeline.commands.parser import ALL_VARIABLES, JSON, Argument, Options, Usa
 from pipeline.display.as_json import print_json
 from pipeline.display.terminal import columns, wrapped
 from pipeline.display.timeline import read_timeline
-from pipeline.plan.step import Uses
 from pipeline.project import Project
 from pipeline.releases.diff import Comparison, Movement, Pair, UnitChange, compare
 from pipeline.releases.reader import ReleaseReader
 from pipeline.releases.report import markdown, page
 from pipeline.releases.report.inspection import inspect
 from pipeline.releases.report.rows import gather
-from pipeline.text import change, milliseconds, size, suggest
+from pipeline.target.calls import call
+from pipeline.text import amount, change, milliseconds, size, suggest
+from stages.protocol.messages import Note, Update
+from stages.protocol.params import File, Uses
+from stages.protocol.tools import Infer
 
 
 @command(
@@ -160,8 +162,7 @@ def report(options: Options) -> int:
     variables=ALL_VARIABLES,
 )
 def infer(options: Options) -> int:
-    params = {"focal_length": options.focal_length, "calibration": options.calibration}
-    params["inputs"] = {name: _numbers(name, words) for name, *words in options.input}
+    inputs = {name: _numbers(name, words) for name, *words in options.input}
     with Project.here(options.variables) as project:
         model, paths = options.model, project.paths
         if model not in project.registry.models:
@@ -173,11 +174,10 @@ def infer(options: Options) -> int:
         results = paths.inferred(model)
         if os.path.commonpath([real := os.path.realpath(results), os.path.realpath(options.pictures)]) == real:
             raise KilnError(f"{options.pictures} would be replaced by the results: move it out of {results}")
-        inputs = {"release": paths.release(model), "pictures": os.path.abspath(options.pictures)}
+        files = File(paths.release(model)), File(os.path.abspath(options.pictures))
         with tempfile.TemporaryDirectory(prefix=".infer-", dir=paths.folder) as scratch:
-            request = {"stage": "tools.infer.feed", "inputs": inputs, "digests": {}, "params": params, "toolchain": {}}
-            request |= {"outputs": {"results": f"{scratch}/results"}, "scratch": scratch, "cache": scratch}
-            project.servers.run(project.launch(Uses.DEVICE), request, f"{scratch}/log", math.inf, _show)
+            query = Infer(*files, options.focal_length, options.calibration, inputs, File(f"{scratch}/results"))
+            call(project.servers, project.launch(Uses.DEVICE), query, math.inf, listen=_show)
             place(f"{scratch}/results", results)
     print(f"outputs and pictures are in {os.path.relpath(results)}")
     return 0
@@ -192,8 +192,8 @@ def _numbers(name: str, words: Sequence[str]) -> list[float]:
     raise KilnError(f"--input {name} needs numbers after it, as in `--input traffic_convention 0 1`")
 
 
-def _show(event: dict[str, Any]) -> None:
-    if "note" in event:
-        print(event["note"], file=sys.stderr)
+def _show(update: Update) -> None:
+    if isinstance(update, Note):
+        print(update.text, file=sys.stderr)
     elif sys.stderr.isatty():
-        print("{} of {} {}".format(*event["progress"]), end="\r", file=sys.stderr)
+        print(amount(update), end="\r", file=sys.stderr)

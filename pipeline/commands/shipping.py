@@ -26,6 +26,7 @@ from pipeline.state import receipts
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
+from stages.protocol.tools import CopyTuned
 
 
 @command(
@@ -70,9 +71,7 @@ def _of_registry(registry: Registry, target: Target, everything: bool) -> dict[P
 def _tune(servers: ForkServers, folder: Path, copy: Path, registry: Registry | None, target: Target | None) -> None:
     with Release(folder) as release:
         launch = launch_for(release.manifest, registry, target)
-    kernels = call(
-        servers, launch, "tuned_copy", inputs={"release": os.path.abspath(folder), "copy": os.path.abspath(copy)}
-    )
+    kernels = call(servers, launch, CopyTuned(os.path.abspath(folder), os.path.abspath(copy)))
     print(f"tuned   {copy}: {kernels} kernels", flush=True)
 
 

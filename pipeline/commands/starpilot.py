@@ -91,8 +91,8 @@ def _build(options: Options, document: dict[str, Any]) -> int:
             if status := run_steps(project, [f"export:{model.name}:{export}"], {"always": options.force}):
                 return status
         with _prose(options):
-            files = Path(project.paths.build(model.name).export(export))
-            deliver(files, options.output_dir, model.split["limit"], model.split["part"])
+            files = project.paths.build(model.name).export(export).path
+            deliver(files, options.output_dir, model.split.limit, model.split.part)
             remove_older(options.output_dir, model.name)
         remove(str(root))
     return 0

@@ -20,9 +20,9 @@ def display_for(project: Project, stream: TextIO, jobs: int, force: bool = False
     # A plain run with nothing to do is spared these imports.
     from pipeline.display.events import Events
     from pipeline.display.live import Live
-    from pipeline.display.progress import Progress
+    from pipeline.display.progress import Estimate
 
-    progress = Progress(project, jobs, force)
+    progress = Estimate(project, jobs, force)
     if as_json:
         return Events(project.paths, stream, progress, (0.0, 1.0) if span is None else _span(span))
     return Live(project.paths, stream, progress)

@@ -6,11 +6,12 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
-from pipeline.display.progress import Progress
+from pipeline.display.progress import Estimate
 from pipeline.display.summary import Summary
 from pipeline.execute.outcome import Outcome, State
 from pipeline.plan.paths import Paths
 from pipeline.plan.step import Step
+from stages.protocol.messages import Note, Update
 
 FORMAT_VERSION = 1
 
@@ -18,7 +19,7 @@ FORMAT_VERSION = 1
 class Events:
     """Every line has a fraction within `span`. It never falls, and reaches the end only when all went well."""
 
-    def __init__(self, paths: Paths, stream: TextIO, progress: Progress, span: tuple[float, float]) -> None:
+    def __init__(self, paths: Paths, stream: TextIO, progress: Estimate, span: tuple[float, float]) -> None:
         self._paths, self._stream, self._progress, self._span = paths, stream, progress, span
         self._lock = threading.Lock()
         self._warned: set[str] = set()
@@ -47,13 +48,12 @@ class Events:
         self._progress.started(step)
         self._emit_about(step, "started")
 
-    def heard(self, step: Step, event: Mapping[str, Any]) -> None:
-        if "note" in event:
-            self._emit_about(step, "note", text=event["note"])
+    def heard(self, step: Step, update: Update) -> None:
+        if isinstance(update, Note):
+            self._emit_about(step, "note", text=update.text)
         else:
-            done, total, unit = event["progress"]
-            self._progress.counted(step, done, total, unit)
-            self._emit_about(step, "progress", done=done, total=total, unit=unit)
+            self._progress.counted(step, update)
+            self._emit_about(step, "progress", **dataclasses.asdict(update))
 
     def finished(self, step: Step, outcome: Outcome) -> None:
         self._progress.finished(step, outcome)

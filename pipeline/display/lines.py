@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 from pipeline.display import terminal
 from pipeline.display.summary import Summary
@@ -12,6 +12,7 @@ from pipeline.execute.outcome import Outcome, State
 from pipeline.plan.paths import Paths
 from pipeline.plan.step import Step
 from pipeline.text import amount, duration, some_of
+from stages.protocol.messages import Note, Update
 
 _PROGRESS_INTERVAL_S = 5
 
@@ -37,12 +38,12 @@ class Lines:
     def started(self, step: Step) -> None:
         self._last_word[step.name] = time.monotonic()
 
-    def heard(self, step: Step, event: Mapping[str, Any]) -> None:
-        if "note" in event:
-            self._say("note", f"{step.name}: {event['note']}")
+    def heard(self, step: Step, update: Update) -> None:
+        if isinstance(update, Note):
+            self._say("note", f"{step.name}: {update.text}")
         elif time.monotonic() - self._last_word.get(step.name, 0) > _PROGRESS_INTERVAL_S:
             self._last_word[step.name] = time.monotonic()
-            self._say("running", f"{step.name}  {amount(*event['progress'])}")
+            self._say("running", f"{step.name}  {amount(update)}")
 
     def finished(self, step: Step, outcome: Outcome) -> None:
         if outcome.state not in (State.FRESH, State.SKIPPED):

@@ -2,21 +2,22 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from pipeline.display.lines import Lines
-from pipeline.display.progress import Progress
+from pipeline.display.progress import Estimate
 from pipeline.execute.outcome import Outcome
 from pipeline.plan.paths import Paths
 from pipeline.plan.step import Step
 from pipeline.text import amount, duration
+from stages.protocol.messages import Note, Update
 
 if TYPE_CHECKING:
     from pipeline.display.panel import Panel
 
 
 class Live(Lines):
-    def __init__(self, paths: Paths, stream: TextIO, progress: Progress) -> None:
+    def __init__(self, paths: Paths, stream: TextIO, progress: Estimate) -> None:
         super().__init__(paths, stream)
         self._progress = progress
         self._panel: Panel | None = None
@@ -38,11 +39,11 @@ class Live(Lines):
             if not self._panel and not self._ended:
                 self._panel = Panel(self._stream, self._rows, self._overall)
 
-    def heard(self, step: Step, event: Mapping[str, Any]) -> None:
-        if "progress" in event:
-            self._progress.counted(step, *event["progress"])
+    def heard(self, step: Step, update: Update) -> None:
+        if isinstance(update, Note):
+            super().heard(step, update)
         else:
-            super().heard(step, event)
+            self._progress.counted(step, update)
 
     def finished(self, step: Step, outcome: Outcome) -> None:
         self._progress.finished(step, outcome)
@@ -57,7 +58,7 @@ class Live(Lines):
 
     def _rows(self) -> list[tuple[str, str, str]]:
         return [
-            (name, amount(*each.count) if each.count else "", duration(time.monotonic() - each.since))
+            (name, amount(each.count) if each.count else "", duration(time.monotonic() - each.since))
             for name, each in self._progress.running().items()
         ]
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from pipeline.execute.outcome import Outcome, State
 from pipeline.explain.forecast import forecast
-from pipeline.plan.step import Step, Uses
+from pipeline.plan.step import Step
 from pipeline.project import Project
+from stages.protocol.messages import Progress
 
 _LEAST_S = 0.05
 _SETTLING_S = 10  # of this build's own pace count as much as the earlier timings
@@ -18,15 +19,10 @@ _NEARLY = 0.95  # the most of a step that counts as done while it runs
 @dataclass
 class Running:
     since: float = field(default_factory=time.monotonic)
-    count: tuple[int, int | None, str] | None = None  # done, total, unit
+    count: Progress | None = None
 
 
-def _guess(step: Step) -> float:
-    """Seconds, for a first build. Only the proportions matter: the pace is measured."""
-    return 12 if step.kind == "compile" else 3 if step.uses is Uses.DEVICE else 1
-
-
-class Progress:
+class Estimate:
     """The forecast waits for the first step that is not fresh, so a run with nothing to do never pays for it."""
 
     def __init__(self, project: Project, jobs: int, force: bool) -> None:
@@ -43,13 +39,13 @@ class Progress:
 
     def started(self, step: Step) -> None:
         with self._lock:
-            self._weights().setdefault(step.name, _guess(step))
+            self._weights().setdefault(step.name, step.params.typical_s)
             self._running[step.name] = Running()
 
-    def counted(self, step: Step, done: int, total: int | None, unit: str) -> None:
+    def counted(self, step: Step, count: Progress) -> None:
         with self._lock:
             if running := self._running.get(step.name):
-                running.count = done, total, unit
+                running.count = count
 
     def finished(self, step: Step, outcome: Outcome) -> None:
         with self._lock:
@@ -89,7 +85,7 @@ class Progress:
             expected = forecast(self._project, list(self._unfinished.values()), self._force)
             self._timed = all(each.seconds is not None for each in expected.values())
             self._left = {
-                name: _guess(self._unfinished[name]) if each.seconds is None else max(each.seconds, _LEAST_S)
+                name: self._unfinished[name].params.typical_s if each.seconds is None else max(each.seconds, _LEAST_S)
                 for name, each in expected.items()
             }
         return self._left
@@ -97,7 +93,9 @@ class Progress:
     def _work(self) -> tuple[float, float]:
         left, under_way = self._left or {}, 0.0
         for name, running in self._running.items():
-            done, total, _ = running.count or (0, None, "")
-            share = done / total if total else (time.monotonic() - running.since) / left[name]
+            count = running.count
+            share = (
+                count.done / count.total if count and count.total else (time.monotonic() - running.since) / left[name]
+            )
             under_way += left[name] * min(share, _NEARLY)
         return self._done + under_way, sum(left.values()) - under_way

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import msgspec
 
@@ -12,8 +11,10 @@ from modelkiln_runtime.files import write_atomically
 from pipeline.execute.outcome import Observer, Outcome, State
 from pipeline.explain import tinygrads
 from pipeline.plan.paths import Paths
-from pipeline.plan.step import Step, Uses
+from pipeline.plan.step import Step
 from pipeline.project import Project
+from stages.protocol.messages import Update
+from stages.protocol.params import Uses
 
 FORMAT_VERSION = 1
 
@@ -59,8 +60,8 @@ class Recorder:
         self._starts[step.name] = time.monotonic() - self._zero
         self._display.started(step)
 
-    def heard(self, step: Step, event: Mapping[str, Any]) -> None:
-        self._display.heard(step, event)
+    def heard(self, step: Step, update: Update) -> None:
+        self._display.heard(step, update)
 
     def finished(self, step: Step, outcome: Outcome) -> None:
         if outcome.state not in (State.FRESH, State.SKIPPED):
@@ -70,7 +71,7 @@ class Recorder:
                 min(now, start + outcome.seconds) if outcome.state is State.BUILT else now
             )  # its core was free by then
             self._spans.append(Span(step.name, outcome.state, start, end))
-            if not self._knows_tinygrad and step.uses in (Uses.TINYGRAD, Uses.DEVICE):
+            if not self._knows_tinygrad and step.params.uses in (Uses.TINYGRAD, Uses.DEVICE):
                 self._knows_tinygrad = True
                 with contextlib.suppress(OSError, KilnError):  # a build needs neither record
                     tinygrads.remember(self._project.paths, self._project.toolchains.tinygrad_files())

@@ -14,11 +14,10 @@ from pipeline.execute.executors import Executors
 from pipeline.execute.job import Executor, Job, Result, cause_of
 from pipeline.execute.outcome import Observer, Outcome, State
 from pipeline.execute.scheduling import FirstCompiles
-from pipeline.plan.architecture import likely_architecture
 from pipeline.plan.step import Step
 from pipeline.project import Project
-from pipeline.state import receipts, tuned_keys
-from pipeline.state.receipts import Key
+from pipeline.state import receipts
+from pipeline.state.key import Key
 from pipeline.target.fork_servers import Cancelled
 
 
@@ -45,30 +44,30 @@ class Build:
         self._first_compiles = FirstCompiles()
 
     def update(self, step: Step) -> Outcome:
-        project, fields = self._project, None
+        project, key = self._project, None
         try:
-            fields = project.fields(step)
+            key = project.key(step)
             os.makedirs(project.paths.scratch, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=project.paths.scratch, ignore_cleanup_errors=True) as folder:
-                return self._update(self._job(step, fields, folder))
+                return self._update(self._job(step, key, folder))
         except Cancelled:
             return Outcome(State.SKIPPED)
         except (KilnError, OSError) as error:
             if not self._options.keep_going:
                 self._executors.stop()
-            return self._fail(step, fields, cause_of(error))
+            return self._fail(step, key, cause_of(error))
 
     def share(self, step: Step, result: Result | None = None) -> None:
         """Pushes a step that is up to date, if pushing was asked for. An earlier run may not have."""
         pushes = self._executors.pushes
-        receipt = receipts.read(self._project.paths.receipt(step.name)) if pushes and step.cached else None
-        if pushes and receipt and receipt.fields:
-            entries = [Entry(FORMAT_VERSION, receipt.fields.key, receipt.outputs, receipt.seconds)]
-            entries += _listing(step, receipt.fields, receipt.outputs)
+        receipt = receipts.read(self._project.paths.receipt(step.name)) if pushes and step.params.cached else None
+        if pushes and receipt and receipt.key:
+            entries = [Entry(FORMAT_VERSION, receipt.key.digest, receipt.outputs, receipt.seconds)]
+            entries += _listing(step, receipt.key, receipt.outputs)
             is_new, kept = (result.state is State.BUILT, result.kept) if result else (False, ())
             pushes.add(entries, step.outputs, is_new, kept)
 
-    def _job(self, step: Step, fields: Key, folder: str) -> Job:
+    def _job(self, step: Step, key: Key, folder: str) -> Job:
         project, log = self._project, self._project.paths.log(step.name)
 
         def started() -> None:
@@ -76,40 +75,38 @@ class Build:
             remove(log)
             self._observer.started(step)
 
-        outputs = {role: f"{folder}/{role}.out" for role in step.outputs}
+        outputs = {name: f"{folder}/{index}.out" for index, name in enumerate(step.outputs)}
         timeout_s, heard = project.registry.settings.timeout_s, partial(self._observer.heard, step)
-        return Job(step, fields, project.inputs(step), outputs, folder, log, timeout_s, started, heard)
+        return Job(step.on_disk(project.digests), key, outputs, folder, log, timeout_s, started, heard)
 
     def _update(self, job: Job) -> Outcome:
         project, step = self._project, job.step
         # Whoever holds a key first builds it, and the others then find it in the cache.
-        with project.cache.holding(job.fields.key) if step.cached else contextlib.nullcontext():
+        with project.cache.holding(job.key.digest) if step.params.cached else contextlib.nullcontext():
             result = self._restore(job) or self._run(job)
-            fields = job.fields
-            if tuned_keys.is_tuned(fields):
-                fields = tuned_keys.narrowed(fields, job.outputs["kernels"])
-            if step.cached and not result.is_cached:
-                entry = Entry(FORMAT_VERSION, fields.key, result.digests, result.seconds)
-                self._store([entry, *_listing(step, fields, result.digests)], job.outputs)
+            key = job.key.narrowed(job.outputs[step.kernel_list]) if step.kernel_list else job.key
+            if step.params.cached and not result.is_cached:
+                entry = Entry(FORMAT_VERSION, key.digest, result.digests, result.seconds)
+                self._store([entry, *_listing(step, key, result.digests)], job.outputs)
         for role, path in step.outputs.items():
             place(job.outputs[role], path)
         project.digests.placed(step.outputs, result.digests)
-        receipts.write(project.paths.receipt(step.name), fields=fields, outputs=result.digests, seconds=result.seconds)
+        receipts.write(project.paths.receipt(step.name), key=key, outputs=result.digests, seconds=result.seconds)
         self.share(step, result)
         return Outcome(result.state, result.seconds)
 
     def _restore(self, job: Job) -> Result | None:
         receipt = receipts.read(self._project.paths.receipt(job.step.name))
-        if not job.step.cached or self._options.force or (receipt and receipt.forgotten):
+        if not job.step.params.cached or self._options.force or (receipt and receipt.forgotten):
             return None
-        if tuned_keys.is_tuned(job.fields):
-            listing = replace(job, fields=tuned_keys.listing(job.fields), outputs={"kernels": f"{job.folder}/listing"})
-            if _first(self._executors.restoring, listing):
-                job = replace(job, fields=tuned_keys.narrowed(job.fields, listing.outputs["kernels"]))
+        if output := job.step.kernel_list:
+            listing = replace(job, key=job.key.of_kernel_list(), outputs={output: f"{job.folder}/kernel_list"})
+            if job.key.tuning and _first(self._executors.restoring, listing):
+                job = replace(job, key=job.key.narrowed(listing.outputs[output]))
         return _first(self._executors.restoring, job)
 
     def _run(self, job: Job) -> Result:
-        with self._first_compiles.taking(likely_architecture(job.fields, job.inputs)):
+        with self._first_compiles.taking(job.step.affinity and job.step.affinity()):
             return _first(self._executors.elsewhere, job) or self._executors.here.execute(job)
 
     def _store(self, entries: list[Entry], outputs: dict[str, str]) -> None:
@@ -120,24 +117,24 @@ class Build:
         except OSError as error:
             self._observer.warn(f"cannot write to the cache in {cache.folder} ({error.strerror}): building without it")
 
-    def _fail(self, step: Step, fields: Key | None, cause: str) -> Outcome:
+    def _fail(self, step: Step, key: Key | None, cause: str) -> Outcome:
         paths = self._project.paths
         with contextlib.suppress(OSError):
             remove(paths.receipt(step.name))
-            if step.kind != "release":  # nothing may build on what an earlier run left; a release stays as it was
+            if not step.keeps_outputs:  # nothing may build on what an earlier run left
                 for path in step.outputs.values():
                     remove(path)
-            receipts.write(paths.receipt(step.name), fields=fields, failure=cause)
+            receipts.write(paths.receipt(step.name), key=key, failure=cause)
         log = paths.log(step.name)
-        return Outcome(State.FAILED, cause=cause, log=log if fields and os.path.exists(log) else None)
+        return Outcome(State.FAILED, cause=cause, log=log if key and os.path.exists(log) else None)
 
 
 def _first(executors: list[Executor], job: Job) -> Result | None:
     return next(filter(None, (executor.execute(job) for executor in executors)), None)
 
 
-def _listing(step: Step, fields: Key, digests: dict[str, str]) -> list[Entry]:
+def _listing(step: Step, key: Key, digests: dict[str, str]) -> list[Entry]:
     """The entry by which a tuned step's key is narrowed before the step is looked for."""
-    if "tuning" not in step.params:
+    if not (output := step.kernel_list):
         return []
-    return [Entry(FORMAT_VERSION, tuned_keys.listing(fields).key, {"kernels": digests["kernels"]}, 0.0)]
+    return [Entry(FORMAT_VERSION, key.of_kernel_list().digest, {output: digests[output]}, 0.0)]

@@ -21,7 +21,7 @@ class FromCache:
     project: Project
 
     def execute(self, job: Job) -> Result | None:
-        entry = self.project.cache.restore(job.fields.key, job.outputs)
+        entry = self.project.cache.restore(job.key.digest, job.outputs)
         return Result(State.RESTORED, entry.outputs, entry.seconds, is_cached=True) if entry else None
 
 
@@ -30,7 +30,7 @@ class FromRemote:
     remote: "RemoteCache"
 
     def execute(self, job: Job) -> Result | None:
-        entry = self.remote.restore(job.fields.key, job.outputs)
+        entry = self.remote.restore(job.key.digest, job.outputs)
         return Result(State.RESTORED, entry.outputs, entry.seconds) if entry else None
 
 

@@ -7,7 +7,7 @@ from typing import Protocol
 from modelkiln_runtime.errors import full_disk
 from pipeline.execute.outcome import State
 from pipeline.plan.step import Step
-from pipeline.state.receipts import Key
+from pipeline.state.key import Key
 from pipeline.target.fork_servers import Listener
 
 Warn = Callable[[str], None]
@@ -15,9 +15,8 @@ Warn = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Job:
-    step: Step
-    fields: Key
-    inputs: dict[str, str]
+    step: Step  # with all of its inputs
+    key: Key
     outputs: dict[str, str]  # in `folder`; the caller puts them in place
     folder: str
     log: str

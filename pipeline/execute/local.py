@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.devices import facts_of
@@ -13,10 +13,12 @@ from pipeline.digests import ABSENT, files_in
 from pipeline.execute.job import Job, Result
 from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity
-from pipeline.plan.step import Step, Uses
+from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.target.fork_servers import Cancelled, ForkServers
 from pipeline.target.toolchain import mismatch
+from stages.protocol.messages import Request
+from stages.protocol.params import Uses, relocated
 
 if TYPE_CHECKING:
     from pipeline.cache.remote import RemoteCache
@@ -37,52 +39,43 @@ class LocalExecutor:
 
     def execute(self, job: Job) -> Result:
         project, step = self._project, job.step
-        if step.uses is Uses.DEVICE and (
-            differs := mismatch(job.fields.toolchain, project.used_by(step, project.toolchains.found_here()))
+        if step.params.uses is Uses.DEVICE and (
+            differs := mismatch(job.key.toolchain, project.used_by(step, project.toolchains.found_here()))
         ):
             raise KilnError(f"this machine lacks the target's toolchain ({differs}): build elsewhere, or pin this one")
         kept: list[str] = []
 
-        def listen(event: dict[str, Any]) -> None:
-            if "want" not in event:
-                job.heard(event)
-                return
-            kept.append(event["want"])
+        def bring(name: str) -> None:
+            kept.append(name)
             if self._remote:
-                self._remote.bring(event["want"], project.cache.folder)
+                self._remote.bring(name, project.cache.folder)
 
-        data_bytes = step.memory * sum(os.path.getsize(path) for _, path in files_in(job.inputs, job.fields.inputs))
+        data_bytes = step.params.memory * sum(
+            os.path.getsize(path) for _, path in files_in(step.inputs, job.key.inputs)
+        )
         with self._device(step), self._capacity.reserved(int(data_bytes)):
             if self._stop.is_set():
                 raise Cancelled
             job.started()
             start = time.monotonic()
-            self._servers.run(project.launch(step.uses), self._request(job), job.log, job.timeout_s, listen)
+            self._servers.run(project.launch(step.params.uses), self._request(job), job.timeout_s, job.heard, bring)
             seconds = time.monotonic() - start
-        if edited := project.edited_since(step, job.fields):
+        if edited := project.edited_since(step, job.key):
             raise KilnError(f"{edited} was changed while the step ran: run it again")
         digests = project.digests.of(job.outputs)
         if lacking := [role for role in job.outputs if digests[role] == ABSENT]:
             raise KilnError(f"the stage ended without writing its {lacking[0]}")
         return Result(State.BUILT, digests, seconds, kept=tuple(dict.fromkeys(kept)))
 
-    def _request(self, job: Job) -> dict[str, Any]:
+    def _request(self, job: Job) -> Request:
         os.mkdir(scratch := f"{job.folder}/scratch")
-        return {
-            "stage": job.step.stage,
-            "inputs": job.inputs,
-            "digests": job.fields.inputs,
-            "outputs": job.outputs,
-            "params": job.step.params,
-            "toolchain": job.fields.toolchain,
-            "scratch": scratch,
-            "cache": str(self._project.cache.folder),
-        }
+        params = relocated(job.step.params, job.step.inputs | job.outputs, job.key.inputs)
+        return Request.of(params, job.key.toolchain, scratch, str(self._project.cache.folder), job.log)
 
     @contextlib.contextmanager
     def _device(self, step: Step) -> Iterator[None]:
         """One step at a time on a GPU, also among builds in other folders."""
-        gpus = self._project.target.gpus if step.uses is Uses.DEVICE else []
+        gpus = self._project.target.gpus if step.params.uses is Uses.DEVICE else []
         with contextlib.ExitStack() as stack:
             if gpus:
                 stack.enter_context(self._gpu)

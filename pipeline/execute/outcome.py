@@ -3,9 +3,10 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from pipeline.plan.step import Step
+from stages.protocol.messages import Update
 
 
 class State(enum.StrEnum):
@@ -31,8 +32,7 @@ class Observer(Protocol):
 
     def started(self, step: Step) -> None: ...
 
-    def heard(self, step: Step, event: Mapping[str, Any]) -> None:
-        """A stage's own word: {"progress": [done, total, unit]} or {"note": text}."""
+    def heard(self, step: Step, update: Update) -> None: ...
 
     def finished(self, step: Step, outcome: Outcome) -> None: ...
 

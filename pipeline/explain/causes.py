@@ -9,16 +9,13 @@ from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.state.receipts import Difference
 from pipeline.text import change, counted, some_of
-
-
-def _is_tuning(difference: Difference) -> bool:
-    return difference.part == "params" and difference.name.partition(".")[0] == "tuning"
+from stages.protocol.params import subject_of
 
 
 def telling(differences: Iterable[Difference]) -> list[Difference]:
     """Once anything else differs, a step is given every model's tuning entries, which is no cause of its own."""
     found = list(differences)
-    return [each for each in found if not _is_tuning(each)] or found
+    return [each for each in found if each.part != "tuning"] or found
 
 
 class Causes:
@@ -52,11 +49,11 @@ class Causes:
             case "inputs" if path := _file(self._project.inputs(step), name):
                 return f"{self._shown(path)} {'is missing' if missing else 'changed'}"
             case "inputs":
-                return f"it no longer takes {name.partition('/')[0].rpartition(':')[2]}"
+                return f"it no longer takes {subject_of(name)}"
             case "outputs" if path := _file(step.outputs, name):
                 fate = "is missing" if missing else "was edited"
                 return f"the output {fate}: {self._shown(path)}"
-            case "params" if _is_tuning(difference):
+            case "tuning":
                 return "the tuning of its kernels changed"
             case "toolchain" if name == "tinygrad" and difference.old:
                 if difference.old not in self._tinygrads:

@@ -14,13 +14,12 @@ import msgspec
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cache.local import Entry
-from pipeline.digests import ABSENT, FOLDER
 from pipeline.explain.causes import telling
-from pipeline.plan.step import FETCH_STAGE, Step
+from pipeline.plan.step import Step
 from pipeline.project import Project
-from pipeline.state import receipts, tuned_keys
-from pipeline.state.receipts import Key, Receipt
-from stages.onnx_io.onnx_wire import MODEL_NAME
+from pipeline.state import receipts
+from pipeline.state.key import Key
+from pipeline.state.receipts import Receipt
 
 Finder = Callable[[str], Entry | None]
 _UNKNOWN = "made by "
@@ -48,12 +47,12 @@ def forecast(
     timings = collections.defaultdict(list)
     for name, receipt in past.items():
         if receipt and receipt.seconds:
-            timings[project.plan.steps[name].stage].append(receipt.seconds)
+            timings[project.plan.steps[name].params.stage].append(receipt.seconds)
     typical = {stage: statistics.median(seconds) for stage, seconds in timings.items()}
 
     def seconds(name: str) -> float | None:
         own = past[name]
-        return own.seconds if own and own.seconds else typical.get(project.plan.steps[name].stage)
+        return own.seconds if own and own.seconds else typical.get(project.plan.steps[name].params.stage)
 
     return {
         name: Expected(action, 0 if action is Action.RESTORE else seconds(name)) for name, action in actions.items()
@@ -76,56 +75,53 @@ class _Walk:
 
     def visit(self, step: Step, receipt: Receipt | None) -> Action | None:
         try:
-            fields, outputs = self._fields(step), self._project.digests.of(step.outputs)
+            key, outputs = self._key(step), self._project.digests.of(step.outputs)
         except (KilnError, OSError):
             self._leave(step, dict.fromkeys(step.outputs, _UNKNOWN + step.name))
             return Action.RUN
-        differences = telling(receipts.differences(receipt, fields, outputs))
+        differences = telling(receipts.differences(receipt, key, outputs))
         if not differences and not self._force and not step.on_request:
             return None
-        may_restore = step.cached and not self._force and not (receipt and receipt.forgotten)
-        unknown = tuple(f"{role}/" for role, digest in fields.inputs.items() if digest.startswith(_UNKNOWN))
-        if may_restore and not unknown and (entry := self._find(fields.key)):
+        may_restore = step.params.cached and not self._force and not (receipt and receipt.forgotten)
+        unknown = tuple(f"{role}/" for role, digest in key.inputs.items() if digest.startswith(_UNKNOWN))
+        if may_restore and not unknown and (entry := self._find(key.digest)):
             self._leave(step, entry.outputs)
             return Action.RESTORE
-        self._leave(step, _fetched(fields) or {role: f"{_UNKNOWN}{fields.key} {role}" for role in step.outputs})
+        self._leave(
+            step,
+            (step.foresee and step.foresee(key.inputs))
+            or {role: f"{_UNKNOWN}{key.digest} {role}" for role in step.outputs},
+        )
         if (
             differences
             and not self._force
             and all(each.part == "inputs" and f"{each.name}/".startswith(unknown) for each in differences)
         ):
             return Action.MAYBE
-        if may_restore and fields.key in self._actions:  # an equal step comes first, and fills the cache
+        if may_restore and key.digest in self._actions:  # an equal step comes first, and fills the cache
             return Action.RESTORE
-        return self._actions.setdefault(fields.key, Action.RUN)
+        return self._actions.setdefault(key.digest, Action.RUN)
 
     def _find(self, key: str) -> Entry | None:
         return self._project.cache.find(key) or (self._remote(key) if self._remote else None)
 
-    def _fields(self, step: Step) -> Key:
-        fields = self._project.fields(step)
+    def _key(self, step: Step) -> Key:
+        key = self._project.key(step)
         coming = {role: self._files[path] for role, path in step.inputs.items() if path in self._files}
         replaced = tuple(f"{role}/" for role in coming)
-        inputs = {name: digest for name, digest in fields.inputs.items() if not f"{name}/".startswith(replaced)}
+        inputs = {name: digest for name, digest in key.inputs.items() if not f"{name}/".startswith(replaced)}
         inputs |= {role + inner: digest for role, digests in coming.items() for inner, digest in digests.items()}
-        return self._with_own_tuning(step, msgspec.structs.replace(fields, inputs=inputs))
+        return self._narrowed(step, msgspec.structs.replace(key, inputs=inputs))
 
-    def _with_own_tuning(self, step: Step, fields: Key) -> Key:
-        if not tuned_keys.is_tuned(fields) or fields.params["tuning"] is not step.params["tuning"]:  # its receipt told
-            return fields
-        cache = self._project.cache
-        listing = cache.find(tuned_keys.listing(fields).key)
-        return tuned_keys.narrowed(fields, cache.blob_path(listing.outputs["kernels"])) if listing else fields
+    def _narrowed(self, step: Step, key: Key) -> Key:
+        """By the cache's list of its kernels, where its receipt has not narrowed it already."""
+        tuning, cache = step.params.tuning, self._project.cache
+        if not tuning or not step.kernel_list or key.tuning is not tuning.entries:
+            return key
+        listing = cache.find(key.of_kernel_list().digest)
+        return key.narrowed(cache.blob_path(listing.outputs[step.kernel_list])) if listing else key
 
     def _leave(self, step: Step, digests: Mapping[str, str]) -> None:
         for role, path in step.outputs.items():
             own = (name for name in digests if f"{name}/".startswith(f"{role}/"))
             self._files[path] = {name.removeprefix(role): digests[name] for name in own}
-
-
-def _fetched(fields: Key) -> dict[str, str] | None:
-    """A fetch is not cached, but it only copies: where the model is one file, its outputs are known beforehand."""
-    if fields.stage != FETCH_STAGE or fields.params.get("external") or fields.inputs.keys() - {"file"}:
-        return None
-    digest = fields.inputs.get("file") or fields.params.get("sha256") or ABSENT
-    return None if digest == ABSENT else {"onnx": FOLDER, f"onnx/{MODEL_NAME}": digest}

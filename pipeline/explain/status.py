@@ -59,7 +59,7 @@ def _fails_as_before(project: Project, step: Step, own: Sequence[Difference]) ->
     receipt = receipts.read(project.paths.receipt(step.name)) if len(own) == 1 else None
     if not receipt or not receipt.failure:
         return False
-    return receipt.fields is not None or own[0].name == receipt.failure  # a step that was refused has no fields
+    return receipt.key is not None or own[0].name == receipt.failure  # a step that was refused has no key
 
 
 def worst(states: Iterable[Status]) -> Status:

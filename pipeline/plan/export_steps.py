@@ -1,12 +1,17 @@
 """The steps of one export. Its JITs are compiled and validated by the same stages as the model's own units."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from modelkiln_runtime.format.manifest import bundled_name, reference_file
-from pipeline.plan.step import Step, Uses
-from stages.export.format import OWN, module_of
+from modelkiln_runtime.format.signature import Signature
+from pipeline.plan.step import Step
+from stages.export.format import OWN
+from stages.protocol.export import BundleExport, DeliverExport, FitExport, Subject, ValidateExport, Verdict
+from stages.protocol.params import File
+from stages.protocol.release import ValidatedExport
+from stages.protocol.validate import Measurements
 
 if TYPE_CHECKING:
     from pipeline.plan.model_steps import ModelSteps
@@ -14,93 +19,66 @@ if TYPE_CHECKING:
 
 class ExportSteps:
     def __init__(self, model: "ModelSteps", name: str) -> None:
-        self._model, self.name, self.subject = model, name, f"export_{name}"
-        self._export = model.model.exports[name]
-        self.fit, self.folder = model.task("metadata", self.subject), model.files.export(name)
-        self.delivery = model.files.record(self.subject, "delivery")
-        self._bundle = {"bundle": model.files.bundle(name)}
+        self._model, self.name, self._own = model, name, f"export_{name}"
+        self._export, record = model.model.exports[name], model.files.record
+        self.fit = model.task("metadata", self._own)
+        self.validated = ValidatedExport(
+            asdict(self._export),
+            record(self._own, "delivery", Verdict),
+            record(self._own, "measurements", dict[str, Measurements]),
+        )
+        self._subject = record(self._own, "subject", Subject)
         # Each unit in its files, and the unit of the model that it is compiled and validated like.
-        self._like = {unit: unit for unit in self._export.units(model.components, list(model.warps))}
+        self._like = {unit: unit for unit in self._export.units(list(model.sources), list(model.warps))}
         if kind := self._export.compiles():
-            self._like[OWN] = "step" if kind == "step" else model.components[0]
+            self._like[OWN] = next(iter(model.sources)) if kind == "network" else kind
+        self._signature = record(self._own, "signature", Signature) if kind else None
+
+    def fitting(self) -> Step:
+        steps, model, target = self._model, self._model.model, self._model.target
+        params = FitExport(
+            self.name,
+            self.validated.options,
+            wiring=steps.wiring,
+            sources=steps.sources,
+            cameras=model.cameras,
+            behavior_version=model.entry.behavior_version,
+            device=target.device,
+            warp_device=target.warp_device,
+            name=model.name if self._export.holds_name else None,
+            holds_commit=self._export.holds_commit(),
+            subject=self._subject,
+            signature=self._signature,
+        )
+        return Step(self.fit, params)
 
     def __iter__(self) -> Iterator[Step]:
         """All but `fitting`, which comes before any compile."""
-        model = self._model
-        compiled = {unit: model.compiled(self.subject if unit == OWN else unit) for unit in self._like}
-        if OWN in self._like:
-            yield self._compile(model.step_of("compile", self._like[OWN]))
-        shared = {**self._records("subject"), **model.source_folders()}
-        shared |= {f"{role}:{unit}": path for unit, paths in compiled.items() for role, path in paths.items()}
-        yield self._step(model.task("bundle", self.name), "bundle", shared, self._bundle, {}, Uses.DEVICE, memory=2)
-        yield self._validate(shared, {unit: model.step_of("validate", like) for unit, like in self._like.items()})
-        yield Step(
-            model.task("export", self.name),
-            "export.deliver",
-            self._bundle | self._records("verdict"),
-            {"export": self.folder, "delivery": self.delivery},
-            {"model": model.model.name, "format": self.name},
-            cached=False,
-        )
+        model, bundle, results = self._model, self._model.files.bundle(self.name), self.validated
+        if OWN in self._like:  # `oob` needs no second copy of the weights, whatever the export's container will be
+            yield model.compile(self._own, self._like[OWN], "oob", self._signature)
+        units = {unit: model.compiled(self._own if unit == OWN else unit) for unit in self._like}
+        common = self.name, results.options, self._subject, model.sources
+        yield Step(model.task("bundle", self.name), BundleExport(*common, units, bundle))
 
-    def fitting(self) -> Step:
-        model, target = self._model.model, self._model.target
-        subject = {
-            "cameras": [list(camera) for camera in model.cameras],
-            "behavior_version": model.entry.behavior_version,
-            "device": target.device,
-            "warp_device": target.warp_device,
-            "name": model.name if self._export.holds_name else None,
+        expected = {unit: model.files.file(name) for unit, name in self._expected().items()}
+        validations = {
+            unit: model.validation(like, units[unit], expected.get(unit)) for unit, like in self._like.items()
         }
-        inputs = {"wiring": self._model.wiring, **self._model.source_folders()}
-        uses = Uses.DESCRIPTION if self._export.holds_commit() else Uses.NOTHING
-        return self._step(self.fit, "fit", inputs, self._records("subject", "signature"), {"subject": subject}, uses)
+        verdict = model.files.record(self._own, "verdict", Verdict)
+        validate = ValidateExport(*common, bundle, validations, verdict, results.measurements)
+        yield Step(model.task("validate", self._own), validate)
 
-    def shipped(self) -> dict[str, str]:
+        folder = model.files.export(self.name)
+        deliver = DeliverExport(model.model.name, self.name, bundle, verdict, folder, results.delivery)
+        yield Step(model.task("export", self.name), deliver)
+
+    def shipped(self) -> dict[str, File]:
         """What it adds to the release, by name there."""
-        return {self.name: self.folder} | dict(self._references().values())
+        files = self._model.files
+        return {self.name: files.export(self.name)} | {name: files.file(name) for name in self._expected().values()}
 
-    def _references(self) -> dict[str, tuple[str, str]]:
-        """By unit, the name and path of what the device of a cross-build checks it against."""
-        model = self._model
-        files = {
-            unit: reference_file(bundled_name(self.name, unit))
-            for unit, like in self._like.items()
-            if model.reference(like)
-        }
-        return {unit: (file, f"{model.files.folder}/{file}") for unit, file in files.items()}
-
-    def _compile(self, like: Step) -> Step:
-        return replace(
-            like,
-            name=self._model.task("compile", self.subject),
-            inputs=like.inputs | self._records("signature"),
-            outputs=self._records(*like.outputs) | self._model.compiled(self.subject),
-            params=like.params | {"container": "oob"},  # which needs no second copy, whatever the export's will be
-        )
-
-    def _validate(self, shared: dict[str, str], like: dict[str, Step]) -> Step:
-        inputs = shared | self._bundle
-        for unit, step in like.items():
-            others = step.inputs.keys() - self._model.compiled(unit).keys()
-            inputs |= {f"{unit}|{role}": path for role, path in step.inputs.items() if role in others}
-        params = {"units": {unit: {"stage": step.stage, "params": step.params} for unit, step in like.items()}}
-        name, outputs = self._model.task("validate", self.subject), self._records("verdict", "measurements")
-        outputs |= {f"{unit}|reference": path for unit, (_, path) in self._references().items()}
-        return self._step(name, "validate", inputs, outputs, self._model.judging | params, Uses.DEVICE, memory=3)
-
-    def _step(
-        self,
-        name: str,
-        stage: str,
-        inputs: dict[str, str],
-        outputs: dict[str, str],
-        params: dict[str, Any],
-        uses: Uses,
-        memory: float = 0,
-    ) -> Step:
-        params = {"format": self.name, "options": asdict(self._export), **params}
-        return Step(name, f"export.{stage}", inputs, outputs, params, uses, memory=memory, plugin=module_of(self.name))
-
-    def _records(self, *kinds: str) -> dict[str, str]:
-        return self._model.records(self.subject, *kinds)
+    def _expected(self) -> dict[str, str]:
+        """By unit, the file that the device of a cross-build checks it against."""
+        carrying = (unit for unit, like in self._like.items() if self._model.carries_expected(like))
+        return {unit: reference_file(bundled_name(self.name, unit)) for unit in carrying}

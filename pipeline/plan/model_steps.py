@@ -1,226 +1,181 @@
 """The steps of one model."""
 
-from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
 
-import msgspec
-
-from modelkiln_runtime.format.families import DRIVING, POLICIES
-from modelkiln_runtime.format.manifest import metadata_file, reference_file, unit_file, warp_unit
+from modelkiln_runtime.format.families import DRIVING, POLICIES, Wiring
+from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.manifest import FileEntry, metadata_file, reference_file, unit_file, warp_unit
+from modelkiln_runtime.format.signature import Signature
+from pipeline.plan.architecture import likely_architecture
 from pipeline.plan.export_steps import ExportSteps
+from pipeline.plan.fetch_steps import fetch_step
 from pipeline.plan.optimizing import Optimizing
 from pipeline.plan.paths import Paths
-from pipeline.plan.step import FETCH_STAGE, Step, Uses
-from pipeline.registry import sources
+from pipeline.plan.step import Step
 from pipeline.registry.load import Model
 from pipeline.target.target import Target
 from stages.backend.tested import is_tested
+from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, Network, Warp
+from stages.protocol.metadata import ReadComponent, WireFamily
+from stages.protocol.params import File, Record
+from stages.protocol.release import AssembleRelease, RunSelftest, SelftestResult, Split, ValidatedUnit
+from stages.protocol.validate import (
+    FusedValidation,
+    Limits,
+    Measurements,
+    NetworkValidation,
+    OwnTolerance,
+    Report,
+    Source,
+    Validate,
+    ValidateTogether,
+    Validation,
+    WarpValidation,
+)
 
-
-def _given(entry: msgspec.Struct) -> dict[str, Any]:
-    return {key: value for key, value in msgspec.structs.asdict(entry).items() if value is not None}
+FUSED = "step"  # the unit that holds a driving model's history and all of its networks
 
 
 class ModelSteps:
-    def __init__(self, model: Model, target: Target, paths: Paths, optimizing: Optimizing) -> None:
+    def __init__(
+        self, model: Model, target: Target, paths: Paths, optimizing: Optimizing, timed_on: Callable[[], str]
+    ) -> None:
         self.model, self.target, self.paths, self.optimizing = model, target, paths, optimizing
-        self.files = paths.build(model.name)
-        self.components = list(model.sources)
-        self.warps = {warp_unit(camera): camera for camera in model.cameras}
-        self.units = [*self.components, *self.warps, *(["step"] if model.entry.fused else [])]
-        self.wiring = self.files.record("family", "wiring")
+        self.files = files = paths.build(model.name)
+        self.sources = {name: files.onnx(name) for name in model.sources}
+        self.interfaces = {name: files.record(name, "interface", Interface) for name in model.sources}
+        self.networks = {name: self._network(name) for name in model.sources}
+        kind = "monitoring_warp" if "dmonitoring" in model.sources else "driving_warp"
+        self.warps = {warp_unit(camera): Warp(kind, camera, model.model_size) for camera in model.cameras}
+        self.units = [*self.networks, *self.warps, *([FUSED] if model.entry.fused else [])]
+        self.wiring = files.record("family", "wiring", Wiring)
         self.exports = [ExportSteps(self, name) for name in model.exports]
-        self.preflight = (self.task("metadata", "family"), *(export.fit for export in self.exports))
-        self.judging = {"tolerance": _given(model.entry.tolerance), "limits": _given(model.entry.limits)}
-        untested = len(self.units) > 1 and (target.tinygrad or target.python or not is_tested())
-        self._proof = self.records("together", "together") if untested else {}
-        self._input_shapes = {name: list(shape) for name, shape in model.entry.input_shapes.items()}
+        self._preflight = (self.task("metadata", "family"), *(export.fit for export in self.exports))
+        limits, tolerance = model.entry.limits, model.entry.tolerance
+        self._limits = Limits(limits.kernels, limits.step_ms, timed_on() if limits.step_ms else None)
+        self._tolerance = OwnTolerance(tolerance.atol, tolerance.rtol)
 
     def task(self, kind: str, *subject: str) -> str:
         return ":".join((kind, self.model.name, *subject))
 
     def __iter__(self) -> Iterator[Step]:
-        for component in self.components:
-            yield self._fetch(component)
-            yield self._metadata(component)
-        yield self._family()
-        yield from (export.fitting() for export in self.exports)
-        for component in self.components:
-            yield from self._network(component)
-        for unit, camera in self.warps.items():
-            yield from self._warp(unit, camera)
-        if "step" in self.units:
-            yield from self._step()
-        yield from map(self._selftest, self.units)
-        if self._proof:
-            yield self._together()
-        shipped = {f"file:{unit_file(unit)}": self.files.artifact(unit) for unit in self.units}
-        shipped |= {f"file:{metadata_file(name)}": self.files.metadata(name) for name in self.components}
-        shipped |= {
-            f"file:{reference_file(unit)}": path for unit in self.units for path in self.reference(unit).values()
-        }
+        """Each step comes after all that it needs."""
+        yield from self._read_sources()
+        for unit in self.units:
+            if unit in self.networks and self.optimizing.is_on:
+                prepare = self.optimizing.prepare(self.sources[unit], self.networks[unit].onnx)
+                yield Step(self.task("prepare", unit), prepare, self._preflight)
+            yield self.compile(unit, unit, self.model.entry.container)
+            validation = self.validation(unit, self.compiled(unit), self._for_the_device(unit))
+            records = self._validated(unit)
+            yield Step(self.task("validate", unit), Validate(validation, records.report, records.measurements))
+        for unit in self.units:
+            selftest = RunSelftest(self.compiled(unit), self._validated(unit).selftest)
+            yield Step(self.task("selftest", unit), selftest, (self.task("validate", unit),))
+        if together := self._together():
+            alone = tuple(self.task("selftest", unit) for unit in self.units)
+            units = {unit: self.compiled(unit) for unit in self.units}
+            yield Step(self.task("validate", "together"), ValidateTogether(units, together), alone)
         for export in self.exports:
             yield from export
-            shipped |= {f"file:{name}": path for name, path in export.shipped().items()}
-        yield self._split(shipped)
-        yield self._release(shipped)
-        yield self._tune()
+        yield from self._ship(together)
+        yield self.optimizing.tune(self.task("tune"), self.networks, tuple(self.warps.values()))
 
-    def step_of(self, kind: str, unit: str) -> Step:
-        """How a unit is compiled or validated, whether or not the model releases it."""
-        if unit in self.warps:
-            steps = self._warp(unit, self.warps[unit])
-        else:
-            steps = self._step() if unit == "step" else self._network(unit)
-        return next(step for step in steps if step.kind == kind)
+    def _read_sources(self) -> Iterator[Step]:
+        """These refuse in seconds what could not be built, before anything is compiled."""
+        model, shapes = self.model, self.model.entry.input_shapes
+        for name, folder in self.sources.items():
+            yield fetch_step(self.task("fetch", name), model.sources[name], folder)
+            slices = tuple(model.output_slices.get(name, {}).items())
+            outputs = self.files.metadata(name), self.interfaces[name], self.networks[name].signature
+            yield Step(self.task("metadata", name), ReadComponent(name, folder, slices, shapes, *outputs))
+        family = WireFamily(self.interfaces, model.model_size, model.entry.frame_skip, shapes, self.wiring)
+        yield Step(self.task("metadata", "family"), family)
+        yield from (export.fitting() for export in self.exports)
 
-    def _fetch(self, component: str) -> Step:
-        name, outputs = self.task("fetch", component), {"onnx": self.files.onnx(component)}
-        match self.model.sources[component]:
-            case sources.Synthetic() as source:
-                return Step(name, "synthetic.build", {}, outputs, asdict(source), Uses.LIBRARIES)
-            case sources.Local(path, label, sha256):
-                return Step(
-                    name, FETCH_STAGE, {"file": str(path)}, outputs, {"label": label, "sha256": sha256}, cached=False
-                )
-            case sources.Remote() as source:  # the stage keeps its downloads in the cache itself
-                return Step(name, FETCH_STAGE, {}, outputs, {**asdict(source), "urls": list(source.urls)}, cached=False)
-            case sources.Missing(problem):
-                return Step(name, FETCH_STAGE, {}, outputs, refusal=problem)
-
-    def _metadata(self, component: str) -> Step:
-        slices = [[name, list(bounds)] for name, bounds in self.model.output_slices.get(component, {}).items()]
-        return Step(
-            self.task("metadata", component),
-            "metadata.component",
-            {"onnx": self.files.onnx(component)},
-            {"metadata": self.files.metadata(component), **self.records(component, "interface", "signature")},
-            {"component": component, "output_slices": slices, "input_shapes": self._input_shapes},
-            Uses.TINYGRAD,
-        )
-
-    def _family(self) -> Step:
-        params = {
-            "model_size": list(self.model.model_size),
-            "frame_skip": self.model.entry.frame_skip,
-            "input_shapes": self._input_shapes,
-        }
-        inputs = self.each(self.components, "interface")
-        return Step(self.task("metadata", "family"), "metadata.family", inputs, {"wiring": self.wiring}, params)
-
-    def _network(self, component: str) -> Iterator[Step]:
-        onnx = {"onnx": self.files.onnx(component)}
-        graph, after = self.graph_folder(component), self.preflight
-        if self.optimizing.is_on:
-            yield self.optimizing.prepare(self.task("prepare", component), onnx["onnx"], graph, after)
-        yield self.compile(component, "network", {"onnx": graph, **self.records(component, "signature")}, after=after)
-        inputs = onnx | self.records(component, "interface")
-        if component in POLICIES and "vision" in self.components:
-            inputs["vision_onnx"] = self.files.onnx("vision")
-            inputs["vision_interface"] = self.files.record("vision", "interface")
-        yield self.validate(component, "network", inputs, {**self.judging, "driving": component in DRIVING})
-
-    def _warp(self, unit: str, camera: tuple[int, int]) -> Iterator[Step]:
-        yield self.compile(unit, "warp", {}, self._warp_params(camera))
-        sizes = {"camera": list(camera), "model_size": list(self.model.model_size)}
-        yield self.validate(unit, "warp", {}, sizes)
-
-    def _warp_params(self, camera: tuple[int, int]) -> dict[str, Any]:
-        kind = "monitoring_warp" if "dmonitoring" in self.components else "driving_warp"
-        return {"kind": kind, "camera": list(camera), "model_size": list(self.model.model_size)}
-
-    def _tune(self) -> Step:
-        inputs = self.graph_folders() | self.each(self.components, "signature")
-        return self.optimizing.tune(self.task("tune"), inputs, list(map(self._warp_params, self.warps.values())))
-
-    def _step(self) -> Iterator[Step]:
-        inputs = {"wiring": self.wiring, **self.source_folders()}
-        yield self.compile(
-            "step",
-            "fused",
-            inputs | self.graph_folders() | self.each(self.components, "signature"),
-            after=self.preflight,
-        )
-        yield self.validate("step", "fused", inputs, self.judging)
-
-    def compile(
-        self,
-        unit: str,
-        stage: str,
-        inputs: dict[str, str],
-        params: dict[str, Any] | None = None,
-        after: tuple[str, ...] = (),
-    ) -> Step:
-        params = {"container": self.model.entry.container, **(params or {})}
-        name, outputs = self.task("compile", unit), self.compiled(unit)
-        step = Step(name, f"compile.{stage}", inputs, outputs, params, Uses.DEVICE, after, memory=3)
-        return self.optimizing.compiling(step, self.files.record(unit, "kernels"))
-
-    def validate(self, unit: str, stage: str, inputs: dict[str, str], params: dict[str, Any]) -> Step:
-        name, outputs = (
-            self.task("validate", unit),
-            self.records(unit, "report", "measurements") | self.reference(unit),
-        )
-        return Step(name, f"validate.{stage}", self.compiled(unit) | inputs, outputs, params, Uses.DEVICE, memory=4)
-
-    def reference(self, unit: str) -> dict[str, str]:
-        """What the device of a cross-build checks a unit against. For a warp it has NumPy."""
-        wanted = self.target.cross and unit not in self.warps
-        return {"reference": f"{self.files.folder}/{reference_file(unit)}"} if wanted else {}
-
-    def _selftest(self, unit: str) -> Step:
-        name, outputs, after = (
-            self.task("selftest", unit),
-            self.records(unit, "selftest"),
-            (self.task("validate", unit),),
-        )
-        return Step(name, "selftest", self.compiled(unit), outputs, {}, Uses.DEVICE, after, memory=2)
-
-    def _together(self) -> Step:
-        inputs = {f"{role}:{unit}": path for unit in self.units for role, path in self.compiled(unit).items()}
-        name, alone = self.task("validate", "together"), tuple(self.task("selftest", unit) for unit in self.units)
-        return Step(name, "validate.together", inputs, self._proof, {}, Uses.DEVICE, alone, memory=2)
-
-    def _split(self, shipped: dict[str, str]) -> Step:
-        validated = tuple(self.task("validate", unit) for unit in self.units)
-        params = {"split": self.model.split, "exports": self.model.export_splits}
-        return Step(self.task("split"), "split", shipped, self._pieces(), params, after=validated, cached=False)
-
-    def _release(self, shipped: dict[str, str]) -> Step:
-        inputs = {"wiring": self.wiring, **self.source_folders(), **shipped, **self._pieces(), **self._proof}
-        for kind in ("report", "measurements", "selftest"):
-            inputs |= self.each(self.units, kind)
-        inputs |= self.each([export.subject for export in self.exports], "measurements")
-        inputs |= {f"delivery:{export.name}": export.delivery for export in self.exports}
-        params = {
-            "model": self.model.name,
-            "target": self.target.name,
-            "cameras": [list(camera) for camera in self.model.cameras],
-            "behavior_version": self.model.entry.behavior_version,
-            "exports": {name: asdict(options) for name, options in self.model.exports.items()},
-        }
-        outputs = {"release": self.paths.release(self.model.name)}
-        return Step(self.task("release"), "release", inputs, outputs, params, Uses.DESCRIPTION, cached=False)
-
-    def _pieces(self) -> dict[str, str]:
-        return {"parts": self.files.parts, **self.records("split", "listing")}
-
-    def compiled(self, unit: str) -> dict[str, str]:
-        return {"artifact": self.files.artifact(unit), **self.records(unit, "capture")}
-
-    def records(self, subject: str, *kinds: str) -> dict[str, str]:
-        return {kind: self.files.record(subject, kind) for kind in kinds}
-
-    def each(self, subjects: list[str], kind: str) -> dict[str, str]:
-        return {f"{kind}:{subject}": self.files.record(subject, kind) for subject in subjects}
-
-    def graph_folder(self, component: str) -> str:
+    def _network(self, component: str) -> Network:
         """What is compiled. Validation takes the source."""
-        return self.files.prepared(component) if self.optimizing.is_on else self.files.onnx(component)
+        folder = self.files.prepared(component) if self.optimizing.is_on else self.sources[component]
+        return Network(folder, self.files.record(component, "signature", Signature))
 
-    def graph_folders(self) -> dict[str, str]:
-        return {f"onnx:{component}": self.graph_folder(component) for component in self.components}
+    def compiled(self, subject: str) -> Compiled:
+        return Compiled(self.files.artifact(subject), self.files.record(subject, "capture", Capture))
 
-    def source_folders(self) -> dict[str, str]:
-        return {f"onnx:{component}": self.files.onnx(component) for component in self.components}
+    def compile(self, subject: str, like: str, container: str, signature: Record[Signature] | None = None) -> Step:
+        """Compiles the unit `like` under the name `subject`. An export does so with a signature of its own."""
+        name, kernels = self.task("compile", subject), self.files.record(subject, "kernels", tuple[str, ...])
+        common = self.compiled(subject), container, self.optimizing.for_compile(kernels)
+        if like in self.warps:
+            return Step(name, CompileWarp(*common, self.warps[like]))
+        params: CompileFused | CompileNetwork
+        if like == FUSED:
+            params, networks = CompileFused(*common, self.wiring, self.networks, signature), [*self.networks.values()]
+        else:
+            networks = [Network(self.networks[like].onnx, signature or self.networks[like].signature)]
+            params = CompileNetwork(*common, networks[0])
+        affinity = partial(likely_architecture, params.stage, networks, signature)
+        return Step(name, params, self._preflight, affinity=affinity)
+
+    def validation(self, like: str, unit: Compiled, for_the_device: File | None) -> Validation:
+        """How the unit `like` is validated, whether or not the model releases it."""
+        if warp := self.warps.get(like):
+            return WarpValidation(unit, Limits(), for_the_device, warp.camera, warp.model_size)
+        common = unit, self._limits, for_the_device
+        if like == FUSED:
+            return FusedValidation(*common, self.wiring, self.sources, self._tolerance)
+        vision = self._source("vision") if like in POLICIES and "vision" in self.sources else None
+        return NetworkValidation(*common, self._source(like), vision, self._tolerance, like in DRIVING)
+
+    def _source(self, component: str) -> Source:
+        return Source(self.sources[component], self.interfaces[component])
+
+    def carries_expected(self, unit: str) -> bool:
+        """Whether the release holds outputs for the device of a cross-build to check. For a warp it has NumPy."""
+        return self.target.cross and unit not in self.warps
+
+    def _for_the_device(self, unit: str) -> File | None:
+        return self.files.file(reference_file(unit)) if self.carries_expected(unit) else None
+
+    def _validated(self, unit: str) -> ValidatedUnit:
+        record = self.files.record
+        return ValidatedUnit(
+            record(unit, "report", Report),
+            record(unit, "measurements", Measurements),
+            record(unit, "selftest", SelftestResult),
+        )
+
+    def _together(self) -> Record[dict[str, str]] | None:
+        untested = len(self.units) > 1 and (self.target.tinygrad or self.target.python or not is_tested())
+        return self.files.record("together", "together", dict[str, str]) if untested else None
+
+    def _shipped(self) -> dict[str, File]:
+        """By name in the release."""
+        shipped = {unit_file(unit): self.files.artifact(unit) for unit in self.units}
+        shipped |= {metadata_file(name): self.files.metadata(name) for name in self.sources}
+        shipped |= {reference_file(unit): file for unit in self.units if (file := self._for_the_device(unit))}
+        for export in self.exports:
+            shipped |= export.shipped()
+        return shipped
+
+    def _ship(self, together: Record[dict[str, str]] | None) -> Iterator[Step]:
+        model, shipped = self.model, self._shipped()
+        listing = self.files.record("split", "listing", dict[str, FileEntry])
+        split = Split(shipped, model.split, model.export_splits, self.files.parts, listing)
+        yield Step(self.task("split"), split, tuple(self.task("validate", unit) for unit in self.units))
+        release = AssembleRelease(
+            model=model.name,
+            target=self.target.name,
+            cameras=model.cameras,
+            behavior_version=model.entry.behavior_version,
+            wiring=self.wiring,
+            sources=self.sources,
+            units={unit: self._validated(unit) for unit in self.units},
+            exports={export.name: export.validated for export in self.exports},
+            together=together,
+            shipped=shipped,
+            parts=self.files.parts,
+            listing=listing,
+            release=File(self.paths.release(model.name)),
+        )
+        yield Step(self.task("release"), release, keeps_outputs=True)

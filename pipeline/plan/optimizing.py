@@ -1,14 +1,16 @@
 """What a target's `optimize` adds to a plan: a prepared graph, options for the compile steps, and the tuner."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from modelkiln_runtime.format.devices import facts_of
-from pipeline.plan.step import Step, Uses
+from pipeline.plan.step import Step
 from pipeline.target import environment
 from pipeline.target.target import Target
 from stages.protocol import tuning_file
+from stages.protocol.compile import Network, Prepare, Tune, Warp
+from stages.protocol.params import File, Record, Tuning
 
 
 def _has_measured_gain(target: Target) -> bool:
@@ -33,35 +35,17 @@ class Optimizing:
         tuning = {key: options for key, options in entries.items() if options != tuning_file.DEFAULT}
         return cls(target, is_on, root / tuning_file.NAME, tuning, minutes)
 
-    def prepare(self, name: str, source: str, prepared: str, after: tuple[str, ...]) -> Step:
-        params = {"kind": "cpu" if self.target.device == "CPU" else "gpu"}
-        return Step(name, "prepare.stage", {"onnx": source}, {"onnx": prepared}, params, Uses.TINYGRAD, after, memory=1)
+    def prepare(self, source: File, prepared: File) -> Prepare:
+        return Prepare(source, "cpu" if self.target.device == "CPU" else "gpu", prepared)
 
-    def compiling(self, step: Step, kernels: str) -> Step:
-        """A step that captures a JIT, with the options for its kernels. It lists them in the file `kernels`."""
-        if not self.is_on:
-            return step
-        params = {**step.params, "optimize": True, **({"tuning": self.tuning} if self.tuning else {})}
-        return replace(step, params=params, outputs={**step.outputs, "kernels": kernels})
+    def for_compile(self, kernels: Record[tuple[str, ...]]) -> Tuning | None:
+        return Tuning(self.tuning, kernels) if self.is_on else None
 
-    def tune(self, name: str, inputs: dict[str, str], warps: list[dict[str, Any]]) -> Step:
+    def tune(self, name: str, networks: dict[str, Network], warps: tuple[Warp, ...]) -> Step:
         target, refusal = self.target, None
         if target.entry.cross:
             refusal = "tuning times kernels on the device itself: run it there, without `cross`"
         elif not self.is_on:
             refusal = f"the target {target.name} would not use a tuning: give it `optimize: true` in the registry"
-        params = {"file": str(self.file), "target": target.name, "seconds": 60 * self.minutes, "warps": warps}
-        params["optimize"] = True
-        inputs = {} if refusal else inputs
-        return Step(
-            name,
-            "tune",
-            inputs,
-            {},
-            params,
-            Uses.DEVICE,
-            cached=False,
-            memory=4,
-            refusal=refusal,
-            on_request=True,
-        )
+        params = Tune({} if refusal else networks, warps, str(self.file), target.name, 60 * self.minutes)
+        return Step(name, params, refusal=refusal, on_request=True)

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from modelkiln_runtime.format.manifest import metadata_file, unit_file
+from stages.protocol.params import File, Record
 
+T = TypeVar("T")
 REGISTRY_LOCK = "artifacts/.registry.lock"  # from the registry's folder; it is of no target
 
 
@@ -72,29 +75,31 @@ class BuildPaths:
 
     folder: str
 
-    def onnx(self, component: str) -> str:
-        return f"{self.folder}/onnx/{component}"
+    def file(self, name: str) -> File:
+        return File(f"{self.folder}/{name}")
 
-    def prepared(self, component: str) -> str:
-        return f"{self.folder}/prepared/{component}"
+    def onnx(self, component: str) -> File:
+        return self.file(f"onnx/{component}")
 
-    def metadata(self, component: str) -> str:
-        return f"{self.folder}/{metadata_file(component)}"
+    def prepared(self, component: str) -> File:
+        return self.file(f"prepared/{component}")
 
-    def artifact(self, unit: str) -> str:
-        return f"{self.folder}/{unit_file(unit)}"
+    def metadata(self, component: str) -> File:
+        return self.file(metadata_file(component))
 
-    def bundle(self, export: str) -> str:
+    def artifact(self, unit: str) -> File:
+        return self.file(unit_file(unit))
+
+    def bundle(self, export: str) -> File:
         """An export's files before they are validated and named."""
-        return f"{self.folder}/bundles/{export}"
+        return self.file(f"bundles/{export}")
 
-    def export(self, export: str) -> str:
-        return f"{self.folder}/{export}"
+    def export(self, export: str) -> File:
+        return self.file(export)
 
-    def record(self, subject: str, kind: str) -> str:
-        """What one stage writes down for the next."""
-        return f"{self.folder}/records/{subject}.{kind}.json"
+    def record(self, subject: str, name: str, kind: type[T]) -> Record[T]:
+        return Record(f"{self.folder}/records/{subject}.{name}.json", kind)
 
     @property
-    def parts(self) -> str:
-        return f"{self.folder}/parts"
+    def parts(self) -> File:
+        return self.file("parts")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.run import host
 from pipeline.plan.model_steps import ModelSteps
 from pipeline.plan.optimizing import Optimizing
 from pipeline.plan.paths import Paths
@@ -15,6 +16,7 @@ from pipeline.plan.step import Step
 from pipeline.registry.load import Registry
 from pipeline.target.target import Target
 from pipeline.text import suggest
+from pipeline.variables import Variables
 
 
 @dataclass(frozen=True)
@@ -91,10 +93,11 @@ class Plan:
         return [step for name, step in self.steps.items() if name in wanted]
 
 
-def make_plan(registry: Registry, target: Target, tuning_minutes: float = 0, shard: str | None = None) -> Plan:
+def make_plan(registry: Registry, target: Target, variables: Variables) -> Plan:
     paths = Paths(registry.root, target.name)
-    optimizing = Optimizing.of(target, registry.root, tuning_minutes)
-    models = (ModelSteps(model, target, paths, optimizing) for model in registry.models.values())
+    optimizing = Optimizing.of(target, registry.root, variables.minutes)
+    timed_on = (lambda: "a cluster") if variables.cluster else host.cpu_name
+    models = (ModelSteps(model, target, paths, optimizing, timed_on) for model in registry.models.values())
     steps = {step.name: step for model in models for step in model}
     makers = {path: name for name, step in steps.items() for path in step.outputs.values()}
     needs = {
@@ -102,7 +105,7 @@ def make_plan(registry: Registry, target: Target, tuning_minutes: float = 0, sha
         for name, step in steps.items()
     }
     on_demand = frozenset(name for name, model in registry.models.items() if model.entry.on_demand)
-    return Plan(steps, needs, on_demand, None if shard is None else Shard.parse(shard))
+    return Plan(steps, needs, on_demand, None if variables.shard is None else Shard.parse(variables.shard))
 
 
 def _matching(pattern: str, names: dict[str, list[str]]) -> list[str]:

@@ -3,25 +3,29 @@
 import hashlib
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from pipeline.digests import Digests
 from stages.onnx_io import onnx_wire
+from stages.protocol.fetch import FetchLocal
+from stages.protocol.params import File
 
 
-def source_files(path: str, digests: Digests) -> dict[str, str]:
-    """By role: the file or its parts, and its external data."""
-    pieces = _pieces(path)
-    files = {f"part/{index:02}": str(piece) for index, piece in enumerate(pieces)} or {"file": path}
-    if not all(map(os.path.isfile, files.values())):
-        return files
-    content = " ".join(map(digests.file, files.values()))
-    locations = digests.fact(f"external data {path}", content, lambda: _external_locations(list(files.values())))
-    if pieces and parts.recorded_sha256(Path(path)):
-        files["sha256"] = parts.index_name(path, "parts")
-    return files | {f"external/{location}": os.path.join(os.path.dirname(path), location) for location in locations}
+def with_source_files(params: FetchLocal, digests: Digests) -> FetchLocal:
+    """`params` names the whole file. This gives its parts where it has those instead, and its external data."""
+    path = params.pieces[0].location
+    paths = list(map(str, _pieces(path))) or [path]
+    params = replace(params, pieces=tuple(map(File, paths)))
+    if not all(map(os.path.isfile, paths)):
+        return params
+    content = " ".join(map(digests.file, paths))
+    locations = digests.fact(f"external data {path}", content, lambda: _external_locations(paths))
+    index = File(parts.index_name(path, "parts")) if paths != [path] and parts.recorded_sha256(Path(path)) else None
+    external = {location: File(os.path.join(os.path.dirname(path), location)) for location in locations}
+    return replace(params, index=index, external=external)
 
 
 def model_sha256(path: Path) -> str:

@@ -1,34 +1,37 @@
-"""A step: a stage, its input files, its parameters and how much of the toolchain it uses."""
+"""A step: one run of a stage, under a task's name."""
 
-import enum
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-FETCH_STAGE = "fetch.stage"  # the one stage whose inputs are the user's own files
-
-
-class Uses(enum.Enum):
-    NOTHING = enum.auto()
-    LIBRARIES = enum.auto()  # numpy, onnx and onnxruntime
-    TINYGRAD = enum.auto()  # the target's Python and tinygrad, but no device
-    DEVICE = enum.auto()  # all of the toolchain
-    DESCRIPTION = enum.auto()  # it writes the toolchain down, and runs none of it
+from pipeline.digests import Digests
+from stages.protocol.params import Params, flatten
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Step:
-    name: str  # the task: "<stage>:<model>" or "<stage>:<model>:<subject>"
-    stage: str  # the module of `stages` that runs it
-    inputs: dict[str, str]  # role -> path; a step waits for those that make its inputs
-    outputs: dict[str, str]
-    params: dict[str, Any] = field(default_factory=dict)  # as JSON gives them back: no tuples
-    uses: Uses = Uses.NOTHING
-    after: tuple[str, ...] = ()  # steps that must pass first, though it reads nothing of theirs
-    cached: bool = True  # False where making the outputs is no dearer than restoring them
-    memory: float = 0  # its peak, as a multiple of its inputs' size
-    plugin: str | None = None  # a module that the stage imports by name, and that its key must cover too
+    name: str  # the task: "<kind>:<model>" or "<kind>:<model>:<subject>"
+    params: Params
+    after: tuple[str, ...] = ()  # steps that must pass first, besides those that make its inputs
     refusal: str | None = None  # why it cannot run, where that is known already
     on_request: bool = False  # it runs only when its kind is spelt out, and then always
+    keeps_outputs: bool = False  # when it fails, those of its last good run stay
+
+    # What only the disk can tell, and so not the plan:
+    find_inputs: Callable[[Digests], Params] | None = None  # completes `params`, where it reads the user's own files
+    foresee: Callable[[Mapping[str, str]], dict[str, str] | None] | None = (
+        None  # its outputs' digests, from its inputs'
+    )
+    affinity: Callable[[], str] | None = None  # of steps that give the same, one runs first, for the others to reuse
+
+    # `params`, as `flatten` gives them:
+    inputs: dict[str, str] = field(init=False)
+    outputs: dict[str, str] = field(init=False)
+    values: dict[str, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        flat = flatten(self.params)
+        self.inputs, self.outputs, self.values = flat.inputs, flat.outputs, flat.values
 
     @property
     def kind(self) -> str:
@@ -37,3 +40,14 @@ class Step:
     @property
     def model(self) -> str:
         return self.name.split(":")[1]
+
+    @property
+    def kernel_list(self) -> str | None:
+        """The name of the output that tells which tuning entries it depends on, if it is given any."""
+        if not (tuning := self.params.tuning) or not tuning.entries:
+            return None
+        return next(name for name, path in self.outputs.items() if path == tuning.kernels.location)
+
+    def on_disk(self, digests: Digests) -> Self:
+        """With all of its inputs as they are now."""
+        return replace(self, params=self.find_inputs(digests), find_inputs=None) if self.find_inputs else self

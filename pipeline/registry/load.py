@@ -15,6 +15,7 @@ from pipeline.registry.checking import convert
 from pipeline.registry.document import Document, Where
 from pipeline.text import suggest
 from stages.export.format import Export
+from stages.protocol.release import SplitRule
 
 NAME = "models.yaml"
 MAX_CAMERAS = 32
@@ -30,10 +31,10 @@ class Model:
     sources: dict[str, sources.Source]  # by component
     cameras: tuple[Size, ...]
     model_size: Size
-    split: dict[str, Any]  # the scheme, and the limit and part size in bytes
+    split: SplitRule
     output_slices: dict[str, dict[str, Bounds]]  # by component
     exports: dict[str, Export]  # by format
-    export_splits: dict[str, dict[str, Any]]
+    export_splits: dict[str, SplitRule]
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def _cameras(document: Document, where: Where, texts: str | tuple[str, ...]) -> 
     return tuple(dict.fromkeys(_size(document, (*where, index), text) for index, text in enumerate(texts)))
 
 
-def _split_rule(document: Document, where: Where, *layers: schema.Split) -> dict[str, Any]:
+def _split_rule(document: Document, where: Where, *layers: schema.Split) -> SplitRule:
     """For each key, the first layer that has it wins."""
 
     def setting(key: str) -> Any:
@@ -142,7 +143,7 @@ def _split_rule(document: Document, where: Where, *layers: schema.Split) -> dict
     part = setting("part_mib") or max(1, min(DEFAULT_PART_MIB[scheme], int(limit)))
     if part > limit:
         raise document.error(where, f"parts of {part} MiB would themselves be over the limit of {limit:g} MiB")
-    return {"scheme": scheme, "limit": int(limit * _MIB), "part": part * _MIB}
+    return SplitRule(scheme, int(limit * _MIB), part * _MIB)
 
 
 def _slices(

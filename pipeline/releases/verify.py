@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import records
 from modelkiln_runtime.format.manifest import Manifest
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.verify import Verdict
@@ -14,6 +13,7 @@ from pipeline.target import environment
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
+from stages.protocol.tools import Verify
 
 
 def verdict(
@@ -27,7 +27,7 @@ def verdict(
             manifest = release.manifest
         problems = _lacking_cameras(model, manifest) if model else []
         launch = launch_for(manifest, registry, target)
-        found = records.decode(Verdict, call(servers, launch, "verify", inputs={"release": os.path.abspath(folder)}))
+        found = call(servers, launch, Verify(os.path.abspath(folder)))
     except KilnError as error:
         found = Verdict((str(error),))
     return dataclasses.replace(found, problems=(*problems, *found.problems))

@@ -13,7 +13,7 @@ __all__ = ["ROOT", "OwnCode"]
 
 def modules_of(step: Step) -> list[str]:
     """Those that its process imports by name. All else that it runs follows from their imports."""
-    return ["stages.process.fork_server", f"stages.{step.stage}", *filter(None, [step.plugin])]
+    return ["stages.process.fork_server", f"stages.{step.params.stage}", *filter(None, [step.params.plugin])]
 
 
 class OwnCode:

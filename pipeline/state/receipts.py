@@ -1,33 +1,19 @@
 """A receipt is written after each step. One comparison with it decides whether the step is stale, and says why."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
 from modelkiln_runtime.files import write_atomically
+from pipeline.state.key import Key
 
-FORMAT_VERSION = 1
-
-
-class Key(msgspec.Struct, frozen=True):
-    """All that a step's outputs depend on. There is no absolute path in it, nor a model's name unless they hold it."""
-
-    stage: str
-    code: str
-    inputs: dict[str, str]
-    params: dict[str, Any]
-    toolchain: dict[str, Any]
-
-    @property
-    def key(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()
+FORMAT_VERSION = 2  # a receipt of another version counts as none, so its step is restored or run again
 
 
 class Receipt(msgspec.Struct, frozen=True):
     version: int
-    fields: Key | None = None
+    key: Key | None = None
     outputs: dict[str, str] = {}
     seconds: float = 0  # that the stage took, here or wherever its outputs were cached
     failure: str | None = None
@@ -53,7 +39,7 @@ def write(path: str, **content: Any) -> None:
 class Difference(msgspec.Struct, frozen=True):
     """pipeline.explain.causes puts it into words."""
 
-    part: str  # receipt, stage, code, inputs, params, toolchain or outputs
+    part: str  # receipt, stage, code, inputs, params, toolchain, tuning or outputs
     name: str
     old: Any = None
     new: Any = None
@@ -62,19 +48,19 @@ class Difference(msgspec.Struct, frozen=True):
 NEVER_BUILT = Difference("receipt", "it has not been built")
 
 
-def differences(receipt: Receipt | None, fields: Key, outputs: Mapping[str, str]) -> Iterator[Difference]:
+def differences(receipt: Receipt | None, key: Key, outputs: Mapping[str, str]) -> Iterator[Difference]:
     """A step is fresh when there are none."""
     if receipt is None:
         yield NEVER_BUILT
         return
     if receipt.failure:
         yield Difference("receipt", f"it failed: {receipt.failure}")
-    elif receipt.fields is None:
+    elif receipt.key is None:
         yield Difference("receipt", "it was forgotten")
-    if receipt.fields is not None and receipt.fields != fields:
+    if receipt.key is not None and receipt.key != key:
         for part in Key.__struct_fields__:
-            yield from changes(part, "", getattr(receipt.fields, part), getattr(fields, part))
-    if receipt.fields is not None and not receipt.failure:
+            yield from changes(part, "", getattr(receipt.key, part), getattr(key, part))
+    if receipt.key is not None and not receipt.failure:
         yield from changes("outputs", "", receipt.outputs, outputs)
 
 

@@ -1,27 +1,27 @@
-"""Runs a module of stages/tools, which is no step of a build, and returns what it found."""
+"""Has a child process do one thing that is no step of a build, and returns its answer."""
 
-import json
 import tempfile
-from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast, get_args
 
+from modelkiln_runtime.format import records
 from pipeline.target.environment import Launch
-from pipeline.target.fork_servers import ForkServers
+from pipeline.target.fork_servers import ForkServers, Listener
+from stages.protocol.messages import Request
+from stages.protocol.params import Query
 
-_TIMEOUT_S = 3600
+T = TypeVar("T")
 
 
-def call(servers: ForkServers, launch: Launch, name: str, timeout_s: float = _TIMEOUT_S, **fields: Any) -> Any:
-    """`fields` are those of the request."""
+def call(
+    servers: ForkServers,
+    launch: Launch,
+    query: Query[T],
+    timeout_s: float = 3600,
+    cache: str | None = None,
+    listen: Listener = lambda update: None,
+) -> T:
+    """With no `cache`, nothing that the call stores is kept."""
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
-        found = Path(folder, "found.json")
-        request = {
-            "stage": f"tools.{name}",
-            "inputs": {},
-            "digests": {},
-            "outputs": {"found": str(found)},
-            "params": {},
-        }
-        request |= {"toolchain": {}, "scratch": folder, "cache": folder, **fields}
-        servers.run(launch, request, f"{folder}/log", timeout_s, lambda event: None)
-        return json.loads(found.read_bytes())
+        answer = servers.run(launch, Request.of(query, {}, folder, cache or folder, f"{folder}/log"), timeout_s, listen)
+    (kind,) = get_args(vars(type(query))["__orig_bases__"][0])
+    return cast(T, records.decode(kind, answer))

@@ -1,7 +1,6 @@
 """Runs stage requests on this machine, each in a child process of a server (see stages/process/fork_server.py)."""
 
 import contextlib
-import json
 import os
 import signal
 import socket
@@ -13,8 +12,22 @@ from typing import Any
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.target.environment import Launch
+from stages.protocol.messages import (
+    Alone,
+    Event,
+    Exited,
+    Note,
+    Progress,
+    Raised,
+    Request,
+    Returned,
+    Started,
+    Update,
+    Want,
+    decode_event,
+)
 
-Listener = Callable[[dict[str, Any]], None]  # gets a stage's "progress", "note" and "want" events
+Listener = Callable[[Update], None]
 
 
 class Cancelled(Exception):
@@ -38,14 +51,14 @@ class _ForkServer:
         self.log: str | None = None  # of the request that it serves
         self.is_cancelled = False
 
-    def events(self, message: dict[str, Any], timeout_s: float) -> Iterator[dict[str, Any]]:
+    def events(self, request: Request, timeout_s: float) -> Iterator[Event]:
         deadline = time.monotonic() + timeout_s
-        self.line.sendall(json.dumps(message).encode() + b"\n")
+        self.line.sendall(request.encode())
         while True:
             self.line.settimeout(min(max(deadline - time.monotonic(), 1e-3), 1e8))
             if not (text := self._reader.readline()).endswith(b"\n"):
                 raise ConnectionError
-            yield json.loads(text)
+            yield decode_event(text)
 
     def signal(self, number: int) -> None:
         if pid := self.stage_pid:
@@ -69,17 +82,34 @@ class ForkServers:
         self._closed = False
         self._state = threading.Condition()
 
-    def run(self, launch: Launch, request: dict[str, Any], log: str, timeout_s: float, listen: Listener) -> None:
-        """Returns once the stage has written its outputs, and raises KilnError with the cause if it has not."""
-        server, error, status = self._take(launch), None, None
-        server.log = log
+    def run(
+        self,
+        launch: Launch,
+        request: Request,
+        timeout_s: float,
+        listen: Listener,
+        bring: Callable[[str], None] = lambda name: None,
+    ) -> Any:
+        """Returns what the stage returned, as JSON gives it back, or raises KilnError with the cause of its failure."""
+        server, answer, error, status = self._take(launch), None, None, None
+        server.log = request.log
         try:
-            for event in server.events({"request": request, "log": log}, timeout_s):
-                if "exit" in event:
-                    status = event["exit"]
-                    break
-                error = event.get("error", error)
-                self._handle(server, event, listen)
+            for event in server.events(request, timeout_s):
+                match event:
+                    case Progress() | Note():
+                        listen(event)
+                    case Want():
+                        bring(event.name)
+                        server.line.sendall(b"\n")
+                    case Started() | Alone():
+                        self._coordinate(server, event)
+                    case Returned():
+                        answer = event.value
+                    case Raised():
+                        error = event.cause
+                    case Exited():
+                        status = event.status
+                        break
         except TimeoutError:
             error = f"it was still running after {timeout_s:g} s: raise `timeout_s` if it needs longer"
         except (OSError, ValueError):
@@ -88,6 +118,7 @@ class ForkServers:
             self._give_back(server, reusable=status == 0 and not server.is_cancelled)
         if status != 0:
             raise Cancelled if self._closed or server.is_cancelled else KilnError(error or _death(status or 1))
+        return answer
 
     def cancel(self, log: str) -> None:
         """Kills the stage that writes this log, if it is running."""
@@ -124,20 +155,15 @@ class ForkServers:
             self._idle += [server] if reusable else []
             self._resume_after(server)
 
-    def _handle(self, server: _ForkServer, event: dict[str, Any], listen: Listener) -> None:
-        if "progress" in event or "note" in event or "want" in event:
-            listen(event)
-            if "want" in event:  # the stage waits for this
-                server.line.sendall(b"\n")
-            return
+    def _coordinate(self, server: _ForkServer, event: Started | Alone) -> None:
         with self._state:
-            if "pid" in event:
-                server.stage_pid = event["pid"]
+            if isinstance(event, Started):
+                server.stage_pid = event.pid
                 self._state.notify_all()
-            elif event.get("alone"):
+            elif event.is_on:
                 self._pause_all_but(server)
                 server.line.sendall(b"\n")
-            elif "alone" in event:
+            else:
                 self._resume_after(server)
 
     def _pause_all_but(self, server: _ForkServer) -> None:

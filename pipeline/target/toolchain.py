@@ -14,20 +14,19 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.toolchain import Toolchain, fingerprint, tinygrad_files
 from modelkiln_runtime.run import host
 from pipeline.digests import Digests
-from pipeline.plan.step import Uses
 from pipeline.target import cross, environment
 from pipeline.target.target import Target
+from stages.protocol.params import Uses
+from stages.protocol.probe import Probe, Probed
 
 LIBRARIES = ("numpy", "onnx", "onnxruntime")
 _BASELINE_FEATURES = {"x86_64,x86-64-v3": ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"), "arm64,generic": ()}
-
-Probe = Callable[[dict[str, Any]], dict[str, str]]
 
 
 class Toolchains:
     """Each part is found when a step first needs it, so a fetch needs no device and metadata no compiler."""
 
-    def __init__(self, target: Target, digests: Digests, probe: Probe) -> None:
+    def __init__(self, target: Target, digests: Digests, probe: Callable[[Probe], Probed]) -> None:
         self._target, self._digests, self._probe = target, digests, probe
         self._known: dict[Uses, dict[str, Any] | KilnError] = {}
         self._device: dict[str, str] | None = None
@@ -53,7 +52,7 @@ class Toolchains:
                 return {"libraries": self._own_libraries}
             case Uses.TINYGRAD:
                 found = self._target_python
-                libraries = {name: found[name] for name in self._own_libraries} if found else self._own_libraries
+                libraries = found.libraries if found else self._own_libraries
                 return {"tinygrad": fingerprint(self.tinygrad_files()), "libraries": libraries}
             case Uses.DEVICE:
                 return self._whole(self._pin)
@@ -69,8 +68,8 @@ class Toolchains:
             raise KilnError(f"{error.name} is not installed: run `pip install {error.name}`") from None
 
     @cached_property
-    def _target_python(self) -> dict[str, str] | None:
-        return self._probe({"libraries": LIBRARIES, "device": None}) if self._target.python else None
+    def _target_python(self) -> Probed | None:
+        return self._probe(Probe(LIBRARIES)) if self._target.python else None
 
     @cached_property
     def _package(self) -> str:
@@ -81,11 +80,7 @@ class Toolchains:
                     "tinygrad/__init__.py there: give the folder that holds the package, and check out its submodule"
                 )
             return str(folder / "tinygrad")
-        if (
-            package := self._target_python["tinygrad"]
-            if self._target_python
-            else environment.package_folder("tinygrad")
-        ):
+        if package := self._target_python.tinygrad if self._target_python else environment.package_folder("tinygrad"):
             return package
         raise KilnError("tinygrad is not installed: run `pip install tinygrad`, or give the target a `tinygrad` folder")
 
@@ -109,8 +104,8 @@ class Toolchains:
         """In the keys that pin a target."""
         with self._lock:
             if self._device is None:
-                found = [self._probe({"libraries": [], "device": device}) for device in self._asked]
-                self._device = {"arch": found[0]["arch"], "compiler": ", ".join(each["compiler"] for each in found)}
+                found = [self._probe(Probe(device=device)) for device in self._asked]
+                self._device = {"arch": found[0].arch, "compiler": ", ".join(each.compiler for each in found)}
             return self._device
 
     def found_here(self) -> dict[str, Any]:
@@ -139,12 +134,12 @@ class Toolchains:
     def _without_the_device(self) -> dict[str, Any]:
         target, base = self._target, self[Uses.TINYGRAD]
         env, arch = environment.settings(target), cross.arch(target)
-        found = [self._probe({"libraries": [], "device": device, "cross": True}) for device in target.devices]
-        compiler = ", ".join(filter(None, [*(each["compiler"] for each in found), _clang_version()]))
+        found = [self._probe(Probe(device=device, cross=True)) for device in target.devices]
+        compiler = ", ".join(filter(None, [*(each.compiler for each in found), _clang_version()]))
         tools = Toolchain(
             base["tinygrad"], target.device, target.warp_device, arch, compiler, env, base["libraries"], cross=True
         )
-        return asdict(tools) | {"cpu_features": [], "device_needs": [each["needs"] for each in found]}
+        return asdict(tools) | {"cpu_features": [], "device_needs": [each.needs for each in found]}
 
     def _commit(self) -> str | None:
         """Only of a checkout of tinygrad itself: around a plain copy, git would answer with the fork's commit."""

@@ -20,9 +20,10 @@ from pipeline.execute.build import Build, Options, exclusive
 from pipeline.execute.executors import Executors
 from pipeline.execute.outcome import Observer, Outcome, State
 from pipeline.execute.scheduling import cores
-from pipeline.plan.step import Step, Uses
+from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.tasks.loader import NO_DATABASE, Loader, StepAction, params_of
+from stages.protocol.params import Uses
 
 _THREADS_PER_JOB = 4  # so that steps which wait for a lock or for memory leave no core idle
 
@@ -36,7 +37,7 @@ def run_steps(project: Project, names: Sequence[str], settings: Mapping[str, Any
     if params["num_process"] < 0:
         raise KilnError("-n takes the number of steps to run at once")
     options = Options(params["num_process"] or cores(), params["continue"], params["always"])
-    if needs_device := any(step.uses is Uses.DEVICE for step in steps):
+    if needs_device := any(step.params.uses is Uses.DEVICE for step in steps):
         project.toolchains[Uses.DEVICE]  # a missing device or compiler is one error, not one for each step
     # Any other reporter of doit's gets the output to itself.
     plain = params["reporter"] == "console"

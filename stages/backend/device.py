@@ -11,30 +11,30 @@ from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import firmware, host
 from stages.backend import fast_paths
 from stages.backend.disk_cache import use_our_cache
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
 
 _opened: list[Toolchain] = []
 
 
-def open_toolchain(request: Request) -> None:
+def open_toolchain(context: Context) -> None:
     """Every stage that uses the device calls this first. One that runs other stages may so call it again."""
-    if (tools := request.tools) in _opened:
+    if (tools := context.tools) in _opened:
         return
     _opened.append(tools)
-    use_our_cache(request)
-    fast_paths.install(request)
+    use_our_cache(context)
+    fast_paths.install(context)
     if tools.cross:
         from stages.backend.cross.opening import open_fake_devices  # so that it is in no native step's key
 
-        open_fake_devices(request, (tools.device, tools.warp_device))
+        open_fake_devices(context, (tools.device, tools.warp_device))
     else:
-        open_devices(request, (tools.device, tools.warp_device))
+        open_devices(context, (tools.device, tools.warp_device))
 
 
-def open_devices(request: Request, devices: Iterable[str]) -> None:
+def open_devices(context: Context, devices: Iterable[str]) -> None:
     for device in dict.fromkeys(devices):
         if device_name(device) == "CPU":
-            os.environ["CC"] = host.write_clang_shim(request.scratch, *_arch_flags())
+            os.environ["CC"] = host.write_clang_shim(context.scratch, *_arch_flags())
         if facts_of(device).needs_firmware:
             firmware.prefer_local()
         try:

@@ -12,14 +12,14 @@ from tinygrad import device
 from modelkiln_runtime.files import locked
 from stages.backend import shims
 from stages.backend.store import Store
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
 
 _held = contextlib.ExitStack()  # until the process ends
 
 
-def use_our_cache(request: Request) -> None:
+def use_our_cache(context: Context) -> None:
     """What a compiler made of a source goes to the store. The file is shared only for the sake of beam searches."""
-    store = Store(request, "binaries")
+    store = Store(context, "binaries")
 
     def get(compiler: str, source: str) -> bytes | None:
         return store.get(store.key(compiler, source))
@@ -28,15 +28,15 @@ def use_our_cache(request: Request) -> None:
         store.put(store.key(compiler, source), binary)
 
     vars(device).update(diskcache_get=get, diskcache_put=put)
-    searches = {"BEAM", "JITBEAM"} & request.tools.env.keys()
-    shims.use_disk_cache(_shared_database(request) if searches else request.scratch / "tinygrad.db")
+    searches = {"BEAM", "JITBEAM"} & context.tools.env.keys()
+    shims.use_disk_cache(_shared_database(context) if searches else context.scratch / "tinygrad.db")
 
 
-def _shared_database(request: Request) -> Path:
+def _shared_database(context: Context) -> Path:
     """Each toolchain has its own. One that is damaged is begun anew."""
-    tools = request.tools
+    tools = context.tools
     name = hashlib.sha256(json.dumps([tools.tinygrad, tools.compiler, tools.arch]).encode()).hexdigest()[:16]
-    path = request.cache / "tinygrad" / f"{name}.db"
+    path = context.cache / "tinygrad" / f"{name}.db"
     try:
         _held.enter_context(locked(path.with_suffix(".lock"), shared=True))  # which keeps eviction away
         if path.exists():
@@ -45,7 +45,7 @@ def _shared_database(request: Request) -> Path:
                 for file in path.parent.glob(f"{path.name}*"):
                     file.unlink()
     except OSError:
-        return request.scratch / path.name
+        return context.scratch / path.name
     return path
 
 

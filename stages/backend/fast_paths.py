@@ -8,7 +8,7 @@ from typing import Any
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.format.devices import Dev
 from stages.backend.tested import is_tested
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
 
 _DEV = Dev.parse(os.environ.get("DEV", ""))
 
@@ -17,14 +17,14 @@ if is_tested() and _DEV.lists("CPU"):
         import tinygrad.runtime.ops_cpu  # noqa: F401  # a worker so imports it once for all of its stages
 
 
-def install(request: Request) -> None:
+def install(context: Context) -> None:
     """Before any device opens."""
     if is_tested():
         from stages.backend import quick_start
 
-        quick_start.keep_patterns(request)
+        quick_start.keep_patterns(context)
         if _DEV.lists("CPU"):
-            quick_start.keep_device_programs(request)
+            quick_start.keep_device_programs(context)
         if _DEV.lists("QCOM", "IR3"):
             from stages.backend import ir3
 

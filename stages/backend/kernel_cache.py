@@ -14,7 +14,7 @@ from stages.backend.optimize.hook import Chooser, choosing, kernel_key
 from stages.backend.spare_cores import working_ahead
 from stages.backend.store import Store
 from stages.process.channel import channel
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
 
 
 @disable_gc()
@@ -26,8 +26,8 @@ def _load(store: Store, key: str) -> UOp | None:
 class _Lowering:
     """Stands in front of `lower_and_compile`. A kernel is known as it was scheduled, before it is given options."""
 
-    def __init__(self, request: Request, chooser: Chooser | None) -> None:
-        self._request, self._chooser, self._store = request, chooser, Store(request, "kernels", __name__)
+    def __init__(self, context: Context, chooser: Chooser | None) -> None:
+        self._context, self._chooser, self._store = context, chooser, Store(context, "kernels", __name__)
         self.original = realize.lower_and_compile
         self.programs: dict[str, UOp] = {}
         self.kernels: set[str] = set()  # as the tuning file calls them
@@ -55,7 +55,7 @@ class _Lowering:
         return self._store.key(codegen.to_program_key(tree, renderer), tree.tag, options)
 
     def _lower_all(self, missing: dict[str, UOp]) -> None:
-        tools, lower = self._request.tools, partial(self._lower, missing)
+        tools, lower = self._context.tools, partial(self._lower, missing)
         # A GPU's driver may not survive a fork, and a search must have the device to itself.
         may_fork = (tools.cross or tools.device == "CPU") and not any(call.src[0].arg.beam for call in missing.values())
         with working_ahead(list(missing), lower) if may_fork else nullcontext():
@@ -74,14 +74,14 @@ class _Lowering:
 
 
 @contextmanager
-def keeping_kernels(request: Request) -> Iterator[set[str]]:
-    """Kernels that are lowered inside get our options and the tuning file's, if the request asks for `optimize`.
+def keeping_kernels(context: Context, tuning: dict[str, str] | None) -> Iterator[set[str]]:
+    """Kernels that are lowered inside get our options and those of `tuning`, unless that is None.
 
     The set that it gives collects their names in that file.
     """
-    chooser = Chooser(request.params.get("tuning", {})) if request.params.get("optimize") else None
+    chooser = None if tuning is None else Chooser(tuning)
     with choosing(chooser.choose) if chooser else nullcontext():
-        lowering = realize.lower_and_compile = _Lowering(request, chooser)
+        lowering = realize.lower_and_compile = _Lowering(context, chooser)
         try:
             yield lowering.kernels
         finally:

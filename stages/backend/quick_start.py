@@ -13,7 +13,7 @@ from tinygrad.uop import upat
 from tinygrad.uop.ops import UOp, UPat
 
 from stages.backend.store import Store
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
 
 
 def _shape_of(pattern: UPat) -> tuple[Any, ...]:
@@ -26,9 +26,9 @@ def _shape_of(pattern: UPat) -> tuple[Any, ...]:
     return (*matches, pattern.name, pattern.is_any, pattern.strict_length, pattern.required_len, sources)
 
 
-def keep_patterns(request: Request) -> None:
+def keep_patterns(context: Context) -> None:
     """The code generated for rewrite patterns. It is one file, which a process that met new ones writes again."""
-    store = Store(request, "patterns")
+    store = Store(context, "patterns")
     key = store.key(sys.version)
     known: dict[str, tuple[bytes, bytes] | None] = marshal.loads(body) if (body := store.get(key)) else {}
     generate, count = upat._get_code, len(known)
@@ -47,11 +47,11 @@ def keep_patterns(request: Request) -> None:
     upat._get_code = recall  # type: ignore[assignment]
 
 
-def keep_device_programs(request: Request) -> None:
+def keep_device_programs(context: Context) -> None:
     """The four that the CPU device lowers as it opens, which takes longer than most stages' own work."""
     from tinygrad.runtime import ops_cpu
 
-    store = Store(request, "kernels")
+    store = Store(context, "kernels")
 
     def lower(tree: UOp, renderer: Renderer) -> Any:
         if body := store.get(key := store.key(codegen.to_program_key(tree, renderer))):

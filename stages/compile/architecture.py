@@ -4,7 +4,6 @@ import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import onnx
@@ -15,6 +14,7 @@ from modelkiln_runtime.format.signature import Signature
 from stages.backend.shape_analysis import shaping_values
 from stages.backend.tested import is_tested
 from stages.onnx_io import onnx_graph
+from stages.protocol.compile import Network
 
 _WHOLE_BYTES = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1), TensorProto.BFLOAT16} - {TensorProto.STRING}
 
@@ -23,11 +23,13 @@ _WHOLE_BYTES = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1), TensorProto.B
 class Architecture:
     model: onnx.ModelProto  # without `weights`
     signature: Signature
+    sha256: dict[str, str]  # of the files that it was read from
     weights: tuple[TensorProto, ...] = ()  # in the order of their first use
     digest: str | None = None  # of all the rest; None where nothing could be taken out
 
     @classmethod
-    def read(cls, folder: Path, signature: Signature) -> Self:
+    def read(cls, network: Network) -> Self:
+        folder, signature, files = network.onnx.path, network.signature.read(), dict(network.onnx.files)
         model = onnx_graph.read(folder)
         graph = model.graph
         onnx_graph.rename_contiguous(model, "Contiguous")
@@ -39,9 +41,9 @@ class Architecture:
                 if entry.key == "location":
                     entry.value = str(folder.resolve() / entry.value)
         if not is_tested() or not _is_flat(model):
-            return cls(model, signature)
+            return cls(model, signature, files)
         weights = _take_weights(graph, shaping_values(graph) | {value.name for value in graph.output})
-        return cls(model, signature, weights, _digest(model, weights))
+        return cls(model, signature, files, weights, _digest(model, weights))
 
     def contents(self) -> Iterator[bytearray]:
         """One weight at a time."""

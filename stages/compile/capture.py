@@ -8,7 +8,6 @@ from typing import Any
 
 from tinygrad import TinyJit
 
-from modelkiln_runtime.format import records
 from modelkiln_runtime.format.signature import Signature
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
@@ -17,10 +16,11 @@ from stages.backend.device import open_toolchain
 from stages.backend.store import Store
 from stages.backend.tested import TESTED_VERSION, is_tested
 from stages.compile.architecture import Architecture
-from stages.compile.artifact import Capture
 from stages.compile.runner import Runner
 from stages.process.channel import channel
-from stages.protocol.request import Request
+from stages.protocol.compile import Capture, Compile
+from stages.protocol.messages import Context
+from stages.protocol.params import flatten
 
 
 @dataclass(frozen=True)
@@ -30,60 +30,63 @@ class Recipe:
         [Mapping[str, Runner]], Callable[..., Any]
     ]  # makes the function to capture, once the device is open
     models: Mapping[str, Architecture] = field(default_factory=dict)  # of which `build` is given the runners
-    relevant: Mapping[str, object] = field(default_factory=dict)  # by role: all that `build` uses of that input
+    relevant: object = None  # all else that `build` uses; its repr goes into the template's key
 
 
-def compile_unit(request: Request, recipe: Recipe) -> None:
-    open_toolchain(request)
-    kernels, digest = (_link if is_tested() else _compile_plainly)(request, recipe)
-    records.write(request.outputs["capture"], Capture(recipe.signature, request.params["container"], digest))
-    if "kernels" in request.outputs:  # from which the pipeline learns which tuning entries the artifact depends on
-        request.outputs["kernels"].write_text(json.dumps(kernels))
+def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
+    open_toolchain(context)
+    kernels, digest = (_link if is_tested() else _compile_plainly)(params, context, recipe)
+    params.unit.capture.write(Capture(recipe.signature, params.container, digest))
+    if params.optimize:  # from which the pipeline learns which tuning entries the artifact depends on
+        params.optimize.kernels.write(tuple(kernels))
 
 
-def _uncaptured(request: Request, recipe: Recipe) -> tuple[Unit, list[Runner]]:
-    runners = {name: Runner(model, request.tools.device) for name, model in recipe.models.items()}
-    return Unit(TinyJit(recipe.build(runners), prune=True), recipe.signature, request.tools), list(runners.values())
+def _uncaptured(context: Context, recipe: Recipe) -> tuple[Unit, list[Runner]]:
+    runners = {name: Runner(model, context.tools.device) for name, model in recipe.models.items()}
+    return Unit(TinyJit(recipe.build(runners), prune=True), recipe.signature, context.tools), list(runners.values())
 
 
-def _compile_plainly(request: Request, recipe: Recipe) -> tuple[list[str], str]:
+def _compile_plainly(params: Compile, context: Context, recipe: Recipe) -> tuple[list[str], str]:
     channel.note(
         "built without optimisation or tuning, the kernel cache or relinking, "
         f"which were tested only with tinygrad {TESTED_VERSION}"
     )
-    tools = {name: value for name, value in request.toolchain.items() if name != "libraries"}
-    content = json.dumps([request.digests, _params_without(request, "tuning"), tools], sort_keys=True)
+    tools = {name: value for name, value in context.toolchain.items() if name != "libraries"}
+    sources = [model.sha256 for model in recipe.models.values()]
+    content = json.dumps(
+        [sources, repr(recipe.signature), repr(recipe.relevant), flatten(params).values, tools], sort_keys=True
+    )
     shims.number_buffers_from(hashlib.sha256(content.encode()).hexdigest())
-    unit, other = _uncaptured(request, recipe)[0], samples.sample(recipe.signature, 1)
+    unit, other = _uncaptured(context, recipe)[0], samples.sample(recipe.signature, 1)
     unit.run(other)  # a JIT's first call is not captured
     digest = unit.selftest()
     unit.run(other)  # so that a replay which computes nothing does not find the selftest's answer in the file
-    fast_paths.dump(unit.jit, request.outputs["artifact"], request.params["container"])
+    fast_paths.dump(unit.jit, params.unit.artifact.path, params.container)
     return [], digest
 
 
-def _link(request: Request, recipe: Recipe) -> tuple[list[str], str]:
+def _link(params: Compile, context: Context, recipe: Recipe) -> tuple[list[str], str]:
     """The file is written before the JIT's first run, so it holds no answer for a replay to find."""
     from stages.backend.template import Template  # other tinygrads lack what it imports
 
-    templates = _Templates(request, recipe)
+    templates = _Templates(params, context, recipe)
     if found := templates.find():
         kernels, template = found[0], Template.decode(found[1])
         print("relinked: this architecture was compiled before")
     else:
-        kernels, template = _capture(request, recipe)
+        kernels, template = _capture(params, context, recipe)
         templates.keep(kernels, template.encode)
     jit = template.link(content for model in recipe.models.values() for content in model.contents())
     del template  # and with it the weights that were only rearranged
-    fast_paths.dump(jit, request.outputs["artifact"], request.params["container"])
-    return kernels, Unit(jit, recipe.signature, request.tools).selftest()
+    fast_paths.dump(jit, params.unit.artifact.path, params.container)
+    return kernels, Unit(jit, recipe.signature, context.tools).selftest()
 
 
-def _capture(request: Request, recipe: Recipe) -> tuple[list[str], Any]:
+def _capture(params: Compile, context: Context, recipe: Recipe) -> tuple[list[str], Any]:
     from stages.backend import kernel_cache, template  # other tinygrads lack what it imports
 
-    with kernel_cache.keeping_kernels(request) as kernels:
-        unit, runners = _uncaptured(request, recipe)
+    with kernel_cache.keeping_kernels(context, params.optimize.entries if params.optimize else None) as kernels:
+        unit, runners = _uncaptured(context, recipe)
         if not all(model.digest for model in recipe.models.values()):  # such a graph must see its inputs' values
             for graph in runners:
                 graph.load_weights()
@@ -92,27 +95,20 @@ def _capture(request: Request, recipe: Recipe) -> tuple[list[str], Any]:
     return sorted(kernels), captured
 
 
-def _params_without(request: Request, *names: str) -> dict[str, Any]:
-    return {name: value for name, value in request.params.items() if name not in names}
-
-
 class _Templates:
     """Under a unit's architecture lies the list of its kernels. Its template also goes by their tuning entries."""
 
-    def __init__(self, request: Request, recipe: Recipe) -> None:
-        self._request, self._store = request, Store(request, "templates", f"stages.{request.stage}")
+    def __init__(self, params: Compile, context: Context, recipe: Recipe) -> None:
+        self._store = Store(context, "templates", f"stages.{params.stage}")
+        self._tuning = params.optimize.entries if params.optimize else {}
         digests = {name: model.digest for name, model in recipe.models.items()}
         self._can_relink = bool(digests) and all(digests.values())
-        inputs = {
-            role: recipe.relevant.get(role, digest)
-            for role, digest in request.digests.items()
-            if role.partition("/")[0].partition(":")[0] != "onnx"
-        }
-        params = json.dumps(_params_without(request, "tuning", "container"), sort_keys=True)
-        self._key = self._store.key(request.stage, params, sorted(inputs.items()), recipe.signature, digests)
+        signatures = [model.signature for model in recipe.models.values()]
+        shape = (params.stage, bool(params.optimize), recipe.signature, recipe.relevant, signatures, digests)
+        self._key = self._store.key(shape)
 
     def _tuned_key(self, kernels: list[str]) -> str:
-        return self._store.key(self._key, list(map(self._request.params.get("tuning", {}).get, kernels)))
+        return self._store.key(self._key, list(map(self._tuning.get, kernels)))
 
     def find(self) -> tuple[list[str], bytes] | None:
         listing = self._store.get(self._key) if self._can_relink else None

@@ -6,38 +6,34 @@ from dataclasses import replace
 from tinygrad import Tensor
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import records
 from modelkiln_runtime.format.families import FEATURES, PULSE, ROAD, WIDE, Queue, Wiring
 from modelkiln_runtime.format.signature import PACKED, PREVIOUS, Signature, fused_signature
 from stages.compile.architecture import Architecture
 from stages.compile.capture import Recipe, compile_unit
 from stages.compile.runner import Runner
-from stages.protocol.request import Request
+from stages.protocol.compile import CompileFused
+from stages.protocol.messages import Context
 
 
-def run(request: Request) -> None:
-    wiring = records.read(Wiring, request.inputs["wiring"])
+def run(params: CompileFused, context: Context) -> None:
+    wiring = params.wiring.read()
     if not wiring.driving:
         raise KilnError("only a driving model has a history to fuse: remove `fused`")
-    of_an_export = request.inputs.get("signature")
-    compile_fused(request, wiring, records.read(Signature, of_an_export) if of_an_export else fused_signature(wiring))
+    compile_fused(params, context, wiring, params.signature.read() if params.signature else fused_signature(wiring))
 
 
-def compile_fused(request: Request, wiring: Wiring, signature: Signature) -> None:
+def compile_fused(params: CompileFused, context: Context, wiring: Wiring, signature: Signature) -> None:
     """Where the signature packs the previous hidden_state, the caller feeds it back. Else it stays on the device."""
 
     def build(runners: Mapping[str, Runner]) -> Callable[..., tuple[Tensor, ...]]:
-        return lambda **arguments: _step(wiring, signature, runners, request.tools.device, arguments)
+        return lambda **arguments: _fused(wiring, signature, runners, context.tools.device, arguments)
 
-    models = {
-        name: Architecture.read(folder, records.read(Signature, request.inputs[f"signature:{name}"]))
-        for name, folder in request.inputs_named("onnx").items()
-    }
+    models = {name: Architecture.read(network) for name, network in params.networks.items()}
     unnamed = {name: replace(interface, checkpoint=None) for name, interface in wiring.interfaces.items()}
-    compile_unit(request, Recipe(signature, build, models, {"wiring": replace(wiring, interfaces=unnamed)}))
+    compile_unit(params, context, Recipe(signature, build, models, replace(wiring, interfaces=unnamed)))
 
 
-def _step(
+def _fused(
     wiring: Wiring, signature: Signature, runners: Mapping[str, Runner], device: str, arguments: Mapping[str, Tensor]
 ) -> tuple[Tensor, ...]:
     warped = arguments["warped"].to(device)

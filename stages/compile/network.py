@@ -5,16 +5,17 @@ from typing import Any
 
 from tinygrad import Tensor
 
-from modelkiln_runtime.format import records
-from modelkiln_runtime.format.signature import FLAT_NETWORK, Signature
+from modelkiln_runtime.format.signature import FLAT_NETWORK
 from stages.compile.architecture import Architecture
 from stages.compile.capture import Recipe, compile_unit
 from stages.compile.runner import Runner
-from stages.protocol.request import Request
+from stages.protocol.compile import CompileNetwork
+from stages.protocol.messages import Context
 
 
-def run(request: Request) -> None:
-    signature = records.read(Signature, request.inputs["signature"])
+def run(params: CompileNetwork, context: Context) -> None:
+    architecture = Architecture.read(params.network)
+    signature = architecture.signature
 
     def build(runners: Mapping[str, Runner]) -> Callable[..., Any]:
         def network(**inputs: Tensor) -> Tensor | tuple[Tensor, ...] | dict[str, Tensor]:
@@ -25,4 +26,4 @@ def run(request: Request) -> None:
 
         return network
 
-    compile_unit(request, Recipe(signature, build, {"network": Architecture.read(request.inputs["onnx"], signature)}))
+    compile_unit(params, context, Recipe(signature, build, {"network": architecture}))

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from tinygrad import helpers
 from tinygrad.dtype import dtypes
-from tinygrad.helpers import Context
 from tinygrad.tensor import Tensor
 
 from modelkiln_runtime.format.camera import MAX_SIDE, Nv12Layout, nv12_layout
-from modelkiln_runtime.format.signature import warp_signature
 from stages.backend.tested import is_tested
 from stages.compile.capture import Recipe, compile_unit
-from stages.protocol.request import Request
+from stages.protocol.compile import CompileWarp, Warp
+from stages.protocol.messages import Context
 
 Size = tuple[int, int]  # width, height
 
@@ -46,7 +46,7 @@ def _nearest(coordinate: Tensor, count: int, optimize: bool) -> Tensor:
 
 def _run_gathers(image: Tensor) -> Tensor:
     # tinygrad spells a gather as a sum over the whole frame. Split in two, that sum no longer folds into one load.
-    with Context(SPLIT_REDUCEOP=0):
+    with helpers.Context(SPLIT_REDUCEOP=0):
         return image.contiguous().realize()
 
 
@@ -90,12 +90,12 @@ def monitoring_warp(camera: Size, model_size: Size, device: str, optimize: bool 
     return warp
 
 
-def warp_function(request: Request, kind: str, camera: list[int], model_size: list[int]) -> Callable[..., Any]:
-    make = monitoring_warp if kind == "monitoring_warp" else driving_warp
-    optimize = bool(request.params.get("optimize")) and is_tested()
-    return make((camera[0], camera[1]), (model_size[0], model_size[1]), request.tools.warp_device, optimize)
+def warp_function(warp: Warp, device: str, optimize: bool) -> Callable[..., Any]:
+    make = monitoring_warp if warp.kind == "monitoring_warp" else driving_warp
+    return make(warp.camera, warp.model_size, device, optimize and is_tested())
 
 
-def run(request: Request) -> None:
-    which = [request.params[name] for name in ("kind", "camera", "model_size")]
-    compile_unit(request, Recipe(warp_signature(*which), lambda _: warp_function(request, *which)))
+def run(params: CompileWarp, context: Context) -> None:
+    warp, device = params.warp, context.tools.warp_device
+    recipe = Recipe(warp.signature, lambda _: warp_function(warp, device, bool(params.optimize)), relevant=warp)
+    compile_unit(params, context, recipe)

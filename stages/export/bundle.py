@@ -4,36 +4,38 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from modelkiln_runtime.format import records
 from stages.backend import fast_paths
 from stages.backend.device import open_toolchain
-from stages.compile.artifact import capture_of, unit_of
-from stages.export.format import CustomExport, Jit, Pickle, PickleExport, Selftest, Subject, export_of
-from stages.protocol.request import Request
+from stages.compile.artifact import load_unit
+from stages.export.format import CustomExport, ExportContext, Jit, Pickle, PickleExport, Selftest, export_of
+from stages.protocol.export import BundleExport
+from stages.protocol.messages import Context
 
 
-def run(request: Request) -> None:
-    export, folder = export_of(request.params), request.outputs["bundle"]
-    subject = records.read(Subject, request.inputs["subject"])
-    open_toolchain(request)
+def run(params: BundleExport, context: Context) -> None:
+    export, folder = export_of(params), params.bundle.path
+    subject = params.subject.read()
+    open_toolchain(context)
     folder.mkdir()
     if isinstance(export, CustomExport):
-        export.write(request, subject, folder)
+        export.write(
+            ExportContext(**vars(context), sources=params.sources, units=params.units, validations={}), subject, folder
+        )
     elif isinstance(export, PickleExport):
         for name, described in export.files(subject).items():
-            _write(request, described, folder / name)
+            _write(params, context, described, folder / name)
 
 
-def _write(request: Request, described: Pickle, path: Path) -> None:
+def _write(params: BundleExport, context: Context, described: Pickle, path: Path) -> None:
     content = described.content
-    if isinstance(content, Jit) and capture_of(request, content.unit).container == described.container:
-        shutil.copyfile(request.inputs[f"artifact:{content.unit}"], path)
+    if isinstance(content, Jit) and params.units[content.unit].capture.read().container == described.container:
+        shutil.copyfile(params.units[content.unit].artifact.path, path)
         return
-    entries = {key: _filled(request, value) for key, value in described.entries().items()}
+    entries = {key: _filled(params, context, value) for key, value in described.entries().items()}
     fast_paths.dump(entries.get(None, entries), path, described.container)
 
 
-def _filled(request: Request, value: Any) -> Any:
+def _filled(params: BundleExport, context: Context, value: Any) -> Any:
     if isinstance(value, Jit):
-        return unit_of(request, value.unit).jit
-    return capture_of(request, value.unit).digest if isinstance(value, Selftest) else value
+        return load_unit(params.units[value.unit], context.tools).jit
+    return params.units[value.unit].capture.read().digest if isinstance(value, Selftest) else value

@@ -3,35 +3,42 @@
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.containers import Container
-from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import Checks
 from modelkiln_runtime.format.signature import Signature
 from stages import formats
-from stages.protocol.request import Request
+from stages.protocol.compile import Compiled
+from stages.protocol.export import FORMATS, OfFormat
+from stages.protocol.export import Subject as Subject
+from stages.protocol.messages import Context
+from stages.protocol.params import File
+from stages.protocol.validate import Validation
 
 MODEL = "{model}"  # in a file's name, stands for the model's, so that the bytes are shared by models of any name
 OWN = "model"  # the unit that is compiled for the export alone
 
 
 @dataclass(frozen=True)
-class Subject:
-    """The model that is exported."""
+class ExportContext(Context):
+    """What a CustomExport works from."""
 
-    wiring: Wiring
-    cameras: tuple[tuple[int, int], ...]
-    behavior_version: str | None
-    sources: dict[str, str]  # component -> the sha256 of its ONNX file
-    device: str
-    warp_device: str
-    name: str | None = None  # only where the format `holds_name`
-    tinygrad_commit: str | None = None  # only where it `holds_commit`
+    sources: dict[str, File]  # each component's folder, which holds model.onnx
+    units: dict[str, Compiled]
+    validations: dict[str, Validation]  # by unit; empty while the files are written
+
+    @property
+    def inputs(self) -> dict[str, Path]:
+        """The same files, as onnx:<component>, artifact:<unit> and capture:<unit>."""
+        files = {f"onnx:{name}": folder for name, folder in self.sources.items()}
+        for name, unit in self.units.items():
+            files |= {f"artifact:{name}": unit.artifact, f"capture:{name}": unit.capture}
+        return {name: file.path for name, file in files.items()}
 
 
 @dataclass(frozen=True)
@@ -95,13 +102,13 @@ class PickleExport(Export, ABC):
 
 
 class CustomExport(Export, ABC):
-    """A format that is no pickle. Its requests have the inputs onnx:<component>, artifact:<unit> and capture:<unit>."""
+    """A format that is no pickle."""
 
     @abstractmethod
-    def write(self, request: Request, subject: Subject, folder: Path) -> None: ...
+    def write(self, context: ExportContext, subject: Subject, folder: Path) -> None: ...
 
     @abstractmethod
-    def validate(self, request: Request, subject: Subject, folder: Path) -> Checks:
+    def validate(self, context: ExportContext, subject: Subject, folder: Path) -> Checks:
         """Runs in a new process, and raises a KilnError where a check fails."""
 
 
@@ -114,14 +121,10 @@ def names() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(formats.__path__)]
 
 
-def module_of(name: str) -> str:
-    return f"{formats.__name__}.{name}"
-
-
 def class_of(name: str) -> type[Export]:
-    found: type[Export] = importlib.import_module(module_of(name)).FORMAT
+    found: type[Export] = importlib.import_module(f"{FORMATS}.{name}").FORMAT
     return found
 
 
-def export_of(params: Mapping[str, Any]) -> Export:
-    return class_of(params["format"])(**params["options"])
+def export_of(params: OfFormat) -> Export:
+    return class_of(params.format)(**params.options)

@@ -6,63 +6,81 @@ Each JIT gets all the checks of its kind of unit, with the others loaded beside 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from modelkiln_runtime.errors import KilnError, first_line
-from modelkiln_runtime.format import containers, records
+from modelkiln_runtime.format import containers
 from modelkiln_runtime.format.manifest import BundledUnit, Checks, ExportEntry
 from modelkiln_runtime.format.signature import WARP, Signature
 from modelkiln_runtime.run import buffers, samples
 from modelkiln_runtime.run.unit import Unit
 from stages.backend.device import open_toolchain
-from stages.compile.artifact import capture_of
-from stages.export.format import OWN, CustomExport, Jit, Pickle, PickleExport, Selftest, Subject, export_of
-from stages.protocol.export import Verdict
-from stages.protocol.request import Request
-from stages.protocol.validate import Measurements, Report
+from stages.export.format import (
+    OWN,
+    CustomExport,
+    ExportContext,
+    Jit,
+    Pickle,
+    PickleExport,
+    Selftest,
+    export_of,
+)
+from stages.protocol.compile import Capture
+from stages.protocol.export import ValidateExport, Verdict
+from stages.protocol.messages import Context
+from stages.protocol.params import File
+from stages.protocol.validate import (
+    FusedValidation,
+    Measurements,
+    NetworkValidation,
+    Validation,
+    WarpValidation,
+)
 from stages.validate import fused, network, warp
-
-T = TypeVar("T")
-_VALIDATORS = {"validate.network": network.run, "validate.fused": fused.run, "validate.warp": warp.run}
+from stages.validate.checks import Passed
 
 
-def run(request: Request) -> None:
-    export, folder = export_of(request.params), request.inputs["bundle"]
-    subject = records.read(Subject, request.inputs["subject"])
-    open_toolchain(request)
-    files = {path.name: request.digests[f"bundle/{path.name}"] for path in sorted(folder.iterdir())}
+def run(params: ValidateExport, context: Context) -> None:
+    export, folder = export_of(params), params.bundle.path
+    subject = params.subject.read()
+    open_toolchain(context)
+    files = dict(params.bundle.files)
     measured: dict[str, Measurements] = {}
     if isinstance(export, CustomExport):
-        entry = ExportEntry(dict.fromkeys(files), {}, export.validate(request, subject, folder))
+        units = {name: validation.unit for name, validation in params.validations.items()}
+        given = ExportContext(**vars(context), sources=params.sources, units=units, validations=params.validations)
+        entry = ExportEntry(dict.fromkeys(files), {}, export.validate(given, subject, folder))
     elif isinstance(export, PickleExport):
-        entry, measured = _check_pickles(request, export, export.files(subject))
-    records.write(request.outputs["verdict"], Verdict(entry, files, subject.sources))
-    records.write(request.outputs["measurements"], measured)
+        entry, measured = _check_pickles(params, context, export, export.files(subject))
+    params.verdict.write(Verdict(entry, files, subject.sources))
+    params.measurements.write(measured)
 
 
 def _check_pickles(
-    request: Request, export: PickleExport, files: Mapping[str, Pickle]
+    params: ValidateExport, context: Context, export: PickleExport, files: Mapping[str, Pickle]
 ) -> tuple[ExportEntry, dict[str, Measurements]]:
+    captures = {name: validation.unit.capture.read() for name, validation in params.validations.items()}
     units: dict[str, Unit] = {}
     places: dict[str, tuple[str, Any]] = {}
     for file, described in files.items():
-        content = _load(request.inputs["bundle"] / file, described.container)
-        for key, name, jit in _jits(request, file, described, content):
-            signature = capture_of(request, name).signature
+        content = _load(params.bundle.path / file, described.container)
+        for key, name, jit in _jits(captures, file, described, content):
+            signature = captures[name].signature
             if name == OWN and (consumer := export.consumer(content)):
                 _check_call(signature, consumer)
-            units[name], places[name] = Unit(jit, signature, request.tools), (file, key)
+            units[name], places[name] = Unit(jit, signature, context.tools), (file, key)
     entries, measured = {}, {}
     for name, unit in units.items():
         file, key = places[name]
-        report, measured[name] = _check_unit(request, name, unit, file)
+        found = _check_unit(params.validations[name], context, unit, File(params.bundle.path / file))
+        report, measured[name] = found.report, found.measurements
         entries[name] = BundledUnit(
             file=file,
             container=files[file].container,
             signature=unit.signature,
-            selftest=capture_of(request, name).digest,
+            selftest=captures[name].digest,
             checks=report.checks,
             kernels=report.kernels,
             gflop=report.gflop,
@@ -89,7 +107,9 @@ def _load(path: Path, container: str) -> Any:
         raise KilnError(f"load: the export does not load ({first_line(error)})") from error
 
 
-def _jits(request: Request, file: str, described: Pickle, content: Any) -> Iterator[tuple[Any, str, Any]]:
+def _jits(
+    captures: Mapping[str, Capture], file: str, described: Pickle, content: Any
+) -> Iterator[tuple[Any, str, Any]]:
     """Holds a loaded file against its description. Yields each JIT, after its key and its unit's name."""
     wanted, found = described.entries(), content if isinstance(content, dict) else {None: content}
     if wanted.keys() != found.keys():
@@ -97,7 +117,7 @@ def _jits(request: Request, file: str, described: Pickle, content: Any) -> Itera
     for key, value in wanted.items():
         if isinstance(value, Jit):
             yield key, value.unit, found[key]
-        elif found[key] != (capture_of(request, value.unit).digest if isinstance(value, Selftest) else value):
+        elif found[key] != (captures[value.unit].digest if isinstance(value, Selftest) else value):
             raise KilnError(f"contents: {key} in {file} is not what was to be written")
 
 
@@ -117,21 +137,16 @@ def _check_call(compiled: Signature, consumer: Signature) -> None:
             raise KilnError(f"consumer: the fork {what} {theirs_listed}, but the JIT has {ours_listed}")
 
 
-def _check_unit(request: Request, name: str, unit: Unit, file: str) -> tuple[Report, Measurements]:
-    """Runs the stage that validates such a unit. The plan gives its files as "<unit>|<role>"."""
-
-    def its(by_role: Mapping[str, T]) -> dict[str, T]:
-        return {role.partition("|")[2]: value for role, value in by_role.items() if role.startswith(f"{name}|")}
-
-    planned = request.params["units"][name]
-    inputs = {"artifact": request.inputs["bundle"] / file, "capture": request.inputs[f"capture:{name}"]}
-    outputs = {kind: request.scratch / f"{name}.{kind}" for kind in ("report", "measurements")}
-    outputs |= its(request.outputs)
-    own = replace(
-        request, inputs=its(request.inputs) | inputs, digests=its(request.digests), outputs=outputs, **planned
-    )
-    _VALIDATORS[own.stage](own, unit)
-    return records.read(Report, outputs["report"]), records.read(Measurements, outputs["measurements"])
+def _check_unit(validation: Validation, context: Context, unit: Unit, file: File) -> Passed:
+    """As the stage does that validates such a unit."""
+    match validation := replace(validation, unit=replace(validation.unit, artifact=file)):
+        case NetworkValidation():
+            return network.check(validation, context, unit)
+        case FusedValidation():
+            return fused.check(validation, context, unit)
+        case WarpValidation():
+            return warp.check(validation, context, unit)
+    raise TypeError(f"no stage checks a {type(validation).__name__}")
 
 
 def _check_chains(units: Mapping[str, Unit]) -> list[str]:

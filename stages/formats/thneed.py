@@ -6,8 +6,7 @@ from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import Checks
-from stages.export.format import MODEL, CustomExport, Subject
-from stages.protocol.request import Request
+from stages.export.format import MODEL, CustomExport, ExportContext, Subject
 
 
 def _files(subject: Subject, folder: Path) -> dict[str, Path]:
@@ -25,18 +24,18 @@ class Thneed(CustomExport):
         if subject.device != "CL":
             raise KilnError(f"it holds OpenCL kernels, and the target's device is {subject.device}: add target=opencl")
 
-    def write(self, request: Request, subject: Subject, folder: Path) -> None:
+    def write(self, context: ExportContext, subject: Subject, folder: Path) -> None:
         from stages.export import thneed
 
         for component, path in _files(subject, folder).items():
-            thneed.write(request, component, path, self.binaries)
+            thneed.write(context, component, path, self.binaries)
 
-    def validate(self, request: Request, subject: Subject, folder: Path) -> Checks:
+    def validate(self, context: ExportContext, subject: Subject, folder: Path) -> Checks:
         from stages.export import thneed
 
         for component, path in _files(subject, folder).items():
-            thneed.validate(request, component, path)
-        return Checks(("parity", "replay"), {}, request.tools.hardware)
+            thneed.validate(context, component, path)
+        return Checks(("parity", "replay"), {}, context.tools.hardware)
 
 
 FORMAT = Thneed

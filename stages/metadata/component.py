@@ -8,7 +8,6 @@ from pathlib import Path
 import onnx
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import records
 from modelkiln_runtime.format.interface import MAX_ELEMENTS, Bounds, Interface, TensorSpec, check_slices
 from modelkiln_runtime.format.signature import network_signature
 from modelkiln_runtime.run import samples
@@ -16,37 +15,38 @@ from stages.backend import shims
 from stages.backend.shape_analysis import shaping_values
 from stages.metadata import slices
 from stages.onnx_io import onnx_graph
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
+from stages.protocol.metadata import ReadComponent
 from stages.reference.network import Reference
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
-def run(request: Request) -> None:
-    component = request.params["component"]
-    model = onnx_graph.read(request.inputs["onnx"])
+def run(params: ReadComponent, context: Context) -> None:
+    component = params.component
+    model = onnx_graph.read(params.onnx.path)
     onnx_graph.rename_contiguous(model, "Contiguous")
     _check_operators(model)
     _check_inputs(model.graph)
     properties = {entry.key: entry.value for entry in model.metadata_props}
-    shapes = request.params["input_shapes"]
+    shapes = params.input_shapes
     interface = Interface(
         inputs={value.name: _input(value, shapes.get(value.name)) for value in onnx_graph.inputs(model.graph)},
         outputs={},
-        slices=_slices(properties.get("output_slices"), request.params["output_slices"]),
+        slices=_slices(properties.get("output_slices"), params.output_slices),
         checkpoint=properties.get("model_checkpoint"),
         synthetic="modelkiln_synthetic" in properties,
         half=_uses_half(model.graph),
     )
     bounds = _index_bounds(model.graph)
-    interface = replace(interface, outputs=_outputs(model.graph, request.inputs["onnx"], interface, bounds))
+    interface = replace(interface, outputs=_outputs(model.graph, params.onnx.path, interface, bounds))
     if not interface.inputs or not interface.outputs:
         raise KilnError("the graph has no inputs or no outputs, so there is nothing to compile")
     check_slices(interface)
-    records.write(request.outputs["interface"], interface)
-    records.write(request.outputs["signature"], network_signature(component, interface, bounds))
-    request.outputs["metadata"].write_bytes(pickle.dumps(interface.metadata, protocol=4))
+    params.interface.write(interface)
+    params.signature.write(network_signature(component, interface, bounds))
+    params.metadata.path.write_bytes(pickle.dumps(interface.metadata, protocol=4))
 
 
 def _check_operators(model: onnx.ModelProto) -> None:
@@ -76,7 +76,7 @@ def _check_inputs(graph: onnx.GraphProto) -> None:
             raise KilnError("tinygrad cannot pass an input named self: export the model with another name for it")
 
 
-def _slices(own: str | None, declared: list[tuple[str, Bounds]]) -> dict[str, Bounds]:
+def _slices(own: str | None, declared: tuple[tuple[str, Bounds], ...]) -> dict[str, Bounds]:
     table = {name: (start, stop) for name, (start, stop) in declared}
     if own is None:
         return table
@@ -97,14 +97,14 @@ def _spec(value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> TensorSpec:
     return TensorSpec(shape, dtype)
 
 
-def _input(value: onnx.ValueInfoProto, declared: list[int] | None) -> TensorSpec:
+def _input(value: onnx.ValueInfoProto, declared: tuple[int, ...] | None) -> TensorSpec:
     own = _dimensions(value)
     if declared is None:
         return _spec(value, tuple(side or 1 for side in own))
     if len(declared) != len(own) or any(side not in (None, wanted) for side, wanted in zip(own, declared, strict=True)):
         shown = ", ".join(str(side or "any") for side in own)
-        raise KilnError(f"`input_shapes` gives {value.name} as {declared}, but the file has [{shown}]")
-    return _spec(value, tuple(declared))
+        raise KilnError(f"`input_shapes` gives {value.name} as {list(declared)}, but the file has [{shown}]")
+    return _spec(value, declared)
 
 
 def _outputs(graph: onnx.GraphProto, folder: Path, known: Interface, bounds: dict[str, int]) -> dict[str, TensorSpec]:

@@ -13,7 +13,8 @@ from stages.prepare.precision import widen
 from stages.prepare.siblings import join_siblings
 from stages.prepare.weights import for_vectors, for_warps, pack_weights
 from stages.process.channel import channel
-from stages.protocol.request import Request
+from stages.protocol.compile import Prepare
+from stages.protocol.messages import Context
 
 _FOLDS = (fold_constants, fold_scales, join_siblings)
 _STORES = (pad_ahead, store_images, store_operands)
@@ -34,9 +35,9 @@ def prepare(source: Path, destination: Path, kind: str) -> None:
     graph.save(destination)
 
 
-def run(request: Request) -> None:
-    source, destination = request.inputs["onnx"], request.outputs["onnx"]
+def run(params: Prepare, context: Context) -> None:
+    source, destination = params.source.path, params.prepared.path
     if is_tested():
-        prepare(source, destination, request.params["kind"])
+        prepare(source, destination, params.kind)
     else:  # the layouts suit our kernel options, which then stand aside
         shutil.copytree(source, destination, copy_function=shutil.copyfile)

@@ -10,20 +10,18 @@ import ctypes
 import faulthandler
 import gc
 import importlib
-import json
 import os
 import select
 import signal
 import socket
 import sys
 import traceback
-from typing import Any
 
 from modelkiln_runtime.errors import KilnError, full_disk
 from stages.process import sources
 from stages.process.channel import channel
 from stages.process.tinygrad_settings import adapt_environment
-from stages.protocol.request import Request
+from stages.protocol.messages import Exited, Raised, Request, Returned, Started, unpack
 
 _PR_SET_PDEATHSIG = 1
 _FORK_IS_SAFE = sys.platform == "linux"  # macOS's frameworks do not survive a fork once numpy has loaded them
@@ -38,20 +36,20 @@ def serve() -> None:
     adapt_environment()
     with contextlib.suppress(ConnectionError):
         for text in line.makefile("rb"):
-            message = json.loads(text)
+            request = Request.decode(text)
             if _FORK_IS_SAFE:
                 with contextlib.suppress(Exception):  # the stage's own process meets the error again, and reports it
-                    importlib.import_module(f"stages.{message['request']['stage']}")
+                    importlib.import_module(f"stages.{request.stage}")
             gc.freeze()  # or a collection in the stage would copy every page that holds an object
-            channel.send(exit=_supervise(line, message))
+            channel.send(Exited(_supervise(line, request)))
 
 
-def _supervise(line: socket.socket, message: dict[str, Any]) -> int:
+def _supervise(line: socket.socket, request: Request) -> int:
     ended, alive = os.pipe()
     if (pid := os.fork()) == 0:
         status = 1
         try:
-            status = _run(message)
+            status = _run(request)
         finally:
             os._exit(status)
     os.close(alive)
@@ -67,25 +65,25 @@ def _supervise(line: socket.socket, message: dict[str, Any]) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _run(message: dict[str, Any]) -> int:
+def _run(request: Request) -> int:
     os.setpgid(0, 0)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    channel.send(pid=os.getpid())
+    channel.send(Started(os.getpid()))
     try:
-        request = Request.from_json(message["request"])
-        log = os.open(message["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        log = os.open(request.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         for stream in (1, 2):
             os.dup2(log, stream)
         faulthandler.enable()
         os.chdir(request.scratch)
-        os.environ["TMPDIR"] = str(request.scratch)
-        importlib.import_module(f"stages.{request.stage}").run(request)
+        os.environ["TMPDIR"] = request.scratch
+        stage = importlib.import_module(f"stages.{request.stage}")
+        channel.send(Returned(stage.run(unpack(request.packed), request.context)))
         if edited := sources.edited():
             raise KilnError(f"{edited} was changed while it was in use: run the step again")
         return 0
     except Exception as error:
-        channel.send(error=_describe(error))
+        channel.send(Raised(_describe(error)))
         traceback.print_exc()
         return 1
     finally:

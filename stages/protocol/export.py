@@ -1,12 +1,100 @@
-"""What an export's validation leaves for the release."""
+"""The parameters of the stages that every export goes through, and what they leave for each other."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import ExportEntry
+from modelkiln_runtime.format.signature import Signature
+from stages.protocol.compile import Compiled
+from stages.protocol.params import File, Out, Params, Record, Uses
+from stages.protocol.validate import Measurements, Validation
+
+FORMATS = "stages.formats"  # the package that has a module for each
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model that is exported."""
+
+    wiring: Wiring
+    cameras: tuple[tuple[int, int], ...]
+    behavior_version: str | None
+    sources: dict[str, str]  # component -> the sha256 of its ONNX file
+    device: str
+    warp_device: str
+    name: str | None = None  # only where the format `holds_name`
+    tinygrad_commit: str | None = None  # only where it `holds_commit`
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What an export's validation leaves for the release."""
+
     entry: ExportEntry
     files: dict[str, str]  # the sha256 of each file that was validated
     sources: dict[str, str]  # and of each ONNX file that it was made from
+
+
+@dataclass(frozen=True)
+class OfFormat(Params):
+    format: str
+    options: dict[str, Any]  # the fields of that format's class
+
+    @property
+    def plugin(self) -> str:
+        return f"{FORMATS}.{self.format}"
+
+
+@dataclass(frozen=True)
+class FitExport(OfFormat):
+    stage = "export.fit"
+
+    wiring: Record[Wiring]
+    sources: dict[str, File]  # by component
+    cameras: tuple[tuple[int, int], ...]
+    behavior_version: str | None
+    device: str
+    warp_device: str
+    name: str | None
+    holds_commit: bool
+    subject: Out[Record[Subject]]
+    signature: Out[Record[Signature] | None]  # of the unit that is compiled for this export alone, if there is one
+
+    @property
+    def uses(self) -> Uses:
+        return Uses.DESCRIPTION if self.holds_commit else Uses.NOTHING
+
+
+@dataclass(frozen=True)
+class BundleExport(OfFormat):
+    stage, uses, memory, typical_s = "export.bundle", Uses.DEVICE, 2, 3
+
+    subject: Record[Subject]
+    sources: dict[str, File]
+    units: dict[str, Compiled]
+    bundle: Out[File]
+
+
+@dataclass(frozen=True)
+class ValidateExport(OfFormat):
+    stage, uses, memory, typical_s = "export.validate", Uses.DEVICE, 3, 3
+
+    subject: Record[Subject]
+    sources: dict[str, File]
+    bundle: File
+    validations: dict[str, Validation]  # by unit
+    verdict: Out[Record[Verdict]]
+    measurements: Out[Record[dict[str, Measurements]]]
+
+
+@dataclass(frozen=True)
+class DeliverExport(Params):
+    stage, cached = "export.deliver", False
+
+    model: str
+    format: str
+    bundle: File
+    verdict: Record[Verdict]
+    folder: Out[File]
+    delivery: Out[Record[Verdict]]  # the verdict, with the files' final names

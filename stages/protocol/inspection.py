@@ -1,6 +1,9 @@
-"""What an inspection leaves for the report."""
+"""What the inspection of a released unit is given, and what it leaves for the report."""
 
 from dataclasses import dataclass
+
+from modelkiln_runtime.format.signature import Signature
+from stages.protocol.params import File, Out, Params, Record, Uses
 
 
 @dataclass(frozen=True)
@@ -30,3 +33,16 @@ class Findings:
     kernels: tuple[Kernel, ...]  # the slowest first
     untimed: str | None  # why there are none
     views: tuple[View, ...]
+
+
+@dataclass(frozen=True)
+class Inspect(Params):
+    stage, uses = "tools.inspection.unit", Uses.DEVICE
+
+    pieces: tuple[File, ...]  # the unit's file, or its parts
+    container: str
+    signature: Signature
+    camera: tuple[int, int] | None  # of a warp
+    model_size: tuple[int, int]
+    timed_on: str
+    findings: Out[Record[Findings]]

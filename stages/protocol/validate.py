@@ -3,10 +3,14 @@
 import array
 import base64
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Generic, Self, TypeVar
 
+from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.manifest import Checks
 from modelkiln_runtime.format.signature import Signature
+from stages.protocol.compile import Compiled
+from stages.protocol.params import File, Out, Params, Record, Uses
 
 if TYPE_CHECKING:
     from modelkiln_runtime.run.samples import Array
@@ -38,7 +42,8 @@ class Excerpt:
 class Report:
     """The same for equal builds. What varies between them is in Measurements."""
 
-    inputs: dict[str, str]  # the sha256 of each file that was validated, or validated against
+    artifact: str  # the sha256 of the file that was validated
+    sources: tuple[str, ...]  # and of each that it was validated against
     signature: Signature
     container: str
     checks: Checks
@@ -59,3 +64,100 @@ class Measurements:
     host: str
     errors: dict[str, SliceError]
     outputs: dict[str, Excerpt] = field(default_factory=dict)  # on the selftest's inputs, for `diff`
+
+
+@dataclass(frozen=True)
+class Limits:
+    kernels: int | None = None
+    step_ms: float | None = None
+    timed_on: str | None = None  # a time that passed on one processor says nothing of another
+
+
+@dataclass(frozen=True)
+class OwnTolerance:
+    """A model's own, from the registry."""
+
+    atol: float | None = None
+    rtol: float | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A component as it was fetched."""
+
+    onnx: File
+    interface: Record[Interface]
+
+
+@dataclass(frozen=True)
+class Validation:
+    """One unit, and what it is held against. An export's validation has one for each JIT in its files."""
+
+    stage: ClassVar[str]
+
+    unit: Compiled
+    limits: Limits
+    for_the_device: Out[File | None]  # the expected outputs that a cross-build carries
+
+    @property
+    def onnx_folders(self) -> list[File]:
+        return []
+
+
+@dataclass(frozen=True)
+class NetworkValidation(Validation):
+    stage = "validate.network"
+
+    source: Source
+    vision: Source | None  # whose features a policy is given
+    tolerance: OwnTolerance
+    driving: bool
+
+    @property
+    def onnx_folders(self) -> list[File]:
+        return [self.source.onnx]
+
+
+@dataclass(frozen=True)
+class WarpValidation(Validation):
+    stage = "validate.warp"
+
+    camera: tuple[int, int]
+    model_size: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class FusedValidation(Validation):
+    stage = "validate.fused"
+
+    wiring: Record[Wiring]
+    sources: dict[str, File]  # by component
+    tolerance: OwnTolerance
+
+    @property
+    def onnx_folders(self) -> list[File]:
+        return list(self.sources.values())
+
+
+V = TypeVar("V", bound=Validation)
+
+
+@dataclass(frozen=True)
+class Validate(Params, Generic[V]):
+    uses, memory, typical_s = Uses.DEVICE, 4, 3
+
+    validation: V
+    report: Out[Record[Report]]
+    measurements: Out[Record[Measurements]]
+
+    @property
+    def stage(self) -> str:
+        return self.validation.stage
+
+
+@dataclass(frozen=True)
+class ValidateTogether(Params):
+    stage, uses, memory, typical_s = "validate.together", Uses.DEVICE, 2, 3
+
+    units: dict[str, Compiled]
+    passed: Out[Record[dict[str, str]]]  # the sha256 of each unit's file

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from stages.onnx_io.onnx_wire import MODEL_NAME
-from stages.protocol.request import Request
+from stages.protocol.fetch import Synthesize
+from stages.protocol.messages import Context
 from stages.protocol.synthetic import FAMILIES, SIZES, Blueprint
 from stages.synthetic import full, small
 from stages.synthetic.builder import writing
@@ -27,7 +28,6 @@ def write_model(path: Path, blueprint: Blueprint, seed: int, size: str = "small"
         write_outputs(graph, small.network(graph) if size == "small" else full.network(graph, ballast))
 
 
-def run(request: Request) -> None:
-    params, folder = request.params, request.outputs["onnx"]
-    folder.mkdir(parents=True)
-    write_model(folder / MODEL_NAME, FAMILIES[params["family"]][params["component"]], params["seed"], params["size"])
+def run(params: Synthesize, context: Context) -> None:
+    params.onnx.path.mkdir(parents=True)
+    write_model(params.onnx.path / MODEL_NAME, FAMILIES[params.family][params.component], params.seed, params.size)

@@ -1,21 +1,19 @@
 """For `modelkiln add`, finds a model's files on a server, and stores and hashes them."""
 
 from http import HTTPStatus
-from typing import Any
 
 import requests
 
-from modelkiln_runtime.format import records
 from stages.fetch.download import RetryPolicy, download, download_unpinned
 from stages.onnx_io.onnx_wire import external_sizes
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
+from stages.protocol.tools import Pin, Pinned
 from stages.protocol.urls import beside, public
 
 
-def run(request: Request) -> None:
-    """`urls` gives each component's address. Or else `search` lists the kinds of model, each with its candidates."""
-    urls = request.params.get("urls") or next(filter(None, map(_present, request.params["search"])), {})
-    records.write(request.outputs["found"], {component: _pin(request, url) for component, url in urls.items()})
+def run(params: Pin, context: Context) -> dict[str, Pinned]:
+    urls = params.urls or next(filter(None, map(_present, params.search)), {})
+    return {component: _pin(context, url) for component, url in urls.items()}
 
 
 def _present(candidates: dict[str, list[str]]) -> dict[str, str]:
@@ -32,9 +30,9 @@ def _may_exist(url: str) -> bool:
         return True  # the download tries again, and names the fault
 
 
-def _pin(request: Request, url: str) -> dict[str, Any]:
-    sha256, size = download_unpinned([url], request.cache, request.scratch)
-    with download([url], sha256, size, request.cache, request.scratch).open("rb") as file:
+def _pin(context: Context, url: str) -> Pinned:
+    sha256, size = download_unpinned([url], context.cache, context.scratch)
+    with download([url], sha256, size, context.cache, context.scratch).open("rb") as file:
         locations = external_sizes(file, public(url))
-    external = {name: download_unpinned([beside(url, name)], request.cache, request.scratch)[0] for name in locations}
-    return {"sha256": sha256, "size": size} | ({"external_data": external} if external else {})
+    external = {name: download_unpinned([beside(url, name)], context.cache, context.scratch)[0] for name in locations}
+    return Pinned(sha256, size, external)

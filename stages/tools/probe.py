@@ -3,31 +3,29 @@
 import importlib.metadata
 import os
 import platform
+from dataclasses import replace
 
 import tinygrad
 
-from modelkiln_runtime.format import records
 from modelkiln_runtime.run import compatibility
 from stages.backend import device_compiler, shims
 from stages.backend.cross import compilers
 from stages.backend.cross.opening import open_fake_devices
 from stages.backend.device import open_devices
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
+from stages.protocol.probe import Probe, Probed
 
 
-def run(request: Request) -> None:
-    found = {
-        "tinygrad": os.path.dirname(tinygrad.__file__),
-        "python": ".".join(platform.python_version_tuple()[:2]),
-        **{name: importlib.metadata.version(name) for name in request.params["libraries"]},
-    }
-    if device := request.params["device"]:
-        shims.use_disk_cache(request.scratch / "cache.db")
-        if request.params.get("cross"):
-            open_fake_devices(request, [device])
-            compiler = compilers.find(device)
-            found |= {"compiler": compiler.name, "needs": compiler.needs}
-        else:
-            open_devices(request, [device])
-            found |= {"arch": compatibility.arch_of(device), "compiler": device_compiler.describe(device)}
-    records.write(request.outputs["found"], found)
+def run(params: Probe, context: Context) -> Probed:
+    python = ".".join(platform.python_version_tuple()[:2])
+    libraries = {"python": python, **{name: importlib.metadata.version(name) for name in params.libraries}}
+    found = Probed(os.path.dirname(tinygrad.__file__), libraries)
+    if not (device := params.device):
+        return found
+    shims.use_disk_cache(context.scratch / "cache.db")
+    if params.cross:
+        open_fake_devices(context, [device])
+        compiler = compilers.find(device)
+        return replace(found, compiler=compiler.name, needs=compiler.needs)
+    open_devices(context, [device])
+    return replace(found, arch=compatibility.arch_of(device), compiler=device_compiler.describe(device))

@@ -1,9 +1,11 @@
 """`modelkiln verify --tune`, in a process that has the target's tinygrad."""
 
+from pathlib import Path
+
 from modelkiln_runtime.check import tuned_copy
-from modelkiln_runtime.format import records
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
+from stages.protocol.tools import CopyTuned
 
 
-def run(request: Request) -> None:
-    records.write(request.outputs["found"], tuned_copy.write(request.inputs["release"], request.inputs["copy"]))
+def run(params: CopyTuned, context: Context) -> int:
+    return tuned_copy.write(Path(params.release), Path(params.copy))

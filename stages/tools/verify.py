@@ -1,9 +1,11 @@
 """`modelkiln verify` of one release, in a process that has the target's tinygrad."""
 
-from modelkiln_runtime.format import records
-from modelkiln_runtime.verify import verify
-from stages.protocol.request import Request
+from pathlib import Path
+
+from modelkiln_runtime.verify import Verdict, verify
+from stages.protocol.messages import Context
+from stages.protocol.tools import Verify
 
 
-def run(request: Request) -> None:
-    records.write(request.outputs["found"], verify(request.inputs["release"]))
+def run(params: Verify, context: Context) -> Verdict:
+    return verify(Path(params.release))

@@ -1,23 +1,23 @@
 """The checks that every unit gets, and the record of what was checked."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from tinygrad import GlobalCounters
 
 from modelkiln_runtime.check.expected import Case, write
 from modelkiln_runtime.errors import KilnError, first_line
-from modelkiln_runtime.format import records
 from modelkiln_runtime.format.manifest import Checks
 from modelkiln_runtime.run import buffers, host, samples
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
 from stages.backend import shims
 from stages.backend.device import open_toolchain
-from stages.compile.artifact import Capture, load_unit
+from stages.compile.artifact import load_unit
 from stages.process.channel import channel
-from stages.protocol.request import Request
-from stages.protocol.validate import Excerpt, Measurements, Report, SliceError
+from stages.protocol.messages import Context
+from stages.protocol.validate import Excerpt, Measurements, Report, SliceError, V, Validate, Validation
 from stages.validate.parity import allowed_in_place
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
@@ -25,16 +25,26 @@ _FURTHER_SAMPLES = range(3, 11)  # an output such as a class's number is often t
 _LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
 
 
+@dataclass(frozen=True)
+class Passed:
+    report: Report
+    measurements: Measurements
+
+    def write(self, params: Validate[V]) -> None:
+        params.report.write(self.report)
+        params.measurements.write(self.measurements)
+
+
 class UnitChecks:
     """A check that fails raises, so a unit has a report only if it passed them all."""
 
-    def __init__(self, request: Request, bundled: Unit | None = None) -> None:
+    def __init__(self, validation: Validation, context: Context, bundled: Unit | None = None) -> None:
         """`bundled` is the unit, where the artifact is an export's file that has been loaded already."""
-        open_toolchain(request)
-        self._request = request
-        self._capture = records.read(Capture, request.inputs["capture"])
+        open_toolchain(context)
+        self._validation, self._tools = validation, context.tools
+        self._capture = validation.unit.capture.read()
         try:
-            self.unit = bundled or load_unit(request.inputs["artifact"], request.inputs["capture"], request.tools)[0]
+            self.unit = bundled or load_unit(validation.unit, self._tools)
         except Exception as error:
             raise KilnError(f"load: the artifact does not load ({first_line(error)})") from error
         self.signature = self.unit.signature
@@ -46,7 +56,7 @@ class UnitChecks:
         self._last_arguments: dict[str, Array] = {}
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        if "reference" in self._request.outputs:
+        if self._validation.for_the_device:
             self.unit.write({name: value for name, value in inputs.items() if name in self.unit.slots})
             self._last_arguments = self._arguments()
         return self._checked(self.unit.run(inputs))
@@ -56,7 +66,7 @@ class UnitChecks:
 
     def leave_for_the_device(self, expected: Mapping[str, Array], allowed: Mapping[str, Array], rtol: float) -> None:
         """Has the device of a cross-build repeat the last run. What that updated in place must agree too."""
-        if "reference" not in self._request.outputs:
+        if not self._validation.for_the_device:
             return
         before = self._last_arguments
         updated = {name: array for name, array in self._arguments().items() if not np.array_equal(array, before[name])}
@@ -85,34 +95,34 @@ class UnitChecks:
             )
         self.passed += ["shape", "finite", "replay", "varies"]
 
-    def finish(self) -> None:
-        """Measures the unit, holds it to the model's limits and writes the report."""
-        request, limits = self._request, self._request.params.get("limits", {})
+    def finish(self) -> Passed:
+        """Measures the unit, and holds it to the model's limits."""
+        validation, limits = self._validation, self._validation.limits
         kernels = shims.count_kernels(self.unit.jit)
-        if "kernels" in limits:
+        if limits.kernels:
             if kernels is None:
                 raise KilnError("kernels: they cannot be counted with this tinygrad, so remove `limits.kernels`")
-            if kernels > limits["kernels"]:
-                raise KilnError(f"kernels: it has {kernels}, and the model's limit is {limits['kernels']}")
+            if kernels > limits.kernels:
+                raise KilnError(f"kernels: it has {kernels}, and the model's limit is {limits.kernels}")
             self.passed.append("kernels")
         GlobalCounters.reset()
         self.unit.median_ms(1)
         gflop = GlobalCounters.global_ops / 1e9
-        tools, limit_ms = request.tools, limits.get("step_ms")
+        tools, limit_ms = self._tools, limits.step_ms
         validated_on, step_ms = tools.hardware, None
         if tools.cross:
             self.not_made |= dict.fromkeys(("hardware", "step_ms"), _LEFT_TO_THE_DEVICE)
             validated_on = f"a host emulator, and never on {validated_on}"
         else:
             step_ms = self._time(limit_ms)
-        if "reference" in request.outputs:
-            write(request.outputs["reference"], self._cases, limit_ms)
-        checks = Checks(tuple(self.passed), self.not_made, validated_on)
-        report = Report(request.digests, self.signature, self._capture.container, checks, kernels, gflop)
-        records.write(request.outputs["report"], report)
-        size = request.inputs["artifact"].stat().st_size
-        measurements = Measurements(size, step_ms, host.cpu_name(), self.errors, self._excerpts)
-        records.write(request.outputs["measurements"], measurements)
+        if validation.for_the_device:
+            write(validation.for_the_device.path, self._cases, limit_ms)
+        checks, artifact = Checks(tuple(self.passed), self.not_made, validated_on), validation.unit.artifact
+        sources = tuple(sha256 for folder in validation.onnx_folders for sha256 in folder.files.values())
+        return Passed(
+            Report(artifact.sha256, sources, self.signature, self._capture.container, checks, kernels, gflop),
+            Measurements(artifact.path.stat().st_size, step_ms, host.cpu_name(), self.errors, self._excerpts),
+        )
 
     def _time(self, limit_ms: float | None) -> float:
         with channel.alone():

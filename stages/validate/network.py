@@ -2,46 +2,49 @@
 
 import numpy as np
 
-from modelkiln_runtime.format import records
 from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.signature import network_signature
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
-from stages.compile.artifact import Capture
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
+from stages.protocol.validate import NetworkValidation, Source, Validate
 from stages.reference.network import Reference
 from stages.validate import pose
-from stages.validate.checks import UnitChecks
+from stages.validate.checks import Passed, UnitChecks
 from stages.validate.parity import Tolerance, allowed_errors, compare
 
 _SAMPLES = (3, 4, 5)  # none that the compile saw
 
 
-def run(request: Request, bundled: Unit | None = None) -> None:
-    interface = records.read(Interface, request.inputs["interface"])
-    runs = validation_inputs(request)
+def run(params: Validate[NetworkValidation], context: Context) -> None:
+    check(params.validation, context).write(params)
+
+
+def check(validation: NetworkValidation, context: Context, bundled: Unit | None = None) -> Passed:
+    interface = validation.source.interface.read()
+    runs = validation_inputs(validation)
     # The reference goes first and is let go, so that a large model is never in memory twice.
-    expected = list(map(Reference(request.inputs["onnx"]), runs))
-    checks = UnitChecks(request, bundled)
+    expected = list(map(Reference(validation.source.onnx.path), runs))
+    checks = UnitChecks(validation, context, bundled)
     checks.check_replay()
-    tolerance = Tolerance.of(interface, request.tools, request.params["tolerance"])
+    tolerance = Tolerance.of(interface, context.tools, validation.tolerance)
     actual = []
     for inputs, reference, allowed in zip(runs, expected, allowed_errors(interface, expected, tolerance), strict=True):
         actual.append(checks.run(inputs))
         checks.leave_for_the_device(reference, allowed, tolerance.rtol)
     checks.errors = compare(interface, actual, expected, tolerance)
     checks.passed.append("parity")
-    if request.params["driving"]:
+    if validation.driving:
         _check_pose(checks, interface)
-    checks.finish()
+    return checks.finish()
 
 
-def validation_inputs(request: Request) -> list[dict[str, Array]]:
-    signature = records.read(Capture, request.inputs["capture"]).signature
+def validation_inputs(validation: NetworkValidation) -> list[dict[str, Array]]:
+    signature = validation.unit.capture.read().signature
     runs = [samples.sample(signature, index) for index in _SAMPLES]
-    if "vision_onnx" in request.inputs:
-        features = _real_features(request)
+    if validation.vision:
+        features = _real_features(validation.vision)
         random = np.random.default_rng(0)
         for inputs in runs:
             rows = random.integers(0, len(features), inputs["features_buffer"].shape[:2])
@@ -49,10 +52,10 @@ def validation_inputs(request: Request) -> list[dict[str, Array]]:
     return runs
 
 
-def _real_features(request: Request) -> Array:
+def _real_features(source: Source) -> Array:
     """A policy may be well behaved only on what its own vision model gives, and the other way round."""
-    vision = records.read(Interface, request.inputs["vision_interface"])
-    reference, signature = Reference(request.inputs["vision_onnx"]), network_signature("vision", vision)
+    vision = source.interface.read()
+    reference, signature = Reference(source.onnx.path), network_signature("vision", vision)
     outputs = [reference(samples.sample(signature, index))[vision.main_output] for index in _SAMPLES]
     return np.stack([output.reshape(-1)[vision.spans()["hidden_state"]] for output in outputs]).astype(np.float32)
 

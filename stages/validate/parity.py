@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run.samples import Array
-from stages.protocol.validate import SliceError
+from stages.protocol.validate import OwnTolerance, SliceError
 
 Outputs = Mapping[str, Array]
 
@@ -27,9 +26,10 @@ class Tolerance:
     atol: float | None
 
     @classmethod
-    def of(cls, interface: Interface, tools: Toolchain, own: Mapping[str, Any]) -> "Tolerance":
+    def of(cls, interface: Interface, tools: Toolchain, own: OwnTolerance) -> "Tolerance":
         half = interface.half or tools.env.get("FLOAT16", "0") != "0"
-        return cls(**{"rtol": 3e-2, "atol": None, **own} if half else {"rtol": 1e-2, "atol": 1e-4, **own})
+        rtol, atol = (3e-2, None) if half else (1e-2, 1e-4)
+        return cls(rtol if own.rtol is None else own.rtol, atol if own.atol is None else own.atol)
 
     def for_slice(self, reference: Array, whole: Array) -> tuple[float, float]:
         """`atol` and `rtol`. Integers must be equal."""

@@ -5,16 +5,16 @@ into tinygrad's internals, so on another tinygrad it has to be seen to work.
 """
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import records
 from modelkiln_runtime.run import buffers, samples
 from stages.backend.device import open_toolchain
-from stages.compile.artifact import capture_of, unit_of
-from stages.protocol.request import Request
+from stages.compile.artifact import load_unit
+from stages.protocol.messages import Context
+from stages.protocol.validate import ValidateTogether
 
 
-def run(request: Request) -> None:
-    open_toolchain(request)
-    loaded = {name: unit_of(request, name) for name in request.inputs_named("artifact")}
+def run(params: ValidateTogether, context: Context) -> None:
+    open_toolchain(context)
+    loaded = {name: load_unit(compiled, context.tools) for name, compiled in params.units.items()}
     for order in (list(loaded), list(reversed(loaded))):
         results = {}
         for name in order:
@@ -23,10 +23,10 @@ def run(request: Request) -> None:
             results[name] = unit.call()
         for name, tensors in results.items():  # only now, so that a unit which overwrites another's result is found
             digest = samples.digest({output: buffers.read(tensor) for output, tensor in tensors.items()})
-            if digest != capture_of(request, name).digest:
+            if digest != params.units[name].capture.read().digest:
                 others = ", ".join(other for other in loaded if other != name)
                 raise KilnError(
                     f"together: {name} is right alone, but computes differently once loaded with {others}. "
                     "This tinygrad lets separate pickles share buffers: build with another commit of it"
                 )
-    records.write(request.outputs["together"], {name: request.digests[f"artifact:{name}"] for name in loaded})
+    params.passed.write({name: params.units[name].artifact.sha256 for name in loaded})

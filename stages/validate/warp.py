@@ -3,14 +3,19 @@
 from modelkiln_runtime.check.warp_check import check_warp
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.run.unit import Unit
-from stages.protocol.request import Request
-from stages.validate.checks import UnitChecks
+from stages.protocol.messages import Context
+from stages.protocol.validate import Validate, WarpValidation
+from stages.validate.checks import Passed, UnitChecks
 
 
-def run(request: Request, bundled: Unit | None = None) -> None:
-    checks = UnitChecks(request, bundled)
+def run(params: Validate[WarpValidation], context: Context) -> None:
+    check(params.validation, context).write(params)
+
+
+def check(validation: WarpValidation, context: Context, bundled: Unit | None = None) -> Passed:
+    checks = UnitChecks(validation, context, bundled)
     checks.check_replay()
-    layout = nv12_layout(*request.params["camera"])
-    check_warp(lambda inputs: checks.run(inputs)["warped"], checks.signature, layout, request.params["model_size"])
+    layout = nv12_layout(*validation.camera)
+    check_warp(lambda inputs: checks.run(inputs)["warped"], checks.signature, layout, validation.model_size)
     checks.passed.append("reference")
-    checks.finish()
+    return checks.finish()

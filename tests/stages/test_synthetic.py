@@ -14,7 +14,9 @@ import onnxruntime
 import pytest
 
 from modelkiln_runtime.errors import KilnError
-from stages.protocol.request import Request
+from stages.protocol.fetch import Synthesize
+from stages.protocol.messages import Context
+from stages.protocol.params import File
 from stages.protocol.synthetic import FAMILIES, Blueprint
 from stages.synthetic import build
 from tests.support.echo_models import ECHO_FAMILIES, echo_blueprint, write_echo_models
@@ -200,9 +202,8 @@ def test_a_bad_seed_or_size_is_named(write, seed, size, cause):
 
 
 def test_the_stage_leaves_one_file_in_its_folder(write, tmp_path):
-    params = {"family": "split", "component": "policy", "seed": 3, "size": "small"}
     folder = tmp_path / "onnx"
-    build.run(Request("stages.synthetic.build", {}, {}, {"onnx": folder}, params, {}, tmp_path, tmp_path))
+    build.run(Synthesize(File(folder), "split", "policy", 3, "small"), Context({}, tmp_path, tmp_path))
     assert [path.name for path in folder.iterdir()] == ["model.onnx"]
     assert onnx.load(folder / "model.onnx") == write(SPLIT["policy"], seed=3)
 

@@ -9,7 +9,7 @@ import sys
 
 import msgspec
 
-from pipeline.state.receipts import Key
+from pipeline.state.key import Key
 from tests.support.kiln import Kiln
 from tests.support.processes import wait_until
 from tests.support.small_onnx import write_dense
@@ -34,7 +34,7 @@ def files_in(folder):
 
 
 def key_of(kiln, task):
-    return msgspec.convert(kiln.receipt(task)["fields"], Key).key
+    return msgspec.convert(kiln.receipt(task)["key"], Key).digest
 
 
 class S3:

@@ -1,10 +1,8 @@
 """Runs the inspection of each released unit, as a step outside the plan: equal units are inspected once."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
@@ -17,10 +15,11 @@ from pipeline.display.lines import Lines
 from pipeline.execute.build import Build, Options, exclusive
 from pipeline.execute.executors import Executors
 from pipeline.execute.outcome import State
-from pipeline.plan.step import Step, Uses
+from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.releases.reader import ReleaseReader
-from stages.protocol.inspection import Findings
+from stages.protocol.inspection import Findings, Inspect
+from stages.protocol.params import File, Record, Uses
 
 Inspected = dict[str, dict[str, Findings]]  # by model, then by unit
 
@@ -48,18 +47,16 @@ def inspect(project: Project, releases: Mapping[str, ReleaseReader]) -> Inspecte
 def _step(project: Project, model: str, release: ReleaseReader, unit: str) -> Step:
     manifest, entry = release.manifest, release.manifest.units[unit]
     pieces = manifest.files[entry.file].pieces(entry.file)
-    inputs = {f"piece:{index}": str(release.folder / name) for index, name in enumerate(pieces)}
-    params = {
-        "container": entry.container,
-        "signature": asdict(entry.signature),
-        "camera": next((camera for camera in manifest.cameras if warp_unit(camera) == unit), None),
-        "model_size": manifest.model_size,
-        "timed_on": host.cpu_name(),
-    }
-    outputs = {"findings": f"{project.paths.scratch}/findings.json"}
-    return Step(
-        f"inspect:{model}:{unit}", "tools.inspection.unit", inputs, outputs, json.loads(json.dumps(params)), Uses.DEVICE
+    params = Inspect(
+        pieces=tuple(File(release.folder / name) for name in pieces),
+        container=entry.container,
+        signature=entry.signature,
+        camera=next((camera for camera in manifest.cameras if warp_unit(camera) == unit), None),
+        model_size=manifest.model_size,
+        timed_on=host.cpu_name(),
+        findings=Record(f"{project.paths.scratch}/findings.json", Findings),
     )
+    return Step(f"inspect:{model}:{unit}", params)
 
 
 def _obstacle(project: Project, release: ReleaseReader, unit: str, step: Step) -> str | None:

@@ -10,12 +10,12 @@ from modelkiln_runtime.run import host
 from stages.backend.cross import compilers
 from stages.backend.tested import TESTED_VERSION, is_tested
 from stages.process.channel import channel
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
 
 
-def open_fake_devices(request: Request, devices: Iterable[str]) -> None:
+def open_fake_devices(context: Context, devices: Iterable[str]) -> None:
     """For a cross-build. No real device opens, even where there is one."""
-    os.environ["CC"] = host.write_clang_shim(request.scratch)
+    os.environ["CC"] = host.write_clang_shim(context.scratch)
     try:
         from stages.backend.cross import fake_device  # other tinygrads lack what it imports
 

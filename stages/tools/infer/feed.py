@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,8 @@ from modelkiln_runtime.run.models import DrivingModel, MonitoringModel
 from modelkiln_runtime.run.outputs import Parsed
 from modelkiln_runtime.run.samples import Array
 from stages.process.channel import channel
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
+from stages.protocol.tools import Infer
 from stages.tools.infer import drawing, photo
 from stages.tools.pictures import for_model_size
 
@@ -28,20 +28,20 @@ FORMAT_VERSION = 1
 _LEAD_IN = 4  # steps on the first picture, after which the earlier of a model's two frames is no longer blank
 
 
-def run(request: Request) -> None:
-    params, folder = request.params, request.outputs["results"]
-    with Release(request.inputs["release"]) as release:
+def run(params: Infer, context: Context) -> None:
+    folder = params.results.path
+    with Release(params.release.path) as release:
         manifest = release.manifest
     if not manifest.cameras:
         advice = "call `run` from Python" if manifest.family == "network" else "give it `cameras` and build"
         raise KilnError(f"{manifest.model} has no warp, so it cannot take pictures: {advice}")
     wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
-    paths = _pictures(request.inputs["pictures"])
+    paths = _pictures(params.pictures.path)
     size = photo.open_picture(paths[0]).size
     camera = photo.camera_for(size, manifest.cameras)
-    focal_length = _focal_length(params["focal_length"], size, "road" if wiring.driving else "driver")
+    focal_length = _focal_length(params.focal_length, size, "road" if wiring.driving else "driver")
     inputs = _inputs(wiring, params)
-    model = load(request.inputs["release"], camera, zeros=tuple(wiring.given))
+    model = load(params.release.path, camera, zeros=tuple(wiring.given))
     if manifest.synthetic:
         channel.note(f"{manifest.model} has made-up weights, so its outputs mean nothing")
     folder.mkdir()
@@ -52,7 +52,7 @@ def run(request: Request) -> None:
             raise KilnError(f"{path} is {picture.size}, and {paths[0].name} is {size}: give frames of one camera")
         frame = photo.as_frame(picture, focal_length, camera)
         views = ("road", "wide") if wiring.driving else ("driver",)
-        matrices = [_matrix(manifest, camera, view, params["calibration"], frame.focal_length) for view in views]
+        matrices = [_matrix(manifest, camera, view, params.calibration, frame.focal_length) for view in views]
         cameras = (*[frame.nv12] * len(views), *matrices)
         if isinstance(model, DrivingModel):
             for _ in range(1 if index else 1 + _LEAD_IN):
@@ -85,11 +85,11 @@ def _focal_length(given: float | None, size: photo.Size, view: str) -> float:
     return guess
 
 
-def _inputs(wiring: Wiring, params: Mapping[str, Any]) -> dict[str, Any]:
+def _inputs(wiring: Wiring, params: Infer) -> dict[str, Any]:
     """A picture says nothing of a model's other inputs, so the user is told what stands in for them."""
-    given, chosen = wiring.given, params["inputs"]
+    given, chosen = wiring.given, params.inputs
     arguments.check_names(chosen, [*given, *(["desire"] if wiring.driving else [])])
-    usual = {"traffic_convention": [1, 0], "calib": params["calibration"]}
+    usual = {"traffic_convention": [1.0, 0.0], "calib": params.calibration}
     assumed = {name: usual.get(name) for name in given if name not in chosen}
     if assumed:
         shown = (f"{name} {' '.join(f'{value:g}' for value in values or [0])}" for name, values in assumed.items())

@@ -54,7 +54,7 @@ def test_new_weights_relink_from_the_template_that_ci_pushed_and_nothing_is_push
 
 
 def test_a_corrupted_blob_is_rebuilt_from_shared_kernels_and_a_push_mends_it(ci, remote, laptop):
-    blob = remote / "v1/blobs" / ci.receipt(COMPILE)["outputs"]["artifact"]
+    blob = remote / "v1/blobs" / ci.receipt(COMPILE)["outputs"]["unit.artifact"]
     blob.write_bytes(blob.read_bytes()[:-1] + b"!")
     shutil.rmtree(remote / "v1/templates")
     result = laptop.run(COMPILE, MODELKILN_PUSH="true")
@@ -66,7 +66,7 @@ def test_a_corrupted_blob_is_rebuilt_from_shared_kernels_and_a_push_mends_it(ci,
 def test_forged_entries_kernels_and_templates_are_refused(ci, remote, laptop):
     (evil := remote / "evil").write_bytes(b"not what CI built")
     shutil.copy(evil, remote / "v1/blobs" / file_sha256(evil))
-    key, outputs = key_of(ci, COMPILE), ci.receipt(COMPILE)["outputs"] | {"artifact": file_sha256(evil)}
+    key, outputs = key_of(ci, COMPILE), ci.receipt(COMPILE)["outputs"] | {"unit.artifact": file_sha256(evil)}
     forged = {f"steps/{key}": Entry(FORMAT_VERSION, key, outputs, 1.0).encode()}
     forged |= {name: body for name, body in files_in(ci.cache).items() if name.startswith(("kernels/", "templates/"))}
     for name, body in forged.items():

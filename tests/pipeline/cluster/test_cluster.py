@@ -66,7 +66,7 @@ def test_a_pinned_target_has_keys_without_its_gpu_and_is_built_by_no_other(kiln)
     kiln.registry({"m": {"onnx": {"network": "m.onnx"}}}, target="cuda", targets=pinned)
     assert "cannot open" not in kiln.run("why", COMPILE).output
     assert kiln.fail(COMPILE).failed == {COMPILE}
-    assert kiln.receipt(COMPILE, "cuda")["fields"]["toolchain"]["arch"] == "sm_00"
+    assert kiln.receipt(COMPILE, "cuda")["key"]["toolchain"]["arch"] == "sm_00"
     assert "failed" in kiln.run("status").output
 
 
@@ -105,7 +105,7 @@ def test_an_input_that_is_corrupted_on_s3_is_sent_again(farm, tmp_path):
 def test_a_corrupted_output_and_a_forged_entry_on_s3_are_built_again_and_mended(farm, tmp_path):
     first, second, third = (farm.machine(tmp_path / name, [("m", 9)]) for name in "abc")
     first.run(farm.cluster.variable)
-    farm.s3.put(f"blobs/{first.receipt(COMPILE)['outputs']['artifact']}", b"corrupted")
+    farm.s3.put(f"blobs/{first.receipt(COMPILE)['outputs']['unit.artifact']}", b"corrupted")
     key = key_of(first, validate := "validate:m:network")
     forged = Entry(FORMAT_VERSION, key, first.receipt(validate)["outputs"], 1.0)
     farm.s3.put(f"steps/{key}", seal(f"steps/{key}", forged.encode(), None))

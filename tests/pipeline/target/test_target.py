@@ -48,7 +48,7 @@ def test_another_libllvm_makes_a_compile_stale(kiln, tmp_path):
     library.symlink_to(LLVM_19)
     kiln.registry({"m": TINY}, targets={"cpu": {"env": {"DEV": "CPU:LLVM", "LLVM_PATH": str(library)}}})
     kiln.run("compile")
-    assert "LLVMCompiler 19.1." in kiln.receipt("compile:m:network")["fields"]["toolchain"]["compiler"]
+    assert "LLVMCompiler 19.1." in kiln.receipt("compile:m:network")["key"]["toolchain"]["compiler"]
     library.unlink()
     library.symlink_to(LLVM_15)
     assert "libLLVM-15" in kiln.run("why", "compile:m:network").output
@@ -57,6 +57,6 @@ def test_another_libllvm_makes_a_compile_stale(kiln, tmp_path):
 @needs_opencl
 def test_the_key_names_the_warp_devices_compiler_too(kiln):
     kiln.registry({"m": TINY}, targets={"cpu": {"warp_device": "CL"}}).run("compile")
-    toolchain = kiln.receipt("compile:m:network")["fields"]["toolchain"]
+    toolchain = kiln.receipt("compile:m:network")["key"]["toolchain"]
     assert toolchain["compiler"].startswith("OpenCL ")
     assert toolchain["arch"] == environment.cpu_arch(Target("cpu", TargetEntry(env={"DEV": "CPU"})))

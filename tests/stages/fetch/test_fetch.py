@@ -10,10 +10,12 @@ import pytest
 import yaml
 
 from modelkiln_runtime.errors import KilnError
-from stages.fetch import stage as fetch
+from stages.fetch import local, remote
 from stages.fetch.download import RetryPolicy, download, download_unpinned
 from stages.process.channel import channel
-from stages.protocol.request import Request
+from stages.protocol.fetch import FetchLocal, FetchRemote
+from stages.protocol.messages import Context
+from stages.protocol.params import File
 from stages.protocol.urls import public
 from tests.stages.onnx_io.test_onnx_wire import HTML_PAGE, LFS_POINTER, external, model_bytes, weights
 from tests.support.http_server import Reply, serve
@@ -50,14 +52,19 @@ def get(tmp_path):
 @pytest.fixture
 def run(tmp_path):
     def run(inputs=None, digests=None, **params):
-        paths = {role: tmp_path / f"input{number}" for number, role in enumerate(inputs or {})}
-        for role, path in paths.items():
-            if inputs[role] is not None:
-                path.write_bytes(inputs[role])
+        files = {}
+        for number, (role, data) in enumerate((inputs or {}).items()):
+            files[role] = File(tmp_path / f"input{number}", (digests or {}).get(role, ""))
+            if data is not None:
+                files[role].path.write_bytes(data)
         folder = tmp_path / f"out{len(list(tmp_path.glob('out*')))}"
-        fetch.run(
-            Request("fetch.stage", paths, digests or {}, {"onnx": folder}, params, {}, tmp_path, tmp_path / "cache")
-        )
+        context = Context({}, tmp_path, tmp_path / "cache")
+        if inputs is None:
+            remote.run(FetchRemote(File(folder), **params), context)
+        else:
+            external = {role.removeprefix("external/"): files.pop(role) for role in inputs if "external/" in role}
+            pieces = tuple(files.values())
+            local.run(FetchLocal(File(folder), params["label"], params.get("sha256"), pieces, None, external), context)
         return folder
 
     return run

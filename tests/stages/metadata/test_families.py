@@ -12,18 +12,17 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.families import Wiring, wire
 from modelkiln_runtime.format.interface import Interface, TensorSpec
+from modelkiln_runtime.format.signature import Signature
 from stages.metadata import component as component_stage
 from stages.metadata import family as family_stage
-from stages.protocol.request import Request
+from stages.protocol.messages import Context
+from stages.protocol.metadata import ReadComponent, WireFamily
+from stages.protocol.params import File, Record
 from stages.protocol.synthetic import FAMILIES, Blueprint
 from stages.synthetic.build import write_model
 
 COMPONENTS = {"supercombo": "supercombo", "off_policy": "off_policy", "on_policy": "on_policy", "policy": "policy"}
 COMPONENTS |= {"vision": "vision", "dmonitoring": "dmonitoring", "navmodel": "network"}
-
-
-def run_stage(stage, folder, inputs, outputs, params):
-    stage.run(Request("", inputs, {}, {role: folder / role for role in outputs}, params, {}, folder, folder))
 
 
 def read_metadata(folder, component, blueprint, checkpoint=None):
@@ -35,8 +34,9 @@ def read_metadata(folder, component, blueprint, checkpoint=None):
         properties = {entry.key: entry.value for entry in model.metadata_props}
         onnx.helper.set_model_props(model, properties | {"model_checkpoint": checkpoint})
         onnx.save(model, folder / "model.onnx")
-    params = {"component": component, "input_shapes": {}, "output_slices": []}
-    run_stage(component_stage, folder, {"onnx": folder}, ("interface", "signature", "metadata"), params)
+    records = Record(folder / "interface", Interface), Record(folder / "signature", Signature)
+    params = ReadComponent(component, File(folder), (), {}, File(folder / "metadata"), *records)
+    component_stage.run(params, Context({}, folder, folder))
     return pickle.loads((folder / "metadata").read_bytes())
 
 
@@ -84,10 +84,10 @@ def test_every_interface_that_openpilot_shipped_gets_its_family_and_slices(data,
     families = Counter()
     for index, (entry, kind) in enumerate(zip(entries, kinds, strict=True)):
         members = {kind: index} | {partner: kinds.index(partner) for partner in partners.get(kind, ())}
-        inputs = {f"interface:{name}": tmp_path / str(member) / "interface" for name, member in members.items()}
+        inputs = {name: Record(tmp_path / str(member) / "interface", Interface) for name, member in members.items()}
         size = [1440, 960] if kind == "dmonitoring" else [512, 256]
-        params = {"model_size": size, "frame_skip": None, "input_shapes": {}}
-        run_stage(family_stage, tmp_path, inputs, ["wiring"], params)
+        params = WireFamily(inputs, tuple(size), None, {}, Record(tmp_path / "wiring", Wiring))
+        family_stage.run(params, Context({}, tmp_path, tmp_path))
         wiring = records.read(Wiring, tmp_path / "wiring")
         rows = {queue.name: queue.spec.shape[0] for queue in wiring.queues}
         found = (wiring.family, wiring.frame_skip, *map(rows.get, ("img_q", "feat_q", "desire_q")))

@@ -18,18 +18,18 @@ from tests.support.kiln import ROOT
 PLANTED = """
 import dataclasses
 
-_sound_run, _sound_append, _sound_sample, _sound_call = run, _append, _sample, Graph.__call__
+_sound_run, _sound_append, _sound_sample, _sound_call = run, _append, _sample, Runner.__call__
 
 
-def run(request):
+def run(params, context):
     global FAULT
-    wiring = records.read(Wiring, request.inputs["wiring"])
+    wiring = params.wiring.read()
     FAULT = next(name for name in wiring.inputs if name.startswith("fault_")).removeprefix("fault_")
     signature = fused_signature(wiring)
     if more := {"short": -1, "long": 1}.get(FAULT):
         queue = signature.arguments["feat_q"]
         signature.arguments["feat_q"] = dataclasses.replace(queue, shape=(queue.shape[0] + more, *queue.shape[1:]))
-    compile_fused(request, wiring, signature)
+    compile_fused(params, context, wiring, signature)
 
 
 def _append(rows, row):
@@ -59,7 +59,7 @@ def _call(graph, inputs):
     return outputs
 
 
-Graph.__call__ = _call
+Runner.__call__ = _call
 """
 IMAGE = (1, 12, 4, 8)
 SMALL_IMAGES = dict.fromkeys(("img", "big_img", "input_imgs", "big_input_imgs"), IMAGE)

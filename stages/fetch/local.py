@@ -1,0 +1,49 @@
+"""fetch:<model>:<component>, from the user's own files."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from modelkiln_runtime.errors import KilnError
+from stages.fetch.download import wrong_hash
+from stages.fetch.folder import check_external, external_needs, filling
+from stages.onnx_io.onnx_wire import MODEL_NAME
+from stages.protocol.fetch import FetchLocal
+from stages.protocol.messages import Context
+from stages.protocol.params import File
+
+_BLOCK_BYTES = 1 << 20
+
+
+def run(params: FetchLocal, context: Context) -> None:
+    folder, label = params.onnx.path, params.label
+    with filling(folder, label):
+        digest = _copy(params.pieces, label, folder / MODEL_NAME)
+        if params.index and digest.encode() not in params.index.path.read_bytes().lower():
+            raise KilnError(f"the parts of {label} do not join to the hash in {label}.sha256: copy them all again")
+        needs = external_needs(folder, label)  # first, because "a Git LFS pointer" says more than "the wrong hash"
+        if params.sha256 and digest != params.sha256:
+            raise KilnError(f"{label} {wrong_hash(digest, params.sha256, (folder / MODEL_NAME).stat().st_size)}")
+        for location, least_bytes in needs.items():
+            name = f"{location}, the external data of {label},"
+            _copy([params.external.get(location)], name, folder / location)
+            check_external(folder / location, least_bytes, name)
+
+
+def _copy(pieces: Sequence[File | None], name: str, destination: Path) -> str:
+    """Joins the pieces and returns their sha256. A link would let a later edit of the user's file into the build."""
+    whole = hashlib.sha256()
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with destination.open("xb") as output:
+        for piece in pieces:
+            if not piece or not piece.path.is_file():
+                raise KilnError(f"{name} does not exist, or is not a file")
+            own = hashlib.sha256() if len(pieces) > 1 else whole
+            with piece.path.open("rb") as source:
+                while block := source.read(_BLOCK_BYTES):
+                    output.write(block)
+                    for digest in {whole, own}:
+                        digest.update(block)
+            if piece.sha256 not in ("", own.hexdigest()):
+                raise KilnError(f"{name} changed during the build: run again")
+    return whole.hexdigest()

@@ -1,0 +1,136 @@
+"""What passes between the pipeline and a stage's process: a request one way, and events the other, a line for each."""
+
+import base64
+import dataclasses
+import json
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.toolchain import Toolchain
+from stages.protocol.params import Params
+
+_PICKLE_PROTOCOL = 5  # fixed, since a target may have another Python
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a stage's `run` gets besides its parameters."""
+
+    toolchain: dict[str, Any]  # the part that it uses
+    scratch: Path  # emptied afterwards
+    cache: Path  # the local cache, shared with other builds
+
+    @property
+    def tools(self) -> Toolchain:
+        """The whole toolchain, which only a stage that uses or describes the device is given."""
+        return records.decode(Toolchain, self.toolchain)
+
+    @property
+    def tinygrad_commit(self) -> str | None:
+        """For a stage that describes the toolchain."""
+        return self.toolchain.get("tinygrad_commit")
+
+
+def pack(params: Params) -> str:
+    return base64.b64encode(pickle.dumps(params, _PICKLE_PROTOCOL)).decode()
+
+
+def unpack(packed: str) -> Params:
+    params: Params = pickle.loads(base64.b64decode(packed))
+    return params
+
+
+@dataclass(frozen=True)
+class Request:
+    stage: str
+    packed: str  # the parameters, which only the stage's own process unpacks
+    toolchain: dict[str, Any]
+    scratch: str
+    cache: str
+    log: str
+
+    @classmethod
+    def of(cls, params: Params, toolchain: Mapping[str, Any], scratch: str, cache: str, log: str) -> Self:
+        return cls(params.stage, pack(params), dict(toolchain), scratch, cache, log)
+
+    @property
+    def context(self) -> Context:
+        return Context(self.toolchain, Path(self.scratch), Path(self.cache))
+
+    def encode(self) -> bytes:
+        return json.dumps(vars(self)).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, line: bytes) -> Self:
+        return cls(**json.loads(line))
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int
+    total: int | None
+    unit: str
+
+
+@dataclass(frozen=True)
+class Note:
+    """A line for the user."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Want:
+    """Asks for a file of the local cache from the remote one. The stage waits for an empty line."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Alone:
+    """Asks for every other stage to be paused, and waits for an empty line; or says that they may go on."""
+
+    is_on: bool
+
+
+@dataclass(frozen=True)
+class Started:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Returned:
+    """The answer to a Query."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Raised:
+    cause: str
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The last event of a request."""
+
+    status: int
+
+
+Update = Progress | Note  # what a display shows
+Event = Progress | Note | Want | Alone | Started | Returned | Raised | Exited
+_EVENTS = {kind.__name__: kind for kind in get_args(Event)}
+
+
+def encode_event(event: Event) -> bytes:
+    return json.dumps([type(event).__name__, dataclasses.asdict(event)]).encode() + b"\n"
+
+
+def decode_event(line: bytes) -> Event:
+    name, fields = json.loads(line)
+    event: Event = records.decode(_EVENTS[name], fields)
+    return event

@@ -1,0 +1,32 @@
+"""The parameters of the stages that read what a model takes and gives."""
+
+from dataclasses import dataclass
+
+from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.interface import Bounds, Interface
+from modelkiln_runtime.format.signature import Signature
+from stages.protocol.params import File, Out, Params, Record, Uses
+
+
+@dataclass(frozen=True)
+class ReadComponent(Params):
+    stage, uses = "metadata.component", Uses.TINYGRAD
+
+    component: str
+    onnx: File
+    output_slices: tuple[tuple[str, Bounds], ...]  # no dict, since their order is part of the key
+    input_shapes: dict[str, tuple[int, ...]]
+    metadata: Out[File]
+    interface: Out[Record[Interface]]
+    signature: Out[Record[Signature]]
+
+
+@dataclass(frozen=True)
+class WireFamily(Params):
+    stage = "metadata.family"
+
+    interfaces: dict[str, Record[Interface]]  # by component
+    model_size: tuple[int, int]
+    frame_skip: int | None
+    input_shapes: dict[str, tuple[int, ...]]
+    wiring: Out[Record[Wiring]]

@@ -1,0 +1,187 @@
+"""What a stage is given. Each stage has a dataclass of parameters, some of which are the files that it reads or writes.
+
+The plan fills one in, and the stage's `run` receives it. In between, the pipeline sees only what `flatten` finds in it.
+"""
+
+import dataclasses
+import enum
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Generic, TypeVar
+
+from modelkiln_runtime.format import records
+
+T = TypeVar("T")
+P = TypeVar("P", bound="Params")
+
+_OUT, _UNKEYED = "out", "unkeyed"
+_Fields = tuple[tuple[str, bool, bool], ...]
+_PLAIN = (str, int, float, bool, type(None))
+Out = Annotated[T, _OUT]  # marks the files that a stage writes; none of them exists when it starts
+Unkeyed = Annotated[T, _UNKEYED]  # marks a value that the step's key leaves out
+
+
+class File:
+    """A file or a folder. The plan knows only where it is, and a stage is also told an input's hashes."""
+
+    __slots__ = ("files", "location", "sha256")
+
+    def __init__(self, location: str | os.PathLike[str], sha256: str = "", files: Mapping[str, str] = {}) -> None:
+        self.location, self.sha256 = os.fspath(location), sha256
+        self.files = files  # of a folder: the sha256 of each file, by its path inside
+
+    @property
+    def path(self) -> Path:
+        return Path(self.location)
+
+
+class Record(File, Generic[T]):
+    """A JSON file in which one stage leaves a value for later ones."""
+
+    __slots__ = ("kind",)
+
+    def __init__(self, location: str | os.PathLike[str], kind: type[T]) -> None:
+        super().__init__(location)
+        self.kind = kind
+
+    def read(self) -> T:
+        return records.read(self.kind, self.path)
+
+    def write(self, value: T) -> None:
+        records.write(self.path, value)
+
+
+class Uses(enum.Enum):
+    """How much of the toolchain a stage uses."""
+
+    NOTHING = enum.auto()
+    LIBRARIES = enum.auto()  # numpy, onnx and onnxruntime
+    TINYGRAD = enum.auto()  # the target's Python and tinygrad, but no device
+    DEVICE = enum.auto()  # all of the toolchain
+    DESCRIPTION = enum.auto()  # it writes the toolchain down, and runs none of it
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """All of a target's entries in the tuning file. Only those of the kernels that the stage lists go into its key."""
+
+    entries: Unkeyed[dict[str, str]]
+    kernels: Out[Record[tuple[str, ...]]]
+
+
+class Params:
+    """A stage's outputs depend on these, on its inputs' content and on its toolchain, and on nothing else.
+
+    A subclass is a frozen dataclass. Its fields hold plain values, files, and tuples, dicts and dataclasses of those.
+    """
+
+    cached = True  # False where making the outputs is no dearer than restoring them
+    memory = 0.0  # its peak, as a multiple of its inputs' size
+    typical_s = 1.0  # weighs its progress until it has been timed
+
+    @property
+    def stage(self) -> str:
+        """The module of `stages` whose `run` takes these."""
+        raise NotImplementedError
+
+    @property
+    def uses(self) -> Uses:
+        return Uses.NOTHING
+
+    @property
+    def plugin(self) -> str | None:
+        """A module that the stage imports by name, and that its key must cover too."""
+        return None
+
+    @property
+    def tuning(self) -> Tuning | None:
+        return None
+
+
+class Query(Params, Generic[T]):
+    """For a one-off call, outside any step. Its `run` returns a T."""
+
+
+@dataclass(slots=True)
+class Flat:
+    """Files go by the fields that lead to them, as in `units[vision].artifact`."""
+
+    inputs: dict[str, str] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)  # all else that is keyed, as JSON would give it back
+
+
+def flatten(params: Params) -> Flat:
+    flat = Flat()
+    flat.values = _flatten(params, "", flat.inputs, flat.outputs) or {}
+    return flat
+
+
+def subject_of(name: str) -> str:
+    """What to call one of those files in a message."""
+    return name.partition("[")[2].partition("]")[0] or name.partition("/")[0]
+
+
+def _read_fields(kind: Any) -> _Fields:
+    """The name of each, whether it holds outputs, and whether it is unkeyed."""
+    marks = {each.name: getattr(each.type, "__metadata__", ()) for each in dataclasses.fields(kind)}
+    return tuple((name, _OUT in own, _UNKEYED in own) for name, own in marks.items())
+
+
+_fields: Callable[[type], _Fields] = functools.cache(_read_fields)
+
+
+def _flatten(value: Any, name: str, files: dict[str, str], outputs: dict[str, str]) -> Any:
+    """None where there is nothing but files."""
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, File):
+        files[name] = value.location
+        return None
+    if isinstance(value, tuple | list):
+        items = [_flatten(item, f"{name}[{index}]", files, outputs) for index, item in enumerate(value)]
+        return None if value and isinstance(value[0], File) else items
+    found = {}
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if (plain := _flatten(item, f"{name}[{key}]", files, outputs)) is not None or item is None:
+                found[key] = plain
+        return found or None
+    for key, is_output, is_unkeyed in _fields(type(value)):
+        if (item := getattr(value, key)) is not None and not is_unkeyed:
+            plain = _flatten(item, f"{name}.{key}" if name else key, outputs if is_output else files, outputs)
+            if plain is not None:
+                found[key] = plain
+    return found or None
+
+
+def relocated(params: P, locations: Mapping[str, str], digests: Mapping[str, str] = {}) -> P:
+    """With each file at another place. Both tables go by the names of `flatten`, and a folder's files by "<name>/…"."""
+
+    def moved(file: File, name: str) -> File:
+        new = Record(locations[name], file.kind) if isinstance(file, Record) else File(locations[name])
+        new.sha256, prefix = digests.get(name, ""), f"{name}/"
+        new.files = {
+            inner.removeprefix(prefix): sha256 for inner, sha256 in digests.items() if inner.startswith(prefix)
+        }
+        return new
+
+    found: P = _with_files(params, "", moved)
+    return found
+
+
+def _with_files(value: Any, name: str, change: Callable[[File, str], File]) -> Any:
+    if isinstance(value, File):
+        return change(value, name)
+    if isinstance(value, tuple):
+        return tuple(_with_files(item, f"{name}[{index}]", change) for index, item in enumerate(value))
+    if isinstance(value, dict):
+        return {key: _with_files(item, f"{name}[{key}]", change) for key, item in value.items()}
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return value
+    keyed = (key for key, _, is_unkeyed in _fields(type(value)) if not is_unkeyed)
+    changed = {key: _with_files(getattr(value, key), f"{name}.{key}" if name else key, change) for key in keyed}
+    return dataclasses.replace(value, **changed)

@@ -1,0 +1,76 @@
+"""The parameters of the stages that lead from validated units to a release."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.manifest import FileEntry
+from stages.protocol.compile import Compiled
+from stages.protocol.export import Verdict
+from stages.protocol.params import File, Out, Params, Record, Uses
+from stages.protocol.validate import Measurements, Report
+
+
+@dataclass(frozen=True)
+class SelftestResult:
+    artifact: str  # the sha256 of the file that ran
+    digest: str
+
+
+@dataclass(frozen=True)
+class RunSelftest(Params):
+    stage, uses, memory, typical_s = "selftest", Uses.DEVICE, 2, 3
+
+    unit: Compiled
+    result: Out[Record[SelftestResult]]
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    scheme: str
+    limit: int  # in bytes, as `part` is
+    part: int
+
+
+@dataclass(frozen=True)
+class Split(Params):
+    stage, cached = "split", False
+
+    shipped: dict[str, File]  # by name in the release; an export is a folder
+    rule: SplitRule
+    export_rules: dict[str, SplitRule]
+    parts: Out[File]
+    listing: Out[Record[dict[str, FileEntry]]]
+
+
+@dataclass(frozen=True)
+class ValidatedUnit:
+    report: Record[Report]
+    measurements: Record[Measurements]
+    selftest: Record[SelftestResult]
+
+
+@dataclass(frozen=True)
+class ValidatedExport:
+    options: dict[str, Any]
+    delivery: Record[Verdict]
+    measurements: Record[dict[str, Measurements]]
+
+
+@dataclass(frozen=True)
+class AssembleRelease(Params):
+    stage, uses, cached = "release", Uses.DESCRIPTION, False
+
+    model: str
+    target: str
+    cameras: tuple[tuple[int, int], ...]
+    behavior_version: str | None
+    wiring: Record[Wiring]
+    sources: dict[str, File]  # by component
+    units: dict[str, ValidatedUnit]
+    exports: dict[str, ValidatedExport]
+    together: Record[dict[str, str]] | None
+    shipped: dict[str, File]
+    parts: File
+    listing: Record[dict[str, FileEntry]]
+    release: Out[File]

@@ -1,0 +1,52 @@
+"""What commands have a child process do or find out, outside any step."""
+
+from dataclasses import dataclass, field
+
+from modelkiln_runtime.verify import Verdict
+from stages.protocol.params import File, Out, Query
+
+
+@dataclass(frozen=True)
+class Pinned:
+    sha256: str
+    size: int
+    external_data: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Pin(Query[dict[str, Pinned]]):
+    """Takes each component's address, or else kinds of model to look for, with their components' candidates."""
+
+    stage = "tools.pin"
+
+    urls: dict[str, str] = field(default_factory=dict)
+    search: tuple[dict[str, list[str]], ...] = ()
+
+
+@dataclass(frozen=True)
+class Verify(Query[Verdict]):
+    stage = "tools.verify"
+
+    release: str
+
+
+@dataclass(frozen=True)
+class CopyTuned(Query[int]):
+    """Returns the number of kernels that were tuned."""
+
+    stage = "tools.tuned_copy"
+
+    release: str
+    copy: str
+
+
+@dataclass(frozen=True)
+class Infer(Query[None]):
+    stage = "tools.infer.feed"
+
+    release: File
+    pictures: File
+    focal_length: float | None
+    calibration: list[float]
+    inputs: dict[str, list[float]]
+    results: Out[File]
