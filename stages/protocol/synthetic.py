@@ -17,6 +17,11 @@ class Blueprint:
     slices: Slices | None
     opset: int = 20
     contiguous: bool = False  # uses the operator `Contiguous` of the domain org.tinygrad
+    unnamed_slices: Slices | None = None  # what the vector holds, in a file too old to say so
+
+    @property
+    def layout(self) -> Slices:
+        return self.slices or self.unnamed_slices or {}
 
 
 def consecutive(**widths: int) -> Slices:
@@ -63,10 +68,10 @@ _FACE = {
 _BOTH_SEATS = {f"{name}_{seat}": width for seat in ("lhd", "rhd") for name, width in _FACE.items()}
 _SUPERCOMBO = consecutive(**_ROAD, **_EGO, plan=990, **_LEAD, desire_state=8, action=4, hidden_state=512)
 _SUPERCOMBO["pad"] = (-2, None)
+_OLDEST = {"plan": 4955, **_ROAD, "lead": 102, "lead_prob": 3, "desire_state": 8, "meta": 48, "desire_pred": 32}
 _MIXTURES = consecutive(
-    plan=4955, **_ROAD, lead=102, lead_prob=3, desire_state=8, meta=48, desire_pred=32, pose=12,
-    wide_from_device_euler=6, sim_pose=12, road_transform=12, desired_curvature=2,
-)  # fmt: skip
+    **_OLDEST, pose=12, wide_from_device_euler=6, sim_pose=12, road_transform=12, desired_curvature=2
+)
 
 FAMILIES: dict[str, dict[str, Blueprint]] = {
     "split": {
@@ -131,6 +136,7 @@ FAMILIES: dict[str, dict[str, Blueprint]] = {
             _vector(6472, "float32"),
             None,
             opset=9,
+            unnamed_slices=consecutive(**_OLDEST, pose=12, hidden_state=512),
         ),
     },
     "stateful": {

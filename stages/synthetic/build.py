@@ -22,7 +22,7 @@ def write_model(path: Path, blueprint: Blueprint, seed: int, size: str = "small"
     if seed < 0:
         raise KilnError(f"The seed of a synthetic model is {seed}. Choose 0 or more.")
     if size != "small":
-        blueprint = replace(blueprint, opset=max(blueprint.opset, full.OPSET))
+        blueprint = replace(blueprint, opset=max(blueprint.opset, full.LOWEST_OPSET))
     with writing(path, blueprint, seed) as graph:
         ballast = _HUGE_BALLAST_BYTES if size == "huge" else 0
         write_outputs(graph, small.network(graph) if size == "small" else full.network(graph, ballast))

@@ -92,10 +92,18 @@ class Graph:
             return self.op("Slice", value, shape=shape, starts=[start], ends=[stop], axes=[axis])
         return self.op("Slice", value, *(self.constant([bound], "int64") for bound in (start, stop, axis)), shape=shape)
 
+    def split(self, value: Value, axis: int, count: int) -> list[Value]:
+        shape = _resized(value.shape, axis, value.shape[axis] // count)
+        parts = [Value(self._fresh_name("Split"), shape, value.dtype) for _ in range(count)]
+        self._node("Split", (value,), *(part.name for part in parts), axis=axis)
+        return parts
+
     def linear(self, value: Value, weights: NDArray[Any], bias: float = 0.1) -> Value:
         """Takes weights of (outputs, inputs), and the deviation of the bias."""
-        shape = (*value.shape[:-1], len(weights))
-        offsets = self.constant(self.random(shape[-1:], bias))
+        return self.affine(value, weights, self.random((len(weights),), bias))
+
+    def affine(self, value: Value, weights: NDArray[Any], bias: NDArray[Any]) -> Value:
+        shape, offsets = (*value.shape[:-1], len(weights)), self.constant(bias)
         if len(shape) == 2:
             return self.op("Gemm", value, self.constant(weights), offsets, shape=shape, transB=1)
         return self.op("Add", self.op("MatMul", value, self.constant(weights.T), shape=shape), offsets)
@@ -122,8 +130,8 @@ class Graph:
         shape, dtype = self.blueprint.outputs[name]
         self._node("Identity", (self.cast(self.reshape(value, *shape), dtype),), name)
 
-    def _node(self, kind: str, operands: tuple[Value, ...], result: str, **attributes: Any) -> None:
-        node = onnx.helper.make_node(kind, [operand.name for operand in operands], [result], result, **attributes)
+    def _node(self, kind: str, operands: tuple[Value, ...], *results: str, **attributes: Any) -> None:
+        node = onnx.helper.make_node(kind, [operand.name for operand in operands], results, results[0], **attributes)
         self._spool.write(onnx.GraphProto(node=[node]).SerializeToString())
 
     def _fresh_name(self, kind: str) -> str:

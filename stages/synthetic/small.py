@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from stages.synthetic import magnitudes
 from stages.synthetic.builder import Graph, Value
 from stages.synthetic.wiring import input_deviation, read_inputs
 
@@ -27,10 +28,17 @@ def network(graph: Graph) -> Value:
         pieces.append((rows, input_deviation("features", rows.size)))
     if sources.image:
         patches = graph.reshape(_patches(graph, sources.image), 1, -1)
-        pieces.append((patches, _IMAGE_GAIN / math.sqrt(patches.size)))
-    weights = np.hstack([graph.random((_TRUNK, piece.size), deviation) for piece, deviation in pieces])
+        pieces.append((patches, np.full(patches.size, _IMAGE_GAIN / math.sqrt(patches.size))))
+    weights = np.hstack([graph.random((_TRUNK, piece.size), 1) * deviation for piece, deviation in pieces])
     trunk = graph.op("Softsign", graph.linear(graph.concat([piece for piece, _ in pieces], axis=1), weights))
-    return graph.dense(graph.boundary(trunk), math.prod(graph.output_shape), _OUTPUT_GAIN)
+    return _head(graph, graph.boundary(trunk))
+
+
+def _head(graph: Graph, trunk: Value) -> Value:
+    """The magnitudes go into the weights, where they cost no kernel."""
+    sizes = magnitudes.of_outputs(graph.blueprint)
+    weights = graph.random((len(sizes.means), _TRUNK), _OUTPUT_GAIN / math.sqrt(_TRUNK)) * sizes.spreads[:, None]
+    return graph.affine(trunk, weights, sizes.means + graph.random(sizes.means.shape, 0.1) * sizes.spreads)
 
 
 def _patches(graph: Graph, image: Value) -> Value:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stages.synthetic import magnitudes
 from stages.synthetic.builder import Graph, Value
 
 _NARROWEST_FEATURES = 32
@@ -36,10 +37,13 @@ def read_inputs(graph: Graph) -> Sources:
     return Sources(image, histories, vectors)
 
 
-def input_deviation(name: str, width: int) -> float:
-    """Of the weights that read one input, so that each input counts about equally, whatever its width."""
+def input_deviation(name: str, width: int) -> magnitudes.Values:
+    """Of the weights that read each value, so that each input counts about equally, whatever its width and size."""
     # A desire history is nearly all zeros, and a single pulse must still show.
-    return 0.4 / math.sqrt(math.sqrt(width)) if "desire" in name else 0.6 / math.sqrt(width)
+    is_desire = "desire" in name and "desired" not in name
+    return (0.4 / math.sqrt(math.sqrt(width)) if is_desire else 0.6 / math.sqrt(width)) / magnitudes.of_input(
+        name, width
+    )
 
 
 def write_outputs(graph: Graph, vector: Value) -> None:

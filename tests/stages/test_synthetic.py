@@ -14,11 +14,13 @@ import onnxruntime
 import pytest
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.interface import Interface, TensorSpec
+from modelkiln_runtime.run.outputs import Parser
 from stages.protocol.fetch import Synthesize
 from stages.protocol.messages import Context
 from stages.protocol.params import File
 from stages.protocol.synthetic import FAMILIES, Blueprint
-from stages.synthetic import build
+from stages.synthetic import build, magnitudes
 from tests.support.echo_models import ECHO_FAMILIES, echo_blueprint, write_echo_models
 
 every_blueprint = pytest.mark.parametrize(
@@ -26,6 +28,7 @@ every_blueprint = pytest.mark.parametrize(
     [pytest.param(plan, id=f"{family}-{name}") for family, parts in FAMILIES.items() for name, plan in parts.items()],
 )
 SPLIT = FAMILIES["split"]
+UNIT_FEATURES = 512**-0.5  # the size of each value of a full-size model's features
 ABOVE_ROUNDING = 0.005  # float16 has steps of 0.001 near 1
 
 
@@ -49,13 +52,15 @@ def runner(model):
     return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
-def draw(blueprint, seed=0):
+def draw(blueprint, seed=0, features=0.7):
     rng = np.random.default_rng(seed)
 
     def values(name, shape):
         if "img" in name:
             return rng.integers(0, 256, shape, np.uint8)
-        return rng.random(shape) < 0.02 if "desire" in name else rng.normal(0, 0.7, shape)
+        if "desire" in name and "desired" not in name:
+            return rng.random(shape) < 0.02
+        return rng.normal(0, features if "feat" in name else 0.7, shape) * magnitudes.of_input(name, shape[-1])
 
     return {name: values(name, shape).astype(dtype) for name, (shape, dtype) in blueprint.inputs.items()}
 
@@ -66,6 +71,13 @@ def zeros(blueprint):
 
 def part(blueprint, outputs, name):
     return outputs["outputs"][0, slice(*blueprint.slices[name])].astype(np.float32)
+
+
+def standardised(blueprint, outputs):
+    """Without the values whose spread float16 cannot resolve."""
+    sizes = magnitudes.of_outputs(blueprint)
+    fine = sizes.spreads > np.maximum(1e-4, np.abs(sizes.means) / 4)
+    return (outputs["outputs"][:, fine] - sizes.means[fine]) / sizes.spreads[fine]
 
 
 def ports(declared):
@@ -91,7 +103,7 @@ def check_interface(model, blueprint):
 def check_pose(blueprint, outputs):
     for name in blueprint.slices.keys() & {"pose", "road_transform", "wide_from_device_euler"}:
         means, log_deviations = np.split(part(blueprint, outputs, name), 2)
-        assert np.linalg.norm(means) < 10
+        assert np.linalg.norm(means) < 35
         assert np.linalg.norm(np.exp(log_deviations)) < 100
         assert np.exp(log_deviations).min() > 1e-5
 
@@ -126,7 +138,7 @@ def test_every_real_interface_gives_a_model_that_runs(write, real_blueprints):
     for blueprint in real_blueprints:
         model = write(blueprint)
         check_interface(model, blueprint)
-        assert 0.1 < runner(model)(draw(blueprint))["outputs"].astype(np.float32).std() < 2
+        assert 0.1 < np.abs(standardised(blueprint, runner(model)(draw(blueprint)))).max() < 6
 
 
 def test_the_current_families_have_interfaces_that_openpilot_shipped(real_blueprints):
@@ -139,13 +151,13 @@ def test_the_current_families_have_interfaces_that_openpilot_shipped(real_bluepr
 @every_blueprint
 def test_every_input_row_and_image_channel_moves_the_output_in_its_own_way(write, blueprint):
     run, inputs = runner(write(blueprint)), draw(blueprint)
-    seen = [run(inputs)["outputs"].astype(np.float32)]
+    seen = [standardised(blueprint, run(inputs))]
     for name, array in inputs.items():
         row_size = math.prod(array.shape[-2:]) if "img" in name else array.shape[-1]
         for row in array.reshape(-1, row_size):
             original = row.copy()
-            row[:] = 255 - row if "img" in name else row + 1
-            output = run(inputs)["outputs"].astype(np.float32)
+            row[:] = 255 - row if "img" in name else row + magnitudes.of_input(name, row_size)
+            output = standardised(blueprint, run(inputs))
             row[:] = original
             assert np.abs(np.concatenate(seen) - output).max(axis=1).min() > ABOVE_ROUNDING, name
             seen.append(output)
@@ -216,23 +228,54 @@ def test_full_size_vision_has_the_bulk_and_the_layers_of_a_real_one(write):
     graph = onnx.shape_inference.infer_shapes(model).graph
     shapes = {name: shape for name, (shape, _) in ports(graph.value_info)} | {w.name: w.dims for w in graph.initializer}
     convolutions = [(shapes[node.input[1]], shapes[node.output[0]]) for node in graph.node if node.op_type == "Conv"]
-    assert Counter(weights[-1] for weights, _ in convolutions) == {1: 28, 3: 15, 7: 15}
+    assert Counter(weights[-1] for weights, _ in convolutions) == {1: 30, 3: 15, 7: 15}
     assert 1.5e9 < sum(2 * math.prod(weights[1:]) * math.prod(result) for weights, result in convolutions) < 2.5e9
     run = runner(model)
     check_pose(blueprint, run(zeros(blueprint)))
     first, second = (part(blueprint, run(draw(blueprint, seed)), "hidden_state") for seed in (1, 2))
-    assert 0.3 < first.std() < 2
-    assert (first - second).std() > 0.2
+    assert np.linalg.norm(first) == pytest.approx(1, abs=0.01)
+    assert np.linalg.norm(first - second) > 0.3
 
 
-def test_the_full_size_policy_has_the_bulk_of_a_real_one_and_reads_every_row(write):
-    model, inputs = write(SPLIT["policy"], size="full"), draw(SPLIT["policy"])
-    assert 12e6 < model.ByteSize() < 14e6
-    run = runner(model)
+def test_the_full_size_policy_has_the_bulk_of_a_real_one_and_reads_the_last_nine_rows(write):
+    blueprint = SPLIT["policy"]
+    model, inputs = write(blueprint, size="full"), draw(blueprint, features=UNIT_FEATURES)
+    assert 12e6 < model.ByteSize() < 15e6
+    run, moved = runner(model), []
     for row in inputs["features_buffer"][0]:
-        before = run(inputs)["outputs"]
+        before = standardised(blueprint, run(inputs))
         row *= -1
-        assert np.abs(run(inputs)["outputs"] - before).max() > ABOVE_ROUNDING
+        moved.append(np.abs(standardised(blueprint, run(inputs)) - before).max() > ABOVE_ROUNDING)
+    assert moved == [False] * 16 + [True] * 9
+
+
+def test_full_size_models_use_the_operators_of_real_ones(write):
+    used = {
+        node.op_type
+        for family in ("supercombo", "supercombo_20hz")
+        for node in write(FAMILIES[family]["supercombo"], size="full").graph.node
+    }
+    assert used >= {"Gather", "GatherND", "Where", "Sigmoid", "Tanh", "Elu", "ReduceMean", "ReduceL2", "Pow", "Clip"}
+    assert used >= {"Expand", "Split", "Gelu", "LayerNormalization", "Softmax"}
+
+
+@pytest.mark.parametrize("family", ["supercombo", "supercombo_20hz"])
+def test_outputs_have_the_magnitudes_of_a_drive(write, family):
+    blueprint = FAMILIES[family]["supercombo"]
+    run, specs = runner(write(blueprint)), {"outputs": TensorSpec(*blueprint.outputs["outputs"])}
+    parse = Parser({"supercombo": Interface({}, specs, blueprint.slices)})
+    frames = [parse({"supercombo": run(draw(blueprint, seed))["outputs"].astype(float)}) for seed in range(20)]
+    plan, lanes, lead, pose, stds = (
+        np.concatenate([frame[name] for frame in frames])
+        for name in ("plan", "lane_lines", "lead", "pose", "plan_stds")
+    )
+    assert plan[:, -1, 0].mean() == pytest.approx(250, rel=0.15)
+    assert plan[..., 3].mean() == pytest.approx(25, rel=0.05)
+    assert plan[..., 14].std() == pytest.approx(0.005, rel=0.5)
+    assert np.median(stds[..., 14]) == pytest.approx(0.005, rel=0.5)
+    assert lanes.mean(axis=(0, 2))[:, 0] == pytest.approx([-5.4, -1.8, 1.8, 5.4], abs=0.2)
+    assert lead[..., 0].mean() == pytest.approx(60, rel=0.1)
+    assert np.abs(pose[:, 3:]).max() < 0.02
 
 
 @pytest.mark.slow
@@ -240,7 +283,7 @@ def test_the_full_size_policy_has_the_bulk_of_a_real_one_and_reads_every_row(wri
 def test_every_family_runs_at_full_size(write, blueprint):
     model = write(blueprint, size="full")
     check_interface(model, blueprint)
-    assert 0.2 < runner(model)(draw(blueprint))["outputs"].astype(np.float32).std() < 2
+    assert 0.2 < standardised(blueprint, runner(model)(draw(blueprint, features=UNIT_FEATURES))).std() < 2
 
 
 @pytest.mark.slow
