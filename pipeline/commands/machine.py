@@ -20,7 +20,6 @@ from pipeline.execute.scheduling import cores
 from pipeline.project import Project
 from pipeline.registry.load import NAME, Registry, load
 from pipeline.registry.targets import BUILT_IN
-from pipeline.state.code import ROOT
 from pipeline.target import cross
 from pipeline.target.calls import call
 from pipeline.target.environment import launch
@@ -28,6 +27,7 @@ from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
 from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
+from stages.protocol.code import ROOT
 from stages.protocol.params import Uses
 from stages.protocol.probe import Probe, Probed
 

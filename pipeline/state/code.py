@@ -6,14 +6,12 @@ from dataclasses import astuple
 from modelkiln_runtime.format.toolchain import fingerprint
 from pipeline.digests import Digests
 from pipeline.plan.step import Step
-from stages.protocol.code import PACKAGES, ROOT, Code, module_name, reachable_code, source_files
-
-__all__ = ["ROOT", "OwnCode"]
+from stages.protocol.code import BOOT, PACKAGES, Code, module_name, reachable_code, source_files
 
 
 def modules_of(step: Step) -> list[str]:
     """Those that its process imports by name. All else that it runs follows from their imports."""
-    return ["stages.process.fork_server", f"stages.{step.params.stage}", *filter(None, [step.params.plugin])]
+    return [BOOT, f"stages.{step.params.stage}", *filter(None, [step.params.plugin])]
 
 
 class OwnCode:

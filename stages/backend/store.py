@@ -15,20 +15,20 @@ from modelkiln_runtime.format import records
 from modelkiln_runtime.format.toolchain import fingerprint, tinygrad_files
 from stages.process import sources
 from stages.process.channel import channel
-from stages.protocol.code import Code, reachable_code, source_files
+from stages.protocol.code import BOOT, Code, reachable_code, source_files
 from stages.protocol.messages import Context
 
 _SHARED = ("kernels", "templates")  # the kinds that travel through a remote cache
-_OPENS_THE_DEVICE = "stages.backend.device"  # and patches tinygrad, so it shapes all that is kept here
+_SETUP = (BOOT, "stages.backend.device")  # they set tinygrad up and patch it, and so shape all that is kept here
 
 
 class Store:
-    """`shaped_by` names the modules whose code can change what is kept, besides that which opens the device."""
+    """`shaped_by` names the modules whose code can change what is kept, besides that which sets tinygrad up."""
 
     def __init__(self, context: Context, kind: str, *shaped_by: str) -> None:
         self._cache, self._kind, tools = context.cache, kind, context.tools
         self._tinygrad = tools.tinygrad
-        code = _code(context.cache, (_OPENS_THE_DEVICE, *shaped_by), tools.cross)
+        code = _code(context.cache, (*_SETUP, *shaped_by), tools.cross)
         tools = dataclasses.replace(tools, libraries=code.libraries(tools.libraries, on_device=True))
         self._origin = code.fingerprint, json.dumps(dataclasses.asdict(tools), sort_keys=True)
 

@@ -22,6 +22,7 @@ from modelkiln_runtime.format.toolchain import tinygrad_files
 
 ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 PACKAGES = ("stages", "modelkiln_runtime")  # all that a stage can import of ours
+BOOT = "stages.process.boot"  # with which every stage's process starts
 CROSS = "stages.backend.cross"  # only a cross-build calls the functions that import this
 _PLAIN_DECORATORS = {"dataclass", "contextmanager", "cache"}  # any other may register what it decorates
 
@@ -125,7 +126,8 @@ def _statements(file: str, sha256: str) -> list[Statement]:
         raise KilnError(f"{path}:{error.lineno}: {error.msg}") from None
     statements = []
     for node in (single for each in nodes for single in _one_name_each(each)):
-        lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+        first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+        lines = range(first, (node.end_lineno or node.lineno) + 1)
         statement = Statement(lines, _defined_name(node), isinstance(node, ast.Import | ast.ImportFrom))
         text = _spell(node, statement, file.split("/")[:-1])
         statement.digest = hashlib.sha256(text.encode()).hexdigest()
