@@ -1,19 +1,19 @@
 """Moves tinygrad's buffers between a device and a container's file, without ever holding them all on the host."""
 
+import functools
 import inspect
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from tinygrad.device import Allocator, Buffer, BufferSpec, Device
-from tinygrad.dtype import dtypes
-from tinygrad.uop.ops import UOp
+from tinygrad.device import Buffer, BufferSpec, Device
 
 from ..errors import KilnError, ReleaseError
+from . import memory
+from .memory import CONTENT
 
 _ALIGNMENT = 256
 _WINDOW_BYTES = 8 << 20
-_CONTENT = list(inspect.signature(Buffer).parameters).index("initial_value")
 
 
 def pickle_out_of_band(
@@ -30,23 +30,34 @@ def pickle_out_of_band(
 
     class Deferring(base):  # type: ignore[valid-type,misc]
         def reducer_override(self, item: Any) -> Any:
-            if not (isinstance(item, Buffer) and item.base is item and item.is_allocated() and item.device != "NPY"):
+            has_content = isinstance(item, Buffer) and item.base is item and item.is_allocated()
+            if not has_content or item.device == "NPY" or not _content_can_wait(item.device):
                 return inherited(self, item)
-            twin = Buffer(item.device, item.size, item.dtype, options=item.options)
-            if hasattr(item, "uop_refcount"):
-                twin.ref(item.uop_refcount)
+            twin = memory.empty_like(item)
             if (reduction := inherited(self, twin)) is NotImplemented:
                 reduction = twin.__reduce_ex__(protocol)
-            constructor, arguments, *rest = reduction
             token = pickle.PickleBuffer(bytearray(1))
             tokens[id(token)] = token, item
-            return constructor, (*arguments[:_CONTENT], token, *arguments[_CONTENT + 1 :]), *rest
+            return _with_content(reduction, token)
 
     def defer(buffer: pickle.PickleBuffer) -> None:
         deferred.append(tokens[id(buffer)][1] if id(buffer) in tokens else buffer.raw())
 
     Deferring(opcodes, protocol, buffer_callback=defer).dump(value)
     return deferred
+
+
+def _with_content(reduction: Any, content: pickle.PickleBuffer) -> tuple[Any, ...]:
+    constructor, arguments, *rest = reduction
+    return constructor, (*arguments[:CONTENT], content, *arguments[CONTENT + 1 :]), *rest
+
+
+@memory.probe
+def _content_can_wait(device: str) -> bool:
+    twin = memory.empty_like(memory.allocate(device, len(memory.PATTERN)))
+    content = pickle.PickleBuffer(bytearray(memory.PATTERN))
+    constructor, arguments = _with_content(twin.__reduce_ex__(5), content)
+    return memory.read(constructor(*arguments)) == memory.PATTERN
 
 
 class ReleasingUnpickler(pickle.Unpickler):
@@ -59,15 +70,16 @@ class ReleasingUnpickler(pickle.Unpickler):
 
 def _upload_and_release(*arguments: Any) -> Buffer:
     buffer = Buffer(*arguments)
-    if isinstance(arguments[_CONTENT], pickle.PickleBuffer):
-        arguments[_CONTENT].release()
+    for content in arguments[CONTENT : CONTENT + 1]:
+        if isinstance(content, pickle.PickleBuffer):
+            content.release()
     return buffer
 
 
 def pickle_for_arena(
     value: Any, opcodes: BinaryIO, base: type[pickle.Pickler], protocol: int
 ) -> list[tuple[int, Buffer]]:
-    """Returns the buffers that make up the blob, each after its offset."""
+    """Returns the buffers that make up the blob, each after its offset. Loaders pass an id to `Buffer.view`."""
     placed: dict[int, tuple[int, Buffer]] = {}
     end = 0
     inherited = _hook(base, "persistent_id", None)
@@ -80,10 +92,10 @@ def pickle_for_arena(
             if id(item.base) not in placed:
                 offset = end + -end % _ALIGNMENT
                 placed[id(item.base)], end = (offset, item.base), offset + item.base.nbytes
-            return item.size, item.dtype, placed[id(item.base)][0] + item.offset
+            return memory.view_arguments(item, placed[id(item.base)][0] + item.offset)
 
     Placing(opcodes, protocol).dump(value)
-    if placed and not _has_views(Device.DEFAULT):
+    if placed and not memory.has_views(Device.DEFAULT):
         raise KilnError(f"the arena container needs buffer views, which {Device.DEFAULT} lacks: use oob")
     return list(placed.values())
 
@@ -99,46 +111,44 @@ class ArenaUnpickler(pickle.Unpickler):
 
     def persistent_load(self, pid: Any) -> Buffer:
         if pid not in self._views:
-            count, dtype, offset = pid
-            if not 0 <= offset <= offset + count * dtype.itemsize <= self._size:
+            count, *dtype, offset = pid
+            if not 0 <= offset <= offset + count * (dtype[0].itemsize if dtype else 1) <= self._size:
                 raise ReleaseError(
                     f"a buffer lies outside its {self._size} bytes of weights. "
                     "It is truncated or damaged: copy or build it again"
                 )
             if self._arena is None:
                 self._arena = _upload(self._blob, self._size, self._device or Device.DEFAULT)
-            self._views[pid] = self._arena.view(count, dtype, offset).ensure_allocated()
+            self._views[pid] = self._arena.view(*pid).ensure_allocated()
         return self._views[pid]
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return _node_on_its_device if found is UOp else found
+        return functools.partial(_node_on_its_device, found) if name == "UOp" else found
 
 
-def _node_on_its_device(*arguments: Any) -> UOp:
+def _node_on_its_device(kind: Callable[..., Any], *arguments: Any) -> Any:
     """An arena's ids name no device. Under the wrong default, kernels would get another device's addresses."""
-    node: UOp = UOp(*arguments)
-    if isinstance(buffer := arguments[-1], Buffer) and buffer.device != node.device:
+    node = kind(*arguments)
+    buffer = getattr(arguments[-1], "buffer", None) if type(arguments[-1]).__name__ == "ParamArg" else arguments[-1]
+    if isinstance(buffer, Buffer) and buffer.device != node.device:
         raise ReleaseError(f"it was built for {node.device}, and the default device is {buffer.device}: set DEV")
     return node
 
 
 def write(buffer: Buffer, file: BinaryIO) -> None:
     for window in _windows(buffer):
-        file.write(window.as_buffer() if hasattr(window, "as_buffer") else window.as_memoryview())
+        file.write(memory.read(window))
 
 
 def _upload(file: Any, size: int, device: str) -> Buffer:
-    if not _has_views(device):
+    if not memory.has_views(device):
         raise ReleaseError(f"the device is {device}, which has no buffer views: set DEV")
-    arena = Buffer(device, size, dtypes.uint8, options=BufferSpec(nolru=True)).ensure_allocated()
+    arena = memory.allocate(device, size, BufferSpec(nolru=True))
     for window in _windows(arena):
-        if file.readinto(data := memoryview(bytearray(window.nbytes))) != window.nbytes:
+        if file.readinto(data := bytearray(window.nbytes)) != window.nbytes:
             raise ReleaseError("it shrank while it was being read: try again")
-        if hasattr(window, "copyin"):  # before tinygrad 0.14
-            window.copyin(data)
-        else:
-            window.copy_from(Buffer("PYTHON", len(data), dtypes.uint8, opaque=data))
+        memory.write(window, data)
     return arena
 
 
@@ -149,22 +159,19 @@ def _hook(base: type[pickle.Pickler], name: str, default: Any) -> Callable[[Any,
 
 
 def _windows(buffer: Buffer) -> Iterator[Buffer]:
-    if buffer.nbytes <= _WINDOW_BYTES or not _is_ordinary(buffer) or not _has_views(buffer.device):
+    if buffer.nbytes <= _WINDOW_BYTES or not _is_ordinary(buffer) or not memory.has_views(buffer.device):
         yield buffer
         return
     for offset in range(0, buffer.nbytes, _WINDOW_BYTES):
-        yield buffer.view(min(_WINDOW_BYTES, buffer.nbytes - offset), dtypes.uint8, offset).ensure_allocated()
+        yield memory.view(buffer, min(_WINDOW_BYTES, buffer.nbytes - offset), offset)
 
 
 def _fits_arena(buffer: Buffer) -> bool:
     """The others are pickled as usual, which every arena loader reads too: scratch memory so stays out of the file."""
-    return buffer.device == Device.DEFAULT and buffer.is_allocated() and buffer.nbytes > 0 and _is_ordinary(buffer.base)
+    whole = buffer.base
+    return buffer.device == Device.DEFAULT and whole.is_allocated() and buffer.nbytes > 0 and _is_ordinary(whole)
 
 
 def _is_ordinary(buffer: Buffer) -> bool:
     """Not a texture, nor memory with special mapping: a view cannot stand for those."""
     return buffer.options in (None, BufferSpec(), BufferSpec(nolru=True))
-
-
-def _has_views(device: str) -> bool:
-    return getattr(type(Device[device].allocator), "_offset", None) is not getattr(Allocator, "_offset", None)

@@ -1,33 +1,57 @@
-"""Moves bytes in and out of tinygrad's buffers. Its public calls schedule work each time, which costs milliseconds."""
+"""Moves arrays in and out of tinygrad's tensors.
 
-import ctypes
+The calls that forks make always work, but take up to milliseconds each. Two faster ways are used where a probe shows
+that they give the same bytes: the CPU device's own memory, and the allocator's private copies.
+"""
+
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from tinygrad import Tensor, dtypes
 
+from ..format import memory
 from ..format.interface import TensorSpec
+from ..format.memory import PATTERN
 from .samples import Array
 
 
-def _bytes_of(array: Array) -> memoryview:
-    """A writable view even of read-only memory, which is what tinygrad's allocators insist on."""
-    window = (ctypes.c_ubyte * array.nbytes).from_address(array.ctypes.data)
-    vars(window)["owner"] = array  # OpenCL copies later, and holds only the view until then
-    return memoryview(window).cast("B")
+@memory.probe
+def shares_memory(device: str) -> bool:
+    if not device.startswith("CPU"):  # a GPU may let the host see memory that it also caches
+        return False
+    memory.read(buffer := memory.holding(device, PATTERN), allow_zero_copy=True)[:] = PATTERN[::-1]
+    return memory.read(buffer) == PATTERN[::-1]
 
 
-def _buffer_of(tensor: Tensor) -> Any:
-    buffer: Any = tensor.uop.base.buffer
-    return buffer.ensure_allocated()
+@memory.probe
+def copies_directly(device: str) -> bool:
+    buffer, found = memory.holding(device, PATTERN), memoryview(bytearray(len(PATTERN)))
+    buffer.allocator._copyout(found, buffer._buf)
+    buffer.allocator._copyin(buffer._buf, memoryview(bytearray(PATTERN[::-1])))
+    return found == PATTERN and memory.read(buffer) == PATTERN[::-1]
 
 
 def _memory_of(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Array | None:
     """A CPU device's buffer as an array, to be touched only while the device is idle."""
-    if not buffer.device.startswith("CPU") or not hasattr(buffer.allocator, "_as_buffer"):
-        return None
-    return np.ndarray(shape, dtype, buffer.allocator._as_buffer(buffer._buf))
+    return np.ndarray(shape, dtype, memory.read(buffer, allow_zero_copy=True)) if shares_memory(buffer.device) else None
+
+
+def fill(buffer: Any, data: Any) -> None:
+    """As `memory.write`, and quicker where it can be."""
+    array = np.frombuffer(data, np.uint8)
+    if array.nbytes == buffer.nbytes and copies_directly(buffer.device):
+        buffer.ensure_allocated().allocator._copyin(buffer._buf, memory.writable(array))
+    else:
+        memory.write(buffer, array)
+
+
+def empty(shape: tuple[int, ...], dtype: str, device: str) -> Tensor:
+    """With a buffer of its own. After tinygrad 0.14, `Tensor.empty` has none."""
+    tensor = Tensor.empty(*shape, dtype=getattr(dtypes, dtype), device=device)
+    if tensor.uop.base.op.name == "BUFFER":
+        return tensor
+    return Tensor(np.zeros(shape, dtype).reshape(-1), device=device).realize().reshape(shape)
 
 
 class Slot:
@@ -39,17 +63,16 @@ class Slot:
         if device == "NPY":
             self._memory = np.zeros(spec.size, spec.dtype)
             self.tensor = Tensor(self._memory, device="NPY").reshape(spec.shape)
-            self._buffer = _buffer_of(self.tensor)
+            self._buffer = memory.buffer_of(self.tensor)
         else:
-            self.tensor = Tensor.empty(*spec.shape, dtype=getattr(dtypes, spec.dtype), device=device)
-            self._buffer = _buffer_of(self.tensor)
+            self.tensor = empty(spec.shape, spec.dtype, device)
+            self._buffer = memory.buffer_of(self.tensor)
             self._memory = _memory_of(self._buffer, spec.dtype, (spec.size,))
 
     def write(self, value: Array) -> None:
         """`value` has any shape of the right size. No call that takes this tensor may be under way."""
         if self._memory is None:
-            array = np.ascontiguousarray(value, self.spec.dtype).reshape(self.spec.size)
-            self._buffer.allocator._copyin(self._buffer._buf, _bytes_of(array))
+            fill(self._buffer, np.ascontiguousarray(value, self.spec.dtype).reshape(self.spec.size))
         else:
             self._memory.reshape(np.shape(value))[...] = value
 
@@ -62,18 +85,29 @@ class Slot:
         self.write(np.zeros(self.spec.size, self.spec.dtype))
 
 
+def _under_reshapes(tensor: Tensor) -> Any:
+    """Until October 2025, a reshape may also be a VIEW."""
+    node: Any = tensor.uop
+    while node.op.name == "RESHAPE" or (node.op.name == "VIEW" and node.st.contiguous):
+        node = node.src[0]
+    return node
+
+
 def _whole_buffer_of(tensor: Tensor) -> Any:
-    """None for a view of something larger."""
-    buffer: Any = tensor.uop.base.realized
-    return buffer if buffer is not None and buffer.nbytes == tensor.nbytes() and buffer._base is None else None
+    """None unless the tensor is all of one buffer, in order."""
+    node = _under_reshapes(tensor)
+    buffer = node.realized if node is node.base else None
+    return buffer if buffer is not None and buffer.nbytes == tensor.nbytes() and buffer.base is buffer else None
 
 
 def read(tensor: Tensor) -> Array:
     """A copy of a tensor's value, which the next call of its JIT leaves alone."""
     if (buffer := _whole_buffer_of(tensor)) is None:
         return np.array(tensor.numpy())
+    if not copies_directly(buffer.device):
+        return np.ndarray(tensor.shape, tensor.dtype.fmt, memory.read(buffer))
     array = np.empty(tensor.shape, tensor.dtype.fmt)
-    buffer.allocator._copyout(_bytes_of(array), buffer._buf)
+    buffer.allocator._copyout(memory.writable(array), buffer._buf)
     return array
 
 
@@ -85,10 +119,8 @@ def window_on(tensor: Tensor) -> Array | None:
 
 def whole(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The tensor as a JIT takes it: all of one buffer, in order. Only a tensor that is not that already is copied."""
-    node = tensor.uop
-    while node.op.name == "RESHAPE":
-        node = node.src[0]
-    if node is node.base and node.is_realized:
+    node = _under_reshapes(tensor)
+    if node is node.base and node.is_realized and node.realized.nbytes == tensor.nbytes():
         return tensor if tensor.shape == shape and tensor.uop is node else Tensor(node, tensor.device).reshape(shape)
     return _copy(tensor.reshape(shape))
 

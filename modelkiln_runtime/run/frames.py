@@ -10,7 +10,6 @@ from tinygrad import Tensor
 
 from ..errors import InputError
 from ..format.interface import TensorSpec
-from ..format.signature import WARP
 from . import buffers
 from .arguments import array_of
 from .samples import Array
@@ -25,7 +24,7 @@ class Warp:
 
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
-        self._device = unit.devices[WARP]
+        self._device = str(unit.slots["frame"].tensor.device)
         self._size = unit.signature.arguments["frame"].size
         self._borrowed: dict[tuple[str, int], Tensor] = {}
         self._accepted: WeakSet[object] = WeakSet()  # asking a tensor about itself is slow, so each is asked once
@@ -39,7 +38,7 @@ class Warp:
         for name, frame in held.items():
             if isinstance(frame, Tensor):
                 tensors[name] = frame
-            elif self._device.startswith("CPU"):
+            elif buffers.shares_memory(self._device):
                 tensors[name] = self._borrow(name, frame)
             else:
                 self._unit.write({name: frame})

@@ -7,8 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from modelkiln_runtime.format import thneed_file
-from modelkiln_runtime.run import buffers
+from modelkiln_runtime.format import memory, thneed_file
 from tests.support.devices import needs_opencl, needs_rusticl, rusticl_python
 from tests.support.kiln import TINY
 from tests.support.small_onnx import write_convolutions
@@ -41,7 +40,7 @@ def queue_of(path):
 
 def test_an_input_outlives_its_caller_while_opencl_has_yet_to_copy_it():
     array = np.ones(4)
-    view, alive = buffers._bytes_of(array), weakref.ref(array)
+    view, alive = memory.writable(array), weakref.ref(array)
     del array
     assert alive() is not None
     del view
