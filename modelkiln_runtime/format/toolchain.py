@@ -4,9 +4,11 @@ import hashlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..files import file_sha256
 from .devices import Dev
+from .tinygrad_tree import OUTSIDE_READER, Tree
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Toolchain:
 
 
 def tinygrad_files(package: str, sha256: Callable[[str], str] = file_sha256) -> dict[str, str]:
-    """The hash of each file of the package, less what Python, editors and git leave there."""
+    """The hash of each file of the package, less what Python, editors and git leave there, and of its ONNX reader."""
     files = {}
     for folder, folders, names in os.walk(package, followlinks=True):
         folders[:] = [name for name in folders if name != "__pycache__" and not name.startswith(".")]
@@ -40,6 +42,9 @@ def tinygrad_files(package: str, sha256: Callable[[str], str] = file_sha256) -> 
             if not name.startswith(".") and not name.endswith((".pyc", "~")):
                 path = f"{folder}/{name}"
                 files[path[len(package) + 1 :]] = sha256(path)
+    tree = Tree(Path(package))
+    if tree.reader == OUTSIDE_READER and os.path.exists(path := f"{package}/{OUTSIDE_READER}"):
+        files[OUTSIDE_READER] = sha256(path)
     return files
 
 

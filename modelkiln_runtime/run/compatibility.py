@@ -12,8 +12,11 @@ from tinygrad import Device, helpers
 
 from ..errors import KilnError, first_line
 from ..format.devices import Dev, device_name, facts_of
+from ..format.tinygrad_tree import Tree
 from ..format.toolchain import Toolchain, fingerprint, tinygrad_files
 from . import firmware, host
+
+TREE = Tree(Path(tinygrad.__file__).parent)
 
 
 @functools.cache
@@ -24,7 +27,7 @@ def _own_fingerprint() -> str:
 def tinygrad_problem(toolchain: Toolchain) -> str | None:
     if _own_fingerprint() == toolchain.tinygrad:
         return None
-    return (
+    return TREE.age_problem or (
         f"it was built with another tinygrad ({toolchain.tinygrad[:12]}) than the one in "
         f"{os.path.dirname(tinygrad.__file__)} ({_own_fingerprint()[:12]}): rebuild it with this one"
     )
@@ -33,7 +36,7 @@ def tinygrad_problem(toolchain: Toolchain) -> str | None:
 def choice_problem(toolchain: Toolchain) -> str | None:
     """Whether `DEV` asks for what the artifacts were built for."""
     dev = Dev.parse(os.environ.get("DEV", ""))
-    if (chosen := dev.default.name) not in ("", toolchain.device):
+    if (chosen := dev.default.name) not in ("", toolchain.device, TREE.old_names.get(toolchain.device)):
         return (
             f"it was built for another device, {toolchain.hardware}, and DEV chooses {chosen}: "
             f"set DEV={toolchain.device}, or build it for this machine's target"
@@ -47,7 +50,7 @@ def device_problem(toolchain: Toolchain) -> str | None:
     """Opens the devices on the way."""
     built = f"it was built for another device, {toolchain.hardware}"
     advice = "build it for this machine's target"
-    if problem := choice_problem(toolchain):
+    if problem := TREE.age_problem or choice_problem(toolchain):
         return problem
     if toolchain.device == "CPU" and toolchain.arch.split(",")[0] != host.machine():
         return f"{built}, and this processor is {host.machine()}: {advice}"
@@ -72,7 +75,16 @@ def arch_of(device: str) -> str:
 
 
 @functools.cache
+def accept_present_names() -> None:
+    """Lets a tinygrad that has another name for a device take the one that targets and manifests use."""
+    if names := TREE.old_names:
+        own = Device._canonicalize
+        vars(Device)["_canonicalize"] = lambda device: own(names.get(device, device))
+
+
+@functools.cache
 def _open(device: str) -> None:
+    accept_present_names()
     if device_name(device) == "CPU":
         _choose_clang()
     if facts_of(device).needs_firmware:

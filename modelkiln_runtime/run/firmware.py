@@ -22,7 +22,8 @@ def _unpack(file: Path) -> bytes | None:
 
 def prefer_local(folder: Path = Path("/lib/firmware")) -> None:
     """A file is used only if it has the hash that tinygrad asks for. Otherwise tinygrad downloads as before."""
-
+    if not hasattr(helpers, "fetch_fw"):  # an older tinygrad names no hash, and keeps its own downloads
+        return
     download = helpers.fetch_fw
 
     def fetch_fw(path: str, name: str, sha256: str) -> bytes:

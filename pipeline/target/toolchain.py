@@ -8,9 +8,11 @@ import threading
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.tinygrad_tree import Tree
 from modelkiln_runtime.format.toolchain import Toolchain, fingerprint, tinygrad_files
 from modelkiln_runtime.run import host
 from pipeline.digests import Digests
@@ -51,6 +53,10 @@ class Toolchains:
             case Uses.LIBRARIES:
                 return {"libraries": self._own_libraries}
             case Uses.TINYGRAD:
+                tree = Tree(Path(self._package))
+                if problem := tree.build_problem:
+                    raise KilnError(problem)
+                tree.settings(self._target.env)  # which refuses what this tinygrad cannot be told
                 found = self._target_python
                 libraries = found.libraries if found else self._own_libraries
                 return {"tinygrad": fingerprint(self.tinygrad_files()), "libraries": libraries}

@@ -8,7 +8,7 @@ from tinygrad import Device
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format.devices import Dev, device_name, facts_of
 from modelkiln_runtime.format.toolchain import Toolchain
-from modelkiln_runtime.run import firmware, host
+from modelkiln_runtime.run import compatibility, firmware, host
 from stages.backend import fast_paths
 from stages.backend.disk_cache import use_our_cache
 from stages.protocol.messages import Context
@@ -32,6 +32,7 @@ def open_toolchain(context: Context) -> None:
 
 
 def open_devices(context: Context, devices: Iterable[str]) -> None:
+    compatibility.accept_present_names()
     for device in dict.fromkeys(devices):
         if device_name(device) == "CPU":
             os.environ["CC"] = host.write_clang_shim(context.scratch, *_arch_flags())

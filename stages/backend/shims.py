@@ -1,12 +1,13 @@
-"""The few internals that even the plain path needs. They work in tinygrad 0.12 to 0.14."""
+"""The few internals that even the plain path needs."""
 
 import itertools
 from pathlib import Path
 from typing import Any
 
 from tinygrad import Tensor, helpers
-from tinygrad.nn import onnx
 from tinygrad.uop.ops import UOp
+
+from stages.backend.onnx_reader import onnx
 
 
 def use_disk_cache(path: Path) -> None:

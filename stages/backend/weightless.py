@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tinygrad import Tensor
-from tinygrad.nn import onnx
 from tinygrad.uop.ops import UOp
+
+from stages.backend.onnx_reader import onnx
 
 
 def inputs_read_early(operator: str) -> tuple[int, ...]:
@@ -13,12 +14,12 @@ def inputs_read_early(operator: str) -> tuple[int, ...]:
     return tuple(getattr(onnx, "required_input_python_consts", {}).get(operator, ()))
 
 
-def add_empty_weight(runner: onnx.OnnxRunner, name: str, shape: tuple[int, ...], onnx_type: int) -> UOp:
+def add_empty_weight(runner: Any, name: str, shape: tuple[int, ...], onnx_type: int) -> UOp:
     weight = runner.graph_values[name] = Tensor.empty(*shape, dtype=onnx.OnnxDataType(onnx_type).to_dtype())
     return weight.uop.base
 
 
-def give_values(runner: onnx.OnnxRunner, constants: Mapping[str, Any]) -> None:
+def give_values(runner: Any, constants: Mapping[str, Any]) -> None:
     """It would otherwise read each shape back from the device, which takes milliseconds."""
     runner._python_const_cache.update(constants)
 

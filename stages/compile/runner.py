@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from onnx import TensorProto, numpy_helper
 from tinygrad import Tensor, dtypes
-from tinygrad.nn.onnx import OnnxRunner
 
 from stages.backend import shims, weightless
+from stages.backend.onnx_reader import onnx
 from stages.compile.architecture import Architecture
 from stages.onnx_io import onnx_graph
 
@@ -22,7 +22,7 @@ class Runner:
         shims.onnx_operators()
         with tempfile.NamedTemporaryFile(suffix=".onnx", delete=False) as file:  # the stage's scratch folder holds it
             file.write(architecture.model.SerializeToString())
-        self._runner = OnnxRunner(file.name)
+        self._runner = onnx.OnnxRunner(file.name)
         self.weights = [
             weightless.add_empty_weight(self._runner, tensor.name, tuple(tensor.dims), tensor.data_type)
             for tensor in architecture.weights

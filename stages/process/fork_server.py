@@ -18,7 +18,7 @@ import sys
 import traceback
 
 from modelkiln_runtime.errors import KilnError, full_disk
-from stages.process import sources
+from stages.process import sources, tinygrad_errors
 from stages.process.channel import channel
 from stages.process.tinygrad_settings import adapt_environment
 from stages.protocol.messages import Exited, Raised, Request, Returned, Started, unpack
@@ -99,6 +99,8 @@ def _describe(error: Exception) -> str:
         return "it ran out of memory: free some, or run fewer steps at once with -n"
     if full := full_disk(error):
         return full
+    if explained := tinygrad_errors.explain(error):
+        return explained
     if isinstance(error, ModuleNotFoundError):
         return f"{sys.executable} has no module {error.name}: install it there"
     return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:300]}"

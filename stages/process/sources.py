@@ -8,6 +8,7 @@ import os
 import sys
 
 from modelkiln_runtime.files import signature
+from modelkiln_runtime.format.tinygrad_tree import Tree
 from stages.protocol.code import PACKAGES
 
 _at_start: dict[str, tuple[int, ...] | None] = {}  # by path
@@ -20,6 +21,9 @@ def watch() -> None:
             for folder, _, names in os.walk(root, followlinks=True):
                 paths = (f"{folder}/{name}" for name in names if name.endswith(".py"))
                 _at_start.update((path, _signature(path)) for path in paths)
+    if tree := Tree.importable():  # its ONNX reader may lie outside the package
+        reader = str(tree.package / tree.reader)
+        _at_start[reader] = _signature(reader)
 
 
 def edited() -> str | None:

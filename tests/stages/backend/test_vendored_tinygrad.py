@@ -1,26 +1,17 @@
 """Building with a fork's own tinygrad, and its own Python."""
 
-import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from stages.process.tinygrad_settings import separate_settings
 from tests.support.echo_models import write_echo_models
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import TINY
+from tests.support.trees import released
 
 SMALL = {"model_size": "16x8", "cameras": ["64x48"]}
-
-
-def older(version):
-    folder = Path(os.environ.get("MODELKILN_TEST_TINYGRADS", "nowhere"), version).absolute()
-    if not (folder / "tinygrad").is_dir():
-        pytest.skip(f"MODELKILN_TEST_TINYGRADS has no {version}/tinygrad")
-    return folder
 
 
 def built_with(folder):
@@ -50,20 +41,9 @@ def test_a_tinygrad_or_python_that_is_not_there_is_named(kiln):
     assert "venv/python, which is not there" in kiln.fail().output
 
 
-@pytest.mark.parametrize(
-    ("dev", "settings"),
-    [
-        ("CPU:CLANG:x86_64,x86-64-v3", {"DEV": "CPU"}),
-        ("USB+AMD:LLVM;QCOM:IR3", {"DEV": "AMD", "AMD_IFACE": "USB", "AMD_LLVM": "1", "QCOM_IR3": "1"}),
-    ],
-)
-def test_an_older_tinygrad_is_told_the_interface_and_renderer_in_its_own_way(dev, settings):
-    assert separate_settings(dev) == settings
-
-
 @pytest.mark.slow
 def test_a_targets_python_builds_with_the_tinygrad_that_it_has(kiln):
-    kiln.write("python", f'#!/bin/sh\nPYTHONPATH="{older("0.13.0")}" exec "{sys.executable}" "$@"\n')
+    kiln.write("python", f'#!/bin/sh\nPYTHONPATH="{released("0.13.0")}" exec "{sys.executable}" "$@"\n')
     (kiln.folder / "python").chmod(0o755)
     kiln.registry({"m": TINY}, targets={"cpu": {"python": "./python"}}).run()
     assert "1 selftest" in kiln.run("verify").output
@@ -80,7 +60,7 @@ def test_the_whole_pipeline_works_with_an_older_tinygrad(kiln, version):
         "split": {"onnx": "split", **SMALL, "container": "arena", "exports": {"starpilot": {"container": "oob"}}},
         "stateful": {"onnx": "stateful", **SMALL, "container": "iq", "fused": True},
     }
-    result = kiln.registry(models, **built_with(older(version))).run()
+    result = kiln.registry(models, **built_with(released(version))).run()
     assert "tested only with tinygrad" in result.output
     assert "together" in kiln.manifest("split")["units"]["policy"]["checks"]["passed"]
     assert kiln.run("verify").output.count("selftests") == 2
@@ -98,13 +78,13 @@ def test_the_whole_pipeline_works_with_an_older_tinygrad(kiln, version):
                 outputs = model.step(frame, frame, np.eye(3), np.eye(3), desire=np.zeros(8), traffic_convention=[1, 0])
             print(outputs["echo_img" if name == "split" else "echo_state_img_q"][0, :5].tolist())
     """
-    assert kiln.python(script, older(version)).splitlines() == ["[2.0, 6.0]", "[1.0, 2.0, 3.0, 4.0, 5.0]"]
+    assert kiln.python(script, released(version)).splitlines() == ["[2.0, 6.0]", "[1.0, 2.0, 3.0, 4.0, 5.0]"]
 
 
 @pytest.mark.slow
 def test_units_that_share_buffers_once_loaded_together_are_not_released(kiln):
     """The fault is a tinygrad in which the counter that keeps pickles apart has another name."""
-    source = shutil.copytree(older("0.13.0") / "tinygrad", kiln.folder / "fork/tinygrad") / "uop/ops.py"
+    source = shutil.copytree(released("0.13.0") / "tinygrad", kiln.folder / "fork/tinygrad") / "uop/ops.py"
     source.write_text(source.read_text().replace("unique_num", "serial_number"))
     result = kiln.registry({"m": {"onnx": {"synthetic": "multi_policy"}}}, **built_with("fork")).fail()
     assert result.failed == {"validate:m:together"}
