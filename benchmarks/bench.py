@@ -1,58 +1,23 @@
 """What a benchmark is handed: folders, the real command, the target's environment, and a way to print figures."""
 
 import os
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import host
-from pipeline.cache import settings as remote_settings
+from pipeline.matrix.processes import Run, run_module
 from pipeline.registry.load import NAME, load
 from pipeline.target import environment
 from pipeline.target.target import Target
 
-ROOT = Path(__file__).parent.parent
-
 
 class NothingToMeasure(Exception):
     """Says what a benchmark lacks here."""
-
-
-@dataclass(frozen=True)
-class Run:
-    output: str
-    seconds: float
-    peak_bytes: int  # the resident memory of the largest single process
-    cpu_seconds: float  # of all its processes
-
-
-def isolated(env: Mapping[str, str]) -> dict[str, str]:
-    """For this checkout's code, and without the user's remote cache, which would restore what is to be timed."""
-    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    unwanted = (*remote_settings.VARIABLES, "PYTHONDONTWRITEBYTECODE")  # an installed package has its bytecode
-    return {name: value for name, value in env.items() if name not in unwanted} | {"PYTHONPATH": paths}
-
-
-def run_module(command: Sequence[object], folder: Path, env: Mapping[str, str]) -> Run:
-    words = [sys.executable, "-P", "-m", *map(str, command)]
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        start = time.perf_counter()
-        process = subprocess.Popen(words, cwd=folder, env=isolated(env), stdout=output, stderr=errors)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        output.seek(0)
-        errors.seek(0)
-        if process.returncode:
-            raise KilnError(f"`{' '.join(words[3:])}` failed:\n{(output.read() + errors.read())[-2000:]}")
-        return Run(output.read(), seconds, usage.ru_maxrss << 10, usage.ru_utime + usage.ru_stime)
 
 
 @dataclass(frozen=True)

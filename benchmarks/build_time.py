@@ -6,8 +6,9 @@ import statistics
 import uuid
 from collections.abc import Sequence
 
-from benchmarks.bench import Bench, Run, run_module
+from benchmarks.bench import Bench
 from pipeline.execute.scheduling import cores
+from pipeline.matrix.processes import Run, run_module
 from pipeline.plan.paths import Paths
 
 _COMPONENTS = ("vision", "policy")
@@ -53,7 +54,7 @@ def _stand_ins(bench: Bench, count: int) -> dict[str, Model]:
 def _stock(bench: Bench, onnx: str) -> Run:
     """With tinygrad's default of one lowering process for each core."""
     settings = {"CACHEDB": str(bench.folder / f"{uuid.uuid4().hex}.db"), "PARALLEL": str(cores())}
-    return bench.timed_python("benchmarks.stock", onnx, bench.folder / "stock.pkl", **settings)
+    return bench.timed_python("stages.tools.matrix.stock", onnx, bench.folder / "stock.pkl", **settings)
 
 
 def _afresh(bench: Bench, models: dict[str, Model], *tasks: str, cache: str) -> Run:

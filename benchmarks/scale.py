@@ -3,7 +3,8 @@
 import shutil
 from pathlib import Path
 
-from benchmarks.bench import Bench, Run
+from benchmarks.bench import Bench
+from pipeline.matrix.processes import Run
 from pipeline.plan.paths import Paths
 
 _STAGES = ("fetch", "metadata", "prepare", "compile", "validate", "selftest", "split", "release")

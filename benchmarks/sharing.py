@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.bench import Bench, NothingToMeasure, isolated
+from benchmarks.bench import Bench, NothingToMeasure
 from modelkiln_runtime.errors import KilnError
 from pipeline.digests import files_in
+from pipeline.matrix.processes import isolated
 from pipeline.project import Project
 from pipeline.registry.load import load
 from pipeline.state import receipts

@@ -59,13 +59,13 @@ def _network(bench: Bench, onnx: dict[str, Any], unit: str, has_torch_peer: bool
         onnx = {"network": f"{Paths(source, bench.target).build('model').onnx(unit).location}/model.onnx"}
     project, path = _project(bench, onnx, []), onnx["network"]
     bench.say("running the stock recipe")
-    bench.python("benchmarks.stock", path, stock := bench.folder / "stock.pkl")
+    bench.python("stages.tools.matrix.stock", path, stock := bench.folder / "stock.pkl")
     pickles = {"Stock recipe": stock}
     if bench.beam and not bench.quick:
         database = bench.kept / f"beam-{bench.target}.db"
         bench.say(f"running it with JITBEAM=2, whose search is slow the first time and is kept in {database}")
         pickles["JITBEAM=2"] = bench.folder / "beam.pkl"
-        bench.python("benchmarks.stock", path, pickles["JITBEAM=2"], JITBEAM="2", CACHEDB=str(database))
+        bench.python("stages.tools.matrix.stock", path, pickles["JITBEAM=2"], JITBEAM="2", CACHEDB=str(database))
     pickles |= _ours(bench, project, "network")
     minutes = 0.001 if bench.quick else bench.minutes
     bench.say(f"tuning for up to {minutes:g} minutes")

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from tinygrad import Device, Tensor
 
-from benchmarks.stock import arguments
 from benchmarks.timing import Array, Variant, onnxruntime_variant, report
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.format.signature import warp_signature
 from modelkiln_runtime.run import samples
+from stages.tools.matrix.stock import arguments
 
 CAMERA, MODEL_SIZE = (1928, 1208), (512, 256)
 

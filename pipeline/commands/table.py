@@ -31,6 +31,7 @@ COMMANDS = {
     "infer": Row("reviewing:infer", "feed pictures through a release", "infer demo road.png"),
     "verify": Row("shipping:verify", "check releases, here or where they were copied", "verify /data/models/sc2"),
     "doctor": Row("machine:doctor", "say which targets this machine can build, and what each lacks", "doctor"),
+    "matrix": Row("matrix:matrix", "try a tinygrad: build small models with it, and run them", "matrix tinygrad_repo"),
     "split-file": Row("shipping:split_file", "cut any file into parts", "split-file big.pkl --scheme chunks"),
     "join-file": Row("shipping:join_file", "join a file's parts, and check them", "join-file big.pkl"),
     "add": Row("registry:add", "pin a model's files and append its entry", "add mine --ref v0.11.1"),

@@ -1,4 +1,4 @@
-"""The stock recipe: `python -m benchmarks.stock MODEL.onnx OUT.pkl`. JITBEAM in the environment adds its search."""
+"""`stock MODEL.onnx OUT.pkl`: the stock recipe. JITBEAM in the environment adds its search."""
 
 import hashlib
 import pickle
@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from tinygrad import Device, Tensor, TinyJit
-from tinygrad.nn.onnx import OnnxRunner
 
+from stages.backend.onnx_reader import onnx
 from stages.backend.shims import number_buffers_from
 
 
@@ -27,7 +27,7 @@ def arguments(feed: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:
 
 def main(source: Path, destination: Path) -> None:
     number_buffers_from(hashlib.sha256(bytes(destination)).hexdigest())  # so that it can be loaded beside another
-    runner = OnnxRunner(source)
+    runner = onnx.OnnxRunner(source)
 
     def network(**inputs: Tensor) -> Tensor:
         feed = {name: value.to(Device.DEFAULT).cast(runner.graph_inputs[name].dtype) for name, value in inputs.items()}

@@ -1,0 +1,1 @@
+"""Tries a tinygrad: builds a few small models with it, from empty caches, and runs them as a fork would."""

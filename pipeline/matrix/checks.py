@@ -1,0 +1,140 @@
+"""One row of the matrix. Each check judges by what the real commands leave behind."""
+
+import filecmp
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.tinygrad_tree import Tree
+from modelkiln_runtime.run import host
+from pipeline.matrix.processes import ModuleFailed, Run, run_module
+from pipeline.plan.paths import Paths
+from pipeline.registry.load import NAME
+from pipeline.target import environment
+from pipeline.target.target import Target
+from stages.protocol.synthetic import FAMILIES
+
+REQUIRED = ("release", "runtime")  # the other checks only save time or space
+CHECKS = (*REQUIRED, "relinking", "repeatable")
+
+
+def _model(family: str, seed: int, container: str, **more: bool) -> dict[str, Any]:
+    exports = {"starpilot": {"container": container}}
+    return {"onnx": {"synthetic": family, "seed": seed}, "container": container, "exports": exports, **more}
+
+
+# Few, since all is built from nothing. The split models are float16. The last two need only new weights.
+_MODELS = {
+    "plain": _model("split", 0, "plain"),
+    "iq": _model("stateful", 0, "iq", fused=True),
+    "arena": _model("split", 1, "arena"),
+    "oob": _model("stateful", 1, "oob"),
+}
+_FIRST = ("plain", "iq")
+_RELINKED = ("arena:vision", "arena:policy", "arena:export_starpilot", "oob:supercombo", "oob:export_starpilot")
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    cpu_seconds: float
+
+
+@dataclass
+class Row:
+    tinygrad: str
+    problems: dict[str, str | None] = field(default_factory=dict)  # by check; one that could not be made is left out
+    stock: Cost | None = None  # of compiling a full-size vision model
+    new_weights: Cost | None = None
+
+    @property
+    def works(self) -> bool:
+        return not any(self.problems.get(check) for check in (*REQUIRED, "speed"))
+
+
+class Trial:
+    def __init__(self, target: Target, folder: Path) -> None:
+        """`target` is a built-in one with a `tinygrad`, and `folder` is empty."""
+        assert target.tinygrad
+        self._target, self._folder, self._tinygrad = target, folder, target.tinygrad
+        self._paths = Paths(folder / "first", target.name)
+
+    def row(self, speed: bool) -> Row:
+        row = Row(str(self._tinygrad))
+        row.problems["release"] = _problem_of(self._release)
+        if row.works:
+            checks = {"runtime": self._runtime, "relinking": self._relinking, "repeatable": self._repeatable}
+            row.problems |= {name: _problem_of(check) for name, check in checks.items()}
+        if row.works and speed:
+            row.problems["speed"] = _problem_of(lambda: self._speed(row))
+        return row
+
+    def _release(self) -> None:
+        self._build("first", _MODELS, "cache", *(f"release:{name}" for name in _FIRST))
+        self._build("first", _MODELS, "cache")
+
+    def _runtime(self) -> None:
+        pairs = []
+        for name, model in _MODELS.items():
+            first = next(iter(FAMILIES[model["onnx"]["synthetic"]]))
+            pairs += [self._paths.release(name), self._paths.build(name).onnx(first).path]
+        self._as_a_user("stages.tools.matrix.drive", *pairs)
+        self._as_a_user("modelkiln_runtime", "verify", Path(self._paths.release("plain")).parent)
+
+    def _relinking(self) -> None:
+        for unit in _RELINKED:
+            if "relinked" not in Path(self._paths.log(f"compile:{unit}")).read_text(errors="replace"):
+                raise KilnError(f"compile:{unit} was compiled again, though only its weights were new")
+
+    def _repeatable(self) -> None:
+        """With nothing cached, these are compiled where they were relinked before."""
+        units = ("vision", "export_starpilot")
+        self._build("second", _MODELS, "empty-cache", *(f"compile:arena:{unit}" for unit in units))
+        for unit in units:
+            again = Paths(self._folder / "second", self._target.name).build("arena").artifact(unit)
+            if not filecmp.cmp(self._paths.build("arena").artifact(unit).path, again.path, shallow=False):
+                raise KilnError(f"compile:arena:{unit} gave other bytes the second time")
+
+    def _speed(self, row: Row) -> None:
+        """The timed build starts from a plain file in a new project, with the template of another in the cache."""
+        seeds = {"old": 0, "new": 1}
+        models = {name: {"onnx": {"synthetic": "split", "size": "full", "seed": seed}} for name, seed in seeds.items()}
+        self._build("full", models, "cache", "compile:old:vision", "fetch:new")
+        made = Paths(self._folder / "full", self._target.name).build("new")
+        files = {component: f"{made.onnx(component).path}/model.onnx" for component in ("vision", "policy")}
+        ours = self._build("timed", {"new": {"onnx": files}}, "cache", "compile:new:vision")
+        stock = self._as_a_user("stages.tools.matrix.stock", files["vision"], self._folder / "stock.pkl")
+        row.stock, row.new_weights = Cost(stock.seconds, stock.cpu_seconds), Cost(ours.seconds, ours.cpu_seconds)
+
+    def _build(self, project: str, models: dict[str, Any], cache: str, *tasks: str) -> Run:
+        name, folder = self._target.name, self._folder / project
+        targets = {name: {"tinygrad": str(self._tinygrad)}}
+        registry = {"version": 1, "target": name, "targets": targets, "cameras": ["64x48"], "models": models}
+        folder.mkdir(exist_ok=True)
+        (folder / NAME).write_text(yaml.safe_dump(registry, sort_keys=False), encoding="utf-8")
+        return run_module(["pipeline", *tasks], folder, {**os.environ, "MODELKILN_CACHE": str(self._folder / cache)})
+
+    def _as_a_user(self, module: str, *arguments: object) -> Run:
+        """With the target's own settings, and none of those that a build adds."""
+        env = {name: os.environ[name] for name in environment.PASSED_THROUGH if name in os.environ}
+        env |= Tree(self._tinygrad / "tinygrad").settings(self._target.env)
+        env |= {"CACHEDB": str(self._folder / f"{module}.db"), "CC": host.write_clang_shim(self._folder)}
+        env |= {"PARALLEL": "0", "OPENBLAS_NUM_THREADS": "1"}  # the time of tinygrad's own workers could not be counted
+        return run_module([module, *arguments], self._folder, env, self._tinygrad)
+
+
+def _problem_of(check: Callable[[], None]) -> str | None:
+    try:
+        check()
+    except ModuleFailed as error:
+        named = re.search(r"^(?:failed +|error: )(.*(?:\n  .*)?)", error.output, re.MULTILINE)
+        return " ".join((named[1] if named else error.output.strip().rpartition("\n")[2] or "it crashed").split())
+    except KilnError as error:
+        return str(error)
+    return None

@@ -1,0 +1,73 @@
+"""`drive RELEASE ONNX_FOLDER...`: loads driving models side by side, and steps them in turn against onnxruntime.
+
+The ONNX file is that of the model's first network. Validation has judged the kernels. This judges what the runtime does
+around them under this tinygrad: frames as arrays and as tensors, history, states and outputs.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from tinygrad import Tensor
+
+import modelkiln_runtime
+from modelkiln_runtime.check.warp_reference import wrong_driving_pixels
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.run.samples import Array
+
+_FRAMES = 6  # more than the image history is long
+_TOLERANCE = 0.03  # of the outputs' root mean square; another frame's outputs are off by about 1
+_CAMERA = (64, 48)
+_MATRIX = np.array([[0.11, 0.01, 2.3], [0.005, 0.17, 1.7], [0, 0, 1]], np.float32)
+_GIVEN = {"traffic_convention": [[1.0, 0.0]], "action_t": [[0.2, 0.4]]}
+
+
+class _Drive:
+    def __init__(self, release: Path, source: Path) -> None:
+        self._model: Any = modelkiln_runtime.load(release)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        self._session = onnxruntime.InferenceSession(source / "model.onnx", options, ["CPUExecutionProvider"])
+        types = {"tensor(uint8)": np.uint8, "tensor(float16)": np.float16, "tensor(float)": np.float32}
+        self._feed = {each.name: np.zeros(each.shape, types[each.type]) for each in self._session.get_inputs()}
+        self._given = {name: value for name, value in _GIVEN.items() if name in self._model.input_shapes}
+        self._seen = [np.zeros((2, 6, 128, 256), np.uint8)] * self._model.frame_skip
+
+    def step(self, number: int, frames: list[Array]) -> None:
+        model, layout = self._model, modelkiln_runtime.nv12_layout(*_CAMERA)
+        passed = [Tensor(frame) for frame in frames] if number % 2 else frames
+        warped = model.warp(*passed, _MATRIX, _MATRIX)
+        if any(wrong_driving_pixels(*pair, _MATRIX, layout) for pair in zip(warped, frames, strict=True)):
+            raise KilnError(f"{model.name} warps frame {number} wrongly")
+        actual = model.step(*passed, _MATRIX, _MATRIX, **self._given)["hidden_state"].reshape(-1)
+        expected = self._expected(warped).reshape(-1)[model.output_slices["hidden_state"]].astype(np.float32)
+        if not np.abs(actual - expected).max() <= _TOLERANCE * np.sqrt(np.mean(expected**2)):
+            raise KilnError(f"{model.name} differs from onnxruntime at frame {number}")
+
+    def _expected(self, warped: Array) -> Array:
+        self._seen.append(warped)
+        road, wide = np.concatenate([self._seen.pop(0), warped], axis=1)
+        for name, value in {"new_img": warped, "img": road, "big_img": wide, **self._given}.items():
+            if name in self._feed:
+                self._feed[name][...] = value
+        names = [each.name for each in self._session.get_outputs()]
+        outputs: dict[str, Array] = dict(zip(names, self._session.run(names, self._feed), strict=True))
+        self._feed |= {name: outputs[f"next_{name}"] for name in self._feed if f"next_{name}" in outputs}
+        return outputs["outputs"]
+
+
+def main(paths: list[Path]) -> None:
+    drives = [_Drive(*pair) for pair in zip(paths[::2], paths[1::2], strict=True)]
+    random, size = np.random.default_rng(0), modelkiln_runtime.nv12_layout(*_CAMERA).size
+    for number in range(_FRAMES):
+        for drive in drives:
+            drive.step(number, [random.integers(0, 256, size, np.uint8) for _ in range(2)])
+
+
+if __name__ == "__main__":
+    try:
+        main(list(map(Path, sys.argv[1:])))
+    except KilnError as error:
+        sys.exit(f"error: {error}")
