@@ -29,19 +29,23 @@ def warp_matrix(
     """
     if view not in _MODEL_VIEWS:
         raise InputError(f"there is no view {view!r}: use {', '.join(_MODEL_VIEWS)}")
-    width, height = camera
     focal = known_focal_length(camera, view) if focal_length is None else focal_length
     if focal is None:
-        raise InputError(f"no {view} camera of {width}x{height} is known: give its focal length")
+        raise InputError(f"no {view} camera of {camera[0]}x{camera[1]} is known: give its focal length")
     if not 0 < focal < math.inf:
         raise InputError(f"a focal length is a number of pixels above 0, not {focal}")
     if np.shape(calibration) != (3,) or not np.isfinite(calibration).all():
         raise InputError(f"a calibration is (roll, pitch, yaw) in radians, not {calibration!r}")
+    matrix: Array = camera_matrix(camera, focal, calibration) @ np.linalg.inv(_projection(*_MODEL_VIEWS[view]))
+    return matrix.astype(np.float32)
+
+
+def camera_matrix(camera: tuple[int, int], focal_length: float, calibration: Sequence[float]) -> Array:
+    """Maps a point, in metres forward, right and down from the camera, to its pixel times its depth."""
     roll, pitch, yaw = calibration
     rotation = _turn(yaw, 0, 1) @ _turn(pitch, 2, 0) @ _turn(roll, 1, 2)
-    to_camera = _projection(focal, width / 2, height / 2) @ rotation
-    matrix: Array = to_camera @ np.linalg.inv(_projection(*_MODEL_VIEWS[view]))
-    return matrix.astype(np.float32)
+    matrix: Array = _projection(focal_length, camera[0] / 2, camera[1] / 2) @ rotation
+    return matrix
 
 
 def known_focal_length(camera: tuple[int, int], view: str) -> float | None:

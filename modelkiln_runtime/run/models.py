@@ -104,13 +104,17 @@ class MonitoringModel(Model):
             return buffers.read(warped)
 
     def step(self, frame: Any, tfm: Any, **inputs: Any) -> Parsed:
+        return self._parse(self.raw_step(frame, tfm, **inputs))
+
+    def raw_step(self, frame: Any, tfm: Any, **inputs: Any) -> dict[str, Array]:
+        """For validation: the main output as it is, by component."""
         given = arguments.checked(inputs, self._given, self._zeros)
         unit = self._units["dmonitoring"]
         with LOCK, self._warp({"frame": frame}, {"tfm": tfm}) as warped:
             in_place = warped.device == unit.slots["input_img"].tensor.device
             unit.write(given if in_place else given | {"input_img": buffers.read(warped)})
             outputs = unit.call({"input_img": warped} if in_place else None)
-            return self.parse({"dmonitoring": {name: buffers.read(tensor) for name, tensor in outputs.items()}})
+            return {"dmonitoring": buffers.read(outputs[self._wiring.interfaces["dmonitoring"].main_output])}
 
 
 class DrivingModel(Model):
@@ -140,6 +144,18 @@ class DrivingModel(Model):
 
     def step(self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any, desire: Any = None, **inputs: Any) -> Parsed:
         """Runs one frame. `desire` is the current one-hot desire, or None for none; the pulse is made here."""
+        return self._parse(self.raw_step(frame, big_frame, tfm, big_tfm, desire, **inputs))
+
+    def states(self) -> dict[str, Array]:
+        """For validation: what a stateful model carries to its next step."""
+        with LOCK:
+            unit = next(iter(self._stepped.values()))
+            return {name: buffers.read(unit.slots[name].tensor) for name in self._wiring.states}
+
+    def raw_step(
+        self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any, desire: Any = None, **inputs: Any
+    ) -> dict[str, Array]:
+        """For validation: each component's main output as it is."""
         if made := [name for name in inputs if name in self.input_shapes and name not in self._given]:
             raise InputError(f"`step` makes {made[0]} itself: leave it out, or run the components with your own")
         given = arguments.checked(inputs, self._given, self._zeros)
@@ -152,8 +168,7 @@ class DrivingModel(Model):
             given[self._wiring.desire] = pulse
         with LOCK, self._warp_both(frame, big_frame, tfm, big_tfm) as warped:
             self._last_desire = current  # only now, so that a refused call leaves no trace
-            raw = self._fused(warped, given) if "step" in self._units else self._apart(warped, pulse, given)
-        return self._parse(raw)
+            return self._fused(warped, given) if "step" in self._units else self._apart(warped, pulse, given)
 
     def _warp_both(self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any) -> AbstractContextManager[Tensor]:
         if self._wiring.road_only:  # the warp's second picture is then of whatever its own buffer holds

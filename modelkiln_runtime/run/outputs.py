@@ -8,26 +8,13 @@ import numpy as np
 
 from ..format.families import in_merge_order
 from ..format.interface import Interface
+from ..format.quantities import DISTRIBUTIONS, MIXTURES
 from .samples import Array
 
 Parsed = dict[str, Array]
 Reader = Callable[[str, Array], Parsed]
 _ZERO, _MAX_LOG_STD = (np.array(value, np.float32) for value in (0, 11))  # NumPy takes longer over Python's numbers
 
-_DISTRIBUTIONS: dict[str, tuple[int, ...]] = {
-    "pose": (6,),
-    "road_transform": (6,),
-    "sim_pose": (6,),
-    "wide_from_device_euler": (3,),
-    "lane_lines": (4, 33, 2),
-    "road_edges": (2, 33, 2),
-    "plan": (33, 15),
-    "planplus": (33, 15),
-    "lead": (3, 6, 4),
-    "action": (2,),
-    "desired_curvature": (1,),
-}
-_MIXTURES = {("plan", 4955): (5, 1), ("lead", 102): (2, 3)}  # by name and width: hypotheses, selections
 _SOFTMAXES: dict[str, tuple[int, ...]] = {"desire_state": (8,), "desire_pred": (4, 8)}
 _SIGMOIDS = ("meta", "lane_lines_prob", "lead_prob", "wheel_on_right")
 
@@ -59,10 +46,10 @@ class Parser:
 
 
 def _reader(component: str, name: str, width: int) -> Reader:
-    if (name, width) in _MIXTURES:
-        return partial(_mixture, _DISTRIBUTIONS[name], *_MIXTURES[name, width])
-    if name in _DISTRIBUTIONS and width == 2 * math.prod(_DISTRIBUTIONS[name]):
-        return partial(_distribution, _DISTRIBUTIONS[name])
+    if (name, width) in MIXTURES:
+        return partial(_mixture, DISTRIBUTIONS[name], *MIXTURES[name, width])
+    if name in DISTRIBUTIONS and width == 2 * math.prod(DISTRIBUTIONS[name]):
+        return partial(_distribution, DISTRIBUTIONS[name])
     if name.startswith("face_descs_") and width == 12:
         return partial(_distribution, (6,))
     if name in _SOFTMAXES and width == math.prod(_SOFTMAXES[name]):

@@ -151,7 +151,7 @@ def report(options: Options) -> int:
 
 @command(
     Argument("model", metavar="MODEL"),
-    Argument("pictures", metavar="PICTURES", help="a picture, or a folder of consecutive frames"),
+    Argument("footage", metavar="FOOTAGE", help="a video, a segment's folder, a picture or a folder of them"),
     Argument("--focal-length", type=float, metavar="PIXELS", help="of the camera that took them"),
     Argument(
         "--calibration", type=float, nargs=3, default=[0, 0, 0], metavar=("ROLL", "PITCH", "YAW"), help="in radians"
@@ -167,14 +167,14 @@ def infer(options: Options) -> int:
         model, paths = options.model, project.paths
         if model not in project.registry.models:
             raise KilnError(f"there is no model {model}: {suggest(model, project.registry.models)}")
-        if not os.path.exists(options.pictures):
-            raise KilnError(f"{options.pictures} is not there: name a picture, or a folder of them")
+        if not os.path.exists(options.footage):
+            raise KilnError(f"{options.footage} is not there: name a video, a picture or a folder")
         if not os.path.isdir(paths.release(model)):
             raise KilnError(f"{model} has no release yet: run `modelkiln target={paths.target} release:{model}`")
         results = paths.inferred(model)
-        if os.path.commonpath([real := os.path.realpath(results), os.path.realpath(options.pictures)]) == real:
-            raise KilnError(f"{options.pictures} would be replaced by the results: move it out of {results}")
-        files = File(paths.release(model)), File(os.path.abspath(options.pictures))
+        if os.path.commonpath([real := os.path.realpath(results), os.path.realpath(options.footage)]) == real:
+            raise KilnError(f"{options.footage} would be replaced by the results: move it out of {results}")
+        files = File(paths.release(model)), File(os.path.abspath(options.footage))
         with tempfile.TemporaryDirectory(prefix=".infer-", dir=paths.folder) as scratch:
             query = Infer(*files, options.focal_length, options.calibration, inputs, File(f"{scratch}/results"))
             call(project.servers, project.launch(Uses.DEVICE), query, math.inf, listen=_show)

@@ -45,7 +45,7 @@ class Infer(Query[None]):
     stage = "tools.infer.feed"
 
     release: File
-    pictures: File
+    footage: File
     focal_length: float | None
     calibration: list[float]
     inputs: dict[str, list[float]]

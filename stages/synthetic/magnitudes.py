@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from modelkiln_runtime.format.quantities import MIXTURES, PLAN_SECONDS
 from stages.protocol.synthetic import Blueprint
 
 Values = NDArray[np.float64]
 
 _SPEED = 25.0
-_SECONDS = 10 * (np.arange(33) / 32) ** 2
+_SECONDS = np.array(PLAN_SECONDS)
 _LOG_SPREAD = 0.2  # of a log deviation
 _LEAST_DEVIATION = 1e-3
-_MIXTURES = {("plan", 4955): (5, 1), ("lead", 102): (2, 3)}  # by name and width: hypotheses, selections
 _INPUT_SIZES = {"lateral_control_params": (_SPEED, 1.0), "prev_desired_curv": (0.02,), "calib": (0.1,)}
 
 
@@ -75,7 +75,7 @@ def of_outputs(blueprint: Blueprint) -> Magnitudes:
 def _of_slice(name: str, width: int) -> Magnitudes | None:
     if name not in _DISTRIBUTIONS:
         return None
-    hypotheses, selections = _MIXTURES.get((name, width), (1, 0))
+    hypotheses, selections = MIXTURES.get((name, width), (1, 0))
     count = (width // hypotheses - selections) // 2
     means, spreads = _DISTRIBUTIONS[name].means[:count], _DISTRIBUTIONS[name].spreads[:count]
     # Rounded, so that the last bit of another machine's logarithm does not reach the file.

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image, ImageDraw
 
+from modelkiln_runtime.format.quantities import LINE_METRES
 from modelkiln_runtime.run.samples import Array
-from stages.tools.pictures import unpacked
+from stages.footage.frames import unpacked
 
 _SIZE, _CAR = (480, 720), (240, 690)  # in pixels
 _PIXELS_PER_METRE = (20.0, 6.5)  # across and ahead: on one scale, a road would be a sliver
-_LINE_DISTANCES = 192 * (np.arange(33) / 32) ** 2
+_LINE_DISTANCES = np.array(LINE_METRES)
+_CAMERA_HEIGHT, _HALF_CAR, _NEAREST = 1.22, 0.9, 1.0  # metres
 _GROUND, _GRID, _TEXT = (24, 26, 30), (52, 56, 62), (170, 174, 180)
 LANE, EDGE, PLAN = (255, 255, 255), (240, 90, 80), (70, 220, 120)
 
@@ -23,9 +25,7 @@ def driving_view(warped: Array) -> Image.Image:
 
 def from_above(outputs: Mapping[str, Array], caption: str) -> Image.Image | None:
     """None for a model that gives neither a plan nor lines."""
-    plan, lanes, edges = (
-        outputs[name][0] if f"{name}_stds" in outputs else None for name in ("plan", "lane_lines", "road_edges")
-    )
+    plan, lanes, edges = _parts(outputs)
     if plan is None and lanes is None and edges is None:
         return None
     picture = Image.new("RGB", _SIZE, _GROUND)
@@ -33,9 +33,7 @@ def from_above(outputs: Mapping[str, Array], caption: str) -> Image.Image | None
     _grid(pen)
     for edge in () if edges is None else edges:
         _line(pen, _LINE_DISTANCES, edge[:, 0], EDGE, 2)
-    likelihoods = outputs.get("lane_lines_prob", np.ones((1, 8)))[0, 1::2]  # each line has two: absent, then present
-    for lane, likelihood in zip(() if lanes is None else lanes, np.nan_to_num(likelihoods), strict=False):
-        shade = round(90 + 165 * float(likelihood))
+    for lane, shade in zip(() if lanes is None else lanes, _shades(outputs), strict=False):
         _line(pen, _LINE_DISTANCES, lane[:, 0], (shade, shade, shade), 2)
     if plan is not None:
         _line(pen, plan[:, 0], plan[:, 1], PLAN, 4)
@@ -44,6 +42,38 @@ def from_above(outputs: Mapping[str, Array], caption: str) -> Image.Image | None
     for left, label, colour in ((8, "plan", PLAN), (48, "lane lines", LANE), (112, "road edges", EDGE)):
         pen.text((left, 19), label, colour)
     return picture
+
+
+def on_the_road(picture: Image.Image, outputs: Mapping[str, Array], camera_matrix: Array, caption: str) -> Image.Image:
+    """The plan as a band of the car's width, and the lines, where the camera would see them."""
+    (plan, lanes, edges), picture = _parts(outputs), picture.convert("RGB")
+    pen, width = ImageDraw.Draw(picture, "RGBA"), max(2, picture.width // 300)
+    if plan is not None:
+        left, right = (plan[:, :3] + (0, side, _CAMERA_HEIGHT) for side in (-_HALF_CAR, _HALF_CAR))
+        if len(outline := _projected(left, camera_matrix) + _projected(right, camera_matrix)[::-1]) > 2:
+            pen.polygon(outline, (*PLAN, 110))
+    colours = [(*LANE, shade) for shade in _shades(outputs)]
+    for lines, inks in ((edges, [(*EDGE, 255)] * 2), (lanes, colours)):
+        for line, ink in zip(() if lines is None else lines, inks, strict=False):
+            pen.line(_projected(np.column_stack([_LINE_DISTANCES, line]), camera_matrix), ink, width)
+    pen.text((3 * width, 2 * width), caption, LANE, font_size=6 * width, stroke_width=1, stroke_fill=_GROUND)
+    return picture
+
+
+def _projected(points: Array, camera_matrix: Array) -> list[tuple[float, float]]:
+    seen = points[np.isfinite(points).all(axis=1)] @ camera_matrix.T
+    seen = seen[seen[:, 2] > _NEAREST]
+    return [(x, y) for x, y in (seen[:, :2] / seen[:, 2:]).clip(-3e4, 3e4).tolist()]
+
+
+def _parts(outputs: Mapping[str, Array]) -> list[Array | None]:
+    return [outputs[name][0] if f"{name}_stds" in outputs else None for name in ("plan", "lane_lines", "road_edges")]
+
+
+def _shades(outputs: Mapping[str, Array]) -> list[int]:
+    """Of each lane line: the likelier, the brighter."""
+    likelihoods = outputs.get("lane_lines_prob", np.ones((1, 8)))[0, 1::2]  # each line has two: absent, then present
+    return [round(90 + 165 * float(likelihood)) for likelihood in np.nan_to_num(likelihoods)]
 
 
 def _grid(pen: ImageDraw.ImageDraw) -> None:

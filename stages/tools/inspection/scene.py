@@ -10,8 +10,8 @@ from modelkiln_runtime.format.camera import Nv12Layout
 from modelkiln_runtime.run.calibration import warp_matrix
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
+from stages.footage.frames import for_model_size, nv12_frame, unpacked
 from stages.protocol.inspection import Picture, View
-from stages.tools.pictures import for_model_size, nv12_frame, unpacked
 
 _FOCAL_PER_WIDTH = {"road": 1.37, "wide": 0.3, "driver": 0.3}
 _CAMERA_HEIGHT_M, _LANE_M, _CAR_AT_M = 1.2, 3.6, 18

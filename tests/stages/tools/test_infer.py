@@ -2,11 +2,14 @@
 
 import json
 
+import av
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import Image
 
-from stages.tools.infer import drawing, photo
+from modelkiln_runtime.run.calibration import camera_matrix
+from stages.tools.infer import drawing
+from tests.support.clips import write_clip
 
 
 def results(kiln, model):
@@ -70,16 +73,37 @@ def test_what_cannot_be_run_is_refused(echoes, arguments, message):
     assert message in echoes.fail("infer", *arguments).output
 
 
-def test_a_picture_is_read_as_it_is_shown(tmp_path):
-    grey = np.arange(6, dtype=np.uint8).reshape(2, 3) * 40
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = 6
-    Image.fromarray(np.rot90(grey)).save(tmp_path / "turned.png", exif=exif)
-    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
-    Image.fromarray(grey).convert("RGBA").save(tmp_path / "alpha.png")
-    Image.fromarray(grey).convert("P").save(tmp_path / "palette.png")
-    for path in tmp_path.iterdir():
-        assert (np.asarray(photo.open_picture(path)) == grey[..., None]).all(), path.name
+def test_a_segment_gives_each_frames_outputs_and_a_video(echoes, tmp_path):
+    write_clip(tmp_path / "qcamera.ts", [Image.new("RGB", (526, 330), (10 * n,) * 3) for n in range(1, 13)])
+    assert "qcamera.ts stands in" in echoes.run("infer", "split", tmp_path).output
+    older, newer = outputs(echoes, "split", "frame00011")["echo_img"][0]
+    assert (older, newer) == pytest.approx([16 + 80 * 219 / 255, 16 + 120 * 219 / 255], abs=2)  # as video stores them
+    with av.open(str(results(echoes, "split") / "drive.mp4")) as video:
+        assert [(frame.width, frame.height) for frame in video.decode(video=0)] == [(526, 330)] * 12
+    (tmp_path / "qcamera.ts").write_bytes((tmp_path / "qcamera.ts").read_bytes()[:-100])
+    assert "qcamera.ts is truncated" in echoes.fail("infer", "split", tmp_path).output
+
+
+def test_without_pyav_pictures_still_run_and_a_video_says_what_to_install(echoes, tmp_path):
+    (tmp_path / "av.py").write_text("raise ModuleNotFoundError(name='av')")
+    Image.new("L", (64, 48), 77).save(tmp_path / "road.png")
+    hidden = {"PYTHONPATH": f"{tmp_path}:{echoes.environment()['PYTHONPATH']}"}
+    assert "writing drive.mp4 needs PyAV" in echoes.run("infer", "split", tmp_path / "road.png", **hidden).output
+    assert (results(echoes, "split") / "road.png.json").exists()
+    clip = write_clip(tmp_path / "fcamera.hevc", [Image.new("RGB", (64, 48))])
+    assert "install modelkiln[footage]" in echoes.fail("infer", "split", clip, **hidden).output
+
+
+def test_on_the_road_puts_each_point_where_a_pinhole_camera_sees_it():
+    plan, lanes = np.zeros((1, 33, 15)), np.zeros((1, 4, 33, 2))
+    plan[0, :, 0], plan[0, :, 1] = np.linspace(0, 80, 33), np.linspace(0, 16, 33)
+    lanes[0] = np.array([[-6, 1.2], [-2, 1.2], [6, 1.2], [9, 1.2]])[:, None]
+    parsed = {"plan": plan, "plan_stds": plan, "lane_lines": lanes, "lane_lines_stds": lanes}
+    picture = drawing.on_the_road(Image.new("L", (1000, 800)), parsed, camera_matrix((1000, 800), 900, (0, 0, 0)), "")
+    assert picture.getpixel((500 - 90 * 2, 400 + 108)) == drawing.LANE  # 10 m ahead, where a metre is 90 pixels
+    red, green, _ = picture.getpixel((500 + 90 * 2, 400 + 110))
+    assert green > red + 50
+    assert picture.getpixel((500, 400 + 110)) == picture.getpixel((680, 390)) == (0, 0, 0)
 
 
 def test_from_above_puts_ahead_up_and_right_on_the_right():

@@ -1,4 +1,4 @@
-"""Pictures into a warp and out of it, for people to look at. Validation uses none of this."""
+"""Pictures into a warp and out of it."""
 
 import numpy as np
 
