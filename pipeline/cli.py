@@ -9,12 +9,15 @@ from collections.abc import Sequence
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.commands.parser import Parser, enter_directory
-from pipeline.commands.table import COMMANDS, UNUSED
+from pipeline.commands.table import COMMANDS, DODO, FOR_USERS_TASKS
+from pipeline.commands.users_tasks import find_dodo
+from pipeline.variables import assignment, read_variables
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, dodo: str | None = DODO) -> int:
+    """`dodo` is the file that may hold the user's own tasks."""
     gc.set_threshold(100_000)  # a plan is many small objects, and next to none of them are garbage
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup leaves it
@@ -24,7 +27,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # no name or arrow is worth failing a build for
     try:
-        return _dispatch(enter_directory(sys.argv[1:] if arguments is None else arguments))
+        given = list(sys.argv[1:] if arguments is None else arguments)
+        words = enter_directory(given)
+        return _dispatch(words, dodo if words == given else DODO)
     except KilnError as error:
         print(f"error: {error}", file=sys.stderr)
         return REFUSED
@@ -39,15 +44,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return INTERRUPTED
 
 
-def _dispatch(words: list[str]) -> int:
+def _dispatch(words: list[str], dodo_file: str | None) -> int:
     first = next((word for word in words if "=" not in word), "")
-    if first in UNUSED:
-        raise KilnError(f"modelkiln has no use for doit's `{first}`: {UNUSED[first]}")
-    name = first if first in COMMANDS else "run"
+    name = first if first in (*COMMANDS, *FOR_USERS_TASKS) else "run"
     if name == first:
         words.remove(name)
     elif {"-h", "--help"} & set(words):
         name, words = "help", []
+    if name in FOR_USERS_TASKS:
+        return _leave_to_doit(name, words, dodo_file)
+    dodo = find_dodo(dodo_file, words, will_run=name == "run") if COMMANDS[name].load().takes_tasks else None
+    task_words: list[str] = []
+    if dodo:
+        words, task_words = dodo.share_out(words) if name == "run" else (dodo.without_its_variables(words), [])
     if name == "run" and "--dry-run" in words:
         name, words = "dry-run", [word for word in words if word != "--dry-run"]
-    return Parser(name).run(words)
+    parser = Parser(name)
+    parser.set_defaults(dodo=dodo, task_words=task_words)
+    return parser.run(words)
+
+
+def _leave_to_doit(name: str, words: list[str], dodo_file: str | None) -> int:
+    dodo = find_dodo(dodo_file, words)
+    others = [word for word in words if not assignment(word)]
+    if not dodo or not dodo.tasks or not all(word.startswith("-") or dodo.named_by(word) for word in others):
+        raise KilnError(f"doit's `{name}` is only for the tasks of your dodo.py: {FOR_USERS_TASKS[name]}")
+    from pipeline.tasks.users import UserTasks  # doit is slow to import
+
+    return UserTasks(dodo, read_variables(dodo.without_its_variables(words))).execute(name, others)

@@ -2,12 +2,13 @@
 
 import re
 from argparse import SUPPRESS
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, command, flag, tasks
 from pipeline.commands.table import COMMANDS
+from pipeline.commands.users_tasks import chosen_words, users_tasks
 from pipeline.project import Project
 from pipeline.tasks.listing import print_tasks
 from pipeline.tasks.run import run_steps
@@ -49,6 +50,7 @@ _RUN = (
     _switch("auto_delayed_regex", "--auto-delayed-regex", help="look for a target in each of your delayed tasks"),
     *_DATABASE,
 )
+_FOR_STEPS = ("num_process", "continue", "always")  # the rest of a dodo.py's configuration is for its own tasks
 _LIST = (
     _switch("subtasks", "--all", help="list every step, and not only the groups"),
     _switch("quiet", "-q", "--quiet", help="print only the names"),
@@ -70,21 +72,27 @@ def _given(options: Options, settings: Sequence[Argument]) -> dict[str, Any]:
 def run(options: Options) -> int:
     if options.dry_run:  # cli.py hands the whole word to the command dry-run, so this is an abbreviation
         raise KilnError("write --dry-run in full")
+    words, settings, dodo = chosen_words(options), _given(options, _RUN), options.dodo
+    if users := users_tasks(options, words):
+        return users.run(words, options.task_words, settings)
+    if dodo:
+        settings = {name: value for name, value in dodo.settings().items() if name in _FOR_STEPS} | settings
     with Project.here(options.variables) as project:
-        _refuse_misspelt_command(project, options.tasks)
-        return run_steps(project, options.tasks, _given(options, _RUN))
+        _refuse_misspelt_command(project, words, dodo.tasks if dodo else ())
+        return run_steps(project, words, settings)
 
 
-def _refuse_misspelt_command(project: Project, names: Sequence[str]) -> None:
+def _refuse_misspelt_command(project: Project, names: Sequence[str], users: Iterable[str]) -> None:
     if names and re.fullmatch(r"[\w-]+", word := names[0]) and word not in project.registry.models:
         kinds = dict.fromkeys(step.kind for step in project.plan.steps.values())
         if word in COMMANDS:
             raise KilnError(f"{word} is a command, so it comes before any option")
         if kinds and word not in kinds:
-            raise KilnError(f"no task matches {word}: {suggest(word, [*kinds, *COMMANDS])}")
+            raise KilnError(f"no task matches {word}: {suggest(word, [*kinds, *users, *COMMANDS])}")
 
 
 @command(tasks("the groups"), *_LIST, variables=ALL_VARIABLES)
 def list_tasks(options: Options) -> int:
+    users_tasks(options, ["*"])  # refuses a task that has one of our names
     with Project.here(options.variables) as project:
-        return print_tasks(project, options.tasks, _given(options, _LIST))
+        return print_tasks(project, options.tasks, _given(options, _LIST), options.dodo)

@@ -1,5 +1,7 @@
 """The commands that remove what builds left: clean, forget and gc."""
 
+import contextlib
+import io
 import math
 import os
 import sys
@@ -11,6 +13,7 @@ from pipeline import dead_outputs
 from pipeline.cache import eviction
 from pipeline.cache.local import default_folder
 from pipeline.commands.parser import ALL_VARIABLES, JSON, Argument, Options, UsageError, command, flag, tasks
+from pipeline.commands.users_tasks import users_tasks
 from pipeline.display.as_json import print_json
 from pipeline.display.lines import Lines
 from pipeline.display.terminal import inert
@@ -28,30 +31,49 @@ Removal = tuple[str | None, list[str]]  # what to call it, if it is worth a line
     JSON,
     flag("-n", "--dry-run", help="only say what would be removed"),
     flag("-c", "--clean-dep", help="also clean all that the tasks need"),
+    flag("-a", "--clean-all", help="clean your own tasks too, whatever `default_tasks` says"),
+    flag("--forget", help="have doit forget those of your own tasks that are cleaned"),
     flag("--prune", help="remove only what has left the registry"),
     variables=ALL_VARIABLES,
 )
 def clean(options: Options) -> int:
-    if options.prune and options.tasks:
-        raise UsageError("--prune takes no tasks")
+    if (options.prune or options.clean_all) and options.tasks:
+        raise UsageError(f"{'--prune' if options.prune else '--clean-all'} takes no tasks")
+    names, users = options.tasks, None if options.prune else users_tasks(options, options.tasks or ["*"])
+    if users:
+        defaults = ["*"] if options.clean_all else options.dodo.default_tasks() or ["*"]
+        theirs, ours = users.divide(names or defaults)
+        if names:
+            names = users.ours_behind(names if options.clean_dep else ours)
+        settings = {
+            "dryrun": options.dry_run,
+            "cleandep": options.clean_dep or not options.tasks,
+            "cleanforget": options.forget,
+        }
+        if theirs:
+            with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+                users.execute("clean", theirs, settings)
+    cleaned = _clean_steps(options, names) if names or not options.tasks else []
+    if options.json:
+        print_json(cleaned=cleaned, dry_run=options.dry_run)
+    elif cleaned or not users:
+        verb = "would clean" if options.dry_run else "cleaned"
+        print("\n".join(f"{verb} {inert(name)}" for name in cleaned) or "nothing to clean")
+    return 0
+
+
+def _clean_steps(options: Options, names: Sequence[str]) -> list[str]:
     cleaned = []
     with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
         staged = dead_outputs.Staged(project)
-        for name, paths in list(
-            _dead(project) if options.prune else _chosen(project, options.tasks, options.clean_dep)
-        ):
+        for name, paths in list(_dead(project) if options.prune else _chosen(project, names, options.clean_dep)):
             if held := next(filter(staged.is_within, paths), None):
                 print(f"kept {inert(os.path.relpath(held))}: it holds a staged file", file=sys.stderr)
                 continue
             cleaned += [name] if name else []
             for path in () if options.dry_run else paths:
                 remove(path)
-    if options.json:
-        print_json(cleaned=cleaned, dry_run=options.dry_run)
-    else:
-        verb = "would clean" if options.dry_run else "cleaned"
-        print("\n".join(f"{verb} {inert(name)}" for name in cleaned) or "nothing to clean")
-    return 0
+    return cleaned
 
 
 def _chosen(project: Project, names: Sequence[str], with_needs: bool) -> Iterator[Removal]:
@@ -68,16 +90,27 @@ def _dead(project: Project) -> Iterator[Removal]:
 
 @command(tasks("all"), JSON, variables=ALL_VARIABLES)
 def forget(options: Options) -> int:
-    with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
-        names = [step.name for step in project.plan.select(options.tasks or ["*"], everything=True).steps]
-        for path in map(project.paths.receipt, names):
-            past = receipts.read(path)
-            receipts.write(path, forgotten=True, seconds=past.seconds if past else 0)  # the time serves estimates
+    words, theirs = options.tasks or ["*"], list[str]()
+    if users := users_tasks(options, words):
+        theirs, words = users.divide(words)
+        users.ours_behind(words)
+        with contextlib.redirect_stdout(io.StringIO()):
+            users.execute("forget", theirs, {})
+    names = [*(_forget_steps(options, words) if words else ()), *theirs]
     if options.json:
         print_json(forgotten=names)
     else:
         print(*(f"forgot {name}" for name in names), sep="\n")
     return 0
+
+
+def _forget_steps(options: Options, words: Sequence[str]) -> list[str]:
+    with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
+        names = [step.name for step in project.plan.select(words, everything=True).steps]
+        for path in map(project.paths.receipt, names):
+            past = receipts.read(path)
+            receipts.write(path, forgotten=True, seconds=past.seconds if past else 0)  # the time serves estimates
+    return names
 
 
 def _limit_here() -> float:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pipeline.cache import settings
 from pipeline.commands.parser import ALL_VARIABLES, JSON, Argument, Options, UsageError, command, flag, tasks
+from pipeline.commands.users_tasks import chosen_steps, chosen_words, users_tasks
 from pipeline.display import terminal
 from pipeline.display.as_json import print_json
 from pipeline.display.lines import Lines
@@ -27,7 +28,7 @@ _SHORT_WIDTH = 6
 @command(tasks(), JSON, flag("--check", help="exit with 1 unless every step is fresh"), variables=ALL_VARIABLES)
 def status(options: Options) -> int:
     with Project.here(options.variables) as project:
-        selection = project.plan.select(options.tasks, options.variables.all)
+        selection = project.plan.select(chosen_steps(options, options.tasks), options.variables.all)
         statuses = survey(project, selection.steps)
     cells: dict[str, dict[str, list[Status]]] = {}
     for name, status in statuses.items():
@@ -81,8 +82,14 @@ def _table(target: str, rows: Mapping[str, Row], on_demand: Sequence[str]) -> It
 
 @command(tasks(), JSON, variables=ALL_VARIABLES)
 def why(options: Options) -> int:
+    users = users_tasks(options, options.tasks)
+    if users and len(options.tasks) == 1 and options.tasks[0] in options.dodo.tasks and not options.json:
+        users.execute("info", options.tasks, {})
+        return 0
     with Project.here(options.variables) as project:
-        statuses = survey(project, project.plan.select(options.tasks, options.variables.all).steps)
+        statuses = survey(
+            project, project.plan.select(chosen_steps(options, options.tasks), options.variables.all).steps
+        )
     state = worst([Status.FRESH, *(each.state for each in statuses.values())])
     if options.json:
         print_json(state=state, steps={name: each for name, each in statuses.items() if each.state is not Status.FRESH})
@@ -123,7 +130,7 @@ def dry_run(options: Options) -> int:
     if (jobs := options.process or cores()) < 0:
         raise UsageError("-n takes the number of steps to run at once")
     with Project.here(options.variables) as project:
-        selection = project.plan.select(options.tasks, options.variables.all)
+        selection = project.plan.select(chosen_steps(options, chosen_words(options)), options.variables.all)
         steps = project.plan.with_needs(selection.steps)
         with _remote(project) as remote:
             expected = forecast(project, steps, options.always_execute, remote)
@@ -178,7 +185,7 @@ _FILLS = {
 )
 def graph(options: Options) -> int:
     with Project.here(options.variables) as project:
-        selection = project.plan.select(options.tasks, options.variables.all)
+        selection = project.plan.select(chosen_steps(options, options.tasks), options.variables.all)
         states = {name: each.state for name, each in survey(project, selection.steps).items()}
     edges = list(_direct_edges(project.plan, list(states)))
     if not options.tasks:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.commands.parser import DIRECTORY, Argument, Command, Options, Parser, command, enter_directory
-from pipeline.commands.table import COMMANDS
+from pipeline.commands.table import COMMANDS, DODO
+from pipeline.commands.users_tasks import find_dodo
 from pipeline.plan.plan import make_plan
 from pipeline.registry.load import load
 from pipeline.target.target import Target
@@ -52,12 +53,14 @@ compdef _modelkiln modelkiln doit""",
 }
 
 
-@command(Argument("name", nargs="?", metavar="COMMAND"))
+@command(Argument("name", nargs="?", metavar="COMMAND", help="or a task of your dodo.py"))
 def show_help(options: Options) -> int:
     if options.name is None:
         _overview()
     elif options.name in COMMANDS:
         Parser(options.name).print_help()
+    elif (dodo := find_dodo(DODO, ())) and options.name in dodo.tasks:
+        dodo.print_help(options.name)
     else:
         raise KilnError(f"there is no command {options.name}: {suggest(options.name, COMMANDS)}")
     return 0
@@ -118,6 +121,9 @@ def _candidates(earlier: list[str], word: str) -> Iterator[str]:
 
 
 def _task_names(words: list[str]) -> Iterator[str]:
+    if dodo := find_dodo(DODO, words):
+        words = dodo.without_its_variables(words)
+        yield from (name for name in dodo.tasks if not name.startswith("_"))
     registry = load(Path.cwd())
     variables = read_variables(words)
     plan = make_plan(registry, Target.of(registry, variables.target), variables)

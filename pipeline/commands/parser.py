@@ -13,7 +13,7 @@ from pipeline.commands.table import COMMANDS
 from pipeline.text import suggest
 from pipeline.variables import MEANINGS, assignment, read_variables
 
-Options = argparse.Namespace  # a command's arguments by name, and its `variables`
+Options = argparse.Namespace  # a command's arguments by name, its `variables`, and if it takes tasks, the `dodo`
 
 
 class UsageError(KilnError):

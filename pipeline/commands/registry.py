@@ -9,12 +9,12 @@ from urllib.parse import unquote
 
 import msgspec
 
+from modelkiln import OVERRIDDEN
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import locked, write_atomically
 from modelkiln_runtime.format.families import COMPONENTS
 from pipeline.cache.local import default_folder
 from pipeline.commands.parser import JSON, Argument, Options, UsageError, command
-from pipeline.commands.table import OVERRIDDEN
 from pipeline.plan import source_files
 from pipeline.plan.paths import REGISTRY_LOCK
 from pipeline.registry import refs, schema, staging
@@ -45,8 +45,17 @@ models:
   # mine:
   #   onnx: staged/mine                # a folder with driving_vision.onnx and driving_policy.onnx
 """,
-    "dodo.py": "from pipeline.tasks.handover import hand_over\n\nhand_over()\n",
-    "doit.cfg": "[COMMAND]\n" + "".join(f"{name} = pipeline.tasks.overrides:{name}\n" for name in OVERRIDDEN),
+    "dodo.py": """\
+from modelkiln import hand_over
+
+hand_over()  # `doit` is now the same program as `modelkiln`
+
+# Your own doit tasks may follow, and may depend on modelkiln's:
+#
+# def task_upload():
+#     return {"actions": ["scp -r artifacts/cpu/release/demo comma:/data/models/"], "task_dep": ["release:demo"]}
+""",
+    "doit.cfg": "[COMMAND]\n" + "".join(f"{name} = modelkiln.overrides:{name}\n" for name in OVERRIDDEN),
     "artifacts/.gitignore": "*\n",
 }
 

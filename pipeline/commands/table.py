@@ -44,12 +44,11 @@ COMMANDS = {
     "tabcompletion": Row("help:tabcompletion", "print a shell's completion script", "tabcompletion -s zsh"),
     "help": Row("help:show_help", "show this, or a command's help", "help clean"),
 }
-# doit's commands for its own database, which is not used.
-UNUSED = {
+# doit's commands for its database, which holds only the user's own tasks; and what serves for steps instead.
+FOR_USERS_TASKS = {
     "ignore": "to leave a model out, give it `on_demand: true` in models.yaml",
     "dumpdb": "each step's receipt is in artifacts/<target>/receipts",
     "reset-dep": "a step is fresh only if its receipt says so",
     "strace": "stages name all of their inputs",
 }
-# doit has commands of these names. See pipeline/tasks/overrides.py.
-OVERRIDDEN = ("clean", "forget", "help", "info", "list", "tabcompletion", *UNUSED)
+DODO = "dodo.py"

@@ -1,5 +1,7 @@
-"""`doit list`: the groups, and with --all every task."""
+"""`doit list`: the groups and the user's own tasks, and with --all every step."""
 
+import contextlib
+import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +9,7 @@ from doit.cmd_list import List
 from doit.task import Task
 
 from pipeline.project import Project
+from pipeline.tasks.dodo import Dodo
 from pipeline.tasks.loader import NO_DATABASE, Loader, params_of
 
 _PURPOSES = {
@@ -24,9 +27,10 @@ _PURPOSES = {
 }
 
 
-def print_tasks(project: Project, names: Sequence[str], settings: Mapping[str, Any]) -> int:
+def print_tasks(project: Project, names: Sequence[str], settings: Mapping[str, Any], dodo: Dodo | None) -> int:
     """`settings` are those of doit's `list`, under doit's names."""
     plan, groups = project.plan, project.plan.groups()
+    fresh = {name for name, step in plan.steps.items() if settings.get("status") and project.is_fresh(step)}
 
     def task_of(name: str) -> Task:
         members, kind = groups.get(name, [name]), name.partition(":")[0]
@@ -34,13 +38,19 @@ def print_tasks(project: Project, names: Sequence[str], settings: Mapping[str, A
             name,
             None,
             task_dep=plan.needs.get(name, members),
-            uptodate=[lambda: all(project.is_fresh(plan.steps[member]) for member in members)],
+            uptodate=[fresh.issuperset(members)],
             subtask_of=None if name == kind else kind,
             doc=_PURPOSES.get(name),
         )
 
-    command = List(task_loader=Loader(), bin_name="modelkiln")
-    command.loader.tasks = [task_of(name) for name in (*groups, *plan.steps)]
-    chosen = [step.name for step in plan.select(names, everything=True).steps] if names else []
-    params = params_of(command, {**settings, **NO_DATABASE, **({"subtasks": False} if chosen else {})})
-    return int(command.execute(params, chosen))
+    users = dodo.tasks if dodo else {}
+    named = {word: dodo.named_by(word) if dodo else [] for word in names}
+    chosen = [name for found in named.values() for name in found]
+    if ours := [word for word, found in named.items() if not found or ("*" in word and fnmatch.filter(groups, word))]:
+        chosen += [step.name for step in plan.select(ours, everything=True).steps]
+        settings = {**settings, "subtasks": False}
+    loader = Loader([*map(task_of, (*groups, *plan.steps)), *users.values()], dodo.doit_config if dodo else None)
+    command = List(task_loader=loader, config=dodo.config if dodo else None, bin_name="modelkiln")
+    params = params_of(command, settings if users and settings.get("status") else {**settings, **NO_DATABASE})
+    with dodo.running() if dodo else contextlib.nullcontext():
+        return int(command.execute(params, chosen))

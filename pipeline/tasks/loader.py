@@ -1,6 +1,6 @@
 """Steps as doit's tasks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from doit.action import BaseAction
@@ -11,17 +11,17 @@ from doit.task import Task
 from pipeline.execute.outcome import Outcome, State
 from pipeline.plan.step import Step
 
-# No file_dep anywhere and no database on disk: doit's own check misses too much, and forgets a run that is killed.
+# Steps have no file_dep and no database on disk: doit's own check misses too much, and forgets a run that is killed.
 NO_DATABASE = {"backend": "sqlite3", "dep_file": ":memory:"}
 
 
 class Loader(TaskLoader2):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, tasks: Sequence[Task] = (), config: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        self.tasks: list[Task] = []
+        self.tasks, self._config = list(tasks), dict(config or {})
 
     def load_doit_config(self) -> dict[str, Any]:
-        return NO_DATABASE
+        return self._config
 
     def load_tasks(self, cmd: object, pos_args: object) -> list[Task]:
         return self.tasks

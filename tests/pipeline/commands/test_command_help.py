@@ -10,17 +10,18 @@ import jsonschema
 import pytest
 import yaml
 
+from modelkiln import OVERRIDDEN
 from pipeline import cli
-from pipeline.commands.table import COMMANDS, OVERRIDDEN
+from pipeline.commands.table import COMMANDS
 from tests.support.kiln import ROOT, TINY
 
 
-@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"run", "help", "list", "info"}))
+@pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help_with_an_example(name, capsys, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *handler: None)
     with pytest.raises(SystemExit, match=r"^0$"):
         cli.main([name, "--help"])
-    assert f"example: modelkiln {name}" in capsys.readouterr().out
+    assert f"example: modelkiln {COMMANDS[name].example}" in capsys.readouterr().out
 
 
 def test_doit_takes_our_options_for_its_own_commands_and_lists_ours(kiln):
@@ -31,7 +32,7 @@ def test_doit_takes_our_options_for_its_own_commands_and_lists_ours(kiln):
     listed = kiln.run("--help").output
     assert all(f" {name} " in listed for name in COMMANDS)
     registered = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["doit"]["plugins"]["command"]
-    assert registered == {name: f"pipeline.tasks.overrides:{name}" for name in OVERRIDDEN}
+    assert registered == {name: f"modelkiln.overrides:{name}" for name in OVERRIDDEN}
 
 
 @pytest.mark.parametrize(
