@@ -1,4 +1,4 @@
-"""Which package may import what."""
+"""Which folder may import what."""
 
 import ast
 import sys
@@ -7,16 +7,72 @@ import pytest
 
 from tests.support.kiln import ROOT, TINY
 
+# In each package, a layer imports only those before it. The names of one line may import each other.
+LAYERS = {
+    "modelkiln_runtime": "errors; files; format; run; check; thneed; loading; verify; __init__ __main__",
+    "stages": """__init__; protocol; process; onnx_io; backend; synthetic; fetch; prepare; reference; footage; metadata;
+        compile; tune; validate; selftest; export formats; split; release; tools""",
+    "pipeline": """__init__; text; digests; variables; registry; target; plan; state; cache; project; dead_outputs;
+        execute; cluster; explain; display; releases; tasks; matrix; commands; cli; __main__""",
+}
+# What the pipeline needs of the stages besides their protocol. All of it needs only the standard library.
+SHARED = ("stages.protocol", "stages.export.format", "stages.formats", "stages.onnx_io.onnx_wire")
 
-def imports_of(path):
-    nodes = list(ast.walk(ast.parse(path.read_bytes())))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
+
+def imports_of(path, root=ROOT):
+    """The full name of all that a file imports, wherever it does."""
+    package, names = path.relative_to(root).parts[:-1], set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            names |= {".".join([*base, *filter(None, [node.module]), alias.name]) for alias in node.names}
+    return names
+
+
+def packages_of(path):
+    return {name.partition(".")[0] for name in imports_of(path)} - sys.stdlib_module_names
 
 
 def importers(folder, packages):
-    return {str(path.relative_to(ROOT)) for path in (ROOT / folder).rglob("*.py") if imports_of(path) & packages}
+    return {str(path.relative_to(ROOT)) for path in (ROOT / folder).rglob("*.py") if packages_of(path) & packages}
+
+
+def upward_imports(package, root=ROOT):
+    ranks = {name: rank for rank, line in enumerate(LAYERS[package].split(";")) for name in line.split()}
+    found = set()
+    for path in (root / package).rglob("*.py"):
+        own = path.relative_to(root / package).with_suffix("").parts[0]
+        assert own in ranks, f"give {package}/{own} a place among the layers"
+        ours = (name for name in imports_of(path, root) if name.startswith(f"{package}."))
+        found |= {(own, name) for name in ours if ranks.get(name.split(".")[1], -1) > ranks[own]}
+    return found
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_a_layer_imports_only_earlier_ones(package):
+    assert upward_imports(package) == set()
+
+
+def test_an_import_from_a_later_layer_is_found(tmp_path):
+    (tmp_path / "pipeline/plan").mkdir(parents=True)
+    (tmp_path / "pipeline/plan/step.py").write_text(
+        "from pipeline import text\ndef f():\n    from ..cache import local"
+    )
+    assert upward_imports("pipeline", tmp_path) == {("plan", "pipeline.cache.local")}
+
+
+def test_the_pipeline_knows_the_stages_by_their_protocol():
+    used = {name for path in (ROOT / "pipeline").rglob("*.py") for name in imports_of(path)}
+    assert {name for name in used if name.startswith("stages.") and not name.startswith(SHARED)} == set()
+
+
+def test_the_protocol_needs_only_the_standard_library(kiln):
+    modules = [f"stages.protocol.{path.stem}" for path in (ROOT / "stages/protocol").glob("[!_]*.py")]
+    script = f"import sys; before = {{*sys.modules}}; import {', '.join(modules)}; print(*sys.modules.keys() - before)"
+    loaded = {name.partition(".")[0] for name in kiln.python(script).split()}
+    assert loaded - sys.stdlib_module_names == {"stages", "modelkiln_runtime"}
 
 
 @pytest.mark.parametrize(
@@ -37,7 +93,7 @@ def test_only_one_folder_imports_doit():
 
 def test_the_runtime_needs_only_numpy_and_tinygrad():
     files = [path for path in (ROOT / "modelkiln_runtime").rglob("*.py") if "thneed" not in path.name]
-    assert set().union(*map(imports_of, files)) <= {"numpy", "tinygrad", "zstandard"}
+    assert set().union(*map(packages_of, files)) <= {"modelkiln_runtime", "numpy", "tinygrad", "zstandard"}
 
 
 def test_a_build_loads_no_heavy_library_into_the_pipeline(kiln):
