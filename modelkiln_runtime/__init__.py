@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import InputError, ReleaseError
 from .format.camera import nv12_layout
+from .format.tinygrad_tree import Tree
 
 if TYPE_CHECKING:
     from .loading import load
@@ -20,4 +21,6 @@ _LAZY = {"load": ".loading", "warp_matrix": ".run.calibration"}
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "load" and (tree := Tree.importable()) and tree.age_problem:  # importing it would fail in any way
+        raise ReleaseError(tree.age_problem)
     return getattr(importlib.import_module(_LAZY[name], __name__), name)

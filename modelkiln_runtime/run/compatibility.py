@@ -50,7 +50,7 @@ def device_problem(toolchain: Toolchain) -> str | None:
     """Opens the devices on the way."""
     built = f"it was built for another device, {toolchain.hardware}"
     advice = "build it for this machine's target"
-    if problem := TREE.age_problem or choice_problem(toolchain):
+    if problem := choice_problem(toolchain):
         return problem
     if toolchain.device == "CPU" and toolchain.arch.split(",")[0] != host.machine():
         return f"{built}, and this processor is {host.machine()}: {advice}"

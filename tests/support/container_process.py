@@ -6,11 +6,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from tinygrad import Device, Tensor, TinyJit, dtypes
-from tinygrad.device import Buffer
+from tinygrad import Device, Tensor, TinyJit
 from tinygrad.uop.ops import UOp
 
-from modelkiln_runtime.format import containers, parts
+from modelkiln_runtime.format import containers, memory, parts
 
 RNG = np.random.default_rng(0)
 FIRST, SECOND = RNG.standard_normal((2, 7, 7), np.float32)
@@ -18,7 +17,7 @@ CONTENTS = [RNG.bytes(size) for size in (4, 252, 256, 260, (8 << 20) + 12, *RNG.
 
 
 def holding(data):
-    return Buffer(Device.DEFAULT, len(data) // 4, dtypes.int32, initial_value=bytearray(data))
+    return memory.buffer_of(Tensor(np.frombuffer(bytearray(data), np.int32)).realize())
 
 
 def write(folder):
@@ -33,14 +32,15 @@ def write(folder):
     jit = TinyJit(step)  # tinygrad 0.12 would prune the in-place update
     for _ in range(3):
         jit(x=Tensor(np.zeros(7, np.float32), device="NPY"))
-    buffers, scratch = [holding(data) for data in CONTENTS], Buffer(Device.DEFAULT, 1 << 24, dtypes.uint8)
+    buffers = [holding(data) for data in CONTENTS]
+    scratch = memory.empty_like(memory.allocate(Device.DEFAULT, 1 << 24))
     value = {
         "jit": jit,
-        "view": buffers[3].view(8, dtypes.uint8, 12).ensure_allocated(),
+        "view": memory.view(buffers[3], 8, 12),
         "buffers": buffers,
         "again": buffers[1],
-        "scratch": [scratch, scratch.view(4, dtypes.uint8, 4)],
-        "npy": Buffer("NPY", 49, dtypes.float32, opaque=FIRST),
+        "scratch": [scratch, scratch.view(*memory.view_arguments(buffers[0], 4))],
+        "npy": memory.buffer_of(Tensor(FIRST, device="NPY")),
     }
     for name in containers.NAMES:
         with (folder / name).open("wb") as file:
@@ -64,15 +64,15 @@ def read(folder, name, loader):
     for x in RNG.standard_normal((4, 7), np.float32):
         state += np.maximum(x @ FIRST, 0)
         np.testing.assert_allclose(value["jit"](x=Tensor(x, device="NPY")).numpy(), state @ SECOND, atol=1e-4)
-    assert [buffer.numpy().tobytes() for buffer in value["buffers"]] == CONTENTS
-    assert value["view"].numpy().tobytes() == CONTENTS[3][12:20]
+    assert [memory.read(buffer) for buffer in value["buffers"]] == CONTENTS
+    assert memory.read(value["view"]) == CONTENTS[3][12:20]
     assert value["view"].base is value["buffers"][3].base
     assert value["view"].offset == value["buffers"][3].offset + 12
     assert all(buffer.offset % 256 == 0 for buffer in value["buffers"])
     assert value["again"] is value["buffers"][1] or loader == "load_as_a_fork"
     assert not value["scratch"][0].is_allocated()
     assert value["scratch"][1].base is value["scratch"][0]
-    assert (value["npy"].device, value["npy"].numpy().tobytes()) == ("NPY", FIRST.tobytes())
+    assert (value["npy"].device, memory.read(value["npy"])) == ("NPY", FIRST.tobytes())
     print("all equal")
 
 
@@ -82,8 +82,8 @@ def growth(folder, name, action):
     def kib(field):
         return int(Path("/proc/self/status").read_text().split(field)[1].split()[0])
 
-    holding(b"warm").numpy()
-    buffers = [holding(bytes(4 << 20)) for _ in range(32)] if action == "dump" else []
+    memory.read(holding(b"warm"))
+    buffers = [memory.holding(Device.DEFAULT, bytes(4 << 20)) for _ in range(32)] if action == "dump" else []
     Path("/proc/self/clear_refs").write_text("5")
     before = kib("VmRSS:")
     with (folder / name).open("wb" if buffers else "rb") as file:

@@ -18,7 +18,6 @@ import numpy as np
 import onnx
 import onnxruntime
 from tinygrad import Device, Tensor, dtypes
-from tinygrad.device import Buffer
 
 FRAMES = 120
 RANDOM = np.random.default_rng(7)
@@ -50,7 +49,7 @@ def unpickle(data, container="plain"):
     assert data.startswith(b"IQEGPUOOB1") == (container == "iq")
     opcodes, rest = take(memoryview(data)[10 if container == "iq" else 0 :])
     if container == "arena":
-        arena = Buffer(Device.DEFAULT, len(rest), dtypes.uint8, initial_value=bytearray(rest))
+        arena = on(Device.DEFAULT, np.frombuffer(bytearray(rest), np.uint8)).uop.base.buffer
 
         class Loader(pickle.Unpickler):
             def persistent_load(self, pid):

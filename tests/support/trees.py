@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.imitations import ALTERED
+
 RELEASES = ("0.11.0", "0.12.0", "0.13.0", "0.14.0")
+NAMES = (*RELEASES, *ALTERED)
 
 
 def released(version):
@@ -17,3 +20,8 @@ def released(version):
     if not (folder / "tinygrad").is_dir():
         pytest.skip(f"MODELKILN_TEST_TINYGRADS has no {version}/tinygrad")
     return folder
+
+
+def tree(name, scratch):
+    """One of `NAMES`. An altered copy is made in `scratch`."""
+    return ALTERED[name](scratch / name) if name in ALTERED else released(name)

@@ -1,9 +1,11 @@
 """`drive RELEASE ONNX_FOLDER...`: loads driving models side by side, and steps them in turn against onnxruntime.
 
 The ONNX file is that of the model's first network. Validation has judged the kernels. This judges what the runtime does
-around them under this tinygrad: frames as arrays and as tensors, history, states and outputs.
+around them under this tinygrad: frames as arrays and as tensors, history, states and outputs. A plain pickle
+is also loaded and called as openpilot does it, with nothing of the runtime's.
 """
 
+import pickle
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from tinygrad import Tensor
 import modelkiln_runtime
 from modelkiln_runtime.check.warp_reference import wrong_driving_pixels
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.run.samples import Array
 
 _FRAMES = 6  # more than the image history is long
@@ -33,6 +36,9 @@ class _Drive:
         types = {"tensor(uint8)": np.uint8, "tensor(float16)": np.float16, "tensor(float)": np.float32}
         self._feed = {each.name: np.zeros(each.shape, types[each.type]) for each in self._session.get_inputs()}
         self._given = {name: value for name, value in _GIVEN.items() if name in self._model.input_shapes}
+        with Release(release) as opened:
+            unit = opened.manifest.units.get("vision")
+            self._bare = pickle.load(opened.read(unit.file)) if unit and unit.container == "plain" else None
         self._seen = [np.zeros((2, 6, 128, 256), np.uint8)] * self._model.frame_skip
 
     def step(self, number: int, frames: list[Array]) -> None:
@@ -41,10 +47,15 @@ class _Drive:
         warped = model.warp(*passed, _MATRIX, _MATRIX)
         if any(wrong_driving_pixels(*pair, _MATRIX, layout) for pair in zip(warped, frames, strict=True)):
             raise KilnError(f"{model.name} warps frame {number} wrongly")
-        actual = model.step(*passed, _MATRIX, _MATRIX, **self._given)["hidden_state"].reshape(-1)
-        expected = self._expected(warped).reshape(-1)[model.output_slices["hidden_state"]].astype(np.float32)
-        if not np.abs(actual - expected).max() <= _TOLERANCE * np.sqrt(np.mean(expected**2)):
-            raise KilnError(f"{model.name} differs from onnxruntime at frame {number}")
+        part = model.output_slices["hidden_state"]
+        found = {"the runtime": model.step(*passed, _MATRIX, _MATRIX, **self._given)["hidden_state"].reshape(-1)}
+        expected = self._expected(warped).reshape(-1)[part].astype(np.float32)
+        if self._bare:
+            tensors = {name: Tensor(array).realize() for name, array in self._feed.items()}
+            found["a fork's loader"] = self._bare(**tensors).numpy().reshape(-1)[part]
+        for way, actual in found.items():
+            if not np.abs(actual - expected).max() <= _TOLERANCE * np.sqrt(np.mean(expected**2)):
+                raise KilnError(f"in {way}, {model.name} differs from onnxruntime at frame {number}")
 
     def _expected(self, warped: Array) -> Array:
         self._seen.append(warped)

@@ -15,6 +15,7 @@ import pytest
 
 from modelkiln_runtime.errors import KilnError, ReleaseError
 from modelkiln_runtime.format import containers
+from tests.support import trees
 
 ROOT = Path(__file__).parents[3]
 FRAMED = containers.NAMES[1:]
@@ -26,8 +27,9 @@ def process(tmp_path_factory):
     compiler.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m ziglang clang "$@"\n')
     compiler.chmod(0o755)
 
-    def process(*arguments, device="CPU"):
+    def process(*arguments, device="CPU", tree=""):
         settings = {"DEV": device, "CC": str(compiler), "PARALLEL": "0", "CACHEDB": str(compiler.with_name("cache"))}
+        settings["PYTHONPATH"] = os.pathsep.join([str(tree), os.environ.get("PYTHONPATH", "")])
         command = [sys.executable, "-m", "tests.support.container_process", *arguments]
         done = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True)
         if done.returncode:
@@ -53,6 +55,16 @@ def dumps(value, name, **options):
 @pytest.mark.parametrize("name", containers.NAMES)
 def test_a_jit_and_every_kind_of_buffer_come_back_in_a_new_process(process, written, name, loader):
     assert process("read", written, name, loader) == "all equal\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tinygrad", [name for name in trees.NAMES if name not in ("0.14.0", "patched")])
+def test_they_come_back_under_other_tinygrads_too(process, tmp_path, tinygrad):
+    process("write", tmp_path, tree=(tree := trees.tree(tinygrad, tmp_path)))
+    for name in containers.NAMES:
+        for loader in ("load_from_parts", "load_as_a_fork"):
+            assert process("read", tmp_path, name, loader, tree=tree) == "all equal\n"
+    assert struct.unpack("<q", (tmp_path / "oob").read_bytes()[:8])[0] < 1 << 20  # the weights are outside the pickle
 
 
 @pytest.mark.parametrize("name", ["oob", "arena"])
