@@ -101,13 +101,12 @@ class Tree:
         return replace(spec, renderer="CLANGJIT") if is_renamed else spec
 
     def _renderer_switch(self, spec: DeviceSpec) -> dict[str, str]:
-        if spec.renderer in ("", "CLANG", spec.name):
+        if spec.renderer in ("", "CLANG", "CL", spec.name):  # the devices' defaults
             return {}
-        if not self._has("runtime/ops_llvm.py") or spec.name == "AMD":
-            return {f"{spec.name}_{spec.renderer}": "1"}
-        if spec.renderer == "PTX":
-            return {"PTX": "1"}
-        raise KilnError(
-            f"the tinygrad in {self.package.parent} is too old to have the renderer {spec.renderer} for {spec.name}: "
-            "leave it out of DEV"
-        )
+        source = f"runtime/ops_{spec.name.lower()}.py"
+        if not self._says(source, rf"{re.escape(spec.renderer)}(Renderer|Compiler)"):  # it would silently take another
+            raise KilnError(
+                f"the tinygrad in {self.package.parent} is too old to have the renderer {spec.renderer} for "
+                f"{spec.name}: leave it out of DEV"
+            )
+        return {"PTX" if self._says(source, r"\bif PTX\b") else f"{spec.name}_{spec.renderer}": "1"}
