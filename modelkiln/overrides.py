@@ -7,7 +7,6 @@ import sys
 from typing import Any
 
 from doit.cmd_base import Command
-from doit.cmd_run import Run
 from doit.exceptions import InvalidDodoFile
 
 import modelkiln
@@ -32,16 +31,16 @@ class Override(Command):  # type: ignore[misc]
     name: str
     doc_purpose = _Purpose()
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, task_loader: Any, **settings: Any) -> None:
         super().__init__(**settings)
-        self._run = Run(**settings)
+        self._loader, self.cmd_options = task_loader, task_loader.cmd_options
 
     def parse_execute(self, in_args: list[str]) -> None:
         places, others = modelkiln.split_places(sys.argv[1:])
         if not places and any(word.startswith("-C") for word in others):  # the dodo.py here is not the one meant
             sys.exit(modelkiln.main(others))
         try:
-            self._run.loader.setup(self._run.cmdparser.parse(places)[0])  # doit finds the dodo.py, which hands over
+            self._loader.setup(self.cmdparser.parse(places)[0])  # doit finds the dodo.py, which hands over
         except InvalidDodoFile:
             sys.exit("error: there is no dodo.py: name one with -f, or run `modelkiln` instead of `doit`")
         sys.exit("error: dodo.py does not call hand_over(): add that, or take modelkiln's commands out of doit.cfg")

@@ -22,6 +22,7 @@ from doit.task import Task
 
 from modelkiln import packages
 from modelkiln_runtime.errors import KilnError
+from pipeline.tasks.loader import params_of
 from pipeline.variables import MEANINGS, assignment
 
 
@@ -77,8 +78,7 @@ class Dodo:
     def settings(self) -> dict[str, Any]:
         """Those of doit's `run`, as its configuration files and DOIT_CONFIG leave them."""
         with self.running():
-            command = Run(task_loader=ModuleTaskLoader({}), config=self.config)
-            return {**command.cmdparser.parse([])[0], **self.doit_config}
+            return {**params_of(Run, {}, self.config), **self.doit_config}
 
     def default_tasks(self) -> list[str]:
         return list(self.doit_config.get("default_tasks") or ())

@@ -51,6 +51,7 @@ def print_tasks(project: Project, names: Sequence[str], settings: Mapping[str, A
         settings = {**settings, "subtasks": False}
     loader = Loader([*map(task_of, (*groups, *plan.steps)), *users.values()], dodo.doit_config if dodo else None)
     command = List(task_loader=loader, config=dodo.config if dodo else None, bin_name="modelkiln")
-    params = params_of(command, settings if users and settings.get("status") else {**settings, **NO_DATABASE})
+    database = {} if users and settings.get("status") else NO_DATABASE
+    params = params_of(command, {**settings, **database}, command.config)
     with dodo.running() if dodo else contextlib.nullcontext():
         return int(command.execute(params, chosen))

@@ -5,6 +5,7 @@ from typing import Any
 
 from doit.action import BaseAction
 from doit.cmd_base import TaskLoader2
+from doit.cmdparse import CmdOption, CmdParse
 from doit.exceptions import TaskFailed
 from doit.task import Task
 
@@ -41,9 +42,15 @@ class StepAction(BaseAction):  # type: ignore[misc]
         return TaskFailed(outcome.cause or "not run") if outcome.state in (State.FAILED, State.SKIPPED) else None
 
 
-def params_of(command: Any, settings: Mapping[str, Any]) -> Any:
-    """What a command of doit's is executed with: these settings, and its defaults for the rest."""
-    params, _ = command.cmdparser.parse([])
+def params_of(command: Any, settings: Mapping[str, Any], config: Mapping[str, Any] | None = None) -> Any:
+    """What one of doit's commands is executed with: these settings, then those of its files, then its defaults.
+
+    It needs only the command's class. To make an instance, doit searches every installed package for plugins.
+    """
+    parser = CmdParse([CmdOption(option) for option in (*command.base_options, *command.cmd_options)])
+    for section in ("GLOBAL", command.get_name()):
+        parser.overwrite_defaults((config or {}).get(section, {}))
+    params, _ = parser.parse([])
     for name, value in settings.items():
         params[name] = value  # not update(): doit notes what was set, and lets no configuration override it
     return params

@@ -30,8 +30,7 @@ _THREADS_PER_JOB = 4  # so that steps which wait for a lock or for memory leave 
 
 def run_steps(project: Project, names: Sequence[str], settings: Mapping[str, Any]) -> int:
     """Returns the exit status. `settings` are those of doit's `run`, under doit's names."""
-    command = Run(task_loader=Loader(), bin_name="modelkiln")
-    params = params_of(command, {**settings, **NO_DATABASE})
+    params = params_of(Run, {**settings, **NO_DATABASE})
     selection = project.plan.select(names, project.variables.all)
     steps = selection.steps if params["single"] else project.plan.with_needs(selection.steps)
     if params["num_process"] < 0:
@@ -52,7 +51,7 @@ def run_steps(project: Project, names: Sequence[str], settings: Mapping[str, Any
             if project.plan.shard and not steps:  # no failure: one job of a matrix may well be left with nothing
                 observer.warn(f"the shard {project.variables.shard} holds none of these models")
             outcomes = _execute(
-                project, steps, Build(project, observer, options, executors), executors, observer, command, params
+                project, steps, Build(project, observer, options, executors), executors, observer, params
             )
     if any(outcome.state not in (State.FRESH, State.SKIPPED) for outcome in outcomes.values()):
         eviction.collect(project.cache.folder, project.registry.settings.cache.max_gib)
@@ -65,7 +64,6 @@ def _execute(
     build: Build,
     executors: Executors,
     observer: Observer,
-    command: Any,
     params: Any,
 ) -> dict[str, Outcome]:
     outcomes = dict.fromkeys((step.name for step in steps), Outcome(State.SKIPPED))
@@ -92,10 +90,9 @@ def _execute(
         for step in steps if params["reporter"] is _Silent else ():
             if waiting.keys().isdisjoint(project.plan.needs[step.name]) and is_fresh(step):
                 del waiting[step.name]
-        command.loader.tasks = list(map(task_of, waiting.values()))
         if waiting:
             refuse_overwriting(project, waiting.values())
-            command.execute(params, [])
+            Run(task_loader=Loader([task_of(step) for step in waiting.values()])).execute(params, [])
         executors.finish()
     finally:
         executors.close()

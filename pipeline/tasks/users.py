@@ -94,7 +94,7 @@ class UserTasks:
             command = _COMMANDS[name](task_loader=loader, config=self._dodo.config, bin_name="doit")
             if settings is None:
                 return int(command.parse_execute(list(words)) or 0)
-            return int(command.execute(params_of(command, settings), list(words)) or 0)
+            return int(command.execute(params_of(command, settings, self._dodo.config), list(words)) or 0)
 
     def _needs_of(self, task: Task, makers: Mapping[str, str]) -> Iterator[str]:
         yield from self._expanded([*task.task_dep, *task.wild_dep])
@@ -138,9 +138,10 @@ class _Builds:
         self.tasks: dict[str, Task] = {}
 
     def task_for(self, names: Sequence[str]) -> str:
-        name = " ".join(names).replace("*", "...")  # doit would expand the pattern
-        if name not in self.tasks:
-            self.tasks[name] = Task(name, [_BuildAction([*self._command, *names], self._folder, self._quiet)])
+        title = " ".join(names)
+        if (name := title.replace("*", "...")) not in self.tasks:  # doit would expand the pattern
+            action = _BuildAction([*self._command, *names], self._folder, self._quiet)
+            self.tasks[name] = Task(name, [action], title=lambda task: title)
         return name
 
 
