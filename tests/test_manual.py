@@ -20,8 +20,8 @@ from tests.support.kiln import ROOT
 PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 MANUAL = "\n".join(PAGES.values())
 REFERENCE = PAGES[ROOT / "docs/reference.md"]
-PACKAGES = ("pipeline", "stages", "modelkiln_runtime")
-LONG_OPTION = re.compile(r"--[a-z][a-z-]*")
+PACKAGES = ("modelkiln", "pipeline", "stages", "modelkiln_runtime")
+LONG_OPTION = re.compile(r"--[a-z][a-z_-]*")
 # Examples that need a network, a device, another machine or the reader's own files. Their options are still checked.
 ELSEWHERE = re.compile(r"--ref|--url|tcp:|init|target=|tune|mine|/data/|FOLDER|verify demo|bench")
 
@@ -66,7 +66,7 @@ def test_the_reference_lists_every_public_name():
     assert {name for name in names if not re.search(rf"\b({name}|{name.upper()})\b", code)} == set()
 
 
-@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"run", "list", "help", "info"}))
+@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"help", "info"}))
 def test_the_reference_lists_just_the_options_of(name, capsys, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *handler: None)
     with pytest.raises(SystemExit):
