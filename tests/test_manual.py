@@ -48,7 +48,7 @@ def test_every_link_leads_to_a_page_and_a_heading():
 
 
 def test_every_page_that_the_code_names_exists():
-    sources = [path for folder in (*PACKAGES, "tests") for path in (ROOT / folder).rglob("*.py")]
+    sources = [path for folder in (*PACKAGES, "benchmarks", "tests") for path in (ROOT / folder).rglob("*.py")]
     named = {name for path in sources for name in re.findall(r"\bdocs/[\w-]+\.md", path.read_text(encoding="utf-8"))}
     assert {name for name in named if not (ROOT / name).is_file()} == set()
 
