@@ -10,31 +10,31 @@ from modelkiln_runtime.format.signature import Signature
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
+from stages.backend import capabilities
 from stages.backend.device import open_toolchain
-from stages.backend.tested import TESTED_VERSION, is_tested
-from stages.compile.architecture import Architecture
-from stages.compile.runner import Runner
+from stages.backend.runner import Model, Runner
 from stages.compile.warp import warp_function
 from stages.process.channel import channel
 from stages.protocol import tuning_file
+from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Tune
 from stages.protocol.messages import Context
 
 
 def _units(params: Tune, tools: Toolchain) -> Iterator[tuple[Callable[..., Any], Signature]]:
     """As the compile stages make them. A fused step is built from the same kernels, but for its queues."""
-    for architecture in map(Architecture.read, params.networks.values()):
-        runner = Runner(architecture, tools.device)
+    for model in map(Model.read, params.networks.values()):
+        runner = Runner(model, tools.device, weightless=True)
         runner.load_weights()
-        yield lambda runner=runner, **inputs: runner(inputs), architecture.signature
+        yield lambda runner=runner, **inputs: runner(inputs), model.signature
     for warp in params.warps:
         yield warp_function(warp, tools.warp_device, optimize=True), warp.signature
 
 
 def run(params: Tune, context: Context) -> None:
-    if not is_tested():
-        raise KilnError(f"tuning needs the internals of tinygrad {TESTED_VERSION}, and the target's tinygrad differs")
-    from stages.backend.optimize import search  # other tinygrads lack what it imports
+    if why := capabilities.with_tuning(context).aside.get(Capability.TUNING):
+        raise KilnError(f"the target's tinygrad does not allow tuning: {why}")
+    from stages.backend.optimize import search  # a tinygrad without that capability may lack what it imports
 
     open_toolchain(context)
     path, target = Path(params.file), params.target

@@ -21,6 +21,7 @@ FOLDERS = (
     "templates",
     "binaries",
     "patterns",
+    "probes",
     "digests",
     "tinygrad",
     "benchmarks",

@@ -1,6 +1,7 @@
 """The steps of one model."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from modelkiln_runtime.format.families import DRIVING, POLICIES, Wiring
@@ -15,7 +16,6 @@ from pipeline.plan.paths import Paths
 from pipeline.plan.step import Step
 from pipeline.registry.load import Model
 from pipeline.target.target import Target
-from stages.backend.tested import is_tested
 from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, Network, Warp
 from stages.protocol.metadata import ReadComponent, WireFamily
 from stages.protocol.params import File, Record
@@ -63,8 +63,8 @@ class ModelSteps:
         """Each step comes after all that it needs."""
         yield from self._read_sources()
         for unit in self.units:
-            if unit in self.networks and self.optimizing.is_on:
-                prepare = self.optimizing.prepare(self.sources[unit], self.networks[unit].onnx)
+            if unit in self.networks:
+                prepare = self.optimizing.prepare(self.sources[unit], self.networks[unit])
                 yield Step(self.task("prepare", unit), prepare, self._preflight)
             yield self.compile(unit, unit, self.model.entry.container)
             validation = self.validation(unit, self.compiled(unit), self._for_the_device(unit))
@@ -97,7 +97,7 @@ class ModelSteps:
     def _network(self, component: str) -> Network:
         """What is compiled. Validation takes the source."""
         folder = self.files.prepared(component) if self.optimizing.is_on else self.sources[component]
-        return Network(folder, self.files.record(component, "signature", Signature))
+        return Network(folder, self.files.graph_parts(component), self.files.record(component, "signature", Signature))
 
     def compiled(self, subject: str) -> Compiled:
         return Compiled(self.files.artifact(subject), self.files.record(subject, "capture", Capture))
@@ -112,7 +112,7 @@ class ModelSteps:
         if like == FUSED:
             params, networks = CompileFused(*common, self.wiring, self.networks, signature), [*self.networks.values()]
         else:
-            networks = [Network(self.networks[like].onnx, signature or self.networks[like].signature)]
+            networks = [replace(self.networks[like], signature=signature or self.networks[like].signature)]
             params = CompileNetwork(*common, networks[0])
         affinity = partial(likely_architecture, params.stage, networks, signature)
         return Step(name, params, self._preflight, affinity=affinity)
@@ -146,8 +146,9 @@ class ModelSteps:
         )
 
     def _together(self) -> Record[dict[str, str]] | None:
-        untested = len(self.units) > 1 and (self.target.tinygrad or self.target.python or not is_tested())
-        return self.files.record("together", "together", dict[str, str]) if untested else None
+        """The probe shows this for a small network. With a fork's own tinygrad, it is also shown for the real ones."""
+        is_wanted = len(self.units) > 1 and (self.target.tinygrad or self.target.python)
+        return self.files.record("together", "together", dict[str, str]) if is_wanted else None
 
     def _shipped(self) -> dict[str, File]:
         """By name in the release."""

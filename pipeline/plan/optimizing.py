@@ -1,4 +1,4 @@
-"""What a target's `optimize` adds to a plan: a prepared graph, options for the compile steps, and the tuner."""
+"""What a target's `optimize` adds to a plan: a rewritten graph, options for the compile steps, and the tuner."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,8 +35,11 @@ class Optimizing:
         tuning = {key: options for key, options in entries.items() if options != tuning_file.DEFAULT}
         return cls(target, is_on, root / tuning_file.NAME, tuning, minutes)
 
-    def prepare(self, source: File, prepared: File) -> Prepare:
-        return Prepare(source, "cpu" if self.target.device == "CPU" else "gpu", prepared)
+    def prepare(self, source: File, network: Network) -> Prepare:
+        if not self.is_on:
+            return Prepare(source, network.signature, None, None, network.parts)
+        kind = "cpu" if self.target.device == "CPU" else "gpu"
+        return Prepare(source, network.signature, kind, network.onnx, network.parts)
 
     def for_compile(self, kernels: Record[tuple[str, ...]]) -> Tuning | None:
         return Tuning(self.tuning, kernels) if self.is_on else None

@@ -84,6 +84,9 @@ class BuildPaths:
     def prepared(self, component: str) -> File:
         return self.file(f"prepared/{component}")
 
+    def graph_parts(self, component: str) -> File:
+        return self.file(f"graphs/{component}")
+
     def metadata(self, component: str) -> File:
         return self.file(metadata_file(component))
 

@@ -9,20 +9,23 @@ from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format.devices import Dev, device_name, facts_of
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import compatibility, firmware, host
-from stages.backend import fast_paths
+from stages.backend import ir3, quick_start
 from stages.backend.disk_cache import use_our_cache
 from stages.protocol.messages import Context
 
 _opened: list[Toolchain] = []
 
 
-def open_toolchain(context: Context) -> None:
+def open_toolchain(context: Context, quickly: bool = True) -> None:
     """Every stage that uses the device calls this first. One that runs other stages may so call it again."""
     if (tools := context.tools) in _opened:
         return
     _opened.append(tools)
     use_our_cache(context)
-    fast_paths.install(context)
+    if quickly and quick_start.is_allowed(context):
+        quick_start.install(context)
+    if "IR3" in os.environ.get("DEV", ""):
+        ir3.clear_addresses()
     if tools.cross:
         from stages.backend.cross.opening import open_fake_devices  # so that it is in no native step's key
 

@@ -7,10 +7,8 @@ import os
 import sqlite3
 from pathlib import Path
 
-from tinygrad import device
-
 from modelkiln_runtime.files import locked
-from stages.backend import shims
+from stages.backend import patches, shims
 from stages.backend.store import Store
 from stages.protocol.messages import Context
 
@@ -27,7 +25,9 @@ def use_our_cache(context: Context) -> None:
     def put(compiler: str, source: str, binary: bytes) -> None:
         store.put(store.key(compiler, source), binary)
 
-    vars(device).update(diskcache_get=get, diskcache_put=put)
+    if patches.GET_BINARY.exists() and patches.PUT_BINARY.exists():
+        patches.GET_BINARY.set(get)
+        patches.PUT_BINARY.set(put)
     searches = {"BEAM", "JITBEAM"} & context.tools.env.keys()
     shims.use_disk_cache(_shared_database(context) if searches else context.scratch / "tinygrad.db")
 

@@ -1,14 +1,19 @@
 """Makes the binaries of Mesa's compiler for Adreno GPUs repeatable."""
 
-from tinygrad.runtime.autogen import mesa
-from tinygrad.runtime.support.compiler_mesa import IR3Compiler
+from typing import Any
+
+from stages.backend import patches
 
 
 def clear_addresses() -> None:
     """A binary begins with a copy of the compiler's own record, whose pointers mean nothing outside its process."""
-    compile_source = IR3Compiler.compile
+    if not patches.COMPILE_IR3.exists():
+        return
+    from tinygrad.runtime.autogen import mesa  # slow to import
 
-    def without_addresses(compiler: IR3Compiler, source: str) -> bytes:
+    compile_source = patches.COMPILE_IR3.current
+
+    def without_addresses(compiler: Any, source: str) -> bytes:
         binary = bytearray(compile_source(compiler, source))
         record = mesa.struct_ir3_shader_variant.from_buffer(binary)
         for owner, pointer in (
@@ -20,4 +25,4 @@ def clear_addresses() -> None:
             setattr(owner, pointer, None)
         return bytes(binary)
 
-    IR3Compiler.compile = without_addresses  # type: ignore[method-assign, assignment]
+    patches.COMPILE_IR3.set(without_addresses)

@@ -1,89 +1,100 @@
 """Keeps lowered and compiled programs in the cache, for every later unit that has one of their kernels."""
 
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
 
-from tinygrad import Device, codegen
-from tinygrad.engine import realize
-from tinygrad.helpers import disable_gc
-from tinygrad.uop.ops import Ops, UOp
+from tinygrad import Device, helpers
+from tinygrad.uop.ops import UOp
 
-from stages.backend.optimize.hook import Chooser, choosing, kernel_key
+from stages.backend import patches
+from stages.backend.pickling import no_collections
 from stages.backend.spare_cores import working_ahead
 from stages.backend.store import Store
 from stages.process.channel import channel
 from stages.protocol.messages import Context
 
-
-@disable_gc()
-def _load(store: Store, key: str) -> UOp | None:
-    body = store.get(key)
-    return pickle.loads(body) if body else None
+EntryOf = Callable[[UOp, Any], str]  # a kernel's entry in the tuning file, given its renderer; empty if it has none
 
 
-class _Lowering:
-    """Stands in front of `lower_and_compile`. A kernel is known as it was scheduled, before it is given options."""
+@dataclass
+class Tally:
+    lowered: int = 0
+    taken: int = 0  # from the cache
+    names: set[str] = field(default_factory=set)  # of the kernels that got options, as the tuning file calls them
 
-    def __init__(self, context: Context, chooser: Chooser | None) -> None:
-        self._context, self._chooser, self._store = context, chooser, Store(context, "kernels", __name__)
-        self.original = realize.lower_and_compile
-        self.programs: dict[str, UOp] = {}
-        self.kernels: set[str] = set()  # as the tuning file calls them
-        self.missed = 0
 
-    def __call__(self, linear: UOp) -> UOp:
-        keys = {call: self._key(call) for call in linear.src if call.src[0].op is Ops.SINK}
-        missing = {}
-        for key, call in {key: call for call, key in keys.items() if key not in self.programs}.items():
-            if (program := _load(self._store, key)) is None:
-                missing[key] = call
-            else:
-                self.programs[key] = program
-        self._lower_all(missing)
-        calls = {call: call.replace(src=(self.programs[key], *call.src[1:])) for call, key in keys.items()}
-        return self.original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)))
+class _Cache:
+    """A kernel is known as it was scheduled, before it is given options."""
 
-    def _key(self, call: UOp) -> str:
-        tree, renderer = call.src[0], Device[str(call.device)].renderer
-        options = None
-        if self._chooser:
-            self.kernels.add(kernel_key(tree))
-            if options := self._chooser.tuning.get(kernel_key(tree), ""):
-                self._chooser.choose(tree, renderer)  # which says so if the entry no longer applies
-        return self._store.key(codegen.to_program_key(tree, renderer), tree.tag, options)
+    def __init__(self, context: Context, entry_of: EntryOf | None, tally: Tally) -> None:
+        self._tools, self._entry_of, self._tally = context.tools, entry_of, tally
+        self._store = Store(context, "kernels", __name__, *(["stages.backend.optimize.hook"] if entry_of else []))
+        self._programs: dict[str, Any] = {}
+        self._is_lowering = False
 
-    def _lower_all(self, missing: dict[str, UOp]) -> None:
-        tools, lower = self._context.tools, partial(self._lower, missing)
+    def lower_one(self, original: Callable[..., Any], tree: UOp, renderer: Any, *more: Any, **options: Any) -> Any:
+        if self._is_lowering or more or options:  # a search, which tries many programs
+            return original(tree, renderer, *more, **options)
+        if not self._recall(key := self._key(tree, renderer)):
+            channel.progress(self._tally.lowered, None, "kernels")
+            self._tally.lowered += 1
+            self._programs[key] = self._lower(key, lambda: original(tree, renderer))
+        return self._programs[key]
+
+    def lower_all(self, original: Callable[[UOp], UOp], linear: UOp) -> UOp:
+        """With all the kernels in hand, other cores can help."""
+        scheduled = [call for call in linear.src if call.src[0].op.name == "SINK"]
+        keys = {call: self._key(call.src[0], Device[str(call.device)].renderer) for call in scheduled}
+        missing = {key: call for call, key in keys.items() if not self._recall(key)}
+
+        def lower(key: str) -> Any:
+            return self._lower(key, lambda: original(linear.replace(src=(missing[key],))).src[0].src[0])
+
         # A GPU's driver may not survive a fork, and a search must have the device to itself.
-        may_fork = (tools.cross or tools.device == "CPU") and not any(call.src[0].arg.beam for call in missing.values())
+        is_on_host = self._tools.cross or self._tools.device == "CPU"
+        may_fork = is_on_host and not any(call.src[0].arg.beam for call in missing.values())
         with working_ahead(list(missing), lower) if may_fork else nullcontext():
             for done, key in enumerate(missing):
                 channel.progress(done, len(missing), "kernels")
-                self.programs[key] = lower(key)
-        self.missed += len(missing)
+                self._programs[key] = lower(key)
+        self._tally.lowered += len(missing)
+        calls = {call: call.replace(src=(self._programs[key], *call.src[1:])) for call, key in keys.items()}
+        return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)))
 
-    def _lower(self, calls: dict[str, UOp], key: str) -> UOp:
-        """Another process may have done it meanwhile."""
-        program = _load(self._store, key) if self._store.has(key) else None
-        if program is None:
-            program = self.original(UOp(Ops.LINEAR, src=(calls[key],))).src[0].src[0]
-            self._store.put(key, pickle.dumps(program))
-        return program
+    def _key(self, tree: UOp, renderer: Any) -> str:
+        """It covers every setting, since which of them shape a program differs from one tinygrad to the next."""
+        settings = sorted((name, repr(setting.value)) for name, setting in helpers.ContextVar._cache.items())
+        target = getattr(renderer, "target", None) or renderer.device
+        entry = self._entry_of and self._entry_of(tree, renderer)
+        return self._store.key(tree.key, getattr(tree, "tag", None), type(renderer).__name__, target, settings, entry)
+
+    def _recall(self, key: str) -> bool:
+        if key not in self._programs and (body := self._store.get(key)):
+            self._programs[key] = _loads(body)
+            self._tally.taken += 1
+        return key in self._programs
+
+    def _lower(self, key: str, lower: Callable[[], Any]) -> Any:
+        """Gives the program as the cache would, so that both lead to the same bytes."""
+        if not (body := self._store.has(key) and self._store.get(key)):  # another process may have done it meanwhile
+            if patches.NAME_COUNTER.exists():  # or a kernel's name would count those of its shape that came before
+                patches.NAME_COUNTER.current.clear()
+            self._is_lowering = True
+            try:
+                self._store.put(key, body := pickle.dumps(lower()))
+            finally:
+                self._is_lowering = False
+        return _loads(body)
 
 
-@contextmanager
-def keeping_kernels(context: Context, tuning: dict[str, str] | None) -> Iterator[set[str]]:
-    """Kernels that are lowered inside get our options and those of `tuning`, unless that is None.
+_loads = no_collections()(pickle.loads)
 
-    The set that it gives collects their names in that file.
-    """
-    chooser = None if tuning is None else Chooser(tuning)
-    with choosing(chooser.choose) if chooser else nullcontext():
-        lowering = realize.lower_and_compile = _Lowering(context, chooser)
-        try:
-            yield lowering.kernels
-        finally:
-            realize.lower_and_compile = lowering.original
-    print(f"lowered {lowering.missed} kernels, and took {len(lowering.programs) - lowering.missed} from the cache")
+
+def keeping_kernels(context: Context, entry_of: EntryOf | None, tally: Tally) -> AbstractContextManager[None]:
+    cache = _Cache(context, entry_of, tally)
+    if patches.LOWER_ALL.exists():
+        return patches.LOWER_ALL.wrapped(cache.lower_all)
+    return patches.LOWER_ONE.wrapped(cache.lower_one)

@@ -1,62 +1,92 @@
 """Keeps what tinygrad would otherwise work out anew in every process, before it does anything that was asked for."""
 
 import atexit
+import contextlib
 import itertools
 import marshal
+import os
 import pickle
 import sys
 from typing import Any
 
 from tinygrad import codegen
-from tinygrad.renderer import Renderer
-from tinygrad.uop import upat
-from tinygrad.uop.ops import UOp, UPat
 
+from stages.backend import patches
 from stages.backend.store import Store
 from stages.protocol.messages import Context
 
+_USES_THE_CPU = "CPU" in os.environ.get("DEV", "")
+_MATCHED = ("dtype", "match_dtype", "match_tag", "arg", "name", "is_any", "strict_length", "required_len")
 
-def _shape_of(pattern: UPat) -> tuple[Any, ...]:
+if _USES_THE_CPU:
+    with contextlib.suppress(Exception):  # opening the device meets the error again, and reports it
+        import tinygrad.runtime.ops_cpu  # noqa: F401  # a fork server so imports it once for all of its stages
+
+
+def allow(context: Context, allowed: bool) -> None:
+    """Keeps the probe's verdict for stages that never probe. It changes none of their outputs."""
+    store = Store(context, "probes")
+    store.put(store.key(__name__), b"yes" if allowed else b"no")
+
+
+def is_allowed(context: Context) -> bool:
+    store = Store(context, "probes")
+    return store.get(store.key(__name__)) == b"yes"
+
+
+def install(context: Context, checking: bool = False) -> None:
+    """Before any device opens. `checking` does all the work anyway, and fails where what was kept differs."""
+    _keep_patterns(context, checking)
+    if _USES_THE_CPU and patches.CPU_PROGRAMS.exists() and hasattr(codegen, "to_program_key"):
+        _keep_device_programs(context)
+
+
+def _shape_of(pattern: Any) -> tuple[Any, ...]:
     """All that the generated code depends on."""
     sources = [
         _shape_of(next(option)) if isinstance(option, itertools.repeat) else list(map(_shape_of, option))
         for option in pattern.src or ()
     ]
-    matches = (sorted(map(int, pattern.op or ())), pattern.match_dtype, pattern.match_tag, pattern.arg)
-    return (*matches, pattern.name, pattern.is_any, pattern.strict_length, pattern.required_len, sources)
+    matches = [value for name in _MATCHED if not callable(value := getattr(pattern, name, None))]
+    return sorted(map(int, pattern.op or ())), matches, sources
 
 
-def keep_patterns(context: Context) -> None:
+def _keep_patterns(context: Context, checking: bool) -> None:
     """The code generated for rewrite patterns. It is one file, which a process that met new ones writes again."""
     store = Store(context, "patterns")
     key = store.key(sys.version)
     known: dict[str, tuple[bytes, bytes] | None] = marshal.loads(body) if (body := store.get(key)) else {}
-    generate, count = upat._get_code, len(known)
+    generate, count = patches.PATTERN_CODE.current, len(known)
 
-    def recall(pattern: UPat, has_ctx: bool) -> Any:
-        if (name := repr((_shape_of(pattern), has_ctx))) not in known:
+    def recall(pattern: Any, has_ctx: bool) -> Any:
+        if (name := repr((_shape_of(pattern), has_ctx))) not in known or checking:
             found = generate(pattern, has_ctx)
-            known[name] = found and (marshal.dumps(compile(found[0], "<pattern>", "exec")), pickle.dumps(found[1]))
-        return (kept := known[name]) and (marshal.loads(kept[0]), pickle.loads(kept[1]))
+            code = found and compile(found[0], "<pattern>", "exec")
+            if name in known and (code, found and found[1]) != (_decoded(known[name]) or (None, None)):
+                raise ValueError("two rewrite patterns that look alike have different code")
+            known[name] = found and (marshal.dumps(code), pickle.dumps(found[1]))
+        return _decoded(known[name])
 
     @atexit.register
     def save() -> None:
         if len(known) > count:
             store.put(key, marshal.dumps(known))
 
-    upat._get_code = recall  # type: ignore[assignment]
+    patches.PATTERN_CODE.set(recall)
 
 
-def keep_device_programs(context: Context) -> None:
+def _decoded(kept: tuple[bytes, bytes] | None) -> Any:
+    return kept and (marshal.loads(kept[0]), pickle.loads(kept[1]))
+
+
+def _keep_device_programs(context: Context) -> None:
     """The four that the CPU device lowers as it opens, which takes longer than most stages' own work."""
-    from tinygrad.runtime import ops_cpu
+    store, original = Store(context, "kernels"), patches.CPU_PROGRAMS.current
 
-    store = Store(context, "kernels")
-
-    def lower(tree: UOp, renderer: Renderer) -> Any:
+    def lower(tree: Any, renderer: Any) -> Any:
         if body := store.get(key := store.key(codegen.to_program_key(tree, renderer))):
             return pickle.loads(body)
-        store.put(key, pickle.dumps(program := codegen.do_to_program(tree, renderer)))
+        store.put(key, pickle.dumps(program := original(tree, renderer)))
         return program
 
-    vars(ops_cpu)["do_to_program"] = lower
+    patches.CPU_PROGRAMS.set(lower)

@@ -2,7 +2,7 @@
 
 from onnx import GraphProto, NodeProto
 
-from stages.backend import weightless
+from stages.backend.onnx_reader import onnx
 from stages.onnx_io import onnx_graph
 
 _READS_ONLY_A_SHAPE = ("Shape", "Size")
@@ -14,7 +14,7 @@ def shaping_values(graph: GraphProto) -> set[str]:
     constants = {tensor.name for tensor in graph.initializer}
     constants.update(node.output[0] for node in graph.node if node.op_type == "Constant")
     for node in reversed(list(onnx_graph.nodes(graph))):
-        early = weightless.inputs_read_early(node.op_type)
+        early = getattr(onnx, "required_input_python_consts", {}).get(node.op_type, ())
         shaping.update(name for index, name in enumerate(node.input) if index in early)
         if node.op_type == "Gather" and node.input[1] in constants:
             shaping.add(node.input[1])

@@ -1,30 +1,16 @@
 """The few internals that even the plain path needs."""
 
-import itertools
 from pathlib import Path
 from typing import Any
 
-from tinygrad import Tensor, helpers
-from tinygrad.uop.ops import UOp
+from tinygrad import Tensor
 
+from stages.backend import patches
 from stages.backend.onnx_reader import onnx
 
 
 def use_disk_cache(path: Path) -> None:
-    helpers.CACHEDB = str(path)
-
-
-def first_buffer_number(digest: str) -> int:
-    """Buffer nodes are interned by a number that counts from 0 in every process.
-
-    Two pickles that hold equal numbers silently share those buffers once they are loaded into one process.
-    """
-    return 1 << 60 | int(digest[:15], 16)
-
-
-def number_buffers_from(digest: str) -> None:
-    if hasattr(UOp, "unique_num"):
-        UOp.unique_num = itertools.count(first_buffer_number(digest))
+    patches.CACHE_FILE.set(str(path))
 
 
 def _contiguous(value: Tensor) -> Tensor:
@@ -33,7 +19,7 @@ def _contiguous(value: Tensor) -> Tensor:
 
 def onnx_operators() -> dict[str, Any]:
     """OnnxRunner's operators, among which this puts `Contiguous`."""
-    operators: dict[str, Any] = onnx.onnx_ops
+    operators: dict[str, Any] = patches.OPERATORS.current
     operators["Contiguous"] = _contiguous
     return operators
 

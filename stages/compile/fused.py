@@ -8,9 +8,9 @@ from tinygrad import Tensor
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import FEATURES, PULSE, ROAD, WIDE, Queue, Wiring
 from modelkiln_runtime.format.signature import PACKED, PREVIOUS, Signature, fused_signature
-from stages.compile.architecture import Architecture
-from stages.compile.capture import Recipe, compile_unit
-from stages.compile.runner import Runner
+from stages.backend.compiling import Recipe
+from stages.backend.runner import Model, Runner
+from stages.compile.capture import compile_unit
 from stages.protocol.compile import CompileFused
 from stages.protocol.messages import Context
 
@@ -28,7 +28,7 @@ def compile_fused(params: CompileFused, context: Context, wiring: Wiring, signat
     def build(runners: Mapping[str, Runner]) -> Callable[..., tuple[Tensor, ...]]:
         return lambda **arguments: _fused(wiring, signature, runners, context.tools.device, arguments)
 
-    models = {name: Architecture.read(network) for name, network in params.networks.items()}
+    models = {name: Model.read(network) for name, network in params.networks.items()}
     unnamed = {name: replace(interface, checkpoint=None) for name, interface in wiring.interfaces.items()}
     compile_unit(params, context, Recipe(signature, build, models, replace(wiring, interfaces=unnamed)))
 

@@ -6,16 +6,16 @@ from typing import Any
 from tinygrad import Tensor
 
 from modelkiln_runtime.format.signature import FLAT_NETWORK
-from stages.compile.architecture import Architecture
-from stages.compile.capture import Recipe, compile_unit
-from stages.compile.runner import Runner
+from stages.backend.compiling import Recipe
+from stages.backend.runner import Model, Runner
+from stages.compile.capture import compile_unit
 from stages.protocol.compile import CompileNetwork
 from stages.protocol.messages import Context
 
 
 def run(params: CompileNetwork, context: Context) -> None:
-    architecture = Architecture.read(params.network)
-    signature = architecture.signature
+    model = Model.read(params.network)
+    signature = model.signature
 
     def build(runners: Mapping[str, Runner]) -> Callable[..., Any]:
         def network(**inputs: Tensor) -> Tensor | tuple[Tensor, ...] | dict[str, Tensor]:
@@ -26,4 +26,4 @@ def run(params: CompileNetwork, context: Context) -> None:
 
         return network
 
-    compile_unit(params, context, Recipe(signature, build, {"network": architecture}))
+    compile_unit(params, context, Recipe(signature, build, {"network": model}))

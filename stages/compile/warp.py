@@ -8,8 +8,10 @@ from tinygrad.dtype import dtypes
 from tinygrad.tensor import Tensor
 
 from modelkiln_runtime.format.camera import MAX_SIDE, Nv12Layout, nv12_layout
-from stages.backend.tested import is_tested
-from stages.compile.capture import Recipe, compile_unit
+from stages.backend.capabilities import open_probed
+from stages.backend.compiling import Recipe
+from stages.compile.capture import compile_unit
+from stages.protocol.capabilities import Capability
 from stages.protocol.compile import CompileWarp, Warp
 from stages.protocol.messages import Context
 
@@ -92,10 +94,11 @@ def monitoring_warp(camera: Size, model_size: Size, device: str, optimize: bool 
 
 def warp_function(warp: Warp, device: str, optimize: bool) -> Callable[..., Any]:
     make = monitoring_warp if warp.kind == "monitoring_warp" else driving_warp
-    return make(warp.camera, warp.model_size, device, optimize and is_tested())
+    return make(warp.camera, warp.model_size, device, optimize)
 
 
 def run(params: CompileWarp, context: Context) -> None:
     warp, device = params.warp, context.tools.warp_device
-    recipe = Recipe(warp.signature, lambda _: warp_function(warp, device, bool(params.optimize)), relevant=warp)
+    optimize = bool(params.optimize) and Capability.KERNEL_OPTIONS in open_probed(context)
+    recipe = Recipe(warp.signature, lambda _: warp_function(warp, device, optimize), relevant=warp)
     compile_unit(params, context, recipe)

@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from stages.backend import fast_paths
-from stages.backend.device import open_toolchain
+from stages.backend import compiling
+from stages.backend.capabilities import open_probed
 from stages.compile.artifact import load_unit
 from stages.export.format import CustomExport, ExportContext, Jit, Pickle, PickleExport, Selftest, export_of
 from stages.protocol.export import BundleExport
@@ -15,7 +15,7 @@ from stages.protocol.messages import Context
 def run(params: BundleExport, context: Context) -> None:
     export, folder = export_of(params), params.bundle.path
     subject = params.subject.read()
-    open_toolchain(context)
+    open_probed(context)
     folder.mkdir()
     if isinstance(export, CustomExport):
         export.write(
@@ -32,7 +32,7 @@ def _write(params: BundleExport, context: Context, described: Pickle, path: Path
         shutil.copyfile(params.units[content.unit].artifact.path, path)
         return
     entries = {key: _filled(params, context, value) for key, value in described.entries().items()}
-    fast_paths.dump(entries.get(None, entries), path, described.container)
+    compiling.dump(entries.get(None, entries), path, described.container, open_probed(context))
 
 
 def _filled(params: BundleExport, context: Context, value: Any) -> Any:

@@ -117,12 +117,12 @@ def _model(file: BinaryIO, label: str) -> Iterator[list[_Field]]:
 def _fields(file: BinaryIO, position: int, end: int) -> Iterator[_Field]:
     while position < end:
         head = _read(file, position, min(end, position + 20))  # room for two varints
-        tag, used = _varint(head, 0)
+        tag, used = _read_varint(head, 0)
         number, wire, value = tag >> 3, tag & 7, 0
         if not number or wire not in (_VARINT, _SIZED, *_FIXED_BYTES):
             raise _Malformed
         if wire not in _FIXED_BYTES:
-            value, used = _varint(head, used)
+            value, used = _read_varint(head, used)
         body = position + used
         field = _Field(
             number, wire, value, position, body, body + (value if wire == _SIZED else _FIXED_BYTES.get(wire, 0))
@@ -142,7 +142,7 @@ def _read(file: BinaryIO, start: int, end: int) -> bytes:
     return file.read(end - start)
 
 
-def _varint(data: bytes, start: int) -> tuple[int, int]:
+def _read_varint(data: bytes, start: int) -> tuple[int, int]:
     value = 0
     for count, byte in enumerate(data[start : start + 10]):
         value |= (byte & 0x7F) << 7 * count
@@ -193,7 +193,7 @@ def _graph_skeleton(file: BinaryIO, graph: _Field, name: str) -> bytes:
         _tensor_skeleton(file, field, name) if field.holds(_INITIALIZER) else _read(file, field.start, field.end)
         for field in _inner(file, graph)
     )
-    return _sized(_GRAPH, b"".join(pieces))
+    return sized_field(_GRAPH, b"".join(pieces))
 
 
 def _tensor_skeleton(file: BinaryIO, tensor: _Field, name: str) -> bytes:
@@ -204,14 +204,16 @@ def _tensor_skeleton(file: BinaryIO, tensor: _Field, name: str) -> bytes:
     replaced = (_RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION)
     pieces = [_read(file, field.start, field.end) for field in fields if field.number not in replaced]
     for key, value in {"location": name, "offset": str(raw.body), "length": str(raw.value)}.items():
-        pieces.append(_sized(_EXTERNAL_DATA, _sized(_KEY, key.encode()) + _sized(_VALUE, value.encode())))
-    pieces.append(_encoded(_DATA_LOCATION << 3 | _VARINT) + _encoded(_EXTERNAL))
-    return _sized(_INITIALIZER, b"".join(pieces))
+        pieces.append(
+            sized_field(_EXTERNAL_DATA, sized_field(_KEY, key.encode()) + sized_field(_VALUE, value.encode()))
+        )
+    pieces.append(varint(_DATA_LOCATION << 3 | _VARINT) + varint(_EXTERNAL))
+    return sized_field(_INITIALIZER, b"".join(pieces))
 
 
-def _sized(number: int, body: bytes) -> bytes:
-    return _encoded(number << 3 | _SIZED) + _encoded(len(body)) + body
+def sized_field(number: int, body: bytes) -> bytes:
+    return varint(number << 3 | _SIZED) + varint(len(body)) + body
 
 
-def _encoded(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _encoded(value >> 7)
+def varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + varint(value >> 7)

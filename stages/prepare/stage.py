@@ -1,12 +1,12 @@
-"""The stage that rewrites a model for the kind of device that will run it."""
+"""prepare:<model>:<component>: rewrites a graph for the kind of device that will run it, and takes it apart."""
 
 import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from stages.backend.tested import is_tested
 from stages.prepare.activations import pad_ahead, store_images, store_operands
+from stages.prepare.architecture import take_apart
 from stages.prepare.editing import Graph
 from stages.prepare.fold import fold_constants, fold_scales
 from stages.prepare.precision import widen
@@ -36,8 +36,7 @@ def prepare(source: Path, destination: Path, kind: str) -> None:
 
 
 def run(params: Prepare, context: Context) -> None:
-    source, destination = params.source.path, params.prepared.path
-    if is_tested():
-        prepare(source, destination, params.kind)
-    else:  # the layouts suit our kernel options, which then stand aside
-        shutil.copytree(source, destination, copy_function=shutil.copyfile)
+    folder = params.source.path
+    if params.prepared and params.kind:
+        prepare(folder, folder := params.prepared.path, params.kind)
+    take_apart(folder, params.signature.read(), params.parts.path)

@@ -1,8 +1,10 @@
 """The parameters of the stages that prepare, compile and tune, and what a compile leaves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import Signature, warp_signature
 from stages.protocol.params import File, Out, Params, Record, Tuning, Uses
 
@@ -12,8 +14,35 @@ class Prepare(Params):
     stage, uses, memory = "prepare.stage", Uses.TINYGRAD, 1
 
     source: File
-    kind: str  # of device: cpu or gpu
-    prepared: Out[File]
+    signature: Record[Signature]
+    kind: str | None  # of device to rewrite the graph for: cpu or gpu. None leaves it as it is, and writes no copy.
+    prepared: Out[File | None]
+    parts: Out[File]
+
+
+# The folder into which `prepare` takes a graph apart, so that a compile needs no ONNX library.
+ARCHITECTURE = "architecture.json"
+WHOLE = "whole.onnx"  # its large weights are references into the graph's own folder
+WEIGHTLESS = "weightless.onnx"
+SMALL_WEIGHTS = "weights.bin"
+
+
+@dataclass(frozen=True)
+class Weight(TensorSpec):
+    name: str
+    file: str | None  # in the graph's own folder; None for SMALL_WEIGHTS
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Graphs that differ only in weights have one digest, and compile alike."""
+
+    inputs: dict[str, TensorSpec]
+    digest: str | None = None  # None where no weight could be taken out, and there is no WEIGHTLESS
+    weights: tuple[Weight, ...] = ()  # in the order of their first use
+    integers: dict[str, Any] = field(default_factory=dict)  # the values of the int64 constants, most of them shapes
 
 
 @dataclass(frozen=True)
@@ -36,6 +65,7 @@ class Network:
     """A component as it is compiled."""
 
     onnx: File
+    parts: File
     signature: Record[Signature]
 
 

@@ -8,8 +8,6 @@ from tinygrad import Device
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.run import host
 from stages.backend.cross import compilers
-from stages.backend.tested import TESTED_VERSION, is_tested
-from stages.process.channel import channel
 from stages.protocol.messages import Context
 
 
@@ -25,8 +23,6 @@ def open_fake_devices(context: Context, devices: Iterable[str]) -> None:
             f"cross-building needs the internals of tinygrad 0.14, and this one differs ({first_line(error)}): "
             "build on the device, without `cross`"
         ) from error
-    if not is_tested():  # there is no plain path to fall back on, and the emulator and the device judge what comes out
-        channel.note(f"cross-building was tested only with tinygrad {TESTED_VERSION}")
     for device in dict.fromkeys(devices):
         compilers.find(device)
         Device[device].renderer  # noqa: B018

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from tinygrad import helpers
 from tinygrad.codegen.opt import Opt, OptOps
 from tinygrad.codegen.opt.postrange import Scheduler
-from tinygrad.helpers import IMAGE, NOLOCALS
 from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import ClangRenderer
 
@@ -25,12 +25,16 @@ def is_tiled(renderer: Renderer) -> bool:
     return type(renderer) is ClangRenderer
 
 
+def _is_for_adreno() -> bool:
+    return bool(helpers.IMAGE or getattr(helpers, "NOLOCALS", 0))  # which is gone after tinygrad 0.14
+
+
 def candidates(kernel: Scheduler) -> Iterator[Options]:
     """The default first, then what the tuner should try, the most promising first. May repeat itself."""
     nest, renderer = read_nest(kernel), kernel.ren
     if nest and nest.sizes and is_tiled(renderer):
         yield from ranked_tilings(nest, vector_unit(renderer))
-    elif nest and nest.sizes and renderer.has_local and not NOLOCALS and not IMAGE:
+    elif nest and nest.sizes and renderer.has_local and not _is_for_adreno():
         options = gpu_options(kernel, nest)
         first = next(options, None)
         yield from (first, None) if facts_of(renderer.target.device).optimized else (None, first)

@@ -8,11 +8,11 @@ from tinygrad import codegen
 from tinygrad.codegen.opt import KernelOptError
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.device import Device
-from tinygrad.engine import realize
 from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
+from stages.backend import patches
 from stages.backend.optimize.choices import Options, candidates, from_text, is_tiled
 from stages.backend.optimize.cpu_lowering import lower_tiled
 from stages.backend.optimize.cpu_tiling import Tiling
@@ -64,6 +64,7 @@ class Chooser:
     """`tuning` has the text of some kernels' options, by kernel key."""
 
     tuning: Mapping[str, str] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)  # the key of each kernel that was met
     chosen: dict[UOp, UOp] = field(default_factory=dict)  # each kernel that was met, and the same with its options
 
     def choose(self, tree: UOp, renderer: Renderer) -> UOp:
@@ -71,8 +72,16 @@ class Chooser:
             self.chosen[tree] = with_options(tree, self._options(tree, renderer))
         return self.chosen[tree]
 
+    def entry_of(self, tree: UOp, renderer: Renderer) -> str:
+        """For a kernel that may come from a cache, and so never be given options."""
+        self.names.add(key := kernel_key(tree))
+        if entry := self.tuning.get(key, ""):
+            self.choose(tree, renderer)  # which says so if the entry no longer applies
+        return entry
+
     def _options(self, tree: UOp, renderer: Renderer) -> Options:
         kernel, key = simplify(tree, renderer), kernel_key(tree)
+        self.names.add(key)
         if key in self.tuning:
             try:
                 return _tuned(kernel, self.tuning[key])
@@ -89,9 +98,8 @@ def _is_open(tree: UOp) -> bool:
 @contextmanager
 def choosing(choose: Callable[[UOp, Renderer], UOp], lower: Callable[[UOp, Renderer], UOp] = lower) -> Iterator[None]:
     """Tiled kernels go through `lower`. The others go on to tinygrad, which may lower them in parallel."""
-    original = realize.lower_and_compile
 
-    def lower_and_compile(linear: UOp) -> UOp:
+    def lower_and_compile(original: Callable[[UOp], UOp], linear: UOp) -> UOp:
         calls = {}
         for call in linear.src:
             if (tree := call.src[0]).op is Ops.SINK and isinstance(call.device, str):
@@ -103,8 +111,5 @@ def choosing(choose: Callable[[UOp, Renderer], UOp], lower: Callable[[UOp, Rende
                 calls[call] = call.replace(src=(tree, *call.src[1:]))
         return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)))
 
-    realize.lower_and_compile = lower_and_compile
-    try:
+    with patches.LOWER_ALL.wrapped(lower_and_compile):
         yield
-    finally:
-        realize.lower_and_compile = original

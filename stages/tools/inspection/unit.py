@@ -8,7 +8,6 @@ from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
 from stages.backend.device import open_toolchain
 from stages.backend.kernel_times import kernel_times
-from stages.backend.tested import is_tested
 from stages.process.channel import channel
 from stages.protocol.inspection import Findings, Inspect, Kernel
 from stages.protocol.messages import Context
@@ -26,10 +25,11 @@ def run(params: Inspect, context: Context) -> None:
     kernels: tuple[Kernel, ...]
     if tools.cross:
         kernels, untimed = (), "it was cross-built, so its kernels cannot run here"
-    elif not is_tested():
-        kernels, untimed = (), "single kernels cannot be timed with this tinygrad"
     else:
-        kernels, untimed = _slowest_first(unit), None
+        try:
+            kernels, untimed = _slowest_first(unit), None
+        except (AttributeError, TypeError):  # it has other internals
+            kernels, untimed = (), "single kernels cannot be timed with this tinygrad"
     params.findings.write(Findings(kernels, untimed, views))
 
 

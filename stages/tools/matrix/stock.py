@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tinygrad import Device, Tensor, TinyJit
 
 from stages.backend.onnx_reader import onnx
-from stages.backend.shims import number_buffers_from
+from stages.backend.pickling import number_buffers_from
 
 
 def arguments(feed: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:

@@ -16,7 +16,6 @@ from stages.backend.optimize.choices import candidates, from_text, to_text
 from stages.backend.optimize.cpu_tiling import Tiling, VectorUnit, ranked_tilings
 from stages.backend.optimize.hook import Chooser, choosing, lower, with_options
 from stages.backend.optimize.loop_nest import read_nest, simplify
-from stages.backend.tested import is_tested
 
 
 def channels_last(image):
@@ -186,7 +185,3 @@ def test_the_search_never_picks_a_candidate_that_computes_something_else(monkeyp
     assert search.search(kernel, seconds=0).options is None
     monkeypatch.setattr(search, "_TOLERANCE", 1e9)
     assert search.search(kernel, seconds=0).options is not None, "the planted kernel is not even faster"
-
-
-def test_the_pinned_tinygrad_is_the_tested_one():
-    assert is_tested()

@@ -1,7 +1,6 @@
 """The kernel cache, relinking and repeatable bytes. Validation holds every artifact here against onnxruntime."""
 
 import json
-import os
 import shutil
 
 import numpy as np
@@ -10,7 +9,6 @@ import pytest
 from onnx import helper, numpy_helper
 
 from tests.support.devices import needs_mesa
-from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import ROOT, Kiln
 from tests.support.rebuilding import artifact, check_a_fused_model, checkout, how, is_relinked
 from tests.support.small_onnx import dense_weights, write_dense, write_graph
@@ -193,16 +191,6 @@ def test_a_graph_with_a_branch_compiles_each_time(kiln):
         write_graph(kiln.folder / f"m{seed}.onnx", VECTOR + f"{{ y = If(flag) <{branches}> }}", weights)
     kiln.registry({f"m{seed}": {"onnx": f"m{seed}.onnx"} for seed in (0, 1)}).run("validate")
     assert not is_relinked(kiln, "m0") and not is_relinked(kiln, "m1")
-
-
-def test_it_all_stands_aside_for_an_untested_tinygrad(lone_kiln, tmp_path):
-    with (vendor_tinygrad(tmp_path / "fork", "") / "tinygrad/device.py").open("a") as file:
-        file.write("EDITED = True\n")
-    write_dense(lone_kiln.folder / "m.onnx")
-    targets = {"fork": {"extends": "cpu", "tinygrad": str(tmp_path / "fork")}}
-    result = lone_kiln.registry({"m": {"onnx": "m.onnx"}}, target="fork", targets=targets).run("validate:m")
-    assert "the kernel cache or relinking" in result.output
-    assert not {"kernels", "templates", "patterns"} & set(os.listdir(lone_kiln.cache))
 
 
 def test_the_step_unit_is_relinked(lone_kiln, tmp_path):

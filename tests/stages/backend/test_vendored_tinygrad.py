@@ -1,6 +1,5 @@
 """Building with a fork's own tinygrad, and its own Python."""
 
-import shutil
 import subprocess
 import sys
 
@@ -61,7 +60,7 @@ def test_the_whole_pipeline_works_with_an_older_tinygrad(kiln, version):
         "stateful": {"onnx": "stateful", **SMALL, "container": "iq", "fused": True},
     }
     result = kiln.registry(models, **built_with(released(version))).run()
-    assert "tested only with tinygrad" in result.output
+    assert "compiled in full" not in result.output
     assert "together" in kiln.manifest("split")["units"]["policy"]["checks"]["passed"]
     assert kiln.run("verify").output.count("selftests") == 2
 
@@ -79,14 +78,3 @@ def test_the_whole_pipeline_works_with_an_older_tinygrad(kiln, version):
             print(outputs["echo_img" if name == "split" else "echo_state_img_q"][0, :5].tolist())
     """
     assert kiln.python(script, released(version)).splitlines() == ["[2.0, 6.0]", "[1.0, 2.0, 3.0, 4.0, 5.0]"]
-
-
-@pytest.mark.slow
-def test_units_that_share_buffers_once_loaded_together_are_not_released(kiln):
-    """The fault is a tinygrad in which the counter that keeps pickles apart has another name."""
-    source = shutil.copytree(released("0.13.0") / "tinygrad", kiln.folder / "fork/tinygrad") / "uop/ops.py"
-    source.write_text(source.read_text().replace("unique_num", "serial_number"))
-    result = kiln.registry({"m": {"onnx": {"synthetic": "multi_policy"}}}, **built_with("fork")).fail()
-    assert result.failed == {"validate:m:together"}
-    assert "is right alone, but computes differently once loaded with" in result.output
-    assert not kiln.release("m").exists()

@@ -1,53 +1,45 @@
-"""An ONNX file taken apart into its weights and the rest. Files that differ only in weights compile alike."""
+"""Takes a graph apart into its weights and the rest, which is all that a compile needs to know of ONNX."""
 
 import hashlib
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Self
+from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 from onnx import GraphProto, TensorProto, numpy_helper
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import Signature
 from stages.backend.shape_analysis import shaping_values
-from stages.backend.tested import is_tested
 from stages.onnx_io import onnx_graph
-from stages.protocol.compile import Network
+from stages.protocol.compile import ARCHITECTURE, SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, Weight
 
 _WHOLE_BYTES = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1), TensorProto.BFLOAT16} - {TensorProto.STRING}
 
 
-@dataclass(frozen=True)
-class Architecture:
-    model: onnx.ModelProto  # without `weights`
-    signature: Signature
-    sha256: dict[str, str]  # of the files that it was read from
-    weights: tuple[TensorProto, ...] = ()  # in the order of their first use
-    digest: str | None = None  # of all the rest; None where nothing could be taken out
-
-    @classmethod
-    def read(cls, network: Network) -> Self:
-        folder, signature, files = network.onnx.path, network.signature.read(), dict(network.onnx.files)
-        model = onnx_graph.read(folder)
-        graph = model.graph
-        onnx_graph.rename_contiguous(model, "Contiguous")
-        for value in onnx_graph.inputs(graph):
-            for dim, side in zip(value.type.tensor_type.shape.dim, signature.arguments[value.name].shape, strict=True):
-                dim.dim_value = side
-        for tensor in onnx_graph.tensors(graph):
-            for entry in tensor.external_data:
-                if entry.key == "location":
-                    entry.value = str(folder.resolve() / entry.value)
-        if not is_tested() or not _is_flat(model):
-            return cls(model, signature, files)
-        weights = _take_weights(graph, shaping_values(graph) | {value.name for value in graph.output})
-        return cls(model, signature, files, weights, _digest(model, weights))
-
-    def contents(self) -> Iterator[bytearray]:
-        """One weight at a time."""
-        return map(_content, self.weights)
+def take_apart(folder: Path, signature: Signature, parts: Path) -> None:
+    """`folder` holds a model.onnx, in which the large weights stay."""
+    model = onnx_graph.read(folder)
+    graph, inputs = model.graph, {}
+    onnx_graph.rename_contiguous(model, "Contiguous")
+    for value in onnx_graph.inputs(graph):
+        inputs[value.name] = TensorSpec(signature.arguments[value.name].shape, onnx_graph.dtype_of(value))
+        for dim, side in zip(value.type.tensor_type.shape.dim, inputs[value.name].shape, strict=True):
+            dim.dim_value = side
+    parts.mkdir(parents=True)
+    (parts / WHOLE).write_bytes(model.SerializeToString())
+    architecture = Architecture(inputs)
+    if _is_flat(model):
+        tensors = _take_weights(graph, shaping_values(graph) | {value.name for value in graph.output}, folder)
+        (parts / WEIGHTLESS).write_bytes(model.SerializeToString())
+        with (parts / SMALL_WEIGHTS).open("wb") as small:
+            weights = tuple(_located(tensor, small, folder) for tensor in tensors)
+        integers = (tensor for tensor in graph.initializer if tensor.data_type == TensorProto.INT64)
+        values = {tensor.name: numpy_helper.to_array(tensor).tolist() for tensor in integers}
+        architecture = Architecture(inputs, _digest(model, tensors), weights, values)
+    records.write(parts / ARCHITECTURE, architecture)
 
 
 def _is_flat(model: onnx.ModelProto) -> bool:
@@ -58,7 +50,7 @@ def _is_flat(model: onnx.ModelProto) -> bool:
     return sized and not (nested or model.functions or model.graph.sparse_initializer)
 
 
-def _take_weights(graph: GraphProto, kept: set[str]) -> tuple[TensorProto, ...]:
+def _take_weights(graph: GraphProto, kept: set[str], folder: Path) -> tuple[TensorProto, ...]:
     """Scalars are no weights, for they become part of kernels. What stays is brought into the graph itself."""
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     for node in [node for node in graph.node if node.op_type == "Constant" and node.attribute[0].name == "value"]:
@@ -73,7 +65,7 @@ def _take_weights(graph: GraphProto, kept: set[str]) -> tuple[TensorProto, ...]:
         if tensor.dims and math.prod(tensor.dims) and tensor.name not in kept:
             weights.append(tensor)
         else:
-            content = bytes(_content(tensor))
+            content = _content(tensor, folder)
             constants.append(
                 TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
             )
@@ -81,16 +73,30 @@ def _take_weights(graph: GraphProto, kept: set[str]) -> tuple[TensorProto, ...]:
     return tuple(weights)
 
 
-def _content(tensor: TensorProto) -> bytearray:
-    if tensor.data_location != TensorProto.EXTERNAL:
-        return bytearray(tensor.raw_data or numpy_helper.to_array(tensor).tobytes())
+def _extent(tensor: TensorProto) -> tuple[str, int, int]:
+    """The file, offset and length of a tensor that lies outside the graph."""
     where = {entry.key: entry.value for entry in tensor.external_data}
-    content = bytearray(math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
-    with open(where["location"], "rb") as file:
-        file.seek(int(where.get("offset") or 0))
-        if file.readinto(content) != len(content):
+    length = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    return where["location"], int(where.get("offset") or 0), length
+
+
+def _content(tensor: TensorProto, folder: Path) -> bytes:
+    if tensor.data_location != TensorProto.EXTERNAL:
+        return tensor.raw_data or numpy_helper.to_array(tensor).tobytes()
+    name, offset, length = _extent(tensor)
+    with (folder / name).open("rb") as file:
+        file.seek(offset)
+        if len(content := file.read(length)) != length:
             raise KilnError(f"the ONNX file ends within the weight {tensor.name}: fetch or export it again")
     return content
+
+
+def _located(tensor: TensorProto, small: BinaryIO, folder: Path) -> Weight:
+    """Writes it to `small`, unless its bytes lie in a file as they are."""
+    described = tuple(tensor.dims), onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name, tensor.name
+    if tensor.data_location == TensorProto.EXTERNAL:
+        return Weight(*described, *_extent(tensor))
+    return Weight(*described, None, small.tell(), small.write(_content(tensor, folder)))
 
 
 def _digest(model: onnx.ModelProto, weights: tuple[TensorProto, ...]) -> str:
