@@ -40,8 +40,15 @@ def write(path: Path, cases: Sequence[Case], limit_ms: float | None) -> None:
     arrays: dict[str, Any] = {"version": _VERSION, "count": len(cases), "limit_ms": limit_ms or math.inf}
     for number, case in enumerate(cases):
         arrays |= {f"{number} {part} {name}": array for part in _PARTS for name, array in getattr(case, part).items()}
-    with path.open("wb") as file:
-        np.savez_compressed(file, **arrays)
+    write_arrays(path, arrays)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """As `np.savez_compressed` does, but at the quickest level: most of the bytes are pictures."""
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, array, allow_pickle=False)
 
 
 def read(file: BinaryIO) -> tuple[list[Case], float]:

@@ -49,6 +49,7 @@ class Checks:
     passed: tuple[str, ...]
     not_made: dict[str, str]  # check -> why
     validated_on: str
+    tolerance: dict[str, float] = field(default_factory=dict)  # `atol` and `rtol`, where the model set its own
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,9 @@ class ExportSteps:
         )
         self._subject = record(self._own, "subject", Subject)
         # Each unit in its files, and the unit of the model that it is compiled and validated like.
-        self._like = {unit: unit for unit in self._export.units(list(model.sources), list(model.warps))}
+        self.like = {unit: unit for unit in self._export.units(list(model.sources), list(model.warps))}
         if kind := self._export.compiles():
-            self._like[OWN] = next(iter(model.sources)) if kind == "network" else kind
+            self.like[OWN] = next(iter(model.sources)) if kind == "network" else kind
         self._signature = record(self._own, "signature", Signature) if kind else None
 
     def fitting(self) -> Step:
@@ -55,15 +55,15 @@ class ExportSteps:
     def __iter__(self) -> Iterator[Step]:
         """All but `fitting`, which comes before any compile."""
         model, bundle, results = self._model, self._model.files.bundle(self.name), self.validated
-        if OWN in self._like:  # `oob` needs no second copy of the weights, whatever the export's container will be
-            yield model.compile(self._own, self._like[OWN], "oob", self._signature)
-        units = {unit: model.compiled(self._own if unit == OWN else unit) for unit in self._like}
+        if OWN in self.like:  # `oob` needs no second copy of the weights, whatever the export's container will be
+            yield model.compile(self._own, self.like[OWN], "oob", self._signature)
+        units = {unit: model.compiled(self._own if unit == OWN else unit) for unit in self.like}
         common = self.name, results.options, self._subject, model.sources
         yield Step(model.task("bundle", self.name), BundleExport(*common, units, bundle))
 
         expected = {unit: model.files.file(name) for unit, name in self._expected().items()}
         validations = {
-            unit: model.validation(like, units[unit], expected.get(unit)) for unit, like in self._like.items()
+            unit: model.validation(like, units[unit], expected.get(unit)) for unit, like in self.like.items()
         }
         verdict = model.files.record(self._own, "verdict", Verdict)
         validate = ValidateExport(*common, bundle, validations, verdict, results.measurements)
@@ -80,5 +80,5 @@ class ExportSteps:
 
     def _expected(self) -> dict[str, str]:
         """By unit, the file that the device of a cross-build checks it against."""
-        carrying = (unit for unit, like in self._like.items() if self._model.carries_expected(like))
+        carrying = (unit for unit, like in self.like.items() if self._model.carries_expected(like))
         return {unit: reference_file(bundled_name(self.name, unit)) for unit in carrying}

@@ -19,6 +19,7 @@ from pipeline.target.target import Target
 from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, Network, Warp
 from stages.protocol.metadata import ReadComponent, WireFamily
 from stages.protocol.params import File, Record
+from stages.protocol.reference import FusedReference, NetworkReference, Vision
 from stages.protocol.release import AssembleRelease, RunSelftest, SelftestResult, Split, ValidatedUnit
 from stages.protocol.validate import (
     FusedValidation,
@@ -27,7 +28,6 @@ from stages.protocol.validate import (
     NetworkValidation,
     OwnTolerance,
     Report,
-    Source,
     Validate,
     ValidateTogether,
     Validation,
@@ -62,6 +62,7 @@ class ModelSteps:
     def __iter__(self) -> Iterator[Step]:
         """Each step comes after all that it needs."""
         yield from self._read_sources()
+        yield from self._references()
         for unit in self.units:
             if unit in self.networks:
                 prepare = self.optimizing.prepare(self.sources[unit], self.networks[unit])
@@ -84,15 +85,28 @@ class ModelSteps:
 
     def _read_sources(self) -> Iterator[Step]:
         """These refuse in seconds what could not be built, before anything is compiled."""
-        model, shapes = self.model, self.model.entry.input_shapes
+        model, shapes, ranges = self.model, self.model.entry.input_shapes, self.model.entry.input_ranges
         for name, folder in self.sources.items():
             yield fetch_step(self.task("fetch", name), model.sources[name], folder)
             slices = tuple(model.output_slices.get(name, {}).items())
             outputs = self.files.metadata(name), self.interfaces[name], self.networks[name].signature
             yield Step(self.task("metadata", name), ReadComponent(name, folder, slices, shapes, *outputs))
-        family = WireFamily(self.interfaces, model.model_size, model.entry.frame_skip, shapes, self.wiring)
+        family = WireFamily(self.interfaces, model.model_size, model.entry.frame_skip, shapes, ranges, self.wiring)
         yield Step(self.task("metadata", "family"), family)
         yield from (export.fitting() for export in self.exports)
+
+    def _references(self) -> Iterator[Step]:
+        """A policy's takes the features in its vision model's."""
+        ranges, checked = self.model.entry.input_ranges, (self.task("metadata", "family"),)
+        for name in sorted(self.sources, key=lambda name: name != "vision"):
+            has_vision = name in POLICIES and "vision" in self.sources
+            vision = Vision(self.interfaces["vision"], self.files.expected("vision")) if has_vision else None
+            source = self.sources[name], self.interfaces[name], self.networks[name].signature
+            params = NetworkReference(ranges, self.files.expected(name), *source, name in DRIVING, vision)
+            yield Step(self.task("reference", name), params, checked)
+        if FUSED in self.units or any(FUSED in export.like.values() for export in self.exports):
+            fused = FusedReference(ranges, self.files.expected(FUSED), self.sources, self.wiring)
+            yield Step(self.task("reference", FUSED), fused)
 
     def _network(self, component: str) -> Network:
         """What is compiled. Validation takes the source."""
@@ -122,13 +136,10 @@ class ModelSteps:
         if warp := self.warps.get(like):
             return WarpValidation(unit, Limits(), for_the_device, warp.camera, warp.model_size)
         common = unit, self._limits, for_the_device
+        expected = self.files.expected(like)
         if like == FUSED:
-            return FusedValidation(*common, self.wiring, self.sources, self._tolerance)
-        vision = self._source("vision") if like in POLICIES and "vision" in self.sources else None
-        return NetworkValidation(*common, self._source(like), vision, self._tolerance, like in DRIVING)
-
-    def _source(self, component: str) -> Source:
-        return Source(self.sources[component], self.interfaces[component])
+            return FusedValidation(*common, self.wiring, expected, self._tolerance)
+        return NetworkValidation(*common, self.interfaces[like], expected, self._tolerance, like in DRIVING)
 
     def carries_expected(self, unit: str) -> bool:
         """Whether the release holds outputs for the device of a cross-build to check. For a warp it has NumPy."""

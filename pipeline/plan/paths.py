@@ -87,6 +87,9 @@ class BuildPaths:
     def graph_parts(self, component: str) -> File:
         return self.file(f"graphs/{component}")
 
+    def expected(self, unit: str) -> File:
+        return self.file(f"expected/{unit}.npz")
+
     def metadata(self, component: str) -> File:
         return self.file(metadata_file(component))
 

@@ -30,6 +30,8 @@ Arch = Annotated[str, Meta(pattern=r"^\w[\w .,=+()@/-]*$", description="an archi
 Count = Annotated[int, Meta(ge=1, le=1 << 40, description="a whole number of 1 or more")]
 Positive = Annotated[float, Meta(gt=0, le=1e12, description="a number above 0")]
 Error = Annotated[float, Meta(ge=0, le=1e12, description="a number of 0 or more")]
+Number = Annotated[float, Meta(ge=-1e30, le=1e30, description="a number")]
+Range = Annotated[tuple[Number, Number], Meta(description="the least and the most, as in [0.1, 80]")]
 Bounds = Annotated[tuple[int | None, int | None], Meta(description="a start and a stop, as in [0, 990] or [-2, null]")]
 Exports = Name | dict[Name, Any] | tuple[Name | dict[Name, Any], ...]  # each format has a schema of its own
 
@@ -105,6 +107,7 @@ class ModelEntry(Entry, frozen=True):
     output_slices: dict[Text, Bounds | dict[Text, Bounds]] = {}
     frame_skip: FrameSkip | None = None
     input_shapes: dict[Text, tuple[Count, ...]] = {}
+    input_ranges: dict[Text, Range] = {}
 
 
 class TargetEntry(Entry, frozen=True):

@@ -15,6 +15,7 @@ from pipeline.tasks.loader import NO_DATABASE, Loader, params_of
 _PURPOSES = {
     "fetch": "bring the ONNX files in and check their hashes",
     "metadata": "read shapes and slices, and refuse what cannot be built",
+    "reference": "make the inputs to validate on, and the outputs to expect",
     "prepare": "rewrite each graph for the target",
     "compile": "capture and pickle each unit",
     "validate": "hold each unit against an independent reference",

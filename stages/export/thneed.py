@@ -1,4 +1,4 @@
-"""Writes a compiled network as a thneed file, and holds the replay of that file against onnxruntime."""
+"""Writes a compiled network as a thneed file, and holds the replay of that file against the reference."""
 
 from pathlib import Path
 from typing import cast
@@ -9,9 +9,8 @@ from modelkiln_runtime.run import samples
 from stages.compile.artifact import load_unit
 from stages.export.format import ExportContext
 from stages.protocol.validate import NetworkValidation
-from stages.reference.network import Reference
-from stages.validate.network import validation_inputs
-from stages.validate.parity import Tolerance, compare
+from stages.reference import expected
+from stages.validate import parity
 
 
 def write(context: ExportContext, component: str, path: Path, binaries: bool) -> None:
@@ -25,14 +24,16 @@ def write(context: ExportContext, component: str, path: Path, binaries: bool) ->
     path.write_bytes(thneed_file.encode(queue))
 
 
-def validate(context: ExportContext, component: str, path: Path) -> None:
+def validate(context: ExportContext, component: str, path: Path) -> dict[str, float]:
+    """Returns what of the tolerance the model set itself."""
     from modelkiln_runtime.thneed import Thneed  # says how to install pyopencl, which only this needs
 
     validation = cast(NetworkValidation, context.validations[component])
-    interface, runs = validation.source.interface.read(), validation_inputs(validation)
-    expected = list(map(Reference(validation.source.onnx.path), runs))
-    replay = Thneed(path)
-    actual = [replay(**run) for run in runs]
-    compare(interface, actual, expected, Tolerance.of(interface, context.tools, validation.tolerance))
-    if samples.digest(replay(**runs[0])) != samples.digest(actual[0]):
+    interface, expectations = validation.interface.read(), expected.read(validation.expected.path)
+    tolerance = parity.Tolerance.of(context.tools, validation.tolerance, interface.half)
+    replay, inputs = Thneed(path), expectations.samples[0].inputs
+    first = samples.digest(replay(**inputs))
+    parity.check(lambda inputs: replay(**inputs), {interface.main_output: interface}, expectations, tolerance)
+    if samples.digest(replay(**inputs)) != first:
         raise KilnError(f"replay: the thneed file of {component} gives other outputs once other inputs have run")
+    return tolerance.overrides

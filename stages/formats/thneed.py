@@ -34,8 +34,8 @@ class Thneed(CustomExport):
         from stages.export import thneed
 
         for component, path in _files(subject, folder).items():
-            thneed.validate(context, component, path)
-        return Checks(("parity", "replay"), {}, context.tools.hardware)
+            overrides = thneed.validate(context, component, path)
+        return Checks(("parity", "responds", "replay"), {}, context.tools.hardware, overrides)
 
 
 FORMAT = Thneed

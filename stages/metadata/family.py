@@ -1,5 +1,7 @@
 """metadata:<model>:family: whether a model's components fit each other and its entry in the registry."""
 
+import math
+
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import wire
 from stages.process.channel import channel
@@ -10,8 +12,15 @@ from stages.protocol.metadata import WireFamily
 def run(params: WireFamily, context: Context) -> None:
     interfaces = {name: record.read() for name, record in params.interfaces.items()}
     wiring = wire(interfaces, params.model_size, params.frame_skip)
-    if unknown := [name for name in params.input_shapes if name not in wiring.inputs]:
-        raise KilnError(f"`input_shapes` names {unknown[0]}, but the model takes {', '.join(wiring.inputs)}")
+    for key, given in (("input_shapes", params.input_shapes), ("input_ranges", params.input_ranges)):
+        if unknown := [name for name in given if name not in wiring.inputs]:
+            raise KilnError(f"`{key}` names {unknown[0]}, but the model takes {', '.join(wiring.inputs)}")
+    for name, (least, most) in params.input_ranges.items():
+        if least > most or ("float" not in wiring.inputs[name].dtype and math.ceil(least) > most):
+            raise KilnError(
+                f"`input_ranges` leaves {name}, of {wiring.inputs[name].dtype}, no value from {least:g} to {most:g}: "
+                "give the least and then the most"
+            )
     if wiring.family == "network" and "dmonitoring" in interfaces:
         channel.note("its image is not the luma warp's, so it is released as a plain network, with no warp")
     params.wiring.write(wiring)

@@ -29,4 +29,5 @@ class WireFamily(Params):
     model_size: tuple[int, int]
     frame_skip: int | None
     input_shapes: dict[str, tuple[int, ...]]
+    input_ranges: dict[str, tuple[float, float]]
     wiring: Out[Record[Wiring]]

@@ -64,6 +64,7 @@ class Measurements:
     host: str
     errors: dict[str, SliceError]
     outputs: dict[str, Excerpt] = field(default_factory=dict)  # on the selftest's inputs, for `diff`
+    allowed: dict[str, Excerpt] = field(default_factory=dict)  # how far each of those values may be off, where known
 
 
 @dataclass(frozen=True)
@@ -82,14 +83,6 @@ class OwnTolerance:
 
 
 @dataclass(frozen=True)
-class Source:
-    """A component as it was fetched."""
-
-    onnx: File
-    interface: Record[Interface]
-
-
-@dataclass(frozen=True)
 class Validation:
     """One unit, and what it is held against. An export's validation has one for each JIT in its files."""
 
@@ -99,23 +92,15 @@ class Validation:
     limits: Limits
     for_the_device: Out[File | None]  # the expected outputs that a cross-build carries
 
-    @property
-    def onnx_folders(self) -> list[File]:
-        return []
-
 
 @dataclass(frozen=True)
 class NetworkValidation(Validation):
     stage = "validate.network"
 
-    source: Source
-    vision: Source | None  # whose features a policy is given
+    interface: Record[Interface]
+    expected: File  # from `reference:<model>:<unit>`
     tolerance: OwnTolerance
     driving: bool
-
-    @property
-    def onnx_folders(self) -> list[File]:
-        return [self.source.onnx]
 
 
 @dataclass(frozen=True)
@@ -131,12 +116,8 @@ class FusedValidation(Validation):
     stage = "validate.fused"
 
     wiring: Record[Wiring]
-    sources: dict[str, File]  # by component
+    expected: File
     tolerance: OwnTolerance
-
-    @property
-    def onnx_folders(self) -> list[File]:
-        return list(self.sources.values())
 
 
 V = TypeVar("V", bound=Validation)

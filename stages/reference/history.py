@@ -1,9 +1,11 @@
 """A driving model's history with no queues: every past value is kept, and the model's inputs are picked by age."""
 
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 
+from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.run.samples import Array
 
 _IMAGES = {"img": "road", "input_imgs": "road", "big_img": "wide", "big_input_imgs": "wide"}
@@ -16,6 +18,12 @@ class History:
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], frame_skip: int, split: bool) -> None:
         self._shapes, self._skip, self._split = shapes, frame_skip, split
         self.past: dict[str, list[Array]] = {"road": [], "wide": [], "pulse": [], "features": []}
+
+    @classmethod
+    def of(cls, wiring: Wiring) -> Self:
+        """It takes nothing from the wiring's queues, which it is there to check."""
+        shapes = {name: spec.shape for name, spec in wiring.inputs.items()}
+        return cls(shapes, wiring.frame_skip, split="vision" in wiring.interfaces)
 
     def _at(self, series: str, age: int, size: int) -> Array:
         past = self.past[series]

@@ -1,39 +1,124 @@
-"""A source ONNX file, run by onnxruntime as it stands."""
+"""A source ONNX file, run by onnxruntime in float32: as it stands, or with the rounding errors of a precision."""
 
+import copy
+import math
+import os
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
+from onnx import TensorProto, inliner
 
-from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
-from stages.onnx_io.onnx_wire import MODEL_NAME
+from stages.reference import noise, rewriting
+from stages.reference.noise import Jumps, Rounding
+from stages.reference.rewriting import HALVES, Declared
+
+
+@dataclass(frozen=True)
+class Noise:
+    rounding: Rounding
+    shake: float = 0  # see `Roundings.insert`
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What decides which noisy runs a model needs, and how many it can afford."""
+
+    half: bool  # it holds or computes float16 values
+    single: bool  # it computes float32 values
+    jumps: Jumps
+    size: int  # the number of its weights and input values
 
 
 class Reference:
     def __init__(self, folder: Path) -> None:
+        self._folder, self._model = folder, onnx_graph.read(folder)
+        if self._model.functions:
+            self._model = inliner.inline_local_functions(self._model)
+        onnx_graph.rename_contiguous(self._model, "Identity")
+        graph = self._model.graph
+        self._dtypes = {value.name: onnx_graph.dtype_of(value) for value in onnx_graph.inputs(graph)}
+        self._outputs = [value.name for value in graph.output]
+        rewriting.sort(graph)
+        self._declared = self._declared_tensors()
+        rewriting.avoid_faults(graph, self._declared)
+        rewriting.widen(graph)
+        self._exact = self._session(self._model)
+        self._noisy: dict[Noise, onnxruntime.InferenceSession] = {}
+
+    def __call__(self, inputs: Mapping[str, Array], added: Noise | None = None, draw: int = 0) -> dict[str, Array]:
+        """Takes the inputs that it needs from `inputs`. Each `draw` gives other errors."""
+        feed = {name: np.asarray(inputs[name], dtype) for name, dtype in self._dtypes.items()}
+        feed |= {name: feed[name].astype(np.float32) for name in feed if self._declared[name].type in HALVES}
+        session = self._with(added) if added else self._exact
+        try:
+            results = session.run(None, feed | (noise.factors(draw) if added else {}))
+        except Exception as error:  # its errors share no base class
+            raise KilnError(
+                f"onnxruntime cannot run the ONNX file (are its `input_shapes` and `input_ranges` right?): {error}"
+            ) from None
+        return dict(zip(self._outputs, results, strict=True))
+
+    @cached_property
+    def traits(self) -> Traits:
+        held = (*self._model.graph.initializer,)
+        inputs = (self._declared[name].shape for name in self._dtypes)
+        return Traits(
+            half=any(each.type in HALVES for each in self._declared.values()),
+            single=TensorProto.FLOAT in self._roundings.types,
+            jumps=self._roundings.jumps,
+            size=sum(math.prod(side or 1 for side in shape) for shape in (*inputs, *(each.dims for each in held))),
+        )
+
+    @cached_property
+    def _roundings(self) -> noise.Roundings:
+        return noise.Roundings(self._model.graph, self._declared)
+
+    def _with(self, added: Noise) -> onnxruntime.InferenceSession:
+        if added not in self._noisy:
+            self._noisy.clear()  # each session has its own working memory
+            model = self._copy()
+            self._roundings.insert(model.graph, added.rounding, added.shake)
+            self._noisy[added] = self._session(model)
+        return self._noisy[added]
+
+    def _copy(self) -> onnx.ModelProto:
+        return copy.deepcopy(self._model)
+
+    def _declared_tensors(self) -> dict[str, Declared]:
+        """Asked of onnxruntime, which knows the operators of more domains than onnx's own inference does."""
+        model = self._copy()
+        graph = model.graph
+        inner = [name for node in graph.node for name in node.output if name and name not in self._outputs]
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+        session = self._session(model)
+        declared = {each.name: Declared(each.data_type, tuple(each.dims)) for each in graph.initializer}
+        for value in (*session.get_inputs(), *session.get_outputs()):
+            kind = getattr(TensorProto, value.type.removeprefix("tensor(")[:-1].upper(), TensorProto.UNDEFINED)
+            declared[value.name] = Declared(
+                kind, tuple(each if isinstance(each, int) else None for each in value.shape)
+            )
+        return declared
+
+    def _session(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the graph's own: see `widen`
         options.intra_op_num_threads = 1  # other steps have the other cores
-        options.log_severity_level = 3
-        model = onnx_graph.read(folder)
-        self._dtypes = {value.name: onnx_graph.dtype_of(value) for value in onnx_graph.inputs(model.graph)}
-        self._outputs = [value.name for value in model.graph.output]
-        source: bytes | str = str(folder / MODEL_NAME)
-        if onnx_graph.rename_contiguous(model, "Identity"):
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-            source = model.SerializeToString()
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.disable_prepacking", "1")  # which would copy the weights
+        folder = os.fsencode(self._folder)  # as bytes, since its name need not be UTF-8
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         try:
-            self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # its errors share no base class
-            raise KilnError(f"onnxruntime cannot load the ONNX file, so nothing could validate it: {error}") from None
-
-    def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Takes the inputs that it needs from `inputs`."""
-        feed = {name: np.asarray(inputs[name], dtype) for name, dtype in self._dtypes.items()}
-        try:
-            return dict(zip(self._outputs, self._session.run(None, feed), strict=True))
+            return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
         except Exception as error:
-            raise KilnError(f"onnxruntime cannot run the ONNX file (are its `input_shapes` right?): {error}") from None
+            raise KilnError(
+                f"onnxruntime cannot load the ONNX file, so nothing could validate it: {first_line(error)}"
+            ) from None

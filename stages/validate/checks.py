@@ -1,6 +1,6 @@
 """The checks that every unit gets, and the record of what was checked."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,10 +18,11 @@ from stages.compile.artifact import load_unit
 from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.validate import Excerpt, Measurements, Report, SliceError, V, Validate, Validation
-from stages.validate.parity import allowed_in_place
+from stages.reference.expected import Arrays, Expectations, Expected
+from stages.validate import parity
+from stages.validate.parity import Sliced, Tolerance
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
-_FURTHER_SAMPLES = range(3, 11)  # an output such as a class's number is often the same for two inputs
 _LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
 
 
@@ -50,50 +51,67 @@ class UnitChecks:
         self.signature = self.unit.signature
         self.passed: list[str] = []
         self.not_made: dict[str, str] = {}
-        self.errors: dict[str, SliceError] = {}
+        self._errors: dict[str, SliceError] = {}
         self._excerpts: dict[str, Excerpt] = {}
+        self._allowed: dict[str, Excerpt] = {}
+        self._overrides: dict[str, float] = {}
+        self._sources: tuple[str, ...] = ()
         self._cases: list[Case] = []
-        self._last_arguments: dict[str, Array] = {}
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        if self._validation.for_the_device:
-            self.unit.write({name: value for name, value in inputs.items() if name in self.unit.slots})
-            self._last_arguments = self._arguments()
-        return self._checked(self.unit.run(inputs))
-
-    def _arguments(self) -> dict[str, Array]:
-        return {name: buffers.read(slot.tensor) for name, slot in self.unit.slots.items()}
-
-    def leave_for_the_device(self, expected: Mapping[str, Array], allowed: Mapping[str, Array], rtol: float) -> None:
-        """Has the device of a cross-build repeat the last run. What that updated in place must agree too."""
-        if not self._validation.for_the_device:
-            return
-        before = self._last_arguments
-        updated = {name: array for name, array in self._arguments().items() if not np.array_equal(array, before[name])}
-        slack = {name: allowed_in_place(array, rtol) for name, array in updated.items()}
-        self._cases.append(Case(before, {**expected, **updated}, {**allowed, **slack}))
-
-    def _checked(self, outputs: dict[str, Array]) -> dict[str, Array]:
-        for name, spec in self.signature.outputs.items():
-            output = outputs[name]
-            if (output.shape, output.dtype.name) != (spec.shape, spec.dtype):
-                raise KilnError(f"shape: {name} is {output.dtype} {output.shape}, not {spec.dtype} {spec.shape}")
+    def run(self, inputs: Mapping[str, Array]) -> Arrays:
+        outputs = self._shaped(inputs)
+        for name, output in outputs.items():
             if count := output.size - np.isfinite(output).sum():
                 raise KilnError(f"finite: {count} values of {name} are NaN or infinite")
         return outputs
 
-    def check_replay(self) -> None:
-        runs = [self.run(samples.sample(self.signature, index)) for index in (0, 2, 0)]
-        first, other, again = map(samples.digest, runs)
-        self._excerpts = {name: Excerpt.of(output) for name, output in runs[0].items()}
-        further = (samples.digest(self.run(samples.sample(self.signature, index))) for index in _FURTHER_SAMPLES)
-        if other == first and all(digest == first for digest in further):
+    def _shaped(self, inputs: Mapping[str, Array]) -> Arrays:
+        outputs = self.unit.run(inputs)
+        for name, spec in self.signature.outputs.items():
+            output = outputs[name]
+            if (output.shape, output.dtype.name) != (spec.shape, spec.dtype):
+                raise KilnError(f"shape: {name} is {output.dtype} {output.shape}, not {spec.dtype} {spec.shape}")
+        return outputs
+
+    def _arguments(self, names: Iterable[str]) -> Arrays:
+        return {name: buffers.read(self.unit.slots[name].tensor) for name in names}
+
+    def check_replay(self, others: Sequence[Arrays]) -> None:
+        """The selftest's inputs may lie outside a model's `input_ranges`, so what they give need not be finite."""
+        selftest = samples.sample(self.signature)
+        outputs = self._shaped(selftest)
+        self._excerpts = {name: Excerpt.of(output) for name, output in outputs.items()}
+        first = samples.digest(outputs)
+        # An output such as a class's number is often the same for two inputs.
+        if all(samples.digest(self._shaped(inputs)) == first for inputs in others):
             raise KilnError("varies: another input gave the same output, so the unit ignores its inputs")
-        if not first == again == self._capture.digest:
+        if not first == samples.digest(self._shaped(selftest)) == self._capture.digest:
             raise KilnError(
                 "replay: the loaded unit does not repeat, bit for bit, the output that it gave when compiled"
             )
         self.passed += ["shape", "finite", "replay", "varies"]
+
+    def check_parity(self, sliced: Sliced, expectations: Expectations, tolerance: Tolerance) -> None:
+        """What is expected may also name an argument that a call updates in place."""
+        updated = [name for name in expectations.samples[0].outputs if name not in self.signature.outputs]
+        self._errors = parity.check(
+            lambda inputs: self._shaped(inputs) | self._arguments(updated), sliced, expectations, tolerance
+        )
+        self.passed += ["parity", "responds"]
+        self._sources, self._overrides = expectations.sources, tolerance.overrides
+        for sample in tolerance.judged(expectations.selftest):
+            allowed = tolerance.allowed(sample)
+            self._allowed = {name: Excerpt.of(allowed[name]) for name in self.signature.outputs}
+        if self._validation.for_the_device:
+            self._cases = [self._case(each, tolerance) for each in tolerance.judged(expectations.samples)]
+
+    def _case(self, sample: Expected, tolerance: Tolerance) -> Case:
+        """Any other argument that the call updates is a queue, whose rows must move exactly as they do here."""
+        self.unit.run(sample.inputs)
+        after = self._arguments(name for name in self.unit.slots if name not in sample.outputs)
+        queues = {name: rows for name, rows in after.items() if not np.array_equal(rows, sample.inputs[name])}
+        exact = {name: np.zeros(rows.shape, np.uint8) for name, rows in queues.items()}
+        return Case(sample.inputs, sample.outputs | queues, tolerance.allowed(sample) | exact)
 
     def finish(self) -> Passed:
         """Measures the unit, and holds it to the model's limits."""
@@ -117,11 +135,12 @@ class UnitChecks:
             step_ms = self._time(limit_ms)
         if validation.for_the_device:
             write(validation.for_the_device.path, self._cases, limit_ms)
-        checks, artifact = Checks(tuple(self.passed), self.not_made, validated_on), validation.unit.artifact
-        sources = tuple(sha256 for folder in validation.onnx_folders for sha256 in folder.files.values())
+        checks = Checks(tuple(self.passed), self.not_made, validated_on, self._overrides)
+        artifact = validation.unit.artifact
+        size = artifact.path.stat().st_size
         return Passed(
-            Report(artifact.sha256, sources, self.signature, self._capture.container, checks, kernels, gflop),
-            Measurements(artifact.path.stat().st_size, step_ms, host.cpu_name(), self.errors, self._excerpts),
+            Report(artifact.sha256, self._sources, self.signature, self._capture.container, checks, kernels, gflop),
+            Measurements(size, step_ms, host.cpu_name(), self._errors, self._excerpts, self._allowed),
         )
 
     def _time(self, limit_ms: float | None) -> float:

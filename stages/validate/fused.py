@@ -1,12 +1,20 @@
 """validate:<model>:step"""
 
+from dataclasses import replace
+
+import numpy as np
+
+from modelkiln_runtime.format.signature import PACKED, PREVIOUS, Signature
 from modelkiln_runtime.run.unit import Unit
 from stages.protocol.messages import Context
 from stages.protocol.validate import FusedValidation, Validate
-from stages.reference.network import Reference
+from stages.reference import expected
+from stages.reference.expected import Arrays, Expectations, Expected, Response
+from stages.validate import history
 from stages.validate.checks import Passed, UnitChecks
-from stages.validate.history import HistoryCheck
 from stages.validate.parity import Tolerance
+
+_FEATURES = "feat_q"
 
 
 def run(params: Validate[FusedValidation], context: Context) -> None:
@@ -14,14 +22,43 @@ def run(params: Validate[FusedValidation], context: Context) -> None:
 
 
 def check(validation: FusedValidation, context: Context, bundled: Unit | None = None) -> Passed:
-    checks = UnitChecks(validation, context, bundled)
-    wiring = validation.wiring.read()
-    checks.check_replay()
-    references = {name: Reference(folder.path) for name, folder in validation.sources.items()}
-    own = validation.tolerance
-    tolerances = {name: Tolerance.of(interface, context.tools, own) for name, interface in wiring.interfaces.items()}
-    history = HistoryCheck(checks, wiring, references, tolerances)
-    history.from_rest()
-    history.with_a_loud_past()
-    checks.passed += ["parity", "history"]
+    checks, wiring = UnitChecks(validation, context, bundled), validation.wiring.read()
+    expectations = fitted(expected.read(validation.expected.path), checks.signature)
+    history.check_queues(checks, wiring)
+    checks.check_replay([sample.inputs for sample in expectations.samples])
+    history.check_rows_read(checks, expectations)
+    half = any(interface.half for interface in wiring.interfaces.values())
+    checks.check_parity(wiring.interfaces, expectations, Tolerance.of(context.tools, validation.tolerance, half))
+    checks.passed.append("history")
     return checks.finish()
+
+
+def fitted(expectations: Expectations, signature: Signature) -> Expectations:
+    """For a step that is called in this way. The reference knows its small inputs by name, and keeps every feature."""
+    caller_feeds_back = PREVIOUS in signature.packed
+
+    def arguments(inputs: Arrays) -> Arrays:
+        if caller_feeds_back:  # then the newest features are not yet in the queue, and the oldest row is never read
+            inputs = inputs | {PREVIOUS: inputs[_FEATURES][-1], _FEATURES: np.roll(inputs[_FEATURES], 1, axis=0)}
+        parts = [inputs[name].reshape(-1) for name in signature.packed]
+        own = {name: inputs[name] for name in signature.arguments if name != PACKED}
+        return own | ({PACKED: np.concatenate(parts)} if parts else {})
+
+    def is_given(output: str) -> bool:
+        return output != _FEATURES or not caller_feeds_back
+
+    def sample(each: Expected) -> Expected:
+        outputs = {name: value for name, value in each.outputs.items() if is_given(name)}
+        allowed = {precision: {name: bounds[name] for name in outputs} for precision, bounds in each.allowed.items()}
+        return Expected(each.label, arguments(each.inputs), outputs, allowed)
+
+    def response(each: Response) -> Response:
+        moved = {precision: list(filter(is_given, names)) for precision, names in each.moved.items()}
+        return Response(each.label, arguments(expectations.samples[0].inputs | each.changed), moved)
+
+    return replace(
+        expectations,
+        samples=list(map(sample, expectations.samples)),
+        responses=list(map(response, expectations.responses)),
+        selftest=[] if caller_feeds_back else expectations.selftest,
+    )

@@ -1,7 +1,8 @@
-"""Holds outputs against onnxruntime's, slice by slice."""
+"""Holds a unit's outputs against the reference's, value by value."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -10,101 +11,109 @@ from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run.samples import Array
 from stages.protocol.validate import OwnTolerance, SliceError
+from stages.reference.expected import DECLARED, HALF, Arrays, Expectations, Expected
 
-Outputs = Mapping[str, Array]
+Run = Callable[[Arrays], Arrays]
+Sliced = Mapping[str, Interface]  # by output, the component whose slices cut it
+_HALF_SETTINGS = ("FLOAT16", "ALLOW_TF32")  # TF32 has float16's digits
+
+
+class ParityError(KilnError):
+    def __init__(self, text: str, inputs: Arrays, output: str, index: int) -> None:
+        super().__init__(text)
+        self.inputs, self.output, self.index = inputs, output, index  # of the value that is furthest out
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """A value may differ by `atol + rtol * |reference|`.
+    """A value may be off by what the reference allows it, plus `rtol` of its size. `atol` replaces the former."""
 
-    Half precision's error follows the size of the terms that were summed, not of their sum. So there, with no `atol`,
-    it is `rtol` times the slice's root mean square.
-    """
-
-    rtol: float
-    atol: float | None
+    precision: str = DECLARED
+    atol: float | None = None
+    rtol: float | None = None
 
     @classmethod
-    def of(cls, interface: Interface, tools: Toolchain, own: OwnTolerance) -> "Tolerance":
-        half = interface.half or tools.env.get("FLOAT16", "0") != "0"
-        rtol, atol = (3e-2, None) if half else (1e-2, 1e-4)
-        return cls(rtol if own.rtol is None else own.rtol, atol if own.atol is None else own.atol)
+    def of(cls, tools: Toolchain, own: OwnTolerance, half: bool) -> Self:
+        """`half` says whether the model's own files use float16."""
+        rounds = any(tools.env.get(setting, "0") not in ("", "0") for setting in _HALF_SETTINGS)
+        usual_rtol = None if own.atol is None else 0.03 if half or rounds else 0.01
+        return cls(HALF if rounds else DECLARED, own.atol, usual_rtol if own.rtol is None else own.rtol)
 
-    def for_slice(self, reference: Array, whole: Array) -> tuple[float, float]:
-        """`atol` and `rtol`. Integers must be equal."""
-        return (self.absolute(reference, whole), self.rtol) if reference.dtype.kind == "f" else (0.0, 0.0)
+    @property
+    def overrides(self) -> dict[str, float]:
+        return {name: value for name, value in (("atol", self.atol), ("rtol", self.rtol)) if value is not None}
 
-    def absolute(self, reference: Array, whole: Array) -> float:
-        if self.atol is not None:
-            return self.atol
-        # A slice of a few values may lie near zero by chance; a larger slice's scale must not excuse a smaller's error.
-        floor = min(1.0, _rms(whole)) if reference.shape[1] < 16 else 0.0
-        return self.rtol * max(_rms(reference), floor / 2, 1e-3)
+    def judged(self, samples: Sequence[Expected]) -> list[Expected]:
+        """Large inputs may overflow in one precision and not in the other."""
+        return [sample for sample in samples if self.precision in sample.allowed]
+
+    def allowed(self, sample: Expected) -> Arrays:
+        allowed = dict(sample.allowed[self.precision])
+        for name, output in sample.outputs.items() if self.overrides else ():
+            if output.dtype.kind == "f":
+                absolute = allowed[name] if self.atol is None else self.atol
+                allowed[name] = np.asarray(absolute + (self.rtol or 0) * np.abs(output), np.float32)
+        return allowed
 
 
-def _rms(values: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))
-
-
-def compare(
-    interface: Interface, actual: Sequence[Outputs], expected: Sequence[Outputs], tolerance: Tolerance, label: str = ""
-) -> dict[str, SliceError]:
-    """Takes the outputs of several runs. Raises for the worst slice that is out of tolerance."""
-    errors, failures = {}, []
-    for name, ours, theirs, whole in _slices(interface, actual, expected):
-        if not np.isfinite(theirs).all():
-            raise KilnError(
-                f"parity: onnxruntime's own {label}{name} is NaN or infinite, so the model itself is faulty"
-            )
-        atol, rtol = tolerance.for_slice(theirs, whole)
-        difference = np.abs(ours.astype(np.float64) - theirs)
-        allowed = atol + rtol * np.abs(theirs.astype(np.float64))
-        shares = difference / np.maximum(allowed, 1e-30)
-        worst = np.unravel_index(shares.argmax(), shares.shape)
-        errors[label + name] = SliceError(float(difference.max()), float(shares[worst]))
-        if not shares[worst] <= 1:
-            text = (
-                f"parity: {label}{name}[{worst[1]}] is {ours[worst]:.6g}, and onnxruntime gives {theirs[worst]:.6g}: "
-                f"an error of {difference[worst]:.3g} against a tolerance of {allowed[worst]:.3g} "
-                f"(atol {atol:.3g}, rtol {rtol:.3g})"
-            )
-            failures.append((shares[worst], text, name))
-    if failures:
-        (_, text, _), *others = sorted(failures, reverse=True)
-        raise KilnError(text + (f"; also out: {', '.join(name for *_, name in others)}" if others else ""))
+def check(run: Run, sliced: Sliced, expectations: Expectations, tolerance: Tolerance) -> dict[str, SliceError]:
+    """Runs every sample, and then each change that the reference responds to."""
+    samples = tolerance.judged(expectations.samples)
+    actual = [run(sample.inputs) for sample in samples]
+    errors = compare(sliced, actual, samples, tolerance)
+    for response in expectations.responses:
+        if moved := response.moved.get(tolerance.precision):
+            outputs = run(samples[0].inputs | response.changed)
+            if still := [name for name in moved if np.array_equal(outputs[name], actual[0][name])]:
+                raise KilnError(
+                    f"responds: {still[0]} stays the same when {response.label} changes, and the reference's does not"
+                )
     return errors
 
 
-def allowed_errors(interface: Interface, expected: Sequence[Outputs], tolerance: Tolerance) -> list[dict[str, Array]]:
-    """For each run, how far `compare` lets each value be off."""
-    allowed = {name: np.zeros((len(expected), array.size), np.float32) for name, array in expected[0].items()}
-    for output, bounds in allowed.items():
-        positions = [{output: np.arange(bounds.shape[1])}] * len(expected)
-        for _, places, theirs, whole in _slices(interface, positions, expected):
-            atol, rtol = tolerance.for_slice(theirs, whole)
-            bounds[:, places[0]] = atol + rtol * np.abs(theirs.astype(np.float64))
-    return [{name: bounds[run] for name, bounds in allowed.items()} for run in range(len(expected))]
+def compare(
+    sliced: Sliced, actual: Sequence[Arrays], samples: Sequence[Expected], tolerance: Tolerance
+) -> dict[str, SliceError]:
+    """Returns the errors by slice. Raises for the value that is furthest out of its tolerance."""
+    errors: dict[str, SliceError] = {}
+    worst: tuple[float, ParityError | None] = 1, None
+    for outputs, sample in zip(actual, samples, strict=True):
+        for output, allowed in tolerance.allowed(sample).items():
+            ours, theirs, bounds = (each.reshape(-1) for each in (outputs[output], sample.outputs[output], allowed))
+            _check_finite(output, ours, sample)
+            difference = np.abs(ours.astype(np.float64) - theirs)
+            shares = difference / np.maximum(bounds, np.float64(1e-200))
+            for name, places in _slices(output, sliced.get(output), ours.size):
+                before, at = errors.get(name, SliceError(0, 0)), int(places[shares[places].argmax()])
+                largest, share = float(difference[places].max()), float(shares[at])
+                errors[name] = SliceError(max(before.error, largest), max(before.share, share))
+                if share > worst[0]:
+                    text = (
+                        f"parity: {name}[{np.searchsorted(places, at)}] is {ours[at]:.7g}, and onnxruntime gives "
+                        f"{theirs[at]:.7g}: an error of {difference[at]:.3g} against a tolerance of {bounds[at]:.3g}, "
+                        f"with {sample.label}"
+                    )
+                    worst = share, ParityError(text, sample.inputs, output, at)
+    if failure := worst[1]:
+        _, *others = sorted((name for name in errors if errors[name].share > 1), key=lambda name: -errors[name].share)
+        failure.args = (f"{failure}; also out: {', '.join(others)}",) if others else failure.args
+        raise failure
+    return errors
 
 
-def allowed_in_place(state: Array, rtol: float) -> Array:
-    """For a queue or a state, which has no slices."""
-    if state.dtype.kind != "f":
-        return np.zeros_like(state)
-    return np.asarray(rtol * (np.abs(state) + _rms(state)))
+def _check_finite(output: str, values: Array, sample: Expected) -> None:
+    if len(wrong := np.flatnonzero(~np.isfinite(values))):
+        text = f"finite: {len(wrong)} values of {output} are NaN or infinite, with {sample.label}"
+        raise ParityError(text, sample.inputs, output, int(wrong[0]))
 
 
-def _slices(
-    interface: Interface, actual: Sequence[Outputs], expected: Sequence[Outputs]
-) -> Iterator[tuple[str, Array, Array, Array]]:
-    """Each slice, and whatever no slice covers, with a row per run."""
-    for output in actual[0]:
-        ours, theirs = (np.stack([run[output].reshape(-1) for run in runs]) for runs in (actual, expected))
-        if theirs.dtype.kind == "f":
-            theirs = theirs.astype(np.float64)
-        rest = np.ones(theirs.shape[1], bool)
-        for name, span in interface.spans().items() if output == interface.main_output else ():
-            rest[span] = False
-            yield name, ours[:, span], theirs[:, span], theirs
-        if rest.any():
-            yield output if rest.all() else f"the rest of {output}", ours[:, rest], theirs[:, rest], theirs
+def _slices(output: str, interface: Interface | None, size: int) -> Iterator[tuple[str, Array]]:
+    """The places of each slice, and of whatever no slice covers. A fused step's outputs are named by component."""
+    places, rest = np.arange(size), np.ones(size, bool)
+    prefix = f"{output}/" if interface and output != interface.main_output else ""
+    whole = interface.main_output if interface else output
+    for name, span in interface.spans().items() if interface else ():
+        rest[span] = False
+        yield prefix + name, places[span]
+    if rest.any():
+        yield prefix + (whole if rest.all() else f"the rest of {whole}"), places[rest]

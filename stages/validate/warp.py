@@ -2,6 +2,7 @@
 
 from modelkiln_runtime.check.warp_check import check_warp
 from modelkiln_runtime.format.camera import nv12_layout
+from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
 from stages.protocol.messages import Context
 from stages.protocol.validate import Validate, WarpValidation
@@ -14,7 +15,7 @@ def run(params: Validate[WarpValidation], context: Context) -> None:
 
 def check(validation: WarpValidation, context: Context, bundled: Unit | None = None) -> Passed:
     checks = UnitChecks(validation, context, bundled)
-    checks.check_replay()
+    checks.check_replay([samples.sample(checks.signature, 2)])
     layout = nv12_layout(*validation.camera)
     check_warp(lambda inputs: checks.run(inputs)["warped"], checks.signature, layout, validation.model_size)
     checks.passed.append("reference")

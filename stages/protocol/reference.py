@@ -1,0 +1,39 @@
+"""The parameters of the stages that make validation's inputs and expected outputs. They hold nothing of a target."""
+
+from dataclasses import dataclass
+
+from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.signature import Signature
+from stages.protocol.params import File, Out, Params, Record, Uses
+
+
+@dataclass(frozen=True)
+class MakeReference(Params):
+    stage, uses, memory, typical_s = "reference.stage", Uses.LIBRARIES, 3, 3
+
+    input_ranges: dict[str, tuple[float, float]]
+    expected: Out[File]
+
+
+@dataclass(frozen=True)
+class Vision:
+    """The component whose features a policy is given."""
+
+    interface: Record[Interface]
+    expected: File
+
+
+@dataclass(frozen=True)
+class NetworkReference(MakeReference):
+    onnx: File
+    interface: Record[Interface]
+    signature: Record[Signature]
+    driving: bool
+    vision: Vision | None
+
+
+@dataclass(frozen=True)
+class FusedReference(MakeReference):
+    sources: dict[str, File]  # by component
+    wiring: Record[Wiring]

@@ -1,0 +1,82 @@
+"""What `reference:<model>:<unit>` makes, and its file. Reading it takes only NumPy."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelkiln_runtime.check.expected import write_arrays
+from modelkiln_runtime.run.samples import Array
+
+# The precisions in which a target may compute: that of the file, or float16 throughout.
+DECLARED, HALF = "declared", "half"
+Arrays = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One sample, and what a unit must make of it."""
+
+    label: str  # such as "a white frame"
+    inputs: Arrays
+    outputs: Arrays
+    allowed: dict[str, Arrays]  # how far each value may be off, in each precision that can hold this sample
+
+
+@dataclass(frozen=True)
+class Response:
+    """A change to the first sample that the reference responds to."""
+
+    label: str  # such as "traffic_convention"
+    changed: Arrays
+    moved: dict[str, list[str]]  # by precision, the outputs that moved by clearly more than it could round away
+
+
+@dataclass(frozen=True)
+class Slip:
+    """What a fused step would make of the last sample, if it read a queue one row off."""
+
+    label: str
+    outputs: Arrays
+
+
+@dataclass(frozen=True)
+class Expectations:
+    samples: list[Expected]
+    responses: list[Response]
+    slips: list[Slip]
+    selftest: list[Expected]  # its inputs, unless the model cannot take them; they serve `diff`, and are not judged
+    sources: tuple[str, ...] = ()  # the sha256 of each ONNX file that these were made from
+
+
+def write(path: Path, expectations: Expectations) -> None:
+    """An index in JSON, in which a number stands for each array."""
+    arrays: dict[str, Any] = {}
+
+    def encode(value: Any) -> Any:
+        if not isinstance(value, np.ndarray | np.generic):
+            return vars(value)
+        arrays[name := str(len(arrays))] = value
+        return int(name)
+
+    index = json.dumps(expectations, default=encode)
+    write_arrays(path, {"index": np.frombuffer(index.encode(), np.uint8), **arrays})
+
+
+def read(path: Path) -> Expectations:
+    with np.load(path, allow_pickle=False) as arrays:
+
+        def decode(pairs: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: arrays[str(value)] if isinstance(value, int) else value for key, value in pairs.items()}
+
+        index = json.loads(arrays["index"].tobytes(), object_hook=decode)
+    return Expectations(
+        samples=[Expected(**each) for each in index["samples"]],
+        responses=[Response(**each) for each in index["responses"]],
+        slips=[Slip(**each) for each in index["slips"]],
+        selftest=[Expected(**each) for each in index["selftest"]],
+        sources=tuple(index["sources"]),
+    )

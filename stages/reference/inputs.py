@@ -1,0 +1,228 @@
+"""The inputs that a unit is validated on: all that a drive can bring, packed into few samples.
+
+The selftest's inputs are others, and are part of the release format. These may change from one version to the next.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from modelkiln_runtime.format.signature import Argument
+from modelkiln_runtime.run.samples import Array
+
+Ranges = Mapping[str, tuple[float, float]]
+_Draw = Callable[[np.random.Generator, int], Array]
+_DESIRES = 8  # the first is "none"
+_BLACK, _WHITE, _SATURATED, _STATIC = "a black frame", "a white frame", "a saturated frame", "a frame of noise"
+_DAY, _NIGHT = "a scene by day", "a scene by night"
+
+
+@dataclass(frozen=True)
+class Sample:
+    label: str
+    inputs: dict[str, Array]
+    optional: bool = False  # a model need not be able to take it, as a logarithm cannot take zeros
+
+
+@dataclass(frozen=True)
+class _Situation:
+    picture: str
+    desire: int  # in the newest row; older rows take the others in turn. With 0 there is none in any row.
+    pace: float  # from standing still to the highest speed; it also sets how long the delays are
+
+
+_SITUATIONS = (
+    _Situation(_DAY, 0, 0.6),
+    _Situation(_NIGHT, 1, 0.15),
+    _Situation(_BLACK, 2, 0),
+    _Situation(_WHITE, 3, 1),
+    _Situation(_SATURATED, 4, 0.8),
+    _Situation(_STATIC, 5, 0.3),
+    _Situation(_DAY, 6, 0.45),
+    _Situation(_DAY, 7, 0.7),
+)
+_TOP_SPEED, _DELAYS = 45.0, (0.05, 0.8)  # m/s; s
+_SPANS = {
+    "calib": (-0.1, 0.15),  # rad
+    "prev_desired_curv": (-0.05, 0.05),  # 1/m
+    "prev_desired_curvs": (-0.05, 0.05),
+}
+_ONE_HOT = ("traffic_convention", "passenger", "driving_style")
+_FEATURES = ("features_buffer", "initial_state", "feat_q", "state_feat_q")
+# What a plain network's numbers get besides the usual ones from -1 to 1.
+_EXTREMES: dict[str, _Draw] = {
+    "values that tie": lambda random, size: random.integers(-32, 33, size) / 8,
+    "values of up to 10 either way": lambda random, size: random.uniform(-10, 10, size),
+    "values of up to 100 either way": lambda random, size: random.uniform(-100, 100, size),
+    "values from 90 to 100": lambda random, size: random.uniform(90, 100, size),
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Makes the samples of one unit."""
+
+    arguments: Mapping[str, Argument]
+    plain: bool = False  # the unit is a plain network, whose numbers may mean anything
+    ranges: Ranges = field(default_factory=dict)
+    features: Array | None = None  # rows that the model's own vision gives
+
+    def without_features(self) -> "Inputs":
+        widths = (spec.shape[-1] for name, spec in self.arguments.items() if name in _FEATURES)
+        return replace(self, features=np.zeros((1, next(widths, 0))))
+
+    def samples(self, seed: int = 0) -> list[Sample]:
+        random, samples = np.random.default_rng(seed), []
+        pictured = any(_is_picture(name, spec) for name, spec in self.arguments.items())
+        for number, situation in enumerate(_SITUATIONS):
+            values = {name: self._values(name, number, random) for name in self.arguments}
+            parts = [situation.picture] * pictured
+            if any(map(_is_desire, self.arguments)):
+                parts.append(f"desire {situation.desire}" if situation.desire else "no desire")
+            samples.append(Sample(" and ".join(parts) or f"sample {number}", self._fitted(values)))
+        usual = samples[0].inputs
+        zeros = {name: usual[name] if "mask" in name else np.zeros(spec.size) for name, spec in self.arguments.items()}
+        samples.append(Sample("zeros", self._fitted(zeros), optional=self.plain))
+        return samples + list(self._extremes(usual, random))
+
+    def changes(self, samples: list[Sample]) -> Iterator[Sample]:
+        """Each holds what to replace in the first sample, so that one input differs, or one desire."""
+        for name, spec in self.arguments.items():
+            if not _is_desire(name):
+                yield Sample(name, {name: samples[1].inputs[name]})
+                continue
+            rows = spec.size // spec.shape[-1]
+            places = {"": slice(None)} if rows == 1 else {" of earlier frames": slice(None, -1)}
+            places |= {" of the newest frame": slice(-1, None)} if rows > 1 and not name.endswith("_q") else {}
+            for words, place in places.items():
+                for desire in range(1, spec.shape[-1]):
+                    pulses = np.zeros((rows, spec.shape[-1]))
+                    pulses[place, desire] = 1
+                    yield Sample(f"desire {desire}{words}", self._fitted({name: pulses}))
+
+    def _extremes(self, usual: Mapping[str, Array], random: np.random.Generator) -> Iterator[Sample]:
+        for end, label in enumerate(("the least of `input_ranges`", "the most of `input_ranges`") * bool(self.ranges)):
+            ends = {name: np.full(self.arguments[name].size, span[end]) for name, span in self.ranges.items()}
+            yield Sample(label, {**usual, **self._fitted(ends)})
+        free = {name: spec for name, spec in self.arguments.items() if self.plain and self._is_free(name)}
+        floats = {name: spec for name, spec in free.items() if "float" in spec.dtype}
+        for label, draw in _EXTREMES.items() if floats else ():
+            values = {name: draw(random, spec.size) for name, spec in floats.items()}
+            yield Sample(label, {**usual, **self._fitted(values)}, optional=True)
+        if integers := {name: spec for name, spec in free.items() if "int" in spec.dtype}:
+            values = {name: _large_integers(spec, random) for name, spec in integers.items()}
+            yield Sample("large integers", {**usual, **self._fitted(values)}, optional=True)
+
+    def _is_free(self, name: str) -> bool:
+        """Nothing tells what its values are."""
+        spec, known = self.arguments[name], (*self.ranges, *_SPANS, *_ONE_HOT)
+        return not (name in known or spec.bound or "mask" in name or _is_picture(name, spec) or _is_desire(name))
+
+    def _fitted(self, values: Mapping[str, Array]) -> dict[str, Array]:
+        """Floats are such as float16 holds exactly, so that they mean the same whichever type a graph takes."""
+        fitted = {}
+        for name, value in values.items():
+            spec = self.arguments[name]
+            if "float" in spec.dtype:
+                with np.errstate(over="ignore"):
+                    half = value.astype(np.float16).astype(np.float64)
+                value = np.where(np.abs(half - value) <= np.abs(value) / 1024, half, value)
+            if span := self.ranges.get(name):
+                value = np.clip(value, *span if "float" in spec.dtype else (math.ceil(span[0]), math.floor(span[1])))
+            fitted[name] = np.asarray(value).astype(spec.dtype).reshape(spec.shape)
+        return fitted
+
+    def _values(self, name: str, number: int, random: np.random.Generator) -> Array:
+        spec, situation = self.arguments[name], _SITUATIONS[number]
+        size, width, span = spec.size, (spec.shape or (1,))[-1], self.ranges.get(name)
+        if _is_picture(name, spec):
+            low, high = span or ((0, 255) if spec.dtype == "uint8" else (-1, 1))
+            return low + _picture(spec.shape, situation.picture, random) * float(high - low) / 255
+        if span:
+            return _within(span, spec, number, random)
+        if "mask" in name:  # as a padded sequence has it: ones, then a few zeros
+            return np.asarray(np.arange(size) % width < width - random.integers(0, width // 4 + 1), float)
+        if "float" not in spec.dtype:
+            return _within((0, (spec.bound or 2) - 1), spec, number, random)
+        if _is_desire(name):
+            ages = np.arange(size // width)[::-1] + name.endswith("_q")
+            pulses = np.arange(width) == 1 + (situation.desire - 1 + ages[:, None]) % (_DESIRES - 1)
+            return np.asarray(pulses * (situation.desire > 0), float)
+        if name in _ONE_HOT:
+            return np.eye(1, size, number % size)
+        if name in _FEATURES and self.features is not None and self.features.shape[1] == width:
+            if number % 2:  # real ones look alike, which would hide a row that is read in place of another
+                return random.normal(0, np.sqrt(np.mean(np.square(self.features))), size)
+            return self.features[random.integers(0, len(self.features), size // width)]
+        delay = np.interp(situation.pace, (0, 1), _DELAYS[::-1] if number % 2 else _DELAYS)
+        if name in ("lateral_control_params", "sim_speed"):
+            return np.resize([situation.pace * _TOP_SPEED, delay], size)
+        if name == "action_t":
+            return np.resize([delay, random.uniform(*_DELAYS)], size)
+        return random.uniform(*_SPANS.get(name, (-1, 1)), size)
+
+
+def _is_desire(name: str) -> bool:
+    return "desire" in name and "desired" not in name
+
+
+def _is_picture(name: str, spec: Argument) -> bool:
+    if spec.dtype == "uint8":
+        return spec.bound is None and "mask" not in name
+    return "float" in spec.dtype and "img" in name
+
+
+def _within(span: tuple[float, float], spec: Argument, number: int, random: np.random.Generator) -> Array:
+    low, high = span
+    if "float" not in spec.dtype:
+        values = random.integers(math.ceil(low), math.floor(high), spec.size, endpoint=True)
+        values[: number in (2, 3)] = math.ceil(low) if number == 2 else math.floor(high)
+        return values
+    if low > 0 and number % 2:  # so that the small values of a wide range are met too
+        return np.exp(random.uniform(math.log(low), math.log(high), spec.size))
+    return random.uniform(low, high, spec.size)
+
+
+def _large_integers(spec: Argument, random: np.random.Generator) -> Array:
+    """Past what float32 holds exactly, with room for a few products."""
+    limits = np.iinfo(spec.dtype)
+    if limits.bits <= 16:
+        return random.integers(limits.min, limits.max, spec.size, endpoint=True)
+    return random.integers(0, 1 << 27, spec.size) | 1
+
+
+def _picture(shape: tuple[int, ...], kind: str, random: np.random.Generator) -> Array:
+    """From 0 to 255. Where the channels come in sixes, the last two of each six are colour."""
+    size = math.prod(shape)
+    if len(shape) > 2:
+        height, width = shape[-2:]
+    else:  # driver monitoring flattens a picture of 3:2
+        height = next(rows for rows in range(max(1, math.isqrt(size * 2 // 3)), 0, -1) if size % rows == 0)
+        width = size // height
+    planes = np.empty((size // (height * width), height, width), np.uint8)
+    in_sixes = len(shape) > 2 and shape[-3] % 6 == 0
+    for number, plane in enumerate(planes):
+        colour = in_sixes and number % 6 >= 4
+        if kind in (_BLACK, _WHITE):
+            plane[:] = 255 if kind == _WHITE else 128 * colour
+        elif kind == _STATIC:
+            plane[:] = random.integers(0, 256, plane.shape)
+        elif kind == _SATURATED:
+            plane[:] = 255 * (_patches(height, width, random) > 0)
+        else:
+            if colour or not in_sixes or number % 6 == 0:  # the four planes of brightness show the same
+                scene = _patches(height, width, random)
+            mean, contrast = (128, 10) if colour else (120, 50) if kind == _DAY else (25, 15)
+            plane[:] = np.clip(mean + contrast * scene + random.integers(-3, 4, plane.shape), 0, 255)
+    return planes.astype(np.float32)
+
+
+def _patches(height: int, width: int, random: np.random.Generator) -> Array:
+    """Edges at every scale, as in a photograph. Noise alone averages out, and would look grey to a model."""
+    total = np.zeros((height, width))
+    for cells, weight in ((2, 0.7), (5, 0.55), (13, 0.4), (37, 0.25)):
+        rows, columns = (np.arange(side) * cells // side for side in (height, width))
+        total += weight * random.normal(size=(cells, cells))[rows][:, columns]
+    return total

@@ -1,0 +1,107 @@
+"""Makes all that a network or a fused step is held against."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.signature import Signature, fused_signature
+from modelkiln_runtime.run import samples
+from modelkiln_runtime.run.samples import Array
+from stages.reference.expected import Arrays, Expectations, Expected, Response, Slip
+from stages.reference.fused import FusedStep, unpacked, unpacked_arguments
+from stages.reference.inputs import Inputs, Ranges, Sample
+from stages.reference.network import Reference
+from stages.reference.noise import Jumps
+from stages.reference.tolerance import Model, expect
+
+_SELFTEST = "the selftest's inputs"
+_OWN_FEATURES = 4  # samples
+_LOUD = 4.0  # times the size of real features
+
+
+def for_network(
+    reference: Reference,
+    interface: Interface,
+    signature: Signature,
+    plain: bool,
+    ranges: Ranges | None = None,
+    features: Array | None = None,
+    seed: int = 0,
+) -> Expectations:
+    """A policy may be well behaved only on what its own vision model gives, which are the `features`."""
+    inputs = Inputs(signature.arguments, plain, ranges or {}, features)
+    if features is None and not plain and (span := _fed_back(interface)):
+        inputs = _with_own_features(reference, inputs, interface.main_output, span, seed)
+    return _expectations(reference, inputs, inputs.samples(seed), samples.sample(signature))
+
+
+def features_of(vision: Interface, expectations: Expectations) -> Array:
+    span = vision.spans()["hidden_state"]
+    return np.stack([each.outputs[vision.main_output].reshape(-1)[span] for each in expectations.samples])
+
+
+def for_step(references: Mapping[str, Reference], wiring: Wiring, ranges: Ranges, seed: int = 0) -> Expectations:
+    model, signature = FusedStep(wiring, references), fused_signature(wiring)
+    first, interface = next(iter(wiring.interfaces.items()))
+    arguments = unpacked_arguments(signature)
+    inputs = Inputs(arguments, False, {name: span for name, span in ranges.items() if name in arguments})
+    if span := slice(*wiring.features) if wiring.features else _fed_back(interface):
+        inputs = _with_own_features(model, inputs, first, span, seed)
+    drawn = inputs.samples(seed)
+    empty = {name: np.zeros_like(drawn[0].inputs[name]) for name in (*(q.name for q in wiring.queues), *wiring.states)}
+    drawn.append(Sample("the first frame of a drive", drawn[6].inputs | empty))
+    loud = {name: value * np.float32(_LOUD) for name, value in drawn[7].inputs.items() if name == "feat_q"}
+    drawn[7:8], last = [], Sample("a loud past", drawn[7].inputs | loud)
+    made = _expectations(model, inputs, [*drawn, last], unpacked(signature, samples.sample(signature)))
+    return replace(made, slips=list(_slips(model, wiring, last.inputs)))
+
+
+def _slips(model: FusedStep, wiring: Wiring, inputs: Arrays) -> Iterator[Slip]:
+    for queue in wiring.queues:
+        for late, word in ((-1, "new"), (1, "old")):
+            outputs = model(inputs, slip={str(model.series_of(queue.feeds)): late})
+            yield Slip(f"{queue.feeds} one frame too {word}", {name: outputs[name] for name in wiring.interfaces})
+
+
+def _fed_back(interface: Interface) -> slice | None:
+    """Where a model that feeds itself gives its features."""
+    if "initial_state" in interface.inputs:
+        return slice(-interface.inputs["initial_state"].size, None)
+    takes_features = {"features_buffer", "state_feat_q"} & interface.inputs.keys()
+    return interface.spans().get("hidden_state") if takes_features else None
+
+
+def _with_own_features(model: Model, inputs: Inputs, output: str, span: slice, seed: int) -> Inputs:
+    """Those that it gives at the start of a drive, when its past features are zeros."""
+    rows = [model(each.inputs)[output] for each in inputs.without_features().samples(seed)[:_OWN_FEATURES]]
+    return replace(
+        inputs, features=np.nan_to_num(np.stack([row.reshape(-1)[span] for row in rows]), posinf=0, neginf=0)
+    )
+
+
+def _expectations(model: Model, inputs: Inputs, drawn: list[Sample], selftest: Arrays) -> Expectations:
+    expected = expect(model, [*drawn, Sample(_SELFTEST, selftest, optional=True)])
+    judged = [each for each in expected if each.label != _SELFTEST]
+    responses = [each for change in inputs.changes(drawn) if (each := _response(model, judged[0], change))]
+    return Expectations(judged, responses, [], [replace(each, inputs={}) for each in expected[len(judged) :]])
+
+
+def _response(model: Model, base: Expected, change: Sample) -> Response | None:
+    """A move of a quarter of the tolerance is too small for parity to see, and too large for rounding to swallow."""
+    try:
+        outputs = model(base.inputs | change.inputs)
+    except KilnError:  # the inputs of two samples need not fit together
+        return None
+    if not all(np.isfinite(output).all() for output in outputs.values()):
+        return None
+    share = 2 if model.traits.jumps in (Jumps.CHOICES, Jumps.STEPS) else 0.25
+    moves = {name: np.abs(output.astype(np.float64) - base.outputs[name]) for name, output in outputs.items()}
+    moved = {
+        precision: [name for name, move in moves.items() if (move > share * allowed[name]).any()]
+        for precision, allowed in base.allowed.items()
+    }
+    return Response(change.label, change.inputs, moved) if any(moved.values()) else None

@@ -1,0 +1,188 @@
+"""Puts rounding errors into a widened graph, so that runs of it show how far each output value may honestly move.
+
+A tensor is rounded as `round(x * k) / k`. Each choice of `k` gives other errors of the same size. Equal values get
+equal errors, as on a device, where the errors of a flat picture add up instead of averaging out.
+"""
+
+import enum
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from modelkiln_runtime.run.samples import Array
+from stages.onnx_io import onnx_graph
+from stages.reference.rewriting import HALVES, Declared, Writer, reads
+
+_FACTOR, _INVERSE = "modelkiln factor", "modelkiln inverse"
+
+# A small error in what these read can make a large one in what they give.
+_CHOICES = {
+    *("ArgMax", "ArgMin", "TopK", "Hardmax", "Sign", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    *("ThresholdedRelu", "Shrink", "Mod"),
+}
+_QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "Round", "Floor", "Ceil"}
+_CLAMPS = {"Relu", "Clip", "Max", "Min", "HardSigmoid", "HardSwish"}
+_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+# These move or pick values, and round none.
+_EXACT = {
+    *("Abs", "Clip", "Compress", "Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GatherElements"),
+    *("GatherND", "GlobalMaxPool", "Identity", "IsInf", "IsNaN", "Max", "MaxPool", "Min", "Neg", "OneHot", "Pad"),
+    *("ReduceMax", "ReduceMin", "Relu", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose"),
+    *("Trilu", "Unsqueeze", "Where", "Round", "Floor", "Ceil", *_CHOICES - {"Mod"}),
+}
+# These round once, at the end. Any other operator rounds on the way too, which acts like an error in what it reads.
+_ONE_ROUNDING = {"Add", "Sub", "Mul", "Cast", "CastLike"}
+# These are computed as a difference of numbers near 1, so a small result has the error of 1.
+_AROUND_ONE = {
+    *("Tanh", "Erf", "Elu", "Selu", "Celu", "Softplus", "LogSoftmax", "Sinh", "Asinh", "Acosh", "Atanh", "Asin"),
+    *("Acos", "Atan", "Cos", "Tan", "HardSigmoid"),
+}
+_GATED = {"Gelu", "FastGelu", "BiasGelu", "Mish", "HardSwish"}  # the input times such a difference
+_SIGMOID_UNDERFLOW = 2.0**-8  # in float16, 1 / (1 + e^-x) is 0 where e^-x overflows; rounding this errs by as much
+
+
+class Rounding(enum.Enum):
+    SINGLE = enum.auto()  # every result to float32
+    DECLARED = enum.auto()  # those that the file has as float16, to that
+    HALF = enum.auto()  # every result to float16
+
+
+class Jumps(enum.Enum):
+    """What, in a graph, can turn an error that a few runs did not meet into one that is far larger."""
+
+    NONE = enum.auto()
+    CLAMPS = enum.auto()  # an output that a Relu holds at 0 shows no error, however near it is to being let go
+    CHOICES = enum.auto()
+    STEPS = enum.auto()  # quantisation
+
+
+def factors(draw: int) -> dict[str, Array]:
+    """The inputs that make a noisy graph round in its `draw`-th way."""
+    factor = np.float32(1 + (draw + 1) * (math.sqrt(5) - 1) / 2 % 1)
+    return {_FACTOR: np.array(factor), _INVERSE: np.array(1 / factor)}
+
+
+class Roundings:
+    """Where a sorted graph rounds. What no input reaches is left out: it includes every shape and index."""
+
+    def __init__(self, graph: GraphProto, declared: Mapping[str, Declared]) -> None:
+        self._declared = declared
+        self._operands: set[tuple[int, int]] = set()  # a node's number, and the place among its inputs
+        self._results: set[str] = set()
+        self._powers_of_two = {each.name for each in graph.initializer if _is_power_of_two(each)}
+        varying, inexact = {value.name for value in onnx_graph.inputs(graph)}, set[str]()
+        jumping = set[Jumps]()
+        for number, node in enumerate(graph.node):
+            if node.op_type in ("Shape", "Size") or varying.isdisjoint(reads(node)):
+                continue
+            varying.update(node.output)
+            if rounds := self._rounds(node):
+                self._results.update(filter(self._is_float, node.output))
+            if rounds and node.op_type not in _ONE_ROUNDING and not self._divides_exactly(node):
+                exact = (place for place, name in enumerate(node.input) if name in varying and name not in inexact)
+                self._operands.update((number, place) for place in exact if self._is_float(node.input[place]))
+            if node.op_type.startswith("QLinear"):  # it takes integers, and rounds their product with its scale
+                self._operands.add((number, 1))
+            if not inexact.isdisjoint(node.input) or any((number, place) in self._operands for place in (0, 1)):
+                jumping.add(self._jumps(node))
+            if rounds or not inexact.isdisjoint(node.input):
+                inexact.update(filter(self._is_float, node.output))
+        jumping.add(Jumps.CLAMPS if _ends_in_a_clamp(graph, inexact) else Jumps.NONE)
+        self.jumps = max(jumping, key=lambda jumps: jumps.value)
+        rounded = (*self._results, *(graph.node[number].input[place] for number, place in self._operands))
+        self.types = {declared[name].type for name in rounded}
+
+    def _type(self, name: str) -> int:
+        return self._declared[name].type if name in self._declared else TensorProto.UNDEFINED
+
+    def _is_float(self, name: str) -> bool:
+        return self._type(name) in (TensorProto.FLOAT, *HALVES)
+
+    def _rounds(self, node: NodeProto) -> bool:
+        if node.op_type in ("Cast", "CastLike"):  # integers that become floats are mostly pixels and masks
+            source, result = self._type(node.input[0]), self._type(node.output[0])
+            return source != result and source in (TensorProto.FLOAT, TensorProto.DOUBLE)
+        return node.op_type not in _EXACT
+
+    def _divides_exactly(self, node: NodeProto) -> bool:
+        """Then a tie is a tie on every device, and must be rounded by the operator's rule."""
+        return node.op_type == "QuantizeLinear" and node.input[1] in self._powers_of_two
+
+    def _jumps(self, node: NodeProto) -> Jumps:
+        whole = not self._is_float(node.output[0]) and self._type(node.output[0]) != TensorProto.DOUBLE
+        truncates = node.op_type == "Cast" and whole and self._type(node.output[0]) != TensorProto.BOOL
+        if truncates or node.op_type in _QUANTISERS or node.op_type.startswith("QLinear"):
+            return Jumps.STEPS
+        return Jumps.CHOICES if node.op_type in _CHOICES else Jumps.NONE
+
+    def insert(self, graph: GraphProto, rounding: Rounding, shake: float = 0) -> None:
+        """`graph` is a copy of the one that this was made from. It gains the inputs of `factors`.
+
+        With `shake`, each value is not rounded but moved at random, by up to that many times what rounding could.
+        """
+        graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (_FACTOR, _INVERSE))
+        writer = Writer(graph, "noisy")
+
+        def precision(name: str) -> int | None:
+            if rounding is Rounding.SINGLE:
+                return TensorProto.FLOAT
+            if self._type(name) in HALVES:
+                return self._type(name)
+            return TensorProto.FLOAT16 if rounding is Rounding.HALF else None
+
+        def rounded(value: str, to: int, output: str = "") -> str:
+            if shake:
+                reach = shake * 2.0 ** -{TensorProto.FLOAT16: 11, TensorProto.BFLOAT16: 8}.get(to, 24)  # type: ignore[call-overload]
+                gain = writer.add(
+                    "RandomUniformLike", value, low=1 - reach, high=1 + reach, seed=float(len(graph.node))
+                )
+                return writer.add("Mul", value, gain, output=output)
+            value = writer.add("Mul", value, _FACTOR)
+            if to in HALVES:
+                value = writer.add("Cast", writer.add("Cast", value, to=to), to=TensorProto.FLOAT)
+            return writer.add("Mul", value, _INVERSE, output=output)
+
+        for number, node in enumerate(writer.nodes):
+            for place, name in enumerate(node.input):
+                if (number, place) in self._operands and (to := precision(name)):
+                    node.input[place] = rounded(name, to)
+            results = []
+            for place, name in enumerate(node.output):
+                if name in self._results and (to := precision(name)):
+                    node.output[place] = writer.name()
+                    results.append((node.output[place], to, name))
+            writer.keep(node)
+            for value, to, name in results:
+                if offset := _offset(writer, node, to):
+                    writer.add("Sub", rounded(writer.add("Add", value, offset), to), offset, output=name)
+                else:
+                    rounded(value, to, name)
+
+
+def _offset(writer: Writer, node: NodeProto, precision: int) -> str | None:
+    """What an operator's result is, in effect, added to while it is rounded."""
+    if node.op_type in _GATED:
+        return str(node.input[0])
+    if node.op_type in _AROUND_ONE:
+        return writer.constant(np.float32(1))
+    if node.op_type == "Sigmoid" and precision == TensorProto.FLOAT16:
+        return writer.constant(np.float32(_SIGMOID_UNDERFLOW))
+    return None
+
+
+def _is_power_of_two(tensor: TensorProto) -> bool:
+    is_scale = tensor.data_type == TensorProto.FLOAT and math.prod(tensor.dims) == 1 and not tensor.external_data
+    return is_scale and math.frexp(numpy_helper.to_array(tensor).item())[0] == 0.5
+
+
+def _ends_in_a_clamp(graph: GraphProto, inexact: set[str]) -> bool:
+    """Whether one reaches an output with no product after it, which would mix its values with others."""
+    unmixed = {value.name for value in graph.output}
+    for node in reversed(graph.node):
+        if node.op_type not in _PRODUCTS and not unmixed.isdisjoint(node.output):
+            if node.op_type in _CLAMPS and not inexact.isdisjoint(node.input):
+                return True
+            unmixed.update(node.input)
+    return False

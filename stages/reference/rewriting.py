@@ -1,0 +1,141 @@
+"""Turns a source graph into the one whose values count as right: all float32, and clear of onnxruntime's faults."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from stages.onnx_io import onnx_graph
+
+HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+# Where the weights and their zero point are, among an integer product's inputs.
+_INTEGER_PRODUCTS = {"MatMulInteger": (1, 3), "ConvInteger": (1, 3), "QLinearMatMul": (3, 5), "QLinearConv": (3, 5)}
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A tensor as the source file has it."""
+
+    type: int  # a TensorProto.DataType
+    shape: tuple[int | None, ...]
+
+
+class Writer:
+    """Takes a graph's nodes out, so that they can be put back one by one with others between them."""
+
+    def __init__(self, graph: GraphProto, prefix: str) -> None:
+        self._graph, self._names = graph, (f"modelkiln {prefix} {number}" for number in itertools.count())
+        self.nodes = [NodeProto.FromString(node.SerializeToString()) for node in graph.node]
+        del graph.node[:]
+
+    def name(self) -> str:
+        return next(self._names)
+
+    def keep(self, node: NodeProto) -> None:
+        self._graph.node.append(node)
+
+    def add(self, operator: str, *inputs: str, output: str = "", **attributes: Any) -> str:
+        output = output or self.name()
+        self.keep(helper.make_node(operator, inputs, [output], **attributes))
+        return output
+
+    def constant(self, value: Any) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(np.asarray(value)))
+
+
+def reads(node: NodeProto) -> list[str]:
+    """With what its subgraphs take from outside."""
+    inner = (each for item in node.attribute for graph in (item.g, *item.graphs) for each in onnx_graph.nodes(graph))
+    return [name for each in (node, *inner) for name in each.input if name]
+
+
+def sort(graph: GraphProto) -> None:
+    """Puts each node after those that it reads. Converters to float16 leave their casts at the end."""
+    writer = Writer(graph, "sorted")
+    unmade, waiting = {name for node in writer.nodes for name in node.output}, writer.nodes
+    while waiting:
+        later = []
+        for node in waiting:
+            if unmade.isdisjoint(reads(node)):
+                writer.keep(node)
+                unmade.difference_update(node.output)
+            else:
+                later.append(node)
+        if len(later) == len(waiting):  # a cycle, which onnxruntime will name
+            graph.node.extend(later)
+            return
+        waiting = later
+
+
+def widen(graph: GraphProto) -> None:
+    """Weights stay on disk, and each is cast just before its first use, so they are never all widened."""
+    del graph.value_info[:]
+    weights = {tensor.name for tensor in graph.initializer if tensor.data_type in HALVES}
+    writer = Writer(graph, "wide")
+    stored = {name: writer.name() for name in sorted(weights)}
+    for each in (*graph.initializer, *graph.input):
+        each.name = stored.get(each.name, each.name)
+    for value in (*graph.input, *graph.output):
+        if value.type.tensor_type.elem_type in HALVES and value.name not in stored.values():
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+
+    def cast(names: list[str]) -> None:
+        for name in names:
+            if name in stored:
+                writer.add("Cast", stored.pop(name), output=name, to=TensorProto.FLOAT)
+
+    for node in writer.nodes:
+        cast(reads(node))
+        for item in node.attribute:
+            if item.name in _TYPE_ATTRIBUTES and item.i in HALVES:
+                item.i = TensorProto.FLOAT
+            elif item.t.data_type in HALVES:
+                item.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(item.t).astype(np.float32)))
+            elif item.HasField("g"):
+                widen(item.g)
+        writer.keep(node)
+    cast([value.name for value in graph.output])
+
+
+def avoid_faults(graph: GraphProto, declared: Mapping[str, Declared]) -> None:
+    writer = Writer(graph, "sound")
+    for node in writer.nodes:
+        if node.op_type in _INTEGER_PRODUCTS:
+            _make_weights_unsigned(writer, node, declared)
+        elif node.op_type == "Conv":
+            _spell_out_padding(node, declared)
+        writer.keep(node)
+
+
+def _make_weights_unsigned(writer: Writer, node: NodeProto, declared: Mapping[str, Declared]) -> None:
+    """On a processor without VNNI, onnxruntime's products of uint8 and int8 saturate. Those of two uint8 never do."""
+    weights, zero_point = _INTEGER_PRODUCTS[node.op_type]
+    if [declared[node.input[index]].type for index in (0, weights)] != [TensorProto.UINT8, TensorProto.INT8]:
+        return
+    node.input.extend([""] * (zero_point + 1 - len(node.input)))
+    for index in (weights, zero_point):
+        wide = writer.add("Cast", node.input[index] or writer.constant(np.int8(0)), to=TensorProto.INT32)
+        shifted = writer.add("Add", wide, writer.constant(np.int32(128)))
+        node.input[index] = writer.add("Cast", shifted, to=TensorProto.UINT8)
+
+
+def _spell_out_padding(node: NodeProto, declared: Mapping[str, Declared]) -> None:
+    """onnxruntime cannot run a dilated convolution that pads by `auto_pad`."""
+    given = {item.name: item for item in node.attribute}
+    if "dilations" not in given or "auto_pad" not in given or not given["auto_pad"].s.startswith(b"SAME"):
+        return
+    sides, kernel = (declared[name].shape[2:] for name in node.input[:2])
+    strides = given["strides"].ints if "strides" in given else [1] * len(kernel)
+    totals = []
+    for side, width, stride, dilation in zip(sides, kernel, strides, given["dilations"].ints, strict=False):
+        if width is None or (side is None and stride > 1):
+            return
+        totals.append(max(0, (width - 1) * dilation - ((side or 1) - 1) % stride))
+    if totals:
+        less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        pads = less + more if given["auto_pad"].s == b"SAME_UPPER" else more + less
+        given["auto_pad"].CopyFrom(helper.make_attribute("pads", pads))
