@@ -7,7 +7,7 @@ from benchmarks.bench import Bench
 from pipeline.matrix.processes import Run
 from pipeline.plan.paths import Paths
 
-_STAGES = ("fetch", "metadata", "prepare", "compile", "validate", "selftest", "split", "release")
+_STAGES = ("fetch", "metadata", "reference", "prepare", "compile", "validate", "selftest", "split", "release")
 
 
 def size(bench: Bench) -> None:

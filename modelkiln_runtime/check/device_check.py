@@ -68,10 +68,12 @@ def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
         check_warp(lambda inputs: unit.run(inputs)["warped"], unit.signature, layout, size)
     else:
         known, limit_ms = read(release.read(manifest.reference_file(name)))
+        interfaces = release.manifest.interfaces  # a fused step names its outputs by component
+        own = interfaces.get(name.rpartition(".")[2])
         for case in known:
             outputs = unit.run(case.arguments)
             updated = {key: buffers.read(unit.slots[key].tensor) for key in case.expected if key not in outputs}
-            if problem := case.problem(outputs | updated):
+            if problem := case.problem(outputs | updated, {own.main_output: own} if own else interfaces):
                 raise KilnError(f"parity: {problem}")
     if unit.selftest() != selftest:
         raise KilnError("replay: equal inputs give different outputs")

@@ -10,6 +10,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..errors import ReleaseError
+from ..format.interface import Interface
+from ..format.quantities import Quantity, quantity
 from ..run.samples import Array
 
 _VERSION = 1
@@ -24,16 +26,24 @@ class Case:
     expected: Mapping[str, Array]
     allowed: Mapping[str, Array]  # how far each value may be off
 
-    def problem(self, actual: Mapping[str, Array]) -> str | None:
+    def problem(self, actual: Mapping[str, Array], sliced: Mapping[str, Interface] = {}) -> str | None:
         for name, expected in self.expected.items():
             ours, theirs, allowed = (array.reshape(-1) for array in (actual[name], expected, self.allowed[name]))
-            if len(wrong := np.flatnonzero(~(np.abs(ours.astype(np.float64) - theirs) <= allowed))):
-                at = wrong[0]
+            difference = np.abs(ours.astype(np.float64) - theirs)
+            if len(wrong := np.flatnonzero(~(difference <= allowed))):
+                at = int(wrong[np.argmax(difference[wrong] / np.maximum(allowed[wrong], np.float64(1e-200)))])
+                value = value_named(sliced, name, at)
                 return (
-                    f"{len(wrong)} of {ours.size} values of {name} are out of tolerance: "
-                    f"[{at}] is {ours[at]:.6g}, not {theirs[at]:.6g} give or take {allowed[at]:.3g}"
+                    f"{len(wrong)} of {ours.size} values of {name} are out of tolerance: {value} is off by "
+                    f"{value.amount(difference[at])}, and its tolerance is {value.amount(allowed[at])}"
                 )
         return None
+
+
+def value_named(sliced: Mapping[str, Interface], output: str, index: int) -> Quantity:
+    """`sliced` has, by output, the component whose slices cut it."""
+    interface = sliced.get(output)
+    return quantity(interface, interface.main_output, index) if interface else Quantity(f"{output}[{index}]")
 
 
 def write(path: Path, cases: Sequence[Case], limit_ms: float | None) -> None:

@@ -15,7 +15,8 @@ from stages.protocol.params import File, Out, Params, Record, Uses
 if TYPE_CHECKING:
     from modelkiln_runtime.run.samples import Array
 
-_MOST_VALUES = 8192  # more than any driving model's output has
+_KEPT_WHOLE = 32768  # more values than any driving model's output has
+_MOST_VALUES = 8192  # of a larger output
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Excerpt:
 
     @classmethod
     def of(cls, output: "Array") -> Self:
-        stride = max(1, -(-output.size // _MOST_VALUES))
+        stride = 1 if output.size <= _KEPT_WHOLE else -(-output.size // _MOST_VALUES)
         typecode = {"uint8": "B", "float32": "f"}.get(output.dtype.name, "d")
         return cls(stride, typecode, base64.b64encode(output.reshape(-1)[::stride].astype(typecode).tobytes()).decode())
 
@@ -55,6 +56,7 @@ class Report:
 class SliceError:
     error: float  # the largest absolute difference
     share: float  # the largest share of its tolerance that any value used
+    worst: str | None = None  # that value and its error, in a driver's words
 
 
 @dataclass(frozen=True)

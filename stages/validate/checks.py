@@ -101,7 +101,7 @@ class UnitChecks:
         self._sources, self._overrides = expectations.sources, tolerance.overrides
         for sample in tolerance.judged(expectations.selftest):
             allowed = tolerance.allowed(sample)
-            self._allowed = {name: Excerpt.of(allowed[name]) for name in self.signature.outputs}
+            self._allowed = {name: Excerpt.of(allowed[name].astype(np.float32)) for name in self.signature.outputs}
         if self._validation.for_the_device:
             self._cases = [self._case(each, tolerance) for each in tolerance.judged(expectations.samples)]
 

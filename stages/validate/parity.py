@@ -1,11 +1,12 @@
 """Holds a unit's outputs against the reference's, value by value."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
+from modelkiln_runtime.check.expected import value_named
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.toolchain import Toolchain
@@ -84,14 +85,18 @@ def compare(
             difference = np.abs(ours.astype(np.float64) - theirs)
             shares = difference / np.maximum(bounds, np.float64(1e-200))
             for name, places in _slices(output, sliced.get(output), ours.size):
-                before, at = errors.get(name, SliceError(0, 0)), int(places[shares[places].argmax()])
-                largest, share = float(difference[places].max()), float(shares[at])
-                errors[name] = SliceError(max(before.error, largest), max(before.share, share))
+                before, at = errors.get(name, SliceError(0, -1)), int(places[shares[places].argmax()])
+                largest, share = max(before.error, float(difference[places].max())), float(shares[at])
+                value = value_named(sliced, output, at)
+                words = f"{value} is off by {value.amount(difference[at])}"
+                errors[name] = (
+                    SliceError(largest, share, words) if share > before.share else replace(before, error=largest)
+                )
                 if share > worst[0]:
                     text = (
-                        f"parity: {name}[{np.searchsorted(places, at)}] is {ours[at]:.7g}, and onnxruntime gives "
-                        f"{theirs[at]:.7g}: an error of {difference[at]:.3g} against a tolerance of {bounds[at]:.3g}, "
-                        f"with {sample.label}"
+                        f"parity: {words}, and its tolerance is {value.amount(bounds[at])}. With {sample.label}, "
+                        f"{output if name.startswith(f'{output}/') else 'the unit'} gives {ours[at]:.7g}, "
+                        f"and onnxruntime {theirs[at]:.7g}"
                     )
                     worst = share, ParityError(text, sample.inputs, output, at)
     if failure := worst[1]:

@@ -18,7 +18,8 @@ HOUR = 3600
 
 
 def costly(steps):
-    return {step for step in steps if step.split(":")[0] in ("metadata", "prepare", "compile", "validate", "selftest")}
+    kinds = ("metadata", "reference", "prepare", "compile", "validate", "selftest")
+    return {step for step in steps if step.split(":")[0] in kinds}
 
 
 @pytest.fixture(scope="module")

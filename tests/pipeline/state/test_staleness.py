@@ -17,7 +17,8 @@ def kinds(steps):
 
 
 def all_of(model):
-    return {f"{kind}:{model}" for kind in ("fetch", "metadata", "compile", "validate", "selftest", "split", "release")}
+    every = ("fetch", "metadata", "reference", "compile", "validate", "selftest", "split", "release")
+    return {f"{kind}:{model}" for kind in every}
 
 
 @pytest.fixture(scope="module")

@@ -104,7 +104,9 @@ def test_the_step_time_limit_is_held_on_the_device(kiln, release):
 def test_a_value_out_of_tolerance_is_named(value):
     case = Case({}, {"plan": np.ones(3)}, {"plan": np.full(3, 0.1)})
     assert case.problem({"plan": np.array([1, 1.09, 1])}) is None
-    assert "1 of 3 values of plan are out of tolerance: [1]" in case.problem({"plan": np.array([1, value, 1])})
+    assert "1 of 3 values of plan are out of tolerance: plan[1] is off by" in case.problem(
+        {"plan": np.array([1, value, 1])}
+    )
 
 
 @pytest.mark.slow

@@ -130,7 +130,7 @@ def test_every_other_fault_in_a_queue_or_state_is_caught(kiln):
             "supercombo.kept_after_wrap": "history: after frame 99, feat_q does not hold the last 96 rows",
             "supercombo.wide_row_off": "parity",
             "supercombo.pulse_row_off": "parity",
-            "stateful.raced_state": "parity: .*next_state_feat_q",
+            "stateful.raced_state": "parity: state_feat_q",
         },
     )
 
@@ -150,5 +150,5 @@ def test_a_policy_is_validated_on_its_own_visions_features(kiln):
             write_outputs(graph, graph.op("Mul", pixels, graph.constant([gain])))
         models[name] = {"onnx": {"vision": f"{name}.onnx", "policy": "policy.onnx"}, "model_size": "16x8"}
     result = kiln.registry(models).fail("--continue", "validate:*:policy")
-    assert result.failed == {"validate:loud:policy"}
+    assert result.failed == {"reference:loud:policy"}
     assert "NaN or infinite" in causes(result)["loud"]

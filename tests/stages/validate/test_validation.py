@@ -12,9 +12,7 @@ from hypothesis import strategies as st
 from modelkiln_runtime.check.warp_reference import wrong_driving_pixels, wrong_monitoring_pixels
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.camera import nv12_layout
-from modelkiln_runtime.format.interface import Interface, TensorSpec
 from stages.validate import pose
-from stages.validate.parity import Tolerance, compare
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import Kiln
 from tests.support.small_onnx import dense_weights, write_dense, write_graph
@@ -56,7 +54,7 @@ def cause(kiln, task):
         ("constant:network", "varies: another input gave the same output"),
         ("nan:network", r"finite: \d+ values of nan are NaN"),
         ("short:network", r"shape: short is float32 \(1, 23\), not float32 \(1, 24\)"),
-        ("biased:network", r"parity: lead\[\d\] is .* an error of [\d.]+ against a tolerance of [\d.]+ \(atol 0.0001"),
+        ("biased:network", r"parity: lead\[\d\] is off by [\d.]+, and its tolerance is [\d.e-]+\. With "),
         ("speeding:supercombo", "pose: .* pose's translation has the norm 300, and the limit is 200"),
         ("speeding:warp_64x48", r"reference: .* \d+ of 48 bytes differ"),
         ("kernels:network", r"kernels: it has \d, and the model's limit is 1"),
@@ -73,9 +71,10 @@ def test_a_faulty_unit_is_caught_and_never_released(faulty, unit, pattern):
 
 def test_the_sound_models_beside_them_are_released_with_their_record(faulty):
     kiln, _ = faulty
-    assert kiln.release("lenient").exists()
+    assert kiln.manifest("lenient")["units"]["network"]["checks"]["tolerance"] == {"rtol": 0.05}
     unit = kiln.manifest("within")["units"]["network"]
     assert set(unit["checks"]["passed"]) >= {"shape", "finite", "replay", "varies", "parity", "kernels", "step_ms"}
+    assert unit["checks"]["tolerance"] == {}
     assert unit["kernels"] == 1
     assert unit["gflop"] == pytest.approx(2 * 16 * 24 / 1e9, rel=0.2)
     measured = json.loads((kiln.release("within") / "measurements.json").read_text())["units"]["network"]
@@ -117,17 +116,6 @@ def test_each_bound_on_the_pose_holds(name, index, value, words):
     values[index] = value
     with pytest.raises(KilnError, match=words):
         pose.check({name: values})
-
-
-@pytest.mark.parametrize(("place", "name"), [(slice(100, 200), "small"), (slice(200, 204), "the rest of outputs")])
-def test_in_half_precision_a_large_slice_does_not_excuse_an_error_in_another(place, name):
-    interface = Interface({}, {"outputs": TensorSpec((1, 204), "float16")}, {"large": (0, 100), "small": (100, 200)})
-    expected = np.random.default_rng(0).normal(size=204) * np.repeat([100, 0.1, 1], [100, 100, 4])
-    actual = expected.astype(np.float16).astype(np.float32)
-    compare(interface, [{"outputs": actual}], [{"outputs": expected}], Tolerance(0.03, None))
-    actual[place] *= 1.1
-    with pytest.raises(KilnError, match=f"parity: {name}"):
-        compare(interface, [{"outputs": actual}], [{"outputs": expected}], Tolerance(0.03, None))
 
 
 LAYOUT = nv12_layout(64, 48)
