@@ -35,6 +35,7 @@ class FusedStep:
         return Traits(
             half=any(each.half for each in parts),
             single=any(each.single for each in parts),
+            clamps=any(each.clamps for each in parts),
             jumps=max((each.jumps for each in parts), key=lambda jumps: jumps.value),
             size=sum(each.size for each in parts),
         )

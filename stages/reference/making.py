@@ -98,7 +98,7 @@ def _response(model: Model, base: Expected, change: Sample) -> Response | None:
         return None
     if not all(np.isfinite(output).all() for output in outputs.values()):
         return None
-    share = 2 if model.traits.jumps in (Jumps.CHOICES, Jumps.STEPS) else 0.25
+    share = 2 if model.traits.jumps is not Jumps.NONE else 0.25
     moves = {name: np.abs(output.astype(np.float64) - base.outputs[name]) for name, output in outputs.items()}
     moved = {
         precision: [name for name, move in moves.items() if (move > share * allowed[name]).any()]

@@ -34,6 +34,7 @@ class Traits:
     half: bool  # it holds or computes float16 values
     single: bool  # it computes float32 values
     jumps: Jumps
+    clamps: bool  # an output is held between limits
     size: int  # the number of its weights and input values
 
 
@@ -73,6 +74,7 @@ class Reference:
         return Traits(
             half=any(each.type in HALVES for each in self._declared.values()),
             single=TensorProto.FLOAT in self._roundings.types,
+            clamps=bool(self._roundings.clamps),
             jumps=self._roundings.jumps,
             size=sum(math.prod(side or 1 for side in shape) for shape in (*inputs, *(each.dims for each in held))),
         )

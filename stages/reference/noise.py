@@ -23,7 +23,8 @@ _CHOICES = {
     *("ThresholdedRelu", "Shrink", "Mod"),
 }
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "Round", "Floor", "Ceil"}
-_CLAMPS = {"Relu", "Clip", "Max", "Min", "HardSigmoid", "HardSwish"}
+_CLAMPS = {"Relu", "Clip", "Max", "Min"}
+_NEAR_A_LIMIT = 2.0**-5  # of the mean size of what is clamped
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 # These move or pick values, and round none.
 _EXACT = {
@@ -44,6 +45,7 @@ _SIGMOID_UNDERFLOW = 2.0**-8  # in float16, 1 / (1 + e^-x) is 0 where e^-x overf
 
 
 class Rounding(enum.Enum):
+    NONE = enum.auto()  # what the others are measured from, where `Roundings.clamps` make that differ
     SINGLE = enum.auto()  # every result to float32
     DECLARED = enum.auto()  # those that the file has as float16, to that
     HALF = enum.auto()  # every result to float16
@@ -53,7 +55,6 @@ class Jumps(enum.Enum):
     """What, in a graph, can turn an error that a few runs did not meet into one that is far larger."""
 
     NONE = enum.auto()
-    CLAMPS = enum.auto()  # an output that a Relu holds at 0 shows no error, however near it is to being let go
     CHOICES = enum.auto()
     STEPS = enum.auto()  # quantisation
 
@@ -73,7 +74,7 @@ class Roundings:
         self._results: set[str] = set()
         self._powers_of_two = {each.name for each in graph.initializer if _is_power_of_two(each)}
         varying, inexact = {value.name for value in onnx_graph.inputs(graph)}, set[str]()
-        jumping = set[Jumps]()
+        jumping = {Jumps.NONE}
         for number, node in enumerate(graph.node):
             if node.op_type in ("Shape", "Size") or varying.isdisjoint(reads(node)):
                 continue
@@ -89,7 +90,7 @@ class Roundings:
                 jumping.add(self._jumps(node))
             if rounds or not inexact.isdisjoint(node.input):
                 inexact.update(filter(self._is_float, node.output))
-        jumping.add(Jumps.CLAMPS if _ends_in_a_clamp(graph, inexact) else Jumps.NONE)
+        self.clamps = _last_clamps(graph, inexact)
         self.jumps = max(jumping, key=lambda jumps: jumps.value)
         rounded = (*self._results, *(graph.node[number].input[place] for number, place in self._operands))
         self.types = {declared[name].type for name in rounded}
@@ -126,8 +127,8 @@ class Roundings:
         writer = Writer(graph, "noisy")
 
         def precision(name: str) -> int | None:
-            if rounding is Rounding.SINGLE:
-                return TensorProto.FLOAT
+            if rounding in (Rounding.NONE, Rounding.SINGLE):
+                return TensorProto.FLOAT if rounding is Rounding.SINGLE else None
             if self._type(name) in HALVES:
                 return self._type(name)
             return TensorProto.FLOAT16 if rounding is Rounding.HALF else None
@@ -153,12 +154,29 @@ class Roundings:
                 if name in self._results and (to := precision(name)):
                     node.output[place] = writer.name()
                     results.append((node.output[place], to, name))
-            writer.keep(node)
+            if number in self.clamps and not shake:
+                _reflect(writer, node, self.clamps[number])
+            else:
+                writer.keep(node)
             for value, to, name in results:
                 if offset := _offset(writer, node, to):
                     writer.add("Sub", rounded(writer.add("Add", value, offset), to), offset, output=name)
                 else:
                     rounded(value, to, name)
+
+
+def _reflect(writer: Writer, clamp: NodeProto, value: str) -> None:
+    """A value that a Relu holds at 0 shows no error, however near it is to being let go.
+
+    So what lies just past the limit is mirrored back inside it, and brings its error along.
+    """
+    output, clamp.output[0] = clamp.output[0], writer.name()
+    writer.keep(clamp)
+    size = writer.add("ReduceMean", writer.add("Abs", value), keepdims=0)
+    near = writer.add("Mul", size, writer.constant(np.float32(_NEAR_A_LIMIT)))
+    past = writer.add("Sub", clamp.output[0], value)
+    mirrored = writer.add("Max", writer.add("Min", past, near), writer.add("Neg", near))
+    writer.add("Add", clamp.output[0], mirrored, output=output)
 
 
 def _offset(writer: Writer, node: NodeProto, precision: int) -> str | None:
@@ -177,12 +195,12 @@ def _is_power_of_two(tensor: TensorProto) -> bool:
     return is_scale and math.frexp(numpy_helper.to_array(tensor).item())[0] == 0.5
 
 
-def _ends_in_a_clamp(graph: GraphProto, inexact: set[str]) -> bool:
-    """Whether one reaches an output with no product after it, which would mix its values with others."""
-    unmixed = {value.name for value in graph.output}
-    for node in reversed(graph.node):
+def _last_clamps(graph: GraphProto, inexact: set[str]) -> dict[int, str]:
+    """Those that reach an output with no product after them to mix their values: each node's number, and its input."""
+    unmixed, clamps = {value.name for value in graph.output}, {}
+    for number, node in reversed(list(enumerate(graph.node))):
         if node.op_type not in _PRODUCTS and not unmixed.isdisjoint(node.output):
-            if node.op_type in _CLAMPS and not inexact.isdisjoint(node.input):
-                return True
             unmixed.update(node.input)
-    return False
+            if node.op_type in _CLAMPS and (rounded := [name for name in node.input if name in inexact]):
+                clamps[number] = rounded[0]
+    return clamps

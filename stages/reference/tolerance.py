@@ -18,8 +18,8 @@ _SUMMING = 8
 _HALF_ERROR, _SINGLE_ERROR = 0.43 * 2.0**-11, 0.43 * 2.0**-24  # of one rounding: its mean size, relative to the value
 _SMALLEST_HALF, _SMALLEST_SINGLE = 2.0**-25, 2.0**-126  # many devices take a subnormal float32 for 0
 _SHAKE, _PAST_THE_SHAKE = 8, 1.25
-_SHAKES = {Jumps.NONE: 0, Jumps.CLAMPS: 8, Jumps.CHOICES: 32, Jumps.STEPS: 32}
-_DRAWS = {1 << 19: 16, 1 << 23: 6, 1 << 27: 4, 1 << 62: 3}  # for each sample, up to a size of model
+_SHAKES = {Jumps.NONE: 0, Jumps.CHOICES: 32, Jumps.STEPS: 32}
+_DRAWS = {1 << 19: 16, 1 << 21: 6, 1 << 27: 4, 1 << 62: 3}  # for each sample, up to a size of model
 
 
 class Model(Protocol):
@@ -71,6 +71,8 @@ def _exact(model: Model, sample: Sample) -> Arrays | None:
 class _NoisyRuns:
     def __init__(self, model: Model, taken: Sequence[tuple[Sample, Arrays]]) -> None:
         self._model, self._taken = model, taken
+        unrounded = Noise(Rounding.NONE)
+        self._unrounded = [model(sample.inputs, unrounded) if model.traits.clamps else exact for sample, exact in taken]
 
     def allowed(self, rounding: Rounding) -> list[Arrays]:
         """For each sample. It is empty for an optional one that overflows."""
@@ -100,7 +102,8 @@ class _NoisyRuns:
 
     def _spread(self, added: Noise, draws: int, largest: bool) -> Iterator[Arrays | None]:
         """For each sample, the largest error of each value, or the root of its mean square. None is an overflow."""
-        for number, (sample, exact) in enumerate(self._taken):
+        for number, (sample, true) in enumerate(self._taken):
+            exact = true if added.shake else self._unrounded[number]
             judged = [name for name, each in exact.items() if largest or each.dtype.kind == "f"]
             totals, finite = {name: np.zeros(each.shape, np.float32) for name, each in exact.items() if draws}, True
             for draw in range(draws):
