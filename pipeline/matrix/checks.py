@@ -18,10 +18,11 @@ from pipeline.plan.paths import Paths
 from pipeline.registry.load import NAME
 from pipeline.target import environment
 from pipeline.target.target import Target
+from stages.protocol.capabilities import Capability
 from stages.protocol.synthetic import FAMILIES
 
 REQUIRED = ("release", "runtime")  # the other checks only save time or space
-CHECKS = (*REQUIRED, "relinking", "repeatable")
+CHECKS = (*REQUIRED, "relinking", "kernel cache", "repeatable")
 
 
 def _model(family: str, seed: int, container: str, **more: bool) -> dict[str, Any]:
@@ -64,19 +65,20 @@ class Trial:
         assert target.tinygrad
         self._target, self._folder, self._tinygrad = target, folder, target.tinygrad
         self._paths = Paths(folder / "first", target.name)
+        self._said = ""  # by the first build
 
     def row(self, speed: bool) -> Row:
         row = Row(str(self._tinygrad))
         row.problems["release"] = _problem_of(self._release)
         if row.works:
-            checks = {"runtime": self._runtime, "relinking": self._relinking, "repeatable": self._repeatable}
-            row.problems |= {name: _problem_of(check) for name, check in checks.items()}
+            checks = (self._runtime, self._relinking, self._kernel_cache, self._repeatable)
+            row.problems |= dict(zip(CHECKS[1:], map(_problem_of, checks), strict=True))
         if row.works and speed:
             row.problems["speed"] = _problem_of(lambda: self._speed(row))
         return row
 
     def _release(self) -> None:
-        self._build("first", _MODELS, "cache", *(f"release:{name}" for name in _FIRST))
+        self._said = self._build("first", _MODELS, "cache", *(f"release:{name}" for name in _FIRST)).output
         self._build("first", _MODELS, "cache")
 
     def _runtime(self) -> None:
@@ -87,7 +89,16 @@ class Trial:
         self._as_a_user("stages.tools.matrix.drive", *pairs)
         self._as_a_user("modelkiln_runtime", "verify", Path(self._paths.release("plain")).parent)
 
+    def _probed(self, capability: Capability) -> None:
+        """The first build notes each capability whose probe failed."""
+        if noted := re.search(rf"^note .*?: no [^:]*\b{capability}[^:]*: (.*)", self._said, re.MULTILINE):
+            raise KilnError(noted[1])
+
+    def _kernel_cache(self) -> None:
+        self._probed(Capability.KERNEL_CACHE)
+
     def _relinking(self) -> None:
+        self._probed(Capability.RELINKING)
         for unit in _RELINKED:
             if "relinked" not in Path(self._paths.log(f"compile:{unit}")).read_text(errors="replace"):
                 raise KilnError(f"compile:{unit} was compiled again, though only its weights were new")

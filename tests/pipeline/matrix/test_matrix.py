@@ -32,7 +32,7 @@ def problems_of(kiln, tree, status):
 @pytest.mark.parametrize("name", trees.NAMES)
 def test_every_tinygrad_releases_runs_relinks_and_repeats(kiln, tmp_path, name):
     problems = problems_of(kiln, trees.tree(name, tmp_path), 0)
-    assert problems == dict.fromkeys(["release", "runtime", "relinking", "repeatable"])
+    assert problems == dict.fromkeys(["release", "runtime", "relinking", "kernel cache", "repeatable"])
 
 
 @pytest.mark.slow
@@ -52,7 +52,7 @@ def too_old(tmp_path):
 
 def test_a_tree_below_the_floor_gets_one_sentence(kiln, too_old):
     result = kiln.fail("matrix", too_old)
-    assert result.output.splitlines()[1].split()[1:] == ["no", "-", "-", "-"]
+    assert result.output.splitlines()[1].split()[1:] == ["no", "-", "-", "-", "-"]
     assert result.output.count(FLOOR) == 1
     kiln.registry({"m": {"onnx": {"synthetic": "split"}}}, targets={"cpu": {"tinygrad": str(too_old)}})
     assert kiln.fail().output.count(FLOOR) == 1
