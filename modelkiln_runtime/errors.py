@@ -2,6 +2,8 @@
 
 import errno
 
+DISK_FULL = "the disk is full: free some space, and run again"
+
 
 class KilnError(Exception):
     """Says what is wrong, where, and what to do."""
@@ -24,4 +26,4 @@ def first_line(error: BaseException) -> str:
 def full_disk(error: BaseException) -> str | None:
     """What to tell the user, if that is the cause."""
     is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return "the disk is full: free some space, and run again" if is_full else None
+    return DISK_FULL if is_full else None

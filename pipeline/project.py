@@ -1,10 +1,12 @@
 """A registry, a target and what is on disk: everything that decides whether a step is stale."""
 
+import contextlib
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.toolchain import fingerprint
@@ -14,6 +16,7 @@ from pipeline.plan.paths import Paths
 from pipeline.plan.plan import make_plan
 from pipeline.plan.step import Step
 from pipeline.registry.load import Registry, load
+from pipeline.registry.schema import Ssh
 from pipeline.state import receipts
 from pipeline.state.code import OwnCode, modules_of
 from pipeline.state.key import Key
@@ -21,12 +24,16 @@ from pipeline.state.receipts import Difference
 from pipeline.target import environment
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
+from pipeline.target.launch import Launch
 from pipeline.target.target import Target
 from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
 from stages.protocol.code import Code
 from stages.protocol.params import Uses
 from stages.protocol.probe import Probe, Probed
+
+if TYPE_CHECKING:
+    from pipeline.ssh.device import Device
 
 _PROBE_TIMEOUT_S = 300
 
@@ -36,10 +43,24 @@ class Project:
         self.registry, self.variables = registry, variables
         self.target = Target.of(registry, variables.target).with_cross(variables.cross)
         self.paths = Paths(registry.root, self.target.name)
-        self.plan = make_plan(registry, self.target, variables)
         self.digests = Digests(self.paths.digests, lambda: self.cache.digests_path())
         self.servers = ForkServers()
         self.toolchains = Toolchains(self.target, self.digests, self._probe)
+        self.device = self._reach(self.target.ssh) if self.target.ssh else None
+        self.plan = make_plan(registry, self.target, variables)
+
+    def _reach(self, ssh: Ssh) -> "Device":
+        from pipeline.ssh.device import Device  # only a target that has `ssh` pays for these imports
+        from pipeline.ssh.memory import Memory
+
+        memory = Memory(self.target, ssh, self.paths.device, str(self.cache.folder))
+        device = Device(self.target, ssh, self.digests, self.toolchains, memory)
+        if not self.target.cross:
+            self.toolchains.remote = device.system
+            if self.target.device == "CPU":  # its plan depends on the kind of processor
+                with contextlib.suppress(KilnError):  # whatever needs the device meets the error again
+                    self.target = replace(self.target, machine=device.system().machine)
+        return device
 
     @classmethod
     def here(cls, variables: Variables) -> Self:
@@ -50,6 +71,8 @@ class Project:
 
     def __exit__(self, *exception: object) -> None:
         self.servers.close()
+        if self.device:
+            self.device.close()
         self.digests.save()
 
     @cached_property
@@ -114,8 +137,10 @@ class Project:
             return "tinygrad"
         return None
 
-    def launch(self, uses: Uses) -> environment.Launch:
+    def launch(self, uses: Uses) -> Launch:
+        if uses is Uses.DEVICE and self.toolchains.remote:
+            raise KilnError(f"this cannot run over ssh: choose a target of this machine, not {self.target.name}")
         return environment.launch(self.target, own_python=uses not in (Uses.TINYGRAD, Uses.DEVICE))
 
     def _probe(self, probe: Probe) -> Probed:
-        return call(self.servers, self.launch(Uses.DEVICE), probe, _PROBE_TIMEOUT_S)
+        return call(self.servers, self.launch(Uses.TINYGRAD), probe, _PROBE_TIMEOUT_S)

@@ -1,5 +1,7 @@
 """release:<model>: assembles the release folder, which the pipeline then swaps in whole."""
 
+import contextlib
+import json
 import shutil
 from dataclasses import replace
 
@@ -11,7 +13,7 @@ from stages.onnx_io.onnx_wire import MODEL_NAME
 from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.params import File
-from stages.protocol.release import AssembleRelease
+from stages.protocol.release import AssembleRelease, pass_file
 from stages.split import single_files
 
 
@@ -51,11 +53,14 @@ def run(params: AssembleRelease, context: Context) -> None:
     measured = {name: params.units[name].measurements.read() for name in units}
     exported = {name: params.exports[name].measurements.read() for name in record.exports}
     measurements = {"format_version": manifest.FORMAT_VERSION, "units": measured, "exports": exported}
+    if record.toolchain.cross:
+        with contextlib.suppress(OSError, ValueError):
+            measurements[manifest.ON_DEVICE] = json.loads(pass_file(params.passes, record).read_bytes())
     records.write(folder / manifest.MEASUREMENTS, measurements)
     with Release(folder) as release:
         if problems := [problem for name in files for problem in release.problems(name)]:
             raise KilnError(problems[0])
-    if (tools := record.toolchain).cross:
+    if (tools := record.toolchain).cross and not measurements.get(manifest.ON_DEVICE):
         channel.note(
             f"cross-built, and has not run on {tools.hardware}: run `modelkiln verify` there, "
             f"which needs {'; '.join(tools.device_needs)}"

@@ -12,8 +12,8 @@ LAYERS = {
     "modelkiln_runtime": "errors; files; format; run; check; thneed; loading; verify; __init__ __main__",
     "stages": """__init__; protocol; process; onnx_io; backend; synthetic; fetch; prepare; reference; footage; metadata;
         compile; tune; validate; selftest; export formats; split; release; tools""",
-    "pipeline": """__init__; text; digests; variables; registry; target; plan; state; cache; project; dead_outputs;
-        execute; cluster; explain; display; releases; tasks; matrix; commands; cli; __main__""",
+    "pipeline": """__init__; text; digests; variables; registry; target; plan; state; cache; ssh; project;
+        dead_outputs; execute; cluster; explain; display; releases; tasks; matrix; commands; cli; __main__""",
 }
 # What the pipeline needs of the stages besides their protocol. All of it needs only the standard library.
 SHARED = ("stages.protocol", "stages.export.format", "stages.formats", "stages.onnx_io.onnx_wire")

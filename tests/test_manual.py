@@ -13,7 +13,7 @@ from pipeline import cli
 from pipeline.commands.table import COMMANDS
 from pipeline.registry import schema
 from pipeline.registry.load import load
-from pipeline.target.environment import PASSED_THROUGH
+from pipeline.target.launch import PASSED_THROUGH
 from pipeline.variables import Variables
 from tests.support.kiln import ROOT
 

@@ -18,7 +18,6 @@ from ..run.unit import Unit
 from .expected import read
 from .warp_check import check_warp
 
-_KEY = "on_device"
 _TIMED_RUNS = 15
 
 
@@ -39,7 +38,7 @@ def _measurements(release: Release) -> dict[str, Any]:
 def passes(release: Release) -> dict[str, Pass] | None:
     """By unit, if every unit has passed."""
     try:
-        found = records.decode(dict[str, Pass], _measurements(release).get(_KEY, {}))
+        found = records.decode(dict[str, Pass], _measurements(release).get(manifest.ON_DEVICE, {}))
     except ValueError:
         return None
     built = {name: release.manifest.files[entry.file].sha256 for name, entry in release.manifest.every_unit().items()}
@@ -89,7 +88,7 @@ def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
 
 def _record(release: Release, passed: Mapping[str, Pass]) -> None:
     path = release.folder / manifest.MEASUREMENTS
-    measured = _measurements(release) | {_KEY: {name: asdict(each) for name, each in passed.items()}}
+    measured = _measurements(release) | {manifest.ON_DEVICE: {name: asdict(each) for name, each in passed.items()}}
     try:
         with replacing(path) as unfinished:
             records.write(Path(unfinished), measured)

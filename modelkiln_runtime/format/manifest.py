@@ -17,6 +17,7 @@ from .toolchain import Toolchain
 
 NAME = "manifest.json"
 MEASUREMENTS = "measurements.json"
+ON_DEVICE = "on_device"  # its key for the passes of a cross-build
 FORMAT_VERSION = 1
 MAX_BYTES = 4 << 20
 _MAX_RANK = 32

@@ -20,8 +20,12 @@ def read(kind: type[T], path: Path) -> T:
     return decode(kind, json.loads(path.read_bytes()))
 
 
+def encode(record: Any) -> bytes:
+    return json.dumps(record, default=dataclasses.asdict, indent=1).encode() + b"\n"
+
+
 def write(path: Path, record: Any) -> None:
-    path.write_text(json.dumps(record, default=dataclasses.asdict, indent=1) + "\n", encoding="utf-8")
+    path.write_bytes(encode(record))
 
 
 def _decode(kind: Any, data: Any, where: str) -> Any:

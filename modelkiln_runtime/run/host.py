@@ -6,6 +6,7 @@ import os
 import platform
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 from ..errors import KilnError
@@ -45,6 +46,22 @@ def find_clang() -> list[str]:
     if clang := shutil.which("clang") or max(numbered, key=os.path.basename, default=None):
         return [clang]
     raise KilnError("tinygrad's CPU device needs clang, and none was found: run `pip install ziglang`")
+
+
+def clang_version() -> str:
+    import importlib.metadata  # slow to import, and loading a release does without it
+
+    clang = find_clang()
+    if importlib.util.find_spec("ziglang"):
+        return f"ziglang {importlib.metadata.version('ziglang')}"
+    return first_line_of([*clang, "--version"])
+
+
+def first_line_of(command: list[str]) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.partition("\n")[0]
+    except OSError as error:
+        raise KilnError(f"cannot run {command[0]} ({error.strerror}): install it") from None
 
 
 def write_clang_shim(folder: Path, *flags: str) -> str:

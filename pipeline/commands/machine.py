@@ -19,7 +19,6 @@ from pipeline.digests import Digests
 from pipeline.execute.scheduling import cores
 from pipeline.project import Project
 from pipeline.registry.load import NAME, Registry, load
-from pipeline.registry.targets import BUILT_IN
 from pipeline.target import cross
 from pipeline.target.calls import call
 from pipeline.target.environment import launch
@@ -34,17 +33,33 @@ from stages.protocol.probe import Probe, Probed
 _TIMEOUT_S = 120
 
 
-@command()
+@command(variables=("target",))
 def doctor(options: Options) -> int:
-    known = load(Path.cwd()).targets if Path(NAME).exists() else BUILT_IN
-    width = max(map(len, known))
-    with contextlib.closing(ForkServers()) as servers:
-        for name, entry in known.items():
-            target = Target(name, entry, Path.cwd())
-            print(f"{name:{width}}  native  {_verdict(servers, target.with_cross(False))}", flush=True)
+    with contextlib.ExitStack() as stack:
+        registry, servers = _registry(stack), stack.enter_context(contextlib.closing(ForkServers()))
+        names = [registry.target_name(options.variables.target)] if options.variables.target else registry.targets
+        width = max(map(len, names))
+        for target in (Target.of(registry, name) for name in names):
+            if target.ssh:
+                print(f"{target.name:{width}}  ssh     {_device_verdict(registry, target)}", flush=True)
+            else:
+                print(f"{target.name:{width}}  native  {_verdict(servers, target.with_cross(False))}", flush=True)
             if cross.supports(target):
-                print(f"{name:{width}}  cross   {_verdict(servers, target.with_cross(True))}", flush=True)
+                print(f"{target.name:{width}}  cross   {_verdict(servers, target.with_cross(True))}", flush=True)
     return 0
+
+
+def _device_verdict(registry: Registry, target: Target) -> str:
+    """It connects, whatever is remembered of the device."""
+    with Project(registry, Variables(target=target.name, cross=False)) as project:
+        assert project.device
+        try:
+            project.device.refresh()
+            tools = project.toolchains.found_here()
+        except KilnError as error:
+            return f"no   {error}"
+    libraries = tools["libraries"]
+    return f"yes  {tools['arch']}, with {tools['compiler']}, Python {libraries['python']}, NumPy {libraries['numpy']}"
 
 
 def _verdict(servers: ForkServers, target: Target) -> str:
@@ -112,6 +127,8 @@ def _projects(registry: Registry, variables: Variables) -> list[Project]:
 
 
 def _describe(project: Project) -> str:
+    if project.toolchains.remote:
+        raise KilnError("it builds over ssh")
     tools, target = project.toolchains.found_here(), project.target
     if target.gpus:
         return f"pin it with {msgspec.json.encode(project.toolchains.device_here()).decode()}"

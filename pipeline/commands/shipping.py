@@ -1,6 +1,5 @@
 """The commands that take releases to a device: verify, catalog, split-file and join-file."""
 
-import contextlib
 import json
 import os
 import sys
@@ -21,12 +20,9 @@ from pipeline.registry import schema
 from pipeline.registry.checking import require
 from pipeline.registry.load import NAME, Model, Registry, load
 from pipeline.releases.catalog import Listed, own_form, starpilot_form
-from pipeline.releases.verify import launch_for, verdict
+from pipeline.releases.verify import Verifier
 from pipeline.state import receipts
-from pipeline.target.calls import call
-from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
-from stages.protocol.tools import CopyTuned
 
 
 @command(
@@ -46,12 +42,12 @@ def verify(options: Options) -> int:
     if registry and target and not folder:
         wanted |= _of_registry(registry, target, options.variables.all)
     failed = False
-    with contextlib.closing(ForkServers()) as servers:
+    with Verifier(registry, target, on_device=True) as verifier:
         if options.tune:
-            _tune(servers, folder, options.tune, registry, target)
+            print(f"tuned   {options.tune}: {verifier.tune(folder, options.tune)} kernels", flush=True)
             wanted = {options.tune: None}
         for release, model in wanted.items():
-            found = verdict(servers, release, registry, target, model)
+            found = verifier.verdict(release, model)
             print(found.report(model.name if model else str(release)), flush=True)
             failed |= bool(found.problems)
     return int(failed)
@@ -68,13 +64,6 @@ def _of_registry(registry: Registry, target: Target, everything: bool) -> dict[P
     return wanted
 
 
-def _tune(servers: ForkServers, folder: Path, copy: Path, registry: Registry | None, target: Target | None) -> None:
-    with Release(folder) as release:
-        launch = launch_for(release.manifest, registry, target)
-    kernels = call(servers, launch, CopyTuned(os.path.abspath(folder), os.path.abspath(copy)))
-    print(f"tuned   {copy}: {kernels} kernels", flush=True)
-
-
 @command(
     Argument("--base-url", metavar="URL", help="where the folder of releases is served from"), variables=ALL_VARIABLES
 )
@@ -84,7 +73,10 @@ def catalog(options: Options) -> int:
         require(base_url, schema.Url, "--base-url")
     with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stdout)):
         settings, failures = project.registry.settings.catalog, _failures(project)
-        listed = [_listed(project, model, failures.get(name)) for name, model in project.registry.models.items()]
+        with Verifier(project.registry, project.target, on_device=False) as verifier:
+            listed = [
+                _listed(project, verifier, model, failures.get(name)) for name, model in project.registry.models.items()
+            ]
         models = [model for model in listed if model]
         _write(project.paths.catalog(), own_form(models, project.target.name, base_url or settings.base_url))
         theirs = project.paths.catalog("starpilot")
@@ -102,11 +94,11 @@ def _failures(project: Project) -> dict[str, str]:
     return {step.model: step.name for step, receipt in found if receipt and receipt.failure}
 
 
-def _listed(project: Project, model: Model, failed_step: str | None) -> Listed | None:
+def _listed(project: Project, verifier: Verifier, model: Model, failed_step: str | None) -> Listed | None:
     folder = Path(project.paths.release(model.name))
     if failed_step:
         _leave_out(model.name, f"its last build failed, at {failed_step}")
-    elif problems := verdict(project.servers, folder, project.registry, project.target, model).problems:
+    elif problems := verifier.verdict(folder, model).problems:
         _leave_out(model.name, problems[0])
     else:
         with Release(folder) as release:

@@ -5,15 +5,17 @@ import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from modelkiln_runtime.errors import KilnError
 from pipeline.cache import settings as remote_settings
-from pipeline.execute.job import Executor, Job, Result, Warn
+from pipeline.execute.job import Executor, Job, Machine, Result, Warn
 from pipeline.execute.local import LocalExecutor
 from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity
 from pipeline.project import Project
 
 if TYPE_CHECKING:
-    from pipeline.cache.remote import RemoteCache
+    from pipeline.cache.remote import Pushes, RemoteCache
+    from pipeline.ssh.device import Device
 
 
 @dataclass(frozen=True)
@@ -34,28 +36,23 @@ class FromRemote:
         return Result(State.RESTORED, entry.outputs, entry.seconds) if entry else None
 
 
-if TYPE_CHECKING:
-    from pipeline.cache.remote import Pushes, RemoteCache
-
-
 class Executors:
     """What is shared between machines is imported only where it is asked for."""
 
-    def __init__(self, project: Project, jobs: int, needs_device: bool, warn: Warn) -> None:
+    def __init__(self, project: Project, jobs: int, warn: Warn) -> None:
         self._project, self._warn = project, warn
-        self._stopping, self._closing = threading.Event(), contextlib.ExitStack()
+        self.stopping, self._closing = threading.Event(), contextlib.ExitStack()
         self.restoring: list[Executor] = [FromCache(project)]
         self.elsewhere: list[Executor] = []
         self.pushes: Pushes | None = None
         self.slots = jobs  # how many stages can run at once
-        settings, address, remote = remote_settings.read(project.registry), project.variables.cluster, None
+        settings, address = remote_settings.read(project.registry), project.variables.cluster
+        if project.device and not project.target.cross:
+            self._use_ssh(project.device)
         if address:
             settings = remote_settings.for_cluster(address, settings)
-        if settings:
-            remote = self._use_remote(settings)
-        if remote and address and needs_device:
-            self._use_cluster(address, remote)
-        self.here = LocalExecutor(project, project.servers, Capacity(jobs), remote, self._stopping)
+        self.remote = self._use_remote(settings) if settings else None
+        self.here = LocalExecutor(project, project.servers, Capacity(jobs), self.remote, self.stopping)
 
     def _use_remote(self, settings: remote_settings.Settings) -> "RemoteCache":
         from pipeline.cache.remote import Pushes, RemoteCache
@@ -67,19 +64,22 @@ class Executors:
         self._closing.callback(remote.files.close)
         return remote
 
-    def _use_cluster(self, address: str, remote: "RemoteCache") -> None:
-        from pipeline.cluster import needing_dask
+    def _use_ssh(self, device: "Device") -> None:
+        from pipeline.execute.ssh import SshExecutor
 
-        with needing_dask():
-            from pipeline.cluster.executor import ClusterExecutor
-        cluster = ClusterExecutor(self._project, address, remote, self._stopping)
-        self._closing.callback(cluster.close)
-        self.elsewhere.append(cluster)
-        self.slots += cluster.slots()
+        if self._project.variables.cluster:
+            raise KilnError(f"the target {self._project.target.name} builds over ssh, so it has no use for a cluster")
+        self.add(SshExecutor(self._project, device, self.stopping))
+
+    def add(self, machine: Machine) -> None:
+        """It is offered each job before this machine is."""
+        self._closing.callback(machine.close)
+        self.elsewhere.append(machine)
+        self.slots += machine.slots()
 
     def stop(self) -> None:
         """Steps that have not begun will not."""
-        self._stopping.set()
+        self.stopping.set()
 
     def finish(self) -> None:
         """Waits for what is still being pushed."""

@@ -39,6 +39,16 @@ class Executor(Protocol):
         """Writes the job's outputs, or leaves the job to the next executor. A KilnError fails the step."""
 
 
+class Machine(Executor, Protocol):
+    """An executor that runs stages elsewhere: a device, or a cluster."""
+
+    def slots(self) -> int:
+        """How many it runs at once."""
+
+    def close(self) -> None:
+        """Ends those that are running."""
+
+
 def cause_of(error: Exception) -> str:
     if not isinstance(error, OSError):
         return str(error)

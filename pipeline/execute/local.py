@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from modelkiln_runtime.errors import KilnError
@@ -39,10 +40,8 @@ class LocalExecutor:
 
     def execute(self, job: Job) -> Result:
         project, step = self._project, job.step
-        if step.params.uses is Uses.DEVICE and (
-            differs := mismatch(job.key.toolchain, project.used_by(step, project.toolchains.found_here()))
-        ):
-            raise KilnError(f"this machine lacks the target's toolchain ({differs}): build elsewhere, or pin this one")
+        if step.params.uses is Uses.DEVICE:
+            check_toolchain(project, job, "this machine")
         kept: list[str] = []
 
         def bring(name: str) -> None:
@@ -60,12 +59,7 @@ class LocalExecutor:
             start = time.monotonic()
             self._servers.run(project.launch(step.params.uses), self._request(job), job.timeout_s, job.heard, bring)
             seconds = time.monotonic() - start
-        if edited := project.edited_since(step, job.key):
-            raise KilnError(f"{edited} was changed while the step ran: run it again")
-        digests = project.digests.of(job.outputs)
-        if lacking := [role for role in job.outputs if digests[role] == ABSENT]:
-            raise KilnError(f"the stage ended without writing its {lacking[0]}")
-        return Result(State.BUILT, digests, seconds, kept=tuple(dict.fromkeys(kept)))
+        return replace(result_of(project, job, seconds), kept=tuple(dict.fromkeys(kept)))
 
     def _request(self, job: Job) -> Request:
         os.mkdir(scratch := f"{job.folder}/scratch")
@@ -83,3 +77,19 @@ class LocalExecutor:
                 visible = os.environ.get(facts_of(gpu).visible, "0").split(",")[0]
                 stack.enter_context(self._project.cache.holding(f"{gpu}-{visible.replace('/', '-')}"))
             yield
+
+
+def check_toolchain(project: Project, job: Job, machine: str) -> None:
+    """A target may pin another than the machine has."""
+    if differs := mismatch(job.key.toolchain, project.used_by(job.step, project.toolchains.found_here())):
+        raise KilnError(f"{machine} lacks the target's toolchain ({differs}): build elsewhere, or pin this one")
+
+
+def result_of(project: Project, job: Job, seconds: float) -> Result:
+    """Of a stage that has ended well."""
+    if edited := project.edited_since(job.step, job.key):
+        raise KilnError(f"{edited} was changed while the step ran: run it again")
+    digests = project.digests.of(job.outputs)
+    if lacking := [role for role in job.outputs if digests[role] == ABSENT]:
+        raise KilnError(f"the stage ended without writing its {lacking[0]}")
+    return Result(State.BUILT, digests, seconds)

@@ -16,7 +16,7 @@ from modelkiln_runtime.run import host
 from pipeline.matrix.processes import ModuleFailed, Run, run_module
 from pipeline.plan.paths import Paths
 from pipeline.registry.load import NAME
-from pipeline.target import environment
+from pipeline.target.launch import PASSED_THROUGH
 from pipeline.target.target import Target
 from stages.protocol.capabilities import Capability
 from stages.protocol.synthetic import FAMILIES
@@ -133,7 +133,7 @@ class Trial:
 
     def _as_a_user(self, module: str, *arguments: object) -> Run:
         """With the target's own settings, and none of those that a build adds."""
-        env = {name: os.environ[name] for name in environment.PASSED_THROUGH if name in os.environ}
+        env = {name: os.environ[name] for name in PASSED_THROUGH if name in os.environ}
         env |= Tree(self._tinygrad / "tinygrad").settings(self._target.env)
         env |= {"CACHEDB": str(self._folder / f"{module}.db"), "CC": host.write_clang_shim(self._folder)}
         env |= {"PARALLEL": "0", "OPENBLAS_NUM_THREADS": "1"}  # the time of tinygrad's own workers could not be counted

@@ -189,5 +189,6 @@ class ModelSteps:
             parts=self.files.parts,
             listing=listing,
             release=File(self.paths.release(model.name)),
+            passes=self.paths.passes,
         )
         yield Step(self.task("release"), release, keeps_outputs=True)

@@ -29,6 +29,16 @@ class Paths:
         return f"{self.folder}/.digests"
 
     @property
+    def device(self) -> str:
+        """What the device behind `ssh` last told of its toolchain."""
+        return f"{self.folder}/.device"
+
+    @property
+    def passes(self) -> str:
+        """Of cross-builds, on their device."""
+        return f"{self.folder}/passes"
+
+    @property
     def scratch(self) -> str:
         return f"{self.folder}/.scratch"
 

@@ -96,7 +96,8 @@ class Plan:
 def make_plan(registry: Registry, target: Target, variables: Variables) -> Plan:
     paths = Paths(registry.root, target.name)
     optimizing = Optimizing.of(target, registry.root, variables.minutes)
-    timed_on = (lambda: "a cluster") if variables.cluster else host.cpu_name
+    elsewhere = "a cluster" if variables.cluster else target.ssh and not target.cross and target.ssh.host
+    timed_on = (lambda: elsewhere) if elsewhere else host.cpu_name
     models = (ModelSteps(model, target, paths, optimizing, timed_on) for model in registry.models.values())
     steps = {step.name: step for model in models for step in model}
     makers = {path: name for name, step in steps.items() for path in step.outputs.values()}

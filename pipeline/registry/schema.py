@@ -27,6 +27,14 @@ Size = Annotated[
 FrameSkip = Annotated[int, Meta(ge=1, le=MAX_FRAME_SKIP, description=f"a whole number from 1 to {MAX_FRAME_SKIP}")]
 Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", description="an environment variable's name")]
 Arch = Annotated[str, Meta(pattern=r"^\w[\w .,=+()@/-]*$", description="an architecture, such as native")]
+Destination = Annotated[  # a user's ProxyCommand hands its user and host to a shell, so neither may mean anything there
+    str,
+    Meta(
+        pattern=r"^(?!.*[@/]-)[A-Za-z0-9_:\[][A-Za-z0-9_.:@/%+\[\]-]{0,254}$(?!\n)",
+        description="a destination for ssh, such as comma, comma@192.168.1.20 or ssh://comma@car:8022",
+    ),
+]
+Line = Annotated[str, Meta(pattern=r"^[^\x00\n]{1,4000}$(?!\n)", description="a path on the device")]
 Count = Annotated[int, Meta(ge=1, le=1 << 40, description="a whole number of 1 or more")]
 Positive = Annotated[float, Meta(gt=0, le=1e12, description="a number above 0")]
 Error = Annotated[float, Meta(ge=0, le=1e12, description="a number of 0 or more")]
@@ -110,10 +118,20 @@ class ModelEntry(Entry, frozen=True):
     input_ranges: dict[Text, Range] = {}
 
 
+class Ssh(Entry, frozen=True):
+    """The defaults are a comma device's."""
+
+    host: Destination
+    python: Line = "/usr/local/venv/bin/python"
+    folder: Line = "/data/modelkiln"
+    max_gib: Positive = 8
+
+
 class TargetEntry(Entry, frozen=True):
     extends: Name | None = None
     tinygrad: Text | None = None
     python: Text | None = None
+    ssh: Destination | Ssh | None = None
     cross: bool | None = None
     optimize: bool | None = None
     arch: Arch | None = None

@@ -1,45 +1,99 @@
 """Verifies a release under its target's tinygrad, and against the registry that it should stand for."""
 
+import contextlib
 import dataclasses
 import os
+import tempfile
 from pathlib import Path
+from typing import TypeVar
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.manifest import Manifest
+from modelkiln_runtime.files import write_atomically
+from modelkiln_runtime.format.manifest import MEASUREMENTS, Manifest
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.verify import Verdict
+from pipeline.plan.paths import Paths
+from pipeline.project import Project
 from pipeline.registry.load import Model, Registry
+from pipeline.releases import passes
+from pipeline.ssh.connection import DeviceError
 from pipeline.target import environment
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
-from stages.protocol.tools import Verify
+from pipeline.variables import Variables
+from stages.protocol.params import File, Query
+from stages.protocol.tools import CopyTuned, Verify
+
+T = TypeVar("T")
 
 
-def verdict(
-    servers: ForkServers, folder: Path, registry: Registry | None, target: Target | None, model: Model | None
-) -> Verdict:
-    if model and not folder.exists():
-        return Verdict((f"it has no release: run `modelkiln release:{model.name}`",))
-    problems: list[str] = []
-    try:
-        with Release(folder) as release:
-            manifest = release.manifest
-        problems = _lacking_cameras(model, manifest) if model else []
-        launch = launch_for(manifest, registry, target)
-        found = call(servers, launch, Verify(os.path.abspath(folder)))
-    except KilnError as error:
-        found = Verdict((str(error),))
-    return dataclasses.replace(found, problems=(*problems, *found.problems))
+class Verifier(contextlib.ExitStack):
+    """With no target, each release goes by the registry's target of its own name, if there is one.
+
+    `on_device` has it use a target's `ssh`, and keep a cross-build's pass, for which it takes the target's lock.
+    """
+
+    def __init__(self, registry: Registry | None, target: Target | None, on_device: bool) -> None:
+        super().__init__()
+        self._registry, self._target, self._on_device = registry, target, on_device
+        self._servers = self.enter_context(contextlib.closing(ForkServers()))
+        self._projects: dict[Variables, Project] = {}
+
+    def verdict(self, folder: Path, model: Model | None) -> Verdict:
+        if model and not folder.exists():
+            return Verdict((f"it has no release: run `modelkiln release:{model.name}`",))
+        problems: list[str] = []
+        try:
+            manifest = _manifest(folder)
+            problems = _lacking_cameras(model, manifest) if model else []
+            found = self._verify(folder, manifest)
+        except DeviceError:  # it says nothing of this release
+            raise
+        except KilnError as error:
+            found = Verdict((str(error),))
+        return dataclasses.replace(found, problems=(*problems, *found.problems))
+
+    def tune(self, folder: Path, copy: Path) -> int:
+        """Returns the number of kernels that were tuned."""
+        return self._call(_manifest(folder), CopyTuned(File(os.path.abspath(folder)), File(os.path.abspath(copy))))
+
+    def _verify(self, folder: Path, manifest: Manifest) -> Verdict:
+        release, measured = File(os.path.abspath(folder)), folder / MEASUREMENTS
+        if not (manifest.toolchain.cross and self._on_device):
+            return self._call(manifest, Verify(release))
+        before = _content(measured)
+        with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
+            found = self._call(manifest, Verify(release, copy := File(f"{scratch}/{MEASUREMENTS}")))
+            after = _content(copy.path)
+        if after != _content(measured):  # it was a copy of the release that was verified
+            write_atomically(measured, after)
+        if (found.step_ms or after != before) and self._registry and manifest.target in self._registry.targets:
+            passes.keep(Paths(self._registry.root, manifest.target), folder, manifest)
+        return found
+
+    def _call(self, manifest: Manifest, query: Query[T]) -> T:
+        registry, target, tools = self._registry, self._target, manifest.toolchain
+        if not target and registry and manifest.target in registry.targets:
+            target = Target.of(registry, manifest.target)
+        if not target:
+            launch = environment.launch_as_caller(tools.env if tools.cross else {"DEV": str(tools.dev)})
+            return call(self._servers, launch, query)
+        if registry and target.ssh and self._on_device:
+            if (variables := Variables(target=target.name, cross=tools.cross)) not in self._projects:
+                self._projects[variables] = self.enter_context(Project(registry, variables))
+            if device := self._projects[variables].device:
+                return device.call(query)
+        return call(self._servers, environment.launch(target.with_cross(tools.cross), own_python=False), query)
 
 
-def launch_for(manifest: Manifest, registry: Registry | None, target: Target | None) -> environment.Launch:
-    tools = manifest.toolchain
-    if not target and registry and manifest.target in registry.targets:
-        target = Target.of(registry, manifest.target)
-    if target:
-        return environment.launch(target.with_cross(tools.cross), own_python=False)
-    return environment.launch_as_caller(tools.env if tools.cross else {"DEV": str(tools.dev)})
+def _manifest(folder: Path) -> Manifest:
+    with Release(folder) as release:
+        return release.manifest
+
+
+def _content(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
 
 
 def _lacking_cameras(model: Model, manifest: Manifest) -> list[str]:

@@ -4,8 +4,8 @@ import tempfile
 from typing import TypeVar, cast, get_args
 
 from modelkiln_runtime.format import records
-from pipeline.target.environment import Launch
 from pipeline.target.fork_servers import ForkServers, Listener
+from pipeline.target.launch import Launch
 from stages.protocol.messages import Request
 from stages.protocol.params import Query
 
@@ -23,5 +23,10 @@ def call(
     """With no `cache`, nothing that the call stores is kept."""
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
         answer = servers.run(launch, Request.of(query, {}, folder, cache or folder, f"{folder}/log"), timeout_s, listen)
+    return answer_of(query, answer)
+
+
+def answer_of(query: Query[T], answer: object) -> T:
+    """From what JSON made of it."""
     (kind,) = get_args(vars(type(query))["__orig_bases__"][0])
     return cast(T, records.decode(kind, answer))

@@ -1,34 +1,17 @@
-"""The process in which a target's stages run. The caller's own tinygrad settings never reach it."""
+"""A target's settings for tinygrad, and the process in which its stages run on this machine."""
 
-import importlib.util
-import json
 import os
 import sys
-from dataclasses import dataclass
-from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.devices import DeviceSpec
 from pipeline.target import cross
+from pipeline.target.launch import Launch, server_command, server_launch
 from pipeline.target.target import Target
 from stages.protocol.code import PACKAGES, ROOT
 
-# What a stage needs from the machine, and which shapes no artifact.
-PASSED_THROUGH = (
-    *("PATH", "HOME", "LANG", "LC_ALL", "NETRC", "MODELKILN_HTTP_TIMEOUT"),
-    *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "all_proxy", "no_proxy"),
-    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
-    *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "CUDA_PATH", "OCL_ICD_VENDORS", "RUSTICL_ENABLE"),
-    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES"),
-)
-_FIXED = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "OPENBLAS_NUM_THREADS": "1", "PARALLEL": "0"}
+_OURS = dict.fromkeys(PACKAGES, ROOT)
 BASELINES = {"x86_64": "x86-64-v3", "arm64": "generic"}
-
-
-@dataclass(frozen=True)
-class Launch:
-    command: tuple[str, ...]
-    env: tuple[tuple[str, str], ...]
 
 
 def cpu_arch(target: Target) -> str:
@@ -56,29 +39,15 @@ def settings(target: Target) -> dict[str, str]:
 
 def launch(target: Target, own_python: bool) -> Launch:
     python = sys.executable if own_python else target.python or sys.executable
-    env = {name: os.environ[name] for name in PASSED_THROUGH if name in os.environ}
+    env = {}
     if python == sys.executable and "PYTHONPATH" in os.environ:
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, os.environ["PYTHONPATH"].split(os.pathsep)))
     elif python != sys.executable and not os.access(python, os.X_OK):
         raise KilnError(f"the target {target.name} names the Python {python}, which is not there: correct its `python`")
-    return Launch(_command(python, target.tinygrad), tuple((env | _FIXED | settings(target)).items()))
+    tinygrad = {"tinygrad": str(target.tinygrad)} if target.tinygrad else {}
+    return server_launch(python, _OURS | tinygrad, env | settings(target))
 
 
 def launch_as_caller(defaults: dict[str, str]) -> Launch:
     """For want of a target: this Python's tinygrad, and the caller's own settings."""
-    return Launch(_command(sys.executable, None), tuple((defaults | dict(os.environ)).items()))
-
-
-def _command(python: str, tinygrad: Path | None) -> tuple[str, ...]:
-    packages = dict.fromkeys(PACKAGES, ROOT)
-    if ziglang := package_folder("ziglang"):
-        packages["ziglang"] = os.path.dirname(ziglang)
-    if tinygrad:
-        packages["tinygrad"] = str(tinygrad)
-    # -P, or a user's own stages.py could shadow the package.
-    return (python, "-P", f"{ROOT}/stages/process/boot.py", json.dumps(packages))
-
-
-def package_folder(name: str) -> str | None:
-    package = importlib.util.find_spec(name)
-    return os.path.dirname(package.origin) if package and package.origin else None
+    return Launch(server_command(sys.executable, _OURS), tuple((defaults | dict(os.environ)).items()))

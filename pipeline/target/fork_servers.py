@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.target.environment import Launch
+from pipeline.target.launch import Launch
 from stages.protocol.messages import (
     Alone,
     Event,

@@ -11,7 +11,7 @@ import msgspec
 from modelkiln_runtime.format.devices import Dev, device_name
 from modelkiln_runtime.run import host
 from pipeline.registry.load import Registry
-from pipeline.registry.schema import TargetEntry
+from pipeline.registry.schema import Ssh, TargetEntry
 from pipeline.registry.sources import resolve_path
 from pipeline.registry.targets import env_of
 
@@ -70,6 +70,10 @@ class Target:
         if not (python := self.entry.python):
             return None
         return str(resolve_path(self.root, python)) if "/" in python else shutil.which(python) or python
+
+    @property
+    def ssh(self) -> Ssh | None:
+        return Ssh(self.entry.ssh) if isinstance(self.entry.ssh, str) else self.entry.ssh
 
     def with_cross(self, cross: bool | None) -> Self:
         return self if cross is None else replace(self, entry=msgspec.structs.replace(self.entry, cross=cross))

@@ -2,11 +2,10 @@
 
 import importlib.metadata
 import os
-import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,31 @@ from modelkiln_runtime.format.toolchain import Toolchain, fingerprint, tinygrad_
 from modelkiln_runtime.run import host
 from pipeline.digests import Digests
 from pipeline.target import cross, environment
+from pipeline.target.launch import package_folder
 from pipeline.target.target import Target
 from stages.protocol.params import Uses
 from stages.protocol.probe import Probe, Probed
 
 LIBRARIES = ("numpy", "onnx", "onnxruntime")
 _BASELINE_FEATURES = {"x86_64,x86-64-v3": ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"), "arm64,generic": ()}
+
+
+@dataclass(frozen=True)
+class System:
+    """The part of a toolchain that comes with the machine on which a target's devices are."""
+
+    machine: str
+    cpu_features: tuple[str, ...]  # this and clang only for a target that uses the processor
+    clang: str | None
+    libraries: dict[str, str]
+    devices: dict[str, str] = field(default_factory=dict)  # as `describe_devices` gives them
+
+
+def describe_devices(target: Target, probe: Callable[[Probe], Probed]) -> dict[str, str]:
+    """What only tinygrad can tell, in the keys that pin a target. clang's version is known without it."""
+    has_clang = environment.cpu_spec(target).renderer == "CLANG"
+    found = [probe(Probe(device=device)) for device in target.devices if not (device == "CPU" and has_clang)]
+    return {"arch": found[0].arch, "compiler": ", ".join(each.compiler for each in found)} if found else {}
 
 
 class Toolchains:
@@ -34,6 +52,7 @@ class Toolchains:
         self._device: dict[str, str] | None = None
         self._here: dict[str, Any] | None = None
         self._lock = threading.RLock()
+        self.remote: Callable[[], System] | None = None  # where the devices are on another machine
 
     def __getitem__(self, uses: Uses) -> dict[str, Any]:
         with self._lock:
@@ -53,13 +72,13 @@ class Toolchains:
             case Uses.LIBRARIES:
                 return {"libraries": self._own_libraries}
             case Uses.TINYGRAD:
-                tree = Tree(Path(self._package))
+                tree = Tree(Path(self.package))
                 if problem := tree.build_problem:
                     raise KilnError(problem)
                 tree.settings(self._target.env)  # which refuses what this tinygrad cannot be told
                 found = self._target_python
                 libraries = found.libraries if found else self._own_libraries
-                return {"tinygrad": fingerprint(self.tinygrad_files()), "libraries": libraries}
+                return {"tinygrad": fingerprint(self.keyed_tinygrad_files), "libraries": libraries}
             case Uses.DEVICE:
                 return self._whole(self._pin)
             case Uses.DESCRIPTION:
@@ -78,7 +97,7 @@ class Toolchains:
         return self._probe(Probe(LIBRARIES)) if self._target.python else None
 
     @cached_property
-    def _package(self) -> str:
+    def package(self) -> str:
         if folder := self._target.tinygrad:
             if not (folder / "tinygrad/__init__.py").is_file():
                 raise KilnError(
@@ -86,13 +105,18 @@ class Toolchains:
                     "tinygrad/__init__.py there: give the folder that holds the package, and check out its submodule"
                 )
             return str(folder / "tinygrad")
-        if package := self._target_python.tinygrad if self._target_python else environment.package_folder("tinygrad"):
+        if package := self._target_python.tinygrad if self._target_python else package_folder("tinygrad"):
             return package
         raise KilnError("tinygrad is not installed: run `pip install tinygrad`, or give the target a `tinygrad` folder")
 
+    @cached_property
+    def keyed_tinygrad_files(self) -> dict[str, str]:
+        """As they were when first looked at, which is what this build's keys hold."""
+        return self.tinygrad_files()
+
     def tinygrad_files(self) -> dict[str, str]:
         """As they are now."""
-        return tinygrad_files(self._package, self._digests.file)
+        return tinygrad_files(self.package, self._digests.file)
 
     @property
     def _pin(self) -> dict[str, str] | None:
@@ -100,22 +124,15 @@ class Toolchains:
         arch, compiler = self._target.entry.arch, self._target.entry.compiler
         return {"arch": arch, "compiler": compiler} if arch and compiler and self._target.gpus else None
 
-    @property
-    def _asked(self) -> list[str]:
-        """The devices whose compiler only tinygrad can name. clang's version is known without opening any."""
-        has_clang = environment.cpu_spec(self._target).renderer == "CLANG"
-        return [device for device in self._target.devices if not (device == "CPU" and has_clang)]
-
     def device_here(self) -> dict[str, str]:
         """In the keys that pin a target."""
         with self._lock:
             if self._device is None:
-                found = [self._probe(Probe(device=device)) for device in self._asked]
-                self._device = {"arch": found[0].arch, "compiler": ", ".join(each.compiler for each in found)}
+                self._device = self.remote().devices if self.remote else describe_devices(self._target, self._probe)
             return self._device
 
     def found_here(self) -> dict[str, Any]:
-        """The whole toolchain that this machine has, whatever the target pins."""
+        """The whole toolchain that the devices' machine has, whatever the target pins."""
         with self._lock:
             self._here = self._here or (self._whole(None) if self._pin else self[Uses.DEVICE])
             return self._here
@@ -124,24 +141,29 @@ class Toolchains:
         target, base = self._target, self[Uses.TINYGRAD]
         if target.cross:
             return self._without_the_device()
-        arch, compilers, features = environment.cpu_arch(target), [], []
+        system = self.remote() if self.remote else self._own_system(base["libraries"])
+        target = replace(target, machine=system.machine)
+        arch, compilers, features = environment.cpu_arch(target), list(filter(None, [system.clang])), []
         if "CPU" in target.devices:
-            compilers.append(_clang_version())
-            features = list(_BASELINE_FEATURES.get(arch, host.cpu_features()))
-        if self._asked:
-            found = pin or self.device_here()
+            features = list(_BASELINE_FEATURES.get(arch, system.cpu_features))
+        if found := pin or self.device_here():
             arch, compilers = arch if target.device == "CPU" else found["arch"], [found["compiler"], *compilers]
         env = environment.settings(target)
         tools = Toolchain(
-            base["tinygrad"], target.device, target.warp_device, arch, ", ".join(compilers), env, base["libraries"]
+            base["tinygrad"], target.device, target.warp_device, arch, ", ".join(compilers), env, system.libraries
         )
         return asdict(tools) | {"cpu_features": features, "device_needs": []}
+
+    def _own_system(self, libraries: dict[str, str]) -> System:
+        if "CPU" not in self._target.devices:
+            return System(host.machine(), (), None, libraries)
+        return System(host.machine(), host.cpu_features(), host.clang_version(), libraries)
 
     def _without_the_device(self) -> dict[str, Any]:
         target, base = self._target, self[Uses.TINYGRAD]
         env, arch = environment.settings(target), cross.arch(target)
         found = [self._probe(Probe(device=device, cross=True)) for device in target.devices]
-        compiler = ", ".join(filter(None, [*(each.compiler for each in found), _clang_version()]))
+        compiler = ", ".join(filter(None, [*(each.compiler for each in found), host.clang_version()]))
         tools = Toolchain(
             base["tinygrad"], target.device, target.warp_device, arch, compiler, env, base["libraries"], cross=True
         )
@@ -149,10 +171,10 @@ class Toolchains:
 
     def _commit(self) -> str | None:
         """Only of a checkout of tinygrad itself: around a plain copy, git would answer with the fork's commit."""
-        checkout = os.path.dirname(self._package)
+        checkout = os.path.dirname(self.package)
         if not os.path.exists(f"{checkout}/.git"):
             return None
-        return _first_line(["git", "-C", checkout, "rev-parse", "--verify", "--quiet", "HEAD"]) or None
+        return host.first_line_of(["git", "-C", checkout, "rev-parse", "--verify", "--quiet", "HEAD"]) or None
 
 
 def mismatch(wanted: dict[str, Any], found: dict[str, Any]) -> str:
@@ -167,17 +189,3 @@ def mismatch(wanted: dict[str, Any], found: dict[str, Any]) -> str:
                 f"{name} is {'unset' if theirs is None else theirs}, not {'unset' if ours is None else ours}"
             )
     return "; ".join(filter(None, differences))
-
-
-def _clang_version() -> str:
-    clang = host.find_clang()
-    if environment.package_folder("ziglang"):
-        return f"ziglang {importlib.metadata.version('ziglang')}"
-    return _first_line([*clang, "--version"])
-
-
-def _first_line(command: list[str]) -> str:
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.partition("\n")[0]
-    except OSError as error:
-        raise KilnError(f"cannot run {command[0]} ({error.strerror}): install it") from None

@@ -12,6 +12,7 @@ from doit.task import Task
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cache import eviction
+from pipeline.cluster import needing_dask
 from pipeline.dead_outputs import refuse_overwriting
 from pipeline.display import junit
 from pipeline.display.choice import display_for
@@ -30,6 +31,15 @@ _THREADS_PER_JOB = 4  # so that steps which wait for a lock or for memory leave 
 
 def run_steps(project: Project, names: Sequence[str], settings: Mapping[str, Any]) -> int:
     """Returns the exit status. `settings` are those of doit's `run`, under doit's names."""
+    status = _run_steps(project, names, settings)
+    if project.device and project.device.change:  # the steps that it found fresh, or restored, are stale after all
+        print(f"{project.device.change}: starting again", file=sys.stderr, flush=True)
+        with Project(project.registry, project.variables) as updated:
+            return _run_steps(updated, names, settings)
+    return status
+
+
+def _run_steps(project: Project, names: Sequence[str], settings: Mapping[str, Any]) -> int:
     params = params_of(Run, {**settings, **NO_DATABASE})
     selection = project.plan.select(names, project.variables.all)
     steps = selection.steps if params["single"] else project.plan.with_needs(selection.steps)
@@ -42,7 +52,11 @@ def run_steps(project: Project, names: Sequence[str], settings: Mapping[str, Any
     plain = params["reporter"] == "console"
     with _output(params["outfile"] if plain else os.devnull) as stream:
         observer = Recorder(project, display_for(project, stream, options.jobs, options.force))
-        executors = Executors(project, options.jobs, needs_device, observer.warn)
+        executors = Executors(project, options.jobs, observer.warn)
+        if needs_device and executors.remote and (address := project.variables.cluster):
+            with needing_dask():
+                from pipeline.cluster.executor import ClusterExecutor
+            executors.add(ClusterExecutor(project, address, executors.remote, executors.stopping))
         # Always threads: doit's process mode hangs when a worker is killed, and every stage has its own process anyway.
         params.update(par_type="thread", num_process=executors.slots * _THREADS_PER_JOB if executors.slots > 1 else 0)
         params.update({"reporter": _Silent, "outfile": sys.stdout} if plain else {})

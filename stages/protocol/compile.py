@@ -118,7 +118,7 @@ class CompileFused(Compile):
 
 @dataclass(frozen=True)
 class Tune(Params):
-    stage, uses, cached, memory = "tune", Uses.DEVICE, False, 4
+    stage, uses, cached, memory, journal = "tune", Uses.DEVICE, False, 4, "file"
 
     networks: dict[str, Network]
     warps: tuple[Warp, ...]

@@ -81,6 +81,7 @@ class Params:
     cached = True  # False where making the outputs is no dearer than restoring them
     memory = 0.0  # its peak, as a multiple of its inputs' size
     typical_s = 1.0  # weighs its progress until it has been timed
+    journal = ""  # the field, if any, that names a file of the user's to which the stage appends lines
 
     @property
     def stage(self) -> str:

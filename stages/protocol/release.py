@@ -1,13 +1,15 @@
 """The parameters of the stages that lead from validated units to a release."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.format.families import Wiring
-from modelkiln_runtime.format.manifest import FileEntry
+from modelkiln_runtime.format.manifest import FileEntry, Manifest
+from modelkiln_runtime.format.toolchain import fingerprint
 from stages.protocol.compile import Compiled
 from stages.protocol.export import Verdict
-from stages.protocol.params import File, Out, Params, Record, Uses
+from stages.protocol.params import File, Out, Params, Record, Unkeyed, Uses
 from stages.protocol.validate import Measurements, Report
 
 
@@ -74,3 +76,10 @@ class AssembleRelease(Params):
     parts: File
     listing: Record[dict[str, FileEntry]]
     release: Out[File]
+    passes: Unkeyed[str] = ""  # a folder of `pass_file`s; `verify` adds a new pass to the release itself
+
+
+def pass_file(folder: str, manifest: Manifest) -> Path:
+    """Where a cross-build's pass on its device is kept. It holds for just these files, under this tinygrad."""
+    files = {name: entry.sha256 for name, entry in manifest.files.items()}
+    return Path(folder, f"{fingerprint(files | {'': manifest.toolchain.tinygrad})}.json")

@@ -27,7 +27,8 @@ class Pin(Query[dict[str, Pinned]]):
 class Verify(Query[Verdict]):
     stage = "tools.verify"
 
-    release: str
+    release: File
+    measurements: Out[File | None] = None  # a copy of the release's, with a cross-build's new pass or without its old
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class CopyTuned(Query[int]):
 
     stage = "tools.tuned_copy"
 
-    release: str
-    copy: str
+    release: File
+    copy: Out[File]
 
 
 @dataclass(frozen=True)

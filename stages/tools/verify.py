@@ -1,11 +1,15 @@
 """`modelkiln verify` of one release, in a process that has the target's tinygrad."""
 
-from pathlib import Path
+import shutil
 
+from modelkiln_runtime.format.manifest import MEASUREMENTS
 from modelkiln_runtime.verify import Verdict, verify
 from stages.protocol.messages import Context
 from stages.protocol.tools import Verify
 
 
 def run(params: Verify, context: Context) -> Verdict:
-    return verify(Path(params.release))
+    verdict = verify(params.release.path)
+    if params.measurements and (measured := params.release.path / MEASUREMENTS).exists():
+        shutil.copyfile(measured, params.measurements.path)
+    return verdict

@@ -26,7 +26,7 @@ Inspected = dict[str, dict[str, Findings]]  # by model, then by unit
 
 def inspect(project: Project, releases: Mapping[str, ReleaseReader]) -> Inspected:
     display = Lines(project.paths, sys.stderr)
-    executors = Executors(project, 1, False, display.warn)
+    executors = Executors(project, 1, display.warn)
     executors.pushes = None  # a report only reads what others share
     build = Build(project, display, Options(jobs=1, keep_going=True), executors)
     found: Inspected = {model: {} for model in releases}

@@ -5,12 +5,11 @@ import os
 import random
 import shutil
 import signal
-import subprocess
-from contextlib import contextmanager
 
 import pytest
 
 from tests.soak import Soak
+from tests.support.disks import small_disk
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import TINY, Kiln, Result
 from tests.support.processes import wait_until, working_in
@@ -92,17 +91,6 @@ def test_two_builds_in_one_folder_and_a_third_on_their_cache_do_each_step_once(l
     for task in ("compile:m:network", "validate:m:network"):
         assert sum(task in result.built for result in results) == 1
     assert lone_kiln.released("m") == elsewhere.released("m")
-
-
-@contextmanager
-def small_disk(folder, options):
-    folder.mkdir(parents=True, exist_ok=True)
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", folder], capture_output=True).returncode:
-        pytest.skip("this user may not mount a file system")
-    try:
-        yield folder
-    finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def test_a_full_disk_is_named_and_keeps_the_previous_release(kiln):

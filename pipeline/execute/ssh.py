@@ -1,0 +1,47 @@
+"""Runs the stages that need a target's hardware on the device that its `ssh` names."""
+
+import threading
+
+from pipeline.execute.job import Job, Result
+from pipeline.execute.local import check_toolchain, result_of
+from pipeline.project import Project
+from pipeline.ssh.connection import DeviceError
+from pipeline.ssh.device import Device
+from pipeline.ssh.exchange import Run
+from pipeline.target.fork_servers import Cancelled
+from stages.protocol.params import Uses
+
+
+class SshExecutor:
+    def __init__(self, project: Project, device: Device, stop: threading.Event) -> None:
+        self._project, self._device, self._stop = project, device, stop
+        self._turn, self._has_failed = threading.Lock(), False
+
+    def slots(self) -> int:
+        return 1
+
+    def close(self) -> None:
+        self._device.close()
+
+    def execute(self, job: Job) -> Result | None:
+        step, key = job.step, job.key
+        if step.params.uses is not Uses.DEVICE:
+            return None
+        check_toolchain(self._project, job, "the device")
+        identity = key.digest if step.params.cached else job.folder
+        run = Run(
+            identity, step.params, key.inputs, job.outputs, job.folder, job.log, job.timeout_s, key.toolchain, job.heard
+        )
+        with self._turn:
+            if self._stop.is_set() or self._has_failed:  # the device's trouble is told once
+                raise Cancelled
+            job.started()
+            try:
+                seconds = self._device.run(run).seconds
+            except DeviceError:
+                self._has_failed = True
+                raise
+            finally:
+                if self._device.change:
+                    self._stop.set()
+        return result_of(self._project, job, seconds)

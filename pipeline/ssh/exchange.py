@@ -1,0 +1,152 @@
+"""The pipeline's side of one job on a device: its files go there, its news and its outputs come back."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import locked
+from modelkiln_runtime.format.manifest import Blob
+from pipeline.digests import FOLDER, files_in
+from pipeline.ssh import folder, transfer, wire
+from pipeline.ssh.wire import Finished, Listing, Wire
+from pipeline.target.fork_servers import Listener
+from stages.protocol.messages import Note, Progress, Request, decode_event
+from stages.protocol.params import Params, flatten, relocated
+
+_JOURNAL = f"{folder.WORK}/journal"
+_QUIET_BYTES = 1 << 20  # a transfer of less shows no progress
+
+
+@dataclass(frozen=True)
+class Package:
+    """A Python package, as it travels."""
+
+    listing: Blob
+    sources: dict[str, str | bytes]  # the path or content of each file, and of the listing, by its hash
+
+    @classmethod
+    def of(cls, root: str, files: Mapping[str, str]) -> Self:
+        """`files` has the hash of each, by its path below `root`."""
+        blobs = {name: Blob(os.path.getsize(f"{root}/{name}"), files[name]) for name in sorted(files)}
+        text = json.dumps(dataclasses.asdict(Listing(blobs))).encode()
+        listing = Blob(len(text), hashlib.sha256(text).hexdigest())
+        return cls(listing, {listing.sha256: text, **{files[name]: f"{root}/{name}" for name in files}})
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of a stage, with this machine's paths."""
+
+    id: str  # equal for runs that have equal results
+    params: Params
+    digests: dict[str, str]  # of its inputs
+    outputs: dict[str, str]  # where each is to arrive
+    scratch: str
+    log: str
+    timeout_s: float
+    toolchain: dict[str, Any] = field(default_factory=dict)
+    heard: Listener = lambda update: None
+
+
+class Exchange:
+    def __init__(self, line: Wire, host: str, root: str, run: Run) -> None:
+        """`root` is the device's folder."""
+        self._line, self._host, self._root, self._run = line, host, root, run
+        self._inputs = flatten(run.params).inputs
+        self._slots = {name: str(index) for index, name in enumerate([*self._inputs, *run.outputs])}
+        self._there = {name: f"{root}/{folder.INPUTS}/{self._slots[name]}" for name in self._inputs}
+        self._there |= {name: f"{root}/{folder.OUTPUTS}/{self._slots[name]}" for name in run.outputs}
+        self._journal = run.params.journal and getattr(run.params, run.params.journal)
+        self._unfinished_line = b""
+
+    def carry_out(self, packages: Mapping[str, Package], settings: dict[str, str]) -> Finished:
+        """Raises KilnError if the stage fails. The agent is then ready for the next job, as it is after a success."""
+        files = dict(files_in(self._inputs, self._run.digests))
+        sources: dict[str, str | bytes] = {self._run.digests[name]: path for name, path in files.items()}
+        for package in packages.values():
+            sources |= package.sources
+        self._line.send(self._job(files, {name: package.listing for name, package in packages.items()}, settings))
+        while True:
+            match self._line.receive():
+                case wire.Waiting(), _:
+                    self._run.heard(Note(f"another build is using {self._host}: waiting for its step to end"))
+                case wire.Lacking() as lacking, _:
+                    transfer.send(self._line, lacking, sources, self._counter("MiB sent"))
+                case wire.Heard(event), _ if isinstance(update := decode_event(event.encode()), Progress | Note):
+                    self._run.heard(update)
+                case wire.Appended(file), news:
+                    self._append(file, news)
+                case wire.Failed(cause), _:
+                    raise StageFailed(self._with_own_paths(cause))
+                case Finished() as finished, _:
+                    self._take(finished.outputs)
+                    return dataclasses.replace(finished, value=self._with_own_paths(finished.value))
+
+    def _job(self, files: dict[str, str], packages: dict[str, Blob], settings: dict[str, str]) -> wire.Job:
+        run, root, followed = self._run, self._root, {folder.LOG: ""}
+        params: Any = relocated(run.params, self._there, run.digests)
+        if run.params.journal and self._journal:
+            params = dataclasses.replace(params, **{run.params.journal: f"{root}/{_JOURNAL}"})
+            followed[_JOURNAL] = ""
+            with contextlib.suppress(FileNotFoundError):
+                followed[_JOURNAL] = Path(self._journal).read_text(encoding="utf-8")
+        request = Request.of(
+            params, run.toolchain, *(f"{root}/{name}" for name in (folder.SCRATCH, folder.CACHE, folder.LOG))
+        )
+        blobs = {self._slot(name): Blob(os.path.getsize(path), run.digests[name]) for name, path in files.items()}
+        folders = tuple(self._slots[name] for name in self._inputs if run.digests[name] == FOLDER)
+        identity = hashlib.sha256(repr((run.id, packages, settings)).encode()).hexdigest()
+        text = request.encode().decode()
+        return wire.Job(identity, text, settings, packages, Listing(blobs, folders), followed, run.timeout_s)
+
+    def _slot(self, name: str) -> str:
+        """For an input, or a file inside one. An input's own name may hold slashes too."""
+        whole = max((each for each in self._inputs if f"{name}/".startswith(f"{each}/")), key=len)
+        return self._slots[whole] + name.removeprefix(whole)
+
+    def _append(self, file: str, news: bytes) -> None:
+        if file == folder.LOG:
+            with open(self._run.log, "ab") as log:
+                log.write(news)
+        elif self._journal:  # whole lines only, since the link may drop
+            lines, end, self._unfinished_line = (self._unfinished_line + news).rpartition(b"\n")
+            with locked(self._journal), open(self._journal, "ab") as journal:
+                journal.write(lines + end)
+
+    def _take(self, outputs: Listing) -> None:
+        blobs, arrived = transfer.Blobs(f"{self._run.scratch}/received"), f"{self._run.scratch}/arrived"
+        blobs.receive(self._line, blobs.lacking(outputs.files.values()), self._counter("MiB received"))
+        blobs.lay_out(outputs, arrived, shutil.copyfile)
+        for name, path in self._run.outputs.items():
+            if os.path.exists(output := f"{arrived}/{self._slots[name]}"):
+                shutil.move(output, path)
+        self._line.send(wire.Taken())
+
+    def _counter(self, unit: str) -> transfer.Counter:
+        shown = 0
+
+        def count(done: int, total: int) -> None:
+            nonlocal shown
+            if total > _QUIET_BYTES and done >> 20 > shown:
+                self._run.heard(Progress(shown := done >> 20, total >> 20, unit))
+
+        return count
+
+    def _with_own_paths(self, value: Any) -> Any:
+        """In whatever the stage has to say to the user."""
+        text, own = json.dumps(value), self._inputs | self._run.outputs
+        for name in sorted(own, key=lambda name: -len(self._there[name])):
+            text = text.replace(json.dumps(self._there[name])[1:-1], json.dumps(own[name])[1:-1])
+        return json.loads(text)
+
+
+class StageFailed(KilnError):
+    """The connection is sound."""

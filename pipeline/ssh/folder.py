@@ -1,0 +1,146 @@
+"""The one folder that modelkiln writes to on a device. Everything in it can be made again.
+
+files/     inputs, outputs and code, by hash
+packages/  our code and tinygrad, copied from those files
+results/   what finished jobs made, until the pipeline has taken it
+cache/     kernels and templates
+home/      what Python, drivers and compilers keep for themselves
+work/      the running job
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+
+from modelkiln_runtime.files import file_sha256, read_sealed, remove, signature, write_sealed
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.manifest import Blob
+from pipeline.ssh.transfer import Blobs
+from pipeline.ssh.wire import DeviceRefused, Finished, Listing, Open
+
+CACHE, WORK = "cache", "work"
+INPUTS, OUTPUTS, SCRATCH, LOG = f"{WORK}/in", f"{WORK}/out", f"{WORK}/scratch", f"{WORK}/log"
+_MARK = ".modelkiln"  # without it the folder is somebody else's, and nothing may be evicted from it
+_PACKAGES = "packages"
+_KEPT = ("files", _PACKAGES, "results", CACHE, "home")
+_SPARE_BYTES = 32 << 20  # left free on the disk, for what a stage writes besides its outputs
+
+
+class Folder:
+    """Hold `lock` around all that changes it."""
+
+    def __init__(self, opened: Open) -> None:
+        self.path = os.path.abspath(os.path.expanduser(opened.folder))
+        self._limit, self._where = opened.limit_bytes, f"{self.path} on {opened.host}"
+        self.lock, self.blobs = f"{self.path}/{_MARK}", Blobs(f"{self.path}/files")
+        self._unpacked: dict[Blob, tuple[int, ...]] = {}
+
+    def claim(self) -> None:
+        os.makedirs(self.path, exist_ok=True)
+        if (names := set(os.listdir(self.path)) - {"lost+found"}) and _MARK not in names:
+            raise DeviceRefused(f"{self._where} holds other files: give the target's `ssh` a `folder` of its own")
+        Path(self.lock).touch()
+
+    def environment(self) -> dict[str, str]:
+        """Keeps whatever a stage starts from writing anywhere else."""
+        home = f"{self.path}/home"
+        return {"HOME": home, "PYTHONPYCACHEPREFIX": f"{home}/python", "TMPDIR": f"{self.path}/{SCRATCH}"}
+
+    def package(self, listing_file: Blob) -> str:
+        """The folder from which to import it. It is named by its content, since Python keeps bytecode by path."""
+        return f"{self.path}/{_PACKAGES}/{listing_file.sha256}"
+
+    def unpack(self, packages: Mapping[Blob, Listing]) -> bool:
+        """Returns whether any is new: the first time, and after another build has had the device.
+
+        They are copies, since a fork server takes a new link to a file for an edit of it.
+        """
+        is_new = False
+        for file, listing in packages.items():
+            if not os.path.isdir(folder := self.package(file)) or self._unpacked.get(file) != signature(
+                os.stat(folder)
+            ):
+                remove(folder)
+                self.blobs.lay_out(listing, folder, shutil.copy2)
+                self._unpacked[file], is_new = signature(os.stat(folder)), True
+        return is_new
+
+    def clear(self, packages: Iterable[Blob]) -> None:
+        """Removes the last job's links, so that evicting a file frees its space, and all packages but these."""
+        remove(f"{self.path}/{WORK}")
+        kept = {blob.sha256 for blob in packages}
+        for folder in Path(self.path).glob(f"{_PACKAGES}/*"):
+            if folder.name not in kept:
+                remove(str(folder))
+
+    def begin(self, inputs: Listing) -> None:
+        self.blobs.lay_out(inputs, f"{self.path}/{INPUTS}", os.link)
+        for name in (OUTPUTS, SCRATCH, CACHE, "home"):
+            os.makedirs(f"{self.path}/{name}", exist_ok=True)
+
+    def take_outputs(self) -> Listing:
+        files, folders, root = {}, [], Path(self.path, OUTPUTS)
+        for path in sorted(root.rglob("*")):
+            if path.is_dir():
+                folders.append(str(path.relative_to(root)))
+            else:
+                files[str(path.relative_to(root))] = blob = Blob(size=path.stat().st_size, sha256=file_sha256(path))
+                self.blobs.add(str(path), blob.sha256)
+        return Listing(files, tuple(folders))
+
+    def keep_result(self, job: str, finished: Finished) -> None:
+        write_sealed(self._result(job), job, json.dumps(dataclasses.asdict(finished)).encode())
+
+    def result(self, job: str) -> Finished | None:
+        """Of a job that finished, and whose outputs never reached the pipeline."""
+        if not (kept := read_sealed(self._result(job), job)):
+            return None
+        finished = records.decode(Finished, json.loads(kept))
+        return None if self.blobs.lacking(finished.outputs.files.values()) else finished
+
+    def drop_result(self, job: str) -> None:
+        remove(self._result(job))
+
+    def _result(self, job: str) -> str:
+        return f"{self.path}/results/{job}"
+
+    def make_room(self, coming_bytes: int, needed: Collection[Blob]) -> None:
+        """Evicts what was used least recently, until that many more bytes fit both the limit and the disk."""
+        kept = {path(blob.sha256) for blob in needed for path in (self.blobs.path, self.blobs.partial)}
+        files = [
+            (max(status.st_atime_ns, status.st_mtime_ns), status.st_size, path)
+            for name in _KEPT
+            for folder, _, names in os.walk(f"{self.path}/{name}")
+            for path, status in ((f"{folder}/{each}", os.lstat(f"{folder}/{each}")) for each in names)
+        ]
+        over_limit = sum(size for _, size, _ in files) + coming_bytes - self._limit
+        over_disk = coming_bytes + _SPARE_BYTES - shutil.disk_usage(self.path).free
+        packages = f"{self.path}/{_PACKAGES}/"
+        evictable = sorted(file for file in files if file[2] not in kept and not file[2].startswith(packages))
+        most = sum(size for _, size, _ in evictable)
+        if needed and over_limit > most:
+            raise DeviceRefused(
+                f"there is no room in {self._where}: a step needs {(self._limit + over_limit - most) / 2**30:.3g} GiB, "
+                f"so raise the `max_gib` of the target's `ssh` from {self._limit / 2**30:.3g}"
+            )
+        if needed and over_disk > most:
+            raise self.no_room(f"at least {(over_disk - most >> 20) + 1} MiB")
+        excess = max(over_limit, over_disk)
+        for _, size, path in evictable:
+            if excess <= 0:
+                break
+            remove(path)
+            excess -= size
+            with contextlib.suppress(OSError):
+                os.removedirs(os.path.dirname(path))
+
+    def no_room(self, amount: str = "some space") -> DeviceRefused:
+        return DeviceRefused(f"there is no room in {self._where}: its disk is full, so free {amount} there")
+
+    def unusable(self, error: OSError) -> DeviceRefused:
+        advice = "give the target's `ssh` a `folder` that it can write to"
+        return DeviceRefused(f"cannot use {self._where} ({error.strerror}): {advice}")

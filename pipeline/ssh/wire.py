@@ -1,0 +1,202 @@
+"""What the pipeline and a device's agent say to each other, and how each finds out that the other is gone.
+
+A connection begins with Open and Hello. Then, for each job:
+
+    pipeline                    agent
+    Job                         Waiting, if another build has the device
+                                Lacking, for the files that it has not got
+    Chunk...                    Heard and Appended, as the stage goes on
+                                Failed, which ends the job, or else Finished
+    Lacking                     Chunk...
+    Taken
+
+The agent may send Refused at any time, and then hangs up. Both ends always run the same version of this file.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import queue
+import select
+import struct
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar, get_args
+
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.manifest import Blob
+
+GREETING = b"modelkiln agent\n"  # all before it is the chatter of a login script
+SILENCE_S = 60.0  # after so long without a byte, the link counts as dropped
+_HEARTBEAT_S = 5
+_LENGTHS = struct.Struct("<II")  # of a frame's JSON and of its payload; both are 0 in a heartbeat
+
+
+@dataclass(frozen=True)
+class Open:
+    host: str  # the device, as messages should name it
+    folder: str
+    limit_bytes: int
+
+
+@dataclass(frozen=True)
+class Hello:
+    folder: str  # now absolute
+    machine: str
+    cpu_features: tuple[str, ...]
+    clang: str | None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Files and folders, by their paths below some folder."""
+
+    files: dict[str, Blob]
+    folders: tuple[str, ...] = ()  # those that must exist even if they are empty
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str  # equal for jobs that have equal results
+    request: str  # for a fork server, with the device's paths
+    settings: dict[str, str]
+    packages: dict[str, Blob]  # by each package's name, the file that holds the Listing of its folder
+    inputs: Listing
+    followed: dict[str, str]  # files that the stage appends to, each with the text that it starts with
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class Waiting:
+    pass
+
+
+@dataclass(frozen=True)
+class Lacking:
+    offsets: dict[str, int]  # by sha256, how much of each file is there already
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Its payload is the next bytes of the first file that is still lacking. One with no payload ends that file."""
+
+
+@dataclass(frozen=True)
+class Heard:
+    event: str
+
+
+@dataclass(frozen=True)
+class Appended:
+    """Its payload is what the stage added to a file that is followed."""
+
+    file: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    outputs: Listing
+    seconds: float
+    value: Any = None  # a query's answer
+
+
+@dataclass(frozen=True)
+class Failed:
+    cause: str
+
+
+@dataclass(frozen=True)
+class Taken:
+    pass
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The device can take no job at all."""
+
+    cause: str
+
+
+Message = Open | Hello | Job | Waiting | Lacking | Chunk | Heard | Appended | Finished | Failed | Taken
+M = TypeVar("M", bound=Message)
+_KINDS = {kind.__name__: kind for kind in (*get_args(Message), Refused)}
+
+
+class LinkDropped(BaseException):
+    """It is no Exception, so that it passes through whatever the agent is doing."""
+
+
+class DeviceRefused(Exception):
+    """The other end sent Refused."""
+
+
+class _Stream(Protocol):
+    def fileno(self) -> int: ...
+
+
+class Wire:
+    """Any thread may send, and one may receive. `on_drop` must unblock whoever is sending."""
+
+    def __init__(self, reader: _Stream, writer: _Stream, on_drop: Callable[[], None]) -> None:
+        self._reader, self._writer, self._on_drop = reader, writer, on_drop
+        self._frames: queue.Queue[tuple[bytes, bytes] | None] = queue.Queue(16)
+        self._sending, self.dropped = threading.Lock(), threading.Event()
+        self.bytes_sent = self.bytes_received = 0
+
+    def start(self) -> None:
+        for work in (self._listen, self._beat):
+            threading.Thread(target=work, daemon=True).start()
+
+    def send(self, message: Message | Refused, payload: bytes = b"") -> None:
+        """It never fails: `receive` tells of a dropped link, after whatever the other end last said."""
+        header = json.dumps([type(message).__name__, message], default=dataclasses.asdict).encode()
+        self._write(_LENGTHS.pack(len(header), len(payload)) + header + payload)
+
+    def receive(self) -> tuple[Message, bytes]:
+        if (frame := self._frames.get()) is None:
+            self._frames.put(None)
+            raise LinkDropped
+        name, fields = json.loads(frame[0])
+        message: Message | Refused = records.decode(_KINDS[name], fields)
+        if isinstance(message, Refused):
+            raise DeviceRefused(message.cause)
+        return message, frame[1]
+
+    def expect(self, kind: type[M]) -> tuple[M, bytes]:
+        message, payload = self.receive()
+        if not isinstance(message, kind):
+            raise ValueError(f"expected {kind.__name__}, and got {type(message).__name__}")
+        return message, payload
+
+    def _write(self, data: bytes) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            left = memoryview(data)
+            while left:
+                left = left[os.write(self._writer.fileno(), left) :]
+            self.bytes_sent += len(data)
+
+    def _beat(self) -> None:
+        while not self.dropped.wait(_HEARTBEAT_S):
+            self._write(_LENGTHS.pack(0, 0))
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                header, payload = map(self._read, _LENGTHS.unpack(self._read(_LENGTHS.size)))
+                if header:
+                    self._frames.put((header, payload))
+        self.dropped.set()
+        self._on_drop()
+        self._frames.put(None)
+
+    def _read(self, size: int) -> bytes:
+        data, watch = bytearray(), select.poll()
+        watch.register(self._reader, select.POLLIN)
+        while len(data) < size:
+            if not watch.poll(SILENCE_S * 1000) or not (more := os.read(self._reader.fileno(), size - len(data))):
+                raise ConnectionError
+            data += more
+        self.bytes_received += size
+        return bytes(data)

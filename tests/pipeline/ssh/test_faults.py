@@ -1,0 +1,251 @@
+"""What goes wrong with a device: each fault gets one sentence, loses no finished step, and leaves nothing running."""
+
+import contextlib
+import os
+import signal
+import sys
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from tests.support.disks import small_disk
+from tests.support.kiln import TINY, Kiln
+from tests.support.processes import wait_until
+from tests.support.ssh_device import HOST, bare_python, needs_sshd, new_key
+
+pytestmark = needs_sshd
+MIB = 1 << 20
+
+
+def the_sentence(result):
+    (line,) = result.output.strip().splitlines()
+    return line
+
+
+def test_an_unreachable_device(lone_kiln, device):
+    device.unplug()
+    kiln = device.registry(lone_kiln, {"m": TINY})
+    assert f"cannot reach {HOST} (ssh: connect to host 127.0.0.1" in the_sentence(kiln.fail())
+    assert kiln.run("fetch").ran
+    assert f"cannot reach {HOST}" in kiln.run("doctor", "target=car").output
+
+
+def test_a_refused_key(lone_kiln, device):
+    new_key(device.root / "user_key")
+    assert f"{HOST} refused your key" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+
+
+@pytest.mark.parametrize("state", ["is not known", "has changed"])
+def test_a_host_key_is_checked_and_never_accepted(lone_kiln, device, state):
+    known = device.root / "known_hosts"
+    known.write_text(before := f"{HOST} {new_key(device.root / 'other')}" if state == "has changed" else "")
+    assert f"the host key of {HOST} {state}" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+    assert known.read_text() == before
+    assert not device.folder.exists()
+
+
+def test_a_python_without_numpy(lone_kiln, device, tmp_path):
+    device.ssh["python"] = bare_python(tmp_path / "empty", numpy=False)
+    assert f"on {HOST} has no NumPy" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+
+
+def test_a_python_that_is_too_old(lone_kiln, device, tmp_path):
+    device.ssh["python"] = python = bare_python(tmp_path / "old", numpy=False)
+    (packages,) = (tmp_path / "old").glob("lib/*/site-packages")
+    (packages / "old.pth").write_text("import sys; sys.version_info = (3, 8, 10)\n")
+    assert f"{python} on {HOST} is older than 3.11" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+
+
+def test_no_shell_reads_the_registrys_paths(lone_kiln, device, tmp_path):
+    odd = f"{tmp_path}/a b'\"$(touch {tmp_path}/ran);`touch {tmp_path}/ran` *"
+    device.ssh["python"] = odd
+    assert f"{HOST} has no Python at {odd}" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+    os.makedirs(os.path.dirname(odd))
+    os.symlink(device.root / "python", odd)
+    (device.root / "python").write_text(f'#!/bin/sh\necho "Welcome!"\nexec {sys.executable} "$@"\n')
+    (device.root / "python").chmod(0o755)
+    device.ssh["folder"] = f"{odd}.data"
+    assert "yes" in device.registry(lone_kiln, {"m": TINY}).run("doctor", "target=car").output.split()
+    assert os.path.isdir(f"{odd}.data/files")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("host", ["-oProxyCommand=true", "me@-v", "car; true", "$(true)", "a b", "car\n"])
+def test_a_host_that_could_be_an_option_or_a_command_is_refused(kiln, device, host):
+    for ssh in (host, device.ssh | {"host": host}):
+        assert "must be a destination for ssh" in device.registry(kiln, {"m": TINY}, {"ssh": ssh}).fail().output
+    assert not device.connections
+
+
+def test_a_folder_that_holds_other_files_is_left_alone(lone_kiln, device):
+    (device.folder / "cache").mkdir(parents=True)
+    assert "holds other files" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+    assert os.listdir(device.folder) == ["cache"]
+
+
+def test_no_room_within_the_limit(lone_kiln, device):
+    device.ssh["max_gib"] = 0.001
+    assert "raise the `max_gib`" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+
+
+@pytest.mark.parametrize(("options", "cause"), [("size=8m", "there is no room in"), ("ro", "Read-only file system")])
+def test_a_disk_that_is_too_small_or_read_only(lone_kiln, device, options, cause):
+    with small_disk(device.folder.parent, options):
+        assert cause in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+
+
+def test_a_driving_car_is_left_alone(lone_kiln, device):
+    device.drive(True)
+    assert f"openpilot is driving on {HOST}" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+    assert os.listdir(device.folder) == [".modelkiln"]
+
+
+def seen(kiln, device, models=("m",)):
+    """A project whose device is known, and has compiled nothing."""
+    entries = {name: {"onnx": {"synthetic": "network", "seed": seed}} for seed, name in enumerate(models)}
+    device.registry(kiln, entries).run("doctor", "target=car")
+    return kiln
+
+
+def test_a_drive_that_begins_ends_the_compile(lone_kiln, device):
+    kiln = seen(lone_kiln, device, ("m", "n"))
+    with device.holding() as until_held, kiln.start("--continue") as build:
+        until_held()
+        device.drive(True)
+        output = build.communicate()[0]
+        assert not device.processes()
+    assert build.returncode == 1
+    assert {line.split()[1] for line in output.splitlines() if line.startswith("failed") and ":" in line} in (
+        {"compile:m:network"},
+        {"compile:n:network"},
+    )
+    assert "openpilot is driving" in output
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+def test_a_build_that_is_ended_leaves_nothing_running(lone_kiln, device, number):
+    kiln = seen(lone_kiln, device)
+    with device.holding() as until_held, kiln.start() as build:
+        until_held()
+        build.send_signal(number)
+        assert "Traceback" not in build.communicate()[0]
+        wait_until(lambda: not device.processes(), 10)
+    assert "fetch:m:network" not in kiln.run().ran
+
+
+def reboot(device):
+    """Nothing there gets to tidy up."""
+    for process in device.processes():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process, signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_a_build_outlasts_a_reboot_that_damages_files(lone_kiln, device):
+    kiln = seen(lone_kiln, device)
+    config = (device.root / "ssh_config").read_text()
+    with kiln.start() as build:
+        with device.holding() as until_held:
+            until_held()
+            device.unplug()
+            reboot(device)
+            for path in sorted((device.folder / "files").iterdir())[::3]:
+                path.write_bytes(bytes(path.stat().st_size))
+        next(line for line in build.stdout if f"the link to {HOST} dropped" in line)
+        (device.root / "ssh_config").write_text(config)
+        output = build.communicate()[0]
+    assert build.returncode == 0, output
+    assert kiln.run("verify").status == 0
+
+
+def impatient(kiln):
+    """Waits for seconds where the product waits for minutes."""
+    script = "import sys; from pipeline import cli; from pipeline.ssh import device; device.RECONNECT_S = 1"
+    kiln.command = [sys.executable, "-P", "-c", f"{script}; sys.exit(cli.main(sys.argv[1:]))"]
+    return kiln
+
+
+@pytest.mark.slow
+def test_a_device_that_stays_away_costs_only_the_running_step(lone_kiln, device):
+    kiln = impatient(seen(lone_kiln, device))
+    kiln.run("compile")
+    config = (device.root / "ssh_config").read_text()
+    device.registry(kiln, {"m": {"onnx": {"synthetic": "network", "seed": 0}}, "n": heavy(kiln)})
+    with device.holding() as until_held, kiln.start("compile") as build:
+        until_held()
+        device.unplug()
+        reboot(device)
+        assert f"cannot reach {HOST}" in build.communicate()[0]
+    (device.root / "ssh_config").write_text(config)
+    assert kiln.run("compile").ran == {"compile:n:network"}
+
+
+def heavy(kiln, seed=0):
+    """A model of one layer, with 16 MiB of weights."""
+    weights = np.random.default_rng(seed).normal(0, 0.02, (2048, 2048)).astype(np.float32)
+    x, y = (helper.make_tensor_value_info(name, 1, (1, 2048)) for name in "xy")
+    tensor = helper.make_tensor("w", 1, weights.shape, weights.tobytes(), raw=True)
+    graph = helper.make_graph([helper.make_node("MatMul", ["x", "w"], ["y"])], "heavy", [x], [y], [tensor])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    (kiln.folder / f"heavy{seed}.onnx").write_bytes(model.SerializeToString())
+    return {"onnx": {"network": f"heavy{seed}.onnx"}}
+
+
+@pytest.mark.parametrize("way", [pytest.param("sent_bytes", marks=pytest.mark.slow), "received_bytes"])
+def test_a_dropped_link_resumes_in_the_middle_of_a_file(lone_kiln, device, way):
+    kiln = device.registry(seen(lone_kiln, device), {"m": heavy(lone_kiln)})
+    device.drop_link_after(**{way: 10 * MIB})
+    assert f"the link to {HOST} dropped" in kiln.run("compile").output
+    first, second = device.traffic()
+    assert 16 * MIB < first[0] + second[0] < 20 * MIB
+    assert 16 * MIB < first[1] + second[1] < 20 * MIB
+    log = kiln.log("compile:m:network", "car").read_text().splitlines()
+    assert sum(line.startswith(("relinked", "lowered")) for line in log) == 1  # it ran once
+    kiln.run("validate")
+
+
+@pytest.mark.slow
+def test_the_folder_stays_within_its_limit(lone_kiln, device):
+    kiln = seen(lone_kiln, device)
+    limit = device.size() + 60 * MIB
+    device.ssh["max_gib"] = limit / 2**30
+    device.registry(kiln, {f"m{seed}": heavy(kiln, seed) for seed in range(3)}).run("compile")
+    assert limit - 32 * MIB < device.size() <= limit  # 96 MiB have passed through it
+
+
+@pytest.mark.slow
+def test_a_disk_that_fills_during_a_build(lone_kiln, device):
+    with small_disk(device.folder.parent, "size=300m") as disk:
+        kiln = seen(lone_kiln, device)
+        with kiln.start() as build:
+            with device.holding() as until_held, contextlib.suppress(OSError):
+                until_held()
+                (disk / "ballast").write_bytes(bytes(300 * MIB))
+            assert f"there is no room in {device.folder} on {HOST}" in build.communicate()[0]
+        assert not device.processes()
+        (disk / "ballast").unlink()
+        assert "fetch:m:network" not in kiln.run().ran
+
+
+@pytest.mark.slow
+def test_two_laptops_take_turns(lone_kiln, device, tmp_path):
+    first, second = seen(lone_kiln, device), seen(Kiln(tmp_path / "other", tmp_path / "other-cache"), device)
+    with first.start() as build:
+        with device.holding() as until_held:
+            until_held()
+            waiting = second.start()
+            next(line for line in waiting.stdout if f"another build is using {HOST}" in line)
+        outputs = build.communicate()[0] + waiting.communicate()[0]
+    assert (build.returncode, waiting.returncode) == (0, 0), outputs
+    assert first.released("m", "car") == second.released("m", "car")
+
+
+@pytest.mark.slow
+def test_this_machine_works_on_while_the_device_compiles(lone_kiln, device):
+    kiln = seen(lone_kiln, device, ("a", "b", "c"))
+    with kiln.start("-n", 1, "compile") as build:
+        with device.holding() as until_held:
+            until_held()
+            wait_until(lambda: all((kiln.build(name, "car") / "records/family.wiring.json").exists() for name in "abc"))
+        assert build.wait() == 0
