@@ -119,7 +119,7 @@ class Trial:
         self._build("full", models, "cache", "compile:old:vision", "fetch:new")
         made = Paths(self._folder / "full", self._target.name).build("new")
         files = {component: f"{made.onnx(component).path}/model.onnx" for component in ("vision", "policy")}
-        ours = self._build("timed", {"new": {"onnx": files}}, "cache", "compile:new:vision")
+        ours = self._build("timed", {"new": {"onnx": files}}, "cache", "-n", "1", "compile:new:vision")
         stock = self._as_a_user("stages.tools.matrix.stock", files["vision"], self._folder / "stock.pkl")
         row.stock, row.new_weights = Cost(stock.seconds, stock.cpu_seconds), Cost(ours.seconds, ours.cpu_seconds)
 
