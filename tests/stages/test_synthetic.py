@@ -3,10 +3,8 @@
 import base64
 import json
 import math
-import os
 import pickle
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -109,10 +107,7 @@ def check_pose(blueprint, outputs):
 
 
 @pytest.fixture
-def real_blueprints():
-    if "MODELKILN_TEST_DATA" not in os.environ:
-        pytest.skip("MODELKILN_TEST_DATA is not set")
-
+def real_blueprints(data):
     def side(entry, which):
         return {
             name: (tuple(shape), entry[f"{which}_dtypes"][name]) for name, shape in entry[f"{which}_shapes"].items()
@@ -125,7 +120,7 @@ def real_blueprints():
             {name: tuple(bounds[:2]) for name, bounds in (entry["output_slices"] or {}).items()} or None,
             entry["opsets"]["ai.onnx"],
         )
-        for entry in json.loads(Path(os.environ["MODELKILN_TEST_DATA"], "interfaces.json").read_bytes())
+        for entry in json.loads((data / "interfaces.json").read_bytes())
     ]
 
 

@@ -10,6 +10,7 @@ from pipeline.plan.plan import make_plan
 from pipeline.registry.load import load
 from pipeline.registry.sources import Missing
 from pipeline.target.target import Target
+from pipeline.variables import Variables
 
 HASH = "ab" * 32
 CLEAN = f"""\
@@ -35,7 +36,9 @@ def read(folder, text):
 
 def plan_of(folder, text):
     registry = read(folder, text)
-    return make_plan(registry, Target.of(registry)), Target.of(registry).env
+    plan = make_plan(registry, Target.of(registry), Variables())
+    steps = [(step.name, step.inputs, step.outputs, step.values, step.refusal) for step in plan.steps.values()]
+    return steps, plan.needs, plan.on_demand, Target.of(registry).env
 
 
 @pytest.mark.parametrize(
@@ -203,8 +206,8 @@ def test_any_value_anywhere_gives_a_plan_or_an_error_with_a_line(tmp_path_factor
         parent = parent[key]
     parent[place[-1]] = value
     try:
-        plan, _ = plan_of(tmp_path_factory.getbasetemp(), yaml.safe_dump(data))
+        steps, needed, *_ = plan_of(tmp_path_factory.getbasetemp(), yaml.safe_dump(data))
     except KilnError as error:
         assert str(error).startswith("models.yaml:")
     else:
-        assert all(need in plan.steps for needs in plan.needs.values() for need in needs)
+        assert {need for needs in needed.values() for need in needs} <= {name for name, *_ in steps}

@@ -5,7 +5,7 @@ SCRIPT = """
     from tinygrad import Tensor
     from modelkiln_runtime.format.camera import nv12_layout
     from stages.backend.optimize.hook import Chooser, choosing
-    from stages.compile.warping import driving_warp, monitoring_warp
+    from stages.compile.warp import driving_warp, monitoring_warp
 
     camera, size = (38, 22), (44, 26)
     frames = np.random.default_rng(0).integers(17, 256, (2, nv12_layout(*camera).size), np.uint8)

@@ -1,6 +1,5 @@
 """The fetch stage and the store of downloads, against a server that misbehaves."""
 
-import json
 import socket
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from stages.fetch import local, remote
 from stages.fetch.download import RetryPolicy, download, download_unpinned
 from stages.process.channel import channel
 from stages.protocol.fetch import FetchLocal, FetchRemote
-from stages.protocol.messages import Context
+from stages.protocol.messages import Context, Progress, decode_event
 from stages.protocol.params import File
 from stages.protocol.urls import public
 from tests.stages.onnx_io.test_onnx_wire import HTML_PAGE, LFS_POINTER, external, model_bytes, weights
@@ -212,4 +211,4 @@ def test_progress_is_reported(get, server):
             get(server.add("m", MODEL))
         finally:
             channel.connect(None)
-        assert json.loads(ours.recv(BLOCK).splitlines()[-1]) == {"progress": [len(MODEL), len(MODEL), "bytes"]}
+        assert decode_event(ours.recv(BLOCK).splitlines()[-1]) == Progress(len(MODEL), len(MODEL), "bytes")
