@@ -1,5 +1,6 @@
 """reference:<model>:<unit>"""
 
+import hashlib
 from dataclasses import replace
 
 from stages.protocol.messages import Context
@@ -9,15 +10,16 @@ from stages.reference.network import Reference
 
 
 def run(params: NetworkReference | FusedReference, context: Context) -> None:
-    if isinstance(params, FusedReference):
-        folders = list(params.sources.values())
-        references = {name: Reference(folder.path) for name, folder in params.sources.items()}
-        made = making.for_step(references, params.wiring.read(), params.input_ranges)
-    else:
-        folders, features = [params.onnx], None
-        if vision := params.vision:
-            features = making.features_of(vision.interface.read(), expected.read(vision.expected.path))
-        reference, interface, signature = Reference(params.onnx.path), params.interface.read(), params.signature.read()
-        made = making.for_network(reference, interface, signature, not params.driving, params.input_ranges, features)
+    folders = params.sources.values() if isinstance(params, FusedReference) else [params.onnx]
     sources = tuple(sha256 for folder in folders for sha256 in folder.files.values())
+    # Each file gets inputs of its own, so that what one model's happen to miss is not missed by a whole catalog's.
+    seed, ranges = int(hashlib.sha256("".join(sources).encode()).hexdigest(), 16), params.input_ranges
+    if isinstance(params, FusedReference):
+        references = {name: Reference(folder.path) for name, folder in params.sources.items()}
+        made = making.for_step(references, params.wiring.read(), ranges, seed)
+    else:
+        vision = params.vision
+        features = making.features_of(vision.interface.read(), expected.read(vision.expected.path)) if vision else None
+        reference, interface, signature = Reference(params.onnx.path), params.interface.read(), params.signature.read()
+        made = making.for_network(reference, interface, signature, not params.driving, ranges, features, seed)
     expected.write(params.expected.path, replace(made, sources=sources))

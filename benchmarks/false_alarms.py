@@ -1,0 +1,111 @@
+"""Whether validation ever refuses an honest build, and how near it comes."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from benchmarks.bench import Bench, NothingToMeasure
+from modelkiln_runtime.errors import KilnError
+from pipeline.matrix.processes import ModuleFailed
+from pipeline.plan.paths import Paths
+from pipeline.state import receipts
+from stages.protocol.synthetic import FAMILIES
+from stages.protocol.validate import Measurements
+
+_SEEDS = 20
+_QUICK_FAMILIES = ("split", "recurrent")
+_REAL = {"dmonitoring_0.8.9": "network", "dmonitoring_2022": "dmonitoring"}
+_MINILM = {
+    "url": "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx",
+    "sha256": "759c3cd2b7fe7e93933ad23c4c9181b7396442a2ed746ec7c1d46192c469c46e",
+}
+Entry = dict[str, Any]
+Seeded = dict[str, Callable[[int], Entry]]  # by name, what gives the model's entry for a seed
+
+
+def synthetic(bench: Bench) -> None:
+    """Each seed gives other weights and other inputs."""
+    models = {family: _made_up(family, "small") for family in (_QUICK_FAMILIES if bench.quick else FAMILIES)}
+    sweep(bench, models)
+
+
+def full_size(bench: Bench) -> None:
+    sweep(bench, {"split": _made_up("split", "small" if bench.quick else "full", fused=False)})
+
+
+def real(bench: Bench) -> None:
+    sweep(bench, {name: _copies(bench, bench.data(f"{name}.onnx"), component) for name, component in _REAL.items()})
+
+
+def minilm(bench: Bench) -> None:
+    project = bench.project("download", models={"minilm": {"onnx": {"network": _MINILM}}})
+    try:
+        bench.kiln(project, "fetch")
+    except ModuleFailed as failure:
+        raise NothingToMeasure(f"MiniLM cannot be fetched: {failure.output.strip().splitlines()[-1]}") from None
+    source = Paths(project, bench.target).build("minilm").onnx("network").path / "model.onnx"
+    shapes = {name: [1, 32] for name in ("input_ids", "attention_mask", "token_type_ids")}
+    sweep(bench, {"minilm": _copies(bench, source, "network", input_shapes=shapes)})
+
+
+def _made_up(family: str, size: str, fused: bool = True) -> Callable[[int], Entry]:
+    fused &= family not in ("dmonitoring", "network")
+    return lambda seed: {"onnx": {"synthetic": family, "size": size, "seed": seed}, "fused": fused}
+
+
+def _copies(bench: Bench, source: Path, component: str, **more: Any) -> Callable[[int], Entry]:
+    """A file's hash seeds its inputs, so a copy with another description is validated on others."""
+
+    def entry(seed: int) -> Entry:
+        model, path = onnx.load(source), bench.folder / f"{source.stem}.{seed}.onnx"
+        model.doc_string = f"seed {seed}"
+        onnx.save(model, path)
+        return {"onnx": {component: str(path)}, **more}
+
+    return entry
+
+
+def _targets(bench: Bench) -> dict[str, Entry]:
+    if bench.target == "cpu":
+        return {"optimized": {"extends": "cpu", "optimize": True}, "stock": {"extends": "cpu", "optimize": False}}
+    away = bench.target == "qcom" and not os.path.exists("/dev/kgsl-3d0")
+    return {f"{bench.target}-cross" if away else f"{bench.target}-native": {"extends": bench.target, "cross": away}}
+
+
+def sweep(bench: Bench, models: Seeded, seeds: Iterable[int] | None = None) -> None:
+    seeds = list(range(1 if bench.quick else _SEEDS) if seeds is None else seeds)
+    entries = {f"{name}.{seed}": entry(seed) for seed in seeds for name, entry in models.items()}
+    project = bench.project("sweep", cameras=[], targets=_targets(bench), models=entries)
+    rows, alarms = [], []
+    for target in _targets(bench):
+        bench.say(f"{len(entries)} models for {target}")
+        with contextlib.suppress(ModuleFailed):  # the receipts tell which
+            bench.kiln(project, f"target={target}", "--continue", "validate")
+        paths, shares, failed = Paths(project, target), defaultdict(list), defaultdict(list)
+        for model in entries:
+            shares[name := model.rpartition(".")[0]] += _shares(paths, model)
+            failed[name] += _failures(paths, model)
+        for name in models:
+            used = f"{max(shares[name]):.0%}" if shares[name] else "none ran"
+            rows.append([name, target, len(seeds), len(shares[name]), len(failed[name]), used])
+            alarms += failed[name] or ([] if shares[name] else [f"nothing of {name} was validated for {target}"])
+    bench.table(["Model", "Target", "Seeds", "Units passed", "Failed", "Most of a tolerance used"], rows)
+    if alarms:
+        raise KilnError("\n".join(["honest builds failed:", *alarms]))
+
+
+def _shares(paths: Paths, model: str) -> Iterator[float]:
+    for unit in (*{name for family in FAMILIES.values() for name in family}, "step"):
+        if (record := paths.build(model).record(unit, "measurements", Measurements)).path.exists():
+            yield max(error.share for error in record.read().errors.values())
+
+
+def _failures(paths: Paths, model: str) -> Iterator[str]:
+    for path in sorted(Path(paths.receipt(f"release:{model}")).parent.glob("*.json")):
+        if (receipt := receipts.read(str(path))) and receipt.failure:
+            yield f"{model}, {path.stem}: {receipt.failure}"
