@@ -95,8 +95,8 @@ def compare(
                 if share > worst[0]:
                     text = (
                         f"parity: {words}, and its tolerance is {value.amount(bounds[at])}. With {sample.label}, "
-                        f"{output if name.startswith(f'{output}/') else 'the unit'} gives {ours[at]:.7g}, "
-                        f"and onnxruntime {theirs[at]:.7g}"
+                        f"{output if name.startswith(f'{output}/') else 'the unit'} gives {ours[at]:.9g}, "
+                        f"and onnxruntime {theirs[at]:.9g}"
                     )
                     worst = share, ParityError(text, sample.inputs, output, at)
     if failure := worst[1]:

@@ -27,7 +27,9 @@ from stages.process.channel import channel
 _ROUNDS = 15
 _GRAPHED_LAUNCHES = 16  # one launch of a few microseconds is lost in the timer's own cost
 _LEAST_GAIN = 1.03
-_TOLERANCE = 1e-2  # of the largest output; another order of summing stays far inside, and a miscompiled kernel does not
+# Of each input value. That is several times what another order of summing, or a tensor core, amounts to.
+_SHAKES = {"float16": 2.0**-7, "float32": 2.0**-14}
+_SHAKEN_PAIRS = 8
 _EVICTION_BYTES = 2 << 20
 
 
@@ -129,10 +131,36 @@ def _result(kernel: Kernel, call: UOp) -> NDArray[np.float64]:
     return np.array(output.numpy(), np.float64)
 
 
-def _agrees(kernel: Kernel, call: UOp, expected: NDArray[np.float64]) -> bool:
-    limit = _TOLERANCE * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+def _allowed(kernel: Kernel, expected: NDArray[np.float64]) -> NDArray[np.float64]:
+    """How far each value may be off: as far as it moves when the kernel's inputs are shaken, and two roundings."""
+    buffers = [each.buffer for each in realize.resolve_params(kernel.call, kernel.inputs)]
+    output, random = buffers[kernel.call.src[0].arg.outs[0]], np.random.default_rng(0)
+    if (kind := output.numpy().dtype).kind != "f":
+        return np.zeros_like(expected)
+    read = {buffer: buffer.numpy().copy() for buffer in buffers if buffer is not output}
+    read = {buffer: values for buffer, values in read.items() if values.dtype.name in _SHAKES}
+    allowed = np.maximum(2 * np.finfo(kind).eps * np.abs(expected), np.finfo(kind).smallest_subnormal)
+
+    def fill(buffer: Any, values: NDArray[Any]) -> None:
+        buffer.allocator._copyin(buffer._buf, memoryview(values.astype(read[buffer].dtype)).cast("B"))
+
+    for _ in range(_SHAKEN_PAIRS if read else 0):
+        moves = {
+            buffer: _SHAKES[values.dtype.name] * random.uniform(-1, 1, values.shape) for buffer, values in read.items()
+        }
+        for sign in (1, -1):  # both ways, so that a value which a Relu only just holds at 0 is let go
+            with np.errstate(all="ignore"):
+                for buffer, values in read.items():
+                    fill(buffer, values * (1 + sign * moves[buffer]))
+                allowed = np.fmax(allowed, np.nan_to_num(np.abs(_result(kernel, kernel.call) - expected), posinf=0))
+    for buffer, values in read.items():
+        fill(buffer, values)
+    return np.nan_to_num(allowed, posinf=0)
+
+
+def _agrees(kernel: Kernel, call: UOp, expected: NDArray[np.float64], allowed: NDArray[np.float64]) -> bool:
     try:
-        return bool(np.allclose(_result(kernel, call), expected, rtol=0, atol=limit, equal_nan=True))
+        return bool(np.allclose(_result(kernel, call), expected, rtol=0, atol=allowed, equal_nan=True))
     except RuntimeError:  # the device would not launch it
         return False
 
@@ -140,10 +168,12 @@ def _agrees(kernel: Kernel, call: UOp, expected: NDArray[np.float64]) -> bool:
 def search(kernel: Kernel, seconds: float) -> Winner:
     """Tries batches of candidates until the time is up; always one batch."""
     deadline, expected = time.monotonic() + seconds, _result(kernel, kernel.call)
-    remaining, best = alternatives(kernel), dict[Options, UOp]()
+    allowed, remaining, best = _allowed(kernel, expected), alternatives(kernel), dict[Options, UOp]()
     while batch := list(itertools.islice(remaining, max(4, os.cpu_count() or 1))):
         best |= {
-            options: call for options, call in compile_calls(kernel, batch).items() if _agrees(kernel, call, expected)
+            options: call
+            for options, call in compile_calls(kernel, batch).items()
+            if _agrees(kernel, call, expected, allowed)
         }
         times = dict(zip(best, time_in_turn(list(best.values()), kernel.inputs), strict=True))
         best = {options: best[options] for options in sorted(best, key=times.__getitem__)[:1]}
