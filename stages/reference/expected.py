@@ -24,6 +24,7 @@ class Expected:
     inputs: Arrays
     outputs: Arrays
     allowed: dict[str, Arrays]  # how far each value may be off, in each precision that can hold this sample
+    optional: bool = False  # it is of a kind that the model may never be meant for
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def read(path: Path) -> Expectations:
     with np.load(path, allow_pickle=False) as arrays:
 
         def decode(pairs: Mapping[str, Any]) -> dict[str, Any]:
-            return {key: arrays[str(value)] if isinstance(value, int) else value for key, value in pairs.items()}
+            return {key: arrays[str(value)] if type(value) is int else value for key, value in pairs.items()}
 
         index = json.loads(arrays["index"].tobytes(), object_hook=decode)
     return Expectations(

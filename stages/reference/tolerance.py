@@ -47,7 +47,13 @@ def expect(model: Model, samples: Sequence[Sample], precisions: Sequence[str] = 
             for own, half in zip(runs.allowed(Rounding.DECLARED), allowed[HALF], strict=True)
         ]
     return [
-        Expected(sample.label, sample.inputs, outputs, {key: each for key in precisions if (each := allowed[key][at])})
+        Expected(
+            sample.label,
+            sample.inputs,
+            outputs,
+            {precision: each for precision in precisions if (each := allowed[precision][at])},
+            sample.optional,
+        )
         for at, (sample, outputs) in enumerate(taken)
     ]
 

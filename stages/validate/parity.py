@@ -77,7 +77,7 @@ def compare(
 ) -> dict[str, SliceError]:
     """Returns the errors by slice. Raises for the value that is furthest out of its tolerance."""
     errors: dict[str, SliceError] = {}
-    worst: tuple[float, ParityError | None] = 1, None
+    failures: list[tuple[float, str, ParityError]] = []
     for outputs, sample in zip(actual, samples, strict=True):
         for output, allowed in tolerance.allowed(sample).items():
             ours, theirs, bounds = (each.reshape(-1) for each in (outputs[output], sample.outputs[output], allowed))
@@ -92,24 +92,32 @@ def compare(
                 errors[name] = (
                     SliceError(largest, share, words) if share > before.share else replace(before, error=largest)
                 )
-                if share > worst[0]:
+                if share > 1:
                     text = (
                         f"parity: {words}, and its tolerance is {value.amount(bounds[at])}. With {sample.label}, "
                         f"{output if name.startswith(f'{output}/') else 'the unit'} gives {ours[at]:.9g}, "
-                        f"and onnxruntime {theirs[at]:.9g}"
+                        f"and onnxruntime {theirs[at]:.9g}{_advice(sample)}"
                     )
-                    worst = share, ParityError(text, sample.inputs, output, at)
-    if failure := worst[1]:
-        _, *others = sorted((name for name in errors if errors[name].share > 1), key=lambda name: -errors[name].share)
-        failure.args = (f"{failure}; also out: {', '.join(others)}",) if others else failure.args
-        raise failure
+                    failures.append((share, name, ParityError(text, sample.inputs, output, at)))
+    if failures:
+        failures.sort(key=lambda each: -each[0])
+        worst, (_, *others) = failures[0][2], dict.fromkeys(name for _, name, _ in failures)
+        raise (
+            ParityError(f"{worst}. Also out: {', '.join(others)}", worst.inputs, worst.output, worst.index)
+            if others
+            else worst
+        )
     return errors
 
 
 def _check_finite(output: str, values: Array, sample: Expected) -> None:
     if len(wrong := np.flatnonzero(~np.isfinite(values))):
-        text = f"finite: {len(wrong)} values of {output} are NaN or infinite, with {sample.label}"
+        text = f"finite: {len(wrong)} values of {output} are NaN or infinite, with {sample.label}{_advice(sample)}"
         raise ParityError(text, sample.inputs, output, int(wrong[0]))
+
+
+def _advice(sample: Expected) -> str:
+    return ". If the model never gets such inputs, say so with `input_ranges`" * sample.optional
 
 
 def _slices(output: str, interface: Interface | None, size: int) -> Iterator[tuple[str, Array]]:
