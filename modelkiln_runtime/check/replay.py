@@ -8,6 +8,8 @@ LONG = 1300  # calls: more than a segment's 1,200 frames
 
 def replay_problem(unit: Unit, calls: int) -> str | None:
     """Takes two inputs in turn, so that an output which stops following them is seen at once."""
+    if calls <= 2:
+        return None
     inputs = [samples.sample(unit.signature, index) for index in (0, 2)]
     first = [samples.digest(unit.run(each)) for each in inputs]
     for call in range(len(inputs), calls):

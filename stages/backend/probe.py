@@ -19,6 +19,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from modelkiln_runtime.check import replay
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.run import buffers, samples
@@ -102,6 +103,8 @@ def _load(context: Context, on: Capabilities, folder: Path) -> dict[str, str]:
         del unit
         gc.collect()
 
+    if problem := replay.replay_problem(load("first"), replay.LONG):
+        raise KilnError(f"replay: with this tinygrad and a small network, {problem}: build with another commit of it")
     alone = load("first").run(inputs)["y"]
     gc.collect()
     other, unit = load("afresh"), load("first")

@@ -51,7 +51,7 @@ class Reference:
         self._declared = self._declared_tensors()
         rewriting.avoid_faults(graph, self._declared)
         rewriting.widen(graph)
-        self._exact = self._session(self._model)
+        self._exact = self._widened_session(self._copy())
         self._noisy: dict[Noise, onnxruntime.InferenceSession] = {}
 
     def __call__(self, inputs: Mapping[str, Array], added: Noise | None = None, draw: int = 0) -> dict[str, Array]:
@@ -88,7 +88,7 @@ class Reference:
             self._noisy.clear()  # each session has its own working memory
             model = self._copy()
             self._roundings.insert(model.graph, added.rounding, added.shake)
-            self._noisy[added] = self._session(model)
+            self._noisy[added] = self._widened_session(model)
         return self._noisy[added]
 
     def _copy(self) -> onnx.ModelProto:
@@ -108,6 +108,11 @@ class Reference:
                 kind, tuple(each if isinstance(each, int) else None for each in value.shape)
             )
         return declared
+
+    def _widened_session(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+        if all(each.type != TensorProto.DOUBLE for each in self._declared.values()):
+            rewriting.spell_out_sigmoids(model.graph)
+        return self._session(model)
 
     def _session(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()

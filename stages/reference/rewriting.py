@@ -111,6 +111,17 @@ def avoid_faults(graph: GraphProto, declared: Mapping[str, Declared]) -> None:
         writer.keep(node)
 
 
+def spell_out_sigmoids(graph: GraphProto) -> None:
+    """onnxruntime's own is off by up to 1e-7, which is all of a small probability. The graph must be float32."""
+    writer = Writer(graph, "sigmoid")
+    for node in writer.nodes:
+        if node.op_type == "Sigmoid":
+            odds = writer.add("Exp", writer.add("Neg", node.input[0]))
+            writer.add("Reciprocal", writer.add("Add", odds, writer.constant(np.float32(1))), output=node.output[0])
+        else:
+            writer.keep(node)
+
+
 def _make_weights_unsigned(writer: Writer, node: NodeProto, declared: Mapping[str, Declared]) -> None:
     """On a processor without VNNI, onnxruntime's products of uint8 and int8 saturate. Those of two uint8 never do."""
     weights, zero_point = _INTEGER_PRODUCTS[node.op_type]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tinygrad import GlobalCounters
 
+from modelkiln_runtime.check import replay
 from modelkiln_runtime.check.expected import Case, write
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format.manifest import Checks
@@ -23,6 +24,7 @@ from stages.validate import parity
 from stages.validate.parity import Sliced, Tolerance
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
+_REPLAY = 1, 24  # GFLOP and calls, at most. The probe makes a long replay once for each toolchain.
 _LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
 
 
@@ -126,6 +128,10 @@ class UnitChecks:
         GlobalCounters.reset()
         self.unit.median_ms(1)
         gflop = GlobalCounters.global_ops / 1e9
+        if problem := replay.replay_problem(self.unit, replay.affordable_calls(gflop, *_REPLAY)):
+            raise KilnError(f"replay: {problem}")
+        if self.unit.selftest() != self._capture.digest:
+            raise KilnError("replay: after the other checks, the unit no longer gives its selftest's output")
         tools, limit_ms = self._tools, limits.step_ms
         validated_on, step_ms = tools.hardware, None
         if tools.cross:

@@ -13,7 +13,7 @@ from tests.support.kiln import TINY, Kiln
 # A model chooses its fault by the name of an extra input. PLAN and CURVATURE are where those slices start.
 PLANTED = """
 import os as _os
-from tinygrad.engine.jit import TinyJit as _Jit
+from tinygrad.engine.jit import _TinyJit as _Jit
 from tinygrad.nn.onnx import OnnxRunner as _Runner
 
 def _at(value, places):
