@@ -81,12 +81,16 @@ def sweep(bench: Bench, models: Seeded, seeds: Iterable[int] | None = None) -> N
     seeds = list(range(1 if bench.quick else _SEEDS) if seeds is None else seeds)
     entries = {f"{name}.{seed}": entry(seed) for seed in seeds for name, entry in models.items()}
     project = bench.project("sweep", cameras=[], targets=_targets(bench), models=entries)
-    rows, alarms = [], []
+    rows, alarms = [], list[str]()
     for target in _targets(bench):
         bench.say(f"{len(entries)} models for {target}")
         with contextlib.suppress(ModuleFailed):  # the receipts tell which
             bench.kiln(project, f"target={target}", "--continue", "validate")
-        paths, shares, failed = Paths(project, target), defaultdict(list), defaultdict(list)
+        paths, shares, failed = (
+            Paths(project, target),
+            defaultdict[str, list[float]](list),
+            defaultdict[str, list[str]](list),
+        )
         for model in entries:
             shares[name := model.rpartition(".")[0]] += _shares(paths, model)
             failed[name] += _failures(paths, model)

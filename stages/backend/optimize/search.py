@@ -133,7 +133,7 @@ def _result(kernel: Kernel, call: UOp) -> NDArray[np.float64]:
 
 def _allowed(kernel: Kernel, expected: NDArray[np.float64]) -> NDArray[np.float64]:
     """How far each value may be off: as far as it moves when the kernel's inputs are shaken, and two roundings."""
-    buffers = [each.buffer for each in realize.resolve_params(kernel.call, kernel.inputs)]
+    buffers: list[Any] = [each.buffer for each in realize.resolve_params(kernel.call, kernel.inputs)]
     output, random = buffers[kernel.call.src[0].arg.outs[0]], np.random.default_rng(0)
     if (kind := output.numpy().dtype).kind != "f":
         return np.zeros_like(expected)
@@ -142,7 +142,7 @@ def _allowed(kernel: Kernel, expected: NDArray[np.float64]) -> NDArray[np.float6
     allowed = np.maximum(2 * np.finfo(kind).eps * np.abs(expected), np.finfo(kind).smallest_subnormal)
 
     def fill(buffer: Any, values: NDArray[Any]) -> None:
-        buffer.allocator._copyin(buffer._buf, memoryview(values.astype(read[buffer].dtype)).cast("B"))
+        buffer.allocator._copyin(buffer._buf, memoryview(bytearray(values.astype(read[buffer].dtype).tobytes())))
 
     for _ in range(_SHAKEN_PAIRS if read else 0):
         moves = {
@@ -155,7 +155,7 @@ def _allowed(kernel: Kernel, expected: NDArray[np.float64]) -> NDArray[np.float6
                 allowed = np.fmax(allowed, np.nan_to_num(np.abs(_result(kernel, kernel.call) - expected), posinf=0))
     for buffer, values in read.items():
         fill(buffer, values)
-    return np.nan_to_num(allowed, posinf=0)
+    return np.asarray(np.nan_to_num(allowed, posinf=0))
 
 
 def _agrees(kernel: Kernel, call: UOp, expected: NDArray[np.float64], allowed: NDArray[np.float64]) -> bool:
