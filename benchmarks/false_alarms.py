@@ -18,7 +18,7 @@ from stages.protocol.synthetic import FAMILIES
 from stages.protocol.validate import Measurements
 
 _SEEDS = 20
-_QUICK_FAMILIES = ("split", "recurrent")
+_QUICK_FAMILIES = ("supercombo", "network")
 _REAL = {"dmonitoring_0.8.9": "network", "dmonitoring_2022": "dmonitoring"}
 _MINILM = {
     "url": "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx",
@@ -30,8 +30,8 @@ Seeded = dict[str, Callable[[int], Entry]]  # by name, what gives the model's en
 
 def synthetic(bench: Bench) -> None:
     """Each seed gives other weights and other inputs."""
-    models = {family: _made_up(family, "small") for family in (_QUICK_FAMILIES if bench.quick else FAMILIES)}
-    sweep(bench, models)
+    families = _QUICK_FAMILIES if bench.quick else FAMILIES
+    sweep(bench, {family: _made_up(family, "small", fused=not bench.quick) for family in families})
 
 
 def full_size(bench: Bench) -> None:
@@ -53,7 +53,7 @@ def minilm(bench: Bench) -> None:
     sweep(bench, {"minilm": _copies(bench, source, "network", input_shapes=shapes)})
 
 
-def _made_up(family: str, size: str, fused: bool = True) -> Callable[[int], Entry]:
+def _made_up(family: str, size: str, fused: bool) -> Callable[[int], Entry]:
     fused &= family not in ("dmonitoring", "network")
     return lambda seed: {"onnx": {"synthetic": family, "size": size, "seed": seed}, "fused": fused}
 

@@ -9,7 +9,7 @@ from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format.devices import Dev, device_name, facts_of
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import compatibility, firmware, host
-from stages.backend import ir3, quick_start
+from stages.backend import ir3, quick_start, textures
 from stages.backend.disk_cache import use_our_cache
 from stages.protocol.messages import Context
 
@@ -26,6 +26,8 @@ def open_toolchain(context: Context, quickly: bool = True) -> None:
         quick_start.install(context)
     if "IR3" in os.environ.get("DEV", ""):
         ir3.clear_addresses()
+    if tools.env.get("IMAGE", "0") != "0":
+        textures.narrow_stores()
     if tools.cross:
         from stages.backend.cross.opening import open_fake_devices  # so that it is in no native step's key
 

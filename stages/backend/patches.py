@@ -67,6 +67,9 @@ PUT_BINARY = Patch("tinygrad.device:diskcache_put")
 OPERATORS = Patch(f"{_READER}.onnx_ops")  # gains `Contiguous`
 BUFFER_COUNTER = Patch("tinygrad.uop.ops:UOp.unique_num")
 
+# Builds with textures.
+LATE_RULES = Patch("tinygrad.codegen:pm_cast_float_alu")  # the first to run once textures are chosen, and types fixed
+
 # Relinking: the calls that a JIT runs only once are held back, and constants are read during its capture.
 PRUNE = Patch("tinygrad.engine.jit:prune_linear")  # this and the next, since April 2026
 RUN_CALLS = Patch("tinygrad.engine.jit:run_linear")
