@@ -48,6 +48,7 @@ def dead_outputs(project: Project) -> Iterator[str]:
     paths, steps = project.paths, project.plan.steps.values()
     unknown = [paths.build(model).folder for model in _unknown_models(project)]
     yield from _others(paths.build("").folder, [*unknown, *(path for step in steps for path in step.outputs.values())])
+    yield from (each.path for each in _entries(paths.replaced("")) if each.name not in project.registry.models)
     for release in _entries(paths.release("")):
         if release.name not in project.registry.models and os.path.exists(f"{release.path}/{manifest.NAME}"):
             yield release.path

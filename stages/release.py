@@ -79,6 +79,10 @@ def _unit(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> Un
         if params.together.read().get(name) != files[file].sha256:
             raise KilnError(f"{name} has changed since it ran with the others: build again, without skipping steps")
         checks = replace(checks, passed=(*checks.passed, "together"))
+    if params.driven and (driven := params.driven.read().get(name)):
+        if driven != files[file].sha256:
+            raise KilnError(f"{name} has changed since it ran on the footage: build again, without skipping steps")
+        checks = replace(checks, passed=(*checks.passed, "footage"))
     return UnitEntry(file, report.container, report.signature, selftest.digest, checks, report.kernels, report.gflop)
 
 

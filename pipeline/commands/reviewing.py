@@ -30,30 +30,53 @@ from stages.protocol.tools import Infer
 
 @command(
     JSON,
-    Argument("old", type=Path, metavar="OLD", help="a release, or a folder of releases"),
-    Argument("new", type=Path, metavar="NEW", help="the same"),
+    flag("--check", help="exit with 1 if an output moved by more than validation allows"),
+    Argument("old", type=Path, nargs="?", metavar="OLD", help="a release, or a folder of them (default: the replaced)"),
+    Argument("new", type=Path, nargs="?", metavar="NEW", help="the same (default: the target's releases)"),
+    variables=("target",),
 )
 def diff(options: Options) -> int:
-    old, new = (
-        {each.name: ReleaseReader.read(each) for each in releases_in(side)} for side in (options.old, options.new)
-    )
-    single = [(side / manifest.NAME).exists() for side in (options.old, options.new)]
+    if options.old and not options.new:
+        raise UsageError("give both OLD and NEW, or neither")
+    old, new = _given(options.old, options.new) if options.old else _replaced(options)
+    models = {name: compare(old[name], new[name]) for name in old if name in new}
+    removed, added = [name for name in old if name not in new], [name for name in new if name not in old]
+    problems = [f"{name} {problem}" for name, comparison in models.items() for problem in comparison.problems]
+    problems += [f"{name} has no new release" for name in removed]
+    if options.json:
+        print_json(models=models, removed=removed, added=added, problems=problems)
+    else:
+        for name, comparison in models.items():
+            print(wrapped(f"{name}: {_verdict(comparison)}"), *_details(comparison), sep="\n")
+        if removed:
+            print(wrapped(f"only in {options.old}: {', '.join(removed)}"))
+        if added:
+            print(wrapped(f"{f'only in {options.new}' if options.new else 'replaced no release'}: {', '.join(added)}"))
+        if options.check:
+            print(*(wrapped(f"failed: {problem}") for problem in problems), sep="\n", end="\n" * bool(problems))
+            print(f"the check {'failed' if problems else 'passed: no output moved by more than validation allows'}")
+    return int(options.check and bool(problems))
+
+
+def _given(*sides: Path) -> list[dict[str, ReleaseReader]]:
+    old, new = ({each.name: ReleaseReader.read(each) for each in releases_in(side)} for side in sides)
+    single = [(side / manifest.NAME).exists() for side in sides]
     if single[0] != single[1]:
         raise KilnError("give two releases, or two folders of releases, and not one of each")
     if all(single):  # copies may have any name
         (before,), (after,) = old.values(), new.values()
-        old, new = {after.manifest.model: before}, {after.manifest.model: after}
-    models = {name: compare(old[name], new[name]) for name in old if name in new}
-    removed, added = [name for name in old if name not in new], [name for name in new if name not in old]
-    if options.json:
-        print_json(models=models, removed=removed, added=added)
-        return 0
-    for name, comparison in models.items():
-        print(wrapped(f"{name}: {_verdict(comparison)}"), *_details(comparison), sep="\n")
-    for names, side in ((removed, options.old), (added, options.new)):
-        if names:
-            print(wrapped(f"only in {side}: {', '.join(names)}"))
-    return 0
+        return [{after.manifest.model: before}, {after.manifest.model: after}]
+    return [old, new]
+
+
+def _replaced(options: Options) -> list[dict[str, ReleaseReader]]:
+    with Project.here(options.variables) as project:
+        paths = project.paths
+        released = [name for name in project.registry.models if os.path.isdir(paths.release(name))]
+    if not (replacing := [name for name in released if os.path.isdir(paths.replaced(name))]):
+        raise KilnError(f"no release of the target {paths.target} has replaced another: name two releases to compare")
+    old = {name: ReleaseReader.read(Path(paths.replaced(name))) for name in replacing}
+    return [old, {name: ReleaseReader.read(Path(paths.release(name))) for name in released}]
 
 
 def _verdict(comparison: Comparison) -> str:
@@ -64,15 +87,10 @@ def _verdict(comparison: Comparison) -> str:
         return "outputs are bit-identical" + (
             ", in the units of both" if comparison.added or comparison.removed else ""
         )
-    moves = [(move, f"{name} {part}") for name, unit in differing.items() for part, move in unit.slices.items()]
-    if moves := [(move, where) for move, where in moves if move.moved]:
-        move, where = max(moves, key=lambda each: each[0].relative or 0)
-        return f"outputs moved, most in {where}: by {move.largest:.3g}{_share(move)}"
+    if moves := [(move, name) for name, unit in differing.items() for move in unit.slices.values() if move.moved]:
+        move, name = max(moves, key=lambda each: (each[0].share or 0, each[0].relative or 0))
+        return f"outputs moved, most in {name}: {move.worst}"
     return f"outputs differ in {', '.join(differing)}"
-
-
-def _share(move: Movement) -> str:
-    return "" if move.relative is None else f" ({100 * move.relative:.3g}% of its RMS)"
 
 
 def _details(comparison: Comparison) -> Iterator[str]:
@@ -92,12 +110,12 @@ def _details(comparison: Comparison) -> Iterator[str]:
         if unit.not_compared and not unit.identical:
             yield f"  {name} was not compared by slice: {unit.not_compared}"
         elif moved := {part: move for part, move in unit.slices.items() if move.moved}:
-            yield from columns([("", f"{name} slice", "moved", "by at most"), *map(_slice_row, moved.items())])
+            yield from columns([("", f"{name} slice", "moved", "most"), *map(_slice_row, moved.items())])
 
 
 def _slice_row(item: tuple[str, Movement]) -> tuple[str, str, str, str]:
     name, move = item
-    return "", f"  {name}", f"{move.moved} of {move.compared}", f"{move.largest:.3g}{_share(move)}"
+    return "", f"  {name}", f"{move.moved} of {move.compared}", move.worst or ""
 
 
 def _file(old: int | None, new: int | None) -> str:

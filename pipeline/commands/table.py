@@ -24,7 +24,11 @@ COMMANDS = {
     "dry-run": Row("explaining:dry_run", "say what a build would do, and for how long", "dry-run target=cuda"),
     "graph": Row("explaining:graph", "draw the steps, coloured by state", "graph release:demo --format dot"),
     "report": Row("reviewing:report", "write a page on the target's releases", "report --markdown"),
-    "diff": Row("reviewing:diff", "compare two releases", "diff before/demo artifacts/cpu/release/demo"),
+    "diff": Row(
+        "reviewing:diff",
+        "compare each release with the last, or any two",
+        "diff before/demo artifacts/cpu/release/demo",
+    ),
     "clean": Row("cleaning:clean", "remove outputs; the cache can restore them", "clean 'compile:*:warp_*'"),
     "gc": Row("cleaning:gc", "bring the cache within its size limit", "gc --max-gib 5"),
     "forget": Row("cleaning:forget", "have steps really run again next time", "forget validate:demo"),

@@ -1,6 +1,7 @@
 """Brings one stale step up to date, by the first executor that can."""
 
 import contextlib
+import itertools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -19,6 +20,11 @@ from pipeline.project import Project
 from pipeline.state import receipts
 from pipeline.state.key import Key
 from pipeline.target.fork_servers import Cancelled
+from stages.protocol.messages import Note
+from stages.protocol.params import Params
+
+DIAGNOSE = "MODELKILN_DIAGNOSE"
+_MOST_DIAGNOSES = 3  # in one build
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Build:
 
     def __init__(self, project: Project, observer: Observer, options: Options, executors: Executors) -> None:
         self._project, self._observer, self._options, self._executors = project, observer, options, executors
-        self._first_compiles = FirstCompiles()
+        self._first_compiles, self._diagnoses = FirstCompiles(), itertools.count()
 
     def update(self, step: Step) -> Outcome:
         project, key = self._project, None
@@ -53,9 +59,10 @@ class Build:
         except Cancelled:
             return Outcome(State.SKIPPED)
         except (KilnError, OSError) as error:
+            cause = self._diagnosed(step, cause_of(error))
             if not self._options.keep_going:
                 self._executors.stop()
-            return self._fail(step, key, cause_of(error))
+            return self._fail(step, key, cause)
 
     def share(self, step: Step, result: Result | None = None) -> None:
         """Pushes a step that is up to date, if pushing was asked for. An earlier run may not have."""
@@ -88,6 +95,8 @@ class Build:
             if step.params.cached and not result.is_cached:
                 entry = Entry(FORMAT_VERSION, key.digest, result.digests, result.seconds)
                 self._store([entry, *_listing(step, key, result.digests)], job.outputs)
+        if step.before_placing:
+            step.before_placing(job.outputs)
         for role, path in step.outputs.items():
             place(job.outputs[role], path)
         project.digests.placed(step.outputs, result.digests)
@@ -116,6 +125,29 @@ class Build:
                 cache.store(entry, outputs)
         except OSError as error:
             self._observer.warn(f"cannot write to the cache in {cache.folder} ({error.strerror}): building without it")
+
+    def _diagnosed(self, step: Step, cause: str) -> str:
+        """A search costs several compiles, and a bad tinygrad fails every model alike, so only a few get one."""
+        if not step.diagnosis or not step.diagnosis.applies_to(cause) or os.environ.get(DIAGNOSE) == "0":
+            return cause
+        if next(self._diagnoses) >= _MOST_DIAGNOSES:
+            return f"{cause}. Run this task alone to have the node named"
+        self._observer.heard(step, Note(f"looking for the node behind this: {cause}"))
+        try:
+            with tempfile.TemporaryDirectory(dir=self._project.paths.scratch, ignore_cleanup_errors=True) as folder:
+                return f"{cause}. {step.diagnosis.find(cause, folder, partial(self._run_aside, step, folder))}"
+        except Cancelled:
+            return cause
+        except (KilnError, OSError) as error:
+            return f"{cause}. The search for the node failed: {cause_of(error)}"
+
+    def _run_aside(self, failed: Step, parent: str, params: Params) -> None:
+        step = Step(failed.name, params)
+        with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
+            job = self._job(step, self._project.key(step), folder)
+            self._run(replace(job, log=f"{folder}/log", started=lambda: None, heard=lambda update: None))
+            for role, path in step.outputs.items():
+                place(job.outputs[role], path)
 
     def _fail(self, step: Step, key: Key | None, cause: str) -> Outcome:
         paths = self._project.paths

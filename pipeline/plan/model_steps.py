@@ -9,10 +9,13 @@ from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.manifest import FileEntry, metadata_file, reference_file, unit_file, warp_unit
 from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.architecture import likely_architecture
+from pipeline.plan.diagnosis import CompileDiagnosis, ParityDiagnosis
 from pipeline.plan.export_steps import ExportSteps
 from pipeline.plan.fetch_steps import fetch_step
+from pipeline.plan.footage_steps import footage_steps
 from pipeline.plan.optimizing import Optimizing
 from pipeline.plan.paths import Paths
+from pipeline.plan.replaced import remember_replaced
 from pipeline.plan.step import Step
 from pipeline.registry.load import Model
 from pipeline.target.target import Target
@@ -67,10 +70,7 @@ class ModelSteps:
             if unit in self.networks:
                 prepare = self.optimizing.prepare(self.sources[unit], self.networks[unit])
                 yield Step(self.task("prepare", unit), prepare, self._preflight)
-            yield self.compile(unit, unit, self.model.entry.container)
-            validation = self.validation(unit, self.compiled(unit), self._for_the_device(unit))
-            records = self._validated(unit)
-            yield Step(self.task("validate", unit), Validate(validation, records.report, records.measurements))
+            yield from self._compile_and_validate(unit)
         for unit in self.units:
             selftest = RunSelftest(self.compiled(unit), self._validated(unit).selftest)
             yield Step(self.task("selftest", unit), selftest, (self.task("validate", unit),))
@@ -78,10 +78,25 @@ class ModelSteps:
             alone = tuple(self.task("selftest", unit) for unit in self.units)
             units = {unit: self.compiled(unit) for unit in self.units}
             yield Step(self.task("validate", "together"), ValidateTogether(units, together), alone)
+        driven = self.files.record("footage", "footage", dict[str, str]) if self.model.footage else None
+        if driven:
+            yield from footage_steps(self, self._tolerance, driven)
         for export in self.exports:
             yield from export
-        yield from self._ship(together)
+        yield from self._ship(together, driven)
         yield self.optimizing.tune(self.task("tune"), self.networks, tuple(self.warps.values()))
+
+    def _compile_and_validate(self, unit: str) -> tuple[Step, Step]:
+        validation, records = (
+            self.validation(unit, self.compiled(unit), self._for_the_device(unit)),
+            self._validated(unit),
+        )
+        compiling = self.compile(unit, unit, self.model.entry.container)
+        validating = Step(self.task("validate", unit), Validate(validation, records.report, records.measurements))
+        if isinstance(compiling.params, CompileNetwork) and isinstance(validation, NetworkValidation):
+            compiling.diagnosis = CompileDiagnosis(self.sources[unit], compiling.params, validation)
+            validating.diagnosis = ParityDiagnosis(self.sources[unit], compiling.params, validation)
+        return compiling, validating
 
     def _read_sources(self) -> Iterator[Step]:
         """These refuse in seconds what could not be built, before anything is compiled."""
@@ -170,7 +185,7 @@ class ModelSteps:
             shipped |= export.shipped()
         return shipped
 
-    def _ship(self, together: Record[dict[str, str]] | None) -> Iterator[Step]:
+    def _ship(self, together: Record[dict[str, str]] | None, driven: Record[dict[str, str]] | None) -> Iterator[Step]:
         model, shipped = self.model, self._shipped()
         listing = self.files.record("split", "listing", dict[str, FileEntry])
         split = Split(shipped, model.split, model.export_splits, self.files.parts, listing)
@@ -185,10 +200,12 @@ class ModelSteps:
             units={unit: self._validated(unit) for unit in self.units},
             exports={export.name: export.validated for export in self.exports},
             together=together,
+            driven=driven,
             shipped=shipped,
             parts=self.files.parts,
             listing=listing,
             release=File(self.paths.release(model.name)),
             passes=self.paths.passes,
         )
-        yield Step(self.task("release"), release, keeps_outputs=True)
+        remember = partial(remember_replaced, release.release.location, self.paths.replaced(model.name))
+        yield Step(self.task("release"), release, keeps_outputs=True, before_placing=remember)

@@ -68,6 +68,10 @@ class Paths:
     def release(self, model: str) -> str:
         return f"{self.folder}/release/{model}"
 
+    def replaced(self, model: str) -> str:
+        """What `diff` needs of the model's previous release."""
+        return f"{self.folder}/.replaced/{model}"
+
     def receipt(self, task: str) -> str:
         return self._of_task("receipts", task, "json")
 

@@ -2,10 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from pipeline.digests import Digests
 from stages.protocol.params import Params, flatten
+
+RunAside = Callable[[Params], None]  # runs a stage where the step's own would run, but keeps no receipt or log
+
+
+class Diagnosis(Protocol):
+    """Finds out more about a step's failure."""
+
+    def applies_to(self, cause: str) -> bool: ...
+
+    def find(self, cause: str, folder: str, run: RunAside) -> str:
+        """Gives a sentence. `folder` is for its files."""
 
 
 @dataclass(slots=True)
@@ -23,6 +34,8 @@ class Step:
         None  # its outputs' digests, from its inputs'
     )
     affinity: Callable[[], str] | None = None  # of steps that give the same, one runs first, for the others to reuse
+    diagnosis: Diagnosis | None = None
+    before_placing: Callable[[Mapping[str, str]], None] | None = None  # is told where its new outputs wait
 
     # `params`, as `flatten` gives them:
     inputs: dict[str, str] = field(init=False)

@@ -35,6 +35,7 @@ class Model:
     output_slices: dict[str, dict[str, Bounds]]  # by component
     exports: dict[str, Export]  # by format
     export_splits: dict[str, SplitRule]
+    footage: Path | None
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def resolve(document: Document) -> Registry:
         components = components or sources.resolve(
             document, ("models", name, "onnx"), entry.onnx, settings.openpilot_url
         )
-        models[name] = _model(document, name, entry, components, cameras, settings.split)
+        models[name] = _model(document, name, entry, components, cameras, settings)
     return Registry(document.path.parent, settings, resolved, models)
 
 
@@ -95,9 +96,9 @@ def _model(
     entry: schema.ModelEntry,
     components: dict[str, sources.Source],
     cameras: tuple[Size, ...],
-    split: schema.Split,
+    settings: schema.Root,
 ) -> Model:
-    where = ("models", name)
+    where, split = ("models", name), settings.split
     if entry.cameras is not None:
         cameras = _cameras(document, (*where, "cameras"), entry.cameras)
     model_size = MODEL_SIZES["driver" if "dmonitoring" in components else "road"]
@@ -114,7 +115,11 @@ def _model(
         for form, each in wanted.items()
     }
     cameras = () if "network" in components else cameras
-    return Model(name, entry, components, cameras, model_size, rule, slices, formats, rules)
+    if entry.footage and not cameras:
+        raise document.error((*where, "footage"), "only a model with `cameras` has a warp to take it, and no `network`")
+    footage = (entry.footage or settings.footage) if cameras else None
+    path = sources.resolve_path(document.path.parent, footage) if footage else None
+    return Model(name, entry, components, cameras, model_size, rule, slices, formats, rules, path)
 
 
 def _size(document: Document, where: Where, text: str) -> Size:

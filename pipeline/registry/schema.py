@@ -114,6 +114,7 @@ class ModelEntry(Entry, frozen=True):
     tolerance: Tolerance = Tolerance()
     output_slices: dict[Text, Bounds | dict[Text, Bounds]] = {}
     frame_skip: FrameSkip | None = None
+    footage: Text | None = None
     input_shapes: dict[Text, tuple[Count, ...]] = {}
     input_ranges: dict[Text, Range] = {}
 
@@ -167,6 +168,7 @@ class Root(Entry, frozen=True):
     cache: Cache = Cache()
     timeout_s: Positive = 7200
     targets: dict[Name, TargetEntry] = {}
+    footage: Text | None = None
     staged: Text | Staged | None = None
     openpilot_url: Url | None = None
     catalog: Catalog = Catalog()

@@ -1,15 +1,20 @@
 """What differs between two releases of a model."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import count
 from typing import Any
 
 from modelkiln_runtime.format.manifest import Manifest
+from modelkiln_runtime.format.quantities import Quantity, in_slice
 from pipeline.releases.reader import ReleaseReader
 from pipeline.state.receipts import changes
+from stages.protocol.validate import Excerpt
 
 Pair = tuple[Any, Any]  # old, new
+_LEAST_TOLERANCE = 1e-45  # JSON has no infinity for the share of a tolerance of 0
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,8 @@ class Movement:
     relative: float | None  # the same, over the root mean square of the old values
     moved: int
     compared: int
+    worst: str | None = None  # the value that moved most for its tolerance, in a driver's words and units
+    share: float | None = None  # of that tolerance; None where neither release recorded any
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class UnitChange:
     step_ms: Pair
     slices: dict[str, Movement]
     not_compared: str | None  # why there are no slices
+    problem: str | None  # why it fails `--check`
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,22 @@ class Comparison:
     removed: list[str]
     added: list[str]
     hosts: Pair  # the processors on which the steps were timed
+
+    @property
+    def problems(self) -> list[str]:
+        """Why it fails `--check`. What could not be judged does not pass."""
+        if not self.units:
+            return ["the two have no unit in common"]
+        return [f"{name}: {unit.problem}" for name, unit in self.units.items() if unit.problem]
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """What a release recorded of one slice, by the place in it."""
+
+    values: dict[int, float]
+    allowed: dict[int, float]
+    quantity: Callable[[int], Quantity]
 
 
 def compare(old: ReleaseReader, new: ReleaseReader) -> Comparison:
@@ -96,27 +120,69 @@ def _unit(name: str, old: ReleaseReader, new: ReleaseReader) -> UnitChange:
         not_compared = "a release lacks its measurements.json"
     else:
         earlier, later = dict(_slices(name, old)), dict(_slices(name, new))
-        shared = [key for key, values in earlier.items() if values and len(values) == len(later.get(key, ()))]
-        slices = {key: _movement(earlier[key], later[key]) for key in shared}
+        shared = [key for key in earlier if key in later and earlier[key].values.keys() & later[key].values.keys()]
+        slices = {key[0]: _movement(earlier[key], later[key]) for key in shared}
         not_compared = None if slices else "it gives other outputs"
     kernels, step_ms = (before.kernels, after.kernels), (old.step_ms(name), new.step_ms(name))
-    return UnitChange(before.selftest == after.selftest, kernels, step_ms, slices, not_compared)
+    identical = before.selftest == after.selftest
+    # A warp has no tolerance: validation holds every pixel of it, and lets only those on a tie differ.
+    is_exempt = identical or (after.signature.is_warp and before.signature == after.signature)
+    problem = None if is_exempt else _problem(slices, not_compared)
+    return UnitChange(identical, kernels, step_ms, slices, not_compared, problem)
 
 
-def _slices(unit: str, release: ReleaseReader) -> Iterator[tuple[str, list[float]]]:
-    """By name, so that a slice which only changed its place is still compared with itself."""
+def _problem(slices: dict[str, Movement], not_compared: str | None) -> str | None:
+    if not_compared:
+        return f"it cannot be judged, because {not_compared}"
+    moves = [move for move in slices.values() if move.moved]
+    if any(move.share is None for move in moves):
+        return "its outputs moved, and neither release has tolerances to judge that by: build one of them again"
+    worst = max(moves, key=lambda move: move.share or 0, default=None)
+    return worst.worst if worst and (worst.share or 0) > 1 else None
+
+
+def _slices(unit: str, release: ReleaseReader) -> Iterator[tuple[tuple[str, int], _Slice]]:
+    """By name and width, so that a slice which only changed its place is still compared with itself."""
     interfaces, component = release.manifest.interfaces, unit.rpartition(".")[2]  # an export's unit has a prefix
-    for output, excerpt in release.measured[unit].outputs.items():
+    measured, specs = release.measured[unit], release.manifest.every_unit()[unit].signature.outputs
+    for output, excerpt in measured.outputs.items():
         if interface := interfaces.get(component):
             prefix, spans = "", interface.spans() if output == interface.main_output else {}
         else:  # the step unit names its outputs by component
             prefix, spans = f"{output}/", interfaces[output].spans() if output in interfaces else {}
-        yield from ((prefix + name, excerpt.values(span)) for name, span in spans.items())
         if not spans:
-            yield output, excerpt.values(slice(None))
+            prefix, spans = "", {output: slice(0, specs[output].size)}
+        for name, span in spans.items():
+            width, allowed = span.stop - span.start, _by_place(measured.allowed.get(output), span)
+            yield (prefix + name, width), _Slice(_by_place(excerpt, span), allowed, partial(in_slice, name, width))
 
 
-def _movement(old: Sequence[float], new: Sequence[float]) -> Movement:
-    distances = [abs(first - second) for first, second in zip(old, new, strict=True)]
-    scale = math.hypot(*old) / math.sqrt(len(old))
-    return Movement(max(distances), max(distances) / scale if scale else None, sum(map(bool, distances)), len(old))
+def _by_place(excerpt: Excerpt | None, span: slice) -> dict[int, float]:
+    return dict(zip(count(-span.start % excerpt.stride, excerpt.stride), excerpt.values(span))) if excerpt else {}
+
+
+def _distance(old: float, new: float) -> float:
+    """The selftest's inputs may be such as a model gives NaN for."""
+    if math.isfinite(old) and math.isfinite(new):
+        return abs(old - new)
+    return 0 if repr(old) == repr(new) else math.inf
+
+
+def _movement(old: _Slice, new: _Slice) -> Movement:
+    """A value may move by the larger of its two tolerances, so that float16 can be held against float32."""
+    distances = {at: _distance(value, new.values[at]) for at, value in old.values.items() if at in new.values}
+    largest, scale = max(distances.values()), math.hypot(*old.values.values()) / math.sqrt(len(old.values))
+    moved = [at for at, distance in distances.items() if distance]
+    movement = Movement(largest, largest / scale if scale else None, len(moved), len(distances))
+    if not moved:
+        return movement
+    if not (old.allowed or new.allowed):
+        quantity = new.quantity(max(moved, key=distances.__getitem__))
+        return replace(movement, worst=f"{quantity} moved by {quantity.amount(largest)}")
+    allowed = {at: max(old.allowed.get(at, 0), new.allowed.get(at, 0)) for at in moved}
+    shares = {at: distances[at] / max(allowed[at], _LEAST_TOLERANCE) for at in moved}
+    quantity = new.quantity(at := max(moved, key=shares.__getitem__))
+    worst = (
+        f"{quantity} moved by {quantity.amount(distances[at])}, and validation allows {quantity.amount(allowed[at])}"
+    )
+    return replace(movement, worst=worst, share=shares[at])

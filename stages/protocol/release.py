@@ -72,6 +72,7 @@ class AssembleRelease(Params):
     units: dict[str, ValidatedUnit]
     exports: dict[str, ValidatedExport]
     together: Record[dict[str, str]] | None
+    driven: Record[dict[str, str]] | None  # the sha256 of each unit that passed on the footage
     shipped: dict[str, File]
     parts: File
     listing: Record[dict[str, FileEntry]]

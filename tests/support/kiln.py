@@ -75,7 +75,12 @@ class Kiln:
     def environment(self, **extra):
         paths = os.pathsep.join(filter(None, [str(self.code), os.environ.get("PYTHONPATH")]))
         own = {name: value for name, value in os.environ.items() if name != "DEV"}
-        return own | {"MODELKILN_CACHE": str(self.cache), "PYTHONPATH": paths} | self.env | extra
+        return (
+            own
+            | {"MODELKILN_CACHE": str(self.cache), "PYTHONPATH": paths, "MODELKILN_DIAGNOSE": "0"}
+            | self.env
+            | extra
+        )
 
     def start(self, *arguments, **env):
         return subprocess.Popen(

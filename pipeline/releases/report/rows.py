@@ -33,6 +33,11 @@ class UnitRow:
     def worst_share(self) -> float | None:
         return max((error.share for error in self.errors.values()), default=None)
 
+    @property
+    def nearest(self) -> str | None:
+        """The value that used the most of its tolerance, in a driver's words and units."""
+        return max(self.errors.values(), key=lambda error: error.share).worst if self.errors else None
+
     def cells(self) -> tuple[str, str, str, str]:
         """Size, kernels, step time and error: the table of both the page and the Markdown."""
         kernels, step_ms = self.limits.get("kernels"), self.limits.get("step_ms")

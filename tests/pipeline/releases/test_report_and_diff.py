@@ -100,7 +100,50 @@ def test_diff_tells_which_slice_moved_and_how_far_without_loading_a_pickle(built
     assert slices[MARKUP]["largest"] == pytest.approx(0.25)
     assert (found["toolchain"], found["interface"]) == ({}, {"behavior_version": [None, "v9"]})
     assert (list(found["sources"]), list(found["files"])) == (["network/model.onnx"], ["network_tinygrad.pkl"])
-    assert f"most in network {MARKUP}: by 0.25" in built.run("diff", "before/m", built.release("m")).output
+    assert f"most in network: {MARKUP}[3] moved by 0.25" in built.run("diff", "before/m", built.release("m")).output
+
+
+def test_check_passes_a_move_within_the_tolerance_and_fails_one_beyond_it(built):
+    assert "has replaced another" in built.fail("diff", "--check").output
+    write_adder(built, 1 + 2**-22)
+    built.run()
+    assert "outputs moved" in built.run("diff", "--check").output
+    write_adder(built, 1.001)
+    built.run()
+    built.run("-a", "release:m")  # the same release again does not hide the move
+    result = built.attempt("diff", "--check")
+    assert result.status == 1 and f"failed: m network: {MARKUP}[3] moved by 0.001" in result.output
+    assert built.attempt("diff", "before", "artifacts/cpu/release", "--check", "--json").status == 1
+    assert built.attempt("diff").status == 0
+
+
+def test_check_passes_nothing_that_it_cannot_judge(built):
+    shutil.copytree(built.folder / "before", built.folder / "after")
+    shutil.copytree(built.folder / "before/m", built.folder / "before/lost")
+    assert "lost has no new release" in built.fail("diff", "before", "after", "--check").output
+    write_adder(built, 1 + 2**-22)
+    built.run()
+    for release, outcome in ((built.folder / "before/m", built.run), (built.release("m"), built.fail)):
+        measurements = json.loads((release / "measurements.json").read_text())
+        del measurements["units"]["network"]["allowed"]  # as in a release from before tolerances were recorded
+        (release / "measurements.json").write_text(json.dumps(measurements))
+        output = outcome("diff", "before/m", built.release("m"), "--check").output
+    assert "neither release has tolerances" in output
+    (built.release("m") / "measurements.json").unlink()
+    assert "cannot be judged" in built.fail("diff", "before/m", built.release("m"), "--check").output
+
+
+def test_diff_and_the_report_speak_in_a_drivers_units(kiln):
+    text = "planner (float[1,990] x) => (float[1,990] outputs) { outputs = Add(x, bias) }"
+    for yaw_rate in (0, 0.014):
+        bias = np.full((1, 990), 0.1, np.float32)
+        bias[0, 14] += yaw_rate
+        write_graph(kiln.folder / "net.onnx", text, {"bias": bias}, slices={"plan": slice(0, 990)})
+        kiln.registry({"m": {"onnx": "net.onnx"}}).run()
+    assert "yaw rate at 0 s (plan[14]) moved by 0.014 rad/s" in " ".join(kiln.run("diff").output.split())
+    assert re.search(
+        r"Nearest to its tolerance: .* at [\d.]+ s \(plan\[\d+\]\) is off by", report(kiln, "--quick").text
+    )
 
 
 def test_diff_refuses_what_is_no_release_and_names_damage(built):
@@ -110,8 +153,8 @@ def test_diff_refuses_what_is_no_release_and_names_damage(built):
 
 
 def test_an_excerpt_of_a_large_output_keeps_each_slice_to_itself():
-    values = Excerpt.of(np.arange(30_000, dtype=np.float32)).values(slice(1001, 1017))
-    assert values == [1004, 1008, 1012, 1016]
+    values = Excerpt.of(np.arange(40_000, dtype=np.float32)).values(slice(1001, 1017))
+    assert values == [1005, 1010, 1015]
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""After a failure: the parts of a graph from which the pipeline learns which node is at fault."""
