@@ -13,6 +13,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import host
 from pipeline import cluster
 from pipeline.cache import settings as remote_settings
+from pipeline.cache.local import default_folder
 from pipeline.cluster.orders import OrderRunner
 from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, command, flag
 from pipeline.digests import Digests
@@ -26,6 +27,7 @@ from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
 from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
+from stages.protocol.capabilities import Capabilities, Capability, FindCapabilities
 from stages.protocol.code import ROOT
 from stages.protocol.params import Uses
 from stages.protocol.probe import Probe, Probed
@@ -56,10 +58,12 @@ def _device_verdict(registry: Registry, target: Target) -> str:
         try:
             project.device.refresh()
             tools = project.toolchains.found_here()
+            allowed = _listed(project.device.call(FindCapabilities(tools)))
         except KilnError as error:
             return f"no   {error}"
     libraries = tools["libraries"]
-    return f"yes  {tools['arch']}, with {tools['compiler']}, Python {libraries['python']}, NumPy {libraries['numpy']}"
+    versions = f"Python {libraries['python']}, NumPy {libraries['numpy']}"
+    return f"yes  {tools['arch']}, with {tools['compiler']}, {versions}{allowed}"
 
 
 def _verdict(servers: ForkServers, target: Target) -> str:
@@ -70,9 +74,16 @@ def _verdict(servers: ForkServers, target: Target) -> str:
 
     try:
         tools = Toolchains(target, Digests(os.devnull), probe)[Uses.DEVICE]
+        found = call(servers, launch(target, own_python=False), FindCapabilities(tools), cache=str(default_folder()))
     except KilnError as error:
         return f"no   {error}"
-    return f"yes  {tools['arch']}, with {tools['compiler']}"
+    return f"yes  {tools['arch']}, with {tools['compiler']}{_listed(found)}"
+
+
+def _listed(found: Capabilities) -> str:
+    """The lines below a target's own."""
+    names = ", ".join(capability for capability in Capability if capability in found)
+    return "".join(f"\n    {line}" for line in (f"has {names or 'only a plain build'}", *found.explained()))
 
 
 @command(

@@ -11,6 +11,9 @@ from pipeline.target.target import Target
 from stages.protocol.code import PACKAGES, ROOT
 
 _OURS = dict.fromkeys(PACKAGES, ROOT)
+# The number of threads shapes kernels, so it may not be the builder's own. Until July 2026 it is CPU_COUNT, and they
+# run side by side, on however many cores there are. Since then they run one after another.
+_THREADS = {"NUM_CPU_THREADS": "1", "CPU_COUNT": "8"}
 BASELINES = {"x86_64": "x86-64-v3", "arm64": "generic"}
 
 
@@ -28,12 +31,11 @@ def cpu_spec(target: Target) -> DeviceSpec:
 def settings(target: Target) -> dict[str, str]:
     """tinygrad's settings for a target. They are part of every key."""
     if target.cross:
-        return {"NUM_CPU_THREADS": "1"} | cross.settings(target)
+        return _THREADS | cross.settings(target)
     if "CPU" not in target.devices:
         return dict(target.env)
     cpu = cpu_spec(target)
-    # The core count shapes kernels. It is CPU_COUNT before tinygrad 0.14.
-    defaults = {"NUM_CPU_THREADS": "1", "CPU_COUNT": "1", "MODELKILN_CPU_ARCH": cpu.arch}
+    defaults = _THREADS | {"MODELKILN_CPU_ARCH": cpu.arch}
     return defaults | target.env | {"DEV": str(target.dev.with_specs([cpu]))}
 
 

@@ -34,6 +34,7 @@ from stages.protocol.messages import Context
 
 T = TypeVar("T")
 _SEEDS = {"first": 1, "relinked": 2, "afresh": 2}  # by file. The last is compiled in another process than the others.
+_PATIENCE_S = 180
 _TOLERANCE = 0.01  # of the largest value: a texture holds float16, and other weights are off by a half
 
 
@@ -136,6 +137,7 @@ def _in_a_child(work: Callable[[], T]) -> T:
     if (pid := os.fork()) == 0:
         try:
             channel.connect(None)
+            signal.alarm(_PATIENCE_S)
             with open(writer, "wb") as pipe:
                 pickle.dump(_outcome(work), pipe)
             atexit._run_exitfuncs()  # tinygrad hands its devices back in these
@@ -147,6 +149,8 @@ def _in_a_child(work: Callable[[], T]) -> T:
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if not answer and status == -signal.SIGKILL:
         raise MemoryError
+    if not answer and status == -signal.SIGALRM:
+        raise Failed(f"a small network took more than {_PATIENCE_S} s")
     if not answer:
         raise Failed(f"it crashed, with {signal.Signals(-status).name if status < 0 else f'status {status}'}")
     result: T | Exception = pickle.loads(answer)

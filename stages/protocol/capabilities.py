@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from typing import Any
 
 from stages.protocol.params import Query
 
@@ -40,3 +41,5 @@ class FindCapabilities(Query[Capabilities]):
     """All of them. What failed surprisingly is probed again."""
 
     stage = "tools.capabilities"
+
+    toolchain: dict[str, Any]  # all of the target's

@@ -1,9 +1,11 @@
 """Tells `doctor` what a target's tinygrad allows."""
 
+from dataclasses import replace
+
 from stages.backend import capabilities
 from stages.protocol.capabilities import Capabilities, FindCapabilities
 from stages.protocol.messages import Context
 
 
 def run(params: FindCapabilities, context: Context) -> Capabilities:
-    return capabilities.with_tuning(context, retry=True)
+    return capabilities.with_tuning(replace(context, toolchain=params.toolchain), retry=True)

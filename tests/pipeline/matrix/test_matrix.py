@@ -57,7 +57,7 @@ def test_a_tree_below_the_floor_gets_one_sentence(kiln, too_old):
     assert result.output.count(FLOOR) == 1
     kiln.registry({"m": {"onnx": {"synthetic": "split"}}}, targets={"cpu": {"tinygrad": str(too_old)}})
     assert kiln.fail().output.count(FLOOR) == 1
-    assert FLOOR in kiln.run("doctor").output.splitlines()[0]
+    assert FLOOR in kiln.run("doctor", "target=cpu").output.splitlines()[0]
 
 
 def test_the_runtime_names_the_floor_too(kiln, too_old):
