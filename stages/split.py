@@ -1,6 +1,7 @@
 """split:<model>: cuts the oversized files of a release into parts, and lists every file."""
 
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from modelkiln_runtime.format import parts
@@ -18,7 +19,8 @@ def run(params: Split, context: Context) -> None:
         rule = params.export_rules.get(name.partition("/")[0], params.rule)
         pieces: list[Path] = []
         index: list[Path] = []
-        if (size := source.path.stat().st_size) > rule.limit:
+        size = source.path.stat().st_size
+        if size > rule.limit and any(fnmatchcase(Path(name).name, pattern) for pattern in rule.only):
             whole = folder / name
             whole.parent.mkdir(exist_ok=True)
             pieces = parts.split(source.path, whole.parent, whole.name, rule.scheme, rule.part)

@@ -16,7 +16,7 @@ from ..format.release import Release
 from ..run import buffers
 from ..run.unit import Unit
 from .expected import read
-from .warp_check import check_warp
+from .warp_check import check_warp, warped_by
 
 _TIMED_RUNS = 15
 
@@ -64,7 +64,7 @@ def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
     if unit.signature.is_warp:
         camera = next(size for size in release.manifest.cameras if name.endswith(manifest.warp_unit(size)))
         layout, size = nv12_layout(*camera), release.manifest.model_size
-        check_warp(lambda inputs: unit.run(inputs)["warped"], unit.signature, layout, size)
+        check_warp(lambda inputs: warped_by(unit, inputs), unit.signature, layout, size)
     else:
         known, limit_ms = read(release.read(manifest.reference_file(name)))
         interfaces = release.manifest.interfaces  # a fused step names its outputs by component

@@ -6,9 +6,10 @@ import numpy as np
 
 from ..errors import KilnError
 from ..format.camera import Nv12Layout
-from ..format.signature import Signature
-from ..run import samples
+from ..format.signature import CLAMPED_WARP, IMAGE_QUEUES, Signature
+from ..run import buffers, samples
 from ..run.samples import Array
+from ..run.unit import Unit
 from . import warp_reference as reference
 
 # From the unit square of the model's picture to the unit square of the frame; the road camera's, then the wide one's.
@@ -29,9 +30,10 @@ def check_warp(
 ) -> None:
     for case, inputs in _cases(signature, layout, model_size):
         warped = warp(inputs)
-        if signature.kind == "monitoring_warp":
+        if signature.monitors:
             picture = warped.reshape(model_size[1], model_size[0])
-            wrong = reference.wrong_monitoring_pixels(picture, inputs["frame"], inputs["tfm"], layout)
+            clamped = signature.kind == CLAMPED_WARP
+            wrong = reference.wrong_monitoring_pixels(picture, inputs["frame"], inputs["tfm"], layout, clamped)
         else:
             wrong = sum(
                 reference.wrong_driving_pixels(picture, inputs[f"{prefix}frame"], inputs[f"{prefix}tfm"], layout)
@@ -39,6 +41,23 @@ def check_warp(
             )
         if wrong:
             raise KilnError(f"reference: with {case}, {wrong} of {warped.size} bytes differ from NumPy's warp")
+
+
+def warped_by(unit: Unit, inputs: Mapping[str, Array]) -> Array:
+    """The warp's newest pictures. Where it keeps queues, this checks how they move and what it gives of them."""
+    outputs = unit.run(inputs)
+    if "warped" in outputs:
+        return outputs["warped"]
+    newest = []
+    for queue, image in IMAGE_QUEUES.items():
+        picture = (-1, 6, *outputs[image].shape[2:])
+        before, after = inputs[queue].reshape(picture), buffers.read(unit.slots[queue].tensor).reshape(picture)
+        if not np.array_equal(after[:-1], before[1:]):
+            raise KilnError(f"history: {queue} does not drop its oldest frame and keep the others in order")
+        if not np.array_equal(outputs[image].reshape(picture), after[[0, -1]]):
+            raise KilnError(f"history: {image} is not the oldest and the newest frame of {queue}")
+        newest.append(after[-1])
+    return np.stack(newest)
 
 
 def _cases(signature: Signature, layout: Nv12Layout, size: Sequence[int]) -> Iterator[tuple[str, dict[str, Array]]]:

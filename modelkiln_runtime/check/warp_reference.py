@@ -29,11 +29,13 @@ def wrong_driving_pixels(actual: Array, frame: Array, matrix: Array, layout: Nv1
     return wrong + sum(_wrong(actual[4 + i], _clamped(chroma[:, i::2]), halved, columns, rows) for i in range(2))
 
 
-def wrong_monitoring_pixels(actual: Array, frame: Array, matrix: Array, layout: Nv12Layout) -> int:
+def wrong_monitoring_pixels(
+    actual: Array, frame: Array, matrix: Array, layout: Nv12Layout, clamped: bool = False
+) -> int:
     """`actual` is (H, W)."""
     rows, columns = _grid(actual)
     luma = frame[: layout.uv_offset].reshape(-1, layout.stride)[: layout.height, : layout.width]
-    bordered = _clamped(np.pad(luma, 1, constant_values=16))
+    bordered = _clamped(np.pad(luma, 1, "edge") if clamped else np.pad(luma, 1, constant_values=16))
     return _wrong(actual, lambda x, y: bordered(x + 1, y + 1), matrix, columns, rows)
 
 

@@ -4,13 +4,14 @@ import io
 import os
 import pickle
 import struct
-from collections.abc import Iterator
-from typing import Any, BinaryIO, Literal, get_args
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, Final, Literal, get_args
 
 from ..errors import KilnError, ReleaseError
 
 Container = Literal["plain", "oob", "iq", "arena"]
 NAMES = get_args(Container)
+SPTG: Final = "sptg"  # sunnypilot's, which holds no pickled JIT. Only an export has it.
 
 PROTOCOL = 5
 _IQ_MAGIC = b"IQEGPUOOB1"
@@ -47,14 +48,15 @@ def dump(value: Any, file: BinaryIO, container: str, pickler: type[pickle.Pickle
             weights.write(item, file)
 
 
-def load(file: BinaryIO, container: str, device: str | None = None) -> Any:
+def load(file: BinaryIO, container: str, device: str | None = None, buffer: Callable[..., Any] | None = None) -> Any:
     """Reads from the current position to the end. A pickle runs code, so check the file's hash first.
 
-    An arena goes to `device`, or else to tinygrad's default one.
+    An arena goes to `device`, or else to tinygrad's default one. In `oob` and `iq`, `buffer` makes each Buffer.
     """
-    _check_name(container)
+    if container != SPTG:
+        _check_name(container)
     try:
-        return _load(file, container, device)
+        return _load(file, container, device, buffer)
     except Exception as error:  # a damaged pickle can raise anything
         name = f"{file.name}: " if isinstance(getattr(file, "name", None), str) else ""
         if isinstance(error, ReleaseError):
@@ -65,7 +67,11 @@ def load(file: BinaryIO, container: str, device: str | None = None) -> Any:
         ) from error
 
 
-def _load(file: BinaryIO, container: str, device: str | None) -> Any:
+def _load(file: BinaryIO, container: str, device: str | None, buffer: Callable[..., Any] | None) -> Any:
+    if container == SPTG:
+        from . import sptg  # imports tinygrad
+
+        return sptg.load(file)
     start, end = file.tell(), file.seek(0, os.SEEK_END)
     file.seek(start)
     if container == "plain":
@@ -79,7 +85,7 @@ def _load(file: BinaryIO, container: str, device: str | None) -> Any:
         return _unpickle_all(weights.ArenaUnpickler(opcodes, file, end - file.tell(), device), opcodes)
     extents = list(_extents(file, end))  # all the framing is checked before anything reaches the device
     buffers = (_read_buffer(file, *extent) for extent in extents)
-    value = _unpickle_all(weights.ReleasingUnpickler(opcodes, buffers=buffers), opcodes)
+    value = _unpickle_all(weights.ReleasingUnpickler(opcodes, buffers, buffer), opcodes)
     if next(buffers, None) is not None:
         raise _damaged("it holds more buffers than its pickle uses")
     return value

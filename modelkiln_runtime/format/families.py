@@ -1,5 +1,6 @@
 """The model families: how each is recognised, and how frames, history and outputs flow between its components."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -126,14 +127,15 @@ def _with_history(base: Wiring, frame_skip: int | None, lagged: bool) -> Wiring:
     desire = _desire_input(base)
     histories = {name: base.inputs[name].shape for name in ("features_buffer", desire) if name in base.inputs and name}
     for name, shape in histories.items():
-        if len(shape) != 3 or shape[0] != 1:
+        if len(shape) < 3 or shape[0] != 1 or (len(shape) > 3 and name == desire):
             raise KilnError(f"{name} is {shape}, but a history must be (1, rows, width)")
     rows = next((shape[1] for shape in histories.values()), 0)
     skip = frame_skip or (1 if rows >= _FULL_RATE_ROWS else 4)
     wiring = _with_cameras(replace(base, frame_skip=skip, desire=desire))
     queues, features = list(wiring.queues), None
     if "features_buffer" in histories:
-        _, rows, width = histories["features_buffer"]
+        _, rows, *sides = histories["features_buffer"]
+        width = math.prod(sides)  # the big model's features have two sides, and every fork keeps them flat
         features = _hidden_state(base, width)
         spec = TensorSpec((skip * rows if lagged else skip * (rows - 1) + 1, 1, width), "float32")
         queues.append(Queue("feat_q", FEATURES, "features_buffer", spec, skip, lagged=lagged))

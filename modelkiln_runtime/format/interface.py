@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import string
 from dataclasses import dataclass, field
 
 from ..errors import KilnError
@@ -18,6 +19,11 @@ class TensorSpec:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """NumPy's name ends with the number of bits, but for `bool`."""
+        return self.size * int(self.dtype.lstrip(string.ascii_lowercase) or 8) // 8
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from .camera import nv12_layout
 from .families import DRIVING, Wiring
@@ -12,6 +13,13 @@ COMPUTE, WARP, HOST = "compute", "warp", "host"
 FLAT_NETWORK = "flat_network"  # a network that returns a tuple of flat tensors
 PACKED = "packed_npy_inputs"
 PREVIOUS = "previous hidden_state"  # a part of the packed tensor; no ONNX input is named with a space
+CLAMPED_WARP = "clamped_monitoring_warp"  # it repeats the frame's border, where the usual one gives a constant
+IMAGE_QUEUES = {"img_q": "img", "big_img_q": "big_img"}  # which a warp may keep, and what it then gives of each
+# How a JIT gives its outputs: in a tuple, as one bare tensor, or by assigning the caller's OUTPUT_BUFFERS.
+TUPLE, TENSOR, BUFFERS = "tuple", "tensor", "buffers"
+OUTPUT_BUFFERS = "output_buffers"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -21,19 +29,59 @@ class Argument(TensorSpec):
 
 
 @dataclass(frozen=True)
+class Block(Argument):
+    """One tensor that holds the bytes of several arguments, back to back."""
+
+    parts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How a fork passes a signature's arguments and takes its outputs, where that is not as the runtime does.
+
+    A state is updated in place, unless it is among `successors` or `returns`.
+    """
+
+    names: dict[str, str] = field(default_factory=dict)  # the fork's, for arguments and outputs
+    order: tuple[str, ...] = ()  # of the arguments, if they go by position
+    blocks: dict[str, Block] = field(default_factory=dict)  # by keyword
+    views: tuple[str, ...] = ()  # the arguments and blocks that are views at offsets into one buffer
+    results: str = TUPLE
+    returns: tuple[str, ...] = ()  # the tuple's order, if it also has states, which the caller then passes again
+    # By state, the name of the tensor that gets its next value. Among the output buffers, that is the state's own
+    # memory. Otherwise it is one more keyword, and the caller swaps the two after each call.
+    successors: dict[str, str] = field(default_factory=dict)
+
+    def renamed(self, values: Mapping[str, T]) -> dict[str, T]:
+        return {self.names.get(name, name): value for name, value in values.items()}
+
+
+@dataclass(frozen=True)
 class Signature:
-    kind: str  # network, flat_network, step, driving_warp or monitoring_warp
+    kind: str  # network, flat_network, step, driving_warp, monitoring_warp or clamped_monitoring_warp
     arguments: dict[str, Argument]
     outputs: dict[str, TensorSpec]
     packed: dict[str, int] = field(default_factory=dict)  # the parts of the packed tensor, and their sizes
+    convention: Convention | None = None
+    camera: tuple[int, int] | None = None  # of a step that warps too
 
     @property
     def is_warp(self) -> bool:
         return self.kind.endswith("warp")
 
     @property
+    def monitors(self) -> bool:
+        return self.kind.endswith("monitoring_warp")
+
+    @property
     def positional(self) -> bool:
-        return self.kind == "monitoring_warp"
+        """Where it has no convention."""
+        return self.monitors
+
+    @property
+    def place(self) -> str:
+        """Where it runs."""
+        return self.arguments["frame"].place if self.is_warp else COMPUTE
 
 
 def _widened(dtype: str) -> str:
@@ -59,7 +107,7 @@ def warp_signature(kind: str, camera: Sequence[int], model_size: Sequence[int]) 
     frame = Argument((nv12_layout(*camera).size,), "uint8", WARP)
     matrix = Argument((3, 3), "float32", HOST)
     width, height = model_size
-    if kind == "monitoring_warp":
+    if kind != "driving_warp":
         return Signature(kind, {"frame": frame, "tfm": matrix}, {"warped": TensorSpec((1, width * height), "uint8")})
     arguments = {"frame": frame, "big_frame": frame, "tfm": matrix, "big_tfm": matrix}
     return Signature(kind, arguments, {"warped": TensorSpec((2, 6, height // 2, width // 2), "uint8")})

@@ -63,13 +63,17 @@ def _content_can_wait(device: str) -> bool:
 class ReleasingUnpickler(pickle.Unpickler):
     """Frees each buffer's host copy once it is on the device. Before tinygrad 0.14 the memo would keep them all."""
 
+    def __init__(self, file: BinaryIO, buffers: Iterator[Any], make: Callable[..., Buffer] | None = None) -> None:
+        super().__init__(file, buffers=buffers)
+        self._make = functools.partial(_upload_and_release, make or Buffer)
+
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return _upload_and_release if found is Buffer else found
+        return self._make if found is Buffer else found
 
 
-def _upload_and_release(*arguments: Any) -> Buffer:
-    buffer = Buffer(*arguments)
+def _upload_and_release(make: Callable[..., Buffer], *arguments: Any) -> Buffer:
+    buffer = make(*arguments)
     for content in arguments[CONTENT : CONTENT + 1]:
         if isinstance(content, pickle.PickleBuffer):
             content.release()

@@ -9,11 +9,15 @@ from typing import Any
 
 import numpy as np
 from tinygrad import Tensor, dtypes
+from tinygrad.uop.ops import UOp
 
+from ..errors import KilnError
 from ..format import memory
 from ..format.interface import TensorSpec
 from ..format.memory import PATTERN
 from .samples import Array
+
+_VIEW_ALIGNMENT = 128  # as openpilot has it
 
 
 @memory.probe
@@ -57,7 +61,7 @@ def empty(shape: tuple[int, ...], dtype: str, device: str) -> Tensor:
 class Slot:
     """A tensor that stays in place from call to call."""
 
-    def __init__(self, spec: TensorSpec, device: str) -> None:
+    def __init__(self, spec: TensorSpec, device: str, tensor: Tensor | None = None) -> None:
         self.spec = spec
         self._memory: Array | None
         if device == "NPY":
@@ -65,7 +69,7 @@ class Slot:
             self.tensor = Tensor(self._memory, device="NPY").reshape(spec.shape)
             self._buffer = memory.buffer_of(self.tensor)
         else:
-            self.tensor = empty(spec.shape, spec.dtype, device)
+            self.tensor = empty(spec.shape, spec.dtype, device) if tensor is None else tensor
             self._buffer = memory.buffer_of(self.tensor)
             self._memory = _memory_of(self._buffer, spec.dtype, (spec.size,))
 
@@ -76,6 +80,14 @@ class Slot:
         else:
             self._memory.reshape(np.shape(value))[...] = value
 
+    def read(self) -> Array:
+        """Valid until the next write or call. No call that takes this tensor may be under way."""
+        return read(self.tensor) if self._memory is None else self._memory
+
+    def alias(self) -> "Slot":
+        """The same memory, which tinygrad takes for another tensor's."""
+        return _slot_over(self._buffer, self.spec, 0 if memory.has_views(self._buffer.device) else None)
+
     def takes(self, value: Any) -> bool:
         """Whether `value` is a tensor that can stand in this one's place."""
         traits = ("device", "dtype", "shape")
@@ -83,6 +95,33 @@ class Slot:
 
     def clear(self) -> None:
         self.write(np.zeros(self.spec.size, self.spec.dtype))
+
+
+def _slot_over(buffer: Any, spec: TensorSpec, offset: int | None) -> Slot:
+    """Over a view of the buffer, or with no offset over the buffer itself."""
+    if not hasattr(UOp, "from_buffer"):
+        raise KilnError(
+            "this layout passes views of buffers, which tinygrad can since May 2026: choose an older layout"
+        )
+    dtype, from_buffer = getattr(dtypes, spec.dtype), vars(UOp)["from_buffer"]
+    is_typed = hasattr(buffer, "dtype")
+    if offset is not None:
+        extent = (spec.size, dtype) if is_typed else (spec.nbytes,)
+        buffer = buffer.view(*extent, offset).ensure_allocated()
+    node = from_buffer(buffer) if is_typed else from_buffer(buffer, dtype)
+    return Slot(spec, buffer.device, Tensor(node).reshape(spec.shape))
+
+
+def slots_in_one_buffer(specs: Mapping[str, TensorSpec], device: str) -> dict[str, Slot]:
+    """Views, none of which is at the buffer's start. A device that has no views gets separate buffers."""
+    if not memory.has_views(device):
+        return {name: Slot(spec, device) for name, spec in specs.items()}
+    offsets, end = {}, _VIEW_ALIGNMENT
+    for name, spec in specs.items():
+        offsets[name] = end
+        end += -(-spec.nbytes // _VIEW_ALIGNMENT) * _VIEW_ALIGNMENT
+    buffer = memory.allocate(device, end)
+    return {name: _slot_over(buffer, spec, offsets[name]) for name, spec in specs.items()}
 
 
 def _under_reshapes(tensor: Tensor) -> Any:
@@ -122,10 +161,10 @@ def whole(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     node = _under_reshapes(tensor)
     if node is node.base and node.is_realized and node.realized.nbytes == tensor.nbytes():
         return tensor if tensor.shape == shape and tensor.uop is node else Tensor(node, tensor.device).reshape(shape)
-    return _copy(tensor.reshape(shape))
+    return copy(tensor.reshape(shape))
 
 
-def _copy(tensor: Tensor) -> Tensor:
+def copy(tensor: Tensor) -> Tensor:
     """tinygrad 0.12 leaves a view on a clone, which its JIT then refuses."""
     return Tensor(tensor.clone().realize().uop.base, tensor.device).reshape(tensor.shape)
 
@@ -134,7 +173,7 @@ def distinct(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A JIT refuses one buffer as two inputs."""
     kept: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
-        kept[name] = _copy(tensor) if any(tensor.uop.base is other.uop.base for other in kept.values()) else tensor
+        kept[name] = copy(tensor) if any(tensor.uop.base is other.uop.base for other in kept.values()) else tensor
     return kept
 
 

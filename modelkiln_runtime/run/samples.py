@@ -25,7 +25,7 @@ _MONITORING_MATRICES = {"tfm": ((0.7, 0.02, -1), (0.01, 0.7, -1), (0, 0, 1))}
 def sample(signature: Signature, index: int = 0) -> dict[str, Array]:
     random = np.random.default_rng(_SEED + index)
     if signature.is_warp:
-        matrices = _MONITORING_MATRICES if signature.kind == "monitoring_warp" else _MATRICES
+        matrices = _MONITORING_MATRICES if signature.monitors else _MATRICES
         return {
             name: np.array(matrices[name], np.float32)
             if name in matrices

@@ -12,6 +12,7 @@ from ..errors import ReleaseError
 from ..format.signature import COMPUTE, HOST, WARP, Signature
 from ..format.toolchain import Toolchain
 from . import buffers, samples
+from .caller import Caller
 from .samples import Array
 
 
@@ -19,12 +20,19 @@ class Unit:
     def __init__(self, jit: Callable[..., Any], signature: Signature, toolchain: Toolchain) -> None:
         self.jit, self.signature = jit, signature
         self.devices = {COMPUTE: toolchain.device, WARP: toolchain.warp_device, HOST: "NPY"}
-        self._device = toolchain.warp_device if signature.is_warp else toolchain.device
+        self._device = self.devices[signature.place]
         self._under_way = False
         self._windows: dict[str, tuple[Tensor, Array | None]] = {}
 
     @cached_property
+    def _caller(self) -> Caller | None:
+        convention = self.signature.convention
+        return Caller(self.signature, convention, self.devices) if convention else None
+
+    @cached_property
     def slots(self) -> dict[str, buffers.Slot]:
+        if self._caller:
+            return self._caller.slots
         return {name: buffers.Slot(spec, self.devices[spec.place]) for name, spec in self.signature.arguments.items()}
 
     @property
@@ -38,6 +46,10 @@ class Unit:
 
     def call(self, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """Runs on what was last written, or on `tensors` where given. The next call overwrites the result."""
+        if self._caller:
+            self.wait()  # it gathers some arguments into tensors that the last call may still read
+            self._under_way = True
+            return self._caller.call(self.jit, tensors or {})
         arguments = self.arguments | dict(tensors or {})
         self._under_way = True
         result = self.jit(*arguments.values()) if self.signature.positional else self.jit(**arguments)

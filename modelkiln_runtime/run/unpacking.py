@@ -1,10 +1,21 @@
 """Takes the JITs out of a release's files, whether a file is a bare one or a fork's bundle of several."""
 
+from typing import Any
+
 from ..errors import ReleaseError, first_line
 from ..format import containers
 from ..format.manifest import BundledUnit
 from ..format.release import Release
 from .unit import Unit
+
+
+def keyed(content: Any) -> dict[str, Any]:
+    """The values of a dict and of the dicts in it, each by what a manifest calls its key."""
+    found = {}
+    for key, value in content.items() if isinstance(content, dict) else ():
+        found[repr(key)] = value
+        found |= {f"{key!r}: {inner}": item for inner, item in keyed(value).items()}
+    return found
 
 
 def units_in(release: Release, file: str) -> dict[str, Unit]:
@@ -13,7 +24,7 @@ def units_in(release: Release, file: str) -> dict[str, Unit]:
     entries = {name: entry for name, entry in release.manifest.every_unit().items() if entry.file == file}
     try:
         content = containers.load(release.read(file), next(iter(entries.values())).container, toolchain.device)
-        by_key = {repr(key): value for key, value in content.items()} if isinstance(content, dict) else {}
+        by_key = keyed(content)
         jits = {
             name: by_key[entry.key] if isinstance(entry, BundledUnit) and entry.key else content
             for name, entry in entries.items()

@@ -17,7 +17,7 @@ from pipeline.cache.local import default_folder
 from pipeline.commands.parser import JSON, Argument, Options, UsageError, command
 from pipeline.plan import source_files
 from pipeline.plan.paths import REGISTRY_LOCK
-from pipeline.registry import refs, schema, staging
+from pipeline.registry import formats, refs, schema, staging
 from pipeline.registry.checking import require
 from pipeline.registry.editing import with_model
 from pipeline.registry.exports import options_of
@@ -27,7 +27,6 @@ from pipeline.target import environment
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
-from stages.export import format
 from stages.protocol.synthetic import FAMILIES
 from stages.protocol.tools import Pin
 from stages.protocol.urls import public
@@ -172,7 +171,7 @@ def _pin(registry: Registry, query: Pin) -> Sources:
 
 @command(JSON)
 def print_schema(options: Options) -> int:
-    names = list(format.names())
+    names = formats.names()
     (_, *schemas), definitions = msgspec.json.schema_components([schema.Root, *map(options_of, names)])
     with_options = {"type": "object", "properties": dict(zip(names, schemas, strict=True)), "required": []}
     export = [{"enum": names}, with_options | {"additionalProperties": False}]

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from modelkiln_runtime.format.manifest import bundled_name, reference_file
+from modelkiln_runtime.format.manifest import bundled_name, reference_file, warp_unit
 from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.step import Step
-from stages.export.format import OWN
+from pipeline.registry import formats
+from stages.export.format import OWN, Own
 from stages.protocol.export import BundleExport, DeliverExport, FitExport, Subject, ValidateExport, Verdict
 from stages.protocol.params import File
 from stages.protocol.release import ValidatedExport
@@ -20,25 +21,32 @@ if TYPE_CHECKING:
 class ExportSteps:
     def __init__(self, model: "ModelSteps", name: str) -> None:
         self._model, self.name, self._own = model, name, f"export_{name}"
-        self._export, record = model.model.exports[name], model.files.record
+        chosen, components, record = model.model.exports[name], tuple(model.sources), model.files.record
+        self._export = chosen.variant(components)
         self.fit = model.task("metadata", self._own)
         self.validated = ValidatedExport(
-            asdict(self._export),
+            asdict(chosen),
             record(self._own, "delivery", Verdict),
             record(self._own, "measurements", dict[str, Measurements]),
         )
+        self._format = name, self.validated.options, components, formats.plugin_of(name)
         self._subject = record(self._own, "subject", Subject)
+        own = self._export.own_units(components, model.model.cameras)
         # Each unit in its files, and the unit of the model that it is compiled and validated like.
-        self.like = {unit: unit for unit in self._export.units(list(model.sources), list(model.warps))}
-        if kind := self._export.compiles():
-            self.like[OWN] = next(iter(model.sources)) if kind == "network" else kind
-        self._signature = record(self._own, "signature", Signature) if kind else None
+        self.like = {unit: unit for unit in self._export.units(components, list(model.warps))}
+        self.like |= {unit: self._counterpart(each) for unit, each in own.items()}
+        self._compiled_as = {unit: self._own if unit == OWN else f"{self._own}_{unit}" for unit in own}
+        self._signatures = {unit: record(self._compiled_as[unit], "signature", Signature) for unit in own}
+
+    def _counterpart(self, own: Own) -> str:
+        if own.like == "warp" and own.camera:
+            return warp_unit(own.camera)
+        return next(iter(self._model.sources)) if own.like == "network" else own.like
 
     def fitting(self) -> Step:
         steps, model, target = self._model, self._model.model, self._model.target
         params = FitExport(
-            self.name,
-            self.validated.options,
+            *self._format,
             wiring=steps.wiring,
             sources=steps.sources,
             cameras=model.cameras,
@@ -48,17 +56,18 @@ class ExportSteps:
             name=model.name if self._export.holds_name else None,
             holds_commit=self._export.holds_commit(),
             subject=self._subject,
-            signature=self._signature,
+            signatures=self._signatures,
         )
         return Step(self.fit, params)
 
     def __iter__(self) -> Iterator[Step]:
         """All but `fitting`, which comes before any compile."""
         model, bundle, results = self._model, self._model.files.bundle(self.name), self.validated
-        if OWN in self.like:  # `oob` needs no second copy of the weights, whatever the export's container will be
-            yield model.compile(self._own, self.like[OWN], "oob", self._signature)
-        units = {unit: model.compiled(self._own if unit == OWN else unit) for unit in self.like}
-        common = self.name, results.options, self._subject, model.sources
+        for unit, subject in self._compiled_as.items():
+            # `oob` needs no second copy of the weights, whatever the export's container will be.
+            yield model.compile(subject, self.like[unit], "oob", self._signatures[unit])
+        units = {unit: model.compiled(self._compiled_as.get(unit, unit)) for unit in self.like}
+        common = *self._format, self._subject, model.sources
         yield Step(model.task("bundle", self.name), BundleExport(*common, units, bundle))
 
         expected = {unit: model.files.file(name) for unit, name in self._expected().items()}

@@ -136,7 +136,7 @@ class ModelSteps:
         name, kernels = self.task("compile", subject), self.files.record(subject, "kernels", tuple[str, ...])
         common = self.compiled(subject), container, self.optimizing.for_compile(kernels)
         if like in self.warps:
-            return Step(name, CompileWarp(*common, self.warps[like]))
+            return Step(name, CompileWarp(*common, self.warps[like], signature))
         params: CompileFused | CompileNetwork
         if like == FUSED:
             params, networks = CompileFused(*common, self.wiring, self.networks, signature), [*self.networks.values()]

@@ -7,7 +7,7 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from pipeline.registry import schema
+from pipeline.registry import formats, schema
 from pipeline.registry.checking import convert
 from pipeline.registry.document import Document, Where
 from pipeline.text import suggest
@@ -23,7 +23,7 @@ class Wanted:
 
 @functools.cache
 def options_of(name: str) -> type[schema.Entry]:
-    kind = format.class_of(name)
+    kind = formats.class_of(name)
     hints = get_type_hints(kind)
     fields = [(field.name, hints[field.name], field.default) for field in dataclasses.fields(kind)]
     options: Any = msgspec.defstruct(
@@ -39,11 +39,11 @@ def resolve(document: Document, where: Where, entry: schema.Exports) -> dict[str
         place = (*where, index) if isinstance(entry, tuple) else where
         for name, given in ({item: None} if isinstance(item, str) else item).items():
             here = place if isinstance(item, str) else (*place, name)
-            if name not in format.names():
-                raise document.error(here, f"there is no format {name!r}: {suggest(name, format.names())}")
+            if not formats.exists(name):
+                raise document.error(here, f"there is no format {name!r}: {suggest(name, formats.names())}")
             if name in wanted:
                 raise document.error(here, f"{name} is listed twice, and a model has one export of each format")
             options = msgspec.structs.asdict(convert(document, here, {} if given is None else given, options_of(name)))
             split = options.pop("split")
-            wanted[name] = Wanted(format.class_of(name)(**options), split, here)
+            wanted[name] = Wanted(formats.class_of(name)(**options), split, here)
     return wanted

@@ -111,7 +111,8 @@ def _model(
     wanted = exports.resolve(document, (*where, "exports"), entry.exports)
     formats = {form: each.export for form, each in wanted.items()}
     rules = {
-        form: _split_rule(document, (*each.where, "split"), each.split, entry.split, split)
+        form: _chunk_rule(each, list(components))
+        or _split_rule(document, (*each.where, "split"), each.split, entry.split, split)
         for form, each in wanted.items()
     }
     cameras = () if "network" in components else cameras
@@ -136,6 +137,12 @@ def _cameras(document: Document, where: Where, texts: str | tuple[str, ...]) -> 
     if len(texts) > MAX_CAMERAS:
         raise document.error(where, f"there are more than {MAX_CAMERAS}")
     return tuple(dict.fromkeys(_size(document, (*where, index), text) for index, text in enumerate(texts)))
+
+
+def _chunk_rule(wanted: exports.Wanted, components: list[str]) -> SplitRule | None:
+    """What the fork's loader needs, unless the export has a `split` of its own."""
+    patterns = wanted.export.variant(components).chunked() if wanted.split == schema.Split() else None
+    return None if patterns is None else SplitRule("chunks", 0, DEFAULT_PART_MIB["chunks"] * _MIB, patterns)
 
 
 def _split_rule(document: Document, where: Where, *layers: schema.Split) -> SplitRule:

@@ -11,7 +11,7 @@ from stages.protocol.code import BOOT, PACKAGES, Code, module_name, reachable_co
 
 def modules_of(step: Step) -> list[str]:
     """Those that its process imports by name. All else that it runs follows from their imports."""
-    return [BOOT, f"stages.{step.params.stage}", *filter(None, [step.params.plugin])]
+    return [BOOT, f"stages.{step.params.stage}", *step.params.plugins]
 
 
 class OwnCode:

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from tinygrad import Tensor
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.families import FEATURES, PULSE, ROAD, WIDE, Queue, Wiring
+from modelkiln_runtime.format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
 from modelkiln_runtime.format.signature import PACKED, PREVIOUS, Signature, fused_signature
 from stages.backend.compiling import Recipe
 from stages.backend.runner import Model, Runner
 from stages.compile.capture import compile_unit
+from stages.compile.convention import as_called
+from stages.compile.queues import append, sample
+from stages.compile.warp import driving_warp, is_optimized
 from stages.protocol.compile import CompileFused
 from stages.protocol.messages import Context
 
@@ -25,8 +29,18 @@ def run(params: CompileFused, context: Context) -> None:
 def compile_fused(params: CompileFused, context: Context, wiring: Wiring, signature: Signature) -> None:
     """Where the signature packs the previous hidden_state, the caller feeds it back. Else it stays on the device."""
 
-    def build(runners: Mapping[str, Runner]) -> Callable[..., tuple[Tensor, ...]]:
-        return lambda **arguments: _fused(wiring, signature, runners, context.tools.device, arguments)
+    device, warp = context.tools.device, None
+    if signature.camera:
+        warp = driving_warp(signature.camera, wiring.model_size, device, is_optimized(params, context))
+
+    def build(runners: Mapping[str, Runner]) -> Callable[..., Any]:
+        def step(arguments: dict[str, Tensor]) -> dict[str, Tensor]:
+            if warp:
+                frames = {name: arguments.pop(name) for name in ("frame", "big_frame", "tfm", "big_tfm")}
+                arguments["warped"] = warp(**frames)
+            return _fused(wiring, signature, runners, device, arguments)
+
+        return as_called(signature, step, device)
 
     models = {name: Model.read(network) for name, network in params.networks.items()}
     unnamed = {name: replace(interface, checkpoint=None) for name, interface in wiring.interfaces.items()}
@@ -35,44 +49,30 @@ def compile_fused(params: CompileFused, context: Context, wiring: Wiring, signat
 
 def _fused(
     wiring: Wiring, signature: Signature, runners: Mapping[str, Runner], device: str, arguments: Mapping[str, Tensor]
-) -> tuple[Tensor, ...]:
-    warped = arguments["warped"].to(device)
-    inputs = {"new_img": warped} | {name: arguments[name] for name in wiring.states}
+) -> dict[str, Tensor]:
+    """A queue that is not among the arguments is the caller's, who passes what the model gets of it."""
+    inputs = {name: tensor.to(device) for name, tensor in arguments.items()}
     if signature.packed:
-        parts = arguments[PACKED].to(device).split(list(signature.packed.values()))
-        inputs |= zip(signature.packed, parts, strict=True)
-    rows = {ROAD: warped[0], WIDE: warped[1], PULSE: inputs.get(wiring.desire or ""), FEATURES: inputs.get(PREVIOUS)}
+        inputs |= zip(signature.packed, inputs[PACKED].split(list(signature.packed.values())), strict=True)
+    rows = {PULSE: inputs.get(wiring.desire or ""), FEATURES: inputs.get(PREVIOUS)}
+    if (warped := inputs.get("warped")) is not None:
+        inputs["new_img"], rows[ROAD], rows[WIDE] = warped, warped[0], warped[1]
     waiting = []
-    for queue in wiring.queues:
+    for queue in (queue for queue in wiring.queues if queue.name in arguments):
         if (row := rows[queue.source]) is None:
             waiting.append(queue)
         else:
-            _append(arguments[queue.name], row)
-        inputs[queue.feeds] = _sample(queue, arguments[queue.name])
+            append(arguments[queue.name], row)
+        inputs[queue.feeds] = sample(queue, arguments[queue.name])
 
-    results: list[Tensor] = []
+    results: dict[str, Tensor] = {}
     for name, interface in wiring.interfaces.items():
         outputs = runners[name](inputs)
-        Tensor.realize(*outputs.values())  # before any state that they read is overwritten
-        results.append(outputs[interface.main_output].reshape(signature.outputs[name].shape))
-        for state, successor in wiring.states.items():
-            arguments[state].assign(outputs[successor].cast(arguments[state].dtype)).realize()
+        Tensor.realize(*outputs.values())  # before any queue that they read is overwritten
+        results[name] = outputs[interface.main_output].reshape(signature.outputs[name].shape)
+        results |= {state: outputs[later].cast(arguments[state].dtype) for state, later in wiring.states.items()}
         while waiting and wiring.features:
             queue = waiting.pop()
-            _append(arguments[queue.name], results[0].flatten()[slice(*wiring.features)])
-            inputs[queue.feeds] = _sample(queue, arguments[queue.name])
-    return tuple(results)
-
-
-def _append(rows: Tensor, row: Tensor) -> None:
-    """Through a copy: a GPU that shifts a buffer in place overwrites rows that it has yet to read."""
-    shifted = row.reshape(1, *rows.shape[1:])
-    if rows.shape[0] > 1:
-        shifted = rows[1:].cat(shifted).contiguous().realize()
-    rows.assign(shifted).realize()
-
-
-def _sample(queue: Queue, rows: Tensor) -> Tensor:
-    if queue.pooled:
-        return rows.reshape(-1, queue.stride, *rows.shape[1:]).max(axis=1)
-    return rows[:: queue.stride]
+            append(arguments[queue.name], results[name].flatten()[slice(*wiring.features)])
+            inputs[queue.feeds] = sample(queue, arguments[queue.name])
+    return results

@@ -9,6 +9,7 @@ from modelkiln_runtime.format.signature import FLAT_NETWORK
 from stages.backend.compiling import Recipe
 from stages.backend.runner import Model, Runner
 from stages.compile.capture import compile_unit
+from stages.compile.convention import as_called
 from stages.protocol.compile import CompileNetwork
 from stages.protocol.messages import Context
 
@@ -18,6 +19,9 @@ def run(params: CompileNetwork, context: Context) -> None:
     signature = model.signature
 
     def build(runners: Mapping[str, Runner]) -> Callable[..., Any]:
+        if signature.convention:
+            return as_called(signature, runners["network"], context.tools.device)
+
         def network(**inputs: Tensor) -> Tensor | tuple[Tensor, ...] | dict[str, Tensor]:
             outputs = runners["network"](inputs)
             if signature.kind == FLAT_NETWORK:

@@ -1,6 +1,7 @@
 """compile:<model>:warp_<W>x<H>: samples an NV12 frame through a 3x3 matrix into a model's image input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tinygrad import helpers
@@ -8,11 +9,14 @@ from tinygrad.dtype import dtypes
 from tinygrad.tensor import Tensor
 
 from modelkiln_runtime.format.camera import MAX_SIDE, Nv12Layout, nv12_layout
+from modelkiln_runtime.format.signature import CLAMPED_WARP, COMPUTE, IMAGE_QUEUES, WARP, Signature
 from stages.backend.capabilities import open_probed
 from stages.backend.compiling import Recipe
+from stages.compile import queues
 from stages.compile.capture import compile_unit
+from stages.compile.convention import Function, as_called
 from stages.protocol.capabilities import Capability
-from stages.protocol.compile import CompileWarp, Warp
+from stages.protocol.compile import Compile, CompileWarp, Warp
 from stages.protocol.messages import Context
 
 Size = tuple[int, int]  # width, height
@@ -78,7 +82,9 @@ def driving_warp(camera: Size, model_size: Size, device: str, optimize: bool = F
     return warp
 
 
-def monitoring_warp(camera: Size, model_size: Size, device: str, optimize: bool = False) -> Callable[..., Tensor]:
+def monitoring_warp(
+    camera: Size, model_size: Size, device: str, optimize: bool = False, clamped: bool = False
+) -> Callable[..., Tensor]:
     """The function from the driver camera's frame and matrix to its luma, as uint8 (1, H * W)."""
     layout = nv12_layout(*camera)
 
@@ -87,18 +93,46 @@ def monitoring_warp(camera: Size, model_size: Size, device: str, optimize: bool 
         # Both sides are even, so a tie rounds inwards at 0 and outwards at the far edge.
         inside = (x >= -0.5) & (x < layout.width - 0.5) & (y >= -0.5) & (y < layout.height - 0.5)
         luma = _luma(frame, x, y, layout, optimize)
-        return _run_gathers(inside.where(luma, OUTSIDE_LUMA).cast(dtypes.uint8).reshape(1, -1))
+        return _run_gathers((luma if clamped else inside.where(luma, OUTSIDE_LUMA)).cast(dtypes.uint8).reshape(1, -1))
 
     return warp
 
 
 def warp_function(warp: Warp, device: str, optimize: bool) -> Callable[..., Any]:
-    make = monitoring_warp if warp.kind == "monitoring_warp" else driving_warp
-    return make(warp.camera, warp.model_size, device, optimize)
+    if warp.kind == "driving_warp":
+        return driving_warp(warp.camera, warp.model_size, device, optimize)
+    return monitoring_warp(warp.camera, warp.model_size, device, optimize, clamped=warp.kind == CLAMPED_WARP)
+
+
+def _for_a_fork(warp: Callable[..., Tensor], signature: Signature, devices: Mapping[str, str]) -> Function:
+    """Where it keeps the images' queues, it gives the oldest and the newest frame of each."""
+
+    def function(arguments: dict[str, Tensor]) -> dict[str, Tensor]:
+        warped = warp(**{name: tensor for name, tensor in arguments.items() if name not in IMAGE_QUEUES})
+        if "warped" in signature.outputs:
+            return {"warped": warped}
+        pictures, results = warped.to(devices[COMPUTE]), {}
+        for camera, (queue, image) in enumerate(IMAGE_QUEUES.items()):
+            rows = queues.shifted(arguments[queue].reshape(-1, *pictures.shape[1:]), pictures[camera])
+            results[queue] = rows.reshape(arguments[queue].shape)
+            results[image] = rows[0].cat(rows[-1]).reshape(signature.outputs[image].shape).contiguous()
+        return results
+
+    return function
+
+
+def is_optimized(params: Compile, context: Context) -> bool:
+    return bool(params.optimize) and Capability.KERNEL_OPTIONS in open_probed(context)
 
 
 def run(params: CompileWarp, context: Context) -> None:
-    warp, device = params.warp, context.tools.warp_device
-    optimize = bool(params.optimize) and Capability.KERNEL_OPTIONS in open_probed(context)
-    recipe = Recipe(warp.signature, lambda _: warp_function(warp, device, optimize), relevant=warp)
-    compile_unit(params, context, recipe)
+    signature = params.signature.read() if params.signature else params.warp.signature
+    warp, devices = (
+        replace(params.warp, kind=signature.kind),
+        {COMPUTE: context.tools.device, WARP: context.tools.warp_device},
+    )
+    device = devices[signature.place]
+    function = warp_function(warp, device, is_optimized(params, context))
+    if signature.convention:
+        function = as_called(signature, _for_a_fork(function, signature, devices), device)
+    compile_unit(params, context, Recipe(signature, lambda _: function, relevant=warp))

@@ -1,15 +1,24 @@
 """bundle:<model>:<format>: writes a format's files from units that are compiled already."""
 
+import hashlib
 import shutil
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stages.backend import compiling
+import numpy as np
+from tinygrad.device import Buffer
+
+from modelkiln_runtime.format import containers, memory
+from modelkiln_runtime.run.unit import Unit
+from stages.backend import compiling, sptg_writer
 from stages.backend.capabilities import open_probed
-from stages.compile.artifact import load_unit
 from stages.export.format import CustomExport, ExportContext, Jit, Pickle, PickleExport, Selftest, export_of
 from stages.protocol.export import BundleExport
 from stages.protocol.messages import Context
+
+_LEAST_SHARED_BYTES = 1024
 
 
 def run(params: BundleExport, context: Context) -> None:
@@ -27,15 +36,51 @@ def run(params: BundleExport, context: Context) -> None:
 
 
 def _write(params: BundleExport, context: Context, described: Pickle, path: Path) -> None:
-    content = described.content
+    content, weights = described.content, _SharedWeights()
     if isinstance(content, Jit) and params.units[content.unit].capture.read().container == described.container:
         shutil.copyfile(params.units[content.unit].artifact.path, path)
         return
-    entries = {key: _filled(params, context, value) for key, value in described.entries().items()}
-    compiling.dump(entries.get(None, entries), path, described.container, open_probed(context))
+
+    def unit(jit: Jit) -> Unit:
+        capture = params.units[jit.unit].capture.read()
+        with params.units[jit.unit].artifact.path.open("rb") as file:
+            loaded = containers.load(file, capture.container, buffer=weights.for_one_jit())
+        return Unit(loaded, capture.signature, context.tools)
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: filled(item) for key, item in value.items()}
+        if isinstance(value, Selftest):
+            return params.units[value.unit].capture.read().digest
+        return unit(value).jit if isinstance(value, Jit) else value
+
+    if described.container == containers.SPTG:
+        units = {key: unit(value) for key, value in described.entries().items() if isinstance(value, Jit)}
+        extras = {key: filled(value) for key, value in described.entries().items() if key not in units}
+        with path.open("wb") as file:
+            sptg_writer.dump(units, extras, file, context.tools.cross)
+    else:
+        compiling.dump(filled(content), path, described.container, open_probed(context))
 
 
-def _filled(params: BundleExport, context: Context, value: Any) -> Any:
-    if isinstance(value, Jit):
-        return load_unit(params.units[value.unit], context.tools).jit
-    return params.units[value.unit].capture.read().digest if isinstance(value, Selftest) else value
+class _SharedWeights:
+    """A file with a step for each camera holds the weights once, since its JITs are loaded with the same buffers."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[bytes, str], list[Buffer]] = defaultdict(list)
+
+    def for_one_jit(self) -> Callable[..., Buffer]:
+        """Stands for `Buffer`. Within one JIT, equal buffers stay apart, and so do the zeros that results start as."""
+        earlier = {key: buffers[:] for key, buffers in self._known.items()}
+
+        def buffer(*arguments: Any) -> Buffer:
+            content = np.frombuffer(next(iter(arguments[memory.CONTENT :]), None) or b"", np.uint8)
+            if content.nbytes < _LEAST_SHARED_BYTES or not content.any():
+                return Buffer(*arguments)
+            key = hashlib.sha256(content.data).digest(), repr(arguments[: memory.CONTENT])
+            if earlier.get(key):
+                return earlier[key].pop()
+            self._known[key].append(made := Buffer(*arguments))
+            return made
+
+        return buffer

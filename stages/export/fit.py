@@ -1,8 +1,10 @@
 """metadata:<model>:export_<format>: refuses a model that does not fit a format, and describes one that does."""
 
 from modelkiln_runtime.errors import KilnError
-from stages.export.format import Subject, export_of
-from stages.onnx_io.onnx_wire import MODEL_NAME
+from modelkiln_runtime.format.signature import Signature
+from stages.export import conventions
+from stages.export.format import Export, Own, Subject, export_of
+from stages.onnx_io.onnx_wire import MODEL_NAME, properties
 from stages.protocol.export import FitExport
 from stages.protocol.messages import Context
 
@@ -18,11 +20,23 @@ def run(params: FitExport, context: Context) -> None:
         warp_device=params.warp_device,
         name=params.name,
         tinygrad_commit=context.tinygrad_commit,
+        properties={name: properties(folder.path / MODEL_NAME) for name, folder in params.sources.items()},
     )
     try:
         export.check(subject)
+        for name, own in export.own_units(params.components, params.cameras).items():
+            params.signatures[name].write(_signature(export, subject, own))
     except KilnError as error:
         raise KilnError(f"this model cannot be exported as {params.format}: {error}") from None
     params.subject.write(subject)
-    if params.signature and (signature := export.signature(subject)):
-        params.signature.write(signature)
+
+
+def _signature(export: Export, subject: Subject, own: Own) -> Signature:
+    signature = (
+        export.warp_signature(subject, own.camera) if own.camera and own.like == "warp" else export.signature(subject)
+    )
+    if signature is None:
+        raise KilnError(f"the format compiles a {own.like}, but gives no signature for it")
+    return (
+        conventions.with_warp(signature, subject.wiring, own.camera) if own.camera and own.like == "step" else signature
+    )

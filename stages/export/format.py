@@ -1,5 +1,6 @@
 """What a file in stages/formats says about a fork's format."""
 
+import functools
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
@@ -10,11 +11,13 @@ from typing import Any, ClassVar, Literal
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.containers import Container
-from modelkiln_runtime.format.manifest import Checks
+from modelkiln_runtime.format.manifest import Checks, warp_unit
 from modelkiln_runtime.format.signature import Signature
 from stages import formats
+from stages.export import plugins
 from stages.protocol.compile import Compiled
 from stages.protocol.export import FORMATS, OfFormat
+from stages.protocol.export import Camera as Camera
 from stages.protocol.export import Subject as Subject
 from stages.protocol.messages import Context
 from stages.protocol.params import File
@@ -42,10 +45,37 @@ class ExportContext(Context):
 
 
 @dataclass(frozen=True)
+class Own:
+    """A unit that is compiled for the export alone: the whole step, the model's first network, or a warp."""
+
+    like: Literal["step", "network", "warp"]
+    camera: Camera | None = None  # a step that has one warps too
+
+
+def own_warps(cameras: Sequence[Camera]) -> dict[str, Own]:
+    return {warp_unit(camera): Own("warp", camera) for camera in cameras}
+
+
+def own_steps(cameras: Sequence[Camera]) -> dict[str, Own]:
+    return {f"{OWN}_{width}x{height}": Own("step", (width, height)) for width, height in cameras}
+
+
+@dataclass(frozen=True)
 class Export:
     """A subclass's fields are the format's options in the registry, and each needs a default."""
 
     holds_name: ClassVar[bool] = False  # whether the model's name is in the files' bytes
+
+    def variant(self, components: Sequence[str]) -> "Export":
+        """What does the work for these options and such a model, where that is another class."""
+        return self
+
+    def chunked(self) -> tuple[str, ...] | None:
+        """Patterns of the files that the fork reads in chunks, whatever their size. It reads the others whole.
+
+        With None, the model's `split` decides. The export's own `split` always does.
+        """
+        return None
 
     def holds_commit(self) -> bool:
         return False
@@ -53,6 +83,10 @@ class Export:
     def compiles(self) -> Literal["step", "network"] | None:
         """What OWN is, if the format has it: the whole step, or the model's first network."""
         return None
+
+    def own_units(self, components: Sequence[str], cameras: Sequence[Camera]) -> dict[str, Own]:
+        """By name. For a format that compiles more than OWN."""
+        return {OWN: Own(kind)} if (kind := self.compiles()) else {}
 
     def units(self, components: Sequence[str], warps: Sequence[str]) -> Sequence[str]:
         """Those of the model's own units that the files hold."""
@@ -62,7 +96,11 @@ class Export:
         """Raises a KilnError for a model that does not fit."""
 
     def signature(self, subject: Subject) -> Signature | None:
-        """What OWN is compiled for."""
+        """What its own step or network is compiled for. A step's warp is added to this."""
+        return None
+
+    def warp_signature(self, subject: Subject, camera: Camera) -> Signature | None:
+        """What its own warp is compiled for."""
         return None
 
 
@@ -82,8 +120,8 @@ class Selftest:
 
 @dataclass(frozen=True)
 class Pickle:
-    content: Jit | dict[Any, Any]  # a Jit or a Selftest may be a value of this dict
-    container: Container = "plain"
+    content: Jit | dict[Any, Any]  # a Jit or a Selftest may be a value of this dict, and a Jit of a dict in it
+    container: Container | Literal["sptg"] = "plain"
 
     def entries(self) -> dict[Any, Any]:
         """A bare JIT is under the key None."""
@@ -97,7 +135,7 @@ class PickleExport(Export, ABC):
     def files(self, subject: Subject) -> dict[str, Pickle]: ...
 
     def consumer(self, content: Any) -> Signature | None:
-        """How the fork calls OWN, worked out as the fork does it: from the loaded file, and from nothing else."""
+        """How the fork calls its step or network, worked out as the fork does it: from the loaded file alone."""
         return None
 
 
@@ -117,7 +155,9 @@ def need_cameras(subject: Subject) -> None:
         raise KilnError("it holds a warp for each camera, and the model has no `cameras`")
 
 
+@functools.cache
 def names() -> list[str]:
+    """Of ours."""
     return [module.name for module in pkgutil.iter_modules(formats.__path__)]
 
 
@@ -127,4 +167,5 @@ def class_of(name: str) -> type[Export]:
 
 
 def export_of(params: OfFormat) -> Export:
-    return class_of(params.format)(**params.options)
+    kind: type[Export] = plugins.load(params.foreign) if params.foreign else class_of(params.format)
+    return kind(**params.options).variant(params.components)

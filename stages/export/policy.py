@@ -1,12 +1,16 @@
-"""`run_policy`, the step as StarPilot and IQ.Pilot call it: the fork owns four queues and packs the small inputs."""
+"""`run_policy`, the step as most forks call it: the fork owns the queues or states, and packs the small inputs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import TensorSpec
+from modelkiln_runtime.format.manifest import warp_unit
 from modelkiln_runtime.format.signature import COMPUTE, HOST, PACKED, PREVIOUS, Argument, Signature, fused_signature
+from stages.export.format import Camera, Jit, Subject, own_steps
 
 _QUEUES = {
     "img_q": "the road camera's image",
@@ -15,6 +19,9 @@ _QUEUES = {
     "desire_q": "a history of desires",
 }
 INPUT_KEYS = (*_QUEUES, PACKED)
+STOCK_GIVEN = ("traffic_convention", "action_t")  # all that openpilot itself gives a model, in the order of its packing
+STOCK_INPUTS = ("img", "big_img", "desire_pulse", *STOCK_GIVEN, "features_buffer")
+_OTHER_FORMAT = "choose another format"
 
 
 def check(wiring: Wiring) -> None:
@@ -25,12 +32,53 @@ def check(wiring: Wiring) -> None:
         raise KilnError(f"the fork passes {' and '.join(lacking)}, which the model does not take")
 
 
+def check_stock(wiring: Wiring, optional: Collection[str] = (), instead: str = _OTHER_FORMAT) -> None:
+    """For a fork that knows its inputs by name."""
+    if not {*STOCK_INPUTS} - {*optional} <= wiring.inputs.keys() <= {*STOCK_INPUTS}:
+        raise KilnError(
+            f"the fork passes exactly {', '.join(STOCK_INPUTS)}, "
+            f"and the model takes {', '.join(wiring.inputs)}: {instead}"
+        )
+
+
+def check_stateful(wiring: Wiring, instead: str = _OTHER_FORMAT) -> None:
+    if wiring.family != "stateful":
+        raise KilnError(f"it is for a stateful model, and this is a {wiring.family} one: {instead}")
+    if lacking := [name for name in ("desire", *STOCK_GIVEN) if name not in wiring.inputs]:
+        raise KilnError(f"the fork sets {' and '.join(lacking)}, which the model does not take")
+
+
+def need_pairs(wiring: Wiring) -> None:
+    if any(name not in wiring.inputs or wiring.inputs[name].shape[1] != 12 for name in ("img", "big_img")):
+        raise KilnError(f"its warp gives `img` and `big_img` of two frames each: {_OTHER_FORMAT}")
+
+
+def need_frame_skip(wiring: Wiring, skip: int) -> None:
+    if wiring.frame_skip != skip:
+        raise KilnError(f"the fork would use a frame_skip of {skip}, and the model's is {wiring.frame_skip}")
+
+
+def warps(subject: Subject) -> dict[Camera, Jit]:
+    return {camera: Jit(warp_unit(camera)) for camera in subject.cameras}
+
+
+def steps(subject: Subject) -> dict[Camera, Jit]:
+    """Those of `own_steps`."""
+    return dict(zip(subject.cameras, map(Jit, own_steps(subject.cameras)), strict=True))
+
+
+def stateful_signature(wiring: Wiring) -> Signature:
+    """The small inputs are packed in the file's order."""
+    step = fused_signature(wiring)
+    return replace(step, packed={name: step.packed[name] for name in wiring.inputs if name in step.packed})
+
+
 def signature(wiring: Wiring, given: Sequence[str]) -> Signature:
     """`given` are the caller's inputs, in the order in which they follow the desire."""
     step = fused_signature(wiring)
     packed = {name: step.packed[name] for name in (wiring.desire or "", *given)}
     if wiring.family == "supercombo":
-        packed[PREVIOUS] = wiring.inputs["features_buffer"].shape[-1]
+        packed[PREVIOUS] = math.prod(wiring.inputs["features_buffer"].shape[2:])
     return with_packed(step.arguments, packed, step.outputs)
 
 
@@ -45,8 +93,8 @@ def as_called(
     """The fork's own rule for its queues. It shares nothing with the wiring, which it is there to check."""
     image = next(shape for name, shape in shapes.items() if "img" in name)
     desire = "desire_pulse" if "desire_pulse" in shapes else "desire"
-    (_, desires, desire_width), (_, features, feature_width) = shapes[desire], shapes["features_buffer"]
-    feeds_itself = len(outputs) == 1
+    (_, desires, desire_width), (_, features, *feature_sides) = shapes[desire], shapes["features_buffer"]
+    feature_width, feeds_itself = math.prod(feature_sides), len(outputs) == 1
     frames = Argument((skip * (image[1] // 6 - 1) + 1, 6, *image[2:]), "uint8", COMPUTE)
     feature_rows = skip * features if feeds_itself else skip * (features - 1) + 1
     arguments = {
@@ -59,3 +107,23 @@ def as_called(
     others = [name for name in shapes if "img" not in name and name not in (desire, "features_buffer")]
     packed = {desire: desire_width} | {name: math.prod(shapes[name]) for name in others}
     return with_packed(arguments, packed | ({PREVIOUS: feature_width} if feeds_itself else {}), outputs)
+
+
+def as_called_with_states(
+    inputs: Mapping[str, tuple[tuple[int, ...], str]],
+    states: Collection[str],
+    outputs: dict[str, TensorSpec],
+    warped_on: str,
+) -> Signature:
+    """The same for a stateful model, from each input's shape and dtype."""
+    arguments = {"warped": Argument(inputs["new_img"][0], "uint8", warped_on)}
+    arguments |= {name: Argument(*inputs[name], COMPUTE) for name in states}
+    packed = {name: math.prod(shape) for name, (shape, _) in inputs.items() if name not in ("new_img", *states)}
+    return with_packed(arguments, packed, outputs)
+
+
+def outputs_of(metadata: Mapping[str, Mapping[str, Any]]) -> dict[str, TensorSpec]:
+    """What a fork expects of each component."""
+    shapes = {name: each["output_shapes"] for name, each in metadata.items()}
+    widths = {name: math.prod(own.get("outputs") or next(iter(own.values()))) for name, own in shapes.items()}
+    return {name: TensorSpec((1, width), "float32") for name, width in widths.items()}

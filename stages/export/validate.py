@@ -5,26 +5,28 @@ Each JIT gets all the checks of its kind of unit, with the others loaded beside 
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from modelkiln_runtime.errors import KilnError, first_line
-from modelkiln_runtime.format import containers
+from modelkiln_runtime.format import containers, sptg
 from modelkiln_runtime.format.manifest import BundledUnit, Checks, ExportEntry
-from modelkiln_runtime.format.signature import WARP, Signature
+from modelkiln_runtime.format.signature import COMPUTE, Signature
 from modelkiln_runtime.run import buffers, samples
 from modelkiln_runtime.run.unit import Unit
 from stages.backend.device import open_toolchain
+from stages.backend.sptg_writer import programs_of
+from stages.compile.artifact import load_unit
+from stages.export.conventions import with_warp
 from stages.export.format import (
-    OWN,
     CustomExport,
     ExportContext,
     Jit,
     Pickle,
     PickleExport,
     Selftest,
+    Subject,
     export_of,
 )
 from stages.protocol.compile import Capture
@@ -53,23 +55,27 @@ def run(params: ValidateExport, context: Context) -> None:
         given = ExportContext(**vars(context), sources=params.sources, units=units, validations=params.validations)
         entry = ExportEntry(dict.fromkeys(files), {}, export.validate(given, subject, folder))
     elif isinstance(export, PickleExport):
-        entry, measured = _check_pickles(params, context, export, export.files(subject))
+        entry, measured = _check_pickles(params, context, export, subject)
     params.verdict.write(Verdict(entry, files, subject.sources))
     params.measurements.write(measured)
 
 
 def _check_pickles(
-    params: ValidateExport, context: Context, export: PickleExport, files: Mapping[str, Pickle]
+    params: ValidateExport, context: Context, export: PickleExport, subject: Subject
 ) -> tuple[ExportEntry, dict[str, Measurements]]:
+    files = export.files(subject)
     captures = {name: validation.unit.capture.read() for name, validation in params.validations.items()}
     units: dict[str, Unit] = {}
-    places: dict[str, tuple[str, Any]] = {}
+    places: dict[str, tuple[str, str | None]] = {}
+    own = export.own_units(params.components, subject.cameras)
     for file, described in files.items():
-        content = _load(params.bundle.path / file, described.container)
-        for key, name, jit in _jits(captures, file, described, content):
+        content = _load(params, context, file, described)
+        for key, name, jit in _jits(captures, file, described.content, content):
             signature = captures[name].signature
-            if name == OWN and (consumer := export.consumer(content)):
-                _check_call(signature, consumer)
+            if name in own and not signature.is_warp and (consumer := export.consumer(content)):
+                _check_call(
+                    signature, with_warp(consumer, subject.wiring, signature.camera) if signature.camera else consumer
+                )
             units[name], places[name] = Unit(jit, signature, context.tools), (file, key)
     entries, measured = {}, {}
     for name, unit in units.items():
@@ -84,7 +90,7 @@ def _check_pickles(
             checks=report.checks,
             kernels=report.kernels,
             gflop=report.gflop,
-            key=None if key is None else repr(key),
+            key=key,
             holds_selftest=Selftest(name) in files[file].entries().values(),
         )
     passed = ["contents", *_check_chains(units)]
@@ -99,26 +105,30 @@ def _not_made(entries: Mapping[str, BundledUnit]) -> dict[str, str]:
     return {check: why for entry in entries.values() for check, why in entry.checks.not_made.items()}
 
 
-def _load(path: Path, container: str) -> Any:
+def _load(params: ValidateExport, context: Context, name: str, described: Pickle) -> Any:
     try:
-        with path.open("rb") as file:
-            return containers.load(file, container)
+        with (params.bundle.path / name).open("rb") as file:
+            if described.container == containers.SPTG and context.tools.cross:
+                jits = (load_unit(each.unit, context.tools).jit for each in params.validations.values())
+                return sptg.load(file, {binary: each for jit in jits for binary, each in programs_of(jit).items()})
+            return containers.load(file, described.container)
     except KilnError as error:
         raise KilnError(f"load: the export does not load ({first_line(error)})") from error
 
 
 def _jits(
-    captures: Mapping[str, Capture], file: str, described: Pickle, content: Any
-) -> Iterator[tuple[Any, str, Any]]:
+    captures: Mapping[str, Capture], file: str, wanted: Any, found: Any, path: tuple[Any, ...] = ()
+) -> Iterator[tuple[str | None, str, Any]]:
     """Holds a loaded file against its description. Yields each JIT, after its key and its unit's name."""
-    wanted, found = described.entries(), content if isinstance(content, dict) else {None: content}
-    if wanted.keys() != found.keys():
-        raise KilnError(f"contents: {file} has the keys {list(found)}, not {list(wanted)}")
-    for key, value in wanted.items():
-        if isinstance(value, Jit):
-            yield key, value.unit, found[key]
-        elif found[key] != (captures[value.unit].digest if isinstance(value, Selftest) else value):
-            raise KilnError(f"contents: {key} in {file} is not what was to be written")
+    if isinstance(wanted, Jit):
+        yield ": ".join(map(repr, path)) or None, wanted.unit, found
+    elif isinstance(wanted, dict) and isinstance(found, dict):
+        if wanted.keys() != found.keys():
+            raise KilnError(f"contents: {file} has the keys {list(found)}, not {list(wanted)}")
+        for key, value in wanted.items():
+            yield from _jits(captures, file, value, found[key], (*path, key))
+    elif found != (captures[wanted.unit].digest if isinstance(wanted, Selftest) else wanted):
+        raise KilnError(f"contents: {', '.join(map(str, path)) or 'all'} in {file} is not what was to be written")
 
 
 def _check_call(compiled: Signature, consumer: Signature) -> None:
@@ -150,24 +160,33 @@ def _check_unit(validation: Validation, context: Context, unit: Unit, file: File
 
 
 def _check_chains(units: Mapping[str, Unit]) -> list[str]:
-    """A fork hands a warp's own result to the next JIT, which refuses a tensor laid out unlike its capture's."""
+    """A fork hands a warp's own results to the next JIT, which refuses a tensor laid out unlike its capture's."""
     warps = {name: unit for name, unit in units.items() if unit.signature.is_warp}
-    takers = [
-        (unit, argument)
-        for unit in units.values()
-        for argument, spec in unit.signature.arguments.items()
-        if (argument, spec.place) == ("warped", WARP)
-        or (argument == "input_img" and unit.devices[spec.place] == unit.devices[WARP])
-    ]
-    for taker, argument in takers:
-        inputs = samples.sample(taker.signature, 2)
-        for name, source in warps.items():
-            copied = taker.run(inputs | {argument: source.run(samples.sample(source.signature, 2))["warped"]})
-            taker.write(inputs)
-            try:
-                chained = taker.call({argument: source.call()["warped"]})
-            except Exception as error:  # its type differs between tinygrads
-                raise KilnError(f"chain: the result of {name} is refused ({first_line(error)})") from error
-            if not all(np.array_equal(buffers.read(tensor), copied[output]) for output, tensor in chained.items()):
-                raise KilnError(f"chain: the result of {name} gives other outputs than a copy of it does")
-    return ["chain"] if takers and warps else []
+    takers = [unit for unit in units.values() if not unit.signature.is_warp]
+    chains = [(name, taker, handed) for name in warps for taker in takers if (handed := _handed(warps[name], taker))]
+    for name, taker, handed in chains:
+        source, inputs = warps[name], samples.sample(taker.signature, 2)
+        pictures = source.run(samples.sample(source.signature, 2))
+        copied = taker.run(inputs | {argument: pictures[output] for argument, output in handed.items()})
+        taker.write(inputs)
+        source.write(samples.sample(source.signature, 2))
+        try:
+            results = source.call()
+            chained = taker.call({argument: results[output] for argument, output in handed.items()})
+        except Exception as error:  # its type differs between tinygrads
+            raise KilnError(f"chain: the result of {name} is refused ({first_line(error)})") from error
+        if not all(np.array_equal(buffers.read(tensor), copied[output]) for output, tensor in chained.items()):
+            raise KilnError(f"chain: the result of {name} gives other outputs than a copy of it does")
+    return ["chain"] if chains else []
+
+
+def _handed(warp: Unit, taker: Unit) -> dict[str, str]:
+    """By argument, the warp's output that a fork passes as it is. One for another device, it copies."""
+    device = warp.devices[warp.signature.place if "warped" in warp.signature.outputs else COMPUTE]
+    outputs = {"input_img": "warped"} | {name: name for name in warp.signature.outputs}
+    arguments = taker.signature.arguments.items()
+    return {
+        name: outputs[name]
+        for name, spec in arguments
+        if outputs.get(name) in warp.signature.outputs and taker.devices[spec.place] == device
+    }

@@ -18,12 +18,12 @@ _MOST_TEXT_BYTES = 4096
 # Wire types, then the field numbers of onnx.proto.
 _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
-_IR_VERSION, _GRAPH, _OPSET = 1, 7, 8
+_IR_VERSION, _GRAPH, _OPSET, _PROPERTY = 1, 7, 8, 14
 _INITIALIZER = 5
 _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 9, 13, 14
 _KEY, _VALUE = 1, 2
 _EXTERNAL = 1
-_SIZED_MODEL_FIELDS = {2, 3, 4, 6, _GRAPH, _OPSET, 14, 20, 25, 26}
+_SIZED_MODEL_FIELDS = {2, 3, 4, 6, _GRAPH, _OPSET, _PROPERTY, 20, 25, 26}
 _WAYS_TO_A_TENSOR = {
     "model": {_GRAPH: "graph", 20: "training", 25: "function"},
     "training": {1: "graph", 2: "graph"},
@@ -87,6 +87,11 @@ def skeleton(path: Path) -> bytes:
             _graph_skeleton(file, field, path.name) if field.holds(_GRAPH) else _read(file, field.start, field.end)
             for field in fields
         )
+
+
+def properties(path: Path) -> dict[str, str]:
+    with path.open("rb") as file, _model(file, str(path)) as fields:
+        return dict(_entry(file, field) for field in fields if field.holds(_PROPERTY))
 
 
 @contextmanager
@@ -169,13 +174,15 @@ def _is_external(tensor: list[_Field]) -> bool:
 def _external_entries(file: BinaryIO, tensor: list[_Field]) -> dict[str, str] | None:
     if not _is_external(tensor):
         return None
-    entries = {}
-    for entry in (field for field in tensor if field.holds(_EXTERNAL_DATA)):
-        if entry.value > _MOST_TEXT_BYTES:
-            raise _Malformed
-        texts = {text.number: _read(file, text.body, text.end).decode() for text in _inner(file, entry)}
-        entries[texts.get(_KEY, "")] = texts.get(_VALUE, "")
-    return entries
+    entries = [field for field in tensor if field.holds(_EXTERNAL_DATA)]
+    if any(entry.value > _MOST_TEXT_BYTES for entry in entries):
+        raise _Malformed
+    return dict(_entry(file, entry) for entry in entries)
+
+
+def _entry(file: BinaryIO, entry: _Field) -> tuple[str, str]:
+    texts = {text.number: _read(file, text.body, text.end).decode() for text in _inner(file, entry)}
+    return texts.get(_KEY, ""), texts.get(_VALUE, "")
 
 
 def _inside_folder(location: str, label: str) -> str:

@@ -105,6 +105,7 @@ class CompileWarp(Compile):
     stage = "compile.warp"
 
     warp: Warp
+    signature: Record[Signature] | None = None  # an export's, in place of the runtime's own
 
 
 @dataclass(frozen=True)

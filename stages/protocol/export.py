@@ -1,6 +1,6 @@
 """The parameters of the stages that every export goes through, and what they leave for each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from modelkiln_runtime.format.families import Wiring
@@ -11,6 +11,7 @@ from stages.protocol.params import File, Out, Params, Record, Uses
 from stages.protocol.validate import Measurements, Validation
 
 FORMATS = "stages.formats"  # the package that has a module for each
+Camera = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Subject:
     warp_device: str
     name: str | None = None  # only where the format `holds_name`
     tinygrad_commit: str | None = None  # only where it `holds_commit`
+    properties: dict[str, dict[str, str]] = field(default_factory=dict)  # by component, its ONNX file's
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,25 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Plugin:
+    """A format from another package."""
+
+    module: str
+    name: str  # of its class
+    files: dict[str, File]  # all of that package that it imports, by their paths below sys.path
+    ours: tuple[str, ...]  # the modules of ours that those import
+
+
+@dataclass(frozen=True)
 class OfFormat(Params):
     format: str
     options: dict[str, Any]  # the fields of that format's class
+    components: tuple[str, ...]
+    foreign: Plugin | None
 
     @property
-    def plugin(self) -> str:
-        return f"{FORMATS}.{self.format}"
+    def plugins(self) -> tuple[str, ...]:
+        return self.foreign.ours if self.foreign else (f"{FORMATS}.{self.format}",)
 
 
 @dataclass(frozen=True)
@@ -59,7 +73,7 @@ class FitExport(OfFormat):
     name: str | None
     holds_commit: bool
     subject: Out[Record[Subject]]
-    signature: Out[Record[Signature] | None]  # of the unit that is compiled for this export alone, if there is one
+    signatures: Out[dict[str, Record[Signature]]]  # of the units that are compiled for this export alone
 
     @property
     def uses(self) -> Uses:

@@ -93,9 +93,9 @@ class Params:
         return Uses.NOTHING
 
     @property
-    def plugin(self) -> str | None:
-        """A module that the stage imports by name, and that its key must cover too."""
-        return None
+    def plugins(self) -> tuple[str, ...]:
+        """The modules that the stage imports by name, and that its key must cover too."""
+        return ()
 
     @property
     def tuning(self) -> Tuning | None:

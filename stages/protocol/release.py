@@ -32,6 +32,7 @@ class SplitRule:
     scheme: str
     limit: int  # in bytes, as `part` is
     part: int
+    only: tuple[str, ...] = ("*",)  # patterns of the files that it is for
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A driving model's history with no queues: every past value is kept, and the model's inputs are picked by age."""
 
+import math
 from collections.abc import Mapping
 from typing import Self
 
@@ -44,10 +45,15 @@ class History:
         for name, shape in self._shapes.items():
             if series := self.series_of(name):
                 late = (slip or {}).get(series, 0)
-                size = 6 * shape[2] * shape[3] if name in _IMAGES else shape[-1]
+                size = math.prod(self._row_shape(name))
                 groups = [[self._at(series, age + late, size) for age in ages] for ages in self._ages(name, series)]
                 inputs[name] = np.stack([np.max(group, axis=0) for group in groups]).reshape(shape)
         return inputs
+
+    def _row_shape(self, name: str) -> tuple[int, ...]:
+        """Features are kept flat, however many sides the model gives them."""
+        shape = self._shapes[name]
+        return (6, *shape[2:]) if name in _IMAGES else (1, math.prod(shape[2:] or shape))
 
     def _ages(self, name: str, series: str) -> list[list[int]]:
         """For each row of an input, oldest first, the ages that it is the maximum of."""
@@ -60,12 +66,10 @@ class History:
 
     def queue(self, name: str) -> Array:
         """The rows that a consumer's queue for this input holds between two frames."""
-        series, shape = self.series_of(name), self._shapes[name]
-        if series is None:
+        if (series := self.series_of(name)) is None:
             raise ValueError(f"{name} has no history")
         oldest = max(self._ages(name, series)[0])
         # A model that feeds itself has yet to see the newest row, so that row is one frame older when it does.
         rows = oldest if series == "features" and not self._split else oldest + 1
-        row_shape = (6, *shape[2:]) if name in _IMAGES else (1, shape[-1])
-        size = int(np.prod(row_shape))
+        size = math.prod(row_shape := self._row_shape(name))
         return np.stack([self._at(series, age, size) for age in reversed(range(rows))]).reshape(rows, *row_shape)

@@ -70,7 +70,7 @@ class Inputs:
     features: Array | None = None  # rows that the model's own vision gives
 
     def without_features(self) -> "Inputs":
-        widths = (spec.shape[-1] for name, spec in self.arguments.items() if name in _FEATURES)
+        widths = (_feature_width(spec) for name, spec in self.arguments.items() if name in _FEATURES)
         return replace(self, features=np.zeros((1, next(widths, 0))))
 
     def samples(self, seed: int = 0) -> list[Sample]:
@@ -152,16 +152,21 @@ class Inputs:
             return np.asarray(pulses * (situation.desire > 0), float)
         if name in _ONE_HOT:
             return np.eye(1, size, number % size)
-        if name in _FEATURES and self.features is not None and self.features.shape[1] == width:
+        if name in _FEATURES and self.features is not None and self.features.shape[1] == _feature_width(spec):
             if number % 2:  # real ones look alike, which would hide a row that is read in place of another
                 return random.normal(0, np.sqrt(np.mean(np.square(self.features))), size)
-            return self.features[random.integers(0, len(self.features), size // width)]
+            return self.features[random.integers(0, len(self.features), size // _feature_width(spec))]
         delay = np.interp(situation.pace, (0, 1), _DELAYS[::-1] if number % 2 else _DELAYS)
         if name in ("lateral_control_params", "sim_speed"):
             return np.resize([situation.pace * _TOP_SPEED, delay], size)
         if name == "action_t":
             return np.resize([delay, random.uniform(*_DELAYS)], size)
         return random.uniform(*_SPANS.get(name, (-1, 1)), size)
+
+
+def _feature_width(spec: Argument) -> int:
+    """The big model's features have two sides."""
+    return math.prod(spec.shape[2:] or spec.shape[-1:])
 
 
 def _is_desire(name: str) -> bool:

@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from modelkiln_runtime.format.signature import PACKED, PREVIOUS, Signature
+from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.signature import PREVIOUS, Signature, fused_signature
 from modelkiln_runtime.run.unit import Unit
 from stages.protocol.messages import Context
 from stages.protocol.validate import FusedValidation, Validate
 from stages.reference import expected
 from stages.reference.expected import Arrays, Expectations, Expected, Response
 from stages.validate import history
+from stages.validate.arguments import Arguments
 from stages.validate.checks import Passed, UnitChecks
 from stages.validate.parity import Tolerance
 
@@ -23,7 +25,7 @@ def run(params: Validate[FusedValidation], context: Context) -> None:
 
 def check(validation: FusedValidation, context: Context, bundled: Unit | None = None) -> Passed:
     checks, wiring = UnitChecks(validation, context, bundled), validation.wiring.read()
-    expectations = fitted(expected.read(validation.expected.path), checks.signature)
+    expectations = fitted(expected.read(validation.expected.path), checks.signature, wiring)
     history.check_queues(checks, wiring)
     checks.check_replay([sample.inputs for sample in expectations.samples])
     history.check_rows_read(checks, expectations)
@@ -33,16 +35,15 @@ def check(validation: FusedValidation, context: Context, bundled: Unit | None = 
     return checks.finish()
 
 
-def fitted(expectations: Expectations, signature: Signature) -> Expectations:
-    """For a step that is called in this way. The reference knows its small inputs by name, and keeps every feature."""
-    caller_feeds_back = PREVIOUS in signature.packed
+def fitted(expectations: Expectations, signature: Signature, wiring: Wiring) -> Expectations:
+    """For a step that is called in this way. The reference keeps every feature."""
+    caller_feeds_back, as_arguments = PREVIOUS in signature.packed, Arguments(signature, wiring)
+    unused = {name: np.zeros(spec.shape, spec.dtype) for name, spec in signature.arguments.items()}
 
     def arguments(inputs: Arrays) -> Arrays:
         if caller_feeds_back:  # then the newest features are not yet in the queue, and the oldest row is never read
             inputs = inputs | {PREVIOUS: inputs[_FEATURES][-1], _FEATURES: np.roll(inputs[_FEATURES], 1, axis=0)}
-        parts = [inputs[name].reshape(-1) for name in signature.packed]
-        own = {name: inputs[name] for name in signature.arguments if name != PACKED}
-        return own | ({PACKED: np.concatenate(parts)} if parts else {})
+        return unused | as_arguments(inputs)
 
     def is_given(output: str) -> bool:
         return output != _FEATURES or not caller_feeds_back
@@ -60,5 +61,5 @@ def fitted(expectations: Expectations, signature: Signature) -> Expectations:
         expectations,
         samples=list(map(sample, expectations.samples)),
         responses=list(map(response, expectations.responses)),
-        selftest=[] if caller_feeds_back else expectations.selftest,
+        selftest=expectations.selftest if signature.arguments == fused_signature(wiring).arguments else [],
     )

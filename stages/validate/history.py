@@ -4,11 +4,12 @@ import numpy as np
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
-from modelkiln_runtime.format.signature import HOST, PACKED, PREVIOUS, Argument
+from modelkiln_runtime.format.signature import HOST, IMAGE_QUEUES, PREVIOUS, Argument, fused_signature
 from modelkiln_runtime.run import buffers, samples
 from stages.process.channel import channel
 from stages.reference.expected import Arrays, Expectations
 from stages.reference.history import History
+from stages.validate.arguments import Arguments
 from stages.validate.checks import UnitChecks
 
 _PAST_THE_WRAP = 8
@@ -20,22 +21,28 @@ def check_queues(checks: UnitChecks, wiring: Wiring) -> None:
     At the start, and around where the queues first fill, each must equal that history exactly.
     """
     slots, signature, random = checks.unit.slots, checks.signature, np.random.default_rng(0)
-    history = History.of(wiring)
-    past, held = history.past, [*(queue.name for queue in wiring.queues), *wiring.states]
+    history, plain, arguments = History.of(wiring), fused_signature(wiring), Arguments(signature, wiring)
+    queues = [queue for queue in wiring.queues if queue.name in slots]  # a fork's warp may keep the others
+    past, held = history.past, [*(queue.name for queue in queues), *wiring.states]
     for name in held:
         slots[name].clear()
     longest = max((max(slots[name].spec.shape[:2]) for name in held), default=1)
     frames = longest + _PAST_THE_WRAP
     for frame in range(frames):
         channel.progress(frame, frames, "frames")
-        warped = samples.plausible("warped", signature.arguments["warped"], random)
+        warped = samples.plausible("warped", plain.arguments["warped"], random)
         parts = {
             name: samples.plausible(name, Argument((size,), "float32", HOST), random)
-            for name, size in signature.packed.items()
+            for name, size in (signature.packed or plain.packed).items()
         }
         if PREVIOUS in parts:
             parts[PREVIOUS] = past["features"][-1] if past["features"] else np.zeros_like(parts[PREVIOUS])
-        results = checks.run({"warped": warped} | ({PACKED: np.concatenate(list(parts.values()))} if parts else {}))
+        images = {
+            name: samples.plausible(name, spec, random)
+            for name, spec in signature.arguments.items()
+            if name in IMAGE_QUEUES.values()
+        }
+        results = checks.run(arguments({"warped": warped} | images | parts))
         past["road"].append(warped[0])
         past["wide"].append(warped[1])
         past["pulse"].append(parts.get(wiring.desire or "", np.zeros(0)))
@@ -43,7 +50,7 @@ def check_queues(checks: UnitChecks, wiring: Wiring) -> None:
         if PREVIOUS not in parts:
             past["features"].append(features)
         if frame in (0, wiring.frame_skip + 1, longest // 2, longest - 1, longest, frames - 1):
-            for queue in wiring.queues:
+            for queue in queues:
                 _check_queue(queue.name, buffers.read(slots[queue.name].tensor), history.queue(queue.feeds), frame)
         if PREVIOUS in parts:  # the caller holds the newest features, so they were not in the queue yet
             past["features"].append(features)

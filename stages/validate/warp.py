@@ -1,6 +1,8 @@
 """validate:<model>:warp_<W>x<H>"""
 
-from modelkiln_runtime.check.warp_check import check_warp
+from functools import partial
+
+from modelkiln_runtime.check.warp_check import check_warp, warped_by
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
@@ -17,6 +19,6 @@ def check(validation: WarpValidation, context: Context, bundled: Unit | None = N
     checks = UnitChecks(validation, context, bundled)
     checks.check_replay([samples.sample(checks.signature, 2)])
     layout = nv12_layout(*validation.camera)
-    check_warp(lambda inputs: checks.run(inputs)["warped"], checks.signature, layout, validation.model_size)
+    check_warp(partial(warped_by, checks.unit), checks.signature, layout, validation.model_size)
     checks.passed.append("reference")
     return checks.finish()

@@ -15,11 +15,12 @@ _FEATURE_HISTORIES = ("features_buffer", "state_feat_q")
 _CHANNELS_PER_FRAME = 6
 
 
-def write_echo_models(folder, family, model_size=(16, 8)):
+def write_echo_models(folder, family, model_size=(16, 8), features=(FEATURE_WIDTH,)):
     """Writes `<component>.onnx` for each component of a family, and returns the paths by component.
 
     Input names and row counts are those of `FAMILIES[family]`. Images are made for `model_size`, which the registry
     must then declare, features are 4 wide, and all that is not uint8 is float32, so every echo is exact.
+    `features` are the sides that those 4 values have in a history.
 
     Each input X has a flat slice `echo_X`, oldest first. An off-policy names it `off_echo_X`, so both survive a merge.
 
@@ -36,7 +37,7 @@ def write_echo_models(folder, family, model_size=(16, 8)):
     folder.mkdir(parents=True, exist_ok=True)
     paths = {component: folder / f"{component}.onnx" for component in FAMILIES[family]}
     for component, path in paths.items():
-        with writing(path, echo_blueprint(family, component, model_size)) as graph:
+        with writing(path, echo_blueprint(family, component, model_size, features)) as graph:
             echoes = {name: _echo(graph, name, value) for name, value in graph.inputs.items()}
             parts = list(echoes.values())
             if road := next((name for name in echoes if "img" in name), None):
@@ -47,7 +48,7 @@ def write_echo_models(folder, family, model_size=(16, 8)):
     return paths
 
 
-def echo_blueprint(family, component, model_size=(16, 8)) -> Blueprint:
+def echo_blueprint(family, component, model_size=(16, 8), features=(FEATURE_WIDTH,)) -> Blueprint:
     real = FAMILIES[family][component]
     prefix = "off_echo_" if component == "off_policy" else "echo_"
     inputs, widths = {}, {}
@@ -57,7 +58,7 @@ def echo_blueprint(family, component, model_size=(16, 8)) -> Blueprint:
             shape = (*shape[:-2], model_size[1] // 2, model_size[0] // 2)
         elif name in _FEATURE_HISTORIES:
             width = math.prod(shape[:-1])
-            shape = (*shape[:-1], FEATURE_WIDTH)
+            shape = (*shape[:-1], *features)
         else:
             shape = (1, FEATURE_WIDTH) if name == "initial_state" else shape
             width = math.prod(shape)
@@ -74,5 +75,5 @@ def _echo(graph, name, value):
     if "img" in name:
         value = graph.cut(graph.reshape(value, -1, _CHANNELS_PER_FRAME * math.prod(value.shape[-2:])), 1, 0, 1)
     elif name in _FEATURE_HISTORIES:
-        value = graph.cut(value, 2, 0, 1)
+        value = graph.cut(graph.reshape(value, *value.shape[:2], -1) if len(value.shape) > 3 else value, 2, 0, 1)
     return graph.cast(graph.reshape(value, 1, -1))

@@ -167,7 +167,8 @@ class Past:
         return inputs | {self.desire: pulses.reshape(-1, self.skip, 8).max(axis=1)}
 
     def features(self, newest):
-        _, rows, width = self.shapes["features_buffer"]
+        _, rows, *sides = self.shapes["features_buffer"]
+        width = math.prod(sides)
         return {"features_buffer": self._rows("features", newest + self.skip * np.arange(rows)[::-1], width)}
 
 
@@ -207,7 +208,8 @@ def small_inputs(shapes, names, desire):
 
 
 def allocate_queues(past, device, split):
-    image, (_, rows, width), skip = past.shapes[past.images[0]], past.shapes["features_buffer"], past.skip
+    image, (_, rows, *sides), skip = past.shapes[past.images[0]], past.shapes["features_buffer"], past.skip
+    width = math.prod(sides)
     return {
         "img_q": zeros((skip + 1, 6, *image[2:]), "uint8", device),
         "big_img_q": zeros((skip + 1, 6, *image[2:]), "uint8", device),
@@ -218,7 +220,8 @@ def allocate_queues(past, device, split):
 
 def drive(run_policy, frames, models, past, given, hidden, device):
     split, score = len(models) > 1, Score()
-    queues, previous = allocate_queues(past, device, split), np.zeros(0 if split else past.shapes["features_buffer"][2])
+    queues = allocate_queues(past, device, split)
+    previous = np.zeros(0 if split else queues["feat_q"].shape[2])
     packed = np.zeros(8 + sum(math.prod(past.shapes[name]) for name in given) + previous.size, np.float32)
     queues["packed_npy_inputs"] = on("NPY", packed)
     for warped, expected in frames:

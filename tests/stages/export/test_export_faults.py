@@ -23,7 +23,7 @@ def causes(result):
         ("\n      starpilot:\n        contaner: oob", r"7.*unknown key.*container"),
         ("{starpilot: {container: obb}}", r"no 'obb'.*oob"),
         ("{starpilot: oob}", r"must be a mapping"),
-        ("{iq_egpu: {format: 3}}", r"no '3'"),
+        ("{iq_egpu: {format: 6}}", r"no '6'"),
         ("{iq_warp: {container: oob}}", r"unknown key"),
         ("[starpilot, {starpilot: {container: oob}}]", r"listed twice"),
         ("{starpilot: {split: {limit_mib: 2, part_mib: 3}}}", r"over the limit"),

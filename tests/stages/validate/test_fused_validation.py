@@ -18,7 +18,7 @@ from tests.support.kiln import ROOT
 PLANTED = """
 import dataclasses
 
-_sound_run, _sound_append, _sound_sample, _sound_call = run, _append, _sample, Runner.__call__
+_sound_run, _sound_append, _sound_sample, _sound_call = run, append, sample, Runner.__call__
 
 
 def run(params, context):
@@ -32,13 +32,13 @@ def run(params, context):
     compile_fused(params, context, wiring, signature)
 
 
-def _append(rows, row):
+def append(rows, row):
     if FAULT == "kept_after_wrap" and rows.ndim == 3 and rows.shape[-1] > 8:
         row = (row.reshape(rows.shape[1:]) + rows[0] / 1000).contiguous().realize()
     _sound_append(rows, row)
 
 
-def _sample(queue, rows):
+def sample(queue, rows):
     if queue.name == "feat_q" and FAULT in ("short", "long"):
         return rows[:: queue.stride][: -(-queue.spec.shape[0] // queue.stride)]
     sound, newer = _sound_sample(queue, rows), _sound_sample(queue, rows[1:].cat(rows[-1:]))

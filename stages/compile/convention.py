@@ -1,0 +1,57 @@
+"""Gives a function of our arguments and outputs the form in which a fork calls it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from tinygrad import Tensor, dtypes
+
+from modelkiln_runtime.format.signature import BUFFERS, OUTPUT_BUFFERS, TENSOR, Block, Convention, Signature
+from modelkiln_runtime.run import buffers
+
+# Gives each output, and the next value of each state under the state's name. It writes to no state itself.
+Function = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+
+
+def as_called(signature: Signature, function: Function, device: str) -> Callable[..., Any]:
+    convention = signature.convention or Convention()
+    ours = {theirs: name for name, theirs in convention.names.items()}
+
+    def call(*by_position: Tensor, **by_keyword: Any) -> Any:
+        targets = by_keyword.pop(OUTPUT_BUFFERS, by_keyword)
+        arguments = dict(zip(convention.order, by_position, strict=True))
+        arguments |= {ours.get(keyword, keyword): tensor for keyword, tensor in by_keyword.items()}
+        for keyword, block in convention.blocks.items():
+            arguments |= dict(_parts(signature, block, arguments.pop(keyword), device))
+        results = _finished(function(arguments), arguments)
+        for state in [name for name in results if name not in signature.outputs]:
+            value = results.pop(state)
+            if state in convention.returns:  # it comes back as the next call's argument, so it is written last
+                results[state] = buffers.copy(value)
+            else:
+                successor = convention.successors.get(state)
+                (targets[successor] if successor else arguments[state]).assign(value).realize()
+        if convention.results == BUFFERS:
+            Tensor.realize(*(targets[name].assign(value) for name, value in convention.renamed(results).items()))
+            return None
+        returned = tuple(results[name] for name in convention.returns or signature.outputs)
+        return returned[0] if convention.results == TENSOR else returned
+
+    return call
+
+
+def _finished(results: Mapping[str, Tensor], arguments: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each in memory that no argument has, so that all has been read before anything is written."""
+    Tensor.realize(*results.values())
+    held = {tensor.uop.base for tensor in arguments.values()}
+    return {name: buffers.copy(value) if value.uop.base in held else value for name, value in results.items()}
+
+
+def _parts(signature: Signature, block: Block, tensor: Tensor, device: str) -> Iterator[tuple[str, Tensor]]:
+    """A block is uploaded once."""
+    flat, start = tensor.to(device).realize().flatten(), 0
+    for name in block.parts:
+        spec = signature.arguments[name]
+        part = flat[start : (start := start + spec.nbytes // flat.dtype.itemsize)]
+        if spec.dtype != block.dtype:  # once, and not in every kernel that reads it
+            part = buffers.copy(part.bitcast(getattr(dtypes, spec.dtype)))
+        yield name, part.reshape(spec.shape)

@@ -1,0 +1,21 @@
+"""A history's queues, as tensors."""
+
+from tinygrad import Tensor
+
+from modelkiln_runtime.format.families import Queue
+
+
+def shifted(rows: Tensor, row: Tensor) -> Tensor:
+    """In memory of its own: a GPU that shifts a buffer in place overwrites rows that it has yet to read."""
+    newest = row.reshape(1, *rows.shape[1:])
+    return rows[1:].cat(newest).contiguous().realize() if rows.shape[0] > 1 else newest
+
+
+def append(rows: Tensor, row: Tensor) -> None:
+    rows.assign(shifted(rows, row)).realize()
+
+
+def sample(queue: Queue, rows: Tensor) -> Tensor:
+    if queue.pooled:
+        return rows.reshape(-1, queue.stride, *rows.shape[1:]).max(axis=1)
+    return rows[:: queue.stride]

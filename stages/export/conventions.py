@@ -1,0 +1,99 @@
+"""The parts from which a format declares its JITs. Each takes a signature, and gives it with one choice made.
+
+Start from `policy.signature`, `fused_signature`, `network_signature` or `warp`. A JIT that is declared in this way is
+compiled, validated and verified with no more code.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.camera import nv12_layout
+from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.interface import TensorSpec
+from modelkiln_runtime.format.signature import (
+    COMPUTE,
+    HOST,
+    IMAGE_QUEUES,
+    PACKED,
+    Argument,
+    Block,
+    Convention,
+    Signature,
+    fused_signature,
+    warp_signature,
+)
+from stages.protocol.export import Camera, Subject
+
+FRAMES, MATRICES = ("frame", "big_frame"), ("tfm", "big_tfm")
+_LEAST_ZOOM = 1.5  # see stages/validate/frames.py
+
+
+def called(signature: Signature, **choices: Any) -> Signature:
+    """The choices are fields of `Convention`."""
+    return replace(signature, convention=replace(signature.convention or Convention(), **choices))
+
+
+def changed(signature: Signature, *names: str, **traits: Any) -> Signature:
+    """Gives some arguments another `place` or `shape`."""
+    arguments = {name: replace(signature.arguments[name], **traits) for name in names}
+    return replace(signature, arguments=signature.arguments | arguments)
+
+
+def joined(signature: Signature, keyword: str, *parts: str, place: str, stacked: bool = False) -> Signature:
+    """Some arguments come in one tensor: as flat bytes, or `stacked` along a new first side."""
+    specs = [signature.arguments[name] for name in parts]
+    block = Block((sum(spec.nbytes for spec in specs),), "uint8", place, parts=parts)
+    if stacked:
+        block = replace(block, shape=(len(parts), *specs[0].shape), dtype=specs[0].dtype)
+    return called(signature, blocks=(signature.convention or Convention()).blocks | {keyword: block})
+
+
+def unpacked(step: Signature, wiring: Wiring, place: str) -> Signature:
+    """Each small input is a tensor of its own."""
+    shapes = {name: wiring.given[name].shape if name in wiring.given else (size,) for name, size in step.packed.items()}
+    if wiring.family == "stateful":
+        shapes = {name: wiring.inputs[name].shape for name in shapes}
+    arguments = {name: spec for name, spec in step.arguments.items() if name != PACKED}
+    arguments |= {name: Argument(shape, "float32", place) for name, shape in shapes.items()}
+    return replace(step, arguments=arguments, packed={})
+
+
+def warp(subject: Subject, camera: Camera) -> Signature:
+    return warp_signature(
+        "driving_warp" if subject.wiring.driving else "monitoring_warp", camera, subject.wiring.model_size
+    )
+
+
+def copy_size(camera: Camera) -> int:
+    """A fork that copies frames takes only their two planes."""
+    layout = nv12_layout(*camera)
+    return layout.uv_offset + layout.stride * layout.chroma_rows
+
+
+def with_image_queues(warp: Signature, wiring: Wiring) -> Signature:
+    """The warp keeps both cameras' queues, and gives the model's images."""
+    step = fused_signature(wiring)
+    images = {name: TensorSpec(wiring.inputs[name].shape, "uint8") for name in IMAGE_QUEUES.values()}
+    arguments = warp.arguments | {name: step.arguments[name] for name in IMAGE_QUEUES}
+    return called(replace(warp, arguments=arguments, outputs=images))
+
+
+def without_image_queues(step: Signature, wiring: Wiring) -> Signature:
+    """The step that follows such a warp."""
+    images = {name: Argument(wiring.inputs[name].shape, "uint8", COMPUTE) for name in IMAGE_QUEUES.values()}
+    others = {name: spec for name, spec in step.arguments.items() if name not in ("warped", *IMAGE_QUEUES)}
+    return replace(step, arguments=images | others)
+
+
+def with_warp(step: Signature, wiring: Wiring, camera: Camera) -> Signature:
+    """The step warps too. Its packed inputs become bytes, between the matrices and the frames."""
+    if any(side < _LEAST_ZOOM * least for side, least in zip(camera, wiring.model_size, strict=True)):
+        raise KilnError(
+            f"a warp inside the step can be checked only for a camera whose sides are {_LEAST_ZOOM} times the "
+            f"`model_size` or more, and {camera[0]}x{camera[1]} is smaller: remove it from `cameras`"
+        )
+    arguments = {name: spec for name, spec in step.arguments.items() if name != "warped"}
+    arguments |= dict.fromkeys(FRAMES, Argument((copy_size(camera),), "uint8", HOST))
+    arguments |= dict.fromkeys(MATRICES, Argument((3, 3), "float32", HOST))
+    return joined(replace(step, arguments=arguments, camera=camera), PACKED, *MATRICES, PACKED, *FRAMES, place=HOST)

@@ -1,0 +1,37 @@
+"""openpilot's own `selfdrive/modeld/models`, in each layout that it has had. Most forks load one of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from stages.export.format import Export
+from stages.formats.openpilot.bare import Bare
+from stages.formats.openpilot.generic import Generic
+from stages.formats.openpilot.layout import Layout, Name
+from stages.formats.openpilot.monitoring import Monitoring
+from stages.formats.openpilot.ring import Ring
+from stages.formats.openpilot.supercombo import Supercombo
+from stages.formats.openpilot.warp_history import WarpHistory
+
+_LAYOUTS: dict[Name, type[Layout]] = {
+    "bare": Bare,
+    "ring": Ring,
+    "warp_history": WarpHistory,
+    "supercombo": Supercombo,
+    "generic": Generic,
+}
+
+
+@dataclass(frozen=True)
+class Openpilot(Export):
+    layout: Name = "generic"
+    container: Literal["plain", "oob", "arena"] | None = None
+    big: bool | None = None  # the eGPU's model; if not set, the target tells
+    in_place: bool = False  # `ring` as it was later on
+
+    def variant(self, components: Sequence[str]) -> Export:
+        kind = Monitoring if "dmonitoring" in components and self.layout != "generic" else _LAYOUTS[self.layout]
+        return kind(self.layout, self.container, self.big, self.in_place)
+
+
+FORMAT = Openpilot

@@ -1,0 +1,93 @@
+"""sunnypilot's one file for a downloaded model: a pickled bundle, or the same in its container of plain data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.families import Wiring, in_merge_order
+from modelkiln_runtime.format.signature import TENSOR, WARP, Signature
+from stages.export import generic, policy
+from stages.export.conventions import called
+from stages.export.format import MODEL, OWN, Camera, Jit, Own, Pickle, PickleExport, Subject, need_cameras, own_steps
+
+_FILE = f"driving_{MODEL}_tinygrad.pkl"
+
+
+@dataclass(frozen=True)
+class Sunnypilot(PickleExport):
+    container: Literal["oob", "sptg"] = "oob"
+    run_model: bool = False  # a supercombo with its warp in one JIT, as some versions have it on the eGPU
+
+    def own_units(self, components: Sequence[str], cameras: Sequence[Camera]) -> dict[str, Own]:
+        return own_steps(cameras) if self.run_model else {OWN: Own("step")}
+
+    def units(self, components: Sequence[str], warps: Sequence[str]) -> Sequence[str]:
+        return () if self.run_model else warps
+
+    def chunked(self) -> tuple[str, ...]:
+        return ("*",) if self.container == "oob" else ()
+
+    def check(self, subject: Subject) -> None:
+        wiring = subject.wiring
+        if self.run_model and (wiring.family, self.container) != ("supercombo", "oob"):
+            raise KilnError("`run_model` is only for a supercombo that is not stateful, in `container: oob`")
+        if wiring.family == "stateful":
+            return generic.check(wiring)
+        (policy.check_stock if self.run_model else policy.check)(wiring)
+        policy.need_frame_skip(wiring, _frame_skip(wiring.inputs["features_buffer"].shape))
+        if {"policy", "on_policy"} <= wiring.interfaces.keys():
+            raise KilnError("it has both a policy and an on_policy, and sunnypilot takes one of them")
+        if lacking := wiring.given.keys() - _shapes(_metadata(wiring)):
+            raise KilnError(f"the fork passes only the first policy's inputs, and {min(lacking)} is another's")
+        return need_cameras(subject)
+
+    def signature(self, subject: Subject) -> Signature:
+        wiring = subject.wiring
+        if wiring.family == "stateful":
+            return generic.signature(wiring)
+        if self.run_model:
+            return policy.signature(wiring, policy.STOCK_GIVEN)
+        step = policy.signature(wiring, [name for name in _shapes(_metadata(wiring)) if name in wiring.given])
+        step = replace(step, outputs={name: step.outputs[name] for name in in_merge_order(step.outputs)})
+        return called(step, results=TENSOR) if wiring.family == "supercombo" else step
+
+    def files(self, subject: Subject) -> dict[str, Pickle]:
+        wiring = subject.wiring
+        if wiring.family == "stateful":  # the fork has warps of its own for these
+            return {_FILE: Pickle(generic.content(subject), self.container)}
+        content: dict[Any, Any] = {"metadata": _metadata(wiring)}
+        if self.run_model:
+            content |= {"input_devices": {"model": subject.device}, "run_model": policy.steps(subject)}
+        else:
+            content |= {"run_policy": Jit(OWN)} | policy.warps(subject)
+        return {_FILE: Pickle(content, self.container)}
+
+    def consumer(self, content: Any) -> Signature | None:
+        if "input_specs" in content:
+            return None
+        shapes = _shapes(content["metadata"])
+        if "run_model" in content:
+            shapes = {name: shapes[name] for name in policy.STOCK_INPUTS}
+        skip = _frame_skip(shapes["features_buffer"])
+        return policy.as_called(shapes, skip, policy.outputs_of(content["metadata"]), WARP)
+
+
+def _frame_skip(features: tuple[int, ...]) -> int:
+    """The fork works it out, and the file cannot set it."""
+    return 1 if features[1] >= 99 else 4
+
+
+def _metadata(wiring: Wiring) -> dict[str, dict[str, Any]]:
+    """In the order of the outputs, of which the fork lets the later win."""
+    primary = "on_policy" if "off_policy" in wiring.interfaces else "policy"
+    names = {"supercombo": "model", "policy": primary, "on_policy": primary}
+    return {names.get(name, name): wiring.interfaces[name].metadata for name in in_merge_order(wiring.interfaces)}
+
+
+def _shapes(metadata: dict[str, dict[str, Any]]) -> dict[str, tuple[int, ...]]:
+    """Of the inputs that the fork allocates: those of the first two components."""
+    return {name: shape for each in list(metadata.values())[:2] for name, shape in each["input_shapes"].items()}
+
+
+FORMAT = Sunnypilot
