@@ -17,6 +17,7 @@ BENCHMARKS = {
     "build": Benchmark("build_time", "build", "building full-size split models, and restoring one from the cache"),
     "idle": Benchmark("build_time", "idle", "a run with nothing to do"),
     "runtime": Benchmark("runtime_work", "runtime", "what the runtime adds to a step, outside the JITs"),
+    "faults": Benchmark("faults", "faults", "planted faults that validation lets through"),
     "cluster": Benchmark("sharing", "cluster", "what a cluster adds to a step, and an estimate for 100 models"),
     "size": Benchmark("scale", "size", "time and memory of each stage, up to a 1.8 GB supercombo"),
     "alarms": Benchmark("false_alarms", "synthetic", "false alarms of validation: every family, with 20 seeds"),

@@ -25,3 +25,10 @@ def test_builds_are_timed_beside_the_stock_recipe_and_an_idle_run_beside_doit(ki
     lines = kiln.run("bench", "--quick", "build", "idle").output.splitlines()
     rows = [line.split(" | ") for line in lines if " s CPU, " in line]
     assert len(rows) == 6 and all(float(row[3]) > 0 for row in rows)
+
+
+@pytest.mark.slow
+def test_no_planted_fault_that_matters_survives(kiln):
+    output = kiln.run("bench", "--quick", "faults").output
+    assert "| acceleration off by 0.05 | 1 | 1 | 1 by parity | 0 |" in output
+    assert "of 16 faults survived, 0 of them over 5 tolerances" in output

@@ -1,0 +1,223 @@
+"""Measures validation as mutation testing does: plants faults, and counts those that a build would have released.
+
+The models are first built with no fault. Then the real prepare and compile steps are handed a faulty graph in place of
+a model's own, and the real validate step judges what they made. A fault's effect is the most that it moves a value in
+onnxruntime, on inputs that validation has not seen, as a multiple of that value's tolerance.
+"""
+
+import contextlib
+import importlib.util
+import io
+import itertools
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import onnx
+
+from benchmarks.bench import Bench
+from benchmarks.mutants import KNOWN, NETWORKS, SEEDED, Mutant
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.toolchain import Toolchain
+from modelkiln_runtime.run import samples
+from pipeline.display.lines import Lines
+from pipeline.execute.build import Build, Options
+from pipeline.execute.executors import Executors
+from pipeline.matrix.processes import isolated
+from pipeline.plan.step import Step
+from pipeline.project import Project
+from pipeline.registry.load import load
+from pipeline.variables import Variables
+from stages.onnx_io.onnx_wire import MODEL_NAME
+from stages.protocol.params import Uses, relocated
+from stages.protocol.reference import NetworkReference
+from stages.protocol.synthetic import FAMILIES
+from stages.protocol.validate import OwnTolerance
+from stages.reference import expected, making
+from stages.reference.expected import Expected
+from stages.reference.network import Reference
+from stages.validate.parity import Tolerance
+
+Unseen = dict[tuple[str, str], list[Expected]]  # by model and component
+
+_INTOLERABLE = 5  # tolerances
+_ROUNDS = 2  # of each seeded kind, in each component, each way
+_QUICK_COMPONENTS = (("split", "policy"), ("network", "network"))
+_UNSEEN_SEED = 1234
+_WAYS = {"relinked": {}, "plain": {"MODELKILN_WITHOUT": "relinking"}}  # each a target, with its settings
+_FROZEN = "the output frozen after the 20th call"
+_FREEZING = """
+_call, _calls = TinyJit.__call__, {}
+def _frozen(self, *args, **kwargs):
+  _, count, last = _calls.get(id(self), (self, 0, None))
+  _calls[id(self)] = self, count + 1, last if count >= 20 else _call(self, *args, **kwargs)
+  return _calls[id(self)][2]
+TinyJit.__call__ = _frozen
+"""
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    model: str
+    component: str
+    plant: Callable[[Mutant], str | None]  # a seeded one says what it did
+
+
+@dataclass(frozen=True)
+class Result:
+    kind: str
+    where: str
+    effect: float
+    caught_by: str | None  # the check
+
+
+def faults(bench: Bench) -> None:
+    """Fails if a fault that matters survives."""
+    planted = {way: list(_faults(number, bench.quick)) for number, way in enumerate(_WAYS)}
+    folder, results = _project(bench, {fault.model for own in planted.values() for fault in own}), []
+    unseen: Unseen = {}
+    untried = []
+    for way, own in planted.items():
+        bench.kiln(folder, f"target={way}", *{f"validate:{fault.model}:{fault.component}" for fault in own})
+        with _building(bench, folder, way) as (project, build):
+            for number, fault in enumerate(own):
+                try:
+                    results.append(result := _try(fault, project, build, bench.folder / "mutant", unseen))
+                    bench.say(
+                        f"{number + 1} of {len(own)}: {result.where}: {result.caught_by or 'survived'}, {result.effect:.2g}"
+                    )
+                except KilnError as error:
+                    untried.append(str(error))
+        if not bench.quick:
+            results.append(_try_freezing(bench, folder, way))
+    _report(bench, results)
+    if untried:
+        raise KilnError("\n".join(untried))
+
+
+def _faults(way: int, quick: bool) -> Iterator[Fault]:
+    """A quick run shares the faults out between the two ways."""
+    components = _QUICK_COMPONENTS if quick else [(name, part) for name in FAMILIES for part in FAMILIES[name]]
+    known = [each for each in KNOWN if not quick or each.component in dict(components).values()]
+    yield from (Fault(each.label, each.model, each.component, each.plant) for each in known[way * quick :: 1 + quick])
+    seeded = enumerate(itertools.product(SEEDED, components, range(1 if quick else _ROUNDS)))
+    for seed, (kind, component, _) in seeded:
+        if not quick or (seed + seed // len(components)) % len(_WAYS) == way:
+            yield Fault(kind, *component, partial(SEEDED[kind], random=np.random.default_rng([way, seed])))
+
+
+def _project(bench: Bench, names: set[str]) -> Path:
+    models = {name: {"onnx": f"{name}.onnx" if name in NETWORKS else {"synthetic": name}} for name in sorted(names)}
+    targets: dict[str, object] = {way: {"extends": bench.target, "env": env} for way, env in _WAYS.items()}
+    targets |= {f"{way}-frozen": {"extends": way, "tinygrad": "frozen"} for way in _WAYS if not bench.quick}
+    folder = bench.project("faults", cameras=[], models=models, targets=targets)
+    for name, text in NETWORKS.items():
+        onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> {text}'), folder / f"{name}.onnx")
+    if not bench.quick and (installed := importlib.util.find_spec("tinygrad")):
+        package = shutil.copytree(Path(installed.origin or "").parent, folder / "frozen/tinygrad")
+        with (package / "__init__.py").open("a") as file:
+            file.write(_FREEZING)
+    return folder
+
+
+@contextlib.contextmanager
+def _building(bench: Bench, folder: Path, way: str) -> Iterator[tuple[Project, Build]]:
+    environment = isolated({**os.environ, "MODELKILN_CACHE": str(bench.folder / "cache")})
+    with patch.dict(os.environ, environment, clear=True), Project(load(folder), Variables(target=way)) as project:
+        observer = Lines(project.paths, io.StringIO())
+        with contextlib.closing(Executors(project, 1, observer.warn)) as executors:
+            yield project, Build(project, observer, Options(1, keep_going=True), executors)
+
+
+def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Unseen) -> Result:
+    steps = {
+        kind: project.plan.steps[f"{kind}:{fault.model}:{fault.component}"]
+        for kind in ("reference", "prepare", "compile", "validate")
+    }
+    reference = steps["reference"].params
+    assert isinstance(reference, NetworkReference)
+    model, interface = onnx.load(reference.onnx.path / MODEL_NAME), reference.interface.read()
+    layout = FAMILIES[fault.model][fault.component].layout if fault.model in FAMILIES else {}
+    spans = replace(interface, slices=dict(layout)).spans()
+    what = fault.plant(Mutant(model, interface, spans))
+    folder.mkdir(exist_ok=True)
+    onnx.save(model, folder / MODEL_NAME)
+    where = f"{fault.model} {fault.component}, {project.target.name}" + (f": {what}" if what else "")
+    for step in (steps["prepare"], steps["compile"]):
+        paths = {name: str(folder) if path == reference.onnx.location else path for name, path in step.inputs.items()}
+        if cause := build.update(Step(step.name, relocated(step.params, paths | step.outputs))).cause:
+            raise KilnError(f"a fault did not compile ({where}): {cause}")
+    cause = build.update(replace(steps["validate"], diagnosis=None)).cause
+    tolerance = Tolerance.of(records.decode(Toolchain, project.toolchains[Uses.DEVICE]), OwnTolerance(), interface.half)
+    if (fault.model, fault.component) not in unseen:
+        unseen[fault.model, fault.component] = _unseen(reference)
+    effect = _effect(Reference(folder), tolerance.judged(unseen[fault.model, fault.component]), tolerance)
+    return Result(fault.kind, where, effect, cause and _check_of(cause, where))
+
+
+def _check_of(cause: str, where: str) -> str:
+    """A step that fails for any other reason has caught nothing."""
+    if (check := cause.partition(":")[0]) not in ("parity", "finite", "responds", "varies", "replay", "pose"):
+        raise KilnError(f"a fault could not be judged ({where}): {cause}")
+    return check
+
+
+def _unseen(params: NetworkReference) -> list[Expected]:
+    """Samples of another seed, and the selftest's inputs, which are drawn in another way."""
+    vision, signature, interface = params.vision, params.signature.read(), params.interface.read()
+    features = making.features_of(vision.interface.read(), expected.read(vision.expected.path)) if vision else None
+    reference = Reference(params.onnx.path)
+    made = making.for_network(reference, interface, signature, not params.driving, {}, features, _UNSEEN_SEED)
+    return [*made.samples, *(replace(each, inputs=samples.sample(signature)) for each in made.selftest)]
+
+
+def _effect(faulty: Reference, unseen: Sequence[Expected], tolerance: Tolerance) -> float:
+    effect = 0.0
+    for sample in unseen:
+        outputs = faulty(sample.inputs)
+        for name, allowed in tolerance.allowed(sample).items():
+            moves = np.abs(outputs[name].astype(np.float64) - sample.outputs[name])
+            moves[np.isnan(moves)] = np.inf
+            effect = max(effect, float((moves / np.maximum(allowed, np.float64(1e-200))).max()))
+    return effect
+
+
+def _try_freezing(bench: Bench, folder: Path, way: str) -> Result:
+    """No graph can have this fault, so it is planted in a copy of tinygrad."""
+    caught_by = None
+    try:
+        bench.kiln(folder, f"target={way}-frozen", "release:network")
+    except KilnError as error:
+        if "replay" not in str(error):
+            raise
+        caught_by = "replay"
+    return Result(_FROZEN, f"network network, {way}", np.inf, caught_by)
+
+
+def _report(bench: Bench, results: list[Result]) -> None:
+    rows = []
+    for kind in dict.fromkeys([*(each.kind for each in results if each.kind not in SEEDED), *SEEDED]):
+        own = [each for each in results if each.kind == kind]
+        checks = Counter(each.caught_by for each in own if each.caught_by)
+        caught = ", ".join(f"{count} by {check}" for check, count in checks.most_common())
+        large = sum(each.effect > _INTOLERABLE for each in own)
+        rows.append((kind, len(own), large, caught or 0, len(own) - checks.total()))
+    bench.table(("Fault", "Planted", f"Over {_INTOLERABLE} tolerances", "Caught", "Survived"), rows)
+    survivors = sorted((each for each in results if not each.caught_by), key=lambda each: -each.effect)
+    print()
+    bench.table(("Survivor", "Effect, in tolerances"), [(each.where, f"{each.effect:.2g}") for each in survivors])
+    intolerable = sum(each.effect > _INTOLERABLE for each in survivors)
+    verdict = (
+        f"{len(survivors)} of {len(results)} faults survived, {intolerable} of them over {_INTOLERABLE} tolerances"
+    )
+    if intolerable:
+        raise KilnError(verdict)
+    print(f"\n{verdict}")
