@@ -11,8 +11,10 @@ import io
 import itertools
 import os
 import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,6 +32,7 @@ from modelkiln_runtime.run import samples
 from pipeline.display.lines import Lines
 from pipeline.execute.build import Build, Options
 from pipeline.execute.executors import Executors
+from pipeline.execute.scheduling import cores
 from pipeline.matrix.processes import isolated
 from pipeline.plan.step import Step
 from pipeline.project import Project
@@ -50,6 +53,7 @@ Unseen = dict[tuple[str, str], list[Expected]]  # by model and component
 _INTOLERABLE = 5  # tolerances
 _ROUNDS = 2  # of each seeded kind, in each component, each way
 _QUICK_COMPONENTS = (("split", "policy"), ("network", "network"))
+_CHECKS = ("parity", "finite", "responds", "varies", "replay", "pose")
 _UNSEEN_SEED = 1234
 _WAYS = {"relinked": {}, "plain": {"MODELKILN_WITHOUT": "relinking"}}  # each a target, with its settings
 _FROZEN = "the output frozen after the 20th call"
@@ -82,25 +86,27 @@ class Result:
 def faults(bench: Bench) -> None:
     """Fails if a fault that matters survives."""
     planted = {way: list(_faults(number, bench.quick)) for number, way in enumerate(_WAYS)}
-    folder, results = _project(bench, {fault.model for own in planted.values() for fault in own}), []
+    folder, results = _project(bench, {fault.model for own in planted.values() for fault in own}), list[Result]()
     unseen: Unseen = {}
-    untried = []
     for way, own in planted.items():
-        bench.kiln(folder, f"target={way}", *{f"validate:{fault.model}:{fault.component}" for fault in own})
-        with _building(bench, folder, way) as (project, build):
-            for number, fault in enumerate(own):
-                try:
-                    results.append(result := _try(fault, project, build, bench.folder / "mutant", unseen))
-                    bench.say(
-                        f"{number + 1} of {len(own)}: {result.where}: {result.caught_by or 'survived'}, {result.effect:.2g}"
-                    )
-                except KilnError as error:
-                    untried.append(str(error))
+        components = sorted({(fault.model, fault.component) for fault in own})
+        bench.kiln(folder, f"target={way}", *(f"validate:{model}:{component}" for model, component in components))
+        # A component's faults take turns in its folders.
+        groups = [[fault for fault in own if (fault.model, fault.component) == each] for each in components]
+        with _building(bench, folder, way) as (project, build), ThreadPoolExecutor(cores()) as threads:
+            results += itertools.chain(*threads.map(partial(_try_each, bench, project, build, unseen), groups))
         if not bench.quick:
             results.append(_try_freezing(bench, folder, way))
     _report(bench, results)
-    if untried:
-        raise KilnError("\n".join(untried))
+
+
+def _try_each(bench: Bench, project: Project, build: Build, unseen: Unseen, group: list[Fault]) -> list[Result]:
+    results = []
+    with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
+        for fault in group:
+            results.append(result := _try(fault, project, build, Path(folder), unseen))
+            bench.say(f"{result.where}: {result.caught_by or 'survived'}, {result.effect:.2g}")
+    return results
 
 
 def _faults(way: int, quick: bool) -> Iterator[Fault]:
@@ -133,8 +139,8 @@ def _building(bench: Bench, folder: Path, way: str) -> Iterator[tuple[Project, B
     environment = isolated({**os.environ, "MODELKILN_CACHE": str(bench.folder / "cache")})
     with patch.dict(os.environ, environment, clear=True), Project(load(folder), Variables(target=way)) as project:
         observer = Lines(project.paths, io.StringIO())
-        with contextlib.closing(Executors(project, 1, observer.warn)) as executors:
-            yield project, Build(project, observer, Options(1, keep_going=True), executors)
+        with contextlib.closing(Executors(project, cores(), observer.warn)) as executors:
+            yield project, Build(project, observer, Options(cores(), keep_going=True), executors)
 
 
 def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Unseen) -> Result:
@@ -148,26 +154,21 @@ def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Uns
     layout = FAMILIES[fault.model][fault.component].layout if fault.model in FAMILIES else {}
     spans = replace(interface, slices=dict(layout)).spans()
     what = fault.plant(Mutant(model, interface, spans))
-    folder.mkdir(exist_ok=True)
     onnx.save(model, folder / MODEL_NAME)
     where = f"{fault.model} {fault.component}, {project.target.name}" + (f": {what}" if what else "")
     for step in (steps["prepare"], steps["compile"]):
         paths = {name: str(folder) if path == reference.onnx.location else path for name, path in step.inputs.items()}
         if cause := build.update(Step(step.name, relocated(step.params, paths | step.outputs))).cause:
-            raise KilnError(f"a fault did not compile ({where}): {cause}")
+            return Result(fault.kind, f"{where}, which did not compile ({cause})", np.inf, None)
     cause = build.update(replace(steps["validate"], diagnosis=None)).cause
     tolerance = Tolerance.of(records.decode(Toolchain, project.toolchains[Uses.DEVICE]), OwnTolerance(), interface.half)
     if (fault.model, fault.component) not in unseen:
         unseen[fault.model, fault.component] = _unseen(reference)
     effect = _effect(Reference(folder), tolerance.judged(unseen[fault.model, fault.component]), tolerance)
-    return Result(fault.kind, where, effect, cause and _check_of(cause, where))
-
-
-def _check_of(cause: str, where: str) -> str:
-    """A step that fails for any other reason has caught nothing."""
-    if (check := cause.partition(":")[0]) not in ("parity", "finite", "responds", "varies", "replay", "pose"):
-        raise KilnError(f"a fault could not be judged ({where}): {cause}")
-    return check
+    if cause and (check := cause.partition(":")[0]) in _CHECKS:
+        return Result(fault.kind, where, effect, check)
+    # A step that fails for any other reason has caught nothing.
+    return Result(fault.kind, f"{where}, which failed otherwise ({cause})" if cause else where, effect, None)
 
 
 def _unseen(params: NetworkReference) -> list[Expected]:

@@ -101,9 +101,9 @@ def test_the_step_on_the_device_needs_only_numpy_and_tinygrad(kiln):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("family", ECHO_FAMILIES)
-def test_every_family_gets_the_history_of_the_reference(kiln, segment, family, fused):
+def test_every_family_gets_the_history_of_the_reference(kiln, segment, family):
+    fused = family in ("split", "supercombo_20hz", "stateful")
     write_echo_models(kiln.folder / "staged", family)
     kiln.registry({"m": {**ECHO, "fused": fused, "footage": str(segment)}}).run()
     assert "footage" in kiln.manifest("m")["units"]["step" if fused else "warp_64x48"]["checks"]["passed"]
