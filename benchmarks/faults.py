@@ -58,12 +58,13 @@ _UNSEEN_SEED = 1234
 _WAYS = {"relinked": {}, "plain": {"MODELKILN_WITHOUT": "relinking"}}  # each a target, with its settings
 _FROZEN = "the output frozen after the 20th call"
 _FREEZING = """
-_call, _calls = TinyJit.__call__, {}
+_Jit = type(TinyJit(lambda: None))
+_call, _calls = _Jit.__call__, {}
 def _frozen(self, *args, **kwargs):
   _, count, last = _calls.get(id(self), (self, 0, None))
   _calls[id(self)] = self, count + 1, last if count >= 20 else _call(self, *args, **kwargs)
   return _calls[id(self)][2]
-TinyJit.__call__ = _frozen
+_Jit.__call__ = _frozen
 """
 
 
