@@ -25,17 +25,17 @@ REQUIRED = ("release", "runtime")  # the other checks only save time or space
 CHECKS = (*REQUIRED, "relinking", "kernel cache", "repeatable")
 
 
-def _model(family: str, seed: int, container: str, **more: bool) -> dict[str, Any]:
-    exports = {"starpilot": {"container": container}}
-    return {"onnx": {"synthetic": family, "seed": seed}, "container": container, "exports": exports, **more}
-
-
-# Few, since all is built from nothing. The split models are float16. The last two need only new weights.
+# By the container that each is released and exported in: its family and seed. The last two need only new weights.
+_SOURCES = {"plain": ("split", 0), "iq": ("stateful", 0), "arena": ("split", 1), "oob": ("stateful", 1)}
 _MODELS = {
-    "plain": _model("split", 0, "plain"),
-    "iq": _model("stateful", 0, "iq", fused=True),
-    "arena": _model("split", 1, "arena"),
-    "oob": _model("stateful", 1, "oob"),
+    name: {
+        "onnx": f"../{name}",
+        "model_size": "64x32",
+        "container": name,
+        "fused": name == "iq",
+        "exports": {"starpilot": {"container": name}},
+    }
+    for name in _SOURCES
 }
 _FIRST = ("plain", "iq")
 _RELINKED = ("arena:vision", "arena:policy", "arena:export_starpilot", "oob:supercombo", "oob:export_starpilot")
@@ -78,14 +78,15 @@ class Trial:
         return row
 
     def _release(self) -> None:
+        sources = (word for name, source in _SOURCES.items() for word in (name, *source))
+        run_module(["stages.tools.matrix.models", *sources], self._folder, os.environ)
         self._said = self._build("first", _MODELS, "cache", *(f"release:{name}" for name in _FIRST)).output
         self._build("first", _MODELS, "cache")
 
     def _runtime(self) -> None:
-        pairs = []
-        for name, model in _MODELS.items():
-            first = next(iter(FAMILIES[model["onnx"]["synthetic"]]))
-            pairs += [self._paths.release(name), self._paths.build(name).onnx(first).path]
+        pairs: list[object] = []
+        for name, (family, _) in _SOURCES.items():
+            pairs += [self._paths.release(name), self._folder / name / f"{next(iter(FAMILIES[family]))}.onnx"]
         self._as_a_user("stages.tools.matrix.drive", *pairs)
         self._as_a_user("modelkiln_runtime", "verify", Path(self._paths.release("plain")).parent)
 

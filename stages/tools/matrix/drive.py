@@ -1,4 +1,4 @@
-"""`drive RELEASE ONNX_FOLDER...`: loads driving models side by side, and steps them in turn against onnxruntime.
+"""`drive RELEASE ONNX...`: loads driving models side by side, and steps them in turn against onnxruntime.
 
 The ONNX file is that of the model's first network. Validation has judged the kernels. This judges what the runtime does
 around them under this tinygrad: frames as arrays and as tensors, history, states and outputs. A plain pickle
@@ -23,7 +23,7 @@ from modelkiln_runtime.run.samples import Array
 _FRAMES = 6  # more than the image history is long
 _TOLERANCE = 0.03  # of the outputs' root mean square; another frame's outputs are off by about 1
 _CAMERA = (64, 48)
-_MATRIX = np.array([[0.11, 0.01, 2.3], [0.005, 0.17, 1.7], [0, 0, 1]], np.float32)
+_MATRIX = np.array([[0.91, 0.01, 2.3], [0.005, 1.37, 1.7], [0, 0, 1]], np.float32)
 _GIVEN = {"traffic_convention": [[1.0, 0.0]], "action_t": [[0.2, 0.4]]}
 
 
@@ -32,14 +32,14 @@ class _Drive:
         self._model: Any = modelkiln_runtime.load(release)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
-        self._session = onnxruntime.InferenceSession(source / "model.onnx", options, ["CPUExecutionProvider"])
+        self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
         types = {"tensor(uint8)": np.uint8, "tensor(float16)": np.float16, "tensor(float)": np.float32}
         self._feed = {each.name: np.zeros(each.shape, types[each.type]) for each in self._session.get_inputs()}
         self._given = {name: value for name, value in _GIVEN.items() if name in self._model.input_shapes}
         with Release(release) as opened:
             unit = opened.manifest.units.get("vision")
             self._bare = pickle.load(opened.read(unit.file)) if unit and unit.container == "plain" else None
-        self._seen = [np.zeros((2, 6, 128, 256), np.uint8)] * self._model.frame_skip
+        self._seen = [np.zeros((2, 6, 16, 32), np.uint8)] * self._model.frame_skip
 
     def step(self, number: int, frames: list[Array]) -> None:
         model, layout = self._model, modelkiln_runtime.nv12_layout(*_CAMERA)
