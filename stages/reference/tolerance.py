@@ -129,7 +129,7 @@ def _pooled(own: Array) -> Array:
 
     Some samples are noisier throughout, as a flat picture or large inputs are. They do not raise the others' floors.
     """
-    rows = own.reshape(len(own), -1).astype(np.float64)
+    rows = own.reshape(len(own), own[0].size).astype(np.float64)
     usual = np.median(rows, axis=0)
     noisy = usual > 0
     levels = np.maximum(1, np.median(rows[:, noisy] / usual[noisy], axis=1, keepdims=True)) if noisy.any() else 1

@@ -25,6 +25,7 @@ from stages.validate.parity import Sliced, Tolerance
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
 _REPLAY = 1, 24  # GFLOP and calls, at most. The probe makes a long replay once for each toolchain.
+_TOO_NOISY = "most of its values have a tolerance of over half their size"
 _LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
 
 
@@ -100,6 +101,9 @@ class UnitChecks:
             lambda inputs: self._shaped(inputs) | self._arguments(updated), sliced, expectations, tolerance
         )
         self.passed += ["parity", "responds"]
+        if names := parity.too_noisy(sliced, tolerance.judged(expectations.samples), tolerance):
+            self.not_made |= {f"parity of {name}": _TOO_NOISY for name in names}
+            channel.note(f"parity says little about {', '.join(names)}: {_TOO_NOISY}")
         self._sources, self._overrides = expectations.sources, tolerance.overrides
         for sample in tolerance.judged(expectations.selftest):
             allowed = tolerance.allowed(sample)

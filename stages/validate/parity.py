@@ -110,6 +110,22 @@ def compare(
     return errors
 
 
+def too_noisy(sliced: Sliced, samples: Sequence[Expected], tolerance: Tolerance) -> list[str]:
+    """The slices that parity can say little about, since most of their values may always be off by half their size."""
+    held: Arrays = {}
+    for sample in samples:
+        for output, allowed in tolerance.allowed(sample).items():
+            size = np.abs(sample.outputs[output].astype(np.float32))
+            score = np.where(allowed <= size / 2, 2, size > 0).astype(np.uint8).reshape(-1)  # 0 while it is only zero
+            held[output] = np.maximum(held.get(output, score), score)
+    return [
+        name
+        for output, scores in held.items()
+        for name, places in _slices(output, sliced.get(output), scores.size)
+        if np.mean(scores[places] == 1) > 0.5
+    ]
+
+
 def _check_finite(output: str, values: Array, sample: Expected) -> None:
     if len(wrong := np.flatnonzero(~np.isfinite(values))):
         text = f"finite: {len(wrong)} values of {output} are NaN or infinite, with {sample.label}{_advice(sample)}"

@@ -152,3 +152,13 @@ def test_the_warp_reference_accepts_a_plain_float32_loop_and_no_changed_byte(noi
     assert wrong_driving_pixels(warped, frame, matrix, LAYOUT) == 0
     warped.flat[damaged] = 255
     assert wrong_driving_pixels(warped, frame, matrix, LAYOUT) == 1
+
+
+def test_a_model_whose_own_rounding_drowns_a_slice_is_released_with_that_said(kiln):
+    text = """g (float16[1,16] x) => (float16[1,32] outputs) {
+        up = Add(x, large)  down = Sub(up, large)  outputs = Concat<axis = 1>(x, down) }"""
+    slices = {"sound": slice(0, 16), "drowned": slice(16, 32)}
+    write_graph(kiln.folder / "m.onnx", text, {"large": np.float16(1000)}, slices)
+    result = kiln.registry({"m": {"onnx": "m.onnx", "input_ranges": {"x": [-1, 1]}}}).run()
+    assert "parity says little about drowned: " in result.output
+    assert list(kiln.manifest("m")["units"]["network"]["checks"]["not_made"]) == ["parity of drowned"]
