@@ -15,10 +15,12 @@ from ..format.camera import nv12_layout
 from ..format.release import Release
 from ..run import buffers
 from ..run.unit import Unit
+from . import replay
 from .expected import read
 from .warp_check import check_warp, warped_by
 
 _TIMED_RUNS = 15
+_REPLAY_GFLOP = 1000
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,20 @@ def passes(release: Release) -> dict[str, Pass] | None:
 
 def attempt(release: Release, units: Mapping[str, Unit]) -> list[str]:
     """Returns the problems. Only if all the release's units are given and have none does the release pass."""
-    passed, problems = {}, []
+    passed, problems, entries = {}, [], release.manifest.every_unit()
+    lightest = min(units, key=lambda name: entries[name].gflop, default=None)
     for name, unit in units.items():
         try:
-            passed[name] = _try_unit(release, name, unit)
+            result = _try_unit(release, name, unit)
+            calls = replay.affordable_calls(entries[name].gflop, _REPLAY_GFLOP, replay.LONG) if name == lightest else 0
+            if problem := replay.replay_problem(unit, calls):  # the builder's long replay ran on the emulator
+                raise KilnError(f"replay: {problem}")
+            passed[name] = result
         except KilnError as error:
             problems.append(f"{name} fails on this device: {error}")
         except Exception as error:  # drivers raise anything
             problems.append(f"{name} does not run on this device ({first_line(error)}): build it natively")
-    _record(release, passed if len(passed) == len(release.manifest.every_unit()) else {})
+    _record(release, passed if len(passed) == len(entries) else {})
     return problems
 
 

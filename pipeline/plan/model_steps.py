@@ -121,7 +121,7 @@ class ModelSteps:
             yield Step(self.task("reference", name), params, checked)
         if FUSED in self.units or any(FUSED in export.like.values() for export in self.exports):
             fused = FusedReference(ranges, self.files.expected(FUSED), self.sources, self.wiring)
-            yield Step(self.task("reference", FUSED), fused)
+            yield Step(self.task("reference", FUSED), fused, self._preflight)
 
     def _network(self, component: str) -> Network:
         """What is compiled. Validation takes the source."""

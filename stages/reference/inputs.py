@@ -79,7 +79,7 @@ class Inputs:
         for number, situation in enumerate(_SITUATIONS):
             values = {name: self._values(name, number, random) for name in self.arguments}
             parts = [situation.picture] * pictured
-            if any(map(_is_desire, self.arguments)):
+            if any(_is_desire(*each) for each in self.arguments.items()):
                 parts.append(f"desire {situation.desire}" if situation.desire else "no desire")
             samples.append(Sample(" and ".join(parts) or f"sample {number}", self._fitted(values)))
         usual = samples[0].inputs
@@ -90,7 +90,7 @@ class Inputs:
     def changes(self, samples: list[Sample]) -> Iterator[Sample]:
         """Each holds what to replace in the first sample, so that one input differs, or one desire."""
         for name, spec in self.arguments.items():
-            if not _is_desire(name):
+            if not _is_desire(name, spec):
                 yield Sample(name, {name: samples[1].inputs[name]})
                 continue
             rows = spec.size // spec.shape[-1]
@@ -103,8 +103,9 @@ class Inputs:
                     yield Sample(f"desire {desire}{words}", self._fitted({name: pulses}))
 
     def _extremes(self, usual: Mapping[str, Array], random: np.random.Generator) -> Iterator[Sample]:
-        for end, label in enumerate(("the least of `input_ranges`", "the most of `input_ranges`") * bool(self.ranges)):
-            ends = {name: np.full(self.arguments[name].size, span[end]) for name, span in self.ranges.items()}
+        ranges = {name: span for name in self.arguments if (span := self._range(name))}
+        for end, label in enumerate(("the least of `input_ranges`", "the most of `input_ranges`") * bool(ranges)):
+            ends = {name: np.full(self.arguments[name].size, span[end]) for name, span in ranges.items()}
             yield Sample(label, {**usual, **self._fitted(ends)})
         free = {name: spec for name, spec in self.arguments.items() if self.plain and self._is_free(name)}
         floats = {name: spec for name, spec in free.items() if "float" in spec.dtype}
@@ -115,10 +116,20 @@ class Inputs:
             values = {name: _large_integers(spec, random) for name, spec in integers.items()}
             yield Sample("large integers", {**usual, **self._fitted(values)}, optional=True)
 
+    def _range(self, name: str) -> tuple[float, float] | None:
+        """As much of it as the input's type holds."""
+        span, dtype = self.ranges.get(name), self.arguments[name].dtype
+        if span is None or "float" in dtype:
+            return span
+        least, most = (
+            (0, 1) if dtype == "bool" else (max(np.iinfo(dtype).min, -(2**53)), min(np.iinfo(dtype).max, 2**53))
+        )
+        return min(max(math.ceil(span[0]), least), most), min(max(math.floor(span[1]), least), most)
+
     def _is_free(self, name: str) -> bool:
         """Nothing tells what its values are."""
         spec, known = self.arguments[name], (*self.ranges, *_SPANS, *_ONE_HOT)
-        return not (name in known or spec.bound or "mask" in name or _is_picture(name, spec) or _is_desire(name))
+        return not (name in known or spec.bound or "mask" in name or _is_picture(name, spec) or _is_desire(name, spec))
 
     def _fitted(self, values: Mapping[str, Array]) -> dict[str, Array]:
         """Floats are such as float16 holds exactly, so that they mean the same whichever type a graph takes."""
@@ -129,14 +140,14 @@ class Inputs:
                 with np.errstate(over="ignore"):
                     half = value.astype(np.float16).astype(np.float64)
                 value = np.where(np.abs(half - value) <= np.abs(value) / 1024, half, value)
-            if span := self.ranges.get(name):
-                value = np.clip(value, *span if "float" in spec.dtype else (math.ceil(span[0]), math.floor(span[1])))
+            if span := self._range(name):
+                value = np.clip(value.astype(np.float64), *span)
             fitted[name] = np.asarray(value).astype(spec.dtype).reshape(spec.shape)
         return fitted
 
     def _values(self, name: str, number: int, random: np.random.Generator) -> Array:
         spec, situation = self.arguments[name], _SITUATIONS[number]
-        size, width, span = spec.size, (spec.shape or (1,))[-1], self.ranges.get(name)
+        size, width, span = spec.size, (spec.shape or (1,))[-1], self._range(name)
         if _is_picture(name, spec):
             low, high = span or ((0, 255) if spec.dtype == "uint8" else (-1, 1))
             return low + _picture(spec.shape, situation.picture, random) * float(high - low) / 255
@@ -146,7 +157,7 @@ class Inputs:
             return np.asarray(np.arange(size) % width < width - random.integers(0, width // 4 + 1), float)
         if "float" not in spec.dtype:
             return _within((0, (spec.bound or 2) - 1), spec, number, random)
-        if _is_desire(name):
+        if _is_desire(name, spec):
             ages = np.arange(size // width)[::-1] + name.endswith("_q")
             pulses = np.arange(width) == 1 + (situation.desire - 1 + ages[:, None]) % (_DESIRES - 1)
             return np.asarray(pulses * (situation.desire > 0), float)
@@ -169,8 +180,8 @@ def _feature_width(spec: Argument) -> int:
     return math.prod(spec.shape[2:] or spec.shape[-1:])
 
 
-def _is_desire(name: str) -> bool:
-    return "desire" in name and "desired" not in name
+def _is_desire(name: str, spec: Argument) -> bool:
+    return "desire" in name and spec.shape[-1:] == (_DESIRES,)
 
 
 def _is_picture(name: str, spec: Argument) -> bool:
@@ -182,8 +193,8 @@ def _is_picture(name: str, spec: Argument) -> bool:
 def _within(span: tuple[float, float], spec: Argument, number: int, random: np.random.Generator) -> Array:
     low, high = span
     if "float" not in spec.dtype:
-        values = random.integers(math.ceil(low), math.floor(high), spec.size, endpoint=True)
-        values[: number in (2, 3)] = math.ceil(low) if number == 2 else math.floor(high)
+        values = random.integers(int(low), int(high), spec.size, endpoint=True)
+        values[: number in (2, 3)] = low if number == 2 else high
         return values
     if low > 0 and number % 2:  # so that the small values of a wide range are met too
         return np.exp(random.uniform(math.log(low), math.log(high), spec.size))

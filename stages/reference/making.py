@@ -48,7 +48,7 @@ def for_step(references: Mapping[str, Reference], wiring: Wiring, ranges: Ranges
     model, signature = FusedStep(wiring, references), fused_signature(wiring)
     first, interface = next(iter(wiring.interfaces.items()))
     arguments = unpacked_arguments(signature)
-    inputs = Inputs(arguments, False, {name: span for name, span in ranges.items() if name in arguments})
+    inputs = Inputs(arguments, ranges=ranges)
     if span := slice(*wiring.features) if wiring.features else _fed_back(interface):
         inputs = _with_own_features(model, inputs, first, span, seed)
     drawn = inputs.samples(seed)

@@ -3,7 +3,6 @@
 import hashlib
 from dataclasses import replace
 
-from modelkiln_runtime.errors import KilnError
 from stages.protocol.messages import Context
 from stages.protocol.reference import FusedReference, NetworkReference
 from stages.reference import expected, making
@@ -16,10 +15,8 @@ def run(params: NetworkReference | FusedReference, context: Context) -> None:
     # Each file gets inputs of its own, so that what one model's happen to miss is not missed by a whole catalog's.
     seed, ranges = int(hashlib.sha256("".join(sources).encode()).hexdigest(), 16), params.input_ranges
     if isinstance(params, FusedReference):
-        if not (wiring := params.wiring.read()).driving:
-            raise KilnError("only a driving model has a history to fuse: remove `fused`")
         references = {name: Reference(folder.path) for name, folder in params.sources.items()}
-        made = making.for_step(references, wiring, ranges, seed)
+        made = making.for_step(references, params.wiring.read(), ranges, seed)
     else:
         vision = params.vision
         features = making.features_of(vision.interface.read(), expected.read(vision.expected.path)) if vision else None

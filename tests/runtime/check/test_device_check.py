@@ -91,6 +91,18 @@ def test_a_cross_build_loads_only_after_verify_and_only_the_bytes_that_passed(ki
     assert json.loads((release / "measurements.json").read_text())["on_device"] == {}
 
 
+def test_a_device_whose_replays_freeze_after_many_calls_fails(kiln, release):
+    script = """
+        import itertools, pathlib, sys
+        from modelkiln_runtime.verify import verify
+        from modelkiln_runtime.run import buffers
+        writes, write = itertools.count(), buffers.Slot.write
+        buffers.Slot.write = lambda slot, value: write(slot, value) if next(writes) < 1000 else None
+        print(verify(pathlib.Path(sys.argv[1])).problems)
+    """
+    assert "network fails on this device: replay: after 9" in kiln.python(script, release, DEV="CPU")
+
+
 def test_the_step_time_limit_is_held_on_the_device(kiln, release):
     path = release / "reference/network.npz"
     with path.open("rb") as file:

@@ -33,6 +33,15 @@ def test_nine_samples_hold_all_that_a_drive_can_bring(seed):
     assert [255] in levels and [0, 255] in levels and max(map(len, levels)) > 250
 
 
+@pytest.mark.parametrize(
+    ("dtype", "span", "ends"), [("uint8", (-5, 300), (0, 255)), ("int64", (2.5, 9), (3, 9)), ("bool", (0, 9), (0, 1))]
+)
+def test_an_integers_range_is_kept_to_whole_numbers_of_its_type(dtype, span, ends):
+    samples = Inputs({"x": Argument((40,), dtype, HOST)}, plain=True, ranges={"x": span}).samples()
+    values = np.stack([sample.inputs["x"] for sample in samples])
+    assert (values.min(), values.max(), values.dtype) == (*ends, dtype)
+
+
 def test_one_reference_serves_every_target_and_tinygrad(lone_kiln):
     write_dense(lone_kiln.folder / "m.onnx")
     fork = {"extends": "cpu", "tinygrad": str(vendor_tinygrad(lone_kiln.folder / "fork", "\n"))}
