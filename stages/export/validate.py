@@ -97,7 +97,8 @@ def _check_pickles(
     for name, unit in units.items():
         if unit.selftest() != entries[name].selftest:
             raise KilnError(f"together: {name} computes differently once the export's other JITs have run")
-    checks = Checks((*passed, "together"), _not_made(entries), report.checks.validated_on)
+    validated_on = (entry.checks.validated_on for entry in entries.values())
+    checks = Checks((*passed, "together"), _not_made(entries), next(validated_on, context.tools.hardware))
     return ExportEntry({file: described.container for file, described in files.items()}, entries, checks), measured
 
 

@@ -1,9 +1,11 @@
-"""Exports with the warp on the CPU and the networks on an NVIDIA GPU."""
+"""Exports on an NVIDIA GPU, some with the warp on the CPU."""
 
 import pytest
 
 from tests.support.devices import needs_gpu
+from tests.support.echo_models import write_echo_models
 from tests.support.exporting import HALF_PRECISION, consume, echo_entry
+from tests.support.layouts import LAYOUTS, entry_of, error_of
 
 pytestmark = [pytest.mark.slow, needs_gpu]
 TARGET, DEVICE, WARP_DEVICE = "cuda", "CUDA", "CPU"
@@ -24,3 +26,20 @@ def test_iq_pilot_across_two_devices(kiln, plain_tinygrad):
     release, environment = kiln.release("m", "two"), plain_tinygrad | {"DEV": DEVICE}
     assert consume(environment, "iq", release, kiln.build("m", "two") / "onnx")[0] < HALF_PRECISION
     assert "4 selftests" in kiln.run("verify", release).output
+
+
+@pytest.mark.parametrize("name", ["generic", "sptg_stateful", "ring", "ring_in_place", "warp_history", "iq_3", "iq_5"])
+def test_no_state_or_queue_races(kiln, plain_tinygrad, name):
+    """At the real size, a queue takes a GPU many waves of threads to move. The echoes are still exact."""
+    entry = entry_of(kiln, name, cameras=["768x448"], model_size="512x256")
+    paths = write_echo_models(kiln.folder / "large", LAYOUTS[name][0], (512, 256))
+    entry["onnx"] = {component: str(path) for component, path in paths.items()}
+    kiln.registry({name: entry}, target=TARGET).run()
+    assert error_of(kiln, name, plain_tinygrad | {"DEV": DEVICE}, kiln.release(name, TARGET), TARGET) == 0
+    kiln.run("verify")
+
+
+def test_a_warp_keeps_its_queues_on_another_device(kiln, plain_tinygrad):
+    kiln.registry({"m": entry_of(kiln, "warp_history")}, **SETTINGS).run("export")
+    build, environment = kiln.build("m", "two"), plain_tinygrad | {"DEV": DEVICE}
+    assert consume(environment, "warp_history", build, build / "onnx", WARP_DEVICE, script="layout_consumer.py")[0] == 0
