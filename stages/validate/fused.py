@@ -25,8 +25,8 @@ def run(params: Validate[FusedValidation], context: Context) -> None:
 
 def check(validation: FusedValidation, context: Context, bundled: Unit | None = None) -> Passed:
     checks, wiring = UnitChecks(validation, context, bundled), validation.wiring.read()
+    history.check_queues(checks, wiring)  # first, since no sample fits a queue of the wrong length
     expectations = fitted(expected.read(validation.expected.path), checks.signature, wiring)
-    history.check_queues(checks, wiring)
     checks.check_replay([sample.inputs for sample in expectations.samples])
     history.check_rows_read(checks, expectations)
     half = any(interface.half for interface in wiring.interfaces.values())
