@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.ssh_device import needs_sshd
+
 
 def test_an_unknown_benchmark_is_refused_with_the_nearest_name(kiln):
     assert "vision" in kiln.fail("bench", "visoin").output
@@ -32,3 +34,10 @@ def test_no_planted_fault_that_matters_survives(kiln):
     output = kiln.run("bench", "--quick", "faults").output
     assert "| acceleration off by 0.05 | 1 | 1 | 1 by parity | 0 |" in output
     assert "of 16 faults survived, 0 of them over 5 tolerances" in output
+
+
+@pytest.mark.slow
+@needs_sshd
+def test_each_step_over_ssh_has_its_bytes_and_its_overhead(kiln):
+    output = kiln.run("bench", "--quick", "ssh").output
+    assert output.count("| compile:vision | ") == output.count("The overhead is") == 2

@@ -1,6 +1,7 @@
 """A target's device: one connection, made when it is first needed and again if it drops, and one job at a time."""
 
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -15,14 +16,14 @@ from pipeline.registry.schema import Ssh
 from pipeline.ssh.connection import Connection, DeviceError, Unreachable
 from pipeline.ssh.exchange import Exchange, Package, Run, StageFailed
 from pipeline.ssh.memory import Memory
-from pipeline.ssh.wire import DeviceRefused, Finished, Hello, LinkDropped
+from pipeline.ssh.wire import DeviceRefused, Finished, Hello, LinkDropped, Wire
 from pipeline.target import environment
 from pipeline.target.calls import answer_of
 from pipeline.target.fork_servers import Cancelled, Listener
 from pipeline.target.target import Target
 from pipeline.target.toolchain import System, Toolchains, describe_devices, mismatch
 from stages.protocol.code import PACKAGES, ROOT, source_files
-from stages.protocol.messages import Note
+from stages.protocol.messages import Note, Update
 from stages.protocol.params import Query, flatten
 from stages.protocol.probe import Probe, Probed
 
@@ -41,6 +42,7 @@ class Device:
         self._system = memory.recall()
         self._connection: Connection | None = None
         self._hello: Hello | None = None  # once the connection is ready for jobs
+        self._wires: list[Wire] = []  # of every connection so far
         self._failure: DeviceError | None = None
         self._turn, self._closed = threading.RLock(), threading.Event()
         self.change: str | None = None  # how its toolchain turned out to differ from what `system` had said
@@ -51,7 +53,7 @@ class Device:
 
     def refresh(self) -> System:
         """Connects, and from then on answers with what it found."""
-        self._system, self.change = self._connected(lambda: self._found, lambda update: None), None
+        self._system, self.change = self._connected(lambda: self._found, _print_notes), None
         return self._system
 
     def run(self, run: Run) -> Finished:
@@ -62,10 +64,18 @@ class Device:
                 raise Cancelled
             return self._exchange(run)
 
-        return self._connected(work, run.heard)
+        with self._turn:
+            start, before = time.monotonic(), self._traffic()
+            finished = self._connected(work, run.heard)
+            sent, received = (now - then for now, then in zip(self._traffic(), before, strict=True))
+        beside_s = max(time.monotonic() - start - finished.seconds, 0)
+        with open(run.log, "a", encoding="utf-8") as log:
+            log.write(f"ssh: sent {sent} bytes, received {received}, ")
+            log.write(f"and took {beside_s:.3f} s beside the stage's {finished.seconds:.3f} s\n")
+        return finished
 
     def call(self, query: Query[T], timeout_s: float = 3600) -> T:
-        return self._call(self.run, query, timeout_s)
+        return self._call(self.run, query, timeout_s, _print_notes)
 
     def close(self) -> None:
         """Ends the job that is running."""
@@ -73,13 +83,18 @@ class Device:
         if connection := self._connection:
             connection.close()
 
-    def _call(self, perform: Callable[[Run], Finished], query: Query[T], timeout_s: float) -> T:
+    def _traffic(self) -> tuple[int, int]:
+        return sum(line.bytes_sent for line in self._wires), sum(line.bytes_received for line in self._wires)
+
+    def _call(self, perform: Callable[[Run], Finished], query: Query[T], timeout_s: float, heard: Listener) -> T:
         files = flatten(query)
         if taken := next(filter(os.path.lexists, files.outputs.values()), None):
             raise KilnError(f"{taken} is there already: name a new one")
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
             digests = self._digests.of(files.inputs)
-            run = Run(os.urandom(16).hex(), query, digests, files.outputs, folder, f"{folder}/log", timeout_s)
+            run = Run(
+                os.urandom(16).hex(), query, digests, files.outputs, folder, f"{folder}/log", timeout_s, {}, heard
+            )
             return answer_of(query, perform(run).value)
 
     def _connected(self, work: Callable[[], T], heard: Listener) -> T:
@@ -102,7 +117,7 @@ class Device:
                 raise self._failure
             try:
                 if not self._hello:
-                    self._connect(patience_s)
+                    self._connect(patience_s, heard)
                 return work()
             except LinkDropped:
                 reason, patience_s = self._hang_up(), RECONNECT_S
@@ -111,10 +126,11 @@ class Device:
             heard(Note(f"the link to {host} dropped: connecting again"))
         raise DeviceError(f"the link to {host} dropped {_DROPS} times in one step ({reason}): check the device")
 
-    def _connect(self, patience_s: float) -> None:
+    def _connect(self, patience_s: float, heard: Listener) -> None:
         deadline, pause_s = time.monotonic() + patience_s, 0.5
         while not self._hello:
             self._connection = Connection(self._ssh)
+            self._wires.append(self._connection.wire)
             try:
                 if self._closed.is_set():
                     raise Cancelled
@@ -126,11 +142,11 @@ class Device:
                     raise
                 pause_s = min(2 * pause_s, 5)
         if not self._target.cross:  # its keys hold nothing of the device, which only verifies
-            self._read_toolchain(self._hello)
+            self._read_toolchain(self._hello, heard)
 
-    def _read_toolchain(self, hello: Hello) -> None:
+    def _read_toolchain(self, hello: Hello, heard: Listener) -> None:
         def probe(query: Probe) -> Probed:
-            return self._call(self._exchange, query, _PROBE_TIMEOUT_S)
+            return self._call(self._exchange, query, _PROBE_TIMEOUT_S, heard)
 
         host = self._ssh.host
         if "CPU" in self._target.devices and not hello.clang:
@@ -166,3 +182,9 @@ class Device:
         if connection:
             connection.close()
         return connection.last_words() if connection else ""
+
+
+def _print_notes(update: Update) -> None:
+    """Outside a build, which has a display for them."""
+    if isinstance(update, Note):
+        print(update.text, file=sys.stderr, flush=True)

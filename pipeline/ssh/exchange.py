@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,8 +52,8 @@ class Run:
     scratch: str
     log: str
     timeout_s: float
-    toolchain: dict[str, Any] = field(default_factory=dict)
-    heard: Listener = lambda update: None
+    toolchain: dict[str, Any]  # empty for a query
+    heard: Listener
 
 
 class Exchange:

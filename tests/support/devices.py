@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 ARM64 = Path("/opt/modelkiln/arm64")
+PYTHON_3_13 = Path("/opt/modelkiln/python3.13")
 RUSTICL = Path("/opt/modelkiln/rusticl/usr/lib/x86_64-linux-gnu")
 
 _HAS_PYOPENCL = importlib.util.find_spec("pyopencl") is not None
@@ -20,6 +21,7 @@ needs_opencl = pytest.mark.skipif(
 )
 needs_rusticl = pytest.mark.skipif(not (_HAS_PYOPENCL and RUSTICL.exists()), reason="needs pyopencl and Rusticl")
 needs_qemu = pytest.mark.skipif(not (shutil.which("qemu-aarch64") and ARM64.exists()), reason="needs qemu and a Python")
+needs_python_3_13 = pytest.mark.skipif(not PYTHON_3_13.exists(), reason="needs a second Python")
 needs_nvrtc = pytest.mark.skipif(not importlib.util.find_spec("nvidia"), reason="needs the cuda extra")
 needs_mesa = pytest.mark.skipif(not importlib.util.find_spec("tinymesa"), reason="needs the qcom extra")
 
@@ -36,6 +38,25 @@ needs_gpu = pytest.mark.skipif(not _has_gpu(), reason="needs an NVIDIA GPU")
 
 def arm64_python():
     return ["qemu-aarch64", "-cpu", "cortex-a76", "-L", str(ARM64), str(ARM64 / "usr/bin/python3.11")]
+
+
+def foreign_python(root, path):
+    """Makes `path` an executable that runs the Python unpacked in `root`, and that is also its `sys.executable`."""
+    if root == ARM64:
+        qemu, *arguments = arm64_python()
+        command = [qemu, "-0", path, *arguments]
+    else:  # under its own, newer C library
+        libraries = root / "usr/lib" / sysconfig.get_config_var("MULTIARCH")
+        loader = [next(libraries.glob("ld-linux*")), "--library-path", libraries, "--argv0", path]
+        command = [
+            f"LIBC_PATH={libraries}/libc.so.6",
+            f"M_PATH={libraries}/libm.so.6",
+            *loader,
+            root / "usr/bin/python3",
+        ]
+    path.write_text(f'#!/bin/sh\nexec env PYTHONHOME={root}/usr {shlex.join(map(str, command))} "$@"\n')
+    path.chmod(0o755)
+    return str(path)
 
 
 def rusticl_python(folder):

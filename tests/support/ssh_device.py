@@ -4,7 +4,6 @@ ssh starts the server itself, at the far end of a pipe, unless the test has it l
 """
 
 import contextlib
-import getpass
 import importlib.metadata
 import os
 import shlex
@@ -16,22 +15,21 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.sshd import HOST, SSHD, Server
 from modelkiln_runtime.files import file_sha256
 from modelkiln_runtime.run import host
 from tests.support.processes import wait_until
 
-SSHD = "/usr/sbin/sshd"
-HOST = "car.invalid"  # no name server answers for it, were the config ever ignored
 needs_sshd = pytest.mark.skipif(not os.path.exists(SSHD), reason="needs OpenSSH's server")
 
 
-def bare_python(folder, numpy=True):
-    """This Python, with none of its packages but NumPy."""
+def bare_python(folder, *kept):
+    """This Python, with none of its packages but these."""
     venv.create(folder, symlinks=True)
     (packages,) = Path(folder).glob("lib/*/site-packages")
-    installed = importlib.metadata.distribution("numpy")
-    for name in {file.parts[0] for file in installed.files} - {".."} if numpy else ():
-        (packages / name).symlink_to(installed.locate_file(name))
+    for installed in map(importlib.metadata.distribution, kept):
+        for name in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
+            (packages / name).symlink_to(installed.locate_file(name))
     return str(Path(folder, "bin/python"))
 
 
@@ -40,48 +38,28 @@ def free_port():
         return server.getsockname()[1]
 
 
-def new_key(path):
-    path.unlink(missing_ok=True)
-    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", path], check=True)
-    return path.with_suffix(".pub").read_text()
+class Device(Server):
+    """`ssh` is what the registry says of it."""
 
-
-class Device:
-    """`ssh` is what the registry says of it, and `env` what makes modelkiln use this config alone."""
-
-    def __init__(self, root, python):
-        self.root, self.folder, self.home = Path(root), Path(root, "data/modelkiln"), Path(root, "home")
+    def __init__(self, root, python, folder=None, has_sshd=True):
+        self.folder, self.home = folder or root / "data/modelkiln", root / "home"
         for name in ("home", "bin", "tmp", "params/d"):
-            (self.root / name).mkdir(parents=True)
-        self.install_clang()
+            (root / name).mkdir(parents=True)
         self.ssh = {"host": HOST, "python": python, "folder": str(self.folder)}
-        self.env = {"MODELKILN_SSH": shlex.join(["ssh", "-F", f"{root}/ssh_config"])}
-        self.variables = {
-            "HOME": self.home,
-            "TMPDIR": self.root / "tmp",
-            "PATH": f"{root}/bin:/usr/bin:/bin",
-            "PARAMS_ROOT": self.root / "params",
-        }
-        self.server = [SSHD, "-f", f"{root}/sshd_config", "-E", f"{root}/sshd.log"]
-        (self.root / "known_hosts").write_text(f"{HOST} {new_key(self.root / 'host_key')}")
-        (self.root / "authorized_keys").write_text(new_key(self.root / "user_key"))
-        (self.root / "sshd.log").touch()
-        if os.geteuid() == 0:
-            os.makedirs("/run/sshd", exist_ok=True)  # the empty folder in which it drops root's rights
-        self._write(
-            "sshd_config",
-            f"HostKey {root}/host_key",
-            f"AuthorizedKeysFile {root}/authorized_keys",
-            "SetEnv " + " ".join(f"{name}={value}" for name, value in self.variables.items()),
-            *("ListenAddress 127.0.0.1", "PidFile none", "StrictModes no", "UsePAM yes", "PermitUserRC no"),
-            *("PasswordAuthentication no", "KbdInteractiveAuthentication no"),
-        )
-        self.route(f"ProxyCommand {shlex.join(self.server)} -i")
+        self.variables = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "CUDA_PATH") if name in os.environ}
+        self.variables |= {"HOME": self.home, "TMPDIR": root / "tmp", "PARAMS_ROOT": root / "params"}
+        self.variables["PATH"] = f"{root}/bin:/usr/bin:/bin"
+        self.root = root
+        if has_sshd:
+            super().__init__(root, self.variables)
+        else:
+            self.without_sshd()
+        self.install_clang()
 
     def install_clang(self, version=None):
         """It waits for as long as the file `hold` is there, which lets a test catch a compile in the middle."""
         hold, clang = self.root / "hold", self.root / "bin/clang"
-        self._write(
+        self.write(
             "bin/clang",
             "#!/bin/sh",
             f'[ "$1" = --version ] && echo {version} && exit' if version else "",
@@ -106,25 +84,13 @@ class Device:
         car = {"extends": "cpu", "ssh": self.ssh, **target}
         return kiln.registry(models, target="car", targets={"car": car, **settings.pop("targets", {})}, **settings)
 
-    def route(self, *lines):
-        """Says how ssh gets there."""
-        self._write(
-            "ssh_config",
-            *lines,
-            f"User {getpass.getuser()}",
-            f"IdentityFile {self.root}/user_key",
-            f"UserKnownHostsFile {self.root}/known_hosts",
-            f"HostKeyAlias {HOST}",
-            *("GlobalKnownHostsFile none", "IdentitiesOnly yes", "IdentityAgent none"),
-        )
-
     def unplug(self):
         self.route("HostName 127.0.0.1", f"Port {free_port()}")
 
     def drop_link_after(self, sent_bytes=0, received_bytes=0):
         """Cuts the link, once, when so much has gone to the device or come from it."""
         relay = [sys.executable, Path(__file__).with_name("failing_link.py"), self.root / "link"]
-        self.route(f"ProxyCommand {shlex.join(map(str, [*relay, sent_bytes, received_bytes, *self.server]))} -i")
+        self.route(f"ProxyCommand {shlex.join(map(str, [*relay, sent_bytes, received_bytes, *self.command]))} -i")
 
     def traffic(self):
         """For each connection since `drop_link_after`, the bytes that went to the device and came from it."""
@@ -133,7 +99,7 @@ class Device:
     @contextlib.contextmanager
     def listening(self):
         port, log = free_port(), self.root / "sshd.log"
-        with subprocess.Popen([*self.server, "-D", "-p", str(port)]) as server:
+        with subprocess.Popen([*self.command, "-D", "-p", str(port)]) as server:
             try:
                 wait_until(lambda: f"port {port}" in log.read_text())
                 self.route("HostName 127.0.0.1", f"Port {port}")
@@ -144,8 +110,7 @@ class Device:
     def without_sshd(self):
         """A plain pipe to a shell, which gets the command as sshd would give it."""
         script = 'for last; do :; done; exec sh -c "$last"'
-        variables = self.variables | {"PATH": f"{self.root}/bin:{os.environ['PATH']}"}
-        command = ["env", *(f"{name}={value}" for name, value in variables.items()), "sh", "-c", script, "ssh"]
+        command = ["env", *(f"{name}={value}" for name, value in self.variables.items()), "sh", "-c", script, "ssh"]
         self.env = {"MODELKILN_SSH": shlex.join(command)}
         return self
 
@@ -158,10 +123,10 @@ class Device:
 
     def processes(self):
         """The ids of all that a connection has started: each has this device's HOME, or one in its folder."""
-        found = []
+        found, homes = [], [os.fsencode(f"\0HOME={home}\0") for home in (self.home, self.folder / "home")]
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if os.fsencode(f"\0HOME={self.root}/") in b"\0" + (process / "environ").read_bytes():
+                if any(home in b"\0" + (process / "environ").read_bytes() for home in homes):
                     found.append(int(process.name))
         return found
 
@@ -177,9 +142,6 @@ class Device:
         return sum(
             {path.stat().st_ino: path.stat().st_size for path in self.folder.rglob("*") if path.is_file()}.values()
         )
-
-    def _write(self, name, *lines):
-        (self.root / name).write_text("\n".join(lines) + "\n")
 
 
 def assert_same_release(kiln, model, here="cpu", there="car"):

@@ -1,11 +1,18 @@
 """Builds on a device behind a real OpenSSH server."""
 
+import json
+
 import pytest
 
+from benchmarks.sshd import HOST
+from modelkiln_runtime.run import host
+from pipeline.target.environment import BASELINES
+from stages.protocol import tuning_file
+from tests.support.devices import needs_opencl
+from tests.support.exporting import echo_entry
 from tests.support.kiln import TINY, Kiln
 from tests.support.rebuilding import is_relinked
-from tests.support.ssh_device import HOST, assert_same_release, needs_sshd
-from tests.support.trees import released
+from tests.support.ssh_device import assert_same_release, bare_python, needs_sshd
 
 pytestmark = needs_sshd
 
@@ -45,6 +52,7 @@ def test_a_week_with_a_device(lone_kiln, device, tmp_path):
     assert elsewhere.released("m", "car") == kiln.released("m", "car")
 
 
+@pytest.mark.slow
 def test_an_updated_device_makes_everything_that_it_built_stale(lone_kiln, device):
     kiln = device.registry(lone_kiln, {"m": seeded(1)})
     device.install_clang("clang version 1")
@@ -61,9 +69,69 @@ def test_an_updated_device_makes_everything_that_it_built_stale(lone_kiln, devic
     assert "clang version 3" in kiln.run("why", "compile:m:network").output
 
 
+def test_a_cross_build_gets_its_pass_on_the_device_and_keeps_it(kiln, device):
+    def has_passed():
+        return bool(json.loads((kiln.release("m", "car") / "measurements.json").read_text()).get("on_device"))
+
+    cross = {"cross": True, "arch": f"{host.machine()},{BASELINES[host.machine()]}"}
+    device.registry(kiln, {"m": seeded(1)}, cross).run()
+    assert not device.connections and not has_passed()
+    assert "parity and selftests" in kiln.run("verify").output
+    assert device.connections == 1 and has_passed()
+    assert not kiln.run().ran
+
+    device.registry(kiln, {"m": seeded(2)}, cross).run()
+    assert not has_passed()
+    device.registry(kiln, {"m": seeded(1) | {"behavior_version": "v2"}}, cross).run()
+    assert has_passed()
+
+    pickle = kiln.release("m", "car") / "network_tinygrad.pkl"
+    pickle.write_bytes(pickle.read_bytes()[::-1])
+    assert str(pickle) in kiln.fail("verify").output  # the path here, not that of the device's copy
+    device.unplug()
+    assert kiln.fail("verify").output.count(f"cannot reach {HOST}") == 1
+
+
 @pytest.mark.slow
-def test_a_release_under_an_older_tinygrad_equals_the_local_one(kiln, device):
-    older = {"tinygrad": str(released("0.13.0"))}
-    device.registry(kiln, {"m": TINY}, older, targets={"cpu": older}).run()
+def test_a_failure_on_the_device_comes_back_with_its_log(kiln, device):
+    device.registry(kiln, {"m": TINY | {"limits": {"kernels": 1}}, "n": seeded(3)})
+    result = kiln.fail("--continue")
+    assert result.failed == {"validate:m:network"} and "release:n" in result.ran
+    assert "Traceback" in kiln.log("validate:m:network", "car").read_text()
+    assert device.connections == 1
+
+
+@pytest.mark.slow
+def test_tuning_on_the_device_adds_to_the_file_here(kiln, device):
+    device.registry(kiln, {"m": TINY})
+    for count in (1, 2):
+        kiln.run("tune:m", "minutes=0.0001")
+        assert len(tuning_file.read_entries(kiln.folder / "tuning.txt", "car")) == count
+    kiln.run("validate:m")
+
+
+@pytest.mark.slow
+def test_each_export_equals_the_local_one(kiln, device):
+    one_camera = {"cameras": ["128x64"]}
+    models = {
+        "split": echo_entry(kiln, "split", ["starpilot"], fused=True, **one_camera),
+        "supercombo": echo_entry(kiln, "supercombo", ["iq_egpu"], **one_camera),
+        "warp": {"onnx": {"synthetic": "split"}, "exports": ["iq_warp"], "cameras": ["1344x760"]},
+        "driver": {"onnx": {"synthetic": "dmonitoring"}, "exports": ["dmonitoring"], "cameras": ["1344x760"]},
+    }
+    device.registry(kiln, models).run()
     kiln.run("target=cpu")
-    assert_same_release(kiln, "m")
+    for model in models:
+        assert_same_release(kiln, model)
+
+
+@pytest.mark.slow
+@needs_opencl
+def test_a_thneed_file_is_built_on_a_device_that_also_has_pyopencl(kiln, device, tmp_path):
+    needed = ("numpy", "pyopencl", "pytools", "platformdirs", "siphash24", "typing_extensions")
+    device.ssh["python"] = bare_python(tmp_path / "python", *needed)
+    device.registry(kiln, {"m": TINY | {"exports": ["thneed"]}}, {"extends": "opencl"}).run()
+    kiln.run("target=opencl")
+    there, here = (sorted(kiln.release("m", target).glob("thneed/*.thneed")) for target in ("car", "opencl"))
+    assert there and [path.read_bytes() for path in there] == [path.read_bytes() for path in here]
+    assert not any(device.home.iterdir())  # where the driver would keep its kernels

@@ -4,15 +4,17 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 
 import numpy as np
 import pytest
 from onnx import helper
 
+from benchmarks.sshd import HOST, new_key
 from tests.support.disks import small_disk
 from tests.support.kiln import TINY, Kiln
 from tests.support.processes import wait_until
-from tests.support.ssh_device import HOST, bare_python, needs_sshd, new_key
+from tests.support.ssh_device import bare_python, needs_sshd
 
 pytestmark = needs_sshd
 MIB = 1 << 20
@@ -37,21 +39,21 @@ def test_a_refused_key(lone_kiln, device):
 
 
 @pytest.mark.parametrize("state", ["is not known", "has changed"])
-def test_a_host_key_is_checked_and_never_accepted(lone_kiln, device, state):
-    known = device.root / "known_hosts"
-    known.write_text(before := f"{HOST} {new_key(device.root / 'other')}" if state == "has changed" else "")
-    assert f"the host key of {HOST} {state}" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+def test_a_host_key_is_checked_and_never_accepted(lone_kiln, new_device, state):
+    known = new_device.root / "known_hosts"
+    known.write_text(before := f"{HOST} {new_key(new_device.root / 'other')}" if state == "has changed" else "")
+    assert f"the host key of {HOST} {state}" in the_sentence(new_device.registry(lone_kiln, {"m": TINY}).fail())
     assert known.read_text() == before
-    assert not device.folder.exists()
+    assert not new_device.folder.exists()
 
 
 def test_a_python_without_numpy(lone_kiln, device, tmp_path):
-    device.ssh["python"] = bare_python(tmp_path / "empty", numpy=False)
+    device.ssh["python"] = bare_python(tmp_path / "empty")
     assert f"on {HOST} has no NumPy" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
 
 
 def test_a_python_that_is_too_old(lone_kiln, device, tmp_path):
-    device.ssh["python"] = python = bare_python(tmp_path / "old", numpy=False)
+    device.ssh["python"] = python = bare_python(tmp_path / "old")
     (packages,) = (tmp_path / "old").glob("lib/*/site-packages")
     (packages / "old.pth").write_text("import sys; sys.version_info = (3, 8, 10)\n")
     assert f"{python} on {HOST} is older than 3.11" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
@@ -66,8 +68,9 @@ def test_no_shell_reads_the_registrys_paths(lone_kiln, device, tmp_path):
     (device.root / "python").write_text(f'#!/bin/sh\necho "Welcome!"\nexec {sys.executable} "$@"\n')
     (device.root / "python").chmod(0o755)
     device.ssh["folder"] = f"{odd}.data"
-    assert "yes" in device.registry(lone_kiln, {"m": TINY}).run("doctor", "target=car").output.split()
-    assert os.path.isdir(f"{odd}.data/files")
+    device.drive(True)  # so that it goes no further than making its folder
+    assert "is driving" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+    assert os.path.isdir(f"{odd}.data")
     assert not (tmp_path / "ran").exists()
 
 
@@ -78,27 +81,27 @@ def test_a_host_that_could_be_an_option_or_a_command_is_refused(kiln, device, ho
     assert not device.connections
 
 
-def test_a_folder_that_holds_other_files_is_left_alone(lone_kiln, device):
-    (device.folder / "cache").mkdir(parents=True)
-    assert "holds other files" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
-    assert os.listdir(device.folder) == ["cache"]
+def test_a_folder_that_holds_other_files_is_left_alone(lone_kiln, new_device):
+    (new_device.folder / "cache").mkdir(parents=True)
+    assert "holds other files" in the_sentence(new_device.registry(lone_kiln, {"m": TINY}).fail())
+    assert os.listdir(new_device.folder) == ["cache"]
 
 
-def test_no_room_within_the_limit(lone_kiln, device):
-    device.ssh["max_gib"] = 0.001
-    assert "raise the `max_gib`" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+def test_no_room_within_the_limit(lone_kiln, new_device):
+    new_device.ssh["max_gib"] = 0.001
+    assert "raise the `max_gib`" in the_sentence(new_device.registry(lone_kiln, {"m": TINY}).fail())
 
 
 @pytest.mark.parametrize(("options", "cause"), [("size=8m", "there is no room in"), ("ro", "Read-only file system")])
-def test_a_disk_that_is_too_small_or_read_only(lone_kiln, device, options, cause):
-    with small_disk(device.folder.parent, options):
-        assert cause in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
+def test_a_disk_that_is_too_small_or_read_only(lone_kiln, new_device, options, cause):
+    with small_disk(new_device.folder.parent, options):
+        assert cause in the_sentence(new_device.registry(lone_kiln, {"m": TINY}).fail())
 
 
-def test_a_driving_car_is_left_alone(lone_kiln, device):
-    device.drive(True)
-    assert f"openpilot is driving on {HOST}" in the_sentence(device.registry(lone_kiln, {"m": TINY}).fail())
-    assert os.listdir(device.folder) == [".modelkiln"]
+def test_a_driving_car_is_left_alone(lone_kiln, new_device):
+    new_device.drive(True)
+    assert f"openpilot is driving on {HOST}" in the_sentence(new_device.registry(lone_kiln, {"m": TINY}).fail())
+    assert os.listdir(new_device.folder) == [".modelkiln"]
 
 
 def seen(kiln, device, models=("m",)):
@@ -134,6 +137,12 @@ def test_a_build_that_is_ended_leaves_nothing_running(lone_kiln, device, number)
     assert "fetch:m:network" not in kiln.run().ran
 
 
+def until_it_says(build, words):
+    (timer := threading.Timer(120, build.kill)).start()
+    assert any(words in line for line in build.stdout)
+    timer.cancel()
+
+
 def reboot(device):
     """Nothing there gets to tidy up."""
     for process in device.processes():
@@ -152,7 +161,7 @@ def test_a_build_outlasts_a_reboot_that_damages_files(lone_kiln, device):
             reboot(device)
             for path in sorted((device.folder / "files").iterdir())[::3]:
                 path.write_bytes(bytes(path.stat().st_size))
-        next(line for line in build.stdout if f"the link to {HOST} dropped" in line)
+        until_it_says(build, f"the link to {HOST} dropped")
         (device.root / "ssh_config").write_text(config)
         output = build.communicate()[0]
     assert build.returncode == 0, output
@@ -171,7 +180,7 @@ def test_a_device_that_stays_away_costs_only_the_running_step(lone_kiln, device)
     kiln = impatient(seen(lone_kiln, device))
     kiln.run("compile")
     config = (device.root / "ssh_config").read_text()
-    device.registry(kiln, {"m": {"onnx": {"synthetic": "network", "seed": 0}}, "n": heavy(kiln)})
+    device.registry(kiln, {"m": {"onnx": {"synthetic": "network", "seed": 0}}, "n": heavy(kiln, 100)})
     with device.holding() as until_held, kiln.start("compile") as build:
         until_held()
         device.unplug()
@@ -194,7 +203,7 @@ def heavy(kiln, seed=0):
 
 @pytest.mark.parametrize("way", [pytest.param("sent_bytes", marks=pytest.mark.slow), "received_bytes"])
 def test_a_dropped_link_resumes_in_the_middle_of_a_file(lone_kiln, device, way):
-    kiln = device.registry(seen(lone_kiln, device), {"m": heavy(lone_kiln)})
+    kiln = device.registry(seen(lone_kiln, device), {"m": heavy(lone_kiln, len(way))})
     device.drop_link_after(**{way: 10 * MIB})
     assert f"the link to {HOST} dropped" in kiln.run("compile").output
     first, second = device.traffic()
@@ -206,24 +215,24 @@ def test_a_dropped_link_resumes_in_the_middle_of_a_file(lone_kiln, device, way):
 
 
 @pytest.mark.slow
-def test_the_folder_stays_within_its_limit(lone_kiln, device):
-    kiln = seen(lone_kiln, device)
-    limit = device.size() + 60 * MIB
-    device.ssh["max_gib"] = limit / 2**30
-    device.registry(kiln, {f"m{seed}": heavy(kiln, seed) for seed in range(3)}).run("compile")
-    assert limit - 32 * MIB < device.size() <= limit  # 96 MiB have passed through it
+def test_the_folder_stays_within_its_limit(lone_kiln, new_device):
+    kiln = seen(lone_kiln, new_device)
+    limit = new_device.size() + 60 * MIB
+    new_device.ssh["max_gib"] = limit / 2**30
+    new_device.registry(kiln, {f"m{seed}": heavy(kiln, seed) for seed in range(3)}).run("compile")
+    assert limit - 32 * MIB < new_device.size() <= limit  # 96 MiB have passed through it
 
 
 @pytest.mark.slow
-def test_a_disk_that_fills_during_a_build(lone_kiln, device):
-    with small_disk(device.folder.parent, "size=300m") as disk:
-        kiln = seen(lone_kiln, device)
+def test_a_disk_that_fills_during_a_build(lone_kiln, new_device):
+    with small_disk(new_device.folder.parent, "size=300m") as disk:
+        kiln = seen(lone_kiln, new_device)
         with kiln.start() as build:
-            with device.holding() as until_held, contextlib.suppress(OSError):
+            with new_device.holding() as until_held, contextlib.suppress(OSError):
                 until_held()
                 (disk / "ballast").write_bytes(bytes(300 * MIB))
-            assert f"there is no room in {device.folder} on {HOST}" in build.communicate()[0]
-        assert not device.processes()
+            assert f"there is no room in {new_device.folder} on {HOST}" in build.communicate()[0]
+        assert not new_device.processes()
         (disk / "ballast").unlink()
         assert "fetch:m:network" not in kiln.run().ran
 
@@ -235,7 +244,7 @@ def test_two_laptops_take_turns(lone_kiln, device, tmp_path):
         with device.holding() as until_held:
             until_held()
             waiting = second.start()
-            next(line for line in waiting.stdout if f"another build is using {HOST}" in line)
+            until_it_says(waiting, f"another build is using {HOST}")
         outputs = build.communicate()[0] + waiting.communicate()[0]
     assert (build.returncode, waiting.returncode) == (0, 0), outputs
     assert first.released("m", "car") == second.released("m", "car")
