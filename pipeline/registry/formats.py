@@ -1,6 +1,7 @@
 """Which formats there are: ours, and those that other packages offer by entry point."""
 
 import ast
+import contextlib
 import functools
 import importlib
 import re
@@ -30,7 +31,13 @@ def _offered() -> dict[str, "EntryPoint"]:
 
 
 def names() -> list[str]:
-    return [*format.names(), *sorted(_offered())]
+    """But for those that do not load, so that a broken package harms only the registries that use it."""
+    usable = [*format.names()]
+    for name in sorted(_offered()):
+        with contextlib.suppress(KilnError):
+            class_of(name)
+            usable.append(name)
+    return usable
 
 
 def exists(name: str) -> bool:
