@@ -4,7 +4,7 @@ The parts go through the very stages that failed, on the same device, so this fi
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from modelkiln_runtime.errors import KilnError
@@ -14,6 +14,7 @@ from pipeline.plan.paths import BuildPaths
 from pipeline.plan.step import RunAside
 from stages.protocol.compile import Capture, Compiled, CompileNetwork, Network
 from stages.protocol.diagnosis import CutGraph, Failure, Survey, SurveyGraph, first_wrong
+from stages.protocol.footage import Drive, FindFailedFrames
 from stages.protocol.params import File
 from stages.protocol.validate import Limits, Measurements, NetworkValidation, Report, Validate
 
@@ -64,7 +65,10 @@ class ParityDiagnosis(_Component):
         return cause.startswith(_WRONG_VALUES)
 
     def find(self, cause: str, folder: str, run: RunAside) -> str:
-        files, failure = BuildPaths(folder), Failure(self.validation.expected, cause)
+        found = self.search(Failure(self.validation.expected, cause), BuildPaths(folder), run)
+        return found or "No node diverges when the graph is cut off after it, so tinygrad errs only on the whole graph"
+
+    def search(self, failure: Failure, files: BuildPaths, run: RunAside) -> str | None:
         survey = self._survey(failure, files, run)
         if survey.wrongly_prepared:
             return (
@@ -75,12 +79,28 @@ class ParityDiagnosis(_Component):
             survey.nodes, lambda value: _verdict(self._try(value, failure, files, run), self.applies_to)
         )
         if not found:
-            return "No node diverges when the graph is cut off after it, so tinygrad errs only on the whole graph"
+            return None
         advice = "; `optimize: false` leaves out modelkiln's kernel options too" if self.compile.optimize else ""
         return (
             f"The first node that diverges is the {survey.nodes[found].description}. "
             f"tinygrad did it, not modelkiln's preparation{advice}"
         )
+
+
+@dataclass(frozen=True)
+class FootageDiagnosis:
+    drive: Drive
+    components: Mapping[str, ParityDiagnosis]
+
+    def applies_to(self, cause: str) -> bool:
+        return cause.startswith(_WRONG_VALUES)
+
+    def find(self, cause: str, folder: str, run: RunAside) -> str:
+        files = BuildPaths(folder)
+        failed = FindFailedFrames(self.drive, files.record("failed", "component", str), files.expected("failed"))
+        run(failed)
+        found = self.components[name := failed.component.read()].search(Failure(failed.expected, cause), files, run)
+        return found or f"No node of {name} diverges on the inputs that it should have had, so suspect its history"
 
 
 class CompileDiagnosis(_Component):

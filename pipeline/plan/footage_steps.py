@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pipeline.plan.diagnosis import FootageDiagnosis
 from pipeline.plan.step import Step
-from stages.protocol.footage import DecodeFootage, DriveFootage, JudgeFootage
+from stages.protocol.footage import DecodeFootage, Drive, DriveFootage, JudgeFootage
 from stages.protocol.params import File, Record
 from stages.protocol.validate import OwnTolerance
 
@@ -24,4 +25,9 @@ def footage_steps(steps: "ModelSteps", tolerance: OwnTolerance, passed: Record[d
     yield Step(
         steps.task("validate", "drive"), DriveFootage(clip, steps.wiring, units, tolerance, log, allowed), validated
     )
-    yield Step(steps.task("validate", "footage"), JudgeFootage(clip, log, allowed, steps.wiring, steps.sources, passed))
+    drive = Drive(clip, log, allowed, steps.wiring, steps.sources)
+    yield Step(
+        steps.task("validate", "footage"),
+        JudgeFootage(drive, passed),
+        diagnosis=FootageDiagnosis(drive, steps.diagnoses),
+    )

@@ -54,6 +54,7 @@ class ModelSteps:
         self.units = [*self.networks, *self.warps, *([FUSED] if model.entry.fused else [])]
         self.wiring = files.record("family", "wiring", Wiring)
         self.exports = [ExportSteps(self, name) for name in model.exports]
+        self.diagnoses: dict[str, ParityDiagnosis] = {}  # by component, once its steps are made
         self._preflight = (self.task("metadata", "family"), *(export.fit for export in self.exports))
         limits, tolerance = model.entry.limits, model.entry.tolerance
         self._limits = Limits(limits.kernels, limits.step_ms, timed_on() if limits.step_ms else None)
@@ -95,7 +96,9 @@ class ModelSteps:
         validating = Step(self.task("validate", unit), Validate(validation, records.report, records.measurements))
         if isinstance(compiling.params, CompileNetwork) and isinstance(validation, NetworkValidation):
             compiling.diagnosis = CompileDiagnosis(self.sources[unit], compiling.params, validation)
-            validating.diagnosis = ParityDiagnosis(self.sources[unit], compiling.params, validation)
+            validating.diagnosis = self.diagnoses[unit] = ParityDiagnosis(
+                self.sources[unit], compiling.params, validation
+            )
         return compiling, validating
 
     def _read_sources(self) -> Iterator[Step]:

@@ -12,9 +12,7 @@ from stages.reference import expected, rewriting
 from stages.reference.expected import Expected
 from stages.reference.inputs import Sample
 from stages.reference.network import Reference
-from stages.reference.tolerance import expect
-
-_FEWEST_SAMPLES = 4  # for a sound noise floor; where fewer failed, they are taken again
+from stages.reference.tolerance import expect_of_few
 
 
 def sorted_model(folder: Path) -> onnx.ModelProto:
@@ -59,5 +57,4 @@ def failed_samples(failure: Failure) -> list[Expected]:
 
 
 def expect_of(part: Path, failed: list[Expected]) -> list[Expected]:
-    samples = [Sample(sample.label, sample.inputs) for sample in failed]
-    return expect(Reference(part), samples * -(-_FEWEST_SAMPLES // len(samples)))[: len(samples)]
+    return expect_of_few(Reference(part), [Sample(sample.label, sample.inputs) for sample in failed])

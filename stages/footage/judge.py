@@ -5,7 +5,7 @@ component is held to the tolerance that it has alone.
 """
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,27 +14,42 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.run.samples import Array
 from stages.footage.clip import Clip, DriveLog, judged_frames
 from stages.process.channel import channel
-from stages.protocol.footage import JudgeFootage
+from stages.protocol.footage import Drive, JudgeFootage
 from stages.protocol.messages import Context
 from stages.protocol.validate import SliceError
 from stages.reference.expected import Expected
 from stages.reference.history import History
 from stages.reference.inputs import Sample
 from stages.reference.network import Reference
-from stages.reference.tolerance import expect
+from stages.reference.tolerance import expect_of_few
 from stages.validate.parity import Tolerance, compare
 
-_FEWEST_SAMPLES = 6  # for a sound noise floor; the frames of a shorter clip are taken again
+
+@dataclass(frozen=True)
+class Judged:
+    """One component on the judged frames."""
+
+    interface: Interface
+    actual: list[dict[str, Array]]
+    expected: list[Expected]
+    tolerance: Tolerance
+
+    def errors(self) -> list[SliceError]:
+        sliced = {self.interface.main_output: self.interface}
+        return list(compare(sliced, self.actual, self.expected, self.tolerance).values())
 
 
 def run(params: JudgeFootage, context: Context) -> None:
-    clip, log, wiring = Clip.read(params.clip.path), DriveLog.read(params.log.path), params.wiring.read()
+    clip, log = Clip.read(params.drive.clip.path), DriveLog.read(params.drive.log.path)
     if log.units:
-        _check_warps(clip, log, wiring)
-        _check_networks(params, log, wiring, judged_frames(len(clip)))
+        _check_warps(clip, log, params.drive.wiring.read())
+        errors = [error for _, judged in components(params.drive, log) for error in judged.errors()]
+        worst = max(errors, key=lambda error: error.share)
+        channel.note(f"at worst in {len(clip)} frames, {worst.worst}: {100 * worst.share:.2g}% of its tolerance")
     else:
         channel.note("the model has no warp, so it was not driven through the footage")
     params.passed.write({name: str(sha256) for name, sha256 in log.units.items()})
@@ -53,22 +68,19 @@ def _check_warps(clip: Clip, log: DriveLog, wiring: Wiring) -> None:
                 raise KilnError(f"warp: on frame {frame} of the footage, {wrong} pixels of the {view} view are wrong")
 
 
-def _check_networks(params: JudgeFootage, log: DriveLog, wiring: Wiring, judged: list[int]) -> None:
-    samples, tolerance = list(_samples(log, wiring, judged)), records.read(Tolerance, params.tolerance.path)
-    errors: list[SliceError] = []
+def components(drive: Drive, log: DriveLog) -> Iterator[tuple[str, Judged]]:
+    wiring, tolerance = drive.wiring.read(), records.read(Tolerance, drive.tolerance.path)
+    frames = judged_frames(len(next(iter(log.outputs.values()))))
+    samples = list(_samples(log, wiring, frames))
     for done, (name, interface) in enumerate(wiring.interfaces.items()):
         channel.progress(done, len(wiring.interfaces), "components")
         actual = [
             {interface.main_output: log.outputs[name][frame]}
             | {successor: log.states_after[state][row] for state, successor in wiring.states.items()}
-            for row, frame in enumerate(judged)
+            for row, frame in enumerate(frames)
         ]
-        taken = samples * -(-_FEWEST_SAMPLES // len(samples))
-        expected = expect(Reference(params.sources[name].path), taken, [tolerance.precision])[: len(samples)]
-        logged = [_only(actual[0], each) for each in expected]
-        errors += compare({interface.main_output: interface}, actual, logged, tolerance).values()
-    worst = max(errors, key=lambda error: error.share)
-    channel.note(f"over {judged[-1] + 1} frames of footage, {worst.worst} at worst: {worst.share:.0%} of its tolerance")
+        expected = expect_of_few(Reference(drive.sources[name].path), samples)
+        yield name, Judged(interface, actual, [_only(actual[0], each) for each in expected], tolerance)
 
 
 def _only(names: Collection[str], sample: Expected) -> Expected:

@@ -1,4 +1,4 @@
-"""The parameters of the three stages that check a model on footage. Only the second needs the device."""
+"""The parameters of the stages that check a model on footage. Only the one that drives needs the device."""
 
 from dataclasses import dataclass
 
@@ -34,12 +34,30 @@ class DriveFootage(Params):
 
 
 @dataclass(frozen=True)
-class JudgeFootage(Params):
-    stage, uses, memory, typical_s = "footage.judge", Uses.LIBRARIES, 4, 10
+class Drive:
+    """All that it takes to judge one."""
 
     clip: File
     log: File
     tolerance: File
     wiring: Record[Wiring]
     sources: dict[str, File]  # by component
+
+
+@dataclass(frozen=True)
+class JudgeFootage(Params):
+    stage, uses, memory, typical_s = "footage.judge", Uses.LIBRARIES, 4, 10
+
+    drive: Drive
     passed: Out[Record[dict[str, str]]]  # the sha256 of each unit that was driven
+
+
+@dataclass(frozen=True)
+class FindFailedFrames(Params):
+    """For the search for a node: the component that failed the judge, and the judged frames as its samples."""
+
+    stage, uses, cached, memory = "footage.failed_frames", Uses.LIBRARIES, False, 4
+
+    drive: Drive
+    component: Out[Record[str]]
+    expected: Out[File]

@@ -19,6 +19,7 @@ _HALF_ERROR, _SINGLE_ERROR = 0.43 * 2.0**-11, 0.43 * 2.0**-24  # of one rounding
 _SMALLEST_HALF, _SMALLEST_SINGLE = 2.0**-25, 2.0**-126  # many devices take a subnormal float32 for 0
 _SHAKE, _PAST_THE_SHAKE = 8, 1.25
 _SHAKES = {Jumps.NONE: 0, Jumps.CHOICES: 32, Jumps.STEPS: 32}
+_FEWEST_POOLED = 6  # samples
 _DRAWS = {1 << 19: 16, 1 << 21: 6, 1 << 27: 4, 1 << 62: 3}  # for each sample, up to a size of model
 
 
@@ -56,6 +57,11 @@ def expect(model: Model, samples: Sequence[Sample], precisions: Sequence[str] = 
         )
         for at, (sample, outputs) in enumerate(taken)
     ]
+
+
+def expect_of_few(model: Model, samples: list[Sample]) -> list[Expected]:
+    """Where there are too few samples to pool, each is taken again, with other errors. None may be optional."""
+    return expect(model, samples * -(-_FEWEST_POOLED // len(samples)))[: len(samples)]
 
 
 def _exact(model: Model, sample: Sample) -> Arrays | None:

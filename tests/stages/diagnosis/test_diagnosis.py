@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stages.protocol.diagnosis import Node, first_wrong
+from tests.support.clips import road
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import ROOT
 from tests.support.small_onnx import write_graph
@@ -17,6 +18,7 @@ _elu = Tensor.elu
 def _faulty(self, alpha=1.0):
   if alpha == 0.25: raise IndexError("tuple index out of range")
   if alpha == 0.125: _ctypes.string_at(0)
+  if alpha == 2: return ((self - 0.02).abs() < 1e-7).where(0, _elu(self, alpha))  # a drive's pitch
   return _elu(self, alpha) * (1.01 if alpha == 0.5 else 1)
 Tensor.elu = _faulty
 """
@@ -56,6 +58,21 @@ def test_the_node_that_tinygrad_gets_wrong_is_named(kiln, fork, alpha, cause, fi
     assert cause in output and finding in output
     assert finding in " ".join(kiln.run("why").output.split())
     assert not kiln.release("m").exists()
+
+
+@pytest.mark.slow
+def test_a_node_that_goes_wrong_only_on_the_footage_is_named(kiln, fork):
+    text = """driver (uint8[1,96] input_img, float[1,3] calib) => (float[1,99] outputs) {
+        pixels = Cast<to = 1>(input_img)
+        angles = Elu<alpha = 2.0>(calib)
+        outputs = Concat<axis = 1>(pixels, angles)
+    }"""
+    write_graph(kiln.folder / "dmonitoring.onnx", text)
+    road().save(kiln.folder / "road.png")
+    model = {"onnx": "dmonitoring.onnx", "model_size": "12x8", "cameras": ["64x48"], "footage": "road.png"}
+    result = kiln.registry({"m": model}, targets={"cpu": {"tinygrad": fork}}).fail(MODELKILN_DIAGNOSE="1")
+    assert result.failed == {"validate:m:footage"}
+    assert "diverges is the Elu (alpha=2) that gives angles. tinygrad did it" in " ".join(result.output.split())
 
 
 def test_a_fault_of_our_own_preparation_is_owned_up_to(kiln, tmp_path):
