@@ -11,10 +11,12 @@ from typing import Any, Protocol
 from tinygrad.device import Buffer
 from tinygrad.engine import jit as tinygrad_jit
 from tinygrad.engine import realize
-from tinygrad.uop.ops import UOp
+from tinygrad.uop.ops import Ops, UOp
 
 from stages.backend import patches
 from stages.backend.patches import Patch
+
+_UNIQUE = getattr(Ops, "UNIQUE", None)
 
 # Is told the buffers of a call that the JIT runs only once, and those of them that have yet to get a content.
 # It answers whether the call must wait for the weights.
@@ -112,9 +114,9 @@ def calls() -> Calls:
 
 def renumbered(node: UOp, numbers: Iterator[int]) -> Any:
     """A node's argument, with the next number if it holds a buffer's. Until July 2026 that is a node of its own."""
-    if node.op.name == "UNIQUE":
+    if node.op is _UNIQUE:
         return next(numbers)
-    if node.op.name == "BUFFER" and hasattr(node.arg, "slot") and node.arg.device is not None:
+    if node.op is Ops.BUFFER and hasattr(node.arg, "slot") and node.arg.device is not None:
         return dataclasses.replace(node.arg, slot=next(numbers))
     return node.arg
 

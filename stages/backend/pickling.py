@@ -8,6 +8,7 @@ silently share those buffers once they are loaded into one. Here each file gets 
 """
 
 import copy
+import functools
 import gc
 import hashlib
 import inspect
@@ -20,33 +21,37 @@ from itertools import count
 from typing import Any, BinaryIO, ClassVar, cast
 
 from tinygrad.device import Buffer
-from tinygrad.uop.ops import UOp
+from tinygrad.uop.ops import Ops, UOp
 
 from modelkiln_runtime.format import containers, memory
 from stages.backend import generations, patches
 
-_NEVER_SHARED = frozenset({int, bool, float, types.NoneType})  # a pickler writes these out each time
+# A pickler writes the first four out each time, and equal nodes are always one object.
+_LEFT_ALONE = frozenset({int, bool, float, types.NoneType, UOp, Ops})
 _Reduction = tuple[Any, tuple[Any, ...]]
 _BUFFER_FIELDS = list(inspect.signature(Buffer).parameters)
 
 
 def _unshared(value: Any) -> Any:
     """An equal value in which equal strings are one object, and nothing else that is compared by value is."""
-    kind = type(value)
-    if kind is UOp or kind in _NEVER_SHARED:
+    kind: Any = type(value)
+    if kind in _LEFT_ALONE:
         return value
     if kind is str:
         return sys.intern(value)
     if kind is tuple or kind is list:
-        return kind([_unshared(item) for item in value])
+        return kind([item if type(item) in _LEFT_ALONE else _unshared(item) for item in value])
     if kind is dict:
         return {_unshared(key): _unshared(item) for key, item in value.items()}
     if kind is bytes:
         return bytes(memoryview(value))
-    is_record = (
-        hasattr(kind, "__dataclass_params__") and kind.__dataclass_params__.frozen and kind.__dataclass_params__.eq
-    )
-    return copy.copy(value) if is_record or isinstance(value, float) else value
+    return copy.copy(value) if _is_compared_by_value(kind) else value
+
+
+@functools.cache
+def _is_compared_by_value(kind: type) -> bool:
+    traits = getattr(kind, "__dataclass_params__", None)
+    return issubclass(kind, float) or bool(traits and traits.frozen and traits.eq)
 
 
 class _Canonical(pickle.Pickler):
