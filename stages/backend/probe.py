@@ -62,9 +62,13 @@ def try_tuning(context: Context) -> None:
 
 
 def _open(context: Context, on: Capabilities, checking: bool = False) -> None:
-    if Capability.QUICK_START in on:
-        quick_start.install(context, checking)
-    open_toolchain(context, quickly=False)
+    if Capability.QUICK_START not in on:
+        return open_toolchain(context, quickly=False)
+    quick_start.install(context, checking)
+    try:
+        open_toolchain(context, quickly=False)
+    except KilnError as error:  # if the device itself is at fault, a trial without the quick start says so
+        raise Failed(first_line(error.__cause__ or error)) from error
 
 
 def _compile(context: Context, on: Capabilities, folder: Path, *files: str) -> None:
