@@ -29,6 +29,8 @@ def _default_device() -> Any:
 class Thneed:
     """Loads the file onto a pyopencl device. Call it with each input by name, and get each output by name."""
 
+    _FILLER = b"\0"  # of an object that the file has no contents for
+
     def __init__(self, path: str | os.PathLike[str], device: Any = None) -> None:
         self._path = Path(path)
         try:
@@ -59,7 +61,7 @@ class Thneed:
         if memory.size > self._device.max_mem_alloc_size:
             raise self._refusal(f"an object of {memory.size} bytes is too large")
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        contents = memory.contents or bytes(memory.size)
+        contents = memory.contents or self._FILLER * memory.size
         if not (image := memory.image):
             return cl.Buffer(self._context, flags, hostbuf=contents)
         channel = cl.channel_type.FLOAT if image.float32 else cl.channel_type.HALF_FLOAT
@@ -72,9 +74,9 @@ class Thneed:
         return cl.Program(self._context, program).build()
 
     def _bind(self, program: Any, launch: Launch) -> Any:
-        kernel = cl.Kernel(program, launch.name)
+        kernel, objects = cl.Kernel(program, launch.name), {thneed_file.NULL_ID: None} | self._objects
         for index, argument in enumerate(launch.arguments):
-            kernel.set_arg(index, None if argument == thneed_file.NULL_ID else self._objects.get(argument, argument))
+            kernel.set_arg(index, objects.get(argument, argument))
         return kernel
 
     def __call__(self, /, **inputs: ArrayLike) -> dict[str, NDArray[Any]]:

@@ -12,7 +12,7 @@ from ..errors import ReleaseError
 
 VERSION = 1
 ID_SIZE = 8
-NULL_ID = bytes(ID_SIZE)
+NULL_ID = bytes(ID_SIZE)  # no object, unless one has this id: tinygrad's own writer counts from 0
 PITCH_MULTIPLE = 64
 
 T = TypeVar("T")
@@ -59,8 +59,8 @@ class Queue:
     objects: dict[bytes, Memory]
     programs: dict[str, str | bytes]  # a source or a binary
     launches: tuple[Launch, ...]
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[Port, ...]  # openpilot binds these by position, last to first
+    outputs: tuple[Port, ...]  # and reads only the last of these
 
 
 def _describe_object(object_id: bytes, memory: Memory) -> dict[str, Any]:
@@ -132,7 +132,7 @@ class _Reader:
 
     def add_object(self, entry: Any) -> None:
         object_id, size = _field(entry, "id", str).encode("latin-1"), _field(entry, "size", int)
-        _require(len(object_id) == ID_SIZE and object_id not in (NULL_ID, *self.objects), "an object has a bad id")
+        _require(len(object_id) == ID_SIZE and object_id not in self.objects, "an object has a bad id")
         kind, image = _field(entry, "arg_type", str), None
         _require(kind in ("float*", "image2d_t") and not entry.get("buffer_id"), "an object is of an unknown kind")
         if kind == "image2d_t":

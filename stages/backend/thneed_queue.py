@@ -5,7 +5,8 @@ So each form is an object of its own: weights are stored in each, and a result i
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,16 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.thneed_file import ID_SIZE, PITCH_MULTIPLE, Image, Launch, Memory, Port, Queue
 
 Form = Image | None
 
 _COPY = "__kernel void copy(__global uchar *to, __global uchar *from) { int at = get_global_id(0); to[at] = from[at]; }"
+_TO_PIXELS = """__kernel void to_pixels(__global uchar *to, __global float *from) {
+  int at = get_global_id(0);
+  to[at] = convert_uchar_sat_rte(from[at]);
+}"""
 _MOST_THREADS = 64
 
 
@@ -66,7 +72,7 @@ def _reform_source(to: Form, origin: Form, float32: bool) -> str:
 class _Recorder:
     def __init__(self, contents: Mapping[Buffer, bytes]) -> None:
         self.contents = contents
-        self.ids: dict[tuple[Buffer, Form], bytes] = {}
+        self.ids: dict[tuple[Buffer | str, Form], bytes] = {}
         self.objects: dict[bytes, Memory] = {}
         self.current: dict[Buffer, list[Form]] = {}  # the forms that hold a buffer's latest write
         self.names: dict[tuple[str, str], str] = {}
@@ -81,9 +87,12 @@ class _Recorder:
         whole = tuple(map(math.gcd, items, local))
         self.launches.append(Launch(unique, tuple(items), whole, tuple(arguments)))
 
+    def _id(self, owner: Buffer | str, form: Form) -> bytes:
+        return self.ids.setdefault((owner, form), (len(self.ids) + 1).to_bytes(ID_SIZE, "little"))
+
     def reach(self, buffer: Buffer, form: Form) -> bytes:
         """The id of the buffer in this form, brought up to date."""
-        object_id = self.ids.setdefault((buffer, form), (len(self.ids) + 1).to_bytes(ID_SIZE, "little"))
+        object_id = self._id(buffer, form)
         if object_id not in self.objects:
             self.objects[object_id] = _memory(buffer.nbytes, form, self.contents.get(buffer))
         current = self.current.get(buffer, [form])
@@ -119,6 +128,16 @@ class _Recorder:
         buffer, array = _whole(tensor.uop), tensor.numpy()
         return Port(name, self.reach(buffer, None), array.nbytes, array.dtype.name, array.shape)
 
+    def input(self, name: str, tensor: Tensor, declared: str) -> Port:
+        """A driving model is compiled for uint8 images. Where its ONNX file has floats, openpilot supplies float32."""
+        port = self.port(name, tensor)
+        if port.dtype != "uint8" or "float" not in declared:
+            return port
+        floats = replace(port, id=self._id(name, None), size=port.size * 4, dtype="float32")
+        self.objects[floats.id] = Memory(floats.size)
+        self.launch("to_pixels", _TO_PIXELS, [port.size], [_MOST_THREADS], [port.id, floats.id])
+        return floats
+
 
 def _whole(uop: UOp) -> Buffer:
     while uop.op is Ops.RESHAPE:
@@ -129,32 +148,35 @@ def _whole(uop: UOp) -> Buffer:
 
 
 def _unwritten(jit: Any, inputs: Mapping[str, Tensor], written: set[Buffer]) -> dict[Buffer, bytes]:
-    """What must be stored of the buffers that kernels write: the bytes that they leave alone, unless all are zero."""
+    """What must be stored of the buffers that kernels write: the bytes that they leave alone.
+
+    Zeros too, since an older loader clears nothing.
+    """
     saved = {buffer: np.frombuffer(buffer.as_memoryview(), np.uint8).copy() for buffer in written}
-    kept = {buffer: contents.copy() for buffer, contents in saved.items()}
+    alone = {buffer: np.ones(buffer.nbytes, bool) for buffer in written}
     for filler in (0x00, 0xFF) if written else ():
         for buffer in written:
             _fill(buffer, np.full(buffer.nbytes, filler, np.uint8))
         jit(**inputs)
         for buffer in written:
-            kept[buffer][np.frombuffer(buffer.as_memoryview(), np.uint8) != filler] = 0
+            alone[buffer] &= np.frombuffer(buffer.as_memoryview(), np.uint8) == filler
     for buffer in written:
         _fill(buffer, saved[buffer])
-    return {buffer: contents.tobytes() for buffer, contents in kept.items() if contents.any()}
+    return {buffer: (saved[buffer] * mask).tobytes() for buffer, mask in alone.items() if mask.any()}
 
 
 def _fill(buffer: Buffer, contents: np.ndarray[Any, Any]) -> None:
     buffer.copy_from(Buffer("PYTHON", buffer.size, buffer.dtype, opaque=contents.data))
 
 
-def record(jit: Any, inputs: Mapping[str, Tensor], output_names: Iterable[str], binaries: bool) -> Queue:
+def record(jit: Any, inputs: Mapping[str, Tensor], interface: Interface, binaries: bool) -> Queue:
     """The queue of a captured JIT that takes these inputs by keyword, and gives a tensor or a dict of them."""
     nodes = jit.captured.linear.toposort()
     filled = {uop.buffer for uop in nodes if uop.op is Ops.BUFFER and uop.buffer.is_allocated()}
     result = jit(**inputs)
     # A result may be a view into padded memory, so each gets a buffer of its own.
-    views = result if isinstance(result, dict) else {next(iter(output_names)): result}
-    results = {name: view.clone() for name, view in views.items()}
+    views = result if isinstance(result, dict) else {interface.main_output: result}
+    results = {name: views[name].clone() for name in sorted(views, key=lambda name: name == interface.main_output)}
     gathering = compile_linear(Tensor.linear_with_vars(*results.values())[0])
     run_linear(gathering)
     given = [_whole(inputs[name].uop) for name in jit.captured.expected_names]
@@ -167,7 +189,7 @@ def record(jit: Any, inputs: Mapping[str, Tensor], output_names: Iterable[str], 
     contents = {buffer: bytes(buffer.ensure_allocated().as_memoryview()) for buffer in weights}
 
     recorder = _Recorder(contents | _unwritten(jit, inputs, written & filled))
-    ports = tuple(recorder.port(name, tensor) for name, tensor in inputs.items())
+    ports = tuple(recorder.input(name, inputs[name], spec.dtype) for name, spec in reversed(interface.inputs.items()))
     recorder.current.update({buffer: [None] for buffer in given})
     for work, buffers in calls:
         if work.op is Ops.COPY:

@@ -1,11 +1,13 @@
 """Each network as an OpenCL kernel queue, which older forks replay from C++ with no tinygrad."""
 
+import pickle
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.manifest import Checks
+from modelkiln_runtime.format.manifest import Checks, metadata_file
 from stages.export.format import MODEL, CustomExport, ExportContext, Subject
 
 
@@ -28,14 +30,18 @@ class Thneed(CustomExport):
         from stages.export import thneed
 
         for component, path in _files(subject, folder).items():
-            thneed.write(context, component, path, self.binaries)
+            interface = subject.wiring.interfaces[component]
+            thneed.write(context, component, interface, path, self.binaries)
+            if component == "supercombo":  # under the names that openpilot loads, too
+                shutil.copyfile(path, folder / "supercombo.thneed")
+                (folder / metadata_file(component)).write_bytes(pickle.dumps(interface.metadata, 4))
 
     def validate(self, context: ExportContext, subject: Subject, folder: Path) -> Checks:
         from stages.export import thneed
 
         for component, path in _files(subject, folder).items():
             overrides = thneed.validate(context, component, path)
-        return Checks(("parity", "responds", "replay"), {}, context.tools.hardware, overrides)
+        return Checks(("consumer", "parity", "responds", "replay"), {}, context.tools.hardware, overrides)
 
 
 FORMAT = Thneed

@@ -122,6 +122,14 @@ def test_a_file_from_another_writer_takes_bytes_and_gives_floats(replay):
 
 
 @needs_opencl
+def test_objects_may_be_numbered_from_zero_as_tinygrad_does(replay):
+    def renumber(header):
+        header["objects"][2]["id"] = header["kernels"][0]["args"][0] = header["outputs"][0]["buffer_id"] = "\0" * 8
+
+    assert replay(edited(renumber))(x=np.ones((2, 4)))["outputs"].tolist() == list(range(5, 13))
+
+
+@needs_opencl
 def test_wrong_inputs_are_refused(replay):
     model = replay(encode(QUEUE))
     with pytest.raises(InputError, match=r"takes \['x'\], not \['y'\]"):

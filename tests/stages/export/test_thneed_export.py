@@ -1,7 +1,9 @@
 """The thneed export, built with the real command on real OpenCL drivers."""
 
 import json
+import pickle
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -9,6 +11,7 @@ import pytest
 
 from modelkiln_runtime.format import memory, thneed_file
 from tests.support.devices import needs_opencl, needs_rusticl, rusticl_python
+from tests.support.echo_models import write_echo_models
 from tests.support.kiln import TINY
 from tests.support.small_onnx import write_convolutions
 
@@ -66,7 +69,35 @@ def test_sources_and_binaries_replay_and_a_damaged_weight_fails_validation(kiln)
     (bundled,) = kiln.build("m", "opencl").rglob("{model}_network.thneed")
     weight = max((memory.contents or b"" for memory in queue_of(bundled).objects.values()), key=len)
     bundled.write_bytes(bundled.read_bytes().replace(weight, bytes(64) + weight[64:]))
-    assert "onnxruntime gives" in kiln.fail("--single", "validate:m:export_thneed").output
+    assert "parity" in kiln.fail("--single", "validate:m:export_thneed").output
+
+
+@pytest.mark.slow
+@needs_opencl
+def test_a_supercombo_is_right_when_it_is_fed_as_openpilot_feeds_it(kiln):
+    from modelkiln_runtime.thneed import Thneed
+
+    source = write_echo_models(kiln.folder / "echo", "supercombo_20hz")["supercombo"]
+    kiln.registry({"m": {"onnx": "echo", "model_size": "16x8", "exports": ["thneed"]}}, target="opencl").run("export")
+    folder, session = kiln.build("m", "opencl") / "thneed", onnxruntime.InferenceSession(source)
+    chance, replay = np.random.default_rng(3), Thneed(folder / "supercombo.thneed")
+    inputs = {each.name: chance.integers(0, 256, each.shape).astype(np.float32) for each in session.get_inputs()}
+    assert [(port.name, port.size) for port in replay.inputs[::-1]] == [(key, x.nbytes) for key, x in inputs.items()]
+    assert np.array_equal(replay(**inputs)["outputs"], expected := session.run(None, inputs)[0])
+    metadata = pickle.loads((folder / "supercombo_metadata.pkl").read_bytes())
+    assert metadata["output_shapes"]["outputs"] == expected.shape
+    assert (folder / "m_supercombo.thneed").read_bytes() == (folder / "supercombo.thneed").read_bytes()
+
+    (bundled,) = kiln.build("m", "opencl").rglob("{model}_supercombo.thneed")
+    queue = queue_of(bundled)
+    *others, wide, road = queue.inputs
+    for ports, cause in (
+        (queue.inputs[::-1], "consumer: openpilot supplies 1536 bytes of input_imgs"),
+        ((*others, wide, replace(road, size=road.size // 4, dtype="uint8")), "where the file takes 384"),
+        ((*others, road, wide), "parity"),
+    ):
+        bundled.write_bytes(thneed_file.encode(replace(queue, inputs=ports)))
+        assert cause in kiln.fail("--single", "validate:m:export_thneed").output
 
 
 @pytest.mark.slow
