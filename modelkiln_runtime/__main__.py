@@ -9,21 +9,21 @@ import sys
 from pathlib import Path
 
 from .errors import KilnError
-from .format.release import Release
-from .verify import TUNE_HELP, releases_in, verify
+from .format import export_manifest
+from .verify import FOLDER_HELP, TUNE_HELP, verifiable_in, verify
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m modelkiln_runtime", description="Checks releases on this machine.")
     parser.add_argument("command", choices=["verify"])
-    parser.add_argument("folder", type=Path, help="a release, or a folder of them")
+    parser.add_argument("folder", type=Path, help=FOLDER_HELP)
     parser.add_argument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP)
     options = parser.parse_args()
-    _adopt_settings(releases_in(options.folder)[0])
+    _adopt_settings(verifiable_in(options.folder)[0])
     if options.tune:
         return _tune(options.folder, options.tune)
     failed = False
-    for folder in releases_in(options.folder):
+    for folder in verifiable_in(options.folder):
         verdict = verify(folder)
         print(verdict.report(str(folder)), flush=True)
         failed |= bool(verdict.problems)
@@ -33,7 +33,7 @@ def main() -> int:
 
 def _adopt_settings(folder: Path) -> None:
     """A cross-build's device must be opened as its builder assumed. tinygrad reads its settings as it is imported."""
-    with contextlib.suppress(KilnError, OSError), Release(folder) as release:  # `verify` reports these
+    with contextlib.suppress(KilnError, OSError), export_manifest.opened(folder) as release:  # `verify` reports these
         if release.manifest.toolchain.cross:
             os.environ.update(release.manifest.toolchain.env | dict(os.environ))
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .errors import KilnError, ReleaseError
-from .format import manifest, parts
+from .format import export_manifest, manifest, parts
 from .format.release import Release
 
+FOLDER_HELP = "a release, an export's manifest, or a folder of either"
 TUNE_HELP = "copy a cross-built release there, with work-group sizes timed on this device, and verify the copy"
 
 
@@ -29,6 +30,8 @@ class Verdict:
             return "\n".join([f"failed  {name}", *(f"  {problem}" for problem in self.problems)])
         if self.not_run:
             return f"ok      {name}: files and tinygrad only; no selftest ran, since {self.not_run}"
+        if not self.selftests:
+            return f"ok      {name}: files only; it holds no JIT"
         if self.step_ms:
             times = (f"  {unit}: {step_ms:.3g} ms" for unit, step_ms in self.step_ms.items())
             return "\n".join([f"ok      {name}: files, tinygrad, device, parity and selftests; it now loads", *times])
@@ -44,10 +47,22 @@ def releases_in(folder: Path) -> list[Path]:
     return [folder]
 
 
+def verifiable_in(path: Path) -> list[Path]:
+    """Releases, or else the manifests of exports: in the folder, and in each folder of it."""
+    releases = releases_in(path)
+    if releases != [path] or (path / manifest.NAME).exists():
+        return releases
+    return sorted(filter(export_manifest.is_one, (*path.glob("*"), *path.glob("[!.]*/*")))) or releases
+
+
 def verify(folder: Path) -> Verdict:
+    """Of a release, or of an export if given its manifest."""
     try:
-        with Release(folder) as release:
-            return _on_this_machine(release, _file_problems(release))
+        with export_manifest.opened(folder) as release:
+            damaged = _file_problems(release)
+            if not release.manifest.every_unit():  # an export that is no pickle runs without tinygrad
+                return Verdict(tuple(problem for each in damaged.values() for problem in each))
+            return _on_this_machine(release, damaged)
     except KilnError as error:
         return Verdict((str(error),))
     except OSError as error:
@@ -57,13 +72,14 @@ def verify(folder: Path) -> Verdict:
 def _file_problems(release: Release) -> dict[str, list[str]]:
     """By file; a sound one is not listed."""
     found = {name: release.problems(name) or _joined_problems(release, name) for name in release.manifest.files}
-    return {name: problems for name, problems in (found | _strays(release)).items() if problems}
+    strays = {} if isinstance(release, export_manifest.ExportFiles) else _strays(release)
+    return {name: problems for name, problems in (found | strays).items() if problems}
 
 
 def _joined_problems(release: Release, name: str) -> list[str]:
     entry = release.manifest.files[name]
     if entry.parts and hashlib.file_digest(release.read(name), "sha256").hexdigest() != entry.sha256:  # type: ignore[call-overload]
-        return [f"the parts of {release.folder / name} do not join to the manifest's sha256: build the release again"]
+        return [f"the parts of {release.path_of(name)} do not join to the manifest's sha256: build the release again"]
     return []
 
 
@@ -93,6 +109,9 @@ def _on_this_machine(release: Release, damaged: dict[str, list[str]]) -> Verdict
         waiting = "; a cross-build loads only once `verify` has passed on its device" if toolchain.cross else ""
         return Verdict(tuple(problems), not_run=absent + waiting)
     entries = release.manifest.every_unit()
+    references = {manifest.reference_file(name) for name, entry in entries.items() if not entry.signature.is_warp}
+    if toolchain.cross and isinstance(release, export_manifest.ExportFiles) and references - {*release.manifest.files}:
+        return Verdict(tuple(problems), not_run="it was cross-built, and its expected outputs are not beside it")
     sound = [name for name in entries if damaged.keys().isdisjoint((entries[name].file, manifest.reference_file(name)))]
     verdict = _run_units(release, sound)
     return replace(verdict, problems=(*problems, *verdict.problems))
@@ -113,9 +132,12 @@ def _run_units(release: Release, names: list[str]) -> Verdict:
         except ReleaseError as error:
             problems.append(str(error))
     if release.manifest.toolchain.cross:
-        problems += device_check.attempt(release, units)
-        passes = device_check.passes(release) or {}
-        return Verdict(tuple(problems), len(passes), step_ms={name: each.step_ms for name, each in passes.items()})
+        passes, failures = device_check.attempt(release, units)
+        if not isinstance(release, export_manifest.ExportFiles):  # only our own loader asks for a pass
+            device_check.record(release, passes)
+        return Verdict(
+            (*problems, *failures), len(passes), step_ms={name: each.step_ms for name, each in passes.items()}
+        )
     failures = list(
         filter(None, (selftest_problem(name, unit, entries[name].selftest) for name, unit in units.items()))
     )

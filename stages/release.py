@@ -6,8 +6,8 @@ import shutil
 from dataclasses import replace
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import manifest, records
-from modelkiln_runtime.format.manifest import Blob, ExportEntry, FileEntry, Manifest, UnitEntry
+from modelkiln_runtime.format import export_manifest, manifest, records
+from modelkiln_runtime.format.manifest import Blob, ExportEntry, FileEntry, UnitEntry
 from modelkiln_runtime.format.release import Release
 from stages.onnx_io.onnx_wire import MODEL_NAME
 from stages.process.channel import channel
@@ -19,36 +19,18 @@ from stages.split import single_files
 
 def run(params: AssembleRelease, context: Context) -> None:
     folder = params.release.path
-    wiring = params.wiring.read()
-    files = params.listing.read()
+    sources = {name: _blobs(source) for name, source in params.sources.items()}
+    record, files = params.manifest(context.tools, context.tinygrad_commit, sources), params.listing.read()
     units = {name: _unit(params, name, files) for name in params.units}
-    cameras = params.cameras
-    if wiring.family == "network":  # only its metadata tells that an old driver-monitoring model has no use for warps
-        cameras = ()
-        for name in [name for name in units if name.startswith("warp_")]:
-            del files[units.pop(name).file]
-    record = Manifest(
-        format_version=manifest.FORMAT_VERSION,
-        model=params.model,
-        target=params.target,
-        family=wiring.family,
-        synthetic=any(interface.synthetic for interface in wiring.interfaces.values()),
-        behavior_version=params.behavior_version,
-        frame_skip=wiring.frame_skip,
-        model_size=wiring.model_size,
-        cameras=cameras,
-        toolchain=context.tools,
-        tinygrad_commit=context.tinygrad_commit,
-        sources={name: _blobs(source) for name, source in params.sources.items()},
-        interfaces=wiring.interfaces,
-        units=units,
-        files=files,
-        exports={name: _export(params, name, files) for name in params.exports},
-    )
+    for name in [name for name in units if name.startswith("warp_") and not record.cameras]:
+        del files[units.pop(name).file]
+    exports = {name: _export(params, name, files) for name in params.exports}
+    record = replace(record, units=units, files=files, exports=exports)
     whole = {name: file.path for name, file in single_files(params.shipped).items()}
     for name in record.on_disk():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(whole.get(name) or params.parts.path / name, folder / name)
+    record = export_manifest.write_all(record, folder)
     records.write(folder / manifest.NAME, manifest.sealed(record))
     measured = {name: params.units[name].measurements.read() for name in units}
     exported = {name: params.exports[name].measurements.read() for name in record.exports}

@@ -1,7 +1,6 @@
 """split:<model>: cuts the oversized files of a release into parts, and lists every file."""
 
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from modelkiln_runtime.format import parts
@@ -20,7 +19,7 @@ def run(params: Split, context: Context) -> None:
         pieces: list[Path] = []
         index: list[Path] = []
         size = source.path.stat().st_size
-        if size > rule.limit and any(fnmatchcase(Path(name).name, pattern) for pattern in rule.only):
+        if rule.cuts(name, size):
             whole = folder / name
             whole.parent.mkdir(exist_ok=True)
             pieces = parts.split(source.path, whole.parent, whole.name, rule.scheme, rule.part)

@@ -47,8 +47,8 @@ def passes(release: Release) -> dict[str, Pass] | None:
     return found if {name: each.sha256 for name, each in found.items()} == built else None
 
 
-def attempt(release: Release, units: Mapping[str, Unit]) -> list[str]:
-    """Returns the problems. Only if all the release's units are given and have none does the release pass."""
+def attempt(release: Release, units: Mapping[str, Unit]) -> tuple[dict[str, Pass], list[str]]:
+    """Returns the passes and the problems. There are no passes unless every unit is given and has no problem."""
     passed, problems, entries = {}, [], release.manifest.every_unit()
     lightest = min(units, key=lambda name: entries[name].gflop, default=None)
     for name, unit in units.items():
@@ -62,8 +62,7 @@ def attempt(release: Release, units: Mapping[str, Unit]) -> list[str]:
             problems.append(f"{name} fails on this device: {error}")
         except Exception as error:  # drivers raise anything
             problems.append(f"{name} does not run on this device ({first_line(error)}): build it natively")
-    _record(release, passed if len(passed) == len(entries) else {})
-    return problems
+    return passed if len(passed) == len(entries) else {}, problems
 
 
 def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
@@ -93,7 +92,7 @@ def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
     return Pass(release.manifest.files[entry.file].sha256, selftest, step_ms)
 
 
-def _record(release: Release, passed: Mapping[str, Pass]) -> None:
+def record(release: Release, passed: Mapping[str, Pass]) -> None:
     path = release.folder / manifest.MEASUREMENTS
     measured = _measurements(release) | {manifest.ON_DEVICE: {name: asdict(each) for name, each in passed.items()}}
     try:

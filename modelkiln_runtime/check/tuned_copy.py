@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import KilnError
-from ..format import containers, manifest, parts, records
+from ..format import containers, export_manifest, manifest, parts, records
 from ..format.manifest import Blob, BundledUnit, FileEntry, Manifest
 from ..format.release import Release
 from ..run import compatibility
@@ -42,7 +42,7 @@ def write(folder: Path, destination: Path) -> int:
         for export in record.exports.values():
             for unit, entry in export.units.items():
                 export.units[unit] = dataclasses.replace(entry, selftest=digests.get(entry.file, entry.selftest))
-        records.write(copy / manifest.NAME, dataclasses.replace(record, files=files))
+        records.write(copy / manifest.NAME, export_manifest.write_all(dataclasses.replace(record, files=files), copy))
         copy.rename(destination)
     return kernels
 

@@ -143,7 +143,8 @@ def sealed(manifest: Manifest) -> Manifest:
     return replace(manifest, wiring_sha256=_wiring_sha256(asdict(manifest)))
 
 
-def parse(text: bytes, where: str) -> Manifest:
+def parse(text: bytes, where: str, has_units: bool = True) -> Manifest:
+    """The manifest of one export has no units of its own."""
     try:
         if len(text) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
@@ -156,7 +157,8 @@ def parse(text: bytes, where: str) -> Manifest:
         manifest = records.decode(Manifest, data)
         _check_references(manifest)
         _check_tensors(manifest)
-        _check_signatures(manifest)
+        if has_units:
+            _check_signatures(manifest)
         if manifest.wiring_sha256 != _wiring_sha256(data):
             raise ValueError("its interfaces, frame_skip, model_size or behavior_version were changed after the build")
     except (ValueError, RecursionError) as error:
@@ -171,9 +173,6 @@ def _check_references(manifest: Manifest) -> None:
             raise ValueError(f"the file {name!r} lies outside the release")
     if any(not name or "=" in name or "\0" in name + value for name, value in manifest.toolchain.env.items()):
         raise ValueError("its toolchain's `env` is no environment")
-    for unit in (*manifest.interfaces, *map(warp_unit, manifest.cameras)):
-        if unit not in manifest.units:
-            raise ValueError(f"it declares {unit}, but lists no such unit")
     for unit, entry in manifest.units.items():
         if entry.file not in manifest.files:
             raise ValueError(f"it does not list {entry.file}, the file of {unit}")
@@ -200,6 +199,9 @@ def _check_tensors(manifest: Manifest) -> None:
 
 def _check_signatures(manifest: Manifest) -> None:
     """Each follows from the interfaces."""
+    for unit in (*manifest.interfaces, *map(warp_unit, manifest.cameras)):
+        if unit not in manifest.units:
+            raise ValueError(f"it declares {unit}, but lists no such unit")
     try:
         for interface in manifest.interfaces.values():
             check_slices(interface)

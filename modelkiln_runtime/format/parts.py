@@ -39,7 +39,7 @@ def split(source: Path, folder: Path, name: str, scheme: str, part_bytes: int) -
     if name in ("", "..") or Path(name).name != name:
         raise KilnError(f"cannot name parts after {name!r}: give a file name with no folder")
     try:
-        names = _part_names(name, scheme, _count(source, scheme, part_bytes))
+        names = part_names(name, scheme, _count(source, scheme, part_bytes))
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".split-") as temporary:
             staged = [Path(temporary, part) for part in names]
@@ -67,7 +67,7 @@ def find(path: Path) -> list[Path]:
     else:
         recorded_sha256(path)  # without it, nothing shows that the last part is the last
         count = len(parts)
-    expected = [path.with_name(name) for name in _part_names(path.name, "chunks" if chunked else "parts", count)]
+    expected = [path.with_name(name) for name in part_names(path.name, "chunks" if chunked else "parts", count)]
     for part in expected:
         if not part.is_file():
             raise ReleaseError(f"{part} is missing: copy all the parts of {path.name} again")
@@ -158,7 +158,7 @@ def _count(source: Path, scheme: str, part_bytes: int) -> int:
     return count
 
 
-def _part_names(name: str, scheme: str, count: int) -> list[str]:
+def part_names(name: str, scheme: str, count: int) -> list[str]:
     if scheme == "parts":
         return [f"{name}.p{number:02}" for number in range(count)]
     return [f"{name}.chunk{number + 1:02}of{count:02}" for number in range(count)]

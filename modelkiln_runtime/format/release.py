@@ -10,7 +10,7 @@ from typing import BinaryIO, Self
 
 from ..errors import ReleaseError
 from . import manifest, parts
-from .manifest import Blob
+from .manifest import Blob, Manifest
 
 _AGAIN = "copy or build the release again"
 _SWAP_ATTEMPTS = 20
@@ -37,7 +37,7 @@ class Release:
         with ExitStack() as stack:
             stack.callback(os.close, folder)
             try:
-                self.manifest = manifest.parse(self._manifest_text(), str(self.folder / manifest.NAME))
+                self.manifest = self._read_manifest()
                 self._files = dict(self._open_files(stack))
             except ReleaseError:
                 if self._is_still(folder):
@@ -59,16 +59,22 @@ class Release:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._stack.close()
 
-    def _manifest_text(self) -> bytes:
+    def path_of(self, name: str) -> Path:
+        return self.folder / name
+
+    def _read_manifest(self) -> Manifest:
+        return manifest.parse(self._text_of(manifest.NAME), str(self.folder / manifest.NAME))
+
+    def _text_of(self, name: str) -> bytes:
         try:
-            with (self.folder / manifest.NAME).open("rb") as file:
+            with (self.folder / name).open("rb") as file:
                 return file.read(manifest.MAX_BYTES + 1)
         except OSError as error:
-            raise ReleaseError(f"{self.folder} is not a release ({manifest.NAME}: {error.strerror})") from None
+            raise ReleaseError(f"{self.folder} is not a release ({name}: {error.strerror})") from None
 
     def _open_files(self, stack: ExitStack) -> Iterator[tuple[str, BinaryIO]]:
         for name in self.manifest.on_disk():
-            if os.path.isfile(path := self.folder / name):
+            if os.path.isfile(path := self.path_of(name)):
                 try:
                     yield name, stack.enter_context(path.open("rb"))
                 except OSError as error:
@@ -82,7 +88,7 @@ class Release:
         return [f"{problem}: {_AGAIN}" for problem in found if problem]
 
     def _problem(self, name: str, blob: Blob, what: str) -> str | None:
-        path, file = self.folder / name, self._files.get(name)
+        path, file = self.path_of(name), self._files.get(name)
         if file is None:
             return f"a {what} is missing, {path}"
         if (size := os.fstat(file.fileno()).st_size) != blob.size:

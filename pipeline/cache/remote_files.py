@@ -47,6 +47,11 @@ class Files:
         with self._reading():
             return self._timeouts.ask(lambda: _unless_missing(lambda: int(self._system.size(self._path(name)))))
 
+    def info(self, name: str) -> dict[str, Any] | None:
+        """fsspec's: the `size`, and whatever else the store tells."""
+        with self._reading():
+            return self._timeouts.ask(lambda: _unless_missing(lambda: dict(self._system.info(self._path(name)))))
+
     def download(self, name: str, path: str) -> None:
         """Leaves nothing at `path` if there is no such file."""
         with self._reading():

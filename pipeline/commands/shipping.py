@@ -10,7 +10,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import remove, write_atomically
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.release import Release
-from modelkiln_runtime.verify import TUNE_HELP, releases_in
+from modelkiln_runtime.verify import FOLDER_HELP, TUNE_HELP, verifiable_in
 from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, command, flag
 from pipeline.display.lines import Lines
 from pipeline.execute.build import exclusive
@@ -19,14 +19,14 @@ from pipeline.project import Project
 from pipeline.registry import schema
 from pipeline.registry.checking import require
 from pipeline.registry.load import NAME, Model, Registry, load
-from pipeline.releases.catalog import Listed, own_form, starpilot_form
+from pipeline.releases.catalog import Listed, own_form, staleness, starpilot_form
 from pipeline.releases.verify import Verifier
 from pipeline.state import receipts
 from pipeline.target.target import Target
 
 
 @command(
-    Argument("folder", nargs="?", type=Path, help="a release, or a folder of them (default: the registry's)"),
+    Argument("folder", nargs="?", type=Path, help=f"{FOLDER_HELP} (default: the registry's)"),
     Argument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP),
     variables=ALL_VARIABLES,
 )
@@ -38,7 +38,7 @@ def verify(options: Options) -> int:
     target = (
         Target.of(registry, options.variables.target) if registry and (options.variables.target or not folder) else None
     )
-    wanted: dict[Path, Model | None] = dict.fromkeys(releases_in(folder)) if folder else {}
+    wanted: dict[Path, Model | None] = dict.fromkeys(verifiable_in(folder)) if folder else {}
     if registry and target and not folder:
         wanted |= _of_registry(registry, target, options.variables.all)
     failed = False
@@ -104,8 +104,9 @@ def _listed(project: Project, verifier: Verifier, model: Model, failed_step: str
         with Release(folder) as release:
             manifest = release.manifest
         remarks = ["synthetic"] * manifest.synthetic + ["cross-built"] * manifest.toolchain.cross
+        remarks += [f"stale, by {cause}"] if (cause := staleness(project, manifest)) else []
         print(f"listed   {model.name}{''.join(f' ({remark})' for remark in remarks)}", flush=True)
-        return Listed(model.entry.catalog, manifest)
+        return Listed(model.entry.catalog, manifest, folder)
     return None
 
 

@@ -1,32 +1,22 @@
 """`models`: the flags of StarPilot's `./models`, over the same steps as any other build."""
 
-import contextlib
 import json
 import os
 import re
-import shutil
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import locked, remove
 from modelkiln_runtime.format import parts
-from pipeline.cache.local import default_folder
-from pipeline.commands import shipping
+from pipeline.commands import one_model, shipping
 from pipeline.commands.parser import Argument, Options, UsageError, command, flag
 from pipeline.project import Project
-from pipeline.registry import load, schema, staging
+from pipeline.registry import schema, staging
 from pipeline.registry.checking import require
-from pipeline.registry.document import Document
 from pipeline.registry.staging import MONITORING_NAMES
-from pipeline.registry.targets import BUILT_IN
-from pipeline.tasks.run import run_steps
 from pipeline.text import suggest
 
 VERSIONS = Path("/data/models/.model_versions.json")
-_VENDORED = Path("tinygrad_repo")
 MONITORING = "dmonitoring"  # the id that all of its names stand for
 _OF_BUILDS = ("input_format", "version", "force", "target", "tinygrad")
 # What the user may ask for, and the flags that make no sense with it.
@@ -53,9 +43,7 @@ def _folder(name: str, default: str) -> Argument:
     Argument("--split-artifact", type=Path, metavar="FILE", help="only cut this file into parts, in the output folder"),
     Argument("--chunk-size-mib", type=int, metavar="1..99", help="the size of a part (default: 95)"),
     Argument("--target", help="a built-in target (default: qcom)"),
-    Argument(
-        "--tinygrad", type=Path, metavar="FOLDER", help="default: ./tinygrad_repo if it exists, else the installed one"
-    ),
+    one_model.TINYGRAD,
     variables=("progress", "progress_range"),
     takes_any_flag=True,
 )
@@ -73,43 +61,18 @@ def models(options: Options) -> int:
             print(f"{name or '(no id)'}: {', '.join(files)}")
         print(f"{len(staged)} staged in {options.input_dir}")
         return 0
-    with _prose(options):
-        document = {"version": 1, "split": {"part_mib": part_mib}, **_target(options)}
-        document["models"] = {options.model: _entry(options, staged)}
-    options.output_dir.mkdir(parents=True, exist_ok=True)  # before minutes are spent on a build with nowhere to go
-    return _build(options, document)
+    with one_model.prose(options):
+        document = one_model.target_keys("qcom" if options.target is None else options.target, options.tinygrad)
+        entry = _entry(options, staged)
+    (export,) = entry["exports"]
 
+    def hand_over(project: Project) -> None:
+        files = {path.name: path for path in sorted(project.paths.build(options.model).export(export).path.iterdir())}
+        one_model.deliver(files, options.output_dir, project.registry.models[options.model].split)
+        remove_older(options.output_dir, options.model)
 
-def _build(options: Options, document: dict[str, Any]) -> int:
-    """The steps' folder goes after a success, as a device is short of space. After a failure it has the logs."""
-    root = default_folder() / "models" / options.model
-    with locked(f"{root}.lock"):
-        registry = load.resolve(Document(root / load.NAME, json.dumps(document, ensure_ascii=False).encode()))
-        model = registry.models[options.model]
-        (export,) = model.exports
-        with Project(registry, options.variables) as project:
-            if status := run_steps(project, [f"export:{model.name}:{export}"], {"always": options.force}):
-                return status
-        with _prose(options):
-            files = project.paths.build(model.name).export(export).path
-            deliver(files, options.output_dir, model.split.limit, model.split.part)
-            remove_older(options.output_dir, model.name)
-        remove(str(root))
-    return 0
-
-
-def _prose(options: Options) -> contextlib.AbstractContextManager[Any]:
-    """JSON progress has the standard output to itself."""
-    return contextlib.redirect_stdout(sys.stderr if options.variables.progress == "json" else sys.stdout)
-
-
-def _target(options: Options) -> dict[str, Any]:
-    if (name := "qcom" if options.target is None else options.target) not in BUILT_IN:
-        raise KilnError(f"there is no target {name!r}: {suggest(name, BUILT_IN)}")
-    folder = options.tinygrad or (_VENDORED if _VENDORED.exists() else None)
-    tinygrad = os.path.abspath(folder) if folder else None
-    print(f"target: {name}\ntinygrad: {tinygrad or 'the installed one'}")
-    return {"target": name, "targets": {name: {"tinygrad": tinygrad}}}
+    document |= {"split": {"part_mib": part_mib}, "models": {options.model: entry}}
+    return one_model.build(options, document, f"export:{options.model}:{export}", hand_over)
 
 
 def _entry(options: Options, staged: dict[str, staging.Files]) -> dict[str, Any]:
@@ -177,22 +140,6 @@ def _settle(options: Options) -> None:
         if getattr(options, other) not in (None, False):
             raise UsageError(f"{action} and --{other.replace('_', '-')} contradict each other")
     options.model = ids[0] if ids else None
-
-
-def deliver(export: Path, folder: Path, limit_bytes: int, part_bytes: int) -> None:
-    """Nothing there is touched until all of the new files are written."""
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".new-") as temporary:
-        names = sorted(os.listdir(export))
-        for name in names:
-            copy = shutil.copyfile(export / name, Path(temporary, name))
-            if copy.stat().st_size > limit_bytes:
-                parts.split(copy, copy.parent, name, "parts", part_bytes)
-        for old in sorted(os.listdir(folder), reverse=True):  # so an index is the first to go, and the last to come
-            if parts.whole_of(old) in names:
-                (folder / old).unlink()
-        for new in sorted(os.listdir(temporary)):
-            Path(temporary, new).replace(folder / new)
-            print(f"wrote {folder / new}")
 
 
 def remove_older(folder: Path, model: str) -> None:

@@ -40,6 +40,10 @@ COMMANDS = {
     "join-file": Row("shipping:join_file", "join a file's parts, and check them", "join-file big.pkl"),
     "add": Row("registry:add", "pin a model's files and append its entry", "add mine --ref v0.11.1"),
     "catalog": Row("shipping:catalog", "write an index of the releases", "catalog --base-url https://example.org"),
+    "publish": Row("publish:publish", "put releases where a downloader looks", "publish site --format starpilot"),
+    "convert": Row(
+        "convert:convert", "build one model, with no registry", "convert onnx --format openpilot --output-dir models"
+    ),
     "models": Row("starpilot:models", "build one staged model, with StarPilot's flags", "models --sc2"),
     "worker": Row("machine:worker", "build for a dask scheduler", "worker tcp://127.0.0.1:8786 target=cpu,cuda"),
     "bench": Row("machine:bench", "run the benchmarks of a checkout", "bench vision warp --no-beam"),

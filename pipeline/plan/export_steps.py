@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from modelkiln_runtime.format.manifest import bundled_name, reference_file, warp_unit
 from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.step import Step
@@ -55,6 +57,7 @@ class ExportSteps:
             warp_device=target.warp_device,
             name=model.name if self._export.holds_name else None,
             holds_commit=self._export.holds_commit(),
+            listing_problems=tuple(self._export.listing_problems(model.name, structs.asdict(model.entry.catalog))),
             subject=self._subject,
             signatures=self._signatures,
         )

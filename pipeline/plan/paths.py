@@ -39,6 +39,11 @@ class Paths:
         return f"{self.folder}/passes"
 
     @property
+    def published(self) -> str:
+        """What `publish` has read back from its destinations."""
+        return f"{self.folder}/.published"
+
+    @property
     def scratch(self) -> str:
         return f"{self.folder}/.scratch"
 

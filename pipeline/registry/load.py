@@ -112,7 +112,7 @@ def _model(
     formats = {form: each.export for form, each in wanted.items()}
     rules = {
         form: _chunk_rule(each, list(components))
-        or _split_rule(document, (*each.where, "split"), each.split, entry.split, split)
+        or _split_rule(document, (*each.where, "split"), *_layers(document, each, entry.split, split))
         for form, each in wanted.items()
     }
     cameras = () if "network" in components else cameras
@@ -143,6 +143,15 @@ def _chunk_rule(wanted: exports.Wanted, components: list[str]) -> SplitRule | No
     """What the fork's loader needs, unless the export has a `split` of its own."""
     patterns = wanted.export.variant(components).chunked() if wanted.split == schema.Split() else None
     return None if patterns is None else SplitRule("chunks", 0, DEFAULT_PART_MIB["chunks"] * _MIB, patterns)
+
+
+def _layers(document: Document, wanted: exports.Wanted, *outer: schema.Split) -> list[schema.Split]:
+    """An export whose fork knows only one scheme takes no more than the limit from the model."""
+    if not (scheme := wanted.export.scheme()):
+        return [wanted.split, *outer]
+    if wanted.split.scheme not in (None, scheme):
+        raise document.error((*wanted.where, "split", "scheme"), f"the fork downloads only {scheme}: remove this")
+    return [wanted.split, *(schema.Split(limit_mib=layer.limit_mib, scheme=scheme) for layer in outer)]
 
 
 def _split_rule(document: Document, where: Where, *layers: schema.Split) -> SplitRule:

@@ -97,6 +97,8 @@ class Listing(Entry, frozen=True):
     released: Text | None = None
     community_favorite: bool = False
     artifact_format: Text | None = None
+    generation: Count | None = None  # this and the overrides are sunnypilot's
+    overrides: dict[Text, Text] = {}
 
 
 class ModelEntry(Entry, frozen=True):

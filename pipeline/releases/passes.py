@@ -15,6 +15,15 @@ from pipeline.state import receipts
 from stages.protocol.release import pass_file
 
 
+def has_passed(folder: Path, built: Manifest) -> bool:
+    """Whether the release in `folder` has a pass for each of its units, as they are now."""
+    try:
+        passes = json.loads((folder / manifest.MEASUREMENTS).read_bytes())[manifest.ON_DEVICE]
+        return all(passes[name]["sha256"] == built.files[unit.file].sha256 for name, unit in built.every_unit().items())
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
 def keep(paths: Paths, folder: Path, verified: Manifest) -> None:
     """Of the release in `folder`, which has just been verified on its device. A failure takes an earlier pass away."""
     passes = json.loads((folder / manifest.MEASUREMENTS).read_bytes()).get(manifest.ON_DEVICE, {})

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import write_atomically
+from modelkiln_runtime.format import export_manifest
 from modelkiln_runtime.format.manifest import MEASUREMENTS, Manifest
-from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.verify import Verdict
 from pipeline.plan.paths import Paths
 from pipeline.project import Project
@@ -60,7 +60,7 @@ class Verifier(contextlib.ExitStack):
 
     def _verify(self, folder: Path, manifest: Manifest) -> Verdict:
         release, measured = File(os.path.abspath(folder)), folder / MEASUREMENTS
-        if not (manifest.toolchain.cross and self._on_device):
+        if not (manifest.toolchain.cross and self._on_device and manifest.units):
             return self._call(manifest, Verify(release))
         before = _content(measured)
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
@@ -79,7 +79,7 @@ class Verifier(contextlib.ExitStack):
         if not target:
             launch = environment.launch_as_caller(tools.env if tools.cross else {"DEV": str(tools.dev)})
             return call(self._servers, launch, query)
-        if registry and target.ssh and self._on_device:
+        if registry and target.ssh and self._on_device and manifest.units:  # an export is checked where it lies
             if (variables := Variables(target=target.name, cross=tools.cross)) not in self._projects:
                 self._projects[variables] = self.enter_context(Project(registry, variables))
             if device := self._projects[variables].device:
@@ -88,7 +88,7 @@ class Verifier(contextlib.ExitStack):
 
 
 def _manifest(folder: Path) -> Manifest:
-    with Release(folder) as release:
+    with export_manifest.opened(folder) as release:
         return release.manifest
 
 

@@ -1,7 +1,6 @@
 """What a step is built with, found without importing any of it."""
 
 import importlib.metadata
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -82,7 +81,7 @@ class Toolchains:
             case Uses.DEVICE:
                 return self._whole(self._pin)
             case Uses.DESCRIPTION:
-                return self[Uses.DEVICE] | {"tinygrad_commit": self._commit()}
+                return self[Uses.DEVICE] | self._commit()
 
     @cached_property
     def _own_libraries(self) -> dict[str, str]:
@@ -169,12 +168,17 @@ class Toolchains:
         )
         return asdict(tools) | {"cpu_features": [], "device_needs": [each.needs for each in found]}
 
-    def _commit(self) -> str | None:
-        """Only of a checkout of tinygrad itself: around a plain copy, git would answer with the fork's commit."""
-        checkout = os.path.dirname(self.package)
-        if not os.path.exists(f"{checkout}/.git"):
-            return None
-        return host.first_line_of(["git", "-C", checkout, "rev-parse", "--verify", "--quiet", "HEAD"]) or None
+    def _commit(self) -> dict[str, Any]:
+        """Git is asked only in a checkout of tinygrad itself: around a plain copy, it would give the fork's commit."""
+        checkout = Path(self.package).parent
+        if not (checkout / ".git").exists():
+            stated = checkout / "TINYGRAD_COMMIT"  # as StarPilot has beside its copy
+            commit = stated.read_text("utf-8-sig", "replace").strip().lower() if stated.is_file() else ""
+            return {"tinygrad_commit": commit or None}
+        git = ["git", "--no-optional-locks", "-C", str(checkout)]
+        commit = host.first_line_of([*git, "rev-parse", "--verify", "--quiet", "HEAD"])
+        edits = host.first_line_of([*git, "status", "--porcelain", "--", "tinygrad", ":!*.pyc", ":!*__pycache__*"])
+        return {"tinygrad_commit": commit or None} | ({"tinygrad_is_edited": True} if edits else {})
 
 
 def mismatch(wanted: dict[str, Any], found: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ from modelkiln_runtime.format.signature import Signature
 from stages.export import conventions
 from stages.export.format import Export, Own, Subject, export_of
 from stages.onnx_io.onnx_wire import MODEL_NAME, properties
+from stages.process.channel import channel
 from stages.protocol.export import FitExport
 from stages.protocol.messages import Context
 
@@ -24,6 +25,8 @@ def run(params: FitExport, context: Context) -> None:
     )
     try:
         export.check(subject)
+        for warning in export.review(subject, params.listing_problems, context.tinygrad_is_edited):
+            channel.note(warning)
         for name, own in export.own_units(params.components, params.cameras).items():
             params.signatures[name].write(_signature(export, subject, own))
     except KilnError as error:

@@ -4,7 +4,7 @@ import functools
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -77,6 +77,10 @@ class Export:
         """
         return None
 
+    def scheme(self) -> Literal["parts", "chunks"] | None:
+        """The only way of cutting an oversized file that the fork can download, if it knows only one."""
+        return None
+
     def holds_commit(self) -> bool:
         return False
 
@@ -94,6 +98,14 @@ class Export:
 
     def check(self, subject: Subject) -> None:
         """Raises a KilnError for a model that does not fit."""
+
+    def listing_problems(self, model: str, listing: Mapping[str, Any]) -> list[str]:
+        """What the fork's catalog would reject in a model's id and in its `catalog` keys."""
+        return []
+
+    def review(self, subject: Subject, listing_problems: Sequence[str], is_edited: bool) -> list[str]:
+        """Returns warnings about a model that fits, or refuses it after all. `is_edited` is said of the tinygrad."""
+        return []
 
     def signature(self, subject: Subject) -> Signature | None:
         """What its own step or network is compiled for. A step's warp is added to this."""

@@ -72,6 +72,7 @@ class FitExport(OfFormat):
     warp_device: str
     name: str | None
     holds_commit: bool
+    listing_problems: tuple[str, ...]  # not the id and the listing themselves, which would make it stale
     subject: Out[Record[Subject]]
     signatures: Out[dict[str, Record[Signature]]]  # of the units that are compiled for this export alone
 

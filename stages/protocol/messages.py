@@ -34,6 +34,11 @@ class Context:
         """For a stage that describes the toolchain."""
         return self.toolchain.get("tinygrad_commit")
 
+    @property
+    def tinygrad_is_edited(self) -> bool:
+        """Whether its checkout differs from that commit."""
+        return bool(self.toolchain.get("tinygrad_is_edited"))
+
 
 def pack(params: Params) -> str:
     return base64.b64encode(pickle.dumps(params, _PICKLE_PROTOCOL)).decode()

@@ -1,12 +1,13 @@
 """The parameters of the stages that lead from validated units to a release."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.format.families import Wiring
-from modelkiln_runtime.format.manifest import FileEntry, Manifest
-from modelkiln_runtime.format.toolchain import fingerprint
+from modelkiln_runtime.format.manifest import FORMAT_VERSION, Blob, FileEntry, Manifest
+from modelkiln_runtime.format.toolchain import Toolchain, fingerprint
 from stages.protocol.compile import Compiled
 from stages.protocol.export import Verdict
 from stages.protocol.params import File, Out, Params, Record, Unkeyed, Uses
@@ -33,6 +34,9 @@ class SplitRule:
     limit: int  # in bytes, as `part` is
     part: int
     only: tuple[str, ...] = ("*",)  # patterns of the files that it is for
+
+    def cuts(self, name: str, size: int) -> bool:
+        return size > self.limit and any(fnmatchcase(Path(name).name, pattern) for pattern in self.only)
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,28 @@ class AssembleRelease(Params):
     listing: Record[dict[str, FileEntry]]
     release: Out[File]
     passes: Unkeyed[str] = ""  # a folder of `pass_file`s; `verify` adds a new pass to the release itself
+
+    def manifest(self, tools: Toolchain, commit: str | None, sources: dict[str, dict[str, Blob]]) -> Manifest:
+        """With no units, files or exports yet."""
+        wiring = self.wiring.read()
+        return Manifest(
+            format_version=FORMAT_VERSION,
+            model=self.model,
+            target=self.target,
+            family=wiring.family,
+            synthetic=any(interface.synthetic for interface in wiring.interfaces.values()),
+            behavior_version=self.behavior_version,
+            frame_skip=wiring.frame_skip,
+            model_size=wiring.model_size,
+            # Only its metadata tells that an old driver-monitoring model has no use for warps.
+            cameras=() if wiring.family == "network" else self.cameras,
+            toolchain=tools,
+            tinygrad_commit=commit,
+            sources=sources,
+            interfaces=wiring.interfaces,
+            units={},
+            files={},
+        )
 
 
 def pass_file(folder: str, manifest: Manifest) -> Path:

@@ -346,7 +346,7 @@ def whole_step(jits, shapes, skip, hidden):
 
 
 def iq(folder, reference):
-    (path,) = (folder / "iq_egpu").iterdir()
+    (path,) = (folder / "iq_egpu").glob("*.pkl")
     content = unpickle(path.read_bytes(), "iq")
     spec, version = content["input_spec"], content["format"]
     assert path.name.endswith("_amd_policy_oob.pkl" if version == 4 else "_amd_model_oob2.pkl")

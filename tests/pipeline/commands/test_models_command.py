@@ -7,8 +7,9 @@ import pytest
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
-from pipeline.commands import starpilot
+from pipeline.commands import one_model, starpilot
 from pipeline.commands.parser import Parser
+from stages.protocol.release import SplitRule
 from stages.protocol.synthetic import FAMILIES
 from stages.synthetic.build import write_model
 from tests.support.echo_models import write_echo_models
@@ -72,7 +73,7 @@ def test_an_oversized_file_gets_parts_beside_it_and_loses_them_when_it_shrinks(t
         (9, [""]),
     ):
         (export / "m.pkl").write_bytes(bytes(range(size)))
-        starpilot.deliver(export, folder, limit_bytes=12, part_bytes=10)
+        one_model.deliver({"m.pkl": export / "m.pkl"}, folder, SplitRule("parts", limit=12, part=10))
         assert sorted(os.listdir(folder)) == [f"m.pkl{suffix}" for suffix in suffixes]
         pieces = parts.find(folder / "m.pkl") or [folder / "m.pkl"]
         assert b"".join(piece.read_bytes() for piece in pieces) == (folder / "m.pkl").read_bytes() == bytes(range(size))

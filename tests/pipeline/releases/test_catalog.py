@@ -53,14 +53,14 @@ def test_starpilots_form_states_what_was_built_and_what_the_registry_knows(kiln)
             {"old": model | {"exports": ["starpilot"]}, "m": model | {"exports": v26, "catalog": listing}}
         )
 
-    registry("abcdef0").run()
-    assert "left out old: its export has another `catalog`" in registry("1111111").run("catalog").output
+    registry("a" * 40).run()
+    assert "left out old: its export has another `catalog`" in registry("1" * 40).run("catalog").output
     bundle = (kiln.release("m") / "starpilot/m_driving_tinygrad.pkl").read_bytes()
     entry = {"id": "m", **listing, "name": "Écho (synthetic: made-up weights)", "version": "v15"}
     entry |= {"uses_external_gpu": False, "artifact_format": "tinygrad_single_v1_arena", "artifact_chunk_count": 0}
     assert catalog(kiln, "catalog_starpilot.json") == {
         "generation": "v26",
-        "compiler_revision": "abcdef0",
+        "compiler_revision": "a" * 40,
         "artifact_abi": "tinygrad_single_v1_arena",
         "models": [entry | {"artifact_sha256": hashlib.sha256(bundle).hexdigest(), "artifact_size": len(bundle)}],
     }

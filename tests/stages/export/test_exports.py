@@ -127,7 +127,7 @@ def test_a_bundle_over_100_mib_is_split_released_verified_and_run_from_its_parts
 
     copy = shutil.copytree(kiln.release("m"), tmp_path / "copy")
     shipped = {path.name for path in (copy / "starpilot").iterdir()}
-    assert shipped == {f"{name}.p00", f"{name}.p01", f"{name}.sha256"}
+    assert shipped == {f"{name}.p00", f"{name}.p01", f"{name}.sha256", "m.starpilot.manifest.json"}
     kiln.run("verify", copy)
     error, _ = consume(plain_tinygrad, "starpilot", copy / "starpilot", kiln.build("m") / "onnx", "oob")
     assert error < HALF_PRECISION

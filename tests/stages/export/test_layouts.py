@@ -20,6 +20,7 @@ def test_a_release_verifies_and_is_cut_as_its_fork_reads_it(kiln, plain_tinygrad
     assert {path.name for path in (kiln.release("generic_big") / "openpilot").iterdir()} == {
         "big_driving_tinygrad.pkl.chunk01of01",
         "big_driving_tinygrad.pkl.chunkmanifest",
+        "generic_big.openpilot.manifest.json",
         *(f"big_driving_warp_{camera}_tinygrad.pkl" for camera in CAMERAS),
     }
     assert (kiln.release("sptg_supercombo") / "sunnypilot/driving_sptg_supercombo_tinygrad.pkl").is_file()

@@ -1,0 +1,140 @@
+"""`convert`: one model from its ONNX files into a folder, with no registry. It is for a fork's SCons rule."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import export_manifest, manifest, parts, records
+from modelkiln_runtime.format.families import COMPONENTS
+from modelkiln_runtime.format.manifest import Blob, FileEntry
+from modelkiln_runtime.format.release import Release
+from modelkiln_runtime.format.toolchain import Toolchain
+from pipeline.commands import one_model
+from pipeline.commands.parser import Argument, Options, UsageError, command, flag
+from pipeline.project import Project
+from pipeline.registry import schema, staging
+from pipeline.registry.checking import require
+from pipeline.registry.document import Document
+from stages.protocol.params import Uses
+from stages.protocol.release import AssembleRelease
+
+_OWN = "modelkiln"  # as a format: a whole release
+
+
+def _pairs(name: str, help: str) -> Argument:
+    return Argument(name, action="append", default=[], metavar="KEY=VALUE", help=help)
+
+
+@command(
+    Argument("onnx", nargs="+", type=Path, help="the model's files, or their folder"),
+    Argument("--format", required=True, help=f"an export, or {_OWN} for a whole release"),
+    Argument("--output-dir", required=True, type=Path, metavar="FOLDER", help="other files in it are left alone"),
+    Argument("--id", help="the model's id, which some formats put in a file's name (default: the first file's name)"),
+    Argument(
+        "--component",
+        action="append",
+        choices=COMPONENTS,
+        help="once for each file, where their names do not tell",
+    ),
+    _pairs("--option", "an option of the format, such as layout=supercombo"),
+    _pairs("--set", "a model's key of the registry, such as behavior_version=v15"),
+    _pairs("--env", "a setting of tinygrad, in place of the target's own"),
+    Argument("--target", help="a built-in target, as target= takes (default: cpu)"),
+    one_model.TINYGRAD,
+    flag("--force", help="run every step, even those that are cached"),
+    variables=("target", "cross", "progress", "progress_range"),
+)
+def convert(options: Options) -> int:
+    export = None if options.format == _OWN else options.format
+    if options.option and not export:
+        raise UsageError(f"the format {_OWN} has no options")
+    if len(targets := {options.target, options.variables.target} - {None}) > 1:
+        raise UsageError("--target and target= contradict each other")
+    name = require(options.id, schema.Name, "--id") if options.id else _default_id(options.onnx[0])
+    entry = _values("--set", options.set)
+    if taken := entry.keys() & {"onnx", "exports"}:
+        raise UsageError(f"--set cannot give `{min(taken)}`, which follows from the other arguments")
+    entry["onnx"] = {component: os.path.abspath(file) for component, file in _sources(options).items()}
+    entry["exports"] = {export: _values("--option", options.option)} if export else {}
+    with one_model.prose(options):
+        env = _split("--env", options.env)
+        document = one_model.target_keys(min(targets, default="cpu"), options.tinygrad, env=env)
+
+    def hand_over(project: Project) -> None:
+        if export:
+            _deliver_export(project, name, export, options.output_dir)
+        else:
+            _deliver_release(Path(project.paths.release(name)), options.output_dir)
+
+    task = f"export:{name}:{export}" if export else f"release:{name}"
+    return one_model.build(options, document | {"models": {name: entry}}, task, hand_over)
+
+
+def _default_id(path: Path) -> str:
+    stem = os.path.basename(os.path.abspath(path)).removesuffix(".onnx")
+    return re.sub("[^a-z0-9_-]+", "_", stem.lower()).strip("_-")[:64] or "model"
+
+
+def _split(option: str, words: Sequence[str]) -> dict[str, str]:
+    pairs = [word.partition("=") for word in words]
+    if bad := [key for key, sign, _ in pairs if not sign or not key]:
+        raise UsageError(f"{option} takes KEY=VALUE, not {bad[0]!r}")
+    return {key: value for key, _, value in pairs}
+
+
+def _values(option: str, words: Sequence[str]) -> dict[str, Any]:
+    """Each is YAML, as it would be in a registry."""
+    pairs = _split(option, words).items()
+    return {key: Document(Path(f"{option} {key}"), os.fsencode(value)).data for key, value in pairs}
+
+
+def _sources(options: Options) -> dict[str, Path]:
+    files: list[Path] = options.onnx
+    if len(files) == 1 and files[0].is_dir() and not options.component:
+        return staging.in_folder(files[0], str(files[0]))
+    if absent := [file for file in files if not file.is_file() and not parts.find(file)]:
+        raise KilnError(f"there is no file {absent[0]}")
+    components = options.component or [staging.component_of(file) or "network" for file in files]
+    if len(components) != len(files) or len(set(components)) != len(files):
+        raise UsageError(
+            f"the {len(files)} files would be the model's {' and '.join(components)}: "
+            "give one model's files, and a --component for each if their names do not tell"
+        )
+    return dict(zip(components, files, strict=True))
+
+
+def _deliver_release(release: Path, folder: Path) -> None:
+    with Release(release) as opened:
+        names = [*opened.manifest.on_disk(), manifest.MEASUREMENTS, manifest.NAME]
+    one_model.deliver({name: release / name for name in names}, folder, None)
+
+
+def _deliver_export(project: Project, model: str, export: str, folder: Path) -> None:
+    """The manifest comes last, so a build rule can take it for its target."""
+    params, built = cast(AssembleRelease, project.plan.steps[f"release:{model}"].params), project.paths.build(model)
+    verdict, described = params.exports[export].delivery.read(), project.toolchains[Uses.DESCRIPTION]
+    references = [name for name in params.shipped if name.startswith(f"reference/{export}.")]
+    paths = {name: built.file(name).path for name in (*verdict.files, *references)}
+    sources = {
+        component: {
+            path.relative_to(each.path).as_posix(): Blob.of(path) for path in each.path.rglob("*") if path.is_file()
+        }
+        for component, each in params.sources.items()
+    }
+    record = replace(
+        params.manifest(records.decode(Toolchain, described), described["tinygrad_commit"], sources),
+        files={name: FileEntry(**vars(Blob.of(path))) for name, path in paths.items()},
+        exports={export: replace(verdict.entry, options=params.exports[export].options)},
+    )
+    name = export_manifest.name_of(model, export)
+    records.write(built.file(name).path, export_manifest.of_export(record, export))
+    files = {export_manifest.flat_name(model, file): path for file, path in paths.items()}
+    one_model.deliver(
+        files | {name: built.file(name).path}, folder, project.registry.models[model].export_splits[export]
+    )
+    if project.target.cross:
+        print(f"cross-built, and has not run on its device: run `python -m modelkiln_runtime verify {name}` there")

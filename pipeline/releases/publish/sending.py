@@ -1,0 +1,35 @@
+"""Carries a publication out: the files first, and a catalog only once all of them have been read back."""
+
+from modelkiln_runtime.errors import KilnError
+from pipeline.releases.publish.destination import Upload
+from pipeline.releases.publish.publication import Publication, of_bytes
+
+
+def send(publication: Publication, dry_run: bool) -> None:
+    destination = publication.destination
+    unlisted = [name for name in publication.removing if name not in publication.removed]
+    refusals = [*publication.refusals, *(f"{name} cannot be removed, for no catalog lists it" for name in unlisted)]
+    if refusals:
+        raise KilnError("nothing was published:" + "".join(f"\n  {refusal}" for refusal in refusals))
+    for note in publication.notes:
+        print(f"note: {note}", flush=True)
+
+    def put(upload: Upload) -> None:
+        if not dry_run:
+            destination.send(upload)
+        print(f"{'would send' if dry_run else 'sent'} {upload.name}, {upload.blob.size:,} bytes", flush=True)
+
+    held = [(upload, destination.holds(upload)) for upload in publication.uploads]
+    # New files come first: they do no harm to the old catalog.
+    wanted = [upload for state in (None, False) for upload, found in held if found is state]
+    for upload in wanted:
+        put(upload)
+    changed = [catalog for catalog in publication.catalogs.values() if catalog.has_changed]
+    for catalog in changed:
+        if destination.read(catalog.name) != catalog.text:
+            raise KilnError(f"someone else has changed {destination.shown}/{catalog.name} meanwhile: publish again")
+        put(of_bytes(catalog.name, catalog.encode()))
+    for name in publication.removed:
+        print(f"{'would take' if dry_run else 'took'} {name} out of the catalog; its files stay")
+    state = "is up to date" if not wanted and not changed else "is unchanged" if dry_run else "is published"
+    print(f"{destination.shown} {state}; it already had {len(held) - len(wanted)} of the {len(held)} files")

@@ -1,0 +1,144 @@
+"""`modelkiln convert`, the manual's SCons rule, and `verify` of the export that they leave."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tinygrad
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import parts
+from modelkiln_runtime.run import host
+from pipeline.commands import one_model
+from pipeline.commands.parser import Parser
+from pipeline.target.environment import BASELINES
+from stages.protocol.release import SplitRule
+from tests.support.echo_models import write_echo_models
+from tests.support.exporting import consume
+from tests.support.kiln import ROOT
+from tests.support.small_onnx import write_dense
+
+SMALL = ("--set", "model_size=16x8", "--set", "cameras=[128x64]")
+
+
+def test_an_export_is_built_with_no_registry_and_verifies_among_other_files(kiln, plain_tinygrad):
+    paths = write_echo_models(kiln.folder / "in", "split")
+    kiln.write("out/other.onnx", "the fork's own")
+    words = ("convert", *paths.values(), "--format", "starpilot", "--output-dir", "out", "--id", "m", *SMALL)
+    assert "validate:m:export_starpilot" in kiln.run(*words, "--option", "container=oob").ran
+    assert sorted(os.listdir(kiln.folder)) == ["in", "out"]
+    out, name = kiln.folder / "out", "m_driving_tinygrad.pkl"
+    assert sorted(os.listdir(out)) == ["m.starpilot.manifest.json", name, "other.onnx"]
+    for component, path in paths.items():
+        (folder := kiln.folder / "sources" / component).mkdir(parents=True)
+        shutil.copyfile(path, folder / "model.onnx")
+    assert consume(plain_tinygrad, "starpilot", out, kiln.folder / "sources", "oob")[0] == 0
+    assert "device and 2 selftests" in kiln.run("verify", "out").output
+
+    parts.split(out / name, out, name, "chunks", 1 << 15)[0].write_bytes(bytes(1 << 15))
+    assert "do not join to the manifest's sha256" in kiln.fail("verify", "out/m.starpilot.manifest.json").output
+    again = kiln.run(*words, "--option", "container=oob")
+    assert not [step for step in again.built if step.startswith(("compile", "validate"))]
+    assert len(os.listdir(out)) == 3  # the chunks would have won over the new file
+
+
+def test_a_released_export_verifies_alone_after_its_chunks_were_joined(kiln):
+    write_echo_models(kiln.folder / "in", "split")
+    entry = {"onnx": "in", "model_size": "16x8", "cameras": ["128x64"], "exports": ["sunnypilot"]}
+    kiln.registry({"m": entry}).run()
+    car = shutil.copytree(kiln.release("m") / "sunnypilot", kiln.folder / "car/m")
+    parts.join(whole := car / "driving_m_tinygrad.pkl", whole)
+    for piece in car.glob("*.chunk*"):
+        piece.unlink()
+    kiln.command = [sys.executable, "-m", "modelkiln_runtime"]
+    assert "device and 2 selftests" in kiln.run("verify", "car").output
+    whole.write_bytes(whole.read_bytes()[::-1])
+    assert f"{whole.name} is damaged" in kiln.fail("verify", "car").output
+    whole.unlink()
+    assert "a file is missing" in kiln.fail("verify", "car").output
+
+
+@pytest.mark.slow
+def test_a_cross_built_export_is_held_against_its_expected_outputs_on_the_device(kiln):
+    write_echo_models(kiln.folder / "in", "supercombo")
+    here = f"DEV=CPU:CLANG:{host.machine()},{BASELINES[host.machine()]}"
+    kiln.run("convert", "in", "--format", "sunnypilot", "--output-dir", "out", *SMALL, "cross=true", "--env", here)
+    before = sorted(os.listdir(kiln.folder / "out"))
+    assert "parity and selftests" in kiln.run("verify", "out").output
+    assert sorted(os.listdir(kiln.folder / "out")) == before
+    (kiln.folder / "out/in.sunnypilot.model.npz").unlink()
+    assert "its expected outputs are not beside it" in kiln.run("verify", "out").output
+
+
+def test_a_whole_release_can_be_asked_for_and_a_failure_changes_nothing(kiln):
+    write_dense(kiln.folder / "My Net.onnx", 0)
+    words = ("convert", "My Net.onnx", "--output-dir", "out", "--format")
+    assert "release:my_net" in kiln.run(*words, "modelkiln").ran
+    assert "1 selftest" in kiln.run("verify", "out").output
+    before = {path: path.read_bytes() for path in (kiln.folder / "out").iterdir()}
+    assert "no driving model" in kiln.fail(*words, "starpilot").output
+    assert {path: path.read_bytes() for path in (kiln.folder / "out").iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("gone.onnx --format openpilot", "there is no file gone.onnx"),
+        ("a.onnx b.onnx --format openpilot", "a --component for each"),
+        ("a.onnx --format openpiolt", "^exports.*no format 'openpiolt'.*openpilot"),
+        ("a.onnx --format openpilot --option layout=rign", "no 'rign'.*ring"),
+        ("a.onnx --format openpilot --set cameras", "takes KEY=VALUE"),
+        ("a.onnx --format openpilot --set camera=64x48", "unknown key.*cameras"),
+        ("a.onnx --format openpilot --target qcom target=cpu", "contradict"),
+    ],
+)
+def test_bad_arguments_are_named(tmp_path, monkeypatch, words, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("a.onnx").touch(), Path("b.onnx").touch()
+    with pytest.raises(KilnError, match=cause):
+        Parser("convert").run([*words.split(), "--output-dir", "out"])
+    assert not Path("out").exists()
+
+
+def test_chunks_take_the_place_of_a_whole_file_and_of_earlier_chunks(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "m.pkl").write_bytes(b"old")
+    for size, suffixes in ((15, ["01of02", "02of02", "manifest"]), (5, ["01of01", "manifest"])):
+        (tmp_path / "new").write_bytes(bytes(size))
+        one_model.deliver({"m.pkl": tmp_path / "new"}, out, SplitRule("chunks", 0, 10))
+        assert sorted(os.listdir(out)) == [f"m.pkl.chunk{suffix}" for suffix in suffixes]
+
+
+@pytest.mark.slow
+def test_the_manuals_scons_rule_builds_once_and_again_for_new_weights(kiln):
+    rule = re.search(r"```python\n(# SConscript.*?)```", (ROOT / "docs/forks.md").read_text(), re.DOTALL)[1]
+    kiln.write("selfdrive/modeld/SConscript", rule.replace("--id driving", f"--id driving {' '.join(SMALL)}"))
+    kiln.write(
+        "SConstruct",
+        """
+        import os
+        env, arch = Environment(ENV=os.environ), "x86_64"
+        Export("env", "arch")
+        SConscript("selfdrive/modeld/SConscript")
+        """,
+    )
+    shutil.copytree(Path(tinygrad.__file__).parent, kiln.folder / "tinygrad_repo/tinygrad")
+    models = kiln.folder / "selfdrive/modeld/models"
+    source = write_echo_models(models, "stateful")["supercombo"].rename(models / "driving_supercombo.onnx")
+    environment = kiln.environment(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+    def scons():
+        done = subprocess.run(["scons"], cwd=kiln.folder, env=environment, capture_output=True, text=True)
+        return done.returncode, done.stdout + done.stderr
+
+    status, output = scons()
+    assert status == 0, output
+    assert {"driving_tinygrad.pkl.chunkmanifest", "driving_warp_128x64_tinygrad.pkl"} < set(os.listdir(models))
+    assert "selftests" in kiln.run("verify", models).output
+    assert "is up to date" in scons()[1]
+    source.write_bytes(b"no model")
+    assert scons()[0] != 0
