@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from tinygrad import Tensor, helpers
 from tinygrad.device import Buffer
+from tinygrad.engine import jit as tinygrad_jit
 from tinygrad.uop.ops import UOp
 
 from modelkiln_runtime.errors import KilnError
@@ -149,8 +150,8 @@ def dump(units: Mapping[Any, Unit], extras: Mapping[Any, Any], file: BinaryIO, i
 
     Nor does one with aliased states: a batch learns at its first call which of its kernels must wait for which.
     """
-    if not hasattr(UOp, "to_elf"):
-        raise _refusal("it needs a tinygrad of August 2026 or later. Give the target one")
+    if not hasattr(UOp, "to_elf") or not hasattr(tinygrad_jit, "graph_split_rewrite"):
+        raise _refusal("it is written from the JITs of a tinygrad of August 2026, such as 0.14.0. Give the target one")
     with tempfile.TemporaryFile() as spool:
         blob, headers = _Blob(spool), {}
         for key, unit in units.items():

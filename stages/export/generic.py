@@ -30,9 +30,13 @@ Specs = dict[str, tuple[tuple[int, ...], str, str]]  # by name: shape, NumPy's d
 
 
 def check(wiring: Wiring) -> None:
-    policy.check_stateful(wiring)
-    if wiring.interfaces["supercombo"].main_output != "outputs":
+    if wiring.driving:
+        policy.check_stateful(wiring)
+    (interface,) = wiring.interfaces.values()
+    if interface.main_output != "outputs":
         raise KilnError("the fork reads the output named `outputs`, and the model has none")
+    if not interface.slices:
+        raise KilnError("the fork reads the output's slices, and the file has none: declare `output_slices`")
 
 
 def signature(wiring: Wiring) -> Signature:
@@ -54,7 +58,7 @@ def content(subject: Subject) -> dict[str, Any]:
     inputs, outputs = convention.renamed(own.arguments), convention.renamed(own.outputs)
     outputs |= {successor: inputs[state] for state, successor in convention.successors.items()}
     properties = dict(subject.properties[component])
-    if interface.slices and not properties.get("output_slices"):  # the registry declares them
+    if not properties.get("output_slices"):  # the registry declares them
         properties["output_slices"] = base64.encodebytes(pickle.dumps(interface.output_slices, protocol=4)).decode()
     return {
         "metadata": {"metadata": properties}

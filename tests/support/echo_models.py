@@ -57,8 +57,8 @@ def echo_blueprint(family, component, model_size=(16, 8), features=(FEATURE_WIDT
             width = math.prod(shape[:-2]) // _CHANNELS_PER_FRAME
             shape = (*shape[:-2], model_size[1] // 2, model_size[0] // 2)
         elif name in _FEATURE_HISTORIES:
-            width = math.prod(shape[:-1])
-            shape = (*shape[:-1], *features)
+            width = math.prod(shape[:2])
+            shape = (*shape[:2], *((2, 2) if len(shape) > 3 else features))
         else:
             shape = (1, FEATURE_WIDTH) if name == "initial_state" else shape
             width = math.prod(shape)

@@ -20,8 +20,7 @@ class Generic(Layout):
     def check(self, subject: Subject) -> None:
         super().check(subject)
         self.need_family(subject.wiring, "stateful", "dmonitoring")
-        if subject.wiring.driving:
-            generic.check(subject.wiring)
+        generic.check(subject.wiring)
         need_cameras(subject)
 
     def signature(self, subject: Subject) -> Signature:

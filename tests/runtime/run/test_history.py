@@ -56,12 +56,12 @@ FAMILY_ECHOES = {
 }
 RARER_SHAPES = {
     "split_20hz": (
-        variant("split", desire_pulse=(1, 100, 8), features_buffer=(1, 100, 512)),
+        variant("split", desire_pulse=(1, 100, 8), features_buffer=(1, 100, 32, 16)),
         {"img": frames(1, 0), "big_img": wide(1, 0), "desire_pulse": pulses(100)}
         | {"features_buffer": frames(*range(99, -1, -1))},
     ),
-    "long_supercombo": (
-        variant("supercombo", desire_pulse=(1, 33, 8), features_buffer=(1, 32, 512)),
+    "big_supercombo": (
+        variant("supercombo", desire_pulse=(1, 33, 8), features_buffer=(1, 32, 32, 512)),
         EVERY_FOURTH | {"desire_pulse": pulses(33, 4), "features_buffer": frames(*range(128, 3, -4))},
     ),
     "featureless": (variant("supercombo", features_buffer=None), EVERY_FOURTH),

@@ -32,7 +32,10 @@ def slow(*values):
     ],
 )
 def test_starpilot_gives_a_model_exactly_its_history(kiln, plain_tinygrad, family, container, keys):
-    kiln.registry({"m": echo_entry(kiln, family, {"starpilot": {"container": container}})}).run("export:m:starpilot")
+    features = (4,) if family == "stateful" else (2, 2)  # the big model's have two sides
+    kiln.registry({"m": echo_entry(kiln, family, {"starpilot": {"container": container}}, features)}).run(
+        "export:m:starpilot"
+    )
     error, found = consume(
         plain_tinygrad, "starpilot", kiln.build("m") / "starpilot", kiln.build("m") / "onnx", container
     )
