@@ -114,7 +114,7 @@ class Rebuilt:
             return copy.call(*arguments)
         lists = {key: tuple(call[key]) for key in ("global_size", "local_size", "globals", "outs", "ins")}
         info = ops.ProgramInfo(call["name"], target=helpers.Target(**call["target"]), **lists)
-        if known := programs.get(binary := blob[call["lib"]]):
+        if (known := programs.get(binary := blob[call["lib"]])) is not None:
             return known.replace(arg=info).call(*arguments)
         parameters = tuple(
             UOp.param(call["globals"][place], _dtype(dtype), tuple(shape), name=name)
