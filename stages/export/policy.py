@@ -1,7 +1,7 @@
 """`run_policy`, the step as most forks call it: the fork owns the queues or states, and packs the small inputs."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +30,8 @@ def check(wiring: Wiring) -> None:
     queues = {queue.name for queue in wiring.queues if queue.feeds != "initial_state"}
     if lacking := [what for name, what in _QUEUES.items() if name not in queues]:
         raise KilnError(f"the fork passes {' and '.join(lacking)}, which the model does not take")
+    if {"policy", "on_policy"} <= wiring.interfaces.keys():
+        raise KilnError("it has both a policy and an on_policy, and the fork takes one of them")
 
 
 def check_stock(wiring: Wiring, optional: Collection[str] = (), instead: str = _OTHER_FORMAT) -> None:
@@ -56,6 +58,13 @@ def need_pairs(wiring: Wiring) -> None:
 def need_frame_skip(wiring: Wiring, skip: int) -> None:
     if wiring.frame_skip != skip:
         raise KilnError(f"the fork would use a frame_skip of {skip}, and the model's is {wiring.frame_skip}")
+
+
+def metadata_of(wiring: Wiring, components: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """By the names that StarPilot and sunnypilot give the components."""
+    primary = "on_policy" if "off_policy" in wiring.interfaces else "policy"
+    names = {"supercombo": "model", "policy": primary, "on_policy": primary}
+    return {names.get(name, name): wiring.interfaces[name].metadata for name in components}
 
 
 def warps(subject: Subject) -> dict[Camera, Jit]:

@@ -1,17 +1,15 @@
 """StarPilot's bundle: one dict with the step, a warp for each camera and the metadata."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.containers import Container
 from modelkiln_runtime.format.families import Wiring
-from modelkiln_runtime.format.interface import Interface, TensorSpec
-from modelkiln_runtime.format.manifest import warp_unit
-from modelkiln_runtime.format.signature import COMPUTE, PACKED, WARP, Argument, Signature, fused_signature
+from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.signature import PACKED, WARP, Signature
 from stages.export import policy
 from stages.export.format import MODEL, OWN, Jit, Pickle, PickleExport, Subject, need_cameras
 
@@ -49,8 +47,6 @@ class StarPilot(PickleExport):
         wiring = subject.wiring
         if wiring.family != "stateful":
             policy.check(wiring)
-        if {"policy", "on_policy"} <= wiring.interfaces.keys():
-            raise KilnError("it has both a policy and an on_policy, and StarPilot takes one of them")
         need_cameras(subject)
         if self.compiler_revision and not self.catalog:
             raise KilnError("`compiler_revision` is only written for `catalog: v26`: add that, or remove it")
@@ -127,11 +123,9 @@ class StarPilot(PickleExport):
 
     def signature(self, subject: Subject) -> Signature:
         wiring = subject.wiring
-        if wiring.family != "stateful":
-            return policy.signature(wiring, list(wiring.given))
-        signature = fused_signature(wiring)
-        in_order = {name: signature.packed[name] for name in wiring.inputs if name in signature.packed}
-        return replace(signature, packed=in_order)
+        if wiring.family == "stateful":
+            return policy.stateful_signature(wiring)
+        return policy.signature(wiring, list(wiring.given))
 
     def files(self, subject: Subject) -> dict[str, Pickle]:
         wiring = subject.wiring
@@ -147,7 +141,7 @@ class StarPilot(PickleExport):
             "execution_device": subject.device,
             "warp_device": subject.warp_device,
             "run_policy": Jit(OWN),
-            **{camera: Jit(warp_unit(camera)) for camera in subject.cameras},
+            **policy.warps(subject),
         }
         if "vision" in metadata:
             content["policy_order"] = list(metadata)[1:]
@@ -162,14 +156,11 @@ class StarPilot(PickleExport):
         parts = ["vision", *content["policy_order"]] if "policy_order" in content else ["model"]
         metadata = [content["metadata"][part] for part in parts]
         shapes = {name: shape for each in metadata for name, shape in each["input_shapes"].items()}
-        widths = [math.prod(_main_output(each["output_shapes"])) for each in metadata]
-        outputs = {part: TensorSpec((1, width), "float32") for part, width in zip(parts, widths, strict=True)}
+        outputs = policy.outputs_of(dict(zip(parts, metadata, strict=True)))
         if "state_pairs" not in metadata[0]:
             return policy.as_called(shapes, content["frame_skip"], outputs, WARP)
-        states, dtypes = metadata[0]["state_pairs"], metadata[0]["input_dtypes"]
-        arguments = {"warped": Argument(shapes.pop("new_img"), "uint8", WARP)}
-        arguments |= {name: Argument(shapes.pop(name), dtypes[name], COMPUTE) for name in states}
-        return policy.with_packed(arguments, {name: math.prod(shape) for name, shape in shapes.items()}, outputs)
+        inputs = {name: (shape, metadata[0]["input_dtypes"][name]) for name, shape in shapes.items()}
+        return policy.as_called_with_states(inputs, metadata[0]["state_pairs"], outputs, WARP)
 
 
 def _slice_problems(interfaces: Mapping[str, Interface], version: str | None) -> list[str]:
@@ -178,15 +169,8 @@ def _slice_problems(interfaces: Mapping[str, Interface], version: str | None) ->
     return [f"the runner needs the slices {', '.join(lacking)}"] if lacking else []
 
 
-def _main_output(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
-    return shapes.get("outputs", next(iter(shapes.values())))
-
-
 def _metadata(wiring: Wiring) -> dict[str, dict[str, object]]:
-    """By the names that StarPilot gives the components, in running order."""
-    primary = "on_policy" if "off_policy" in wiring.interfaces else "policy"
-    names = {"supercombo": "model", "policy": primary, "on_policy": primary}
-    metadata = {names.get(name, name): interface.metadata for name, interface in wiring.interfaces.items()}
+    metadata = policy.metadata_of(wiring, wiring.interfaces)
     if wiring.family == "stateful":
         dtypes = {name: spec.dtype for name, spec in wiring.inputs.items()}
         metadata["model"] |= {"state_pairs": dict(wiring.states), "input_dtypes": dtypes}

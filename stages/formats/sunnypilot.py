@@ -28,6 +28,9 @@ class Sunnypilot(PickleExport):
     def chunked(self) -> tuple[str, ...]:
         return ("*",) if self.container == "oob" else ()
 
+    def scheme(self) -> Literal["chunks"]:
+        return "chunks"
+
     def check(self, subject: Subject) -> None:
         wiring = subject.wiring
         if self.run_model and (wiring.family, self.container) != ("supercombo", "oob"):
@@ -36,8 +39,6 @@ class Sunnypilot(PickleExport):
             return generic.check(wiring)
         (policy.check_stock if self.run_model else policy.check)(wiring)
         policy.need_frame_skip(wiring, _frame_skip(wiring.inputs["features_buffer"].shape))
-        if {"policy", "on_policy"} <= wiring.interfaces.keys():
-            raise KilnError("it has both a policy and an on_policy, and sunnypilot takes one of them")
         if lacking := wiring.given.keys() - _shapes(_metadata(wiring)):
             raise KilnError(f"the fork passes only the first policy's inputs, and {min(lacking)} is another's")
         return need_cameras(subject)
@@ -80,9 +81,7 @@ def _frame_skip(features: tuple[int, ...]) -> int:
 
 def _metadata(wiring: Wiring) -> dict[str, dict[str, Any]]:
     """In the order of the outputs, of which the fork lets the later win."""
-    primary = "on_policy" if "off_policy" in wiring.interfaces else "policy"
-    names = {"supercombo": "model", "policy": primary, "on_policy": primary}
-    return {names.get(name, name): wiring.interfaces[name].metadata for name in in_merge_order(wiring.interfaces)}
+    return policy.metadata_of(wiring, in_merge_order(wiring.interfaces))
 
 
 def _shapes(metadata: dict[str, dict[str, Any]]) -> dict[str, tuple[int, ...]]:

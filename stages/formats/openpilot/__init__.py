@@ -29,6 +29,9 @@ class Openpilot(Export):
     big: bool | None = None  # the eGPU's model; if not set, the target tells
     in_place: bool = False  # `ring` as it was later on
 
+    def scheme(self) -> Literal["chunks"]:
+        return "chunks"
+
     def variant(self, components: Sequence[str]) -> Export:
         kind = Monitoring if "dmonitoring" in components and self.layout != "generic" else _LAYOUTS[self.layout]
         return kind(self.layout, self.container, self.big, self.in_place)
