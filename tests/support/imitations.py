@@ -29,12 +29,14 @@ _COPIES_REFUSE = """
 def _refuse(*arguments): raise NotImplementedError("copies are calls of a schedule")
 Allocator._copyin = Allocator._copyout = _refuse
 """
-_COMPILE_MODULE = (
-    "from tinygrad.engine.realize import compile_calls as compile_linear, lower_calls as lower_and_compile\n"
-)
+_COMPILE_MODULE = """
+from tinygrad.engine import realize
+compile_linear, lower_and_compile = realize.compile_calls, realize.lower_calls
+realize.lower_calls = lambda linear: lower_and_compile(linear)
+"""
 
 
-def _copy(folder, renamed):
+def copy_renaming(folder, renamed):
     installed = Path(importlib.util.find_spec("tinygrad").origin).parent
     package = shutil.copytree(installed, folder / "tinygrad", ignore=shutil.ignore_patterns("__pycache__", "assets"))
     for file in package.rglob("*.py") if renamed else ():
@@ -50,7 +52,7 @@ def append(file, text):
 
 def patched(folder):
     """As forks patch it: another choice among kernel options, which also changes its compiler's files."""
-    heuristic = _copy(folder, {}) / "codegen/opt/heuristic.py"
+    heuristic = copy_renaming(folder, {}) / "codegen/opt/heuristic.py"
     source, count = re.subn(r'(getenv\("MV", *)1', r"\g<1>0", heuristic.read_text())
     assert count
     heuristic.write_text(source)
@@ -60,17 +62,17 @@ def patched(folder):
 
 def without_copies(folder):
     """As StarPilot's: an allocator cannot copy, and some settings are gone."""
-    append(_copy(folder, _GONE_SOON_AFTER) / "device.py", _COPIES_REFUSE)
+    append(copy_renaming(folder, _GONE_SOON_AFTER) / "device.py", _COPIES_REFUSE)
     return folder
 
 
 def bytes_only(folder):
     """As openpilot's newest: besides, a Buffer has no dtype, and the compiler's entry points have moved."""
-    package = _copy(folder, _GONE_SOON_AFTER | _GONE_LATER)
+    package = copy_renaming(folder, _GONE_SOON_AFTER | _GONE_LATER)
     append(package / "device.py", _COPIES_REFUSE)
     (package / "codegen/compile.py").write_text(_COMPILE_MODULE)
     shutil.copy(Path(__file__).with_name("bytes_only.py"), package)
-    append(package / "__init__.py", "import tinygrad.bytes_only")
+    append(package / "__init__.py", "import tinygrad.bytes_only, tinygrad.codegen.compile")
     return folder
 
 

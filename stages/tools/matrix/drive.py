@@ -43,7 +43,9 @@ class _Drive:
 
     def step(self, number: int, frames: list[Array]) -> None:
         model, layout = self._model, modelkiln_runtime.nv12_layout(*_CAMERA)
-        passed = [Tensor(frame) for frame in frames] if number % 2 else frames
+        passed: list[Any] = [Tensor(frame) for frame in frames] if number % 2 else frames
+        if number == 3:  # a JIT refuses one tensor as two inputs
+            frames, passed = frames[:1] * 2, passed[:1] * 2
         warped = model.warp(*passed, _MATRIX, _MATRIX)
         if any(wrong_driving_pixels(*pair, _MATRIX, layout) for pair in zip(warped, frames, strict=True)):
             raise KilnError(f"{model.name} warps frame {number} wrongly")

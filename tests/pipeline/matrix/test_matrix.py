@@ -5,7 +5,7 @@ import json
 import pytest
 
 from modelkiln_runtime.format import containers
-from tests.support import trees
+from tests.support import imitations, trees
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import TINY
 
@@ -38,9 +38,13 @@ def test_every_tinygrad_releases_runs_relinks_and_repeats(kiln, tmp_path, name):
 
 @pytest.mark.slow
 def test_each_check_finds_its_own_fault(kiln, tmp_path):
-    problems = problems_of(kiln, vendor_tinygrad(tmp_path / "fork", UNSEEN_FAULTS), 1)
+    moved = {name: f"{name}_moved" for name in ("_to_python_const", "lower_and_compile", "do_to_program")}
+    imitations.append(imitations.copy_renaming(tmp_path / "fork", moved) / "__init__.py", UNSEEN_FAULTS)
+    problems = problems_of(kiln, tmp_path / "fork", 1)
     assert problems["release"] is None
     assert "warps frame 0 wrongly" in problems["runtime"]
+    assert "has no onnx.to_python_const" in problems["relinking"]
+    assert "has no get_program" in problems["kernel cache"]
     assert "gave other bytes" in problems["repeatable"]
 
 
