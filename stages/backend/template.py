@@ -12,6 +12,7 @@ from typing import Any
 from tinygrad import Context
 from tinygrad.device import Buffer
 from tinygrad.engine import realize
+from tinygrad.nn.state import get_parameters
 
 from modelkiln_runtime.format import memory
 from modelkiln_runtime.run import buffers
@@ -43,8 +44,8 @@ def capture(unit: Unit, weights: Sequence[Buffer], name: str) -> bytes:
     jit: Any = unit.jit
     jit.cnt = 1  # an uncaptured first call is needed only to read constants
     with Context(TRACEMETA=0), patches.READ_CONSTANT.wrapped(_uncaptured), calls.holding_back(jit, must_wait, held):
-        results = unit.call()
-    blank |= dict.fromkeys(memory.buffer_of(result).base for result in results.values())
+        unit.call()
+    blank |= dict.fromkeys(memory.buffer_of(result).base for result in get_parameters(jit.captured.ret))
     blank |= dict.fromkeys(calls.free_scratch(jit, {*blank, *waiting, *constant}))
 
     file = io.BytesIO()

@@ -32,6 +32,7 @@ def test_a_release_verifies_and_is_cut_as_its_fork_reads_it(kiln, plain_tinygrad
     [
         (None, ("bare", "ring", "warp_history", "supercombo", "iq_4", "iq_5", "sunny_multi", "sptg_stateful")),
         (OLDER, ("generic", "iq_5", "sunny_supercombo")),
+        ("0.12.0", ("ring",)),  # of that layout's time
     ],
 )
 def test_a_fork_gives_an_echo_model_exactly_its_history(kiln, plain_tinygrad, version, names):
