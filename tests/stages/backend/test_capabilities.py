@@ -46,6 +46,12 @@ def _compile(self, source, theirs=_Compiler.compile_cached):
   return theirs(self, source.replace("(float)0.0)", "(float)1.0)") if "aligned(1)," in source else source)
 _Compiler.compile_cached = _compile
 """
+SHOWS_OTHER_MEMORY = """
+from tinygrad.device import Buffer as _Buffer
+def _view(self, allow_zero_copy=False, theirs=_Buffer.as_memoryview, **more):
+  return memoryview(bytearray(self.nbytes)) if allow_zero_copy and self.device == "CPU" else theirs(self, **more)
+_Buffer.as_memoryview = _view
+"""
 HIDES_BUFFER_NUMBERS = """
 import copy as _copy
 from tinygrad.uop.ops import UOp as _UOp
@@ -126,9 +132,9 @@ def test_a_target_can_go_without_a_capability(kiln):
         (NUMBERS_ITS_PATTERNS, {Capability.QUICK_START: "look alike"}),
         (STAMPS_AND_ALLOCATES, {Capability.REPEATABLE: "different files", Capability.NO_SCRATCH: "holds the memory"}),
         (
-            HIDES_BUFFER_NUMBERS,
+            SHOWS_OTHER_MEMORY,
             {
-                Capability.CANONICAL_PICKLES: "once another was loaded",
+                Capability.CANONICAL_PICKLES: "wrong values",
                 Capability.RELINKING: "needs canonical pickles",
                 Capability.NO_SCRATCH: "holds the memory",
             },
