@@ -69,7 +69,7 @@ def device_name(device: str) -> str:
 class CrossFacts:
     """How to compile for a device that is not here to be asked."""
 
-    renderer: str
+    renderers: tuple[str, ...]  # the first is the default
     arch: str  # the default
     arch_pattern: str
     image_arch: str = ""  # what the architecture must end in, or tinygrad silently uses no textures
@@ -87,17 +87,17 @@ class DeviceFacts:
 DEVICES = {
     "CPU": DeviceFacts(
         "clang, or libLLVM for CPU:LLVM",
-        CrossFacts("CLANG", "arm64,cortex-a75", r"(arm64|x86_64),(?!native).+"),  # a comma device's
+        CrossFacts(("CLANG",), "arm64,cortex-a75", r"(arm64|x86_64),(?!native).+"),  # a comma device's
     ),
     "CUDA": DeviceFacts(
         "an NVIDIA GPU, its driver and NVRTC",
-        CrossFacts("CUDA", "sm_90", r"sm_[0-9]{2,3}"),
+        CrossFacts(("CUDA",), "sm_90", r"sm_[0-9]{2,3}"),
         optimized=True,
         visible="CUDA_VISIBLE_DEVICES",
     ),
-    "QCOM": DeviceFacts("a comma device", CrossFacts("IR3", "a630", r"a630", ",IMAGE_PITCH_ALIGNMENT=64")),
+    "QCOM": DeviceFacts("a comma device", CrossFacts(("IR3", "CL"), "a630", r"a630", ",IMAGE_PITCH_ALIGNMENT=64")),
     "AMD": DeviceFacts(
-        "an AMD GPU and libLLVM", CrossFacts("LLVM", "gfx1200", r"gfx[0-9a-f]{3,4}"), needs_firmware=True
+        "an AMD GPU and libLLVM", CrossFacts(("LLVM",), "gfx1200", r"gfx[0-9a-f]{3,4}"), needs_firmware=True
     ),
     "HIP": DeviceFacts("an AMD GPU and ROCm", visible="HIP_VISIBLE_DEVICES"),
     "CL": DeviceFacts("an OpenCL driver"),

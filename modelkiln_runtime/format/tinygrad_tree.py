@@ -65,6 +65,13 @@ class Tree:
         """Otherwise it always asks clang for the builder's own processor."""
         return self._dev_takes("arch") and not self._says("runtime/support/compiler_cpu.py", "'-march=native'")
 
+    @property
+    def suits_the_emulator(self) -> bool:
+        """Whether a cross-build can translate its instructions, as from 20 August 2026 to release 0.14.0."""
+        return self._says("engine/realize.py", "def lower_and_compile") and self._says(
+            "engine/jit.py", "class GraphRunner"
+        )
+
     def _dev_takes(self, part: str) -> bool:
         if self._says("helpers.py", r"class Target\b"):
             return self._says("helpers.py", rf"class Target\b.*\n(?: .*\n|\n)*? +{part} *:")

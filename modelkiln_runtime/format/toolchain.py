@@ -10,6 +10,8 @@ from ..files import file_sha256
 from .devices import Dev
 from .tinygrad_tree import OUTSIDE_READER, Tree
 
+NO_COMPILER = "OpenCL source only"  # in `compiler`: the kernels can be validated, but no device can load them
+
 
 @dataclass(frozen=True)
 class Toolchain:

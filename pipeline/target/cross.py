@@ -1,13 +1,18 @@
 """A target's settings when its hardware is not here, so that tinygrad cannot ask the device what it is."""
 
+import functools
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.devices import DEVICES, CrossFacts, Dev, DeviceSpec
+from modelkiln_runtime.format.tinygrad_tree import Tree
+from modelkiln_runtime.run import host
 from pipeline.target.target import Target
 
 _CROSS = {name: facts.cross for name, facts in DEVICES.items() if facts.cross}
+_FIND_TINYGRAD = "import importlib.util; print(importlib.util.find_spec('tinygrad').origin)"
 
 
 def supports(target: Target) -> bool:
@@ -38,10 +43,6 @@ def arch(target: Target) -> str:
 def settings(target: Target) -> dict[str, str]:
     archs = {target.device: arch(target)}
     archs.setdefault(target.warp_device, _CROSS[target.warp_device].arch)
-    if (renderer := target.dev.default.renderer) not in ("", supported := _CROSS[target.device].renderer):
-        raise _refusal(
-            target, f"its DEV asks for the renderer {renderer}, and only {supported} works without the device"
-        )
     if target.warp_device == "CPU" != target.device:
         raise _refusal(target, "the processor beside its GPU is not known, so remove `warp_device`")
     if searches := [setting for setting in ("BEAM", "JITBEAM") if _is_on(target, setting)]:
@@ -52,4 +53,24 @@ def settings(target: Target) -> dict[str, str]:
 
 def _spec(target: Target, name: str, facts: CrossFacts, arch: str) -> DeviceSpec:
     images = facts.image_arch if _is_on(target, "IMAGE") else ""
-    return replace(target.dev.of(name), renderer=facts.renderer, arch=arch + images)
+    return replace(target.dev.of(name), renderer=_renderer(target, name, facts), arch=arch + images)
+
+
+def _renderer(target: Target, name: str, facts: CrossFacts) -> str:
+    """For an Adreno the default is Mesa's, which always gives a release, under the tinygrads that allow it."""
+    if (asked := target.dev.of(name).renderer) in facts.renderers:
+        return asked
+    if asked:
+        only = " or ".join(facts.renderers)
+        raise _refusal(target, f"its DEV asks for the renderer {asked}, and only {only} works without the device")
+    return "CL" if name == "QCOM" and not _suits_the_emulator(target.tinygrad, target.python) else facts.renderers[0]
+
+
+@functools.cache
+def _suits_the_emulator(checkout: Path | None, python: str | None) -> bool:
+    if checkout:
+        return Tree(checkout / "tinygrad").suits_the_emulator
+    if python:
+        return Tree(Path(host.first_line_of([python, "-E", "-P", "-c", _FIND_TINYGRAD])).parent).suits_the_emulator
+    tree = Tree.importable()
+    return bool(tree and tree.suits_the_emulator)

@@ -31,7 +31,7 @@ def open_toolchain(context: Context, quickly: bool = True) -> None:
     if tools.cross:
         from stages.backend.cross.opening import open_fake_devices  # so that it is in no native step's key
 
-        open_fake_devices(context, (tools.device, tools.warp_device))
+        open_fake_devices(context.scratch, (tools.device, tools.warp_device), tools)
     else:
         open_devices(context, (tools.device, tools.warp_device))
 

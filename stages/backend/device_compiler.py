@@ -19,7 +19,7 @@ def describe(device: str) -> str:
         return f"{name} {nvrtc_version()}"
     if "LLVM" in name and (version := llvm_version()):
         return f"{name} {'.'.join(map(str, version))}"
-    if library := next(filter(None, (_loaded(file) for word, file in _LIBRARIES.items() if word in name)), None):
+    if library := next(filter(None, (loaded_library(file) for word, file in _LIBRARIES.items() if word in name)), None):
         return f"{name} {os.path.basename(library)} {file_sha256(library)[:12]}"
     # The other compilers come with the driver or the system.
     return f"{name} {getattr(opened, 'driver_version', None) or platform.release()}"
@@ -38,7 +38,7 @@ def llvm_version() -> tuple[int, ...]:
     """Empty where the library is missing, or older than 16, which is the first to tell."""
     from tinygrad.runtime.autogen import llvm  # it looks for the library as it is imported
 
-    library = ctypes.CDLL(path) if not hasattr(llvm, "dll") and (path := _loaded("libLLVM")) else llvm.dll
+    library = ctypes.CDLL(path) if not hasattr(llvm, "dll") and (path := loaded_library("libLLVM")) else llvm.dll
     if not (get_version := getattr(library, "LLVMGetVersion", None)):
         return ()
     parts = [ctypes.c_uint() for _ in range(3)]
@@ -46,7 +46,7 @@ def llvm_version() -> tuple[int, ...]:
     return tuple(part.value for part in parts)
 
 
-def _loaded(name: str) -> str | None:
+def loaded_library(name: str) -> str | None:
     """The file of a library that this process has loaded. Only Linux tells."""
     if not os.path.exists("/proc/self/maps"):
         return None

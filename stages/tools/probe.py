@@ -24,7 +24,7 @@ def run(params: Probe, context: Context) -> Probed:
         return found
     shims.use_disk_cache(context.scratch / "cache.db")
     if params.cross:
-        open_fake_devices(context, [device])
+        open_fake_devices(context.scratch, [device])
         compiler = compilers.find(device)
         return replace(found, compiler=compiler.name, needs=compiler.needs)
     open_devices(context, [device])

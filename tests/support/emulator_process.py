@@ -12,12 +12,9 @@ from tinygrad import Tensor, TinyJit
 from tinygrad.engine.realize import run_linear
 from tinygrad.uop import Ops
 
-from modelkiln_runtime.run import host
-from stages.backend.cross import compilers, fake_device
+from stages.backend.cross.opening import open_fake_devices
 
-os.environ["CC"] = host.write_clang_shim(Path(sys.argv[1]))
-fake_device.install()
-compilers.find(os.environ["DEV"].partition(":")[0])
+open_fake_devices(Path(sys.argv[1]), [os.environ["DEV"].partition(":")[0]])
 random = np.random.default_rng(0)
 
 

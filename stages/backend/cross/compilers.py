@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import file_sha256
+from modelkiln_runtime.format.toolchain import NO_COMPILER
 from modelkiln_runtime.run import host
+from stages.backend.cross import qualcomm
 from stages.backend.device_compiler import llvm_version, nvrtc_version
 
 _OLDEST_LLVM = 19  # the first that knows gfx1200
@@ -17,7 +20,7 @@ _OLDEST_LLVM = 19  # the first that knows gfx1200
 @dataclass(frozen=True)
 class Compiler:
     name: str
-    needs: str
+    needs: str  # of the device; with NO_COMPILER, of the builder
 
 
 def _missing(what: str, extra: str) -> KilnError:
@@ -42,11 +45,27 @@ def _nvrtc() -> Compiler:
     return Compiler(f"NVRTC {version}", f"an NVIDIA driver for CUDA {version} or newer")
 
 
+def uses_mesa() -> bool:
+    """Older tinygrads are told in a variable of its own."""
+    return "QCOM:IR3" in os.environ["DEV"] or os.environ.get("QCOM_IR3") == "1" or os.environ.get("QCOM_CC") == "IR3"
+
+
+def _adreno() -> Compiler:
+    if uses_mesa():
+        return _mesa()
+    try:
+        library = qualcomm.library()
+    except qualcomm.Unreachable as why:
+        return Compiler(NO_COMPILER, f"Qualcomm's compiler, but {why}")
+    return Compiler(f"Qualcomm's {library.name} {file_sha256(library)[:12]}", "what tinygrad itself needs for DEV=QCOM")
+
+
 def _mesa() -> Compiler:
     try:
         version = importlib.metadata.version("tinymesa")
     except importlib.metadata.PackageNotFoundError:
-        raise _missing("Mesa's compiler for the Adreno", "qcom") from None
+        missing = _missing("Mesa's compiler for the Adreno", "qcom")
+        raise KilnError(f"{missing}, or put QCOM:CL in the target's DEV, which validates without it") from None
     return Compiler(f"tinymesa {version}", f"tinymesa {version}, and QCOM:IR3 in DEV")
 
 
@@ -56,7 +75,7 @@ def _llvm() -> Compiler:
     return Compiler(f"LLVM {'.'.join(map(str, version))}", "libLLVM and AMD's firmware")
 
 
-_FINDERS: dict[str, Callable[[], Compiler]] = {"CPU": _clang, "CUDA": _nvrtc, "QCOM": _mesa, "AMD": _llvm}
+_FINDERS: dict[str, Callable[[], Compiler]] = {"CPU": _clang, "CUDA": _nvrtc, "QCOM": _adreno, "AMD": _llvm}
 
 
 def find(device: str) -> Compiler:

@@ -148,7 +148,7 @@ def _parameter(uop: UOp) -> str:
     return f"{scalars.element_type(uop.dtype)} {pointer}argument{uop.arg.slot}"
 
 
-def twin_source(program: UOp) -> str:
+def emulator_source(program: UOp) -> str:
     """A C function that takes the number of groups along three axes, then the program's buffers, then its variables."""
     uops = program.src[1].src
     emulator, shared = _Emulation(program.arg.local_size), _shared_steps(uops)

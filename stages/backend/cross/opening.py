@@ -2,27 +2,38 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from tinygrad import Device
 
 from modelkiln_runtime.errors import KilnError, first_line
+from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import host
-from stages.backend.cross import compilers
-from stages.protocol.messages import Context
+from stages.backend.cross import compilers, fake_device
+from stages.backend.cross.opencl_device import OpenClDevice
 
 
-def open_fake_devices(context: Context, devices: Iterable[str]) -> None:
-    """For a cross-build. No real device opens, even where there is one."""
-    os.environ["CC"] = host.write_clang_shim(context.scratch)
-    try:
-        from stages.backend.cross import fake_device  # other tinygrads lack what it imports
-
-        fake_device.install()
-    except (ImportError, AttributeError) as error:
-        raise KilnError(
-            f"cross-building needs the internals of tinygrad 0.14, and this one differs ({first_line(error)}): "
-            "build on the device, without `cross`"
-        ) from error
-    for device in dict.fromkeys(devices):
-        compilers.find(device)
+def open_fake_devices(scratch: Path, devices: Iterable[str], tools: Toolchain | None = None) -> None:
+    """No real device opens, even where there is one. The compilers must still be those that `tools` names."""
+    os.environ["CC"] = host.write_clang_shim(scratch)
+    fake_device.install(kinds := {device: _kind(device) for device in devices})
+    for device in kinds:
+        if (name := compilers.find(device).name) and tools and name not in tools.compiler:
+            raise KilnError(f"the compiler for {device} has changed since this build began: build again")
         Device[device].renderer  # noqa: B018
+
+
+def _kind(device: str) -> type[fake_device.FakeDevice]:
+    if device == "QCOM" and not compilers.uses_mesa():
+        return OpenClDevice
+    try:
+        from stages.backend.cross.emulated_device import EmulatedDevice  # other tinygrads lack what it imports
+
+        fake_device.batches()
+    except (ImportError, AttributeError) as error:
+        advice = "leave IR3 out of the target's DEV" if device == "QCOM" else "build on the device, without `cross`"
+        raise KilnError(
+            f"cross-building for {device} in this way needs the internals of tinygrad 0.14, and this one differs "
+            f"({first_line(error).partition(' (/')[0]}): {advice}"
+        ) from error
+    return EmulatedDevice
