@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .errors import KilnError
 from .format import export_manifest
+from .format.tinygrad_tree import Tree
 from .verify import FOLDER_HELP, TUNE_HELP, verifiable_in, verify
 
 
@@ -34,8 +35,8 @@ def main() -> int:
 def _adopt_settings(folder: Path) -> None:
     """A cross-build's device must be opened as its builder assumed. tinygrad reads its settings as it is imported."""
     with contextlib.suppress(KilnError, OSError), export_manifest.opened(folder) as release:  # `verify` reports these
-        if release.manifest.toolchain.cross:
-            os.environ.update(release.manifest.toolchain.env | dict(os.environ))
+        if (tools := release.manifest.toolchain).cross and (tree := Tree.importable()):
+            os.environ.update(tree.settings(tools.env) | dict(os.environ))
 
 
 def _tune(folder: Path, destination: Path) -> int:

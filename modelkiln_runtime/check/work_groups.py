@@ -4,15 +4,18 @@ import dataclasses
 import math
 from typing import Any
 
-from tinygrad.engine.realize import optimize_local_size
+from tinygrad.engine import realize
 from tinygrad.helpers import unwrap
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
+from ..errors import KilnError
+
 
 def _may_regroup(program: UOp) -> bool:
     """Such a kernel asks only for its global id, so its result does not depend on the groups."""
-    return any(uop.op is Ops.SPECIAL and uop.arg.startswith("i") for uop in program.src[1].src)
+    uops = next(part.src for part in program.src if part.op is Ops.LINEAR)
+    return any(uop.op is Ops.SPECIAL and uop.arg.startswith("i") for uop in uops)
 
 
 def _tune(linear: UOp, tuned: list[str]) -> UOp:
@@ -25,7 +28,7 @@ def _tune(linear: UOp, tuned: list[str]) -> UOp:
             sizes = zip(work.arg.global_size, work.arg.local_size, strict=True)
             items = tuple(round(math.prod(pair)) for pair in sizes)
             ungrouped = work.replace(arg=dataclasses.replace(work.arg, global_size=items, local_size=None))
-            call = unwrap(optimize_local_size(call, ungrouped))
+            call = unwrap(realize.optimize_local_size(call, ungrouped))
             tuned.append(work.arg.name)
         calls.append(call)
     return linear.replace(src=tuple(calls))
@@ -33,9 +36,12 @@ def _tune(linear: UOp, tuned: list[str]) -> UOp:
 
 def tune(loaded: Any) -> int:
     """Tunes a TinyJit, or each one in a dict, in place. Returns how many kernels that covered."""
+    if not hasattr(realize, "pm_optimize_local_size"):
+        raise KilnError("this tinygrad cannot time work groups after a compile: leave out --tune")
     if isinstance(loaded, dict):
         return sum(map(tune, loaded.values()))
     tuned: list[str] = []
     if captured := getattr(loaded, "captured", None):
-        loaded.captured = dataclasses.replace(captured, _linear=_tune(captured._linear, tuned))
+        field = "_linear" if hasattr(captured, "_linear") else "linear"  # the latter in tinygrad 0.13
+        loaded.captured = dataclasses.replace(captured, **{field: _tune(getattr(captured, field), tuned)})
     return len(tuned)

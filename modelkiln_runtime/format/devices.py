@@ -1,6 +1,6 @@
 """tinygrad's devices: how `DEV` names them, and what is known of each. It needs only the standard library."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -63,6 +63,13 @@ class Dev:
 def device_name(device: str) -> str:
     """Without its index: CUDA for `CUDA:1`."""
     return device.partition(":")[0]
+
+
+def asks_for_mesa(env: Mapping[str, str]) -> bool:
+    """For an Adreno, in place of Qualcomm's compiler. Older tinygrads are told in a variable of its own."""
+    return (
+        Dev.parse(env.get("DEV", "")).lists("QCOM", "IR3") or env.get("QCOM_IR3") == "1" or env.get("QCOM_CC") == "IR3"
+    )
 
 
 @dataclass(frozen=True)

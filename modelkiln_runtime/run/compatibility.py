@@ -11,7 +11,7 @@ import tinygrad
 from tinygrad import Device, helpers
 
 from ..errors import KilnError, first_line
-from ..format.devices import Dev, device_name, facts_of
+from ..format.devices import Dev, asks_for_mesa, device_name, facts_of
 from ..format.tinygrad_tree import Tree
 from ..format.toolchain import Toolchain, fingerprint, tinygrad_files
 from . import firmware, host
@@ -41,8 +41,11 @@ def choice_problem(toolchain: Toolchain) -> str | None:
             f"it was built for another device, {toolchain.hardware}, and DEV chooses {chosen}: "
             f"set DEV={toolchain.device}, or build it for this machine's target"
         )
-    if toolchain.dev.lists("QCOM", "IR3") and not dev.lists("QCOM", "IR3"):
-        return f"its kernels are Mesa's, which tinygrad would take for Qualcomm's: set DEV='{toolchain.dev}'"
+    if asks_for_mesa(toolchain.env) and not asks_for_mesa(os.environ):
+        settings = " ".join(f"{name}='{value}'" for name, value in TREE.settings({"DEV": str(toolchain.dev)}).items())
+        return f"its kernels are Mesa's, which tinygrad would take for Qualcomm's: set {settings}"
+    if toolchain.dev.lists("QCOM", "CL") and asks_for_mesa(os.environ):
+        return "its kernels are Qualcomm's, which tinygrad would take for Mesa's: leave IR3 out of DEV"
     return None
 
 

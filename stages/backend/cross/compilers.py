@@ -9,6 +9,7 @@ from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import file_sha256
+from modelkiln_runtime.format.devices import asks_for_mesa
 from modelkiln_runtime.format.toolchain import NO_COMPILER
 from modelkiln_runtime.run import host
 from stages.backend.cross import qualcomm
@@ -45,13 +46,8 @@ def _nvrtc() -> Compiler:
     return Compiler(f"NVRTC {version}", f"an NVIDIA driver for CUDA {version} or newer")
 
 
-def uses_mesa() -> bool:
-    """Older tinygrads are told in a variable of its own."""
-    return "QCOM:IR3" in os.environ["DEV"] or os.environ.get("QCOM_IR3") == "1" or os.environ.get("QCOM_CC") == "IR3"
-
-
 def _adreno() -> Compiler:
-    if uses_mesa():
+    if asks_for_mesa(os.environ):
         return _mesa()
     try:
         library = qualcomm.library()

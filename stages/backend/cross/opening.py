@@ -7,6 +7,7 @@ from pathlib import Path
 from tinygrad import Device
 
 from modelkiln_runtime.errors import KilnError, first_line
+from modelkiln_runtime.format.devices import asks_for_mesa
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import host
 from stages.backend.cross import compilers, fake_device
@@ -24,7 +25,7 @@ def open_fake_devices(scratch: Path, devices: Iterable[str], tools: Toolchain | 
 
 
 def _kind(device: str) -> type[fake_device.FakeDevice]:
-    if device == "QCOM" and not compilers.uses_mesa():
+    if device == "QCOM" and not asks_for_mesa(os.environ):
         return OpenClDevice
     try:
         from stages.backend.cross.emulated_device import EmulatedDevice  # other tinygrads lack what it imports

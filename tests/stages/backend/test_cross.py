@@ -15,16 +15,17 @@ from tests.support.devices import needs_mesa, needs_nvrtc
 from tests.support.kiln import ROOT, TINY, Kiln
 
 DIGEST = """
-    import os, pathlib, sys
-    from modelkiln_runtime import host, manifest
+    import pathlib, sys
+    from modelkiln_runtime.format import manifest
+    from stages.backend.cross.opening import open_fake_devices
     from stages.compile.artifact import load_unit
-    from stages.backend.cross import compilers, fake_device
+    from stages.protocol.compile import Capture, Compiled
+    from stages.protocol.params import File, Record
     build = pathlib.Path(sys.argv[1])
-    os.environ["CC"] = host.write_clang_shim(build)
-    fake_device.install()
-    compilers.find("CUDA")
+    open_fake_devices(build, ["CUDA"])
     tools = manifest.parse((build / "../../release/m/manifest.json").read_bytes(), "").toolchain
-    print(load_unit(build / "network_tinygrad.pkl", build / "records/network.capture.json", tools)[0].selftest())
+    compiled = Compiled(File(build / "network_tinygrad.pkl"), Record(build / "records/network.capture.json", Capture))
+    print(load_unit(compiled, tools).selftest())
 """
 
 
@@ -94,7 +95,7 @@ def test_a_missing_device_is_an_error_and_no_cross_build(kiln):
         ({"extends": "cuda", "arch": "gfx1200"}, "set `arch` to one such as sm_90"),
         ({"extends": "cpu", "arch": "native"}, "native is no architecture"),
         ({"extends": "cuda", "env": {"JITBEAM": 2}}, "JITBEAM times kernels on the device"),
-        ({"extends": "qcom", "env": {"DEV": "QCOM:CL"}}, "only IR3 works without the device"),
+        ({"extends": "qcom", "env": {"DEV": "QCOM:LLVM"}}, "only IR3 or CL works without the device"),
         ({"extends": "amd-egpu", "env": {"LLVM_PATH": __file__}}, "run `apt install libllvm19`"),
     ],
 )
@@ -115,7 +116,7 @@ def test_what_cannot_be_cross_built_is_refused_with_the_remedy(kiln, target, cau
         ),
     ],
 )
-def test_the_twin_runs_the_lowered_kernel_so_it_feels_a_wrong_launch_or_a_lost_barrier(kiln, settings, uses):
+def test_the_emulator_runs_the_lowered_kernel_so_it_feels_a_wrong_launch_or_a_lost_barrier(kiln, settings, uses):
     matrix, vector = run_emulated(kiln, settings)
     assert uses in matrix["uses"]
     assert "BARRIER" in vector["uses"]
