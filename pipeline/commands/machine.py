@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.toolchain import NO_COMPILER
 from modelkiln_runtime.run import host
 from pipeline import cluster
 from pipeline.cache import settings as remote_settings
@@ -77,6 +78,9 @@ def _verdict(servers: ForkServers, target: Target) -> str:
         found = call(servers, launch(target, own_python=False), FindCapabilities(tools), cache=str(default_folder()))
     except KilnError as error:
         return f"no   {error}"
+    if NO_COMPILER in tools["compiler"]:
+        needs = "; ".join(tools["device_needs"])
+        return f"yes  {tools['arch']}, only for `validate`: a release needs {needs}{_listed(found)}"
     return f"yes  {tools['arch']}, with {tools['compiler']}{_listed(found)}"
 
 

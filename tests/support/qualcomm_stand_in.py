@@ -1,4 +1,4 @@
-"""Stands in for Qualcomm's compiler under qemu: it answers tinygrad's requests with binaries that tinygrad can take apart.
+"""Stands in for Qualcomm's compiler under qemu: it answers tinygrad with binaries that tinygrad can take apart.
 
 A shader's "machine code" is its OpenCL source, which the fake kernel driver can run. Nothing here is Qualcomm's.
 """
@@ -11,7 +11,7 @@ import sys
 
 FIRST_ARGUMENT = 0x140  # among a launch's constants, where each argument that is no texture has eight bytes
 _REGISTERS, _DESCRIPTION = 0x140, 0x200
-_SHADER_BYTES = 1 << 17  # more than a pipe holds
+_PADDING = 1 << 17  # more than a pipe holds
 
 
 def parameters(source):
@@ -32,11 +32,12 @@ def binary(source):
     for index, kind in enumerate(kinds):
         role = {"read_only": 1, "write_only": 2}.get(kind, 0)
         head += struct.pack("8I", 32, 0, 0, FIRST_ARGUMENT // 4 + 2 * index, 0, 0, 0, role)
-    head += bytes(32)
-    fields = {0x34: _REGISTERS, 0xC0: len(head), 0x100: _SHADER_BYTES, 0x110: _DESCRIPTION}
+    head += bytes(_PADDING)
+    shader = source.encode() + b"\0"
+    fields = {0x34: _REGISTERS, 0xC0: len(head), 0x100: len(shader), 0x110: _DESCRIPTION}
     for offset, value in (fields | {_REGISTERS + 0x14: 16, _DESCRIPTION + 0xDC: has_sampler}).items():
         struct.pack_into("I", head, offset, value)
-    return bytes(head) + source.encode().ljust(_SHADER_BYTES, b"\0")
+    return bytes(head) + shader
 
 
 def install(folder, tinygrad):

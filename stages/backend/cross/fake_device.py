@@ -51,6 +51,8 @@ def _guess_local_size(call: UOp, prg: UOp) -> UOp | None:
 
 def _guess_work_groups() -> None:
     """tinygrad times their sizes on the GPU. Without one, take a size that is sure to launch."""
+    if not hasattr(realize, "optimize_local_size"):  # it went with NOLOCALS, after tinygrad 0.14
+        return
     if hasattr(realize, "pm_optimize_local_size"):
         kernel_call = UPat(Ops.CALL, src=(UPat(Ops.PROGRAM, name="prg"),), name="call", allow_any_len=True)
         realize.pm_optimize_local_size = PatternMatcher([(kernel_call, _guess_local_size)])

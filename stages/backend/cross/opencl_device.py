@@ -9,6 +9,7 @@ from unittest import mock
 
 from tinygrad import helpers
 from tinygrad.renderer import cstyle
+from tinygrad.runtime.ops_python import PythonAllocator
 
 from stages.backend.cross import qualcomm
 from stages.backend.cross.fake_device import ADRENO_THREADS, FakeDevice, batches, can_batch
@@ -23,7 +24,10 @@ class _Program:
     def __init__(self, source: str, arguments: _Arguments | None) -> None:
         self._source, self._arguments = source, arguments
 
-    def __call__(self, *bufs: Memory, global_size: Any, local_size: Any, vals: Any = (), **_: Any) -> None:
+    def __call__(
+        self, *given: Memory | memoryview, global_size: Any, local_size: Any, vals: Any = (), **_: Any
+    ) -> None:
+        bufs = [each if isinstance(each, Memory) else Memory(each) for each in given]
         arguments = self._arguments or [(place, memory.texture) for place, memory in enumerate(bufs)]
         arguments = [(place, texture) for place, texture in arguments if place < len(bufs)]  # the rest are variables
         kernel = _kernel(self._source, tuple(texture for _, texture in arguments), len(vals))
@@ -65,6 +69,10 @@ class OpenClDevice(FakeDevice):
     compiler: Any = None
 
     def __init__(self, device: str) -> None:
-        super().__init__(device, HostMemory(self), None, _program, batches() if can_batch() else None)  # type: ignore[arg-type]
+        # tinygrad's own host memory follows each change to allocators, but has had views only since July 2026.
+        allocator: Any = PythonAllocator if "_offset" in vars(PythonAllocator) else HostMemory
+        unchosen: list[Any] = [None] * (list(inspect.signature(FakeDevice).parameters).index("runtime") - 2)
+        arguments: Any = device, allocator(self), *unchosen, _program, batches() if can_batch() else None
+        super().__init__(*arguments)
         self.compiler = qualcomm.compiler()
         self.renderer = _renderer(self.compiler)

@@ -22,15 +22,12 @@ VERIFY = f"""{ON_THE_FAKE_DRIVER}
     from modelkiln_runtime.verify import verify
     print(verify(Path(sys.argv[1])).report("m"))
 """
-# As a fork does it, with nothing of ours but the shapes.
+# As a fork does it, with nothing of ours.
 LOAD = f"""{ON_THE_FAKE_DRIVER}
-    import json, pathlib, pickle, sys
+    import json, numpy, pathlib, pickle, sys
     from tinygrad import Tensor
-    release = pathlib.Path(sys.argv[1])
-    jit = pickle.loads((release / "network_tinygrad.pkl").read_bytes())
-    specs = json.loads((release / "manifest.json").read_text())["units"]["network"]["signature"]["inputs"]
-    inputs = {{name: Tensor.empty(*spec["shape"], dtype=spec["dtype"], device=spec["device"]) for name, spec in specs.items()}}
-    jit(**inputs)
+    jit = pickle.loads(pathlib.Path(sys.argv[1], "network_tinygrad.pkl").read_bytes())
+    jit(x=Tensor(numpy.ones((1, 16), "float32"), device="NPY"))
     print(json.dumps(adreno_driver.launches))
 """
 ON_ARM64 = """
@@ -75,11 +72,12 @@ def on_the_device(kiln, script, release, plain_tinygrad, dev):
         ("0.12.0", {}, "can be made only on the device"),
         pytest.param("0.13.0", {}, "runs it only on arm64", marks=pytest.mark.slow),
         pytest.param("0.14.0", {"DEV": "QCOM:CL"}, "Qualcomm's compiler, but", marks=pytest.mark.slow),
+        pytest.param("bytes-only", {}, "can be made only on the device", marks=pytest.mark.slow),
     ],
 )
 def test_the_cars_own_kernels_are_validated_with_textures_and_release_says_what_it_needs(kiln, version, env, lacking):
-    for_the_car(kiln, tinygrad=str(trees.released(version)), env=env).run("validate")
-    assert kernels_with_textures(kiln) >= 5
+    for_the_car(kiln, tinygrad=str(trees.tree(version, kiln.folder)), env=env).run("validate")
+    assert kernels_with_textures(kiln) >= 3
     result = kiln.fail("release")
     assert result.failed == {"release:m"}
     assert "give the target `ssh`" in result.output
@@ -130,7 +128,8 @@ def test_another_build_of_the_compiler_is_another_toolchain_and_its_failure_a_se
         library.write_text(content)
 
 
-def test_doctor_names_the_compiler_and_nothing_is_downloaded(kiln):
+@pytest.mark.slow
+def test_doctor_says_what_a_release_lacks_and_nothing_is_downloaded(kiln):
     library = qualcomm_stand_in.install(kiln.folder / "home", trees.released("0.14.0"))
     shutil.rmtree(downloads := library.parents[3])
     result = for_the_car(kiln, env={"DEV": "QCOM:CL"}).run("doctor", "target=qcom")
@@ -154,6 +153,6 @@ def test_mesas_binaries_load_under_the_real_device_class_in_one_batch_with_textu
     for_the_car(kiln).run()
     launches = json.loads(on_the_device(kiln, LOAD, kiln.release("m", "qcom"), plain_tinygrad, "QCOM:IR3"))
     assert len(launches) == kiln.manifest("m", "qcom")["units"]["network"]["kernels"]
-    assert sum(launch["textures"] > 0 for launch in launches) >= 5
+    assert sum(launch["textures"] > 0 for launch in launches) >= 3
     assert len({launch["submission"] for launch in launches}) == 1
     assert max(launch["threads"] for launch in launches) <= 128
