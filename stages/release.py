@@ -9,7 +9,6 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import export_manifest, manifest, records
 from modelkiln_runtime.format.manifest import Blob, ExportEntry, FileEntry, UnitEntry
 from modelkiln_runtime.format.release import Release
-from modelkiln_runtime.format.toolchain import NO_COMPILER
 from stages.onnx_io.onnx_wire import MODEL_NAME
 from stages.process.channel import channel
 from stages.protocol.messages import Context
@@ -19,12 +18,6 @@ from stages.split import single_files
 
 
 def run(params: AssembleRelease, context: Context) -> None:
-    if NO_COMPILER in context.tools.compiler:
-        raise KilnError(
-            "its kernels are only source, which is enough for `validate` but which no device loads. For a release, "
-            "give the target `ssh` and leave out `cross`. A cross-build would need "
-            + next(need for need in context.tools.device_needs if "Qualcomm" in need)
-        )
     folder = params.release.path
     sources = {name: _blobs(source) for name, source in params.sources.items()}
     record, files = params.manifest(context.tools, context.tinygrad_commit, sources), params.listing.read()

@@ -5,9 +5,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import FORMAT_VERSION, Blob, FileEntry, Manifest
-from modelkiln_runtime.format.toolchain import Toolchain, fingerprint
+from modelkiln_runtime.format.toolchain import NO_COMPILER, Toolchain, fingerprint
 from stages.protocol.compile import Compiled
 from stages.protocol.export import Verdict
 from stages.protocol.params import File, Out, Params, Record, Unkeyed, Uses
@@ -86,6 +87,12 @@ class AssembleRelease(Params):
 
     def manifest(self, tools: Toolchain, commit: str | None, sources: dict[str, dict[str, Blob]]) -> Manifest:
         """With no units, files or exports yet."""
+        if NO_COMPILER in tools.compiler:
+            raise KilnError(
+                "its kernels are only source, which is enough for `validate` but which no device loads. For a release, "
+                "give the target `ssh` and leave out `cross`. A cross-build would need "
+                + next(need for need in tools.device_needs if "Qualcomm" in need)
+            )
         wiring = self.wiring.read()
         return Manifest(
             format_version=FORMAT_VERSION,

@@ -79,7 +79,7 @@ def test_a_damaged_weight_in_the_file_is_caught(for_cuda):
     record = build / "records/network.capture.json"
     digest = kiln.python(DIGEST, build, DEV="CUDA:CUDA:sm_90", CACHEDB=str(build / "cache.db")).strip()
     record.write_text(json.dumps(json.loads(record.read_text()) | {"digest": digest}))
-    assert "onnxruntime gives" in kiln.fail("cross=true", "--single", "validate:m:network").output
+    assert "parity: outputs" in kiln.fail("cross=true", "--single", "validate:m:network").output
 
 
 def test_a_missing_device_is_an_error_and_no_cross_build(kiln):

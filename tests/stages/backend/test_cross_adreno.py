@@ -90,7 +90,7 @@ def test_a_tinygrad_that_writes_wrong_opencl_for_the_adreno_alone_is_caught(kiln
     shutil.copytree(trees.released("0.12.0") / "tinygrad", tmp_path / "tree/tinygrad")
     with (tmp_path / "tree/tinygrad/renderer/cstyle.py").open("a") as file:
         file.write("\nQCOMRenderer.render = lambda *a: OpenCLRenderer.render(*a).replace('exp2(', 'sin(')\n")
-    assert "onnxruntime gives" in for_the_car(kiln, tinygrad=str(tmp_path / "tree")).fail("validate").output
+    assert "parity: outputs" in for_the_car(kiln, tinygrad=str(tmp_path / "tree")).fail("validate").output
 
 
 @pytest.mark.parametrize(
