@@ -1,7 +1,7 @@
 """The steps of one export. Its JITs are compiled and validated by the same stages as the model's own units."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -66,9 +66,12 @@ class ExportSteps:
     def __iter__(self) -> Iterator[Step]:
         """All but `fitting`, which comes before any compile."""
         model, bundle, results = self._model, self._model.files.bundle(self.name), self.validated
+        first: dict[str, str] = {}  # the step of a second camera waits, and then finds most of its kernels in the cache
         for unit, subject in self._compiled_as.items():
             # `oob` needs no second copy of the weights, whatever the export's container will be.
-            yield model.compile(subject, self.like[unit], "oob", self._signatures[unit])
+            step = model.compile(subject, self.like[unit], "oob", self._signatures[unit])
+            leader = first.setdefault(self.like[unit], step.name)
+            yield step if leader == step.name else replace(step, after=(*step.after, leader))
         units = {unit: model.compiled(self._compiled_as.get(unit, unit)) for unit in self.like}
         common = *self._format, self._subject, model.sources
         yield Step(model.task("bundle", self.name), BundleExport(*common, units, bundle))

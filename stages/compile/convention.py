@@ -1,6 +1,8 @@
 """Gives a function of our arguments and outputs the form in which a fork calls it."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from tinygrad import Tensor, dtypes
@@ -52,6 +54,12 @@ def _parts(signature: Signature, block: Block, tensor: Tensor, device: str) -> I
     for name in block.parts:
         spec = signature.arguments[name]
         part = flat[start : (start := start + spec.nbytes // flat.dtype.itemsize)]
-        if spec.dtype != block.dtype:  # once, and not in every kernel that reads it
-            part = buffers.copy(part.bitcast(getattr(dtypes, spec.dtype)))
-        yield name, part.reshape(spec.shape)
+        yield name, (part if spec.dtype == block.dtype else _from_bytes(part, spec.dtype)).reshape(spec.shape)
+
+
+def _from_bytes(data: Tensor, dtype: str) -> Tensor:
+    """A plain bitcast may become a view, and the JITs of summer 2026 prune what reads an argument through one."""
+    width = getattr(dtypes, dtype).itemsize
+    columns = data.reshape(-1, width).cast(getattr(dtypes, f"uint{8 * width}"))
+    words: Tensor = reduce(or_, (columns[:, place] * 256**place for place in range(width)))
+    return words.bitcast(getattr(dtypes, dtype)).contiguous().realize()

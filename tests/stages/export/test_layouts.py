@@ -56,11 +56,10 @@ def test_a_step_for_each_camera_repeats_neither_the_network_s_kernels_nor_its_we
     kiln = lone_kiln.registry({"m": entry_of(lone_kiln, "iq_3", realistic=True, cameras=["768x448", "896x448"])})
     kiln.run("compile:m:supercombo")
     kiln.run("bundle")
-    logs = [kiln.log(f"compile:m:{unit}").read_text() for unit in ("supercombo", "export_iq_egpu_model_768x448")]
-    (network, _), (_, taken) = (
-        map(int, re.search(r"lowered (\d+) kernels, and took (\d+)", log).groups()) for log in logs
-    )
-    assert taken > network / 2
+    logs = [kiln.log(f"compile:m:export_iq_egpu_model_{size}").read_text() for size in ("768x448", "896x448")]
+    first, second = (list(map(int, re.search(r"lowered (\d+) kernels, and took (\d+)", log).groups())) for log in logs)
+    assert first[1] >= 3  # the network's, but for those that read its inputs
+    assert second[0] <= 4 < first[0]  # those that read the packed bytes, whose number has changed
     (bundle,) = (kiln.build("m") / "bundles/iq_egpu").iterdir()
     apart = sum(path.stat().st_size for path in kiln.build("m").glob("export_iq_egpu_*_tinygrad.pkl"))
     assert bundle.stat().st_size < apart - 0.8 * (kiln.build("m") / "onnx/supercombo/model.onnx").stat().st_size
