@@ -132,9 +132,10 @@ def _deliver_export(project: Project, model: str, export: str, folder: Path) -> 
     )
     name = export_manifest.name_of(model, export)
     records.write(built.file(name).path, export_manifest.of_export(record, export))
-    files = {export_manifest.flat_name(model, file): path for file, path in paths.items()}
-    one_model.deliver(
-        files | {name: built.file(name).path}, folder, project.registry.models[model].export_splits[export]
+    files, ours = (
+        {export_manifest.flat_name(model, file): built.file(file).path for file in names}
+        for names in (verdict.files, (*references, name))
     )
+    one_model.deliver(files, folder, project.registry.models[model].export_splits[export], ours)
     if project.target.cross:
         print(f"cross-built, and has not run on its device: run `python -m modelkiln_runtime verify {name}` there")

@@ -64,15 +64,15 @@ def build(options: Options, document: dict[str, Any], task: str, hand_over: Call
     return 0
 
 
-def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None) -> None:
-    """Nothing there is touched until all of the new files are written. They then come in the order given.
+def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, last: Mapping[str, Path] = {}) -> None:
+    """Nothing there is touched until all of the new files are written. Those in `last` come last, and uncut.
 
     Chunks stand in for their file. Parts lie beside it, since they are only for its upload.
     """
     with tempfile.TemporaryDirectory(dir=folder, prefix=".new-") as temporary:
         new: list[str] = []
-        for name, source in files.items():
-            scheme = rule.scheme if rule and rule.cuts(name, source.stat().st_size) else None
+        for name, source in {**files, **last}.items():
+            scheme = rule.scheme if rule and name in files and rule.cuts(name, source.stat().st_size) else None
             if scheme != "chunks":
                 Path(temporary, name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(source, Path(temporary, name))

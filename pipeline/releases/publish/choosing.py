@@ -1,5 +1,6 @@
 """Which releases are published, and what speaks against each."""
 
+import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from pipeline.releases import passes
 from pipeline.releases.catalog import Listed, staleness
 from pipeline.releases.publish.publication import Publication
 from pipeline.text import suggest
+from stages.protocol.params import Uses
 
 REASONS = ("stale", "unverified", "synthetic", "device")
 _CAR_CAMERAS = {(1928, 1208), (1344, 760)}
@@ -37,6 +39,9 @@ def choose(
             publication.notes.append(
                 f"{model.name}: its kernels are Mesa's, so a fork that sets DEV=QCOM cannot run it"
             )
+    with contextlib.suppress(KilnError):  # where the toolchain cannot be had, every release is stale
+        if export and project.toolchains[Uses.DESCRIPTION].get("tinygrad_is_edited"):
+            publication.notes.append("the target's tinygrad has edits, so it is not the commit that a catalog states")
     return chosen
 
 

@@ -3,14 +3,20 @@
 from collections.abc import Sequence
 from urllib.parse import quote
 
+from msgspec import Struct
+
 from modelkiln_runtime.format.manifest import MEASUREMENTS, NAME, Blob
 from pipeline.releases.catalog import FORMAT_VERSION, Listed, own_entry, url_prefix
 from pipeline.releases.publish.destination import Upload
 from pipeline.releases.publish.publication import Publication
 
 
+class _Entry(Struct):
+    id: str
+
+
 def lay_out(models: Sequence[Listed], publication: Publication) -> None:
-    catalog = publication.catalog("catalog.json", "models", "id")
+    catalog = publication.catalog("catalog.json", "models", _Entry)
     if (version := catalog.head.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         publication.refusals.append(f"{catalog.name} has format {version}, and this modelkiln writes {FORMAT_VERSION}")
     for model in models:

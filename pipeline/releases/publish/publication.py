@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.manifest import Blob
@@ -22,13 +24,13 @@ _CHUNK_BYTES = parts.DEFAULT_PART_MIB["chunks"] << 20
 class Catalog:
     """A JSON file at the destination, with a list of entries. What is not changed here is written back as it was."""
 
-    def __init__(self, name: str, text: bytes | None, list_key: str, id_key: str) -> None:
+    def __init__(self, name: str, text: bytes | None, list_key: str, shape: type[msgspec.Struct]) -> None:
+        """`shape` has the keys of an entry that a layout reads, with its id first."""
+        id_key = shape.__struct_fields__[0]
         self.name, self.text, self._list_key, self._id_key = name, text, list_key, id_key
         self.head: dict[str, Any] = {list_key: []} if text is None else json.loads(text)
-        entries = self.head.get(list_key) if isinstance(self.head, dict) else None
-        if not isinstance(entries, list) or not all(isinstance(each, dict) and id_key in each for each in entries):
-            raise ValueError(f"it has no list of `{list_key}`, each with its `{id_key}`")
-        self.entries: list[Entry] = entries
+        msgspec.convert(self.head, msgspec.defstruct("Catalog", [(list_key, list[shape])]))  # type: ignore[valid-type]
+        self.entries: list[Entry] = self.head[list_key]
         self._before = self.encode()
         self._ours: set[str] = set()
 
@@ -76,12 +78,12 @@ class Publication:
     refusals: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def catalog(self, name: str, list_key: str, id_key: str) -> Catalog:
+    def catalog(self, name: str, list_key: str, shape: type[msgspec.Struct]) -> Catalog:
         """As the destination has it, less the entries that are to be removed."""
         if (name := self.catalog_name or name) not in self.catalogs:
             try:
-                self.catalogs[name] = Catalog(name, self.destination.read(name), list_key, id_key)
-            except (ValueError, RecursionError) as error:
+                self.catalogs[name] = Catalog(name, self.destination.read(name), list_key, shape)
+            except (ValueError, msgspec.ValidationError, RecursionError) as error:
                 raise KilnError(
                     f"{self.destination.shown}/{name} is not a catalog of this format ({error}): "
                     "mend it, or move it away"

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from pipeline.releases.catalog import Listed, starpilot_entry
 from pipeline.releases.publish.publication import Catalog, Entry, Publication
 from stages.formats.starpilot import ABI, StarPilot
@@ -14,12 +16,18 @@ _ACCELERATORS = {"v25": "chestnut", "v26": "amd"}
 _OF_THE_FILE = ("artifact_", "download_", "runtime_artifacts", "conversion_provenance", "validation")
 
 
+class _Entry(Struct):
+    id: str
+    name: str = ""
+    accelerator_artifacts: dict[str, Entry] = {}
+
+
 def lay_out(models: Sequence[Listed], publication: Publication) -> None:
     for generation in _ACCELERATORS:
         own = [model for model in models if (_export(model).catalog or "v25") == generation]
         if not own and not publication.removing:
             continue
-        catalog = publication.catalog(f"manifests/model_names_{generation}.json", "models", "id")
+        catalog = publication.catalog(f"manifests/model_names_{generation}.json", "models", _Entry)
         for model in own:
             _add(model, generation, catalog, publication)
         if own and generation == "v26":
@@ -55,14 +63,14 @@ def _add(model: Listed, generation: str, catalog: Catalog, publication: Publicat
             f"{name}: StarPilot fixes its file's name, so downloads of it fail from when that is replaced "
             "until the catalog is"
         )
+        if generation == "v25" and replaced.get("artifact_size") == new["artifact_size"]:
+            publication.notes.append(f"{name}: cars that have it will keep the old file, since v25 compares only sizes")
         if not is_variant and old.get(_VARIANTS):
             publication.notes.append(f"{name}: its eGPU build stays as it was, until you publish that target too")
 
     if is_variant:
         variant = {key: value for key, value in new.items() if key.startswith("artifact_")}
-        variant |= {"execution_device": "AMD"} | (
-            {"compiler_revision": _revision(model)} if generation == "v26" else {}
-        )
+        variant |= {"execution_device": "AMD", "compiler_revision": _revision(model)}
         catalog.put(old | {"model_lab_eligible": True, _VARIANTS: old.get(_VARIANTS, {}) | {accelerator: variant}})
         return
     kept = {key: value for key, value in old.items() if not key.startswith(_OF_THE_FILE) or key in new}

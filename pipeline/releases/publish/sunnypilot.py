@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from urllib.parse import quote
 
+from msgspec import Struct
+
 from modelkiln_runtime.errors import KilnError
 from pipeline.releases.catalog import Listed, display_name, url_prefix
 from pipeline.releases.publish.publication import Catalog, Entry, Publication
@@ -15,11 +17,23 @@ _SELECTOR_VERSIONS = {"sptg": 21, "oob": 20}  # the newest that were seen to tak
 _SELECTOR = "minimum_selector_version"
 
 
+class _Model(Struct):
+    artifact: Entry = {}
+
+
+class _Bundle(Struct):
+    short_name: str
+    display_name: str = ""
+    index: int = 0
+    overrides: dict[str, str] = {}
+    models: list[_Model] = []
+
+
 def lay_out(models: Sequence[Listed], publication: Publication) -> None:
     if models and not publication.base_url:
         raise KilnError("sunnypilot's catalog holds whole URLs: say with --base-url where the destination is served")
     is_big = any(model.manifest.toolchain.dev.is_external for model in models)
-    catalog = publication.catalog(_EGPU_CATALOG if is_big else _CATALOG, "bundles", "short_name")
+    catalog = publication.catalog(_EGPU_CATALOG if is_big else _CATALOG, "bundles", _Bundle)
     if not models:
         return
     containers = {each for model in models for each in model.manifest.exports["sunnypilot"].files.values()}
@@ -71,7 +85,7 @@ def _bundle(model: Listed, catalog: Catalog, publication: Publication) -> Entry:
         "short_name": name,
         "ref": hashlib.sha256(f"{catalog.name} {name}".encode()).hexdigest()[:40],
         "environment": "development",
-        "index": 1 + max((int(entry.get("index", 0)) for entry in catalog.entries), default=-1),
+        "index": 1 + max((entry.get("index", 0) for entry in catalog.entries), default=-1),
     }
     now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     return {

@@ -109,12 +109,12 @@ def test_chunks_take_the_place_of_a_whole_file_and_of_earlier_chunks(tmp_path):
     (out / "m.pkl").write_bytes(b"old")
     for size, suffixes in ((15, ["01of02", "02of02", "manifest"]), (5, ["01of01", "manifest"])):
         (tmp_path / "new").write_bytes(bytes(size))
-        one_model.deliver({"m.pkl": tmp_path / "new"}, out, SplitRule("chunks", 0, 10))
-        assert sorted(os.listdir(out)) == [f"m.pkl.chunk{suffix}" for suffix in suffixes]
+        one_model.deliver({"m.pkl": tmp_path / "new"}, out, SplitRule("chunks", 0, 10), {"m.json": tmp_path / "new"})
+        assert sorted(os.listdir(out)) == ["m.json", *(f"m.pkl.chunk{suffix}" for suffix in suffixes)]
 
 
 @pytest.mark.slow
-def test_the_manuals_scons_rule_builds_once_and_again_for_new_weights(kiln):
+def test_the_manuals_scons_rule_builds_once_and_fails_for_a_bad_file(kiln):
     rule = re.search(r"```python\n(# SConscript.*?)```", (ROOT / "docs/forks.md").read_text(), re.DOTALL)[1]
     kiln.write("selfdrive/modeld/SConscript", rule.replace("--id driving", f"--id driving {' '.join(SMALL)}"))
     kiln.write(
@@ -137,7 +137,7 @@ def test_the_manuals_scons_rule_builds_once_and_again_for_new_weights(kiln):
 
     status, output = scons()
     assert status == 0, output
-    assert {"driving_tinygrad.pkl.chunkmanifest", "driving_warp_128x64_tinygrad.pkl"} < set(os.listdir(models))
+    assert {"driving_tinygrad.pkl", "driving_warp_128x64_tinygrad.pkl"} < set(os.listdir(models))
     assert "selftests" in kiln.run("verify", models).output
     assert "is up to date" in scons()[1]
     source.write_bytes(b"no model")

@@ -116,6 +116,7 @@ def test_entries_of_others_stay_until_they_are_removed(project, publish, site):
             "still list files of f+ for theirs",
         ),
         (lambda catalog: catalog.update(models={}), "is not a catalog of this format"),
+        (lambda catalog: catalog["models"][0].update(accelerator_artifacts=[]), r"models\[0\].accelerator_artifacts"),
     ],
 )
 def test_a_catalog_that_starpilot_would_reject_is_not_written(publish, site, change, cause):

@@ -83,7 +83,9 @@ def test_a_supercombo_is_right_when_it_is_fed_as_openpilot_feeds_it(kiln):
     chance, replay = np.random.default_rng(3), Thneed(folder / "supercombo.thneed")
     inputs = {each.name: chance.integers(0, 256, each.shape).astype(np.float32) for each in session.get_inputs()}
     assert [(port.name, port.size) for port in replay.inputs[::-1]] == [(key, x.nbytes) for key, x in inputs.items()]
-    assert np.array_equal(replay(**inputs)["outputs"], expected := session.run(None, inputs)[0])
+    for number in range(1, 121):
+        inputs["input_imgs"][:], inputs["big_input_imgs"][:] = number, number + 125
+        assert np.array_equal(replay(**inputs)["outputs"], expected := session.run(None, inputs)[0])
     metadata = pickle.loads((folder / "supercombo_metadata.pkl").read_bytes())
     assert metadata["output_shapes"]["outputs"] == expected.shape
     assert (folder / "m_supercombo.thneed").read_bytes() == (folder / "supercombo.thneed").read_bytes()
