@@ -89,7 +89,7 @@ def test_the_cars_own_kernels_are_validated_with_textures_and_release_says_what_
 def test_a_tinygrad_that_writes_wrong_opencl_for_the_adreno_alone_is_caught(kiln, tmp_path):
     shutil.copytree(trees.released("0.12.0") / "tinygrad", tmp_path / "tree/tinygrad")
     with (tmp_path / "tree/tinygrad/renderer/cstyle.py").open("a") as file:
-        file.write("\nQCOMRenderer.render = lambda *a: OpenCLRenderer.render(*a).replace('exp2(', 'sin(')\n")
+        file.write("\nQCOMRenderer.render = lambda *a: OpenCLRenderer.render(*a).replace('.w', '.z')\n")
     assert "parity: outputs" in for_the_car(kiln, tinygrad=str(tmp_path / "tree")).fail("validate").output
 
 
