@@ -23,7 +23,7 @@ REFERENCE = PAGES[ROOT / "docs/reference.md"]
 PACKAGES = ("modelkiln", "pipeline", "stages", "modelkiln_runtime")
 LONG_OPTION = re.compile(r"--[a-z][a-z_-]*")
 # Examples that need a network, a device, another machine or the reader's own files. Their options are still checked.
-ELSEWHERE = re.compile(r"--ref|--url|tcp:|init|target=|tune|mine|/data/|FOLDER|verify demo|bench")
+ELSEWHERE = re.compile(r"--ref|--url|tcp:|init|target=|tune|mine|/data/|FOLDER|verify demo|bench|tinygrad_repo")
 
 
 def blocks(language):
