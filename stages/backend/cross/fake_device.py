@@ -11,6 +11,9 @@ from tinygrad.engine import jit, realize
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import PatternMatcher, UOp, UPat
 
+from stages.backend.patches import Patch
+
+_TIME_GROUPS = Patch("tinygrad.engine.realize:optimize_local_size", "tinygrad.codegen.opt.search:optimize_local_size")
 _GROUP_LIMITS = (16, 128, 64)  # along each axis
 ADRENO_THREADS = 128  # which it takes whatever their registers
 
@@ -51,13 +54,13 @@ def _guess_local_size(call: UOp, prg: UOp) -> UOp | None:
 
 def _guess_work_groups() -> None:
     """tinygrad times their sizes on the GPU. Without one, take a size that is sure to launch."""
-    if not hasattr(realize, "optimize_local_size"):  # it went with NOLOCALS, after tinygrad 0.14
+    if not _TIME_GROUPS.exists():  # it went with NOLOCALS, after tinygrad 0.14
         return
     if hasattr(realize, "pm_optimize_local_size"):
         kernel_call = UPat(Ops.CALL, src=(UPat(Ops.PROGRAM, name="prg"),), name="call", allow_any_len=True)
         realize.pm_optimize_local_size = PatternMatcher([(kernel_call, _guess_local_size)])
     else:  # until April 2026, when only an Adreno can be faked
-        vars(realize)["optimize_local_size"] = lambda program, items, *_: _safe_group(items, ADRENO_THREADS)
+        _TIME_GROUPS.set(lambda program, items, *_: _safe_group(items, ADRENO_THREADS))
 
 
 def _hand_over_programs() -> None:
