@@ -8,10 +8,11 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from tests.support.devices import needs_mesa
+from tests.support.devices import needs_mesa, needs_rusticl, rusticl_python
 from tests.support.kiln import ROOT, Kiln
 from tests.support.rebuilding import artifact, check_a_fused_model, checkout, how, is_relinked
 from tests.support.small_onnx import dense_weights, write_dense, write_graph
+from tests.support.trees import released
 
 VECTOR = "g (float[1,8] x) => (float[1,8] y) "
 
@@ -201,6 +202,19 @@ def test_the_step_unit_is_relinked(lone_kiln, tmp_path):
 @needs_mesa
 def test_weights_that_become_textures_are_relinked(lone_kiln, tmp_path):
     check_a_fused_model(lone_kiln, tmp_path, "cross=true", target="qcom", units=["vision"])
+
+
+@pytest.mark.slow
+@needs_rusticl
+def test_float16_textures_are_relinked_under_an_older_tinygrad(kiln, tmp_path):
+    """There a texture is a buffer of its own kind, and a JIT a list of programs and buffers."""
+    env = {"IMAGE": 1, "FLOAT16": 1, "RUSTICL_FEATURES": "fp16"}
+    target = {"tinygrad": str(released("0.12.0")), "python": rusticl_python(tmp_path / "python"), "env": env}
+    models = {f"m{seed}": {"onnx": {"synthetic": "split", "seed": seed}} for seed in (1, 2)}
+    kiln.registry(models, target="opencl", targets={"opencl": target}).run("compile:m1:vision")
+    kiln.run("validate:m2:vision")
+    assert is_relinked(kiln, "m2", "vision", "opencl")
+    assert b"read_imagef" in artifact(kiln, "m2", "vision", "opencl")
 
 
 @pytest.mark.slow
