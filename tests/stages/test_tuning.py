@@ -5,15 +5,14 @@ import re
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import pytest
-import tinygrad
 
 from modelkiln_runtime.errors import KilnError
 from stages.protocol import tuning_file
 from tests.support.kiln import TINY
 from tests.support.layer_builder import Builder, odd_network
+from tests.support.trees import released
 
 KEY, OTHER_KEY = "0123456789abcdef", "fedcba9876543210"
 
@@ -39,20 +38,22 @@ def one_layer(kiln, name, width, seed=0):
 def test_an_optimised_model_of_odd_sizes_passes_validation_against_its_source(kiln):
     source = odd_network(kiln.folder / "odd", "float16")
     result = kiln.registry({"odd": {"onnx": {"network": str(source / "model.onnx")}}}).run("validate:odd")
-    assert "prepare:odd:network" in result.ran
+    assert "prepare:odd:network" in result.ran and (kiln.build("odd") / "prepared").exists()
     assert b"*restrict" in artifact(kiln, "odd")
 
 
 def test_optimize_false_gives_the_stock_build_and_refuses_to_tune(kiln):
     kiln.registry({"tiny": TINY}, targets={"cpu": {"optimize": False}})
-    assert "prepare:tiny:network" not in kiln.run("compile:tiny").ran
+    kiln.run("compile:tiny")
+    assert not (kiln.build("tiny") / "prepared").exists()
     assert b"*restrict" not in artifact(kiln, "tiny")
     assert "optimize: true" in kiln.fail("tune:tiny").output
 
 
 @pytest.mark.parametrize(("target", "is_on"), [("cuda", True), ("qcom", False), ("metal", False), ("amd-egpu", False)])
 def test_only_measured_hardware_is_optimised_by_default(kiln, target, is_on):
-    assert ("prepare:tiny" in kiln.registry({"tiny": TINY}).run("list", "--all", f"target={target}").output) == is_on
+    kiln.registry({"tiny": TINY}).run("prepare:tiny", f"target={target}")
+    assert (kiln.build("tiny", target) / "prepared").exists() == is_on
 
 
 def test_a_changed_entry_makes_only_its_users_stale(lone_kiln):
@@ -129,14 +130,11 @@ def test_a_pattern_does_not_start_a_search(kiln):
 
 
 @pytest.mark.slow
-def test_another_tinygrad_gets_the_plain_build_and_is_told_so(kiln):
-    shutil.copytree(Path(tinygrad.__file__).parent, kiln.folder / "fork/tinygrad")
-    with (kiln.folder / "fork/tinygrad/codegen/simplify.py").open("a") as file:
-        file.write("# changed\n")
-    kiln.registry({"tiny": TINY}, targets={"cpu": {"tinygrad": "fork"}})
-    assert "built without optimisation" in kiln.run("validate:tiny").output
+def test_a_tinygrad_without_our_kernel_options_gets_a_prepared_graph_and_no_tuning(kiln):
+    kiln.registry({"tiny": TINY}, targets={"cpu": {"tinygrad": str(released("0.13.0"))}}).run("validate:tiny")
+    assert (kiln.build("tiny") / "prepared").exists()
     assert b"*restrict" not in artifact(kiln, "tiny")
-    assert "tuning needs the internals" in kiln.fail("tune:tiny").output
+    assert "does not allow tuning: it needs kernel options" in kiln.fail("tune:tiny").output
 
 
 def test_a_file_as_an_editor_saves_it_reads_the_same_and_can_be_added_to(tmp_path):
