@@ -1,0 +1,73 @@
+"""The two ends of a connection, over a pair of sockets."""
+
+import hashlib
+import shutil
+import socket
+import threading
+
+import pytest
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.manifest import Blob
+from pipeline.ssh import transfer, wire
+from pipeline.ssh.wire import Lacking, LinkDropped, Listing, Wire
+
+CONTENT = bytes(range(256)) * 4096
+BLOB = Blob(len(CONTENT), hashlib.sha256(CONTENT).hexdigest())
+
+
+@pytest.fixture
+def ends():
+    """Neither has been started."""
+    sockets = socket.socketpair()
+    yield [Wire(each, each, lambda: None) for each in sockets]
+    for each in sockets:
+        each.shutdown(socket.SHUT_RDWR)
+
+
+def receive(ends, blobs, *contents):
+    """The other end answers each request with the next of `contents`. Returns the offsets that it was asked for."""
+    offsets = []
+
+    def serve():
+        for content in contents:
+            lacking, _ = ends[1].expect(Lacking)
+            offsets.append(lacking.offsets[BLOB.sha256])
+            transfer.send(ends[1], lacking, {BLOB.sha256: content}, lambda done, total: None)
+
+    for end in ends:
+        end.start()
+    threading.Thread(target=serve, daemon=True).start()
+    blobs.receive(ends[0], blobs.lacking([BLOB]))
+    return offsets
+
+
+def test_a_file_that_arrives_with_another_hash_is_not_kept(ends, tmp_path):
+    with pytest.raises(KilnError, match="arrived with another hash"):
+        receive(ends, transfer.Blobs(str(tmp_path)), CONTENT[::-1], CONTENT[:-1])
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("start", "offsets"), [(CONTENT[:1000], [1000]), (bytes(1000), [1000, 0])], ids=["sound", "not"]
+)
+def test_a_transfer_goes_on_from_a_sound_start_only(ends, tmp_path, start, offsets):
+    (tmp_path / f"{BLOB.sha256}.partial").write_bytes(start)
+    assert receive(ends, transfer.Blobs(str(tmp_path)), *[CONTENT] * len(offsets)) == offsets
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [CONTENT]
+
+
+@pytest.mark.parametrize("name", ["../outside", "0/../../outside", "{}/outside"])
+def test_the_other_end_cannot_name_a_file_outside_the_job(tmp_path, name):
+    (tmp_path / BLOB.sha256).write_bytes(CONTENT)
+    listing = Listing({name.format(tmp_path): BLOB})
+    with pytest.raises(KilnError, match="outside its job"):
+        transfer.Blobs(str(tmp_path)).lay_out(listing, f"{tmp_path}/job", shutil.copyfile)
+    assert not (tmp_path / "outside").exists()
+
+
+def test_silence_counts_as_a_dropped_link(ends, monkeypatch):
+    monkeypatch.setattr(wire, "SILENCE_S", 0.05)
+    ends[0].start()
+    with pytest.raises(LinkDropped):
+        ends[0].receive()
