@@ -37,7 +37,7 @@ def inspect(project: Project, releases: Mapping[str, ReleaseReader]) -> Inspecte
                 if not (obstacle := _obstacle(project, release, unit, step)):
                     if (outcome := build.update(step)).state is not State.RESTORED:
                         display.finished(step, outcome)
-                    obstacle = outcome.cause
+                    obstacle = "its device could not run it" if outcome.state is State.SKIPPED else outcome.cause
                 path = Path(step.outputs["findings"])
                 found[model][unit] = Findings((), obstacle, ()) if obstacle else records.read(Findings, path)
                 remove(str(path))

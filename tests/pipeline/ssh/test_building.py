@@ -9,8 +9,9 @@ from modelkiln_runtime.run import host
 from pipeline.target.environment import BASELINES
 from stages.protocol import tuning_file
 from tests.support.devices import needs_opencl
-from tests.support.exporting import echo_entry
+from tests.support.exporting import consume, echo_entry
 from tests.support.kiln import TINY, Kiln
+from tests.support.layouts import entry_of, error_of
 from tests.support.rebuilding import is_relinked
 from tests.support.ssh_device import assert_same_release, bare_python, needs_sshd
 
@@ -102,6 +103,17 @@ def test_a_failure_on_the_device_comes_back_with_its_log(kiln, device):
 
 
 @pytest.mark.slow
+def test_a_report_times_kernels_on_the_device_or_says_why_not(lone_kiln, device):
+    kiln, config = device.registry(lone_kiln, {"m": TINY, "n": TINY}), (device.root / "ssh_config").read_text()
+    kiln.run()
+    device.unplug()
+    kiln.run("report")
+    assert f"cannot reach {HOST}" in (kiln.folder / "artifacts/car/report.html").read_text()
+    (device.root / "ssh_config").write_text(config)
+    assert "inspect:m:network" in kiln.run("report").built
+
+
+@pytest.mark.slow
 def test_tuning_on_the_device_adds_to_the_file_here(kiln, device):
     device.registry(kiln, {"m": TINY})
     for count in (1, 2):
@@ -111,18 +123,17 @@ def test_tuning_on_the_device_adds_to_the_file_here(kiln, device):
 
 
 @pytest.mark.slow
-def test_each_export_equals_the_local_one(kiln, device):
-    one_camera = {"cameras": ["128x64"]}
-    models = {
-        "split": echo_entry(kiln, "split", ["starpilot"], fused=True, **one_camera),
-        "supercombo": echo_entry(kiln, "supercombo", ["iq_egpu"], **one_camera),
+def test_each_export_is_built_on_the_device(kiln, device, plain_tinygrad):
+    layouts = ("generic", "sptg_supercombo", "iq_3")
+    models = {name: entry_of(kiln, name) for name in layouts} | {
+        "star": echo_entry(kiln, "supercombo", ["starpilot"], cameras=["128x64"]),
         "warp": {"onnx": {"synthetic": "split"}, "exports": ["iq_warp"], "cameras": ["1344x760"]},
         "driver": {"onnx": {"synthetic": "dmonitoring"}, "exports": ["dmonitoring"], "cameras": ["1344x760"]},
     }
-    device.registry(kiln, models).run()
-    kiln.run("target=cpu")
-    for model in models:
-        assert_same_release(kiln, model)
+    assert len([step for step in device.registry(kiln, models).run("export").ran if step.startswith("export:")]) == 6
+    assert [error_of(kiln, name, plain_tinygrad, target="car") for name in layouts] == [0, 0, 0]
+    star = kiln.build("star", "car")
+    assert consume(plain_tinygrad, "starpilot", star / "starpilot", star / "onnx")[0] == 0
 
 
 @pytest.mark.slow
