@@ -124,7 +124,8 @@ class Exchange:
     def _take(self, outputs: Listing) -> None:
         blobs, arrived = transfer.Blobs(f"{self._run.scratch}/received"), f"{self._run.scratch}/arrived"
         blobs.receive(self._line, blobs.lacking(outputs.files.values()), self._counter("MiB received"))
-        blobs.lay_out(outputs, arrived, shutil.copyfile)
+        are_distinct = len(set(outputs.files.values())) == len(outputs.files)
+        blobs.lay_out(outputs, arrived, os.rename if are_distinct else shutil.copyfile)
         for name, path in self._run.outputs.items():
             if os.path.exists(output := f"{arrived}/{self._slots[name]}"):
                 shutil.move(output, path)

@@ -64,8 +64,9 @@ class Folder:
             if not os.path.isdir(folder := self.package(file)) or self._unpacked.get(file) != signature(
                 os.stat(folder)
             ):
-                remove(folder)
-                self.blobs.lay_out(listing, folder, shutil.copy2)
+                if not _holds(folder, listing):
+                    remove(folder)
+                    self.blobs.lay_out(listing, folder, shutil.copy2)
                 self._unpacked[file], is_new = signature(os.stat(folder)), True
         return is_new
 
@@ -144,3 +145,11 @@ class Folder:
     def unusable(self, error: OSError) -> DeviceRefused:
         advice = "give the target's `ssh` a `folder` that it can write to"
         return DeviceRefused(f"cannot use {self._where} ({error.strerror}): {advice}")
+
+
+def _holds(folder: str, listing: Listing) -> bool:
+    """Whether an earlier connection's copy is whole. Hashing it is quicker than making it again."""
+    try:
+        return all(file_sha256(f"{folder}/{name}") == blob.sha256 for name, blob in listing.files.items())
+    except OSError:
+        return False

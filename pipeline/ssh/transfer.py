@@ -10,7 +10,7 @@ from modelkiln_runtime.files import file_sha256, remove
 from modelkiln_runtime.format.manifest import Blob
 from pipeline.ssh.wire import Chunk, Lacking, Listing, Wire
 
-_CHUNK_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 20
 _TRIES = 2  # the start of a file may have been damaged while it waited for its end
 
 Counter = Callable[[int, int], None]  # is told how many bytes of how many have moved
@@ -73,7 +73,7 @@ class Blobs:
         self._sound[sha256] = _identity(os.stat(self.path(sha256)))
 
     def lay_out(self, listing: Listing, folder: str, put: Callable[[str, str], object]) -> None:
-        """`put` links or copies."""
+        """`put` links, copies or moves."""
         for name in (".", *listing.folders, *map(os.path.dirname, listing.files)):
             os.makedirs(_below(folder, name), exist_ok=True)
         for name, blob in listing.files.items():

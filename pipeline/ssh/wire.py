@@ -152,7 +152,7 @@ class Wire:
     def send(self, message: Message | Refused, payload: bytes = b"") -> None:
         """It never fails: `receive` tells of a dropped link, after whatever the other end last said."""
         header = json.dumps([type(message).__name__, message], default=dataclasses.asdict).encode()
-        self._write(_LENGTHS.pack(len(header), len(payload)) + header + payload)
+        self._write(_LENGTHS.pack(len(header), len(payload)) + header, payload)
 
     def receive(self) -> tuple[Message, bytes]:
         if (frame := self._frames.get()) is None:
@@ -170,12 +170,12 @@ class Wire:
             raise ValueError(f"expected {kind.__name__}, and got {type(message).__name__}")
         return message, payload
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, *pieces: bytes) -> None:
         with self._sending, contextlib.suppress(OSError):
-            left = memoryview(data)
-            while left:
-                left = left[os.write(self._writer.fileno(), left) :]
-            self.bytes_sent += len(data)
+            for left in map(memoryview, pieces):
+                self.bytes_sent += len(left)
+                while left:
+                    left = left[os.write(self._writer.fileno(), left) :]
 
     def _beat(self) -> None:
         while not self.dropped.wait(_HEARTBEAT_S):

@@ -159,7 +159,7 @@ def test_a_build_outlasts_a_reboot_that_damages_files(lone_kiln, device):
             until_held()
             device.unplug()
             reboot(device)
-            for path in sorted((device.folder / "files").iterdir())[::3]:
+            for path in [*sorted((device.folder / "files").iterdir())[::3], *device.folder.glob("packages/**/nn/*.py")]:
                 path.write_bytes(bytes(path.stat().st_size))
         until_it_says(build, f"the link to {HOST} dropped")
         (device.root / "ssh_config").write_text(config)
