@@ -172,7 +172,8 @@ class Wire:
 
     def _write(self, *pieces: bytes) -> None:
         with self._sending, contextlib.suppress(OSError):
-            for left in map(memoryview, pieces):
+            for piece in pieces:
+                left = memoryview(piece)
                 self.bytes_sent += len(left)
                 while left:
                     left = left[os.write(self._writer.fileno(), left) :]
