@@ -7,8 +7,9 @@ from .errors import InputError, ReleaseError, first_line
 from .format.families import wire
 from .format.manifest import Manifest, warp_unit
 from .format.release import Release
+from .lock import LOCK
 from .run import compatibility
-from .run.models import LOCK, DrivingModel, MonitoringModel, Network
+from .run.models import DrivingModel, MonitoringModel, Network
 from .run.unit import Unit
 from .run.unpacking import units_in
 

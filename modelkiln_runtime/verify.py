@@ -11,6 +11,7 @@ from pathlib import Path
 from .errors import KilnError, ReleaseError
 from .format import export_manifest, manifest, parts
 from .format.release import Release
+from .lock import LOCK
 
 FOLDER_HELP = "a release, an export's manifest, or a folder of either"
 TUNE_HELP = "copy a cross-built release there, with work-group sizes timed on this device, and verify the copy"
@@ -62,7 +63,8 @@ def verify(folder: Path) -> Verdict:
             damaged = _file_problems(release)
             if not release.manifest.every_unit():  # an export that is no pickle runs without tinygrad
                 return Verdict(tuple(problem for each in damaged.values() for problem in each))
-            return _on_this_machine(release, damaged)
+            with LOCK:
+                return _on_this_machine(release, damaged)
     except KilnError as error:
         return Verdict((str(error),))
     except OSError as error:

@@ -9,7 +9,7 @@ from tests.support.kiln import ROOT, TINY
 
 # In each package, a layer imports only those before it. The names of one line may import each other.
 LAYERS = {
-    "modelkiln_runtime": "errors; files; format; run; check; thneed; loading; verify; __init__ __main__",
+    "modelkiln_runtime": "errors; lock; files; format; run; check; thneed; loading; verify; __init__ __main__",
     "stages": """__init__; protocol; process; onnx_io; backend; synthetic; fetch; prepare; reference; metadata;
         compile; tune; validate; diagnosis; footage; selftest; export formats; split; release; tools""",
     "pipeline": """__init__; text; digests; variables; registry; target; plan; state; cache; ssh; project;

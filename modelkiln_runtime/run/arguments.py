@@ -9,9 +9,10 @@ from tinygrad import Tensor
 
 from ..errors import InputError
 from ..format.interface import TensorSpec
+from ..lock import LOCK
 from .samples import Array
 
-_LARGEST = np.finfo(np.float32).max
+_LARGEST = {dtype: np.float32(np.finfo(dtype).max) for dtype in ("float16", "float32")}
 
 
 def check_names(names: Collection[str], known: Collection[str]) -> None:
@@ -36,8 +37,11 @@ def checked(values: Mapping[str, Any], specs: Mapping[str, TensorSpec], zeros: C
 
 
 def array_of(name: str, value: Any, spec: TensorSpec) -> Array:
+    if isinstance(value, Tensor):
+        with LOCK:
+            value = value.numpy()
     try:
-        array = value.numpy() if isinstance(value, Tensor) else np.asarray(value)
+        array = np.asarray(value)
     except ValueError as error:
         raise InputError(f"{name} is not an array: {error}") from None
     kinds = "biuf" if "float" in spec.dtype else "biu"
@@ -45,8 +49,9 @@ def array_of(name: str, value: Any, spec: TensorSpec) -> Array:
         raise InputError(f"{name} must be {spec.dtype}, not {array.dtype}")
     if array.shape != spec.shape and array.squeeze().shape != tuple(side for side in spec.shape if side != 1):
         raise InputError(f"{name} must have the shape {spec.shape}, not {array.shape}")
-    if array.dtype.kind == "f" and not np.maximum.reduce(np.abs(array), None) <= _LARGEST:
-        raise InputError(f"{name} holds NaN, infinity or a number too large for float32")
+    held_in = "float16" if spec.dtype == "float16" else "float32"
+    if "float" in spec.dtype and not np.maximum.reduce(np.abs(array), None) <= _LARGEST[held_in]:
+        raise InputError(f"{name} holds NaN, infinity or a number too large for {held_in}")
     if (bound := getattr(spec, "bound", None)) and array.dtype.kind != "f" and not _indexes(array, bound):
         raise InputError(f"{name} indexes a table of {bound} rows, but runs from {array.min()} to {array.max()}")
     return array.reshape(spec.shape)

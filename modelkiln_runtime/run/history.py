@@ -1,4 +1,4 @@
-"""A driving model's queues in host memory, for releases that have no step unit."""
+"""A driving model's queues in host memory."""
 
 import numpy as np
 
@@ -22,7 +22,15 @@ class HostQueue:
         self._track[self._end] = row
         self._end += 1
 
+    def take_back(self) -> None:
+        """Undoes the last `append`."""
+        self._end -= 1
+
+    @property
+    def rows(self) -> Array:
+        return self._track[self._end - self._rows : self._end]
+
     def sample(self) -> Array:
-        rows, stride = self._track[self._end - self._rows : self._end], self.queue.stride
+        rows, stride = self.rows, self.queue.stride
         sampled: Array = rows.reshape(-1, stride, *rows.shape[1:]).max(axis=1) if self.queue.pooled else rows[::stride]
         return sampled

@@ -1,6 +1,5 @@
 """What `load` returns: a model that runs frame by frame."""
 
-import threading
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -14,6 +13,7 @@ from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring, in_merge_orde
 from ..format.interface import Interface, TensorSpec
 from ..format.manifest import Manifest
 from ..format.signature import PACKED
+from ..lock import LOCK
 from . import arguments, buffers
 from .frames import Warp
 from .history import HostQueue
@@ -21,8 +21,7 @@ from .outputs import Parsed, Parser
 from .samples import Array
 from .unit import Unit
 
-# Units loaded from equal files share their buffers, and tinygrad itself is not thread-safe.
-LOCK = threading.RLock()
+_ORDINARY = 256  # no input on the road is larger
 
 
 class Component:
@@ -123,7 +122,8 @@ class DrivingModel(Model):
         self._desire = TensorSpec(wiring.inputs[wiring.desire].shape[-1:] if wiring.desire else (8,), "float32")
         with LOCK:
             self._last_desire = np.zeros(self._desire.shape, np.float32)
-            self._queues = [] if "step" in self._units else [HostQueue(queue) for queue in wiring.queues]
+            # A fused step needs only a lagged queue here, whose oldest row could not be had back from the device.
+            self._queues = [HostQueue(queue) for queue in wiring.queues if queue.lagged or "step" not in self._units]
             for unit in self._stepped.values():
                 unit.wait()
                 for slot in unit.slots.values():
@@ -167,8 +167,9 @@ class DrivingModel(Model):
         if self._wiring.desire:
             given[self._wiring.desire] = pulse
         with LOCK, self._warp_both(frame, big_frame, tfm, big_tfm) as warped:
+            raw = self._fused(warped, given) if "step" in self._units else self._apart(warped, pulse, given)
             self._last_desire = current  # only now, so that a refused call leaves no trace
-            return self._fused(warped, given) if "step" in self._units else self._apart(warped, pulse, given)
+            return raw
 
     def _warp_both(self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any) -> AbstractContextManager[Tensor]:
         if self._wiring.road_only:  # the warp's second picture is then of whatever its own buffer holds
@@ -176,10 +177,25 @@ class DrivingModel(Model):
         return self._warp({"frame": frame, "big_frame": big_frame}, {"tfm": tfm, "big_tfm": big_tfm})
 
     def _fused(self, warped: Tensor, given: Mapping[str, Array]) -> dict[str, Array]:
-        unit = self._units["step"]
+        unit, wiring = self._units["step"], self._wiring
+        # Copying the states takes too long for every frame.
+        states = (
+            self.states() if wiring.states and any(np.abs(each).max() > _ORDINARY for each in given.values()) else {}
+        )
         if unit.signature.packed:
             unit.write({PACKED: np.concatenate([given[name].reshape(-1) for name in unit.signature.packed])})
-        return {name: unit.peek(name, tensor).copy() for name, tensor in unit.call({"warped": warped}).items()}
+        raw = {name: unit.peek(name, tensor).copy() for name, tensor in unit.call({"warped": warped}).items()}
+        if not _finite(raw):
+            if wiring.states and not states:
+                self.reset()
+                raise _overflow("was cleared")
+            # Any other queue drops its oldest row before the model reads it.
+            queues = {each.name: np.roll(buffers.read(unit.slots[each.name].tensor), 1, 0) for each in wiring.queues}
+            unit.write(states | queues | {history.queue.name: history.rows for history in self._queues})
+            raise _overflow("is as it was")
+        for history in self._queues:
+            history.append(raw["supercombo"][0, slice(*wiring.features or ())])
+        return raw
 
     def _apart(self, warped: Tensor, pulse: Array, given: Mapping[str, Array]) -> dict[str, Array]:
         wiring, pictures = self._wiring, self._warp.peek(warped)
@@ -190,9 +206,13 @@ class DrivingModel(Model):
             unit.write({key: value for key, value in inputs.items() if key in unit.slots})
             outputs = unit.call()
             raw[name] = unit.peek(name, outputs[wiring.interfaces[name].main_output]).copy()
-            unit.write({state: unit.peek(state, outputs[successor]) for state, successor in wiring.states.items()})
             if len(raw) == 1 and wiring.features:
                 self._advance({FEATURES: raw[name].reshape(-1)[slice(*wiring.features)]}, inputs)
+        if not _finite(raw):
+            for history in self._queues:
+                history.take_back()
+            raise _overflow("is as it was")
+        unit.write({state: unit.peek(state, outputs[successor]) for state, successor in wiring.states.items()})
         return raw
 
     def _advance(self, rows: Mapping[str, Array], inputs: dict[str, Array]) -> None:
@@ -202,3 +222,11 @@ class DrivingModel(Model):
                 history.append(rows[history.queue.source])
             if history.queue.source in rows or history.queue.lagged:
                 inputs[history.queue.feeds] = history.sample()
+
+
+def _finite(raw: Mapping[str, Array]) -> bool:
+    return all(np.isfinite(output).all() for output in raw.values())
+
+
+def _overflow(fate: str) -> InputError:
+    return InputError(f"the model overflows on this step's inputs, and gives NaN or infinity; its history {fate}")

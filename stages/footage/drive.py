@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from modelkiln_runtime.errors import InputError, KilnError
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import FORMAT_VERSION, Manifest, warp_unit
@@ -89,7 +90,10 @@ def _step(
     width = wiring.inputs[wiring.desire].shape[-1] if wiring.desire else 8
     inputs["desire"] = np.eye(width, dtype=np.float32)[frame // _DESIRE_FRAMES % width]
     before = model.states() if is_judged else {}
-    outputs = model.raw_step(*cameras, **inputs)
+    try:
+        outputs = model.raw_step(*cameras, **inputs)
+    except InputError as error:
+        raise KilnError(f"frame {frame}: {error}") from None
     after = model.states() if is_judged else {}
     seen = dict(zip(clip.matrices, model.warp(*cameras), strict=False))
     return {"inputs": inputs, "outputs": outputs, "seen": seen, "states_before": before, "states_after": after}

@@ -10,12 +10,13 @@ from stages.synthetic.wiring import write_outputs
 
 ECHO_FAMILIES = ("split", "multi_policy", "supercombo", "supercombo_20hz", "recurrent", "stateful")
 FEATURE_WIDTH = 4
+OVERFLOWS = 1e30  # a traffic_convention that makes every output NaN, in a model that `overflows`
 
 _FEATURE_HISTORIES = ("features_buffer", "state_feat_q")
 _CHANNELS_PER_FRAME = 6
 
 
-def write_echo_models(folder, family, model_size=(16, 8), features=(FEATURE_WIDTH,)):
+def write_echo_models(folder, family, model_size=(16, 8), features=(FEATURE_WIDTH,), overflows=False):
     """Writes `<component>.onnx` for each component of a family, and returns the paths by component.
 
     Input names and row counts are those of `FAMILIES[family]`. Images are made for `model_size`, which the registry
@@ -44,7 +45,12 @@ def write_echo_models(folder, family, model_size=(16, 8), features=(FEATURE_WIDT
                 newest = 0 if road == "new_img" else 1
                 pixel = graph.cut(echoes[road], 1, newest, newest + 1)
                 parts.append(graph.op("Mul", graph.constant([range(1, FEATURE_WIDTH + 1)]), pixel))
-            write_outputs(graph, graph.boundary(graph.concat(parts, axis=1)))
+            outputs = graph.concat(parts, axis=1)
+            if overflows and "traffic_convention" in echoes:
+                side = graph.cut(echoes["traffic_convention"], 1, 0, 1)
+                square = graph.op("Mul", side, side)
+                outputs = graph.op("Add", outputs, graph.op("Sub", square, graph.op("Abs", square)))
+            write_outputs(graph, graph.boundary(outputs))
     return paths
 
 

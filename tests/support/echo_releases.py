@@ -28,12 +28,12 @@ def variant(family, **shapes):
     return {component: changed(blueprint) for component, blueprint in FAMILIES[family].items()}
 
 
-def echo_entries(kiln, families):
+def echo_entries(kiln, families, **traits):
     """For each family, the registry's entries `<family>` and `<family>_fused`."""
     models = {}
     with patch.dict(FAMILIES, families):
         for name in families:
-            paths = write_echo_models(kiln.folder / "onnx" / name, name)
+            paths = write_echo_models(kiln.folder / "onnx" / name, name, **traits)
             models[name] = {"onnx": {component: str(path) for component, path in paths.items()}, **_SMALL}
             models[f"{name}_fused"] = models[name] | {"fused": True}
     return models
@@ -58,7 +58,7 @@ def _other_entries(kiln):
 
 
 def build_echoes(kiln):
-    models = echo_entries(kiln, {name: FAMILIES[name] for name in ECHO_FAMILIES}) | _other_entries(kiln)
+    models = echo_entries(kiln, {name: FAMILIES[name] for name in ECHO_FAMILIES}, overflows=True) | _other_entries(kiln)
     kiln.registry(models).run()
     return kiln
 

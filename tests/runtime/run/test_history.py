@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from modelkiln_runtime import load
+from modelkiln_runtime import InputError, load
+from modelkiln_runtime.run import models as runtime_models
+from tests.support.echo_models import OVERFLOWS
 from tests.support.echo_releases import EYE, WIDE_OFFSET, drive, echo_entries, numbered, variant
 
 FRAMES = 120
@@ -82,8 +84,9 @@ def advance(model, now):
     return own, drive(model, now, desire=np.eye(8)[HELD[now]] if now in HELD else None, **own)
 
 
-def check_drive(model, echoes, count=FRAMES):
+def check_drive(model, echoes, count=FRAMES, before_each=lambda now: None):
     for now in range(1, count + 1):
+        before_each(now)
         own, outputs = advance(model, now)
         expected = {name: echo(now) for name, echo in echoes.items()}
         expected |= {name: value.ravel().tolist() for name, value in own.items()}
@@ -128,6 +131,29 @@ def test_a_desire_must_rise_by_more_than_099(echoes):
     model = load(echoes.release("recurrent"), zeros=["traffic_convention"])
     seen = [drive(model, 1, desire=np.eye(8)[4] * level)["echo_desire"][0, 4] for level in (0.5, 1, 0, 1)]
     assert seen == [0, 0, 0, 1]
+
+
+@fused_or_not
+@pytest.mark.parametrize("family", FAMILY_ECHOES)
+def test_a_step_that_overflows_is_refused_and_leaves_the_history_as_it_was(echoes, family, suffix):
+    model = load(echoes.release(family + suffix))
+    own = {name: np.zeros(shape) for name, shape in model.input_shapes.items() if name in OWN}
+
+    def overflow(now):
+        for _ in range(2 * (now in (1, 10, 11, 16, 110))):
+            with pytest.raises(InputError, match=r"overflows on this step's inputs.* history is as it was"):
+                drive(model, 251 - WIDE_OFFSET, desire=np.eye(8)[3], **own | {"traffic_convention": [OVERFLOWS, 0]})
+
+    check_drive(model, FAMILY_ECHOES[family], before_each=overflow)
+
+
+def test_a_fused_stateful_model_that_overflows_unforeseen_starts_afresh(echoes, monkeypatch):
+    monkeypatch.setattr(runtime_models, "_ORDINARY", np.inf)
+    model = load(echoes.release("stateful_fused"))
+    own = advance(model, 1)[0]
+    with pytest.raises(InputError, match="its history was cleared"):
+        drive(model, 2, **own | {"traffic_convention": [OVERFLOWS, 0]})
+    check_drive(model, FAMILY_ECHOES["stateful"], count=12)
 
 
 @pytest.mark.slow

@@ -130,6 +130,50 @@ def test_an_input_is_zero_only_where_the_caller_chose_that(echoes, loaded):
         load(echoes.release("network"), zeros=["y"])
 
 
+@pytest.mark.parametrize("value", [70000, -70000.0, np.float16("inf")])
+def test_a_number_that_a_float16_input_cannot_hold_is_refused(value):
+    action_t = Argument((1, 2), "float16", HOST)
+    assert array_of("action_t", [0, 65504], action_t).tolist() == [[0, 65504]]
+    with pytest.raises(InputError, match=r"action_t holds .* too large for float16"):
+        array_of("action_t", [0, value], action_t)
+
+
+def test_a_forked_child_is_refused_and_leaves_its_parents_results_right(echoes, kiln):
+    script = """
+        import os, pathlib, signal, sys, threading, numpy as np
+        from modelkiln_runtime import ReleaseError, load, nv12_layout
+        from modelkiln_runtime.verify import verify
+
+        def step(number):
+            frame = np.full(nv12_layout(384, 256).size, number, np.uint8)
+            return model.step(frame, frame, np.eye(3), np.eye(3), traffic_convention=[1, 0])["echo_img"].tolist()
+
+        def in_a_child(*calls):
+            if pid := os.fork():
+                return print(os.waitpid(pid, 0)[1], flush=True)
+            signal.alarm(100)
+            for call in calls:
+                try:
+                    print("forked" if "was forked" in str(call()) else "ran")
+                except ReleaseError as error:
+                    print("forked" if "was forked" in str(error) else error)
+            sys.exit()  # with tinygrad's exit handlers
+
+        def drive():
+            seen.extend(step(number) for number in range(1, 200))
+
+        seen, loading = [], lambda: load(sys.argv[1])
+        in_a_child(loading)
+        model = loading()
+        (driver := threading.Thread(target=drive)).start()
+        in_a_child(lambda: step(0), model.reset, loading, lambda: verify(pathlib.Path(sys.argv[1])))
+        driver.join()
+        assert [*seen, step(200)] == [[[max(number - 4, 0), number]] for number in range(1, 201)]
+    """
+    printed = kiln.python(script, echoes.release("split_fused"), DEV="CPU")
+    assert printed.split() == ["ran", "0", *["forked"] * 4, "0"]
+
+
 def test_an_index_past_its_table_is_refused():
     tokens = Argument((1, 2), "int64", HOST, bound=30)
     assert array_of("ids", [0, 29], tokens).tolist() == [[0, 29]]
