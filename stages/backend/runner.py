@@ -79,9 +79,13 @@ class Runner:
         if self._device.startswith("CPU"):  # reused memory stays in its caches
             shims.forget_intermediates(self._runner)
         return {
-            name: outputs[name].cast(getattr(dtypes, spec.dtype)).contiguous()
+            name: self._in_memory(outputs[name].cast(getattr(dtypes, spec.dtype)).contiguous())
             for name, spec in self._model.signature.outputs.items()
         }
+
+    def _in_memory(self, output: Tensor) -> Tensor:
+        """A constant of one value is on no device, and a JIT can return only buffers."""
+        return output.clone(self._device) if output.device is None else output
 
 
 def _beside_its_weights(model: Model) -> Path:

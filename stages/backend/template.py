@@ -45,7 +45,8 @@ def capture(unit: Unit, weights: Sequence[Buffer], name: str) -> bytes:
     jit.cnt = 1  # an uncaptured first call is needed only to read constants
     with Context(TRACEMETA=0), patches.READ_CONSTANT.wrapped(_uncaptured), calls.holding_back(jit, must_wait, held):
         unit.call()
-    blank |= dict.fromkeys(memory.buffer_of(result).base for result in get_parameters(jit.captured.ret))
+    results = (memory.buffer_of(result).base for result in get_parameters(jit.captured.ret))
+    blank |= dict.fromkeys(buffer for buffer in results if buffer not in constant)  # no call writes a constant again
     blank |= dict.fromkeys(calls.free_scratch(jit, {*blank, *waiting, *constant}))
 
     file = io.BytesIO()

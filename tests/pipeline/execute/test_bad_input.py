@@ -71,8 +71,8 @@ def test_a_source_among_the_outputs_is_never_built_over(kiln, place):
 
 EXPORTED = {
     "weights_as_inputs": "(float[1,16] x, float[16,24] w, float[3] unused) => (float[?,?] y) { y = MatMul(x, w) }",
-    "scalars": "(double x, bool[1] b) => (double y, bool[1] b, float[2] c)"
-    "{ y = Neg(x) c = Constant<value=float[2]{1,2}>() }",
+    "scalars": "(double x, bool[1] b) => (double y, bool[1] b, float[2] c, float k)"
+    "{ y = Neg(x) c = Constant<value=float[2]{1,2}>() k = Constant<value=float{3}>() }",
     # It is true of the first two samples, so only a further one shows that it varies.
     "rarely_varies": "(float[1,16] x) => (bool[1,1] y) { s = ReduceMax<axes=[1]>(x) y = Greater(s, high) }",
 }
