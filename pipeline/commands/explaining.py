@@ -64,7 +64,7 @@ def _table(target: str, rows: Mapping[str, Row], on_demand: Sequence[str]) -> It
     first = max(map(len, [corner, *rows, *on_demand])) + 2
     widths = [max(len(kind), *(len(row.get(kind, "")) for row in rows.values())) + 2 for kind in kinds]
     if narrow := first + sum(widths) - 2 > terminal.width():  # the headings then take turns on two lines
-        widths = [_SHORT_WIDTH] * len(kinds)
+        first, widths = first - 1, [_SHORT_WIDTH] * len(kinds)
         yield " " * (first + _SHORT_WIDTH) + "".join(kind.ljust(2 * _SHORT_WIDTH) for kind in kinds[1::2]).rstrip()
         yield corner.ljust(first) + "".join(kind.ljust(2 * _SHORT_WIDTH) for kind in kinds[::2]).rstrip()
     else:
