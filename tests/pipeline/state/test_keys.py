@@ -107,7 +107,7 @@ def test_the_optimiser_shapes_kernels_but_not_what_a_compiler_makes_of_a_source(
 
 
 def test_the_onnx_runner_shapes_templates_but_not_kernels(built):
-    edit(built, "stages/compile/runner.py")
+    edit(built, "stages/backend/runner.py")
     assert COMPILE in built.run().built
     assert how(built, "m").startswith("lowered 0 kernels")
 
@@ -124,15 +124,16 @@ def test_a_release_of_onnxruntime_or_a_patch_of_numpy_recompiles_nothing(built):
     numpy = ".".join(importlib.metadata.version("numpy").split(".")[:2]) + ".99"
     pretend(built, numpy=numpy, onnxruntime="99.0.0")
     ran = built.run().ran
-    assert "validate:m:network" in ran and not {COMPILE, "selftest:m:network"} & ran
+    assert "reference:m:network" in ran and not {COMPILE, "selftest:m:network"} & ran
     libraries = built.manifest("m")["toolchain"]["libraries"]
     assert (libraries["numpy"], libraries["onnxruntime"]) == (numpy, "99.0.0") and "onnx" in libraries
     assert relinks_new_weights(built)
 
 
-@pytest.mark.parametrize("library", ["numpy", "onnx"])
-def test_a_release_of_a_library_that_a_compile_uses_recompiles(built, library):
-    pretend(built, **{library: "99.0.0"})
+def test_a_release_of_a_library_repeats_the_steps_that_use_it(built):
+    pretend(built, onnx="99.0.0")
+    assert built.run("compile").built == {"metadata:m:network", "prepare:m:network"}  # which give the same files
+    pretend(built, numpy="99.0.0")
     assert COMPILE in built.run("compile").built
     assert not is_relinked(built, "m")
 

@@ -125,7 +125,8 @@ FAULTS = {
         """
         def signature(self, subject):
             signature = super().signature(subject)
-            return replace(signature, arguments=signature.arguments | {"warped": Argument((2, 6, 32), "uint8", WARP)})
+            warped = replace(signature.arguments["warped"], shape=(2, 6, 32))
+            return replace(signature, arguments=signature.arguments | {"warped": warped})
 
         def consumer(self, content):
             return None
