@@ -5,10 +5,11 @@ import pytest
 
 from modelkiln_runtime.run.host import write_clang_shim
 from pipeline.cache import settings
+from stages.protocol.tokens import TOKENS
 from tests.support.kiln import Kiln
 
 os.environ["DEV"] = "CPU"  # for tests that use tinygrad in this process: its search for a device can reset a GPU
-for name in settings.VARIABLES:  # or the tests would push to the developer's own remote cache
+for name in (*settings.VARIABLES, TOKENS):  # or the tests would push to the developer's own remote cache
     os.environ.pop(name, None)
 
 

@@ -1,38 +1,21 @@
 """The store of downloads: each file is fetched once, from whichever mirror works, and kept under its sha256."""
 
-import math
 import os
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import file_sha256, locked
+from stages.fetch.mirrors import RetryPolicy, try_mirrors
 from stages.onnx_io.onnx_wire import TruncatedError, external_locations
 from stages.onnx_io.sniffing import HEAD_BYTES, wrong_content
 from stages.process.channel import channel
-from stages.protocol.urls import SourceError, public
+from stages.protocol.urls import SourceError
 
 MOST_BYTES = 16 << 30
 _SLACK_BYTES = 1 << 20
-
-
-def _timeout_from_environment() -> float:
-    text = os.environ.get("MODELKILN_HTTP_TIMEOUT") or "30"
-    with suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise KilnError(f"MODELKILN_HTTP_TIMEOUT is {text!r}: give a positive number of seconds")
-
-
-@dataclass(frozen=True)
-class RetryPolicy:
-    timeout_s: float = field(default_factory=_timeout_from_environment)  # of silence, not of the whole download
-    rounds: int = 4  # through all the mirrors; one that gains bytes starts the count again
-    backoff_s: float = 0.5  # doubles each round
 
 
 def download(
@@ -51,7 +34,7 @@ def download(
         partial.touch()
         try:
             if not _has_digest(partial, sha256):
-                _try_mirrors(urls, partial, policy, lambda url: _complete(url, partial, sha256, size, policy))
+                _fill(urls, partial, policy, lambda url: _complete(url, partial, sha256, size, policy))
             partial.replace(stored)
         finally:
             if partial.exists() and not partial.stat().st_size:
@@ -75,16 +58,27 @@ def download_unpinned(
 
     with tempfile.TemporaryDirectory(dir=store, prefix=".unpinned-") as temporary:
         (partial := Path(temporary, "partial")).touch()
-        _try_mirrors(urls, partial, policy, afresh)
+        _fill(urls, partial, policy, afresh)
         sha256, size = file_sha256(partial), partial.stat().st_size
         partial.replace(store / sha256)
     return sha256, size
 
 
-def _extend(url: str, partial: Path, most_bytes: int, timeout_s: float) -> bool:
-    from stages.fetch.transfer import extend  # and with it requests
+def _extend(url: str, partial: Path, most_bytes: int, timeout_s: float, sha256: str | None = None) -> bool:
+    """Follows a Git LFS pointer, unless that is to another file than the pinned one."""
+    from stages.fetch import lfs, transfer  # and with them requests
 
-    return extend(url, partial, most_bytes, timeout_s)
+    try:
+        return transfer.extend(url, partial, most_bytes, timeout_s)
+    except transfer.Pointer as raised:
+        if sha256 not in (None, raised.sha256):
+            raise
+        pointer = raised
+    link = lfs.locate(url, pointer, timeout_s)
+    sized = transfer.extend(link.href, partial, most_bytes, timeout_s, link.header)
+    if not sha256 and file_sha256(partial) != pointer.sha256:
+        raise SourceError("is a Git LFS pointer, and its store sent other bytes than it names", passing=not sized)
+    return sized
 
 
 def _writable_store(cache: Path, scratch: Path) -> Path:
@@ -98,33 +92,15 @@ def _writable_store(cache: Path, scratch: Path) -> Path:
     return store
 
 
-def _try_mirrors(urls: Sequence[str], partial: Path, policy: RetryPolicy, attempt: Callable[[str], None]) -> None:
-    complaints: dict[str, str] = {}
-    hopeful, furthest, idle_rounds = list(urls), partial.stat().st_size, 0
-    while hopeful and idle_rounds < policy.rounds:
-        if complaints:
-            time.sleep(policy.backoff_s * 2 ** max(idle_rounds - 1, 0))
-        idle_rounds += 1
-        for url in list(hopeful):
-            try:
-                return attempt(url)
-            except SourceError as error:
-                complaint = f"{public(url)} {error}"
-                if not error.passing:
-                    hopeful.remove(url)
-                if hopeful and complaints.get(url) != complaint:
-                    channel.note(f"{complaint}; still trying")
-                complaints[url] = complaint
-            if partial.stat().st_size > furthest:
-                furthest, idle_rounds = partial.stat().st_size, 0
-    raise KilnError("cannot download: " + "\n  and ".join(complaints.values()))
+def _fill(urls: Sequence[str], partial: Path, policy: RetryPolicy, attempt: Callable[[str], None]) -> None:
+    try_mirrors(urls, policy, attempt, lambda: partial.stat().st_size)
 
 
 def _complete(url: str, partial: Path, sha256: str, size: int | None, policy: RetryPolicy) -> None:
     """Leaves the right bytes in `partial`, or raises and leaves only what may be their beginning."""
     had = partial.stat().st_size
     most_bytes = min(2 * size + _SLACK_BYTES, MOST_BYTES) if size else MOST_BYTES
-    sized = _extend(url, partial, most_bytes, policy.timeout_s)
+    sized = _extend(url, partial, most_bytes, policy.timeout_s, sha256)
     if (digest := file_sha256(partial)) == sha256:
         return
     have = partial.stat().st_size

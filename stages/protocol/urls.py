@@ -8,11 +8,15 @@ _USERINFO = re.compile(r"(?:(?<=//)|^)(?:[^/?#]*|[^/?#:\[]*:(?!//|\d+[/?#]).*)@"
 
 
 class SourceError(Exception):
-    """What is wrong with one address, worded to follow it. A `passing` fault is worth another try."""
+    """What is wrong with one address, worded to follow it. A `passing` fault is worth another try, after `wait_s`."""
 
-    def __init__(self, complaint: str, passing: bool = False) -> None:
+    def __init__(self, complaint: str, passing: bool = False, wait_s: float = 0) -> None:
         super().__init__(complaint)
-        self.passing = passing
+        self.passing, self.wait_s = passing, wait_s
+
+
+class Absent(SourceError):
+    """The server says that it has no such file."""
 
 
 def public(url: str) -> str:

@@ -1,33 +1,37 @@
 """For `modelkiln add`, finds a model's files on a server, and stores and hashes them."""
 
-from http import HTTPStatus
-
-import requests
-
-from stages.fetch.download import RetryPolicy, download, download_unpinned
+from stages.fetch.download import download, download_unpinned
+from stages.fetch.mirrors import RetryPolicy, try_mirrors
+from stages.fetch.transfer import Pointer, read_start
 from stages.onnx_io.onnx_wire import external_sizes
 from stages.protocol.messages import Context
 from stages.protocol.tools import Pin, Pinned
-from stages.protocol.urls import beside, public
+from stages.protocol.urls import Absent, beside, public
 
 
 def run(params: Pin, context: Context) -> dict[str, Pinned]:
-    urls = params.urls or next(filter(None, map(_present, params.search)), {})
-    return {component: _pin(context, url) for component, url in urls.items()}
+    for candidates in params.search:
+        found = {component: _pin_first(context, urls) for component, urls in candidates.items()}
+        if pins := {component: pin for component, pin in found.items() if pin}:
+            return pins
+    return {component: _pin(context, url) for component, url in params.urls.items()}
 
 
-def _present(candidates: dict[str, list[str]]) -> dict[str, str]:
-    found = {component: next(filter(_may_exist, urls), None) for component, urls in candidates.items()}
-    return {component: url for component, url in found.items() if url}
-
-
-def _may_exist(url: str) -> bool:
+def _pin_first(context: Context, urls: list[str]) -> Pinned | None:
     """Only a plain "not found" is a no. A component skipped over a passing fault would pin another model."""
-    try:
-        with requests.get(url, stream=True, timeout=RetryPolicy().timeout_s) as response:
-            return response.status_code != HTTPStatus.NOT_FOUND
-    except (requests.RequestException, ValueError):
-        return True  # the download tries again, and names the fault
+    policy = RetryPolicy()
+
+    def start_of(url: str) -> bytes | None:
+        try:
+            return read_start(url, policy.timeout_s)
+        except Absent:
+            return None
+
+    for url in urls:
+        if (start := try_mirrors([url], policy, start_of)) is not None:
+            pointer = Pointer.parse(start)
+            return Pinned(pointer.sha256, pointer.size, {}) if pointer else _pin(context, url)
+    return None
 
 
 def _pin(context: Context, url: str) -> Pinned:

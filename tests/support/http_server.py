@@ -22,6 +22,8 @@ class Reply:
     ranges: bool = True
     length: bool = True  # send Content-Length
     gzip: bool = False
+    headers: dict = field(default_factory=dict)  # beside a `status`
+    needs: str | None = None  # this Authorization, or the answer is 401
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Seen:
     path: str
     query: str
     headers: dict = field(repr=False)
+    body: bytes = b""
 
 
 class Server(ThreadingHTTPServer):
@@ -53,18 +56,23 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         address = urlsplit(self.path)
         name = unquote(address.path[1:])
-        self.server.seen.append(Seen(name, address.query, dict(self.headers)))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.seen.append(Seen(name, address.query, dict(self.headers), body))
         script = self.server.scripts.get(name, [Reply(status=404)])
         reply = script.pop(0) if len(script) > 1 else script[0]
         with suppress(ConnectionError):
-            if reply.redirect:
+            if reply.needs and self.headers["Authorization"] != reply.needs:
+                self.begin(401, {})
+            elif reply.redirect:
                 self.begin(302, {"Location": reply.redirect})
             elif reply.status:
-                self.begin(reply.status, {})
+                self.begin(reply.status, reply.headers)
             elif not reply.stall or reply.cut is not None:
                 self.send_file(self.server.files[name] if reply.body is None else reply.body, reply)
         if reply.stall:
             self.server.closing.wait()
+
+    do_POST = do_GET
 
     def send_file(self, data, reply):
         status, headers = 200, {}
@@ -83,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(data[: reply.cut])
 
     def begin(self, status, headers):
-        self.send_response(status)
+        self.send_response_only(status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()

@@ -10,7 +10,8 @@ import yaml
 
 from modelkiln_runtime.errors import KilnError
 from stages.fetch import local, remote
-from stages.fetch.download import RetryPolicy, download, download_unpinned
+from stages.fetch.download import download, download_unpinned
+from stages.fetch.mirrors import RetryPolicy
 from stages.process.channel import channel
 from stages.protocol.fetch import FetchLocal, FetchRemote
 from stages.protocol.messages import Context, Progress, decode_event
