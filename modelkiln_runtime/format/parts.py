@@ -63,7 +63,7 @@ def find(path: Path) -> list[Path]:
     if not parts and not chunked:
         return []
     if chunked:
-        count = int(_read_index(path, "chunks", rb"(0?[1-9][0-9]?)\s*\Z"))
+        count = int(_read_index(path, "chunks", rb"(0?[1-9][0-9]{0,2})\s*\Z"))
     else:
         recorded_sha256(path)  # without it, nothing shows that the last part is the last
         count = len(parts)
@@ -71,11 +71,16 @@ def find(path: Path) -> list[Path]:
     for part in expected:
         if not part.is_file():
             raise ReleaseError(f"{part} is missing: copy all the parts of {path.name} again")
+    filled = list(expected)
+    # openpilot guesses the count before it has the file, and leaves the chunks that it did not need empty.
+    while chunked and len(filled) > 1 and not filled[-1].stat().st_size:
+        filled.pop()
+    for part in filled:
         if not part.stat().st_size:
             raise ReleaseError(f"{part} is empty: copy all the parts of {path.name} again")
     if extra := sorted({*parts, *chunks} - set(expected)):
         raise ReleaseError(f"{extra[0]} is left over from another version of {path.name}: delete it")
-    _check_sizes(expected)
+    _check_sizes(filled)
     return expected
 
 
@@ -181,7 +186,7 @@ def _read_index(path: Path, scheme: str, pattern: bytes) -> str:
     with index.open("rb") as file:
         match = re.match(rb"(?:\xef\xbb\xbf)?\s*" + pattern, file.read(256))
     if not match:
-        holds = "a sha256" if scheme == "parts" else f"a count from 1 to {_MOST_PARTS[scheme]}"
+        holds = "a sha256" if scheme == "parts" else "a count of chunks"
         raise ReleaseError(f"{index} does not hold {holds}: copy it again")
     return match[1].decode()
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -27,7 +28,9 @@ from pipeline.target import environment
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
+from stages.protocol.messages import Note, Update
 from stages.protocol.synthetic import FAMILIES
+from stages.protocol.tokens import TOKENS
 from stages.protocol.tools import Pin
 from stages.protocol.urls import public
 
@@ -82,7 +85,11 @@ Sources = dict[str, dict[str, Any]]  # by component, as the registry spells them
     Argument(
         "--url", action="extend", nargs="+", metavar="[COMPONENT=]URL", help="by default, its name tells the component"
     ),
-    Argument("--prefer", choices=staging.KINDS, help="the model to take from a ref or folder with several"),
+    Argument(
+        "--prefer",
+        choices=(*staging.KINDS, staging.BIG),
+        help="the model to take from a ref or folder with several; big is the eGPU's",
+    ),
 )
 def add(options: Options) -> int:
     if sum(given is not None for given in (options.folder, options.ref, options.url)) != 1:
@@ -98,7 +105,7 @@ def add(options: Options) -> int:
         raise KilnError(f"found only {' and '.join(sources)}, and a split model also needs its {lacking}")
     _append(options.name, sources)
     for component, source in sources.items():
-        print(f"pinned {component}: {source['sha256']}")
+        print(f"pinned {component}: {source['sha256']}" + (f" ({source['path']})" if "path" in source else ""))
     print(f"added {options.name} to {NAME}: build it with `modelkiln release:{options.name}`")
     return 0
 
@@ -154,18 +161,29 @@ def _from_urls(registry: Registry, words: list[str]) -> Sources:
 def _from_ref(registry: Registry, ref: str, prefer: str | None) -> Sources:
     require(ref, schema.Ref, "--ref")
     base = registry.settings.openpilot_url
-    kinds = [prefer] if prefer else [kind for kind in staging.KINDS if kind != "dmonitoring"]
-    search = [{name: refs.candidates(base, ref, name) for name in staging.KINDS[kind]} for kind in kinds]
+    kinds = [prefer] if prefer in staging.KINDS else [kind for kind in staging.KINDS if kind != "dmonitoring"]
+    search = [
+        {name: refs.candidates(base, ref, name, is_big) for name in staging.KINDS[kind]}
+        for is_big in ((True,) if prefer == staging.BIG else (False, True))
+        for kind in kinds
+    ]
     if not (pins := _pin(registry, Pin(search=tuple(search)))):
-        example = public(next(iter(search[-1].values()))[0])
-        raise KilnError(f"found no {' or '.join(kinds)} model at the ref {ref}, such as {example}: check the ref")
+        example = public(next(iter(search[0].values()))[0])
+        raise KilnError(
+            f"found no {' or '.join(kinds)} model at the ref {ref}, such as {example}: "
+            f"check the ref, and for a private repository {TOKENS}"
+        )
     return {component: {"ref": ref, **pin} for component, pin in pins.items()}
 
 
 def _pin(registry: Registry, query: Pin) -> Sources:
+    def listen(update: Update) -> None:
+        if isinstance(update, Note):
+            print(f"note: {update.text}", file=sys.stderr, flush=True)
+
     launch = environment.launch(Target.of(registry), own_python=True)
     with contextlib.closing(ForkServers()) as servers:
-        pins = call(servers, launch, query, registry.settings.timeout_s, str(default_folder()))
+        pins = call(servers, launch, query, registry.settings.timeout_s, str(default_folder()), listen)
     return {component: {key: value for key, value in vars(pin).items() if value} for component, pin in pins.items()}
 
 

@@ -2,9 +2,14 @@
 
 from urllib.parse import quote
 
+from pipeline.registry.staging import BIG_PREFIX
+
 _BY_REF = "https://github.com/commaai/openpilot/raw"
-_BY_HASH = "https://gitlab.com/commaai/openpilot-lfs.git/gitlab-lfs/objects"
-_FOLDERS = ("selfdrive/modeld/models", "openpilot/selfdrive/modeld/models")
+_BY_HASH = (  # a model's age decides which has it
+    "https://huggingface.co/buckets/commaai/openpilot-lfs/resolve/sha256",
+    "https://gitlab.com/commaai/openpilot-lfs.git/gitlab-lfs/objects",
+)
+_FOLDERS = ("selfdrive/modeld/models", "openpilot/selfdrive/modeld/models", "models")
 FILES = {
     "vision": ("driving_vision.onnx",),
     "policy": ("driving_policy.onnx",),
@@ -15,11 +20,13 @@ FILES = {
 }
 
 
-def candidates(base: str | None, ref: str, component: str) -> list[str]:
-    root = f"{(base or _BY_REF).rstrip('/')}/{quote(ref)}"
-    return [f"{root}/{folder}/{file}" for folder in _FOLDERS for file in FILES[component]]
+def candidates(base: str | None, ref: str, component: str, is_big: bool) -> list[str]:
+    address, mark, query = (base or _BY_REF).partition("?")
+    root, prefix = f"{address.rstrip('/')}/{quote(ref)}", BIG_PREFIX * is_big
+    return [f"{root}/{folder}/{prefix}{file}{mark}{query}" for folder in _FOLDERS for file in FILES[component]]
 
 
 def mirrors(base: str | None, ref: str, component: str, sha256: str) -> list[str]:
-    """The hash tells which candidate is the one. Whoever names a server of their own is sent to no other."""
-    return [*candidates(base, ref, component), *([] if base else [f"{_BY_HASH}/{sha256}"])]
+    """The hash tells which candidate is the one. Whoever names a server of their own is sent to no store of comma's."""
+    urls = [url for is_big in (False, True) for url in candidates(base, ref, component, is_big)]
+    return urls if base else [*urls, *(f"{store}/{sha256}" for store in _BY_HASH)]

@@ -67,7 +67,7 @@ class Onnx(Entry, frozen=True):
     dmonitoring: Text | Source | None = None
     network: Text | Source | None = None
     folder: Text | None = None
-    prefer: Literal["supercombo", "split", "dmonitoring"] | None = None
+    prefer: Literal["supercombo", "split", "dmonitoring", "big"] | None = None
     synthetic: Text | None = None
     seed: Annotated[int, Meta(ge=0, le=1 << 62, description="a whole number of 0 or more")] | None = None
     size: Literal["small", "full", "huge"] | None = None

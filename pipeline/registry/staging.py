@@ -13,6 +13,7 @@ KINDS = {  # of model, each with its components; the first that is there wins
     "split": ("vision", "policy", "on_policy", "off_policy"),
     "dmonitoring": ("dmonitoring",),
 }
+BIG, BIG_PREFIX = "big", "big_"  # the choice of the eGPU's model, and how its files begin
 MONITORING_NAMES = ("dmonitoring_model", "dmonitoring", "dm")
 BARE = ""  # stands for the model whose files name none
 
@@ -70,10 +71,12 @@ def in_root(root: Path) -> dict[str, Files]:
 
 
 def choose(files: Files, prefer: str | None = None) -> dict[str, Path]:
-    """The one model among these files."""
+    """The one model among these files. Of a small and a big one it is the small, unless the big is preferred."""
+    held = ", ".join(file.name for each in files.values() for file in each)
+    small, big = _of_size(files, is_big=False), _of_size(files, is_big=True)
+    files = big if prefer == BIG else small if small.keys() & big.keys() else files
     kinds = {kind: [name for name in components if name in files] for kind, components in KINDS.items()}
-    if not (chosen := kinds[prefer] if prefer else next(filter(None, kinds.values()))):
-        held = ", ".join(file.name for each in files.values() for file in each)
+    if not (chosen := kinds[prefer] if prefer in kinds else next(filter(None, kinds.values()), [])):
         raise KilnError(f"it holds {held}, and no name tells a {prefer} model")
     for component in chosen:
         if len(files[component]) > 1:
@@ -81,6 +84,14 @@ def choose(files: Files, prefer: str | None = None) -> dict[str, Path]:
                 f"{' and '.join(file.name for file in files[component])} are both its {component}: keep one"
             )
     return {component: files[component][0] for component in chosen}
+
+
+def _of_size(files: Files, is_big: bool) -> Files:
+    of_size = {
+        component: [file for file in each if file.name.lower().startswith(BIG_PREFIX) == is_big]
+        for component, each in files.items()
+    }
+    return {component: each for component, each in of_size.items() if each}
 
 
 def lacking(components: Collection[str]) -> str | None:

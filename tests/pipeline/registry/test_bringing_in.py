@@ -9,9 +9,12 @@ import yaml
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
-from pipeline.registry import sources
+from pipeline.registry import sources, staging
 from pipeline.registry.editing import with_model
 from pipeline.registry.load import load
+from tests.runtime.format.test_parts import as_openpilot_chunks
+from tests.stages.fetch.test_logins import add_store, pointer_to
+from tests.stages.onnx_io.test_onnx_wire import model_bytes, weights
 from tests.support.echo_models import write_echo_models
 from tests.support.http_server import Reply, serve
 
@@ -96,7 +99,8 @@ def test_an_unclear_staging_root_is_refused(kiln, names, models, complaint):
 
 def test_staged_chunks_and_parts_are_joined_and_a_damaged_part_is_caught(kiln, echo):
     root = kiln.registry({}, staged="staged").folder / "staged"
-    parts.split(echo["vision"], root, "m_driving_vision.onnx", "chunks", 400)
+    root.mkdir()
+    as_openpilot_chunks(root / "m_driving_vision.onnx", echo["vision"].read_bytes(), 40, 400)
     pieces = parts.split(echo["policy"], root, "m_driving_policy.onnx", "parts", 400)
     kiln.run("fetch:m")
     assert [sha256(kiln.build("m") / f"onnx/{name}/model.onnx") for name in echo] == list(map(sha256, echo.values()))
@@ -112,7 +116,7 @@ def test_a_ref_stands_for_openpilots_addresses(kiln):
     source = load(kiln.folder).models["m"].sources["supercombo"]
     assert isinstance(source, sources.Remote)
     assert f"https://github.com/commaai/openpilot/raw/v0.9.7/{OLD_FOLDER}/supercombo.onnx" in source.urls
-    assert source.urls[-1].endswith(f"/objects/{'a' * 64}")
+    assert [url.split("/")[2] for url in source.urls if url.endswith("a" * 64)] == ["huggingface.co", "gitlab.com"]
     with pytest.raises(KilnError, match="a ref needs a sha256"):
         load(kiln.registry({"m": {"onnx": {"supercombo": {"ref": "v0.9.7"}}}}).folder)
 
@@ -126,6 +130,45 @@ def test_add_pins_a_ref_and_the_entry_fetches_from_an_empty_cache(lone_kiln, ech
     }
     shutil.rmtree(lone_kiln.cache)
     assert lone_kiln.run("fetch").built == {"fetch:010:vision", "fetch:010:policy"}
+
+
+def test_add_finds_old_folders_big_files_and_pointers_and_all_of_them_fetch(lone_kiln, server):
+    contents = {name: model_bytes(weights(name, 3)) for name in ("old", "small", "big", "only_big", "pointed")}
+    server.add("v0.8.9/models/supercombo.onnx", contents["old"])
+    server.add(f"both/{NEW_FOLDER}/driving_supercombo.onnx", contents["small"])
+    server.add(f"both/{NEW_FOLDER}/big_driving_supercombo.onnx", contents["big"])
+    server.add(f"egpu/{OLD_FOLDER}/big_driving_supercombo.onnx", contents["only_big"])
+    server.add(f"lfs/{OLD_FOLDER}/supercombo.onnx", pointer_to(contents["pointed"]))
+    server.add(f"lfs/{OLD_FOLDER}/driving_supercombo.onnx", b"", Reply(status=429), then=Reply(status=404))
+    server.add("lfs/.lfsconfig", f"[lfs]\n\turl = {server.url('store')}\n".encode())
+    add_store(server, "store", contents["pointed"])
+    lone_kiln.registry({}, openpilot_url=server.url(""))
+    for name, words in zip(contents, ("v0.8.9", "both", "both --prefer big", "egpu", "lfs"), strict=True):
+        lone_kiln.run("add", name, "--ref", *words.split())
+        source, data = load(lone_kiln.folder).models[name].sources["supercombo"], contents[name]
+        assert (source.sha256, source.size) == (hashlib.sha256(data).hexdigest(), len(data))
+    shutil.rmtree(lone_kiln.cache)
+    assert "404" not in lone_kiln.run("fetch").output
+    for name, data in contents.items():
+        assert (lone_kiln.build(name) / "onnx/supercombo/model.onnx").read_bytes() == data
+
+
+def test_of_a_small_and_a_big_model_one_is_taken_whole(tmp_path):
+    def taken(prefer=None):
+        return sorted(path.name for path in staging.in_folder(tmp_path, "f", prefer).values())
+
+    small = ["driving_policy.onnx", "driving_vision.onnx"]
+    for name in (*small, "dmonitoring_model.onnx"):
+        (tmp_path / name).touch()
+    with pytest.raises(KilnError, match="no name tells a big model"):
+        taken("big")
+    for name in (*small, "driving_off_policy.onnx"):
+        (tmp_path / f"big_{name}").touch()
+    assert (taken(), taken("big")) == (small, [f"big_{name}" for name in ("driving_off_policy.onnx", *small)])
+    for name in ("driving_supercombo.onnx", "big_driving_supercombo.onnx.chunkmanifest"):
+        (tmp_path / name).touch()
+    assert (taken(), taken("big")) == (["driving_supercombo.onnx"], ["big_driving_supercombo.onnx"])
+    assert (taken("split"), taken("dmonitoring")) == (small, ["dmonitoring_model.onnx"])
 
 
 def test_add_pins_urls_and_folders(kiln, echo, server):

@@ -118,7 +118,9 @@ def test_a_failed_swap_puts_the_old_parts_back(tmp_path):
         ("parts", "sha256", b"<html>", "does not hold a sha256"),
         ("parts", "chunk01of01", b"x", "both parts and chunks"),
         ("chunks", "chunk03of03", None, "chunk03of03 is missing"),
+        ("parts", "p02", b"", "p02 is empty"),
         ("chunks", "chunk02of03", b"d", "truncated"),
+        ("chunks", "chunk02of03", b"", "chunk02of03 is empty"),
         ("chunks", "chunk04of04", b"x", "chunk04of04 is left over"),
         ("chunks", "chunkmanifest", None, "chunkmanifest is missing"),
         ("chunks", "chunkmanifest", b"99999999999", "does not hold a count"),
@@ -132,6 +134,31 @@ def test_a_faulty_set_is_named_and_replaces_nothing(tmp_path, scheme, suffix, co
     with pytest.raises(KilnError, match=message):
         parts.join(tmp_path / "out/m.pkl", tmp_path / "whole")
     assert contents(tmp_path) == {"source": b"abcdefgh", "out": False, "whole": b"old"}
+
+
+def as_openpilot_chunks(path, data, count, chunk_bytes):
+    """It fills a count of chunks that it guessed beforehand."""
+    for number in range(count):
+        piece = data[number * chunk_bytes :][:chunk_bytes]
+        path.with_name(f"{path.name}.chunk{number + 1:02}of{count:02}").write_bytes(piece)
+    path.with_name(f"{path.name}.chunkmanifest").write_text(str(count))
+
+
+@pytest.mark.parametrize(("data", "count"), [(b"ab", 2), (b"abcdef", 3), (b"abcdefg", 6), (b"abcd", 101)])
+def test_the_empty_chunks_that_openpilot_leaves_at_the_end_are_taken(tmp_path, data, count):
+    as_openpilot_chunks(tmp_path / "m.pkl", data, count, 3)
+    parts.join(tmp_path / "m.pkl", tmp_path / "whole")
+    assert (tmp_path / "whole").read_bytes() == data
+
+
+def test_chunks_that_are_all_empty_or_short_before_the_last_with_content_are_refused(tmp_path):
+    as_openpilot_chunks(tmp_path / "m.pkl", b"", 4, 3)
+    with pytest.raises(KilnError, match="chunk01of04 is empty"):
+        parts.find(tmp_path / "m.pkl")
+    as_openpilot_chunks(tmp_path / "m.pkl", b"abcdefg", 4, 3)
+    (tmp_path / "m.pkl.chunk02of04").write_bytes(b"d")
+    with pytest.raises(KilnError, match="truncated"):
+        parts.find(tmp_path / "m.pkl")
 
 
 @both_schemes
