@@ -2,18 +2,26 @@
 
 import subprocess
 import sys
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.kiln import ROOT
 
-pytestmark = pytest.mark.slow
+
+def test_the_dev_extra_asks_for_nothing_of_nvidias_on_a_mac():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    wanted = [Requirement(text) for texts in extras.values() for text in texts if text.startswith("nvidia")]
+    for system in ("linux", "darwin"):
+        assert {each.marker.evaluate({"sys_platform": system}) for each in wanted} == {system == "linux"}
 
 
 def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_init_and_a_build_work_in_an_empty_folder(kiln, tmp_path, origin):
     if origin == "wheel":

@@ -53,8 +53,17 @@ class RemoteCache:
     def find(self, key: str) -> Entry | None:
         return Entry.decode(self._read(entry_name(key)), key)
 
-    def has(self, key: str) -> bool:
-        return entry_name(key) in self._sound or self.find(key) is not None
+    def has(self, key: str, paths: Mapping[str, str], digests: Mapping[str, str]) -> bool:
+        """Whether the step can be restored, as far as sizes tell. A blob may expire before its entry."""
+        if (entry := self.find(key)) is None:
+            return False
+        sizes = {digests[role]: os.path.getsize(path) for role, path in files_in(paths, digests)}
+        for digest in set(entry.outputs.values()) - {FOLDER}:  # another machine's outputs may differ from ours
+            if f"blobs/{digest}" not in self._sound:
+                size = self.files.size(f"{_VERSION}/blobs/{digest}")
+                if size is None or size != sizes.get(digest, size):
+                    return False
+        return True
 
     def restore(self, key: str, outputs: Mapping[str, str]) -> Entry | None:
         if (entry := self.find(key)) is None:
@@ -69,9 +78,12 @@ class RemoteCache:
         try:
             with replacing(path) as arriving:  # a download that was given up may go on writing
                 self.files.download(f"{_VERSION}/blobs/{digest}", arriving)
-                if not os.path.isfile(arriving) or file_sha256(arriving) != digest:
+                if not os.path.isfile(arriving):
+                    raise Unusable("it has expired")
+                if file_sha256(arriving) != digest:
                     raise BrokenSeal(digest)
         except Unusable:
+            self._sound.discard(f"blobs/{digest}")
             return False
         except BrokenSeal:
             self._sound.discard(f"blobs/{digest}")
@@ -158,7 +170,7 @@ class Pushes:
 
         def push() -> None:
             for entry in entries:
-                if is_new or not self._remote.has(entry.key):
+                if is_new or not self._remote.has(entry.key, outputs, entry.outputs):
                     self._remote.push(entry, outputs)
 
         parts = [self._pool.submit(self._attempt, self._remote.push_kept, name, self._cache) for name in kept]

@@ -1,26 +1,40 @@
 """Files in the remote cache, over fsspec. Nothing here waits long, and no error that leaves here holds credentials."""
 
 import contextlib
+import ftplib
 import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import remove
 from pipeline.cache.settings import Settings
 from pipeline.cache.timeouts import Timeouts, Unusable
+from stages.protocol.tokens import authorization
 
 T = TypeVar("T")
 _LEAST_BYTES = 1 << 20  # that a transfer must move in each timeout
 _HTTP = ("http", "https")
 _EXTRAS = {"s3": "s3", **dict.fromkeys(_HTTP, "http")}
+
+
+async def _with_token(request: Any, send: Callable[[Any], Awaitable[T]]) -> T:
+    """aiohttp calls this anew for each redirect."""
+    request.headers.update(authorization(str(request.url)))
+    return await send(request)
+
+
+_HTTP_CLIENT = {"trust_env": True, "middlewares": (_with_token,)}  # it takes proxies and .netrc from the environment
 _OPTIONS: dict[str, dict[str, Any]] = {
     "s3": {
         "use_listings_cache": False,
         "max_concurrency": 1,
     },  # listings hide others' writes; one stream shows progress
-    **{protocol: {"client_kwargs": {"trust_env": True}} for protocol in _HTTP},  # proxies and .netrc
+    "ftp": {"block_size": 16 << 20},  # each block is a transfer of its own
+    **{protocol: {"client_kwargs": _HTTP_CLIENT} for protocol in _HTTP},
 }
 
 
@@ -29,8 +43,8 @@ class Files:
         self._settings, self._on_lost = settings, on_lost
         self._protocol = settings.url.partition("://")[0].lower() if "://" in settings.url else "file"
         self._timeouts = Timeouts(settings.timeout_s)
-        self._opening = threading.Lock()
-        self._system: Any = None
+        self._opening, self._making_folders = threading.Lock(), threading.Lock()
+        self._connect: Callable[[], Any] | None = None
         self._root = self._query = ""
         self._closed = False
 
@@ -41,45 +55,44 @@ class Files:
     def read(self, name: str) -> bytes | None:
         """It does not ask first whether the file exists: over HTTP, a server that is down would seem empty."""
         with self._reading():
-            return self._timeouts.ask(lambda: _unless_missing(lambda: bytes(self._system.cat_file(self._path(name)))))
+            return self._timeouts.ask(lambda: _unless_missing(lambda: bytes(self._system().cat_file(self._path(name)))))
 
     def size(self, name: str) -> int | None:
-        with self._reading():
-            return self._timeouts.ask(lambda: _unless_missing(lambda: int(self._system.size(self._path(name)))))
+        return (self.info(name) or {}).get("size")
 
     def info(self, name: str) -> dict[str, Any] | None:
         """fsspec's: the `size`, and whatever else the store tells."""
         with self._reading():
-            return self._timeouts.ask(lambda: _unless_missing(lambda: dict(self._system.info(self._path(name)))))
+            return self._timeouts.ask(lambda: _unless_missing(lambda: dict(self._system().info(self._path(name)))))
 
     def download(self, name: str, path: str) -> None:
         """Leaves nothing at `path` if there is no such file."""
+        marks = [0]
+
+        def is_moving() -> bool:
+            marks.append(os.path.getsize(path) if os.path.exists(path) else 0)
+            return marks[-1] - marks[-2] >= _LEAST_BYTES
+
+        def work() -> bool:
+            self._system().get_file(self._path(name), path)
+            return True
+
         with self._reading():
-            from fsspec.callbacks import Callback
-
-            progress, marks = Callback(), [0]
-
-            def is_moving() -> bool:
-                marks.append(progress.value)
-                return marks[-1] - marks[-2] >= _LEAST_BYTES
-
-            def work() -> None:
-                self._system.get_file(self._path(name), path, callback=progress)
-
-            self._timeouts.wait(lambda: _unless_missing(work), is_moving)
+            if not self._timeouts.wait(lambda: _unless_missing(work), is_moving):
+                remove(path)
 
     def write(self, name: str, data: bytes) -> None:
-        self._put(name, len(data), lambda remote: self._system.pipe_file(remote, data))
+        self._put(name, len(data), lambda system, remote: system.pipe_file(remote, data))
 
     def upload(self, name: str, path: str) -> None:
-        self._put(name, os.path.getsize(path), lambda remote: self._system.put_file(path, remote))
+        self._put(name, os.path.getsize(path), lambda system, remote: system.put_file(path, remote))
 
     def answers(self) -> bool:
         with contextlib.suppress(Unusable):
             self.read("ping")
         return not self._timeouts.lost
 
-    def _put(self, name: str, size: int, send: Callable[[str], None]) -> None:
+    def _put(self, name: str, size: int, send: Callable[[Any, str], None]) -> None:
         if self._protocol in _HTTP:
             raise Unusable("a cache over HTTP is read-only")
         # Uploads tell of no progress, so the cache must keep answering, and the time is that of the slowest download.
@@ -96,20 +109,26 @@ class Files:
                 reason = _reason(error)
         raise Unusable(reason)
 
-    def _whole(self, name: str, send: Callable[[str], None]) -> None:
+    def _whole(self, name: str, send: Callable[[Any, str], None]) -> None:
         """An upload that is cut short must not take the place of another writer's whole file."""
-        system, path = self._system, self._path(name)
+        system, path = self._system(), self._path(name)
         if system.async_impl:  # an object store, which shows an object only once it is complete
-            send(path)
+            send(system, path)
             return
-        system.makedirs(path.rpartition("/")[0], exist_ok=True)
+        with self._making_folders:  # over FTP, the slower of two would fail
+            system.makedirs(path.rpartition("/")[0], exist_ok=True)
         temporary = f"{path}.{uuid.uuid4().hex}.tmp"
         try:
-            send(temporary)
+            send(system, temporary)
             system.mv(temporary, path)
-        finally:
-            with contextlib.suppress(OSError):
+        except Exception:
+            with contextlib.suppress(Exception):
                 system.rm_file(temporary)
+            raise
+
+    def _system(self) -> Any:
+        assert self._connect
+        return self._connect()
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}{self._query}"
@@ -118,7 +137,7 @@ class Files:
     def _reading(self) -> Iterator[None]:
         try:
             with self._opening:
-                if self._system is None and not self._timeouts.lost:
+                if self._connect is None and not self._timeouts.lost:
                     self._open()
             if self._timeouts.lost:
                 raise Unusable(self._timeouts.lost)
@@ -143,14 +162,17 @@ class Files:
             ) from None
         except ValueError:
             raise Unusable("fsspec knows no such protocol") from None
+        options = _OPTIONS.get(self._protocol, {})
         if self._protocol in _HTTP:
             url, mark, query = url.partition("?")
             self._query = mark + query
-        options = _OPTIONS.get(self._protocol, {})
         system, root = self._timeouts.ask(lambda: fsspec.url_to_fs(url, **options)) if "://" in url else (kind(), url)
         if self._protocol == "file" and not self._settings.push and not self._timeouts.ask(lambda: os.path.isdir(root)):
             raise Unusable("there is no such folder")
-        self._system, self._root = system, root.rstrip("/")
+        self._root = root.rstrip("/")
+        # An FTP connection serves one thread, remembers listings, and is dropped by its server during a long compile.
+        is_shared = self._protocol != "ftp"
+        self._connect = (lambda: system) if is_shared else (lambda: fsspec.url_to_fs(url, **options)[0])
 
 
 def _unless_missing(work: Callable[[], T]) -> T | None:
@@ -160,17 +182,23 @@ def _unless_missing(work: Callable[[], T]) -> T | None:
         if _code(error) == "NoSuchBucket":
             raise
         return None
+    except ftplib.error_perm as error:
+        if _code(error) != "FTP status 550":
+            raise
+        return None
 
 
 def _code(error: Exception) -> str | None:
-    """S3's own word for what went wrong."""
+    """The server's own word for what went wrong."""
+    if isinstance(error, ftplib.Error) and str(error)[:3].isdecimal():
+        return f"FTP status {str(error)[:3]}"
     response = getattr(error.__cause__, "response", None)
     return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
 
 
 def _reason(error: Exception) -> str:
     """Never a library's own message, which may quote the URL."""
-    if isinstance(error, Unusable):
+    if isinstance(error, Unusable | KilnError):
         return str(error)
     if isinstance(status := getattr(error, "status", None), int):
         return f"HTTP status {status}"

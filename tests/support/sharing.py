@@ -4,10 +4,13 @@ import contextlib
 import logging
 import os
 import re
+import socket
 import subprocess
 import sys
+import threading
 
 import msgspec
+import pytest
 
 from pipeline.state.key import Key
 from tests.support.kiln import Kiln
@@ -72,6 +75,42 @@ class S3:
             self._server = None
 
 
+@contextlib.contextmanager
+def ftp_server(folder):
+    """Gives its URL, and a function that drops every connection, as a server does with idle ones."""
+    authorizers, handlers, servers = (
+        pytest.importorskip(f"pyftpdlib.{name}") for name in ("authorizers", "handlers", "servers")
+    )
+    folder.mkdir()
+    sockets, stop = [], threading.Event()
+
+    class Handler(handlers.FTPHandler):
+        authorizer, auth_failed_timeout = authorizers.DummyAuthorizer(), 0.001
+
+        def on_connect(self):
+            sockets.append(self.socket)
+
+    def drop_connections():
+        for each in sockets:
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+    def work():
+        while not stop.is_set():
+            server.ioloop.loop(0.01, blocking=False)
+        server.close_all()
+
+    Handler.authorizer.add_user("me", "s3cr3t", str(folder), perm="elradfmw")
+    server, here = servers.FTPServer(("127.0.0.1", 0), Handler), os.getcwd()
+    (thread := threading.Thread(target=work)).start()
+    try:
+        yield f"ftp://me:s3cr3t@127.0.0.1:{server.address[1]}", drop_connections
+    finally:
+        stop.set()
+        thread.join()
+        os.chdir(here)  # the server changes it
+
+
 class Process:
     """One that runs until it is ended, with its output in a file."""
 
@@ -100,10 +139,10 @@ class Process:
 class Cluster(contextlib.ExitStack):
     """The scheduler is dask's own program, and cannot import modelkiln."""
 
-    def __init__(self, folder, protocol="tcp", **env):
+    def __init__(self, folder, protocol="tcp", python=sys.executable, **env):
         super().__init__()
         (folder / "scheduler").mkdir(parents=True)
-        command = [sys.executable, "-P", "-m", "distributed.cli.dask_scheduler", "--protocol", protocol]
+        command = [python, "-P", "-m", "distributed.cli.dask_scheduler", "--protocol", protocol]
         command += ["--host", "127.0.0.1", "--port", "0", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
         self.scheduler = self._keep(Process(command, folder / "scheduler", os.environ | env))
         self.address = self.scheduler.wait_for(r"Scheduler at: +(\S+)\n")[1]

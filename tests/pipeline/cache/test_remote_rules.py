@@ -4,6 +4,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -11,11 +12,11 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import file_sha256, seal
 from pipeline.cache import settings
 from pipeline.cache.local import FORMAT_VERSION, Entry
-from pipeline.cache.remote import RemoteCache
+from pipeline.cache.remote import Pushes, RemoteCache
 from pipeline.cache.timeouts import Timeouts, Unusable
 from pipeline.registry.load import load
 from tests.support.http_server import Reply, serve
-from tests.support.sharing import files_in
+from tests.support.sharing import files_in, ftp_server
 
 KEY = "a" * 64
 
@@ -102,6 +103,67 @@ def test_a_failing_cache_is_named_without_its_credentials(tmp_path, reply, reaso
         with pytest.raises(Unusable, match="read-only"):
             reader.push()
     assert len(server.seen) == 1 and reason in reader.warnings[0] and "s3cr3t" not in str(reader.warnings)
+
+
+def push_if_lacking(reader):
+    pushes = Pushes(reader.cache, reader.folder)
+    pushes.add([reader.entry], reader.outputs, is_new=False)
+    assert pushes.finish() is None
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda blob: blob.write_bytes(b"cut")], ids=["expired", "short"])
+def test_pushing_a_fresh_step_mends_its_blobs(tmp_path, harm):
+    Reader(tmp_path).push()
+    (blob,) = (tmp_path / "remote/v1/blobs").iterdir()
+    harm(blob)
+    assert (reader := Reader(tmp_path)).restore() is None
+    assert bool(reader.warnings) == blob.exists()
+    push_if_lacking(Reader(tmp_path))
+    assert Reader(tmp_path).restore()
+
+
+def test_another_machines_entry_stays_for_as_long_as_its_blobs_do(tmp_path):
+    (theirs := Reader(tmp_path, content=b"other times")).push()
+    push_if_lacking(Reader(tmp_path))
+    assert Reader(tmp_path).restore() == theirs.entry
+    shutil.rmtree(tmp_path / "remote/v1/blobs")
+    push_if_lacking(ours := Reader(tmp_path))
+    assert Reader(tmp_path).restore() == ours.entry
+
+
+def test_an_ftp_cache_takes_pushes_side_by_side_and_outlives_its_connections(tmp_path):
+    with ftp_server(tmp_path / "served") as (url, drop_connections):
+        writer = Reader(tmp_path, f"{url}/new/cache")
+        assert writer.restore() is None
+        drop_connections()
+        pushes, contents = Pushes(writer.cache, tmp_path), [b"x" * size for size in (0, 1, 2, 3, 4, 300_000)]
+        steps = [Reader(tmp_path, content=content) for content in contents]
+        for index, step in enumerate(steps):
+            entry = Entry(FORMAT_VERSION, str(index) * 64, step.entry.outputs, 1.0)
+            pushes.add([entry], step.outputs, is_new=False)
+        assert pushes.finish() is None
+        (tmp_path / "served/new/cache/v1/blobs" / steps[1].entry.outputs["artifact"]).unlink()
+        reader = Reader(tmp_path, f"{url}/new/cache")
+        for index, content in enumerate(contents):
+            assert bool(reader.restore(str(index) * 64)) == (index != 1)
+            assert index == 1 or (tmp_path / "restored").read_bytes() == content
+        assert writer.warnings == reader.warnings == [] and not list(tmp_path.rglob("*.tmp"))
+        assert writer.cache.files.size("v1/blobs/absent") is writer.cache.files.size("no/such/folder") is None
+        assert (stranger := Reader(tmp_path, url.replace("s3cr3t", "wr0ng"))).restore() is None
+        assert "FTP status 530" in stranger.warnings[0] and "wr0ng" not in stranger.warnings[0]
+
+
+@pytest.mark.parametrize("has_netrc", [False, True])
+def test_a_token_reaches_the_cache_and_not_the_server_that_it_redirects_to(tmp_path, monkeypatch, has_netrc):
+    Reader(tmp_path).push()
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password other\n" * has_netrc)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    with serve() as server, serve() as other:
+        for name, content in files_in(tmp_path / "remote").items():
+            server.add(name, b"", then=Reply(redirect=other.add(name, content), needs="Bearer s3cr3t"))
+        monkeypatch.setenv("MODELKILN_TOKENS", f"127.0.0.1:{server.server_port}=s3cr3t")
+        assert (reader := Reader(tmp_path, server.url(""))).restore(), reader.warnings
+    assert other.seen and "s3cr3t" not in str([request.headers for request in other.seen])
 
 
 def test_a_download_that_stalls_is_given_up(tmp_path):
