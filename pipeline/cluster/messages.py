@@ -12,7 +12,7 @@ from pipeline.state.code import OwnCode
 from pipeline.state.key import Key
 from stages.protocol.code import PACKAGES
 
-NAME = "modelkiln-2"  # of a worker's offer, of its plugin and of the topic of its events; with this format's version
+NAME = "modelkiln-2"  # of a worker's offer and of the topic of its events; with this format's version
 
 
 class Offer(msgspec.Struct, frozen=True):

@@ -5,11 +5,15 @@ import logging
 import queue
 import threading
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator
+from operator import methodcaller
 from typing import Any
 
 import distributed
 import msgspec
+from dask.task_spec import Task
+from distributed.versions import VersionMismatchWarning
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cluster.messages import NAME, Event, Offer, Order
@@ -44,6 +48,8 @@ class Scheduler:
         self._workers: dict[str, Any] = {}
         self._asked = float("-inf")
         self._closed = False
+        # Of all the versions that dask compares, only its own have to agree.
+        warnings.filterwarnings("ignore", r"(?s)(?!.*\| (dask|distributed) )", VersionMismatchWarning)
         with connecting(address, "client"):
             self._client = distributed.Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
             self._client.subscribe_topic(NAME, self._deliver)
@@ -75,15 +81,12 @@ class Scheduler:
 
     def events(self, order: Order, resource: str, check: Callable[[], object]) -> Generator[Event, None, None]:
         """Until the caller has had enough. dask would wait for ever for a worker, so `check` runs in each silence."""
-
-        def on_worker(text: bytes) -> None:  # nested, so that it is pickled by value and the scheduler needs only dask
-            plugin: Any = distributed.get_worker().plugins[NAME]
-            plugin.serve(text)
-
+        # The scheduler unpickles a task, under any Python and with only dask. So it holds no code or name of ours.
+        serve, worker = methodcaller("serve_order", msgspec.json.encode(order)), Task(None, distributed.get_worker)
         inbox = self._inboxes.setdefault(order.id, queue.SimpleQueue())
         key = f"modelkiln-{order.id}"
         try:
-            future = self._client.submit(on_worker, msgspec.json.encode(order), key=key, resources={resource: 1})
+            future = self._client.submit(serve, worker, key=key, resources={resource: 1})
         except Exception:  # dask has no one exception for a connection that has just closed
             check()
             raise

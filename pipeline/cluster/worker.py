@@ -6,6 +6,7 @@ import signal
 import socket
 import tempfile
 from collections.abc import Callable
+from typing import Any
 
 import distributed
 import msgspec
@@ -20,21 +21,20 @@ from pipeline.target.fork_servers import Cancelled
 _JOIN_TIMEOUT_S = 6 * CONNECT_TIMEOUT_S  # it may have been started together with its scheduler
 
 
-class _Plugin(distributed.WorkerPlugin):
-    name = NAME
-
-    def __init__(self, runner: OrderRunner, say: Callable[[str], None]) -> None:
+class _Worker(distributed.Worker):
+    def __init__(self, address: str, runner: OrderRunner, say: Callable[[str], None], **settings: Any) -> None:
+        super().__init__(address, **settings)
         self._runner, self._say = runner, say
 
-    def serve(self, text: bytes) -> None:
-        worker, order = distributed.get_worker(), msgspec.json.decode(text, type=Order)
-        task = worker.state.tasks[worker.get_current_task()]
+    def serve_order(self, text: bytes) -> None:
+        """Each task that a build submits calls this."""
+        order, task = msgspec.json.decode(text, type=Order), self.state.tasks[self.get_current_task()]
 
         def tell(event: Event) -> None:
-            worker.log_event(NAME, {"event": msgspec.json.encode(event).decode()})
+            self.log_event(NAME, {"event": msgspec.json.encode(event).decode()})
 
         try:  # dask cannot interrupt a task: it only marks it
-            last = self._runner.serve(order, str(worker.name), tell, lambda: task.state != "cancelled")
+            last = self._runner.serve(order, str(self.name), tell, lambda: task.state != "cancelled")
         except Cancelled:
             self._say(f"stopped  {order.task}")
             raise Reschedule from None
@@ -55,8 +55,10 @@ async def _work(
 ) -> None:
     offer = msgspec.json.encode(runner.offer).decode()
     with connecting(address, "worker"):
-        worker = distributed.Worker(
+        worker = _Worker(
             address,
+            runner,
+            say,
             name=f"{socket.gethostname()}-{os.getpid()}",
             host=host,
             dashboard_address="127.0.0.1:0",  # dask serves a status page even with no dashboard
@@ -67,13 +69,12 @@ async def _work(
             local_directory=folder,
             death_timeout=_JOIN_TIMEOUT_S,
         )
-        worker.plugins[NAME] = _Plugin(runner, say)
         await worker
     say(f"{worker.name} joined {address}, and builds {', '.join(runner.offer.toolchains)}")
     interrupted = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, interrupted.set)
-    ends = [asyncio.create_task(end) for end in (interrupted.wait(), worker.finished())]
+    ends = [asyncio.create_task(end) for end in (interrupted.wait(), worker.finished())]  # type: ignore[no-untyped-call]
     await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     await worker.close(executor_wait=False)  # first, so that the scheduler gives its steps to others
     runner.close()

@@ -6,13 +6,14 @@ import json
 import os
 import shutil
 import signal
+import sysconfig
 from dataclasses import dataclass
 
 import pytest
 
 from modelkiln_runtime.files import file_sha256, seal
 from pipeline.cache.local import FORMAT_VERSION, Entry
-from tests.support.devices import needs_opencl
+from tests.support.devices import PYTHON_3_13, foreign_python, needs_opencl, needs_python_3_13
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import ROOT
 from tests.support.processes import wait_until, working_in
@@ -157,6 +158,19 @@ def test_workers_and_their_scheduler_listen_on_loopback_alone(farm):
     for each in (*farm.workers, farm.cluster.scheduler):
         sockets = psutil.Process(each.process.pid).net_connections()
         assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
+
+
+@slow
+@needs_python_3_13
+def test_the_scheduler_may_run_under_another_python(tmp_path):
+    # dask and what it needs are plain Python, or can do without their compiled parts. NumPy is that Python's own.
+    packages = os.pathsep.join([f"{PYTHON_3_13}/usr/lib/python3/dist-packages", sysconfig.get_path("purelib")])
+    python, remote = foreign_python(PYTHON_3_13, tmp_path / "python"), {"MODELKILN_REMOTE": str(tmp_path / "remote")}
+    with Cluster(tmp_path, python=python, PYTHONPATH=packages, PYTHONDONTWRITEBYTECODE="1") as cluster:
+        (worker,) = cluster.join(machine(tmp_path / "worker", **remote))
+        result = machine(tmp_path / "client", **remote).run(cluster.variable, COMPILE)
+        worker.wait_for(f"built    {COMPILE}")
+    assert "Warning" not in result.output
 
 
 class Held:
