@@ -6,6 +6,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.signature import HOST, IMAGE_QUEUES, PREVIOUS, Argument, fused_signature
 from modelkiln_runtime.run import buffers, samples
+from modelkiln_runtime.run.draws import Draws
 from stages.process.channel import channel
 from stages.reference.expected import Arrays, Expectations
 from stages.reference.history import History
@@ -20,7 +21,7 @@ def check_queues(checks: UnitChecks, wiring: Wiring) -> None:
 
     At the start, and around where the queues first fill, each must equal that history exactly.
     """
-    slots, signature, random = checks.unit.slots, checks.signature, np.random.default_rng(0)
+    slots, signature, random = checks.unit.slots, checks.signature, Draws(0)
     history, plain, arguments = History.of(wiring), fused_signature(wiring), Arguments(signature, wiring)
     queues = [queue for queue in wiring.queues if queue.name in slots]  # a fork's warp may keep the others
     past, held = history.past, [*(queue.name for queue in queues), *wiring.states]
