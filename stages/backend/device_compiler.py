@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import subprocess
 
 from tinygrad import Device
 
@@ -15,6 +16,8 @@ _LIBRARIES = {"QCOM": "libllvm-qcom", "HIP": "libamd_comgr", "IR3": "libtinymesa
 def describe(device: str) -> str:
     opened = Device[device]
     name = "OpenCL" if device == "CL" else type(opened.compiler).__name__
+    if name == "NVCCCompiler":
+        return f"{name} {subprocess.check_output(['nvcc', '--version'], text=True).strip().splitlines()[-1]}"
     if device == "CUDA" and name != "PTXCompiler":
         return f"{name} {nvrtc_version()}"
     if "LLVM" in name and (version := llvm_version()):
