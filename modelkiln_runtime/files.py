@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import hashlib
 import hmac
@@ -41,6 +42,44 @@ def write_atomically(path: StrPath, data: bytes) -> None:
         file.write(data)
 
 
+@contextmanager
+def replacing_durably(path: StrPath) -> Iterator[str]:
+    """As `replacing`, for a file that cannot simply be made again: it outlasts a power cut, and a link to it stays."""
+    with replacing(real := os.path.realpath(path)) as temporary:
+        yield temporary
+        sync(temporary)
+    sync(os.path.dirname(real))
+
+
+def write_durably(path: StrPath, data: bytes) -> None:
+    with replacing_durably(path) as temporary, open(temporary, "wb") as file:
+        file.write(data)
+
+
+def sync(path: StrPath) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # a folder that one may write to and not list
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # which say that this file system has no such thing
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: StrPath) -> None:
+    for entry in list(os.scandir(folder)):
+        if entry.is_dir(follow_symlinks=False):
+            sync_tree(entry.path)
+        elif entry.is_file(follow_symlinks=False):
+            sync(entry.path)
+    sync(folder)
+
+
 def _made_folder_of(path: StrPath) -> str:
     os.makedirs(folder := os.path.dirname(path) or ".", exist_ok=True)
     return folder
@@ -53,7 +92,12 @@ def place(new: str, path: str) -> None:
         if _exchange(new, path):
             return
         os.rename(path, f"{new}.old")  # on such a file system, there is an instant with neither
-    os.replace(new, path)
+    try:
+        os.replace(new, path)
+    except BaseException:
+        if os.path.lexists(f"{new}.old") and not os.path.lexists(path):
+            os.rename(f"{new}.old", path)
+        raise
 
 
 def _exchange(first: str, second: str) -> bool:

@@ -5,11 +5,10 @@ A pass is written into measurements.json with the hash of each file that it is a
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from ..errors import KilnError, ReleaseError, first_line
-from ..files import replacing
+from ..files import write_durably
 from ..format import manifest, records
 from ..format.camera import nv12_layout
 from ..format.release import Release
@@ -96,7 +95,6 @@ def record(release: Release, passed: Mapping[str, Pass]) -> None:
     path = release.folder / manifest.MEASUREMENTS
     measured = _measurements(release) | {manifest.ON_DEVICE: {name: asdict(each) for name, each in passed.items()}}
     try:
-        with replacing(path) as unfinished:
-            records.write(Path(unfinished), measured)
+        write_durably(path, records.encode(measured))
     except OSError as error:
         raise ReleaseError(f"cannot record the result in {path} ({error.strerror}): make its folder writable") from None

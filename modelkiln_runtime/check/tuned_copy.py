@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import KilnError
+from ..files import sync_tree
 from ..format import containers, export_manifest, manifest, parts, records
 from ..format.manifest import Blob, BundledUnit, FileEntry, Manifest
 from ..format.release import Release
@@ -43,6 +44,7 @@ def write(folder: Path, destination: Path) -> int:
             for unit, entry in export.units.items():
                 export.units[unit] = dataclasses.replace(entry, selftest=digests.get(entry.file, entry.selftest))
         records.write(copy / manifest.NAME, export_manifest.write_all(dataclasses.replace(record, files=files), copy))
+        sync_tree(copy)
         copy.rename(destination)
     return kernels
 

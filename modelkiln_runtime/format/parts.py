@@ -6,14 +6,14 @@ import os
 import re
 import tempfile
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..errors import KilnError, ReleaseError
-from ..files import replacing
+from ..files import replacing_durably, sync
 
 DEFAULT_PART_MIB = {"parts": 95, "chunks": 45}
 
@@ -34,12 +34,41 @@ def whole_of(name: str) -> str | None:
     return match[1] if (match := re.fullmatch(f"(.*[^/])(?:{suffixes})", name, re.DOTALL)) else None
 
 
+def shadowed_by(name: str, files: Iterable[str]) -> str | None:
+    """The one of `files` that a loader could take another file of this name for, or for a piece of."""
+    whole = whole_of(name) or name
+    is_harmless = name == index_name(whole, "parts")  # a checksum alone stands for nothing
+    return whole if not is_harmless and any(whole in (file, whole_of(file)) for file in files) else None
+
+
+def earlier(path: Path, scheme: str) -> list[Path]:
+    """The pieces that a split of `path` left, after their index. A name alone proves no part: `.p12` may be a key."""
+    index, present = _index(path, scheme), [file for file in _present(path, scheme) if file.is_file()]
+    if scheme == "chunks":
+        return [index, *present] if index.is_file() else present
+    try:
+        recorded = recorded_sha256(path)
+    except ReleaseError:
+        return []
+    names = part_names(path.name, scheme, len(present))
+    run, digest = list(takewhile(present.__contains__, map(path.with_name, names))), hashlib.sha256()
+    for count, part in enumerate(run, 1):
+        with part.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+        if digest.hexdigest() == recorded:
+            return [index, *run[:count]]
+    return [index, *run] if run else []  # they are damaged
+
+
 def split(source: Path, folder: Path, name: str, scheme: str, part_bytes: int) -> list[Path]:
     """Writes `source` into `folder` as the parts of `name`. Earlier parts go only once the new ones are verified."""
     if name in ("", "..") or Path(name).name != name:
         raise KilnError(f"cannot name parts after {name!r}: give a file name with no folder")
     try:
         names = part_names(name, scheme, _count(source, scheme, part_bytes))
+        old = [file for each in _PART_SUFFIX for file in earlier(folder / name, each)]
+        if others := [file for file in _present(folder / name, scheme) if file not in old]:
+            raise KilnError(f"{others[0]} would be taken for one of the {scheme} of {name}: move it or delete it")
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".split-") as temporary:
             staged = [Path(temporary, part) for part in names]
@@ -48,7 +77,7 @@ def split(source: Path, folder: Path, name: str, scheme: str, part_bytes: int) -
                 raise KilnError(f"the parts of {source} read back differently from what was written: check the disk")
             index = Path(temporary, index_name(name, scheme))
             index.write_bytes(os.fsencode(f"{digest}  {name}\n" if scheme == "parts" else str(len(names))))
-            _swap_in([*staged, index], folder / name, Path(tempfile.mkdtemp(dir=temporary)))
+            _swap_in([*staged, index], old, folder, Path(tempfile.mkdtemp(dir=temporary)))
     except OSError as error:
         raise KilnError(f"cannot split {source} into {folder}: {error}") from error
     return [folder / part for part in names]
@@ -56,7 +85,7 @@ def split(source: Path, folder: Path, name: str, scheme: str, part_bytes: int) -
 
 def find(path: Path) -> list[Path]:
     """The parts that stand for `path`, in order; none if it was never split. Their content is not read."""
-    parts, chunks = _present(path, "parts"), _present(path, "chunks")
+    parts, chunks = _present(path, "parts") if _has_parts(path) else [], _present(path, "chunks")
     chunked = bool(chunks) or _index(path, "chunks").exists()
     if parts and chunked:
         raise ReleaseError(f"{path} has both parts and chunks: delete the set that is left over")
@@ -86,7 +115,7 @@ def find(path: Path) -> list[Path]:
 
 def recorded_sha256(path: Path) -> str | None:
     """The whole file's digest as stored beside its parts. Chunks come with none."""
-    if not _present(path, "parts"):
+    if not _has_parts(path):
         return None
     return _read_index(path, "parts", rb"([0-9a-fA-F]{64})(\s|\Z)").lower()
 
@@ -98,7 +127,11 @@ def join(path: Path, destination: Path) -> None:
             raise ReleaseError(
                 f"{path} has no parts: found neither {path.name}.p00 nor {index_name(path.name, 'chunks')}"
             )
-        with replacing(destination) as temporary, ExitStack() as stack:
+        if os.path.realpath(destination) in map(
+            os.path.realpath, [*parts, *(_index(path, each) for each in _INDEX_SUFFIX)]
+        ):
+            raise KilnError(f"{destination} is one of the pieces of {path}: give the whole another name")
+        with replacing_durably(destination) as temporary, ExitStack() as stack:
             whole = Path(temporary)
             digest = hashlib.sha256()
             _copy(_open_all(parts, stack), whole, sum(part.stat().st_size for part in parts), digest)
@@ -175,6 +208,12 @@ def _present(path: Path, scheme: str) -> list[Path]:
     return [path.with_name(name) for name in sorted(names) if pattern.fullmatch(name)]
 
 
+def _has_parts(path: Path) -> bool:
+    """Beside chunks, a file such as `NAME.p12` is no part unless the first is there too."""
+    found = _present(path, "parts")
+    return bool(found) and (found[0].suffix == ".p00" or not _index(path, "chunks").exists())
+
+
 def _index(path: Path, scheme: str) -> Path:
     return path.parent / index_name(path.name, scheme)
 
@@ -228,12 +267,11 @@ def _digest(paths: list[Path]) -> str:
         return hashlib.file_digest(_open_all(paths, stack), "sha256").hexdigest()
 
 
-def _swap_in(staged: list[Path], path: Path, attic: Path) -> None:
+def _swap_in(staged: list[Path], old: list[Path], folder: Path, attic: Path) -> None:
     """The old index leaves first and the new one comes last, so a set caught half way is never taken for whole."""
-    old = [_index(path, scheme) for scheme in _INDEX_SUFFIX]
-    old += [part for scheme in _PART_SUFFIX for part in _present(path, scheme)]
-    moves = [(file, attic / file.name) for file in old if file.is_file() or file.is_symlink()]
-    moves += [(file, path.with_name(file.name)) for file in staged]
+    for file in staged:
+        sync(file)
+    moves = [*((file, attic / file.name) for file in old), *((file, folder / file.name) for file in staged)]
     done: list[tuple[Path, Path]] = []
     try:
         for origin, target in moves:
@@ -242,3 +280,4 @@ def _swap_in(staged: list[Path], path: Path, attic: Path) -> None:
         for target, origin in reversed(done):
             target.replace(origin)
         raise
+    sync(folder)

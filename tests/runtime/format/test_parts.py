@@ -98,11 +98,39 @@ def test_a_failed_write_keeps_the_old_parts(tmp_path):
 
 def test_a_failed_swap_puts_the_old_parts_back(tmp_path):
     split(tmp_path, b"abcde", "parts", 3)
-    (tmp_path / "out/m.pkl.p02").mkdir()
+    (tmp_path / "out/m.pkl.chunkmanifest").mkdir()
     before = contents(tmp_path / "out")
     with pytest.raises(KilnError, match="cannot split"):
-        split(tmp_path, b"0123456", "parts", 3)
+        split(tmp_path, b"0123456", "chunks", 3)
     assert contents(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("earlier", [0, 2, 12])
+def test_a_file_that_is_only_named_like_a_part_is_kept(tmp_path, earlier):
+    (out := tmp_path / "out").mkdir()
+    if earlier:
+        split(tmp_path, bytes(earlier), "parts", 1, "client")
+    (out / "client.p12").write_bytes(b"key")
+    before = contents(out)
+    for size in (3, 20):
+        with pytest.raises(KilnError, match=r"client\.p12 would be taken for one of the parts"):
+            split(tmp_path, bytes(size), "parts", 1, "client")
+    assert contents(out) == before
+    split(tmp_path, b"abc", "chunks", 3, "client")
+    assert contents(out) == {"client.p12": b"key", "client.chunk01of01": b"abc", "client.chunkmanifest": b"1"}
+    (out / "client.sha256").write_text("0" * 64)
+    split(tmp_path, b"abcd", "chunks", 3, "client")
+    parts.join(out / "client", tmp_path / "whole")
+    assert (tmp_path / "whole").read_bytes() == b"abcd" and (out / "client.sha256").exists()
+
+
+def test_a_whole_replaces_none_of_its_pieces_and_no_link(tmp_path):
+    first, _ = split(tmp_path, b"abcde", "parts", 3)
+    with pytest.raises(KilnError, match="one of the pieces"):
+        parts.join(tmp_path / "out/m.pkl", first)
+    (tmp_path / "link").symlink_to("served")
+    parts.join(tmp_path / "out/m.pkl", tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "served").read_bytes() == b"abcde"
 
 
 @pytest.mark.parametrize(
