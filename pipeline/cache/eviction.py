@@ -12,6 +12,7 @@ from pathlib import Path
 
 from modelkiln_runtime.files import if_free, remove
 from pipeline.digests import files_of
+from pipeline.registry.targets import BUILT_IN
 
 FOLDERS = (
     "steps",
@@ -28,8 +29,15 @@ FOLDERS = (
     "models",
 )
 _ABANDONED_S = 3600  # a temporary file that has not been written to for so long has lost its writer
-_KEPT = re.compile(r"([0-9a-f]{16}|[0-9a-f]{64}|beam-[\w-]+)(\.(partial|lock|db|db-wal|db-shm|db-journal))?")
-_TEMPORARY = re.compile(r"([0-9a-f]{64})?\.?[0-9a-f]{32}\.tmp|\.unpinned-\w+")
+_BY_HASH = re.compile(r"([0-9a-f]{64})(\.partial|\.lock)?")
+_DATABASE = r"\.(lock|db|db-wal|db-shm|db-journal)"
+_KEPT = {
+    "tinygrad": re.compile(rf"([0-9a-f]{{16}}){_DATABASE}"),
+    "benchmarks": re.compile(rf"(beam-[\w-]+){_DATABASE}"),
+}
+_LOCK = re.compile(r"[\w:-]+")  # a key, or a GPU
+_TEMPORARY = re.compile(r"([0-9a-f]{64})?\.?[0-9a-f]{32}\.tmp")
+_UNPINNED = ".unpinned-"  # the folder of a download
 
 
 @dataclass
@@ -41,10 +49,10 @@ class _Item:
     size: int = 0
     used: float = 0
 
-    def add(self, entry: os.DirEntry[str]) -> None:
-        files = [path for _, path in files_of("", entry.path)] if entry.is_dir(follow_symlinks=False) else []
-        statuses = [os.lstat(path) for path in files or [entry.path]]
-        self.paths.append(entry.path)
+    def add(self, path: str, is_folder: bool = False) -> None:
+        files = [file for _, file in files_of("", path)] if is_folder else []
+        statuses = [os.lstat(file) for file in files or [path]]
+        self.paths.append(path)
         self.size += sum(status.st_size for status in statuses)
         self.used = max(self.used, *(status.st_mtime for status in statuses))
 
@@ -54,6 +62,10 @@ class _Item:
         with contextlib.suppress(OSError), if_free(lock) if lock else contextlib.nullcontext():
             for path in sorted(self.paths, key=lambda path: path == lock):
                 remove(path)
+            if lock and self.folder == "models":
+                for folder in (f"{lock.removesuffix('.lock')}/artifacts", lock.removesuffix(".lock")):
+                    with contextlib.suppress(OSError):  # it holds more
+                        os.rmdir(folder)
             return True
         return False
 
@@ -71,11 +83,16 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
     return []
 
 
-def _stem(folder: str, entry: os.DirEntry[str]) -> str | None:
-    """None for what is not ours to keep."""
-    if folder == "models":  # the folder of a failed `modelkiln models` is known by its lock
-        return entry.name.removesuffix(".lock") if os.path.isfile(f"{entry.path.removesuffix('.lock')}.lock") else None
-    return match[1] if (match := _KEPT.fullmatch(entry.name)) else None
+def _failed_build(lock: os.DirEntry[str]) -> _Item | None:
+    """What `convert` or `models` left. It is known by its layout, and by an empty lock beside it."""
+    if not lock.name.endswith(".lock") or lock.stat().st_size:
+        return None
+    folders = (Path(lock.path.removesuffix(".lock"), "artifacts", name) for name in BUILT_IN)
+    targets = [folder for folder in folders if folder.is_dir() and not folder.is_symlink()]
+    (item := _Item("models")).add(lock.path)
+    for target in targets:
+        item.add(str(target), is_folder=True)
+    return item if targets or lock.name.endswith(".steps.lock") else None
 
 
 def _survey(cache: Path) -> tuple[list[_Item], list[_Item]]:
@@ -85,13 +102,17 @@ def _survey(cache: Path) -> tuple[list[_Item], list[_Item]]:
     for folder in (*FOLDERS, "locks"):
         for entry in _entries(cache / folder):
             with contextlib.suppress(OSError):  # a running build has renamed it
+                is_file = entry.is_file(follow_symlinks=False)
                 if folder == "locks":
-                    (item := _Item(folder)).add(entry)
-                    litter += [item] if entry.is_file() and not item.size else []
-                elif stem := _stem(folder, entry):
-                    useful.setdefault((folder, stem), _Item(folder)).add(entry)
-                elif _TEMPORARY.fullmatch(entry.name):
-                    (item := _Item(folder)).add(entry)
+                    if is_file and _LOCK.fullmatch(entry.name) and not entry.stat().st_size:
+                        litter.append(_Item(folder, [entry.path]))
+                elif folder == "models":
+                    if is_file and (failed := _failed_build(entry)):
+                        useful[folder, entry.name] = failed
+                elif is_file and (match := _KEPT.get(folder, _BY_HASH).fullmatch(entry.name)):
+                    useful.setdefault((folder, match[1]), _Item(folder)).add(entry.path)
+                elif _TEMPORARY.fullmatch(entry.name) if is_file else entry.name.startswith(_UNPINNED):
+                    (item := _Item(folder)).add(entry.path, is_folder=not is_file)
                     litter += [item] if time.time() - item.used > _ABANDONED_S else []
     # A lock alone is litter, but an output may well be an empty file.
     litter += [useful.pop(key) for key, item in list(useful.items()) if not item.size and item.folder != "blobs"]

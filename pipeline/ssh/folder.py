@@ -41,7 +41,7 @@ class Folder:
 
     def claim(self) -> None:
         os.makedirs(self.path, exist_ok=True)
-        if (names := set(os.listdir(self.path)) - {"lost+found"}) and _MARK not in names:
+        if set(os.listdir(self.path)) - {"lost+found"} and not _is_empty_file(self.lock):
             raise DeviceRefused(f"{self._where} holds other files: give the target's `ssh` a `folder` of its own")
         Path(self.lock).touch()
 
@@ -145,6 +145,10 @@ class Folder:
     def unusable(self, error: OSError) -> DeviceRefused:
         advice = "give the target's `ssh` a `folder` that it can write to"
         return DeviceRefused(f"cannot use {self._where} ({error.strerror}): {advice}")
+
+
+def _is_empty_file(path: str) -> bool:
+    return os.path.isfile(path) and not os.path.getsize(path)
 
 
 def _holds(folder: str, listing: Listing) -> bool:

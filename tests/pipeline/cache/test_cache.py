@@ -143,10 +143,18 @@ def test_a_users_own_files_are_never_removed(tmp_path):
         "locks/door.txt",
         f"photos/{'a' * 64}",
         "models/mine/model.onnx",
+        "models/uv.lock",
+        "models/failed.steps/driving_vision.onnx",
+        f"downloads/{'a' * 16}",
+        f"blobs/{'a' * 64}/rlog",
+        "tinygrad/beam-notes",
     )
     files = [plant(tmp_path, name, age=9 * HOUR) for name in names]
+    files += [plant(tmp_path, name, mib=0) for name in ("models/mine.lock", "locks/.gitkeep")]
+    plant(tmp_path, "models/failed.steps/artifacts/cpu/build/m.pkl")
+    plant(tmp_path, "models/failed.steps.lock", mib=0)
     collect(tmp_path, 0)
-    assert all(file.exists() for file in files)
+    assert {path for path in tmp_path.rglob("*") if path.is_file()} == set(files)
 
 
 def test_a_lock_that_is_tidied_away_while_awaited_is_taken_anew(tmp_path):
