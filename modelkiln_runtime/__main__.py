@@ -11,7 +11,7 @@ from pathlib import Path
 from .errors import KilnError
 from .format import export_manifest
 from .format.tinygrad_tree import Tree
-from .verify import FOLDER_HELP, TUNE_HELP, verifiable_in, verify
+from .verify import FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in, verify
 
 
 def main() -> int:
@@ -19,13 +19,14 @@ def main() -> int:
     parser.add_argument("command", choices=["verify"])
     parser.add_argument("folder", type=Path, help=FOLDER_HELP)
     parser.add_argument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP)
+    parser.add_argument("--require-device", action="store_true", help=REQUIRE_HELP)
     options = parser.parse_args()
     _adopt_settings(verifiable_in(options.folder)[0])
     if options.tune:
         return _tune(options.folder, options.tune)
     failed = False
     for folder in verifiable_in(options.folder):
-        verdict = verify(folder)
+        verdict = verify(folder).requiring_device() if options.require_device else verify(folder)
         print(verdict.report(str(folder)), flush=True)
         failed |= bool(verdict.problems)
         gc.collect()  # a JIT is full of cycles, and the next release needs its memory

@@ -14,6 +14,7 @@ from .format.release import Release
 from .lock import LOCK
 
 FOLDER_HELP = "a release, an export's manifest, or a folder of either"
+REQUIRE_HELP = "fail unless the selftests really ran"
 TUNE_HELP = "copy a cross-built release there, with work-group sizes timed on this device, and verify the copy"
 
 
@@ -22,15 +23,23 @@ class Verdict:
     problems: tuple[str, ...] = ()
     selftests: int = 0  # how many passed
     not_run: str | None = None  # why no selftest could run, on a machine that lacks the device
-    step_ms: dict[str, float] = field(
-        default_factory=dict
-    )  # by unit, of a cross-build that has just passed on its device
+    step_ms: dict[str, float] = field(default_factory=dict)  # by unit, of a cross-build that has just passed
+    extras: tuple[str, ...] = ()  # those of the problems that are only files which no loader would take for ours
+
+    @property
+    def of_listed_files(self) -> list[str]:
+        return [problem for problem in self.problems if problem not in self.extras]
+
+    def requiring_device(self) -> "Verdict":
+        if self.problems or self.selftests:
+            return self
+        return replace(self, problems=(f"no selftest ran, since {self.not_run or 'it holds no JIT'}",))
 
     def report(self, name: str) -> str:
         if self.problems:
             return "\n".join([f"failed  {name}", *(f"  {problem}" for problem in self.problems)])
         if self.not_run:
-            return f"ok      {name}: files and tinygrad only; no selftest ran, since {self.not_run}"
+            return f"unchecked {name}: its files and tinygrad are right, but no selftest ran, since {self.not_run}"
         if not self.selftests:
             return f"ok      {name}: files only; it holds no JIT"
         if self.step_ms:
@@ -63,8 +72,12 @@ def verify(folder: Path) -> Verdict:
             damaged = _file_problems(release)
             if not release.manifest.every_unit():  # an export that is no pickle runs without tinygrad
                 return Verdict(tuple(problem for each in damaged.values() for problem in each))
+            listed = release.manifest.files
+            extras = [
+                damaged[name][0] for name in damaged if name not in listed and not parts.shadowed_by(name, listed)
+            ]
             with LOCK:
-                return _on_this_machine(release, damaged)
+                return replace(_on_this_machine(release, damaged), extras=tuple(extras))
     except KilnError as error:
         return Verdict((str(error),))
     except OSError as error:
@@ -95,7 +108,7 @@ def _strays(release: Release) -> dict[str, list[str]]:
             if (name := path.relative_to(release.folder).as_posix()) not in known:
                 whole = parts.whole_of(name)
                 what = f"is left over from another version of {whole}" if whole in release.manifest.files else None
-                strays[name] = [f"{path} {what or 'is not in the manifest'}: delete it"]
+                strays[name] = [f"{path} {what or 'is not in the manifest'}: move it or delete it"]
     return strays
 
 
@@ -107,7 +120,11 @@ def _on_this_machine(release: Release, damaged: dict[str, list[str]]) -> Verdict
         filter(None, (compatibility.tinygrad_problem(toolchain), compatibility.choice_problem(toolchain)))
     ):
         return Verdict((*problems, *unfit))
-    if absent := compatibility.device_problem(toolchain):
+    try:
+        absent = compatibility.why_absent(toolchain)
+    except KilnError as error:
+        return Verdict((*problems, f"no selftest could run on the kind of machine that it was built for: {error}"))
+    if absent:
         waiting = "; a cross-build loads only once `verify` has passed on its device" if toolchain.cross else ""
         return Verdict(tuple(problems), not_run=absent + waiting)
     entries = release.manifest.every_unit()

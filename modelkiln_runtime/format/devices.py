@@ -89,6 +89,7 @@ class DeviceFacts:
     optimized: bool = False  # our kernel options were measured to beat tinygrad's on it
     needs_firmware: bool = False
     visible: str = ""  # the variable that chooses among several
+    node: str = ""  # a file that shows this machine to have one
 
 
 DEVICES = {
@@ -101,8 +102,11 @@ DEVICES = {
         CrossFacts(("CUDA",), "sm_90", r"sm_[0-9]{2,3}"),
         optimized=True,
         visible="CUDA_VISIBLE_DEVICES",
+        node="/dev/nvidia0",
     ),
-    "QCOM": DeviceFacts("a comma device", CrossFacts(("IR3", "CL"), "a630", r"a630", ",IMAGE_PITCH_ALIGNMENT=64")),
+    "QCOM": DeviceFacts(
+        "a comma device", CrossFacts(("IR3", "CL"), "a630", r"a630", ",IMAGE_PITCH_ALIGNMENT=64"), node="/dev/kgsl-3d0"
+    ),
     "AMD": DeviceFacts(
         "an AMD GPU and libLLVM", CrossFacts(("LLVM",), "gfx1200", r"gfx[0-9a-f]{3,4}"), needs_firmware=True
     ),

@@ -50,11 +50,16 @@ def choice_problem(toolchain: Toolchain) -> str | None:
 
 
 def device_problem(toolchain: Toolchain) -> str | None:
-    """Opens the devices on the way."""
+    try:
+        return choice_problem(toolchain) or why_absent(toolchain)
+    except KilnError as error:
+        return str(error)
+
+
+def why_absent(toolchain: Toolchain) -> str | None:
+    """Why this is a machine of another kind. Opens the devices: one that is here and will not open is an error."""
     built = f"it was built for another device, {toolchain.hardware}"
     advice = "build it for this machine's target"
-    if problem := choice_problem(toolchain):
-        return problem
     if toolchain.device == "CPU" and toolchain.arch.split(",")[0] != host.machine():
         return f"{built}, and this processor is {host.machine()}: {advice}"
     if (features := host.cpu_features()) and (lacking := sorted(set(toolchain.cpu_features) - set(features))):
@@ -62,12 +67,13 @@ def device_problem(toolchain: Toolchain) -> str | None:
     for device in (toolchain.device, toolchain.warp_device):
         try:
             _open(device)
-        except KilnError as error:
-            return str(error)
         except Exception as error:  # drivers raise anything
-            return f"{built}, and {device} cannot be opened here ({first_line(error)}): run it there, or {advice}"
-    if toolchain.device != "CPU" and (arch := arch_of(toolchain.device)) != toolchain.arch.split(",")[0]:
-        return f"{built}, and this one is {arch}: {advice}"
+            failure = f"{device} cannot be opened here ({first_line(error)})"
+            if device_name(device) == "CPU" or os.path.exists(facts_of(device).node):
+                raise KilnError(str(error) if isinstance(error, KilnError) else failure) from error
+            return f"{built}, and {failure}: run it there, or {advice}"
+        if device == toolchain.device != "CPU" and (arch := arch_of(device)) != toolchain.arch.split(",")[0]:
+            return f"{built}, and this one is {arch}: {advice}"
     return None
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import remove, write_atomically
+from modelkiln_runtime.files import remove, write_durably
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.release import Release
-from modelkiln_runtime.verify import FOLDER_HELP, TUNE_HELP, verifiable_in
+from modelkiln_runtime.verify import FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in
 from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, command, flag
 from pipeline.display.lines import Lines
 from pipeline.execute.build import exclusive
@@ -19,7 +19,7 @@ from pipeline.project import Project
 from pipeline.registry import schema
 from pipeline.registry.checking import require
 from pipeline.registry.load import NAME, Model, Registry, load
-from pipeline.releases.catalog import Listed, own_form, staleness, starpilot_form
+from pipeline.releases.catalog import Listed, is_starpilot_form, own_form, staleness, starpilot_form
 from pipeline.releases.verify import Verifier
 from pipeline.state import receipts
 from pipeline.target.target import Target
@@ -28,6 +28,7 @@ from pipeline.target.target import Target
 @command(
     Argument("folder", nargs="?", type=Path, help=f"{FOLDER_HELP} (default: the registry's)"),
     Argument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP),
+    flag("--require-device", help=REQUIRE_HELP),
     variables=ALL_VARIABLES,
 )
 def verify(options: Options) -> int:
@@ -48,6 +49,7 @@ def verify(options: Options) -> int:
             wanted = {options.tune: None}
         for release, model in wanted.items():
             found = verifier.verdict(release, model)
+            found = found.requiring_device() if options.require_device else found
             print(found.report(model.name if model else str(release)), flush=True)
             failed |= bool(found.problems)
     return int(failed)
@@ -82,7 +84,7 @@ def catalog(options: Options) -> int:
         theirs = project.paths.catalog("starpilot")
         if any("starpilot" in model.exports for model in project.registry.models.values()):
             _write(theirs, starpilot_form(models, settings.generation, _leave_out))
-        else:
+        elif is_starpilot_form(theirs):
             remove(theirs)
     return int(not models)
 
@@ -98,7 +100,7 @@ def _listed(project: Project, verifier: Verifier, model: Model, failed_step: str
     folder = Path(project.paths.release(model.name))
     if failed_step:
         _leave_out(model.name, f"its last build failed, at {failed_step}")
-    elif problems := verifier.verdict(folder, model).problems:
+    elif problems := verifier.verdict(folder, model).of_listed_files:
         _leave_out(model.name, problems[0])
     else:
         with Release(folder) as release:
@@ -115,7 +117,7 @@ def _leave_out(model: str, reason: str) -> None:
 
 
 def _write(path: str, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=1).encode() + b"\n")
+    write_durably(path, json.dumps(content, indent=1).encode() + b"\n")
     print(f"wrote    {os.path.relpath(path)}, which lists {len(content['models'])}")
 
 

@@ -1,5 +1,7 @@
 """The index of a target's releases, in our own form and in StarPilot's."""
 
+import json
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -99,6 +101,15 @@ def starpilot_form(
             leave_out(name, "its export has another `catalog` or compiler revision than the others")
     generation = generation or ("v26" if abi else None)
     return {"generation": generation, "compiler_revision": revision, "artifact_abi": abi, "models": entries}
+
+
+def is_starpilot_form(path: str) -> bool:
+    """Whether it is a file as `catalog` writes it, and not a link or the user's own."""
+    try:
+        keys = list(json.loads(Path(path).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return False
+    return not os.path.islink(path) and keys == list(starpilot_form([], None, print))
 
 
 def _loader(manifest: Manifest) -> tuple[str | None, str | None]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import write_atomically
+from modelkiln_runtime.files import write_durably
 from modelkiln_runtime.format import export_manifest
 from modelkiln_runtime.format.manifest import MEASUREMENTS, Manifest
 from modelkiln_runtime.verify import Verdict
@@ -67,7 +67,7 @@ class Verifier(contextlib.ExitStack):
             found = self._call(manifest, Verify(release, copy := File(f"{scratch}/{MEASUREMENTS}")))
             after = _content(copy.path)
         if after != _content(measured):  # it was a copy of the release that was verified
-            write_atomically(measured, after)
+            write_durably(measured, after)
         if (found.step_ms or after != before) and self._registry and manifest.target in self._registry.targets:
             passes.keep(Paths(self._registry.root, manifest.target), folder, manifest)
         return found

@@ -32,11 +32,18 @@ def test_a_file_is_put_together_from_the_catalogs_urls(kiln, echoes):
 def test_a_model_that_failed_or_does_not_verify_is_left_out(kiln):
     kiln.registry(dict.fromkeys(("good", "broken", "damaged"), TINY)).run()
     (kiln.release("damaged") / "network_tinygrad.pkl").write_bytes(b"")
+    (kiln.release("good") / "NOTES.md").touch()
+    kiln.write("artifacts/cpu/catalog_starpilot.json", '{"models": ["by hand"]}')
     kiln.registry({"good": TINY, "broken": {"onnx": "gone.onnx"}, "damaged": TINY, "new": TINY}).fail("release:broken")
     output = kiln.run("catalog").output
     assert kiln.release("broken").exists()
     assert [model["id"] for model in catalog(kiln)["models"]] == ["good"]
     assert "left out broken: its last build failed, at fetch:broken:network" in output
+    assert "listed   good (synthetic)\n" in output and catalog(kiln, "catalog_starpilot.json") == {
+        "models": ["by hand"]
+    }
+    output = kiln.registry({"good": {"onnx": {"synthetic": "network", "seed": 1}}}).run("catalog").output
+    assert "listed   good (synthetic) (stale, by fetch:good:network: " in output
     shutil.rmtree(kiln.release("good"))
     kiln.fail("catalog")
     assert catalog(kiln)["models"] == []

@@ -53,6 +53,25 @@ def test_every_problem_of_every_release_is_listed(kiln, copied):
         assert problem in output
 
 
+WITHOUT_CLANG = """
+import importlib.util, runpy
+find = importlib.util.find_spec
+importlib.util.find_spec = lambda name, *rest: None if name == "ziglang" else find(name, *rest)
+runpy.run_module("modelkiln_runtime", run_name="__main__")
+"""
+
+
+def test_running_nothing_fails_on_the_right_kind_of_machine_and_is_unchecked_on_another(kiln, copied):
+    release = copied("network")
+    assert "1 selftest" in kiln.run("verify", "--require-device", release).output
+    ours, kiln.command = kiln.command, [sys.executable, "-c", WITHOUT_CLANG]
+    assert "no selftest could run" in (output := kiln.fail("verify", release, PATH="").output) and "clang" in output
+    edit_manifest(release, lambda manifest: manifest["toolchain"].update(arch="riscv64,generic"))
+    for kiln.command in (ours, [sys.executable, "-m", "modelkiln_runtime"]):
+        assert kiln.run("verify", release).output.startswith("unchecked ")
+        assert "no selftest ran" in kiln.fail("verify", "--require-device", release).output
+
+
 def test_parts_that_join_to_another_file_are_found(kiln, copied):
     release = copied("in_parts")
     edit_manifest(release, lambda manifest: manifest["files"]["network_tinygrad.pkl"].update(sha256="0" * 64))
