@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import manifest
+from pipeline import own_files
 from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.registry.sources import Local
+from pipeline.state import receipts
 
 
 def _with_parents(paths: Iterable[str]) -> set[str]:
@@ -21,7 +23,7 @@ def _local_sources(project: Project) -> list[Local]:
 
 
 def refuse_overwriting(project: Project, steps: Iterable[Step]) -> None:
-    """A step replaces its outputs whole, and removes them when it fails."""
+    """A step replaces its outputs, and removes them when it fails."""
     sources = {os.path.realpath(source.path): source.label for source in _local_sources(project)}
     held = _with_parents(sources)
     for step in steps if sources else ():
@@ -43,22 +45,49 @@ class Staged:
         return path in self._held or os.path.realpath(path) in self._held
 
 
-def dead_outputs(project: Project) -> Iterator[str]:
+class Written(NamedTuple):
+    """A file, or a folder with the names of the files in it that modelkiln wrote."""
+
+    path: str
+    own: set[str]
+
+
+def dead_outputs(project: Project) -> Iterator[Written]:
     """Of a model, a camera, a component or an export that has left the registry."""
     paths, steps = project.paths, project.plan.steps.values()
+    digests: dict[str, set[str]] = {}  # by model
+    for receipt in _dead_receipts(project):
+        digests.setdefault(Path(receipt).parent.name, set()).update((receipts.written(receipt) or {}).values())
+
+    def was_written(file: str) -> bool:
+        known = digests.get(Path(file).relative_to(paths.build("").folder).parts[0])
+        return bool(known and os.path.isfile(file) and not os.path.islink(file) and project.digests.file(file) in known)
+
     unknown = [paths.build(model).folder for model in _unknown_models(project)]
-    yield from _others(paths.build("").folder, [*unknown, *(path for step in steps for path in step.outputs.values())])
-    yield from (each.path for each in _entries(paths.replaced("")) if each.name not in project.registry.models)
-    for release in _entries(paths.release("")):
-        if release.name not in project.registry.models and os.path.exists(f"{release.path}/{manifest.NAME}"):
-            yield release.path
+    live = [*unknown, *(path for step in steps for path in step.outputs.values())]
+    for path in _others(paths.build("").folder, live):
+        if was_written(path):
+            yield Written(path, set())
+        elif own := {name for name in own_files.names_in(path) if was_written(f"{path}/{name}")}:
+            yield Written(path, own)
+    for entry in (*_entries(paths.replaced("")), *_entries(paths.release(""))):
+        # A copy under another name, or from another target, is the user's.
+        own = own_files.of_release(entry.path, model=entry.name, target=paths.target)
+        if own and entry.name not in project.registry.models:
+            yield Written(entry.path, own)
 
 
 def dead_records(project: Project) -> Iterator[str]:
-    """The receipts and logs of steps that are gone."""
-    for path_of in (project.paths.receipt, project.paths.log):
-        unknown = [os.path.dirname(path_of(f"task:{model}")) for model in _unknown_models(project)]
-        yield from _others(str(Path(path_of("task:model")).parents[1]), [*unknown, *map(path_of, project.plan.steps)])
+    """The logs and receipts of steps that are gone."""
+    for receipt in map(Path, _dead_receipts(project)):
+        yield from (project.paths.log(f"{receipt.stem}:{receipt.parent.name}"), str(receipt))
+
+
+def _dead_receipts(project: Project) -> Iterator[str]:
+    live, unknown = set(map(project.paths.receipt, project.plan.steps)), _unknown_models(project)
+    for path in sorted(Path(project.paths.receipt("task:model")).parents[1].glob("*/*.json")):
+        if str(path) not in live and path.parent.name not in unknown and receipts.written(str(path)) is not None:
+            yield str(path)
 
 
 def _unknown_models(project: Project) -> set[str]:

@@ -59,15 +59,15 @@ class Digests:
             self._remember(path, status, digest)
         return digest
 
-    def of(self, paths: Mapping[str, str]) -> dict[str, str]:
-        """By role. A folder's files follow it as "<role>/<path>"."""
+    def of(self, paths: Mapping[str, str], counts: Callable[[str], object] = bool) -> dict[str, str]:
+        """By role. A folder's files follow it as "<role>/<path>", each if that name `counts`."""
         digests = {}
         for role, path in paths.items():
             try:
                 status = os.stat(path)
                 if stat.S_ISDIR(status.st_mode):
                     digests[role] = FOLDER
-                    digests |= {inner: self.file(file) for inner, file in files_of(role, path)}
+                    digests |= {inner: self.file(file) for inner, file in files_of(role, path) if counts(inner)}
                 else:
                     digests[role] = self.file(path, status) if stat.S_ISREG(status.st_mode) else ABSENT
             except (FileNotFoundError, NotADirectoryError):

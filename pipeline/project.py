@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.toolchain import fingerprint
+from pipeline import own_files
 from pipeline.cache.local import StepCache, default_folder
 from pipeline.digests import Digests
 from pipeline.plan.paths import Paths
@@ -113,12 +115,25 @@ class Project:
         is_intact = self.digests.of({output: kernel_list})[output] == receipt.outputs.get(output)
         return key.narrowed(kernel_list) if is_intact else key
 
+    def written_by(self, step: Step, path: str) -> set[str]:
+        """Those that the step is known to have written into the folder `path`."""
+        written = receipts.written(self.paths.receipt(step.name)) or {}
+        names = {name.partition("/")[2] for name in written if "/" in name}
+        return names | own_files.of_release(path) if step.ships else names
+
+    def output_digests(self, step: Step) -> dict[str, str]:
+        """A user's own file in a release does not make it stale, unless a loader could take it for one of ours."""
+        if not step.ships:
+            return self.digests.of(step.outputs)
+        written = receipts.written(self.paths.receipt(step.name)) or {}
+        return self.digests.of(step.outputs, lambda name: name in written or parts.shadowed_by(name, written))
+
     def differences(self, step: Step) -> Iterator[Difference]:
         """Why a step is stale, given its inputs as they are now."""
         if step.on_request:
             return iter([Difference("receipt", "it runs whenever it is asked for")])
         try:
-            key, outputs = self.key(step), self.digests.of(step.outputs)
+            key, outputs = self.key(step), self.output_digests(step)
         except (KilnError, OSError) as error:
             return iter([Difference("receipt", str(error))])
         return receipts.differences(receipts.read(self.paths.receipt(step.name)), key, outputs)

@@ -12,7 +12,7 @@ LAYERS = {
     "modelkiln_runtime": "errors; lock; files; format; run; check; thneed; loading; verify; __init__ __main__",
     "stages": """__init__; protocol; process; onnx_io; backend; synthetic; fetch; prepare; reference; metadata;
         compile; tune; validate; diagnosis; footage; selftest; export formats; split; release; tools""",
-    "pipeline": """__init__; text; digests; variables; registry; target; plan; state; cache; ssh; project;
+    "pipeline": """__init__; text; digests; own_files; variables; registry; target; plan; state; cache; ssh; project;
         dead_outputs; execute; cluster; explain; display; releases; tasks; matrix; commands; cli; __main__""",
 }
 # What the pipeline needs of the stages besides their protocol. All of it needs only the standard library.

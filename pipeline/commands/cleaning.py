@@ -8,12 +8,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from modelkiln_runtime.files import remove
-from pipeline import dead_outputs
+from pipeline import dead_outputs, own_files
 from pipeline.cache import eviction
 from pipeline.cache.local import default_folder
 from pipeline.commands.parser import ALL_VARIABLES, JSON, Argument, Options, UsageError, command, flag, tasks
 from pipeline.commands.users_tasks import users_tasks
+from pipeline.dead_outputs import Written
 from pipeline.display.as_json import print_json
 from pipeline.display.lines import Lines
 from pipeline.display.terminal import inert
@@ -23,7 +23,7 @@ from pipeline.registry import load, schema
 from pipeline.state import receipts
 from pipeline.text import counted, size
 
-Removal = tuple[str | None, list[str]]  # what to call it, if it is worth a line, and its paths
+Removal = tuple[str | None, list[Written]]  # what to call it, if it is worth a line, and what goes
 
 
 @command(
@@ -66,26 +66,43 @@ def _clean_steps(options: Options, names: Sequence[str]) -> list[str]:
     cleaned = []
     with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
         staged = dead_outputs.Staged(project)
-        for name, paths in list(_dead(project) if options.prune else _chosen(project, names, options.clean_dep)):
-            if held := next(filter(staged.is_within, paths), None):
-                print(f"kept {inert(os.path.relpath(held))}: it holds a staged file", file=sys.stderr)
+        for name, written in list(_dead(project) if options.prune else _chosen(project, names, options.clean_dep)):
+            if held := next((path for path, _ in written if staged.is_within(path)), None):
+                _say_kept(held, "it holds a staged file")
                 continue
             cleaned += [name] if name else []
-            for path in () if options.dry_run else paths:
-                remove(path)
+            for path, own in written:
+                for other in own_files.others_at(path, own):
+                    _say_kept(other, "modelkiln cannot show that it wrote it")
+                if not options.dry_run:
+                    own_files.remove_own(path, own)
+                    if options.prune and not name:
+                        with contextlib.suppress(OSError):
+                            os.rmdir(os.path.dirname(path))
     return cleaned
+
+
+def _say_kept(path: str, reason: str) -> None:
+    print(f"kept {inert(os.path.relpath(path))}: {reason}", file=sys.stderr)
 
 
 def _chosen(project: Project, names: Sequence[str], with_needs: bool) -> Iterator[Removal]:
     steps = project.plan.select(names or ["*"], everything=True).steps if names or project.plan.steps else []
     for step in project.plan.with_needs(steps) if with_needs else steps:
         present = [path for path in step.outputs.values() if os.path.lexists(path)]
-        yield step.name if present else None, [project.paths.receipt(step.name), project.paths.log(step.name), *present]
+        paths = [*present, project.paths.log(step.name), project.paths.receipt(step.name)]
+        written = [Written(path, project.written_by(step, path)) for path in paths]
+        yield step.name if any(map(_loses_something, written[: len(present)])) else None, written
+
+
+def _loses_something(written: Written) -> bool:
+    path, own = written
+    return not os.path.islink(path) and (not own_files.others_at(path, own) or bool(own & own_files.names_in(path)))
 
 
 def _dead(project: Project) -> Iterator[Removal]:
-    yield from ((os.path.relpath(path), [path]) for path in dead_outputs.dead_outputs(project))
-    yield from ((None, [path]) for path in dead_outputs.dead_records(project))
+    yield from ((os.path.relpath(each.path), [each]) for each in dead_outputs.dead_outputs(project))
+    yield from ((None, [Written(path, set())]) for path in dead_outputs.dead_records(project))
 
 
 @command(tasks("all"), JSON, variables=ALL_VARIABLES)
@@ -109,7 +126,8 @@ def _forget_steps(options: Options, words: Sequence[str]) -> list[str]:
         names = [step.name for step in project.plan.select(words, everything=True).steps]
         for path in map(project.paths.receipt, names):
             past = receipts.read(path)
-            receipts.write(path, forgotten=True, seconds=past.seconds if past else 0)  # the time serves estimates
+            seconds = past.seconds if past else 0  # which serves estimates
+            receipts.write(path, forgotten=True, seconds=seconds, outputs=receipts.written(path) or {})
     return names
 
 

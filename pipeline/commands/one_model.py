@@ -1,6 +1,7 @@
 """What `convert` and `models` share: one model is built from a registry in memory, and its files go into a folder."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -11,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import locked, remove
-from modelkiln_runtime.format import parts
+from modelkiln_runtime.files import locked, remove, sync, sync_tree
+from modelkiln_runtime.format import export_manifest, manifest, parts
+from pipeline import own_files
 from pipeline.cache.local import default_folder
 from pipeline.commands.parser import Argument, Options
+from pipeline.dead_outputs import Staged
 from pipeline.project import Project
 from pipeline.registry import load
 from pipeline.registry.document import Document
@@ -60,8 +63,19 @@ def build(options: Options, document: dict[str, Any], task: str, hand_over: Call
                 return status
             with prose(options):
                 hand_over(project)
-        remove(str(root))
+            is_needed = Staged(project).is_within(built := project.paths.folder) or _is_within(
+                options.output_dir, built
+            )
+        if not is_needed:
+            remove(built)
+            for folder in (Path(built).parent, root):
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
     return 0
+
+
+def _is_within(path: Path, folder: str) -> bool:
+    return path.resolve().is_relative_to(Path(folder).resolve())
 
 
 def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, last: Mapping[str, Path] = {}) -> None:
@@ -80,11 +94,50 @@ def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, las
             if rule and scheme:
                 new += [part.name for part in parts.split(source, Path(temporary), name, scheme, rule.part)]
                 new.append(parts.index_name(name, scheme))
-        wholes = {parts.whole_of(name) or name for name in new}
-        for old in sorted(os.listdir(folder), reverse=True):  # so an index is the first to go, and the last to come
-            if parts.whole_of(old) in wholes or (old in wholes and old not in new):
-                (folder / old).unlink()
+        sync_tree(temporary)
+        for old in _outdated(folder, new):  # an index is the first to go, and the last to come
+            old.unlink()
         for name in new:
             (folder / name).parent.mkdir(exist_ok=True)
             Path(temporary, name).replace(folder / name)
             print(f"wrote {folder / name}")
+        for each in {(folder / name).parent for name in new}:
+            sync(each)
+
+
+def _outdated(folder: Path, new: list[str]) -> list[Path]:
+    """Our earlier forms of the new files. Refuses any other file that a loader would take for one of them."""
+    old: list[Path] = []
+    for name in dict.fromkeys(parts.whole_of(name) or name for name in new):
+        whole, chunks = folder / name, parts.earlier(folder / name, "chunks")
+        old += parts.earlier(whole, "parts")
+        index = [chunks.pop(0)] if chunks and chunks[0].name == parts.index_name(whole.name, "chunks") else []
+        for count in {chunk.name.rpartition("of")[2] for chunk in chunks}:
+            if _is_listed(folder, pieces := [chunk for chunk in chunks if chunk.name.endswith(f"of{count}")]):
+                old += [*index, *pieces]
+        if name not in new and whole.is_file():
+            if _is_listed(folder, [whole]):
+                old.append(whole)
+            else:
+                print(f"kept {whole}, which the new chunks stand in for")
+    for name in new:
+        if (folder / name).is_symlink() or (folder / name).is_dir():
+            raise own_files.in_the_way(folder / name, "a file of that name")
+    for name in sorted(set(os.listdir(folder)) - set(new)):
+        if parts.whole_of(name) and folder / name not in old and (shadowed := parts.shadowed_by(name, new)):
+            raise own_files.in_the_way(folder / name, f"the new {shadowed}")
+    return list(dict.fromkeys(old))
+
+
+def _is_listed(folder: Path, pieces: list[Path]) -> bool:
+    """Whether they join to a file that one of our manifests in the folder lists."""
+    digest = hashlib.sha256()
+    for piece in pieces:
+        with piece.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    for path in filter(Path.is_file, (folder / manifest.NAME, *folder.glob(f"*{export_manifest.SUFFIX}"))):
+        with contextlib.suppress(KilnError):
+            listed = manifest.parse(path.read_bytes(), str(path), has_units=False).files.values()
+            if any(entry.sha256 == digest.hexdigest() for entry in listed):
+                return True
+    return False

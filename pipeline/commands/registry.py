@@ -12,7 +12,7 @@ import msgspec
 
 from modelkiln import OVERRIDDEN
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import locked, write_atomically
+from modelkiln_runtime.files import locked, write_durably
 from modelkiln_runtime.format.families import COMPONENTS
 from pipeline.cache.local import default_folder
 from pipeline.commands.parser import JSON, Argument, Options, UsageError, command
@@ -124,7 +124,7 @@ def _append(name: str, sources: Sources) -> None:
         if not os.access(real, os.W_OK):
             raise KilnError(f"{NAME} is read-only: make it writable")
         mode = os.stat(real).st_mode
-        write_atomically(real, content)
+        write_durably(real, content)
         os.chmod(real, mode)
 
 

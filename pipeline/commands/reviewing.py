@@ -2,15 +2,17 @@
 
 import math
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import place, write_atomically
+from modelkiln_runtime.files import write_durably
 from modelkiln_runtime.format import manifest
 from modelkiln_runtime.verify import releases_in
+from pipeline import own_files
 from pipeline.commands.parser import ALL_VARIABLES, JSON, Argument, Options, UsageError, command, flag
 from pipeline.display.as_json import print_json
 from pipeline.display.terminal import columns, wrapped
@@ -162,7 +164,7 @@ def report(options: Options) -> int:
         return 0
     texts = {"html": page.render(target, models, inspected, timeline), "md": markdown.render(target, models)}
     for suffix, text in texts.items():
-        write_atomically(path := project.paths.report(suffix), text.encode(errors="replace"))
+        write_durably(path := project.paths.report(suffix), text.encode(errors="replace"))
         print(f"wrote {os.path.relpath(path)}")
     return 0
 
@@ -196,9 +198,17 @@ def infer(options: Options) -> int:
         with tempfile.TemporaryDirectory(prefix=".infer-", dir=paths.folder) as scratch:
             query = Infer(*files, options.focal_length, options.calibration, inputs, File(f"{scratch}/results"))
             call(project.servers, project.launch(Uses.DEVICE), query, math.inf, listen=_show)
-            place(f"{scratch}/results", results)
+            kept = own_files.to_keep(f"{scratch}/results", results, _earlier_results(results))
+            own_files.swap_in(f"{scratch}/results", results, kept)
     print(f"outputs and pictures are in {os.path.relpath(results)}")
     return 0
+
+
+def _earlier_results(folder: str) -> set[str]:
+    names = own_files.names_in(folder)
+    pictures = (name.removesuffix(".seen.png") for name in names if name.endswith(".seen.png") and "/" not in name)
+    own = {picture + suffix for picture in pictures for suffix in (".seen.png", ".above.png", ".json")}
+    return own | {name for name in names if re.fullmatch(r"drive\.mp4|frame[0-9]{5,}\.json", name)}
 
 
 def _numbers(name: str, words: Sequence[str]) -> list[float]:

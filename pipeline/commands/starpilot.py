@@ -145,7 +145,8 @@ def _settle(options: Options) -> None:
 def remove_older(folder: Path, model: str) -> None:
     """The model's files from when each component had its own. A second `driving` marks another model's file."""
     older = re.compile(rf"{re.escape(model)}_driving_(?!.*driving_).*_(tinygrad|metadata)\.pkl")
-    for name in sorted(os.listdir(folder)):
-        if older.fullmatch(parts.whole_of(name) or name):
-            (folder / name).unlink()
-            print(f"removed {folder / name}")
+    for name in sorted(filter(older.fullmatch, {parts.whole_of(name) or name for name in os.listdir(folder)})):
+        pieces = (piece for scheme in parts.DEFAULT_PART_MIB for piece in parts.earlier(folder / name, scheme))
+        for file in filter(Path.is_file, [folder / name, *pieces]):
+            file.unlink()
+            print(f"removed {file}")

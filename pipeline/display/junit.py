@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from xml.etree import ElementTree
 
-from modelkiln_runtime.files import write_atomically
+from modelkiln_runtime.files import write_durably
 from pipeline.execute.outcome import Outcome, State
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -27,4 +27,4 @@ def write(path: str, outcomes: Mapping[str, Outcome]) -> None:
             ElementTree.SubElement(case, "failure", message=_NOT_XML.sub("?", outcome.cause or ""))
         elif outcome.state is State.SKIPPED:
             ElementTree.SubElement(case, "skipped", message="the build stopped, or a step that it needs failed")
-    write_atomically(path, ElementTree.tostring(suite, "utf-8", xml_declaration=True))
+    write_durably(path, ElementTree.tostring(suite, "utf-8", xml_declaration=True))

@@ -10,6 +10,7 @@ from functools import partial
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import locked, place, remove
+from pipeline import own_files
 from pipeline.cache.local import FORMAT_VERSION, Entry
 from pipeline.execute.executors import Executors
 from pipeline.execute.job import Executor, Job, Result, cause_of
@@ -32,6 +33,7 @@ class Options:
     jobs: int
     keep_going: bool = False
     force: bool = False  # restore nothing
+    single: bool = False  # the steps that the chosen ones need are skipped
 
 
 @contextlib.contextmanager
@@ -95,14 +97,37 @@ class Build:
             if step.params.cached and not result.is_cached:
                 entry = Entry(FORMAT_VERSION, key.digest, result.digests, result.seconds)
                 self._store([entry, *_listing(step, key, result.digests)], job.outputs)
-        if step.before_placing:
-            step.before_placing(job.outputs)
-        for role, path in step.outputs.items():
-            place(job.outputs[role], path)
+        (self._ship if step.ships else self._place)(step, job.outputs)
         project.digests.placed(step.outputs, result.digests)
         receipts.write(project.paths.receipt(step.name), key=key, outputs=result.digests, seconds=result.seconds)
         self.share(step, result)
         return Outcome(result.state, result.seconds)
+
+    def _place(self, step: Step, outputs: dict[str, str]) -> None:
+        """Later steps would take any other file in a folder for a part of it."""
+        for role, path in step.outputs.items():
+            if os.path.isdir(path) or os.path.islink(path):
+                own = self._project.written_by(step, path) | own_files.names_in(outputs[role])
+                if others := own_files.others_at(path, own):
+                    raise own_files.in_the_way(others[0], "this step's output")
+        for role, path in step.outputs.items():
+            place(outputs[role], path)
+
+    def _ship(self, step: Step, outputs: dict[str, str]) -> None:
+        if skipped := self.stale_need(step):
+            raise KilnError(f"{skipped} is stale: build again, without skipping steps")
+        ((role, path),) = step.outputs.items()
+        kept = own_files.to_keep(outputs[role], path, self._project.written_by(step, path))
+        if step.before_placing:
+            step.before_placing(outputs)
+        own_files.swap_in(outputs[role], path, kept)
+        if shown := [name for name in kept if not name.startswith(".")]:
+            self._observer.heard(step, Note(f"kept what is no part of the release: {', '.join(shown)}"))
+
+    def stale_need(self, step: Step) -> str | None:
+        """A skipped step that keeps this one from shipping: the settings that it would name are not what was built."""
+        needs = self._project.plan.with_needs([step]) if step.ships and self._options.single else []
+        return next((need.name for need in needs if need.name != step.name and not self._project.is_fresh(need)), None)
 
     def _restore(self, job: Job) -> Result | None:
         receipt = receipts.read(self._project.paths.receipt(job.step.name))
@@ -152,10 +177,10 @@ class Build:
     def _fail(self, step: Step, key: Key | None, cause: str) -> Outcome:
         paths = self._project.paths
         with contextlib.suppress(OSError):
+            own = {path: self._project.written_by(step, path) for path in step.outputs.values() if not step.ships}
             remove(paths.receipt(step.name))
-            if not step.keeps_outputs:  # nothing may build on what an earlier run left
-                for path in step.outputs.values():
-                    remove(path)
+            for path, names in own.items():  # nothing may build on what an earlier run left
+                own_files.remove_own(path, names)
             receipts.write(paths.receipt(step.name), key=key, failure=cause)
         log = paths.log(step.name)
         return Outcome(State.FAILED, cause=cause, log=log if key and os.path.exists(log) else None)

@@ -75,7 +75,7 @@ class _Walk:
 
     def visit(self, step: Step, receipt: Receipt | None) -> Action | None:
         try:
-            key, outputs = self._key(step), self._project.digests.of(step.outputs)
+            key, outputs = self._key(step), self._project.output_digests(step)
         except (KilnError, OSError):
             self._leave(step, dict.fromkeys(step.outputs, _UNKNOWN + step.name))
             return Action.RUN

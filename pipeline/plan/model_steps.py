@@ -211,4 +211,4 @@ class ModelSteps:
             passes=self.paths.passes,
         )
         remember = partial(remember_replaced, release.release.location, self.paths.replaced(model.name))
-        yield Step(self.task("release"), release, keeps_outputs=True, before_placing=remember)
+        yield Step(self.task("release"), release, ships=True, before_placing=remember)

@@ -26,7 +26,8 @@ class Step:
     after: tuple[str, ...] = ()  # steps that must pass first, besides those that make its inputs
     refusal: str | None = None  # why it cannot run, where that is known already
     on_request: bool = False  # it runs only when its kind is spelt out, and then always
-    keeps_outputs: bool = False  # when it fails, those of its last good run stay
+    # Its output is a folder that others read and add to. That outlives a failure, and speaks for all earlier steps.
+    ships: bool = False
 
     # What only the disk can tell, and so not the plan:
     find_inputs: Callable[[Digests], Params] | None = None  # completes `params`, where it reads the user's own files

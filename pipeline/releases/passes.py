@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import file_sha256, locked, write_atomically
+from modelkiln_runtime.files import file_sha256, locked, write_atomically, write_durably
 from modelkiln_runtime.format import manifest, records
 from modelkiln_runtime.format.manifest import Manifest
 from modelkiln_runtime.format.release import Release
@@ -28,7 +28,7 @@ def keep(paths: Paths, folder: Path, verified: Manifest) -> None:
     """Of the release in `folder`, which has just been verified on its device. A failure takes an earlier pass away."""
     passes = json.loads((folder / manifest.MEASUREMENTS).read_bytes()).get(manifest.ON_DEVICE, {})
     with locked(paths.lock):
-        write_atomically(pass_file(paths.passes, verified), records.encode(passes))
+        write_durably(pass_file(paths.passes, verified), records.encode(passes))
         try:
             with Release(own := Path(paths.release(verified.model))) as release:
                 is_same = pass_file("", release.manifest) == pass_file("", verified)
@@ -36,7 +36,7 @@ def keep(paths: Paths, folder: Path, verified: Manifest) -> None:
             return
         if is_same:  # it gets what its step would now write, and so that step stays fresh
             measured = json.loads((path := own / manifest.MEASUREMENTS).read_bytes())
-            write_atomically(path, records.encode(measured | {manifest.ON_DEVICE: passes}))
+            write_durably(path, records.encode(measured | {manifest.ON_DEVICE: passes}))
             _amend(paths.receipt(f"release:{verified.model}"), path)
 
 

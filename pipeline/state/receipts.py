@@ -32,6 +32,20 @@ def read(path: str) -> Receipt | None:
     return receipt if receipt.version == FORMAT_VERSION else None
 
 
+class _OfAnyVersion(msgspec.Struct):
+    version: int
+    outputs: dict[str, str]
+
+
+def written(path: str) -> dict[str, str] | None:
+    """The outputs in a receipt of any version: the proof that modelkiln wrote them. None if it is no receipt."""
+    try:
+        with open(path, "rb") as file:
+            return msgspec.json.decode(file.read(), type=_OfAnyVersion).outputs
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+
+
 def write(path: str, **content: Any) -> None:
     write_atomically(path, msgspec.json.encode(Receipt(FORMAT_VERSION, **content)))
 

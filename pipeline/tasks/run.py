@@ -45,7 +45,7 @@ def _run_steps(project: Project, names: Sequence[str], settings: Mapping[str, An
     steps = selection.steps if params["single"] else project.plan.with_needs(selection.steps)
     if params["num_process"] < 0:
         raise KilnError("-n takes the number of steps to run at once")
-    options = Options(params["num_process"] or cores(), params["continue"], params["always"])
+    options = Options(params["num_process"] or cores(), params["continue"], params["always"], params["single"])
     if needs_device := any(step.params.uses is Uses.DEVICE for step in steps):
         project.toolchains[Uses.DEVICE]  # a missing device or compiler is one error, not one for each step
     # Any other reporter of doit's gets the output to itself.
@@ -88,7 +88,7 @@ def _execute(
         return outcome
 
     def is_fresh(step: Step) -> bool:
-        if fresh := not params["always"] and project.is_fresh(step):
+        if fresh := not params["always"] and project.is_fresh(step) and not build.stale_need(step):
             record(step, Outcome(State.FRESH))
             build.share(step)
         return fresh

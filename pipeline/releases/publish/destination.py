@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import read_sealed, write_sealed
+from modelkiln_runtime.files import read_sealed, sync, write_sealed
 from modelkiln_runtime.format.manifest import Blob
 from pipeline.cache.remote_files import Files
 from pipeline.cache.settings import Settings
@@ -76,6 +76,9 @@ class Destination:
                 self._files.upload(upload.name, str(upload.source))
             else:
                 self._files.write(upload.name, upload.source())
+        if "://" not in self.shown:  # or a power cut could leave a catalog that lists a short file
+            sync(path := Path(self.shown, upload.name))
+            sync(path.parent)
         if not self.holds(upload):
             raise KilnError(f"{self.shown}/{upload.name} reads back differently from what was sent: publish again")
 

@@ -39,8 +39,14 @@ def test_an_export_is_built_with_no_registry_and_verifies_among_other_files(kiln
     assert consume(plain_tinygrad, "starpilot", out, kiln.folder / "sources", "oob")[0] == 0
     assert "device and 2 selftests" in kiln.run("verify", "out").output
 
-    parts.split(out / name, out, name, "chunks", 1 << 15)[0].write_bytes(bytes(1 << 15))
+    first = parts.split(out / name, out, name, "chunks", 1 << 15)[0]
+    ours = first.read_bytes()
+    first.write_bytes(bytes(1 << 15))
     assert "do not join to the manifest's sha256" in kiln.fail("verify", "out/m.starpilot.manifest.json").output
+    before = {path: path.read_bytes() for path in out.iterdir()}
+    assert f"{first.name} is in the way of the new {name}" in kiln.fail(*words, "--option", "container=oob").output
+    assert {path: path.read_bytes() for path in out.iterdir()} == before
+    first.write_bytes(ours)
     again = kiln.run(*words, "--option", "container=oob")
     assert not [step for step in again.built if step.startswith(("compile", "validate"))]
     assert len(os.listdir(out)) == 3  # the chunks would have won over the new file
@@ -104,13 +110,26 @@ def test_bad_arguments_are_named(tmp_path, monkeypatch, words, cause):
     assert not Path("out").exists()
 
 
-def test_chunks_take_the_place_of_a_whole_file_and_of_earlier_chunks(tmp_path):
-    (out := tmp_path / "out").mkdir()
-    (out / "m.pkl").write_bytes(b"old")
-    for size, suffixes in ((15, ["01of02", "02of02", "manifest"]), (5, ["01of01", "manifest"])):
-        (tmp_path / "new").write_bytes(bytes(size))
-        one_model.deliver({"m.pkl": tmp_path / "new"}, out, SplitRule("chunks", 0, 10), {"m.json": tmp_path / "new"})
-        assert sorted(os.listdir(out)) == ["m.json", *(f"m.pkl.chunk{suffix}" for suffix in suffixes)]
+def test_chunks_take_the_place_of_our_whole_file_and_of_our_earlier_chunks(tmp_path):
+    out = shutil.copytree(ROOT / "tests/format_1_project/releases/cpu/dm", tmp_path / "out")
+    new = shutil.copy(out / "dmonitoring_tinygrad.pkl", tmp_path)
+    (out / "theirs.pkl").write_bytes(b"old")
+    for part_bytes, suffixes in ((os.path.getsize(new) - 1, ["01of02", "02of02"]), (1 << 30, ["01of01"])):
+        one_model.deliver({"dmonitoring_tinygrad.pkl": Path(new)}, out, SplitRule("chunks", 0, part_bytes))
+        found = sorted(path.suffix for path in out.glob("dmonitoring_tinygrad*"))
+        assert found == [f".chunk{suffix}" for suffix in (*suffixes, "manifest")]
+    one_model.deliver({"theirs.pkl": Path(new)}, out, SplitRule("chunks", 0, 1 << 30))
+    assert (out / "theirs.pkl").read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("theirs", ["m.pkl.chunk01of01", "m.pkl.chunkmanifest", "m.pkl.p12", "m.pkl/notes", "m.pkl"])
+def test_a_file_that_is_in_the_way_is_named_and_nothing_is_written(tmp_path, theirs):
+    (new := tmp_path / "new").write_bytes(b"new")
+    (path := tmp_path / "out" / theirs).parent.mkdir(parents=True)
+    path.symlink_to(new) if theirs == "m.pkl" else path.write_bytes(b"1")
+    with pytest.raises(KilnError, match=f"{theirs.removesuffix('/notes')} is in the way"):
+        one_model.deliver({"first.pkl": new, "m.pkl": new}, tmp_path / "out", None)
+    assert os.listdir(tmp_path / "out") == [theirs.removesuffix("/notes")]
 
 
 @pytest.mark.slow

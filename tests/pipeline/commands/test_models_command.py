@@ -79,6 +79,14 @@ def test_an_oversized_file_gets_parts_beside_it_and_loses_them_when_it_shrinks(t
         assert b"".join(piece.read_bytes() for piece in pieces) == (folder / "m.pkl").read_bytes() == bytes(range(size))
 
 
+def test_an_older_file_goes_with_its_parts_and_with_nothing_that_is_only_named_like_them(tmp_path):
+    (older := tmp_path / "a_driving_vision_tinygrad.pkl").write_bytes(b"older")
+    parts.split(older, tmp_path, older.name, "parts", 3)
+    (tmp_path / f"{older.name}.p12").touch()
+    starpilot.remove_older(tmp_path, "a")
+    assert os.listdir(tmp_path) == [f"{older.name}.p12"]
+
+
 def test_listing_splitting_and_a_failure_leave_the_older_files(kiln):
     for name in ("in/a/supercombo.onnx", "in/driving_vision.onnx", "out/a_driving_vision_tinygrad.pkl"):
         kiln.write(name, "no model")

@@ -146,17 +146,15 @@ def test_the_graph_has_every_step_in_its_colour_and_no_implied_edge(built):
 
 
 def test_prune_removes_what_left_the_registry_and_never_a_staged_file(built):
-    for name in ("gone", "source"):
-        shutil.copytree(built.build("m"), built.build(name))
-    shutil.copytree(built.release("m"), built.release("gone"))
-    camera, notes = built.build("m") / "warp_64x32_tinygrad.pkl", built.release("notes.txt")
-    camera.touch()
+    built.registry({"m": MINE | {"onnx": {"dmonitoring": "staged/net.onnx"}}, "gone": MINE, "source": MINE}).run()
+    built.registry({"m": MINE}).run()
+    component, notes = built.build("m") / "dmonitoring_tinygrad.pkl", built.release("notes.txt")
     notes.touch()
     staged = built.build("source") / "onnx/network/model.onnx"
     built.registry({"m": MINE, "odd": {"onnx": {"network": str(staged)}, "on_demand": True}})
-    assert "would clean artifacts/cpu/release/gone" in built.run("clean", "--prune", "-n").output and camera.exists()
+    assert "would clean artifacts/cpu/release/gone" in built.run("clean", "--prune", "-n").output and component.exists()
     assert "it holds a staged file" in built.run("clean", "--prune").output
-    assert not any(path.exists() for path in (camera, built.build("gone"), built.release("gone")))
+    assert not any(path.exists() for path in (component, built.build("gone"), built.release("gone")))
     built.run("status", "--check")
     built.run("clean")
     assert staged.exists() and notes.exists() and (built.folder / "staged/net.onnx").exists()

@@ -68,8 +68,8 @@ def test_a_damaged_output_is_made_again_and_nothing_after_it(built, damage):
     assert path.read_bytes() == good
 
 
-def test_a_stray_or_missing_file_in_a_release_is_put_right(built):
-    (built.release("a") / "network_tinygrad.pkl.p07").write_text("left over")
+def test_a_damaged_or_missing_file_in_a_release_is_put_right(built):
+    (built.release("a") / "manifest.json").write_text("damaged")
     (built.release("b") / "network_metadata.pkl").unlink()
     assert built.run().ran == {"release:a", "release:b"}
     assert sorted(os.listdir(built.release("a"))) == sorted(os.listdir(built.release("b")))

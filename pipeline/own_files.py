@@ -1,0 +1,124 @@
+"""Replaces and removes a folder that modelkiln wrote, and keeps whatever else has been put into it.
+
+`own` always names the files that modelkiln can show to be its own, by their paths in the folder.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Set
+from pathlib import Path, PurePosixPath
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import place, remove, sync, sync_tree
+from modelkiln_runtime.format import manifest, parts
+from pipeline.digests import files_of
+
+_LITTER = ".DS_Store"  # a Mac leaves one wherever its user looks
+
+
+def in_the_way(path: str | os.PathLike[str], of: str) -> KilnError:
+    return KilnError(f"{path} is in the way of {of}, and modelkiln cannot show that it wrote it: move it or delete it")
+
+
+def names_in(folder: str) -> set[str]:
+    return {name[1:] for name, _ in files_of("", folder)} if os.path.isdir(folder) else set()
+
+
+def of_release(folder: str, **stated: str) -> set[str]:
+    """What its manifest lists, if that also says what is `stated`. It need not be one that would load."""
+    try:
+        with open(f"{folder}/{manifest.NAME}", "rb") as file:
+            record = json.loads(file.read(manifest.MAX_BYTES))
+        if "format_version" not in record or any(record[key] != value for key, value in stated.items()):
+            return set()
+        pieces = ([*(entry.get("parts") or [name]), *entry.get("index", ())] for name, entry in record["files"].items())
+        return {manifest.NAME, manifest.MEASUREMENTS, *(name for names in pieces for name in map(str, names))}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return set()
+
+
+def _folders_of(names: Iterable[str]) -> set[str]:
+    return {str(folder) for name in names for folder in PurePosixPath(name).parents}
+
+
+def _sorted_out(folder: str, own: Collection[str]) -> Iterator[tuple[str, bool]]:
+    """Each entry, and whether it is ours. Only our own folders are entered, and each follows what it holds."""
+    above = _folders_of(own)
+
+    def walk(prefix: str) -> Iterator[tuple[str, bool]]:
+        for entry in sorted(os.scandir(f"{folder}/{prefix}"), key=lambda entry: entry.name):
+            name = prefix + entry.name
+            if is_ours := name in above and entry.is_dir(follow_symlinks=False):
+                yield from walk(f"{name}/")
+            yield name, is_ours or ((name in own or entry.name == _LITTER) and entry.is_file(follow_symlinks=False))
+
+    return walk("") if os.path.isdir(folder) else iter(())
+
+
+def others_in(folder: str, own: Collection[str]) -> list[str]:
+    return [name for name, is_ours in _sorted_out(folder, own) if not is_ours]
+
+
+def others_at(path: str, own: Collection[str]) -> list[str]:
+    """The paths that `remove_own` would leave."""
+    if os.path.islink(path):
+        return [path]
+    found = (f"{path}/{name}" for name in others_in(path, own))
+    return [each for each in found if os.path.islink(each) or not os.path.isdir(each) or names_in(each)]
+
+
+def remove_own(path: str, own: Collection[str]) -> None:
+    """Of a file, or of a folder. Nothing is removed through a link: what it leads to may be served."""
+    if os.path.islink(path):
+        return
+    ours = [name for name, is_ours in _sorted_out(path, own) if is_ours]
+    for name in sorted(ours, key=lambda name: name == manifest.NAME):  # which tells what is ours, if this is cut short
+        with contextlib.suppress(OSError):  # a folder holds more
+            (os.rmdir if os.path.isdir(f"{path}/{name}") else os.unlink)(f"{path}/{name}")
+    if not os.path.isdir(path) or not names_in(path):
+        remove(path)
+
+
+def to_keep(new: str, path: str, own: Set[str]) -> list[str]:
+    """What must outlive the replacing of the folder `path` by `new`. Refuses what cannot lie beside the new files."""
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise in_the_way(path, "a folder of that name")
+    if Path(new).resolve().is_relative_to(os.path.realpath(path)):
+        raise KilnError(f"{path} leads to a folder that holds the project: link it to a folder of its own")
+    names = names_in(new)
+    kept, taken = others_in(path, own | names), names | _folders_of(names)
+    for name in kept:
+        if shadowed := name if name in taken else parts.shadowed_by(name, names):
+            raise in_the_way(f"{path}/{name}", f"the new {shadowed}")
+    return kept
+
+
+def swap_in(new: str, path: str, kept: Collection[str]) -> None:
+    """Whole or not at all, even if the power fails. Where `path` is a link, the folder that it leads to is replaced."""
+    real = os.path.realpath(path)
+    os.makedirs(parent := os.path.dirname(real), exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        if kept or real != path:  # it may be on another disk, and nothing of the user's may pass through our scratch
+            beside = tempfile.TemporaryDirectory(prefix=".swap-", dir=parent, ignore_cleanup_errors=True)
+            new = shutil.move(new, f"{stack.enter_context(beside)}/new")
+            for name in kept:
+                _carry(f"{real}/{name}", f"{new}/{name}")
+            if os.path.exists(real):
+                shutil.copymode(real, new)
+        sync_tree(new)
+        place(new, real)
+        sync(parent)
+
+
+def _carry(old: str, new: str) -> None:
+    os.makedirs(os.path.dirname(new), exist_ok=True)
+    if os.path.isdir(old) and not os.path.islink(old):
+        shutil.copytree(old, new, symlinks=True, copy_function=_carry)
+        return
+    try:
+        os.link(old, new, follow_symlinks=False)
+    except OSError:  # the disk has no hard links, or the file is another user's
+        shutil.copy2(old, new, follow_symlinks=False)
