@@ -20,6 +20,11 @@ class Variables(msgspec.Struct, frozen=True):
     progress_range: str | None = None
     minutes: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 5
 
+    def command(self, words: str) -> str:
+        """A command to advise, which means the same build as the one that was given these."""
+        given = {"target": self.target, "cross": None if self.cross is None else str(self.cross).lower()}
+        return f"`modelkiln {''.join(f'{name}={value} ' for name, value in given.items() if value)}{words}`"
+
 
 # For the help: an example of a value, and what it does.
 MEANINGS = {

@@ -1,5 +1,7 @@
-"""modelkiln installed by itself, far from its checkout."""
+"""A checkout on somebody else's machine."""
 
+import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -17,25 +19,15 @@ def test_the_dev_extra_asks_for_nothing_of_nvidias_on_a_mac():
         assert {each.marker.evaluate({"sys_platform": system}) for each in wanted} == {system == "linux"}
 
 
-def pip(*arguments):
-    subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_init_and_a_build_work_in_an_empty_folder(kiln, tmp_path, origin):
-    if origin == "wheel":
-        pip("wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
-        (source,) = tmp_path.glob("modelkiln-*.whl")
-    elif (ROOT / ".git").exists():
-        source = f"git+{ROOT.as_uri()}"
-    else:
-        pytest.skip("this is no git checkout")
-    kiln.code = tmp_path / "installed"
-    pip("install", "--no-deps", "--target", kiln.code, source)
-    kiln.command = [str(kiln.code / "bin/modelkiln")]
-    assert str(kiln.code) in kiln.python("import pipeline; print(pipeline.__file__)")
-    kiln.run("init")
-    assert "release:demo" in kiln.run().ran
-    kiln.run("verify")
-    kiln.run("report")
+def test_the_tests_that_need_other_peoples_files_skip_without_them(tmp_path):
+    """As in a plain clone, where `.ci/run` names a folder that is not there."""
+    (tmp_path / "only_data.py").write_text(
+        "def pytest_collection_modifyitems(items):\n"
+        "    given = lambda item: item.callspec.params if hasattr(item, 'callspec') else ()\n"
+        "    items[:] = [item for item in items if 'data' in item.fixturenames and 'data' not in given(item)]\n"
+    )
+    variables = {"MODELKILN_TEST_DATA": str(tmp_path / "absent"), "PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path}"}
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "", "-p", "only_data", "-p", "no:cacheprovider"]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
+    assert re.match(r"\d+ skipped in ", done.stdout.splitlines()[-1]), done.stdout

@@ -42,7 +42,8 @@ def status(options: Options) -> int:
     else:
         print(*_table(project.target.name, rows, selection.skipped), sep="\n")
         tally = ", ".join(f"{counts[state]} {state}" for state in Status if counts[state])
-        print(f"steps: {tally or 'none'}" + (" (`modelkiln why` gives the causes)" if counts[Status.STALE] else ""))
+        advice = f" ({options.variables.command('why')} gives the causes)" if counts[Status.STALE] else ""
+        print(f"steps: {tally or 'none'}{advice}")
         print_causes({name: each for name, each in statuses.items() if each.state is Status.FAILED})
     return int(options.check and not fresh)
 

@@ -18,6 +18,7 @@ from pipeline.display.as_json import print_json
 from pipeline.display.terminal import columns, wrapped
 from pipeline.display.timeline import read_timeline
 from pipeline.project import Project
+from pipeline.releases.catalog import staleness
 from pipeline.releases.diff import Comparison, Movement, Pair, UnitChange, compare
 from pipeline.releases.reader import ReleaseReader
 from pipeline.releases.report import markdown, page
@@ -25,6 +26,7 @@ from pipeline.releases.report.inspection import inspect
 from pipeline.releases.report.rows import gather
 from pipeline.target.calls import call
 from pipeline.text import amount, change, milliseconds, size, suggest
+from pipeline.variables import Variables
 from stages.protocol.messages import Note, Update
 from stages.protocol.params import File, Uses
 from stages.protocol.tools import Infer
@@ -45,6 +47,8 @@ def diff(options: Options) -> int:
     removed, added = [name for name in old if name not in new], [name for name in new if name not in old]
     problems = [f"{name} {problem}" for name, comparison in models.items() for problem in comparison.problems]
     problems += [f"{name} has no new release" for name in removed]
+    stale = [] if options.old else list(_stale(options, new))
+    problems += stale
     if options.json:
         print_json(models=models, removed=removed, added=added, problems=problems)
     else:
@@ -54,6 +58,8 @@ def diff(options: Options) -> int:
             print(wrapped(f"only in {options.old}: {', '.join(removed)}"))
         if added:
             print(wrapped(f"{f'only in {options.new}' if options.new else 'replaced no release'}: {', '.join(added)}"))
+        for problem in [] if options.check else stale:
+            print(wrapped(f"note: {problem}"))
         if options.check:
             print(*(wrapped(f"failed: {problem}") for problem in problems), sep="\n", end="\n" * bool(problems))
             print(f"the check {'failed' if problems else 'passed: no output moved by more than validation allows'}")
@@ -79,6 +85,15 @@ def _replaced(options: Options) -> list[dict[str, ReleaseReader]]:
         raise KilnError(f"no release of the target {paths.target} has replaced another: name two releases to compare")
     old = {name: ReleaseReader.read(Path(paths.replaced(name))) for name in replacing}
     return [old, {name: ReleaseReader.read(Path(paths.release(name))) for name in released}]
+
+
+def _stale(options: Options, releases: dict[str, ReleaseReader]) -> Iterator[str]:
+    """A release that was not rebuilt, or whose build failed, would pass on the strength of an earlier change."""
+    for cross in sorted({release.manifest.toolchain.cross for release in releases.values()}):
+        with Project.here(Variables(target=options.variables.target, cross=cross)) as project:
+            for name, release in releases.items():
+                if release.manifest.toolchain.cross == cross and (cause := staleness(project, release.manifest)):
+                    yield f"{name} is stale, so its newest change is not compared ({cause}): build it first"
 
 
 def _verdict(comparison: Comparison) -> str:
@@ -190,7 +205,7 @@ def infer(options: Options) -> int:
         if not os.path.exists(options.footage):
             raise KilnError(f"{options.footage} is not there: name a video, a picture or a folder")
         if not os.path.isdir(paths.release(model)):
-            raise KilnError(f"{model} has no release yet: run `modelkiln target={paths.target} release:{model}`")
+            raise KilnError(f"{model} has no release yet: run {project.variables.command(f'release:{model}')}")
         results = paths.inferred(model)
         if os.path.commonpath([real := os.path.realpath(results), os.path.realpath(options.footage)]) == real:
             raise KilnError(f"{options.footage} would be replaced by the results: move it out of {results}")

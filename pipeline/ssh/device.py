@@ -74,8 +74,8 @@ class Device:
             log.write(f"and took {beside_s:.3f} s beside the stage's {finished.seconds:.3f} s\n")
         return finished
 
-    def call(self, query: Query[T], timeout_s: float = 3600) -> T:
-        return self._call(self.run, query, timeout_s, _print_notes)
+    def call(self, query: Query[T], timeout_s: float = 3600, heard: Listener | None = None) -> T:
+        return self._call(self.run, query, timeout_s, heard or _print_notes)
 
     def close(self) -> None:
         """Ends the job that is running."""

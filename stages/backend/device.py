@@ -50,7 +50,7 @@ def open_devices(context: Context, devices: Iterable[str]) -> None:
             crossing = " add cross=true," if facts.cross and device != "CPU" else ""
             raise KilnError(
                 f"cannot open the device {device} ({first_line(error)}): "
-                f"build on a machine with {facts.needs},{crossing} or choose another target"
+                f"build where there is {facts.needs} (the target's `ssh` can),{crossing} or choose another target"
             ) from error
 
 

@@ -12,6 +12,7 @@ from pipeline.releases import passes
 from pipeline.releases.catalog import Listed, staleness
 from pipeline.releases.publish.publication import Publication
 from pipeline.text import suggest
+from pipeline.variables import Variables
 from stages.protocol.params import Uses
 
 REASONS = ("stale", "unverified", "synthetic", "device")
@@ -25,7 +26,7 @@ def choose(
     chosen = []
     for model in _models(project, names, export, publication.removing):
         try:
-            listed = _sound(Path(project.paths.release(model.name)), model, export)
+            listed = _sound(project, model, export)
         except KilnError as error:
             publication.refusals.append(f"{model.name}: {error}")
             continue
@@ -64,9 +65,9 @@ def _models(project: Project, names: Sequence[str], export: str | None, removing
     return models
 
 
-def _sound(folder: Path, model: Model, export: str | None) -> Listed:
-    if not folder.exists():
-        raise KilnError(f"it has no release: run `modelkiln release:{model.name}`")
+def _sound(project: Project, model: Model, export: str | None) -> Listed:
+    if not (folder := Path(project.paths.release(model.name))).exists():
+        raise KilnError(f"it has no release: run {project.variables.command(f'release:{model.name}')}")
     with Release(folder) as release:
         manifest = release.manifest
         if manifest.model != model.name:
@@ -85,7 +86,8 @@ def _objections(project: Project, model: Listed, export: str | None) -> Iterator
     if cause := staleness(project, manifest):
         yield "stale", f"its release is stale ({cause}): build it again"
     if tools.cross and not passes.has_passed(model.folder, manifest):
-        yield "unverified", f"it was cross-built, and no {tools.hardware} has passed it: run `modelkiln verify` on one"
+        verify = Variables(target=project.variables.target).command("verify")
+        yield "unverified", f"it was cross-built, and no {tools.hardware} has passed it: run {verify} on one"
     if manifest.synthetic:
         yield "synthetic", "its weights are made up: leave it out"
     if export and tools.device != "QCOM" and not (tools.device == "AMD" and tools.dev.is_external):

@@ -25,7 +25,7 @@ class Compiler:
 
 
 def _missing(what: str, extra: str) -> KilnError:
-    return KilnError(f"{what} is not installed: run `pip install '.[{extra}]'` in modelkiln's folder")
+    return KilnError(f"{what} is not installed: run `pip install 'modelkiln[{extra}]'`")
 
 
 def _clang() -> Compiler:

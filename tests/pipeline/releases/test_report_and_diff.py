@@ -109,6 +109,8 @@ def test_check_passes_a_move_within_the_tolerance_and_fails_one_beyond_it(built)
     built.run()
     assert "outputs moved" in built.run("diff", "--check").output
     write_adder(built, 1.001)
+    assert "failed: m is stale" in built.fail("diff", "--check").output  # the last change says nothing of this one
+    assert "note: m is stale" in built.run("diff").output
     built.run()
     built.run("-a", "release:m")  # the same release again does not hide the move
     result = built.attempt("diff", "--check")

@@ -85,6 +85,7 @@ def test_with_no_folder_the_releases_are_held_against_the_registry(kiln, echoes)
     assert "declares the camera 1344x760, and the release lacks it" in output
     assert "run `modelkiln release:new`" in output
     assert "rare" not in output
+    assert "run `modelkiln target=qcom release:new`" in kiln.fail("verify", "target=qcom").output
     assert "no release to verify" in kiln.registry({}).fail("verify").output
 
 
