@@ -17,11 +17,12 @@ _STATELESS_DEVICES = ("NPY", "PYTHON", "DISK")
 class _DeviceLock:
     def __init__(self) -> None:
         self._lock, self._inherited = threading.RLock(), False
+        self.guards_opencl = False  # which has been opened without tinygrad
 
     def __enter__(self) -> None:
         if self._inherited:
             raise ReleaseError(
-                "this process was forked from one that had opened tinygrad's device, and shares that one's buffers: "
+                "this process was forked from one that had opened a device, and shares that one's buffers: "
                 "fork before loading, or use multiprocessing's `spawn`"
             )
         self._lock.acquire()
@@ -36,7 +37,7 @@ class _DeviceLock:
             self._lock.release()
         else:  # a thread that is gone here was at work, perhaps opening the device
             self._inherited = True
-        if any(not name.startswith(_STATELESS_DEVICES) for name in opened):
+        if self.guards_opencl or any(not name.startswith(_STATELESS_DEVICES) for name in opened):
             self._inherited = True
             opened.clear()  # or this process would shut the parent's device down as it exits
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from .errors import InputError, KilnError, ReleaseError
 from .format import thneed_file
 from .format.thneed_file import Launch, Memory, Port
+from .lock import LOCK
 
 try:
     import pyopencl as cl
@@ -42,12 +43,14 @@ class Thneed:
             if not _fits(port):
                 raise thneed_file.damaged(path, f"the dtype and shape of {port.name!r} do not give its size")
         try:
-            self._device = device or _default_device()
-            self._context = cl.Context([self._device])
-            self._queue = cl.CommandQueue(self._context)
-            self._objects = {object_id: self._allocate(memory) for object_id, memory in recorded.objects.items()}
-            programs = {name: self._build(program) for name, program in recorded.programs.items()}
-            self._launches = [(self._bind(programs[launch.name], launch), launch) for launch in recorded.launches]
+            with LOCK:
+                LOCK.guards_opencl = True
+                self._device = device or _default_device()
+                self._context = cl.Context([self._device])
+                self._queue = cl.CommandQueue(self._context)
+                self._objects = {object_id: self._allocate(memory) for object_id, memory in recorded.objects.items()}
+                programs = {name: self._build(program) for name, program in recorded.programs.items()}
+                self._launches = [(self._bind(programs[each.name], each), each) for each in recorded.launches]
         except cl.Error as error:
             raise self._refusal(error) from None
 
@@ -85,12 +88,13 @@ class Thneed:
         arrays = [_checked(port, inputs[port.name]) for port in self.inputs]
         outputs = {port.name: np.empty(port.shape or _count(port), _dtype(port)) for port in self.outputs}
         try:
-            for port, array in zip(self.inputs, arrays, strict=True):
-                cl.enqueue_copy(self._queue, self._objects[port.id], array)
-            for kernel, launch in self._launches:
-                cl.enqueue_nd_range_kernel(self._queue, kernel, launch.global_size, launch.local_size)
-            for port in self.outputs:
-                cl.enqueue_copy(self._queue, outputs[port.name], self._objects[port.id])
+            with LOCK:
+                for port, array in zip(self.inputs, arrays, strict=True):
+                    cl.enqueue_copy(self._queue, self._objects[port.id], array)
+                for kernel, launch in self._launches:
+                    cl.enqueue_nd_range_kernel(self._queue, kernel, launch.global_size, launch.local_size)
+                for port in self.outputs:
+                    cl.enqueue_copy(self._queue, outputs[port.name], self._objects[port.id])
         except cl.Error as error:
             raise self._refusal(error) from None
         return outputs

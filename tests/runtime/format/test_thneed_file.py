@@ -109,6 +109,30 @@ def test_a_replay_needs_no_tinygrad(tmp_path):
 
 
 @needs_opencl
+def test_threads_take_turns_and_a_forked_child_is_refused(kiln, tmp_path):
+    (tmp_path / "a.thneed").write_bytes(encode(QUEUE))
+    script = """
+        import os, signal, sys, numpy
+        from concurrent.futures import ThreadPoolExecutor
+        from modelkiln_runtime import ReleaseError
+        from modelkiln_runtime.thneed import Thneed
+        model = Thneed(sys.argv[1])
+        call = lambda number: model(x=numpy.full((2, 4), float(number)))["outputs"][1]
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(call, range(400))) == list(range(5, 405))
+        if not os.fork():
+            signal.alarm(20)
+            try:
+                call(0)
+            except ReleaseError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert "was forked" in kiln.python(script, tmp_path / "a.thneed")
+
+
+@needs_opencl
 def test_a_file_from_another_writer_takes_bytes_and_gives_floats(replay):
     def strip(header):
         del header["version"], header["outputs"][0]["name"]
