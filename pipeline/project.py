@@ -150,7 +150,7 @@ class Project:
             return "the stage's code"
         if (tinygrad := key.toolchain.get("tinygrad")) and tinygrad != fingerprint(self.toolchains.tinygrad_files()):
             return "tinygrad"
-        return None
+        return self.toolchains.upgraded() if key.toolchain else None
 
     def launch(self, uses: Uses) -> Launch:
         if uses is Uses.DEVICE and self.toolchains.remote:

@@ -55,6 +55,8 @@ class LocalExecutor:
         with self._device(step), self._capacity.reserved(int(data_bytes)):
             if self._stop.is_set():
                 raise Cancelled
+            if job.key.toolchain and (file := project.toolchains.upgraded()):  # or the stage would keep its kernels
+                raise KilnError(f"{file} was changed since the build began: run it again")
             job.started()
             start = time.monotonic()
             self._servers.run(project.launch(step.params.uses), self._request(job), job.timeout_s, job.heard, bring)

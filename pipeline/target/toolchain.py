@@ -1,9 +1,10 @@
 """What a step is built with, found without importing any of it."""
 
 import importlib.metadata
+import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -46,7 +47,8 @@ class Toolchains:
     """Each part is found when a step first needs it, so a fetch needs no device and metadata no compiler."""
 
     def __init__(self, target: Target, digests: Digests, probe: Callable[[Probe], Probed]) -> None:
-        self._target, self._digests, self._probe = target, digests, probe
+        self._target, self._digests, self._run_probe = target, digests, probe
+        self._installed: dict[str, tuple[int, ...]] = {}  # by path, as each was when its version was read
         self._known: dict[Uses, dict[str, Any] | KilnError] = {}
         self._device: dict[str, str] | None = None
         self._here: dict[str, Any] | None = None
@@ -83,8 +85,26 @@ class Toolchains:
             case Uses.DESCRIPTION:
                 return self[Uses.DEVICE] | self._commit()
 
+    def upgraded(self) -> str | None:
+        """A file of a library or a compiler that is no longer the one whose version the keys hold."""
+        return next((path for path, then in list(self._installed.items()) if _identity(path) != then), None)
+
+    def _watch(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self._installed.setdefault(path, _identity(path))
+
+    def _probe(self, probe: Probe) -> Probed:
+        self._watch(value for name, value in self._target.env.items() if name.endswith("_PATH") and probe.device)
+        self._watch((found := self._run_probe(probe)).files)
+        return found
+
+    def _clang_version(self) -> str:
+        self._watch(host.find_clang()[:1])
+        return host.clang_version()
+
     @cached_property
     def _own_libraries(self) -> dict[str, str]:
+        self._watch(f"{folder}/__init__.py" for folder in map(package_folder, LIBRARIES) if folder)
         python = f"{sys.version_info.major}.{sys.version_info.minor}"
         try:
             return {"python": python} | {name: importlib.metadata.version(name) for name in LIBRARIES}
@@ -156,13 +176,13 @@ class Toolchains:
     def _own_system(self, libraries: dict[str, str]) -> System:
         if "CPU" not in self._target.devices:
             return System(host.machine(), (), None, libraries)
-        return System(host.machine(), host.cpu_features(), host.clang_version(), libraries)
+        return System(host.machine(), host.cpu_features(), self._clang_version(), libraries)
 
     def _without_the_device(self) -> dict[str, Any]:
         target, base = self._target, self[Uses.TINYGRAD]
         env, arch = environment.settings(target), cross.arch(target)
         found = [self._probe(Probe(device=device, cross=True)) for device in target.devices]
-        compiler = ", ".join(filter(None, [*(each.compiler for each in found), host.clang_version()]))
+        compiler = ", ".join(filter(None, [*(each.compiler for each in found), self._clang_version()]))
         tools = Toolchain(
             base["tinygrad"], target.device, target.warp_device, arch, compiler, env, base["libraries"], cross=True
         )
@@ -179,6 +199,14 @@ class Toolchains:
         commit = host.first_line_of([*git, "rev-parse", "--verify", "--quiet", "HEAD"])
         edits = host.first_line_of([*git, "status", "--porcelain", "--", "tinygrad", ":!*.pyc", ":!*__pycache__*"])
         return {"tinygrad_commit": commit or None} | ({"tinygrad_is_edited": True} if edits else {})
+
+
+def _identity(path: str) -> tuple[int, ...]:
+    """Without the change time, which moves when an installer links the same file into another environment."""
+    if not os.path.isfile(path):
+        return ()
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def mismatch(wanted: dict[str, Any], found: dict[str, Any]) -> str:

@@ -49,6 +49,10 @@ def llvm_version() -> tuple[int, ...]:
     return tuple(part.value for part in parts)
 
 
+def loaded_compilers() -> list[str]:
+    return list(filter(None, map(loaded_library, (*_LIBRARIES.values(), "libnvrtc"))))
+
+
 def loaded_library(name: str) -> str | None:
     """The file of a library that this process has loaded. Only Linux tells."""
     if not os.path.exists("/proc/self/maps"):

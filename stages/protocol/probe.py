@@ -9,6 +9,7 @@ from stages.protocol.params import Query
 class Probed:
     tinygrad: str  # the package's folder
     libraries: dict[str, str]  # versions, Python's too
+    files: tuple[str, ...] = ()  # those that an upgrade of these libraries, or of the compiler, would replace
     arch: str = ""  # this and the rest are of the device, if one was asked about
     compiler: str = ""
     needs: str = ""  # what the device of a cross-build must have

@@ -1,6 +1,7 @@
 """Tells the pipeline what it cannot learn without running a target's Python or opening its device."""
 
 import importlib.metadata
+import importlib.util
 import os
 import platform
 from dataclasses import replace
@@ -19,13 +20,16 @@ from stages.protocol.probe import Probe, Probed
 def run(params: Probe, context: Context) -> Probed:
     python = ".".join(platform.python_version_tuple()[:2])
     libraries = {"python": python, **{name: importlib.metadata.version(name) for name in params.libraries}}
-    found = Probed(os.path.dirname(tinygrad.__file__), libraries)
+    files = tuple(spec.origin for spec in map(importlib.util.find_spec, params.libraries) if spec and spec.origin)
+    found = Probed(os.path.dirname(tinygrad.__file__), libraries, files)
     if not (device := params.device):
         return found
     shims.use_disk_cache(context.scratch / "cache.db")
     if params.cross:
         open_fake_devices(context.scratch, [device])
         compiler = compilers.find(device)
-        return replace(found, compiler=compiler.name, needs=compiler.needs)
-    open_devices(context, [device])
-    return replace(found, arch=compatibility.arch_of(device), compiler=device_compiler.describe(device))
+        found = replace(found, compiler=compiler.name, needs=compiler.needs)
+    else:
+        open_devices(context, [device])
+        found = replace(found, arch=compatibility.arch_of(device), compiler=device_compiler.describe(device))
+    return replace(found, files=(*files, *device_compiler.loaded_compilers()))

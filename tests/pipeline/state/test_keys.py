@@ -14,6 +14,7 @@ from modelkiln_runtime.files import locked
 from pipeline.project import Project
 from pipeline.registry.load import load
 from pipeline.state.code import modules_of
+from pipeline.target.launch import package_folder
 from pipeline.target.toolchain import LIBRARIES
 from pipeline.variables import Variables
 from stages.protocol.code import module_name, reachable_code, reachable_statements, source_files
@@ -174,6 +175,25 @@ def test_a_tinygrad_edited_while_a_build_waits_leaves_nothing_under_the_old_key(
     file.write_text(text)
     kiln.run("compile")
     assert artifact(kiln, "m") == good
+
+
+@pytest.mark.parametrize("file", ["onnx/__init__.py", "ziglang/zig"])
+def test_nothing_runs_with_a_library_or_a_compiler_that_was_upgraded_while_the_build_waited(built, tmp_path, file):
+    package, _, name = file.partition("/")
+    real, copy = Path(package_folder(package)), tmp_path / "site" / package
+    copy.mkdir(parents=True)
+    for each in real.iterdir():
+        (copy / each.name).symlink_to(each)
+    built.run("clean", "compile")
+    for kind in ("steps", "templates"):
+        shutil.rmtree(built.cache / kind)
+    with locked(lock := built.folder / "artifacts/cpu/.lock"):
+        build = built.start("compile", PYTHONPATH=f"{built.code}:{copy.parent}")
+        wait_until(lambda: is_awaited(lock))
+        (copy / name).unlink()
+        (copy / name).write_text("another version")
+    assert f"{file} was changed since the build began" in " ".join(build.communicate()[0].split())
+    assert not (built.cache / "steps").exists() and not (built.cache / "templates").exists()
 
 
 def test_an_edit_that_is_undone_before_the_step_ends_is_noticed(lone_kiln, tmp_path):

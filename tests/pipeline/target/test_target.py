@@ -7,9 +7,13 @@ import pytest
 from tinygrad.helpers import Target as TinygradTarget
 
 from modelkiln_runtime.format.devices import Dev
+from pipeline.project import Project
+from pipeline.registry.load import load
 from pipeline.registry.schema import TargetEntry
 from pipeline.target import environment
 from pipeline.target.target import Target
+from pipeline.variables import Variables
+from stages.protocol.params import Uses
 from tests.support.devices import needs_opencl
 from tests.support.kiln import TINY
 
@@ -43,14 +47,18 @@ def test_the_processor_is_never_left_for_tinygrad_to_guess(dev, machine, complet
 
 
 @pytest.mark.skipif(not (LLVM_19.exists() and LLVM_15.exists()), reason="needs libLLVM 15 and 19")
-def test_another_libllvm_makes_a_compile_stale(kiln, tmp_path):
+def test_another_libllvm_makes_a_compile_stale(kiln, tmp_path, monkeypatch):
+    monkeypatch.setenv("MODELKILN_CACHE", str(kiln.cache))
     library = tmp_path / "libLLVM.so"
     library.symlink_to(LLVM_19)
     kiln.registry({"m": TINY}, targets={"cpu": {"env": {"DEV": "CPU:LLVM", "LLVM_PATH": str(library)}}})
     kiln.run("compile")
     assert "LLVMCompiler 19.1." in kiln.receipt("compile:m:network")["key"]["toolchain"]["compiler"]
-    library.unlink()
-    library.symlink_to(LLVM_15)
+    with Project(load(kiln.folder), Variables()) as project:
+        assert project.toolchains[Uses.DEVICE] and not project.toolchains.upgraded()
+        library.unlink()
+        library.symlink_to(LLVM_15)
+        assert project.toolchains.upgraded() == str(library)
     assert "libLLVM-15" in kiln.run("why", "compile:m:network").output
 
 
