@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import remove
+from modelkiln_runtime.files import remove, sync
 from pipeline.cache.settings import Settings
 from pipeline.cache.timeouts import Timeouts, Unusable
 from stages.protocol.tokens import authorization
@@ -39,9 +39,11 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 
 class Files:
-    def __init__(self, settings: Settings, on_lost: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, on_lost: Callable[[str], None], durable: bool = False) -> None:
+        """What is `durable` outlasts a power cut, if the files are on this machine."""
         self._settings, self._on_lost = settings, on_lost
         self._protocol = settings.url.partition("://")[0].lower() if "://" in settings.url else "file"
+        self._sync = sync if durable and self._protocol == "file" else lambda path: None
         self._timeouts = Timeouts(settings.timeout_s)
         self._opening, self._making_folders = threading.Lock(), threading.Lock()
         self._connect: Callable[[], Any] | None = None
@@ -120,7 +122,9 @@ class Files:
         temporary = f"{path}.{uuid.uuid4().hex}.tmp"
         try:
             send(system, temporary)
+            self._sync(temporary)
             system.mv(temporary, path)
+            self._sync(os.path.dirname(path))
         except Exception:
             with contextlib.suppress(Exception):
                 system.rm_file(temporary)

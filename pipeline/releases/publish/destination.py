@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import read_sealed, sync, write_sealed
+from modelkiln_runtime.files import read_sealed, write_sealed
 from modelkiln_runtime.format.manifest import Blob
 from pipeline.cache.remote_files import Files
 from pipeline.cache.settings import Settings
@@ -38,7 +38,7 @@ class Destination:
             raise KilnError(f"{public(place)!r} is neither a folder nor a URL such as s3://bucket/prefix")
         url = place if "://" in place else os.path.abspath(os.path.expanduser(place))
         self.shown = (public(url) if "://" in url else url).rstrip("/")
-        self._files = Files(Settings(url, True, None, _TIMEOUT_S), lambda reason: None)
+        self._files = Files(Settings(url, True, None, _TIMEOUT_S), lambda reason: None, durable=True)
         self._memory = memory
         self._known: dict[str, list[str]] = json.loads(read_sealed(memory, _MEMORY) or "{}")
 
@@ -68,6 +68,10 @@ class Destination:
                 self._known[key] = [tag, upload.blob.sha256]
             return is_same
 
+    def is_link(self, name: str) -> bool:
+        with self._trying("read", name):
+            return bool((self._files.info(name) or {}).get("islink"))
+
     def send(self, upload: Upload) -> None:
         """Whole or not at all, and then reads it back."""
         self._known.pop(f"{self.shown}/{upload.name}", None)
@@ -76,9 +80,6 @@ class Destination:
                 self._files.upload(upload.name, str(upload.source))
             else:
                 self._files.write(upload.name, upload.source())
-        if "://" not in self.shown:  # or a power cut could leave a catalog that lists a short file
-            sync(path := Path(self.shown, upload.name))
-            sync(path.parent)
         if not self.holds(upload):
             raise KilnError(f"{self.shown}/{upload.name} reads back differently from what was sent: publish again")
 

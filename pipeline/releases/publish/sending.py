@@ -22,9 +22,12 @@ def send(publication: Publication, dry_run: bool) -> None:
     held = [(upload, destination.holds(upload)) for upload in publication.uploads]
     # New files come first: they do no harm to the old catalog.
     wanted = [upload for state in (None, False) for upload, found in held if found is state]
+    changed = [catalog for catalog in publication.catalogs.values() if catalog.has_changed]
+    replaced = [*(upload.name for upload, found in held if found is False), *(catalog.name for catalog in changed)]
+    if link := next(filter(destination.is_link, replaced), None):  # what it leads to would stay as it was
+        raise KilnError(f"nothing was published: {destination.shown}/{link} is a link: put the file itself there")
     for upload in wanted:
         put(upload)
-    changed = [catalog for catalog in publication.catalogs.values() if catalog.has_changed]
     for catalog in changed:
         if destination.read(catalog.name) != catalog.text:
             raise KilnError(f"someone else has changed {destination.shown}/{catalog.name} meanwhile: publish again")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from modelkiln_runtime.format import parts
 from pipeline.releases.catalog import Listed, starpilot_entry
 from pipeline.releases.publish.publication import Catalog, Entry, Publication
 from stages.formats.starpilot import ABI, StarPilot
@@ -56,7 +57,10 @@ def _add(model: Listed, generation: str, catalog: Catalog, publication: Publicat
     replaced = old.get(_VARIANTS, {}).get(accelerator, {}) if is_variant else old
     remote = f"models/{generation}/{name}/{name}_driving_{f'{accelerator}_' * is_variant}tinygrad.pkl"
     # Given no chunk count, v25 falls back on any chunks that it finds, and does not check them.
-    in_chunks = generation == "v25" and bool(replaced.get("artifact_chunk_count"))
+    index = parts.index_name(remote, "chunks")
+    in_chunks = generation == "v25" and bool(
+        replaced.get("artifact_chunk_count") or publication.destination.read(index)
+    )
     new["artifact_chunk_count"] = len(publication.add(model, file, remote, in_chunks))
     if replaced.get("artifact_sha256") not in (None, new["artifact_sha256"]):
         publication.notes.append(

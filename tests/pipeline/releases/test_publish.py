@@ -1,6 +1,7 @@
 """`modelkiln publish`, held against downloaders that follow the forks' rules."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -83,6 +84,20 @@ def test_starpilots_downloaders_get_each_its_generation_and_only_changes_are_sen
     assert "is up to date" in publish("starpilot", *ON_CPU)
     (site / FILE).write_bytes(bytes((site / FILE).stat().st_size))
     assert sent(publish("starpilot", *ON_CPU)) == [FILE]
+
+
+def test_nothing_at_the_destination_is_lost_or_left_to_shadow_a_file(project, publish, site, monkeypatch):
+    (theirs := site / "models/v25/old").mkdir(parents=True)
+    for suffix, content in {"chunk01of02": "a", "chunk02of02": "b", "chunkmanifest": "2"}.items():
+        (theirs / f"old_driving_tinygrad.pkl.{suffix}").write_text(content)
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda file: synced.add((os.fstat(file).st_ino, (site / CATALOG).exists())))
+    publish("starpilot", *ON_CPU)
+    assert {((site / name).stat().st_ino, False) for name in (FILE, CATALOG)} <= synced
+    assert (theirs / "old_driving_tinygrad.pkl.chunkmanifest").read_text() == "1" and len(os.listdir(theirs)) == 4
+    (site / CATALOG).symlink_to((site / CATALOG).rename(site / "served.json"))
+    with pytest.raises(KilnError, match=f"{CATALOG} is a link"):
+        publish("starpilot", *ON_CPU, "--remove", "new")
 
 
 def test_entries_of_others_stay_until_they_are_removed(project, publish, site):
