@@ -45,6 +45,8 @@ def write_atomically(path: StrPath, data: bytes) -> None:
 @contextmanager
 def replacing_durably(path: StrPath) -> Iterator[str]:
     """As `replacing`, for a file that cannot simply be made again: it outlasts a power cut, and a link to it stays."""
+    if os.path.exists(path) and not os.path.isfile(path):  # such as a pipe or a device
+        raise FileExistsError(errno.EEXIST, "It is not a plain file", os.fspath(path))
     with replacing(real := os.path.realpath(path)) as temporary:
         yield temporary
         sync(temporary)

@@ -40,6 +40,12 @@ def of_release(folder: str, **stated: str) -> set[str]:
         return set()
 
 
+def _subject(release: str) -> dict[str, str]:
+    with contextlib.suppress(FileNotFoundError), open(f"{release}/{manifest.NAME}", "rb") as file:
+        return {key: value for key, value in json.load(file).items() if key in ("model", "target")}
+    return {}
+
+
 def _folders_of(names: Iterable[str]) -> set[str]:
     return {str(folder) for name in names for folder in PurePosixPath(name).parents}
 
@@ -88,6 +94,8 @@ def to_keep(new: str, path: str, own: Set[str]) -> list[str]:
         raise in_the_way(path, "a folder of that name")
     if Path(new).resolve().is_relative_to(os.path.realpath(path)):
         raise KilnError(f"{path} leads to a folder that holds the project: link it to a folder of its own")
+    if os.path.islink(path) and of_release(path) and not of_release(path, **_subject(new)):
+        raise KilnError(f"{path} leads to the release of another model or target: link it to a folder of its own")
     names = names_in(new)
     kept, taken = others_in(path, own | names), names | _folders_of(names)
     for name in kept:

@@ -137,7 +137,8 @@ def test_the_thneed_file_still_computes_its_model(kiln):
 
 @pytest.mark.slow
 def test_built_again_it_gives_the_same_files_and_keys(project):
-    project.run()
+    shutil.copytree(STORED / "releases/cpu", project.release(""))
+    assert "kept" not in project.run().output
     for folder in STORED.glob("releases/cpu/*"):
         built = project.release(folder.name)
         assert [path for path in folder.rglob("*") if not (built / path.relative_to(folder)).exists()] == []

@@ -102,7 +102,7 @@ DEVICES = {
         CrossFacts(("CUDA",), "sm_90", r"sm_[0-9]{2,3}"),
         optimized=True,
         visible="CUDA_VISIBLE_DEVICES",
-        node="/dev/nvidia0",
+        node="/dev/nvidiactl",
     ),
     "QCOM": DeviceFacts(
         "a comma device", CrossFacts(("IR3", "CL"), "a630", r"a630", ",IMAGE_PITCH_ALIGNMENT=64"), node="/dev/kgsl-3d0"
@@ -112,7 +112,7 @@ DEVICES = {
     ),
     "HIP": DeviceFacts("an AMD GPU and ROCm", visible="HIP_VISIBLE_DEVICES"),
     "CL": DeviceFacts("an OpenCL driver"),
-    "METAL": DeviceFacts("a Mac"),
+    "METAL": DeviceFacts("a Mac", node="/System/Library/Frameworks/Metal.framework"),
 }
 
 

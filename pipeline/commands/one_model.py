@@ -63,19 +63,14 @@ def build(options: Options, document: dict[str, Any], task: str, hand_over: Call
                 return status
             with prose(options):
                 hand_over(project)
-            is_needed = Staged(project).is_within(built := project.paths.folder) or _is_within(
-                options.output_dir, built
-            )
-        if not is_needed:
-            remove(built)
-            for folder in (Path(built).parent, root):
+            built = Path(project.paths.folder)
+            holds_input = Staged(project).is_within(str(built))
+        if not holds_input and not options.output_dir.resolve().is_relative_to(built.resolve()):
+            remove(str(built))
+            for folder in (built.parent, root):
                 with contextlib.suppress(OSError):
                     folder.rmdir()
     return 0
-
-
-def _is_within(path: Path, folder: str) -> bool:
-    return path.resolve().is_relative_to(Path(folder).resolve())
 
 
 def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, last: Mapping[str, Path] = {}) -> None:
@@ -123,7 +118,8 @@ def _outdated(folder: Path, new: list[str]) -> list[Path]:
     for name in new:
         if (folder / name).is_symlink() or (folder / name).is_dir():
             raise own_files.in_the_way(folder / name, "a file of that name")
-    for name in sorted(set(os.listdir(folder)) - set(new)):
+    beside = (path for parent in {(folder / name).parent for name in new} for path in parent.glob("*"))
+    for name in sorted({path.relative_to(folder).as_posix() for path in beside} - set(new)):
         if parts.whole_of(name) and folder / name not in old and (shadowed := parts.shadowed_by(name, new)):
             raise own_files.in_the_way(folder / name, f"the new {shadowed}")
     return list(dict.fromkeys(old))

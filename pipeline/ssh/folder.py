@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -27,6 +28,7 @@ INPUTS, OUTPUTS, SCRATCH, LOG = f"{WORK}/in", f"{WORK}/out", f"{WORK}/scratch", 
 _MARK = ".modelkiln"  # without it the folder is somebody else's, and nothing may be evicted from it
 _PACKAGES = "packages"
 _KEPT = ("files", _PACKAGES, "results", CACHE, "home")
+_OURS = re.compile(r"\.?[0-9a-f]{16,}(\.(partial|tmp|lock|db|db-\w+))?")  # outside of home/
 _SPARE_BYTES = 32 << 20  # left free on the disk, for what a stage writes besides its outputs
 
 
@@ -75,7 +77,7 @@ class Folder:
         remove(f"{self.path}/{WORK}")
         kept = {blob.sha256 for blob in packages}
         for folder in Path(self.path).glob(f"{_PACKAGES}/*"):
-            if folder.name not in kept:
+            if folder.name not in kept and _OURS.fullmatch(folder.name):
                 remove(str(folder))
 
     def begin(self, inputs: Listing) -> None:
@@ -117,6 +119,7 @@ class Folder:
             for name in _KEPT
             for folder, _, names in os.walk(f"{self.path}/{name}")
             for path, status in ((f"{folder}/{each}", os.lstat(f"{folder}/{each}")) for each in names)
+            if name in (_PACKAGES, "home") or _OURS.fullmatch(os.path.basename(path))
         ]
         over_limit = sum(size for _, size, _ in files) + coming_bytes - self._limit
         over_disk = coming_bytes + _SPARE_BYTES - shutil.disk_usage(self.path).free

@@ -89,16 +89,18 @@ def test_a_link_may_lead_to_another_disk(tmp_path):
     if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == tmp_path.stat().st_dev:
         pytest.skip("there is no second file system")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as disk:
-        (served := shutil.copytree(STORED / "dm", Path(disk, "served"))).chmod(0o750)
+        (served := Path(disk, "served")).mkdir(0o750)
         (tmp_path / "m").symlink_to(served)
         replace(shutil.copytree(STORED / "echo", tmp_path / "new"), tmp_path / "m")
         assert own_files.names_in(str(served)) == own_files.names_in(str(STORED / "echo"))
         assert (os.listdir(disk), served.stat().st_mode & 0o777) == (["served"], 0o750)
 
 
-def test_a_link_to_a_folder_that_holds_the_project_is_refused(tmp_path):
-    (tmp_path / "m").symlink_to(tmp_path)
-    with pytest.raises(KilnError, match="holds the project"):
+@pytest.mark.parametrize(("to", "cause"), [(".", "holds the project"), ("dm", "another model")])
+def test_a_link_to_the_project_or_to_another_models_release_is_refused(tmp_path, to, cause):
+    shutil.copytree(STORED / "dm", tmp_path / "dm")
+    (tmp_path / "m").symlink_to(to)
+    with pytest.raises(KilnError, match=cause):
         replace(shutil.copytree(STORED / "echo", tmp_path / "new"), tmp_path / "m")
 
 

@@ -122,14 +122,16 @@ def test_chunks_take_the_place_of_our_whole_file_and_of_our_earlier_chunks(tmp_p
     assert (out / "theirs.pkl").read_bytes() == b"old"
 
 
-@pytest.mark.parametrize("theirs", ["m.pkl.chunk01of01", "m.pkl.chunkmanifest", "m.pkl.p12", "m.pkl/notes", "m.pkl"])
+@pytest.mark.parametrize(
+    "theirs", ["m.pkl.chunk01of01", "m.pkl.chunkmanifest", "m.pkl.p12", "m.pkl/notes", "m.pkl", "fork/m.pkl.p00"]
+)
 def test_a_file_that_is_in_the_way_is_named_and_nothing_is_written(tmp_path, theirs):
     (new := tmp_path / "new").write_bytes(b"new")
     (path := tmp_path / "out" / theirs).parent.mkdir(parents=True)
     path.symlink_to(new) if theirs == "m.pkl" else path.write_bytes(b"1")
     with pytest.raises(KilnError, match=f"{theirs.removesuffix('/notes')} is in the way"):
-        one_model.deliver({"first.pkl": new, "m.pkl": new}, tmp_path / "out", None)
-    assert os.listdir(tmp_path / "out") == [theirs.removesuffix("/notes")]
+        one_model.deliver(dict.fromkeys(("first.pkl", "m.pkl", "fork/m.pkl"), new), tmp_path / "out", None)
+    assert os.listdir(tmp_path / "out") == [theirs.partition("/")[0]]
 
 
 @pytest.mark.slow

@@ -10,7 +10,8 @@ import pytest
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import Blob
 from pipeline.ssh import transfer, wire
-from pipeline.ssh.wire import Lacking, LinkDropped, Listing, Wire
+from pipeline.ssh.folder import Folder
+from pipeline.ssh.wire import Lacking, LinkDropped, Listing, Open, Wire
 
 CONTENT = bytes(range(256)) * 4096
 BLOB = Blob(len(CONTENT), hashlib.sha256(CONTENT).hexdigest())
@@ -71,3 +72,15 @@ def test_silence_counts_as_a_dropped_link(ends, monkeypatch):
     ends[0].start()
     with pytest.raises(LinkDropped):
         ends[0].receive()
+
+
+def test_making_room_on_a_device_removes_nothing_that_a_user_put_there(tmp_path):
+    (folder := Folder(Open("car", str(tmp_path), 0))).claim()
+    theirs = {".modelkiln", "notes", "files/mine.onnx", "cache/rlog", "results/drive.json", "packages/mine/a.py"}
+    ours = {f"{name}/{BLOB.sha256}" for name in ("files", "results", "cache/kernels")} | {"home/python/a.pyc"}
+    for name in {*theirs, *ours, f"packages/{BLOB.sha256}/a.py"} - {".modelkiln"}:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    folder.clear([])
+    folder.make_room(0, [])
+    assert {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()} == theirs

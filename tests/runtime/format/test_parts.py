@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import random
 import resource
 import tracemalloc
@@ -124,10 +125,13 @@ def test_a_file_that_is_only_named_like_a_part_is_kept(tmp_path, earlier):
     assert (tmp_path / "whole").read_bytes() == b"abcd" and (out / "client.sha256").exists()
 
 
-def test_a_whole_replaces_none_of_its_pieces_and_no_link(tmp_path):
+def test_a_whole_replaces_none_of_its_pieces_no_pipe_and_no_link(tmp_path):
     first, _ = split(tmp_path, b"abcde", "parts", 3)
     with pytest.raises(KilnError, match="one of the pieces"):
         parts.join(tmp_path / "out/m.pkl", first)
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(KilnError, match="not a plain file"):
+        parts.join(tmp_path / "out/m.pkl", tmp_path / "pipe")
     (tmp_path / "link").symlink_to("served")
     parts.join(tmp_path / "out/m.pkl", tmp_path / "link")
     assert (tmp_path / "link").is_symlink() and (tmp_path / "served").read_bytes() == b"abcde"

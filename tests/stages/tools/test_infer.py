@@ -44,7 +44,12 @@ def test_a_folder_runs_as_consecutive_frames_in_the_order_of_their_numbers(echoe
 
 def test_driver_monitoring_takes_a_picture_and_a_failed_run_loses_nothing(echoes, tmp_path):
     Image.new("RGB", (1928, 1208), (200, 200, 200)).save(tmp_path / "face.jpg")
+    results(echoes, "dmonitoring").mkdir(parents=True, exist_ok=True)
+    for name in ("notes.json", "earlier.png.seen.png"):
+        (results(echoes, "dmonitoring") / name).touch()
     result = echoes.run("infer", "dmonitoring", tmp_path / "face.jpg", "--calibration", 0, -0.01, 0)
+    left = {path.name for path in results(echoes, "dmonitoring").iterdir()}
+    assert left == {"notes.json", "face.jpg.json", "face.jpg.seen.png"}
     assert "assuming calib 0 -0.01 0" in result.output
     assert "made-up weights" in result.output
     assert pixels(results(echoes, "dmonitoring") / "face.jpg.seen.png").tolist() == [[200] * 12] * 8
