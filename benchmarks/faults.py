@@ -30,7 +30,7 @@ from modelkiln_runtime.format import records
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import samples
 from pipeline.display.lines import Lines
-from pipeline.execute.build import Build, Options
+from pipeline.execute.build import Build, BuildOptions
 from pipeline.execute.executors import Executors
 from pipeline.execute.scheduling import cores
 from pipeline.matrix.processes import isolated
@@ -141,7 +141,7 @@ def _building(bench: Bench, folder: Path, way: str) -> Iterator[tuple[Project, B
     with patch.dict(os.environ, environment, clear=True), Project(load(folder), Variables(target=way)) as project:
         observer = Lines(project.paths, io.StringIO())
         with contextlib.closing(Executors(project, cores(), observer.warn)) as executors:
-            yield project, Build(project, observer, Options(cores(), keep_going=True), executors)
+            yield project, Build(project, observer, BuildOptions(cores(), keep_going=True), executors)
 
 
 def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Unseen) -> Result:

@@ -29,8 +29,8 @@ _MOST_DIAGNOSES = 3  # in one build
 
 
 @dataclass(frozen=True)
-class Options:
-    jobs: int
+class BuildOptions:
+    jobs: int  # how many steps run at once on this machine
     keep_going: bool = False
     force: bool = False  # restore nothing
     single: bool = False  # the steps that the chosen ones need are skipped
@@ -47,7 +47,7 @@ def exclusive(project: Project, observer: Observer) -> Iterator[None]:
 class Build:
     """Its `update` may be called from many threads."""
 
-    def __init__(self, project: Project, observer: Observer, options: Options, executors: Executors) -> None:
+    def __init__(self, project: Project, observer: Observer, options: BuildOptions, executors: Executors) -> None:
         self._project, self._observer, self._options, self._executors = project, observer, options, executors
         self._first_compiles, self._diagnoses = FirstCompiles(), itertools.count()
 
@@ -93,6 +93,7 @@ class Build:
         # Whoever holds a key first builds it, and the others then find it in the cache.
         with project.cache.holding(job.key.digest) if step.params.cached else contextlib.nullcontext():
             result = self._restore(job) or self._run(job)
+            # A tuned compile has now told its kernels, and depends on no other kernel's tuning.
             key = job.key.narrowed(job.outputs[step.kernel_list]) if step.kernel_list else job.key
             if step.params.cached and not result.is_cached:
                 entry = Entry(FORMAT_VERSION, key.digest, result.digests, result.seconds)

@@ -51,6 +51,8 @@ class Capacity:
 
 
 class FirstCompiles:
+    """Holds back the other compiles of an architecture until the first has left its template."""
+
     def __init__(self) -> None:
         self._gates: dict[str, threading.Lock] = {}
         self._compiled: set[str] = set()

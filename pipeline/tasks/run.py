@@ -17,7 +17,7 @@ from pipeline.dead_outputs import refuse_overwriting
 from pipeline.display import junit
 from pipeline.display.choice import display_for
 from pipeline.display.timeline import Recorder
-from pipeline.execute.build import Build, Options, exclusive
+from pipeline.execute.build import Build, BuildOptions, exclusive
 from pipeline.execute.executors import Executors
 from pipeline.execute.outcome import Observer, Outcome, State
 from pipeline.execute.scheduling import cores
@@ -45,7 +45,7 @@ def _run_steps(project: Project, names: Sequence[str], settings: Mapping[str, An
     steps = selection.steps if params["single"] else project.plan.with_needs(selection.steps)
     if params["num_process"] < 0:
         raise KilnError("-n takes the number of steps to run at once")
-    options = Options(params["num_process"] or cores(), params["continue"], params["always"], params["single"])
+    options = BuildOptions(params["num_process"] or cores(), params["continue"], params["always"], params["single"])
     if needs_device := any(step.params.uses is Uses.DEVICE for step in steps):
         project.toolchains[Uses.DEVICE]  # a missing device or compiler is one error, not one for each step
     # Any other reporter of doit's gets the output to itself.

@@ -1,4 +1,4 @@
-"""compile:<model>:<component>"""
+"""compile:<model>:<component>: one ONNX graph as a function of its inputs."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -12,7 +12,7 @@ from modelkiln_runtime.format.manifest import warp_unit
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import host
 from pipeline.display.lines import Lines
-from pipeline.execute.build import Build, Options, exclusive
+from pipeline.execute.build import Build, BuildOptions, exclusive
 from pipeline.execute.executors import Executors
 from pipeline.execute.outcome import State
 from pipeline.plan.step import Step
@@ -28,7 +28,7 @@ def inspect(project: Project, releases: Mapping[str, ReleaseReader]) -> Inspecte
     display = Lines(project.paths, sys.stderr)
     executors = Executors(project, 1, display.warn)
     executors.pushes = None  # a report only reads what others share
-    build = Build(project, display, Options(jobs=1, keep_going=True), executors)
+    build = Build(project, display, BuildOptions(jobs=1, keep_going=True), executors)
     found: Inspected = {model: {} for model in releases}
     with contextlib.closing(executors), exclusive(project, display):
         for model, release in releases.items():
