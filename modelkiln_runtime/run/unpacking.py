@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tinygrad.nn.state import get_parameters
+
 from ..errors import ReleaseError, first_line
 from ..format import containers
 from ..format.manifest import BundledUnit
@@ -33,4 +35,21 @@ def units_in(release: Release, file: str) -> dict[str, Unit]:
         raise ReleaseError(
             f"{file} does not load under this tinygrad ({first_line(error)}): rebuild it with this one"
         ) from error
+    digest = release.manifest.files[file].sha256
+    jits = {name: _first_copy(jit, f"{digest} {getattr(entries[name], 'key', '')}") for name, jit in jits.items()}
     return {name: Unit(jit, entries[name].signature, toolchain) for name, jit in jits.items()}
+
+
+def _first_copy(jit: Any, name: str) -> Any:
+    """Models often have equal files, such as their warps.
+
+    Until April 2026, a second copy of a JIT computes into buffers of its own, but returns the first copy's, because a
+    result is an interned node. So those nodes remember the first copy, which is used for as long as they live.
+    """
+    if hasattr(getattr(jit, "captured", None), "jit_cache"):
+        for result in get_parameters(jit.captured.ret):
+            node, buffer = vars(result.uop), vars(result.uop.base)  # tinygrad holds the second for the first's life
+            if name not in node and f"loaded {name}" in buffer:
+                raise ReleaseError("a result of an earlier model's is still in use: load this one in a new process")
+            jit, buffer[f"loaded {name}"] = node.setdefault(name, jit), True
+    return jit

@@ -16,7 +16,8 @@ from modelkiln_runtime.format import manifest
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.run import host
 from tests.support.echo_releases import drive
-from tests.support.kiln import edit_manifest
+from tests.support.kiln import TINY, edit_manifest
+from tests.support.trees import released
 
 PICKLE = "network_tinygrad.pkl"
 X = np.linspace(-1, 1, 16)
@@ -195,3 +196,35 @@ def test_a_reader_gets_one_whole_release_while_builds_swap_it(echoes, swap_in, t
         done.set()
         builder.join()
     assert seen == expected.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["0.11.0", "0.12.0"])
+def test_a_file_that_an_older_tinygrad_loads_twice_follows_its_inputs_and_is_freed(kiln, version):
+    kiln.registry({"m": TINY}, targets={"cpu": {"tinygrad": str(tree := released(version))}}).run()
+    script = """
+        import gc, sys, weakref
+        sys.path.insert(0, sys.argv[1])
+        import numpy as np, pytest
+        from modelkiln_runtime import ReleaseError, load
+
+        def output(model, level):
+            inputs = {name: np.full(shape, level) for name, shape in model.input_shapes.items()}
+            return model.run(**inputs)["outputs"].tolist()
+
+        first = load(sys.argv[2])
+        right = [output(first, level) for level in (0, 1)]
+        second, jit = load(sys.argv[2]), weakref.ref(first._units["network"].jit)
+        assert [output(second, level) for level in (0, 1)] == right != right[::-1]
+        del first, second
+        gc.collect()
+        assert jit() is None
+        third = load(sys.argv[2])
+        assert [output(third, level) for level in (0, 1)] == right
+        held = third._units["network"].call()["outputs"].uop.base
+        del third
+        gc.collect()
+        with pytest.raises(ReleaseError, match="still in use"):
+            load(sys.argv[2])
+    """
+    kiln.python(script, tree, kiln.release("m"), DEV="CPU")
