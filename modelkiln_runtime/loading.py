@@ -8,7 +8,7 @@ from .format.families import wire
 from .format.manifest import Manifest, warp_unit
 from .format.release import Release
 from .lock import LOCK
-from .run import compatibility
+from .run import compatibility, cuda_graph
 from .run.models import DrivingModel, MonitoringModel, Network
 from .run.unit import Unit
 from .run.unpacking import units_in
@@ -42,7 +42,9 @@ def load(
         for name, unit in units.items():  # once all are in, so that one that disturbs another is found
             if digests and (problem := selftest_problem(name, unit, digests[name])):
                 raise ReleaseError(f"cannot load {manifest.model}: {problem}")
-    wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
+        wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
+        sizes = {warp_unit(size): (size, wiring.model_size) for size in manifest.cameras}
+        units = {name: cuda_graph.quickest(unit, sizes.get(name)) for name, unit in units.items()}
     kinds: dict[str, type[MonitoringModel | Network]] = {"dmonitoring": MonitoringModel, "network": Network}
     return kinds.get(wiring.family, DrivingModel)(manifest, wiring, units, units.get(warp or ""), zeros)
 

@@ -132,7 +132,7 @@ def _under_reshapes(tensor: Tensor) -> Any:
     return node
 
 
-def _whole_buffer_of(tensor: Tensor) -> Any:
+def whole_buffer_of(tensor: Tensor) -> Any:
     """None unless the tensor is all of one buffer, in order."""
     node = _under_reshapes(tensor)
     buffer = node.realized if node is node.base else None
@@ -141,7 +141,7 @@ def _whole_buffer_of(tensor: Tensor) -> Any:
 
 def read(tensor: Tensor) -> Array:
     """A copy of a tensor's value, which the next call of its JIT leaves alone."""
-    if (buffer := _whole_buffer_of(tensor)) is None:
+    if (buffer := whole_buffer_of(tensor)) is None:
         return np.array(tensor.numpy())
     if not copies_directly(buffer.device):
         return np.ndarray(tensor.shape, tensor.dtype.fmt, memory.read(buffer))
@@ -152,7 +152,7 @@ def read(tensor: Tensor) -> Array:
 
 def window_on(tensor: Tensor) -> Array | None:
     """A tensor's own memory, where the host can see it."""
-    buffer = _whole_buffer_of(tensor)
+    buffer = whole_buffer_of(tensor)
     return None if buffer is None else _memory_of(buffer, tensor.dtype.fmt, tuple(map(int, tensor.shape)))
 
 

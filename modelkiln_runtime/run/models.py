@@ -56,7 +56,7 @@ class Model:
         self._wiring, self._units, self._zeros = wiring, units, zeros
         self._given, self._parse = wiring.given, Parser(wiring.interfaces)
         self._bound_warp = Warp(warp) if warp else None
-        self._cameras, self._toolchain = manifest.cameras, manifest.toolchain
+        self._cameras = manifest.cameras
         self.name, self.family, self.synthetic = manifest.model, manifest.family, manifest.synthetic
         self.behavior_version, self.frame_skip = manifest.behavior_version, manifest.frame_skip
         self.components = {name: Component(spec, units[name], zeros) for name, spec in wiring.interfaces.items()}
@@ -134,8 +134,7 @@ class DrivingModel(Model):
         """The units that `step` calls. Their arguments hold state, so a component that is run alone has others."""
         if "step" in self._units:
             return {"step": self._units["step"]}
-        units = {name: self._units[name] for name in self._wiring.interfaces}
-        return {name: Unit(unit.jit, unit.signature, self._toolchain) for name, unit in units.items()}
+        return {name: self._units[name].twin() for name in self._wiring.interfaces}
 
     def warp(self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any) -> Array:
         """What the model sees: uint8 (cameras, 6, height / 2, width / 2), the road camera first."""

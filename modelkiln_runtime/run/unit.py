@@ -18,7 +18,7 @@ from .samples import Array
 
 class Unit:
     def __init__(self, jit: Callable[..., Any], signature: Signature, toolchain: Toolchain) -> None:
-        self.jit, self.signature = jit, signature
+        self.jit, self.signature, self.toolchain = jit, signature, toolchain
         self.devices = {COMPUTE: toolchain.device, WARP: toolchain.warp_device, HOST: "NPY"}
         self._device = self.devices[signature.place]
         self._under_way = False
@@ -38,6 +38,10 @@ class Unit:
     @property
     def arguments(self) -> dict[str, Tensor]:
         return {name: slot.tensor for name, slot in self.slots.items()}
+
+    def twin(self) -> "Unit":
+        """The same JIT, with arguments of its own."""
+        return Unit(self.jit, self.signature, self.toolchain)
 
     def write(self, inputs: Mapping[str, Array]) -> None:
         self.wait()

@@ -133,10 +133,7 @@ def test_a_desire_must_rise_by_more_than_099(echoes):
     assert seen == [0, 0, 0, 1]
 
 
-@fused_or_not
-@pytest.mark.parametrize("family", FAMILY_ECHOES)
-def test_a_step_that_overflows_is_refused_and_leaves_the_history_as_it_was(echoes, family, suffix):
-    model = load(echoes.release(family + suffix))
+def overflowing(model):
     own = {name: np.zeros(shape) for name, shape in model.input_shapes.items() if name in OWN}
 
     def overflow(now):
@@ -144,7 +141,14 @@ def test_a_step_that_overflows_is_refused_and_leaves_the_history_as_it_was(echoe
             with pytest.raises(InputError, match=r"overflows on this step's inputs.* history is as it was"):
                 drive(model, 251 - WIDE_OFFSET, desire=np.eye(8)[3], **own | {"traffic_convention": [OVERFLOWS, 0]})
 
-    check_drive(model, FAMILY_ECHOES[family], before_each=overflow)
+    return overflow
+
+
+@fused_or_not
+@pytest.mark.parametrize("family", FAMILY_ECHOES)
+def test_a_step_that_overflows_is_refused_and_leaves_the_history_as_it_was(echoes, family, suffix):
+    model = load(echoes.release(family + suffix))
+    check_drive(model, FAMILY_ECHOES[family], before_each=overflowing(model))
 
 
 def test_a_fused_stateful_model_that_overflows_unforeseen_starts_afresh(echoes, monkeypatch):
