@@ -17,6 +17,7 @@ BENCHMARKS = {
     "build": Benchmark("build_time", "build", "building full-size split models, and restoring one from the cache"),
     "idle": Benchmark("build_time", "idle", "a run with nothing to do"),
     "runtime": Benchmark("runtime_work", "runtime", "what the runtime adds to a step, outside the JITs"),
+    "frame": Benchmark("runtime_frame", "frame", "a whole frame of a full-size split model, beside the first release"),
     "faults": Benchmark("faults", "faults", "planted faults that validation lets through"),
     "cluster": Benchmark("sharing", "cluster", "what a cluster adds to a step, and an estimate for 100 models"),
     "ssh": Benchmark("over_ssh", "ssh", "the bytes and time that building over SSH adds to each step"),

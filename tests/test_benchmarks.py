@@ -30,6 +30,15 @@ def test_builds_are_timed_beside_the_stock_recipe_and_an_idle_run_beside_doit(ki
 
 
 @pytest.mark.slow
+def test_a_frame_is_timed_beside_the_first_release_and_gives_its_plan(kiln):
+    output = kiln.run("bench", "--quick", "frame").output
+    if "skipped: " in output:
+        pytest.skip("needs the project's history")
+    differences = [float(line.split("|")[-2]) for line in output.splitlines() if "fused |" in line]
+    assert len(differences) == 4 and max(differences) < 0.02
+
+
+@pytest.mark.slow
 def test_no_planted_fault_that_matters_survives(kiln):
     output = kiln.run("bench", "--quick", "faults").output
     assert "| acceleration off by 0.05 | 1 | 1 | 1 by parity | 0 |" in output
