@@ -3,13 +3,14 @@
 import json
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from tinygrad import Device, Tensor, TinyJit
 
 from modelkiln_runtime import load, nv12_layout, warp_matrix
+from modelkiln_runtime.run.cuda import Stream
 
 _CAMERA = (1928, 1208)
 _BUFFERS = 8  # a camera server cycles through a few
@@ -17,12 +18,15 @@ _WARM_UP = 2 * _BUFFERS
 
 
 class JitClock:
-    """Adds up the time of every JIT call, to the moment when the device has finished it."""
+    """Adds up the time of every JIT call or CUDA graph, to the moment when the device has finished it."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        kind: Any = type(TinyJit(print))
-        call, device = kind.__call__, Device[Device.DEFAULT]
+        for kind, method in ((type(TinyJit(print)), "__call__"), (Stream, "launch")):
+            setattr(kind, method, self._timed(getattr(kind, method)))
+
+    def _timed(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        device = Device[Device.DEFAULT]
 
         def timed(*arguments: Any, **named: Any) -> Any:
             device.synchronize()  # an upload that is still under way is the runtime's work
@@ -32,7 +36,7 @@ class JitClock:
             self.seconds += time.perf_counter() - start
             return result
 
-        kind.__call__ = timed
+        return timed
 
 
 def measure(model: Any, frames: Sequence[Any], steps: int, clock: JitClock) -> Any:
