@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import glob
 import json
 import os
 import shutil
@@ -108,9 +109,13 @@ def swap_in(new: str, path: str, kept: Collection[str]) -> None:
     """Whole or not at all, even if the power fails. Where `path` is a link, the folder that it leads to is replaced."""
     real = os.path.realpath(path)
     os.makedirs(parent := os.path.dirname(real), exist_ok=True)
+    prefix = f".swap-{os.path.basename(real)}."
+    for left in Path(parent).glob(glob.escape(prefix) + "?" * 8):  # by a build that was killed
+        if os.listdir(left) == ["new"]:  # or it holds the only copy of the old folder
+            remove(str(left))
     with contextlib.ExitStack() as stack:
         if kept or real != path:  # it may be on another disk, and nothing of the user's may pass through our scratch
-            beside = tempfile.TemporaryDirectory(prefix=".swap-", dir=parent, ignore_cleanup_errors=True)
+            beside = tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
             new = shutil.move(new, f"{stack.enter_context(beside)}/new")
             for name in kept:
                 _carry(f"{real}/{name}", f"{new}/{name}")

@@ -47,6 +47,9 @@ class Soak:
         chance, kiln = random.Random(number), self.changed(f"round-{number}")
         task, blow = task or chance.choice(sorted(self.seconds)), SIGNALS[number % len(SIGNALS)]
         stage, log = task.partition(":")[0], kiln.log(task)
+        notes = {"NOTES.md": b"a user's own"} if number % 2 else {}
+        for name, content in notes.items():
+            (kiln.release("m") / name).write_bytes(content)
         with kiln.start() as build:
             wait_until(lambda: log.exists() or build.poll() is not None)
             time.sleep(chance.uniform(0, min(self.seconds[task], 1) + 0.01))
@@ -56,9 +59,9 @@ class Soak:
         wait_until(lambda: not working_in(kiln.folder), seconds=20)
         with Release(kiln.release("m")) as release:
             assert [problem for name in release.manifest.files for problem in release.problems(name)] == []
-        assert kiln.released("m") in (self.before, self.after)
+        assert kiln.released("m") in (self.before | notes, self.after | notes)
         assert not kiln.run().ran & killed.ran, "a finished step was repeated"
-        assert kiln.released("m") == self.after
+        assert kiln.released("m") == self.after | notes
         assert not list((kiln.folder / "artifacts/cpu/.scratch").glob("*"))
         shutil.rmtree(kiln.folder)
         shutil.rmtree(kiln.cache)

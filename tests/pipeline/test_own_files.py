@@ -110,6 +110,7 @@ def test_a_stored_release_is_replaced_whole_once_the_new_one_is_on_the_disk(tmp_
     path, new = shutil.copytree(old, tmp_path / "release/m"), tmp_path / "new"
     plant(new, "manifest.json", "export/a.pkl")
     plant(path, "export/NOTES.md")
+    plant(path.parent, ".swap-m.killed00/new/manifest.json", ".swap-m.killed01/new.old/NOTES.md")
     (path / "latest").symlink_to("nowhere")
     synced, fsync, inodes = [], os.fsync, {each.stat().st_ino for each in (new, *new.rglob("*"))}
     monkeypatch.setattr(
@@ -122,6 +123,7 @@ def test_a_stored_release_is_replaced_whole_once_the_new_one_is_on_the_disk(tmp_
     replace(new, path)
     assert {(inode, False) for inode in inodes} | {(path.parent.stat().st_ino, True)} <= set(synced)
     assert own_files.names_in(str(path.parent)) == {
+        ".swap-m.killed01/new.old/NOTES.md",
         "m/manifest.json",
         "m/export/a.pkl",
         "m/export/NOTES.md",
