@@ -24,6 +24,7 @@ from stages.validate import parity
 from stages.validate.parity import Sliced, Tolerance
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
+_LONG_MS = 50  # a call that takes longer is timed only once, unless there is a limit to judge
 _REPLAY = 1, 24  # GFLOP and calls, at most. The probe makes a long replay once for each toolchain.
 _TOO_NOISY = "most of its values have a tolerance of over half their size"
 _LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
@@ -37,6 +38,12 @@ class Passed:
     def write(self, params: Validate[V]) -> None:
         params.report.write(self.report)
         params.measurements.write(self.measurements)
+
+
+@dataclass(frozen=True)
+class _Call:
+    outputs: Arrays
+    changed: Arrays  # the arguments that it updated in place
 
 
 class UnitChecks:
@@ -60,13 +67,23 @@ class UnitChecks:
         self._overrides: dict[str, float] = {}
         self._sources: tuple[str, ...] = ()
         self._cases: list[Case] = []
+        self._calls: dict[str, _Call] = {}  # by the hash of all the arguments
+        self._gflop = 0.0
 
     def run(self, inputs: Mapping[str, Array]) -> Arrays:
-        outputs = self._shaped(inputs)
-        for name, output in outputs.items():
-            if count := output.size - np.isfinite(output).sum():
-                raise KilnError(f"finite: {count} values of {name} are NaN or infinite")
-        return outputs
+        return _finite(self._shaped(inputs))
+
+    def answer(self, inputs: Mapping[str, Array]) -> Arrays:
+        """As `run`, given every argument. Checks that have the same inputs share one call."""
+        return _finite(self._call(inputs).outputs)
+
+    def _call(self, inputs: Mapping[str, Array]) -> _Call:
+        given = {name: np.asarray(inputs[name], slot.spec.dtype) for name, slot in self.unit.slots.items()}
+        if (key := samples.digest(given)) not in self._calls:
+            outputs, after = self._shaped(inputs), self._arguments(given)
+            changed = {name: value for name, value in after.items() if value.tobytes() != given[name].tobytes()}
+            self._calls[key] = _Call(outputs, changed)
+        return self._calls[key]
 
     def _shaped(self, inputs: Mapping[str, Array]) -> Arrays:
         outputs = self.unit.run(inputs)
@@ -86,20 +103,25 @@ class UnitChecks:
         self._excerpts = {name: Excerpt.of(output) for name, output in outputs.items()}
         first = samples.digest(outputs)
         # An output such as a class's number is often the same for two inputs.
-        if all(samples.digest(self._shaped(inputs)) == first for inputs in others):
+        if all(samples.digest(self._call(inputs).outputs) == first for inputs in others):
             raise KilnError("varies: another input gave the same output, so the unit ignores its inputs")
+        GlobalCounters.reset()
         if not first == samples.digest(self._shaped(selftest)) == self._capture.digest:
             raise KilnError(
                 "replay: the loaded unit does not repeat, bit for bit, the output that it gave when compiled"
             )
+        self._gflop = GlobalCounters.global_ops / 1e9
         self.passed += ["shape", "finite", "replay", "varies"]
 
     def check_parity(self, sliced: Sliced, expectations: Expectations, tolerance: Tolerance) -> None:
         """What is expected may also name an argument that a call updates in place."""
         updated = [name for name in expectations.samples[0].outputs if name not in self.signature.outputs]
-        self._errors = parity.check(
-            lambda inputs: self._shaped(inputs) | self._arguments(updated), sliced, expectations, tolerance
-        )
+
+        def run(inputs: Arrays) -> Arrays:
+            call = self._call(inputs)
+            return call.outputs | {name: call.changed.get(name, inputs[name]) for name in updated}
+
+        self._errors = parity.check(run, sliced, expectations, tolerance)
         self.passed += ["parity", "responds"]
         if names := parity.too_noisy(sliced, tolerance.judged(expectations.samples), tolerance):
             self.not_made |= {f"parity of {name}": _TOO_NOISY for name in names}
@@ -113,15 +135,14 @@ class UnitChecks:
 
     def _case(self, sample: Expected, tolerance: Tolerance) -> Case:
         """Any other argument that the call updates is a queue, whose rows must move exactly as they do here."""
-        self.unit.run(sample.inputs)
-        after = self._arguments(name for name in self.unit.slots if name not in sample.outputs)
-        queues = {name: rows for name, rows in after.items() if not np.array_equal(rows, sample.inputs[name])}
+        changed = self._call(sample.inputs).changed
+        queues = {name: rows for name, rows in changed.items() if name not in sample.outputs}
         exact = {name: np.zeros(rows.shape, np.uint8) for name, rows in queues.items()}
         return Case(sample.inputs, sample.outputs | queues, tolerance.allowed(sample) | exact)
 
     def finish(self) -> Passed:
         """Measures the unit, and holds it to the model's limits."""
-        validation, limits = self._validation, self._validation.limits
+        validation, limits, gflop = self._validation, self._validation.limits, self._gflop
         kernels = shims.count_kernels(self.unit.jit)
         if limits.kernels:
             if kernels is None:
@@ -129,9 +150,6 @@ class UnitChecks:
             if kernels > limits.kernels:
                 raise KilnError(f"kernels: it has {kernels}, and the model's limit is {limits.kernels}")
             self.passed.append("kernels")
-        GlobalCounters.reset()
-        self.unit.median_ms(1)
-        gflop = GlobalCounters.global_ops / 1e9
         if problem := replay.replay_problem(self.unit, replay.affordable_calls(gflop, *_REPLAY)):
             raise KilnError(f"replay: {problem}")
         if self.unit.selftest() != self._capture.digest:
@@ -155,9 +173,18 @@ class UnitChecks:
 
     def _time(self, limit_ms: float | None) -> float:
         with channel.alone():
-            step_ms = self.unit.median_ms(_TIMED_RUNS_FOR_A_LIMIT if limit_ms else _TIMED_RUNS)
+            step_ms = self.unit.median_ms(_TIMED_RUNS_FOR_A_LIMIT if limit_ms else 1)
+            if not limit_ms and step_ms < _LONG_MS:
+                step_ms = self.unit.median_ms(_TIMED_RUNS)
         if limit_ms:
             if step_ms > limit_ms:
                 raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")
             self.passed.append("step_ms")
         return step_ms
+
+
+def _finite(outputs: Arrays) -> Arrays:
+    for name, output in outputs.items():
+        if count := output.size - np.isfinite(output).sum():
+            raise KilnError(f"finite: {count} values of {name} are NaN or infinite")
+    return outputs

@@ -71,7 +71,7 @@ def check_rows_read(checks: UnitChecks, expectations: Expectations) -> None:
     history in which any series has slipped by a frame.
     """
     loud = expectations.samples[-1]
-    actual = checks.run(loud.inputs)
+    actual = checks.answer(loud.inputs)
     for slip in expectations.slips:
         if _distance(actual, slip.outputs) < _distance(actual, loud.outputs) / 2:
             raise KilnError(f"history: the model gets {slip.label}")

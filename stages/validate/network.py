@@ -33,6 +33,6 @@ def _check_pose(checks: UnitChecks, interface: Interface) -> None:
         checks.not_made["pose"] = "it has no pose slices"
         return
     zeros = {name: np.zeros(spec.shape, spec.dtype) for name, spec in checks.signature.arguments.items()}
-    output = checks.run(zeros)[interface.main_output].reshape(-1)
+    output = checks.answer(zeros)[interface.main_output].reshape(-1)
     pose.check({name: output[span] for name, span in spans.items()})
     checks.passed.append("pose")
