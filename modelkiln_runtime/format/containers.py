@@ -74,13 +74,13 @@ def _load(file: BinaryIO, container: str, device: str | None, buffer: Callable[.
         return sptg.load(file)
     start, end = file.tell(), file.seek(0, os.SEEK_END)
     file.seek(start)
+    from . import weights  # imports tinygrad
+
     if container == "plain":
-        return _unpickle_all(pickle.Unpickler(file), file)
+        return _unpickle_all(weights.ReleasingUnpickler(file, iter(())), file)
     if container == "iq" and file.read(len(_IQ_MAGIC)) != _IQ_MAGIC:
         raise _damaged(f"it does not begin with {_IQ_MAGIC.decode()}")
     opcodes = io.BytesIO(file.read(_read_length(file, end, "the pickle")))
-    from . import weights  # imports tinygrad
-
     if container == "arena":
         return _unpickle_all(weights.ArenaUnpickler(opcodes, file, end - file.tell(), device), opcodes)
     extents = list(_extents(file, end))  # all the framing is checked before anything reaches the device

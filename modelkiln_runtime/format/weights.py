@@ -1,5 +1,6 @@
 """Moves tinygrad's buffers between a device and a container's file, without ever holding them all on the host."""
 
+import contextlib
 import functools
 import inspect
 import pickle
@@ -61,7 +62,7 @@ def _content_can_wait(device: str) -> bool:
 
 
 class ReleasingUnpickler(pickle.Unpickler):
-    """Frees each buffer's host copy once it is on the device. Before tinygrad 0.14 the memo would keep them all."""
+    """Frees each buffer's host copy once it is on the device. The memo would keep them all."""
 
     def __init__(self, file: BinaryIO, buffers: Iterator[Any], make: Callable[..., Buffer] | None = None) -> None:
         super().__init__(file, buffers=buffers)
@@ -77,6 +78,9 @@ def _upload_and_release(make: Callable[..., Buffer], *arguments: Any) -> Buffer:
     for content in arguments[CONTENT : CONTENT + 1]:
         if isinstance(content, pickle.PickleBuffer):
             content.release()
+        elif isinstance(content, bytearray):  # from within the pickle
+            with contextlib.suppress(BufferError):  # the device still reads it
+                content.clear()
     return buffer
 
 

@@ -87,9 +87,9 @@ def test_an_arena_is_refused_when_short_or_on_another_device(process, written, t
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("name", ["plain", "oob", "arena"])
-def test_only_plain_holds_a_second_copy_of_the_weights(process, tmp_path, name):
+def test_only_writing_plain_holds_a_second_copy_of_the_weights(process, tmp_path, name):
     copies = [float(process("growth", tmp_path, name, action)) for action in ("dump", "load")]
-    assert (copies[0] > 0.5, copies[1] > 1.5) == (name == "plain",) * 2
+    assert (copies[0] > 0.5, copies[1] > 1.5) == (name == "plain", False)
 
 
 @pytest.mark.parametrize("pickler", [pickle.Pickler, pickle._Pickler])

@@ -223,7 +223,7 @@ def test_a_full_size_model_has_the_same_bytes_cold_and_relinked(lone_kiln, tmp_p
 
 
 @pytest.mark.slow
-def test_a_compile_with_oob_peaks_under_two_and_a_half_times_the_model(lone_kiln):
+def test_compiling_and_validating_never_hold_a_second_copy_of_the_weights(lone_kiln):
     weights = {name: np.full((4096, 4096), 1e-4, np.float32) for name in "pqrs"}
     text = "g (float[1,4096] x) => (float[1,4096] y) "
     text += "{ a = MatMul(x, p) b = MatMul(a, q) c = MatMul(b, r) y = MatMul(c, s) }"
@@ -236,3 +236,5 @@ def test_a_compile_with_oob_peaks_under_two_and_a_half_times_the_model(lone_kiln
         print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10)
     """
     assert size < int(lone_kiln.python(script, *lone_kiln.command, "compile:m")) < 2.5 * size
+    lone_kiln.registry({"m": {"onnx": "m.onnx", "container": "plain"}}).run("reference")
+    assert size < int(lone_kiln.python(script, *lone_kiln.command, "selftest:m")) < 2.2 * size
