@@ -3,6 +3,7 @@
 Until April 2026 a JIT is a list of `ExecItem`s, each a program and its buffers. Since then it is a graph of call nodes.
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -17,6 +18,7 @@ from stages.backend import patches
 from stages.backend.patches import Patch
 
 _UNIQUE = getattr(Ops, "UNIQUE", None)
+_PARAMETERS = ("PARAM", "DEFINE_GLOBAL", "DEFINE_VAR")
 
 # Is told the buffers of a call that the JIT runs only once, and those of them that have yet to get a content.
 # It answers whether the call must wait for the weights.
@@ -126,3 +128,18 @@ def summary_of_program(item: Any) -> tuple[Any, ...] | None:
     if type(item) is UOp:
         return (item.arg, item.src[-1]) if item.op.name == "PROGRAM" else None
     return (item.src, item.global_size, item.local_size) if type(item).__name__ == "ProgramSpec" else None
+
+
+def without_instructions(program: Any) -> Any:
+    """A program that keeps its source, binary, parameters and estimates, and not the nodes that it was rendered from.
+
+    Those are nearly all of a pickle's objects, and whatever loads or first calls a JIT walks through them.
+    """
+    if type(program) is not UOp:
+        bare = copy.copy(program)
+        vars(bare).update(estimates=program.estimates, uops=None)
+        return bare
+    (linear,) = (part for part in program.src if part.op.name == "LINEAR")
+    parameters = tuple(node for node in linear.src if node.op.name in _PARAMETERS)
+    emptied = {part: part.replace(src=parameters) for part in (program.src[0], linear)}
+    return program.replace(src=tuple(emptied.get(part, part) for part in program.src))

@@ -9,7 +9,7 @@ from typing import Any
 from tinygrad import Device, helpers
 from tinygrad.uop.ops import UOp
 
-from stages.backend import patches
+from stages.backend import generations, patches, rewrites
 from stages.backend.pickling import no_collections
 from stages.backend.spare_cores import working_ahead
 from stages.backend.store import Store
@@ -50,8 +50,14 @@ class _Cache:
         keys = {call: self._key(call.src[0], Device[str(call.device)].renderer) for call in scheduled}
         missing = {key: call for call, key in keys.items() if not self._recall(key)}
 
+        def afresh(call: UOp) -> UOp:
+            program = original(linear.replace(src=(call,))).src[0].src[0]
+            if compile_emulator := getattr(Device[str(call.device)], "compile_emulator", None):
+                compile_emulator(program)  # here, where all cores work
+            return program
+
         def lower(key: str) -> Any:
-            return self._lower(key, lambda: original(linear.replace(src=(missing[key],))).src[0].src[0])
+            return self._lower(key, lambda: afresh(missing[key]))
 
         # A GPU's driver may not survive a fork, and a search must have the device to itself.
         is_on_host = self._tools.cross or self._tools.device == "CPU"
@@ -84,9 +90,13 @@ class _Cache:
                 patches.NAME_COUNTER.current.clear()
             self._is_lowering = True
             try:
-                self._store.put(key, body := pickle.dumps(lower()))
+                with no_collections(), rewrites.remembered():
+                    program = lower()
             finally:
                 self._is_lowering = False
+            if self._tools.device == self._tools.warp_device == "CPU" and not self._tools.cross:
+                program = generations.without_instructions(program)  # an emulator or a GPU's driver may read them
+            self._store.put(key, body := pickle.dumps(program))
         return _loads(body)
 
 

@@ -85,9 +85,11 @@ LOWER_ONE = Patch("tinygrad.codegen:do_to_program", "tinygrad.engine.realize:get
 NAME_COUNTER = Patch(
     "tinygrad.codegen.opt.postrange:Scheduler.kernel_cnt", "tinygrad.codegen.opt.kernel:Kernel.kernel_cnt"
 )
+REWRITE = Patch("tinygrad.uop.ops:RewriteContext.unified_rewrite")
 
 # A quick start.
 PATTERN_CODE = Patch("tinygrad.uop.upat:_get_code")
+MATCH = Patch("tinygrad.uop.ops:PatternMatcher.rewrite")
 CPU_PROGRAMS = Patch("tinygrad.runtime.ops_cpu:do_to_program")
 
 # Repeatable binaries from Mesa.

@@ -5,7 +5,6 @@ import inspect
 import sys
 import types
 from typing import Any
-from unittest import mock
 
 from tinygrad import helpers
 from tinygrad.renderer import cstyle
@@ -59,8 +58,15 @@ def _renderer(compiler: Any) -> Any:
     arguments: list[Any] = [0] if (parameters := inspect.signature(kind).parameters) else []  # the chip, for that
     if "target" in parameters:
         arguments = [helpers.DEV.target("QCOM", arch=qualcomm.ARCH)]
-    with mock.patch.dict(sys.modules, {qualcomm.MODULE: types.SimpleNamespace(QCOMCompiler=lambda *_: compiler)}):
+    modules: dict[str, Any] = sys.modules
+    real = modules.get(qualcomm.MODULE)
+    modules[qualcomm.MODULE] = types.SimpleNamespace(QCOMCompiler=lambda *_: compiler)
+    try:
         return kind(*arguments)
+    finally:
+        del modules[qualcomm.MODULE]
+        if real:
+            modules[qualcomm.MODULE] = real
 
 
 class OpenClDevice(FakeDevice):
