@@ -22,6 +22,7 @@ def open_toolchain(context: Context, quickly: bool = True) -> None:
         return
     _opened.append(tools)
     use_our_cache(context)
+    quick_start.compile_patterns_on_use()
     if quickly and quick_start.is_allowed(context):
         quick_start.install(context)
     if "IR3" in os.environ.get("DEV", ""):

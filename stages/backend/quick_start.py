@@ -2,25 +2,30 @@
 
 import atexit
 import contextlib
+import importlib
 import itertools
 import marshal
 import os
 import pickle
 import sys
+import types
 from typing import Any
 
+import numpy.random  # noqa: F401  # NumPy leaves it until the first sample is drawn
 from tinygrad import codegen
 
 from stages.backend import patches
 from stages.backend.store import Store
+from stages.process.tinygrad_settings import PATTERNS_WAIT
 from stages.protocol.messages import Context
 
 _USES_THE_CPU = "CPU" in os.environ.get("DEV", "")
 _MATCHED = ("dtype", "match_dtype", "match_tag", "arg", "name", "is_any", "strict_length", "required_len")
 
-if _USES_THE_CPU:
+# What some tinygrads import only as a CPU device opens or runs. A fork server so imports it once for all its stages.
+for _name in ("ops_cpu", "ops_npy", "support.compiler_cpu", "graph.hcq", "ops_rdma") if _USES_THE_CPU else ():
     with contextlib.suppress(Exception):  # opening the device meets the error again, and reports it
-        import tinygrad.runtime.ops_cpu  # noqa: F401  # a fork server so imports it once for all of its stages
+        importlib.import_module(f"tinygrad.runtime.{_name}")
 
 
 def allow(context: Context, allowed: bool) -> None:
@@ -39,6 +44,23 @@ def install(context: Context, checking: bool = False) -> None:
     _keep_patterns(context, checking)
     if _USES_THE_CPU and patches.CPU_PROGRAMS.exists() and hasattr(codegen, "to_program_key"):
         _keep_device_programs(context)
+
+
+def compile_patterns_on_use() -> None:
+    """Newer tinygrads do so themselves. An older one was imported with none compiled."""
+    if PATTERNS_WAIT not in os.environ:
+        return
+    original, is_compiling = patches.MATCH.current, False
+
+    def first_match(matcher: Any, *arguments: Any, **options: Any) -> Any:
+        nonlocal is_compiling
+        if not is_compiling:  # the generator of code has matchers of its own, which stay as they are
+            is_compiling = True
+            matcher.pdict = type(matcher)(matcher.patterns, compiled=True).pdict
+            matcher.rewrite, is_compiling = types.MethodType(original, matcher), False
+        return original(matcher, *arguments, **options)
+
+    patches.MATCH.set(first_match)
 
 
 def _shape_of(pattern: Any) -> tuple[Any, ...]:

@@ -78,15 +78,15 @@ def _tinygrad_on_disk() -> str:
     return fingerprint(tinygrad_files(os.path.dirname(tinygrad.__file__)))
 
 
-_source_files = functools.cache(source_files)
+_SOURCE_FILES = source_files()  # a fork server so hashes them once for all of its stages
 
 
 @functools.cache
 def _code(cache: Path, modules: tuple[str, ...], cross: bool) -> Code:
     """It is kept in the cache too, so that only the first stage after an edit parses anything."""
-    name = f"digests/{_sha256(fingerprint(_source_files()), modules, cross)}"
+    name = f"digests/{_sha256(fingerprint(_SOURCE_FILES), modules, cross)}"
     if body := _read(cache, name):
         return records.decode(Code, json.loads(body))
-    code = reachable_code(_source_files(), modules, cross)
+    code = reachable_code(_SOURCE_FILES, modules, cross)
     _write(cache, name, json.dumps(dataclasses.asdict(code)).encode())
     return code
