@@ -24,6 +24,7 @@ PACKAGES = ("modelkiln", "pipeline", "stages", "modelkiln_runtime")
 LONG_OPTION = re.compile(r"--[a-z][a-z_-]*")
 # Examples that need a network, a device, another machine or the reader's own files. Their options are still checked.
 ELSEWHERE = re.compile(r"--ref|--url|tcp:|init|target=|tune|mine|/data/|FOLDER|verify demo|bench|tinygrad_repo")
+IN_THE_WEEK = re.compile(r"artifacts/car|diff --check|publish \.\./site --format starpilot$")  # see test_week.py
 
 
 def blocks(language):
@@ -90,7 +91,7 @@ def test_the_command_and_python_examples_run_on_the_shipped_registry(lone_kiln):
     kiln.run()
     Image.effect_noise((320, 240), 60).save(kiln.folder / "road.png")
     program = "".join(f'{name}() {{ {shlex.join(kiln.command)} "$@"; }}; ' for name in ("doit", "modelkiln"))
-    for line in dict.fromkeys(command_lines()):
+    for line in dict.fromkeys(line for line in command_lines() if not IN_THE_WEEK.search(line.partition("  #")[0])):
         if not ELSEWHERE.search(line):
             environment = kiln.environment(GITHUB_STEP_SUMMARY="summary.md")
             done = subprocess.run(["bash", "-c", program + line], cwd=kiln.folder, env=environment, capture_output=True)

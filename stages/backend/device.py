@@ -50,8 +50,8 @@ def open_devices(context: Context, devices: Iterable[str]) -> None:
             facts = facts_of(device)
             crossing = " add cross=true," if facts.cross and device != "CPU" else ""
             raise KilnError(
-                f"cannot open the device {device} ({first_line(error)}): "
-                f"build where there is {facts.needs} (the target's `ssh` can),{crossing} or choose another target"
+                f"cannot open the device {device} ({first_line(error)}), which needs {facts.needs}: build on such a "
+                f"machine, reach one with the target's `ssh`,{crossing} or choose another target"
             ) from error
 
 
