@@ -50,14 +50,8 @@ class _Cache:
         keys = {call: self._key(call.src[0], Device[str(call.device)].renderer) for call in scheduled}
         missing = {key: call for call, key in keys.items() if not self._recall(key)}
 
-        def afresh(call: UOp) -> UOp:
-            program = original(linear.replace(src=(call,))).src[0].src[0]
-            if compile_emulator := getattr(Device[str(call.device)], "compile_emulator", None):
-                compile_emulator(program)  # here, where all cores work
-            return program
-
         def lower(key: str) -> Any:
-            return self._lower(key, lambda: afresh(missing[key]))
+            return self._lower(key, lambda: original(linear.replace(src=(missing[key],))).src[0].src[0])
 
         # A GPU's driver may not survive a fork, and a search must have the device to itself.
         is_on_host = self._tools.cross or self._tools.device == "CPU"

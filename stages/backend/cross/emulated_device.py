@@ -32,14 +32,6 @@ def _load(source: str) -> CPUProgram:
     return CPUProgram(None, TinyELF(code, "emulator", Target(), ()))  # type: ignore[arg-type]
 
 
-def _emulator_of(program: UOp, is_gpu: bool) -> CPUProgram:
-    try:
-        source = emulator_source(program) if is_gpu else program.src[2].arg
-    except (LookupError, AttributeError, TypeError, ValueError) as error:
-        raise scalars.unsupported("this tinygrad's instructions, which are not those of 0.14") from error
-    return _load(source)
-
-
 class _EmulatedProgram(Program[Any]):
     def __init__(self, dev: Compiled, obj: Any) -> None:
         self.program: UOp = obj.program
@@ -47,7 +39,11 @@ class _EmulatedProgram(Program[Any]):
 
     @functools.cached_property
     def emulator(self) -> CPUProgram:
-        return _emulator_of(self.program, self.is_gpu)
+        try:
+            source = emulator_source(self.program) if self.is_gpu else self.program.src[2].arg
+        except (LookupError, AttributeError, TypeError, ValueError) as error:
+            raise scalars.unsupported("this tinygrad's instructions, which are not those of 0.14") from error
+        return _load(source)
 
     def __call__(self, *bufs: Memory, **launch: Any) -> None:
         groups = launch["global_size"]
@@ -66,7 +62,3 @@ class EmulatedDevice(FakeDevice):
         super().__init__(device, HostMemory(self), renderers, _EmulatedProgram, graph)
         if name == "QCOM":
             self.safe_threads = ADRENO_THREADS
-
-    def compile_emulator(self, program: UOp) -> None:
-        """Into the cache, ahead of its first call."""
-        _emulator_of(program, self.renderer.has_local)
