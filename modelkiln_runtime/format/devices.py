@@ -88,6 +88,7 @@ class DeviceFacts:
     cross: CrossFacts | None = None
     optimized: bool = False  # our kernel options were measured to beat tinygrad's on it
     needs_firmware: bool = False
+    float64: bool = True  # every device of its kind computes in that type
     visible: str = ""  # the variable that chooses among several
     node: str = ""  # a file that shows this machine to have one
 
@@ -105,14 +106,17 @@ DEVICES = {
         node="/dev/nvidiactl",
     ),
     "QCOM": DeviceFacts(
-        "a comma device", CrossFacts(("IR3", "CL"), "a630", r"a630", ",IMAGE_PITCH_ALIGNMENT=64"), node="/dev/kgsl-3d0"
+        "a comma device",
+        CrossFacts(("IR3", "CL"), "a630", r"a630", ",IMAGE_PITCH_ALIGNMENT=64"),
+        node="/dev/kgsl-3d0",
+        float64=False,
     ),
     "AMD": DeviceFacts(
         "an AMD GPU and libLLVM", CrossFacts(("LLVM",), "gfx1200", r"gfx[0-9a-f]{3,4}"), needs_firmware=True
     ),
     "HIP": DeviceFacts("an AMD GPU and ROCm", visible="HIP_VISIBLE_DEVICES"),
-    "CL": DeviceFacts("an OpenCL driver"),
-    "METAL": DeviceFacts("a Mac", node="/System/Library/Frameworks/Metal.framework"),
+    "CL": DeviceFacts("an OpenCL driver", float64=False),
+    "METAL": DeviceFacts("a Mac", node="/System/Library/Frameworks/Metal.framework", float64=False),
 }
 
 

@@ -19,6 +19,8 @@ from stages.protocol.params import File
 from stages.protocol.validate import Limits, Measurements, NetworkValidation, Report, Validate
 
 _WRONG_VALUES = ("parity:", "finite:")
+_WITHOUT_IT = "export the model without that node"
+_ANOTHER_WAY = f"{_WITHOUT_IT}, or give the target another `tinygrad`"
 # How the cause of an exception or a crash begins, up to its first colon. Our own refusals begin otherwise.
 _EXCEPTION = re.compile(r"tinygrad failed at |\w*(Error|Exception)\w*:|it crashed with ")
 
@@ -31,7 +33,7 @@ class _Component:
 
     def _survey(self, failure: Failure | None, files: BuildPaths, run: RunAside) -> Survey:
         survey = files.record("graph", "survey", Survey)
-        run(SurveyGraph(self.source, self.compile.network.onnx, failure, survey))
+        run(SurveyGraph(self.source, self.compile.network, failure, survey))
         return survey.read()
 
     def _try(self, value: str, failure: Failure | None, files: BuildPaths, run: RunAside) -> str | None:
@@ -71,9 +73,10 @@ class ParityDiagnosis(_Component):
     def search(self, failure: Failure, files: BuildPaths, run: RunAside) -> str | None:
         survey = self._survey(failure, files, run)
         if survey.wrongly_prepared:
+            advice = "give the target `optimize: false`" if self.compile.optimize else _WITHOUT_IT
             return (
                 f"The first node that diverges is the {survey.nodes[survey.wrongly_prepared].description}. modelkiln's "
-                "preparation of the graph did it, not tinygrad: give the target `optimize: false`, and report this"
+                f"preparation of the graph did it, not tinygrad: {advice}, and report this"
             )
         found = first_wrong(
             survey.nodes, lambda value: _verdict(self._try(value, failure, files, run), self.applies_to)
@@ -83,7 +86,7 @@ class ParityDiagnosis(_Component):
         advice = "; `optimize: false` leaves out modelkiln's kernel options too" if self.compile.optimize else ""
         return (
             f"The first node that diverges is the {survey.nodes[found].description}. "
-            f"tinygrad did it, not modelkiln's preparation{advice}"
+            f"tinygrad did it, not modelkiln's preparation: {_ANOTHER_WAY}{advice}"
         )
 
 
@@ -115,5 +118,5 @@ class CompileDiagnosis(_Component):
             return _verdict(self._try(value, None, files, run), lambda other: other.partition(":")[0] == kind)
 
         if found := first_wrong(nodes, fails_alike):
-            return f"The first node that tinygrad cannot compile is the {nodes[found].description}"
+            return f"The first node that tinygrad cannot compile is the {nodes[found].description}: {_ANOTHER_WAY}"
         return "Every node compiles when the graph is cut off after it, so tinygrad fails only on the whole graph"

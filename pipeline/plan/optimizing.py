@@ -36,10 +36,11 @@ class Optimizing:
         return cls(target, is_on, root / tuning_file.NAME, tuning, minutes)
 
     def prepare(self, source: File, network: Network) -> Prepare:
+        float64 = facts_of(self.target.device).float64
         if not self.is_on:
-            return Prepare(source, network.signature, None, None, network.parts)
+            return Prepare(source, network.signature, None, float64, None, network.parts)
         kind = "cpu" if self.target.device == "CPU" else "gpu"
-        return Prepare(source, network.signature, kind, network.onnx, network.parts)
+        return Prepare(source, network.signature, kind, float64, network.onnx, network.parts)
 
     def for_compile(self, kernels: Record[tuple[str, ...]]) -> Tuning | None:
         return Tuning(self.tuning, kernels) if self.is_on else None

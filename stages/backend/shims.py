@@ -1,5 +1,7 @@
 """The few internals that even the plain path needs."""
 
+import functools
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +26,15 @@ def onnx_operators() -> dict[str, Any]:
     return operators
 
 
-def supports(operator: str, domain: str, version: int) -> bool:
-    if domain not in ("", *(known.value for known in onnx.Domain)) or operator not in onnx_operators():
-        return False
-    versions = onnx_operators()[operator]
-    return not isinstance(versions, dict) or any(
-        opset.domain.value == (domain or "ai.onnx") and opset.version <= version for opset in versions
-    )
+@functools.cache
+def signature(operator: str, domain: str, version: int) -> inspect.Signature | None:
+    """That of the function which takes a node's inputs by position and its attributes by name, if there is one."""
+    if domain not in ("", *(known.value for known in onnx.Domain)):
+        return None
+    if isinstance(function := onnx_operators().get(operator), dict):
+        own = {opset.version: each for opset, each in function.items() if opset.domain.value == (domain or "ai.onnx")}
+        function = own.get(max((since for since in own if since <= version), default=None))
+    return inspect.signature(function) if function else None
 
 
 def count_kernels(jit: Any) -> int | None:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from modelkiln_runtime.format.interface import TensorSpec
 from stages.diagnosis import cutting
+from stages.onnx_io import onnx_graph
 from stages.prepare.architecture import take_apart
 from stages.protocol.diagnosis import CutGraph
 from stages.protocol.messages import Context
@@ -12,8 +13,9 @@ from stages.reference import expected
 
 def run(params: CutGraph, context: Context) -> None:
     spec = TensorSpec((), "float32")  # only validation looks at the shape
+    source, whole = params.source.path, params.whole
     if params.failure and params.expected:
-        part = cutting.cut(params.source.path, params.value, context.scratch / "source")
+        part = cutting.cut(onnx_graph.read_flat(source), source, [params.value], context.scratch / "source")
         samples = cutting.expect_of(part, cutting.failed_samples(params.failure))
         expected.write(params.expected.path, expected.Expectations(samples, [], [], []))
         output = samples[0].outputs[params.value]
@@ -21,4 +23,5 @@ def run(params: CutGraph, context: Context) -> None:
     network, outputs = params.network, {params.value: spec}
     network.signature.write(signature := replace(params.whole.signature.read(), outputs=outputs))
     params.interface.write(replace(params.whole_interface.read(), outputs=outputs, slices={}))
-    take_apart(cutting.cut(params.whole.onnx.path, params.value, network.onnx.path), signature, network.parts.path)
+    part = cutting.cut(cutting.compiled_model(whole), whole.onnx.path, [params.value], network.onnx.path)
+    take_apart(onnx_graph.read(part), part, signature, network.parts.path)

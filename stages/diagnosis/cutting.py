@@ -1,39 +1,42 @@
 """The part of a model that ends in one value, and what that value should be."""
 
+import copy
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
 
 from stages.onnx_io import onnx_graph
 from stages.onnx_io.onnx_wire import MODEL_NAME
+from stages.protocol.compile import WHOLE, Network
 from stages.protocol.diagnosis import Failure
-from stages.reference import expected, rewriting
+from stages.reference import expected
 from stages.reference.expected import Expected
 from stages.reference.inputs import Sample
 from stages.reference.network import Reference
 from stages.reference.tolerance import expect_of_few
 
 
-def sorted_model(folder: Path) -> onnx.ModelProto:
-    model = onnx_graph.read(folder)
-    rewriting.sort(model.graph)
+def compiled_model(network: Network) -> onnx.ModelProto:
+    """As `prepare` left it, which is more than its folder's model.onnx where it was only normalised."""
+    model = onnx.load_model_from_string((network.parts.path / WHOLE).read_bytes())
+    for node in model.graph.node:
+        if node.op_type == "Contiguous":
+            node.domain = onnx_graph.TINYGRAD_DOMAIN
+    model.opset_import.add(domain=onnx_graph.TINYGRAD_DOMAIN, version=1)
     return model
 
 
-def cut(source: Path, value: str, folder: Path) -> Path:
-    """Both are folders that hold a model.onnx. The part keeps every input, so it is called as the whole is."""
-    model, needed = sorted_model(source), {value}
-    graph, nodes = model.graph, []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            needed.update(rewriting.reads(node))
-            nodes.append(node)
+def cut(whole: onnx.ModelProto, source: Path, values: Sequence[str], folder: Path) -> Path:
+    """`source` has the whole's weights. The part keeps every input, so it is called as the whole is."""
+    model, needed = copy.deepcopy(whole), set(values)
+    graph, nodes = model.graph, onnx_graph.leading_to(needed, model.graph.node)
     part = onnx.GraphProto(
         name=graph.name,
-        node=nodes[::-1],
+        node=nodes,
         input=[each for each in graph.input if each.name in needed or each in onnx_graph.inputs(graph)],
-        output=[onnx.ValueInfoProto(name=value)],
+        output=[onnx.ValueInfoProto(name=value) for value in values],
         initializer=[tensor for tensor in graph.initializer if tensor.name in needed],
     )
     graph.CopyFrom(part)

@@ -11,13 +11,14 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import MAX_ELEMENTS, Bounds, Interface, TensorSpec, check_slices
 from modelkiln_runtime.format.signature import network_signature
 from modelkiln_runtime.run import samples
-from stages.backend import shims
 from stages.backend.shape_analysis import shaping_values
 from stages.metadata import slices
 from stages.onnx_io import onnx_graph
+from stages.prepare.normalize.graph import normalized
+from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.metadata import ReadComponent
-from stages.reference.network import Reference
+from stages.reference.network import Reference, read_source
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -25,10 +26,7 @@ _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 
 def run(params: ReadComponent, context: Context) -> None:
     component = params.component
-    model = onnx_graph.read(params.onnx.path)
-    onnx_graph.rename_contiguous(model, "Contiguous")
-    _check_operators(model)
-    _check_inputs(model.graph)
+    model = read_source(params.onnx.path)
     properties = {entry.key: entry.value for entry in model.metadata_props}
     shapes = params.input_shapes
     interface = Interface(
@@ -39,6 +37,7 @@ def run(params: ReadComponent, context: Context) -> None:
         synthetic="modelkiln_synthetic" in properties,
         half=_uses_half(model.graph),
     )
+    _check_inputs(normalized(params.onnx.path, {name: spec.shape for name, spec in interface.inputs.items()}).graph)
     bounds = _index_bounds(model.graph)
     interface = replace(interface, outputs=_outputs(model.graph, params.onnx.path, interface, bounds))
     if not interface.inputs or not interface.outputs:
@@ -47,20 +46,6 @@ def run(params: ReadComponent, context: Context) -> None:
     params.interface.write(interface)
     params.signature.write(network_signature(component, interface, bounds))
     params.metadata.path.write_bytes(pickle.dumps(interface.metadata, protocol=4))
-
-
-def _check_operators(model: onnx.ModelProto) -> None:
-    versions = {opset.domain.removeprefix("ai.onnx"): opset.version for opset in model.opset_import}
-    lacking = {
-        f"{node.domain}.{node.op_type}".lstrip(".")
-        for node in onnx_graph.nodes(model.graph)
-        if not shims.supports(node.op_type, node.domain, versions.get(node.domain.removeprefix("ai.onnx"), 1))
-    }
-    if lacking:
-        raise KilnError(
-            f"tinygrad lacks the operator {', '.join(sorted(lacking))}: "
-            "export the model without it, or give the target a `tinygrad` that has it"
-        )
 
 
 def _check_inputs(graph: onnx.GraphProto) -> None:
@@ -99,10 +84,17 @@ def _spec(value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> TensorSpec:
 
 def _input(value: onnx.ValueInfoProto, declared: tuple[int, ...] | None) -> TensorSpec:
     own = _dimensions(value)
+    shown = ", ".join(str(side or "any") for side in own)
+    if not value.type.tensor_type.HasField("shape"):
+        if declared is None and value.type.HasField("tensor_type"):
+            channel.note(f"{value.name} has no shape, and is built as one value: give its sides in `input_shapes`")
+        return _spec(value, declared or ())
     if declared is None:
-        return _spec(value, tuple(side or 1 for side in own))
+        shape = tuple(side or 1 for side in own)
+        if None in own[1:]:  # the first is the batch
+            channel.note(f"{value.name} is [{shown}], and is built as {list(shape)}: give its sides in `input_shapes`")
+        return _spec(value, shape)
     if len(declared) != len(own) or any(side not in (None, wanted) for side, wanted in zip(own, declared, strict=True)):
-        shown = ", ".join(str(side or "any") for side in own)
         raise KilnError(f"`input_shapes` gives {value.name} as {list(declared)}, but the file has [{shown}]")
     return _spec(value, declared)
 

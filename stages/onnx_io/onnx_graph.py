@@ -1,15 +1,20 @@
 """An ONNX file's graph, with its large weights left on disk."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import inliner, version_converter
 
-from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.errors import KilnError, first_line
 from stages.onnx_io import onnx_wire
 
 TINYGRAD_DOMAIN = "org.tinygrad"
+_OLDEST_OPSET = 7  # that onnxruntime runs
+_LONGEST_ATTRIBUTE = 60  # characters
 
 
 def read(folder: Path) -> onnx.ModelProto:
@@ -19,12 +24,114 @@ def read(folder: Path) -> onnx.ModelProto:
         raise KilnError(f"the ONNX file is damaged ({error}): fetch or export it again") from None
 
 
-def nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def read_flat(folder: Path) -> onnx.ModelProto:
+    """With its own functions inlined, and its nodes in running order."""
+    model = read(folder)
+    for each in (*model.opset_import, *nodes(model.graph)):
+        if each.domain == "ai.onnx":
+            each.domain = ""
+    if model.functions:
+        model = _inlined(model)
+    sort(model.graph)
+    return converted(model, _OLDEST_OPSET) if opset(model) < _OLDEST_OPSET else model
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """onnx's inliner forgets a function's default attributes, and the opsets that only the function imports."""
+    versions = {each.domain: each.version for each in model.opset_import}
+    for imported in (each for function in model.functions for each in function.opset_import):
+        imported.version = versions.setdefault(imported.domain, imported.version)  # ONNX requires that they agree
+    del model.opset_import[:]
+    model.opset_import.extend(onnx.helper.make_opsetid(*each) for each in versions.items())
+    defaults = {(each.domain, each.name, each.overload): each.attribute_proto for each in model.functions}
+    for node in (node for body in (model.graph, *model.functions) for node in nodes(body)):
+        given = {each.name for each in node.attribute}
+        own = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(each for each in own if each.name not in given)
+    return inliner.inline_local_functions(model)
+
+
+def opset(model: onnx.ModelProto) -> int:
+    return max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=_OLDEST_OPSET)
+
+
+def converted(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
+    try:
+        return version_converter.convert_version(model, version)
+    except Exception as error:  # its errors share no base class
+        raise KilnError(
+            f"onnxruntime, which validates every model, cannot run opset {opset(model)}, and onnx cannot convert "
+            f"the file ({first_line(error).rpartition('failed: ')[2]}): export it at opset {version}"
+        ) from None
+
+
+def nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         yield node
-        for attribute in node.attribute:
+        yield from inner_nodes(node)
+
+
+def inner_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """Those of its subgraphs."""
+    for attribute in node.attribute:
+        if attribute.HasField("g") or attribute.graphs:
             for subgraph in (attribute.g, *attribute.graphs):
                 yield from nodes(subgraph)
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """With what its subgraphs take from outside."""
+    return [name for each in (node, *inner_nodes(node)) for name in each.input if name]
+
+
+def arrange(field: Any, items: Sequence[Any]) -> None:
+    """Leaves just these of a repeated field's messages, in this order. Nothing is copied, for they may hold weights."""
+    places = {id(item): place for place, item in enumerate(items)}
+    field.sort(key=lambda item: places.get(id(item), len(places)))
+    del field[len(places) :]
+
+
+def sort(graph: onnx.GraphProto) -> None:
+    """Puts each node after those that it reads. Converters to float16 leave their casts at the end."""
+    listed = list(graph.node)
+    writers = {name: node for node in listed for name in node.output}
+    placed: dict[int, onnx.NodeProto] = {}
+    begun, waiting = set(), listed[::-1]
+    while waiting:
+        if id(node := waiting[-1]) in begun:
+            placed.setdefault(id(node), waiting.pop())
+            continue
+        begun.add(id(node))
+        for earlier in (writers[name] for name in reversed(reads(node)) if name in writers):
+            if id(earlier) not in begun:
+                waiting.append(earlier)
+            elif id(earlier) not in placed:
+                raise KilnError(f"the {describe(node)} depends on its own result: export the model again")
+    arrange(graph.node, list(placed.values()))
+
+
+def leading_to(needed: set[str], ordered: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """The nodes that these values depend on. `needed` gains all that they read."""
+    found = []
+    for node in reversed(ordered):
+        if needed.intersection(node.output):
+            needed.update(reads(node))
+            found.append(node)
+    return found[::-1]
+
+
+def describe(node: onnx.NodeProto) -> str:
+    """As in "Conv (group=1, strides=[2, 2]) named stem"."""
+    attributes = f" ({', '.join(map(_describe_attribute, node.attribute))})" if node.attribute else ""
+    return f"{node.op_type}{attributes} " + (f"named {node.name}" if node.name else f"that gives {node.output[0]}")
+
+
+def _describe_attribute(attribute: onnx.AttributeProto) -> str:
+    value = onnx.helper.get_attribute_value(attribute)
+    if not isinstance(value, bytes | int | float | list):
+        return f"{attribute.name}=..."
+    text = os.fsdecode(value) if isinstance(value, bytes) else f"{value:g}" if isinstance(value, float) else str(value)
+    return f"{attribute.name}={text if len(text) <= _LONGEST_ATTRIBUTE else '...'}"
 
 
 def tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

@@ -1,1 +1,1 @@
-"""ONNX-to-ONNX rewrites that make a model fast under tinygrad. None looks at a weight's values to decide anything."""
+"""ONNX-to-ONNX rewrites that make a model right and fast under tinygrad. None decides by a weight's values."""

@@ -14,20 +14,16 @@ from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import Signature
 from stages.backend.shape_analysis import shaping_values
 from stages.onnx_io import onnx_graph
+from stages.prepare.normalize.number_types import TINYGRADS_TYPES
 from stages.protocol.compile import ARCHITECTURE, SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, Weight
 
-_WHOLE_BYTES = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1), TensorProto.BFLOAT16} - {TensorProto.STRING}
 
-
-def take_apart(folder: Path, signature: Signature, parts: Path) -> None:
-    """`folder` holds a model.onnx, in which the large weights stay."""
-    model = onnx_graph.read(folder)
+def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, parts: Path) -> None:
+    """The model is normalised, and its large weights stay in the files of `folder`."""
     graph, inputs = model.graph, {}
     onnx_graph.rename_contiguous(model, "Contiguous")
     for value in onnx_graph.inputs(graph):
         inputs[value.name] = TensorSpec(signature.arguments[value.name].shape, onnx_graph.dtype_of(value))
-        for dim, side in zip(value.type.tensor_type.shape.dim, inputs[value.name].shape, strict=True):
-            dim.dim_value = side
     parts.mkdir(parents=True)
     (parts / WHOLE).write_bytes(model.SerializeToString())
     architecture = Architecture(inputs)
@@ -46,7 +42,7 @@ def _is_flat(model: onnx.ModelProto) -> bool:
     """All of its values are the top graph's, and all that lies outside the file is an initializer."""
     attributes = [attribute for node in model.graph.node for attribute in node.attribute]
     nested = any(attribute.HasField("g") or attribute.graphs or attribute.t.external_data for attribute in attributes)
-    sized = all(tensor.data_type in _WHOLE_BYTES for tensor in model.graph.initializer)
+    sized = all(tensor.data_type in TINYGRADS_TYPES for tensor in model.graph.initializer)
     return sized and not (nested or model.functions or model.graph.sparse_initializer)
 
 
@@ -55,7 +51,7 @@ def _take_weights(graph: GraphProto, kept: set[str], folder: Path) -> tuple[Tens
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     for node in [node for node in graph.node if node.op_type == "Constant" and node.attribute[0].name == "value"]:
         (tensor := TensorProto()).CopyFrom(node.attribute[0].t)
-        if tensor.data_type in _WHOLE_BYTES:
+        if tensor.data_type in TINYGRADS_TYPES:
             tensor.name, tensors[node.output[0]] = node.output[0], tensor
             graph.node.remove(node)
     inputs = onnx_graph.inputs(graph)

@@ -36,6 +36,15 @@ class Constant:
     def of(cls, array: Array) -> "Constant":
         return cls(array.shape, array.dtype, lambda: array)
 
+    @classmethod
+    def read_from(cls, tensor: TensorProto, folder: Path) -> "Constant":
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return cls.of(numpy_helper.to_array(tensor))
+        where = {entry.key: entry.value for entry in tensor.external_data}
+        shape, dtype = tuple(tensor.dims), np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+        path, offset = folder / where["location"], int(where.get("offset") or 0)
+        return cls(shape, dtype, lambda: np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape))
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
@@ -58,15 +67,6 @@ def set_attribute(node: NodeProto, name: str, value: Any) -> None:
     kept = [entry for entry in node.attribute if entry.name != name]
     del node.attribute[:]
     node.attribute.extend([*kept, helper.make_attribute(name, value)])
-
-
-def _constant(tensor: TensorProto, folder: Path) -> Constant:
-    if tensor.data_location != TensorProto.EXTERNAL:
-        return Constant.of(numpy_helper.to_array(tensor))
-    where = {entry.key: entry.value for entry in tensor.external_data}
-    shape, dtype = tuple(tensor.dims), np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
-    path, offset = folder / where["location"], int(where.get("offset") or 0)
-    return Constant(shape, dtype, lambda: np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape))
 
 
 def _is_plain(model: onnx.ModelProto) -> bool:
@@ -102,20 +102,20 @@ class Graph:
         self.model = model
         self.opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
         self.shapes = _inferred_shapes(model)
-        self.constants = {tensor.name: _constant(tensor, folder) for tensor in model.graph.initializer}
+        self.constants = {tensor.name: Constant.read_from(tensor, folder) for tensor in model.graph.initializer}
         self.outputs = [value.name for value in model.graph.output]
         self.nodes: list[NodeProto] = []
         for node in model.graph.node:
             if node.op_type == "Constant" and (tensor := attribute(node, "value")) is not None:
-                self.constants[node.output[0]] = _constant(tensor, folder)
+                self.constants[node.output[0]] = Constant.read_from(tensor, folder)
             else:
                 self.nodes.append(node)
         self._names = {*self.constants, *self.shapes, *(name for node in self.nodes for name in node.output)}
 
     @classmethod
-    def load(cls, folder: Path) -> "Graph | None":
-        """None for a model with subgraphs, functions, or tensors that NumPy has no type for."""
-        model = onnx_graph.read(folder)
+    def load(cls, folder: Path, model: onnx.ModelProto | None = None) -> "Graph | None":
+        """None for a model with subgraphs, or types that NumPy lacks. `model` stands in for the folder's."""
+        model = model or onnx_graph.read(folder)
         return cls(model, folder) if _is_plain(model) else None
 
     def fresh_name(self) -> str:

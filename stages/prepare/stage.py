@@ -1,14 +1,18 @@
-"""prepare:<model>:<component>: rewrites a graph for the kind of device that will run it, and takes it apart."""
+"""prepare:<model>:<component>: normalises a graph, rewrites it for the kind of device, and takes it apart."""
 
 import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import onnx
+
+from stages.onnx_io import onnx_graph
 from stages.prepare.activations import pad_ahead, store_images, store_operands
 from stages.prepare.architecture import take_apart
 from stages.prepare.editing import Graph
 from stages.prepare.fold import fold_constants, fold_scales
+from stages.prepare.normalize.graph import normalized
 from stages.prepare.precision import widen
 from stages.prepare.siblings import join_siblings
 from stages.prepare.weights import for_vectors, for_warps, pack_weights
@@ -24,19 +28,22 @@ REWRITES: dict[str, tuple[Callable[[Graph], None], ...]] = {
 }
 
 
-def prepare(source: Path, destination: Path, kind: str) -> None:
-    """Both are folders that hold a model.onnx. Inputs and outputs keep their names and shapes."""
-    if (graph := Graph.load(source)) is None:
-        channel.note("the graph stays as it is, because it has subgraphs, functions or unusual number types")
+def prepare(source: Path, destination: Path, kind: str, model: onnx.ModelProto | None = None) -> onnx.ModelProto:
+    """Both are folders, and `model` stands in for the source's. Inputs and outputs keep their names and shapes."""
+    model = model or onnx_graph.read(source)
+    if (graph := Graph.load(source, model)) is None:
+        channel.note("the graph is not optimised, because it has subgraphs or unusual number types")
         shutil.copytree(source, destination, copy_function=shutil.copyfile)
-        return
+        return model
     for rewrite in REWRITES[kind]:
         rewrite(graph)
     graph.save(destination)
+    return onnx_graph.read(destination)
 
 
 def run(params: Prepare, context: Context) -> None:
-    folder = params.source.path
+    folder, signature = params.source.path, params.signature.read()
+    model = normalized(folder, {name: each.shape for name, each in signature.arguments.items()}, params.float64)
     if params.prepared and params.kind:
-        prepare(folder, folder := params.prepared.path, params.kind)
-    take_apart(folder, params.signature.read(), params.parts.path)
+        model = prepare(folder, folder := params.prepared.path, params.kind, model)
+    take_apart(model, folder, signature, params.parts.path)

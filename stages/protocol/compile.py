@@ -15,7 +15,8 @@ class Prepare(Params):
 
     source: File
     signature: Record[Signature]
-    kind: str | None  # of device to rewrite the graph for: cpu or gpu. None leaves it as it is, and writes no copy.
+    kind: str | None  # of device to rewrite the graph for: cpu or gpu. None only normalises it, and writes no copy.
+    float64: bool  # whether the device has that type
     prepared: Out[File | None]
     parts: Out[File]
 

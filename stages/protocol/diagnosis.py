@@ -34,7 +34,7 @@ class SurveyGraph(Params):
     stage, uses, cached, memory = "diagnosis.survey", Uses.LIBRARIES, False, 4
 
     source: File
-    prepared: File
+    prepared: Network
     failure: Failure | None  # None after a compile failed
     survey: Out[Record[Survey]]
 

@@ -16,7 +16,7 @@ from stages.reference.fused import FusedStep, unpacked, unpacked_arguments
 from stages.reference.inputs import Inputs, Ranges, Sample
 from stages.reference.network import Reference
 from stages.reference.noise import Jumps
-from stages.reference.tolerance import Model, expect
+from stages.reference.tolerance import Model, NotFinite, expect
 
 _SELFTEST = "the selftest's inputs"
 _OWN_FEATURES = 4  # samples
@@ -36,7 +36,26 @@ def for_network(
     inputs = Inputs(signature.arguments, plain, ranges or {}, features)
     if features is None and not plain and (span := _fed_back(interface)):
         inputs = _with_own_features(reference, inputs, interface.main_output, span, seed)
-    return _expectations(reference, inputs, inputs.samples(seed), samples.sample(signature))
+    try:
+        made = _expectations(reference, inputs, inputs.samples(seed), samples.sample(signature))
+    except NotFinite as error:
+        origin = reference.origin_of_overflow(error.sample.inputs, error.output)
+        raise NotFinite(error.sample, error.output, f", from {origin} on") from None
+    _check_integers(reference, signature, made.samples)
+    return made
+
+
+def _check_integers(reference: Reference, signature: Signature, expected: list[Expected]) -> None:
+    for sample in expected:
+        for name, output in sample.outputs.items():
+            if output.dtype.kind not in "iu" or signature.outputs[name].dtype != "float32":
+                continue
+            if len(rounded := output[output.astype(np.float32).astype(np.longdouble) != output]):
+                raise KilnError(
+                    f"with {sample.label}, the result of {reference.writer_of(name)} is {rounded[0]}, which float32 "
+                    "cannot hold, and a network's only output is released as float32. Export the model with a "
+                    "second output, so that each keeps its type, or narrow the inputs with `input_ranges`"
+                )
 
 
 def features_of(vision: Interface, expectations: Expectations) -> Array:

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import TensorProto, inliner
+from onnx import TensorProto
 
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
-from stages.reference import noise, rewriting
+from stages.reference import noise, opsets, rewriting
 from stages.reference.noise import Jumps, Rounding
 from stages.reference.rewriting import HALVES, Declared
 
@@ -38,16 +38,18 @@ class Traits:
     size: int  # the number of its weights and input values
 
 
+def read_source(folder: Path) -> onnx.ModelProto:
+    model = onnx_graph.read_flat(folder)
+    onnx_graph.rename_contiguous(model, "Identity")
+    return opsets.loadable(model)
+
+
 class Reference:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._model = folder, onnx_graph.read(folder)
-        if self._model.functions:
-            self._model = inliner.inline_local_functions(self._model)
-        onnx_graph.rename_contiguous(self._model, "Identity")
+        self._folder, self._model = folder, read_source(folder)
         graph = self._model.graph
         self._dtypes = {value.name: onnx_graph.dtype_of(value) for value in onnx_graph.inputs(graph)}
         self._outputs = [value.name for value in graph.output]
-        rewriting.sort(graph)
         self._declared = self._declared_tensors()
         rewriting.avoid_faults(graph, self._declared)
         rewriting.widen(graph)
@@ -56,9 +58,7 @@ class Reference:
 
     def __call__(self, inputs: Mapping[str, Array], added: Noise | None = None, draw: int = 0) -> dict[str, Array]:
         """Takes the inputs that it needs from `inputs`. Each `draw` gives other errors."""
-        feed = {name: np.asarray(inputs[name], dtype) for name, dtype in self._dtypes.items()}
-        feed |= {name: feed[name].astype(np.float32) for name in feed if self._declared[name].type in HALVES}
-        session = self._with(added) if added else self._exact
+        session, feed = self._with(added) if added else self._exact, self._feed(inputs)
         try:
             results = session.run(None, feed | (noise.factors(draw) if added else {}))
         except Exception as error:  # its errors share no base class
@@ -66,6 +66,28 @@ class Reference:
                 f"onnxruntime cannot run the ONNX file (are its `input_shapes` and `input_ranges` right?): {error}"
             ) from None
         return dict(zip(self._outputs, results, strict=True))
+
+    def _feed(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        feed = {name: np.asarray(inputs[name], dtype) for name, dtype in self._dtypes.items()}
+        return feed | {name: feed[name].astype(np.float32) for name in feed if self._declared[name].type in HALVES}
+
+    def writer_of(self, value: str) -> str:
+        """As in "the Log that gives y"."""
+        nodes = onnx_graph.read_flat(self._folder).graph.node
+        return next((f"the {onnx_graph.describe(node)}" for node in nodes if value in node.output), value)
+
+    def origin_of_overflow(self, inputs: Mapping[str, Array], output: str) -> str:
+        """The node at which the values that lead to this output cease to be finite."""
+        model = self._copy()
+        reads = {name: node.input for node in model.graph.node for name in node.output}
+        inner = [name for name in reads if name in self._declared and name not in self._outputs]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+        results = zip((*self._outputs, *inner), self._session(model).run(None, self._feed(inputs)), strict=True)
+        floats = ((name, each) for name, each in results if isinstance(each, np.ndarray) and each.dtype.kind == "f")
+        wrong = {name for name, each in floats if name in reads and not np.isfinite(each).all()}
+        while earlier := [name for name in reads.get(output, ()) if name in wrong]:
+            output = earlier[0]
+        return self.writer_of(output)
 
     @cached_property
     def traits(self) -> Traits:

@@ -13,7 +13,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
-from stages.reference.rewriting import HALVES, Declared, Writer, reads
+from stages.reference.rewriting import HALVES, Declared, Writer
 
 _FACTOR, _INVERSE = "modelkiln factor", "modelkiln inverse"
 
@@ -23,6 +23,7 @@ _CHOICES = {
     *("ThresholdedRelu", "Shrink", "Mod"),
 }
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "Round", "Floor", "Ceil"}
+_REQUANTISERS = ("QLinear", "QGemm")  # how their names begin
 _CLAMPS = {"Relu", "Clip", "Max", "Min"}
 _NEAR_A_LIMIT = 2.0**-5  # of the mean size of what is clamped
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
@@ -76,7 +77,7 @@ class Roundings:
         varying, inexact = {value.name for value in onnx_graph.inputs(graph)}, set[str]()
         jumping = {Jumps.NONE}
         for number, node in enumerate(graph.node):
-            if node.op_type in ("Shape", "Size") or varying.isdisjoint(reads(node)):
+            if node.op_type in ("Shape", "Size") or varying.isdisjoint(onnx_graph.reads(node)):
                 continue
             varying.update(node.output)
             if rounds := self._rounds(node):
@@ -84,9 +85,10 @@ class Roundings:
             if rounds and node.op_type not in _ONE_ROUNDING and not self._divides_exactly(node):
                 exact = (place for place, name in enumerate(node.input) if name in varying and name not in inexact)
                 self._operands.update((number, place) for place in exact if self._is_float(node.input[place]))
-            if node.op_type.startswith("QLinear"):  # it takes integers, and rounds their product with its scale
-                self._operands.add((number, 1))
-            if not inexact.isdisjoint(node.input) or any((number, place) in self._operands for place in (0, 1)):
+            places = range(len(node.input))
+            if node.op_type.startswith(_REQUANTISERS):  # it takes integers, and rounds their products with its scales
+                self._operands.update((number, place) for place in places if self._is_float(node.input[place]))
+            if not inexact.isdisjoint(node.input) or any((number, place) in self._operands for place in places):
                 jumping.add(self._jumps(node))
             if rounds or not inexact.isdisjoint(node.input):
                 inexact.update(filter(self._is_float, node.output))
@@ -114,7 +116,7 @@ class Roundings:
     def _jumps(self, node: NodeProto) -> Jumps:
         whole = not self._is_float(node.output[0]) and self._type(node.output[0]) != TensorProto.DOUBLE
         truncates = node.op_type == "Cast" and whole and self._type(node.output[0]) != TensorProto.BOOL
-        if truncates or node.op_type in _QUANTISERS or node.op_type.startswith("QLinear"):
+        if truncates or node.op_type in _QUANTISERS or node.op_type.startswith(_REQUANTISERS):
             return Jumps.STEPS
         return Jumps.CHOICES if node.op_type in _CHOICES else Jumps.NONE
 

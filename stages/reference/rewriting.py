@@ -13,7 +13,10 @@ from stages.onnx_io import onnx_graph
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 # Where the weights and their zero point are, among an integer product's inputs.
-_INTEGER_PRODUCTS = {"MatMulInteger": (1, 3), "ConvInteger": (1, 3), "QLinearMatMul": (3, 5), "QLinearConv": (3, 5)}
+_INTEGER_PRODUCTS = {
+    **dict.fromkeys(("MatMulInteger", "ConvInteger"), (1, 3)),
+    **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), (3, 5)),
+}
 
 
 @dataclass(frozen=True)
@@ -47,30 +50,6 @@ class Writer:
         return self.add("Constant", value=numpy_helper.from_array(np.asarray(value)))
 
 
-def reads(node: NodeProto) -> list[str]:
-    """With what its subgraphs take from outside."""
-    inner = (each for item in node.attribute for graph in (item.g, *item.graphs) for each in onnx_graph.nodes(graph))
-    return [name for each in (node, *inner) for name in each.input if name]
-
-
-def sort(graph: GraphProto) -> None:
-    """Puts each node after those that it reads. Converters to float16 leave their casts at the end."""
-    writer = Writer(graph, "sorted")
-    unmade, waiting = {name for node in writer.nodes for name in node.output}, writer.nodes
-    while waiting:
-        later = []
-        for node in waiting:
-            if unmade.isdisjoint(reads(node)):
-                writer.keep(node)
-                unmade.difference_update(node.output)
-            else:
-                later.append(node)
-        if len(later) == len(waiting):  # a cycle, which onnxruntime will name
-            graph.node.extend(later)
-            return
-        waiting = later
-
-
 def widen(graph: GraphProto) -> None:
     """Weights stay on disk, and each is cast just before its first use, so they are never all widened."""
     del graph.value_info[:]
@@ -89,7 +68,7 @@ def widen(graph: GraphProto) -> None:
                 writer.add("Cast", stored.pop(name), output=name, to=TensorProto.FLOAT)
 
     for node in writer.nodes:
-        cast(reads(node))
+        cast(onnx_graph.reads(node))
         for item in node.attribute:
             if item.name in _TYPE_ATTRIBUTES and item.i in HALVES:
                 item.i = TensorProto.FLOAT
@@ -108,6 +87,8 @@ def avoid_faults(graph: GraphProto, declared: Mapping[str, Declared]) -> None:
             _make_weights_unsigned(writer, node, declared)
         elif node.op_type == "Conv":
             _spell_out_padding(node, declared)
+        elif node.op_type == "TopK":  # of the orders that `sorted=0` allows, the one that can be compared
+            onnx_graph.arrange(node.attribute, [item for item in node.attribute if item.name != "sorted"])
         writer.keep(node)
 
 

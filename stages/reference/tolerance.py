@@ -23,6 +23,15 @@ _FEWEST_POOLED = 6  # samples
 _DRAWS = {1 << 19: 16, 1 << 21: 6, 1 << 27: 4, 1 << 62: 3}  # for each sample, up to a size of model
 
 
+class NotFinite(KilnError):
+    def __init__(self, sample: Sample, output: str, origin: str = "") -> None:
+        super().__init__(
+            f"with {sample.label}, onnxruntime's own {output} is NaN or infinite{origin}. If the model is not meant "
+            "for such inputs, narrow them with `input_ranges`; otherwise the model itself is faulty"
+        )
+        self.sample, self.output = sample, output
+
+
 class Model(Protocol):
     @property
     def traits(self) -> Traits: ...
@@ -69,10 +78,7 @@ def _exact(model: Model, sample: Sample) -> Arrays | None:
         outputs = model(sample.inputs)
         for name, output in outputs.items():
             if not np.isfinite(output).all():
-                raise KilnError(
-                    f"with {sample.label}, onnxruntime's own {name} is NaN or infinite. If the model is not meant "
-                    "for such inputs, narrow them with `input_ranges`; otherwise the model itself is faulty"
-                )
+                raise NotFinite(sample, name)
     except KilnError:
         if sample.optional:
             return None

@@ -136,7 +136,7 @@ class _Writer:
         if begins := source.op is Ops.CAST and source.src[0].op is Ops.CONST:
             is_vector = self._sums_lanes(buffer) or any(self._tiles[loop].lanes > 1 for loop in self._counters)
             self._accumulators[buffer] = _Accumulator(tuple(self._counters), {}, is_vector)
-        accumulator = self._accumulators[buffer]
+        accumulator = self._accumulator(buffer)
         if any(len(counters) > 1 and loop not in accumulator.loops for loop, counters in self._counters.items()):
             raise NotVectorisable("a tile inside a reduction")
         for place in self._places():
@@ -148,6 +148,11 @@ class _Writer:
                 )
             else:
                 self.code.write(f"{accumulator.names[point]} = {value.text};")
+
+    def _accumulator(self, buffer: UOp) -> _Accumulator:
+        if buffer not in self._accumulators:  # as where tinygrad takes a maximum for one that never changes
+            raise NotVectorisable("a reduction that does not begin with a constant")
+        return self._accumulators[buffer]
 
     def _address(self, buffer: UOp, index: Operand, lane: int = 0) -> str:
         return f"(data{buffer.arg.slot} + {self.code.lane(index, lane)})"
@@ -167,7 +172,7 @@ class _Writer:
 
     def _read_accumulator(self, index: UOp, place: _Place) -> Value:
         buffer = _buffer(index)
-        accumulator = self._accumulators[buffer]
+        accumulator = self._accumulator(buffer)
         name = accumulator.names[tuple(place[loop] for loop in accumulator.loops)]
         is_vector = accumulator.is_vector
         if is_vector and index.src[0].src[1].op is not Ops.STORE and self._sums_lanes(buffer):

@@ -1,0 +1,145 @@
+"""The operators that move, pick and place values."""
+
+import math
+from contextlib import suppress
+
+import numpy as np
+from onnx import NodeProto, numpy_helper
+
+from stages.prepare.editing import Array, attribute, set_attribute
+from stages.prepare.normalize.values import Unknown
+from stages.prepare.normalize.writer import Results, Writer, drop_attributes, inputs_of
+
+_MOST_SLICES = 64  # tinygrad makes a slice of each constant index, and joins them
+_FEWEST_LOOKED_UP = 9  # older trees read fewer indices than this while they compile, even an input's
+_REDUCTIONS = {b"add": "Add", b"mul": "Mul", b"max": "Max", b"min": "Min"}
+
+
+def gather(write: Writer, node: NodeProto) -> Results:
+    """tinygrad takes constant indices only as a scalar or a flat list."""
+    (value, indices), axis = node.input, attribute(node, "axis", 0)
+    depth, count = write.rank(indices), math.prod(write.shape(indices))
+    if count <= _MOST_SLICES:
+        with suppress(Unknown):
+            known = write.value(indices)
+            if depth < 2:
+                node.input[1] = indices if indices in write.constants else write.operand(known)
+                return None
+            shape, axis = write.shape(value), axis % write.rank(value)
+            flat = write("Gather", value, known.reshape(-1), axis=axis)
+            return write.reshape(flat, [*shape[:axis], *known.shape, *shape[axis + 1 :]])
+    if count < _FEWEST_LOOKED_UP or write.is_constant(indices):
+        return write.take(value, indices, axis % write.rank(value))
+    return None
+
+
+def scatter(write: Writer, node: NodeProto) -> Results:
+    """ScatterND, which is how an assignment to a slice is exported. tinygrad's own writes into its input."""
+    data, indices, updates = node.input
+    shape, reduction = write.shape(data), attribute(node, "reduction", b"none")
+    *leading, depth = write.shape(indices)
+    if not (count := math.prod(leading)):
+        return str(data)
+    sides, rest = np.array(shape[:depth]), shape[depth:]
+    cells, strides = math.prod(shape[:depth]), np.array([math.prod(shape[at + 1 : depth]) for at in range(depth)])
+    known = None
+    with suppress(Unknown):
+        known = write.value(indices).reshape(count, depth) % sides
+    if known is not None and (box := _box(known)):
+        block = write.reshape(updates, [*(stop - start for start, stop in box), *rest])
+        return _assign(write, data, block, box, _REDUCTIONS.get(reduction))
+    rows, updates = write.reshape(data, [cells, math.prod(rest)]), write.reshape(updates, [count, math.prod(rest)])
+    flat = write.reduce(
+        "ReduceSum", write("Mul", write("Mod", write.reshape(indices, [count, depth]), sides), strides), [1]
+    )
+    if reduction != b"none":
+        targets = write("Expand", flat, [count, math.prod(rest)])
+        return write.reshape(write("ScatterElements", rows, targets, updates, reduction=reduction), shape)
+    if known is None:  # for each cell, the last update that names it, or -1
+        named = write("Equal", flat, np.arange(cells))
+        last = write.reduce("ReduceMax", write("Where", named, np.arange(count)[:, None], np.int64(-1)), [0], 0)
+    else:
+        (table := np.full(cells, -1))[known @ strides] = np.arange(count)
+        last = write.operand(table)
+    is_kept = write("Unsqueeze", write("Less", last, np.int64(0)), [1])
+    return write.reshape(write("Where", is_kept, rows, write.take(updates, last, 0)), shape)
+
+
+def _box(indices: Array) -> list[tuple[int, int]] | None:
+    """The range along each axis, if the indices run through a box in order."""
+    starts, sides = indices[0], indices[-1] + 1 - indices[0]
+    if (sides < 1).any() or math.prod(sides.tolist()) != len(indices):
+        return None
+    is_box = np.array_equal(indices - starts, np.indices(sides).reshape(len(sides), -1).T)
+    return list(zip(starts.tolist(), (starts + sides).tolist(), strict=True)) if is_box else None
+
+
+def _assign(write: Writer, data: str, block: str, box: list[tuple[int, int]], join: str | None, axis: int = 0) -> str:
+    if axis == len(box):
+        return write(join, data, block) if join else block
+    (start, stop), side = box[axis], write.shape(data)[axis]
+    if stop - start == side:
+        return _assign(write, data, block, box, join, axis + 1)
+    inner = _assign(write, write.cut(data, axis, start, stop), block, box, join, axis + 1)
+    before, after = ([write.cut(data, axis, *span)] if span[0] < span[1] else [] for span in ((0, start), (stop, side)))
+    return write("Concat", *before, inner, *after, axis=axis)
+
+
+def count_axes_from_the_front(write: Writer, node: NodeProto) -> Results:
+    """tinygrad squeezes and unsqueezes one axis after another, so those from the back shift."""
+    if (axes := inputs_of(node, 2)[1]) and (known := write.value(axes)).size > 1 and known.min() < 0:
+        rank = write.rank(node.input[0]) + known.size * (node.op_type == "Unsqueeze")
+        node.input[1] = write.operand(known % rank)
+    return None
+
+
+def split(write: Writer, node: NodeProto) -> Results:
+    """Of uneven parts only the last is smaller, where tinygrad spreads the shortfall."""
+    if len(node.input) == 1 and (count := attribute(node, "num_outputs", 0)) > 2:
+        side = write.shape(node.input[0])[attribute(node, "axis", 0)]
+        if side % count:
+            ends = np.minimum(np.arange(count + 1) * -(-side // count), side)
+            node.input.append(write.operand(np.diff(ends)))
+            drop_attributes(node, "num_outputs")
+    return None
+
+
+def size(write: Writer, node: NodeProto) -> Results:
+    """tinygrad's is a Python number, which no other operator takes."""
+    with suppress(Unknown):
+        return write.operand(np.int64(math.prod(write.shape(node.input[0]))))
+    return write.reduce("ReduceProd", write("Shape", node.input[0]), [], 0)
+
+
+def fill(write: Writer, node: NodeProto) -> Results:
+    """tinygrad cannot fill a scalar."""
+    if (value := attribute(node, "value")) is not None and write.shape(node.input[0]) == (0,):
+        return write.operand(numpy_helper.to_array(value).reshape(()))
+    return None
+
+
+def eye(write: Writer, node: NodeProto) -> Results:
+    """tinygrad's leaves out `k` for a square."""
+    rows, columns = write.shape(node.input[0])
+    ones = write("Equal", np.arange(rows)[:, None] + attribute(node, "k", 0), np.arange(columns))
+    return write("Cast", ones, to=attribute(node, "dtype") or write.type(node.input[0]).tensor_type.elem_type)
+
+
+def top(write: Writer, node: NodeProto) -> Results:
+    """Unsorted results may come in any order, and tinygrad gives only sorted ones."""
+    if attribute(node, "sorted") == 0:
+        set_attribute(node, "sorted", 1)
+    return None
+
+
+RULES = {
+    "ConstantOfShape": fill,
+    "EyeLike": eye,
+    "Gather": gather,
+    "ScatterND": scatter,
+    "Size": size,
+    "Split": split,
+    "Squeeze": count_axes_from_the_front,
+    "TopK": top,
+    "Unsqueeze": count_axes_from_the_front,
+}

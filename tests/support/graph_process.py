@@ -1,0 +1,81 @@
+"""Takes graphs through the stages of a build in one process, which costs a twentieth of building each.
+
+It has the real `metadata`, `prepare`, `reference`, compiler and parity check. Its arguments are `plain` or `optimized`,
+and then folders with a model.onnx and a case.pkl: some inputs, and their right outputs. It prints a verdict on each, as JSON.
+"""
+
+import hashlib
+import json
+import pickle
+import sys
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.signature import Signature
+from modelkiln_runtime.format.toolchain import Toolchain
+from modelkiln_runtime.run.unit import Unit
+from stages.backend.compiling import Compiler, Recipe
+from stages.backend.runner import Model
+from stages.protocol.capabilities import Capabilities, Capability
+from stages.protocol.messages import Context
+from stages.metadata import component
+from stages.prepare import stage
+from stages.protocol.compile import Network, Prepare
+from stages.protocol.metadata import ReadComponent
+from stages.protocol.params import File, Record
+from stages.reference import making
+from stages.reference.network import Reference
+from stages.validate import parity
+
+
+def compiled(network, optimized):
+    model, tools = Model.read(network), Toolchain("", "CPU", "CPU", "", "", {}, {})
+    context = Context(asdict(tools), network.parts.path, network.parts.path)
+    compiler = Compiler(context, Capabilities({Capability.KERNEL_CACHE: "unused"}), {} if optimized else None)
+    recipe = Recipe(model.signature, lambda runners: lambda **inputs: runners["network"](inputs), {"network": model})
+    template = compiler.capture(recipe, hashlib.sha256(bytes(network.parts.path)).hexdigest())
+    return Unit(compiler.link(recipe, template), model.signature, tools)
+
+
+def is_right(ours, right):
+    if ours.shape != right.shape:
+        return False
+    if right.dtype.kind in "biu":
+        return np.array_equal(ours, right)
+    share = 2e-2 if right.dtype.itemsize < 4 else 1e-3
+    right = right.astype(np.float64)
+    return np.allclose(ours, right, share, share / 10 * np.abs(right[np.isfinite(right)]).max(initial=0), equal_nan=True)
+
+
+def verdict(folder, optimized):
+    source, at = File(folder), "metadata"
+    interface, signature = Record(folder / "interface", Interface), Record(folder / "signature", Signature)
+    network = Network(File(folder / "prepared") if optimized else source, File(folder / "parts"), signature)
+    try:
+        component.run(ReadComponent("network", source, (), {}, File(folder / "metadata"), interface, signature), None)
+        at = "reference"
+        expectations = making.for_network(Reference(folder), interface.read(), signature.read(), plain=True)
+        at = "compile"
+        stage.run(Prepare(source, signature, "cpu" if optimized else None, True, network.onnx, network.parts), None)
+        run = compiled(network, optimized).run
+        at = "validate"
+        parity.check(run, {}, expectations, parity.Tolerance())
+        inputs, right = pickle.loads((folder / "case.pkl").read_bytes())
+        inputs = {name: np.asarray(inputs[name], spec.dtype) for name, spec in signature.read().arguments.items()}
+        wrong = [name for name, ours in run(inputs).items() if not is_right(ours, right[name])]
+    except KilnError as error:
+        return f"refused at {at}: {error}"
+    except Exception as error:
+        return f"exception at {at}: {error!r}"
+    return f"wrong: {', '.join(wrong)}" if wrong else "right"
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for folder in map(Path, sys.argv[2:]):
+        print(json.dumps([folder.name, verdict(folder, sys.argv[1] == "optimized")]), flush=True)

@@ -1,0 +1,29 @@
+"""What a build would make of each of many graphs, found out by `graph_process`."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import onnx
+
+from tests.support.kiln import ROOT
+
+
+def write_case(folder, model, inputs, outputs):
+    folder.mkdir(parents=True)
+    onnx.save(model, folder / "model.onnx")
+    (folder / "case.pkl").write_bytes(pickle.dumps((inputs, outputs)))
+    return folder
+
+
+def verdicts(folders, env, tinygrad, optimized):
+    """By folder name: "right", or words that begin with "wrong", "refused at <stage>" or "exception at <stage>"."""
+    command = [sys.executable, "-m", "tests.support.graph_process", "optimized" if optimized else "plain", *folders]
+    env = os.environ | env | {"PYTHONPATH": os.pathsep.join(map(str, (tinygrad, ROOT)))}
+    env |= {"NUM_CPU_THREADS": "1", "CPU_COUNT": "1", "OPENBLAS_NUM_THREADS": "1"} 
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    found = dict(json.loads(line) for line in done.stdout.splitlines() if line.startswith('["'))
+    assert done.returncode == 0, f"at {folders[len(found)].name}: {done.stderr[-2000:]}"
+    return found
