@@ -8,20 +8,21 @@ from stages.onnx_io import onnx_graph
 _READS_ONLY_A_SHAPE = ("Shape", "Size")
 
 
-def shaping_values(graph: GraphProto) -> set[str]:
-    """With all that they are made of."""
-    shaping: set[str] = set()
+def shaping_values(graph: GraphProto) -> dict[str, NodeProto]:
+    """With all that they are made of, and for each a node that it shapes."""
+    shaping: dict[str, NodeProto] = {}
     constants = {tensor.name for tensor in graph.initializer}
     constants.update(node.output[0] for node in graph.node if node.op_type == "Constant")
     for node in reversed(list(onnx_graph.nodes(graph))):
         early = getattr(onnx, "required_input_python_consts", {}).get(node.op_type, ())
-        shaping.update(name for index, name in enumerate(node.input) if index in early)
+        shaping.update((name, node) for index, name in enumerate(node.input) if index in early)
         if node.op_type == "Gather" and node.input[1] in constants:
-            shaping.add(node.input[1])
+            shaping[node.input[1]] = node
         if _input_decides_the_shape(node):
-            shaping.add(node.input[0])
-        if node.op_type not in _READS_ONLY_A_SHAPE and shaping.intersection(node.output) - {""}:
-            shaping.update(node.input)
+            shaping[node.input[0]] = node
+        shaped = [shaping[name] for name in node.output if name and name in shaping]
+        if shaped and node.op_type not in _READS_ONLY_A_SHAPE:
+            shaping.update(dict.fromkeys(node.input, shaped[0]))
     return shaping
 
 

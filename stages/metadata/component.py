@@ -1,9 +1,9 @@
 """metadata:<model>:<component>: one file's interface, its calling convention, and the pickle that forks read."""
 
+import itertools
 import math
 import pickle
 from dataclasses import replace
-from pathlib import Path
 
 import onnx
 
@@ -15,10 +15,11 @@ from stages.backend.shape_analysis import shaping_values
 from stages.metadata import slices
 from stages.onnx_io import onnx_graph
 from stages.prepare.normalize.graph import normalized
+from stages.prepare.normalize.number_types import TINYGRADS_TYPES
 from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.metadata import ReadComponent
-from stages.reference.network import Reference, read_source
+from stages.reference.network import Reference
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -26,7 +27,7 @@ _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 
 def run(params: ReadComponent, context: Context) -> None:
     component = params.component
-    model = read_source(params.onnx.path)
+    model = onnx_graph.read_flat(params.onnx.path)
     properties = {entry.key: entry.value for entry in model.metadata_props}
     shapes = params.input_shapes
     interface = Interface(
@@ -37,9 +38,10 @@ def run(params: ReadComponent, context: Context) -> None:
         synthetic="modelkiln_synthetic" in properties,
         half=_uses_half(model.graph),
     )
-    _check_inputs(normalized(params.onnx.path, {name: spec.shape for name, spec in interface.inputs.items()}).graph)
+    fixed = {name: spec.shape for name, spec in interface.inputs.items()}
+    _check_inputs(normalized(params.onnx.path, fixed).graph, model.graph)
     bounds = _index_bounds(model.graph)
-    interface = replace(interface, outputs=_outputs(model.graph, params.onnx.path, interface, bounds))
+    interface = replace(interface, outputs=_outputs(model.graph, Reference(params.onnx.path), interface, bounds))
     if not interface.inputs or not interface.outputs:
         raise KilnError("the graph has no inputs or no outputs, so there is nothing to compile")
     check_slices(interface)
@@ -48,17 +50,30 @@ def run(params: ReadComponent, context: Context) -> None:
     params.metadata.path.write_bytes(pickle.dumps(interface.metadata, protocol=4))
 
 
-def _check_inputs(graph: onnx.GraphProto) -> None:
+def _check_inputs(graph: onnx.GraphProto, source: onnx.GraphProto) -> None:
     """A JIT would keep what the first value decided, and validation's few samples might never show it."""
-    shaping = shaping_values(graph)
+    shaping, read = shaping_values(graph), {value.name for value in graph.output}
+    for node in reversed(graph.node):
+        if node.op_type != "Shape" and read.intersection(node.output):
+            read.update(onnx_graph.reads(node))
+    if graph.input and graph.output and read.isdisjoint(value.name for value in graph.input):
+        raise KilnError("no output depends on the values of an input, so there is nothing to compile")
     for value in onnx_graph.inputs(graph):
         if value.name in shaping:
             raise KilnError(
-                f"the values of the input {value.name} decide a shape, a range or a branch, which a compiled model "
+                f"the values of the input {value.name} decide a shape, a range or a branch of the "
+                f"{onnx_graph.describe(_as_in(source, shaping[value.name], graph))}, which a compiled model "
                 "fixes once and for all: export the model with a constant there"
             )
         if value.name == "self":
             raise KilnError("tinygrad cannot pass an input named self: export the model with another name for it")
+
+
+def _as_in(source: onnx.GraphProto, node: onnx.NodeProto, graph: onnx.GraphProto) -> onnx.NodeProto:
+    """The file's own node, for one of the normalised graph: the next whose result has kept its name."""
+    writers = {name: each for each in source.node for name in each.output}
+    later = itertools.dropwhile(lambda each: each != node, graph.node)
+    return next((writers[name] for each in later for name in each.output if name in writers), node)
 
 
 def _slices(own: str | None, declared: tuple[tuple[str, Bounds], ...]) -> dict[str, Bounds]:
@@ -79,6 +94,8 @@ def _spec(value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> TensorSpec:
         raise KilnError(f"{value.name} is {shape}, past the limit of {MAX_ELEMENTS} values")
     if (dtype := onnx_graph.dtype_of(value)) == "object":
         raise KilnError(f"{value.name} holds strings, and a compiled model takes and gives only numbers")
+    if value.type.tensor_type.elem_type not in TINYGRADS_TYPES:
+        raise KilnError(f"{value.name} is {dtype}, which tinygrad lacks: export the model with a wider type for it")
     return TensorSpec(shape, dtype)
 
 
@@ -99,11 +116,18 @@ def _input(value: onnx.ValueInfoProto, declared: tuple[int, ...] | None) -> Tens
     return _spec(value, declared)
 
 
-def _outputs(graph: onnx.GraphProto, folder: Path, known: Interface, bounds: dict[str, int]) -> dict[str, TensorSpec]:
+def _outputs(graph: onnx.GraphProto, reference: Reference, known: Interface, bounds: dict[str, int]) -> dict[str, TensorSpec]:
+    for value in graph.output:
+        _spec(value, ())
     shapes = {value.name: tuple(side or 0 for side in _dimensions(value)) for value in graph.output}
     if not all(shape and all(shape) for shape in shapes.values()):  # only a run tells what a dynamic side becomes
-        results = Reference(folder)(samples.sample(network_signature("network", known, bounds)))
+        results = reference(samples.sample(network_signature("network", known, bounds)))
         shapes = {name: result.shape for name, result in results.items()}
+    if empty := [name for name, shape in shapes.items() if not all(shape)]:
+        raise KilnError(
+            f"the result of {reference.writer_of(empty[0])} has no values: "
+            "correct the model's `input_shapes`, or export it without that output"
+        )
     return {value.name: _spec(value, shapes[value.name]) for value in graph.output}
 
 

@@ -55,13 +55,21 @@ def opset(model: onnx.ModelProto) -> int:
     return max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=_OLDEST_OPSET)
 
 
+def since(operator: str, version: int) -> int:
+    """The opset that last changed the operator, or 0 for one that onnx does not know."""
+    return onnx.defs.get_schema(operator, version).since_version if onnx.defs.has(operator, version) else 0
+
+
 def converted(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
     try:
         return version_converter.convert_version(model, version)
     except Exception as error:  # its errors share no base class
+        own, cause = opset(model), first_line(error).rpartition("failed: ")[2]
+        changed = [node for node in nodes(model.graph) if since(node.op_type, own) != since(node.op_type, version)]
+        node = max(changed or model.graph.node, key=lambda node: node.op_type in cause)
         raise KilnError(
-            f"onnxruntime, which validates every model, cannot run opset {opset(model)}, and onnx cannot convert "
-            f"the file ({first_line(error).rpartition('failed: ')[2]}): export it at opset {version}"
+            f"onnxruntime, which validates every model, cannot run the {describe(node)} at opset {own}, and onnx "
+            f"cannot convert it ({cause}): export the model at opset {version}"
         ) from None
 
 

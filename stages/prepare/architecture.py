@@ -28,7 +28,7 @@ def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, parts
     (parts / WHOLE).write_bytes(model.SerializeToString())
     architecture = Architecture(inputs)
     if _is_flat(model):
-        tensors = _take_weights(graph, shaping_values(graph) | {value.name for value in graph.output}, folder)
+        tensors = _take_weights(graph, {*shaping_values(graph), *(value.name for value in graph.output)}, folder)
         (parts / WEIGHTLESS).write_bytes(model.SerializeToString())
         with (parts / SMALL_WEIGHTS).open("wb") as small:
             weights = tuple(_located(tensor, small, folder) for tensor in tensors)

@@ -40,9 +40,20 @@ def for_network(
         made = _expectations(reference, inputs, inputs.samples(seed), samples.sample(signature))
     except NotFinite as error:
         origin = reference.origin_of_overflow(error.sample.inputs, error.output)
-        raise NotFinite(error.sample, error.output, f", from {origin} on") from None
+        raise NotFinite(error.sample, error.output, f", beginning with {origin}") from None
+    _check_shapes(reference, signature, made.samples)
     _check_integers(reference, signature, made.samples)
     return made
+
+
+def _check_shapes(reference: Reference, signature: Signature, expected: list[Expected]) -> None:
+    for sample in expected:
+        for name, output in sample.outputs.items():
+            if output.shape != (declared := signature.outputs[name].shape):
+                raise KilnError(
+                    f"the result of {reference.writer_of(name)} has the shape {list(output.shape)}, "
+                    f"but the file says {list(declared)}: export the model again"
+                )
 
 
 def _check_integers(reference: Reference, signature: Signature, expected: list[Expected]) -> None:

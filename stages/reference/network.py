@@ -3,7 +3,9 @@
 import copy
 import math
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +15,15 @@ import onnx
 import onnxruntime
 from onnx import TensorProto
 
-from modelkiln_runtime.errors import KilnError, first_line
+from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
 from stages.reference import noise, opsets, rewriting
 from stages.reference.noise import Jumps, Rounding
 from stages.reference.rewriting import HALVES, Declared
+
+_NODE_NAME, _NAMED_NODE = "modelkiln node {}", re.compile(r"modelkiln node (\d+)")
+_IN_THE_SOURCE = re.compile(r"^.ONNXRuntimeError. : \d+ : \w+ : |\S+\.(cc|h):\d+ [^(]*\([^)]*\)( const)?( .with [^]]*.)? ")
 
 
 @dataclass(frozen=True)
@@ -38,23 +43,33 @@ class Traits:
     size: int  # the number of its weights and input values
 
 
-def read_source(folder: Path) -> onnx.ModelProto:
-    model = onnx_graph.read_flat(folder)
-    onnx_graph.rename_contiguous(model, "Identity")
-    return opsets.loadable(model)
-
-
 class Reference:
+    """Making one loads the graph, and so refuses what onnxruntime cannot take. No weight is read until it is called."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder, self._model = folder, read_source(folder)
-        graph = self._model.graph
-        self._dtypes = {value.name: onnx_graph.dtype_of(value) for value in onnx_graph.inputs(graph)}
-        self._outputs = [value.name for value in graph.output]
-        self._declared = self._declared_tensors()
-        rewriting.avoid_faults(graph, self._declared)
-        rewriting.widen(graph)
-        self._exact = self._widened_session(self._copy())
+        self._folder, source = folder, onnx_graph.read_flat(folder)
+        self._dtypes = {value.name: onnx_graph.dtype_of(value) for value in onnx_graph.inputs(source.graph)}
+        self._outputs = [value.name for value in source.graph.output]
+        onnx_graph.rename_contiguous(source, "Identity")
+        for number, node in enumerate(onnx_graph.nodes(source.graph)):  # so that its errors say which they mean
+            node.name = _NODE_NAME.format(number)
+        self._model, self._declared = self._first_loadable(opsets.equals(source))
+        rewriting.avoid_faults(self._model.graph, self._declared)
+        rewriting.widen(self._model.graph)
         self._noisy: dict[Noise, onnxruntime.InferenceSession] = {}
+
+    def _first_loadable(self, models: Iterator[onnx.ModelProto]) -> tuple[onnx.ModelProto, dict[str, Declared]]:
+        model = next(models)
+        try:
+            return model, self._declared_tensors(model)
+        except KilnError as refusal:
+            with suppress(KilnError, StopIteration):
+                return self._first_loadable(models)
+            raise refusal from None
+
+    @cached_property
+    def _exact(self) -> onnxruntime.InferenceSession:
+        return self._widened_session(self._copy())
 
     def __call__(self, inputs: Mapping[str, Array], added: Noise | None = None, draw: int = 0) -> dict[str, Array]:
         """Takes the inputs that it needs from `inputs`. Each `draw` gives other errors."""
@@ -62,8 +77,9 @@ class Reference:
         try:
             results = session.run(None, feed | (noise.factors(draw) if added else {}))
         except Exception as error:  # its errors share no base class
+            subject, cause = self._explained(error)
             raise KilnError(
-                f"onnxruntime cannot run the ONNX file (are its `input_shapes` and `input_ranges` right?): {error}"
+                f"onnxruntime cannot run {subject} (are its `input_shapes` and `input_ranges` right?): {cause}"
             ) from None
         return dict(zip(self._outputs, results, strict=True))
 
@@ -109,16 +125,16 @@ class Reference:
         if added not in self._noisy:
             self._noisy.clear()  # each session has its own working memory
             model = self._copy()
-            self._roundings.insert(model.graph, added.rounding, added.shake)
+            self._roundings.insert(model.graph, added.rounding, added.shake, onnx_graph.opset(model))
             self._noisy[added] = self._widened_session(model)
         return self._noisy[added]
 
     def _copy(self) -> onnx.ModelProto:
         return copy.deepcopy(self._model)
 
-    def _declared_tensors(self) -> dict[str, Declared]:
+    def _declared_tensors(self, source: onnx.ModelProto) -> dict[str, Declared]:
         """Asked of onnxruntime, which knows the operators of more domains than onnx's own inference does."""
-        model = self._copy()
+        model = copy.deepcopy(source)
         graph = model.graph
         inner = [name for node in graph.node for name in node.output if name and name not in self._outputs]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
@@ -148,6 +164,17 @@ class Reference:
         try:
             return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
         except Exception as error:
+            subject, cause = self._explained(error)
+            advice = "export the model without that node" if _NAMED_NODE.search(str(error)) else "export it again"
             raise KilnError(
-                f"onnxruntime cannot load the ONNX file, so nothing could validate it: {first_line(error)}"
+                f"onnxruntime cannot load {subject}, so nothing could validate it ({cause}): {advice}"
             ) from None
+
+    def _explained(self, error: Exception) -> tuple[str, str]:
+        """The node that it is about, and its words without their place in onnxruntime's source."""
+        subject, cause = "the ONNX file", _IN_THE_SOURCE.sub("", " ".join(str(error).split()))
+        if named := _NAMED_NODE.search(cause):
+            nodes = list(onnx_graph.nodes(onnx_graph.read_flat(self._folder).graph))
+            subject = f"the {onnx_graph.describe(node := nodes[int(named[1])])}"
+            cause = cause.replace(named[0], node.name or node.output[0])
+        return subject, cause.removesuffix(".")

@@ -13,9 +13,11 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
+from stages.reference.opsets import SURE_OPSET
 from stages.reference.rewriting import HALVES, Declared, Writer
 
-_FACTOR, _INVERSE = "modelkiln factor", "modelkiln inverse"
+_FACTOR, _INVERSE, _DICE = "modelkiln factor", "modelkiln inverse", "modelkiln dice"
+_DICE_COUNT = 8191  # a prime, so that the numbers do not repeat along any side of a tensor
 
 # A small error in what these read can make a large one in what they give.
 _CHOICES = {
@@ -63,7 +65,8 @@ class Jumps(enum.Enum):
 def factors(draw: int) -> dict[str, Array]:
     """The inputs that make a noisy graph round in its `draw`-th way."""
     factor = np.float32(1 + (draw + 1) * (math.sqrt(5) - 1) / 2 % 1)
-    return {_FACTOR: np.array(factor), _INVERSE: np.array(1 / factor)}
+    dice = np.random.default_rng(draw).random(_DICE_COUNT, np.float32) * 2 - 1
+    return {_FACTOR: np.array(factor), _INVERSE: np.array(1 / factor), _DICE: dice}
 
 
 class Roundings:
@@ -120,12 +123,13 @@ class Roundings:
             return Jumps.STEPS
         return Jumps.CHOICES if node.op_type in _CHOICES else Jumps.NONE
 
-    def insert(self, graph: GraphProto, rounding: Rounding, shake: float = 0) -> None:
+    def insert(self, graph: GraphProto, rounding: Rounding, shake: float, opset: int) -> None:
         """`graph` is a copy of the one that this was made from. It gains the inputs of `factors`.
 
         With `shake`, each value is not rounded but moved at random, by up to that many times what rounding could.
         """
         graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (_FACTOR, _INVERSE))
+        graph.input.append(helper.make_tensor_value_info(_DICE, TensorProto.FLOAT, [_DICE_COUNT]))
         writer = Writer(graph, "noisy")
 
         def precision(name: str) -> int | None:
@@ -138,10 +142,7 @@ class Roundings:
         def rounded(value: str, to: int, output: str = "") -> str:
             if shake:
                 reach = shake * 2.0 ** -{TensorProto.FLOAT16: 11, TensorProto.BFLOAT16: 8}.get(to, 24)  # type: ignore[call-overload]
-                gain = writer.add(
-                    "RandomUniformLike", value, low=1 - reach, high=1 + reach, seed=float(len(graph.node))
-                )
-                return writer.add("Mul", value, gain, output=output)
+                return writer.add("Mul", value, _gain(writer, value, reach, len(graph.node), opset), output=output)
             value = writer.add("Mul", value, _FACTOR)
             if to in HALVES:
                 value = writer.add("Cast", writer.add("Cast", value, to=to), to=TensorProto.FLOAT)
@@ -165,6 +166,18 @@ class Roundings:
                     writer.add("Sub", rounded(writer.add("Add", value, offset), to), offset, output=name)
                 else:
                     rounded(value, to, name)
+
+
+def _gain(writer: Writer, value: str, reach: float, seed: int, opset: int) -> str:
+    """Random numbers within `reach` of 1. In the newer opsets onnxruntime has no operator that draws them."""
+    if opset <= SURE_OPSET:
+        return writer.add("RandomUniformLike", value, low=1 - reach, high=1 + reach, seed=float(seed))
+    start = writer.constant([seed * 1009 % _DICE_COUNT])
+    stop = writer.add("Add", start, writer.add("Size", value))
+    times = writer.add("Add", writer.add("Div", stop, writer.constant(_DICE_COUNT)), writer.constant(1))
+    dice = writer.add("Slice", writer.add("Tile", _DICE, times), start, stop)
+    moves = writer.add("Mul", writer.add("Reshape", dice, writer.add("Shape", value)), writer.constant(np.float32(reach)))
+    return writer.add("Add", moves, writer.constant(np.float32(1)))
 
 
 def _reflect(writer: Writer, clamp: NodeProto, value: str) -> None:

@@ -1,6 +1,7 @@
-"""onnx writes a new opset some time before onnxruntime takes it."""
+"""onnx writes a new opset, and a new version of an operator, some time before onnxruntime takes it."""
 
 import functools
+from collections.abc import Iterator
 
 import onnx
 import onnxruntime
@@ -8,28 +9,37 @@ import onnxruntime
 from modelkiln_runtime.errors import KilnError
 from stages.onnx_io import onnx_graph
 
-_SURE_OPSET, _SURE_IR_VERSION = 21, 10  # of the oldest onnxruntime that modelkiln allows
+SURE_OPSET, _SURE_IR_VERSION = 21, 10  # of the oldest onnxruntime that modelkiln allows
 
 
-def loadable(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The same model, or else its equal in the newest opset that onnxruntime takes."""
+def equals(model: onnx.ModelProto) -> Iterator[onnx.ModelProto]:
+    """The model in the newest opset that onnxruntime takes, and then in each older one that changes an operator."""
     model.ir_version = min(model.ir_version, _SURE_IR_VERSION)  # later ones only add types
-    own = onnx_graph.opset(model)
-    newest = next(version for version in range(min(own, onnx.defs.onnx_opset_version()), 0, -1) if _takes(version))
-    if own > onnx.defs.onnx_opset_version():
-        raise KilnError(f"the file has opset {own}, which is newer than onnx knows: export it at opset {newest}")
-    if own == newest:
-        return model
+    own, known = onnx_graph.opset(model), onnx.defs.onnx_opset_version()
+    version = next(version for version in range(min(own, known), 0, -1) if _takes(version))
+    if own > known:
+        raise KilnError(f"the file has opset {own}, which is newer than onnx knows: export it at opset {version}")
+    if own == 7:  # the next only lets more operators broadcast, as the noisy runs need
+        next(each for each in model.opset_import if not each.domain).version = 8
+    while True:
+        if own > version and _last_change(model, own) > version:
+            model = onnx_graph.converted(model, version)
+        elif own > version:
+            next(each for each in model.opset_import if not each.domain).version = version
+        yield model
+        own, version = version, _last_change(model, version) - 1
+        if version < SURE_OPSET:
+            return
+
+
+def _last_change(model: onnx.ModelProto, opset: int) -> int:
     operators = {node.op_type for node in onnx_graph.nodes(model.graph) if not node.domain}
-    if any(onnx.defs.has(each, own) and onnx.defs.get_schema(each, own).since_version > newest for each in operators):
-        return onnx_graph.converted(model, newest)
-    next(each for each in model.opset_import if not each.domain).version = newest
-    return model
+    return max((onnx_graph.since(operator, opset) for operator in operators), default=0)
 
 
 @functools.cache
 def _takes(opset: int) -> bool:
-    if opset <= _SURE_OPSET:
+    if opset <= SURE_OPSET:
         return True
     header = f'<ir_version: {_SURE_IR_VERSION}, opset_import: ["": {opset}]>'
     model = onnx.parser.parse_model(header + "g (float x) => (float y) { y = Neg(x) }")

@@ -18,6 +18,9 @@ _INTEGER_PRODUCTS = {
     **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), (3, 5)),
 }
 
+# Where the weights are, for those that have no `kernel_shape`.
+_WINDOWS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3, "AveragePool": 0, "MaxPool": 0}
+
 
 @dataclass(frozen=True)
 class Declared:
@@ -83,10 +86,10 @@ def widen(graph: GraphProto) -> None:
 def avoid_faults(graph: GraphProto, declared: Mapping[str, Declared]) -> None:
     writer = Writer(graph, "sound")
     for node in writer.nodes:
+        if node.op_type in _WINDOWS:
+            _spell_out_padding(node, declared)
         if node.op_type in _INTEGER_PRODUCTS:
             _make_weights_unsigned(writer, node, declared)
-        elif node.op_type == "Conv":
-            _spell_out_padding(node, declared)
         elif node.op_type == "TopK":  # of the orders that `sorted=0` allows, the one that can be compared
             onnx_graph.arrange(node.attribute, [item for item in node.attribute if item.name != "sorted"])
         writer.keep(node)
@@ -116,14 +119,17 @@ def _make_weights_unsigned(writer: Writer, node: NodeProto, declared: Mapping[st
 
 
 def _spell_out_padding(node: NodeProto, declared: Mapping[str, Declared]) -> None:
-    """onnxruntime cannot run a dilated convolution that pads by `auto_pad`."""
+    """With `auto_pad`, onnxruntime cannot dilate, and shifts a pool whose stride is longer than its window."""
     given = {item.name: item for item in node.attribute}
-    if "dilations" not in given or "auto_pad" not in given or not given["auto_pad"].s.startswith(b"SAME"):
+    if "auto_pad" not in given or not given["auto_pad"].s.startswith(b"SAME"):
         return
-    sides, kernel = (declared[name].shape[2:] for name in node.input[:2])
-    strides = given["strides"].ints if "strides" in given else [1] * len(kernel)
+    sides, weights = (declared[node.input[place]].shape[2:] for place in (0, _WINDOWS[node.op_type]))
+    kernel = given["kernel_shape"].ints if "kernel_shape" in given else weights
+    strides, dilations = (given[name].ints if name in given else [1] * len(kernel) for name in ("strides", "dilations"))
+    if max(dilations, default=1) == 1 and ("Pool" not in node.op_type or all(map(int.__le__, strides, kernel))):
+        return
     totals = []
-    for side, width, stride, dilation in zip(sides, kernel, strides, given["dilations"].ints, strict=False):
+    for side, width, stride, dilation in zip(sides, kernel, strides, dilations, strict=False):
         if width is None or (side is None and stride > 1):
             return
         totals.append(max(0, (width - 1) * dilation - ((side or 1) - 1) % stride))

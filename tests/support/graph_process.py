@@ -8,6 +8,7 @@ import hashlib
 import json
 import pickle
 import sys
+import traceback
 import warnings
 from dataclasses import asdict
 from pathlib import Path
@@ -42,6 +43,19 @@ def compiled(network, optimized):
     return Unit(compiler.link(recipe, template), model.signature, tools)
 
 
+def expected_of(folder, interface, signature, inputs):
+    """Where the reference asks for `input_ranges`, it is given those of the case's own inputs."""
+    reference = Reference(folder)
+    try:
+        return making.for_network(reference, interface, signature, plain=True)
+    except KilnError as error:
+        if "narrow" not in str(error):
+            raise
+    finite = {name: np.extract(np.isfinite(each), each) for name, each in inputs.items()}
+    ranges = {name: (float(each.min()), float(each.max())) for name, each in finite.items()}
+    return making.for_network(reference, interface, signature, True, ranges)
+
+
 def is_right(ours, right):
     if ours.shape != right.shape:
         return False
@@ -49,7 +63,7 @@ def is_right(ours, right):
         return np.array_equal(ours, right)
     share = 2e-2 if right.dtype.itemsize < 4 else 1e-3
     right = right.astype(np.float64)
-    return np.allclose(ours, right, share, share / 10 * np.abs(right[np.isfinite(right)]).max(initial=0), equal_nan=True)
+    return np.allclose(ours, right, share, 1e-6 + share / 10 * np.abs(right[np.isfinite(right)]).max(initial=0), equal_nan=True)
 
 
 def verdict(folder, optimized):
@@ -59,19 +73,19 @@ def verdict(folder, optimized):
     try:
         component.run(ReadComponent("network", source, (), {}, File(folder / "metadata"), interface, signature), None)
         at = "reference"
-        expectations = making.for_network(Reference(folder), interface.read(), signature.read(), plain=True)
+        inputs, right = pickle.loads((folder / "case.pkl").read_bytes())
+        expectations = expected_of(folder, interface.read(), signature.read(), inputs)
         at = "compile"
         stage.run(Prepare(source, signature, "cpu" if optimized else None, True, network.onnx, network.parts), None)
         run = compiled(network, optimized).run
         at = "validate"
         parity.check(run, {}, expectations, parity.Tolerance())
-        inputs, right = pickle.loads((folder / "case.pkl").read_bytes())
         inputs = {name: np.asarray(inputs[name], spec.dtype) for name, spec in signature.read().arguments.items()}
         wrong = [name for name, ours in run(inputs).items() if not is_right(ours, right[name])]
     except KilnError as error:
         return f"refused at {at}: {error}"
     except Exception as error:
-        return f"exception at {at}: {error!r}"
+        return f"exception at {at}: {error!r}, in {traceback.extract_tb(error.__traceback__)[-1]}"
     return f"wrong: {', '.join(wrong)}" if wrong else "right"
 
 

@@ -32,13 +32,11 @@ def log_sum_exp(write: Writer, node: NodeProto) -> Results:
     return result if keepdims else write("Squeeze", result, axes or "")
 
 
-def unit_length(write: Writer, node: NodeProto) -> Results:
-    """LpNormalization leaves a row of zeros as it is."""
-    value = node.input[0]
-    length = write.reduce(f"ReduceL{attribute(node, 'p', 2)}", value, [attribute(node, "axis", -1)])
-    return write(
-        "Div", value, write("Where", write("Equal", length, write.like(value, 0)), write.like(value, 1), length)
-    )
+def asinh(write: Writer, node: NodeProto) -> Results:
+    """By symmetry, since the usual formula cancels below zero."""
+    size = write("Abs", value := node.input[0])
+    root = write("Sqrt", write("Add", write("Mul", size, size), write.like(value, 1)))
+    return write("Mul", write("Sign", value), write("Log", write("Add", size, root)))
 
 
-RULES = {"ArgMin": argmin, "LpNormalization": unit_length, "ReduceLogSumExp": log_sum_exp}
+RULES = {"ArgMin": argmin, "Asinh": asinh, "ReduceLogSumExp": log_sum_exp}

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.errors import KilnError, first_line
 from stages.onnx_io import onnx_graph
 from stages.onnx_io.onnx_graph import TINYGRAD_DOMAIN
 from stages.prepare.editing import Shape
@@ -15,6 +15,7 @@ from stages.prepare.normalize import (
     arithmetic,
     calls,
     indexing,
+    layers,
     number_types,
     opsets,
     quantized,
@@ -29,6 +30,7 @@ Rule = Callable[[Writer, NodeProto], Results]
 _TABLES: tuple[Mapping[str, Rule], ...] = (
     number_types.RULES,
     windows.RULES,
+    layers.RULES,
     resize.RULES,
     indexing.RULES,
     arithmetic.RULES,
@@ -74,10 +76,14 @@ class _Pass:
             number_types.admit(write, tensor)
         for self._source in sources:
             try:
-                is_old = self._old < opsets.OLDEST_KEPT and not self._source.domain
-                self._visit(self._source, is_old)
+                self._visit(self._source, from_file=True)
             except Refused as refusal:
                 raise KilnError(f"the {onnx_graph.describe(self._source)} {refusal}") from None
+            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                raise KilnError(
+                    f"the {onnx_graph.describe(self._source)} does not fit what it reads ({first_line(error)}): "
+                    "correct the model's `input_shapes`, or export it again"
+                ) from error
         needed = {value.name for value in graph.output}
         onnx_graph.arrange(graph.node, nodes := onnx_graph.leading_to(needed, self._kept))
         onnx_graph.arrange(graph.initializer, [tensor for tensor in graph.initializer if tensor.name in needed])
@@ -88,12 +94,12 @@ class _Pass:
         self._model.opset_import.extend(helper.make_opsetid(*each) for each in self._opsets.items() if each[0] in used)
         self._model.ir_version = max(self._model.ir_version, 7)  # that of opset 13
 
-    def _add(self, node: NodeProto) -> None:
+    def _add(self, node: NodeProto, from_file: bool = False) -> None:
         self._graph.node.append(node)
-        self._visit(self._graph.node[-1], is_old=False)
+        self._visit(self._graph.node[-1], from_file)
 
-    def _visit(self, node: NodeProto, is_old: bool) -> None:
-        write = self._write
+    def _visit(self, node: NodeProto, from_file: bool) -> None:
+        write, is_old = self._write, from_file and self._old < opsets.OLDEST_KEPT and not node.domain
         if is_old and self._replace(node, lambda write, node: opsets.upgrade(write, node, self._old)):
             return
         _tidy(write, node)
@@ -101,7 +107,7 @@ class _Pass:
         if any(self._replace(node, table[operator]) for table in _TABLES if operator in table):
             return
         lacking = calls.fit(node, write.schema(node), self._opsets.get(node.domain, 1))
-        if lacking and self._replace(node, structure.expand):
+        if lacking and (self._replace(node, structure.expand) or self._replace(node, structure.fold)):
             return
         if lacking := lacking or self._lacking_type(node):
             self._faults[node.output[0]] = lacking, self._source

@@ -8,7 +8,7 @@ from onnx import NodeProto, numpy_helper
 
 from stages.prepare.editing import Array, attribute, set_attribute
 from stages.prepare.normalize.values import Unknown
-from stages.prepare.normalize.writer import Results, Writer, drop_attributes, inputs_of
+from stages.prepare.normalize.writer import Refused, Results, Writer, attributes_of, drop_attributes, inputs_of
 
 _MOST_SLICES = 64  # tinygrad makes a slice of each constant index, and joins them
 _FEWEST_LOOKED_UP = 9  # older trees read fewer indices than this while they compile, even an input's
@@ -22,6 +22,8 @@ def gather(write: Writer, node: NodeProto) -> Results:
     if count <= _MOST_SLICES:
         with suppress(Unknown):
             known = write.value(indices)
+            if not count:
+                return write.cut(value, axis, 0, 0) if depth == 1 else None
             if depth < 2:
                 node.input[1] = indices if indices in write.constants else write.operand(known)
                 return None
@@ -37,6 +39,8 @@ def scatter(write: Writer, node: NodeProto) -> Results:
     """ScatterND, which is how an assignment to a slice is exported. tinygrad's own writes into its input."""
     data, indices, updates = node.input
     shape, reduction = write.shape(data), attribute(node, "reduction", b"none")
+    if reduction not in (b"none", *_REDUCTIONS):
+        raise Refused("has a reduction that tinygrad lacks: export the model without it")
     *leading, depth = write.shape(indices)
     if not (count := math.prod(leading)):
         return str(data)
@@ -83,6 +87,29 @@ def _assign(write: Writer, data: str, block: str, box: list[tuple[int, int]], jo
     inner = _assign(write, write.cut(data, axis, start, stop), block, box, join, axis + 1)
     before, after = ([write.cut(data, axis, *span)] if span[0] < span[1] else [] for span in ((0, start), (stop, side)))
     return write("Concat", *before, inner, *after, axis=axis)
+
+
+def pad(write: Writer, node: NodeProto) -> Results:
+    """tinygrad cannot always cut where a pad is negative, and reads a filler rightly only if it is a plain scalar."""
+    value, given, filler, axes = inputs_of(node, 4)
+    if filler and write.dtype(filler) == np.uint8:
+        wide = (write.cast(value, np.int32), given, write.cast(filler, np.int32), axes)
+        return write.cast(write("Pad", *wide, **attributes_of(node)), np.uint8)
+    if filler and write.rank(filler):
+        node.input[2] = write.reshape(filler, []) if math.prod(write.shape(filler)) else ""
+    if (pads := write.value(given)).min(initial=0) >= 0:
+        return None
+    before, after = np.minimum(pads, 0).reshape(2, -1)
+    cuts = -before, np.where(after, after, np.iinfo(np.int64).max), write.cast(axes, np.int64) if axes else ""
+    if attribute(node, "mode", b"constant") == b"constant":
+        return write("Slice", write("Pad", value, np.maximum(pads, 0), *node.input[2:]), *cuts)
+    return write("Pad", write("Slice", value, *cuts), np.maximum(pads, 0), "", axes, **attributes_of(node))
+
+
+def name_sliced_axes(write: Writer, node: NodeProto) -> Results:
+    """Without them, tinygrad wants a start for every axis."""
+    value, starts, ends, axes, steps = inputs_of(node, 5)
+    return None if axes else write("Slice", value, starts, ends, np.arange(write.shape(starts)[0]), steps)
 
 
 def count_axes_from_the_front(write: Writer, node: NodeProto) -> Results:
@@ -136,8 +163,10 @@ RULES = {
     "ConstantOfShape": fill,
     "EyeLike": eye,
     "Gather": gather,
+    "Pad": pad,
     "ScatterND": scatter,
     "Size": size,
+    "Slice": name_sliced_axes,
     "Split": split,
     "Squeeze": count_axes_from_the_front,
     "TopK": top,

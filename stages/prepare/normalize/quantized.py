@@ -16,7 +16,7 @@ CONTRIB = "com.microsoft"
 def _spread(write: Writer, node: NodeProto, parameter: str) -> str:
     """A scale or a zero point, shaped so that it broadcasts against the node's first input."""
     if math.prod(sides := write.shape(parameter)) == 1:
-        return write.reshape(parameter, []) if sides else parameter
+        return write.reshape(parameter, []) if sides and len(sides) > write.rank(node.input[0]) else parameter
     shape = write.shape(node.input[0])
     axis, block = attribute(node, "axis", 1) % len(shape), attribute(node, "block_size", 0)
     if not block:
@@ -53,6 +53,16 @@ def dequantize(write: Writer, node: NodeProto) -> Results:
     code = attribute(node, "output_dtype") or write.type(scale).tensor_type.elem_type
     scaled = write("Mul", steps, write.cast(_spread(write, node, scale), np.float32))
     return write.cast(scaled, helper.tensor_dtype_to_np_dtype(code))
+
+
+def quantize_by_range(write: Writer, node: NodeProto) -> Results:
+    """DynamicQuantizeLinear. tinygrad divides by zero where all values are zero."""
+    value, nothing = node.input[0], np.float32(0)
+    least = write("Min", write.reduce("ReduceMin", value, [], 0), nothing)
+    span = write("Sub", write("Max", write.reduce("ReduceMax", value, [], 0), nothing), least)
+    scale = write("Where", write("Equal", span, nothing), np.float32(1), write("Div", span, np.float32(255)))
+    zero = write("QuantizeLinear", write("Neg", least), scale)
+    return write("QuantizeLinear", value, scale, zero), scale, zero
 
 
 def _requantized(write: Writer, result: str, like: str, scale: str, zero: str) -> str:
@@ -145,6 +155,7 @@ _BETWEEN = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "M
 RULES = {
     "ConvInteger": convolve_integers,
     "DequantizeLinear": dequantize,
+    "DynamicQuantizeLinear": quantize_by_range,
     "MatMulInteger": multiply_integers,
     "QLinearConv": convolve,
     "QuantizeLinear": quantize,

@@ -18,28 +18,31 @@ from stages.prepare.normalize.writer import Results, Writer, inputs_of
 
 
 def _splice(
-    write: Writer, nodes: Iterable[NodeProto], names: dict[str, str], settings: Mapping[str, AttributeProto] = {}
+    write: Writer, nodes: Iterable[NodeProto], names: dict[str, str], settings: Mapping[str, AttributeProto] | None
 ) -> None:
-    """Adds copies of the nodes. `names` says what their inputs are called out here, and gains their results."""
+    """Adds copies of the nodes. `names` says what their inputs are called out here, and gains their results.
+
+    `settings` are the attributes that a function is called with, and None for a branch.
+    """
     for node in map(copy.deepcopy, nodes):
         names.update((name, write.name()) for name in node.output if name)
         for each in (node, *onnx_graph.inner_nodes(node)):
             each.input[:] = [names.get(name, name) for name in each.input]
             for place, item in reversed(list(enumerate(each.attribute))):
-                if item.ref_attr_name in settings:
+                if settings and item.ref_attr_name in settings:
                     name = item.name
                     item.CopyFrom(settings[item.ref_attr_name])
                     item.name = name
                 elif item.ref_attr_name:
                     del each.attribute[place]
         node.output[:] = [names.get(name, name) for name in node.output]
-        write.visit(node)
+        write.visit(node, from_file=settings is None)
 
 
 def _inline(write: Writer, branch: GraphProto) -> list[str]:
     names = {tensor.name: admit(write, write.initializer(tensor)) for tensor in branch.initializer}
     onnx_graph.sort(branch)
-    _splice(write, branch.node, names)
+    _splice(write, branch.node, names, None)
     return [names.get(value.name, value.name) for value in branch.output]
 
 
@@ -78,6 +81,11 @@ def expand(write: Writer, node: NodeProto) -> Results:
     names = dict(zip(function.input, inputs_of(node, len(function.input)), strict=True))
     _splice(write, function.node, names, settings | {each.name: each for each in node.attribute})
     return [names.get(name, "") for name in function.output[: len(node.output)]]
+
+
+def fold(write: Writer, node: NodeProto) -> Results:
+    """Into constants, if it reads nothing else."""
+    return [write.operand(result) for result in write.results(node)]
 
 
 def _items(write: Writer, sequence: str) -> list[str]:
@@ -121,9 +129,10 @@ def join(write: Writer, node: NodeProto) -> Results:
 
 RULES = {
     "If": branch,
+    "NonZero": fold,  # which old exporters count with
     **dict.fromkeys(("SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SplitToSequence"), note_sequence),
     "SequenceAt": item_at,
     "ConcatFromSequence": join,
-    # tinygrad pairs grouped heads wrongly, and the meaning of GroupNormalization's scale depends on the opset.
-    **dict.fromkeys(("Attention", "GroupNormalization"), expand),
+    # tinygrad pairs grouped heads wrongly, cuts a rotary table short, and knows only the newer GroupNormalization.
+    **dict.fromkeys(("Attention", "GroupNormalization", "RotaryEmbedding"), expand),
 }

@@ -14,12 +14,14 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
+from stages.onnx_io import onnx_graph
 from stages.prepare.editing import Array, Constant, Shape, attribute
 
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
 _MOST_SETTINGS = 16  # a tensor of any other type with more values is a weight
 _MOST_SIDES = 64  # values in a tensor that inference may need to read
 _LARGEST_COMPUTED = 1 << 24  # elements
+_RANDOM = ("Random", "Bernoulli", "Multinomial")  # how their names begin
 _READ_A_SHAPE = ("Shape", "Size")
 # onnxruntime's own operators, which onnx cannot infer. Their first result is like their first input.
 _LIKE_THEIR_INPUT = ("BiasGelu", "Contiguous", "FastGelu", "Gelu", "SkipLayerNormalization")
@@ -56,7 +58,7 @@ class Values:
             return
         self._uninferred.append(node)
         self._writers.update(dict.fromkeys(node.output, node))
-        if node.op_type in _READ_A_SHAPE or (self._fixed.issuperset(node.input) and "Random" not in node.op_type):
+        if node.op_type in _READ_A_SHAPE or self._is_fixed(node):
             self._fixed.update(node.output)
 
     def schema(self, node: NodeProto) -> onnx.defs.OpSchema | None:
@@ -108,14 +110,19 @@ class Values:
         return self._computed[name]
 
     def _compute(self, node: NodeProto) -> None:
-        from onnx.reference import ReferenceEvaluator  # which takes a tenth of a second, and most graphs never need
-
         with suppress(Unknown):
             if math.prod(self.shape(node.output[0])) > _LARGEST_COMPUTED:
                 self._fixed.discard(node.output[0])
         if node.output[0] not in self._fixed:
             raise Unknown
-        feed = {name: self._computed[name] for name in node.input if name}
+        self._computed.update(zip(node.output, self.results(node), strict=True))
+
+    def results(self, node: NodeProto) -> list[Array]:
+        if not self._is_fixed(node):
+            raise Unknown
+        from onnx.reference import ReferenceEvaluator  # which takes a tenth of a second, and most graphs never need
+
+        feed = {name: self.value(name) for name in node.input if name}
         inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feed, node.output))
         try:
             with np.errstate(all="ignore"):
@@ -123,7 +130,12 @@ class Values:
                 results = ReferenceEvaluator(graph, opsets=dict(self._opsets)).run(None, feed)
         except Exception:  # its errors share no base class
             raise Unknown from None
-        self._computed.update(zip(node.output, map(np.asarray, results), strict=True))
+        if not all(isinstance(each, np.ndarray | np.generic) and each.dtype.kind in "biuf" for each in results):
+            raise Unknown
+        return list(map(np.asarray, results))
+
+    def _is_fixed(self, node: NodeProto) -> bool:
+        return self._fixed.issuperset(onnx_graph.reads(node)) and not node.op_type.startswith(_RANDOM)
 
     def _infer(self, node: NodeProto) -> None:
         types = {name: self.type(name) for name in node.input if name}

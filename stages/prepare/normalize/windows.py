@@ -1,9 +1,12 @@
 """Makes the padding of convolutions and pools explicit. tinygrad's own ignores dilation, and may come out negative."""
 
+import math
+
+import numpy as np
 from onnx import NodeProto
 
 from stages.prepare.editing import attribute, set_attribute
-from stages.prepare.normalize.writer import Results, Writer, drop_attributes
+from stages.prepare.normalize.writer import Results, Writer, attributes_of, drop_attributes, inputs_of
 
 
 def _halves(totals: list[int], mode: bytes) -> list[int]:
@@ -33,6 +36,46 @@ def pad_window(write: Writer, node: NodeProto) -> Results:
     return None
 
 
+def average_pool(write: Writer, node: NodeProto) -> Results:
+    """Undilated, a last window that reaches past the padding is divided as in PyTorch, with which onnxruntime agrees."""
+    pad_window(write, node)
+    if attribute(node, "ceil_mode") and attribute(node, "count_include_pad") and max(attribute(node, "dilations", [1])) > 1:
+        raise Refused("is computed differently by onnx and by onnxruntime: export it with `ceil_mode` off")
+    return None
+
+
+def max_pool(write: Writer, node: NodeProto) -> Results:
+    """Works its indices out from a table of each window's places. tinygrad's start anew in every channel."""
+    pad_window(write, node)
+    if len(node.output) == 1:
+        return None
+    shape = write.shape(value := node.input[0])
+    pooled = write("MaxPool", value, **attributes_of(node, "storage_order"))
+    channels, sides, count = math.prod(shape[:2]), shape[2:], len(shape) - 2
+    strides, dilations = (np.array(attribute(node, name) or [1] * count) for name in ("strides", "dilations"))
+    corners = np.indices(write.shape(pooled)[2:]).reshape(count, -1).T * strides
+    steps = np.indices(attribute(node, "kernel_shape")).reshape(count, -1).T * dilations
+    places = corners[:, None] + steps - attribute(node, "pads", [0] * count)[:count]
+    inside, by_side = ((places >= 0) & (places < sides)).all(axis=-1), tuple(np.moveaxis(places, -1, 0))
+    windows = write.take(write.reshape(value, [channels, -1]), np.ravel_multi_index(by_side, sides, "clip"), 1)
+    is_most = write("And", write("Equal", windows, write.reshape(pooled, [channels, -1, 1])), inside)
+    is_first = write("Equal", write("ArgMax", write.cast(is_most, np.int32), axis=2), np.arange(len(steps)))
+    numbers = np.ravel_multi_index(by_side, sides, "clip", "F" if attribute(node, "storage_order") else "C")
+    chosen = write.reduce("ReduceSum", write("Where", is_first, numbers, np.int64(0)), [2], 0)
+    indices = write("Add", chosen, np.arange(channels)[:, None] * math.prod(sides))
+    return pooled, write.reshape(indices, write.shape(pooled))
+
+
+def max_unpool(write: Writer, node: NodeProto) -> Results:
+    """Its indices count through the whole result too, and tinygrad takes them for places in a channel."""
+    value, indices, given = inputs_of(node, 3)
+    shape, pads = write.shape(value), np.reshape(attribute(node, "pads", [0, 0]), (2, -1))
+    sides = (np.array(shape[2:]) - 1) * attribute(node, "strides", 1) + attribute(node, "kernel_shape") - pads.sum(0)
+    whole = write.value(given).tolist() if given else [*shape[:2], *sides.tolist()]
+    zeros = write("Expand", write.like(value, 0), [math.prod(whole)])
+    return write.reshape(write("ScatterND", zeros, write.reshape(indices, [-1, 1]), write.reshape(value, [-1])), whole)
+
+
 def pad_transposed(write: Writer, node: NodeProto) -> Results:
     mode, wanted = attribute(node, "auto_pad", b"NOTSET"), attribute(node, "output_shape")
     if not wanted and not mode.startswith(b"SAME"):
@@ -54,6 +97,9 @@ def pad_transposed(write: Writer, node: NodeProto) -> Results:
 
 
 RULES = {
-    **dict.fromkeys(("AveragePool", "Conv", "ConvInteger", "MaxPool"), pad_window),
+    **dict.fromkeys(("Conv", "ConvInteger"), pad_window),
+    "AveragePool": average_pool,
     "ConvTranspose": pad_transposed,
+    "MaxPool": max_pool,
+    "MaxUnpool": max_unpool,
 }

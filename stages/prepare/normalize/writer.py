@@ -1,9 +1,9 @@
 """What a rule writes new nodes with."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
@@ -19,12 +19,15 @@ class Refused(Exception):
     """What is wrong with a node and what to do, worded to follow its description."""
 
 
+class Visit(Protocol):
+    def __call__(self, node: NodeProto, from_file: bool = False) -> None:
+        """A node from the file has the file's opset, and any other the graph's new one."""
+
+
 class Writer(Values):
     """Each new node goes through the rules too, by way of `visit`, so a rule may write in another's terms."""
 
-    def __init__(
-        self, graph: GraphProto, folder: Path, opsets: Mapping[str, int], visit: Callable[[NodeProto], None]
-    ) -> None:
+    def __init__(self, graph: GraphProto, folder: Path, opsets: Mapping[str, int], visit: Visit) -> None:
         super().__init__(folder, opsets)
         self.graph, self.opset, self.visit = graph, opsets[""], visit
         self.sequences: dict[str, list[str]] = {}  # the tensors in each, since tinygrad has no such values

@@ -1,0 +1,44 @@
+"""Layers that are exported with settings which tinygrad does not have."""
+
+import numpy as np
+from onnx import NodeProto
+
+from stages.prepare.editing import attribute
+from stages.prepare.normalize.writer import Refused, Results, Writer, attributes_of, drop_attributes, inputs_of
+
+
+def dropout(write: Writer, node: NodeProto) -> Results:
+    value, ratio, training = inputs_of(node, 3)
+    if training and write.value(training) and (not ratio or write.value(ratio)):
+        raise Refused("drops values at random, so nothing could validate it: export the model in evaluation mode")
+    return [value, *(write("Expand", np.True_, write.shape(value)) for _ in node.output[1:])]
+
+
+def compute_in_float32(write: Writer, node: NodeProto) -> Results:
+    """A normalisation may ask for another type for its statistics, and tinygrad has only the default."""
+    drop_attributes(node, "stash_type")
+    return None
+
+
+def across_channels(write: Writer, node: NodeProto) -> Results:
+    """tinygrad's LRN takes only images."""
+    if len(shape := write.shape(node.input[0])) == 4:
+        return None
+    return write.reshape(write("LRN", write.reshape(node.input[0], [*shape[:2], -1, 1]), **attributes_of(node)), shape)
+
+
+def unit_length(write: Writer, node: NodeProto) -> Results:
+    """LpNormalization leaves a row of zeros as it is."""
+    value = node.input[0]
+    length = write.reduce(f"ReduceL{attribute(node, 'p', 2)}", value, [attribute(node, "axis", -1)])
+    is_zero = write("Equal", length, write.like(value, 0))
+    return write("Div", value, write("Where", is_zero, write.like(value, 1), length))
+
+
+RULES = {
+    "Dropout": dropout,
+    "LayerNormalization": compute_in_float32,
+    "LpNormalization": unit_length,
+    "LRN": across_channels,
+    "RMSNormalization": compute_in_float32,
+}
