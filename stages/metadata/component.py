@@ -116,7 +116,9 @@ def _input(value: onnx.ValueInfoProto, declared: tuple[int, ...] | None) -> Tens
     return _spec(value, declared)
 
 
-def _outputs(graph: onnx.GraphProto, reference: Reference, known: Interface, bounds: dict[str, int]) -> dict[str, TensorSpec]:
+def _outputs(
+    graph: onnx.GraphProto, reference: Reference, known: Interface, bounds: dict[str, int]
+) -> dict[str, TensorSpec]:
     for value in graph.output:
         _spec(value, ())
     shapes = {value.name: tuple(side or 0 for side in _dimensions(value)) for value in graph.output}

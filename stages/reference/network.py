@@ -23,7 +23,9 @@ from stages.reference.noise import Jumps, Rounding
 from stages.reference.rewriting import HALVES, Declared
 
 _NODE_NAME, _NAMED_NODE = "modelkiln node {}", re.compile(r"modelkiln node (\d+)")
-_IN_THE_SOURCE = re.compile(r"^.ONNXRuntimeError. : \d+ : \w+ : |\S+\.(cc|h):\d+ [^(]*\([^)]*\)( const)?( .with [^]]*.)? ")
+_IN_THE_SOURCE = re.compile(
+    r"^.ONNXRuntimeError. : \d+ : \w+ : |\S+\.(cc|h):\d+ [^(]*\([^)]*\)( const)?( .with [^]]*.)? "
+)
 
 
 @dataclass(frozen=True)

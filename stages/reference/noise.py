@@ -176,7 +176,9 @@ def _gain(writer: Writer, value: str, reach: float, seed: int, opset: int) -> st
     stop = writer.add("Add", start, writer.add("Size", value))
     times = writer.add("Add", writer.add("Div", stop, writer.constant(_DICE_COUNT)), writer.constant(1))
     dice = writer.add("Slice", writer.add("Tile", _DICE, times), start, stop)
-    moves = writer.add("Mul", writer.add("Reshape", dice, writer.add("Shape", value)), writer.constant(np.float32(reach)))
+    moves = writer.add(
+        "Mul", writer.add("Reshape", dice, writer.add("Shape", value)), writer.constant(np.float32(reach))
+    )
     return writer.add("Add", moves, writer.constant(np.float32(1)))
 
 

@@ -1,7 +1,7 @@
 """Small graphs with the traits that exporters give them, and that tinygrad alone rejects or gets wrong.
 
 Each is its opset, its inputs, and its nodes. An input whose name begins with w becomes a random weight, and each value
-whose name begins with y is an output.
+whose name begins with y is an output. Where onnxruntime is itself at fault, other nodes follow that mean the same.
 """
 
 import math
@@ -60,7 +60,8 @@ GRAPHS = {
         18,
         "float[2,7] x",
         f"""{_scalars("int64", three=3, last=-1)} parts = SplitToSequence<axis = 1>(x, three)
-        y = SequenceAt(parts, last) pair = SequenceConstruct(x, x) y2 = ConcatFromSequence<axis = 0, new_axis = 1>(pair)""",
+        y = SequenceAt(parts, last) pair = SequenceConstruct(x, x)
+        y2 = ConcatFromSequence<axis = 0, new_axis = 1>(pair)""",
     ),
     # Defaults and names that are left out
     "gather_elements_without_axis": (
@@ -81,7 +82,43 @@ GRAPHS = {
         IMAGE,
         "s = Constant<value = int64[0] {}>() f = ConstantOfShape<value = float[1] {2}>(s) y = Mul(x, f)",
     ),
+    "constant_outputs": (
+        17,
+        IMAGE,
+        f"{_integers(k=[1])} y = Shape(x) y2 = Size(x) y3, y4 = Dropout(x) y5, y6 = TopK<axis = 0>(x, k)",
+    ),
+    "slice_without_axes": (17, IMAGE, f"{_integers(a=[0, 1], b=[1, 3])} y = Slice(x, a, b)"),
+    "empty_parts": (
+        17,
+        "float[6,2] x",
+        f"""{_integers(none=[], a=[6], b=[9])} g = Gather(x, none) s = Slice(x, a, b) n = Neg(x)
+        y = Concat<axis = 0>(g, n, s)""",
+    ),
     # Padding
+    "same_dilated": (
+        19,
+        f"{IMAGE}, float[4,4,3,3] w",
+        """y = Conv<auto_pad = "SAME_UPPER", dilations = [2, 2]>(x, w)
+        y2 = AveragePool<auto_pad = "SAME_LOWER", kernel_shape = [3, 3], dilations = [2, 2], strides = [2, 2]>(x)
+        y3 = MaxPool<auto_pad = "SAME_UPPER", kernel_shape = [1, 1], strides = [2, 2]>(x)""",
+        """y = Conv<pads = [2, 2, 2, 2], dilations = [2, 2]>(x, w)
+        y2 = AveragePool<pads = [2, 2, 1, 1], kernel_shape = [3, 3], dilations = [2, 2], strides = [2, 2]>(x)
+        y3 = MaxPool<kernel_shape = [1, 1], strides = [2, 2]>(x)""",
+    ),
+    "pads_that_cut": (
+        18,
+        IMAGE,
+        f"""{_integers(p=[0, 0, -1, 2, 0, 0, 1, -2])} v = Constant<value = float[1] {{1.5}}>()
+        y = Pad(x, p, v) y2 = Pad<mode = "reflect">(x, p)""",
+    ),
+    "letterbox": (17, "uint8[1,3,4] x", f"{_integers(p=[0, 1, 1] * 2)} {_scalars('uint8', v=114)} y = Pad(x, p, v)"),
+    "pool_indices": (
+        17,
+        IMAGE,
+        """r = Relu(x) p, i = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(r)
+        y = MaxUnpool<kernel_shape = [2, 2], strides = [2, 2]>(p, i)
+        y2, y3 = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1], strides = [2, 2], storage_order = 1>(r)""",
+    ),
     "same_1x1_stride_2": (
         17,
         f"{IMAGE}, float[4,4,1,1] w",
@@ -111,6 +148,13 @@ GRAPHS = {
         f = Squeeze<axes = [0, 1]>(d) g = Dropout<ratio = 0.3>(f) y = Unsqueeze<axes = [2]>(g)
         h = ReduceSum<axes = [1]>(e) y2, i = TopK<k = 2>(h)""",
     ),
+    "classifier_7": (7, "float[2,6] x, float[3,6] w, float[3] w2", "g = Gemm<transB = 1>(x, w, w2) y = Relu(g)"),
+    "counting_by_nonzero": (
+        9,
+        "float[4,5] x",
+        f"""{_integers(n=[5])} o = ConstantOfShape<value = int64[1] {{1}}>(n) i = NonZero(o) f = Cast<to = 1>(i)
+        y = Add(x, f)""",
+    ),
     "upsample_7": (7, IMAGE, "y = Upsample<scales = [1.0, 1.0, 1.5, 3.0]>(x)"),
     "upsample_9": (9, IMAGE, f'{DOUBLING} y = Upsample(x, s) y2 = Upsample<mode = "linear">(x, s)'),
     "upsample_before_a_sigmoid": (
@@ -135,7 +179,8 @@ GRAPHS = {
         12,
         IMAGE,
         f"""{_integers(s=[1, 4, 9, 5])} none = Constant<value = float[0] {{}}>()
-        y = Resize<coordinate_transformation_mode = "tf_half_pixel_for_nn", nearest_mode = "floor">(x, none, none, s)""",
+        y = Resize<coordinate_transformation_mode = "tf_half_pixel_for_nn", nearest_mode = "floor">
+            (x, none, none, s)""",
     ),
     "resize_to_computed_sizes": (
         11,
@@ -153,6 +198,19 @@ GRAPHS = {
     "indices_2x2": (17, IMAGE, "i = Constant<value = int32[2,2] {0, 1, -1, 2}>() y = Gather<axis = -2>(x, i)"),
     "many_indices": (17, "float[2,4,3] x, int64[9,9] w", "y = Gather<axis = 1>(x, w)"),
     "few_token_ids": (17, "int64[1,3] x, float[4,5] w", "y = Gather(w, x)"),
+    "computed_indices": (
+        17,
+        "float[2,6,3] x",
+        f"""{_scalars("int64", a=0, b=6, c=1)} {_integers(s=[2, 3])} r = Range(a, b, c) i = Reshape(r, s)
+        y = Gather<axis = 1>(x, i)""",
+    ),
+    "row_of_the_best": (17, "float[6] x, float[6,4] w", "i = ArgMax<keepdims = 0>(x) y = Gather(w, i)"),
+    "detector": (
+        22,
+        "float16[1,24,4] x, float16[4,3] w",
+        f"""{_integers(k=[5], last=[-1], four=[1, 1, 4])} l = MatMul(x, w) best = ReduceMax<keepdims = 0>(l, last)
+        y, rows = TopK(best, k) u = Unsqueeze(rows, last) i = Tile(u, four) y2 = GatherElements<axis = 1>(x, i)""",
+    ),
     "negative_axes": (17, "float[2,4] x", f"{_integers(a=[-1, -2])} y = Unsqueeze(x, a) n = Neg(y) y2 = Squeeze(n, a)"),
     "uneven_split": (18, "float[10] x", "y, y2, y3, y4 = Split<num_outputs = 4>(x)"),
     "size": (17, IMAGE, "n = Size(x) f = Cast<to = 1>(n) y = Div(x, f)"),
@@ -187,6 +245,32 @@ GRAPHS = {
     # Arithmetic
     "argmin_of_uint8": (17, "uint8[4,64] x", "y = ArgMin<axis = 1, keepdims = 0>(x) y2 = ArgMax<axis = 1>(x)"),
     "argmin_of_int8": (17, "int8[4,256] x", "y = ArgMin<axis = 1, select_last_index = 1>(x)"),
+    "argmin_where_int8_holds_its_least": (
+        17,
+        "float[4,16] x",
+        f"""{_scalars(k=100, low=-128, high=127)} m = Mul(x, k) c = Clip(m, low, high) q = Cast<to = 3>(c)
+        y = ArgMin<axis = 1, keepdims = 0>(q)""",
+    ),
+    "small_integers_wrap": (
+        17,
+        "uint8[4,16] x",
+        f"""{_scalars("uint8", a=200, b=3)} s = Add(x, a) y = Div(s, b) d = Sub(b, x) i = Cast<to = 3>(d) n = Neg(i)
+        y2 = Cast<to = 1>(n)""",
+    ),
+    "integer_arithmetic": (
+        17,
+        "uint8[4,7] x",
+        f"""{_scalars("int64", k=2)} {_integers(d=[1, 2, 3, 4, 5, 6, 7])} c = Cast<to = 7>(x) y = Div(c, d)
+        m = ReduceMean<axes = [1]>(c) y2 = Pow(m, k)""",
+    ),
+    "length_in_float16": (17, "float16[2,8] x", "y = ReduceL2<axes = [1]>(x)"),
+    "asinh": (17, IMAGE, "y = Asinh(x)"),
+    "normalisations_18": (
+        18,
+        f"{IMAGE}, float[2] w, float[2] w2",
+        "y = GroupNormalization<num_groups = 2>(x, w, w2) y2 = MeanVarianceNormalization<axes = [2, 3]>(x)",
+    ),
+    "rotary_for_a_batch": (23, "float[6,2,3,4] x, float[6,3,2] w, float[6,3,2] w2", "y = RotaryEmbedding(x, w, w2)"),
     "log_sum_exp": (
         17,
         "float[4,16] x",
@@ -198,6 +282,12 @@ GRAPHS = {
         "float[1,16] x",
         f"{_scalars('double', e=0.5)} d = Cast<to = 11>(x) m = Mul(d, d) a = Add(m, e) s = Sqrt(a) y = Cast<to = 1>(s)",
     ),
+    "layer_norm_in_float64": (
+        14,
+        "double[4,16] x, double[16] w",
+        f"""{_scalars("double", e=1e-5, two=2)} m = ReduceMean<axes = [-1]>(x) c = Sub(x, m) p = Pow(c, two)
+        v = ReduceMean<axes = [-1]>(p) a = Add(v, e) s = Sqrt(a) n = Div(c, s) y = Mul(n, w)""",
+    ),
     "grouped_query_attention": (
         23,
         "float[1,4,3,8] x, float[1,2,3,8] w, float[1,2,3,8] w2",
@@ -205,6 +295,24 @@ GRAPHS = {
     ),
     # Quantised
     "uint8_ties": (17, "float[4,16] x", f"{_QUANTISED} q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)"),
+    "quantised_convolutions": (
+        17,
+        f"{IMAGE}, int8[4,4,3,3] w",
+        f"""{_scalars(s=0.037, t=0.0011)} {_scalars("int8", z=0)} f = DequantizeLinear(w, t)
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) c = Conv<pads = [1, 1, 1, 1]>(d, f)
+        q2 = QuantizeLinear(c, s, z) d2 = DequantizeLinear(q2, s, z) y = Conv(d2, f)""",
+    ),
+    "quantised_by_range": (
+        17,
+        "float[2,16] x, uint8[16,8] w",
+        "e = Elu(x) q, s, z = DynamicQuantizeLinear(e) m = MatMulInteger(q, w, z) c = Cast<to = 1>(m) y = Mul(c, s)",
+    ),
+    "uint8_by_int8": (
+        17,
+        "uint8[2,16] x, int8[16,8] w",
+        "y = MatMulInteger(x, w)",
+        "a = Cast<to = 6>(x) b = Cast<to = 6>(w) y = MatMul(a, b)",
+    ),
     "int4_weights": (
         21,
         "float[2,63] x, int4[63,35] w, float[4,35] w2",
@@ -262,10 +370,10 @@ def run(model, inputs):
     return dict(zip((value.name for value in model.graph.output), session.run(None, inputs), strict=True))
 
 
-def case_of(opset, inputs, nodes, seed=0):
+def case_of(opset, inputs, nodes, same=None, seed=0):
     """The model, an input, and its right outputs."""
-    model, inputs = model_of(opset, inputs, nodes, seed)
-    outputs = run(model, inputs)
+    (model, values), oracle = (model_of(opset, inputs, each, seed) for each in (nodes, same or nodes))
+    outputs = run(*oracle)
     for value, result in zip(model.graph.output, outputs.values(), strict=True):
         value.type.CopyFrom(helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(result.dtype), result.shape))
-    return model, inputs, outputs
+    return model, values, outputs

@@ -1,7 +1,8 @@
 """Takes graphs through the stages of a build in one process, which costs a twentieth of building each.
 
 It has the real `metadata`, `prepare`, `reference`, compiler and parity check. Its arguments are `plain` or `optimized`,
-and then folders with a model.onnx and a case.pkl: some inputs, and their right outputs. It prints a verdict on each, as JSON.
+and then folders with a model.onnx and a case.pkl: some inputs, and their right outputs.
+It prints a verdict on each, as JSON.
 """
 
 import hashlib
@@ -22,11 +23,11 @@ from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run.unit import Unit
 from stages.backend.compiling import Compiler, Recipe
 from stages.backend.runner import Model
-from stages.protocol.capabilities import Capabilities, Capability
-from stages.protocol.messages import Context
 from stages.metadata import component
 from stages.prepare import stage
+from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.compile import Network, Prepare
+from stages.protocol.messages import Context
 from stages.protocol.metadata import ReadComponent
 from stages.protocol.params import File, Record
 from stages.reference import making
@@ -63,7 +64,9 @@ def is_right(ours, right):
         return np.array_equal(ours, right)
     share = 2e-2 if right.dtype.itemsize < 4 else 1e-3
     right = right.astype(np.float64)
-    return np.allclose(ours, right, share, 1e-6 + share / 10 * np.abs(right[np.isfinite(right)]).max(initial=0), equal_nan=True)
+    return np.allclose(
+        ours, right, share, 1e-6 + share / 10 * np.abs(right[np.isfinite(right)]).max(initial=0), equal_nan=True
+    )
 
 
 def verdict(folder, optimized):

@@ -22,8 +22,8 @@ def verdicts(folders, env, tinygrad, optimized):
     """By folder name: "right", or words that begin with "wrong", "refused at <stage>" or "exception at <stage>"."""
     command = [sys.executable, "-m", "tests.support.graph_process", "optimized" if optimized else "plain", *folders]
     env = os.environ | env | {"PYTHONPATH": os.pathsep.join(map(str, (tinygrad, ROOT)))}
-    env |= {"NUM_CPU_THREADS": "1", "CPU_COUNT": "1", "OPENBLAS_NUM_THREADS": "1"} 
+    env |= {"NUM_CPU_THREADS": "1", "CPU_COUNT": "1", "OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     found = dict(json.loads(line) for line in done.stdout.splitlines() if line.startswith('["'))
-    assert done.returncode == 0, f"at {folders[len(found)].name}: {done.stderr[-2000:]}"
+    assert done.returncode == 0, f"at {folders[len(found)].name}, {done.returncode}: {done.stderr[-2000:]}"
     return found

@@ -1,4 +1,4 @@
-"""The onnx package's own test of each operator, as a network: the first operand is its input, and the rest are weights."""
+"""The onnx package's own test of each operator, as a network: the first operand is its input, the rest weights."""
 
 import warnings
 

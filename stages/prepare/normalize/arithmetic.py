@@ -1,5 +1,7 @@
 """The operators that tinygrad computes rightly only for some values."""
 
+import functools
+
 import numpy as np
 from onnx import NodeProto
 
@@ -39,4 +41,47 @@ def asinh(write: Writer, node: NodeProto) -> Results:
     return write("Mul", write("Sign", value), write("Log", write("Add", size, root)))
 
 
-RULES = {"ArgMin": argmin, "Asinh": asinh, "ReduceLogSumExp": log_sum_exp}
+def divide(write: Writer, node: NodeProto) -> Results:
+    """An integer division by zero kills the process, and older trees run a capture, in which weights are zeros."""
+    divisor = node.input[1]
+    if write.dtype(divisor).kind in "iu" and (divisor not in write.constants or write.rank(divisor)):
+        node.input[1] = write("Where", write("Equal", divisor, write.like(divisor, 0)), write.like(divisor, 1), divisor)
+    return None
+
+
+def wrap_around(write: Writer, node: NodeProto) -> Results:
+    """C computes with small integers as larger ones, and older trees do not cut the result back."""
+    if (dtype := write.dtype(node.input[0])).kind not in "iu" or dtype.itemsize >= 4:
+        return None
+    return write.cast(write(node.op_type, *(write.cast(each, np.int32) for each in node.input)), dtype)
+
+
+def power(write: Writer, node: NodeProto) -> Results:
+    """Older trees raise only floats."""
+    base, exponent = node.input
+    if (dtype := write.dtype(base)).kind not in "iu":
+        return None
+    if exponent in write.constants and not write.rank(exponent) and (times := write.value(exponent)) in range(1, 9):
+        return functools.reduce(functools.partial(write, "Mul"), [str(base)] * int(times))
+    result = write("Pow", write.cast(base, np.float32), write.cast(exponent, np.float32))
+    return write.cast(write("Round", result), dtype)
+
+
+def reduce_in_float32(write: Writer, node: NodeProto) -> Results:
+    """tinygrad leaves the mean or length of integers a float, and older trees overflow in squaring float16."""
+    dtype = write.dtype(node.input[0])
+    if dtype.kind not in "iu" and (dtype, node.op_type) != (np.float16, "ReduceL2"):
+        return None
+    wide = write.cast(node.input[0], np.float32)
+    return write.cast(write(node.op_type, wide, *node.input[1:], **attributes_of(node)), dtype)
+
+
+RULES = {
+    **dict.fromkeys(("Abs", "Add", "Mul", "Neg", "Sub"), wrap_around),
+    **dict.fromkeys(("Div", "Mod"), divide),
+    **dict.fromkeys(("ReduceL2", "ReduceMean"), reduce_in_float32),
+    "ArgMin": argmin,
+    "Asinh": asinh,
+    "Pow": power,
+    "ReduceLogSumExp": log_sum_exp,
+}

@@ -133,6 +133,6 @@ RULES = {
     **dict.fromkeys(("SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SplitToSequence"), note_sequence),
     "SequenceAt": item_at,
     "ConcatFromSequence": join,
-    # tinygrad pairs grouped heads wrongly, cuts a rotary table short, and knows only the newer GroupNormalization.
-    **dict.fromkeys(("Attention", "GroupNormalization", "RotaryEmbedding"), expand),
+    # tinygrad pairs grouped heads wrongly, and cuts a rotary table short.
+    **dict.fromkeys(("Attention", "RotaryEmbedding"), expand),
 }

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import NodeProto
 
 from stages.prepare.editing import attribute, set_attribute
-from stages.prepare.normalize.writer import Results, Writer, attributes_of, drop_attributes, inputs_of
+from stages.prepare.normalize.writer import Refused, Results, Writer, attributes_of, drop_attributes, inputs_of
 
 
 def _halves(totals: list[int], mode: bytes) -> list[int]:
@@ -37,9 +37,13 @@ def pad_window(write: Writer, node: NodeProto) -> Results:
 
 
 def average_pool(write: Writer, node: NodeProto) -> Results:
-    """Undilated, a last window that reaches past the padding is divided as in PyTorch, with which onnxruntime agrees."""
+    """For a last window that reaches past the padding, PyTorch settles the divisor. But it cannot dilate."""
     pad_window(write, node)
-    if attribute(node, "ceil_mode") and attribute(node, "count_include_pad") and max(attribute(node, "dilations", [1])) > 1:
+    if (
+        attribute(node, "ceil_mode")
+        and attribute(node, "count_include_pad")
+        and max(attribute(node, "dilations", [1])) > 1
+    ):
         raise Refused("is computed differently by onnx and by onnxruntime: export it with `ceil_mode` off")
     return None
 
