@@ -119,14 +119,15 @@ def _make_weights_unsigned(writer: Writer, node: NodeProto, declared: Mapping[st
 
 
 def _spell_out_padding(node: NodeProto, declared: Mapping[str, Declared]) -> None:
-    """With `auto_pad`, onnxruntime cannot dilate, and shifts a pool whose stride is longer than its window."""
+    """With `auto_pad`, onnxruntime cannot dilate, nor run a pool whose stride is longer than its window."""
     given = {item.name: item for item in node.attribute}
     if "auto_pad" not in given or not given["auto_pad"].s.startswith(b"SAME"):
         return
     sides, weights = (declared[node.input[place]].shape[2:] for place in (0, _WINDOWS[node.op_type]))
     kernel = given["kernel_shape"].ints if "kernel_shape" in given else weights
     strides, dilations = (given[name].ints if name in given else [1] * len(kernel) for name in ("strides", "dilations"))
-    if max(dilations, default=1) == 1 and ("Pool" not in node.op_type or all(map(int.__le__, strides, kernel))):
+    skips = "Pool" in node.op_type and any(stride > (width or 0) for stride, width in zip(strides, kernel, strict=True))
+    if max(dilations, default=1) == 1 and not skips:
         return
     totals = []
     for side, width, stride, dilation in zip(sides, kernel, strides, dilations, strict=False):

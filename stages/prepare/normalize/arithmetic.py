@@ -70,7 +70,7 @@ def power(write: Writer, node: NodeProto) -> Results:
 def reduce_in_float32(write: Writer, node: NodeProto) -> Results:
     """tinygrad leaves the mean or length of integers a float, and older trees overflow in squaring float16."""
     dtype = write.dtype(node.input[0])
-    if dtype.kind not in "iu" and (dtype, node.op_type) != (np.float16, "ReduceL2"):
+    if dtype.kind not in "iu" and (dtype.name, node.op_type) != ("float16", "ReduceL2"):
         return None
     wide = write.cast(node.input[0], np.float32)
     return write.cast(write(node.op_type, wide, *node.input[1:], **attributes_of(node)), dtype)

@@ -184,12 +184,13 @@ def test_of_one_architecture_built_at_once_only_one_compiles(pairs, tmp_path):
     assert sorted(is_relinked(other, f"dense{seed}") for seed in (0, 1)) == [False, True]
 
 
-def test_a_graph_with_a_branch_compiles_each_time(kiln):
+def test_a_graph_whose_weights_choose_between_shapes_compiles_each_time(kiln):
     branches = "then_branch = a () => (float[1,8] p) { p = Mul(x, w) }, "
-    branches += "else_branch = b () => (float[1,8] q) { q = Neg(x) }"
+    branches += "else_branch = b () => (float[2,8] q) { q = Concat<axis = 0>(x, x) }"
+    nodes = f"total = ReduceSum<keepdims = 0>(many) flag = Cast<to = 9>(total) y = If(flag) <{branches}>"
     for seed in (0, 1):
-        weights = {"w": normal(seed, 8), "flag": np.array(True)}
-        write_graph(kiln.folder / f"m{seed}.onnx", VECTOR + f"{{ y = If(flag) <{branches}> }}", weights)
+        weights = {"w": normal(seed, 8), "many": normal(seed, 32)}
+        write_graph(kiln.folder / f"m{seed}.onnx", VECTOR + f"{{ {nodes} }}", weights)
     kiln.registry({f"m{seed}": {"onnx": f"m{seed}.onnx"} for seed in (0, 1)}).run("validate")
     assert not is_relinked(kiln, "m0") and not is_relinked(kiln, "m1")
 

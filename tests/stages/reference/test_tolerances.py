@@ -1,5 +1,7 @@
 """Honest rounding passes and small faults do not. NumPy plays the artifact here, with no help from onnxruntime."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -31,9 +33,8 @@ class Judge:
             for values in (graph.input, graph.output)
         ]
         interface = Interface(*specs)
-        made = making.for_network(
-            Reference(folder), interface, network_signature("network", interface), True, ranges, seed=seed
-        )
+        signature = replace(network_signature("network", interface), outputs=interface.outputs)
+        made = making.for_network(Reference(folder), interface, signature, True, ranges, seed=seed)
         expected.write(folder / "expected.npz", made)
         self.expectations = expected.read(folder / "expected.npz")
 
