@@ -91,6 +91,7 @@ class DeviceFacts:
     float64: bool = True  # every device of its kind computes in that type
     visible: str = ""  # the variable that chooses among several
     node: str = ""  # a file that shows this machine to have one
+    shared: bool = False  # its driver serves several processes at once, and survives a fork that leaves it alone
 
 
 DEVICES = {
@@ -104,6 +105,7 @@ DEVICES = {
         optimized=True,
         visible="CUDA_VISIBLE_DEVICES",
         node="/dev/nvidiactl",
+        shared=True,
     ),
     "QCOM": DeviceFacts(
         "a comma device",
@@ -122,3 +124,10 @@ DEVICES = {
 
 def facts_of(device: str) -> DeviceFacts:
     return DEVICES.get(device_name(device), DeviceFacts())
+
+
+def is_shared(devices: Iterable[str], env: Mapping[str, str]) -> bool:
+    """Whether several processes may build on these GPUs at once. Not where tinygrad chooses kernels by timing them."""
+    gpus = [device for device in devices if device_name(device) != "CPU"]
+    is_timed = any(env.get(name, "0") not in ("", "0") for name in ("BEAM", "JITBEAM", "NOLOCALS"))
+    return bool(gpus) and not is_timed and all(facts_of(gpu).shared for gpu in gpus)

@@ -9,12 +9,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.devices import facts_of
+from modelkiln_runtime.format.devices import facts_of, is_shared
 from pipeline.digests import ABSENT, files_in
 from pipeline.execute.job import Job, Result
 from pipeline.execute.outcome import State
-from pipeline.execute.scheduling import Capacity
-from pipeline.plan.step import Step
+from pipeline.execute.scheduling import Capacity, Gpus
 from pipeline.project import Project
 from pipeline.target.fork_servers import Cancelled, ForkServers
 from pipeline.target.toolchain import mismatch
@@ -36,7 +35,7 @@ class LocalExecutor:
     ) -> None:
         self._project, self._servers, self._capacity = project, servers, capacity
         self._remote, self._stop = remote, stop
-        self._gpu = threading.Lock()
+        self._gpus = Gpus(is_shared(project.target.gpus, project.target.env), self._claim_gpus)
 
     def execute(self, job: Job) -> Result:
         project, step = self._project, job.step
@@ -52,7 +51,9 @@ class LocalExecutor:
         data_bytes = step.params.memory * sum(
             os.path.getsize(path) for _, path in files_in(step.inputs, job.key.inputs)
         )
-        with self._device(step), self._capacity.reserved(int(data_bytes)):
+        on_gpu = project.target.gpus and step.params.uses is Uses.DEVICE
+        gpus = self._gpus.used(int(data_bytes)) if on_gpu else contextlib.nullcontext()
+        with gpus, self._capacity.reserved(int(data_bytes)):
             if self._stop.is_set():
                 raise Cancelled
             if job.key.toolchain and (file := project.toolchains.upgraded()):  # or the stage would keep its kernels
@@ -69,13 +70,10 @@ class LocalExecutor:
         return Request.of(params, job.key.toolchain, scratch, str(self._project.cache.folder), job.log)
 
     @contextlib.contextmanager
-    def _device(self, step: Step) -> Iterator[None]:
-        """One step at a time on a GPU, also among builds in other folders."""
-        gpus = self._project.target.gpus if step.params.uses is Uses.DEVICE else []
+    def _claim_gpus(self) -> Iterator[None]:
+        """Against builds in other folders, which this one cannot pause."""
         with contextlib.ExitStack() as stack:
-            if gpus:
-                stack.enter_context(self._gpu)
-            for gpu in gpus:
+            for gpu in self._project.target.gpus:
                 visible = os.environ.get(facts_of(gpu).visible, "0").split(",")[0]
                 stack.enter_context(self._project.cache.holding(f"{gpu}-{visible.replace('/', '-')}"))
             yield

@@ -1,12 +1,14 @@
-"""When a stale step may run: within the cores and the memory, and after the step whose work it can reuse."""
+"""When a stale step may run: within the cores, the memory and the GPU, and after the step whose work it can reuse."""
 
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 _PROCESS_BYTES = 300 << 20  # a stage with its libraries loaded
+_GPU_JOBS, _GPU_BYTES = 12, 4 << 30  # what steps may take of a shared GPU, which may be a small one
 
 
 def cores() -> int:
@@ -26,8 +28,8 @@ def available_memory() -> int:
 
 
 class Capacity:
-    def __init__(self, jobs: int) -> None:
-        self._jobs, self._memory = jobs, available_memory()
+    def __init__(self, jobs: int, memory: int | None = None) -> None:
+        self._jobs, self._memory = jobs, memory or available_memory()
         self._running: list[int] = []  # the bytes of each
         self._state = threading.Condition()
 
@@ -48,6 +50,29 @@ class Capacity:
             with self._state:
                 self._running.remove(need)
                 self._state.notify_all()
+
+
+class Gpus:
+    """A target's GPUs. One build has them at a time, for as long as any of its steps is on them."""
+
+    def __init__(self, is_shared: bool, claim: Callable[[], AbstractContextManager[object]]) -> None:
+        self._capacity, self._claim = Capacity(_GPU_JOBS if is_shared else 1, _GPU_BYTES), claim
+        self._users, self._claimed, self._lock = 0, contextlib.ExitStack(), threading.Lock()
+
+    @contextlib.contextmanager
+    def used(self, data_bytes: int) -> Iterator[None]:
+        with self._capacity.reserved(data_bytes):
+            with self._lock:
+                if not self._users:
+                    self._claimed.enter_context(self._claim())
+                self._users += 1
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._users -= 1
+                    if not self._users:
+                        self._claimed.close()
 
 
 class FirstCompiles:

@@ -28,6 +28,7 @@ from stages.protocol.messages import (
 )
 
 Listener = Callable[[Update], None]
+_STOPPING_S = 1.0
 
 
 class Cancelled(Exception):
@@ -172,6 +173,10 @@ class ForkServers:
         self._timed = server
         for other in self._busy - {server}:
             other.signal(signal.SIGSTOP)
+        # One that is opening or closing a GPU stops only when the driver has finished.
+        deadline, others = time.monotonic() + _STOPPING_S, [other.stage_pid for other in self._busy - {server}]
+        while any(map(_is_running, others)) and time.monotonic() < deadline:
+            time.sleep(0.001)
 
     def _resume_after(self, server: _ForkServer) -> None:
         if self._timed is server:
@@ -179,6 +184,13 @@ class ForkServers:
             for other in self._busy:
                 other.signal(signal.SIGCONT)
         self._state.notify_all()
+
+
+def _is_running(pid: int | None) -> bool:
+    """Only Linux tells."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
+        return stat.read().rpartition(b")")[2].split()[:1] in ([b"R"], [b"D"], [b"S"])
+    return False
 
 
 def _death(status: int) -> str:

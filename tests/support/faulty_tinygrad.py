@@ -11,14 +11,17 @@ FAULTS = """
 import ctypes as _ctypes, os as _os, signal as _signal, subprocess as _subprocess, time as _time
 from tinygrad.nn.onnx import OnnxRunner as _Runner
 
+def _mark(suffix):
+  with open(_os.environ["GATE"] + suffix, "a") as file: print(_os.getpid(), file=file)
+
 def _spoil(name, value):
   if name == "segfault": _ctypes.string_at(0)
   if name == "killed": _os.kill(_os.getpid(), _signal.SIGKILL)
   if name == "greedy": bytearray(1 << 60)
   if name == "hang": _subprocess.run(["sleep", "600"])
-  if name == "waits":
-    _signal.signal(_signal.SIGCONT, lambda *_: open(_os.environ["GATE"] + ".resumed", "w").close())
-    open(_os.environ["GATE"] + ".reached", "w").close()
+  if name in ("waits", _os.environ.get("GATED_OUTPUT")):
+    _signal.signal(_signal.SIGCONT, lambda *_: _mark(".resumed"))
+    _mark(".reached")
     while not _os.path.exists(_os.environ["GATE"]): _time.sleep(0.02)
   if name == "zeros": return (value > 1e30).where(value, 0)
   if name == "constant": return (value > 1e30).where(value, 0.5)

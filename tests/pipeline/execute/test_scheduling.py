@@ -1,7 +1,15 @@
 """What runs beside what."""
 
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from modelkiln_runtime.format.devices import is_shared
+from pipeline.execute.scheduling import Gpus
+from pipeline.registry.load import load
+from pipeline.target.target import Target
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import Kiln
 from tests.support.processes import wait_until
@@ -16,19 +24,20 @@ def gated(tmp_path_factory, shared_cache):
         write_dense(kiln.folder / f"{name}.onnx", output=output, width=width)
     fork = vendor_tinygrad(kiln.folder / "fork")
     cpu = {"tinygrad": str(fork), "optimize": False, "env": {"GATE": str(kiln.folder / "gate")}}
-    targets = {"cpu": cpu, "emulated": {"extends": "cpu", "env": {"DEV": "PYTHON"}}}
+    emulated = {"DEV": "PYTHON", "GATED_OUTPUT": "y"}  # the probe's, which would take minutes on this device
+    targets = {"cpu": cpu, "emulated": {"extends": "cpu", "env": emulated}}
     kiln.registry({name: {"onnx": f"{name}.onnx"} for name in ("one", "two", "timed")}, targets=targets)
     for target in targets:
-        kiln.run("metadata", f"target={target}")
+        kiln.run("prepare", f"target={target}")
     return kiln
 
 
-def run_until(kiln, sign, *arguments, **env):
-    """Interrupts the build once a stage has left that file, and returns its events."""
-    (kiln.folder / sign).unlink(missing_ok=True)
+def run_until(kiln, sign, *arguments, stages=1, **env):
+    """Interrupts the build once so many stages have marked that file, and returns its events."""
+    (marked := kiln.folder / sign).write_text("")
     with kiln.start("progress=json", *arguments, **env) as build:
         try:
-            wait_until((kiln.folder / sign).exists)
+            wait_until(lambda: len(set(marked.read_text().split())) >= stages)
         finally:
             build.terminate()
         return build.communicate()[0]
@@ -40,10 +49,37 @@ def run_until(kiln, sign, *arguments, **env):
 )
 def test_steps_run_side_by_side_within_the_jobs_and_the_memory_but_not_on_a_device(gated, arguments, memory, started):
     tasks = ("compile:one", "compile:two")
-    events = run_until(gated, "gate.reached", *arguments.split(), *tasks, MODELKILN_MEMORY_MIB=memory)
+    events = run_until(gated, "gate.reached", *arguments.split(), *tasks, stages=started, MODELKILN_MEMORY_MIB=memory)
     assert events.count('"event": "started"') == started
 
 
 def test_other_steps_are_paused_while_a_unit_is_timed(gated):
     events = run_until(gated, "gate.resumed", "-n2", "compile:one", "validate:timed")
     assert '"task": "validate:timed:network"' in events
+
+
+def test_only_a_cuda_gpu_is_shared_and_not_while_tinygrad_searches(kiln):
+    targets = {"searching": {"extends": "cuda", "env": {"JITBEAM": 2}}}
+    registry = load(kiln.registry({}, targets=targets).folder)
+    found = [Target.of(registry, name) for name in ("cuda", "searching", "qcom", "amd-egpu", "opencl", "metal")]
+    assert [target.name for target in found if is_shared(target.gpus, target.env)] == ["cuda"]
+
+
+def test_steps_that_share_a_gpu_hold_one_claim_on_it_until_the_last_has_ended():
+    seen, together = [], threading.Barrier(3, timeout=120)
+
+    @contextlib.contextmanager
+    def claim():
+        seen.append("claimed")
+        yield
+        seen.append("freed")
+
+    def step(_):
+        with gpus.used(0):
+            together.wait()
+            seen.append("ran")
+
+    gpus = Gpus(True, claim)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(step, range(3)))
+    assert seen == ["claimed", "ran", "ran", "ran", "freed"]
