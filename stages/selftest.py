@@ -1,13 +1,14 @@
 """selftest:<model>:<unit>: the sha256 of a unit's output on fixed inputs, taken as the runtime will take it."""
 
 from modelkiln_runtime.errors import KilnError
-from stages.backend.device import open_toolchain
+from stages.backend.device import expect_no_timing, open_toolchain
 from stages.compile.artifact import load_unit
 from stages.protocol.messages import Context
 from stages.protocol.release import RunSelftest, SelftestResult
 
 
 def run(params: RunSelftest, context: Context) -> None:
+    expect_no_timing()
     open_toolchain(context)
     if (digest := load_unit(params.unit, context.tools).selftest()) != params.unit.capture.read().digest:
         raise KilnError("its output differs from one process to the next, so no digest could vouch for it on a device")

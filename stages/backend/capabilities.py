@@ -68,8 +68,13 @@ def _remembered(context: Context, subject: str, find: Callable[[], Capabilities]
     return _found.setdefault(key, found)
 
 
-def _probe_building(context: Context) -> Capabilities:
-    """Tries all at once, which nearly always passes. Otherwise it starts from a plain build, and adds one at a time."""
+def is_probed(context: Context) -> bool:
+    store = Store(context, "probes", __name__)
+    return store.has(store.key("building"))
+
+
+def expected(context: Context) -> Capabilities:
+    """What a look at the tree promises. The probe agrees, unless its answer is `surprising`."""
     aside = _switched_off(context)
     for capability, look in _SWITCHED.items():
         try:
@@ -78,6 +83,12 @@ def _probe_building(context: Context) -> Capabilities:
             look()
         except (patches.Missing, ImportError, AttributeError) as error:
             aside.setdefault(capability, first_line(error).partition(" (/")[0])  # an ImportError ends in a path
+    return Capabilities(aside)
+
+
+def _probe_building(context: Context) -> Capabilities:
+    """Tries all at once, which nearly always passes. Otherwise it starts from a plain build, and adds one at a time."""
+    aside = dict(expected(context).aside)
     with contextlib.suppress(probe.Failed):
         return Capabilities(aside | probe.trial(context, Capabilities(aside)))
 

@@ -37,6 +37,11 @@ def open_toolchain(context: Context, quickly: bool = True) -> None:
         open_devices(context, (tools.device, tools.warp_device))
 
 
+def expect_no_timing() -> None:
+    """Before the device opens. CUDA opens for one process at a time, and in half the time with a single queue."""
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+
+
 def open_devices(context: Context, devices: Iterable[str]) -> None:
     compatibility.accept_present_names()
     for device in dict.fromkeys(devices):

@@ -9,6 +9,7 @@ from typing import Any
 from tinygrad import Device, helpers
 from tinygrad.uop.ops import UOp
 
+from modelkiln_runtime.format.devices import is_shared
 from stages.backend import generations, patches, rewrites
 from stages.backend.pickling import no_collections
 from stages.backend.spare_cores import working_ahead
@@ -54,10 +55,11 @@ class _Cache:
             return self._lower(key, lambda: original(linear.replace(src=(missing[key],))).src[0].src[0])
 
         # A GPU's driver may not survive a fork, and a search must have the device to itself.
-        is_on_host = self._tools.cross or self._tools.device == "CPU"
-        may_fork = is_on_host and not any(call.src[0].arg.beam for call in missing.values())
-        with working_ahead(list(missing), lower) if may_fork else nullcontext():
-            for done, key in enumerate(missing):
+        tools = self._tools
+        survives = tools.cross or tools.device == "CPU" or is_shared((tools.device, tools.warp_device), tools.env)
+        may_fork = survives and not any(call.src[0].arg.beam for call in missing.values())
+        with working_ahead(list(missing), lower) if may_fork else nullcontext(missing) as in_turn:
+            for done, key in enumerate(in_turn):
                 channel.progress(done, len(missing), "kernels")
                 self._programs[key] = lower(key)
         self._tally.lowered += len(missing)

@@ -67,7 +67,7 @@ class Patch:
 CACHE_FILE = Patch("tinygrad.helpers:CACHEDB")
 GET_BINARY = Patch("tinygrad.device:diskcache_get")
 PUT_BINARY = Patch("tinygrad.device:diskcache_put")
-OPERATORS = Patch(f"{_READER}.onnx_ops")  # gains `Contiguous`
+OPERATORS = Patch(f"{_READER}.onnx_ops")  # gains `Contiguous`; optimize/row_kernels.py wraps three others
 BUFFER_COUNTER = Patch("tinygrad.uop.ops:UOp.unique_num")
 
 # Builds with textures.
@@ -86,6 +86,7 @@ NAME_COUNTER = Patch(
     "tinygrad.codegen.opt.postrange:Scheduler.kernel_cnt", "tinygrad.codegen.opt.kernel:Kernel.kernel_cnt"
 )
 REWRITE = Patch("tinygrad.uop.ops:RewriteContext.unified_rewrite")
+LOAD_SETTINGS = Patch("tinygrad.codegen.late.coalesce:getenv")  # CUDA loads eight float16 values at once
 
 # A quick start.
 PATTERN_CODE = Patch("tinygrad.uop.upat:_get_code")

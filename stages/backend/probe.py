@@ -3,13 +3,9 @@
 Each part runs in a process of its own, as steps do. The caller must not have opened a device.
 """
 
-import atexit
 import gc
 import hashlib
-import os
-import pickle
 import signal
-import sys
 import tempfile
 import traceback
 from collections.abc import Callable
@@ -18,17 +14,19 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from tinygrad import Tensor
 
 from modelkiln_runtime.check import replay
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.run import buffers, samples
 from modelkiln_runtime.run.unit import Unit
-from stages.backend import compiling, probe_model, quick_start
+from stages.backend import compiling, patches, probe_model, quick_start
 from stages.backend.compiling import Compiler
 from stages.backend.device import open_toolchain
 from stages.backend.runner import Runner
 from stages.process.channel import channel
+from stages.process.child import Child, Ended
 from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.messages import Context
 
@@ -89,6 +87,21 @@ def _compile(context: Context, on: Capabilities, folder: Path, *files: str) -> N
         raise Failed("no kernel passed through the cache")
     if Capability.KERNEL_OPTIONS in on and not tally.names:
         raise Failed("no kernel was offered any options")
+    if Capability.KERNEL_OPTIONS in on and "first" in files and context.tools.device == "CUDA":
+        _try_cuda_kernels()
+
+
+def _try_cuda_kernels() -> None:
+    """Those that we write ourselves, of which the small network has none."""
+    from stages.backend.optimize import hook  # a tinygrad without this capability may lack what it imports
+
+    left, right = np.random.default_rng(0).integers(-2, 3, (2, 9, 40)).astype(np.float16)
+    with hook.choosing(hook.Chooser().choose):
+        product, gain = Tensor(left) @ Tensor(right).T, Tensor(np.ones(9, np.float16))
+        found = patches.OPERATORS.current["LayerNormalization"](product, gain)[0].numpy()
+    sums = left.astype(float) @ right.T
+    if not np.allclose(found, (sums - sums.mean(1, keepdims=True)) / sums.std(1, keepdims=True), atol=_TOLERANCE):
+        raise Failed("a product and its normalisation gave wrong values")
 
 
 def _load(context: Context, on: Capabilities, folder: Path) -> dict[str, str]:
@@ -136,28 +149,21 @@ def _tune(context: Context, folder: Path) -> None:
 
 def _in_a_child(work: Callable[[], T]) -> T:
     """What says nothing about the tinygrad, such as a full disk or a device that will not open, is raised as it is."""
-    reader, writer = os.pipe()
-    sys.stdout.flush()
-    if (pid := os.fork()) == 0:
-        try:
-            channel.connect(None)
-            signal.alarm(_PATIENCE_S)
-            with open(writer, "wb") as pipe:
-                pickle.dump(_outcome(work), pipe)
-            atexit._run_exitfuncs()  # tinygrad hands its devices back in these
-        finally:
-            os._exit(0)
-    os.close(writer)
-    with open(reader, "rb") as pipe:
-        answer = pipe.read()
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    if not answer and status == -signal.SIGKILL:
-        raise MemoryError
-    if not answer and status == -signal.SIGALRM:
-        raise Failed(f"a small network took more than {_PATIENCE_S} s")
-    if not answer:
-        raise Failed(f"it crashed, with {signal.Signals(-status).name if status < 0 else f'status {status}'}")
-    result: T | Exception = pickle.loads(answer)
+
+    def apart() -> T | Exception:
+        channel.connect(None)
+        signal.alarm(_PATIENCE_S)
+        return _outcome(work)
+
+    try:
+        with Child(apart) as child:
+            result = child.answer()
+    except Ended as ended:
+        if (status := ended.status) == -signal.SIGKILL:
+            raise MemoryError from None
+        if status == -signal.SIGALRM:
+            raise Failed(f"a small network took more than {_PATIENCE_S} s") from None
+        raise Failed(f"it crashed, with {signal.Signals(-status).name if status < 0 else f'status {status}'}") from None
     if isinstance(result, Exception):
         raise result
     return result

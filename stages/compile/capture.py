@@ -1,29 +1,36 @@
 """What every compile step does: it finds or captures a template, links the weights into it, and writes the JIT."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.devices import is_shared
 from modelkiln_runtime.run.unit import Unit
 from stages.backend import compiling
-from stages.backend.capabilities import open_probed
+from stages.backend.capabilities import expected, is_probed, open_probed
 from stages.backend.compiling import Compiler, Recipe
+from stages.backend.device import expect_no_timing, open_toolchain
 from stages.backend.store import Store
 from stages.process.channel import channel
-from stages.protocol.capabilities import Capability
+from stages.process.child import Child, Ended
+from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.compile import Capture, Compile
 from stages.protocol.messages import Context
+
+_Captured = tuple[list[str], bytes]  # the names of its kernels, and a template
 
 
 def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
     """The file is written before the selftest runs, so it holds no answer for a replay to find."""
-    capabilities = open_probed(context)
+    expect_no_timing()
+    capabilities, ahead = _probed(params, context, recipe)
     if why := capabilities.aside.get(Capability.SIDE_BY_SIDE):
         raise KilnError(f"this tinygrad lets separate pickles share buffers ({why}): build with another commit of it")
     compiler = Compiler(context, capabilities, params.optimize.entries if params.optimize else None)
     templates = _Templates(params, context, recipe, sorted(capabilities.aside))
     if Capability.RELINKING in capabilities:
-        kernels, jit = _linked(compiler, recipe, templates)
+        kernels, jit = _linked(compiler, recipe, templates, ahead)
     else:
         if recipe.models:
             channel.note(f"compiled in full, since relinking stands aside: {capabilities.aside[Capability.RELINKING]}")
@@ -35,8 +42,36 @@ def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
         params.optimize.kernels.write(tuple(kernels))
 
 
-def _linked(compiler: Compiler, recipe: Recipe, templates: "_Templates") -> tuple[list[str], Any]:
-    if found := templates.find():
+def _probed(params: Compile, context: Context, recipe: Recipe) -> tuple[Capabilities, _Captured | None]:
+    """Opens the device. Where that can be shared, a fork captures the template while the probe is still running."""
+    tools = context.tools
+    if is_probed(context) or not is_shared((tools.device, tools.warp_device), tools.env):
+        return open_probed(context), None
+
+    def capture() -> _Captured | None:
+        promised = expected(context)
+        templates = _Templates(params, context, recipe, sorted(promised.aside))
+        if Capability.RELINKING not in promised or templates.find():
+            return None
+        open_toolchain(context)
+        compiler = Compiler(context, promised, params.optimize.entries if params.optimize else None)
+        body = compiler.capture(recipe, templates.key)
+        return _lowered(compiler), body
+
+    with Child(capture) as child:
+        capabilities, captured = open_probed(context), None
+        with suppress(Ended):  # this process then meets the error again, and reports it
+            captured = child.answer()  # even if it is of no use: the fork may be in mid-word to the pipeline
+    return capabilities, None if capabilities.surprising else captured
+
+
+def _linked(
+    compiler: Compiler, recipe: Recipe, templates: "_Templates", ahead: _Captured | None
+) -> tuple[list[str], Any]:
+    if ahead:
+        kernels, body = ahead
+        templates.keep(kernels, body)
+    elif found := templates.find():
         print("relinked: this architecture was compiled before")
         kernels, body = found
     else:
@@ -69,7 +104,7 @@ class _Templates:
     def _tuned_key(self, kernels: list[str]) -> str:
         return self._store.key(self.key, list(map(self._tuning.get, kernels)))
 
-    def find(self) -> tuple[list[str], bytes] | None:
+    def find(self) -> _Captured | None:
         listing = self._store.get(self.key) if self._can_relink else None
         body = listing and self._store.get(self._tuned_key(kernels := json.loads(listing)))
         return (kernels, body) if body else None

@@ -4,16 +4,26 @@ Left alone, tinygrad fuses cheap arithmetic into the product that reads it, and 
 It also keeps images as planes, where the channels that a vector or a warp wants side by side lie far apart.
 """
 
+import numpy as np
 from onnx import NodeProto
 
 from stages.prepare.editing import Graph, attribute, set_attribute
 from stages.prepare.operators import ELEMENTWISE, POOLS, PRODUCTS, VIEWS
 
 
-def pad_ahead(graph: Graph) -> None:
-    """Pads the input of each dense convolution beforehand, which takes the bounds checks out of its inner loop."""
+def pad_ahead(graph: Graph, on_gpu: bool = False) -> None:
+    """Pads the input of each dense convolution beforehand, which takes the bounds checks out of its inner loop.
+
+    Tensor cores lose less to those checks than to one more kernel. The first image needs one anyway, for its layout.
+    """
+    convolved: set[str] = set()
     for node in graph.take_nodes():
         pads = attribute(node, "pads", []) if node.op_type == "Conv" else []
+        if node.op_type == "Conv" or convolved.intersection(node.input):
+            convolved.update(node.output)
+        weights = graph.constants.get(node.input[1]) if pads else None
+        if on_gpu and weights and weights.dtype == np.float16 and node.input[0] in convolved:
+            pads = []
         if any(pads) and attribute(node, "group", 1) == 1 and attribute(node, "auto_pad", b"NOTSET") == b"NOTSET":
             half, image = len(pads) // 2, node.input[0]
             amounts = [0, 0, *pads[:half], 0, 0, *pads[half:]]
@@ -91,8 +101,17 @@ def store_images(graph: Graph) -> None:
             graph.nodes.append(node)
 
 
-def store_operands(graph: Graph) -> None:
-    """Stores what a matrix product reads, and products that are concatenated: each would be computed for all parts."""
+def _passed_on(graph: Graph, node: NodeProto, writers: dict[str, NodeProto], on_gpu: bool) -> bool:
+    """Whether a product may read through the node. A GPU scales a view, as attention does, for less than a kernel."""
+    if not on_gpu or node.op_type not in ("Div", "Mul"):
+        return node.op_type in VIEWS
+    scale = graph.constants.get(node.input[1])
+    is_scalar = (scale.shape if scale else graph.shapes.get(node.input[1])) in ((), (1,))
+    return is_scalar and node.input[0] in writers and writers[node.input[0]].op_type in VIEWS
+
+
+def store_operands(graph: Graph, on_gpu: bool = False) -> None:
+    """Stores what a matrix product reads, and products that are joined or gathered, or all parts would compute them."""
     writers = {name: node for node in graph.nodes for name in node.output}
     varying = {value.name for value in graph.model.graph.input} - set(graph.constants)
     stored: set[str] = set()
@@ -101,13 +120,13 @@ def store_operands(graph: Graph) -> None:
         if varying.intersection(node.input):
             varying.update(node.output)
         for name in node.input[:2] if node.op_type in PRODUCTS else ():
-            while name in writers and writers[name].op_type in VIEWS:
+            while name in writers and _passed_on(graph, writers[name], writers, on_gpu):
                 name = writers[name].input[0]
             if name in writers and name in varying:
                 stored.add(name)
         if node.op_type in PRODUCTS or (node.op_type in ELEMENTWISE | VIEWS and products.intersection(node.input)):
             products.update(node.output[:1])
-        if node.op_type == "Concat":
+        if node.op_type == "Concat" or (on_gpu and node.op_type.startswith("Gather")):
             stored.update(products.intersection(node.input))
     for node in graph.take_nodes():
         if node.output[0] in stored and len(node.output) == 1:

@@ -22,9 +22,10 @@ from stages.protocol.messages import Context
 
 _FOLDS = (fold_constants, fold_scales, join_siblings)
 _STORES = (pad_ahead, store_images, store_operands)
+_GPU_STORES = (partial(pad_ahead, on_gpu=True), store_images, partial(store_operands, on_gpu=True))
 REWRITES: dict[str, tuple[Callable[[Graph], None], ...]] = {
     "cpu": (*_FOLDS, *_STORES, partial(pack_weights, layout=for_vectors), widen),
-    "gpu": (*_FOLDS, *_STORES, partial(pack_weights, layout=for_warps)),
+    "gpu": (*_FOLDS, *_GPU_STORES, partial(pack_weights, layout=for_warps)),
 }
 
 

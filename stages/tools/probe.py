@@ -12,7 +12,7 @@ from modelkiln_runtime.run import compatibility
 from stages.backend import device_compiler, shims
 from stages.backend.cross import compilers
 from stages.backend.cross.opening import open_fake_devices
-from stages.backend.device import open_devices
+from stages.backend.device import expect_no_timing, open_devices
 from stages.protocol.messages import Context
 from stages.protocol.probe import Probe, Probed
 
@@ -30,6 +30,7 @@ def run(params: Probe, context: Context) -> Probed:
         compiler = compilers.find(device)
         found = replace(found, compiler=compiler.name, needs=compiler.needs)
     else:
+        expect_no_timing()
         open_devices(context, [device])
         found = replace(found, arch=compatibility.arch_of(device), compiler=device_compiler.describe(device))
     return replace(found, files=(*files, *device_compiler.loaded_compilers()))

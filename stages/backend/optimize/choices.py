@@ -14,11 +14,13 @@ from stages.backend.optimize.cpu_lowering import vector_unit
 from stages.backend.optimize.cpu_tiling import Tiling, ranked_tilings
 from stages.backend.optimize.gpu_options import gpu_options
 from stages.backend.optimize.loop_nest import read_nest
+from stages.backend.optimize.warp_products import Product, WarpTiling, has_tensor_cores, tilings
 
-Options = Tiling | tuple[Opt, ...] | None  # None leaves the choice to tinygrad
+Options = Tiling | WarpTiling | tuple[Opt, ...] | None  # None leaves the choice to tinygrad
 
 _TINYGRAD, _NO_OPTIONS = "tinygrad", "none"
 _TILING = re.compile(r"order=([\d,]+) tiles=([\d,]+) vector=(\d+)x(\d+)")
+_WARP_TILING = re.compile(r"tile=(\d+)x(\d+) warps=(\d+)")
 
 
 def is_tiled(renderer: Renderer) -> bool:
@@ -35,6 +37,8 @@ def candidates(kernel: Scheduler) -> Iterator[Options]:
     if nest and nest.sizes and is_tiled(renderer):
         yield from ranked_tilings(nest, vector_unit(renderer))
     elif nest and nest.sizes and renderer.has_local and not _is_for_adreno():
+        if has_tensor_cores(renderer) and (product := Product.of(kernel.ast)):
+            yield from tilings(product)
         options = gpu_options(kernel, nest)
         first = next(options, None)
         yield from (first, None) if facts_of(renderer.target.device).optimized else (None, first)
@@ -52,6 +56,8 @@ def to_text(options: Options) -> str:
     if isinstance(options, Tiling):
         order, tiles = _numbers(options.order), _numbers(options.tiles)
         return f"order={order} tiles={tiles} vector={options.vector}x{options.lanes}"
+    if isinstance(options, WarpTiling):
+        return f"tile={options.rows}x{options.columns} warps={options.splits}"
     return " ".join(f"{option.op.name}:{option.axis}:{_numbers(option.arg)}" for option in options) or _NO_OPTIONS
 
 
@@ -65,6 +71,8 @@ def from_text(text: str) -> Options:
         return None if text == _TINYGRAD else ()
     if match := _TILING.fullmatch(text):
         return Tiling(_integers(match[1]), _integers(match[2]), int(match[3]), int(match[4]))
+    if match := _WARP_TILING.fullmatch(text):
+        return WarpTiling(*map(int, match.groups()))
     options = []
     for word in text.split():
         if (

@@ -12,6 +12,7 @@ from tinygrad.codegen.opt import KernelOptError, Opt, OptOps
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.uop.ops import AxisType, UOp
 
+from stages.backend.optimize.cuda_lowering import is_cuda
 from stages.backend.optimize.loop_nest import LoopNest
 
 _FEW_OUTPUTS = 8192
@@ -110,11 +111,13 @@ def _in_groups(source: Scheduler, nest: LoopNest) -> Iterator[tuple[Opt, ...]]:
 
 def _thread_per_output(source: Scheduler, nest: LoopNest) -> Iterator[tuple[Opt, ...]]:
     reduced, outputs = _by_stride(source, nest, nest.main.axes), _by_stride(source, nest, nest.outputs)
+    # tinygrad takes seconds to unroll all the rows of such a window.
+    is_wide_window = is_cuda(source.ren) and nest.depth(nest.main) == _MAX_WINDOW
 
     def apply(kernel: Scheduler, wide: int, tall: int, unroll: int, block: int) -> None:
         for loop, amount in zip(outputs, (wide, tall), strict=False):
             _split(kernel, OptOps.UPCAST, loop, amount)
-        for loop in reduced:
+        for loop in reduced[:1] if is_wide_window else reduced:
             unroll //= _split(kernel, OptOps.UNROLL, loop, min(unroll, 32))
         for loop in outputs[:3]:
             block //= _split(kernel, OptOps.LOCAL, loop, block)

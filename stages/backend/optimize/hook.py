@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from tinygrad import codegen
 from tinygrad.codegen.opt import KernelOptError
@@ -16,8 +17,11 @@ from stages.backend import patches
 from stages.backend.optimize.choices import Options, candidates, from_text, is_tiled
 from stages.backend.optimize.cpu_lowering import lower_tiled
 from stages.backend.optimize.cpu_tiling import Tiling
-from stages.backend.optimize.loop_nest import read_nest, simplify
+from stages.backend.optimize.cuda_lowering import is_cuda, lower_for_cuda
+from stages.backend.optimize.loop_nest import read_nest, simplified, simplify
+from stages.backend.optimize.row_kernels import fusing_rows
 from stages.backend.optimize.vector_values import NotVectorisable
+from stages.backend.optimize.warp_products import Product, WarpTiling, has_tensor_cores, written
 from stages.process.channel import channel
 
 
@@ -28,6 +32,8 @@ def kernel_key(tree: UOp) -> str:
 
 def with_options(tree: UOp, options: Options) -> UOp:
     """The tree's key covers the options, so whatever caches lowered programs can go by it."""
+    if isinstance(options, WarpTiling):
+        return written(cast(Product, Product.of(simplified(tree))), options)
     return tree.replace(arg=replace(tree.arg, opts_to_apply=(options,) if isinstance(options, Tiling) else options))
 
 
@@ -43,6 +49,8 @@ def lower(tree: UOp, renderer: Renderer) -> UOp:
             return lower_tiled(simplify(tree, renderer), tiling)
         except NotVectorisable:
             pass
+    if is_cuda(renderer):
+        return lower_for_cuda(tree, renderer)
     program: UOp = codegen.do_to_program(tree, renderer)
     return program
 
@@ -52,6 +60,10 @@ def _tuned(kernel: Scheduler, text: str) -> Options:
     if isinstance(options, Tiling):
         if not is_tiled(kernel.ren) or not (nest := read_nest(kernel)) or not options.fits(nest):
             raise ValueError("its tiles do not fit the kernel")
+    elif isinstance(options, WarpTiling):
+        product = has_tensor_cores(kernel.ren) and read_nest(kernel) and Product.of(kernel.ast)
+        if not product or not product.fits(options):
+            raise ValueError("its tile does not fit the kernel")
     elif options:
         trial = kernel.copy()
         for option in options:
@@ -97,7 +109,7 @@ def _is_open(tree: UOp) -> bool:
 
 @contextmanager
 def choosing(choose: Callable[[UOp, Renderer], UOp], lower: Callable[[UOp, Renderer], UOp] = lower) -> Iterator[None]:
-    """Tiled kernels go through `lower`. The others go on to tinygrad, which may lower them in parallel."""
+    """Tiled kernels and CUDA's go through `lower`. The others go on to tinygrad."""
 
     def lower_and_compile(original: Callable[[UOp], UOp], linear: UOp) -> UOp:
         calls = {}
@@ -106,10 +118,11 @@ def choosing(choose: Callable[[UOp, Renderer], UOp], lower: Callable[[UOp, Rende
                 renderer = Device[call.device].renderer
                 tree = choose(tree, renderer) if _is_open(tree) else tree
                 key = codegen.to_program_key(tree, renderer)
-                if _tiling(tree) and key not in codegen.to_program_cache:
+                is_ours = _tiling(tree) or (is_cuda(renderer) and not tree.arg.beam)
+                if is_ours and key not in codegen.to_program_cache:
                     codegen.to_program_cache[key] = lower(tree, renderer)
                 calls[call] = call.replace(src=(tree, *call.src[1:]))
         return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)))
 
-    with patches.LOWER_ALL.wrapped(lower_and_compile):
+    with patches.LOWER_ALL.wrapped(lower_and_compile), fusing_rows():
         yield

@@ -59,18 +59,18 @@ class LoopNest:
 
 
 @functools.lru_cache(maxsize=1)  # a kernel is simplified to choose its options, and then to lower it
-def _simplified(tree: UOp) -> UOp:
+def simplified(tree: UOp) -> UOp:
     tree = graph_rewrite(tree, pm_mops, bottom_up=True)
     tree = graph_rewrite(tree, pm_load_collapse)
     tree = graph_rewrite(tree, pm_split_ranges + pm_flatten_range, ctx={})
     tree = graph_rewrite(tree, sym + pm_flatten_range)
-    simplified: UOp = graph_rewrite(tree, pm_flatten_range + pm_simplify_ranges, ctx={})
-    return simplified
+    result: UOp = graph_rewrite(tree, pm_flatten_range + pm_simplify_ranges, ctx={})
+    return result
 
 
 def simplify(tree: UOp, renderer: Renderer) -> Scheduler:
     """The kernel as it stands when tinygrad applies options to it."""
-    kernel = Scheduler(_simplified(tree), renderer)
+    kernel = Scheduler(simplified(tree), renderer)
     kernel.convert_loop_to_global()
     return kernel
 
