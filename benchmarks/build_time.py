@@ -3,10 +3,12 @@
 import os
 import shutil
 import statistics
+import sys
 import uuid
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, NothingToMeasure
 from pipeline.execute.scheduling import cores
 from pipeline.matrix.processes import Run, run_module
 from pipeline.plan.paths import Paths
@@ -54,6 +56,7 @@ def _stand_ins(bench: Bench, count: int) -> dict[str, Model]:
 def _stock(bench: Bench, onnx: str) -> Run:
     """With tinygrad's default of one lowering process for each core."""
     settings = {"CACHEDB": str(bench.folder / f"{uuid.uuid4().hex}.db"), "PARALLEL": str(cores())}
+    settings["CUDA_CACHE_PATH"] = f"{settings['CACHEDB']}.driver"
     return bench.timed_python("stages.tools.matrix.stock", onnx, bench.folder / "stock.pkl", **settings)
 
 
@@ -92,6 +95,30 @@ def build(bench: Bench) -> None:
     print(f"\nThe stock recipe made no warps and validated nothing. Its time for {many} is {many} times its median.\n")
     rows = [("One model, in a new checkout", typical["one"], typical["restored"])]
     _show(bench, ["Release", "Built", "Restored", "Speed-up"], rows)
+
+
+def on_a_gpu(bench: Bench) -> None:
+    if bench.target == "cpu" or sys.platform != "linux":
+        raise NothingToMeasure("it needs Linux, and a target such as target=cuda")
+    models, rows = _stand_ins(bench, 2 if bench.quick else 8), []
+    first, allowed = {"m0": models["m0"]}, sorted(os.sched_getaffinity(0))
+    for count in sorted({min(2, len(allowed)), len(allowed)}):  # which ends with all of them allowed again
+        bench.say(f"compiling on {count} cores")
+        os.sched_setaffinity(0, allowed[:count])
+        stock = _stock(bench, first["m0"]["onnx"]["vision"])
+        ours = _afresh(bench, first, "compile:m0:vision", cache=f"cold-{count}")
+        rows.append((f"Compile vision from empty caches, on {count} cores", stock, ours))
+    _show(bench, ["Work", "Stock recipe", "modelkiln", "Speed-up"], rows)
+
+    def release(target: str, *tasks: str) -> Run:
+        return bench.kiln(bench.project(target, models=models), f"target={target}", *tasks, cache=f"cache-{target}")
+
+    bench.say("releasing one model for each target, and then the others")
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda target: release(target, "release:m0"), (bench.target, "cpu")))
+    more = f"{len(models) - 1} more models of that architecture", release(bench.target), release("cpu")
+    print()
+    _show(bench, ["Release", bench.target, "cpu", "Times as long"], [more])
 
 
 def idle(bench: Bench) -> None:

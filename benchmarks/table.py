@@ -14,6 +14,8 @@ BENCHMARKS = {
     "policy": Benchmark("step_time", "policy", "one step of the full-size policy stand-in, a transformer"),
     "dmonitoring": Benchmark("step_time", "dmonitoring", "one step of the real dmonitoring_0.8.9.onnx"),
     "warp": Benchmark("step_time", "warp", "one driving warp of two 1928x1208 frames"),
+    "timm": Benchmark("step_time", "timm", "one step of five of timm's networks on CUDA, beside PyTorch"),
+    "gpu-build": Benchmark("build_time", "on_a_gpu", "a GPU's cold compile beside stock, and its relinks beside cpu's"),
     "build": Benchmark("build_time", "build", "building full-size split models, and restoring one from the cache"),
     "idle": Benchmark("build_time", "idle", "a run with nothing to do"),
     "runtime": Benchmark("runtime_work", "runtime", "what the runtime adds to a step, outside the JITs"),

@@ -35,19 +35,23 @@ def onnxruntime_variant(path: Path) -> tuple[dict[str, Array], Variant]:
     return feed, Variant(lambda: session.run(None, feed), lambda: session.run(None, feed)[0])
 
 
-def report(variants: Mapping[str, Variant], expected: Array, rounds: int, clock: Callable[[], float]) -> None:
-    """Prints, as JSON, each variant's median seconds and its largest error."""
-    times: dict[str, list[float]] = {name: [] for name in variants}
+def medians(steps: Mapping[str, Callable[[], object]], rounds: int, clock: Callable[[], float]) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
-        for name, variant in variants.items():
-            variant.step()  # brings its weights back into the caches
+        for name, step in steps.items():
+            step()  # brings its weights back into the caches
             for _ in range(_STEPS_IN_A_TURN):
                 start = clock()
-                variant.step()
+                step()
                 times[name].append(clock() - start)
-    figures = {}
+    return {name: statistics.median(found) for name, found in times.items()}
+
+
+def report(variants: Mapping[str, Variant], expected: Array, rounds: int, clock: Callable[[], float]) -> None:
+    """Prints, as JSON, each variant's median seconds and its largest error."""
+    seconds, figures = medians({name: variant.step for name, variant in variants.items()}, rounds, clock), {}
     for name, variant in variants.items():
         variant.step()
         error = np.abs(variant.output().astype(np.float64).reshape(expected.shape) - expected).max()
-        figures[name] = (statistics.median(times[name]), float(error))
+        figures[name] = (seconds[name], float(error))
     print(json.dumps(figures))
