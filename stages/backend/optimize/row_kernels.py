@@ -109,10 +109,12 @@ def fusing_rows() -> Iterator[None]:
     plain = {name: operators[name] for name in ("LayerNormalization", "Softmax", "Transpose")}
     newest = max(plain["Softmax"], key=lambda opset: opset.version)  # earlier ones flatten their input first
 
-    def layer_norm(x: Tensor, *vectors: Tensor | None, **attributes: Any) -> tuple[Tensor, ...]:
-        result, *statistics = plain["LayerNormalization"](x, *vectors, **attributes)
-        if _suits(x, attributes.get("axis", -1), *(given := [each for each in vectors if each is not None])):
-            result = _by_rows(functools.partial(_layer_norm, attributes.get("epsilon", 1e-5)), x, *given)
+    def layer_norm(x: Tensor, gain: Tensor, shift: Tensor | None = None, **attributes: Any) -> tuple[Tensor, ...]:
+        result, *statistics = plain["LayerNormalization"](x, gain, shift, **attributes)
+        vectors = (gain,) if shift is None or not shift.ndim else (gain, shift)
+        if _suits(x, attributes.get("axis", -1), *vectors):
+            result = _by_rows(functools.partial(_layer_norm, attributes.get("epsilon", 1e-5)), x, *vectors)
+            result = result if shift is None or shift.ndim else result + shift  # a normalised graph's 0, for none
         return result, *statistics
 
     def softmax(x: Tensor, axis: int = -1) -> Tensor:
