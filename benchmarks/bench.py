@@ -55,11 +55,11 @@ class Bench:
             del env["PARALLEL"]
         return run_module([module, *arguments], self.folder, env | settings)
 
-    def data(self, name: str) -> Path:
+    def data(self, name: str, variable: str = "MODELKILN_TEST_DATA") -> Path:
         """One of other people's files, which the project does not hold."""
-        path = Path(os.environ.get("MODELKILN_TEST_DATA", ""), name).absolute()
+        path = Path(os.environ.get(variable, ""), name).absolute()
         if not path.is_file():
-            raise NothingToMeasure(f"set MODELKILN_TEST_DATA to a folder that holds {name}")
+            raise NothingToMeasure(f"set {variable} to a folder that holds {name}")
         return path
 
     def say(self, text: str) -> None:

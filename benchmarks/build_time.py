@@ -22,12 +22,12 @@ def _median(runs: Sequence[Run]) -> Run:
     return Run("", statistics.median(seconds), statistics.median_low(peak), statistics.median(cpu))
 
 
-def _in_turn(*runs: Run) -> Run:
+def in_turn(*runs: Run) -> Run:
     seconds, cpu = sum(run.seconds for run in runs), sum(run.cpu_seconds for run in runs)
     return Run("", seconds, max(run.peak_bytes for run in runs), cpu)
 
 
-def _show(bench: Bench, headings: Sequence[str], rows: Sequence[tuple[str, Run, Run]]) -> None:
+def show(bench: Bench, headings: Sequence[str], rows: Sequence[tuple[str, Run, Run]]) -> None:
     """Each row ends in the first run's time over the second's."""
     cells = [
         (
@@ -85,16 +85,16 @@ def build(bench: Bench) -> None:
         for name, cost in found.items():
             costs.setdefault(name, []).append(cost)
     typical = {name: _median(found) for name, found in costs.items()}
-    stock = _in_turn(typical["vision"], typical["policy"])
+    stock = in_turn(typical["vision"], typical["policy"])
     rows = [
         ("Compile vision with new weights", typical["vision"], typical["relinked"]),
-        (f"Release {many} models from empty caches", _in_turn(*[stock] * many), typical["many"]),
+        (f"Release {many} models from empty caches", in_turn(*[stock] * many), typical["many"]),
         ("Release one model from empty caches", stock, typical["one"]),
     ]
-    _show(bench, ["Work", "Stock recipe", "modelkiln", "Speed-up"], rows)
+    show(bench, ["Work", "Stock recipe", "modelkiln", "Speed-up"], rows)
     print(f"\nThe stock recipe made no warps and validated nothing. Its time for {many} is {many} times its median.\n")
     rows = [("One model, in a new checkout", typical["one"], typical["restored"])]
-    _show(bench, ["Release", "Built", "Restored", "Speed-up"], rows)
+    show(bench, ["Release", "Built", "Restored", "Speed-up"], rows)
 
 
 def on_a_gpu(bench: Bench) -> None:
@@ -108,7 +108,7 @@ def on_a_gpu(bench: Bench) -> None:
         stock = _stock(bench, first["m0"]["onnx"]["vision"])
         ours = _afresh(bench, first, "compile:m0:vision", cache=f"cold-{count}")
         rows.append((f"Compile vision from empty caches, on {count} cores", stock, ours))
-    _show(bench, ["Work", "Stock recipe", "modelkiln", "Speed-up"], rows)
+    show(bench, ["Work", "Stock recipe", "modelkiln", "Speed-up"], rows)
 
     def release(target: str, *tasks: str) -> Run:
         return bench.kiln(bench.project(target, models=models), f"target={target}", *tasks, cache=f"cache-{target}")
@@ -118,7 +118,7 @@ def on_a_gpu(bench: Bench) -> None:
         list(pool.map(lambda target: release(target, "release:m0"), (bench.target, "cpu")))
     more = f"{len(models) - 1} more models of that architecture", release(bench.target), release("cpu")
     print()
-    _show(bench, ["Release", bench.target, "cpu", "Times as long"], [more])
+    show(bench, ["Release", bench.target, "cpu", "Times as long"], [more])
 
 
 def idle(bench: Bench) -> None:
@@ -138,4 +138,4 @@ def idle(bench: Bench) -> None:
     ]
     plain, of_few, of_many = map(_median, zip(*rounds, strict=True))
     rows = [(f"{few} models, against an empty dodo.py", of_few, plain), (f"{many}, against {few}", of_many, of_few)]
-    _show(bench, ["Nothing to do", "modelkiln", "Against", "Times as long"], rows)
+    show(bench, ["Nothing to do", "modelkiln", "Against", "Times as long"], rows)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tinygrad import Device, Tensor, TinyJit
+from tinygrad import Context, Device, Tensor, TinyJit
 
 from stages.backend.onnx_reader import onnx
 from stages.backend.pickling import number_buffers_from
@@ -25,9 +25,19 @@ def arguments(feed: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:
     }
 
 
+def _runner(source: Path) -> Any:
+    if Device.DEFAULT != "NULL":
+        return onnx.OnnxRunner(source)
+    with Context(DEV="CPU"):  # the null device forgets all values, and the graph's shapes are among them
+        runner = onnx.OnnxRunner(source)
+    values = runner.graph_values
+    values |= {name: value.to("NULL") for name, value in values.items() if name and value.is_floating_point()}
+    return runner
+
+
 def main(source: Path, destination: Path) -> None:
     number_buffers_from(hashlib.sha256(bytes(destination)).hexdigest())  # so that it can be loaded beside another
-    runner = onnx.OnnxRunner(source)
+    runner = _runner(source)
 
     def network(**inputs: Tensor) -> Tensor:
         feed = {name: value.to(Device.DEFAULT).cast(runner.graph_inputs[name].dtype) for name, value in inputs.items()}
