@@ -20,7 +20,7 @@ from pipeline.plan.step import Step
 from pipeline.registry.load import Model
 from pipeline.target.target import Target
 from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, Network, Warp
-from stages.protocol.metadata import ReadComponent, WireFamily
+from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly, WireFamily
 from stages.protocol.params import File, Record
 from stages.protocol.reference import FusedReference, NetworkReference, Vision
 from stages.protocol.release import AssembleRelease, RunSelftest, SelftestResult, Split, ValidatedUnit
@@ -69,7 +69,7 @@ class ModelSteps:
         yield from self._references()
         for unit in self.units:
             if unit in self.networks:
-                prepare = self.optimizing.prepare(self.sources[unit], self.networks[unit])
+                prepare = self.optimizing.prepare(self.sources[unit], self._normalized(unit), self.networks[unit])
                 yield Step(self.task("prepare", unit), prepare, self._preflight)
             yield from self._compile_and_validate(unit)
         for unit in self.units:
@@ -108,7 +108,8 @@ class ModelSteps:
             yield fetch_step(self.task("fetch", name), model.sources[name], folder)
             slices = tuple(model.output_slices.get(name, {}).items())
             outputs = self.files.metadata(name), self.interfaces[name], self.networks[name].signature
-            yield Step(self.task("metadata", name), ReadComponent(name, folder, slices, shapes, *outputs))
+            reading = ReadComponent(name, folder, slices, shapes, *outputs, self._normalized(name))
+            yield Step(self.task("metadata", name), reading)
         family = WireFamily(self.interfaces, model.model_size, model.entry.frame_skip, shapes, ranges, self.wiring)
         yield Step(self.task("metadata", "family"), family)
         yield from (export.fitting() for export in self.exports)
@@ -125,6 +126,9 @@ class ModelSteps:
         if FUSED in self.units or any(FUSED in export.like.values() for export in self.exports):
             fused = FusedReference(ranges, self.files.expected(FUSED), self.sources, self.wiring)
             yield Step(self.task("reference", FUSED), fused, self._preflight)
+
+    def _normalized(self, component: str) -> Normalized:
+        return Normalized(self.files.normalized(component), self.files.record(component, "read_early", ReadEarly))
 
     def _network(self, component: str) -> Network:
         """What is compiled. Validation takes the source."""

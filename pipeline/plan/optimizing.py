@@ -10,6 +10,7 @@ from pipeline.target import environment
 from pipeline.target.target import Target
 from stages.protocol import tuning_file
 from stages.protocol.compile import Network, Prepare, Tune, Warp
+from stages.protocol.metadata import Normalized
 from stages.protocol.params import File, Record, Tuning
 
 
@@ -35,12 +36,12 @@ class Optimizing:
         tuning = {key: options for key, options in entries.items() if options != tuning_file.DEFAULT}
         return cls(target, is_on, root / tuning_file.NAME, tuning, minutes)
 
-    def prepare(self, source: File, network: Network) -> Prepare:
+    def prepare(self, source: File, normalized: Normalized, network: Network) -> Prepare:
         float64 = facts_of(self.target.device).float64
         if not self.is_on:
-            return Prepare(source, network.signature, None, float64, None, network.parts)
+            return Prepare(source, normalized, network.signature, None, float64, None, network.parts)
         kind = "cpu" if self.target.device == "CPU" else "gpu"
-        return Prepare(source, network.signature, kind, float64, network.onnx, network.parts)
+        return Prepare(source, normalized, network.signature, kind, float64, network.onnx, network.parts)
 
     def for_compile(self, kernels: Record[tuple[str, ...]]) -> Tuning | None:
         return Tuning(self.tuning, kernels) if self.is_on else None

@@ -100,6 +100,9 @@ class BuildPaths:
     def onnx(self, component: str) -> File:
         return self.file(f"onnx/{component}")
 
+    def normalized(self, component: str) -> File:
+        return self.file(f"normalized/{component}.onnx")
+
     def prepared(self, component: str) -> File:
         return self.file(f"prepared/{component}")
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from tinygrad import Tensor
 
 from stages.backend import patches
 from stages.backend.onnx_reader import onnx
+from stages.protocol.metadata import ReadEarly
 
 
 def use_disk_cache(path: Path) -> None:
@@ -35,6 +37,12 @@ def signature(operator: str, domain: str, version: int) -> inspect.Signature | N
         own = {opset.version: each for opset, each in function.items() if opset.domain.value == (domain or "ai.onnx")}
         function = own.get(max((since for since in own if since <= version), default=None))
     return inspect.signature(function) if function else None
+
+
+def read_early(operators: Iterable[str]) -> ReadEarly:
+    """Only of these operators, so that the answer stays when a tinygrad learns another."""
+    known = getattr(onnx, "required_input_python_consts", {})
+    return {operator: tuple(known.get(operator, ())) for operator in sorted(set(operators))}
 
 
 def count_kernels(jit: Any) -> int | None:

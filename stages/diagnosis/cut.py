@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from modelkiln_runtime.format.interface import TensorSpec
+from stages.backend import shims
 from stages.diagnosis import cutting
 from stages.onnx_io import onnx_graph
 from stages.prepare.architecture import take_apart
@@ -24,4 +25,6 @@ def run(params: CutGraph, context: Context) -> None:
     network.signature.write(signature := replace(params.whole.signature.read(), outputs=outputs))
     params.interface.write(replace(params.whole_interface.read(), outputs=outputs, slices={}))
     part = cutting.cut(cutting.compiled_model(whole), whole.onnx.path, [params.value], network.onnx.path)
-    take_apart(onnx_graph.read(part), part, signature, network.parts.path)
+    model = onnx_graph.read(part)
+    read_early = shims.read_early(node.op_type for node in onnx_graph.nodes(model.graph))
+    take_apart(model, part, signature, read_early, network.parts.path)

@@ -11,14 +11,15 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import MAX_ELEMENTS, Bounds, Interface, TensorSpec, check_slices
 from modelkiln_runtime.format.signature import network_signature
 from modelkiln_runtime.run import samples
-from stages.backend.shape_analysis import shaping_values
+from stages.backend import shims
 from stages.metadata import slices
 from stages.onnx_io import onnx_graph
+from stages.onnx_io.shape_analysis import shaping_values
 from stages.prepare.normalize.graph import normalized
 from stages.prepare.normalize.number_types import TINYGRADS_TYPES
 from stages.process.channel import channel
 from stages.protocol.messages import Context
-from stages.protocol.metadata import ReadComponent
+from stages.protocol.metadata import ReadComponent, ReadEarly
 from stages.reference.network import Reference
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
@@ -39,20 +40,24 @@ def run(params: ReadComponent, context: Context) -> None:
         half=_uses_half(model.graph),
     )
     fixed = {name: spec.shape for name, spec in interface.inputs.items()}
-    _check_inputs(normalized(params.onnx.path, fixed).graph, model.graph)
+    restated = normalized(params.onnx.path, fixed)
+    read_early = shims.read_early(node.op_type for node in onnx_graph.nodes(restated.graph))
+    _check_inputs(restated.graph, model.graph, read_early)
     bounds = _index_bounds(model.graph)
     interface = replace(interface, outputs=_outputs(model.graph, Reference(params.onnx.path), interface, bounds))
     if not interface.inputs or not interface.outputs:
         raise KilnError("the graph has no inputs or no outputs, so there is nothing to compile")
     check_slices(interface)
+    params.normalized.graph.path.write_bytes(restated.SerializeToString())
+    params.normalized.read_early.write(read_early)
     params.interface.write(interface)
     params.signature.write(network_signature(component, interface, bounds))
     params.metadata.path.write_bytes(pickle.dumps(interface.metadata, protocol=4))
 
 
-def _check_inputs(graph: onnx.GraphProto, source: onnx.GraphProto) -> None:
+def _check_inputs(graph: onnx.GraphProto, source: onnx.GraphProto, read_early: ReadEarly) -> None:
     """A JIT would keep what the first value decided, and validation's few samples might never show it."""
-    shaping, read = shaping_values(graph), {value.name for value in graph.output}
+    shaping, read = shaping_values(graph, read_early), {value.name for value in graph.output}
     for node in reversed(graph.node):
         if node.op_type != "Shape" and read.intersection(node.output):
             read.update(onnx_graph.reads(node))

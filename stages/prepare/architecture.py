@@ -12,13 +12,14 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import Signature
-from stages.backend.shape_analysis import shaping_values
 from stages.onnx_io import onnx_graph
+from stages.onnx_io.shape_analysis import shaping_values
 from stages.prepare.normalize.number_types import TINYGRADS_TYPES
 from stages.protocol.compile import ARCHITECTURE, SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, Weight
+from stages.protocol.metadata import ReadEarly
 
 
-def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, parts: Path) -> None:
+def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, read_early: ReadEarly, parts: Path) -> None:
     """The model is normalised, and its large weights stay in the files of `folder`."""
     graph, inputs = model.graph, {}
     onnx_graph.rename_contiguous(model, "Contiguous")
@@ -28,7 +29,8 @@ def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, parts
     (parts / WHOLE).write_bytes(model.SerializeToString())
     architecture = Architecture(inputs)
     if _is_flat(model):
-        tensors = _take_weights(graph, {*shaping_values(graph), *(value.name for value in graph.output)}, folder)
+        kept = {*shaping_values(graph, read_early), *(value.name for value in graph.output)}
+        tensors = _take_weights(graph, kept, folder)
         (parts / WEIGHTLESS).write_bytes(model.SerializeToString())
         with (parts / SMALL_WEIGHTS).open("wb") as small:
             weights = tuple(_located(tensor, small, folder) for tensor in tensors)

@@ -1,4 +1,4 @@
-"""prepare:<model>:<component>: normalises a graph, rewrites it for the kind of device, and takes it apart."""
+"""prepare:<model>:<component>: rewrites a normalised graph for the kind of device, and takes it apart."""
 
 import shutil
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from stages.prepare.activations import pad_ahead, store_images, store_operands
 from stages.prepare.architecture import take_apart
 from stages.prepare.editing import Graph
 from stages.prepare.fold import fold_constants, fold_scales
-from stages.prepare.normalize.graph import normalized
+from stages.prepare.normalize.number_types import narrow
 from stages.prepare.precision import widen
 from stages.prepare.siblings import join_siblings
 from stages.prepare.weights import for_vectors, for_warps, pack_weights
@@ -44,7 +44,9 @@ def prepare(source: Path, destination: Path, kind: str, model: onnx.ModelProto |
 
 def run(params: Prepare, context: Context) -> None:
     folder, signature = params.source.path, params.signature.read()
-    model = normalized(folder, {name: each.shape for name, each in signature.arguments.items()}, params.float64)
+    model = onnx.load_model_from_string(params.normalized.graph.path.read_bytes())
+    if not params.float64:
+        narrow(model.graph, folder)
     if params.prepared and params.kind:
         model = prepare(folder, folder := params.prepared.path, params.kind, model)
-    take_apart(model, folder, signature, params.parts.path)
+    take_apart(model, folder, signature, params.normalized.read_early.read(), params.parts.path)

@@ -6,16 +6,18 @@ from typing import Any
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import Signature, warp_signature
+from stages.protocol.metadata import Normalized
 from stages.protocol.params import File, Out, Params, Record, Tuning, Uses
 
 
 @dataclass(frozen=True)
 class Prepare(Params):
-    stage, uses, memory = "prepare.stage", Uses.TINYGRAD, 1
+    stage, uses, memory = "prepare.stage", Uses.LIBRARIES, 1
 
     source: File
+    normalized: Normalized
     signature: Record[Signature]
-    kind: str | None  # of device to rewrite the graph for: cpu or gpu. None only normalises it, and writes no copy.
+    kind: str | None  # of device to rewrite the graph for: cpu or gpu. None leaves it as it is, and writes no copy.
     float64: bool  # whether the device has that type
     prepared: Out[File | None]
     parts: Out[File]

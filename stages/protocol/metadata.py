@@ -7,6 +7,16 @@ from modelkiln_runtime.format.interface import Bounds, Interface
 from modelkiln_runtime.format.signature import Signature
 from stages.protocol.params import File, Out, Params, Record, Uses
 
+ReadEarly = dict[str, tuple[int, ...]]  # by operator, the inputs whose values tinygrad reads as it builds a program
+
+
+@dataclass(frozen=True)
+class Normalized:
+    """All that `prepare` needs to know of a tinygrad. So a bump that leaves these files alone does not repeat it."""
+
+    graph: File  # its large weights are references into the source's folder
+    read_early: Record[ReadEarly]
+
 
 @dataclass(frozen=True)
 class ReadComponent(Params):
@@ -19,6 +29,7 @@ class ReadComponent(Params):
     metadata: Out[File]
     interface: Out[Record[Interface]]
     signature: Out[Record[Signature]]
+    normalized: Out[Normalized]
 
 
 @dataclass(frozen=True)

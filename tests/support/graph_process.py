@@ -28,7 +28,7 @@ from stages.prepare import stage
 from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.compile import Network, Prepare
 from stages.protocol.messages import Context
-from stages.protocol.metadata import ReadComponent
+from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly
 from stages.protocol.params import File, Record
 from stages.reference import making
 from stages.reference.network import Reference
@@ -73,13 +73,16 @@ def verdict(folder, optimized):
     source, at = File(folder), "metadata"
     interface, signature = Record(folder / "interface", Interface), Record(folder / "signature", Signature)
     network = Network(File(folder / "prepared") if optimized else source, File(folder / "parts"), signature)
+    normalized = Normalized(File(folder / "normalized"), Record(folder / "read_early", ReadEarly))
     try:
-        component.run(ReadComponent("network", source, (), {}, File(folder / "metadata"), interface, signature), None)
+        outputs = File(folder / "metadata"), interface, signature, normalized
+        component.run(ReadComponent("network", source, (), {}, *outputs), None)
         at = "reference"
         inputs, right = pickle.loads((folder / "case.pkl").read_bytes())
         expectations = expected_of(folder, interface.read(), signature.read(), inputs)
         at = "compile"
-        stage.run(Prepare(source, signature, "cpu" if optimized else None, True, network.onnx, network.parts), None)
+        kind = "cpu" if optimized else None
+        stage.run(Prepare(source, normalized, signature, kind, True, network.onnx, network.parts), None)
         run = compiled(network, optimized).run
         at = "validate"
         parity.check(run, {}, expectations, parity.Tolerance())

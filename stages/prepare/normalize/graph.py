@@ -40,15 +40,10 @@ _TABLES: tuple[Mapping[str, Rule], ...] = (
 _MOST_NAMED = 3  # nodes in one refusal
 
 
-def normalized(folder: Path, shapes: Mapping[str, Shape], float64: bool = True) -> onnx.ModelProto:
-    """The model in `folder`, to whose files it still refers, for inputs of these shapes.
-
-    Values keep their names. `float64` says whether the device has that type.
-    """
+def normalized(folder: Path, shapes: Mapping[str, Shape]) -> onnx.ModelProto:
+    """The model in `folder`, to whose files it still refers, for inputs of these shapes. Values keep their names."""
     model = onnx_graph.read_flat(folder)
     _Pass(model, folder, shapes).run()
-    if not float64:
-        number_types.narrow(model.graph, folder)
     return model
 
 

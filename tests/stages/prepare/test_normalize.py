@@ -17,7 +17,7 @@ from stages.onnx_io import onnx_graph
 from stages.prepare import stage
 from stages.prepare.normalize.graph import normalized
 from stages.protocol.compile import ARCHITECTURE, Architecture, Prepare
-from stages.protocol.metadata import ReadComponent
+from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly
 from stages.protocol.params import File, Record
 from stages.protocol.synthetic import FAMILIES
 from stages.reference.network import Reference
@@ -45,9 +45,10 @@ def read_metadata(folder):
         File(folder / "metadata"),
         Record(folder / "interface", Interface),
         Record(folder / "signature", Signature),
+        Normalized(File(folder / "normalized"), Record(folder / "read_early", ReadEarly)),
     )
     component.run(ReadComponent("network", File(folder), (), {}, *written), None)
-    return written[-1]
+    return written[3], written[2]
 
 
 def save(folder, opset, inputs, nodes):
@@ -142,7 +143,7 @@ def test_new_weights_keep_the_architecture(tmp_path, name, kind):
     def digest(seed):
         folder = write_case(tmp_path / str(seed), *case_of(*GRAPHS[name], seed=seed))
         parts = File(folder / "parts")
-        stage.run(Prepare(File(folder), read_metadata(folder), kind, True, File(folder / "prepared"), parts), None)
+        stage.run(Prepare(File(folder), *read_metadata(folder), kind, True, File(folder / "prepared"), parts), None)
         return records.read(Architecture, parts.path / ARCHITECTURE).digest
 
     assert digest(0) == digest(1) is not None

@@ -1,20 +1,24 @@
 """The values that tinygrad reads while it builds a program, such as a Resize's scales. No later call reads them."""
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, TensorProto
 
-from stages.backend.onnx_reader import onnx
 from stages.onnx_io import onnx_graph
+from stages.protocol.metadata import ReadEarly
 
 _READS_ONLY_A_SHAPE = ("Shape", "Size")
 
 
-def shaping_values(graph: GraphProto) -> dict[str, NodeProto]:
-    """With all that they are made of, and for each a node that it shapes."""
+def shaping_values(graph: GraphProto, read_early: ReadEarly) -> dict[str, NodeProto]:
+    """With all that they are made of, and for each a node that it shapes.
+
+    An operator that `read_early` lacks was added by a rewrite of ours, which gives it shapes as int64 constants.
+    """
+    integers = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.INT64}
     shaping: dict[str, NodeProto] = {}
     constants = {tensor.name for tensor in graph.initializer}
     constants.update(node.output[0] for node in graph.node if node.op_type == "Constant")
     for node in reversed(list(onnx_graph.nodes(graph))):
-        early = getattr(onnx, "required_input_python_consts", {}).get(node.op_type, ())
+        early = read_early.get(node.op_type, [index for index, name in enumerate(node.input) if name in integers])
         shaping.update((name, node) for index, name in enumerate(node.input) if index in early)
         if node.op_type == "Gather" and node.input[1] in constants:
             shaping[node.input[1]] = node
