@@ -17,6 +17,8 @@ def size(bench: Bench) -> None:
     bench.table(["Step", *headings], rows)
     before, after = (sum(runs[stage].seconds for stage in _STAGES) for _, runs in (small, large))
     print(f"\n{large[0] / small[0]:.0f} times the size took {after / before:.1f} times as long to release.")
+    peak, stage = max((large[1][stage].peak_bytes, stage) for stage in _STAGES)
+    print(f"The largest peak was that of {stage}, at {peak / large[0]:.2f} times the larger model's size.")
 
 
 def _cells(run: Run, size: int) -> list[str]:
@@ -28,8 +30,7 @@ def _release(bench: Bench, size: str) -> tuple[int, dict[str, Run]]:
     bench.say(f"a {size} supercombo")
     maker = bench.project("maker", models={"model": {"onnx": {"synthetic": "supercombo", "size": size}}})
     bench.kiln(maker, "fetch", cache="maker/cache")
-    entry = {"onnx": "supercombo.onnx", "container": "oob"}
-    project = bench.project(size, cameras=[], models={"model": entry})
+    project = bench.project(size, cameras=[], models={"model": {"onnx": "supercombo.onnx"}})
     source = Paths(maker, bench.target).build("model").onnx("supercombo").path / "model.onnx"
     source = source.rename(project / "supercombo.onnx")
     shutil.rmtree(maker)

@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.support.devices import needs_mesa
 from tests.support.ssh_device import needs_sshd
+from tests.support.trees import released
 
 
 def test_an_unknown_benchmark_is_refused_with_the_nearest_name(kiln):
@@ -36,6 +38,15 @@ def test_a_frame_is_timed_beside_the_first_release_and_gives_its_plan(kiln):
         pytest.skip("needs the project's history")
     differences = [float(line.split("|")[-2]) for line in output.splitlines() if "fused |" in line]
     assert len(differences) == 4 and max(differences) < 0.02
+
+
+@pytest.mark.slow
+@needs_mesa
+def test_a_bump_and_a_cross_compile_are_timed_beside_the_stock_recipe(kiln):
+    trees = str(released("0.13.0").parent)
+    output = kiln.run("bench", "--quick", "bump", "cross", MODELKILN_TEST_TINYGRADS=trees).output
+    rows = [line.split(" | ") for line in output.splitlines() if " s CPU, " in line]
+    assert len(rows) == 3 and all(float(row[3]) > 0 for row in rows)
 
 
 @pytest.mark.slow
