@@ -1,7 +1,7 @@
 """`python -m benchmarks.frame_torch ROUNDS RELEASE VISION POLICY`: a split model's frame as one PyTorch CUDA graph.
 
 The graph holds the upload of the small inputs, the warp, the history, both networks and the download. Frames on the
-host are cropped, and outputs are parsed, by the runtime's own code. No input is checked.
+host are cropped, and outputs are parsed, by the runtime's own code. A crop's rows go up whole. No input is checked.
 """
 
 import sys

@@ -12,6 +12,7 @@ import numpy as np
 from tinygrad import Device
 
 from ..format import memory
+from .samples import Array
 
 
 class Stream:
@@ -29,6 +30,18 @@ class Stream:
 
     def upload(self, target: int, source: int, size: int) -> None:
         self._check(self._driver.cuMemcpyHtoDAsync_v2(target, source, size, None))
+
+    def upload_rows(self, target: Any, offset: int, stride: int, rows: Array) -> None:
+        """Rows of bytes, to a buffer in which they start `stride` apart."""
+        driver, (height, width) = self._driver, rows.shape
+        copy = driver.CUDA_MEMCPY2D_v2(WidthInBytes=width, Height=height)
+        copy.srcMemoryType, copy.srcHost, copy.srcPitch = driver.CU_MEMORYTYPE_HOST, rows.ctypes.data, rows.strides[0]
+        copy.dstMemoryType, copy.dstDevice, copy.dstPitch = (
+            driver.CU_MEMORYTYPE_DEVICE,
+            _address(target) + offset,
+            stride,
+        )
+        self._check(driver.cuMemcpy2DAsync_v2(ctypes.byref(copy), None))
 
     def download(self, target: int, source: int, size: int) -> None:
         self._check(self._driver.cuMemcpyDtoHAsync_v2(target, source, size, None))
@@ -59,8 +72,8 @@ class Mirror:
         vars(window)["owner"] = locked
         self.bytes = np.frombuffer(window, np.uint8)
 
-    def upload(self, start: int, stop: int) -> None:
-        self._stream.upload(self._there + start, self._here + start, stop - start)
+    def upload(self) -> None:
+        self._stream.upload(self._there, self._here, self.bytes.size)
 
     def download(self) -> None:
         self._stream.download(self._here, self._there, self.bytes.size)

@@ -61,7 +61,7 @@ class GraphUnit(Unit):
         if self._staging:
             for staged, slot in self._staged:
                 staged[...] = slot.read()
-            self._staging.upload(0, self._staging.bytes.size)
+            self._staging.upload()
         self._stream.launch(self._graph)
         return self._results
 
@@ -89,12 +89,14 @@ class CroppingWarp(GraphUnit):
     def write(self, inputs: Mapping[str, Array]) -> None:
         super().write({name: value for name, value in inputs.items() if name not in self._frames})
         for name in inputs.keys() & self._frames.keys():
-            mirror, matrix = self._frames[name], self.slots[_MATRIX_OF[name]].read().reshape(3, 3)
-            staged, frame = (cropping.as_rows(each, self._layout) for each in (mirror.bytes, inputs[name]))
+            frame, stride = cropping.as_rows(inputs[name], self._layout), self._layout.stride
+            matrix = self.slots[_MATRIX_OF[name]].read().reshape(3, 3)
             self._stream.enter()
             for rows, columns in cropping.windows(matrix, self._layout, self._model_size):
-                staged[rows, columns] = frame[rows, columns]
-                mirror.upload(rows.start * self._layout.stride, rows.stop * self._layout.stride)
+                part, offset = frame[rows, columns], rows.start * stride + columns.start
+                staged = np.ndarray(part.shape, np.uint8, self._frames[name].bytes, offset)  # with no gaps
+                staged[...] = part
+                self._stream.upload_rows(self._buffers[name], offset, stride, staged)
 
 
 def quickest(plain: Unit, warp_sizes: tuple[Size, Size] | None = None) -> Unit:
