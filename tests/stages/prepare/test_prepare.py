@@ -116,6 +116,20 @@ def test_only_dense_convolutions_are_padded_ahead(tmp_path, opset):
     assert [attribute(node, "pads") for node in graph.nodes[1:]] == [[0] * 4, [1] * 4]
 
 
+@pytest.mark.parametrize(("dtype", "pads"), [("float16", 1), ("float32", 2)])
+def test_for_tensor_cores_only_the_first_image_is_padded_ahead(tmp_path, dtype, pads):
+    build = Builder((1, 4, 6, 5), dtype)
+    source = build.save(tmp_path, build.conv(build.conv("x", 4, 4, window=3), 4, 4, window=3))
+    assert operators(rewritten(source, partial(pad_ahead, on_gpu=True), 5e-3)).count("Pad") == pads
+
+
+def test_a_gpu_scales_a_view_as_it_reads_it_and_stores_a_product_that_is_gathered(tmp_path):
+    build = Builder((3, 4))
+    keys = build.op("Mul", build.op("Transpose", build.op("Tanh", "x")), build.constant(np.float32(0.5)))
+    source = build.save(tmp_path, build.op("Gather", build.op("MatMul", "x", keys), build.constant([2, 0])))
+    assert stored(rewritten(source, partial(store_operands, on_gpu=True))) == [("Tanh", False), ("MatMul", False)]
+
+
 def test_an_image_is_stored_once_after_its_activation_with_channels_last(tmp_path):
     build = Builder((1, 4, 5, 3))
     image = build.conv(build.op("Sub", "x", build.weight(4, 1, 1)), 4, 8)
