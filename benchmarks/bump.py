@@ -69,13 +69,14 @@ def measure(bench: Bench, job: Job, count: int, stock: dict[tuple[str, str], Run
 
     bench.say(f"{count} models {job.label}")
     bench.kiln(project(old), "prepare", "reference", cache="before")  # what else it would build is of no use afterwards
-    ours = bench.kiln(folder := project(new), job.task, cache="project/cache")
-    if repeated := _REPEATED.findall(ours.output):
-        raise KilnError(f"the bump repeated {', '.join(repeated)}")
+    folder = project(new)
     for name, (family, _) in families.items():
         if (job.target, family) not in stock:
             sources = (Paths(folder, job.target).build(name).onnx(part).path for part in FAMILIES[family])
             stock[job.target, family] = in_turn(*(_stock(bench, source, "OPENCL", new) for source in sources))
+    ours = bench.kiln(folder, job.task, cache="project/cache")
+    if repeated := _REPEATED.findall(ours.output):
+        raise KilnError(f"the bump repeated {', '.join(repeated)}")
     shutil.rmtree(folder)
     return in_turn(*(stock[job.target, family] for family, _ in families.values())), ours
 

@@ -30,8 +30,9 @@ def _runner(source: Path) -> Any:
         return onnx.OnnxRunner(source)
     with Context(DEV="CPU"):  # the null device forgets all values, and the graph's shapes are among them
         runner = onnx.OnnxRunner(source)
-    values = runner.graph_values
-    values |= {name: value.to("NULL") for name, value in values.items() if name and value.is_floating_point()}
+    values = {name: value for name, value in runner.graph_values.items() if name}
+    runner._python_const_cache |= {name: each.tolist() for name, each in values.items() if not each.is_floating_point()}
+    runner.graph_values |= {name: value.to("NULL") for name, value in values.items()}
     return runner
 
 
