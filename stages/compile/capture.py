@@ -45,7 +45,7 @@ def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
 def _probed(params: Compile, context: Context, recipe: Recipe) -> tuple[Capabilities, _Captured | None]:
     """Opens the device. Where that can be shared, a fork captures the template while the probe is still running."""
     tools = context.tools
-    if is_probed(context) or not is_shared((tools.device, tools.warp_device), tools.env):
+    if is_probed(context) or not (tools.cross or is_shared((tools.device, tools.warp_device), tools.env)):
         return open_probed(context), None
 
     def capture() -> _Captured | None:
