@@ -1,5 +1,6 @@
 """The `modelkiln` program."""
 
+import atexit
 import gc
 import io
 import os
@@ -19,6 +20,7 @@ FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 def main(arguments: Sequence[str] | None = None, dodo: str | None = DODO) -> int:
     """`dodo` is the file that may hold the user's own tasks."""
     gc.set_threshold(100_000)  # a plan is many small objects, and next to none of them are garbage
+    atexit.register(gc.freeze)  # or Python would search them all once more as it ends
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup leaves it
             signal.signal(number, signal.default_int_handler)

@@ -1,5 +1,6 @@
 """metadata:<model>:<component>: one file's interface, its calling convention, and the pickle that forks read."""
 
+import copy
 import itertools
 import math
 import pickle
@@ -40,11 +41,12 @@ def run(params: ReadComponent, context: Context) -> None:
         half=_uses_half(model.graph),
     )
     fixed = {name: spec.shape for name, spec in interface.inputs.items()}
-    restated = normalized(params.onnx.path, fixed)
+    restated = normalized(params.onnx.path, fixed, copy.deepcopy(model))
     read_early = shims.read_early(node.op_type for node in onnx_graph.nodes(restated.graph))
     _check_inputs(restated.graph, model.graph, read_early)
     bounds = _index_bounds(model.graph)
-    interface = replace(interface, outputs=_outputs(model.graph, Reference(params.onnx.path), interface, bounds))
+    reference = Reference(params.onnx.path, copy.deepcopy(model))
+    interface = replace(interface, outputs=_outputs(model.graph, reference, interface, bounds))
     if not interface.inputs or not interface.outputs:
         raise KilnError("the graph has no inputs or no outputs, so there is nothing to compile")
     check_slices(interface)

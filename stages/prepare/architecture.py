@@ -1,6 +1,7 @@
 """Takes a graph apart into its weights and the rest, which is all that a compile needs to know of ONNX."""
 
 import hashlib
+import json
 import math
 from pathlib import Path
 from typing import BinaryIO
@@ -9,7 +10,6 @@ import onnx
 from onnx import GraphProto, TensorProto, numpy_helper
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import records
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import Signature
 from stages.onnx_io import onnx_graph
@@ -37,7 +37,7 @@ def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, read_
         integers = (tensor for tensor in graph.initializer if tensor.data_type == TensorProto.INT64)
         values = {tensor.name: numpy_helper.to_array(tensor).tolist() for tensor in integers}
         architecture = Architecture(inputs, _digest(model, tensors), weights, values)
-    records.write(parts / ARCHITECTURE, architecture)
+    (parts / ARCHITECTURE).write_text(json.dumps(architecture, default=vars), "ascii")  # far quicker without indents
 
 
 def _is_flat(model: onnx.ModelProto) -> bool:

@@ -48,8 +48,8 @@ class Traits:
 class Reference:
     """Making one loads the graph, and so refuses what onnxruntime cannot take. No weight is read until it is called."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, source = folder, onnx_graph.read_flat(folder)
+    def __init__(self, folder: Path, flat: onnx.ModelProto | None = None) -> None:
+        self._folder, source = folder, flat or onnx_graph.read_flat(folder)
         self._dtypes = {value.name: onnx_graph.dtype_of(value) for value in onnx_graph.inputs(source.graph)}
         self._outputs = [value.name for value in source.graph.output]
         onnx_graph.rename_contiguous(source, "Identity")

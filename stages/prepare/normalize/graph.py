@@ -40,9 +40,12 @@ _TABLES: tuple[Mapping[str, Rule], ...] = (
 _MOST_NAMED = 3  # nodes in one refusal
 
 
-def normalized(folder: Path, shapes: Mapping[str, Shape]) -> onnx.ModelProto:
-    """The model in `folder`, to whose files it still refers, for inputs of these shapes. Values keep their names."""
-    model = onnx_graph.read_flat(folder)
+def normalized(folder: Path, shapes: Mapping[str, Shape], flat: onnx.ModelProto | None = None) -> onnx.ModelProto:
+    """The model in `folder`, to whose files it still refers, for inputs of these shapes. Values keep their names.
+
+    `flat` is that model, if it has been read already. It is changed.
+    """
+    model = flat or onnx_graph.read_flat(folder)
     _Pass(model, folder, shapes).run()
     return model
 
