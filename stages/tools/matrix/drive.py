@@ -5,8 +5,11 @@ around them under this tinygrad: frames as arrays and as tensors, history, state
 is also loaded and called as openpilot does it, with nothing of the runtime's.
 """
 
+import multiprocessing
 import pickle
 import sys
+from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +30,22 @@ _MATRIX = np.array([[0.91, 0.01, 2.3], [0.005, 1.37, 1.7], [0, 0, 1]], np.float3
 _GIVEN = {"traffic_convention": [[1.0, 0.0]], "action_t": [[0.2, 0.4]]}
 
 
+@cache
+def _bare(release: Path) -> Any:
+    with Release(release) as opened:
+        unit = opened.manifest.units.get("vision")
+        return pickle.load(opened.read(unit.file)) if unit and unit.container == "plain" else None
+
+
+def _as_a_fork(release: Path, feed: dict[str, Array]) -> Array | None:
+    """Not in the runtime's process: under older trees, a second copy of a pickle returns the first one's result."""
+    jit = _bare(release)
+    return jit(**{name: Tensor(array).realize() for name, array in feed.items()}).numpy() if jit else None
+
+
 class _Drive:
-    def __init__(self, release: Path, source: Path) -> None:
+    def __init__(self, release: Path, source: Path, fork: Executor) -> None:
+        self._release, self._fork = release, fork
         self._model: Any = modelkiln_runtime.load(release)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
@@ -36,9 +53,6 @@ class _Drive:
         types = {"tensor(uint8)": np.uint8, "tensor(float16)": np.float16, "tensor(float)": np.float32}
         self._feed = {each.name: np.zeros(each.shape, types[each.type]) for each in self._session.get_inputs()}
         self._given = {name: value for name, value in _GIVEN.items() if name in self._model.input_shapes}
-        with Release(release) as opened:
-            unit = opened.manifest.units.get("vision")
-            self._bare = pickle.load(opened.read(unit.file)) if unit and unit.container == "plain" else None
         self._seen = [np.zeros((2, 6, 16, 32), np.uint8)] * self._model.frame_skip
 
     def step(self, number: int, frames: list[Array]) -> None:
@@ -52,9 +66,8 @@ class _Drive:
         part = model.output_slices["hidden_state"]
         found = {"the runtime": model.step(*passed, _MATRIX, _MATRIX, **self._given)["hidden_state"].reshape(-1)}
         expected = self._expected(warped).reshape(-1)[part].astype(np.float32)
-        if self._bare:
-            tensors = {name: Tensor(array).realize() for name, array in self._feed.items()}
-            found["a fork's loader"] = self._bare(**tensors).numpy().reshape(-1)[part]
+        if (bare := self._fork.submit(_as_a_fork, self._release, self._feed).result()) is not None:
+            found["a fork's loader"] = bare.reshape(-1)[part]
         for way, actual in found.items():
             if not np.abs(actual - expected).max() <= _TOLERANCE * np.sqrt(np.mean(expected**2)):
                 raise KilnError(f"in {way}, {model.name} differs from onnxruntime at frame {number}")
@@ -72,11 +85,12 @@ class _Drive:
 
 
 def main(paths: list[Path]) -> None:
-    drives = [_Drive(*pair) for pair in zip(paths[::2], paths[1::2], strict=True)]
     random, size = np.random.default_rng(0), modelkiln_runtime.nv12_layout(*_CAMERA).size
-    for number in range(_FRAMES):
-        for drive in drives:
-            drive.step(number, [random.integers(0, 256, size, np.uint8) for _ in range(2)])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fork:
+        drives = [_Drive(*pair, fork) for pair in zip(paths[::2], paths[1::2], strict=True)]
+        for number in range(_FRAMES):
+            for drive in drives:
+                drive.step(number, [random.integers(0, 256, size, np.uint8) for _ in range(2)])
 
 
 if __name__ == "__main__":
