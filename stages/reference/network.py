@@ -140,12 +140,13 @@ class Reference:
         graph = model.graph
         inner = [name for node in graph.node for name in node.output if name and name not in self._outputs]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
-        session = self._session(model)
         declared = {each.name: Declared(each.data_type, tuple(each.dims)) for each in graph.initializer}
+        kinds = rewriting.disguise_bfloat16(graph)
+        session = self._session(model)
         for value in (*session.get_inputs(), *session.get_outputs()):
             kind = getattr(TensorProto, value.type.removeprefix("tensor(")[:-1].upper(), TensorProto.UNDEFINED)
             declared[value.name] = Declared(
-                kind, tuple(each if isinstance(each, int) else None for each in value.shape)
+                kinds.get(kind, kind), tuple(each if isinstance(each, int) else None for each in value.shape)
             )
         return declared
 

@@ -83,6 +83,22 @@ def widen(graph: GraphProto) -> None:
     cast([value.name for value in graph.output])
 
 
+def disguise_bfloat16(graph: GraphProto) -> dict[int, int]:
+    """As float16, if there is none, so that onnxruntime can tell each value's type. Gives what a type now stands for."""
+    settings = (item for node in onnx_graph.nodes(graph) for item in node.attribute if item.name in _TYPE_ATTRIBUTES)
+    fields = [
+        *((item, "i") for item in settings),
+        *((tensor, "data_type") for tensor in onnx_graph.tensors(graph)),
+        *((value.type.tensor_type, "elem_type") for value in (*graph.input, *graph.value_info, *graph.output)),
+    ]
+    halves = [field for field in fields if getattr(*field) in HALVES]
+    if {getattr(*field) for field in halves} != {TensorProto.BFLOAT16}:
+        return {}
+    for field in halves:
+        setattr(*field, TensorProto.FLOAT16)
+    return {TensorProto.FLOAT16: TensorProto.BFLOAT16}
+
+
 def avoid_faults(graph: GraphProto, declared: Mapping[str, Declared]) -> None:
     writer = Writer(graph, "sound")
     for node in writer.nodes:

@@ -288,6 +288,12 @@ GRAPHS = {
         f"""{_scalars("double", e=1e-5, two=2)} m = ReduceMean<axes = [-1]>(x) c = Sub(x, m) p = Pow(c, two)
         v = ReduceMean<axes = [-1]>(p) a = Add(v, e) s = Sqrt(a) n = Div(c, s) y = Mul(n, w)""",
     ),
+    "bfloat16": (
+        17,
+        IMAGE,
+        "b = Cast<to = 16>(x) a = Add(b, b) r = Relu(a) y = Cast<to = 1>(r)",
+        "a = Add(x, x) y = Relu(a)",
+    ),
     "grouped_query_attention": (
         23,
         "float[1,4,3,8] x, float[1,2,3,8] w, float[1,2,3,8] w2",
