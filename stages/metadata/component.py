@@ -108,6 +108,8 @@ def _spec(value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> TensorSpec:
 
 def _input(value: onnx.ValueInfoProto, declared: tuple[int, ...] | None) -> TensorSpec:
     own = _dimensions(value)
+    if any(dim.HasField("dim_value") and not dim.dim_value for dim in value.type.tensor_type.shape.dim):
+        raise KilnError(f"{value.name} has a side of 0, and so no values: export the model without that input")
     shown = ", ".join(str(side or "any") for side in own)
     if not value.type.tensor_type.HasField("shape"):
         if declared is None and value.type.HasField("tensor_type"):

@@ -14,6 +14,7 @@ from stages.onnx_io import onnx_wire
 
 TINYGRAD_DOMAIN = "org.tinygrad"
 _OLDEST_OPSET = 7  # that onnxruntime runs
+_USUAL_OPSET = 17
 _LONGEST_ATTRIBUTE = 60  # characters
 
 
@@ -30,6 +31,8 @@ def read_flat(folder: Path) -> onnx.ModelProto:
     for each in (*model.opset_import, *nodes(model.graph)):
         if each.domain == "ai.onnx":
             each.domain = ""
+    if all(each.domain for each in model.opset_import):  # whatever restates a node needs ONNX's own operators
+        model.opset_import.add(domain="", version=_USUAL_OPSET)
     if model.functions:
         model = _inlined(model)
     sort(model.graph)

@@ -111,6 +111,11 @@ GRAPHS = {
         f"""{_integers(p=[0, 0, -1, 2, 0, 0, 1, -2])} v = Constant<value = float[1] {{1.5}}>()
         y = Pad(x, p, v) y2 = Pad<mode = "reflect">(x, p)""",
     ),
+    "filler_cast_like_the_input": (
+        18,
+        "float16[2,4] x",
+        f"{_integers(p=[0, 1, 0, 1])} {_scalars(v=2)} f = CastLike(v, x) y = Pad(x, p, f)",
+    ),
     "letterbox": (17, "uint8[1,3,4] x", f"{_integers(p=[0, 1, 1] * 2)} {_scalars('uint8', v=114)} y = Pad(x, p, v)"),
     "pool_indices": (
         17,
@@ -148,7 +153,12 @@ GRAPHS = {
         f = Squeeze<axes = [0, 1]>(d) g = Dropout<ratio = 0.3>(f) y = Unsqueeze<axes = [2]>(g)
         h = ReduceSum<axes = [1]>(e) y2, i = TopK<k = 2>(h)""",
     ),
-    "classifier_7": (7, "float[2,6] x, float[3,6] w, float[3] w2", "g = Gemm<transB = 1>(x, w, w2) y = Relu(g)"),
+    "classifier_6": (
+        6,
+        "float[2,6] x, float[3,6] w, float[3] w2",
+        "g = Gemm<transB = 1, broadcast = 1>(x, w, w2) y = Relu(g)",
+        "g = Gemm<transB = 1>(x, w, w2) y = Relu(g)",
+    ),
     "counting_by_nonzero": (
         9,
         "float[4,5] x",
@@ -378,8 +388,8 @@ def run(model, inputs):
 
 def case_of(opset, inputs, nodes, same=None, seed=0):
     """The model, an input, and its right outputs."""
-    (model, values), oracle = (model_of(opset, inputs, each, seed) for each in (nodes, same or nodes))
-    outputs = run(*oracle)
+    model, values = model_of(opset, inputs, nodes, seed)
+    outputs = run(*model_of(max(opset, 7), inputs, same or nodes, seed))
     for value, result in zip(model.graph.output, outputs.values(), strict=True):
         value.type.CopyFrom(helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(result.dtype), result.shape))
     return model, values, outputs

@@ -75,6 +75,11 @@ def constant(write: Writer, node: NodeProto) -> Results:
     return None
 
 
+def cast_like(write: Writer, node: NodeProto) -> Results:
+    """So that the result no longer seems to depend on a value of which only the type is read."""
+    return write.cast(node.input[0], write.dtype(node.input[1]))
+
+
 def narrow(graph: GraphProto, folder: Path) -> None:
     """Computes in float32 what the graph has in float64."""
     attributes = [each for node in graph.node for each in node.attribute]
@@ -91,4 +96,4 @@ def narrow(graph: GraphProto, folder: Path) -> None:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
 
 
-RULES = {"Constant": constant}
+RULES = {"CastLike": cast_like, "Constant": constant}

@@ -114,6 +114,7 @@ def test_none_of_onnxs_operator_cases_passes_wrong_or_ends_in_an_exception(tmp_p
         (17, IMAGE, "a = Add(x, y) y = Neg(a)", "the Neg that gives y depends on its own result"),
         (17, IMAGE, "i = NonZero(x) y = Cast<to = 1>(i)", "x decide a shape, a range or a branch of the NonZero that"),
         (21, IMAGE, "h = Cast<to = 17>(x) y = Cast<to = 1>(h)", "lacks the type float8e4m3fn, for the Cast (to=17)"),
+        (17, "float[2,0] x", "y = Neg(x)", "x has a side of 0"),
         (21, "int4[4] x", "y = Cast<to = 1>(x)", "x is int4, which tinygrad lacks"),
         (17, IMAGE, 't = Constant<value = bool {1}>() y = Dropout(x, "", t)', "Dropout that gives y drops values"),
         (17, IMAGE, "n = Size(x) y = Cast<to = 1>(n)", "no output depends on the values of an input"),
