@@ -84,7 +84,7 @@ def widen(graph: GraphProto) -> None:
 
 
 def disguise_bfloat16(graph: GraphProto) -> dict[int, int]:
-    """As float16, if there is none, so that onnxruntime can tell each value's type. Gives what a type now stands for."""
+    """As float16, if there is none, so that onnxruntime can tell each value's type. Gives what stands for what."""
     settings = (item for node in onnx_graph.nodes(graph) for item in node.attribute if item.name in _TYPE_ATTRIBUTES)
     fields = [
         *((item, "i") for item in settings),

@@ -104,7 +104,10 @@ class UnitChecks:
         first = samples.digest(outputs)
         # An output such as a class's number is often the same for two inputs.
         if all(samples.digest(self._call(inputs).outputs) == first for inputs in others):
-            raise KilnError("varies: another input gave the same output, so the unit ignores its inputs")
+            raise KilnError(
+                "varies: another input gave the same output, so the unit ignores its inputs. "
+                "If the model is meant for other values, say so with `input_ranges`"
+            )
         GlobalCounters.reset()
         if not first == samples.digest(self._shaped(selftest)) == self._capture.digest:
             raise KilnError(

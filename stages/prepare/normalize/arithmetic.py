@@ -50,10 +50,12 @@ def divide(write: Writer, node: NodeProto) -> Results:
 
 
 def wrap_around(write: Writer, node: NodeProto) -> Results:
-    """C computes with small integers as larger ones, and older trees do not cut the result back."""
+    """C computes with small integers as larger ones, and tinygrad does not always cut the result back."""
     if (dtype := write.dtype(node.input[0])).kind not in "iu" or dtype.itemsize >= 4:
         return None
-    return write.cast(write(node.op_type, *(write.cast(each, np.int32) for each in node.input)), dtype)
+    wide, limits = np.int32 if dtype.itemsize == 1 else np.int64, np.iinfo(dtype)
+    result = write("Sub", write(node.op_type, *(write.cast(each, wide) for each in node.input)), wide(limits.min))
+    return write.cast(write("Add", write("Mod", result, wide(1 << limits.bits)), wide(limits.min)), dtype)
 
 
 def power(write: Writer, node: NodeProto) -> Results:

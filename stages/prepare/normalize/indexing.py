@@ -90,11 +90,13 @@ def _assign(write: Writer, data: str, block: str, box: list[tuple[int, int]], jo
 
 
 def pad(write: Writer, node: NodeProto) -> Results:
-    """tinygrad cannot always cut where a pad is negative, and reads a filler rightly only if it is a plain scalar."""
+    """tinygrad cannot always cut where a pad is negative, and may misread a filler that is not a wide scalar."""
     value, given, filler, axes = inputs_of(node, 4)
-    if filler and write.dtype(filler) == np.uint8:
-        wide = (write.cast(value, np.int32), given, write.cast(filler, np.int32), axes)
-        return write.cast(write("Pad", *wide, **attributes_of(node)), np.uint8)
+    if filler and (dtype := write.dtype(filler)).name in ("uint8", "float16", "bfloat16"):
+        if not write.value(filler).any():
+            return write("Pad", value, given, "", axes, **attributes_of(node))
+        wide = (write.cast(value, np.float32), given, write.cast(filler, np.float32), axes)
+        return write.cast(write("Pad", *wide, **attributes_of(node)), dtype)
     if filler and write.rank(filler):
         node.input[2] = write.reshape(filler, []) if math.prod(write.shape(filler)) else ""
     if (pads := write.value(given)).min(initial=0) >= 0:

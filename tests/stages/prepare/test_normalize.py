@@ -122,6 +122,12 @@ def test_none_of_onnxs_operator_cases_passes_wrong_or_ends_in_an_exception(tmp_p
         (17, IMAGE, "s = Constant<value_ints = [2]>() y = Resize(x, s, s, s)", "Resize that gives y does not fit"),
         (17, f"{IMAGE}, float[3] w", "[sum] y = Add(x, w)", "onnxruntime cannot load the Add named sum, so nothing"),
         (17, "uint16[4] x", "m = Max(x, x) y = Cast<to = 1>(m)", "onnxruntime cannot load the Max that gives m"),
+        (
+            29,
+            "float[4] x, int64[4] w",
+            'y = ScatterElements<reduction = "mean">(x, w, x)',
+            "gives y at opset 29",
+        ),
         (99, IMAGE, "y = Neg(x)", "opset 99, which is newer than onnx knows: export it at opset"),
         (
             19,
