@@ -53,8 +53,7 @@ class Reference:
         self._dtypes = {value.name: onnx_graph.dtype_of(value) for value in onnx_graph.inputs(source.graph)}
         self._outputs = [value.name for value in source.graph.output]
         onnx_graph.rename_contiguous(source, "Identity")
-        for number, node in enumerate(onnx_graph.nodes(source.graph)):  # so that its errors say which they mean
-            node.name = _NODE_NAME.format(number)
+        self._numbered: list[str] = []  # each node's first result
         self._model, self._declared = self._first_loadable(opsets.equals(source))
         rewriting.avoid_faults(self._model.graph, self._declared)
         rewriting.widen(self._model.graph)
@@ -62,6 +61,9 @@ class Reference:
 
     def _first_loadable(self, models: Iterator[onnx.ModelProto]) -> tuple[onnx.ModelProto, dict[str, Declared]]:
         model = next(models)
+        for node in onnx_graph.nodes(model.graph):  # so that its errors say which they mean
+            node.name = _NODE_NAME.format(len(self._numbered))
+            self._numbered.append(node.output[0])
         try:
             return model, self._declared_tensors(model)
         except KilnError as refusal:
@@ -91,7 +93,7 @@ class Reference:
 
     def writer_of(self, value: str) -> str:
         """As in "the Log that gives y"."""
-        nodes = onnx_graph.read_flat(self._folder).graph.node
+        nodes = onnx_graph.nodes(onnx_graph.read_flat(self._folder).graph)
         return next((f"the {onnx_graph.describe(node)}" for node in nodes if value in node.output), value)
 
     def origin_of_overflow(self, inputs: Mapping[str, Array], output: str) -> str:
@@ -177,7 +179,6 @@ class Reference:
         """The node that it is about, and its words without their place in onnxruntime's source."""
         subject, cause = "the ONNX file", _IN_THE_SOURCE.sub("", " ".join(str(error).split()))
         if named := _NAMED_NODE.search(cause):
-            nodes = list(onnx_graph.nodes(onnx_graph.read_flat(self._folder).graph))
-            subject = f"the {onnx_graph.describe(node := nodes[int(named[1])])}"
-            cause = cause.replace(named[0], node.name or node.output[0])
+            result = self._numbered[int(named[1])]
+            subject, cause = self.writer_of(result), cause.replace(named[0], result)
         return subject, cause.removesuffix(".")
