@@ -20,7 +20,7 @@ from pipeline.target.launch import PASSED_THROUGH
 from stages.protocol.synthetic import FAMILIES
 
 _OLD, _NEW = "0.12.0", "0.13.0"
-_ARCHITECTURES = ("split", "supercombo", "multi_policy", "supercombo_20hz")
+_ARCHITECTURES = ("split", "supercombo", "stateful", "supercombo_20hz")  # stock tinygrad cannot read multi_policy
 _ADRENO = "a630,IMAGE_PITCH_ALIGNMENT=64"
 _REPEATED = re.compile(r"^(?:built|restored) +((?:fetch|prepare|reference):\S+)", re.MULTILINE)
 
