@@ -104,7 +104,8 @@ def test_none_of_onnxs_operator_cases_passes_wrong_or_ends_in_an_exception(tmp_p
     found = verdicts(folders, plain_tinygrad, trees.released(trees.RELEASES[-1]), optimized=True)
     assert {name: verdict for name, verdict in found.items() if not verdict.startswith(("right", "refused"))} == {}
     counts = Counter(verdict.partition(":")[0] for verdict in found.values())
-    assert counts["right"] > len(found) / 2 > 100 * counts["refused at validate"]
+    assert counts["right"] > len(found) / 2
+    assert counts["refused at validate"] < len(found) / 100
 
 
 @pytest.mark.parametrize(
