@@ -169,11 +169,11 @@ def test_file_names_tell_the_components(tmp_path, files, onnx, expected):
 
 
 def test_two_files_for_one_component_are_never_guessed_between(tmp_path):
-    for name in ("vision.onnx", "big_vision.onnx", "policy.onnx"):
+    for name in ("vision.onnx", "old_vision.onnx", "policy.onnx"):
         (tmp_path / name).touch()
     source = read(tmp_path, "version: 1\nmodels: {m: {onnx: .}}").models["m"].sources["vision"]
     assert isinstance(source, Missing)
-    assert "big_vision.onnx and vision.onnx are both its vision" in source.problem
+    assert "old_vision.onnx and vision.onnx are both its vision" in source.problem
 
 
 def test_a_target_inherits_and_overrides(tmp_path):
