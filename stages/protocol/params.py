@@ -118,6 +118,7 @@ class Flat:
 def flatten(params: Params) -> Flat:
     flat = Flat()
     flat.values = _flatten(params, "", flat.inputs, flat.outputs) or {}
+    flat.values["writes"] = sorted(flat.outputs)  # being asked for a file may be all that sets two steps apart
     return flat
 
 

@@ -31,7 +31,7 @@ EXAMPLE = Example({"a": Pair(File("/in"), (1, 2))}, "token", Pair(File("/out"), 
 def test_files_are_named_by_their_fields_and_kept_apart_from_the_values():
     flat = flatten(EXAMPLE)
     assert (flat.inputs, flat.outputs) == ({"pairs[a].file": "/in"}, {"made.file": "/out"})
-    assert flat.values == {"pairs": {"a": {"size": [1, 2]}}, "made": {"size": [3, 4]}}
+    assert flat.values == {"pairs": {"a": {"size": [1, 2]}}, "made": {"size": [3, 4]}, "writes": sorted(flat.outputs)}
     assert flat.values == json.loads(json.dumps(flat.values))  # or no receipt would ever equal a key
 
 

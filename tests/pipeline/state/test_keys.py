@@ -107,6 +107,15 @@ def test_the_optimiser_shapes_kernels_but_not_what_a_compiler_makes_of_a_source(
     assert binaries and sorted(os.listdir(built.cache / "binaries")) == sorted(binaries)
 
 
+def test_an_optimised_warp_and_a_plain_one_never_stand_for_each_other(lone_kiln):
+    models, warp = {"m": echo_entry(lone_kiln, "split", [], cameras=["128x64"])}, "compile:m:warp_128x64"
+    files = set()
+    for optimize in (True, False):
+        assert warp in lone_kiln.registry(models, targets={"cpu": {"optimize": optimize}}).run(warp).built
+        files.add(artifact(lone_kiln, "m", "warp_128x64"))
+    assert len(files) == 2
+
+
 def test_the_onnx_runner_shapes_templates_but_not_kernels(built):
     edit(built, "stages/backend/runner.py")
     assert COMPILE in built.run().built
