@@ -41,9 +41,15 @@ def capture(unit: Unit, weights: Sequence[Buffer], name: str) -> bytes:
         blank.update(dict.fromkeys(buffer.ensure_allocated() for buffer in empty))
         return True
 
+    def read_constant(read: Callable[..., Any], tensor: Any, *arguments: Any) -> Any:
+        value = _uncaptured(read, tensor, *arguments)
+        if value is not tensor and (node := tensor.uop.base).op.name == "BUFFER":  # it may be an output too
+            constant.add(node.buffer)
+        return value
+
     jit: Any = unit.jit
     jit.cnt = 1  # an uncaptured first call is needed only to read constants
-    with Context(TRACEMETA=0), patches.READ_CONSTANT.wrapped(_uncaptured), calls.holding_back(jit, must_wait, held):
+    with Context(TRACEMETA=0), patches.READ_CONSTANT.wrapped(read_constant), calls.holding_back(jit, must_wait, held):
         unit.call()
     results = (memory.buffer_of(result).base for result in get_parameters(jit.captured.ret))
     blank |= dict.fromkeys(buffer for buffer in results if buffer not in constant)  # no call writes a constant again

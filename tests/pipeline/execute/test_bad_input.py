@@ -73,6 +73,7 @@ EXPORTED = {
     "weights_as_inputs": "(float[1,16] x, float[16,24] w, float[3] unused) => (float[?,?] y) { y = MatMul(x, w) }",
     "scalars": "(double x, bool[1] b) => (double y, bool[1] b, float[2] c, float k)"
     "{ y = Neg(x) c = Constant<value=float[2]{1,2}>() k = Constant<value=float{3}>() }",
+    "shapes": "(float[2,3] x) => (float[2,3] y, int64[2] s) { s = Shape(x) t = Transpose(x) y = Reshape(t, s) }",
     # It is true of the first two samples, so only a further one shows that it varies.
     "rarely_varies": "(float[1,16] x) => (bool[1,1] y) { s = ReduceMax<axes=[1]>(x) y = Greater(s, high) }",
 }
