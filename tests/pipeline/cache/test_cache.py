@@ -92,6 +92,8 @@ def test_a_build_evicts_what_was_used_least_recently(built):
 
 
 def test_gc_can_empty_the_cache_of_a_real_build(built):
+    for path in built.cache.glob("*/*.tmp"):  # of a fork that was ended as it wrote. A fresh one is rightly kept.
+        os.utime(path, (time.time() - 2 * HOUR,) * 2)
     before = sorted(built.cache.glob("*/*"))
     assert "would remove" in built.run("gc", "--max-gib", 0, "--dry-run").output
     assert sorted(built.cache.glob("*/*")) == before
