@@ -1,3 +1,4 @@
+import compileall
 import os
 from pathlib import Path
 
@@ -6,11 +7,17 @@ import pytest
 from modelkiln_runtime.run.host import write_clang_shim
 from pipeline.cache import settings
 from stages.protocol.tokens import TOKENS
-from tests.support.kiln import Kiln
+from tests.support.kiln import ROOT, Kiln
 
 os.environ["DEV"] = "CPU"  # for tests that use tinygrad in this process: its search for a device can reset a GPU
 for name in (*settings.VARIABLES, TOKENS):  # or the tests would push to the developer's own remote cache
     os.environ.pop(name, None)
+
+
+def pytest_configure():
+    """Under PYTHONDONTWRITEBYTECODE, each of the tests' many commands would otherwise compile all that it imports."""
+    for package in ("modelkiln", "modelkiln_runtime", "pipeline", "stages"):
+        compileall.compile_dir(ROOT / package, quiet=2)
 
 
 @pytest.fixture(scope="session")
