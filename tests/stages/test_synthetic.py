@@ -143,6 +143,7 @@ def test_the_current_families_have_interfaces_that_openpilot_shipped(real_bluepr
             assert (blueprint.inputs, blueprint.outputs, blueprint.slices) in real
 
 
+@pytest.mark.slow
 @every_blueprint
 def test_every_input_row_and_image_channel_moves_the_output_in_its_own_way(write, blueprint):
     run, inputs = runner(write(blueprint)), draw(blueprint)

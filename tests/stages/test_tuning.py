@@ -56,6 +56,7 @@ def test_only_measured_hardware_is_optimised_by_default(kiln, target, is_on):
     assert (kiln.build("tiny", target) / "prepared").exists() == is_on
 
 
+@pytest.mark.slow
 def test_a_changed_entry_makes_only_its_users_stale(lone_kiln):
     kiln = lone_kiln
     kiln.registry({"a": one_layer(kiln, "a", 8), "twin": one_layer(kiln, "twin", 8, 1), "b": one_layer(kiln, "b", 24)})

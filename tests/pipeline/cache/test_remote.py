@@ -10,6 +10,8 @@ from pipeline.cache.local import FORMAT_VERSION, Entry
 from tests.support.http_server import Reply, serve
 from tests.support.sharing import SIGNED, files_in, key_of, machine
 
+pytestmark = pytest.mark.slow
+
 COMPILE = "compile:m:network"
 
 

@@ -20,6 +20,8 @@ from tests.support.processes import wait_until, working_in
 from tests.support.sharing import S3, SIGNED, Cluster, files_in, key_of, machine
 from tests.support.small_onnx import write_dense
 
+pytestmark = pytest.mark.slow
+
 if not all(map(importlib.util.find_spec, ("distributed", "moto", "s3fs"))):
     pytest.skip("needs the dev extra", allow_module_level=True)
 

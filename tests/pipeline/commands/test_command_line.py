@@ -91,6 +91,7 @@ def test_init_then_doit_work_in_an_empty_folder_with_a_module_named_stages(kiln)
     assert not list(kiln.folder.glob(".doit*"))
 
 
+@pytest.mark.slow
 def test_the_callers_settings_never_reach_a_build(kiln, tmp_path):
     kiln.registry({"m": TINY}).run("compile:m")
     before = (kiln.build("m") / "network_tinygrad.pkl").read_bytes()

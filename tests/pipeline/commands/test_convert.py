@@ -25,6 +25,7 @@ from tests.support.small_onnx import write_dense
 SMALL = ("--set", "model_size=16x8", "--set", "cameras=[128x64]")
 
 
+@pytest.mark.slow
 def test_an_export_is_built_with_no_registry_and_verifies_among_other_files(kiln, plain_tinygrad):
     paths = write_echo_models(kiln.folder / "in", "split")
     kiln.write("out/other.onnx", "the fork's own")
@@ -52,6 +53,7 @@ def test_an_export_is_built_with_no_registry_and_verifies_among_other_files(kiln
     assert len(os.listdir(out)) == 3  # the chunks would have won over the new file
 
 
+@pytest.mark.slow
 def test_a_released_export_verifies_alone_after_its_chunks_were_joined(kiln):
     write_echo_models(kiln.folder / "in", "split")
     entry = {"onnx": "in", "model_size": "16x8", "cameras": ["128x64"], "exports": ["sunnypilot"]}

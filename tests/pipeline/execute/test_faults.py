@@ -45,6 +45,7 @@ def finish(build):
     return Result(build.wait(), build.stdout.read())
 
 
+@pytest.mark.slow
 def test_a_stage_that_crashes_or_runs_out_of_memory_fails_alone(kiln, fork):
     result = with_faults(kiln, fork, "segfault", "killed", "greedy", "sound").fail("-n", "2", "--continue")
     assert result.failed == {f"compile:{fault}:network" for fault in ("segfault", "killed", "greedy")}
@@ -60,6 +61,7 @@ def test_a_stage_that_hangs_is_ended_with_all_that_it_started(kiln, fork):
     wait_until(lambda: not working_in(kiln.folder), seconds=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGHUP])
 def test_killing_the_build_ends_its_stages_and_keeps_what_had_finished(kiln, fork, blow):
     with with_faults(kiln, fork, "waits").start() as build:
@@ -71,6 +73,7 @@ def test_killing_the_build_ends_its_stages_and_keeps_what_had_finished(kiln, for
     assert kiln.run("metadata").ran == set()
 
 
+@pytest.mark.slow
 def test_an_onnx_replaced_during_its_compile_is_never_taken_for_built(kiln, fork):
     with with_faults(kiln, fork, "waits").start("compile") as build:
         wait_until((kiln.folder / "gate.reached").exists)
@@ -82,6 +85,7 @@ def test_an_onnx_replaced_during_its_compile_is_never_taken_for_built(kiln, fork
     assert {"fetch:waits:network", "compile:waits:network"} <= kiln.run("compile").built
 
 
+@pytest.mark.slow
 def test_two_builds_in_one_folder_and_a_third_on_their_cache_do_each_step_once(lone_kiln, tmp_path):
     elsewhere = Kiln(tmp_path / "elsewhere", lone_kiln.cache).registry({"m": TINY})
     with lone_kiln.registry({"m": TINY}).start() as first, lone_kiln.start() as second, elsewhere.start() as third:
@@ -107,6 +111,7 @@ def test_a_full_disk_is_named_and_keeps_the_previous_release(kiln):
         assert kiln.run().ran == {"release:m"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["ro", "size=4k"])
 def test_a_read_only_or_full_cache_costs_one_warning(lone_kiln, options):
     with small_disk(lone_kiln.cache, options):

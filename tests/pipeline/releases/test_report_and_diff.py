@@ -103,6 +103,7 @@ def test_diff_tells_which_slice_moved_and_how_far_without_loading_a_pickle(built
     assert f"most in network: {MARKUP}[3] moved by 0.25" in built.run("diff", "before/m", built.release("m")).output
 
 
+@pytest.mark.slow
 def test_check_passes_a_move_within_the_tolerance_and_fails_one_beyond_it(built):
     assert "has replaced another" in built.fail("diff", "--check").output
     write_adder(built, 1 + 2**-22)
@@ -135,6 +136,7 @@ def test_check_passes_nothing_that_it_cannot_judge(built):
     assert "cannot be judged" in built.fail("diff", "before/m", built.release("m"), "--check").output
 
 
+@pytest.mark.slow
 def test_diff_and_the_report_speak_in_a_drivers_units(kiln):
     text = "planner (float[1,990] x) => (float[1,990] outputs) { outputs = Add(x, bias) }"
     for yaw_rate in (0, 0.014):

@@ -15,7 +15,7 @@ from tests.support.layouts import entry_of, error_of
 from tests.support.rebuilding import is_relinked
 from tests.support.ssh_device import assert_same_release, bare_python, needs_sshd
 
-pytestmark = needs_sshd
+pytestmark = [pytest.mark.slow, needs_sshd]
 
 
 def seeded(seed):
@@ -53,7 +53,6 @@ def test_a_week_with_a_device(lone_kiln, device, tmp_path):
     assert elsewhere.released("m", "car") == kiln.released("m", "car")
 
 
-@pytest.mark.slow
 def test_an_updated_device_makes_everything_that_it_built_stale(lone_kiln, device):
     kiln = device.registry(lone_kiln, {"m": seeded(1)})
     device.install_clang("clang version 1")
@@ -93,7 +92,6 @@ def test_a_cross_build_gets_its_pass_on_the_device_and_keeps_it(kiln, device):
     assert kiln.fail("verify").output.count(f"cannot reach {HOST}") == 1
 
 
-@pytest.mark.slow
 def test_a_failure_on_the_device_comes_back_with_its_log(kiln, device):
     device.registry(kiln, {"m": TINY | {"limits": {"kernels": 1}}, "n": seeded(3)})
     result = kiln.fail("--continue")
@@ -102,7 +100,6 @@ def test_a_failure_on_the_device_comes_back_with_its_log(kiln, device):
     assert device.connections == 1
 
 
-@pytest.mark.slow
 def test_a_report_times_kernels_on_the_device_or_says_why_not(lone_kiln, device):
     kiln, config = device.registry(lone_kiln, {"m": TINY, "n": TINY}), (device.root / "ssh_config").read_text()
     kiln.run()
@@ -113,7 +110,6 @@ def test_a_report_times_kernels_on_the_device_or_says_why_not(lone_kiln, device)
     assert "inspect:m:network" in kiln.run("report").built
 
 
-@pytest.mark.slow
 def test_tuning_on_the_device_adds_to_the_file_here(kiln, device):
     device.registry(kiln, {"m": TINY})
     for count in (1, 2):
@@ -122,7 +118,6 @@ def test_tuning_on_the_device_adds_to_the_file_here(kiln, device):
     kiln.run("validate:m")
 
 
-@pytest.mark.slow
 def test_each_export_is_built_on_the_device(kiln, device, plain_tinygrad):
     layouts = ("generic", "sptg_supercombo", "iq_3")
     models = {name: entry_of(kiln, name) for name in layouts} | {
@@ -136,7 +131,6 @@ def test_each_export_is_built_on_the_device(kiln, device, plain_tinygrad):
     assert consume(plain_tinygrad, "starpilot", star / "starpilot", star / "onnx")[0] == 0
 
 
-@pytest.mark.slow
 @needs_opencl
 def test_a_thneed_file_is_built_on_a_device_that_also_has_pyopencl(kiln, device, tmp_path):
     needed = ("numpy", "pyopencl", "pytools", "platformdirs", "siphash24", "typing_extensions")

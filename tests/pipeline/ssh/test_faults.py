@@ -16,7 +16,7 @@ from tests.support.kiln import TINY, Kiln
 from tests.support.processes import wait_until
 from tests.support.ssh_device import bare_python, needs_sshd
 
-pytestmark = needs_sshd
+pytestmark = [pytest.mark.slow, needs_sshd]
 MIB = 1 << 20
 
 
@@ -126,7 +126,7 @@ def test_a_drive_that_begins_ends_the_compile(lone_kiln, device):
     assert "openpilot is driving" in output
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_build_that_is_ended_leaves_nothing_running(lone_kiln, device, number):
     kiln = seen(lone_kiln, device)
     with device.holding() as until_held, kiln.start() as build:
@@ -150,7 +150,6 @@ def reboot(device):
             os.kill(process, signal.SIGKILL)
 
 
-@pytest.mark.slow
 def test_a_build_outlasts_a_reboot_that_damages_files(lone_kiln, device):
     kiln = seen(lone_kiln, device)
     config = (device.root / "ssh_config").read_text()
@@ -175,7 +174,6 @@ def impatient(kiln):
     return kiln
 
 
-@pytest.mark.slow
 def test_a_device_that_stays_away_costs_only_the_running_step(lone_kiln, device):
     kiln = impatient(seen(lone_kiln, device))
     kiln.run("compile")
@@ -201,7 +199,7 @@ def heavy(kiln, seed=0):
     return {"onnx": {"network": f"heavy{seed}.onnx"}}
 
 
-@pytest.mark.parametrize("way", [pytest.param("sent_bytes", marks=pytest.mark.slow), "received_bytes"])
+@pytest.mark.parametrize("way", ["sent_bytes", "received_bytes"])
 def test_a_dropped_link_resumes_in_the_middle_of_a_file(lone_kiln, device, way):
     kiln = device.registry(seen(lone_kiln, device), {"m": heavy(lone_kiln, len(way))})
     device.drop_link_after(**{way: 10 * MIB})
@@ -214,7 +212,6 @@ def test_a_dropped_link_resumes_in_the_middle_of_a_file(lone_kiln, device, way):
     kiln.run("validate")
 
 
-@pytest.mark.slow
 def test_the_folder_stays_within_its_limit(lone_kiln, new_device):
     kiln = seen(lone_kiln, new_device)
     limit = new_device.size() + 60 * MIB
@@ -223,7 +220,6 @@ def test_the_folder_stays_within_its_limit(lone_kiln, new_device):
     assert limit - 32 * MIB < new_device.size() <= limit  # 96 MiB have passed through it
 
 
-@pytest.mark.slow
 def test_a_disk_that_fills_during_a_build(lone_kiln, new_device):
     with small_disk(new_device.folder.parent, "size=300m") as disk:
         kiln = seen(lone_kiln, new_device)
@@ -237,7 +233,6 @@ def test_a_disk_that_fills_during_a_build(lone_kiln, new_device):
         assert "fetch:m:network" not in kiln.run().ran
 
 
-@pytest.mark.slow
 def test_two_laptops_take_turns(lone_kiln, device, tmp_path):
     first, second = seen(lone_kiln, device), seen(Kiln(tmp_path / "other", tmp_path / "other-cache"), device)
     with first.start() as build:
@@ -250,7 +245,6 @@ def test_two_laptops_take_turns(lone_kiln, device, tmp_path):
     assert first.released("m", "car") == second.released("m", "car")
 
 
-@pytest.mark.slow
 def test_this_machine_works_on_while_the_device_compiles(lone_kiln, device):
     kiln = seen(lone_kiln, device, ("a", "b", "c"))
     with kiln.start("-n", 1, "compile") as build:

@@ -26,6 +26,8 @@ from tests.support.processes import wait_until
 from tests.support.rebuilding import artifact, how, is_relinked
 from tests.support.small_onnx import write_dense
 
+pytestmark = pytest.mark.slow
+
 COMPILE = "compile:m:network"
 
 

@@ -93,6 +93,7 @@ def test_each_target_keeps_its_own_state(built):
     assert built.run().ran == set()
 
 
+@pytest.mark.slow
 def test_changed_stage_code_reruns_the_stages_that_use_it(built, tmp_path):
     built.code = tmp_path / "code"
     for package in ("pipeline", "stages", "modelkiln_runtime"):

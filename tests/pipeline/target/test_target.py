@@ -46,6 +46,7 @@ def test_the_processor_is_never_left_for_tinygrad_to_guess(dev, machine, complet
     assert environment.settings(target)["DEV"] == completed
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (LLVM_19.exists() and LLVM_15.exists()), reason="needs libLLVM 15 and 19")
 def test_another_libllvm_makes_a_compile_stale(kiln, tmp_path, monkeypatch):
     monkeypatch.setenv("MODELKILN_CACHE", str(kiln.cache))
@@ -62,6 +63,7 @@ def test_another_libllvm_makes_a_compile_stale(kiln, tmp_path, monkeypatch):
     assert "libLLVM-15" in kiln.run("why", "compile:m:network").output
 
 
+@pytest.mark.slow
 @needs_opencl
 def test_the_key_names_the_warp_devices_compiler_too(kiln):
     kiln.registry({"m": TINY}, targets={"cpu": {"warp_device": "CL"}}).run("compile")

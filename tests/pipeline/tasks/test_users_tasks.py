@@ -68,6 +68,7 @@ def test_tasks_above_and_below_the_call_are_listed_and_run_and_the_file_runs_onc
     assert notes(kiln) == ["read", "below", "above"]
 
 
+@pytest.mark.slow
 def test_an_upload_follows_its_release_and_is_cleaned_and_forgotten_as_doit_would(kiln):
     project(kiln, UPLOAD, program="doit")
     assert "fetch:m:network" in kiln.run("upload", "--dry-run").output

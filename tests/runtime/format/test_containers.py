@@ -85,6 +85,7 @@ def test_an_arena_is_refused_when_short_or_on_another_device(process, written, t
         process("read", tmp_path, "arena", "load_from_parts")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("name", ["plain", "oob", "arena"])
 def test_only_writing_plain_holds_a_second_copy_of_the_weights(process, tmp_path, name):

@@ -14,6 +14,8 @@ from modelkiln_runtime.run import firmware
 from tests.support.devices import needs_mesa, needs_nvrtc
 from tests.support.kiln import ROOT, TINY, Kiln
 
+pytestmark = pytest.mark.slow
+
 DIGEST = """
     import pathlib, sys
     from modelkiln_runtime.format import manifest
@@ -108,7 +110,7 @@ def test_what_cannot_be_cross_built_is_refused_with_the_remedy(kiln, target, cau
     ("settings", "uses"),
     [
         pytest.param({"DEV": "CUDA:CUDA:sm_90"}, "WMMA", marks=needs_nvrtc),
-        pytest.param({"DEV": "AMD:LLVM:gfx1200"}, "WMMA", marks=pytest.mark.slow),
+        ({"DEV": "AMD:LLVM:gfx1200"}, "WMMA"),
         pytest.param(
             {"DEV": "QCOM:IR3:a630,IMAGE_PITCH_ALIGNMENT=64", "IMAGE": "1", "FLOAT16": "1", "NOLOCALS": "1"},
             "texture",
@@ -125,14 +127,12 @@ def test_the_emulator_runs_the_lowered_kernel_so_it_feels_a_wrong_launch_or_a_lo
         assert not errors["faulty"] < 1
 
 
-@pytest.mark.slow
 @needs_nvrtc
 def test_a_guessed_work_group_keeps_to_the_bound_that_the_kernel_declares(kiln):
     matrix, _ = run_emulated(kiln, {"DEV": "CUDA:CUDA:sm_90", "NOLOCALS": "1", "TC": "0"})
     assert matrix["threads"] == 1
 
 
-@pytest.mark.slow
 @needs_mesa
 def test_a_split_model_cross_builds_for_the_comma_device_with_textures(kiln):
     model = {"onnx": {"synthetic": "split"}, "cameras": ["1344x760"], "exports": ["starpilot"]}
@@ -142,7 +142,6 @@ def test_a_split_model_cross_builds_for_the_comma_device_with_textures(kiln):
     assert "parity" in manifest["units"]["vision"]["checks"]["passed"]
 
 
-@pytest.mark.slow
 @needs_mesa
 def test_a_supercombo_cross_builds_for_the_egpu_with_its_warp_on_the_adreno(kiln):
     model = {"onnx": {"synthetic": "supercombo"}, "cameras": ["1344x760"], "fused": True}
@@ -153,7 +152,6 @@ def test_a_supercombo_cross_builds_for_the_egpu_with_its_warp_on_the_adreno(kiln
     assert "history" in kiln.manifest("m", "amd-egpu")["units"]["step"]["checks"]["passed"]
 
 
-@pytest.mark.slow
 @needs_mesa
 def test_doctor_tells_native_from_cross_and_names_what_is_lacking(kiln):
     lines = [line for name in ("qcom", "metal") for line in kiln.run("doctor", f"target={name}").output.splitlines()]

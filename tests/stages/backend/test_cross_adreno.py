@@ -107,6 +107,7 @@ def test_what_an_older_tinygrad_cannot_cross_build_gets_a_sentence(kiln, version
     assert remedy in kiln.registry({"m": TINY}, target="car", targets={"car": target}).fail("compile").output
 
 
+@pytest.mark.slow
 def test_with_qualcomms_compiler_a_release_passes_verify_under_the_real_device_class(
     qualcomms, plain_tinygrad, tmp_path
 ):

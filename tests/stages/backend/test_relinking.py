@@ -120,6 +120,7 @@ def test_new_weights_are_relinked_and_other_constants_are_not(pairs, name):
     assert is_relinked(pairs, f"{name}1") == (PAIRS[name] in RELINKED)
 
 
+@pytest.mark.slow
 def test_bytes_are_the_same_cold_and_relinked_in_any_folder(pairs, tmp_path):
     (cold := checkout(pairs, tmp_path)).run("compile:*1:*")
     for model in (f"{name}1" for name in PAIRS):
@@ -127,6 +128,7 @@ def test_bytes_are_the_same_cold_and_relinked_in_any_folder(pairs, tmp_path):
         assert artifact(cold, model) == artifact(pairs, model), model
 
 
+@pytest.mark.slow
 def test_bytes_are_the_same_from_the_kernel_cache(pairs, tmp_path):
     (other := checkout(pairs, tmp_path, "kernels", "patterns")).run("compile:computed_at_capture1", "compile:folded1")
     for model in ("computed_at_capture1", "folded1"):
@@ -147,6 +149,7 @@ def test_a_relinked_artifact_loads_beside_its_origin_in_plain_tinygrad(pairs, pl
     np.testing.assert_allclose(found, [dense_weights(seed).sum(axis=0) for seed in (0, 1)], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_damaged_kernels_and_templates_are_misses(pairs, tmp_path):
     other = checkout(pairs, tmp_path, "kernels", "templates", "patterns", "binaries")
     for file in other.cache.glob("*/*"):
@@ -158,6 +161,7 @@ def test_damaged_kernels_and_templates_are_misses(pairs, tmp_path):
     assert artifact(other, "dense1") == artifact(pairs, "dense1")
 
 
+@pytest.mark.slow
 def test_an_edit_of_our_code_reuses_nothing_and_keeps_the_bytes(pairs, tmp_path):
     other = checkout(pairs, tmp_path, "kernels", "templates")
     other.code = tmp_path / "code"
@@ -170,6 +174,7 @@ def test_an_edit_of_our_code_reuses_nothing_and_keeps_the_bytes(pairs, tmp_path)
     assert artifact(other, "dense1") == artifact(pairs, "dense1")
 
 
+@pytest.mark.slow
 def test_a_template_goes_by_the_tuning_of_its_own_kernels(pairs, tmp_path):
     other = checkout(pairs, tmp_path, "kernels", "templates", "patterns")
     listing = pairs.build("dense1") / "records/network.kernels.json"
@@ -179,6 +184,7 @@ def test_a_template_goes_by_the_tuning_of_its_own_kernels(pairs, tmp_path):
     assert artifact(other, "dense1") != artifact(pairs, "dense1")
 
 
+@pytest.mark.slow
 def test_of_one_architecture_built_at_once_only_one_compiles(pairs, tmp_path):
     (other := checkout(pairs, tmp_path, "patterns", "kernels")).run("-n", 4, "compile:dense*")
     assert sorted(is_relinked(other, f"dense{seed}") for seed in (0, 1)) == [False, True]
@@ -195,6 +201,7 @@ def test_a_graph_whose_weights_choose_between_shapes_compiles_each_time(kiln):
     assert not is_relinked(kiln, "m0") and not is_relinked(kiln, "m1")
 
 
+@pytest.mark.slow
 def test_the_step_unit_is_relinked(lone_kiln, tmp_path):
     check_a_fused_model(lone_kiln, tmp_path, target="cpu", units=["step"])
 

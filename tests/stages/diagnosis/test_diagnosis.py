@@ -12,6 +12,8 @@ from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import ROOT
 from tests.support.small_onnx import write_graph
 
+pytestmark = pytest.mark.slow
+
 FAULTS = """
 import ctypes as _ctypes
 _elu = Tensor.elu
@@ -48,7 +50,7 @@ def fork(tmp_path_factory):
     [
         (0.5, "parity: outputs[", "diverges is the Elu (alpha=0.5) named middle. tinygrad did it"),
         (0.25, "IndexError: tuple index", "tinygrad cannot compile is the Elu (alpha=0.25) named middle"),
-        pytest.param(0.125, "SIGSEGV", "cannot compile is the Elu (alpha=0.125) named middle", marks=pytest.mark.slow),
+        (0.125, "SIGSEGV", "cannot compile is the Elu (alpha=0.125) named middle"),
     ],
 )
 def test_the_node_that_tinygrad_gets_wrong_is_named(kiln, fork, alpha, cause, finding):
@@ -60,7 +62,6 @@ def test_the_node_that_tinygrad_gets_wrong_is_named(kiln, fork, alpha, cause, fi
     assert not kiln.release("m").exists()
 
 
-@pytest.mark.slow
 def test_a_node_that_goes_wrong_only_on_the_footage_is_named(kiln, fork):
     text = """driver (uint8[1,96] input_img, float[1,3] calib) => (float[1,99] outputs) {
         pixels = Cast<to = 1>(input_img)

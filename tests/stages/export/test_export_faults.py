@@ -11,6 +11,8 @@ from pipeline.registry.load import load
 from tests.support.exporting import echo_entry
 from tests.support.kiln import ROOT, TINY
 
+pytestmark = pytest.mark.slow
+
 
 def causes(result):
     return dict(re.findall(r"^(\S+) failed: (.*)", result.output, re.MULTILINE))

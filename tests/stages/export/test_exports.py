@@ -82,6 +82,7 @@ def test_an_export_is_released_verified_and_renamed_without_a_compile(kiln, plai
     assert (kiln.release("renamed") / "starpilot/renamed_driving_tinygrad.pkl").is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [2, slow(1)])
 def test_iq_pilot_runs_its_warp_and_its_model(kiln, plain_tinygrad, version):
     exports = ["iq_warp", {"iq_egpu": {"format": version}}]
@@ -90,6 +91,7 @@ def test_iq_pilot_runs_its_warp_and_its_model(kiln, plain_tinygrad, version):
     assert consume(plain_tinygrad, "iq", kiln.build("m"), kiln.build("m") / "onnx")[0] < HALF_PRECISION
 
 
+@pytest.mark.slow
 def test_driver_monitoring_is_plain_whatever_the_units_are(kiln, plain_tinygrad):
     entry = {"onnx": {"synthetic": "dmonitoring"}, "cameras": ["1344x760"], "container": "arena"}
     kiln.registry({"dm": entry | {"exports": "dmonitoring"}}).run("export")

@@ -11,6 +11,7 @@ from tests.support.trees import released
 OLDER = "0.13.0"  # the first release that has views of buffers, which `generic` needs
 
 
+@pytest.mark.slow
 def test_a_release_verifies_and_is_cut_as_its_fork_reads_it(kiln, plain_tinygrad):
     names = ("generic_big", "iq_3", "sptg_supercombo")
     kiln.registry({name: entry_of(kiln, name, cameras=CAMERAS) for name in names}).run()

@@ -13,6 +13,8 @@ from tests.support.clips import approach, road, write_clip
 from tests.support.echo_models import ECHO_FAMILIES, write_echo_models
 from tests.support.kiln import ROOT, TINY, Kiln
 
+pytestmark = pytest.mark.slow
+
 ECHO = {"onnx": "staged", "model_size": "16x8", "cameras": ["64x48"]}
 
 
@@ -100,7 +102,6 @@ def test_the_step_on_the_device_needs_only_numpy_and_tinygrad(kiln):
     assert not {"av", "PIL", "onnx", "onnxruntime"}.intersection(loaded)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ECHO_FAMILIES)
 def test_every_family_gets_the_history_of_the_reference(kiln, segment, family):
     fused = family in ("split", "supercombo_20hz", "stateful")
@@ -109,7 +110,6 @@ def test_every_family_gets_the_history_of_the_reference(kiln, segment, family):
     assert "footage" in kiln.manifest("m")["units"]["step" if fused else "warp_64x48"]["checks"]["passed"]
 
 
-@pytest.mark.slow
 def test_real_weights_and_real_sizes_pass_on_the_road(kiln, data):
     write_clip(kiln.folder / "drive/qcamera.ts", approach((526, 330), 30))
     models = {

@@ -165,6 +165,7 @@ def test_a_driving_model_keeps_its_operators_and_its_weights_stay_on_disk(tmp_pa
     assert after.ByteSize() < (tmp_path / "model.onnx").stat().st_size / 100
 
 
+@pytest.mark.slow
 def test_a_build_in_a_latin_1_folder_releases_notes_and_refuses(tmp_path, shared_cache):
     kiln = Kiln(tmp_path / os.fsdecode(b"mod\xe8les"), shared_cache)
     quantised = "s = Constant<value = float {0.25}>() q = QuantizeLinear(x, s) d = DequantizeLinear(q, s)"

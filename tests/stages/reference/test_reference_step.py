@@ -42,6 +42,7 @@ def test_an_integers_range_is_kept_to_whole_numbers_of_its_type(dtype, span, end
     assert (values.min(), values.max(), values.dtype) == (*ends, dtype)
 
 
+@pytest.mark.slow
 def test_one_reference_serves_every_target_and_tinygrad(lone_kiln):
     write_dense(lone_kiln.folder / "m.onnx")
     fork = {"extends": "cpu", "tinygrad": str(vendor_tinygrad(lone_kiln.folder / "fork", "\n"))}

@@ -11,6 +11,8 @@ from modelkiln_runtime.run.calibration import camera_matrix
 from stages.tools.infer import drawing
 from tests.support.clips import write_clip
 
+pytestmark = pytest.mark.slow
+
 
 def results(kiln, model):
     return kiln.folder / "artifacts/cpu/infer" / model
@@ -123,7 +125,6 @@ def test_from_above_puts_ahead_up_and_right_on_the_right():
     assert drawing.from_above({"outputs": plan}, "") is None
 
 
-@pytest.mark.slow
 def test_a_real_road_frame_goes_through_a_comma_cameras_warp(kiln, data):
     kiln.registry({"demo": {"onnx": {"synthetic": "supercombo"}}}, cameras=["1928x1208"]).run()
     kiln.run("infer", "demo", road := data / "road_1164x874.png")
