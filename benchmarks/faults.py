@@ -1,8 +1,8 @@
 """Measures validation as mutation testing does: plants faults, and counts those that a build would have released.
 
-The models are first built with no fault. Then the real prepare and compile steps are handed a faulty graph in place of
-a model's own, and the real validate step judges what they made. A fault's effect is the most that it moves a value in
-onnxruntime, on inputs that validation has not seen, as a multiple of that value's tolerance.
+The models are first built with no fault. Then the real metadata, prepare and compile steps are handed a faulty graph in
+place of a model's own, and the real validate step judges what they made. A fault's effect is the most that it moves a
+value in onnxruntime, on inputs that validation has not seen, as a multiple of that value's tolerance.
 """
 
 import contextlib
@@ -147,7 +147,7 @@ def _building(bench: Bench, folder: Path, way: str) -> Iterator[tuple[Project, B
 def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Unseen) -> Result:
     steps = {
         kind: project.plan.steps[f"{kind}:{fault.model}:{fault.component}"]
-        for kind in ("reference", "prepare", "compile", "validate")
+        for kind in ("metadata", "reference", "prepare", "compile", "validate")
     }
     reference = steps["reference"].params
     assert isinstance(reference, NetworkReference)
@@ -157,7 +157,7 @@ def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Uns
     what = fault.plant(Mutant(model, interface, spans))
     onnx.save(model, folder / MODEL_NAME)
     where = f"{fault.model} {fault.component}, {project.target.name}" + (f": {what}" if what else "")
-    for step in (steps["prepare"], steps["compile"]):
+    for step in (steps["metadata"], steps["prepare"], steps["compile"]):
         paths = {name: str(folder) if path == reference.onnx.location else path for name, path in step.inputs.items()}
         if cause := build.update(Step(step.name, relocated(step.params, paths | step.outputs))).cause:
             return Result(fault.kind, f"{where}, which did not compile ({cause})", np.inf, None)
