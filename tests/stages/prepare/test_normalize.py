@@ -93,7 +93,8 @@ def test_the_commonest_are_compiled_right(tmp_path, plain_tinygrad):
 def test_the_others_are_too_and_under_every_tinygrad(tmp_path, plain_tinygrad, release):
     """The two releases in the middle share them."""
     names, is_newest = list(GRAPHS), release == trees.RELEASES[-1]
-    names = [names, names[::2], names[1::2], [name for name in names if name not in COMMONEST]]
+    oldest = [name for name in names if name != "bfloat16"]  # 0.11.0 casts to it only if the processor itself can
+    names = [oldest, names[::2], names[1::2], [name for name in names if name not in COMMONEST]]
     env = plain_tinygrad | {"CACHEDB": str(tmp_path / "cache.db")}
     assert not_right(names[trees.RELEASES.index(release)], tmp_path, env, release, optimized=is_newest) == {}
 
