@@ -232,7 +232,8 @@ def test_a_full_size_model_has_the_same_bytes_cold_and_relinked(lone_kiln, tmp_p
 
 @pytest.mark.slow
 def test_compiling_and_validating_never_hold_a_second_copy_of_the_weights(lone_kiln):
-    weights = {name: np.full((4096, 4096), 1e-4, np.float32) for name in "pqrs"}
+    random = np.random.default_rng(0)
+    weights = {name: random.standard_normal((4096, 4096), np.float32) / 64 for name in "pqrs"}
     text = "g (float[1,4096] x) => (float[1,4096] y) "
     text += "{ a = MatMul(x, p) b = MatMul(a, q) c = MatMul(b, r) y = MatMul(c, s) }"
     size = write_graph(lone_kiln.folder / "m.onnx", text, weights).stat().st_size
