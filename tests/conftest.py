@@ -10,6 +10,7 @@ from stages.protocol.tokens import TOKENS
 from tests.support.kiln import ROOT, Kiln
 
 os.environ["DEV"] = "CPU"  # for tests that use tinygrad in this process: its search for a device can reset a GPU
+os.environ.pop("CI", None)  # where it is set, tinygrad gives up some number types
 for name in (*settings.VARIABLES, TOKENS):  # or the tests would push to the developer's own remote cache
     os.environ.pop(name, None)
 

@@ -26,7 +26,6 @@ if not all(map(importlib.util.find_spec, ("distributed", "moto", "s3fs"))):
     pytest.skip("needs the dev extra", allow_module_level=True)
 
 COMPILE = "compile:m:network"
-slow = pytest.mark.slow
 
 
 @dataclass
@@ -81,7 +80,6 @@ def test_a_cluster_needs_an_address_and_a_remote_cache(tmp_path, address, env, c
     assert complaint in machine(tmp_path, **env).fail(f"cluster={address}").output
 
 
-@slow
 def test_models_of_one_architecture_compile_once_and_relink_on_both_workers(farm, tmp_path):
     client = farm.machine(tmp_path, [(name, 0) for name in "abcde"])
     for seed, name in enumerate("abcde"):
@@ -93,7 +91,6 @@ def test_models_of_one_architecture_compile_once_and_relink_on_both_workers(farm
     assert all(any(worker.name in text for text in logs) for worker in farm.workers)
 
 
-@slow
 def test_an_input_that_is_corrupted_on_s3_is_sent_again(farm, tmp_path):
     client = farm.machine(tmp_path, [("m", 7)])
     client.run("prepare", MODELKILN_REMOTE="")
@@ -104,7 +101,6 @@ def test_an_input_that_is_corrupted_on_s3_is_sent_again(farm, tmp_path):
     client.run(farm.cluster.variable, "validate")
 
 
-@slow
 def test_a_corrupted_output_and_a_forged_entry_on_s3_are_built_again_and_mended(farm, tmp_path):
     first, second, third = (farm.machine(tmp_path / name, [("m", 9)]) for name in "abc")
     first.run(farm.cluster.variable)
@@ -118,14 +114,12 @@ def test_a_corrupted_output_and_a_forged_entry_on_s3_are_built_again_and_mended(
     assert {COMPILE, validate} <= third.run().restored and third.released("m") == first.released("m")
 
 
-@slow
 def test_a_bucket_that_does_not_exist_is_named_and_not_made(farm, tmp_path):
     result = farm.machine(tmp_path).run("metadata", MODELKILN_REMOTE="s3://mistyped/cache", MODELKILN_PUSH="true")
     assert "s3://mistyped/cache (NoSuchBucket)" in result.output and "failed for 2 of 2 steps" in result.output
     assert "mistyped" not in [bucket["Name"] for bucket in farm.s3.client.list_buckets()["Buckets"]]
 
 
-@slow
 def test_workers_that_differ_are_refused_at_once_with_the_reason(farm, tmp_path):
     def refusal(client, **env):
         result = client.fail(farm.cluster.variable, **env)
@@ -147,13 +141,11 @@ def test_workers_that_differ_are_refused_at_once_with_the_reason(farm, tmp_path)
     assert "code differs" in refusal(client)
 
 
-@slow
 def test_a_worker_on_another_cache_is_named(farm, tmp_path):
     result = farm.machine(tmp_path, [("m", 8)]).fail(farm.cluster.variable, MODELKILN_REMOTE=str(tmp_path / "own"))
     assert "must read and write one remote cache" in result.output
 
 
-@slow
 def test_workers_and_their_scheduler_listen_on_loopback_alone(farm):
     import psutil
 
@@ -162,7 +154,6 @@ def test_workers_and_their_scheduler_listen_on_loopback_alone(farm):
         assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
 
 
-@slow
 @needs_python_3_13
 def test_the_scheduler_may_run_under_another_python(tmp_path):
     # dask and what it needs are plain Python, or can do without their compiled parts. NumPy is that Python's own.
@@ -210,7 +201,6 @@ def held(tmp_path):
         yield Held(tmp_path, s3, cluster)
 
 
-@slow
 def test_ctrl_c_cancels_a_compile_and_that_of_a_killed_worker_runs_again_elsewhere(held):
     with held.mid_compile() as (build, worker, stages):
         build.send_signal(signal.SIGINT)
@@ -227,7 +217,6 @@ def test_ctrl_c_cancels_a_compile_and_that_of_a_killed_worker_runs_again_elsewhe
     held.client.run("verify")
 
 
-@slow
 def test_a_build_fails_when_its_last_worker_or_its_scheduler_goes(held):
     with held.mid_compile() as (build, worker, stages):
         for each in held.workers:
@@ -245,7 +234,6 @@ def test_a_build_fails_when_its_last_worker_or_its_scheduler_goes(held):
     held.client.run("status", held.cluster.variable)
 
 
-@slow
 def test_when_s3_goes_down_mid_build_the_build_ends_here_and_says_that_its_push_failed(held):
     with held.mid_compile(MODELKILN_REMOTE_TIMEOUT="20") as (build, _, _):
         held.s3.close()
@@ -257,7 +245,6 @@ def test_when_s3_goes_down_mid_build_the_build_ends_here_and_says_that_its_push_
     held.client.run("verify")
 
 
-@slow
 def test_a_failure_on_a_worker_comes_back_with_its_log_and_an_edited_tinygrad_there_is_refused(held):
     write_dense(held.client.folder / "m.onnx", output="segfault")
     assert "SIGSEGV (on the worker" in held.client.fail(held.cluster.variable).output
@@ -268,7 +255,6 @@ def test_a_failure_on_a_worker_comes_back_with_its_log_and_an_edited_tinygrad_th
     assert "tinygrad was changed" in held.client.fail(held.cluster.variable).output
 
 
-@slow
 @needs_opencl
 def test_a_gpu_worker_tells_its_pin_and_takes_one_step_at_a_time_over_tls(tmp_path):
     import distributed
