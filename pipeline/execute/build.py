@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -50,6 +51,33 @@ class Build:
     def __init__(self, project: Project, observer: Observer, options: BuildOptions, executors: Executors) -> None:
         self._project, self._observer, self._options, self._executors = project, observer, options, executors
         self._first_compiles, self._diagnoses = FirstCompiles(), itertools.count()
+        self._keepers: set[int] = set()  # the threads that are storing or placing outputs
+        self._changed, self._is_closed = threading.Condition(), False
+
+    def close(self) -> None:
+        """Waits for the outputs that are being kept, and keeps no more. A further Ctrl-C cannot cut that short.
+
+        doit's threads outlive an interrupt. Python removes their scratch folders as it exits, as does the next build,
+        and would empty a folder that was swapped in meanwhile in its new place.
+        """
+        while True:
+            with contextlib.suppress(KeyboardInterrupt), self._changed:
+                self._is_closed = True
+                self._changed.wait_for(lambda: self._keepers <= {threading.get_ident()})
+                return
+
+    @contextlib.contextmanager
+    def _keeping(self) -> Iterator[None]:
+        with self._changed:
+            if self._is_closed:
+                raise Cancelled
+            self._keepers.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._keepers.remove(threading.get_ident())
+                self._changed.notify_all()
 
     def update(self, step: Step) -> Outcome:
         project, key = self._project, None
@@ -97,10 +125,12 @@ class Build:
             key = job.key.narrowed(job.outputs[step.kernel_list]) if step.kernel_list else job.key
             if step.params.cached and not result.is_cached:
                 entry = Entry(FORMAT_VERSION, key.digest, result.digests, result.seconds)
-                self._store([entry, *_listing(step, key, result.digests)], job.outputs)
-        (self._ship if step.ships else self._place)(step, job.outputs)
-        project.digests.placed(step.outputs, result.digests)
-        receipts.write(project.paths.receipt(step.name), key=key, outputs=result.digests, seconds=result.seconds)
+                with self._keeping():
+                    self._store([entry, *_listing(step, key, result.digests)], job.outputs)
+        with self._keeping():
+            (self._ship if step.ships else self._place)(step, job.outputs)
+            project.digests.placed(step.outputs, result.digests)
+            receipts.write(project.paths.receipt(step.name), key=key, outputs=result.digests, seconds=result.seconds)
         self.share(step, result)
         return Outcome(result.state, result.seconds)
 

@@ -60,13 +60,12 @@ def _run_steps(project: Project, names: Sequence[str], settings: Mapping[str, An
         # Always threads: doit's process mode hangs when a worker is killed, and every stage has its own process anyway.
         params.update(par_type="thread", num_process=executors.slots * _THREADS_PER_JOB if executors.slots > 1 else 0)
         params.update({"reporter": _Silent, "outfile": sys.stdout} if plain else {})
-        with contextlib.closing(executors), exclusive(project, observer):
+        build = Build(project, observer, options, executors)
+        with contextlib.closing(executors), exclusive(project, observer), contextlib.closing(build):
             observer.begin(steps, selection.skipped)
             if project.plan.shard and not steps:  # no failure: one job of a matrix may well be left with nothing
                 observer.warn(f"the shard {project.variables.shard} holds none of these models")
-            outcomes = _execute(
-                project, steps, Build(project, observer, options, executors), executors, observer, params
-            )
+            outcomes = _execute(project, steps, build, executors, observer, params)
     if any(outcome.state not in (State.FRESH, State.SKIPPED) for outcome in outcomes.values()):
         eviction.collect(project.cache.folder, project.registry.settings.cache.max_gib)
     return int(any(outcome.state in (State.FAILED, State.SKIPPED) for outcome in outcomes.values()))

@@ -29,6 +29,32 @@ def test_a_killed_build_loses_nothing(soak, task):
     assert soak.round(KILLED.index(task), task) or "compile" not in task  # the others may end before the signal
 
 
+INTERRUPTED_SWAP = """
+import os, signal, sys, time
+from pipeline import cli, own_files
+
+def sync_tree(folder, sync=own_files.sync_tree):
+    for _ in range(2):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.5)
+    sync(folder)
+
+own_files.sync_tree = sync_tree
+sys.exit(cli.main())
+"""
+
+
+@pytest.mark.parametrize("notes", [{}, {"NOTES.md": b"a user's own"}])
+def test_an_interrupted_build_finishes_a_swap_before_its_scratch_folders_are_removed(soak, notes):
+    kiln = soak.changed(f"swap-{len(notes)}")
+    for name, content in notes.items():
+        (kiln.release("m") / name).write_bytes(content)
+    kiln.command = [kiln.command[0], "-P", "-c", INTERRUPTED_SWAP]
+    assert kiln.attempt("-n", "2").status == 130
+    assert kiln.released("m") == soak.after | notes
+    assert os.listdir(kiln.release("")) == ["m"]
+
+
 @pytest.fixture(scope="module")
 def fork(tmp_path_factory):
     return str(vendor_tinygrad(tmp_path_factory.mktemp("fork")))
