@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from modelkiln_runtime.errors import KilnError, first_line
 from stages.export import format
-from stages.protocol.code import PACKAGES, ROOT
+from stages.protocol.code import PACKAGES, ROOT, syntax_tree
 from stages.protocol.export import Plugin
 from stages.protocol.params import File
 
@@ -94,7 +94,7 @@ def _file_of(root: Path, module: str) -> str | None:
 
 def _imports(root: Path, file: str) -> Iterator[str]:
     """Some are only members of a module."""
-    for node in ast.walk(ast.parse((root / file).read_bytes())):
+    for node in ast.walk(syntax_tree((root / file).read_bytes(), file)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

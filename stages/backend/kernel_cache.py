@@ -11,9 +11,9 @@ from tinygrad.uop.ops import UOp
 
 from modelkiln_runtime.format.devices import is_shared
 from stages.backend import generations, patches, rewrites
-from stages.backend.pickling import no_collections
 from stages.backend.spare_cores import working_ahead
 from stages.backend.store import Store
+from stages.collector import no_collections
 from stages.process.channel import channel
 from stages.protocol.messages import Context
 

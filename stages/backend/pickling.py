@@ -9,14 +9,12 @@ silently share those buffers once they are loaded into one. Here each file gets 
 
 import copy
 import functools
-import gc
 import hashlib
 import inspect
 import pickle
 import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import count
 from typing import Any, BinaryIO, ClassVar, cast
 
@@ -25,6 +23,7 @@ from tinygrad.uop.ops import Ops, UOp
 
 from modelkiln_runtime.format import containers, memory
 from stages.backend import generations, patches
+from stages.collector import no_collections
 
 # A pickler writes the first four out each time, and equal nodes are always one object.
 _LEFT_ALONE = frozenset({int, bool, float, types.NoneType, UOp, Ops})
@@ -98,18 +97,6 @@ def number_buffers_from(digest: str) -> None:
     """For ordinary pickles: the buffers that this process makes from now on get numbers that go by the hash."""
     if patches.BUFFER_COUNTER.exists():
         patches.BUFFER_COUNTER.set(count(_first_number(digest)))
-
-
-@contextmanager
-def no_collections() -> Iterator[None]:
-    """A pickle is many small objects and no garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @no_collections()

@@ -12,6 +12,7 @@ import functools
 import hashlib
 import os
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -19,12 +20,14 @@ from dataclasses import dataclass, field
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import file_sha256
 from modelkiln_runtime.format.toolchain import tinygrad_files
+from stages.collector import no_collections
 
 ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 PACKAGES = ("stages", "modelkiln_runtime")  # all that a stage can import of ours
 BOOT = "stages.process.boot"  # with which every stage's process starts
 CROSS = "stages.backend.cross"  # only a cross-build calls the functions that import this
 _PLAIN_DECORATORS = {"dataclass", "contextmanager", "cache"}  # any other may register what it decorates
+_PARSING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,16 @@ def reachable_statements(files: Mapping[str, str], modules: Iterable[str], cross
     return {module: [each for each in statements if each in reached] for module, statements in loaded.items()}
 
 
+def syntax_tree(source: bytes, path: str) -> ast.Module:
+    """For any thread.
+
+    Python 3.11.7 counts the depth of all threads' trees in one place, and raises a SystemError if anyone else parses
+    before a tree is finished. Only a collection can let them.
+    """
+    with _PARSING, no_collections():
+        return ast.parse(source, path)
+
+
 @functools.cache
 def _statements(file: str, sha256: str) -> list[Statement]:
     with open(path := f"{ROOT}/{file}", "rb") as opened:
@@ -121,7 +134,7 @@ def _statements(file: str, sha256: str) -> list[Statement]:
     if hashlib.sha256(source).hexdigest() != sha256:
         raise KilnError(f"{path} was changed during the build: run it again")
     try:
-        nodes = [node for node in ast.parse(source, path).body if not _is_inert(node)]
+        nodes = [node for node in syntax_tree(source, path).body if not _is_inert(node)]
     except SyntaxError as error:
         raise KilnError(f"{path}:{error.lineno}: {error.msg}") from None
     statements = []

@@ -1,7 +1,11 @@
 """What the fingerprint of our code sees, on a made-up package."""
 
+import ast
+import gc
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -100,6 +104,26 @@ def test_a_file_that_changes_between_its_hash_and_its_parse_is_refused(reach, tm
     files = code.source_files() | {"stages/lazy.py": "0" * 64}
     with pytest.raises(KilnError, match=r"lazy\.py was changed"):
         code.reachable_code(files, ["stages.entry"], cross=False)
+
+
+def test_threads_that_parse_during_a_collection_disturb_no_fingerprint():
+    def hand_over(*_):  # as any finalizer may
+        time.sleep(0)
+        ast.literal_eval("1")
+
+    def fingerprint(file):
+        return code.reachable_code(files, [code.module_name(file)], cross=False)
+
+    files = code.source_files(["modelkiln_runtime"])
+    alone = list(map(fingerprint, files))
+    code._statements.cache_clear()
+    gc.callbacks.append(hand_over)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            assert list(threads.map(fingerprint, files)) == alone
+    finally:
+        gc.callbacks.remove(hand_over)
+    assert gc.isenabled()
 
 
 WHOLE = """

@@ -1,0 +1,17 @@
+"""Keeps Python's garbage collector out of a stretch of work."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """For making many small objects and no garbage, as a pickle or a syntax tree does. It holds for every thread."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
