@@ -19,7 +19,7 @@ from pipeline.execute.local import LocalExecutor
 from pipeline.execute.scheduling import Capacity
 from pipeline.plan.step import Step
 from pipeline.project import Project
-from pipeline.target.fork_servers import ForkServers
+from pipeline.target.fork_servers import Cancelled, ForkServers
 from stages.protocol.messages import Update, encode_event, unpack
 from stages.protocol.params import flatten, relocated
 
@@ -30,7 +30,7 @@ _LOG_BYTES = 1 << 18  # the most that goes through the scheduler in one interval
 class OrderRunner:
     def __init__(self, projects: list[Project], settings: Settings, jobs: int, say: Callable[[str], None]) -> None:
         self._projects, self._settings, self._say = projects, settings, say
-        self._capacity, self._servers = Capacity(jobs), ForkServers()
+        self._capacity, self._servers, self._is_closed = Capacity(jobs), ForkServers(), False
         toolchains = {project.target.name: project.toolchains.found_here() for project in projects}
         self.offer = Offer(own_code(projects[0].digests), signer(settings), toolchains)
         self.resources = {
@@ -39,6 +39,7 @@ class OrderRunner:
         }
 
     def close(self) -> None:
+        self._is_closed = True
         self._servers.close()
 
     def serve(self, order: Order, name: str, tell: Callable[[Event], None], is_wanted: Callable[[], bool]) -> Event:
@@ -69,6 +70,8 @@ class OrderRunner:
 
         with _relaying(job.log, lambda text: tell(Event(order.id, log=text)), watch):
             result = LocalExecutor(project, self._servers, self._capacity, remote, stop).execute(job)
+        if self._is_closed:  # the exit empties the folder, so `result` may lack some outputs
+            raise Cancelled
         entry = Entry(FORMAT_VERSION, order.key.digest, result.digests, result.seconds)
         with contextlib.suppress(OSError):  # the next step is likely to need these outputs
             project.cache.store(entry, job.outputs)
