@@ -62,6 +62,7 @@ def _help(items: Sequence[T], work: Callable[[T], object], claims: Path) -> NoRe
     try:
         gc.freeze()  # what the stage holds on a device is not for a fork to free
         channel.connect(None)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # or its compiler would log a fatal error once it is killed
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # the worker learns of the stage's end from a pipe that closes
         os.nice(_NICENESS)
         for index, item in enumerate(items):
