@@ -1,10 +1,10 @@
 """selftest:<model>:<unit>: the sha256 of a unit's output on fixed inputs, taken as the runtime will take it."""
 
 from modelkiln_runtime.errors import KilnError
-from stages.backend.device import expect_no_timing, open_toolchain
 from stages.compile.artifact import load_unit
 from stages.protocol.messages import Context
 from stages.protocol.release import RunSelftest, SelftestResult
+from stages.toolchain.device import expect_no_timing, open_toolchain
 
 
 def run(params: RunSelftest, context: Context) -> None:

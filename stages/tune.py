@@ -10,15 +10,15 @@ from modelkiln_runtime.format.signature import Signature
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
-from stages.backend import capabilities
-from stages.backend.device import open_toolchain
-from stages.backend.runner import Model, Runner
+from stages.compile.runner import Model, Runner
 from stages.compile.warp import warp_function
+from stages.probe import capabilities
 from stages.process.channel import channel
 from stages.protocol import tuning_file
 from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Tune
 from stages.protocol.messages import Context
+from stages.toolchain.device import open_toolchain
 
 
 def _units(params: Tune, tools: Toolchain) -> Iterator[tuple[Callable[..., Any], Signature]]:
@@ -34,7 +34,7 @@ def _units(params: Tune, tools: Toolchain) -> Iterator[tuple[Callable[..., Any],
 def run(params: Tune, context: Context) -> None:
     if why := capabilities.with_tuning(context).aside.get(Capability.TUNING):
         raise KilnError(f"the target's tinygrad does not allow tuning: {why}")
-    from stages.backend.optimize import search  # a tinygrad without that capability may lack what it imports
+    from stages.accelerate import search  # a tinygrad without that capability may lack what it imports
 
     open_toolchain(context)
     path, target = Path(params.file), params.target

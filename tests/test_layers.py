@@ -10,8 +10,9 @@ from tests.support.kiln import ROOT, TINY
 # In each package, a layer imports only those before it. The names of one line may import each other.
 LAYERS = {
     "modelkiln_runtime": "errors; lock; files; format; run; check; thneed; loading; verify; __init__ __main__",
-    "stages": """__init__; collector; protocol; process; onnx_io; backend; synthetic; fetch; prepare; reference;
-        metadata; compile; tune; validate; diagnosis; footage; selftest; export formats; split; release; tools""",
+    "stages": """__init__; collector; protocol; process; onnx_io; synthetic; fetch;
+        toolchain prepare reference metadata compile accelerate emulate probe;
+        tune; validate; diagnosis; footage; selftest; export formats; split; release; tools""",
     "pipeline": """__init__; text; digests; own_files; variables; registry; target; plan; state; cache; ssh; project;
         dead_outputs; execute; cluster; explain; display; releases; tasks; matrix; commands; cli; __main__""",
 }

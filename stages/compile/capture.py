@@ -7,16 +7,16 @@ from typing import Any
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.devices import is_shared
 from modelkiln_runtime.run.unit import Unit
-from stages.backend import compiling
-from stages.backend.capabilities import expected, is_probed, open_probed
-from stages.backend.compiling import Compiler, Recipe
-from stages.backend.device import expect_no_timing, open_toolchain
-from stages.backend.store import Store
+from stages.accelerate.store import Store
+from stages.compile import compiling
+from stages.compile.compiling import Compiler, Recipe
+from stages.probe.capabilities import expected, is_probed, open_probed
 from stages.process.channel import channel
 from stages.process.child import Child, Ended
 from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.compile import Capture, Compile
 from stages.protocol.messages import Context
+from stages.toolchain.device import expect_no_timing, open_toolchain
 
 _Captured = tuple[list[str], bytes]  # the names of its kernels, and a template
 

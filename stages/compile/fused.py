@@ -9,11 +9,11 @@ from tinygrad import Tensor
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
 from modelkiln_runtime.format.signature import PACKED, PREVIOUS, Signature, fused_signature
-from stages.backend.compiling import Recipe
-from stages.backend.runner import Model, Runner
 from stages.compile.capture import compile_unit
+from stages.compile.compiling import Recipe
 from stages.compile.convention import as_called
 from stages.compile.queues import append, sample
+from stages.compile.runner import Model, Runner
 from stages.compile.warp import driving_warp, is_optimized
 from stages.protocol.compile import CompileFused
 from stages.protocol.messages import Context

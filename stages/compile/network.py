@@ -6,10 +6,10 @@ from typing import Any
 from tinygrad import Tensor
 
 from modelkiln_runtime.format.signature import FLAT_NETWORK
-from stages.backend.compiling import Recipe
-from stages.backend.runner import Model, Runner
 from stages.compile.capture import compile_unit
+from stages.compile.compiling import Recipe
 from stages.compile.convention import as_called
+from stages.compile.runner import Model, Runner
 from stages.protocol.compile import CompileNetwork
 from stages.protocol.messages import Context
 

@@ -10,11 +10,11 @@ from tinygrad.tensor import Tensor
 
 from modelkiln_runtime.format.camera import MAX_SIDE, Nv12Layout, nv12_layout
 from modelkiln_runtime.format.signature import CLAMPED_WARP, COMPUTE, IMAGE_QUEUES, WARP, Signature
-from stages.backend.capabilities import open_probed
-from stages.backend.compiling import Recipe
 from stages.compile import queues
 from stages.compile.capture import compile_unit
+from stages.compile.compiling import Recipe
 from stages.compile.convention import Function, as_called
+from stages.probe.capabilities import open_probed
 from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Compile, CompileWarp, Warp
 from stages.protocol.messages import Context

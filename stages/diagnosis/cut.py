@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from modelkiln_runtime.format.interface import TensorSpec
-from stages.backend import shims
 from stages.diagnosis import cutting
 from stages.onnx_io import onnx_graph
 from stages.prepare.architecture import take_apart
 from stages.protocol.diagnosis import CutGraph
 from stages.protocol.messages import Context
 from stages.reference import expected
+from stages.toolchain import shims
 
 
 def run(params: CutGraph, context: Context) -> None:

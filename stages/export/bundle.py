@@ -12,9 +12,10 @@ from tinygrad.device import Buffer
 
 from modelkiln_runtime.format import containers, memory
 from modelkiln_runtime.run.unit import Unit
-from stages.backend import compiling, sptg_writer
-from stages.backend.capabilities import open_probed
+from stages.accelerate import sptg_writer
+from stages.compile import compiling
 from stages.export.format import CustomExport, ExportContext, Jit, Pickle, PickleExport, Selftest, export_of
+from stages.probe.capabilities import open_probed
 from stages.protocol.export import BundleExport
 from stages.protocol.messages import Context
 

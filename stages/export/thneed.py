@@ -22,7 +22,7 @@ def write(context: ExportContext, component: str, interface: Interface, path: Pa
     unit = load_unit(context.units[component], context.tools)
     unit.write(samples.sample(unit.signature))
     try:
-        from stages.backend import thneed_queue  # other tinygrads lack what it imports
+        from stages.accelerate import thneed_queue  # other tinygrads lack what it imports
     except ImportError as error:
         raise KilnError(f"it is written from the internals of tinygrad 0.14, and this one differs ({error})") from error
     queue = thneed_queue.record(unit.jit, unit.arguments, interface, binaries)

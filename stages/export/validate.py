@@ -15,8 +15,7 @@ from modelkiln_runtime.format.manifest import BundledUnit, Checks, ExportEntry
 from modelkiln_runtime.format.signature import COMPUTE, Signature
 from modelkiln_runtime.run import buffers, samples
 from modelkiln_runtime.run.unit import Unit
-from stages.backend.device import open_toolchain
-from stages.backend.sptg_writer import programs_of
+from stages.accelerate.sptg_writer import programs_of
 from stages.compile.artifact import load_unit
 from stages.export.conventions import with_warp
 from stages.export.format import (
@@ -40,6 +39,7 @@ from stages.protocol.validate import (
     Validation,
     WarpValidation,
 )
+from stages.toolchain.device import open_toolchain
 from stages.validate import fused, network, warp
 from stages.validate.checks import Passed
 

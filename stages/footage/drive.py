@@ -10,12 +10,12 @@ from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import FORMAT_VERSION, Manifest, warp_unit
 from modelkiln_runtime.run.models import DrivingModel, MonitoringModel
 from modelkiln_runtime.run.samples import Array
-from stages.backend.device import open_toolchain
 from stages.compile.artifact import load_unit
 from stages.footage.clip import CALIBRATION, Clip, DriveLog, judged_frames
 from stages.process.channel import channel
 from stages.protocol.footage import DriveFootage
 from stages.protocol.messages import Context
+from stages.toolchain.device import open_toolchain
 from stages.validate.parity import Tolerance
 
 # Footage holds only pictures. Whatever else a model takes is zero.

@@ -12,7 +12,6 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import MAX_ELEMENTS, Bounds, Interface, TensorSpec, check_slices
 from modelkiln_runtime.format.signature import network_signature
 from modelkiln_runtime.run import samples
-from stages.backend import shims
 from stages.metadata import slices
 from stages.onnx_io import onnx_graph
 from stages.onnx_io.shape_analysis import shaping_values
@@ -22,6 +21,7 @@ from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.metadata import ReadComponent, ReadEarly
 from stages.reference.network import Reference
+from stages.toolchain import shims
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")

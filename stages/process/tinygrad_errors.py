@@ -7,7 +7,7 @@ from modelkiln_runtime.errors import first_line
 from modelkiln_runtime.format.tinygrad_tree import Tree
 
 _MISMATCHES = (ImportError, AttributeError, TypeError)
-_USE_ITS_INTERNALS = ("/stages/backend/", "/stages/compile/", "/modelkiln_runtime/")
+_USE_ITS_INTERNALS = ("/accelerate/", "/emulate/", "/stages/toolchain/", "/stages/compile/", "/modelkiln_runtime/")
 
 
 def explain(error: Exception) -> str | None:

@@ -25,7 +25,7 @@ from stages.collector import no_collections
 ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 PACKAGES = ("stages", "modelkiln_runtime")  # all that a stage can import of ours
 BOOT = "stages.process.boot"  # with which every stage's process starts
-CROSS = "stages.backend.cross"  # only a cross-build calls the functions that import this
+CROSS = "stages.emulate"  # only a cross-build calls the functions that import this
 _PLAIN_DECORATORS = {"dataclass", "contextmanager", "cache"}  # any other may register what it decorates
 _PARSING = threading.Lock()
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stages.backend import capabilities
+from stages.probe import capabilities
 from stages.protocol.capabilities import Capabilities, FindCapabilities
 from stages.protocol.messages import Context
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 import tinygrad
 
 from modelkiln_runtime.run import compatibility
-from stages.backend import device_compiler, shims
-from stages.backend.cross import compilers
-from stages.backend.cross.opening import open_fake_devices
-from stages.backend.device import expect_no_timing, open_devices
+from stages.emulate import compilers
+from stages.emulate.opening import open_fake_devices
 from stages.protocol.messages import Context
 from stages.protocol.probe import Probe, Probed
+from stages.toolchain import device_compiler, shims
+from stages.toolchain.device import expect_no_timing, open_devices
 
 
 def run(params: Probe, context: Context) -> Probed:

@@ -13,13 +13,13 @@ from modelkiln_runtime.format.manifest import Checks
 from modelkiln_runtime.run import buffers, host, samples
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
-from stages.backend import shims
-from stages.backend.device import open_toolchain
 from stages.compile.artifact import load_unit
 from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.validate import Excerpt, Measurements, Report, SliceError, V, Validate, Validation
 from stages.reference.expected import Arrays, Expectations, Expected
+from stages.toolchain import shims
+from stages.toolchain.device import open_toolchain
 from stages.validate import parity
 from stages.validate.parity import Sliced, Tolerance
 

@@ -6,10 +6,10 @@ into tinygrad's internals, so on another tinygrad it has to be seen to work.
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import buffers, samples
-from stages.backend.device import open_toolchain
 from stages.compile.artifact import load_unit
 from stages.protocol.messages import Context
 from stages.protocol.validate import ValidateTogether
+from stages.toolchain.device import open_toolchain
 
 
 def run(params: ValidateTogether, context: Context) -> None:

@@ -14,7 +14,7 @@ from tinygrad.runtime import ops_qcom
 from tinygrad.runtime.autogen import kgsl, mesa
 from tinygrad.runtime.support.hcq import FileIOInterface
 
-from stages.backend.cross.opencl import Kernel, Texture
+from stages.emulate.opencl import Kernel, Texture
 from tests.support.qualcomm_stand_in import FIRST_ARGUMENT, parameters
 
 launches = []  # of each: its threads in a group, its textures, and the number of the submission that held it

@@ -12,7 +12,7 @@ from tinygrad import Tensor, TinyJit
 from tinygrad.engine.realize import run_linear
 from tinygrad.uop import Ops
 
-from stages.backend.cross.opening import open_fake_devices
+from stages.emulate.opening import open_fake_devices
 
 open_fake_devices(Path(sys.argv[1]), [os.environ["DEV"].partition(":")[0]])
 random = np.random.default_rng(0)

@@ -21,8 +21,8 @@ from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.signature import Signature
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run.unit import Unit
-from stages.backend.compiling import Compiler, Recipe
-from stages.backend.runner import Model
+from stages.compile.compiling import Compiler, Recipe
+from stages.compile.runner import Model
 from stages.metadata import component
 from stages.prepare import stage
 from stages.protocol.capabilities import Capabilities, Capability

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from tinygrad import Tensor
 
-from stages.backend.cross.opening import open_fake_devices
-from stages.backend.optimize.choices import from_text, to_text
-from stages.backend.optimize.hook import choosing, with_options
-from stages.backend.optimize.loop_nest import simplified
-from stages.backend.optimize.warp_products import Product, tilings
+from stages.accelerate.kernels.choices import from_text, to_text
+from stages.accelerate.kernels.cuda.warp_products import Product, tilings
+from stages.accelerate.kernels.hook import choosing, with_options
+from stages.accelerate.kernels.loop_nest import simplified
+from stages.emulate.opening import open_fake_devices
 
 
 def convolved(image, filters, **options):

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper
 
-from stages.backend import shims
 from stages.onnx_io.onnx_graph import TINYGRAD_DOMAIN
 from stages.prepare.normalize.writer import drop_attributes
+from stages.toolchain import shims
 
 _NAMESAKES = ("com.microsoft.RotaryEmbedding",)  # which tinygrad would take for ONNX's own, whose inputs differ
 _GIVEN_BY_THE_RUNNER = {"If": {"intermediate_tensors": None}}

@@ -6,11 +6,11 @@ from modelkiln_runtime.format import containers, parts
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
-from stages.backend.device import open_toolchain
-from stages.backend.kernel_times import kernel_times
+from stages.accelerate.kernel_times import kernel_times
 from stages.process.channel import channel
 from stages.protocol.inspection import Findings, Inspect, Kernel
 from stages.protocol.messages import Context
+from stages.toolchain.device import open_toolchain
 from stages.tools.inspection import scene
 
 

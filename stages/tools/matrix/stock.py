@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tinygrad import Context, Device, Tensor, TinyJit
 
-from stages.backend.onnx_reader import onnx
-from stages.backend.pickling import number_buffers_from
+from stages.accelerate.pickling import number_buffers_from
+from stages.toolchain.onnx_reader import onnx
 
 
 def arguments(feed: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:

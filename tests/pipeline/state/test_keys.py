@@ -85,7 +85,7 @@ def test_comments_docstrings_and_layout_change_nothing(built):
 
 
 def test_code_for_cross_building_drawing_or_fetching_is_in_no_native_compile(built):
-    edit(built, "stages/backend/cross/*.py", "stages/tools/**/*.py", "stages/fetch/*.py", "pipeline/**/*.py")
+    edit(built, "stages/emulate/*.py", "stages/tools/**/*.py", "stages/fetch/*.py", "pipeline/**/*.py")
     sniffing = built.code / "stages/onnx_io/sniffing.py"
     sniffing.write_text(sniffing.read_text().replace("is an HTML page", "is a web page"))
     assert built.run().ran == {"fetch:m:network"}
@@ -96,14 +96,14 @@ def test_code_for_cross_building_drawing_or_fetching_is_in_no_native_compile(bui
 def test_code_for_cross_building_is_in_a_cross_compile(built):
     crossing = ("target=qcom", "cross=true", "compile")
     built.run(*crossing)
-    edit(built, "stages/backend/cross/emulator.py")
+    edit(built, "stages/emulate/emulator.py")
     assert built.run(*crossing).built == {COMPILE}
     assert how(built, "m", target="qcom").endswith("took 0 from the cache")
 
 
 def test_the_optimiser_shapes_kernels_but_not_what_a_compiler_makes_of_a_source(built):
     binaries = os.listdir(built.cache / "binaries")
-    edit(built, "stages/backend/optimize/vector_source.py")
+    edit(built, "stages/accelerate/kernels/cpu/vector_source.py")
     assert built.run().ran == {COMPILE}
     assert how(built, "m").endswith("took 0 from the cache")
     assert binaries and sorted(os.listdir(built.cache / "binaries")) == sorted(binaries)
@@ -119,12 +119,12 @@ def test_an_optimised_warp_and_a_plain_one_never_stand_for_each_other(lone_kiln)
 
 
 def test_the_onnx_runner_shapes_templates_but_not_kernels(built):
-    edit(built, "stages/backend/runner.py")
+    edit(built, "stages/compile/runner.py")
     assert COMPILE in built.run().built
     assert how(built, "m").startswith("lowered 0 kernels")
 
 
-@pytest.mark.parametrize("module", ["backend/device", "process/tinygrad_settings"])
+@pytest.mark.parametrize("module", ["toolchain/device", "process/tinygrad_settings"])
 def test_setting_tinygrad_up_shapes_all_that_is_kept(built, module):
     before = {kind: len(os.listdir(built.cache / kind)) for kind in ("binaries", "kernels", "templates")}
     edit(built, f"stages/{module}.py")

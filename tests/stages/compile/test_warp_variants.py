@@ -4,7 +4,7 @@ SCRIPT = """
     import numpy as np
     from tinygrad import Tensor
     from modelkiln_runtime.format.camera import nv12_layout
-    from stages.backend.optimize.hook import Chooser, choosing
+    from stages.accelerate.kernels.hook import Chooser, choosing
     from stages.compile.warp import driving_warp, monitoring_warp
 
     camera, size = (38, 22), (44, 26)

@@ -16,7 +16,7 @@ from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import BUFFERS, COMPUTE, TENSOR, Argument, Convention, Signature
 from modelkiln_runtime.run.unit import Unit
-from stages.backend import sptg_writer
+from stages.accelerate import sptg_writer
 from stages.compile.convention import as_called
 from stages.export.conventions import copy_size
 from stages.validate.frames import Frames

@@ -22,7 +22,7 @@ from stages.shared import Params as Mine
 def run(params: Mine):
     from stages.lazy import later
     if params.cross:
-        from stages.backend.cross import fake
+        from stages.emulate import fake
     return shared.used(), later, getattr(shared, "by_name"), f"{params!r:>{8}} and {{'é'}}" "more"
 """,
     "shared": """
@@ -59,9 +59,8 @@ def unused():
 """,
     "lazy": "later = 'imported late'",
     "never": "print('not imported')",
-    "backend/__init__": "",
-    "backend/cross/__init__": "",
-    "backend/cross/fake": "print('emulated')",
+    "emulate/__init__": "",
+    "emulate/fake": "print('emulated')",
 }
 SEEN = ["limit", "effect", "call", "params", "quoted", "decorated", "indirect", "looked up", "imported late", "more"]
 UNSEEN = ["other constant", "other params", "docstring", "comment", "dead", "not imported", "emulated"]

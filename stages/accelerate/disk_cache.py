@@ -1,0 +1,58 @@
+"""Takes the place of tinygrad's own cache, an SQLite file that ignores the compiler's version and checks nothing."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sqlite3
+from pathlib import Path
+
+from modelkiln_runtime.files import locked
+from stages.accelerate import patches
+from stages.accelerate.store import Store
+from stages.protocol.messages import Context
+from stages.toolchain import shims
+
+_held = contextlib.ExitStack()  # until the process ends
+
+
+def use_our_cache(context: Context) -> None:
+    """What a compiler made of a source goes to the store. The file is shared only for the sake of beam searches."""
+    store = Store(context, "binaries")
+
+    def get(compiler: str, source: str) -> bytes | None:
+        return store.get(store.key(compiler, source))
+
+    def put(compiler: str, source: str, binary: bytes) -> None:
+        store.put(store.key(compiler, source), binary)
+
+    if patches.GET_BINARY.exists() and patches.PUT_BINARY.exists():
+        patches.GET_BINARY.set(get)
+        patches.PUT_BINARY.set(put)
+    searches = {"BEAM", "JITBEAM"} & context.tools.env.keys()
+    shims.use_disk_cache(_shared_database(context) if searches else context.scratch / "tinygrad.db")
+
+
+def _shared_database(context: Context) -> Path:
+    """Each toolchain has its own. One that is damaged is begun anew."""
+    tools = context.tools
+    name = hashlib.sha256(json.dumps([tools.tinygrad, tools.compiler, tools.arch]).encode()).hexdigest()[:16]
+    path = context.cache / "tinygrad" / f"{name}.db"
+    try:
+        _held.enter_context(locked(path.with_suffix(".lock"), shared=True))  # which keeps eviction away
+        if path.exists():
+            os.utime(path)
+            if _is_damaged(path):
+                for file in path.parent.glob(f"{path.name}*"):
+                    file.unlink()
+    except OSError:
+        return context.scratch / path.name
+    return path
+
+
+def _is_damaged(path: Path) -> bool:
+    try:
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            return bool(database.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok")
+    except sqlite3.DatabaseError as error:
+        return not isinstance(error, sqlite3.OperationalError)  # which only says that it is busy

@@ -1,0 +1,145 @@
+"""The adapters for what generations of tinygrad do differently. Each is chosen by what the tree has.
+
+Until April 2026 a JIT is a list of `ExecItem`s, each a program and its buffers. Since then it is a graph of call nodes.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+from tinygrad.device import Buffer
+from tinygrad.engine import jit as tinygrad_jit
+from tinygrad.engine import realize
+from tinygrad.uop.ops import Ops, UOp
+
+from stages.accelerate import patches
+from stages.accelerate.patches import Patch
+
+_UNIQUE = getattr(Ops, "UNIQUE", None)
+_PARAMETERS = ("PARAM", "DEFINE_GLOBAL", "DEFINE_VAR")
+
+# Is told the buffers of a call that the JIT runs only once, and those of them that have yet to get a content.
+# It answers whether the call must wait for the weights.
+MustWait = Callable[[Sequence[Buffer], Sequence[Buffer]], bool]
+
+
+class Calls(Protocol):
+    def holding_back(self, jit: Any, must_wait: MustWait, held: list[Any]) -> AbstractContextManager[None]:
+        """A context for a capture, in which the one-time calls that must wait go to `held`, ready to be pickled."""
+
+    def run(self, held: Sequence[Any]) -> None: ...
+
+    def free_scratch(self, jit: Any, kept: set[Buffer]) -> list[Buffer]:
+        """Frees what each call of the JIT writes anew, but for `kept`. Gives that of it which cannot be freed."""
+
+
+class _Nodes:
+    def __init__(self) -> None:
+        # For three days of April 2026 there was none, and calls were compiled only as they ran.
+        found = Patch("tinygrad.codegen.compile:compile_linear", "tinygrad.engine.realize:compile_linear")
+        self._compile = found.current if found.exists() else None
+
+    @contextmanager
+    def holding_back(self, jit: Any, must_wait: MustWait, held: list[Any]) -> Iterator[None]:
+        def prune(original: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
+            kept, once = original(*arguments)
+            now: list[Any] = []
+            later: list[Any] = []
+            for call in once.src:
+                nodes = (node for argument in call.src[1:] for node in argument.toposort())
+                buffers = [node.buffer for node in nodes if node.op.name == "BUFFER"]
+                empty = [buffer for buffer in buffers if not buffer.is_allocated()]
+                (later if must_wait(buffers, empty) else now).append(call)
+            linear = once.replace(src=tuple(later))
+            held.append(self._compile(linear) if self._compile else linear)
+            return kept, once.replace(src=tuple(now))
+
+        def run(original: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+            if jit.captured is None:  # afterwards come the kept calls, which would only allocate their scratch memory
+                original(*arguments, **options)
+
+        with patches.PRUNE.wrapped(prune), patches.RUN_CALLS.wrapped(run):
+            yield
+
+    def run(self, held: Sequence[Any]) -> None:
+        link = getattr(realize, "link_linear", lambda linear: linear)
+        for linear in held:
+            realize.run_linear(link(linear), jit=bool(self._compile))
+
+    def free_scratch(self, jit: Any, kept: set[Buffer]) -> list[Buffer]:
+        return []
+
+
+class _Items:
+    @contextmanager
+    def holding_back(self, jit: Any, must_wait: MustWait, held: list[Any]) -> Iterator[None]:
+        def run(original: Callable[..., Any], item: Any, *arguments: Any, **options: Any) -> Any:
+            is_one_time = options.get("jit") and jit.captured is None
+            if is_one_time and must_wait([buffer.base for buffer in item.bufs], self._written(item)):
+                return held.append(item)
+            return original(item, *arguments, **options)
+
+        with patches.RUN_ITEM.wrapped(run):
+            yield
+
+    def run(self, held: Sequence[Any]) -> None:
+        for item in held:
+            item.run({})
+
+    def free_scratch(self, jit: Any, kept: set[Buffer]) -> list[Buffer]:
+        items = list(self._unbatched(jit.captured.jit_cache))
+        scratch = dict.fromkeys(buffer for item in items for buffer in self._written(item) if buffer not in kept)
+        if batches := [item.prg for item in jit.captured.jit_cache if hasattr(item.prg, "jit_cache")]:
+            # In April 2026 a batch is pickled whole, with the capture's arguments, and needs addresses as it loads.
+            arguments = (batch.jit_cache[item].bufs[place] for batch in batches for item, place in batch.input_replace)
+            return [*scratch, *(buffer.base for buffer in filter(None, arguments) if buffer.device != "NPY")]
+        views = {buffer for item in items for buffer in filter(None, item.bufs) if buffer.base is not buffer}
+        for buffer in (*(view for view in views if view.base in scratch), *scratch):
+            if hasattr(buffer, "_buf"):
+                buffer.deallocate()
+        return []
+
+    def _unbatched(self, items: Sequence[Any]) -> Iterator[Any]:
+        for item in items:
+            yield from getattr(item.prg, "jit_cache", [item])
+
+    def _written(self, item: Any) -> list[Buffer]:
+        """The JIT's own arguments are None here."""
+        return [buffer.base for buffer in filter(None, vars(tinygrad_jit)["get_out_buffers_for_ei"](item))]
+
+
+def calls() -> Calls:
+    return _Items() if patches.RUN_ITEM.exists() and not patches.RUN_CALLS.exists() else _Nodes()
+
+
+def renumbered(node: UOp, numbers: Iterator[int]) -> Any:
+    """A node's argument, with the next number if it holds a buffer's. Until July 2026 that is a node of its own."""
+    if node.op is _UNIQUE:
+        return next(numbers)
+    if node.op is Ops.BUFFER and hasattr(node.arg, "slot") and node.arg.device is not None:
+        return dataclasses.replace(node.arg, slot=next(numbers))
+    return node.arg
+
+
+def summary_of_program(item: Any) -> tuple[Any, ...] | None:
+    """What a compiled program does, without the many nodes that it was made from. None for anything else."""
+    if type(item) is UOp:
+        return (item.arg, item.src[-1]) if item.op.name == "PROGRAM" else None
+    return (item.src, item.global_size, item.local_size) if type(item).__name__ == "ProgramSpec" else None
+
+
+def without_instructions(program: Any) -> Any:
+    """A program that keeps its source, binary, parameters and estimates, and not the nodes that it was rendered from.
+
+    Those are nearly all of a pickle's objects, and whatever loads or first calls a JIT walks through them.
+    """
+    if type(program) is not UOp:
+        bare = copy.copy(program)
+        vars(bare).update(estimates=program.estimates, uops=None)
+        return bare
+    (linear,) = (part for part in program.src if part.op.name == "LINEAR")
+    parameters = tuple(node for node in linear.src if node.op.name in _PARAMETERS)
+    emptied = {part: part.replace(src=parameters) for part in (program.src[0], linear)}
+    return program.replace(src=tuple(emptied.get(part, part) for part in program.src))

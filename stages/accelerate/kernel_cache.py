@@ -1,0 +1,106 @@
+"""Keeps lowered and compiled programs in the cache, for every later unit that has one of their kernels."""
+
+import pickle
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from tinygrad import Device, helpers
+from tinygrad.uop.ops import UOp
+
+from modelkiln_runtime.format.devices import is_shared
+from stages.accelerate import generations, patches, rewrites
+from stages.accelerate.spare_cores import working_ahead
+from stages.accelerate.store import Store
+from stages.collector import no_collections
+from stages.process.channel import channel
+from stages.protocol.messages import Context
+
+EntryOf = Callable[[UOp, Any], str]  # a kernel's entry in the tuning file, given its renderer; empty if it has none
+
+
+@dataclass
+class Tally:
+    lowered: int = 0
+    taken: int = 0  # from the cache
+    names: set[str] = field(default_factory=set)  # of the kernels that got options, as the tuning file calls them
+
+
+class _Cache:
+    """A kernel is known as it was scheduled, before it is given options."""
+
+    def __init__(self, context: Context, entry_of: EntryOf | None, tally: Tally) -> None:
+        self._tools, self._entry_of, self._tally = context.tools, entry_of, tally
+        self._store = Store(context, "kernels", __name__, *(["stages.accelerate.kernels.hook"] if entry_of else []))
+        self._programs: dict[str, Any] = {}
+        self._is_lowering = False
+
+    def lower_one(self, original: Callable[..., Any], tree: UOp, renderer: Any, *more: Any, **options: Any) -> Any:
+        if self._is_lowering or more or options:  # a search, which tries many programs
+            return original(tree, renderer, *more, **options)
+        if not self._recall(key := self._key(tree, renderer)):
+            channel.progress(self._tally.lowered, None, "kernels")
+            self._tally.lowered += 1
+            self._programs[key] = self._lower(key, lambda: original(tree, renderer))
+        return self._programs[key]
+
+    def lower_all(self, original: Callable[[UOp], UOp], linear: UOp) -> UOp:
+        """With all the kernels in hand, other cores can help."""
+        scheduled = [call for call in linear.src if call.src[0].op.name == "SINK"]
+        keys = {call: self._key(call.src[0], Device[str(call.device)].renderer) for call in scheduled}
+        missing = {key: call for call, key in keys.items() if not self._recall(key)}
+
+        def lower(key: str) -> Any:
+            return self._lower(key, lambda: original(linear.replace(src=(missing[key],))).src[0].src[0])
+
+        # A GPU's driver may not survive a fork, and a search must have the device to itself.
+        tools = self._tools
+        survives = tools.cross or tools.device == "CPU" or is_shared((tools.device, tools.warp_device), tools.env)
+        may_fork = survives and not any(call.src[0].arg.beam for call in missing.values())
+        with working_ahead(list(missing), lower) if may_fork else nullcontext(missing) as in_turn:
+            for done, key in enumerate(in_turn):
+                channel.progress(done, len(missing), "kernels")
+                self._programs[key] = lower(key)
+        self._tally.lowered += len(missing)
+        calls = {call: call.replace(src=(self._programs[key], *call.src[1:])) for call, key in keys.items()}
+        return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)))
+
+    def _key(self, tree: UOp, renderer: Any) -> str:
+        """It covers every setting, since which of them shape a program differs from one tinygrad to the next."""
+        settings = sorted((name, repr(setting.value)) for name, setting in helpers.ContextVar._cache.items())
+        target = getattr(renderer, "target", None) or renderer.device
+        entry = self._entry_of and self._entry_of(tree, renderer)
+        return self._store.key(tree.key, getattr(tree, "tag", None), type(renderer).__name__, target, settings, entry)
+
+    def _recall(self, key: str) -> bool:
+        if key not in self._programs and (body := self._store.get(key)):
+            self._programs[key] = _loads(body)
+            self._tally.taken += 1
+        return key in self._programs
+
+    def _lower(self, key: str, lower: Callable[[], Any]) -> Any:
+        """Gives the program as the cache would, so that both lead to the same bytes."""
+        if not (body := self._store.has(key) and self._store.get(key)):  # another process may have done it meanwhile
+            if patches.NAME_COUNTER.exists():  # or a kernel's name would count those of its shape that came before
+                patches.NAME_COUNTER.current.clear()
+            self._is_lowering = True
+            try:
+                with no_collections(), rewrites.remembered():
+                    program = lower()
+            finally:
+                self._is_lowering = False
+            if self._tools.device == self._tools.warp_device == "CPU" and not self._tools.cross:
+                program = generations.without_instructions(program)  # an emulator or a GPU's driver may read them
+            self._store.put(key, body := pickle.dumps(program))
+        return _loads(body)
+
+
+_loads = no_collections()(pickle.loads)
+
+
+def keeping_kernels(context: Context, entry_of: EntryOf | None, tally: Tally) -> AbstractContextManager[None]:
+    cache = _Cache(context, entry_of, tally)
+    if patches.LOWER_ALL.exists():
+        return patches.LOWER_ALL.wrapped(cache.lower_all)
+    return patches.LOWER_ONE.wrapped(cache.lower_one)

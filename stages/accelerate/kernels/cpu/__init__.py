@@ -1,0 +1,1 @@
+"""Our own kernels for CPUs, which work on register tiles of vectors."""

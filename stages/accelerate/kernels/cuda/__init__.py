@@ -1,0 +1,1 @@
+"""Our own kernels and options for NVIDIA GPUs."""

@@ -1,0 +1,128 @@
+"""Gives each kernel its options just before tinygrad lowers it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+from tinygrad import codegen
+from tinygrad.codegen.opt import KernelOptError
+from tinygrad.codegen.opt.postrange import Scheduler
+from tinygrad.device import Device
+from tinygrad.renderer import Renderer
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
+
+from stages.accelerate import patches
+from stages.accelerate.kernels.choices import Options, candidates, from_text, is_tiled
+from stages.accelerate.kernels.cpu.cpu_lowering import lower_tiled
+from stages.accelerate.kernels.cpu.cpu_tiling import Tiling
+from stages.accelerate.kernels.cpu.vector_values import NotVectorisable
+from stages.accelerate.kernels.cuda.cuda_lowering import is_cuda, lower_for_cuda
+from stages.accelerate.kernels.cuda.row_kernels import fusing_rows
+from stages.accelerate.kernels.cuda.warp_products import Product, WarpTiling, has_tensor_cores, written
+from stages.accelerate.kernels.loop_nest import read_nest, simplified, simplify
+from stages.process.channel import channel
+
+
+def kernel_key(tree: UOp) -> str:
+    """What the tuning file calls a kernel: a hash of its operations, shapes and types, before any options."""
+    return str(tree.key.hex()[:16])
+
+
+def with_options(tree: UOp, options: Options) -> UOp:
+    """The tree's key covers the options, so whatever caches lowered programs can go by it."""
+    if isinstance(options, WarpTiling):
+        return written(cast(Product, Product.of(simplified(tree))), options)
+    return tree.replace(arg=replace(tree.arg, opts_to_apply=(options,) if isinstance(options, Tiling) else options))
+
+
+def _tiling(tree: UOp) -> Tiling | None:
+    return next((option for option in tree.arg.opts_to_apply or () if isinstance(option, Tiling)), None)
+
+
+def lower(tree: UOp, renderer: Renderer) -> UOp:
+    """The compiled program of a tree that has its options. tinygrad alone cannot lower one that has a Tiling."""
+    if tiling := _tiling(tree):
+        tree = with_options(tree, None)
+        try:
+            return lower_tiled(simplify(tree, renderer), tiling)
+        except NotVectorisable:
+            pass
+    if is_cuda(renderer):
+        return lower_for_cuda(tree, renderer)
+    program: UOp = codegen.do_to_program(tree, renderer)
+    return program
+
+
+def _tuned(kernel: Scheduler, text: str) -> Options:
+    options = from_text(text)
+    if isinstance(options, Tiling):
+        if not is_tiled(kernel.ren) or not (nest := read_nest(kernel)) or not options.fits(nest):
+            raise ValueError("its tiles do not fit the kernel")
+    elif isinstance(options, WarpTiling):
+        product = has_tensor_cores(kernel.ren) and read_nest(kernel) and Product.of(kernel.ast)
+        if not product or not product.fits(options):
+            raise ValueError("its tile does not fit the kernel")
+    elif options:
+        trial = kernel.copy()
+        for option in options:
+            trial.apply_opt(option)
+    return options
+
+
+@dataclass
+class Chooser:
+    """`tuning` has the text of some kernels' options, by kernel key."""
+
+    tuning: Mapping[str, str] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)  # the key of each kernel that was met
+    chosen: dict[UOp, UOp] = field(default_factory=dict)  # each kernel that was met, and the same with its options
+
+    def choose(self, tree: UOp, renderer: Renderer) -> UOp:
+        if tree not in self.chosen:
+            self.chosen[tree] = with_options(tree, self._options(tree, renderer))
+        return self.chosen[tree]
+
+    def entry_of(self, tree: UOp, renderer: Renderer) -> str:
+        """For a kernel that may come from a cache, and so never be given options."""
+        self.names.add(key := kernel_key(tree))
+        if entry := self.tuning.get(key, ""):
+            self.choose(tree, renderer)  # which says so if the entry no longer applies
+        return entry
+
+    def _options(self, tree: UOp, renderer: Renderer) -> Options:
+        kernel, key = simplify(tree, renderer), kernel_key(tree)
+        self.names.add(key)
+        if key in self.tuning:
+            try:
+                return _tuned(kernel, self.tuning[key])
+            except (ValueError, KernelOptError) as error:
+                channel.note(f"skipped the tuning entry of kernel {key}, which no longer applies: {error}")
+        return next(candidates(kernel))
+
+
+def _is_open(tree: UOp) -> bool:
+    """Not one that has options already, or that the target's environment asks tinygrad to search for."""
+    return tree.op is Ops.SINK and tree.tag is None and tree.arg.opts_to_apply is None and not tree.arg.beam
+
+
+@contextmanager
+def choosing(choose: Callable[[UOp, Renderer], UOp], lower: Callable[[UOp, Renderer], UOp] = lower) -> Iterator[None]:
+    """Tiled kernels and CUDA's go through `lower`. The others go on to tinygrad."""
+
+    def lower_and_compile(original: Callable[[UOp], UOp], linear: UOp) -> UOp:
+        calls = {}
+        for call in linear.src:
+            if (tree := call.src[0]).op is Ops.SINK and isinstance(call.device, str):
+                renderer = Device[call.device].renderer
+                tree = choose(tree, renderer) if _is_open(tree) else tree
+                key = codegen.to_program_key(tree, renderer)
+                is_ours = _tiling(tree) or (is_cuda(renderer) and not tree.arg.beam)
+                if is_ours and key not in codegen.to_program_cache:
+                    codegen.to_program_cache[key] = lower(tree, renderer)
+                calls[call] = call.replace(src=(tree, *call.src[1:]))
+        return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)))
+
+    with patches.LOWER_ALL.wrapped(lower_and_compile), fusing_rows():
+        yield

@@ -1,0 +1,97 @@
+"""Everything that a native build replaces in tinygrad. A cross-build's fake devices add theirs in cross/.
+
+The runtime, which ships without this package, replaces two more things: `fetch_fw`, so that an eGPU takes the device's
+own firmware (run/firmware.py), and `Device._canonicalize`, where a device had another name (run/compatibility.py).
+
+A patch names what it replaces as "module:attribute". Where generations of tinygrad keep that in different places,
+it names each, and the first that exists is meant. No file of the tree is ever changed.
+"""
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
+
+_READER = "stages.toolchain.onnx_reader:onnx"
+
+
+class Missing(Exception):
+    """This tinygrad has nothing that the patch could replace."""
+
+
+class Patch:
+    def __init__(self, *places: str) -> None:
+        self._places = places
+
+    def _find(self) -> tuple[Any, str]:
+        for place in self._places:
+            module, _, path = place.partition(":")
+            *parents, name = path.split(".")
+            with suppress(ImportError, AttributeError):
+                owner = importlib.import_module(module)
+                for parent in parents:
+                    owner = getattr(owner, parent)
+                getattr(owner, name)
+                return owner, name
+        raise Missing(f"this tinygrad has no {self._places[-1].partition(':')[2]}")
+
+    def exists(self) -> bool:
+        with suppress(Missing):
+            return bool(self._find())
+        return False
+
+    @property
+    def current(self) -> Any:
+        return getattr(*self._find())
+
+    def set(self, value: Any) -> None:
+        """For the rest of the process."""
+        setattr(*self._find(), value)
+
+    @contextmanager
+    def replaced(self, value: Any) -> Iterator[None]:
+        original = self.current
+        self.set(value)
+        try:
+            yield
+        finally:
+            self.set(original)
+
+    def wrapped(self, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+        """As `replaced`, for a function. The wrapper gets the original as its first argument."""
+        original = self.current
+        return self.replaced(lambda *arguments, **options: wrapper(original, *arguments, **options))
+
+
+# Every build.
+CACHE_FILE = Patch("tinygrad.helpers:CACHEDB")
+GET_BINARY = Patch("tinygrad.device:diskcache_get")
+PUT_BINARY = Patch("tinygrad.device:diskcache_put")
+OPERATORS = Patch(f"{_READER}.onnx_ops")  # gains `Contiguous`; optimize/row_kernels.py wraps three others
+BUFFER_COUNTER = Patch("tinygrad.uop.ops:UOp.unique_num")
+
+# Builds with textures.
+LATE_RULES = Patch("tinygrad.codegen:pm_cast_float_alu")  # the first to run once textures are chosen, and types fixed
+
+# Relinking: the calls that a JIT runs only once are held back, and constants are read during its capture.
+PRUNE = Patch("tinygrad.engine.jit:prune_linear")  # this and the next, since April 2026
+RUN_CALLS = Patch("tinygrad.engine.jit:run_linear")
+RUN_ITEM = Patch("tinygrad.engine.realize:ExecItem.run")  # until then
+READ_CONSTANT = Patch(f"{_READER}._to_python_const", f"{_READER}.to_python_const")
+
+# The kernel cache and kernel options.
+LOWER_ALL = Patch("tinygrad.codegen.compile:lower_and_compile", "tinygrad.engine.realize:lower_and_compile")
+LOWER_ONE = Patch("tinygrad.codegen:do_to_program", "tinygrad.engine.realize:get_program")  # until August 2026
+NAME_COUNTER = Patch(
+    "tinygrad.codegen.opt.postrange:Scheduler.kernel_cnt", "tinygrad.codegen.opt.kernel:Kernel.kernel_cnt"
+)
+REWRITE = Patch("tinygrad.uop.ops:RewriteContext.unified_rewrite")
+LOAD_SETTINGS = Patch("tinygrad.codegen.late.coalesce:getenv")  # CUDA loads eight float16 values at once
+
+# A quick start.
+PATTERN_CODE = Patch("tinygrad.uop.upat:_get_code")
+MATCH = Patch("tinygrad.uop.ops:PatternMatcher.rewrite")
+CPU_PROGRAMS = Patch("tinygrad.runtime.ops_cpu:do_to_program")
+
+# Repeatable binaries from Mesa.
+COMPILE_IR3 = Patch("tinygrad.runtime.support.compiler_mesa:IR3Compiler.compile")

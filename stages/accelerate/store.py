@@ -1,0 +1,92 @@
+"""What compiles keep for later compiles: sealed files in the cache folder, each named by its key."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import tinygrad
+
+from modelkiln_runtime.files import read_sealed, write_sealed
+from modelkiln_runtime.format import records
+from modelkiln_runtime.format.toolchain import fingerprint, tinygrad_files
+from stages.process import sources
+from stages.process.channel import channel
+from stages.protocol.code import BOOT, Code, reachable_code, source_files
+from stages.protocol.messages import Context
+
+_SHARED = ("kernels", "templates")  # the kinds that travel through a remote cache
+_SETUP = (BOOT, "stages.toolchain.device")  # they set tinygrad up and patch it, and so shape all that is kept here
+
+
+class Store:
+    """`shaped_by` names the modules whose code can change what is kept, besides that which sets tinygrad up."""
+
+    def __init__(self, context: Context, kind: str, *shaped_by: str) -> None:
+        self._cache, self._kind, tools = context.cache, kind, context.tools
+        self._tinygrad = tools.tinygrad
+        code = _code(context.cache, (*_SETUP, *shaped_by), tools.cross)
+        tools = dataclasses.replace(tools, libraries=code.libraries(tools.libraries, on_device=True))
+        self._origin = code.fingerprint, json.dumps(dataclasses.asdict(tools), sort_keys=True)
+
+    def key(self, *parts: object) -> str:
+        """Covers that code, the toolchain, and `parts`, whose `repr` must say all there is to say of them."""
+        return _sha256(self._origin, parts)
+
+    def has(self, key: str) -> bool:
+        """On this machine."""
+        return (self._cache / self._kind / key).exists()
+
+    def get(self, key: str) -> bytes | None:
+        self._share(key)
+        return _read(self._cache, f"{self._kind}/{key}")
+
+    def put(self, key: str, body: bytes) -> None:
+        """Keeps nothing that another tinygrad made than the one in the key."""
+        if _tinygrad_on_disk() == self._tinygrad and _write(self._cache, f"{self._kind}/{key}", body):
+            self._share(key)
+
+    def _share(self, key: str) -> None:
+        if self._kind in _SHARED:
+            channel.want(f"{self._kind}/{key}")
+
+
+def _sha256(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _read(cache: Path, name: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        os.utime(cache / name)  # eviction goes by this time
+    return read_sealed(cache / name, name)
+
+
+def _write(cache: Path, name: str, body: bytes) -> bool:
+    """Not once the running code has been edited. A cache that cannot be written to only costs time."""
+    with contextlib.suppress(OSError):
+        if not sources.edited():
+            write_sealed(cache / name, name, body)
+            return True
+    return False
+
+
+@functools.cache
+def _tinygrad_on_disk() -> str:
+    return fingerprint(tinygrad_files(os.path.dirname(tinygrad.__file__)))
+
+
+_SOURCE_FILES = source_files()  # a fork server so hashes them once for all of its stages
+
+
+@functools.cache
+def _code(cache: Path, modules: tuple[str, ...], cross: bool) -> Code:
+    """It is kept in the cache too, so that only the first stage after an edit parses anything."""
+    name = f"digests/{_sha256(fingerprint(_SOURCE_FILES), modules, cross)}"
+    if body := _read(cache, name):
+        return records.decode(Code, json.loads(body))
+    code = reachable_code(_SOURCE_FILES, modules, cross)
+    _write(cache, name, json.dumps(dataclasses.asdict(code)).encode())
+    return code

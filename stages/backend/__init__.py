@@ -1,1 +1,0 @@
-"""Everything in the build that depends on tinygrad's internals."""

@@ -1,0 +1,1 @@
+"""Finds out which capabilities work under a toolchain, by building a small network with them."""

@@ -1,0 +1,105 @@
+"""The small network that the probe compiles, and its right outputs. It is written without the onnx package.
+
+It has what could go wrong in a real one: a convolution, whose weights become textures on some devices; a stored
+activation; a value computed from a weight alone; a shape read from a constant; and a state that each call updates.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+from tinygrad import Tensor
+
+from modelkiln_runtime.format.interface import TensorSpec
+from modelkiln_runtime.format.signature import COMPUTE, HOST, Argument, Signature
+from modelkiln_runtime.run.samples import Array
+from stages.compile.compiling import Recipe
+from stages.compile.runner import Model, Runner
+from stages.onnx_io.onnx_wire import sized_field, varint
+from stages.protocol.compile import SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, Weight
+
+_IMAGE, _RESULT = (1, 4, 96, 96), (1, 32)
+SCRATCH_BYTES = 96 * 96 * 32 * 2  # the activation, even in float16
+SIGNATURE = Signature(
+    "network",
+    {"x": Argument(_IMAGE, "float32", HOST), "total": Argument(_RESULT, "float32", COMPUTE)},
+    {"y": TensorSpec(_RESULT, "float32")},
+)
+_NODES = (  # the operator, its output, and its inputs
+    "Conv mixed x filters",
+    "Relu active mixed",
+    "Contiguous stored active",
+    "GlobalMaxPool peaks stored",
+    "Reshape row peaks shape",
+    "Mul squares roots roots",
+    "Contiguous gains squares",
+    "Mul y row gains",
+)
+_FLOAT, _INT64, _IR_VERSION, _OPSET = 1, 7, 8, 17
+
+
+def _weights(seed: int) -> dict[str, Array]:
+    random = np.random.default_rng(seed)
+    return {"filters": random.random((32, 4, 1, 1), "f4") - 0.3, "roots": random.random(_RESULT, "f4") + 1}
+
+
+def expected(seed: int, inputs: Mapping[str, Array]) -> tuple[Array, Array]:
+    """The output, and the state afterwards."""
+    filters, roots = _weights(seed).values()
+    mixed = filters.reshape(32, 4) @ inputs["x"].reshape(4, -1)
+    y = np.maximum(mixed, 0).max(axis=1) * roots**2
+    return y, inputs["total"] + y
+
+
+def recipe(folder: Path, seed: int) -> Recipe:
+    weights, offset, entries = _weights(seed), 0, []
+    for name, values in weights.items():
+        entries.append(Weight(values.shape, "float32", name, None, offset, values.nbytes))
+        offset += values.nbytes
+    folder.mkdir(exist_ok=True)
+    (folder / SMALL_WEIGHTS).write_bytes(b"".join(values.tobytes() for values in weights.values()))
+    (folder / WHOLE).write_bytes(_onnx_file(weights))
+    (folder / WEIGHTLESS).write_bytes(_onnx_file({}))
+    architecture = Architecture({"x": TensorSpec(_IMAGE, "float32")}, "probe", tuple(entries))
+    return Recipe(SIGNATURE, _build, {"probe": Model(folder, folder, architecture, SIGNATURE, {})})
+
+
+def _build(runners: Mapping[str, Runner]) -> Callable[..., Tensor]:
+    def step(x: Tensor, total: Tensor) -> Tensor:
+        y = runners["probe"]({"x": x})["y"].realize()
+        total.assign((total + y).contiguous().realize()).realize()  # through a copy, as a fused step does it
+        return y
+
+    return step
+
+
+def _message(*fields: tuple[int, int | str | bytes]) -> bytes:
+    """Each field is its number in onnx.proto and its value."""
+    return b"".join(
+        varint(number << 3) + varint(value)
+        if isinstance(value, int)
+        else sized_field(number, value.encode() if isinstance(value, str) else value)
+        for number, value in fields
+    )
+
+
+def _onnx_file(weights: Mapping[str, Array]) -> bytes:
+    def node(operator: str, output: str, *inputs: str) -> bytes:
+        return _message(*((1, name) for name in inputs), (2, output), (4, operator))
+
+    def tensor(name: str, values: Array) -> bytes:
+        kind = _INT64 if values.dtype == np.int64 else _FLOAT
+        return _message(*((1, side) for side in values.shape), (2, kind), (8, name), (9, values.tobytes()))
+
+    def value(name: str, shape: tuple[int, ...]) -> bytes:
+        sides = _message(*((1, _message((1, side))) for side in shape))
+        return _message((1, name), (2, _message((1, _message((1, _FLOAT), (2, sides))))))
+
+    graph = _message(
+        *((1, node(*text.split())) for text in _NODES),
+        (2, "probe"),
+        *((5, tensor(*each)) for each in {**weights, "shape": np.array(_RESULT, np.int64)}.items()),
+        (11, value("x", _IMAGE)),
+        (12, value("y", _RESULT)),
+    )
+    return _message((1, _IR_VERSION), (7, graph), (8, _message((1, ""), (2, _OPSET))))

@@ -1,0 +1,1 @@
+"""How a stage opens the target's tinygrad, its ONNX reader and its devices."""

@@ -1,0 +1,206 @@
+"""The probe: a tinygrad gets all that works under it, and what does not work stands aside alone."""
+
+import ast
+import re
+
+import pytest
+
+from stages.protocol.capabilities import Capability
+from tests.support.faulty_tinygrad import vendor_tinygrad
+from tests.support.kiln import ROOT
+from tests.support.rebuilding import is_relinked
+from tests.support.small_onnx import write_dense
+
+NOTES_EACH_PROBE = """
+import os as _os
+from tinygrad.nn.onnx import OnnxRunner as _Runner
+def _noting(self, inputs, call=_Runner.__call__):
+  if "roots" in self.graph_values: open(_os.environ["PROBED"], "a").write(".")
+  return call(self, inputs)
+_Runner.__call__ = _noting
+"""
+# The JIT runs its one-time calls itself, before anybody can hold them back. They so work on no weights at all.
+PRUNES_IN_PRIVATE = """
+import types as _types
+from tinygrad.engine import jit as _jit
+_call = _jit._TinyJit.__call__
+def _privately(self, *args, _prune=_jit.prune_linear, **kwargs):
+  theirs, _jit.prune_linear = _jit.prune_linear, _prune
+  try: return _call(self, *args, **kwargs)
+  finally: _jit.prune_linear = theirs
+_jit._TinyJit.__call__ = _privately
+"""
+# Only a cache that trusts `key` mixes kernels up.
+KERNELS_SHARE_A_KEY = """
+from tinygrad import codegen as _codegen
+from tinygrad.engine import realize as _realize
+from tinygrad.uop.ops import UOp as _UOp, KernelInfo as _KernelInfo
+_key = _UOp.key
+_UOp.key = property(lambda self: b"one" if isinstance(self.arg, _KernelInfo) else _key.__get__(self))
+def _by_node(ast, renderer, theirs=_codegen.to_program_key): return (ast, *theirs(ast, renderer)[1:])
+_codegen.to_program_key = _realize.to_program_key = _by_node
+"""
+MISCOMPILES_OUR_VECTORS = """
+from tinygrad.device import Compiler as _Compiler
+def _compile(self, source, theirs=_Compiler.compile_cached):
+  return theirs(self, source.replace("(float)0.0)", "(float)1.0)") if "aligned(1)," in source else source)
+_Compiler.compile_cached = _compile
+"""
+SHOWS_OTHER_MEMORY = """
+from tinygrad.device import Buffer as _Buffer
+def _view(self, allow_zero_copy=False, theirs=_Buffer.as_memoryview, **more):
+  return memoryview(bytearray(self.nbytes)) if allow_zero_copy and self.device == "CPU" else theirs(self, **more)
+_Buffer.as_memoryview = _view
+"""
+HIDES_BUFFER_NUMBERS = """
+import copy as _copy
+from tinygrad.uop.ops import UOp as _UOp
+def _reduce(self, theirs=_UOp.__reduce__):
+  kind, fields = theirs(self)
+  return kind, (*fields[:3], _copy.copy(fields[3]), *fields[4:])
+_UOp.__reduce__ = _reduce
+"""
+COUNTS_BUFFERS_ITSELF = """
+import itertools as _itertools
+def _new_buffer(device, size, dtype, num=None, theirs=_UOp.new_buffer, own=_itertools.count(1 << 20)):
+  return theirs(device, size, dtype, next(own) if num is None else num)
+_UOp.new_buffer = staticmethod(_new_buffer)
+"""
+NUMBERS_ITS_PATTERNS = """
+import itertools as _itertools
+from tinygrad.uop import upat as _upat
+def _get_code(pattern, has_ctx, theirs=_upat._get_code, serial=_itertools.count()):
+  return (found := theirs(pattern, has_ctx)) and (f"{found[0]}\\nserial = {next(serial)}", found[1])
+_upat._get_code = _get_code
+"""
+STAMPS_AND_ALLOCATES = """
+import os as _os
+from tinygrad.engine.jit import CapturedJit as _Captured
+def _reduce(self, theirs=_Captured.__reduce__):
+  for node in self._linear.toposort():
+    if node.op.name == "BUFFER" and node.device == "CPU": node.buffer.ensure_allocated()
+  return *theirs(self), {"process": _os.getpid()}
+_Captured.__reduce__ = _reduce
+"""
+
+
+def two_models(kiln, addition, **env):
+    for seed in (0, 1):
+        write_dense(kiln.folder / f"m{seed}.onnx", seed)
+    vendor_tinygrad(kiln.folder / "fork", addition)
+    models = {f"m{seed}": {"onnx": f"m{seed}.onnx"} for seed in (0, 1)}
+    return kiln.registry(models, targets={"cpu": {"tinygrad": "fork", "env": env}})
+
+
+def standing_aside(output):
+    """Why, by capability."""
+    lines = re.findall(r"(?:: |^ +)no ([a-z, ]+): (.*)", output, re.MULTILINE)
+    return {name: why for names, why in lines for name in names.split(", ")}
+
+
+def test_a_patched_tinygrad_has_everything_and_is_probed_once(kiln):
+    two_models(kiln, NOTES_EACH_PROBE, PROBED=str(probed := kiln.folder / "probed"))
+    assert not standing_aside(kiln.run("validate:m0").output)
+    once = probed.read_text()
+    kiln.run("validate:m1")
+    assert is_relinked(kiln, "m1")
+    assert once and probed.read_text() == once
+
+
+def test_doctor_lists_what_the_pinned_tinygrad_allows(kiln):
+    native = kiln.run("doctor", "target=cpu").output.splitlines()[:3]
+    assert native[1].strip() == f"has {', '.join(Capability)}"
+    assert not standing_aside("\n".join(native))
+
+
+def test_a_target_can_go_without_a_capability(kiln):
+    write_dense(kiln.folder / "m.onnx")
+    kiln.registry({"m": {"onnx": "m.onnx"}}, targets={"cpu": {"env": {"MODELKILN_WITHOUT": "relinking"}}})
+    said = "compiled in full, since relinking stands aside: the target's MODELKILN_WITHOUT says so"
+    assert said in kiln.run("validate:m").output
+    kiln.registry({"m": {"onnx": "m.onnx"}}, targets={"cpu": {"env": {"MODELKILN_WITHOUT": "linking"}}})
+    assert "names 'linking': choose among canonical pickles, relinking" in kiln.fail("validate:m").output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (PRUNES_IN_PRIVATE, {Capability.RELINKING: "wrong values", Capability.NO_SCRATCH: "holds the memory"}),
+        (KERNELS_SHARE_A_KEY, {Capability.KERNEL_CACHE: ""}),
+        (MISCOMPILES_OUR_VECTORS, {Capability.KERNEL_OPTIONS: "wrong values"}),
+        (NUMBERS_ITS_PATTERNS, {Capability.QUICK_START: "look alike"}),
+        (STAMPS_AND_ALLOCATES, {Capability.REPEATABLE: "different files", Capability.NO_SCRATCH: "holds the memory"}),
+        (
+            SHOWS_OTHER_MEMORY,
+            {
+                Capability.CANONICAL_PICKLES: "wrong values",
+                Capability.RELINKING: "needs canonical pickles",
+                Capability.NO_SCRATCH: "holds the memory",
+            },
+        ),
+    ],
+    ids=["relinking", "kernel cache", "kernel options", "quick start", "artifacts", "canonical pickles"],
+)
+def test_what_fails_stands_aside_and_the_build_is_right(kiln, fault, expected):
+    found = standing_aside(two_models(kiln, fault).run("validate:m0").output)
+    if Capability.RELINKING in expected:  # a plain capture leaves more of its process in the file
+        found.pop(Capability.REPEATABLE, None)
+    assert found.keys() == expected.keys()
+    assert all(words in found[name] for name, words in expected.items()), found
+    kiln.run("validate:m1")
+    assert is_relinked(kiln, "m1") == (Capability.RELINKING not in expected)
+
+
+@pytest.mark.slow
+def test_a_tinygrad_whose_pickles_cannot_be_kept_apart_is_refused(kiln):
+    result = two_models(kiln, HIDES_BUFFER_NUMBERS + COUNTS_BUFFERS_ITSELF).fail("compile:m0")
+    assert "lets separate pickles share buffers" in result.output
+
+
+@pytest.mark.slow
+def test_units_that_share_buffers_though_the_probes_did_not_are_not_released(kiln):
+    fault = """
+import itertools as _itertools
+from tinygrad.nn.onnx import OnnxRunner as _Runner
+from tinygrad.uop.ops import UOp as _UOp
+def _init(self, path, theirs=_Runner.__init__):
+  theirs(self, path)
+  if "x" not in self.graph_inputs: _UOp.unique_num = _itertools.count(1 << 20)
+_Runner.__init__ = _init
+"""
+    vendor_tinygrad(kiln.folder / "fork", fault)
+    targets = {"cpu": {"tinygrad": "fork", "env": {"MODELKILN_WITHOUT": "canonical pickles"}}}
+    result = kiln.registry({"m": {"onnx": {"synthetic": "multi_policy"}, "cameras": []}}, targets=targets).fail()
+    assert result.failed == {"validate:m:together"}
+    assert "is right alone, but computes differently once loaded with" in result.output
+    assert not kiln.release("m").exists()
+
+
+def test_what_runs_on_the_device_needs_no_onnx_package(kiln):
+    script = """
+        import importlib, sys
+        for name in ("compile.network", "compile.fused", "compile.warp", "tune", "tools.capabilities"):
+            importlib.import_module(f"stages.{name}")
+        import stages.accelerate.search
+        print(*sys.modules)
+    """
+    loaded = set(kiln.python(script, DEV="CPU").split())
+    assert "stages.probe.probe" in loaded
+    assert not loaded & {"onnx", "onnxruntime", "google.protobuf"}
+
+
+def assignments_to_tinygrad(source):
+    tree = ast.parse(source)
+    imports = (
+        node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "tinygrad" in (node.module or "")
+    )
+    theirs = {alias.asname or alias.name for node in imports for alias in node.names}
+    stored = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+    return [text for text in map(ast.unparse, stored) if text.partition(".")[0] in theirs]
+
+
+def test_a_native_build_patches_tinygrad_only_through_the_one_list():
+    assert assignments_to_tinygrad("from tinygrad.engine import realize\nrealize.run_linear = None")
+    files = [file for file in (ROOT / "stages").rglob("*.py") if "cross" not in file.parts]
+    assert not [text for file in files for text in assignments_to_tinygrad(file.read_text())]
