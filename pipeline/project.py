@@ -31,13 +31,13 @@ from pipeline.target.target import Target
 from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
 from stages.protocol.code import Code
+from stages.protocol.describe import DescribeToolchain, ToolchainFacts
 from stages.protocol.params import Uses
-from stages.protocol.probe import Probe, Probed
 
 if TYPE_CHECKING:
     from pipeline.ssh.device import Device
 
-_PROBE_TIMEOUT_S = 300
+_DESCRIBE_TIMEOUT_S = 300
 
 
 class Project:
@@ -47,7 +47,7 @@ class Project:
         self.paths = Paths(registry.root, self.target.name)
         self.digests = Digests(self.paths.digests, lambda: self.cache.digests_path())
         self.servers = ForkServers()
-        self.toolchains = Toolchains(self.target, self.digests, self._probe)
+        self.toolchains = Toolchains(self.target, self.digests, self._describe)
         self.device = self._reach(self.target.ssh) if self.target.ssh else None
         self.plan = make_plan(registry, self.target, variables)
 
@@ -157,5 +157,5 @@ class Project:
             raise KilnError(f"this cannot run over ssh: choose a target of this machine, not {self.target.name}")
         return environment.launch(self.target, own_python=uses not in (Uses.TINYGRAD, Uses.DEVICE))
 
-    def _probe(self, probe: Probe) -> Probed:
-        return call(self.servers, self.launch(Uses.TINYGRAD), probe, _PROBE_TIMEOUT_S)
+    def _describe(self, query: DescribeToolchain) -> ToolchainFacts:
+        return call(self.servers, self.launch(Uses.TINYGRAD), query, _DESCRIBE_TIMEOUT_S)

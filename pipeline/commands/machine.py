@@ -30,8 +30,8 @@ from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
 from stages.protocol.capabilities import Capabilities, Capability, FindCapabilities
 from stages.protocol.code import ROOT
+from stages.protocol.describe import DescribeToolchain, ToolchainFacts
 from stages.protocol.params import Uses
-from stages.protocol.probe import Probe, Probed
 
 _TIMEOUT_S = 120
 
@@ -70,11 +70,11 @@ def _device_verdict(registry: Registry, target: Target) -> str:
 def _verdict(servers: ForkServers, target: Target) -> str:
     """It finds the toolchain just as a build does, so the two cannot disagree."""
 
-    def probe(query: Probe) -> Probed:
+    def describe(query: DescribeToolchain) -> ToolchainFacts:
         return call(servers, launch(target, own_python=False), query, _TIMEOUT_S)
 
     try:
-        tools = Toolchains(target, Digests(os.devnull), probe)[Uses.DEVICE]
+        tools = Toolchains(target, Digests(os.devnull), describe)[Uses.DEVICE]
         found = call(servers, launch(target, own_python=False), FindCapabilities(tools), cache=str(default_folder()))
     except KilnError as error:
         return f"no   {error}"

@@ -23,14 +23,14 @@ from pipeline.target.fork_servers import Cancelled, Listener
 from pipeline.target.target import Target
 from pipeline.target.toolchain import System, Toolchains, describe_devices, mismatch
 from stages.protocol.code import PACKAGES, ROOT, source_files
+from stages.protocol.describe import DescribeToolchain, ToolchainFacts
 from stages.protocol.messages import Note, Update
 from stages.protocol.params import Query, flatten
-from stages.protocol.probe import Probe, Probed
 
 T = TypeVar("T")
 RECONNECT_S = 120.0  # long enough for a comma device to reboot
 _DROPS = 8  # of the link, in one job
-_PROBE_TIMEOUT_S = 300
+_DESCRIBE_TIMEOUT_S = 300
 
 
 class Device:
@@ -145,15 +145,15 @@ class Device:
             self._read_toolchain(self._hello, heard)
 
     def _read_toolchain(self, hello: Hello, heard: Listener) -> None:
-        def probe(query: Probe) -> Probed:
-            return self._call(self._exchange, query, _PROBE_TIMEOUT_S, heard)
+        def describe(query: DescribeToolchain) -> ToolchainFacts:
+            return self._call(self._exchange, query, _DESCRIBE_TIMEOUT_S, heard)
 
         host = self._ssh.host
         if "CPU" in self._target.devices and not hello.clang:
             raise DeviceError(f"{host} has no clang, which tinygrad's CPU device needs: put one on its PATH")
         try:
-            libraries = probe(Probe(("numpy",))).libraries
-            devices = describe_devices(self._target, probe)
+            libraries = describe(DescribeToolchain(("numpy",))).libraries
+            devices = describe_devices(self._target, describe)
         except StageFailed as error:
             raise DeviceError(f"on {host}: {error}") from None
         clang, features = (hello.clang, hello.cpu_features) if "CPU" in self._target.devices else (None, ())

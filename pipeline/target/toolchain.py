@@ -18,8 +18,8 @@ from pipeline.digests import Digests
 from pipeline.target import cross, environment
 from pipeline.target.launch import package_folder
 from pipeline.target.target import Target
+from stages.protocol.describe import DescribeToolchain, ToolchainFacts
 from stages.protocol.params import Uses
-from stages.protocol.probe import Probe, Probed
 
 LIBRARIES = ("numpy", "onnx", "onnxruntime")
 _BASELINE_FEATURES = {"x86_64,x86-64-v3": ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"), "arm64,generic": ()}
@@ -36,18 +36,22 @@ class System:
     devices: dict[str, str] = field(default_factory=dict)  # as `describe_devices` gives them
 
 
-def describe_devices(target: Target, probe: Callable[[Probe], Probed]) -> dict[str, str]:
+def describe_devices(target: Target, describe: Callable[[DescribeToolchain], ToolchainFacts]) -> dict[str, str]:
     """What only tinygrad can tell, in the keys that pin a target. clang's version is known without it."""
     has_clang = environment.cpu_spec(target).renderer == "CLANG"
-    found = [probe(Probe(device=device)) for device in target.devices if not (device == "CPU" and has_clang)]
+    found = [
+        describe(DescribeToolchain(device=device)) for device in target.devices if not (device == "CPU" and has_clang)
+    ]
     return {"arch": found[0].arch, "compiler": ", ".join(each.compiler for each in found)} if found else {}
 
 
 class Toolchains:
     """Each part is found when a step first needs it, so a fetch needs no device and metadata no compiler."""
 
-    def __init__(self, target: Target, digests: Digests, probe: Callable[[Probe], Probed]) -> None:
-        self._target, self._digests, self._run_probe = target, digests, probe
+    def __init__(
+        self, target: Target, digests: Digests, describe: Callable[[DescribeToolchain], ToolchainFacts]
+    ) -> None:
+        self._target, self._digests, self._run_query = target, digests, describe
         self._installed: dict[str, tuple[int, ...]] = {}  # by path, as each was when its version was read
         self._known: dict[Uses, dict[str, Any] | KilnError] = {}
         self._device: dict[str, str] | None = None
@@ -93,9 +97,9 @@ class Toolchains:
         for path in paths:
             self._installed.setdefault(path, _identity(path))
 
-    def _probe(self, probe: Probe) -> Probed:
-        self._watch(value for name, value in self._target.env.items() if name.endswith("_PATH") and probe.device)
-        self._watch((found := self._run_probe(probe)).files)
+    def _describe(self, query: DescribeToolchain) -> ToolchainFacts:
+        self._watch(value for name, value in self._target.env.items() if name.endswith("_PATH") and query.device)
+        self._watch((found := self._run_query(query)).files)
         return found
 
     def _clang_version(self) -> str:
@@ -112,8 +116,8 @@ class Toolchains:
             raise KilnError(f"{error.name} is not installed: run `pip install {error.name}`") from None
 
     @cached_property
-    def _target_python(self) -> Probed | None:
-        return self._probe(Probe(LIBRARIES)) if self._target.python else None
+    def _target_python(self) -> ToolchainFacts | None:
+        return self._describe(DescribeToolchain(LIBRARIES)) if self._target.python else None
 
     @cached_property
     def package(self) -> str:
@@ -147,7 +151,7 @@ class Toolchains:
         """In the keys that pin a target."""
         with self._lock:
             if self._device is None:
-                self._device = self.remote().devices if self.remote else describe_devices(self._target, self._probe)
+                self._device = self.remote().devices if self.remote else describe_devices(self._target, self._describe)
             return self._device
 
     def found_here(self) -> dict[str, Any]:
@@ -181,7 +185,7 @@ class Toolchains:
     def _without_the_device(self) -> dict[str, Any]:
         target, base = self._target, self[Uses.TINYGRAD]
         env, arch = environment.settings(target), cross.arch(target)
-        found = [self._probe(Probe(device=device, cross=True)) for device in target.devices]
+        found = [self._describe(DescribeToolchain(device=device, cross=True)) for device in target.devices]
         compiler = ", ".join(filter(None, [*(each.compiler for each in found), self._clang_version()]))
         tools = Toolchain(
             base["tinygrad"], target.device, target.warp_device, arch, compiler, env, base["libraries"], cross=True

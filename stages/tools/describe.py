@@ -9,24 +9,24 @@ from dataclasses import replace
 import tinygrad
 
 from modelkiln_runtime.run import compatibility
-from stages.emulate import compilers
-from stages.emulate.opening import open_fake_devices
+from stages.protocol.describe import DescribeToolchain, ToolchainFacts
 from stages.protocol.messages import Context
-from stages.protocol.probe import Probe, Probed
 from stages.toolchain import device_compiler, shims
 from stages.toolchain.device import expect_no_timing, open_devices
 
 
-def run(params: Probe, context: Context) -> Probed:
+def run(params: DescribeToolchain, context: Context) -> ToolchainFacts:
     python = ".".join(platform.python_version_tuple()[:2])
     libraries = {"python": python, **{name: importlib.metadata.version(name) for name in params.libraries}}
     files = tuple(spec.origin for spec in map(importlib.util.find_spec, params.libraries) if spec and spec.origin)
-    found = Probed(os.path.dirname(tinygrad.__file__), libraries, files)
+    found = ToolchainFacts(os.path.dirname(tinygrad.__file__), libraries, files)
     if not (device := params.device):
         return found
     shims.use_disk_cache(context.scratch / "cache.db")
     if params.cross:
-        open_fake_devices(context.scratch, [device])
+        from stages.emulate import compilers, opening  # a native build must work where this cannot be imported
+
+        opening.open_fake_devices(context.scratch, [device])
         compiler = compilers.find(device)
         found = replace(found, compiler=compiler.name, needs=compiler.needs)
     else:
