@@ -14,9 +14,9 @@ import torch
 from benchmarks import torch_peer
 from benchmarks.frame_steps import CAMERA, report
 from modelkiln_runtime import nv12_layout
+from modelkiln_runtime.fast.cropping import as_rows, windows
 from modelkiln_runtime.format.families import FEATURES, PULSE, ROAD, WIDE, Wiring, wire
 from modelkiln_runtime.format.release import Release
-from modelkiln_runtime.run.cropping import as_rows, windows
 from modelkiln_runtime.run.outputs import Parsed, Parser
 from modelkiln_runtime.run.samples import Array
 

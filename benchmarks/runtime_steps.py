@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad import Device, Tensor, TinyJit
 
 from modelkiln_runtime import load, nv12_layout, warp_matrix
-from modelkiln_runtime.run.cuda import Stream
+from modelkiln_runtime.fast.cuda import Stream
 
 _CAMERA = (1928, 1208)
 _BUFFERS = 8  # a camera server cycles through a few

@@ -41,7 +41,7 @@ def _adopt_settings(folder: Path) -> None:
 
 
 def _tune(folder: Path, destination: Path) -> int:
-    from .check import tuned_copy  # imports tinygrad
+    from .fast import tuned_copy  # imports tinygrad
 
     try:
         print(f"tuned   {destination}: {tuned_copy.write(folder, destination)} kernels", flush=True)

@@ -4,11 +4,12 @@ import os
 
 from .check import device_check
 from .errors import InputError, ReleaseError, first_line
+from .fast import cuda_graph
 from .format.families import wire
 from .format.manifest import Manifest, warp_unit
 from .format.release import Release
 from .lock import LOCK
-from .run import compatibility, cuda_graph
+from .run import compatibility
 from .run.models import DrivingModel, MonitoringModel, Network
 from .run.unit import Unit
 from .run.unpacking import units_in

@@ -69,7 +69,7 @@ def load(file: BinaryIO, container: str, device: str | None = None, buffer: Call
 
 def _load(file: BinaryIO, container: str, device: str | None, buffer: Callable[..., Any] | None) -> Any:
     if container == SPTG:
-        from . import sptg  # imports tinygrad
+        from ..fast import sptg  # imports tinygrad
 
         return sptg.load(file)
     start, end = file.tell(), file.seek(0, os.SEEK_END)

@@ -11,10 +11,11 @@ import tinygrad
 from tinygrad import Device, helpers
 
 from ..errors import KilnError, first_line
+from ..fast import firmware
 from ..format.devices import Dev, asks_for_mesa, device_name, facts_of
 from ..format.tinygrad_tree import Tree
 from ..format.toolchain import Toolchain, fingerprint, tinygrad_files
-from . import firmware, host
+from . import host
 
 TREE = Tree(Path(tinygrad.__file__).parent)
 

@@ -1,7 +1,7 @@
 """Everything that a native build replaces in tinygrad. A cross-build's fake devices add theirs in cross/.
 
 The runtime, which ships without this package, replaces two more things: `fetch_fw`, so that an eGPU takes the device's
-own firmware (run/firmware.py), and `Device._canonicalize`, where a device had another name (run/compatibility.py).
+own firmware (fast/firmware.py), and `Device._canonicalize`, where a device had another name (run/compatibility.py).
 
 A patch names what it replaces as "module:attribute". Where generations of tinygrad keep that in different places,
 it names each, and the first that exists is meant. No file of the tree is ever changed.

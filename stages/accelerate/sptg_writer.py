@@ -1,4 +1,4 @@
-"""Writes JITs down as plain data, in sunnypilot's container. modelkiln_runtime/format/sptg.py reads it."""
+"""Writes JITs down as plain data, in sunnypilot's container. modelkiln_runtime/fast/sptg.py reads it."""
 
 import dataclasses
 import hashlib
@@ -16,8 +16,8 @@ from tinygrad.engine import jit as tinygrad_jit
 from tinygrad.uop.ops import UOp
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.fast.sptg import ALIGNMENT, LENGTH, MAGIC
 from modelkiln_runtime.format import memory
-from modelkiln_runtime.format.sptg import ALIGNMENT, LENGTH, MAGIC
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from modelkiln_runtime.errors import KilnError, first_line
-from modelkiln_runtime.format import containers, sptg
+from modelkiln_runtime.fast import sptg
+from modelkiln_runtime.format import containers
 from modelkiln_runtime.format.manifest import BundledUnit, Checks, ExportEntry
 from modelkiln_runtime.format.signature import COMPUTE, Signature
 from modelkiln_runtime.run import buffers, samples

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from tinygrad import Device
 
 from modelkiln_runtime.errors import KilnError, first_line
+from modelkiln_runtime.fast import firmware
 from modelkiln_runtime.format.devices import Dev, device_name, facts_of
 from modelkiln_runtime.format.toolchain import Toolchain
-from modelkiln_runtime.run import compatibility, firmware, host
+from modelkiln_runtime.run import compatibility, host
 from stages.accelerate import ir3, quick_start, textures
 from stages.accelerate.disk_cache import use_our_cache
 from stages.protocol.messages import Context

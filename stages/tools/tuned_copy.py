@@ -1,6 +1,6 @@
 """`modelkiln verify --tune`, in a process that has the target's tinygrad."""
 
-from modelkiln_runtime.check import tuned_copy
+from modelkiln_runtime.fast import tuned_copy
 from stages.protocol.messages import Context
 from stages.protocol.tools import CopyTuned
 

@@ -10,7 +10,7 @@ import onnx
 import pytest
 from tinygrad import helpers
 
-from modelkiln_runtime.run import firmware
+from modelkiln_runtime.fast import firmware
 from tests.support.devices import needs_mesa, needs_nvrtc
 from tests.support.kiln import ROOT, TINY, Kiln
 

@@ -3,7 +3,7 @@
 import math
 
 from ..format.camera import Nv12Layout
-from .samples import Array
+from ..run.samples import Array
 
 _MARGIN = 4  # pixels. Rounding to the nearest chroma sample moves a point by one.
 _ROUNDING = 1e-6  # several times what float32 loses of a sum of three products

@@ -18,7 +18,7 @@ from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, UOp
 
 from ..errors import ReleaseError
-from . import memory
+from ..format import memory
 
 MAGIC, LENGTH, ALIGNMENT = b"SPTGPLN1", struct.Struct("<Q"), 256
 _BUILTINS = ("slice", "tuple", "list", "dict", "set", "frozenset", "complex")

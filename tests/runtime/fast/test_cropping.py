@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from modelkiln_runtime import load, nv12_layout, warp_matrix
-from modelkiln_runtime.run import cropping
+from modelkiln_runtime.fast import cropping
 from tests.support.echo_releases import LAYOUT
 
 SIZE = (16, 8)

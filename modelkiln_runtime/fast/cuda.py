@@ -12,7 +12,7 @@ import numpy as np
 from tinygrad import Device
 
 from ..format import memory
-from .samples import Array
+from ..run.samples import Array
 
 
 class Stream:

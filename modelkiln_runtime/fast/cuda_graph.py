@@ -16,9 +16,10 @@ from ..format import memory
 from ..format.camera import nv12_layout
 from ..format.devices import device_name
 from ..format.signature import COMPUTE, HOST
-from . import buffers, cropping, cuda, samples
-from .samples import Array
-from .unit import Unit
+from ..run import buffers, samples
+from ..run.samples import Array
+from ..run.unit import Unit
+from . import cropping, cuda
 
 Size = tuple[int, int]
 _MATRIX_OF = {"frame": "tfm", "big_frame": "big_tfm"}
