@@ -12,12 +12,12 @@ LAYERS = {
     "modelkiln_runtime": "errors; lock; files; format; run; check; fast; thneed; loading; verify; __init__ __main__",
     "stages": """__init__; collector; protocol; process; onnx_io; synthetic; fetch;
         toolchain prepare reference metadata compile accelerate emulate probe;
-        tune; validate; diagnosis; footage; selftest; export formats; split; release; tools""",
+        tune; validate; diagnosis; footage; selftest; export forks; split; release; tools""",
     "pipeline": """__init__; text; digests; own_files; variables; registry; target; plan; state; cache; ssh; project;
         dead_outputs; execute; cluster; explain; display; releases; tasks; matrix; commands; cli; __main__""",
 }
 # What the pipeline needs of the stages besides their protocol. All of it needs only the standard library.
-SHARED = ("stages.protocol", "stages.export.format", "stages.formats", "stages.onnx_io.onnx_wire")
+SHARED = ("stages.protocol", "stages.export.format", "stages.forks", "stages.onnx_io.onnx_wire")
 
 
 def imports_of(path, root=ROOT):

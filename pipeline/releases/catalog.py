@@ -13,7 +13,7 @@ from modelkiln_runtime.format.manifest import NAME, Blob, Manifest
 from pipeline.explain.status import Status, survey
 from pipeline.project import Project
 from pipeline.registry.schema import Listing
-from stages.formats.starpilot import ABI, V25_FORMAT
+from stages.forks.starpilot.export_starpilot import ABI, V25_FORMAT
 
 FORMAT_VERSION = 1
 

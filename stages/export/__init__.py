@@ -1,1 +1,1 @@
-"""The stages that every export goes through: fit, bundle, validate and deliver. The formats are in stages/formats."""
+"""The stages that every export goes through: fit, bundle, validate and deliver. The formats are in stages/forks."""

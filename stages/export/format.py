@@ -1,8 +1,6 @@
-"""What a file in stages/formats says about a fork's format."""
+"""What a file in stages/forks says about a fork's format."""
 
-import functools
 import importlib
-import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,11 +11,10 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.containers import Container
 from modelkiln_runtime.format.manifest import Checks, warp_unit
 from modelkiln_runtime.format.signature import Signature
-from stages import formats
 from stages.export import plugins
 from stages.protocol.compile import Compiled
-from stages.protocol.export import FORMATS, OfFormat
 from stages.protocol.export import Camera as Camera
+from stages.protocol.export import OfFormat, format_modules
 from stages.protocol.export import Subject as Subject
 from stages.protocol.messages import Context
 from stages.protocol.params import File
@@ -167,14 +164,13 @@ def need_cameras(subject: Subject) -> None:
         raise KilnError("it holds a warp for each camera, and the model has no `cameras`")
 
 
-@functools.cache
 def names() -> list[str]:
-    """Of ours."""
-    return [module.name for module in pkgutil.iter_modules(formats.__path__)]
+    """The names of our own formats."""
+    return list(format_modules())
 
 
 def class_of(name: str) -> type[Export]:
-    found: type[Export] = importlib.import_module(f"{FORMATS}.{name}").FORMAT
+    found: type[Export] = importlib.import_module(format_modules()[name]).FORMAT
     return found
 
 

@@ -1,6 +1,8 @@
 """The parameters of the stages that every export goes through, and what they leave for each other."""
 
+import functools
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from modelkiln_runtime.format.families import Wiring
@@ -10,8 +12,14 @@ from stages.protocol.compile import Compiled
 from stages.protocol.params import File, Out, Params, Record, Uses
 from stages.protocol.validate import Measurements, Validation
 
-FORMATS = "stages.formats"  # the package that has a module for each
 Camera = tuple[int, int]
+
+
+@functools.cache
+def format_modules() -> dict[str, str]:
+    """The module of each of our own formats, by the format's name."""
+    files = sorted(Path(__file__).parents[1].glob("forks/*/export_*.py"), key=lambda file: file.stem)
+    return {file.stem.removeprefix("export_"): f"stages.forks.{file.parent.name}.{file.stem}" for file in files}
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class OfFormat(Params):
 
     @property
     def plugins(self) -> tuple[str, ...]:
-        return self.foreign.ours if self.foreign else (f"{FORMATS}.{self.format}",)
+        return self.foreign.ours if self.foreign else (format_modules()[self.format],)
 
 
 @dataclass(frozen=True)

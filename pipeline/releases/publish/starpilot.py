@@ -7,7 +7,7 @@ from msgspec import Struct
 from modelkiln_runtime.format import parts
 from pipeline.releases.catalog import Listed, starpilot_entry
 from pipeline.releases.publish.publication import Catalog, Entry, Publication
-from stages.formats.starpilot import ABI, StarPilot
+from stages.forks.starpilot.export_starpilot import ABI, StarPilot
 
 _MAX_ARTIFACT_BYTES = 2 << 30
 _MAX_CATALOG_BYTES = 2 << 20

@@ -83,9 +83,9 @@ def add_format(kiln, tmp_path):
         shutil.copytree(ROOT / package, kiln.code / package)
 
     def add_format(name, body):
-        head = "import os\nfrom dataclasses import replace\nfrom stages.formats.starpilot import *\n"
+        head = "import os\nfrom dataclasses import replace\nfrom stages.forks.starpilot.export_starpilot import *\n"
         text = f"{head}class Variant(StarPilot):\n{textwrap.indent(textwrap.dedent(body), '    ')}\nFORMAT = Variant\n"
-        (kiln.code / f"stages/formats/{name}.py").write_text(text)
+        (kiln.code / f"stages/forks/starpilot/export_{name}.py").write_text(text)
 
     return add_format
 

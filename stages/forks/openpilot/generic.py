@@ -6,7 +6,7 @@ from modelkiln_runtime.format.manifest import warp_unit
 from modelkiln_runtime.format.signature import Signature
 from stages.export import generic
 from stages.export.format import OWN, Camera, Own, Pickle, Subject, need_cameras, own_warps
-from stages.formats.openpilot.layout import MODEL_FILES, Layout
+from stages.forks.openpilot.layout import MODEL_FILES, Layout
 
 
 class Generic(Layout):

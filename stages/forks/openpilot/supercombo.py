@@ -6,7 +6,7 @@ from typing import Any, Literal
 from modelkiln_runtime.format.signature import WARP, Signature
 from stages.export import policy
 from stages.export.format import OWN, Jit, Pickle, Subject, need_cameras
-from stages.formats.openpilot.layout import FRAME_SKIP, MODEL_FILES, Layout
+from stages.forks.openpilot.layout import FRAME_SKIP, MODEL_FILES, Layout
 
 
 class Supercombo(Layout):

@@ -7,7 +7,7 @@ from typing import Any
 from modelkiln_runtime.format.signature import HOST, Argument, Signature, fused_signature
 from stages.export import conventions, policy
 from stages.export.format import OWN, Camera, Jit, Own, Pickle, Subject, need_cameras, own_warps
-from stages.formats.openpilot.layout import FRAME_SKIP, MODEL_FILES, Layout
+from stages.forks.openpilot.layout import FRAME_SKIP, MODEL_FILES, Layout
 
 
 def _policy_key(subject: Subject) -> str:

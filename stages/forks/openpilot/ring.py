@@ -6,8 +6,8 @@ from modelkiln_runtime.format.signature import COMPUTE, IMAGE_QUEUES, Signature
 from stages.export import conventions, policy
 from stages.export.conventions import FRAMES, called, changed
 from stages.export.format import Camera, Jit, Own, Pickle, Subject, need_cameras, own_warps
-from stages.formats.openpilot.bare import Bare
-from stages.formats.openpilot.layout import FRAME_SKIP
+from stages.forks.openpilot.bare import Bare
+from stages.forks.openpilot.layout import FRAME_SKIP
 
 
 class Ring(Bare):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stages.export.format import Jit, Pickle, Subject
-from stages.formats.openpilot.layout import Layout
+from stages.forks.openpilot.layout import Layout
 
 
 class Bare(Layout):

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stages.export.format import Export
-from stages.formats.openpilot.bare import Bare
-from stages.formats.openpilot.generic import Generic
-from stages.formats.openpilot.layout import Layout, Name
-from stages.formats.openpilot.monitoring import Monitoring
-from stages.formats.openpilot.ring import Ring
-from stages.formats.openpilot.supercombo import Supercombo
-from stages.formats.openpilot.warp_history import WarpHistory
+from stages.forks.openpilot.bare import Bare
+from stages.forks.openpilot.generic import Generic
+from stages.forks.openpilot.layout import Layout, Name
+from stages.forks.openpilot.monitoring import Monitoring
+from stages.forks.openpilot.ring import Ring
+from stages.forks.openpilot.supercombo import Supercombo
+from stages.forks.openpilot.warp_history import WarpHistory
 
 _LAYOUTS: dict[Name, type[Layout]] = {
     "bare": Bare,

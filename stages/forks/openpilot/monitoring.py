@@ -6,8 +6,8 @@ from dataclasses import replace
 from modelkiln_runtime.format.signature import CLAMPED_WARP, Signature
 from stages.export import conventions
 from stages.export.format import Camera, Own, Pickle, Subject, own_warps
-from stages.formats.dmonitoring import DriverMonitoring
-from stages.formats.openpilot.layout import MODEL_FILES, Layout
+from stages.forks.openpilot.export_dmonitoring import DriverMonitoring
+from stages.forks.openpilot.layout import MODEL_FILES, Layout
 
 
 class Monitoring(Layout):

@@ -1,0 +1,1 @@
+"""IQ.Pilot: its warps, and its models for an external GPU."""

@@ -1,0 +1,1 @@
+"""openpilot itself, in each layout that it has had, and the forks that load the same files."""

@@ -1,0 +1,1 @@
+"""StarPilot: its bundle, its catalogs v25 and v26, and what it rejects."""
