@@ -13,6 +13,10 @@ class ReleaseError(KilnError):
     """A release, or a file of one, cannot be trusted or cannot run here."""
 
 
+class WrongValues(KilnError):
+    """A model's outputs differ from its reference's, or are not finite."""
+
+
 class InputError(KilnError, ValueError):
     """A caller passed a frame, matrix or input that the model cannot take."""
 

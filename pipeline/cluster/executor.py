@@ -17,6 +17,7 @@ from pipeline.execute.outcome import State
 from pipeline.project import Project
 from pipeline.target.fork_servers import Cancelled
 from pipeline.target.toolchain import mismatch
+from stages.protocol.failures import StageFailed
 from stages.protocol.messages import Note, Progress, decode_event, pack
 from stages.protocol.params import Uses, relocated
 
@@ -66,21 +67,21 @@ class ClusterExecutor:
         ):  # they are quick, or work on this machine's files
             return None
         try:
-            trouble = self._attempt(job, trust_size=True)
-            if trouble and self._remote.files.answers():  # an input that was there already may be damaged
+            order, last = self._attempt(job, trust_size=True)
+            if last.cache_trouble and self._remote.files.answers():  # an input that was there already may be damaged
                 self._remote.distrust(job.key.inputs.values())
-                trouble = self._attempt(job, trust_size=False)
-            if not trouble and (entry := self._remote.restore(job.key.digest, job.outputs)):
-                return Result(State.BUILT, entry.outputs, entry.seconds)
-            trouble = trouble or "the worker's outputs did not arrive"
+                order, last = self._attempt(job, trust_size=False)
+            if last.done and (entry := self._remote.restore(order.entry_key(last.provisional), job.outputs)):
+                return Result(State.BUILT, entry.outputs, entry.seconds, provisional=last.provisional)
+            trouble = last.cache_trouble or "the worker's outputs did not arrive"
         except Unusable as error:
             trouble = f"the inputs cannot be sent ({error})"
         if not self._remote.files.answers():
             return None  # it has warned, and the build goes on here
         raise KilnError(f"{trouble}: the build and its workers must read and write one remote cache")
 
-    def _attempt(self, job: Job, trust_size: bool) -> str | None:
-        """Returns the worker's trouble with the remote cache, if it had any."""
+    def _attempt(self, job: Job, trust_size: bool) -> tuple[Order, Event]:
+        """Returns the order, and the worker's last word about it."""
         self._remote.upload(job.step.inputs, job.key.inputs, trust_size)
         names = {name: name for name in job.step.inputs | job.outputs}
         packed = pack(relocated(job.step.params, names))
@@ -88,8 +89,8 @@ class ClusterExecutor:
         with self._slot():
             last = self._follow(job, order)
         if last.failure:
-            raise KilnError(last.failure)
-        return last.cache_trouble
+            raise StageFailed(last.failure)
+        return order, last
 
     def _follow(self, job: Job, order: Order) -> Event:
         worker = None

@@ -11,8 +11,9 @@ from pipeline.digests import Digests
 from pipeline.state.code import OwnCode
 from pipeline.state.key import Key
 from stages.protocol.code import PACKAGES
+from stages.protocol.failures import StageFailure
 
-NAME = "modelkiln-2"  # of a worker's offer and of the topic of its events; with this format's version
+NAME = "modelkiln-3"  # of a worker's offer and of the topic of its events; with this format's version
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -37,6 +38,10 @@ class Order(msgspec.Struct, frozen=True):
     packed: str  # the stage's parameters, with each file's name in place of its path
     timeout_s: float
 
+    def entry_key(self, provisional: str | None) -> str:
+        """Provisional outputs travel under a key of this order's own, where no other build looks."""
+        return hashlib.sha256(self.id.encode()).hexdigest() if provisional else self.key.digest
+
 
 class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     """A worker's word about an order. The last has `done`, `failure` or `cache_trouble`."""
@@ -46,7 +51,8 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     heard: bytes | None = None  # an update of the stage's, encoded
     log: bytes = b""
     done: bool = False  # the step's entry is in the remote cache
-    failure: str | None = None
+    provisional: str | None = None  # why the outputs may serve only this build
+    failure: StageFailure | None = None
     cache_trouble: str | None = None
 
 

@@ -5,6 +5,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cache import eviction
@@ -20,6 +21,7 @@ from pipeline.execute.scheduling import Capacity
 from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.target.fork_servers import Cancelled, ForkServers
+from stages.protocol.failures import StageFailed, StageFailure
 from stages.protocol.messages import Update, encode_event, unpack
 from stages.protocol.params import flatten, relocated
 
@@ -47,16 +49,18 @@ class OrderRunner:
         remote = RemoteCache(self._settings, self._say)  # a new one, as a cache that was down may be back
         try:
             with tempfile.TemporaryDirectory(prefix="modelkiln-", ignore_cleanup_errors=True) as folder:
-                self._serve(order, _job(order, folder, name, tell), remote, tell, is_wanted)
-            return Event(order.id, done=True)
+                provisional = self._serve(order, _job(order, folder, name, tell), remote, tell, is_wanted)
+            return Event(order.id, done=True, provisional=provisional)
         except Unusable as error:
             return Event(order.id, cache_trouble=f"the worker {name} cannot use {self._settings.shown} ({error})")
         except (KilnError, OSError) as error:
-            return Event(order.id, failure=f"{cause_of(error)} (on the worker {name})")
+            failure = error.failure if isinstance(error, StageFailed) else StageFailure(cause_of(error))
+            return Event(order.id, failure=replace(failure, cause=f"{failure.cause} (on the worker {name})"))
 
     def _serve(
         self, order: Order, job: Job, remote: RemoteCache, tell: Callable[[Event], None], is_wanted: Callable[[], bool]
-    ) -> None:
+    ) -> str | None:
+        """Returns why the outputs are provisional, if they are."""
         project = self._project_for(job)
         present = {name: digest for name, digest in order.key.inputs.items() if digest != ABSENT}
         if not lay_out(present, job.step.inputs, lambda digest, path: _bring(project.cache, remote, digest, path)):
@@ -72,13 +76,15 @@ class OrderRunner:
             result = LocalExecutor(project, self._servers, self._capacity, remote, stop).execute(job)
         if self._is_closed:  # the exit empties the folder, so `result` may lack some outputs
             raise Cancelled
-        entry = Entry(FORMAT_VERSION, order.key.digest, result.digests, result.seconds)
-        with contextlib.suppress(OSError):  # the next step is likely to need these outputs
-            project.cache.store(entry, job.outputs)
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda name: remote.push_kept(name, project.cache.folder), result.kept))
+        entry = Entry(FORMAT_VERSION, order.entry_key(result.provisional), result.digests, result.seconds)
+        if not result.provisional:
+            with contextlib.suppress(OSError):  # the next step is likely to need these outputs
+                project.cache.store(entry, job.outputs)
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(lambda name: remote.push_kept(name, project.cache.folder), result.kept))
         remote.push(entry, job.outputs)
         eviction.collect(project.cache.folder, project.registry.settings.cache.max_gib)
+        return result.provisional
 
     def _project_for(self, job: Job) -> Project:
         for project in self._projects:

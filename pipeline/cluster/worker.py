@@ -38,9 +38,8 @@ class _Worker(distributed.Worker):
         except Cancelled:
             self._say(f"stopped  {order.task}")
             raise Reschedule from None
-        self._say(
-            f"built    {order.task}" if last.done else f"failed   {order.task}: {last.failure or last.cache_trouble}"
-        )
+        cause = last.failure.cause if last.failure else last.cache_trouble
+        self._say(f"built    {order.task}" if last.done else f"failed   {order.task}: {cause}")
         tell(last)
 
 

@@ -22,6 +22,7 @@ from pipeline.project import Project
 from pipeline.state import receipts
 from pipeline.state.key import Key
 from pipeline.target.fork_servers import Cancelled
+from stages.protocol.failures import StageFailed, StageFailure
 from stages.protocol.messages import Note
 from stages.protocol.params import Params
 
@@ -89,7 +90,7 @@ class Build:
         except Cancelled:
             return Outcome(State.SKIPPED)
         except (KilnError, OSError) as error:
-            cause = self._diagnosed(step, cause_of(error))
+            cause = self._diagnosed(step, error.failure) if isinstance(error, StageFailed) else cause_of(error)
             if not self._options.keep_going:
                 self._executors.stop()
             return self._fail(step, key, cause)
@@ -98,7 +99,7 @@ class Build:
         """Pushes a step that is up to date, if pushing was asked for. An earlier run may not have."""
         pushes = self._executors.pushes
         receipt = receipts.read(self._project.paths.receipt(step.name)) if pushes and step.params.cached else None
-        if pushes and receipt and receipt.key:
+        if pushes and receipt and receipt.key and not receipt.provisional:
             entries = [Entry(FORMAT_VERSION, receipt.key.digest, receipt.outputs, receipt.seconds)]
             entries += _listing(step, receipt.key, receipt.outputs)
             is_new, kept = (result.state is State.BUILT, result.kept) if result else (False, ())
@@ -123,14 +124,22 @@ class Build:
             result = self._restore(job) or self._run(job)
             # A tuned compile has now told its kernels, and depends on no other kernel's tuning.
             key = job.key.narrowed(job.outputs[step.kernel_list]) if step.kernel_list else job.key
-            if step.params.cached and not result.is_cached:
+            if step.params.cached and not result.is_cached and not result.provisional:
                 entry = Entry(FORMAT_VERSION, key.digest, result.digests, result.seconds)
                 with self._keeping():
                     self._store([entry, *_listing(step, key, result.digests)], job.outputs)
         with self._keeping():
             (self._ship if step.ships else self._place)(step, job.outputs)
             project.digests.placed(step.outputs, result.digests)
-            receipts.write(project.paths.receipt(step.name), key=key, outputs=result.digests, seconds=result.seconds)
+            receipts.write(
+                project.paths.receipt(step.name),
+                key=key,
+                outputs=result.digests,
+                seconds=result.seconds,
+                provisional=result.provisional,
+            )
+        if result.provisional:
+            job.heard(Note(f"{result.provisional}; the next build runs this step again"))
         self.share(step, result)
         return Outcome(result.state, result.seconds)
 
@@ -182,16 +191,17 @@ class Build:
         except OSError as error:
             self._observer.warn(f"cannot write to the cache in {cache.folder} ({error.strerror}): building without it")
 
-    def _diagnosed(self, step: Step, cause: str) -> str:
+    def _diagnosed(self, step: Step, failure: StageFailure) -> str:
         """A search costs several compiles, and a bad tinygrad fails every model alike, so only a few get one."""
-        if not step.diagnosis or not step.diagnosis.applies_to(cause) or os.environ.get(DIAGNOSE) == "0":
+        cause = failure.cause
+        if not step.diagnosis or not step.diagnosis.applies_to(failure) or os.environ.get(DIAGNOSE) == "0":
             return cause
         if next(self._diagnoses) >= _MOST_DIAGNOSES:
             return f"{cause}. Run this task alone to have the node named"
         self._observer.heard(step, Note(f"looking for the node behind this: {cause}"))
         try:
             with tempfile.TemporaryDirectory(dir=self._project.paths.scratch, ignore_cleanup_errors=True) as folder:
-                return f"{cause}. {step.diagnosis.find(cause, folder, partial(self._run_aside, step, folder))}"
+                return f"{cause}. {step.diagnosis.find(failure, folder, partial(self._run_aside, step, folder))}"
         except Cancelled:
             return cause
         except (KilnError, OSError) as error:

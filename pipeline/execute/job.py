@@ -32,6 +32,7 @@ class Result:
     seconds: float  # that the stage took, wherever and whenever it ran
     is_cached: bool = False  # the local cache has it already
     kept: tuple[str, ...] = ()  # the kernels and templates that the stage looked for, as paths in the local cache
+    provisional: str | None = None  # why the outputs may serve only this build
 
 
 class Executor(Protocol):

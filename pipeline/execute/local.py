@@ -60,9 +60,10 @@ class LocalExecutor:
                 raise KilnError(f"{file} was changed since the build began: run it again")
             job.started()
             start = time.monotonic()
-            self._servers.run(project.launch(step.params.uses), self._request(job), job.timeout_s, job.heard, bring)
+            launch = project.launch(step.params.uses)
+            reply = self._servers.run(launch, self._request(job), job.timeout_s, job.heard, bring)
             seconds = time.monotonic() - start
-        return replace(result_of(project, job, seconds), kept=tuple(dict.fromkeys(kept)))
+        return replace(result_of(project, job, seconds, reply.provisional), kept=tuple(dict.fromkeys(kept)))
 
     def _request(self, job: Job) -> Request:
         os.mkdir(scratch := f"{job.folder}/scratch")
@@ -85,11 +86,11 @@ def check_toolchain(project: Project, job: Job, machine: str) -> None:
         raise KilnError(f"{machine} lacks the target's toolchain ({differs}): build elsewhere, or pin this one")
 
 
-def result_of(project: Project, job: Job, seconds: float) -> Result:
+def result_of(project: Project, job: Job, seconds: float, provisional: str | None) -> Result:
     """Of a stage that has ended well."""
     if edited := project.edited_since(job.step, job.key):
         raise KilnError(f"{edited} was changed while the step ran: run it again")
     digests = project.digests.of(job.outputs)
     if lacking := [role for role in job.outputs if digests[role] == ABSENT]:
         raise KilnError(f"the stage ended without writing its {lacking[0]}")
-    return Result(State.BUILT, digests, seconds)
+    return Result(State.BUILT, digests, seconds, provisional=provisional)

@@ -37,11 +37,11 @@ class SshExecutor:
                 raise Cancelled
             job.started()
             try:
-                seconds = self._device.run(run).seconds
+                finished = self._device.run(run)
             except DeviceError:
                 self._has_failed = True
                 raise
             finally:
                 if self._device.change:
                     self._stop.set()
-        return result_of(self._project, job, seconds)
+        return result_of(self._project, job, finished.seconds, finished.provisional)

@@ -3,7 +3,6 @@
 The parts go through the very stages that failed, on the same device, so this finds what a crash or a fused kernel does.
 """
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -14,15 +13,13 @@ from pipeline.plan.paths import BuildPaths
 from pipeline.plan.step import RunAside
 from stages.protocol.compile import Capture, Compiled, CompileNetwork, Network
 from stages.protocol.diagnosis import CutGraph, Failure, Survey, SurveyGraph, first_wrong
+from stages.protocol.failures import StageFailure, failure_of
 from stages.protocol.footage import Drive, FindFailedFrames
 from stages.protocol.params import File
 from stages.protocol.validate import Limits, Measurements, NetworkValidation, Report, Validate
 
-_WRONG_VALUES = ("parity:", "finite:")
 _WITHOUT_IT = "export the model without that node"
 _ANOTHER_WAY = f"{_WITHOUT_IT}, or give the target another `tinygrad`"
-# How the cause of an exception or a crash begins, up to its first colon. Our own refusals begin otherwise.
-_EXCEPTION = re.compile(r"tinygrad failed at |\w*(Error|Exception)\w*:|it crashed with ")
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ class _Component:
         run(SurveyGraph(self.source, self.compile.network, failure, survey))
         return survey.read()
 
-    def _try(self, value: str, failure: Failure | None, files: BuildPaths, run: RunAside) -> str | None:
+    def _try(self, value: str, failure: Failure | None, files: BuildPaths, run: RunAside) -> StageFailure | None:
         """Why the part that ends in this value fails, if it does."""
         network = Network(files.onnx("part"), files.graph_parts("part"), files.record("part", "signature", Signature))
         unit = Compiled(files.artifact("part"), files.record("part", "capture", Capture))
@@ -53,21 +50,21 @@ class _Component:
                 records = files.record("part", "report", Report), files.record("part", "measurements", Measurements)
                 run(Validate(validation, *records))
         except KilnError as error:
-            return str(error)
+            return failure_of(error)
         return None
 
 
-def _verdict(cause: str | None, is_alike: Callable[[str], object]) -> bool | None:
+def _verdict(failure: StageFailure | None, is_alike: Callable[[StageFailure], bool]) -> bool | None:
     """A part that fails in another way tells nothing."""
-    return False if cause is None else bool(is_alike(cause)) or None
+    return False if failure is None else is_alike(failure) or None
 
 
 class ParityDiagnosis(_Component):
-    def applies_to(self, cause: str) -> bool:
-        return cause.startswith(_WRONG_VALUES)
+    def applies_to(self, failure: StageFailure) -> bool:
+        return failure.has_wrong_values
 
-    def find(self, cause: str, folder: str, run: RunAside) -> str:
-        found = self.search(Failure(self.validation.expected, cause), BuildPaths(folder), run)
+    def find(self, failure: StageFailure, folder: str, run: RunAside) -> str:
+        found = self.search(Failure(self.validation.expected, failure.cause), BuildPaths(folder), run)
         return found or "No node diverges when the graph is cut off after it, so tinygrad errs only on the whole graph"
 
     def search(self, failure: Failure, files: BuildPaths, run: RunAside) -> str | None:
@@ -95,27 +92,29 @@ class FootageDiagnosis:
     drive: Drive
     components: Mapping[str, ParityDiagnosis]
 
-    def applies_to(self, cause: str) -> bool:
-        return cause.startswith(_WRONG_VALUES)
+    def applies_to(self, failure: StageFailure) -> bool:
+        return failure.has_wrong_values
 
-    def find(self, cause: str, folder: str, run: RunAside) -> str:
+    def find(self, failure: StageFailure, folder: str, run: RunAside) -> str:
         files = BuildPaths(folder)
         failed = FindFailedFrames(self.drive, files.record("failed", "component", str), files.expected("failed"))
         run(failed)
-        found = self.components[name := failed.component.read()].search(Failure(failed.expected, cause), files, run)
+        found = self.components[name := failed.component.read()].search(
+            Failure(failed.expected, failure.cause), files, run
+        )
         return found or f"No node of {name} diverges on the inputs that it should have had, so suspect its history"
 
 
 class CompileDiagnosis(_Component):
-    def applies_to(self, cause: str) -> bool:
-        return bool(_EXCEPTION.match(cause))
+    def applies_to(self, failure: StageFailure) -> bool:
+        return failure.crash is not None
 
-    def find(self, cause: str, folder: str, run: RunAside) -> str:
-        files, kind = BuildPaths(folder), cause.partition(":")[0]
+    def find(self, failure: StageFailure, folder: str, run: RunAside) -> str:
+        files = BuildPaths(folder)
         nodes = self._survey(None, files, run).nodes
 
         def fails_alike(value: str) -> bool | None:
-            return _verdict(self._try(value, None, files, run), lambda other: other.partition(":")[0] == kind)
+            return _verdict(self._try(value, None, files, run), lambda other: other.crash == failure.crash)
 
         if found := first_wrong(nodes, fails_alike):
             return f"The first node that tinygrad cannot compile is the {nodes[found].description}: {_ANOTHER_WAY}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
 from pipeline.digests import Digests
+from stages.protocol.failures import StageFailure
 from stages.protocol.params import Params, flatten
 
 RunAside = Callable[[Params], None]  # runs a stage where the step's own would run, but keeps no receipt or log
@@ -13,9 +14,9 @@ RunAside = Callable[[Params], None]  # runs a stage where the step's own would r
 class Diagnosis(Protocol):
     """Finds out more about a step's failure."""
 
-    def applies_to(self, cause: str) -> bool: ...
+    def applies_to(self, failure: StageFailure) -> bool: ...
 
-    def find(self, cause: str, folder: str, run: RunAside) -> str:
+    def find(self, failure: StageFailure, folder: str, run: RunAside) -> str:
         """Gives a sentence. `folder` is for its files."""
 
 

@@ -24,6 +24,7 @@ from pipeline.ssh.folder import Folder
 from pipeline.ssh.wire import DeviceRefused, Finished, Job, LinkDropped, Listing, Wire
 from pipeline.target.fork_servers import Cancelled, ForkServers
 from pipeline.target.launch import Launch, server_launch
+from stages.protocol.failures import failure_of
 from stages.protocol.messages import Request, Update, encode_event
 
 _WATCH_S = 0.2  # how often the log is sent, and the car looked at
@@ -108,7 +109,7 @@ class _Agent:
         except KilnError as error:
             if str(error) == DISK_FULL:
                 raise folder.no_room() from None
-            self._line.send(wire.Failed(str(error)))
+            self._line.send(wire.Failed(failure_of(error)))
         finally:
             folder.clear(job.packages.values())
         folder.make_room(0, ())
@@ -120,12 +121,12 @@ class _Agent:
         request, start = Request.decode(job.request.encode()), time.monotonic()
         try:
             with self._watching(job, request):
-                value = self._servers.run(launch, request, job.timeout_s, self._relay)
+                reply = self._servers.run(launch, request, job.timeout_s, self._relay)
                 seconds = time.monotonic() - start
         except Cancelled:
             raise self._driving() from None
         with _undisturbed():
-            finished = Finished(self._folder.take_outputs(), seconds, value)
+            finished = Finished(self._folder.take_outputs(), seconds, reply.value, reply.provisional)
             self._folder.keep_result(job.id, finished)
         return finished
 

@@ -14,7 +14,7 @@ from modelkiln_runtime.errors import KilnError
 from pipeline.digests import Digests
 from pipeline.registry.schema import Ssh
 from pipeline.ssh.connection import Connection, DeviceError, Unreachable
-from pipeline.ssh.exchange import Exchange, Package, Run, StageFailed
+from pipeline.ssh.exchange import Exchange, Package, Run
 from pipeline.ssh.memory import Memory
 from pipeline.ssh.wire import DeviceRefused, Finished, Hello, LinkDropped, Wire
 from pipeline.target import environment
@@ -24,6 +24,7 @@ from pipeline.target.target import Target
 from pipeline.target.toolchain import System, Toolchains, describe_devices, mismatch
 from stages.protocol.code import PACKAGES, ROOT, source_files
 from stages.protocol.describe import DescribeToolchain, ToolchainFacts
+from stages.protocol.failures import StageFailed
 from stages.protocol.messages import Note, Update
 from stages.protocol.params import Query, flatten
 

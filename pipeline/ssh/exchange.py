@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import locked
 from modelkiln_runtime.format.manifest import Blob
 from pipeline.digests import FOLDER, files_in
 from pipeline.ssh import folder, transfer, wire
 from pipeline.ssh.wire import Finished, Listing, Wire
 from pipeline.target.fork_servers import Listener
+from stages.protocol.failures import StageFailed
 from stages.protocol.messages import Note, Progress, Request, decode_event
 from stages.protocol.params import Params, flatten, relocated
 
@@ -84,8 +84,8 @@ class Exchange:
                     self._run.heard(update)
                 case wire.Appended(file), news:
                     self._append(file, news)
-                case wire.Failed(cause), _:
-                    raise StageFailed(self._with_own_paths(cause))
+                case wire.Failed(failure), _:
+                    raise StageFailed(dataclasses.replace(failure, cause=self._with_own_paths(failure.cause)))
                 case Finished() as finished, _:
                     self._take(finished.outputs)
                     return dataclasses.replace(finished, value=self._with_own_paths(finished.value))
@@ -147,7 +147,3 @@ class Exchange:
         for name in sorted(own, key=lambda name: -len(self._there[name])):
             text = text.replace(json.dumps(self._there[name])[1:-1], json.dumps(own[name])[1:-1])
         return json.loads(text)
-
-
-class StageFailed(KilnError):
-    """The connection is sound."""

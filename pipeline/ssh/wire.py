@@ -27,6 +27,7 @@ from typing import Any, Protocol, TypeVar, get_args
 
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.manifest import Blob
+from stages.protocol.failures import StageFailure
 
 GREETING = b"modelkiln agent\n"  # all before it is the chatter of a login script
 SILENCE_S = 60.0  # after so long without a byte, the link counts as dropped
@@ -100,11 +101,12 @@ class Finished:
     outputs: Listing
     seconds: float
     value: Any = None  # a query's answer
+    provisional: str | None = None  # why the outputs may serve only this build
 
 
 @dataclass(frozen=True)
 class Failed:
-    cause: str
+    failure: StageFailure
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class Receipt(msgspec.Struct, frozen=True):
     seconds: float = 0  # that the stage took, here or wherever its outputs were cached
     failure: str | None = None
     forgotten: bool = False  # the next run may not even restore it
+    provisional: str | None = None  # why the outputs served only the build that made them
 
 
 _decoder = msgspec.json.Decoder(Receipt)
@@ -69,6 +70,8 @@ def differences(receipt: Receipt | None, key: Key, outputs: Mapping[str, str]) -
         return
     if receipt.failure:
         yield Difference("receipt", f"it failed: {receipt.failure}")
+    elif receipt.provisional:
+        yield Difference("receipt", f"its last run met a fault that may have passed: {receipt.provisional}")
     elif receipt.key is None:
         yield Difference("receipt", "it was forgotten")
     if receipt.key is not None and receipt.key != key:

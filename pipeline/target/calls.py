@@ -22,8 +22,8 @@ def call(
 ) -> T:
     """With no `cache`, nothing that the call stores is kept."""
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
-        answer = servers.run(launch, Request.of(query, {}, folder, cache or folder, f"{folder}/log"), timeout_s, listen)
-    return answer_of(query, answer)
+        reply = servers.run(launch, Request.of(query, {}, folder, cache or folder, f"{folder}/log"), timeout_s, listen)
+    return answer_of(query, reply.value)
 
 
 def answer_of(query: Query[T], answer: object) -> T:

@@ -8,16 +8,18 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from modelkiln_runtime.errors import KilnError
 from pipeline.target.launch import Launch
+from stages.protocol.failures import StageFailed, StageFailure
 from stages.protocol.messages import (
     Alone,
     Event,
     Exited,
     Note,
     Progress,
+    Provisional,
     Raised,
     Request,
     Returned,
@@ -33,6 +35,14 @@ _STOPPING_S = 1.0
 
 class Cancelled(Exception):
     """The build is stopping. The step neither passed nor failed."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a stage that succeeded has to say."""
+
+    value: Any  # what it returned, as JSON gives it back
+    provisional: str | None  # why its outputs may serve only this build
 
 
 class _ForkServer:
@@ -90,9 +100,9 @@ class ForkServers:
         timeout_s: float,
         listen: Listener,
         bring: Callable[[str], None] = lambda name: None,
-    ) -> Any:
-        """Returns what the stage returned, as JSON gives it back, or raises KilnError with the cause of its failure."""
-        server, answer, error, status = self._take(launch), None, None, None
+    ) -> Reply:
+        """Raises StageFailed if the stage fails."""
+        server, answer, provisional, error, status = self._take(launch), None, None, None, None
         server.log = request.log
         try:
             for event in server.events(request, timeout_s):
@@ -104,22 +114,24 @@ class ForkServers:
                         server.line.sendall(b"\n")
                     case Started() | Alone():
                         self._coordinate(server, event)
+                    case Provisional():
+                        provisional = provisional or event.reason
                     case Returned():
                         answer = event.value
                     case Raised():
-                        error = event.cause
+                        error = event.failure
                     case Exited():
                         status = event.status
                         break
         except TimeoutError:
-            error = f"it was still running after {timeout_s:g} s: raise `timeout_s` if it needs longer"
+            error = StageFailure(f"it was still running after {timeout_s:g} s: raise `timeout_s` if it needs longer")
         except (OSError, ValueError):
-            error = error or "its server process died"
+            error = error or StageFailure("its server process died")
         finally:
             self._give_back(server, reusable=status == 0 and not server.is_cancelled)
         if status != 0:
-            raise Cancelled if self._closed or server.is_cancelled else KilnError(error or _death(status or 1))
-        return answer
+            raise Cancelled if self._closed or server.is_cancelled else StageFailed(error or _death(status or 1))
+        return Reply(answer, provisional)
 
     def cancel(self, log: str) -> None:
         """Kills the stage that writes this log, if it is running."""
@@ -193,7 +205,12 @@ def _is_running(pid: int | None) -> bool:
     return False
 
 
-def _death(status: int) -> str:
+def _death(status: int) -> StageFailure:
     if status == -signal.SIGKILL:
-        return "it was killed, most likely for lack of memory: free some, or run fewer steps at once with -n"
-    return f"it crashed with {signal.Signals(-status).name}" if status < 0 else f"it ended with status {status}"
+        return StageFailure(
+            "it was killed, most likely for lack of memory: free some, or run fewer steps at once with -n"
+        )
+    if status > 0:
+        return StageFailure(f"it ended with status {status}")
+    name = signal.Signals(-status).name
+    return StageFailure(f"it crashed with {name}", crash=name)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stages.protocol.messages import Alone, Event, Note, Progress, Want, encode_event
+from stages.protocol.messages import Alone, Event, Note, Progress, Provisional, Want, encode_event
 
 _PROGRESS_INTERVAL_S = 0.1
 
@@ -14,6 +14,7 @@ class Channel:
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
         self._last_progress = 0.0
+        self.may_stay_warm = False
 
     def connect(self, line: socket.socket | None) -> None:
         self._socket = line
@@ -40,6 +41,17 @@ class Channel:
     def note(self, text: str) -> None:
         """Shows the user one line."""
         self.send(Note(text))
+
+    def provisional(self, reason: str) -> None:
+        """Says that this run met a fault that may pass, such as a timeout. The user is shown the reason.
+
+        The outputs serve this build, but are never cached or pushed, and the next build runs the step again.
+        """
+        self.send(Provisional(reason))
+
+    def stay_warm(self) -> None:
+        """Lets this process serve further requests for the same stage, if this one succeeds."""
+        self.may_stay_warm = True
 
     @contextmanager
     def alone(self) -> Iterator[None]:

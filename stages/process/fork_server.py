@@ -17,10 +17,11 @@ import socket
 import sys
 import traceback
 
-from modelkiln_runtime.errors import KilnError, full_disk
+from modelkiln_runtime.errors import KilnError, WrongValues, full_disk
 from stages.process import sources, tinygrad_errors
 from stages.process.channel import channel
 from stages.process.tinygrad_settings import adapt_environment
+from stages.protocol.failures import StageFailure
 from stages.protocol.messages import Exited, Raised, Request, Returned, Started, unpack
 
 _PR_SET_PDEATHSIG = 1
@@ -92,15 +93,16 @@ def _run(request: Request) -> int:
         sys.stderr.flush()
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: Exception) -> StageFailure:
     if isinstance(error, KilnError):
-        return str(error)
+        return StageFailure(str(error), has_wrong_values=isinstance(error, WrongValues))
     if isinstance(error, MemoryError):
-        return "it ran out of memory: free some, or run fewer steps at once with -n"
+        return StageFailure("it ran out of memory: free some, or run fewer steps at once with -n")
     if full := full_disk(error):
-        return full
+        return StageFailure(full)
     if explained := tinygrad_errors.explain(error):
         return explained
     if isinstance(error, ModuleNotFoundError):
-        return f"{sys.executable} has no module {error.name}: install it there"
-    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:300]}"
+        return StageFailure(f"{sys.executable} has no module {error.name}: install it there")
+    name = type(error).__name__
+    return StageFailure(f"{name}: {next(iter(str(error).splitlines()), '')[:300]}", crash=name)

@@ -11,6 +11,7 @@ from typing import Any, Self, get_args
 
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.toolchain import Toolchain
+from stages.protocol.failures import StageFailure
 from stages.protocol.params import Params
 
 _PICKLE_PROTOCOL = 5  # fixed, since a target may have another Python
@@ -103,6 +104,13 @@ class Alone:
 
 
 @dataclass(frozen=True)
+class Provisional:
+    """The run met a fault that may pass. Its outputs serve this build, and no later one."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Started:
     pid: int
 
@@ -116,7 +124,7 @@ class Returned:
 
 @dataclass(frozen=True)
 class Raised:
-    cause: str
+    failure: StageFailure
 
 
 @dataclass(frozen=True)
@@ -127,7 +135,7 @@ class Exited:
 
 
 Update = Progress | Note  # what a display shows
-Event = Progress | Note | Want | Alone | Started | Returned | Raised | Exited
+Event = Progress | Note | Want | Alone | Provisional | Started | Returned | Raised | Exited
 _EVENTS = {kind.__name__: kind for kind in get_args(Event)}
 
 

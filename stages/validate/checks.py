@@ -8,7 +8,7 @@ from tinygrad import GlobalCounters
 
 from modelkiln_runtime.check import replay
 from modelkiln_runtime.check.expected import Case, write
-from modelkiln_runtime.errors import KilnError, first_line
+from modelkiln_runtime.errors import KilnError, WrongValues, first_line
 from modelkiln_runtime.format.manifest import Checks
 from modelkiln_runtime.run import buffers, host, samples
 from modelkiln_runtime.run.samples import Array
@@ -189,5 +189,5 @@ class UnitChecks:
 def _finite(outputs: Arrays) -> Arrays:
     for name, output in outputs.items():
         if count := output.size - np.isfinite(output).sum():
-            raise KilnError(f"finite: {count} values of {name} are NaN or infinite")
+            raise WrongValues(f"finite: {count} values of {name} are NaN or infinite")
     return outputs

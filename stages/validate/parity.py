@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from modelkiln_runtime.check.expected import value_named
-from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.errors import KilnError, WrongValues
 from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run.samples import Array
@@ -19,7 +19,7 @@ Sliced = Mapping[str, Interface]  # by output, the component whose slices cut it
 _HALF_SETTINGS = ("FLOAT16", "ALLOW_TF32")  # TF32 has float16's digits
 
 
-class ParityError(KilnError):
+class ParityError(WrongValues):
     def __init__(self, text: str, inputs: Arrays, output: str, index: int) -> None:
         super().__init__(text)
         self.inputs, self.output, self.index = inputs, output, index  # of the value that is furthest out
