@@ -10,9 +10,9 @@ from tests.support.kiln import ROOT, TINY
 # In each package, a layer imports only those before it. The names of one line may import each other.
 LAYERS = {
     "modelkiln_runtime": "errors; lock; files; format; run; check; fast; thneed; loading; verify; __init__ __main__",
-    "stages": """__init__; collector; protocol; process; onnx_io; synthetic; fetch;
-        toolchain prepare reference metadata compile accelerate emulate probe;
-        tune; validate; diagnosis; footage; selftest; export forks; split; release; tools""",
+    "stages": """__init__; collector; protocol; process; onnx_io; capabilities; toolchain; synthetic; fetch; prepare;
+        reference; metadata; compile; accelerate emulate; probe; tune; validate; diagnosis; footage; selftest;
+        export forks; split; release; tools""",
     "pipeline": """__init__; text; digests; own_files; variables; registry; target; plan; state; cache; ssh; project;
         dead_outputs; execute; cluster; explain; display; releases; tasks; matrix; commands; cli; __main__""",
 }
@@ -46,7 +46,11 @@ def upward_imports(package, root=ROOT):
     for path in (root / package).rglob("*.py"):
         own = path.relative_to(root / package).with_suffix("").parts[0]
         assert own in ranks, f"give {package}/{own} a place among the layers"
+        if own == "capabilities":  # the way into the wings, which build on the core
+            continue
         ours = (name for name in imports_of(path, root) if name.startswith(f"{package}."))
+        if own == "capabilities":  # the way into the wings, which build on the core
+            continue
         ours = (name for name in ours if not name.startswith("modelkiln_runtime.fast"))  # any layer may ask for it
         found |= {(own, name) for name in ours if ranks.get(name.split(".")[1], -1) > ranks[own]}
     return found
@@ -55,6 +59,13 @@ def upward_imports(package, root=ROOT):
 @pytest.mark.parametrize("package", LAYERS)
 def test_a_layer_imports_only_earlier_ones(package):
     assert upward_imports(package) == set()
+
+
+def test_only_the_table_of_capabilities_imports_a_wing():
+    wings = ("stages.accelerate", "stages.emulate")
+    core = [path for path in (ROOT / "stages").rglob("*.py") if not {"accelerate", "emulate"} & {*path.parts[-4:]}]
+    users = [path.name for path in core if any(name.startswith(wings) for name in imports_of(path))]
+    assert users == ["capabilities.py"]
 
 
 def test_an_import_from_a_later_layer_is_found(tmp_path):

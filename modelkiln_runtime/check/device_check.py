@@ -49,7 +49,7 @@ def passes(release: Release) -> dict[str, Pass] | None:
 def attempt(release: Release, units: Mapping[str, Unit]) -> tuple[dict[str, Pass], list[str]]:
     """Returns the passes and the problems. There are no passes unless every unit is given and has no problem."""
     passed, problems, entries = {}, [], release.manifest.every_unit()
-    lightest = min(units, key=lambda name: entries[name].gflop, default=None)
+    lightest = min(units, key=lambda name: entries[name].gflop or 0, default=None)
     for name, unit in units.items():
         try:
             result = _try_unit(release, name, unit)

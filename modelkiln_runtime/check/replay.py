@@ -4,6 +4,7 @@ from ..run import samples
 from ..run.unit import Unit
 
 LONG = 1300  # calls: more than a segment's 1,200 frames
+_UNCOUNTED_GFLOP = 0.25  # assumed for a call whose arithmetic could not be counted
 
 
 def replay_problem(unit: Unit, calls: int) -> str | None:
@@ -18,5 +19,5 @@ def replay_problem(unit: Unit, calls: int) -> str | None:
     return None
 
 
-def affordable_calls(gflop_each: float, gflop: float, most: int) -> int:
-    return min(most, int(gflop / max(gflop_each, 1e-9)))
+def affordable_calls(gflop_each: float | None, gflop: float, most: int) -> int:
+    return min(most, int(gflop / max(_UNCOUNTED_GFLOP if gflop_each is None else gflop_each, 1e-9)))

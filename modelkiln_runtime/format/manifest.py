@@ -60,8 +60,8 @@ class UnitEntry:
     signature: Signature
     selftest: str
     checks: Checks
-    kernels: int | None
-    gflop: float
+    kernels: int | None  # this and the next are None where they could not be counted
+    gflop: float | None
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,7 @@ class Manifest:
     files: dict[str, FileEntry]
     exports: dict[str, ExportEntry] = field(default_factory=dict)  # by format
     wiring_sha256: str = ""
+    capabilities: tuple[str, ...] | None = None  # those that all of its compiles had; None in an older manifest
 
     def every_unit(self) -> dict[str, UnitEntry]:
         """Its own units, and the JITs in its exports."""

@@ -72,11 +72,6 @@ class Tree:
             "engine/jit.py", "class GraphRunner"
         )
 
-    @property
-    def compiles_patterns_at_once(self) -> bool:
-        """Whether it generates code for all of its rewrite patterns as it is imported, as 0.12.0 still does."""
-        return self._says("uop/ops.py", r"match:=upat_compile\(")
-
     def _dev_takes(self, part: str) -> bool:
         if self._says("helpers.py", r"class Target\b"):
             return self._says("helpers.py", rf"class Target\b.*\n(?: .*\n|\n)*? +{part} *:")

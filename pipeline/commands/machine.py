@@ -28,7 +28,7 @@ from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
 from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
-from stages.protocol.capabilities import Capabilities, Capability, FindCapabilities
+from stages.protocol.capabilities import Capabilities, FindCapabilities
 from stages.protocol.code import ROOT
 from stages.protocol.describe import DescribeToolchain, ToolchainFacts
 from stages.protocol.params import Uses
@@ -86,7 +86,7 @@ def _verdict(servers: ForkServers, target: Target) -> str:
 
 def _listed(found: Capabilities) -> str:
     """The lines below a target's own."""
-    names = ", ".join(capability for capability in Capability if capability in found)
+    names = ", ".join(found.names)
     return "".join(f"\n    {line}" for line in (f"has {names or 'only a plain build'}", *found.explained()))
 
 

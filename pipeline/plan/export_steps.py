@@ -25,6 +25,7 @@ class ExportSteps:
         self._model, self.name, self._own = model, name, f"export_{name}"
         chosen, components, record = model.model.exports[name], tuple(model.sources), model.files.record
         self._export = chosen.variant(components)
+        self.needs = self._export.needs()
         self.fit = model.task("metadata", self._own)
         self.validated = ValidatedExport(
             asdict(chosen),
@@ -74,7 +75,7 @@ class ExportSteps:
             yield step if leader == step.name else replace(step, after=(*step.after, leader))
         units = {unit: model.compiled(self._compiled_as.get(unit, unit)) for unit in self.like}
         common = *self._format, self._subject, model.sources
-        yield Step(model.task("bundle", self.name), BundleExport(*common, units, bundle))
+        yield Step(model.task("bundle", self.name), BundleExport(*common, units, bundle, model.capabilities))
 
         expected = {unit: model.files.file(name) for unit, name in self._expected().items()}
         validations = {

@@ -19,6 +19,7 @@ from pipeline.plan.replaced import remember_replaced
 from pipeline.plan.step import Step
 from pipeline.registry.load import Model
 from pipeline.target.target import Target
+from stages.protocol.capabilities import Capabilities, Capability, ProbeToolchain, RequireCapabilities
 from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, Network, Warp
 from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly, WireFamily
 from stages.protocol.params import File, Record
@@ -53,8 +54,13 @@ class ModelSteps:
         self.warps = {warp_unit(camera): Warp(kind, camera, model.model_size) for camera in model.cameras}
         self.units = [*self.networks, *self.warps, *([FUSED] if model.entry.fused else [])]
         self.wiring = files.record("family", "wiring", Wiring)
+        self.capabilities = files.record("probe", "capabilities", Capabilities)
+        self._captures: dict[str, Record[Capture]] = {}  # by subject, for each compile step that has been made
         self.exports = [ExportSteps(self, name) for name in model.exports]
         self.diagnoses: dict[str, ParityDiagnosis] = {}  # by component, once its steps are made
+        self._needed_by = {need: f"the export {each.name}" for each in self.exports for need in each.needs}
+        self._needed_by |= {Capability.KERNEL_COUNTS: "`limits.kernels`"} if model.entry.limits.kernels else {}
+        self._is_possible = (self.task("metadata", "capabilities"),) if self._needed_by else ()
         self._preflight = (self.task("metadata", "family"), *(export.fit for export in self.exports))
         limits, tolerance = model.entry.limits, model.entry.tolerance
         self._limits = Limits(limits.kernels, limits.step_ms, timed_on() if limits.step_ms else None)
@@ -85,7 +91,7 @@ class ModelSteps:
         for export in self.exports:
             yield from export
         yield from self._ship(together, driven)
-        yield self.optimizing.tune(self.task("tune"), self.networks, tuple(self.warps.values()))
+        yield self.optimizing.tune(self.task("tune"), self.networks, tuple(self.warps.values()), self.capabilities)
 
     def _compile_and_validate(self, unit: str) -> tuple[Step, Step]:
         validation, records = (
@@ -113,6 +119,13 @@ class ModelSteps:
         family = WireFamily(self.interfaces, model.model_size, model.entry.frame_skip, shapes, ranges, self.wiring)
         yield Step(self.task("metadata", "family"), family)
         yield from (export.fitting() for export in self.exports)
+        yield Step(self.task("probe"), ProbeToolchain(self.capabilities))
+        for name in self._is_possible:
+            yield Step(
+                name,
+                RequireCapabilities(self.capabilities, {str(need): by for need, by in self._needed_by.items()}),
+                self._preflight,
+            )
 
     def _references(self) -> Iterator[Step]:
         """A policy's takes the features in its vision model's."""
@@ -141,9 +154,10 @@ class ModelSteps:
     def compile(self, subject: str, like: str, container: str, signature: Record[Signature] | None = None) -> Step:
         """Compiles the unit `like` under the name `subject`. An export does so with a signature of its own."""
         name, kernels = self.task("compile", subject), self.files.record(subject, "kernels", tuple[str, ...])
-        common = self.compiled(subject), container, self.optimizing.for_compile(kernels)
+        common = self.compiled(subject), container, self.optimizing.for_compile(kernels), self.capabilities
+        self._captures[subject] = self.compiled(subject).capture
         if like in self.warps:
-            return Step(name, CompileWarp(*common, self.warps[like], signature))
+            return Step(name, CompileWarp(*common, self.warps[like], signature), self._is_possible)
         params: CompileFused | CompileNetwork
         if like == FUSED:
             params, networks = CompileFused(*common, self.wiring, self.networks, signature), [*self.networks.values()]
@@ -151,7 +165,7 @@ class ModelSteps:
             networks = [replace(self.networks[like], signature=signature or self.networks[like].signature)]
             params = CompileNetwork(*common, networks[0])
         affinity = partial(likely_architecture, params.stage, networks, signature)
-        return Step(name, params, self._preflight, affinity=affinity)
+        return Step(name, params, (*self._preflight, *self._is_possible), affinity=affinity)
 
     def validation(self, like: str, unit: Compiled, for_the_device: File | None) -> Validation:
         """How the unit `like` is validated, whether or not the model releases it."""
@@ -212,6 +226,7 @@ class ModelSteps:
             parts=self.files.parts,
             listing=listing,
             release=File(self.paths.release(model.name)),
+            captures=self._captures,
             passes=self.paths.passes,
         )
         remember = partial(remember_replaced, release.release.location, self.paths.replaced(model.name))

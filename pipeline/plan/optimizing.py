@@ -9,6 +9,7 @@ from pipeline.plan.step import Step
 from pipeline.target import environment
 from pipeline.target.target import Target
 from stages.protocol import tuning_file
+from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import Network, Prepare, Tune, Warp
 from stages.protocol.metadata import Normalized
 from stages.protocol.params import File, Record, Tuning
@@ -46,11 +47,13 @@ class Optimizing:
     def for_compile(self, kernels: Record[tuple[str, ...]]) -> Tuning | None:
         return Tuning(self.tuning, kernels) if self.is_on else None
 
-    def tune(self, name: str, networks: dict[str, Network], warps: tuple[Warp, ...]) -> Step:
+    def tune(
+        self, name: str, networks: dict[str, Network], warps: tuple[Warp, ...], capabilities: Record[Capabilities]
+    ) -> Step:
         target, refusal = self.target, None
         if target.entry.cross:
             refusal = "tuning times kernels on the device itself: run it there, without `cross`"
         elif not self.is_on:
             refusal = f"the target {target.name} would not use a tuning: give it `optimize: true` in the registry"
-        params = Tune({} if refusal else networks, warps, str(self.file), target.name, 60 * self.minutes)
+        params = Tune({} if refusal else networks, warps, str(self.file), target.name, 60 * self.minutes, capabilities)
         return Step(name, params, refusal=refusal, on_request=True)

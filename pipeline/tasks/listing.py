@@ -16,6 +16,7 @@ _PURPOSES = {
     "fetch": "bring the ONNX files in and check their hashes",
     "metadata": "read shapes and slices, and refuse what cannot be built",
     "reference": "make the inputs to validate on, and the outputs to expect",
+    "probe": "find out which capabilities work under the target's tinygrad",
     "prepare": "rewrite each graph for the target",
     "compile": "capture and pickle each unit",
     "validate": "hold each unit against an independent reference",

@@ -11,9 +11,12 @@ from modelkiln_runtime.files import locked
 from stages.accelerate import patches
 from stages.accelerate.store import Store
 from stages.protocol.messages import Context
-from stages.toolchain import shims
 
 _held = contextlib.ExitStack()  # until the process ends
+
+
+def look() -> None:
+    patches.GET_BINARY.current, patches.PUT_BINARY.current  # noqa: B018
 
 
 def use_our_cache(context: Context) -> None:
@@ -26,11 +29,10 @@ def use_our_cache(context: Context) -> None:
     def put(compiler: str, source: str, binary: bytes) -> None:
         store.put(store.key(compiler, source), binary)
 
-    if patches.GET_BINARY.exists() and patches.PUT_BINARY.exists():
-        patches.GET_BINARY.set(get)
-        patches.PUT_BINARY.set(put)
-    searches = {"BEAM", "JITBEAM"} & context.tools.env.keys()
-    shims.use_disk_cache(_shared_database(context) if searches else context.scratch / "tinygrad.db")
+    patches.GET_BINARY.set(get)
+    patches.PUT_BINARY.set(put)
+    if {"BEAM", "JITBEAM"} & context.tools.env.keys():
+        patches.CACHE_FILE.set(str(_shared_database(context)))
 
 
 def _shared_database(context: Context) -> Path:

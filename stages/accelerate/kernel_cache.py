@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
 from tinygrad import Device, helpers
@@ -14,23 +13,21 @@ from stages.accelerate import generations, patches, rewrites
 from stages.accelerate.spare_cores import working_ahead
 from stages.accelerate.store import Store
 from stages.collector import no_collections
+from stages.compile.compiler import KernelTally
 from stages.process.channel import channel
 from stages.protocol.messages import Context
 
 EntryOf = Callable[[UOp, Any], str]  # a kernel's entry in the tuning file, given its renderer; empty if it has none
 
 
-@dataclass
-class Tally:
-    lowered: int = 0
-    taken: int = 0  # from the cache
-    names: set[str] = field(default_factory=set)  # of the kernels that got options, as the tuning file calls them
+def look() -> None:
+    patches.LOWER_ALL.exists() or patches.LOWER_ONE.current
 
 
 class _Cache:
     """A kernel is known as it was scheduled, before it is given options."""
 
-    def __init__(self, context: Context, entry_of: EntryOf | None, tally: Tally) -> None:
+    def __init__(self, context: Context, entry_of: EntryOf | None, tally: KernelTally) -> None:
         self._tools, self._entry_of, self._tally = context.tools, entry_of, tally
         self._store = Store(context, "kernels", __name__, *(["stages.accelerate.kernels.hook"] if entry_of else []))
         self._programs: dict[str, Any] = {}
@@ -76,7 +73,7 @@ class _Cache:
     def _recall(self, key: str) -> bool:
         if key not in self._programs and (body := self._store.get(key)):
             self._programs[key] = _loads(body)
-            self._tally.taken += 1
+            self._tally.from_cache += 1
         return key in self._programs
 
     def _lower(self, key: str, lower: Callable[[], Any]) -> Any:
@@ -99,7 +96,7 @@ class _Cache:
 _loads = no_collections()(pickle.loads)
 
 
-def keeping_kernels(context: Context, entry_of: EntryOf | None, tally: Tally) -> AbstractContextManager[None]:
+def keeping_kernels(context: Context, entry_of: EntryOf | None, tally: KernelTally) -> AbstractContextManager[None]:
     cache = _Cache(context, entry_of, tally)
     if patches.LOWER_ALL.exists():
         return patches.LOWER_ALL.wrapped(cache.lower_all)

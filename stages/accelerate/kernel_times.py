@@ -31,3 +31,7 @@ def kernel_times(function: Any, arguments: Mapping[str, Tensor], positional: boo
         if call.src[0].op.name == "PROGRAM":
             times[ansistrip(call.src[0].arg.name)].append(float(min(seconds)))
     return times
+
+
+def look() -> None:
+    """The probe times a small network's kernels."""

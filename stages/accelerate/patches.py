@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
+from modelkiln_runtime.errors import KilnError
+
 _READER = "stages.toolchain.onnx_reader:onnx"
 
 
-class Missing(Exception):
+class Missing(KilnError):
     """This tinygrad has nothing that the patch could replace."""
 
 
@@ -67,8 +69,7 @@ class Patch:
 CACHE_FILE = Patch("tinygrad.helpers:CACHEDB")
 GET_BINARY = Patch("tinygrad.device:diskcache_get")
 PUT_BINARY = Patch("tinygrad.device:diskcache_put")
-OPERATORS = Patch(f"{_READER}.onnx_ops")  # gains `Contiguous`; optimize/row_kernels.py wraps three others
-BUFFER_COUNTER = Patch("tinygrad.uop.ops:UOp.unique_num")
+OPERATORS = Patch(f"{_READER}.onnx_ops")  # kernels/cuda/row_kernels.py wraps three of them
 
 # Builds with textures.
 LATE_RULES = Patch("tinygrad.codegen:pm_cast_float_alu")  # the first to run once textures are chosen, and types fixed
@@ -90,7 +91,6 @@ LOAD_SETTINGS = Patch("tinygrad.codegen.late.coalesce:getenv")  # CUDA loads eig
 
 # A quick start.
 PATTERN_CODE = Patch("tinygrad.uop.upat:_get_code")
-MATCH = Patch("tinygrad.uop.ops:PatternMatcher.rewrite")
 CPU_PROGRAMS = Patch("tinygrad.runtime.ops_cpu:do_to_program")
 
 # Repeatable binaries from Mesa.

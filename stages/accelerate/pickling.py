@@ -3,8 +3,7 @@
 An ordinary pickle of a JIT also records which equal strings and tuples happen to be one object, how many buffers the
 process made before each, and how often each is referred to.
 
-Buffer nodes are interned by a number that counts from 0 in every process, so two pickles that hold equal numbers
-silently share those buffers once they are loaded into one. Here each file gets numbers of its own.
+Buffers are numbered from a hash of the content, for the reason that stages/compile/numbering.py gives.
 """
 
 import copy
@@ -22,8 +21,9 @@ from tinygrad.device import Buffer
 from tinygrad.uop.ops import Ops, UOp
 
 from modelkiln_runtime.format import containers, memory
-from stages.accelerate import generations, patches
+from stages.accelerate import generations
 from stages.collector import no_collections
+from stages.compile.numbering import first_number
 
 # A pickler writes the first four out each time, and equal nodes are always one object.
 _LEFT_ALONE = frozenset({int, bool, float, types.NoneType, UOp, Ops})
@@ -89,14 +89,8 @@ def _numbering(base: type[_Canonical], first: int) -> type[pickle.Pickler]:
     return type(base.__name__, (base,), {"numbers": count(first)})
 
 
-def _first_number(digest: str) -> int:
-    return 1 << 60 | int(digest[:15], 16)
-
-
-def number_buffers_from(digest: str) -> None:
-    """For ordinary pickles: the buffers that this process makes from now on get numbers that go by the hash."""
-    if patches.BUFFER_COUNTER.exists():
-        patches.BUFFER_COUNTER.set(count(_first_number(digest)))
+def look() -> None:
+    """Its imports are all that can be missing."""
 
 
 @no_collections()
@@ -107,7 +101,7 @@ def dump(value: Any, file: BinaryIO, container: str) -> None:
     """
     value, digest = _unshared(value), hashlib.sha256(container.encode())
     _numbering(_Outline, 0)(cast(BinaryIO, types.SimpleNamespace(write=digest.update)), containers.PROTOCOL).dump(value)
-    containers.dump(value, file, container, _numbering(_Canonical, _first_number(digest.hexdigest())))
+    containers.dump(value, file, container, _numbering(_Canonical, first_number(digest.hexdigest())))
 
 
 @no_collections()
@@ -115,7 +109,7 @@ def dump_with_ids(value: Any, file: BinaryIO, ids: Mapping[Buffer, int], digest:
     """Each buffer in `ids` stands as its number there."""
 
     class Leaving(_Canonical):
-        numbers = count(_first_number(digest))
+        numbers = count(first_number(digest))
 
         def persistent_id(self, item: Any) -> int | None:
             return ids.get(item) if isinstance(item, Buffer) else None

@@ -8,7 +8,6 @@ import marshal
 import os
 import pickle
 import sys
-import types
 from typing import Any
 
 import numpy.random  # noqa: F401  # NumPy leaves it until the first sample is drawn
@@ -16,7 +15,6 @@ from tinygrad import codegen
 
 from stages.accelerate import patches
 from stages.accelerate.store import Store
-from stages.process.tinygrad_settings import PATTERNS_WAIT
 from stages.protocol.messages import Context
 
 _USES_THE_CPU = "CPU" in os.environ.get("DEV", "")
@@ -28,15 +26,8 @@ for _name in ("ops_cpu", "ops_npy", "support.compiler_cpu", "graph.hcq", "ops_rd
         importlib.import_module(f"tinygrad.runtime.{_name}")
 
 
-def allow(context: Context, allowed: bool) -> None:
-    """Keeps the probe's verdict for stages that never probe. It changes none of their outputs."""
-    store = Store(context, "probes")
-    store.put(store.key(__name__), b"yes" if allowed else b"no")
-
-
-def is_allowed(context: Context) -> bool:
-    store = Store(context, "probes")
-    return store.get(store.key(__name__)) == b"yes"
+def look() -> None:
+    patches.PATTERN_CODE.current  # noqa: B018
 
 
 def install(context: Context, checking: bool = False) -> None:
@@ -44,23 +35,6 @@ def install(context: Context, checking: bool = False) -> None:
     _keep_patterns(context, checking)
     if _USES_THE_CPU and patches.CPU_PROGRAMS.exists() and hasattr(codegen, "to_program_key"):
         _keep_device_programs(context)
-
-
-def compile_patterns_on_use() -> None:
-    """Newer tinygrads do so themselves. An older one was imported with none compiled."""
-    if PATTERNS_WAIT not in os.environ:
-        return
-    original, is_compiling = patches.MATCH.current, False
-
-    def first_match(matcher: Any, *arguments: Any, **options: Any) -> Any:
-        nonlocal is_compiling
-        if not is_compiling:  # the generator of code has matchers of its own, which stay as they are
-            is_compiling = True
-            matcher.pdict = type(matcher)(matcher.patterns, compiled=True).pdict
-            matcher.rewrite, is_compiling = types.MethodType(original, matcher), False
-        return original(matcher, *arguments, **options)
-
-    patches.MATCH.set(first_match)
 
 
 def _shape_of(pattern: Any) -> tuple[Any, ...]:

@@ -16,6 +16,7 @@ from tinygrad.engine import jit as tinygrad_jit
 from tinygrad.uop.ops import UOp
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.fast import sptg
 from modelkiln_runtime.fast.sptg import ALIGNMENT, LENGTH, MAGIC
 from modelkiln_runtime.format import memory
 from modelkiln_runtime.run import samples
@@ -150,8 +151,6 @@ def dump(units: Mapping[Any, Unit], extras: Mapping[Any, Any], file: BinaryIO, i
 
     Nor does one with aliased states: a batch learns at its first call which of its kernels must wait for which.
     """
-    if not hasattr(UOp, "to_elf") or not hasattr(tinygrad_jit, "graph_split_rewrite"):
-        raise _refusal("it is written from the JITs of a tinygrad of August 2026, such as 0.14.0. Give the target one")
     with tempfile.TemporaryFile() as spool:
         blob, headers = _Blob(spool), {}
         for key, unit in units.items():
@@ -166,3 +165,12 @@ def dump(units: Mapping[Any, Unit], extras: Mapping[Any, Any], file: BinaryIO, i
         file.write(head + bytes(-len(head) % ALIGNMENT))
         spool.seek(0)
         shutil.copyfileobj(spool, file)
+
+
+def look() -> None:
+    if not hasattr(UOp, "to_elf") or not hasattr(tinygrad_jit, "graph_split_rewrite"):
+        raise _refusal("it is written from the JITs of a tinygrad of August 2026, such as 0.14.0. Give the target one")
+
+
+def load_for_emulator(file: BinaryIO, jits: list[Any]) -> Any:
+    return sptg.load(file, {binary: program for jit in jits for binary, program in programs_of(jit).items()})

@@ -20,6 +20,7 @@ from stages.protocol.messages import Context
 
 _SHARED = ("kernels", "templates")  # the kinds that travel through a remote cache
 _SETUP = (BOOT, "stages.toolchain.device")  # they set tinygrad up and patch it, and so shape all that is kept here
+shaping_repairs: list[str] = []  # those installed in this process, since they change kernels that have equal trees
 
 
 class Store:
@@ -34,7 +35,7 @@ class Store:
 
     def key(self, *parts: object) -> str:
         """Covers that code, the toolchain, and `parts`, whose `repr` must say all there is to say of them."""
-        return _sha256(self._origin, parts)
+        return _sha256(self._origin, shaping_repairs, parts)
 
     def has(self, key: str) -> bool:
         """On this machine."""

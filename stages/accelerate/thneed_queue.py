@@ -7,6 +7,7 @@ So each form is an object of its own: weights are stored in each, and a result i
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from tinygrad.uop.ops import UOp
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import Interface
-from modelkiln_runtime.format.thneed_file import ID_SIZE, PITCH_MULTIPLE, Image, Launch, Memory, Port, Queue
+from modelkiln_runtime.format.thneed_file import ID_SIZE, PITCH_MULTIPLE, Image, Launch, Memory, Port, Queue, encode
+from modelkiln_runtime.run import samples
+from modelkiln_runtime.run.unit import Unit
 
 Form = Image | None
 
@@ -204,3 +207,12 @@ def record(jit: Any, inputs: Mapping[str, Tensor], interface: Interface, binarie
         for name, source in recorder.programs.items()
     }
     return Queue(recorder.objects, programs, tuple(recorder.launches), ports, outputs)
+
+
+def look() -> None:
+    """Its imports are all that can be missing."""
+
+
+def write(unit: Unit, interface: Interface, path: Path, binaries: bool) -> None:
+    unit.write(samples.sample(unit.signature))
+    path.write_bytes(encode(record(unit.jit, unit.arguments, interface, binaries)))

@@ -9,12 +9,13 @@ from tinygrad import Tensor
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
 from modelkiln_runtime.format.signature import PACKED, PREVIOUS, Signature, fused_signature
-from stages.compile.capture import compile_unit
-from stages.compile.compiling import Recipe
+from stages.compile.compiler import Recipe
 from stages.compile.convention import as_called
 from stages.compile.queues import append, sample
-from stages.compile.runner import Model, Runner
-from stages.compile.warp import driving_warp, is_optimized
+from stages.compile.runner import PreparedNetwork, Runner
+from stages.compile.unit import compile_unit
+from stages.compile.warp import driving_warp
+from stages.protocol.capabilities import Capability
 from stages.protocol.compile import CompileFused
 from stages.protocol.messages import Context
 
@@ -31,7 +32,7 @@ def compile_fused(params: CompileFused, context: Context, wiring: Wiring, signat
 
     device, warp = context.tools.device, None
     if signature.camera:
-        warp = driving_warp(signature.camera, wiring.model_size, device, is_optimized(params, context))
+        warp = driving_warp(signature.camera, wiring.model_size, device, Capability.KERNEL_OPTIONS in params.allowed())
 
     def build(runners: Mapping[str, Runner]) -> Callable[..., Any]:
         def step(arguments: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -42,9 +43,9 @@ def compile_fused(params: CompileFused, context: Context, wiring: Wiring, signat
 
         return as_called(signature, step, device)
 
-    models = {name: Model.read(network) for name, network in params.networks.items()}
+    networks = {name: PreparedNetwork.read(network) for name, network in params.networks.items()}
     unnamed = {name: replace(interface, checkpoint=None) for name, interface in wiring.interfaces.items()}
-    compile_unit(params, context, Recipe(signature, build, models, replace(wiring, interfaces=unnamed)))
+    compile_unit(params, context, Recipe(signature, build, networks, replace(wiring, interfaces=unnamed)))
 
 
 def _fused(

@@ -6,16 +6,16 @@ from typing import Any
 from tinygrad import Tensor
 
 from modelkiln_runtime.format.signature import FLAT_NETWORK
-from stages.compile.capture import compile_unit
-from stages.compile.compiling import Recipe
+from stages.compile.compiler import Recipe
 from stages.compile.convention import as_called
-from stages.compile.runner import Model, Runner
+from stages.compile.runner import PreparedNetwork, Runner
+from stages.compile.unit import compile_unit
 from stages.protocol.compile import CompileNetwork
 from stages.protocol.messages import Context
 
 
 def run(params: CompileNetwork, context: Context) -> None:
-    model = Model.read(params.network)
+    model = PreparedNetwork.read(params.network)
     signature = model.signature
 
     def build(runners: Mapping[str, Runner]) -> Callable[..., Any]:

@@ -1,34 +1,30 @@
 """An ONNX graph as a function of tensors."""
 
 import os
-import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from tinygrad import Tensor, dtypes
-from tinygrad.device import Buffer
 
-from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import memory, records
+from modelkiln_runtime.format import records
 from modelkiln_runtime.format.signature import Signature
-from modelkiln_runtime.run import buffers
-from stages.protocol.compile import ARCHITECTURE, SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, Network
-from stages.toolchain import shims
+from stages.protocol.compile import ARCHITECTURE, WHOLE, Architecture, Network
+from stages.toolchain import operators
 from stages.toolchain.onnx_reader import onnx
 
 
 @dataclass(frozen=True)
-class Model:
+class PreparedNetwork:
     """A network, as `prepare` has taken it apart."""
 
     folder: Path
     parts: Path
     architecture: Architecture
     signature: Signature
-    sha256: dict[str, str]  # of the files in `folder`
+    sha256: dict[str, str]  # by name, for each file in `folder`
 
     @classmethod
     def read(cls, network: Network) -> Self:
@@ -37,60 +33,43 @@ class Model:
             network.onnx.path, network.parts.path, architecture, network.signature.read(), dict(network.onnx.files)
         )
 
-    def contents(self) -> Iterator[bytearray]:
-        """One weight at a time."""
-        for weight in self.architecture.weights:
-            with (self.folder / weight.file if weight.file else self.parts / SMALL_WEIGHTS).open("rb") as file:
-                file.seek(weight.offset)
-                if file.readinto(content := bytearray(weight.length)) != weight.length:
-                    raise KilnError(f"the ONNX file ends within the weight {weight.name}: fetch or export it again")
-            yield content
+    def onnx_runner(self, graph: str) -> Any:
+        """tinygrad opens a file for writing, so it gets a copy of the graph, beside links to the weights' files."""
+        folder = Path(tempfile.mkdtemp())
+        for name in os.listdir(self.folder):
+            (folder / name).symlink_to((self.folder / name).absolute())
+        (copy := folder / f"{folder.name}.onnx").write_bytes(operators.readable((self.parts / graph).read_bytes()))
+        return onnx.OnnxRunner(copy)
 
 
 class Runner:
-    """If `weightless`, its weights are the buffers in `weights`, which hold nothing until they are loaded or linked."""
-
-    def __init__(self, model: Model, device: str, weightless: bool) -> None:
-        self._model, self._device = model, device
-        self.weights: list[Buffer] = []
-        shims.onnx_operators()
-        if not weightless or not model.architecture.digest:
-            self._runner = onnx.OnnxRunner(_beside_its_weights(model))
-            return
-        # Of a copy, since tinygrad opens a file for writing.
-        self._runner = onnx.OnnxRunner(shutil.copyfile(model.parts / WEIGHTLESS, Path(tempfile.mkdtemp(), WEIGHTLESS)))
-        for weight in model.architecture.weights:
-            tensor = self._runner.graph_values[weight.name] = buffers.empty(weight.shape, weight.dtype, device)
-            self.weights.append(memory.buffer_of(tensor))
-        # It would otherwise read each shape back from the device, which takes milliseconds.
-        getattr(self._runner, "_python_const_cache", {}).update(model.architecture.integers)
-
-    def load_weights(self) -> None:
-        for weight, content in zip(self.weights, self._model.contents(), strict=True):
-            buffers.fill(weight, content)
+    def __init__(self, network: PreparedNetwork, device: str, graph: str = WHOLE) -> None:
+        self.network, self.device, self.onnx_runner = network, device, network.onnx_runner(graph)
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Takes the inputs that it needs, from any device and in any shape of the right size."""
         feed = {
-            name: inputs[name].to(self._device).reshape(spec.shape).cast(getattr(dtypes, spec.dtype))
-            for name, spec in self._model.architecture.inputs.items()
+            name: inputs[name].to(self.device).reshape(spec.shape).cast(getattr(dtypes, spec.dtype))
+            for name, spec in self.network.architecture.inputs.items()
         }
-        outputs = self._runner(feed)
-        if self._device.startswith("CPU"):  # reused memory stays in its caches
-            shims.forget_intermediates(self._runner)
+        outputs = self._forgetting(feed) if self.device.startswith("CPU") else self.onnx_runner(feed)
         return {
             name: self._in_memory(outputs[name].cast(getattr(dtypes, spec.dtype)).contiguous())
-            for name, spec in self._model.signature.outputs.items()
+            for name, spec in self.network.signature.outputs.items()
         }
+
+    def _forgetting(self, feed: dict[str, Tensor]) -> Any:
+        """Calls the graph, and then drops the nodes' results, which an OnnxRunner keeps in one of its tables.
+
+        A JIT reuses the memory only of tensors that nobody holds, and reused memory stays in a processor's caches.
+        """
+        tables = [(table, {*table, *feed}) for table in vars(self.onnx_runner).values() if isinstance(table, dict)]
+        outputs = self.onnx_runner(feed)
+        for table, earlier in tables:
+            for name in [name for name in table.keys() - earlier if isinstance(table[name], Tensor)]:
+                del table[name]
+        return outputs
 
     def _in_memory(self, output: Tensor) -> Tensor:
         """A constant of one value is on no device, and a JIT can return only buffers."""
-        return output.clone(self._device) if output.device is None else output
-
-
-def _beside_its_weights(model: Model) -> Path:
-    """In the stage's scratch folder, with links to the files that it refers to."""
-    folder = Path(tempfile.mkdtemp())
-    for name in os.listdir(model.folder):
-        (folder / name).symlink_to((model.folder / name).absolute())
-    return shutil.copyfile(model.parts / WHOLE, folder / f"{folder.name}.onnx")
+        return output.clone(self.device) if output.device is None else output

@@ -4,19 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tinygrad import helpers
-from tinygrad.dtype import dtypes
-from tinygrad.tensor import Tensor
+import tinygrad
+from tinygrad import Tensor, dtypes
 
 from modelkiln_runtime.format.camera import MAX_SIDE, Nv12Layout, nv12_layout
 from modelkiln_runtime.format.signature import CLAMPED_WARP, COMPUTE, IMAGE_QUEUES, WARP, Signature
 from stages.compile import queues
-from stages.compile.capture import compile_unit
-from stages.compile.compiling import Recipe
+from stages.compile.compiler import Recipe
 from stages.compile.convention import Function, as_called
-from stages.probe.capabilities import open_probed
+from stages.compile.unit import compile_unit
 from stages.protocol.capabilities import Capability
-from stages.protocol.compile import Compile, CompileWarp, Warp
+from stages.protocol.compile import CompileWarp, Warp
 from stages.protocol.messages import Context
 
 Size = tuple[int, int]  # width, height
@@ -52,7 +50,7 @@ def _nearest(coordinate: Tensor, count: int, optimize: bool) -> Tensor:
 
 def _run_gathers(image: Tensor) -> Tensor:
     # tinygrad spells a gather as a sum over the whole frame. Split in two, that sum no longer folds into one load.
-    with helpers.Context(SPLIT_REDUCEOP=0):
+    with tinygrad.Context(SPLIT_REDUCEOP=0):
         return image.contiguous().realize()
 
 
@@ -121,10 +119,6 @@ def _for_a_fork(warp: Callable[..., Tensor], signature: Signature, devices: Mapp
     return function
 
 
-def is_optimized(params: Compile, context: Context) -> bool:
-    return bool(params.optimize) and Capability.KERNEL_OPTIONS in open_probed(context)
-
-
 def run(params: CompileWarp, context: Context) -> None:
     signature = params.signature.read() if params.signature else params.warp.signature
     warp, devices = (
@@ -132,7 +126,8 @@ def run(params: CompileWarp, context: Context) -> None:
         {COMPUTE: context.tools.device, WARP: context.tools.warp_device},
     )
     device = devices[signature.place]
-    function = warp_function(warp, device, is_optimized(params, context))
+    is_optimized = Capability.KERNEL_OPTIONS in params.allowed()
+    function = warp_function(warp, device, is_optimized)
     if signature.convention:
         function = as_called(signature, _for_a_fork(function, signature, devices), device)
-    compile_unit(params, context, Recipe(signature, lambda _: function, relevant=warp))
+    compile_unit(params, context, Recipe(signature, lambda _: function, relevant=(warp, is_optimized)))

@@ -9,14 +9,14 @@ from tinygrad import Device
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format.devices import asks_for_mesa
 from modelkiln_runtime.format.toolchain import Toolchain
-from modelkiln_runtime.run import host
 from stages.emulate import compilers, fake_device
 from stages.emulate.opencl_device import OpenClDevice
+from stages.toolchain.device import provide_clang
 
 
 def open_fake_devices(scratch: Path, devices: Iterable[str], tools: Toolchain | None = None) -> None:
     """No real device opens, even where there is one. The compilers must still be those that `tools` names."""
-    os.environ["CC"] = host.write_clang_shim(scratch)
+    provide_clang(scratch)
     fake_device.install(kinds := {device: _kind(device) for device in devices})
     for device in kinds:
         if (name := compilers.find(device).name) and tools and name not in tools.compiler:

@@ -12,12 +12,12 @@ from tinygrad.device import Buffer
 
 from modelkiln_runtime.format import containers, memory
 from modelkiln_runtime.run.unit import Unit
-from stages.accelerate import sptg_writer
-from stages.compile import compiling
+from stages import capabilities
+from stages.compile.compiler import dump
 from stages.export.format import CustomExport, ExportContext, Jit, Pickle, PickleExport, Selftest, export_of
-from stages.probe.capabilities import open_probed
 from stages.protocol.export import BundleExport
 from stages.protocol.messages import Context
+from stages.toolchain.device import open_toolchain
 
 _LEAST_SHARED_BYTES = 1024
 
@@ -25,7 +25,7 @@ _LEAST_SHARED_BYTES = 1024
 def run(params: BundleExport, context: Context) -> None:
     export, folder = export_of(params), params.bundle.path
     subject = params.subject.read()
-    open_probed(context)
+    open_toolchain(context, params.capabilities.read())
     folder.mkdir()
     if isinstance(export, CustomExport):
         export.write(
@@ -59,9 +59,9 @@ def _write(params: BundleExport, context: Context, described: Pickle, path: Path
         units = {key: unit(value) for key, value in described.entries().items() if isinstance(value, Jit)}
         extras = {key: filled(value) for key, value in described.entries().items() if key not in units}
         with path.open("wb") as file:
-            sptg_writer.dump(units, extras, file, context.tools.cross)
+            capabilities.write_sptg(units, extras, file, context.tools.cross)
     else:
-        compiling.dump(filled(content), path, described.container, open_probed(context))
+        dump(filled(content), path, described.container, params.capabilities.read())
 
 
 class _SharedWeights:

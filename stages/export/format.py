@@ -12,6 +12,7 @@ from modelkiln_runtime.format.containers import Container
 from modelkiln_runtime.format.manifest import Checks, warp_unit
 from modelkiln_runtime.format.signature import Signature
 from stages.export import plugins
+from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Compiled
 from stages.protocol.export import Camera as Camera
 from stages.protocol.export import OfFormat, format_modules
@@ -80,6 +81,10 @@ class Export:
 
     def holds_commit(self) -> bool:
         return False
+
+    def needs(self) -> Sequence[Capability]:
+        """The capabilities without which its files cannot be written."""
+        return ()
 
     def compiles(self) -> Literal["step", "network"] | None:
         """What OWN is, if the format has it: the whole step, or the model's first network."""

@@ -10,6 +10,7 @@ from modelkiln_runtime.format import thneed_file
 from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.thneed_file import Port, Queue
 from modelkiln_runtime.run import samples
+from stages import capabilities
 from stages.compile.artifact import load_unit
 from stages.export.format import ExportContext
 from stages.protocol.validate import NetworkValidation
@@ -19,14 +20,7 @@ from stages.validate import parity
 
 
 def write(context: ExportContext, component: str, interface: Interface, path: Path, binaries: bool) -> None:
-    unit = load_unit(context.units[component], context.tools)
-    unit.write(samples.sample(unit.signature))
-    try:
-        from stages.accelerate import thneed_queue  # other tinygrads lack what it imports
-    except ImportError as error:
-        raise KilnError(f"it is written from the internals of tinygrad 0.14, and this one differs ({error})") from error
-    queue = thneed_queue.record(unit.jit, unit.arguments, interface, binaries)
-    path.write_bytes(thneed_file.encode(queue))
+    capabilities.write_thneed(load_unit(context.units[component], context.tools), interface, path, binaries)
 
 
 def validate(context: ExportContext, component: str, path: Path) -> dict[str, float]:

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from modelkiln_runtime.errors import KilnError, first_line
-from modelkiln_runtime.fast import sptg
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.format.manifest import BundledUnit, Checks, ExportEntry
 from modelkiln_runtime.format.signature import COMPUTE, Signature
 from modelkiln_runtime.run import buffers, samples
 from modelkiln_runtime.run.unit import Unit
-from stages.accelerate.sptg_writer import programs_of
-from stages.compile.artifact import load_unit
+from stages import capabilities
+from stages.compile.artifact import load_unit, open_device_for
 from stages.export.conventions import with_warp
 from stages.export.format import (
     CustomExport,
@@ -40,7 +39,6 @@ from stages.protocol.validate import (
     Validation,
     WarpValidation,
 )
-from stages.toolchain.device import open_toolchain
 from stages.validate import fused, network, warp
 from stages.validate.checks import Passed
 
@@ -48,7 +46,7 @@ from stages.validate.checks import Passed
 def run(params: ValidateExport, context: Context) -> None:
     export, folder = export_of(params), params.bundle.path
     subject = params.subject.read()
-    open_toolchain(context)
+    open_device_for(context, (each.unit for each in params.validations.values()))
     files = dict(params.bundle.files)
     measured: dict[str, Measurements] = {}
     if isinstance(export, CustomExport):
@@ -111,8 +109,8 @@ def _load(params: ValidateExport, context: Context, name: str, described: Pickle
     try:
         with (params.bundle.path / name).open("rb") as file:
             if described.container == containers.SPTG and context.tools.cross:
-                jits = (load_unit(each.unit, context.tools).jit for each in params.validations.values())
-                return sptg.load(file, {binary: each for jit in jits for binary, each in programs_of(jit).items()})
+                jits = [load_unit(each.unit, context.tools).jit for each in params.validations.values()]
+                return capabilities.load_sptg_for_emulator(file, jits)
             return containers.load(file, described.container)
     except KilnError as error:
         raise KilnError(f"load: the export does not load ({first_line(error)})") from error

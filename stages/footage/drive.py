@@ -10,12 +10,11 @@ from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import FORMAT_VERSION, Manifest, warp_unit
 from modelkiln_runtime.run.models import DrivingModel, MonitoringModel
 from modelkiln_runtime.run.samples import Array
-from stages.compile.artifact import load_unit
+from stages.compile.artifact import load_unit, open_device_for
 from stages.footage.clip import CALIBRATION, Clip, DriveLog, judged_frames
 from stages.process.channel import channel
 from stages.protocol.footage import DriveFootage
 from stages.protocol.messages import Context
-from stages.toolchain.device import open_toolchain
 from stages.validate.parity import Tolerance
 
 # Footage holds only pictures. Whatever else a model takes is zero.
@@ -50,7 +49,7 @@ def run(params: DriveFootage, context: Context) -> None:
 def _load(
     params: DriveFootage, context: Context, wiring: Wiring, names: list[str], clip: Clip
 ) -> DrivingModel | MonitoringModel:
-    open_toolchain(context)
+    open_device_for(context, params.units.values())
     units = {name: load_unit(params.units[name], context.tools) for name in names}
     unreleased = Manifest(
         format_version=FORMAT_VERSION,

@@ -21,7 +21,7 @@ from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.metadata import ReadComponent, ReadEarly
 from stages.reference.network import Reference
-from stages.toolchain import shims
+from stages.toolchain import operators
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -42,7 +42,7 @@ def run(params: ReadComponent, context: Context) -> None:
     )
     fixed = {name: spec.shape for name, spec in interface.inputs.items()}
     restated = normalized(params.onnx.path, fixed, copy.deepcopy(model))
-    read_early = shims.read_early(node.op_type for node in onnx_graph.nodes(restated.graph))
+    read_early = operators.read_early(node.op_type for node in onnx_graph.nodes(restated.graph))
     _check_inputs(restated.graph, model.graph, read_early)
     bounds = _index_bounds(model.graph)
     reference = Reference(params.onnx.path, copy.deepcopy(model))

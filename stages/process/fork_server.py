@@ -41,6 +41,8 @@ def serve() -> None:
             if _FORK_IS_SAFE:
                 with contextlib.suppress(Exception):  # the stage's own process meets the error again, and reports it
                     importlib.import_module(f"stages.{request.stage}")
+                if table := sys.modules.get("stages.capabilities"):
+                    table.preload()
             gc.freeze()  # or a collection in the stage would copy every page that holds an object
             channel.send(Exited(_supervise(line, request)))
 

@@ -6,12 +6,12 @@ import os
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.tinygrad_tree import Tree
 
-PATTERNS_WAIT = "MODELKILN_PATTERNS_WAIT"  # says that they are yet to be compiled, which halves the time of the import
-
 
 def adapt_environment() -> None:
     if "DEV" in os.environ and (tree := Tree.importable()):
         with contextlib.suppress(KilnError):  # the pipeline refuses such a target before it runs a stage
             os.environ.update(tree.settings(os.environ))
-        if tree.compiles_patterns_at_once and "UPAT_COMPILE" not in os.environ:
-            os.environ.update({"UPAT_COMPILE": "0", PATTERNS_WAIT: "1"})
+    # tinygrad's own cache, an SQLite file, ignores the compiler's version. Only its searches are given one.
+    os.environ["CACHEDB"] = "./tinygrad.db"  # in the stage's scratch folder
+    if not {"BEAM", "JITBEAM"} & os.environ.keys():
+        os.environ["CACHELEVEL"] = "0"

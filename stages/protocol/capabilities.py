@@ -1,45 +1,119 @@
-"""What a target's tinygrad allows a build to do, beyond the recipe that forks use. A probe finds that out."""
+"""What a build may do beyond the recipe that forks use, and the steps that find that out for a toolchain."""
 
 import enum
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stages.protocol.params import Query
+from stages.protocol.code import ROOT
+from stages.protocol.params import Out, Params, Query, Record, Uses
 
 
 class Capability(enum.StrEnum):
-    # These are switched on where they work.
+    # A wing provides each of these.
+    KERNEL_REPAIRS = "kernel repairs"
+    BINARY_CACHE = "binary cache"
+    QUICK_START = "quick start"
     CANONICAL_PICKLES = "canonical pickles"
     RELINKING = "relinking"
     KERNEL_CACHE = "kernel cache"
     KERNEL_OPTIONS = "kernel options"
-    QUICK_START = "quick start"
     TUNING = "tuning"
-    # These are seen in the artifacts that result.
+    KERNEL_COUNTS = "kernel counts"
+    KERNEL_TIMES = "kernel times"
+    SPTG = "sptg"
+    THNEED = "thneed"
+    # The probe sees these in the artifacts that it builds.
     SIDE_BY_SIDE = "loading side by side"
     NO_SCRATCH = "artifacts without scratch memory"
     REPEATABLE = "repeatable bytes"
 
 
 @dataclass(frozen=True)
+class Provider:
+    module: str  # its `look()` raises an exception if the tinygrad lacks what the capability uses
+    needs: Capability | None = None  # one that stands earlier in the table
+
+
+PROVIDERS = {
+    Capability.KERNEL_REPAIRS: Provider("stages.accelerate.repairs"),
+    Capability.BINARY_CACHE: Provider("stages.accelerate.disk_cache"),
+    Capability.QUICK_START: Provider("stages.accelerate.quick_start"),
+    Capability.CANONICAL_PICKLES: Provider("stages.accelerate.pickling"),
+    Capability.RELINKING: Provider("stages.accelerate.relinking", needs=Capability.CANONICAL_PICKLES),
+    Capability.KERNEL_CACHE: Provider("stages.accelerate.kernel_cache"),
+    Capability.KERNEL_OPTIONS: Provider("stages.accelerate.kernels.hook"),
+    Capability.TUNING: Provider("stages.accelerate.tuner", needs=Capability.KERNEL_OPTIONS),
+    Capability.KERNEL_COUNTS: Provider("stages.accelerate.counting"),
+    Capability.KERNEL_TIMES: Provider("stages.accelerate.kernel_times"),
+    Capability.SPTG: Provider("stages.accelerate.sptg_writer"),
+    Capability.THNEED: Provider("stages.accelerate.thneed_queue"),
+}
+WITHOUT = "MODELKILN_WITHOUT"  # a setting in a target's `env`, which names capabilities to switch off
+
+
+@dataclass(frozen=True)
 class Capabilities:
-    aside: dict[str, str]  # why, for each capability that stands aside
-    surprising: bool = False  # one failed though the tree has all that it needs, so another probe might pass
+    disabled: dict[str, str]  # the reason, for each capability that is switched off
 
     def __contains__(self, capability: Capability) -> bool:
-        return capability not in self.aside
+        return capability not in self.disabled
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(capability.value for capability in Capability if capability in self)
+
+    def without(self, reasons: Mapping[Any, str]) -> "Capabilities":
+        """Switches off these capabilities, and those that need them. An earlier reason stays."""
+        disabled = {**reasons, **self.disabled}
+        for capability, provider in PROVIDERS.items():
+            if provider.needs in disabled:
+                disabled.setdefault(capability, f"it needs {provider.needs}")
+        return Capabilities({name: disabled[name] for name in Capability if name in disabled})
 
     def explained(self) -> list[str]:
-        """A line for each reason."""
-        reasons = dict.fromkeys(self.aside.values())
-        names = {why: ", ".join(name for name in self.aside if self.aside[name] == why) for why in reasons}
+        """Gives one line for each distinct reason."""
+        reasons = dict.fromkeys(self.disabled.values())
+        names = {why: ", ".join(name for name in self.disabled if self.disabled[name] == why) for why in reasons}
         return [f"no {names[why]}: {why}" for why in reasons]
+
+
+CORE_ONLY = Capabilities(dict.fromkeys(PROVIDERS, "it was not asked for"))
+
+
+@dataclass(frozen=True)
+class ProbeToolchain(Params):
+    """Nothing in it belongs to a model, so one model's step runs, and the others restore it."""
+
+    stage, uses, typical_s = "probe.stage", Uses.DEVICE, 5
+
+    capabilities: Out[Record[Capabilities]]
+
+    @property
+    def plugins(self) -> tuple[str, ...]:
+        return _INSTALLED
+
+
+@dataclass(frozen=True)
+class RequireCapabilities(Params):
+    """Refuses a model that asks for what the target's tinygrad cannot give."""
+
+    stage = "metadata.requirements"
+
+    capabilities: Record[Capabilities]
+    needed_by: dict[str, str]  # for each capability, the part of the registry that needs it
 
 
 @dataclass(frozen=True)
 class FindCapabilities(Query[Capabilities]):
-    """All of them. What failed surprisingly is probed again."""
+    """Probes for `doctor`, outside any step."""
 
     stage = "tools.capabilities"
 
     toolchain: dict[str, Any]  # all of the target's
+
+
+_INSTALLED = tuple(
+    each.module for each in PROVIDERS.values() if os.path.exists(f"{ROOT}/{each.module.replace('.', '/')}.py")
+)

@@ -26,6 +26,7 @@ ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 PACKAGES = ("stages", "modelkiln_runtime")  # all that a stage can import of ours
 BOOT = "stages.process.boot"  # with which every stage's process starts
 CROSS = "stages.emulate"  # only a cross-build calls the functions that import this
+WINGS = ("stages.accelerate", CROSS, "modelkiln_runtime.fast")
 _PLAIN_DECORATORS = {"dataclass", "contextmanager", "cache"}  # any other may register what it decorates
 _PARSING = threading.Lock()
 
@@ -136,6 +137,8 @@ def _statements(file: str, sha256: str) -> list[Statement]:
     try:
         nodes = [node for node in syntax_tree(source, path).body if not _is_inert(node)]
     except SyntaxError as error:
+        if module_name(file).startswith(WINGS):  # the probe meets the error, and switches that capability off
+            return [Statement(range(0), None, False, sha256)]
         raise KilnError(f"{path}:{error.lineno}: {error.msg}") from None
     statements = []
     for node in (single for each in nodes for single in _one_name_each(each)):

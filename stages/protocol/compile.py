@@ -6,6 +6,7 @@ from typing import Any
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import Signature, warp_signature
+from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.metadata import Normalized
 from stages.protocol.params import File, Out, Params, Record, Tuning, Uses
 
@@ -55,6 +56,7 @@ class Capture:
     signature: Signature
     container: str
     digest: str  # of the compile-time output, on the selftest's inputs
+    capabilities: Capabilities  # those that the compile had
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,11 @@ class Compile(Params):
     unit: Out[Compiled]
     container: str
     optimize: Tuning | None  # None leaves each kernel's options to tinygrad
+    capabilities: Record[Capabilities]  # from the probe
+
+    def allowed(self) -> Capabilities:
+        unwanted = {} if self.optimize else {Capability.KERNEL_OPTIONS: "the target's `optimize` is off"}
+        return self.capabilities.read().without(unwanted)
 
     @property
     def tuning(self) -> Tuning | None:
@@ -129,3 +136,4 @@ class Tune(Params):
     file: str  # the user's tuning file, which is added to and never replaced
     target: str
     seconds: float
+    capabilities: Record[Capabilities]

@@ -8,6 +8,7 @@ from typing import Any
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import ExportEntry
 from modelkiln_runtime.format.signature import Signature
+from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import Compiled
 from stages.protocol.params import File, Out, Params, Record, Uses
 from stages.protocol.validate import Measurements, Validation
@@ -97,6 +98,7 @@ class BundleExport(OfFormat):
     sources: dict[str, File]
     units: dict[str, Compiled]
     bundle: Out[File]
+    capabilities: Record[Capabilities]
 
 
 @dataclass(frozen=True)

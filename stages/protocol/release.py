@@ -9,7 +9,8 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import FORMAT_VERSION, Blob, FileEntry, Manifest
 from modelkiln_runtime.format.toolchain import NO_COMPILER, Toolchain, fingerprint
-from stages.protocol.compile import Compiled
+from stages.protocol.capabilities import Capability
+from stages.protocol.compile import Capture, Compiled
 from stages.protocol.export import Verdict
 from stages.protocol.params import File, Out, Params, Record, Unkeyed, Uses
 from stages.protocol.validate import Measurements, Report
@@ -83,6 +84,7 @@ class AssembleRelease(Params):
     parts: File
     listing: Record[dict[str, FileEntry]]
     release: Out[File]
+    captures: dict[str, Record[Capture]]  # from every compile, the exports' too
     passes: Unkeyed[str] = ""  # a folder of `pass_file`s; `verify` adds a new pass to the release itself
 
     def manifest(self, tools: Toolchain, commit: str | None, sources: dict[str, dict[str, Blob]]) -> Manifest:
@@ -93,7 +95,7 @@ class AssembleRelease(Params):
                 "give the target `ssh` and leave out `cross`. A cross-build would need "
                 + next(need for need in tools.device_needs if "Qualcomm" in need)
             )
-        wiring = self.wiring.read()
+        wiring, used = self.wiring.read(), [capture.read().capabilities for capture in self.captures.values()]
         return Manifest(
             format_version=FORMAT_VERSION,
             model=self.model,
@@ -111,6 +113,7 @@ class AssembleRelease(Params):
             interfaces=wiring.interfaces,
             units={},
             files={},
+            capabilities=tuple(name.value for name in Capability if all(name in each for each in used)),
         )
 
 

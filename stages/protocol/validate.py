@@ -49,7 +49,7 @@ class Report:
     container: str
     checks: Checks
     kernels: int | None
-    gflop: float
+    gflop: float | None
 
 
 @dataclass(frozen=True)

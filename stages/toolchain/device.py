@@ -2,40 +2,39 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
-from tinygrad import Device
+from tinygrad import Device, Tensor
 
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.fast import firmware
 from modelkiln_runtime.format.devices import Dev, device_name, facts_of
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import compatibility, host
-from stages.accelerate import ir3, quick_start, textures
-from stages.accelerate.disk_cache import use_our_cache
+from stages import capabilities
+from stages.protocol.capabilities import CORE_ONLY, Capabilities, Capability
 from stages.protocol.messages import Context
 
 _opened: list[Toolchain] = []
 
 
-def open_toolchain(context: Context, quickly: bool = True) -> None:
-    """Every stage that uses the device calls this first. One that runs other stages may so call it again."""
+def open_toolchain(context: Context, allowed: Capabilities = CORE_ONLY) -> None:
+    """Every stage that uses the device calls this first. A process that has opened it may call it again."""
     if (tools := context.tools) in _opened:
+        if "CC" in os.environ:
+            provide_clang(context.scratch)
         return
     _opened.append(tools)
-    use_our_cache(context)
-    quick_start.compile_patterns_on_use()
-    if quickly and quick_start.is_allowed(context):
-        quick_start.install(context)
-    if "IR3" in os.environ.get("DEV", ""):
-        ir3.clear_addresses()
-    if tools.env.get("IMAGE", "0") != "0":
-        textures.narrow_stores()
+    if Capability.KERNEL_REPAIRS in allowed:
+        capabilities.repair_kernels(context)
+    if Capability.BINARY_CACHE in allowed:
+        capabilities.cache_binaries(context)
+    if Capability.QUICK_START in allowed:
+        capabilities.start_quickly(context)
     if tools.cross:
-        from stages.emulate.opening import open_fake_devices  # so that it is in no native step's key
-
-        open_fake_devices(context.scratch, (tools.device, tools.warp_device), tools)
+        capabilities.emulator().open_fake_devices(context.scratch, (tools.device, tools.warp_device), tools)
     else:
-        open_devices(context, (tools.device, tools.warp_device))
+        open_devices(context, (tools.device, tools.warp_device), try_compiler=False)
 
 
 def expect_no_timing() -> None:
@@ -43,15 +42,17 @@ def expect_no_timing() -> None:
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
 
 
-def open_devices(context: Context, devices: Iterable[str]) -> None:
+def open_devices(context: Context, devices: Iterable[str], try_compiler: bool = True) -> None:
     compatibility.accept_present_names()
     for device in dict.fromkeys(devices):
         if device_name(device) == "CPU":
-            os.environ["CC"] = host.write_clang_shim(context.scratch, *_arch_flags())
+            provide_clang(context.scratch)
         if facts_of(device).needs_firmware:
             firmware.prefer_local()
         try:
-            Device[device].renderer  # noqa: B018  # choosing it loads the compiler
+            Device[device]
+            if try_compiler:
+                (Tensor([1.0], device=device) + 1).tolist()
         except Exception as error:  # drivers raise anything
             facts = facts_of(device)
             crossing = " add cross=true," if facts.cross and device != "CPU" else ""
@@ -59,6 +60,11 @@ def open_devices(context: Context, devices: Iterable[str]) -> None:
                 f"cannot open the device {device} ({first_line(error)}), which needs {facts.needs}: build on such a "
                 f"machine, reach one with the target's `ssh`,{crossing} or choose another target"
             ) from error
+
+
+def provide_clang(scratch: Path) -> None:
+    """tinygrad reads `CC` only once, and a warm process moves to a new scratch folder. So the path is relative."""
+    os.environ["CC"] = os.path.join(os.curdir, os.path.relpath(host.write_clang_shim(scratch, *_arch_flags())))
 
 
 def _arch_flags() -> list[str]:

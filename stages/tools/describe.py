@@ -11,7 +11,7 @@ import tinygrad
 from modelkiln_runtime.run import compatibility
 from stages.protocol.describe import DescribeToolchain, ToolchainFacts
 from stages.protocol.messages import Context
-from stages.toolchain import device_compiler, shims
+from stages.toolchain import device_compiler
 from stages.toolchain.device import expect_no_timing, open_devices
 
 
@@ -22,7 +22,6 @@ def run(params: DescribeToolchain, context: Context) -> ToolchainFacts:
     found = ToolchainFacts(os.path.dirname(tinygrad.__file__), libraries, files)
     if not (device := params.device):
         return found
-    shims.use_disk_cache(context.scratch / "cache.db")
     if params.cross:
         from stages.emulate import compilers, opening  # a native build must work where this cannot be imported
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from tinygrad import GlobalCounters
 
 from modelkiln_runtime.check import replay
 from modelkiln_runtime.check.expected import Case, write
@@ -13,13 +12,13 @@ from modelkiln_runtime.format.manifest import Checks
 from modelkiln_runtime.run import buffers, host, samples
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
-from stages.compile.artifact import load_unit
+from stages import capabilities
+from stages.compile.artifact import load_unit, open_device_for
 from stages.process.channel import channel
+from stages.protocol.capabilities import Capability
 from stages.protocol.messages import Context
 from stages.protocol.validate import Excerpt, Measurements, Report, SliceError, V, Validate, Validation
 from stages.reference.expected import Arrays, Expectations, Expected
-from stages.toolchain import shims
-from stages.toolchain.device import open_toolchain
 from stages.validate import parity
 from stages.validate.parity import Sliced, Tolerance
 
@@ -51,7 +50,7 @@ class UnitChecks:
 
     def __init__(self, validation: Validation, context: Context, bundled: Unit | None = None) -> None:
         """`bundled` is the unit, where the artifact is an export's file that has been loaded already."""
-        open_toolchain(context)
+        open_device_for(context, [validation.unit])
         self._validation, self._tools = validation, context.tools
         self._capture = validation.unit.capture.read()
         try:
@@ -68,7 +67,6 @@ class UnitChecks:
         self._sources: tuple[str, ...] = ()
         self._cases: list[Case] = []
         self._calls: dict[str, _Call] = {}  # by the hash of all the arguments
-        self._gflop = 0.0
 
     def run(self, inputs: Mapping[str, Array]) -> Arrays:
         return _finite(self._shaped(inputs))
@@ -108,12 +106,10 @@ class UnitChecks:
                 "varies: another input gave the same output, so the unit ignores its inputs. "
                 "If the model is meant for other values, say so with `input_ranges`"
             )
-        GlobalCounters.reset()
         if not first == samples.digest(self._shaped(selftest)) == self._capture.digest:
             raise KilnError(
                 "replay: the loaded unit does not repeat, bit for bit, the output that it gave when compiled"
             )
-        self._gflop = GlobalCounters.global_ops / 1e9
         self.passed += ["shape", "finite", "replay", "varies"]
 
     def check_parity(self, sliced: Sliced, expectations: Expectations, tolerance: Tolerance) -> None:
@@ -145,8 +141,8 @@ class UnitChecks:
 
     def finish(self) -> Passed:
         """Measures the unit, and holds it to the model's limits."""
-        validation, limits, gflop = self._validation, self._validation.limits, self._gflop
-        kernels = shims.count_kernels(self.unit.jit)
+        validation, limits = self._validation, self._validation.limits
+        kernels, gflop = self._count()
         if limits.kernels:
             if kernels is None:
                 raise KilnError("kernels: they cannot be counted with this tinygrad, so remove `limits.kernels`")
@@ -173,6 +169,18 @@ class UnitChecks:
             Report(artifact.sha256, self._sources, self.signature, self._capture.container, checks, kernels, gflop),
             Measurements(size, step_ms, host.cpu_name(), self._errors, self._excerpts, self._allowed),
         )
+
+    def _count(self) -> tuple[int | None, float | None]:
+        """The kernels and the GFLOP of one call, where they can be counted."""
+        if Capability.KERNEL_COUNTS not in self._capture.capabilities:
+            return None, None
+        try:
+            return capabilities.count_kernels(self.unit.jit), capabilities.count_operations(self.unit.call) / 1e9
+        except Exception as error:  # a wing can fail in any way
+            if capabilities.is_passing_fault(error):
+                raise
+            channel.note(f"no {Capability.KERNEL_COUNTS}: {capabilities.reason_of(error)}")
+            return None, None
 
     def _time(self, limit_ms: float | None) -> float:
         with channel.alone():

@@ -6,14 +6,13 @@ into tinygrad's internals, so on another tinygrad it has to be seen to work.
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import buffers, samples
-from stages.compile.artifact import load_unit
+from stages.compile.artifact import load_unit, open_device_for
 from stages.protocol.messages import Context
 from stages.protocol.validate import ValidateTogether
-from stages.toolchain.device import open_toolchain
 
 
 def run(params: ValidateTogether, context: Context) -> None:
-    open_toolchain(context)
+    open_device_for(context, params.units.values())
     loaded = {name: load_unit(compiled, context.tools) for name, compiled in params.units.items()}
     for order in (list(loaded), list(reversed(loaded))):
         results = {}

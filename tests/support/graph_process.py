@@ -5,7 +5,6 @@ and then folders with a model.onnx and a case.pkl: some inputs, and their right 
 It prints a verdict on each, as JSON.
 """
 
-import hashlib
 import json
 import pickle
 import sys
@@ -21,8 +20,8 @@ from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.signature import Signature
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run.unit import Unit
-from stages.compile.compiling import Compiler, Recipe
-from stages.compile.runner import Model
+from stages.compile.compiler import Compiler, Recipe
+from stages.compile.runner import PreparedNetwork
 from stages.metadata import component
 from stages.prepare import stage
 from stages.protocol.capabilities import Capabilities, Capability
@@ -36,12 +35,13 @@ from stages.validate import parity
 
 
 def compiled(network, optimized):
-    model, tools = Model.read(network), Toolchain("", "CPU", "CPU", "", "", {}, {})
+    model, tools = PreparedNetwork.read(network), Toolchain("", "CPU", "CPU", "", "", {}, {})
     context = Context(asdict(tools), network.parts.path, network.parts.path)
-    compiler = Compiler(context, Capabilities({Capability.KERNEL_CACHE: "unused"}), {} if optimized else None)
-    recipe = Recipe(model.signature, lambda runners: lambda **inputs: runners["network"](inputs), {"network": model})
-    template = compiler.capture(recipe, hashlib.sha256(bytes(network.parts.path)).hexdigest())
-    return Unit(compiler.link(recipe, template), model.signature, tools)
+    unused = [Capability.KERNEL_CACHE, *([] if optimized else [Capability.KERNEL_OPTIONS])]
+    compiler = Compiler(context, Capabilities(dict.fromkeys(unused, "unused")))
+    networks, folder = {"network": model}, str(network.parts.path)
+    recipe = Recipe(model.signature, lambda runners: lambda **inputs: runners["network"](inputs), networks, folder)
+    return Unit(compiler.compile(recipe, "plain"), model.signature, tools)
 
 
 def expected_of(folder, interface, signature, inputs):

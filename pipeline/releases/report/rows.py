@@ -25,7 +25,7 @@ class UnitRow:
     kernels: int | None
     step_ms: float | None
     limits: dict[str, float]  # the registry's, for kernels and step_ms
-    gflop: float
+    gflop: float | None
     errors: dict[str, SliceError]
     checks: Checks
 

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from tinygrad import codegen
+import numpy as np
+from tinygrad import Tensor, codegen
 from tinygrad.codegen.opt import KernelOptError
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.device import Device
@@ -13,6 +14,7 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
+from modelkiln_runtime.errors import KilnError
 from stages.accelerate import patches
 from stages.accelerate.kernels.choices import Options, candidates, from_text, is_tiled
 from stages.accelerate.kernels.cpu.cpu_lowering import lower_tiled
@@ -126,3 +128,27 @@ def choosing(choose: Callable[[UOp, Renderer], UOp], lower: Callable[[UOp, Rende
 
     with patches.LOWER_ALL.wrapped(lower_and_compile), fusing_rows():
         yield
+
+
+def look() -> None:
+    patches.LOWER_ALL.current, patches.OPERATORS.current  # noqa: B018
+
+
+@contextmanager
+def giving_options(tuning: Mapping[str, str], names: set[str]) -> Iterator[Callable[[UOp, Renderer], str]]:
+    chooser = Chooser(tuning, names)
+    with choosing(chooser.choose):
+        yield chooser.entry_of
+
+
+def check_own_kernels(device: str) -> None:
+    """The probe's network has no kernel of the kinds that we write ourselves for CUDA."""
+    if device != "CUDA":
+        return
+    left, right = np.random.default_rng(0).integers(-2, 3, (2, 9, 40)).astype(np.float16)
+    with choosing(Chooser().choose):
+        product, gain = Tensor(left) @ Tensor(right).T, Tensor(np.ones(9, np.float16))
+        found = patches.OPERATORS.current["LayerNormalization"](product, gain)[0].numpy()
+    sums = left.astype(float) @ right.T
+    if not np.allclose(found, (sums - sums.mean(1, keepdims=True)) / sums.std(1, keepdims=True), atol=0.01):
+        raise KilnError("a product and its normalisation gave wrong values")

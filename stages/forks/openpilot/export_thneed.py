@@ -9,6 +9,7 @@ from pathlib import Path
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import Checks, metadata_file
 from stages.export.format import MODEL, CustomExport, ExportContext, Subject
+from stages.protocol.capabilities import Capability
 
 
 def _files(subject: Subject, folder: Path) -> dict[str, Path]:
@@ -18,6 +19,9 @@ def _files(subject: Subject, folder: Path) -> dict[str, Path]:
 @dataclass(frozen=True)
 class Thneed(CustomExport):
     binaries: bool = False  # this driver's, in place of sources
+
+    def needs(self) -> Sequence[Capability]:
+        return (Capability.THNEED,)
 
     def units(self, components: Sequence[str], warps: Sequence[str]) -> Sequence[str]:
         return components

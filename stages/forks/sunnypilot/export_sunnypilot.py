@@ -10,6 +10,7 @@ from modelkiln_runtime.format.signature import TENSOR, WARP, Signature
 from stages.export import generic, policy
 from stages.export.conventions import called
 from stages.export.format import MODEL, OWN, Camera, Jit, Own, Pickle, PickleExport, Subject, need_cameras, own_steps
+from stages.protocol.capabilities import Capability
 
 _FILE = f"driving_{MODEL}_tinygrad.pkl"
 
@@ -18,6 +19,9 @@ _FILE = f"driving_{MODEL}_tinygrad.pkl"
 class Sunnypilot(PickleExport):
     container: Literal["oob", "sptg"] = "oob"
     run_model: bool = False  # a supercombo with its warp in one JIT, as some versions have it on the eGPU
+
+    def needs(self) -> Sequence[Capability]:
+        return (Capability.SPTG,) if self.container == "sptg" else ()
 
     def own_units(self, components: Sequence[str], cameras: Sequence[Camera]) -> dict[str, Own]:
         return own_steps(cameras) if self.run_model else {OWN: Own("step")}

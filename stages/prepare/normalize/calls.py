@@ -6,7 +6,7 @@ from onnx import NodeProto, helper
 
 from stages.onnx_io.onnx_graph import TINYGRAD_DOMAIN
 from stages.prepare.normalize.writer import drop_attributes
-from stages.toolchain import shims
+from stages.toolchain import operators
 
 _NAMESAKES = ("com.microsoft.RotaryEmbedding",)  # which tinygrad would take for ONNX's own, whose inputs differ
 _GIVEN_BY_THE_RUNNER = {"If": {"intermediate_tensors": None}}
@@ -20,7 +20,7 @@ def fit(node: NodeProto, schema: onnx.defs.OpSchema | None, opset: int) -> str |
     operator = f"{node.domain}.{node.op_type}".lstrip(".")
     if operator == f"{TINYGRAD_DOMAIN}.Contiguous":
         return None
-    if operator in _NAMESAKES or not (signature := shims.signature(node.op_type, node.domain, opset)):
+    if operator in _NAMESAKES or not (signature := operators.signature(node.op_type, node.domain, opset)):
         return f"the operator {operator}"
     parameters, given = signature.parameters, {each.name: each for each in node.attribute}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())

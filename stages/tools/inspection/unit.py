@@ -6,7 +6,7 @@ from modelkiln_runtime.format import containers, parts
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
-from stages.accelerate.kernel_times import kernel_times
+from stages import capabilities
 from stages.process.channel import channel
 from stages.protocol.inspection import Findings, Inspect, Kernel
 from stages.protocol.messages import Context
@@ -28,14 +28,17 @@ def run(params: Inspect, context: Context) -> None:
     else:
         try:
             kernels, untimed = _slowest_first(unit), None
-        except (AttributeError, TypeError):  # it has other internals
-            kernels, untimed = (), "single kernels cannot be timed with this tinygrad"
+        except Exception as error:  # a wing can fail in any way
+            kernels, untimed = (
+                (),
+                f"single kernels cannot be timed with this tinygrad: {capabilities.reason_of(error)}",
+            )
     params.findings.write(Findings(kernels, untimed, views))
 
 
 def _slowest_first(unit: Unit) -> tuple[Kernel, ...]:
     unit.run(samples.sample(unit.signature))
     with channel.alone():
-        times = kernel_times(unit.jit, unit.arguments, unit.signature.positional)
+        times = capabilities.time_kernels(unit)
     kernels = (Kernel(name, len(seconds), sum(seconds) * 1e3) for name, seconds in times.items())
     return tuple(sorted(kernels, key=lambda kernel: -kernel.ms))

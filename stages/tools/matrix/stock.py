@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tinygrad import Context, Device, Tensor, TinyJit
 
-from stages.accelerate.pickling import number_buffers_from
+from stages.compile.numbering import number_buffers_from
 from stages.toolchain.onnx_reader import onnx
 
 

@@ -10,12 +10,11 @@ from tinygrad.helpers import Context, Target
 from tinygrad.runtime.ops_python import PythonRenderer
 from tinygrad.uop import Ops
 
-from stages.accelerate import search
+from stages.accelerate import patches, search
 from stages.accelerate.kernels.choices import candidates, from_text, to_text
 from stages.accelerate.kernels.cpu.cpu_tiling import Tiling, VectorUnit, ranked_tilings
 from stages.accelerate.kernels.hook import Chooser, choosing, lower, with_options
 from stages.accelerate.kernels.loop_nest import read_nest, simplify
-from stages.toolchain import shims
 
 
 def channels_last(image):
@@ -42,7 +41,7 @@ KERNELS = {
 
 @pytest.fixture(scope="module", autouse=True)
 def compiler(plain_tinygrad):
-    shims.use_disk_cache(plain_tinygrad["CACHEDB"])
+    patches.CACHE_FILE.set(plain_tinygrad["CACHEDB"])
     with pytest.MonkeyPatch.context() as patch, Context(PARALLEL=0):
         patch.setenv("CC", plain_tinygrad["CC"])
         yield

@@ -13,13 +13,14 @@ from tinygrad import Tensor
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import COMPUTE, HOST, Argument, Signature
 from modelkiln_runtime.run.samples import Array
-from stages.compile.compiling import Recipe
-from stages.compile.runner import Model, Runner
+from stages.compile.compiler import Recipe
+from stages.compile.runner import PreparedNetwork, Runner
 from stages.onnx_io.onnx_wire import sized_field, varint
 from stages.protocol.compile import SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, Weight
 
 _IMAGE, _RESULT = (1, 4, 96, 96), (1, 32)
 SCRATCH_BYTES = 96 * 96 * 32 * 2  # the activation, even in float16
+FEWEST_KERNELS = 3  # for the activation, the output and the state
 SIGNATURE = Signature(
     "network",
     {"x": Argument(_IMAGE, "float32", HOST), "total": Argument(_RESULT, "float32", COMPUTE)},
@@ -61,7 +62,9 @@ def recipe(folder: Path, seed: int) -> Recipe:
     (folder / WHOLE).write_bytes(_onnx_file(weights))
     (folder / WEIGHTLESS).write_bytes(_onnx_file({}))
     architecture = Architecture({"x": TensorSpec(_IMAGE, "float32")}, "probe", tuple(entries))
-    return Recipe(SIGNATURE, _build, {"probe": Model(folder, folder, architecture, SIGNATURE, {})})
+    return Recipe(
+        SIGNATURE, _build, {"probe": PreparedNetwork(folder, folder, architecture, SIGNATURE, {"": str(seed)})}
+    )
 
 
 def _build(runners: Mapping[str, Runner]) -> Callable[..., Tensor]:

@@ -1,0 +1,184 @@
+"""The core's only way into the wings, stages/accelerate and stages/emulate, which use tinygrad's private names.
+
+Each function imports its wing as it is called, so the core works where a wing is missing or does not fit the tinygrad.
+Call one only where its capability is on. stages/protocol/capabilities.py lists them, and stages/probe tries them.
+"""
+
+import contextlib
+import functools
+import importlib
+import signal
+import subprocess
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from modelkiln_runtime.errors import KilnError, first_line
+from stages.protocol.capabilities import PROVIDERS, Capability
+from stages.protocol.messages import Context
+
+if TYPE_CHECKING:
+    from modelkiln_runtime.format.interface import Interface
+    from modelkiln_runtime.run.unit import Unit
+    from stages.compile.compiler import Compiler, Recipe
+    from stages.protocol.compile import Tune
+
+SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM, signal.SIGXCPU)
+
+
+def look(capability: Capability) -> None:
+    """Raises an exception if the wing is missing, or the tinygrad lacks a name that the capability uses."""
+    importlib.import_module(PROVIDERS[capability].module).look()
+
+
+@functools.cache
+def preload() -> None:
+    """A fork server imports the wings once for all its stages. The probe reports those that cannot be imported."""
+    for provider in PROVIDERS.values():
+        with contextlib.suppress(Exception):
+            importlib.import_module(provider.module)
+
+
+def reason_of(error: BaseException) -> str:
+    """Says why a capability failed, with no path of this machine, since the reason goes into keys."""
+    if isinstance(error, ModuleNotFoundError) and str(error.name).startswith("stages."):
+        return f"{str(error.name).replace('.', '/')} is not installed"
+    text = first_line(error).partition(" (/")[0]
+    return text if isinstance(error, KilnError | ImportError) else f"{type(error).__name__}: {text}"
+
+
+def is_passing_fault(error: BaseException | None) -> bool:
+    """Whether the machine is at fault, as with a full disk or a killed compiler. That says nothing of a capability."""
+    if isinstance(error, subprocess.CalledProcessError):  # a shell reports a signal as 128 plus its number
+        return -error.returncode in SENT_FROM_OUTSIDE or error.returncode - 128 in SENT_FROM_OUTSIDE
+    if isinstance(error, OSError | MemoryError | subprocess.TimeoutExpired):
+        return True
+    return error is not None and is_passing_fault(error.__cause__ or error.__context__)
+
+
+def suspects(error: BaseException) -> list[Capability]:
+    """The capabilities whose code was running when an exception was raised, the innermost first."""
+    by_module = {provider.module: capability for capability, provider in PROVIDERS.items()}
+    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return [by_module[module] for module in reversed(modules) if module in by_module]
+
+
+# Before a device opens, these change tinygrad for the rest of the process.
+
+
+def repair_kernels(context: Context) -> None:
+    """Mends known faults of tinygrad's textures, and makes the binaries of Mesa's compiler repeatable."""
+    from stages.accelerate import repairs
+
+    repairs.install()
+
+
+def cache_binaries(context: Context) -> None:
+    """Keeps what the device's compiler makes of each kernel's source, for later builds."""
+    from stages.accelerate import disk_cache
+
+    disk_cache.use_our_cache(context)
+
+
+def start_quickly(context: Context, checking: bool = False) -> None:
+    """Keeps what tinygrad works out anew in every process. With `checking`, what was kept is compared instead."""
+    from stages.accelerate import quick_start
+
+    quick_start.install(context, checking)
+
+
+def emulator() -> ModuleType:
+    """The module that opens stand-ins for devices that are not here."""
+    from stages.emulate import opening
+
+    return opening
+
+
+# These take part in a compile.
+
+
+def relink(compiler: "Compiler", recipe: "Recipe") -> Any:
+    """Gives the recipe's JIT. Where its architecture was compiled before, only the weights are put in."""
+    from stages.accelerate import relinking
+
+    return relinking.relinked(compiler, recipe)
+
+
+def choosing_kernel_options(compiler: "Compiler") -> AbstractContextManager[Callable[[Any, Any], str]]:
+    """Meanwhile, kernels get our options in place of tinygrad's. It yields a lookup of a kernel's tuning entry."""
+    from stages.accelerate.kernels import hook
+
+    return hook.giving_options(compiler.tuning or {}, compiler.tally.names)
+
+
+def caching_kernels(compiler: "Compiler", entry_of: Callable[[Any, Any], str] | None) -> AbstractContextManager[None]:
+    """Meanwhile, compiled kernels come from the cache and go to it."""
+    from stages.accelerate import kernel_cache
+
+    return kernel_cache.keeping_kernels(compiler.context, entry_of, compiler.tally)
+
+
+def check_own_kernels(device: str) -> None:
+    """Runs the kernels that we write ourselves for this device, and raises an exception if one is wrong."""
+    from stages.accelerate.kernels import hook
+
+    hook.check_own_kernels(device)
+
+
+def dump_canonically(value: Any, file: BinaryIO, container: str) -> None:
+    """Writes a pickle whose bytes follow from its content alone."""
+    from stages.accelerate import pickling
+
+    pickling.dump(value, file, container)
+
+
+def tune(params: "Tune", context: Context) -> None:
+    from stages.accelerate import tuner
+
+    tuner.tune(params, context)
+
+
+# These look into a finished JIT.
+
+
+def count_kernels(jit: Any) -> int:
+    """The kernels that one call launches. It raises an exception where it cannot be sure."""
+    from stages.accelerate import counting
+
+    return counting.count_kernels(jit)
+
+
+def count_operations(call: Callable[[], object]) -> int:
+    """Makes the call, and gives tinygrad's estimate of its arithmetic."""
+    from stages.accelerate import counting
+
+    return counting.count_operations(call)
+
+
+def time_kernels(unit: "Unit") -> dict[str, list[float]]:
+    """The seconds of each launch, by the kernel's name."""
+    from stages.accelerate import kernel_times
+
+    return kernel_times.kernel_times(unit.jit, unit.arguments, unit.signature.positional)
+
+
+def write_sptg(units: Mapping[Any, "Unit"], extras: Mapping[Any, Any], file: BinaryIO, is_emulated: bool) -> None:
+    from stages.accelerate import sptg_writer
+
+    sptg_writer.dump(units, extras, file, is_emulated)
+
+
+def load_sptg_for_emulator(file: BinaryIO, jits: list[Any]) -> Any:
+    """An emulator cannot run the binaries in the file, so it takes their programs from the JITs that were written."""
+    from stages.accelerate import sptg_writer
+
+    return sptg_writer.load_for_emulator(file, jits)
+
+
+def write_thneed(unit: "Unit", interface: "Interface", path: Path, binaries: bool) -> None:
+    from stages.accelerate import thneed_queue
+
+    thneed_queue.write(unit, interface, path, binaries)

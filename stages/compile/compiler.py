@@ -1,0 +1,82 @@
+"""From a recipe to a pickled JIT. Compile steps and the probe both come this way."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tinygrad import TinyJit
+
+from modelkiln_runtime.format import containers
+from modelkiln_runtime.format.signature import Signature
+from modelkiln_runtime.run import samples
+from modelkiln_runtime.run.unit import Unit
+from stages import capabilities
+from stages.compile.numbering import number_buffers_from
+from stages.compile.runner import PreparedNetwork, Runner
+from stages.protocol.capabilities import Capabilities, Capability
+from stages.protocol.messages import Context
+
+
+@dataclass(frozen=True)
+class Recipe:
+    signature: Signature
+    build: Callable[[Mapping[str, Runner]], Callable[..., Any]]  # makes the function to capture, given the runners
+    networks: Mapping[str, PreparedNetwork] = field(default_factory=dict)
+    relevant: object = None  # all else that `build` uses; its repr must say all there is to say of it
+
+
+@dataclass
+class KernelTally:
+    """What the wings have done with a compile's kernels."""
+
+    lowered: int = 0
+    from_cache: int = 0
+    names: set[str] = field(default_factory=set)  # the kernels that got our options, as the tuning file calls them
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """The device must be open."""
+
+    context: Context
+    allowed: Capabilities
+    tuning: Mapping[str, str] | None = None  # the options that the tuner chose for some kernels
+    stage: str | None = None  # the stage whose code makes the recipes. With None, no later process relinks them.
+    tally: KernelTally = field(default_factory=KernelTally)
+
+    def compile(self, recipe: Recipe, container: str) -> Any:
+        """Gives the TinyJit. Files in two containers may be loaded together, so their buffers' numbers must differ."""
+        if Capability.RELINKING in self.allowed:
+            return capabilities.relink(self, recipe)
+        weights = {name: network.sha256 for name, network in recipe.networks.items()}
+        identity = repr((recipe.signature, recipe.relevant, weights, container))
+        number_buffers_from(hashlib.sha256(identity.encode()).hexdigest())
+        with self.lowering():
+            device = self.context.tools.device
+            unit = self.uncaptured(recipe, {name: Runner(each, device) for name, each in recipe.networks.items()})
+            for _ in range(2):  # a JIT captures its second call
+                unit.run(samples.sample(recipe.signature, 1))
+        return unit.jit
+
+    def uncaptured(self, recipe: Recipe, runners: Mapping[str, Runner]) -> Unit:
+        return Unit(TinyJit(recipe.build(runners), prune=True), recipe.signature, self.context.tools)
+
+    @contextmanager
+    def lowering(self) -> Iterator[None]:
+        """Meanwhile, the wings take part as tinygrad turns kernels into machine code."""
+        with ExitStack() as stack:
+            entry_of = None
+            if Capability.KERNEL_OPTIONS in self.allowed:
+                entry_of = stack.enter_context(capabilities.choosing_kernel_options(self))
+            if Capability.KERNEL_CACHE in self.allowed:
+                stack.enter_context(capabilities.caching_kernels(self, entry_of))
+            yield
+
+
+def dump(value: Any, path: Path, container: str, allowed: Capabilities) -> None:
+    write = capabilities.dump_canonically if Capability.CANONICAL_PICKLES in allowed else containers.dump
+    with path.open("wb") as file:
+        write(value, file, container)

@@ -1,0 +1,189 @@
+"""One trial of the probe: it builds a small network as a compile step would, and checks the files.
+
+Each part runs in a child process, as steps do. The caller must not have opened a device.
+"""
+
+import gc
+import io
+import signal
+import tempfile
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from modelkiln_runtime.check import replay
+from modelkiln_runtime.errors import KilnError, full_disk
+from modelkiln_runtime.format import containers
+from modelkiln_runtime.run import buffers, samples
+from modelkiln_runtime.run.unit import Unit
+from stages import capabilities
+from stages.compile.compiler import Compiler, dump
+from stages.probe import network
+from stages.process.channel import channel
+from stages.process.child import Child, Ended
+from stages.protocol.capabilities import Capabilities, Capability
+from stages.protocol.messages import Context
+from stages.toolchain.device import open_toolchain
+
+T = TypeVar("T")
+# These shape the build itself, so a failure does not tell which of them is at fault.
+TRIED_IN_A_BUILD = (
+    Capability.KERNEL_REPAIRS,
+    Capability.BINARY_CACHE,
+    Capability.CANONICAL_PICKLES,
+    Capability.RELINKING,
+    Capability.KERNEL_CACHE,
+    Capability.KERNEL_OPTIONS,
+    Capability.QUICK_START,
+)
+_SEEDS = {"first": 1, "relinked": 2, "afresh": 2}  # by file. The last is compiled in another process than the others.
+_PATIENCE_S = 180
+_TOLERANCE = 0.01  # a share of the largest value: a texture holds float16, and other weights are off by a half
+
+
+class TrialFailed(Exception):
+    """`is_passing` means that it was killed or ran out of time, so the next trial may well end otherwise."""
+
+    def __init__(self, reason: str, is_passing: bool = False) -> None:
+        super().__init__(reason)
+        self.is_passing = is_passing
+
+
+def trial(context: Context, allowed: Capabilities) -> dict[str, str]:
+    """Builds with just these capabilities. Gives those that the artifacts turn out to lack, and why."""
+    folder = Path(tempfile.mkdtemp(dir=context.scratch))
+    _in_a_child(partial(_compile, context, allowed, folder, "first", "relinked"))
+    _in_a_child(partial(_compile, context, allowed, folder, "afresh"))
+    lacking = _in_a_child(partial(_load, context, allowed, folder))
+    if (folder / "relinked").read_bytes() != (folder / "afresh").read_bytes():
+        lacking[Capability.REPEATABLE] = "two processes wrote different files for one network"
+    if (folder / "first").stat().st_size > network.SCRATCH_BYTES:
+        lacking[Capability.NO_SCRATCH] = "a pickle holds the memory that its kernels work in"
+    if Capability.CANONICAL_PICKLES in allowed and Capability.SIDE_BY_SIDE in lacking:
+        raise TrialFailed(lacking[Capability.SIDE_BY_SIDE])
+    return lacking
+
+
+def _compile(context: Context, allowed: Capabilities, folder: Path, *files: str) -> None:
+    if Capability.QUICK_START in allowed and "first" in files:
+        capabilities.start_quickly(context, checking=True)
+        allowed = allowed.without({Capability.QUICK_START: "it is installed already"})
+    open_toolchain(context, allowed)
+    compiler = Compiler(context, allowed)
+    for file in files:
+        jit = compiler.compile(network.recipe(folder / f"{file}.parts", _SEEDS[file]), "plain")
+        dump(jit, folder / file, "plain", allowed)
+        del jit  # a template can be linked again only once its nodes are gone
+        gc.collect()
+    tally = compiler.tally
+    if Capability.KERNEL_CACHE in allowed and not tally.lowered + tally.from_cache:
+        raise TrialFailed("no kernel passed through the cache")
+    if Capability.KERNEL_OPTIONS in allowed and not tally.names:
+        raise TrialFailed("no kernel was offered any options")
+    if Capability.KERNEL_OPTIONS in allowed and "first" in files:
+        capabilities.check_own_kernels(context.tools.device)
+
+
+def _load(context: Context, allowed: Capabilities, folder: Path) -> dict[str, str]:
+    open_toolchain(context, allowed)
+    inputs = samples.sample(network.SIGNATURE)
+
+    def load(file: str) -> Unit:
+        gc.collect()
+        with (folder / file).open("rb") as opened:
+            return Unit(containers.load(opened, "plain"), network.SIGNATURE, context.tools)
+
+    for file, seed in _SEEDS.items():
+        unit = load(file)
+        found = unit.run(inputs)["y"], buffers.read(unit.arguments["total"])
+        for value, right in zip(found, network.expected(seed, inputs), strict=True):
+            if not np.abs(value - right).max() <= _TOLERANCE * np.abs(right).max():
+                raise TrialFailed(f"a small network gave wrong values{' with new weights' * (file == 'relinked')}")
+        del unit
+
+    if problem := replay.replay_problem(load("first"), replay.LONG):
+        raise _Refusal(f"replay: with this tinygrad and a small network, {problem}: build with another commit of it")
+    lacking = _failed_inspections(allowed, partial(load, "first"))
+    alone = load("first").run(inputs)["y"]
+    other, unit = load("afresh"), load("first")
+    unit.write(inputs)
+    result = unit.call()["y"]
+    other.run(inputs)
+    if not np.array_equal(buffers.read(result), alone):
+        lacking[Capability.SIDE_BY_SIDE] = "a small network computed differently once another was loaded"
+    return lacking
+
+
+def _failed_inspections(allowed: Capabilities, load: Callable[[], Unit]) -> dict[str, str]:
+    """Tries the capabilities that only look into a finished JIT. Each can fail by itself."""
+    failed: dict[str, str] = {}
+    for capability, inspect in _INSPECTIONS.items():
+        try:
+            if capability in allowed:
+                inspect(load())
+        except Exception as error:  # tinygrad raises anything
+            if capabilities.is_passing_fault(error):
+                raise
+            traceback.print_exc()
+            failed[capability] = capabilities.reason_of(error)
+    return failed
+
+
+def _count(unit: Unit) -> None:
+    if (count := capabilities.count_kernels(unit.jit)) < network.FEWEST_KERNELS:
+        raise KilnError(f"a network of at least {network.FEWEST_KERNELS} kernels was counted as {count}")
+
+
+def _time(unit: Unit) -> None:
+    unit.run(samples.sample(unit.signature))
+    if sum(map(len, capabilities.time_kernels(unit).values())) < network.FEWEST_KERNELS:
+        raise KilnError("not every kernel of a small network could be timed")
+
+
+def _write_sptg(unit: Unit) -> None:
+    capabilities.write_sptg({"probe": unit}, {}, file := io.BytesIO(), unit.toolchain.cross)
+    if not unit.toolchain.cross:
+        file.seek(0)
+        reloaded = Unit(containers.load(file, containers.SPTG)["probe"], unit.signature, unit.toolchain)
+        if reloaded.selftest() != unit.selftest():
+            raise KilnError("a small network computed differently once it was read back")
+
+
+_INSPECTIONS = {Capability.KERNEL_COUNTS: _count, Capability.KERNEL_TIMES: _time, Capability.SPTG: _write_sptg}
+
+
+class _Refusal(KilnError):
+    """No model can be trusted under this tinygrad."""
+
+
+def _in_a_child(work: Callable[[], T]) -> T:
+    def apart() -> T | Exception:
+        channel.connect(None)
+        signal.alarm(_PATIENCE_S)
+        try:
+            return work()
+        except Exception as error:  # tinygrad raises anything
+            traceback.print_exc()
+            return _as_failure(error)
+
+    try:
+        with Child(apart) as child:
+            result = child.answer()
+    except Ended as ended:
+        if (status := ended.status) == -signal.SIGALRM:
+            raise TrialFailed(f"a small network took more than {_PATIENCE_S} s", is_passing=True) from None
+        how = signal.Signals(-status).name if status < 0 else f"status {status}"
+        raise TrialFailed(f"it ended with {how}", -status in capabilities.SENT_FROM_OUTSIDE) from None
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _as_failure(error: Exception) -> Exception:
+    if isinstance(error, TrialFailed | _Refusal) or full_disk(error):
+        return error
+    return TrialFailed(capabilities.reason_of(error), capabilities.is_passing_fault(error))

@@ -1,0 +1,82 @@
+"""The ONNX operators of the target's tinygrad.
+
+Its table of operators has no public name, so it is recognised by what it holds: a function for ONNX's `Conv`.
+Where no such table is found, nodes go to the compile unchecked, and `Contiguous` becomes `Identity`.
+"""
+
+import dataclasses
+import enum
+import functools
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from tinygrad import Tensor
+
+from stages.onnx_io.onnx_wire import sized_field
+from stages.protocol.metadata import ReadEarly
+from stages.toolchain.onnx_reader import onnx
+
+_STANDARD = "ai.onnx"  # the domain that a file may also leave empty
+_OP_TYPE, _DOC_STRING = 4, 6  # fields of a node in onnx.proto
+_TAKES_ANYTHING = inspect.signature(lambda *inputs, **attributes: None)
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+# For each set of input positions, the operators for which those inputs decide a shape or a mode.
+_READ_EARLY = {
+    (0,): "BlackmanWindow ConstantOfShape HammingWindow HannWindow ImageDecoder",
+    (1,): "Adagrad Adam AffineGrid CenterCropPad Compress CumSum Expand Momentum OneHot Reshape Split Squeeze Tile "
+    "TopK Trilu Unsqueeze Upsample " + " ".join(f"Reduce{name}" for name in _REDUCTIONS),
+    (2,): "MaxUnpool",
+    (1, 2): "Dropout",
+    (0, 1, 2): "Range",
+    (1, 2, 3): "Pad Resize",
+    (1, 2, 3, 4): "Slice",
+}
+
+
+def _contiguous(value: Tensor) -> Tensor:
+    return value.contiguous()
+
+
+@functools.cache
+def _table() -> dict[str, Any] | None:
+    for value in vars(onnx).values():
+        if isinstance(value, dict) and callable(value.get("Conv")):
+            value["Contiguous"] = _contiguous
+            return value
+    return None
+
+
+@functools.cache
+def _domains() -> set[str]:
+    """The reader lists those that it knows in an enumeration."""
+    listed = ({member.value for member in kind} for kind in vars(onnx).values() if isinstance(kind, enum.EnumType))  # type: ignore[var-annotated]
+    return next((values for values in listed if _STANDARD in values), {_STANDARD, "com.microsoft"})
+
+
+def readable(graph: bytes) -> bytes:
+    """Makes sure that tinygrad can run the `Contiguous` nodes of a prepared ONNX file, and gives the file to read."""
+    if _table():
+        return graph
+    # An empty comment makes up for the shorter name, so that no enclosing message changes its length.
+    identity = sized_field(_OP_TYPE, b"Identity") + sized_field(_DOC_STRING, b"")
+    return graph.replace(sized_field(_OP_TYPE, b"Contiguous"), identity)
+
+
+@functools.cache
+def signature(operator: str, domain: str, version: int) -> inspect.Signature | None:
+    """The signature of the function that takes a node's inputs by position and its attributes by name, if any."""
+    if not (table := _table()):
+        return _TAKES_ANYTHING
+    if (domain := domain or _STANDARD) not in _domains():
+        return None
+    if isinstance(function := table.get(operator), dict):  # one function for each operator set that changed it
+        opsets = ((dataclasses.astuple(opset), each) for opset, each in function.items())
+        by_version = {since: each for (own, since), each in opsets if own.value == domain and since <= version}
+        function = by_version.get(max(by_version, default=None))
+    return inspect.signature(function) if function else None
+
+
+def read_early(operators: Iterable[str]) -> ReadEarly:
+    known = {operator: inputs for inputs, names in _READ_EARLY.items() for operator in names.split()}
+    return {operator: known.get(operator, ()) for operator in sorted(set(operators))}
