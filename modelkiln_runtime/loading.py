@@ -46,8 +46,8 @@ def load(
         wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
         sizes = {warp_unit(size): (size, wiring.model_size) for size in manifest.cameras}
         units = {name: cuda_graph.quickest(unit, sizes.get(name)) for name, unit in units.items()}
-    kinds: dict[str, type[MonitoringModel | Network]] = {"dmonitoring": MonitoringModel, "network": Network}
-    return kinds.get(wiring.family, DrivingModel)(manifest, wiring, units, units.get(warp or ""), zeros)
+    kind = DrivingModel if wiring.driving else MonitoringModel if wiring.monitoring else Network
+    return kind(manifest, wiring, units, units.get(warp or ""), zeros)
 
 
 def _selftest_digests(release: Release, allow_unverified: bool) -> dict[str, str]:
@@ -78,7 +78,7 @@ def selftest_problem(name: str, unit: Unit, expected: str) -> str | None:
 def _warp_for(manifest: Manifest, camera: tuple[int, int] | None) -> str | None:
     if camera is None:
         return warp_unit(manifest.cameras[0]) if len(manifest.cameras) == 1 else None
-    if manifest.family == "network":
+    if not manifest.has_warp:
         return None
     if tuple(camera) not in manifest.cameras:
         cameras = ", ".join(map(str, manifest.cameras)) or "no camera"

@@ -22,7 +22,7 @@ ROAD, WIDE, PULSE, FEATURES = "road", "wide", "pulse", "features"
 
 @dataclass(frozen=True)
 class Queue:
-    """Starts as zeros. Each step drops the oldest row and appends the newest."""
+    """A queue starts as zeros. Each frame drops the oldest row and appends the newest."""
 
     name: str
     source: str
@@ -30,11 +30,42 @@ class Queue:
     spec: TensorSpec  # rows first
     stride: int
     pooled: bool = False  # the model gets the maximum of each `stride` rows, not the first of them
-    lagged: bool = False  # a step's row is appended after the model has run
+    lagged: bool = False  # a frame's row is appended after the model has run
+
+
+class FamilyTraits:
+    """What follows from a model's family. Code elsewhere asks these, and does not compare the family's name."""
+
+    family: str
+
+    @property
+    def has_warp(self) -> bool:
+        """A plain network takes no camera frames. A driver-monitoring model that predates the luma warp is one."""
+        return self.family != "network"
+
+    @property
+    def monitoring(self) -> bool:
+        return self.family == "dmonitoring"
+
+    @property
+    def driving(self) -> bool:
+        return self.has_warp and not self.monitoring
+
+    @property
+    def stateful(self) -> bool:
+        """The model keeps its own history, in inputs that its `next_` outputs replace."""
+        return self.family == "stateful"
+
+    @property
+    def queued_supercombo(self) -> bool:
+        """It is one network whose history the caller keeps in queues, so its features come back a frame later."""
+        return self.family == "supercombo"
 
 
 @dataclass(frozen=True)
-class Wiring:
+class Wiring(FamilyTraits):
+    """How a model's components, the cameras and the queues of its history are connected."""
+
     family: str
     interfaces: dict[str, Interface]  # by component, in running order
     model_size: tuple[int, int] = (0, 0)
@@ -44,10 +75,6 @@ class Wiring:
     queues: tuple[Queue, ...] = ()
     features: tuple[int, int] | None = None  # where the first component's output holds what is fed back
     states: dict[str, str] = field(default_factory=dict)  # input -> the output that replaces it
-
-    @property
-    def driving(self) -> bool:
-        return self.family not in ("dmonitoring", "network")
 
     @property
     def road_only(self) -> bool:
@@ -65,7 +92,7 @@ class Wiring:
 
 
 def in_merge_order(components: Iterable[str]) -> list[str]:
-    """Where two components give one slice, the later of these wins."""
+    """Orders components so that, where two give the same slice, the later one wins."""
     return sorted(components, key=lambda name: -POLICIES.index(name) if name in POLICIES else -len(POLICIES))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import KilnError, ReleaseError
 from ..files import file_sha256
 from . import records
-from .families import MAX_FRAME_SKIP, wire
+from .families import MAX_FRAME_SKIP, FamilyTraits, wire
 from .interface import MAX_ELEMENTS, Interface, TensorSpec, check_slices
 from .signature import Signature, fused_signature, network_signature, warp_signature
 from .toolchain import Toolchain
@@ -79,7 +79,7 @@ class ExportEntry:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class Manifest(FamilyTraits):
     format_version: int
     model: str
     target: str

@@ -99,7 +99,7 @@ def _content(path: Path) -> bytes:
 
 
 def _lacking_cameras(model: Model, manifest: Manifest) -> list[str]:
-    if manifest.family == "network":  # it has no use for them
+    if not manifest.has_warp:
         return []
     return [
         f"the registry declares the camera {width}x{height}, and the release lacks it: build it again"

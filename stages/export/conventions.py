@@ -52,7 +52,7 @@ def joined(signature: Signature, keyword: str, *parts: str, place: str, stacked:
 def unpacked(step: Signature, wiring: Wiring, place: str) -> Signature:
     """Each small input is a tensor of its own."""
     shapes = {name: wiring.given[name].shape if name in wiring.given else (size,) for name, size in step.packed.items()}
-    if wiring.family == "stateful":
+    if wiring.stateful:
         shapes = {name: wiring.inputs[name].shape for name in shapes}
     arguments = {name: spec for name, spec in step.arguments.items() if name != PACKED}
     arguments |= {name: Argument(shape, "float32", place) for name, shape in shapes.items()}

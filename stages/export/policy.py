@@ -44,7 +44,7 @@ def check_stock(wiring: Wiring, optional: Collection[str] = (), instead: str = _
 
 
 def check_stateful(wiring: Wiring, instead: str = _OTHER_FORMAT) -> None:
-    if wiring.family != "stateful":
+    if not wiring.stateful:
         raise KilnError(f"it is for a stateful model, and this is a {wiring.family} one: {instead}")
     if lacking := [name for name in ("desire", *STOCK_GIVEN) if name not in wiring.inputs]:
         raise KilnError(f"the fork sets {' and '.join(lacking)}, which the model does not take")
@@ -86,7 +86,7 @@ def signature(wiring: Wiring, given: Sequence[str]) -> Signature:
     """`given` are the caller's inputs, in the order in which they follow the desire."""
     step = fused_signature(wiring)
     packed = {name: step.packed[name] for name in (wiring.desire or "", *given)}
-    if wiring.family == "supercombo":
+    if wiring.queued_supercombo:
         packed[PREVIOUS] = math.prod(wiring.inputs["features_buffer"].shape[2:])
     return with_packed(step.arguments, packed, step.outputs)
 

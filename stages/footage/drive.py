@@ -31,7 +31,7 @@ def run(params: DriveFootage, context: Context) -> None:
     wiring, clip = params.wiring.read(), Clip.read(params.clip.path)
     rows: dict[str, dict[str, list[Array]]] = defaultdict(lambda: defaultdict(list))
     ran = [name for name in params.units if name == warp_unit(clip.camera) or not name.startswith("warp_")]
-    if wiring.family != "network":  # only its metadata tells that an old driver-monitoring model has no use for warps
+    if wiring.has_warp:
         model, judged = _load(params, context, wiring, ran, clip), judged_frames(len(clip))
         for frame in range(len(clip)):
             channel.progress(frame, len(clip), "frames")

@@ -100,7 +100,7 @@ def _samples(log: DriveLog, wiring: Wiring, judged: list[int]) -> Iterator[Sampl
         history.past = {name: list(rows[: frame + 1]) for name, rows in series.items()}
         if not wiring.driving:
             inputs["input_img"] = series["driver"][frame]
-        elif wiring.family == "stateful":
+        elif wiring.stateful:
             inputs["new_img"] = np.stack([series["road"][frame], series["wide"][frame]])
         if wiring.desire:  # unless the model takes a history of them
             inputs[wiring.desire] = series["pulse"][frame]

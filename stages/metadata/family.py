@@ -21,6 +21,6 @@ def run(params: WireFamily, context: Context) -> None:
                 f"`input_ranges` leaves {name}, of {wiring.inputs[name].dtype}, no value from {least:g} to {most:g}: "
                 "give the least and then the most"
             )
-    if wiring.family == "network" and "dmonitoring" in interfaces:
+    if not wiring.has_warp and "dmonitoring" in interfaces:
         channel.note("its image is not the luma warp's, so it is released as a plain network, with no warp")
     params.wiring.write(wiring)

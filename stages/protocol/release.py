@@ -106,7 +106,7 @@ class AssembleRelease(Params):
             frame_skip=wiring.frame_skip,
             model_size=wiring.model_size,
             # Only its metadata tells that an old driver-monitoring model has no use for warps.
-            cameras=() if wiring.family == "network" else self.cameras,
+            cameras=self.cameras if wiring.has_warp else (),
             toolchain=tools,
             tinygrad_commit=commit,
             sources=sources,

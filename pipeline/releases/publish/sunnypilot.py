@@ -92,7 +92,7 @@ def _bundle(model: Listed, catalog: Catalog, publication: Publication) -> Entry:
         **defaults,
         **old,
         "display_name": display_name(model, old.get("display_name")),
-        "is_20hz": manifest.frame_skip > 1 or manifest.family == "stateful",
+        "is_20hz": manifest.frame_skip > 1 or manifest.stateful,
         "runner": "tinygrad",
         "generation": str(generation),
         "build_time": old.get("build_time", now) if old.get("models") == files else now,

@@ -36,7 +36,7 @@ class IqEgpu(PickleExport):
             raise KilnError("it takes only a supercombo")
         if self.format in _STATEFUL:
             policy.check_stateful(wiring, instead="use `format: 2` or 3")
-        elif wiring.family == "stateful":
+        elif wiring.stateful:
             raise KilnError(f"format {self.format} has no place for a stateful model's states: use `format: 4` or 5")
         elif self.format != 1:
             policy.check_stock(wiring, instead="use `format: 1`")

@@ -12,7 +12,7 @@ class DriverMonitoring(PickleExport):
         return (*components, *warps)
 
     def check(self, subject: Subject) -> None:
-        if subject.wiring.family != "dmonitoring":
+        if not subject.wiring.monitoring:
             raise KilnError("it needs a `dmonitoring` component whose input_img is the warp's flat uint8 luma")
         need_cameras(subject)
 

@@ -45,7 +45,7 @@ class StarPilot(PickleExport):
 
     def check(self, subject: Subject) -> None:
         wiring = subject.wiring
-        if wiring.family != "stateful":
+        if not wiring.stateful:
             policy.check(wiring)
         need_cameras(subject)
         if self.compiler_revision and not self.catalog:
@@ -123,7 +123,7 @@ class StarPilot(PickleExport):
 
     def signature(self, subject: Subject) -> Signature:
         wiring = subject.wiring
-        if wiring.family == "stateful":
+        if wiring.stateful:
             return policy.stateful_signature(wiring)
         return policy.signature(wiring, list(wiring.given))
 
@@ -137,7 +137,7 @@ class StarPilot(PickleExport):
             "frame_skip": wiring.frame_skip,
             "image_history_pipeline": "policy",
             "warp_input_keys": ("tfm", "big_tfm"),
-            "policy_input_keys": (PACKED, *wiring.states) if wiring.family == "stateful" else policy.INPUT_KEYS,
+            "policy_input_keys": (PACKED, *wiring.states) if wiring.stateful else policy.INPUT_KEYS,
             "execution_device": subject.device,
             "warp_device": subject.warp_device,
             "run_policy": Jit(OWN),
@@ -171,7 +171,7 @@ def _slice_problems(interfaces: Mapping[str, Interface], version: str | None) ->
 
 def _metadata(wiring: Wiring) -> dict[str, dict[str, object]]:
     metadata = policy.metadata_of(wiring, wiring.interfaces)
-    if wiring.family == "stateful":
+    if wiring.stateful:
         dtypes = {name: spec.dtype for name, spec in wiring.inputs.items()}
         metadata["model"] |= {"state_pairs": dict(wiring.states), "input_dtypes": dtypes}
     return metadata

@@ -37,9 +37,9 @@ class Sunnypilot(PickleExport):
 
     def check(self, subject: Subject) -> None:
         wiring = subject.wiring
-        if self.run_model and (wiring.family, self.container) != ("supercombo", "oob"):
+        if self.run_model and not (wiring.queued_supercombo and self.container == "oob"):
             raise KilnError("`run_model` is only for a supercombo that is not stateful, in `container: oob`")
-        if wiring.family == "stateful":
+        if wiring.stateful:
             return generic.check(wiring)
         (policy.check_stock if self.run_model else policy.check)(wiring)
         policy.need_frame_skip(wiring, _frame_skip(wiring.inputs["features_buffer"].shape))
@@ -49,17 +49,17 @@ class Sunnypilot(PickleExport):
 
     def signature(self, subject: Subject) -> Signature:
         wiring = subject.wiring
-        if wiring.family == "stateful":
+        if wiring.stateful:
             return generic.signature(wiring)
         if self.run_model:
             return policy.signature(wiring, policy.STOCK_GIVEN)
         step = policy.signature(wiring, [name for name in _shapes(_metadata(wiring)) if name in wiring.given])
         step = replace(step, outputs={name: step.outputs[name] for name in in_merge_order(step.outputs)})
-        return called(step, results=TENSOR) if wiring.family == "supercombo" else step
+        return called(step, results=TENSOR) if wiring.queued_supercombo else step
 
     def files(self, subject: Subject) -> dict[str, Pickle]:
         wiring = subject.wiring
-        if wiring.family == "stateful":  # the fork has warps of its own for these
+        if wiring.stateful:  # the fork has warps of its own for these
             return {_FILE: Pickle(generic.content(subject), self.container)}
         content: dict[Any, Any] = {"metadata": _metadata(wiring)}
         if self.run_model:

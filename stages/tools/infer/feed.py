@@ -33,7 +33,7 @@ def run(params: Infer, context: Context) -> None:
     with Release(params.release.path) as release:
         manifest = release.manifest
     if not manifest.cameras:
-        advice = "call `run` from Python" if manifest.family == "network" else "give it `cameras` and build"
+        advice = "give it `cameras` and build" if manifest.has_warp else "call `run` from Python"
         raise KilnError(f"{manifest.model} has no warp, so it cannot take pictures: {advice}")
     wiring, folder = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip), params.results.path
     views = ("road", "wide") if wiring.driving else ("driver",)
@@ -66,7 +66,7 @@ def run(params: Infer, context: Context) -> None:
 
 
 def _seen(warped: Any, manifest: Manifest) -> Image.Image:
-    if manifest.family == "dmonitoring":
+    if manifest.monitoring:
         return Image.fromarray(warped.reshape(manifest.model_size[::-1]))
     return drawing.driving_view(warped)
 
