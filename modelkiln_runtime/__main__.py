@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from .comma.guard import Guard
+from .comma.state import DeviceNeeded
 from .errors import KilnError
 from .format import export_manifest
 from .format.tinygrad_tree import Tree
@@ -20,7 +22,22 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help=FOLDER_HELP)
     parser.add_argument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP)
     parser.add_argument("--require-device", action="store_true", help=REQUIRE_HELP)
-    options = parser.parse_args()
+    options, guard = parser.parse_args(), Guard()
+
+    def stop() -> None:
+        print(f"error: {guard.objection}", file=sys.stderr, flush=True)
+        os._exit(1)  # another thread calls this, while the main one may be waiting for the GPU
+
+    written = [str(options.tune)] if options.tune else []
+    try:
+        with contextlib.closing(guard), guard.watching(written, stop, lambda note: print(note, file=sys.stderr)):
+            return _verify(options)
+    except DeviceNeeded as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+
+
+def _verify(options: argparse.Namespace) -> int:
     _adopt_settings(verifiable_in(options.folder)[0])
     if options.tune:
         return _tune(options.folder, options.tune)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from modelkiln_runtime.comma.state import ROOT_VARIABLE
 from modelkiln_runtime.run.host import write_clang_shim
 from pipeline.cache import settings
 from stages.protocol.tokens import TOKENS
@@ -11,6 +12,8 @@ from tests.support.kiln import ROOT, Kiln
 
 os.environ["DEV"] = "CPU"  # for tests that use tinygrad in this process: its search for a device can reset a GPU
 os.environ.pop("CI", None)  # where it is set, tinygrad gives up some number types
+os.environ[ROOT_VARIABLE] = os.devnull  # so that no test takes this machine for a comma device
+os.environ.pop("PARAMS_ROOT", None)
 for name in (*settings.VARIABLES, TOKENS):  # or the tests would push to the developer's own remote cache
     os.environ.pop(name, None)
 

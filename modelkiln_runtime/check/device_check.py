@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ..comma import state as comma
 from ..errors import KilnError, ReleaseError, first_line
 from ..files import write_durably
 from ..format import manifest, records
@@ -29,6 +30,10 @@ class Pass:
     step_ms: float
 
 
+class _NotTimed(KilnError):
+    """A unit has a time limit, which could be neither met nor missed."""
+
+
 def _measurements(release: Release) -> dict[str, Any]:
     try:
         return records.read(dict[str, Any], release.folder / manifest.MEASUREMENTS)
@@ -47,7 +52,11 @@ def passes(release: Release) -> dict[str, Pass] | None:
 
 
 def attempt(release: Release, units: Mapping[str, Unit]) -> tuple[dict[str, Pass], list[str]]:
-    """Returns the passes and the problems. There are no passes unless every unit is given and has no problem."""
+    """Returns the passes and the problems. There are no passes unless every unit is given and has no problem.
+
+    It raises KilnError if all that is lacking is a time that can be judged, so that an earlier pass is left alone.
+    """
+    not_timed = None
     passed, problems, entries = {}, [], release.manifest.every_unit()
     lightest = min(units, key=lambda name: entries[name].gflop or 0, default=None)
     for name, unit in units.items():
@@ -57,10 +66,14 @@ def attempt(release: Release, units: Mapping[str, Unit]) -> tuple[dict[str, Pass
             if problem := replay.replay_problem(unit, calls):  # the builder's long replay ran on the emulator
                 raise KilnError(f"replay: {problem}")
             passed[name] = result
+        except _NotTimed as error:
+            not_timed = error
         except KilnError as error:
             problems.append(f"{name} fails on this device: {error}")
         except Exception as error:  # drivers raise anything
             problems.append(f"{name} does not run on this device ({first_line(error)}): build it natively")
+    if not_timed and not problems:
+        raise not_timed
     return passed if len(passed) == len(entries) else {}, problems
 
 
@@ -81,12 +94,18 @@ def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
                 raise KilnError(f"parity: {problem}")
     if unit.selftest() != selftest:
         raise KilnError("replay: equal inputs give different outputs")
-    if (step_ms := unit.median_ms(_TIMED_RUNS)) > limit_ms:
+    step_ms, is_full_speed = comma.timed_as_in_a_drive(lambda: unit.median_ms(_TIMED_RUNS))
+    if is_full_speed and step_ms > limit_ms:
         raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")
     if isinstance(entry, manifest.BundledUnit) and entry.holds_selftest and selftest != entry.selftest:
         raise KilnError(
             f"it rounds ties unlike the emulator, whose digest is in {entry.file}, so the fork would discard it: "
             "`verify --tune` writes a copy with this device's"
+        )
+    if not is_full_speed and limit_ms < float("inf"):
+        raise _NotTimed(
+            f"step_ms was not checked, since {comma.SLOW_CORES}, so no pass is recorded: "
+            "verify again while its screen is on"
         )
     return Pass(release.manifest.files[entry.file].sha256, selftest, step_ms)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from modelkiln_runtime.comma import state as comma
 from modelkiln_runtime.files import file_sha256, locked, read_sealed, remove, replacing, write_sealed
 from pipeline.digests import FOLDER, files_in
 
@@ -90,6 +91,7 @@ class StepCache:
         return False
 
     def copy_in(self, digest: str, path: str) -> None:
+        comma.check_room([self.folder], lambda: os.path.getsize(path))
         with replacing(self.blob_path(digest)) as temporary:
             shutil.copyfile(path, temporary)
 

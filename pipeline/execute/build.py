@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+from modelkiln_runtime.comma import state as comma
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import locked, place, remove
 from pipeline import own_files
@@ -119,6 +120,7 @@ class Build:
 
     def _update(self, job: Job) -> Outcome:
         project, step = self._project, job.step
+        comma.check_room((job.folder, project.cache.folder), lambda: comma.WRITTEN_PER_INPUT_BYTE * job.input_bytes())
         # Whoever holds a key first builds it, and the others then find it in the cache.
         with project.cache.holding(job.key.digest) if step.params.cached else contextlib.nullcontext():
             result = self._restore(job) or self._run(job)

@@ -1,10 +1,12 @@
 """One request for a step's outputs, and what every executor gives back."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from modelkiln_runtime.errors import full_disk
+from pipeline.digests import files_in
 from pipeline.execute.outcome import State
 from pipeline.plan.step import Step
 from pipeline.state.key import Key
@@ -23,6 +25,9 @@ class Job:
     timeout_s: float
     started: Callable[[], None]
     heard: Listener
+
+    def input_bytes(self) -> int:
+        return sum(os.path.getsize(path) for _, path in files_in(self.step.inputs, self.key.inputs))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.devices import facts_of, is_shared
-from pipeline.digests import ABSENT, files_in
+from pipeline.digests import ABSENT
 from pipeline.execute.job import Job, Result
 from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity, Gpus
@@ -48,9 +48,7 @@ class LocalExecutor:
             if self._remote:
                 self._remote.bring(name, project.cache.folder)
 
-        data_bytes = step.params.memory * sum(
-            os.path.getsize(path) for _, path in files_in(step.inputs, job.key.inputs)
-        )
+        data_bytes = step.params.memory * job.input_bytes()
         on_gpu = project.target.gpus and step.params.uses is Uses.DEVICE
         gpus = self._gpus.used(int(data_bytes)) if on_gpu else contextlib.nullcontext()
         with gpus, self._capacity.reserved(int(data_bytes)):

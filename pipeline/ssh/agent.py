@@ -14,6 +14,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from modelkiln_runtime.comma import state as comma
+from modelkiln_runtime.comma.guard import Guard
 from modelkiln_runtime.errors import DISK_FULL, KilnError, full_disk
 from modelkiln_runtime.files import locked
 from modelkiln_runtime.format import records
@@ -22,12 +24,12 @@ from modelkiln_runtime.run import host
 from pipeline.ssh import transfer, wire
 from pipeline.ssh.folder import Folder
 from pipeline.ssh.wire import DeviceRefused, Finished, Job, LinkDropped, Listing, Wire
-from pipeline.target.fork_servers import Cancelled, ForkServers
+from pipeline.target.fork_servers import ForkServers
 from pipeline.target.launch import Launch, server_launch
 from stages.protocol.failures import failure_of
 from stages.protocol.messages import Request, Update, encode_event
 
-_WATCH_S = 0.2  # how often the log is sent, and the car looked at
+_LOG_INTERVAL_S = 0.2
 _HANG_UP = {signal.SIGHUP, signal.SIGTERM}
 
 
@@ -44,7 +46,7 @@ def serve() -> None:
             line.start()
         try:
             _Agent(line).serve()
-        except DeviceRefused as refusal:
+        except (DeviceRefused, comma.DeviceNeeded) as refusal:
             line.send(wire.Refused(str(refusal)))
 
 
@@ -61,13 +63,6 @@ def _undisturbed() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANG_UP)
-
-
-def _is_driving() -> bool:
-    """PARAMS_ROOT is openpilot's own variable."""
-    with contextlib.suppress(OSError):
-        return Path(os.environ.get("PARAMS_ROOT", "/data/params"), "d/IsOnroad").read_bytes().strip() == b"1"
-    return False
 
 
 class _Agent:
@@ -106,6 +101,8 @@ class _Agent:
         try:
             self._hand_over(folder.result(job.id) or self._run(job))
             folder.drop_result(job.id)
+        except comma.DeviceNeeded:
+            raise
         except KilnError as error:
             if str(error) == DISK_FULL:
                 raise folder.no_room() from None
@@ -115,16 +112,12 @@ class _Agent:
         folder.make_room(0, ())
 
     def _run(self, job: Job) -> Finished:
-        self._refuse_if_driving()
+        comma.check_parked(self._host)
         launch = self._prepare(job)
-        self._refuse_if_driving()
         request, start = Request.decode(job.request.encode()), time.monotonic()
-        try:
-            with self._watching(job, request):
-                reply = self._servers.run(launch, request, job.timeout_s, self._relay)
-                seconds = time.monotonic() - start
-        except Cancelled:
-            raise self._driving() from None
+        with self._sending_logs(job):
+            reply = self._servers.run(launch, request, job.timeout_s, self._relay)
+            seconds = time.monotonic() - start
         with _undisturbed():
             finished = Finished(self._folder.take_outputs(), seconds, reply.value, reply.provisional)
             self._folder.keep_result(job.id, finished)
@@ -136,28 +129,30 @@ class _Agent:
         for file in set(needed) - self._listings.keys():
             self._listings[file] = records.read(Listing, Path(folder.blobs.path(file.sha256)))
         listings = [job.inputs, *(self._listings[file] for file in needed)]
-        self._receive([*needed, *(blob for listing in listings for blob in listing.files.values())])
+        needed_files = [*needed, *(blob for listing in listings for blob in listing.files.values())]
+        self._receive(needed_files, sum(blob.size for blob in job.inputs.files.values()))
         folder.begin(job.inputs)
         for name, text in job.followed.items():
             Path(folder.path, name).write_text(text, encoding="utf-8")
+        packages = {name: folder.package(file) for name, file in job.packages.items()}
         if folder.unpack({file: self._listings[file] for file in needed}):
             self._servers.close()
-            self._servers = ForkServers()
-        packages = {name: folder.package(file) for name, file in job.packages.items()}
+            self._servers = ForkServers(Guard(self._host, packages["modelkiln_runtime"]))
         own = folder.environment() | {"PYTHONUSERBASE": site.getuserbase()}  # which would move with HOME
         return server_launch(sys.executable, packages, own | job.settings)
 
-    def _receive(self, needed: list[Blob]) -> None:
-        if lacking := self._folder.blobs.lacking(needed):
-            self._folder.make_room(sum(lacking.values()), needed)
-            self._folder.blobs.receive(self._line, lacking)
+    def _receive(self, needed: list[Blob], input_bytes: int = 0) -> None:
+        lacking = self._folder.blobs.lacking(needed)
+        if lacking or comma.has_openpilot():
+            self._folder.make_room(sum(lacking.values()), needed, input_bytes)
+        self._folder.blobs.receive(self._line, lacking)
 
     def _relay(self, update: Update) -> None:
         self._line.send(wire.Heard(encode_event(update).decode()))
 
     @contextlib.contextmanager
-    def _watching(self, job: Job, request: Request) -> Iterator[None]:
-        """Sends what the stage appends to its log and other files, and ends it if a drive begins."""
+    def _sending_logs(self, job: Job) -> Iterator[None]:
+        """Sends what the stage appends to its log and other files."""
         ended = threading.Event()
         sent = {name: len(text.encode()) for name, text in job.followed.items()}
 
@@ -169,36 +164,22 @@ class _Agent:
                         self._line.send(wire.Appended(name), news)
                         sent[name] += len(news)
 
-        def watch() -> None:
-            while not ended.wait(_WATCH_S):
-                if _is_driving():
-                    self._servers.cancel(request.log)
-
-        def follow() -> None:  # apart from the other, which a slow link must not hold up
-            while not ended.wait(_WATCH_S):
+        def follow() -> None:
+            while not ended.wait(_LOG_INTERVAL_S):
                 send_news()
             send_news()
 
-        threads = [threading.Thread(target=work, daemon=True) for work in (watch, follow)]
         with _undisturbed():
-            for thread in threads:
-                thread.start()
+            (thread := threading.Thread(target=follow, daemon=True)).start()
         try:
             yield
         finally:
             ended.set()
             if not self._line.dropped.is_set():
-                threads[1].join()
+                thread.join()
 
     def _hand_over(self, finished: Finished) -> None:
         self._line.send(finished)
         sources = {blob.sha256: self._folder.blobs.path(blob.sha256) for blob in finished.outputs.files.values()}
         while isinstance(lacking := self._line.receive()[0], wire.Lacking):
             transfer.send(self._line, lacking, sources, lambda done, total: None)
-
-    def _refuse_if_driving(self) -> None:
-        if _is_driving():
-            raise self._driving()
-
-    def _driving(self) -> DeviceRefused:
-        return DeviceRefused(f"openpilot is driving on {self._host}, and needs its GPU: run again when the car is off")

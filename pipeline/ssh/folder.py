@@ -17,6 +17,7 @@ import shutil
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
+from modelkiln_runtime.comma import state as comma
 from modelkiln_runtime.files import file_sha256, read_sealed, remove, signature, write_sealed
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.manifest import Blob
@@ -38,6 +39,7 @@ class Folder:
     def __init__(self, opened: Open) -> None:
         self.path = os.path.abspath(os.path.expanduser(opened.folder))
         self._limit, self._where = opened.limit_bytes, f"{self.path} on {opened.host}"
+        self._host = opened.host
         self.lock, self.blobs = f"{self.path}/{_MARK}", Blobs(f"{self.path}/files")
         self._unpacked: dict[Blob, tuple[int, ...]] = {}
 
@@ -111,8 +113,11 @@ class Folder:
     def _result(self, job: str) -> str:
         return f"{self.path}/results/{job}"
 
-    def make_room(self, coming_bytes: int, needed: Collection[Blob]) -> None:
-        """Evicts what was used least recently, until that many more bytes fit both the limit and the disk."""
+    def make_room(self, coming_bytes: int, needed: Collection[Blob], input_bytes: int = 0) -> None:
+        """Evicts what was used least recently, until that many more bytes fit both the limit and the disk.
+
+        Where openpilot records to the disk, there must also be room for what a step with such inputs may write.
+        """
         kept = {path(blob.sha256) for blob in needed for path in (self.blobs.path, self.blobs.partial)}
         files = [
             (max(status.st_atime_ns, status.st_mtime_ns), status.st_size, path)
@@ -122,7 +127,10 @@ class Folder:
             if name in (_PACKAGES, "home") or _OURS.fullmatch(os.path.basename(path))
         ]
         over_limit = sum(size for _, size, _ in files) + coming_bytes - self._limit
-        over_disk = coming_bytes + _SPARE_BYTES - shutil.disk_usage(self.path).free
+        if (spare := comma.spare_bytes(self.path)) is None:
+            over_disk = coming_bytes + _SPARE_BYTES - shutil.disk_usage(self.path).free
+        else:
+            over_disk = coming_bytes + comma.WRITTEN_PER_INPUT_BYTE * input_bytes - spare
         packages = f"{self.path}/{_PACKAGES}/"
         evictable = sorted(file for file in files if file[2] not in kept and not file[2].startswith(packages))
         most = sum(size for _, size, _ in evictable)
@@ -132,6 +140,8 @@ class Folder:
                 f"so raise the `max_gib` of the target's `ssh` from {self._limit / 2**30:.3g}"
             )
         if needed and over_disk > most:
+            if spare is not None:
+                raise comma.no_room(self._host, over_disk - most)
             raise self.no_room(f"at least {(over_disk - most >> 20) + 1} MiB")
         excess = max(over_limit, over_disk)
         for _, size, path in evictable:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from modelkiln_runtime.comma.guard import Guard
 from pipeline.target.launch import Launch
 from stages.protocol.failures import StageFailed, StageFailure
 from stages.protocol.messages import (
@@ -86,7 +87,8 @@ class _ForkServer:
 
 
 class ForkServers:
-    def __init__(self) -> None:
+    def __init__(self, guard: Guard | None = None) -> None:
+        self._guard = guard or Guard()
         self._idle: list[_ForkServer] = []
         self._busy: set[_ForkServer] = set()
         self._timed: _ForkServer | None = None
@@ -101,7 +103,13 @@ class ForkServers:
         listen: Listener,
         bring: Callable[[str], None] = lambda name: None,
     ) -> Reply:
-        """Raises StageFailed if the stage fails."""
+        """Raises StageFailed if the stage fails, and DeviceNeeded if openpilot needs this machine."""
+        with self._guard.watching((request.scratch, request.cache), self.close, lambda text: listen(Note(text))):
+            return self._run(launch, request, timeout_s, listen, bring)
+
+    def _run(
+        self, launch: Launch, request: Request, timeout_s: float, listen: Listener, bring: Callable[[str], None]
+    ) -> Reply:
         server, answer, provisional, error, status = self._take(launch), None, None, None, None
         server.log = request.log
         try:
@@ -148,6 +156,7 @@ class ForkServers:
             self._state.notify_all()
         for server in servers:
             server.stop()
+        self._guard.close()
 
     def _take(self, launch: Launch) -> _ForkServer:
         with self._state:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 # What a stage needs from the machine, and which shapes no artifact.
 PASSED_THROUGH = (
-    *("PATH", "HOME", "LANG", "LC_ALL", "NETRC", "MODELKILN_HTTP_TIMEOUT", "MODELKILN_TOKENS"),
+    *("PATH", "HOME", "LANG", "LC_ALL", "NETRC", "MODELKILN_HTTP_TIMEOUT", "MODELKILN_TOKENS", "MODELKILN_DEVICE_ROOT"),
     *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "all_proxy", "no_proxy"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
     *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "CUDA_PATH", "OCL_ICD_VENDORS", "RUSTICL_ENABLE"),

@@ -7,6 +7,7 @@ import numpy as np
 
 from modelkiln_runtime.check import replay
 from modelkiln_runtime.check.expected import Case, write
+from modelkiln_runtime.comma import state as comma
 from modelkiln_runtime.errors import KilnError, WrongValues, first_line
 from modelkiln_runtime.format.manifest import Checks
 from modelkiln_runtime.run import buffers, host, samples
@@ -182,11 +183,20 @@ class UnitChecks:
             channel.note(f"no {Capability.KERNEL_COUNTS}: {capabilities.reason_of(error)}")
             return None, None
 
-    def _time(self, limit_ms: float | None) -> float:
-        with channel.alone():
+    def _time(self, limit_ms: float | None) -> float | None:
+        """Returns None where the time would say nothing about a drive."""
+
+        def measure() -> float:
             step_ms = self.unit.median_ms(_TIMED_RUNS_FOR_A_LIMIT if limit_ms else 1)
-            if not limit_ms and step_ms < _LONG_MS:
-                step_ms = self.unit.median_ms(_TIMED_RUNS)
+            return self.unit.median_ms(_TIMED_RUNS) if not limit_ms and step_ms < _LONG_MS else step_ms
+
+        with channel.alone():
+            step_ms, is_full_speed = comma.timed_as_in_a_drive(measure)
+        if not is_full_speed:
+            if limit_ms:
+                self.not_made["step_ms"] = comma.SLOW_CORES
+                channel.provisional(f"step_ms was not checked, since {comma.SLOW_CORES}")
+            return None
         if limit_ms:
             if step_ms > limit_ms:
                 raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")

@@ -16,8 +16,10 @@ from pathlib import Path
 import pytest
 
 from benchmarks.sshd import HOST, SSHD, Server
+from modelkiln_runtime.comma.state import ROOT_VARIABLE
 from modelkiln_runtime.files import file_sha256
 from modelkiln_runtime.run import host
+from tests.support.fake_comma import FakeComma
 from tests.support.processes import wait_until
 
 needs_sshd = pytest.mark.skipif(not os.path.exists(SSHD), reason="needs OpenSSH's server")
@@ -43,11 +45,11 @@ class Device(Server):
 
     def __init__(self, root, python, folder=None, has_sshd=True):
         self.folder, self.home = folder or root / "data/modelkiln", root / "home"
-        for name in ("home", "bin", "tmp", "params/d"):
+        for name in ("home", "bin", "tmp"):
             (root / name).mkdir(parents=True)
         self.ssh = {"host": HOST, "python": python, "folder": str(self.folder)}
         self.variables = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "CUDA_PATH") if name in os.environ}
-        self.variables |= {"HOME": self.home, "TMPDIR": root / "tmp", "PARAMS_ROOT": root / "params"}
+        self.variables |= {"HOME": self.home, "TMPDIR": root / "tmp", ROOT_VARIABLE: root}
         self.variables["PATH"] = f"{root}/bin:/usr/bin:/bin"
         self.root = root
         if has_sshd:
@@ -115,7 +117,7 @@ class Device(Server):
         return self
 
     def drive(self, is_on):
-        (self.root / "params/d/IsOnroad").write_text(str(int(is_on)))
+        FakeComma(self.root).drive(is_on)
 
     @property
     def connections(self):

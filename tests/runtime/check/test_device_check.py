@@ -17,6 +17,7 @@ from modelkiln_runtime.format import parts
 from modelkiln_runtime.run import host
 from pipeline.target.environment import BASELINES
 from tests.support.devices import arm64_python, needs_opencl, needs_qemu
+from tests.support.fake_comma import FakeComma
 from tests.support.kiln import ROOT, TINY, Kiln, edit_manifest
 from tests.support.small_onnx import write_convolutions
 
@@ -103,13 +104,24 @@ def test_a_device_whose_replays_freeze_after_many_calls_fails(kiln, release):
     assert "network fails on this device: replay: after 9" in kiln.python(script, release, DEV="CPU")
 
 
-def test_the_step_time_limit_is_held_on_the_device(kiln, release):
+def test_the_step_time_limit_is_held_on_the_device_and_only_on_fast_cores(kiln, release, tmp_path):
     path = release / "reference/network.npz"
     with path.open("rb") as file:
         known, _ = read(file)
     write(path, known, limit_ms=1e-6)
     vouch_for(release, "reference/network.npz")
-    assert "the model's limit is 1e-06" in kiln.fail("verify", release).output
+    comma = FakeComma(tmp_path / "comma").park().break_a_core()
+    before = (release / "measurements.json").read_bytes()
+    output = kiln.fail("verify", release, **comma.env).output
+    assert "step_ms was not checked" in output and "limit is" not in output
+    assert (release / "measurements.json").read_bytes() == before
+    comma.mend_the_core()
+    assert "the model's limit is 1e-06" in kiln.fail("verify", release, **comma.env).output
+
+
+def test_the_runtimes_own_verify_leaves_a_driving_car_alone(kiln, release, tmp_path):
+    kiln.command = [sys.executable, "-m", "modelkiln_runtime"]
+    assert "is driving" in kiln.fail("verify", release, **FakeComma(tmp_path).drive(True).env).output
 
 
 @pytest.mark.parametrize("value", [1.2, np.nan, np.inf])
