@@ -18,7 +18,10 @@ BUILT_IN = {
     "opencl": _built_in("DEV=CL"),
     "metal": _built_in("DEV=METAL"),
     "qcom": _built_in("DEV=QCOM IMAGE=1 FLOAT16=1 NOLOCALS=1 JIT_BATCH_SIZE=0 OPENPILOT_HACKS=1"),
-    "amd-egpu": _built_in("DEV=USB+AMD:LLVM FLOAT16=1 JIT_BATCH_SIZE=0 GMMU=0 TC_OPT=2", warp_device="QCOM"),
+    # openpilot no longer sets FLOAT16 for the eGPU. Together with OPENPILOT_HACKS it would round float32 values.
+    "amd-egpu": _built_in(
+        "DEV=USB+AMD:LLVM JIT_BATCH_SIZE=0 GMMU=0 OPENPILOT_HACKS=1 TC_OPT=2 TC_MIN_GLOBALS=32", warp_device="QCOM"
+    ),
 }
 
 
