@@ -14,6 +14,7 @@ from ..errors import KilnError
 from .devices import Dev, DeviceSpec
 
 FLOOR = "commit d2bb1bcb of August 2025, which openpilot 0.10.0 pins"
+HOST_SETTING = "HCQ_RUNTIME_DEV"  # names the device that runs the programs which submit a GPU's kernels
 OUTSIDE_READER = "../extra/onnx.py"  # from the package, in trees from before 14 August 2025
 
 
@@ -72,6 +73,17 @@ class Tree:
             "engine/jit.py", "class GraphRunner"
         )
 
+    def compiles_host_code(self, env: Mapping[str, str]) -> bool:
+        """Whether a GPU's JIT holds a program for the processor, which submits its kernels. tinygrad calls that HCQ2.
+
+        Up to release 0.14.0 a target has to ask for it. In later trees it is the only way for most GPUs.
+        """
+        if DeviceSpec.parse(env.get(HOST_SETTING, "CPU")).name != "CPU":
+            return False
+        if self._says("engine/realize.py", r'getenv\("HCQ2"\)'):
+            return env.get("HCQ2", "0") not in ("", "0")
+        return self._has("runtime/support/hcq2.py") or self._says("helpers.py", HOST_SETTING)
+
     def _dev_takes(self, part: str) -> bool:
         if self._says("helpers.py", r"class Target\b"):
             return self._says("helpers.py", rf"class Target\b.*\n(?: .*\n|\n)*? +{part} *:")
@@ -85,6 +97,9 @@ class Tree:
             specs, others = specs[:1], specs[1:]  # until 15 April 2026
             settings |= {f"{other.name}_CC": other.renderer for other in others if other.renderer}
         settings["DEV"] = str(Dev(tuple(specs)))
+        if (host := next((spec for spec in specs[1:] if spec.name == "CPU"), None)) and self.compiles_host_code(env):
+            # The newest trees take the host's compiler and architecture from this setting, and earlier ones from DEV.
+            settings[HOST_SETTING] = str(host) if self._says("helpers.py", rf'_DEV\("{HOST_SETTING}"') else "CPU"
         has_textures = Dev.parse(env["DEV"]).default.name in ("QCOM", "CL")
         if env.get("IMAGE") == "1" and has_textures and self._says("tensor.py", "IMAGE >= 2"):
             settings["IMAGE"] = "2"  # which is what gave textures until March 2026

@@ -22,13 +22,26 @@ class Toolchain:
     compiler: str
     env: dict[str, str]
     libraries: dict[str, str]
-    cpu_features: tuple[str, ...] = ()  # what a processor needs in order to run its CPU kernels
+    cpu_features: tuple[str, ...] = ()  # what a processor needs in order to run its machine code
     cross: bool = False  # built without the device, so only host emulators of its kernels have run
     device_needs: tuple[str, ...] = ()  # of a cross-build, besides numpy and this tinygrad
 
     @property
     def dev(self) -> Dev:
         return Dev.parse(self.env.get("DEV", self.device))
+
+    @property
+    def processor(self) -> str:
+        """The architecture that its machine code for a processor needs. It is empty where there is no such code.
+
+        A GPU's artifacts have some if their warps run on the processor, or if a program there submits their kernels.
+        """
+        return self.arch if self.device == "CPU" else self.dev.of("CPU").arch
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """The processor comes first, because opening a GPU may compile for it."""
+        return tuple(dict.fromkeys((*(["CPU"] if self.processor else []), self.device, self.warp_device)))
 
     @property
     def hardware(self) -> str:

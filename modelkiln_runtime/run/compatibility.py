@@ -61,11 +61,13 @@ def why_absent(toolchain: Toolchain) -> str | None:
     """Why this is a machine of another kind. Opens the devices: one that is here and will not open is an error."""
     built = f"it was built for another device, {toolchain.hardware}"
     advice = "build it for this machine's target"
-    if toolchain.device == "CPU" and toolchain.arch.split(",")[0] != host.machine():
+    if toolchain.processor and toolchain.device != "CPU":
+        built += f" with code for the processor {toolchain.processor}"
+    if toolchain.processor.split(",")[0] not in ("", host.machine()):
         return f"{built}, and this processor is {host.machine()}: {advice}"
     if (features := host.cpu_features()) and (lacking := sorted(set(toolchain.cpu_features) - set(features))):
         return f"{built}, and this processor lacks {', '.join(lacking)}: {advice}"
-    for device in (toolchain.device, toolchain.warp_device):
+    for device in toolchain.devices:
         try:
             _open(device)
         except Exception as error:  # drivers raise anything

@@ -1,18 +1,13 @@
 """A target's settings when its hardware is not here, so that tinygrad cannot ask the device what it is."""
 
-import functools
 import re
 from dataclasses import replace
-from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.devices import DEVICES, CrossFacts, Dev, DeviceSpec
-from modelkiln_runtime.format.tinygrad_tree import Tree
-from modelkiln_runtime.run import host
 from pipeline.target.target import Target
 
 _CROSS = {name: facts.cross for name, facts in DEVICES.items() if facts.cross}
-_FIND_TINYGRAD = "import importlib.util; print(importlib.util.find_spec('tinygrad').origin)"
 
 
 def supports(target: Target) -> bool:
@@ -63,14 +58,5 @@ def _renderer(target: Target, name: str, facts: CrossFacts) -> str:
     if asked:
         only = " or ".join(facts.renderers)
         raise _refusal(target, f"its DEV asks for the renderer {asked}, and only {only} works without the device")
-    return "CL" if name == "QCOM" and not _suits_the_emulator(target.tinygrad, target.python) else facts.renderers[0]
-
-
-@functools.cache
-def _suits_the_emulator(checkout: Path | None, python: str | None) -> bool:
-    if checkout:
-        return Tree(checkout / "tinygrad").suits_the_emulator
-    if python:
-        return Tree(Path(host.first_line_of([python, "-E", "-P", "-c", _FIND_TINYGRAD])).parent).suits_the_emulator
-    tree = Tree.importable()
-    return bool(tree and tree.suits_the_emulator)
+    suits_the_emulator = target.tree and target.tree.suits_the_emulator
+    return "CL" if name == "QCOM" and not suits_the_emulator else facts.renderers[0]

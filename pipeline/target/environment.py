@@ -4,7 +4,8 @@ import os
 import sys
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.devices import DeviceSpec
+from modelkiln_runtime.format.devices import Dev, DeviceSpec
+from modelkiln_runtime.format.tinygrad_tree import HOST_SETTING
 from pipeline.target import cross
 from pipeline.target.launch import Launch, server_command, server_launch
 from pipeline.target.target import Target
@@ -17,15 +18,22 @@ _THREADS = {"NUM_CPU_THREADS": "1", "CPU_COUNT": "8"}
 BASELINES = {"x86_64": "x86-64-v3", "arm64": "generic"}
 
 
+def _stated_cpu(target: Target) -> DeviceSpec:
+    """A target may name the processor's compiler and architecture in DEV or, as openpilot does, in a second setting."""
+    if target.dev.lists("CPU"):
+        return target.dev.of("CPU")
+    return Dev.parse(target.env.get(HOST_SETTING, "")).of("CPU")
+
+
 def cpu_arch(target: Target) -> str:
     """As tinygrad spells it. Its own default is the builder's processor, whose code can crash another."""
-    arch = (target.entry.arch if target.device == "CPU" else "") or target.dev.of("CPU").arch
+    arch = (target.entry.arch if target.device == "CPU" else "") or _stated_cpu(target).arch
     arch = arch or BASELINES.get(target.machine, "native")
     return arch if arch.split(",")[0] in (*BASELINES, "riscv64") and "," in arch else f"{target.machine},{arch}"
 
 
 def cpu_spec(target: Target) -> DeviceSpec:
-    return DeviceSpec("CPU", target.dev.of("CPU").renderer or "CLANG", cpu_arch(target))
+    return DeviceSpec("CPU", _stated_cpu(target).renderer or "CLANG", cpu_arch(target))
 
 
 def settings(target: Target) -> dict[str, str]:

@@ -1,19 +1,24 @@
 """A target: a device, tinygrad's settings for it, and the tinygrad and Python that build for it."""
 
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
+from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.devices import Dev, device_name
+from modelkiln_runtime.format.tinygrad_tree import Tree
 from modelkiln_runtime.run import host
 from pipeline.registry.load import Registry
 from pipeline.registry.schema import Ssh, TargetEntry
 from pipeline.registry.sources import resolve_path
 from pipeline.registry.targets import env_of
+
+_FIND_TINYGRAD = "import importlib.util; print(importlib.util.find_spec('tinygrad').origin)"
 
 
 @dataclass(frozen=True)
@@ -48,13 +53,15 @@ class Target:
 
     @property
     def devices(self) -> list[str]:
-        """The kinds of device that its steps use, the default one first."""
-        return list(dict.fromkeys((self.device, device_name(self.warp_device))))
+        """The kinds of device that its steps compile for, the default one first."""
+        has_host_code = self.gpus and (self.dev.lists("CPU") or (self.tree and self.tree.compiles_host_code(self.env)))
+        hosts = ["CPU"] if has_host_code else []
+        return list(dict.fromkeys((self.device, device_name(self.warp_device), *hosts)))
 
     @property
     def gpus(self) -> list[str]:
         """The devices that its steps open, other than the processor."""
-        return [] if self.cross else sorted(set(self.devices) - {"CPU"})
+        return [] if self.cross else sorted({self.device, device_name(self.warp_device)} - {"CPU"})
 
     @property
     def cross(self) -> bool:
@@ -72,8 +79,23 @@ class Target:
         return str(resolve_path(self.root, python)) if "/" in python else shutil.which(python) or python
 
     @property
+    def tree(self) -> Tree | None:
+        """Its tinygrad's source. Where there is none, the first step that needs it says so."""
+        return Tree(self.tinygrad / "tinygrad") if self.tinygrad else _installed_tree(self.python)
+
+    @property
     def ssh(self) -> Ssh | None:
         return Ssh(self.entry.ssh) if isinstance(self.entry.ssh, str) else self.entry.ssh
 
     def with_cross(self, cross: bool | None) -> Self:
         return self if cross is None else replace(self, entry=msgspec.structs.replace(self.entry, cross=cross))
+
+
+@cache
+def _installed_tree(python: str | None) -> Tree | None:
+    if not python:
+        return Tree.importable()
+    with suppress(KilnError):
+        if origin := host.first_line_of([python, "-E", "-P", "-c", _FIND_TINYGRAD]):
+            return Tree(Path(origin).parent)
+    return None

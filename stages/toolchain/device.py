@@ -45,7 +45,7 @@ def expect_no_timing() -> None:
 def open_devices(context: Context, devices: Iterable[str], try_compiler: bool = True) -> None:
     compatibility.accept_present_names()
     for device in dict.fromkeys(devices):
-        if device_name(device) == "CPU":
+        if device_name(device) == "CPU" or "MODELKILN_CPU_ARCH" in os.environ:  # a GPU may compile for its host
             provide_clang(context.scratch)
         if facts_of(device).needs_firmware:
             firmware.prefer_local()

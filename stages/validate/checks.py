@@ -20,7 +20,7 @@ from stages.protocol.capabilities import Capability
 from stages.protocol.messages import Context
 from stages.protocol.validate import Excerpt, Measurements, Report, SliceError, V, Validate, Validation
 from stages.reference.expected import Arrays, Expectations, Expected
-from stages.validate import parity
+from stages.validate import host_code, parity
 from stages.validate.parity import Sliced, Tolerance
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
@@ -143,6 +143,7 @@ class UnitChecks:
     def finish(self) -> Passed:
         """Measures the unit, and holds it to the model's limits."""
         validation, limits = self._validation, self._validation.limits
+        host_code.check(self.unit.jit, self._tools)
         kernels, gflop = self._count()
         if limits.kernels:
             if kernels is None:

@@ -69,6 +69,9 @@ FAULTS = {
     "built with another tinygrad .*: rebuild .* or pass check_tinygrad=False": set_toolchain(tinygrad="0" * 64),
     r"built for another device, QCOM \(a630\).*build it for": set_toolchain(device="QCOM", arch="a630"),
     "built for another device.*this processor is": set_toolchain(arch="riscv64,generic"),
+    "code for the processor riscv64,generic, and this processor is": set_toolchain(
+        device="CL", env={"DEV": "CL;CPU:CLANG:riscv64,generic"}
+    ),
     "built for another device.*NOSUCH cannot be opened here": set_toolchain(warp_device="NOSUCH"),
 }
 if host.cpu_features():

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 from tinygrad.helpers import Target as TinygradTarget
 
+from modelkiln_runtime.format import records
 from modelkiln_runtime.format.devices import Dev
+from modelkiln_runtime.format.toolchain import Toolchain
+from modelkiln_runtime.run import host
 from pipeline.project import Project
 from pipeline.registry.load import load
 from pipeline.registry.schema import TargetEntry
@@ -14,6 +17,7 @@ from pipeline.target import environment
 from pipeline.target.target import Target
 from pipeline.variables import Variables
 from stages.protocol.params import Uses
+from tests.runtime.format.test_tinygrad_tree import sketch
 from tests.support.devices import needs_opencl
 from tests.support.kiln import TINY
 
@@ -70,3 +74,36 @@ def test_the_key_names_the_warp_devices_compiler_too(kiln):
     toolchain = kiln.receipt("compile:m:network")["key"]["toolchain"]
     assert toolchain["compiler"].startswith("OpenCL ")
     assert toolchain["arch"] == environment.cpu_arch(Target("cpu", TargetEntry(env={"DEV": "CPU"})))
+
+
+OPTIONAL = {"engine/realize.py": 'if getenv("HCQ2"): pass', "runtime/support/hcq2.py": ""}  # as in 0.14.0
+ALWAYS = {"runtime/support/hcq2.py": ""}
+OWN_SETTING = ALWAYS | {"helpers.py": 'HCQ_RUNTIME_DEV = _DEV("HCQ_RUNTIME_DEV", "CPU:LLVM")'}
+
+
+@pytest.mark.parametrize(
+    ("files", "env", "dev", "runner"),
+    [
+        (OPTIONAL, {}, "QCOM", None),
+        (OPTIONAL, {"HCQ2": 1}, "QCOM;CPU:CLANG:arm64,generic", "CPU"),
+        (ALWAYS, {}, "QCOM;CPU:CLANG:arm64,generic", "CPU"),
+        (ALWAYS, {"HCQ_RUNTIME_DEV": "PYTHON"}, "QCOM", "PYTHON"),
+        (OWN_SETTING, {}, "QCOM;CPU:CLANG:arm64,generic", "CPU:CLANG:arm64,generic"),
+        (OWN_SETTING, {"HCQ_RUNTIME_DEV": "CPU:LLVM"}, "QCOM;CPU:LLVM:arm64,generic", "CPU:LLVM:arm64,generic"),
+    ],
+)
+def test_a_gpus_host_code_is_built_for_a_stated_baseline(tmp_path, files, env, dev, runner):
+    tree = sketch(tmp_path, files)
+    target = Target("t", TargetEntry(env={"DEV": "QCOM"} | env, tinygrad=str(tmp_path)), machine="arm64")
+    told = tree.settings(environment.settings(target))
+    assert (told["DEV"], told.get("HCQ_RUNTIME_DEV")) == (dev, runner)
+
+
+@needs_opencl
+def test_a_gpus_toolchain_names_the_processor_and_compiler_of_its_host_code(kiln, monkeypatch):
+    monkeypatch.setenv("MODELKILN_CACHE", str(kiln.cache))
+    kiln.registry({"m": TINY}, targets={"cpu": {"env": {"DEV": "CL", "HCQ2": 1}}})
+    with Project(load(kiln.folder), Variables()) as project:
+        tools = records.decode(Toolchain, project.toolchains[Uses.DEVICE])
+    assert tools.processor == f"{host.machine()},{environment.BASELINES[host.machine()]}"
+    assert tools.compiler.endswith(host.clang_version())
