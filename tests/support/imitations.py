@@ -24,15 +24,21 @@ _GONE_LATER = {
     "is_initialized": "has_storage",
     "compile_linear": "compile_calls",
     "lower_and_compile": "lower_calls",
+    "TRACEMETA": "NAME_ORIGINS",
+    "PythonAllocator": "HostAllocator",
+    "to_elf": "_as_elf",
+    "graph_split_rewrite": "split_into_batches",
 }
+_AXIS_TYPES_GONE = "GROUP_REDUCE|REDUCE|UNROLL|THREAD"
 _COPIES_REFUSE = """
 def _refuse(*arguments): raise NotImplementedError("copies are calls of a schedule")
 Allocator._copyin = Allocator._copyout = _refuse
 """
 _COMPILE_MODULE = """
 from tinygrad.engine import realize
-compile_linear, lower_and_compile = realize.compile_calls, realize.lower_calls
-realize.lower_calls = lambda linear: lower_and_compile(linear)
+compile_linear, _lower = realize.compile_calls, realize.lower_calls
+def lower_and_compile(linear, verbose=True): return _lower(linear)
+realize.lower_calls = lambda linear: lower_and_compile(linear, verbose=False)
 """
 
 
@@ -67,13 +73,66 @@ def without_copies(folder):
 
 
 def bytes_only(folder):
-    """As openpilot's newest: besides, a Buffer has no dtype, and the compiler's entry points have moved."""
+    """As openpilot's newest. Besides the above, much has moved, and bytes_only.py changes Buffers and the JIT."""
     package = copy_renaming(folder, _GONE_SOON_AFTER | _GONE_LATER)
     append(package / "device.py", _COPIES_REFUSE)
+    _move_host_allocator(package)
+    _move_binary_cache(package)
+    _move_scheduler(package)
+    _rename_axis_types(package)
+    _edit(package / "helpers.py", r'("NAME_ORIGINS", )1', r"\g<1>0")
+    _edit(package / "uop/__init__.py", r"(  PYLITERAL = auto\(\))", r"\1; EXTERN = auto(); ALLOC = auto()")
+    _edit(package / "uop/ops.py", r"(  volatile: bool = False\n)", r"\1  buffer: Any = None\n")
+    _edit(package / "uop/ops.py", r"if _buffer is not None:", 'if (_buffer := getattr(arg, "buffer", None)):')
+    _edit(package / "engine/realize.py", r"ast\._as_elf\(\)", "TinyELF.from_program(ast)")
+    _edit(package / "engine/realize.py", r"(from tinygrad.renderer import Estimates)", r"\1, TinyELF")
+    _edit(package / "engine/realize.py", r"ast, Device\[(.*)\]\.renderer", r"ast, Device.renderer_for(\1)")
+    _edit(package / "engine/jit.py", r"held_bufs = set\(buffers\)", "held_bufs = allocated_in(big_linear)")
+    _edit(package / "engine/jit.py", r"CapturedJit\(ret, linear, (.*)\)", r"CapturedJit(ret, *linear, \1, {})")
     (package / "codegen/compile.py").write_text(_COMPILE_MODULE)
     shutil.copy(Path(__file__).with_name("bytes_only.py"), package)
-    append(package / "__init__.py", "import tinygrad.bytes_only, tinygrad.codegen.compile")
+    append(package / "__init__.py", "import tinygrad.codegen.compile, tinygrad.bytes_only")
     return folder
+
+
+def _edit(file, pattern, replacement):
+    source, count = re.subn(pattern, replacement, file.read_text())
+    assert count, f"{file} has no {pattern}"
+    file.write_text(source)
+
+
+def _edit_all(package, pattern, replacement):
+    for file in package.rglob("*.py"):
+        if "autogen" not in file.parts and re.search(pattern, file.read_text()):
+            _edit(file, pattern, replacement)
+
+
+def _move_host_allocator(package):
+    home, definition = package / "runtime/ops_python.py", r"class HostAllocator.*\n(?:  .*\n)+"
+    allocator = re.search(definition, home.read_text())[0]
+    append(package / "device.py", f"from tinygrad.helpers import cpu_profile\n{allocator}")
+    _edit(home, definition, "from tinygrad.device import HostAllocator\n")
+
+
+def _move_binary_cache(package):
+    """A compiler looks its binaries up through the renderer's module, where TinyELF is too."""
+    _edit(package / "device.py", r"diskcache_get, diskcache_put, ", "")
+    _edit(package / "device.py", r"diskcache_(get|put)\(", r'importlib.import_module("tinygrad.renderer").\g<0>')
+    imports = "from tinygrad.helpers import diskcache_get, diskcache_put\nfrom tinygrad.device import TinyELF"
+    append(package / "renderer/__init__.py", imports)
+
+
+def _move_scheduler(package):
+    for file in (package / "schedule").iterdir():
+        file.rename(package / "codegen" / file.name.replace("__init__", "scheduling"))
+    (package / "schedule").rmdir()
+    _edit_all(package, r"tinygrad\.schedule\.", "tinygrad.codegen.")
+    _edit_all(package, r"tinygrad\.schedule\b", "tinygrad.codegen.scheduling")
+
+
+def _rename_axis_types(package):
+    _edit_all(package, rf"\bAxisType\.({_AXIS_TYPES_GONE})\b", r"AxisType.FORMER_\1")
+    _edit(package / "uop/ops.py", rf"\b({_AXIS_TYPES_GONE}) = auto", r"FORMER_\1 = auto")
 
 
 ALTERED = {"patched": patched, "without-copies": without_copies, "bytes-only": bytes_only}
