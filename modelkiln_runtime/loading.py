@@ -2,11 +2,11 @@
 
 import os
 
-from .check import device_check
 from .errors import InputError, ReleaseError, first_line
 from .fast import cuda_graph
 from .format.families import wire
 from .format.manifest import Manifest, warp_unit
+from .format.passes import read_passes
 from .format.release import Release
 from .lock import LOCK
 from .run import compatibility
@@ -54,12 +54,12 @@ def _selftest_digests(release: Release, allow_unverified: bool) -> dict[str, str
     manifest = release.manifest
     if not manifest.toolchain.cross:
         return {name: entry.selftest for name, entry in manifest.units.items()}
-    if (passes := device_check.passes(release)) is None and not allow_unverified:
+    if not (passes := read_passes(release.folder, manifest)) and not allow_unverified:
         raise ReleaseError(
             f"cannot load {manifest.model}: it was cross-built and has not passed on its hardware: "
             f"run `python -m modelkiln_runtime verify {release.folder}` here, or pass allow_unverified=True"
         )
-    return {name: each.selftest for name, each in (passes or {}).items()}
+    return {name: each.selftest for name, each in passes.items()}
 
 
 def selftest_problem(name: str, unit: Unit, expected: str) -> str | None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .errors import KilnError, ReleaseError
 from .format import export_manifest, manifest, parts
+from .format.passes import write_passes
 from .format.release import Release
 from .lock import LOCK
 
@@ -153,7 +154,7 @@ def _run_units(release: Release, names: list[str]) -> Verdict:
     if release.manifest.toolchain.cross:
         passes, failures = device_check.attempt(release, units)
         if not isinstance(release, export_manifest.ExportFiles):  # only our own loader asks for a pass
-            device_check.record(release, passes)
+            write_passes(release.folder, passes)
         return Verdict(
             (*problems, *failures), len(passes), step_ms={name: each.step_ms for name, each in passes.items()}
         )

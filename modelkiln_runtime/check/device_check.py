@@ -1,54 +1,26 @@
-"""What a cross-build must pass on its device before it may load: the checks that its builder could not make.
-
-A pass is written into measurements.json with the hash of each file that it is about, so it vouches for no other build.
-"""
+"""What a cross-build must pass on its device before it may load: the checks that its builder could not make."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
 
 from ..comma import state as comma
-from ..errors import KilnError, ReleaseError, first_line
-from ..files import write_durably
-from ..format import manifest, records
+from ..errors import KilnError, first_line
+from ..format import manifest
 from ..format.camera import nv12_layout
+from ..format.passes import Pass
 from ..format.release import Release
 from ..run import buffers
 from ..run.unit import Unit
 from . import replay
 from .expected import read
+from .parity import compare_cases
 from .warp_check import check_warp, warped_by
 
 _TIMED_RUNS = 15
 _REPLAY_GFLOP = 1000
 
 
-@dataclass(frozen=True)
-class Pass:
-    sha256: str
-    selftest: str  # the device's own digest: its rounding is not the emulator's
-    step_ms: float
-
-
 class _NotTimed(KilnError):
     """A unit has a time limit, which could be neither met nor missed."""
-
-
-def _measurements(release: Release) -> dict[str, Any]:
-    try:
-        return records.read(dict[str, Any], release.folder / manifest.MEASUREMENTS)
-    except (OSError, ValueError, RecursionError):
-        return {"format_version": manifest.FORMAT_VERSION}
-
-
-def passes(release: Release) -> dict[str, Pass] | None:
-    """By unit, if every unit has passed."""
-    try:
-        found = records.decode(dict[str, Pass], _measurements(release).get(manifest.ON_DEVICE, {}))
-    except ValueError:
-        return None
-    built = {name: release.manifest.files[entry.file].sha256 for name, entry in release.manifest.every_unit().items()}
-    return found if {name: each.sha256 for name, each in found.items()} == built else None
 
 
 def attempt(release: Release, units: Mapping[str, Unit]) -> tuple[dict[str, Pass], list[str]]:
@@ -85,13 +57,12 @@ def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
         check_warp(lambda inputs: warped_by(unit, inputs), unit.signature, layout, size)
     else:
         known, limit_ms = read(release.read(manifest.reference_file(name)))
-        interfaces = release.manifest.interfaces  # a fused step names its outputs by component
+        interfaces = release.manifest.interfaces  # a fused model names its outputs by component
         own = interfaces.get(name.rpartition(".")[2])
         for case in known:
             outputs = unit.run(case.arguments)
             updated = {key: buffers.read(unit.slots[key].tensor) for key in case.expected if key not in outputs}
-            if problem := case.problem(outputs | updated, {own.main_output: own} if own else interfaces):
-                raise KilnError(f"parity: {problem}")
+            compare_cases({own.main_output: own} if own else interfaces, [outputs | updated], [case])
     if unit.selftest() != selftest:
         raise KilnError("replay: equal inputs give different outputs")
     step_ms, is_full_speed = comma.timed_as_in_a_drive(lambda: unit.median_ms(_TIMED_RUNS))
@@ -108,12 +79,3 @@ def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
             "verify again while its screen is on"
         )
     return Pass(release.manifest.files[entry.file].sha256, selftest, step_ms)
-
-
-def record(release: Release, passed: Mapping[str, Pass]) -> None:
-    path = release.folder / manifest.MEASUREMENTS
-    measured = _measurements(release) | {manifest.ON_DEVICE: {name: asdict(each) for name, each in passed.items()}}
-    try:
-        write_durably(path, records.encode(measured))
-    except OSError as error:
-        raise ReleaseError(f"cannot record the result in {path} ({error.strerror}): make its folder writable") from None

@@ -3,47 +3,17 @@
 import math
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from ..errors import ReleaseError
-from ..format.interface import Interface
-from ..format.quantities import Quantity, quantity
 from ..run.samples import Array
+from .parity import Case
 
 _VERSION = 1
 _PARTS = ("arguments", "expected", "allowed")
-
-
-@dataclass(frozen=True)
-class Case:
-    """One call. What is expected may also name an argument that the call updates in place."""
-
-    arguments: Mapping[str, Array]
-    expected: Mapping[str, Array]
-    allowed: Mapping[str, Array]  # how far each value may be off
-
-    def problem(self, actual: Mapping[str, Array], sliced: Mapping[str, Interface] = {}) -> str | None:
-        for name, expected in self.expected.items():
-            ours, theirs, allowed = (array.reshape(-1) for array in (actual[name], expected, self.allowed[name]))
-            difference = np.abs(ours.astype(np.float64) - theirs)
-            if len(wrong := np.flatnonzero(~(difference <= allowed))):
-                at = int(wrong[np.argmax(difference[wrong] / np.maximum(allowed[wrong], np.float64(1e-200)))])
-                value = value_named(sliced, name, at)
-                return (
-                    f"{len(wrong)} of {ours.size} values of {name} are out of tolerance: {value} is off by "
-                    f"{value.amount(difference[at])}, and its tolerance is {value.amount(allowed[at])}"
-                )
-        return None
-
-
-def value_named(sliced: Mapping[str, Interface], output: str, index: int) -> Quantity:
-    """`sliced` has, by output, the component whose slices cut it."""
-    interface = sliced.get(output)
-    return quantity(interface, interface.main_output, index) if interface else Quantity(f"{output}[{index}]")
 
 
 def write(path: Path, cases: Sequence[Case], limit_ms: float | None) -> None:
@@ -73,5 +43,7 @@ def read(file: BinaryIO) -> tuple[list[Case], float]:
     def under(prefix: str) -> dict[str, Array]:
         return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
-    cases = [Case(*(under(f"{number} {part} ") for part in _PARTS)) for number in range(arrays["count"])]
+    cases = [
+        Case(under(f"{n} arguments "), under(f"{n} expected "), under(f"{n} allowed ")) for n in range(arrays["count"])
+    ]
     return cases, float(arrays["limit_ms"])

@@ -104,3 +104,10 @@ def in_slice(name: str, width: int, index: int) -> Quantity:
     if index >= count:
         return Quantity(place, f"the log deviation of {meaning}{suffix}")
     return Quantity(place, meaning + suffix, unit)
+
+
+@dataclass(frozen=True)
+class SliceError:
+    error: float  # the largest absolute difference
+    share: float  # the largest share of its tolerance that any value used
+    worst: str | None = None  # that value and its error, in a driver's words

@@ -1,6 +1,5 @@
 """Keeps a cross-build's pass on its device beside the target's releases, where each later build of it finds it."""
 
-import json
 from pathlib import Path
 
 import msgspec
@@ -9,24 +8,16 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import file_sha256, locked, write_atomically, write_durably
 from modelkiln_runtime.format import manifest, records
 from modelkiln_runtime.format.manifest import Manifest
+from modelkiln_runtime.format.passes import read_passes, write_passes
 from modelkiln_runtime.format.release import Release
 from pipeline.plan.paths import Paths
 from pipeline.state import receipts
 from stages.protocol.release import pass_file
 
 
-def has_passed(folder: Path, built: Manifest) -> bool:
-    """Whether the release in `folder` has a pass for each of its units, as they are now."""
-    try:
-        passes = json.loads((folder / manifest.MEASUREMENTS).read_bytes())[manifest.ON_DEVICE]
-        return all(passes[name]["sha256"] == built.files[unit.file].sha256 for name, unit in built.every_unit().items())
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
-
-
 def keep(paths: Paths, folder: Path, verified: Manifest) -> None:
-    """Of the release in `folder`, which has just been verified on its device. A failure takes an earlier pass away."""
-    passes = json.loads((folder / manifest.MEASUREMENTS).read_bytes()).get(manifest.ON_DEVICE, {})
+    """The release in `folder` has just been verified on its device. If it failed, its earlier pass is removed."""
+    passes = read_passes(folder, verified)
     with locked(paths.lock):
         write_durably(pass_file(paths.passes, verified), records.encode(passes))
         try:
@@ -34,10 +25,9 @@ def keep(paths: Paths, folder: Path, verified: Manifest) -> None:
                 is_same = pass_file("", release.manifest) == pass_file("", verified)
         except KilnError:
             return
-        if is_same:  # it gets what its step would now write, and so that step stays fresh
-            measured = json.loads((path := own / manifest.MEASUREMENTS).read_bytes())
-            write_durably(path, records.encode(measured | {manifest.ON_DEVICE: passes}))
-            _amend(paths.receipt(f"release:{verified.model}"), path)
+        if is_same:  # the release gets what its step would now write, so that the step stays fresh
+            write_passes(own, passes)
+            _amend(paths.receipt(f"release:{verified.model}"), own / manifest.MEASUREMENTS)
 
 
 def _amend(receipt_path: str, file: Path) -> None:

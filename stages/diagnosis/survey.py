@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from modelkiln_runtime.check.parity import ParityError
 from modelkiln_runtime.errors import KilnError
 from stages.diagnosis import cutting
 from stages.onnx_io import onnx_graph
@@ -9,7 +10,7 @@ from stages.protocol.diagnosis import Node, Survey, SurveyGraph, first_wrong
 from stages.protocol.messages import Context
 from stages.reference.expected import Expected
 from stages.reference.network import Reference
-from stages.validate.parity import ParityError, Tolerance, compare
+from stages.validate.parity import Tolerance, compare
 
 
 def run(params: SurveyGraph, context: Context) -> None:

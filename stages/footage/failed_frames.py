@@ -1,12 +1,12 @@
 """After a drive failed: its judged frames as a component's samples, on which the search for a node can work."""
 
+from modelkiln_runtime.check.parity import ParityError
 from modelkiln_runtime.errors import KilnError
 from stages.footage.clip import DriveLog
 from stages.footage.judge import components
 from stages.protocol.footage import FindFailedFrames
 from stages.protocol.messages import Context
 from stages.reference import expected
-from stages.validate.parity import ParityError
 
 
 def run(params: FindFailedFrames, context: Context) -> None:

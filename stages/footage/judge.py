@@ -15,12 +15,12 @@ from modelkiln_runtime.format import records
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.quantities import SliceError
 from modelkiln_runtime.run.samples import Array
 from stages.footage.clip import Clip, DriveLog, judged_frames
 from stages.process.channel import channel
 from stages.protocol.footage import Drive, JudgeFootage
 from stages.protocol.messages import Context
-from stages.protocol.validate import SliceError
 from stages.reference.expected import Expected
 from stages.reference.history import History
 from stages.reference.inputs import Sample

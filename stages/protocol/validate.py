@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Generic, Self, TypeVar
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.manifest import Checks
+from modelkiln_runtime.format.quantities import SliceError
 from modelkiln_runtime.format.signature import Signature
 from stages.protocol.compile import Compiled
 from stages.protocol.params import File, Out, Params, Record, Uses
@@ -50,13 +51,6 @@ class Report:
     checks: Checks
     kernels: int | None
     gflop: float | None
-
-
-@dataclass(frozen=True)
-class SliceError:
-    error: float  # the largest absolute difference
-    share: float  # the largest share of its tolerance that any value used
-    worst: str | None = None  # that value and its error, in a driver's words
 
 
 @dataclass(frozen=True)

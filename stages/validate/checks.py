@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelkiln_runtime.check import replay
-from modelkiln_runtime.check.expected import Case, write
+from modelkiln_runtime.check.expected import write
+from modelkiln_runtime.check.parity import Case, Sliced
 from modelkiln_runtime.comma import state as comma
 from modelkiln_runtime.errors import KilnError, WrongValues, first_line
 from modelkiln_runtime.format.manifest import Checks
+from modelkiln_runtime.format.quantities import SliceError
 from modelkiln_runtime.run import buffers, host, samples
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
@@ -18,10 +20,10 @@ from stages.compile.artifact import load_unit, open_device_for
 from stages.process.channel import channel
 from stages.protocol.capabilities import Capability
 from stages.protocol.messages import Context
-from stages.protocol.validate import Excerpt, Measurements, Report, SliceError, V, Validate, Validation
+from stages.protocol.validate import Excerpt, Measurements, Report, V, Validate, Validation
 from stages.reference.expected import Arrays, Expectations, Expected
 from stages.validate import host_code, parity
-from stages.validate.parity import Sliced, Tolerance
+from stages.validate.parity import Tolerance
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
 _LONG_MS = 50  # a call that takes longer is timed only once, unless there is a limit to judge

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.passes import read_passes
 from modelkiln_runtime.format.release import Release
 from pipeline.project import Project
 from pipeline.registry.load import Model
-from pipeline.releases import passes
 from pipeline.releases.catalog import Listed, staleness
 from pipeline.releases.publish.publication import Publication
 from pipeline.text import suggest
@@ -85,7 +85,7 @@ def _objections(project: Project, model: Listed, export: str | None) -> Iterator
     manifest, tools = model.manifest, model.manifest.toolchain
     if cause := staleness(project, manifest):
         yield "stale", f"its release is stale ({cause}): build it again"
-    if tools.cross and not passes.has_passed(model.folder, manifest):
+    if tools.cross and not read_passes(model.folder, manifest):
         verify = Variables(target=project.variables.target).command("verify")
         yield "unverified", f"it was cross-built, and no {tools.hardware} has passed it: run {verify} on one"
     if manifest.synthetic:

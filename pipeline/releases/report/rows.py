@@ -9,12 +9,12 @@ from msgspec.structs import asdict
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import Checks
+from modelkiln_runtime.format.quantities import SliceError
 from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline.explain.status import Status, StepStatus, survey, worst
 from pipeline.project import Project
 from pipeline.releases.reader import ReleaseReader
 from pipeline.text import milliseconds, size
-from stages.protocol.validate import SliceError
 
 
 @dataclass(frozen=True)

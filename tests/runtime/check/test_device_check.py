@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from modelkiln_runtime.check.expected import Case, read, write
+from modelkiln_runtime.check.expected import read, write
+from modelkiln_runtime.check.parity import Case, ParityError, compare_cases
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.run import host
 from pipeline.target.environment import BASELINES
@@ -127,10 +128,9 @@ def test_the_runtimes_own_verify_leaves_a_driving_car_alone(kiln, release, tmp_p
 @pytest.mark.parametrize("value", [1.2, np.nan, np.inf])
 def test_a_value_out_of_tolerance_is_named(value):
     case = Case({}, {"plan": np.ones(3)}, {"plan": np.full(3, 0.1)})
-    assert case.problem({"plan": np.array([1, 1.09, 1])}) is None
-    assert "1 of 3 values of plan are out of tolerance: plan[1] is off by" in case.problem(
-        {"plan": np.array([1, value, 1])}
-    )
+    assert compare_cases({}, [{"plan": np.array([1, 1.09, 1])}], [case])["plan"].share == pytest.approx(0.9)
+    with pytest.raises(ParityError, match=r"plan\[1\] is off by 0.2|1 values of plan are NaN or infinite"):
+        compare_cases({}, [{"plan": np.array([1, value, 1])}], [case])
 
 
 @pytest.mark.slow
