@@ -1,12 +1,15 @@
-"""The probe: a tinygrad gets all that works under it, and what does not work stands aside alone."""
+"""The probe: a tinygrad gets all that works under it, and what does not work is switched off alone."""
 
 import ast
+import json
 import re
+import shutil
 
 import pytest
 
 from stages.protocol.capabilities import Capability
 from tests.support.faulty_tinygrad import vendor_tinygrad
+from tests.support.imitations import append
 from tests.support.kiln import ROOT
 from tests.support.rebuilding import is_relinked
 from tests.support.small_onnx import write_dense
@@ -15,7 +18,7 @@ NOTES_EACH_PROBE = """
 import os as _os
 from tinygrad.nn.onnx import OnnxRunner as _Runner
 def _noting(self, inputs, call=_Runner.__call__):
-  if "roots" in self.graph_values: open(_os.environ["PROBED"], "a").write(".")
+  if "x" in self.graph_inputs and len(self.graph_nodes) == 8: open(_os.environ["PROBED"], "a").write(".")
   return call(self, inputs)
 _Runner.__call__ = _noting
 """
@@ -92,7 +95,11 @@ def two_models(kiln, addition, **env):
     return kiln.registry(models, targets={"cpu": {"tinygrad": "fork", "env": env}})
 
 
-def standing_aside(output):
+def disabled(kiln, model):
+    return json.loads((kiln.build(model) / "records/probe.capabilities.json").read_text())["disabled"]
+
+
+def reported_off(output):
     """Why, by capability."""
     lines = re.findall(r"(?:: |^ +)no ([a-z, ]+): (.*)", output, re.MULTILINE)
     return {name: why for names, why in lines for name in names.split(", ")}
@@ -100,7 +107,7 @@ def standing_aside(output):
 
 def test_a_patched_tinygrad_has_everything_and_is_probed_once(kiln):
     two_models(kiln, NOTES_EACH_PROBE, PROBED=str(probed := kiln.folder / "probed"))
-    assert not standing_aside(kiln.run("validate:m0").output)
+    assert not reported_off(kiln.run("validate:m0").output)
     once = probed.read_text()
     kiln.run("validate:m1")
     assert is_relinked(kiln, "m1")
@@ -110,16 +117,17 @@ def test_a_patched_tinygrad_has_everything_and_is_probed_once(kiln):
 def test_doctor_lists_what_the_pinned_tinygrad_allows(kiln):
     native = kiln.run("doctor", "target=cpu").output.splitlines()[:3]
     assert native[1].strip() == f"has {', '.join(Capability)}"
-    assert not standing_aside("\n".join(native))
+    assert not reported_off("\n".join(native))
 
 
 def test_a_target_can_go_without_a_capability(kiln):
     write_dense(kiln.folder / "m.onnx")
     kiln.registry({"m": {"onnx": "m.onnx"}}, targets={"cpu": {"env": {"MODELKILN_WITHOUT": "relinking"}}})
-    said = "compiled in full, since relinking stands aside: the target's MODELKILN_WITHOUT says so"
-    assert said in kiln.run("validate:m").output
+    kiln.run()
+    assert set(Capability) - {*kiln.manifest("m")["capabilities"]} >= {Capability.RELINKING}
+    assert disabled(kiln, "m")[Capability.RELINKING] == "the target's MODELKILN_WITHOUT says so"
     kiln.registry({"m": {"onnx": "m.onnx"}}, targets={"cpu": {"env": {"MODELKILN_WITHOUT": "linking"}}})
-    assert "names 'linking': choose among canonical pickles, relinking" in kiln.fail("validate:m").output
+    assert "names 'linking': choose among kernel repairs, binary cache" in kiln.fail("validate:m").output
 
 
 @pytest.mark.slow
@@ -128,7 +136,7 @@ def test_a_target_can_go_without_a_capability(kiln):
     [
         (PRUNES_IN_PRIVATE, {Capability.RELINKING: "wrong values", Capability.NO_SCRATCH: "holds the memory"}),
         (KERNELS_SHARE_A_KEY, {Capability.KERNEL_CACHE: ""}),
-        (MISCOMPILES_OUR_VECTORS, {Capability.KERNEL_OPTIONS: "wrong values"}),
+        (MISCOMPILES_OUR_VECTORS, {Capability.KERNEL_OPTIONS: "wrong values", Capability.TUNING: "needs"}),
         (NUMBERS_ITS_PATTERNS, {Capability.QUICK_START: "look alike"}),
         (STAMPS_AND_ALLOCATES, {Capability.REPEATABLE: "different files", Capability.NO_SCRATCH: "holds the memory"}),
         (
@@ -142,8 +150,8 @@ def test_a_target_can_go_without_a_capability(kiln):
     ],
     ids=["relinking", "kernel cache", "kernel options", "quick start", "artifacts", "canonical pickles"],
 )
-def test_what_fails_stands_aside_and_the_build_is_right(kiln, fault, expected):
-    found = standing_aside(two_models(kiln, fault).run("validate:m0").output)
+def test_what_fails_is_switched_off_and_the_build_is_right(kiln, fault, expected):
+    found = reported_off(two_models(kiln, fault).run("validate:m0").output)
     if Capability.RELINKING in expected:  # a plain capture leaves more of its process in the file
         found.pop(Capability.REPEATABLE, None)
     assert found.keys() == expected.keys()
@@ -177,6 +185,92 @@ _Runner.__init__ = _init
     assert not kiln.release("m").exists()
 
 
+KILLS_CLANG_WHILE_ASKED = """
+import os as _os, subprocess as _subprocess
+from tinygrad.device import Compiler as _Compiler
+def _compile(self, source, theirs=_Compiler.compile_cached):
+  if _os.environ["KILLS"] in source and _os.path.exists(_os.environ["ASKED"]):
+    _subprocess.check_output(["sh", "-c", "kill -9 $$"])
+  return theirs(self, source)
+_Compiler.compile_cached = _compile
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_compiler_switches_nothing_off_for_good(kiln):
+    (asked := kiln.folder / "asked").touch()
+    two_models(kiln, KILLS_CLANG_WHILE_ASKED, ASKED=str(asked), KILLS="aligned(1),")  # which only our kernels have
+    assert Capability.KERNEL_OPTIONS in reported_off(kiln.run("release:m0").output)
+    assert Capability.KERNEL_OPTIONS not in kiln.manifest("m0")["capabilities"]
+    asked.unlink()
+    assert {"probe:m0", "compile:m0:network"} <= kiln.run("release:m0").built
+    assert kiln.manifest("m0")["capabilities"] == list(Capability)
+
+
+def test_a_probe_that_cannot_finish_at_all_fails(kiln):
+    (asked := kiln.folder / "asked").touch()
+    result = two_models(kiln, KILLS_CLANG_WHILE_ASKED, ASKED=str(asked), KILLS="").fail("compile:m0")
+    assert result.failed == {"probe:m0"}
+    assert "SIGKILL" in result.output
+
+
+def with_own_code(kiln):
+    for package in ("modelkiln", "modelkiln_runtime", "pipeline", "stages"):
+        shutil.copytree(ROOT / package, kiln.folder.with_name("code") / package)
+    kiln.code = kiln.folder.with_name("code")
+    write_dense(kiln.folder / "m.onnx")
+    return kiln.registry({"m": {"onnx": "m.onnx"}})
+
+
+@pytest.mark.slow
+def test_wings_that_break_in_other_ways_cost_only_their_own_capabilities(kiln):
+    """One cannot be parsed, one cannot be imported, and one passes the probe but fails on the model."""
+    wing = with_own_code(kiln).code / "stages/accelerate"
+    append(wing / "thneed_queue.py", "def (")
+    append(wing / "quick_start.py", "1 / 0")
+    append(
+        wing / "kernel_cache.py",
+        "def _lower_all(self, *arguments, theirs=_Cache.lower_all):\n"
+        "    assert __import__('stages.process.channel').process.channel.channel._socket is None, 'planted'\n"
+        "    return theirs(self, *arguments)\n"
+        "_Cache.lower_all = _lower_all",
+    )
+    found = reported_off(kiln.run().output)
+    expected = {Capability.THNEED: "Syntax", Capability.QUICK_START: "ZeroDivision", Capability.KERNEL_CACHE: "planted"}
+    assert found.keys() == expected.keys()
+    assert all(words in found[name] for name, words in expected.items()), found
+    assert set(Capability) - {*kiln.manifest("m")["capabilities"]} == expected.keys()
+
+
+@pytest.mark.slow
+def test_a_count_that_is_too_low_refuses_a_limit_before_any_compile(kiln):
+    append(with_own_code(kiln).code / "stages/accelerate/counting.py", "def count_kernels(jit):\n    return 1")
+    result = kiln.registry({"m": {"onnx": "m.onnx", "limits": {"kernels": 50}}}).fail()
+    assert result.failed == {"metadata:m:capabilities"}
+    assert "`limits.kernels` needs the capability `kernel counts`" in result.output
+    assert not [step for step in result.ran if step.startswith("compile:")]
+
+
+@pytest.mark.slow
+def test_a_reader_whose_operators_cannot_be_found_still_builds(kiln):
+    hidden = (
+        "from tinygrad.nn import onnx as _onnx\n_onnx.onnx_ops = __import__('collections').ChainMap(_onnx.onnx_ops)"
+    )
+    vendor_tinygrad(kiln.folder / "fork", hidden)
+    targets = {"cpu": {"tinygrad": "fork", "optimize": False}}
+    kiln.registry({"m": {"onnx": {"synthetic": "multi_policy"}}}, targets=targets).run("validate:m:on_policy")
+    assert b"Contiguous" in (kiln.build("m") / "graphs/on_policy/whole.onnx").read_bytes()
+
+
+def test_the_inputs_that_decide_shapes_are_those_that_tinygrad_reads(kiln):
+    script = """
+        from tinygrad.nn.onnx import onnx_ops, required_input_python_consts as theirs
+        from stages.toolchain.operators import read_early
+        print({name: inputs for name, inputs in read_early(onnx_ops).items() if inputs} == theirs)
+    """
+    assert kiln.python(script, DEV="CPU").strip() == "True"
+
+
 def test_what_runs_on_the_device_needs_no_onnx_package(kiln):
     script = """
         import importlib, sys
@@ -186,7 +280,7 @@ def test_what_runs_on_the_device_needs_no_onnx_package(kiln):
         print(*sys.modules)
     """
     loaded = set(kiln.python(script, DEV="CPU").split())
-    assert "stages.probe.probe" in loaded
+    assert "stages.probe.trial" in loaded
     assert not loaded & {"onnx", "onnxruntime", "google.protobuf"}
 
 
@@ -202,5 +296,5 @@ def assignments_to_tinygrad(source):
 
 def test_a_native_build_patches_tinygrad_only_through_the_one_list():
     assert assignments_to_tinygrad("from tinygrad.engine import realize\nrealize.run_linear = None")
-    files = [file for file in (ROOT / "stages").rglob("*.py") if "cross" not in file.parts]
+    files = [file for file in (ROOT / "stages").rglob("*.py") if "emulate" not in file.parts]
     assert not [text for file in files for text in assignments_to_tinygrad(file.read_text())]
