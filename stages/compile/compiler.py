@@ -74,6 +74,10 @@ class Compiler:
             if Capability.KERNEL_CACHE in self.allowed:
                 stack.enter_context(capabilities.caching_kernels(self, entry_of))
             yield
+        if Capability.KERNEL_CACHE in self.allowed:
+            print(f"lowered {self.tally.lowered} kernels, and took {self.tally.from_cache} from the cache")
+        else:
+            print("lowered every kernel, without the cache")
 
 
 def dump(value: Any, path: Path, container: str, allowed: Capabilities) -> None:

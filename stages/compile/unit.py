@@ -49,6 +49,4 @@ def _write_jit(params: Compile, context: Context, recipe: Recipe, allowed: Capab
             traceback.print_exc()
             allowed, jit = allowed.without({suspects[0]: capabilities.reason_of(error)}), None
         else:
-            if (tally := compiler.tally).lowered or tally.from_cache:
-                print(f"lowered {tally.lowered} kernels, and took {tally.from_cache} from the cache")
             return compiler, jit

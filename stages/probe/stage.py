@@ -7,6 +7,8 @@ from stages.process.channel import channel
 from stages.protocol.capabilities import PROVIDERS, WITHOUT, Capabilities, Capability, ProbeToolchain
 from stages.protocol.messages import Context
 
+_NO_DEVICE = "it needs the device itself"
+
 
 def run(params: ProbeToolchain, context: Context) -> None:
     found = probe(context)
@@ -14,7 +16,8 @@ def run(params: ProbeToolchain, context: Context) -> None:
         raise KilnError(f"this tinygrad lets separate pickles share buffers ({why}): build with another commit of it")
     params.capabilities.write(found)
     for line in found.explained():
-        channel.note(line)
+        if not line.endswith(_NO_DEVICE):  # no cross-build expects those
+            channel.note(line)
 
 
 def probe(context: Context) -> Capabilities:
@@ -47,7 +50,7 @@ def _after_a_look(context: Context) -> Capabilities:
     """Leaves out what the target switches off, and what cannot work since a wing or a name in tinygrad is missing."""
     hoped = Capabilities({}).without(_switched_off(context))
     if context.tools.cross:
-        hoped = hoped.without(dict.fromkeys((Capability.TUNING, Capability.KERNEL_TIMES), "it needs the device itself"))
+        hoped = hoped.without(dict.fromkeys((Capability.TUNING, Capability.KERNEL_TIMES), _NO_DEVICE))
     for capability in PROVIDERS:
         try:
             if capability in hoped:
