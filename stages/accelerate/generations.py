@@ -1,14 +1,17 @@
 """The adapters for what generations of tinygrad do differently. Each is chosen by what the tree has.
 
 Until April 2026 a JIT is a list of `ExecItem`s, each a program and its buffers. Since then it is a graph of call nodes.
+After 0.14 that graph holds no buffers: an EXTERN node stands for one that the JIT keeps beside the graph, and an ALLOC
+node for scratch memory. tinygrad's `link_linear` binds both before the first run.
 """
 
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
+from tinygrad import Context, Device, helpers
 from tinygrad.device import Buffer
 from tinygrad.engine import jit as tinygrad_jit
 from tinygrad.engine import realize
@@ -56,11 +59,8 @@ class _Nodes:
             held.append(self._compile(linear) if self._compile else linear)
             return kept, once.replace(src=tuple(now))
 
-        def run(original: Callable[..., Any], *arguments: Any, **options: Any) -> None:
-            if jit.captured is None:  # afterwards come the kept calls, which would only allocate their scratch memory
-                original(*arguments, **options)
-
-        with patches.PRUNE.wrapped(prune), patches.RUN_CALLS.wrapped(run):
+        # A capture ends by linking and running the JIT. Either would allocate scratch memory, which is then pickled.
+        with patches.PRUNE.wrapped(prune), patches.RUN_CAPTURED.replaced(lambda captured, *_: captured.ret):
             yield
 
     def run(self, held: Sequence[Any]) -> None:
@@ -111,14 +111,33 @@ class _Items:
 
 
 def calls() -> Calls:
-    return _Items() if patches.RUN_ITEM.exists() and not patches.RUN_CALLS.exists() else _Nodes()
+    return _Items() if patches.RUN_ITEM.exists() and not hasattr(tinygrad_jit, "run_linear") else _Nodes()
+
+
+def without_metadata() -> AbstractContextManager[Any]:
+    """Up to 0.14, tinygrad notes which Tensor method made each node, and pickles those notes."""
+    return Context(TRACEMETA=0) if hasattr(helpers, "TRACEMETA") else nullcontext()
+
+
+def kernels_to_lower(linear: UOp) -> dict[UOp, Any]:
+    """Gives each call whose kernel has yet to be lowered, with the renderer of its device.
+
+    After 0.14, tinygrad forbids opening a device while it compiles, and has a way to the renderer that opens none.
+    A call with `hcq` there is the host's program that feeds a GPU, which has another renderer and is left to tinygrad.
+    """
+    renderer_for = getattr(Device, "renderer_for", lambda device: Device[device].renderer)
+    return {
+        call: renderer_for(call.device)
+        for call in linear.src
+        if call.src[0].op is Ops.SINK and isinstance(call.device, str) and getattr(call.arg, "hcq", None) is None
+    }
 
 
 def renumbered(node: UOp, numbers: Iterator[int]) -> Any:
     """A node's argument, with the next number if it holds a buffer's. Until July 2026 that is a node of its own."""
     if node.op is _UNIQUE:
         return next(numbers)
-    if node.op is Ops.BUFFER and hasattr(node.arg, "slot") and node.arg.device is not None:
+    if node.op.name in ("BUFFER", "ALLOC") and hasattr(node.arg, "slot") and node.arg.device is not None:
         return dataclasses.replace(node.arg, slot=next(numbers))
     return node.arg
 
@@ -140,6 +159,8 @@ def without_instructions(program: Any) -> Any:
         vars(bare).update(estimates=program.estimates, uops=None)
         return bare
     (linear,) = (part for part in program.src if part.op.name == "LINEAR")
+    if any(node.op.name == "CALL" for node in linear.src):  # tinygrad finds there the programs that this one calls
+        return program
     parameters = tuple(node for node in linear.src if node.op.name in _PARAMETERS)
     emptied = {part: part.replace(src=parameters) for part in (program.src[0], linear)}
     return program.replace(src=tuple(emptied.get(part, part) for part in program.src))

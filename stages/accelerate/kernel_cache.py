@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from tinygrad import Device, helpers
+from tinygrad import helpers
 from tinygrad.uop.ops import UOp
 
 from modelkiln_runtime.format.devices import is_shared
@@ -18,6 +18,7 @@ from stages.process.channel import channel
 from stages.protocol.messages import Context
 
 EntryOf = Callable[[UOp, Any], str]  # a kernel's entry in the tuning file, given its renderer; empty if it has none
+_DEVICE_GUARD = "ALLOW_DEVICE_USAGE"  # a setting that shapes no program, and that `Tensor.compile` changes for a while
 
 
 def look() -> None:
@@ -42,10 +43,10 @@ class _Cache:
             self._programs[key] = self._lower(key, lambda: original(tree, renderer))
         return self._programs[key]
 
-    def lower_all(self, original: Callable[[UOp], UOp], linear: UOp) -> UOp:
+    def lower_all(self, original: Callable[..., UOp], linear: UOp, *more: Any, **options: Any) -> UOp:
         """With all the kernels in hand, other cores can help."""
-        scheduled = [call for call in linear.src if call.src[0].op.name == "SINK"]
-        keys = {call: self._key(call.src[0], Device[str(call.device)].renderer) for call in scheduled}
+        renderers = generations.kernels_to_lower(linear)
+        keys = {call: self._key(call.src[0], renderer) for call, renderer in renderers.items()}
         missing = {key: call for call, key in keys.items() if not self._recall(key)}
 
         def lower(key: str) -> Any:
@@ -61,11 +62,12 @@ class _Cache:
                 self._programs[key] = lower(key)
         self._tally.lowered += len(missing)
         calls = {call: call.replace(src=(self._programs[key], *call.src[1:])) for call, key in keys.items()}
-        return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)))
+        return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)), *more, **options)
 
     def _key(self, tree: UOp, renderer: Any) -> str:
         """It covers every setting, since which of them shape a program differs from one tinygrad to the next."""
-        settings = sorted((name, repr(setting.value)) for name, setting in helpers.ContextVar._cache.items())
+        known = helpers.ContextVar._cache
+        settings = sorted((name, repr(known[name].value)) for name in known if name != _DEVICE_GUARD)
         target = getattr(renderer, "target", None) or renderer.device
         entry = self._entry_of and self._entry_of(tree, renderer)
         return self._store.key(tree.key, getattr(tree, "tag", None), type(renderer).__name__, target, settings, entry)

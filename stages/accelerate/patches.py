@@ -67,8 +67,8 @@ class Patch:
 
 # Every build.
 CACHE_FILE = Patch("tinygrad.helpers:CACHEDB")
-GET_BINARY = Patch("tinygrad.device:diskcache_get")
-PUT_BINARY = Patch("tinygrad.device:diskcache_put")
+GET_BINARY = Patch("tinygrad.device:diskcache_get", "tinygrad.renderer:diskcache_get")
+PUT_BINARY = Patch("tinygrad.device:diskcache_put", "tinygrad.renderer:diskcache_put")
 OPERATORS = Patch(f"{_READER}.onnx_ops")  # kernels/cuda/row_kernels.py wraps three of them
 
 # Builds with textures.
@@ -76,7 +76,7 @@ LATE_RULES = Patch("tinygrad.codegen:pm_cast_float_alu")  # the first to run onc
 
 # Relinking: the calls that a JIT runs only once are held back, and constants are read during its capture.
 PRUNE = Patch("tinygrad.engine.jit:prune_linear")  # this and the next, since April 2026
-RUN_CALLS = Patch("tinygrad.engine.jit:run_linear")
+RUN_CAPTURED = Patch("tinygrad.engine.jit:CapturedJit.__call__")
 RUN_ITEM = Patch("tinygrad.engine.realize:ExecItem.run")  # until then
 READ_CONSTANT = Patch(f"{_READER}._to_python_const", f"{_READER}.to_python_const")
 

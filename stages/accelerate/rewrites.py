@@ -29,6 +29,7 @@ def remembered() -> Iterator[None]:
             kind = tuple(context.ctx.items())
         else:
             return original(context, root)
+        kind += (getattr(context, "enter_calls", None),)
         # It is out of the table while in use: a rule may start a rewrite of the same kind, which must not write to it.
         context.replace = results.pop(kind, {})
         result = original(context, root)

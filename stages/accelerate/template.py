@@ -9,7 +9,6 @@ import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tinygrad import Context
 from tinygrad.device import Buffer
 from tinygrad.engine import realize
 from tinygrad.nn.state import get_parameters
@@ -49,7 +48,11 @@ def capture(unit: Unit, weights: Sequence[Buffer], name: str) -> bytes:
 
     jit: Any = unit.jit
     jit.cnt = 1  # an uncaptured first call is needed only to read constants
-    with Context(TRACEMETA=0), patches.READ_CONSTANT.wrapped(read_constant), calls.holding_back(jit, must_wait, held):
+    with (
+        generations.without_metadata(),
+        patches.READ_CONSTANT.wrapped(read_constant),
+        calls.holding_back(jit, must_wait, held),
+    ):
         unit.call()
     results = (memory.buffer_of(result).base for result in get_parameters(jit.captured.ret))
     blank |= dict.fromkeys(buffer for buffer in results if buffer not in constant)  # no call writes a constant again

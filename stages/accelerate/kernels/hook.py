@@ -3,19 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from tinygrad import Tensor, codegen
 from tinygrad.codegen.opt import KernelOptError
 from tinygrad.codegen.opt.postrange import Scheduler
-from tinygrad.device import Device
 from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from modelkiln_runtime.errors import KilnError
-from stages.accelerate import patches
+from stages.accelerate import generations, patches
 from stages.accelerate.kernels.choices import Options, candidates, from_text, is_tiled
 from stages.accelerate.kernels.cpu.cpu_lowering import lower_tiled
 from stages.accelerate.kernels.cpu.cpu_tiling import Tiling
@@ -113,18 +112,16 @@ def _is_open(tree: UOp) -> bool:
 def choosing(choose: Callable[[UOp, Renderer], UOp], lower: Callable[[UOp, Renderer], UOp] = lower) -> Iterator[None]:
     """Tiled kernels and CUDA's go through `lower`. The others go on to tinygrad."""
 
-    def lower_and_compile(original: Callable[[UOp], UOp], linear: UOp) -> UOp:
+    def lower_and_compile(original: Callable[..., UOp], linear: UOp, *more: Any, **options: Any) -> UOp:
         calls = {}
-        for call in linear.src:
-            if (tree := call.src[0]).op is Ops.SINK and isinstance(call.device, str):
-                renderer = Device[call.device].renderer
-                tree = choose(tree, renderer) if _is_open(tree) else tree
-                key = codegen.to_program_key(tree, renderer)
-                is_ours = _tiling(tree) or (is_cuda(renderer) and not tree.arg.beam)
-                if is_ours and key not in codegen.to_program_cache:
-                    codegen.to_program_cache[key] = lower(tree, renderer)
-                calls[call] = call.replace(src=(tree, *call.src[1:]))
-        return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)))
+        for call, renderer in generations.kernels_to_lower(linear).items():
+            tree = choose(call.src[0], renderer) if _is_open(call.src[0]) else call.src[0]
+            key = codegen.to_program_key(tree, renderer)
+            is_ours = _tiling(tree) or (is_cuda(renderer) and not tree.arg.beam)
+            if is_ours and key not in codegen.to_program_cache:
+                codegen.to_program_cache[key] = lower(tree, renderer)
+            calls[call] = call.replace(src=(tree, *call.src[1:]))
+        return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)), *more, **options)
 
     with patches.LOWER_ALL.wrapped(lower_and_compile), fusing_rows():
         yield
