@@ -12,6 +12,7 @@ from benchmarks.bench import Bench, NothingToMeasure
 from pipeline.execute.scheduling import cores
 from pipeline.matrix.processes import Run, run_module
 from pipeline.plan.paths import Paths
+from stages.protocol.capabilities import PROVIDERS, WITHOUT
 
 _COMPONENTS = ("vision", "policy")
 Model = dict[str, dict[str, str]]
@@ -95,6 +96,23 @@ def build(bench: Bench) -> None:
     print(f"\nThe stock recipe made no warps and validated nothing. Its time for {many} is {many} times its median.\n")
     rows = [("One model, in a new checkout", typical["one"], typical["restored"])]
     show(bench, ["Release", "Built", "Restored", "Speed-up"], rows)
+
+
+def warm(bench: Bench) -> None:
+    """With every wing switched off, only a warm process carries one model's work over to the next."""
+    counts = (2,) if bench.quick else (3, 12)
+    models, rows = _stand_ins(bench, max(counts)), []
+    stock = in_turn(*(_stock(bench, models["m0"]["onnx"][part]) for part in _COMPONENTS))
+    targets = {bench.target: {"env": {WITHOUT: ",".join(PROVIDERS)}}}
+    for count in counts:
+        bench.say(f"compiling {count} models")
+        project = bench.project(f"first-{count}", models=dict([*models.items()][:count]), cameras=[], targets=targets)
+        prepared, compiled = (bench.kiln(project, task, cache=f"cache-{count}") for task in ("prepare", "compile"))
+        stocks = in_turn(*[stock] * count)
+        rows.append((f"Compile {count} prepared models", stocks, compiled))
+        rows.append((f"Fetch, prepare and compile {count}", stocks, in_turn(prepared, compiled)))
+    show(bench, ["From empty caches", "Stock recipe", "modelkiln", "Speed-up"], rows)
+    print("\nThe stock recipe's time is a multiple of its time for one model. Memory is that of the largest process.")
 
 
 def on_a_gpu(bench: Bench) -> None:

@@ -19,6 +19,7 @@ BENCHMARKS = {
     "bump": Benchmark("bump", "bump", "releasing 16 full-size models again, after tinygrad 0.12.0 gave way to 0.13.0"),
     "cross": Benchmark("bump", "cross", "a cold cross-compile of the full-size vision stand-in for qcom"),
     "build": Benchmark("build_time", "build", "building full-size split models, and restoring one from the cache"),
+    "warm": Benchmark("build_time", "warm", "compiling 3 and 12 full-size split models with only the core"),
     "idle": Benchmark("build_time", "idle", "a run with nothing to do"),
     "runtime": Benchmark("runtime_work", "runtime", "what the runtime adds to a step, outside the JITs"),
     "frame": Benchmark("runtime_frame", "frame", "a whole frame of a full-size split model, beside the first release"),

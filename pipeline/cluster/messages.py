@@ -37,6 +37,7 @@ class Order(msgspec.Struct, frozen=True):
     key: Key
     packed: str  # the stage's parameters, with each file's name in place of its path
     timeout_s: float
+    affinity: str | None = None
 
     def entry_key(self, provisional: str | None) -> str:
         """Provisional outputs travel under a key of this order's own, where no other build looks."""

@@ -16,7 +16,7 @@ from pipeline.cache.timeouts import Unusable
 from pipeline.cluster.messages import Event, Offer, Order, own_code, signer
 from pipeline.digests import ABSENT
 from pipeline.execute.job import Job, cause_of
-from pipeline.execute.local import LocalExecutor
+from pipeline.execute.local import LocalExecutor, gpus_of
 from pipeline.execute.scheduling import Capacity
 from pipeline.plan.step import Step
 from pipeline.project import Project
@@ -32,7 +32,9 @@ _LOG_BYTES = 1 << 18  # the most that goes through the scheduler in one interval
 class OrderRunner:
     def __init__(self, projects: list[Project], settings: Settings, jobs: int, say: Callable[[str], None]) -> None:
         self._projects, self._settings, self._say = projects, settings, say
-        self._capacity, self._servers, self._is_closed = Capacity(jobs), ForkServers(), False
+        self._servers, self._is_closed = ForkServers(), False
+        self._capacity = Capacity(jobs, idle_bytes=self._servers.idle_bytes)
+        self._gpus = {project: gpus_of(project, self._servers) for project in projects}
         toolchains = {project.target.name: project.toolchains.found_here() for project in projects}
         self.offer = Offer(own_code(projects[0].digests), signer(settings), toolchains)
         self.resources = {
@@ -73,7 +75,9 @@ class OrderRunner:
                 self._servers.cancel(job.log)
 
         with _relaying(job.log, lambda text: tell(Event(order.id, log=text)), watch):
-            result = LocalExecutor(project, self._servers, self._capacity, remote, stop).execute(job)
+            result = LocalExecutor(project, self._servers, self._capacity, self._gpus[project], remote, stop).execute(
+                job
+            )
         if self._is_closed:  # the exit empties the folder, so `result` may lack some outputs
             raise Cancelled
         entry = Entry(FORMAT_VERSION, order.entry_key(result.provisional), result.digests, result.seconds)
@@ -107,7 +111,7 @@ def _job(order: Order, folder: str, name: str, tell: Callable[[Event], None]) ->
     def heard(update: Update) -> None:
         tell(Event(order.id, heard=encode_event(update)))
 
-    return Job(step, order.key, step.outputs, folder, f"{folder}/log", order.timeout_s, started, heard)
+    return Job(step, order.key, step.outputs, folder, f"{folder}/log", order.timeout_s, started, heard, order.affinity)
 
 
 def _bring(cache: StepCache, remote: RemoteCache, digest: str, path: str) -> bool:

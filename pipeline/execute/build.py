@@ -17,7 +17,7 @@ from pipeline.cache.local import FORMAT_VERSION, Entry
 from pipeline.execute.executors import Executors
 from pipeline.execute.job import Executor, Job, Result, cause_of
 from pipeline.execute.outcome import Observer, Outcome, State
-from pipeline.execute.scheduling import FirstCompiles
+from pipeline.execute.scheduling import AffinityGates
 from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.state import receipts
@@ -52,7 +52,7 @@ class Build:
 
     def __init__(self, project: Project, observer: Observer, options: BuildOptions, executors: Executors) -> None:
         self._project, self._observer, self._options, self._executors = project, observer, options, executors
-        self._first_compiles, self._diagnoses = FirstCompiles(), itertools.count()
+        self._gates, self._diagnoses = AffinityGates(project.servers), itertools.count()
         self._keepers: set[int] = set()  # the threads that are storing or placing outputs
         self._changed, self._is_closed = threading.Condition(), False
 
@@ -182,7 +182,8 @@ class Build:
         return _first(self._executors.restoring, job)
 
     def _run(self, job: Job) -> Result:
-        with self._first_compiles.taking(job.step.affinity and job.step.affinity()):
+        job = replace(job, affinity=job.step.affinity and job.step.affinity())
+        with self._gates.passed(job.affinity):
             return _first(self._executors.elsewhere, job) or self._executors.here.execute(job)
 
     def _store(self, entries: list[Entry], outputs: dict[str, str]) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from modelkiln_runtime.errors import KilnError
 from pipeline.cache import settings as remote_settings
 from pipeline.execute.job import Executor, Job, Machine, Result, Warn
-from pipeline.execute.local import LocalExecutor
+from pipeline.execute.local import LocalExecutor, gpus_of
 from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity
 from pipeline.project import Project
@@ -52,7 +52,12 @@ class Executors:
         if address:
             settings = remote_settings.for_cluster(address, settings)
         self.remote = self._use_remote(settings) if settings else None
-        self.here = LocalExecutor(project, project.servers, Capacity(jobs), self.remote, self.stopping)
+        capacity, gpus = Capacity(jobs, idle_bytes=project.servers.idle_bytes), gpus_of(project, project.servers)
+        self._closing.callback(gpus.close)
+        self.here = LocalExecutor(project, project.servers, capacity, gpus, self.remote, self.stopping)
+        self.has_one_device_process = bool(
+            self.elsewhere or (project.target.gpus and not gpus.is_shared and not address)
+        )
 
     def _use_remote(self, settings: remote_settings.Settings) -> "RemoteCache":
         from pipeline.cache.remote import Pushes, RemoteCache

@@ -25,6 +25,7 @@ class Job:
     timeout_s: float
     started: Callable[[], None]
     heard: Listener
+    affinity: str | None = None  # equal for jobs that can reuse each other's work
 
     def input_bytes(self) -> int:
         return sum(os.path.getsize(path) for _, path in files_in(self.step.inputs, self.key.inputs))

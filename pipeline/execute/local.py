@@ -15,7 +15,7 @@ from pipeline.execute.job import Job, Result
 from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity, Gpus
 from pipeline.project import Project
-from pipeline.target.fork_servers import Cancelled, ForkServers
+from pipeline.target.fork_servers import Cancelled, ForkServers, Placement
 from pipeline.target.toolchain import mismatch
 from stages.protocol.messages import Request
 from stages.protocol.params import Uses, relocated
@@ -30,12 +30,13 @@ class LocalExecutor:
         project: Project,
         servers: ForkServers,
         capacity: Capacity,
+        gpus: Gpus,
         remote: "RemoteCache | None",
         stop: threading.Event,
     ) -> None:
         self._project, self._servers, self._capacity = project, servers, capacity
         self._remote, self._stop = remote, stop
-        self._gpus = Gpus(is_shared(project.target.gpus, project.target.env), self._claim_gpus)
+        self._gpus = gpus
 
     def execute(self, job: Job) -> Result:
         project, step = self._project, job.step
@@ -49,7 +50,7 @@ class LocalExecutor:
                 self._remote.bring(name, project.cache.folder)
 
         data_bytes = step.params.memory * job.input_bytes()
-        on_gpu = project.target.gpus and step.params.uses is Uses.DEVICE
+        on_gpu = bool(project.target.gpus) and step.params.uses is Uses.DEVICE
         gpus = self._gpus.used(int(data_bytes)) if on_gpu else contextlib.nullcontext()
         with gpus, self._capacity.reserved(int(data_bytes)):
             if self._stop.is_set():
@@ -59,7 +60,8 @@ class LocalExecutor:
             job.started()
             start = time.monotonic()
             launch = project.launch(step.params.uses)
-            reply = self._servers.run(launch, self._request(job), job.timeout_s, job.heard, bring)
+            placement = Placement(job.affinity, sole_process=on_gpu and not self._gpus.is_shared)
+            reply = self._servers.run(launch, self._request(job), job.timeout_s, job.heard, bring, placement)
             seconds = time.monotonic() - start
         return replace(result_of(project, job, seconds, reply.provisional), kept=tuple(dict.fromkeys(kept)))
 
@@ -68,14 +70,18 @@ class LocalExecutor:
         params = relocated(job.step.params, job.step.inputs | job.outputs, job.key.inputs)
         return Request.of(params, job.key.toolchain, scratch, str(self._project.cache.folder), job.log)
 
+
+def gpus_of(project: Project, servers: ForkServers) -> Gpus:
     @contextlib.contextmanager
-    def _claim_gpus(self) -> Iterator[None]:
-        """Against builds in other folders, which this one cannot pause."""
+    def claim() -> Iterator[None]:
+        """The lock keeps out builds in other folders, which this one cannot pause."""
         with contextlib.ExitStack() as stack:
-            for gpu in self._project.target.gpus:
+            for gpu in project.target.gpus:
                 visible = os.environ.get(facts_of(gpu).visible, "0").split(",")[0]
-                stack.enter_context(self._project.cache.holding(f"{gpu}-{visible.replace('/', '-')}"))
+                stack.enter_context(project.cache.holding(f"{gpu}-{visible.replace('/', '-')}"))
             yield
+
+    return Gpus(is_shared(project.target.gpus, project.target.env), claim, servers)
 
 
 def check_toolchain(project: Project, job: Job, machine: str) -> None:

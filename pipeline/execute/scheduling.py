@@ -5,7 +5,9 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from pathlib import Path
+
+from pipeline.target.fork_servers import WARM_WAIT_S, ForkServers
+from pipeline.target.memory import available_memory
 
 _PROCESS_BYTES = 300 << 20  # a stage with its libraries loaded
 _GPU_JOBS, _GPU_BYTES = 12, 4 << 30  # what steps may take of a shared GPU, which may be a small one
@@ -15,21 +17,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def available_memory() -> int:
-    if chosen := os.environ.get("MODELKILN_MEMORY_MIB", "").strip():
-        with contextlib.suppress(ValueError):
-            return int(chosen) << 20
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError, IndexError):
-        limits.append(int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10)
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
-
-
 class Capacity:
-    def __init__(self, jobs: int, memory: int | None = None) -> None:
-        self._jobs, self._memory = jobs, memory or available_memory()
+    """Room for stages. `idle_bytes` tells how much of the memory is held by warm processes that wait for work."""
+
+    def __init__(self, jobs: int, memory: int | None = None, idle_bytes: Callable[[], int] = lambda: 0) -> None:
+        self._jobs, self._memory, self._idle_bytes = jobs, memory or available_memory(), idle_bytes
         self._running: list[int] = []  # the bytes of each
         self._state = threading.Condition()
 
@@ -39,7 +31,7 @@ class Capacity:
         need = data_bytes + _PROCESS_BYTES
 
         def fits() -> bool:
-            return len(self._running) < self._jobs and sum(self._running) + need <= self._memory
+            return len(self._running) < self._jobs and sum(self._running) + self._idle_bytes() + need <= self._memory
 
         with self._state:
             self._state.wait_for(lambda: not self._running or fits())
@@ -53,42 +45,74 @@ class Capacity:
 
 
 class Gpus:
-    """A target's GPUs. One build has them at a time, for as long as any of its steps is on them."""
+    """A target's GPUs. One build has them at a time, for as long as any of its steps is on them.
 
-    def __init__(self, is_shared: bool, claim: Callable[[], AbstractContextManager[object]]) -> None:
-        self._capacity, self._claim = Capacity(_GPU_JOBS if is_shared else 1, _GPU_BYTES), claim
+    Where only one process may open them, a warm process counts as such a step, until it has waited too long for work.
+    """
+
+    def __init__(
+        self, is_shared: bool, claim: Callable[[], AbstractContextManager[object]], servers: ForkServers
+    ) -> None:
+        self.is_shared, self._claim, self._servers = is_shared, claim, servers
+        self._capacity = Capacity(_GPU_JOBS if is_shared else 1, _GPU_BYTES)
         self._users, self._claimed, self._lock = 0, contextlib.ExitStack(), threading.Lock()
+        self._warm_wait: threading.Timer | None = None  # while it runs, the claim is held for a warm process
 
     @contextlib.contextmanager
     def used(self, data_bytes: int) -> Iterator[None]:
         with self._capacity.reserved(data_bytes):
             with self._lock:
-                if not self._users:
+                if self._warm_wait:
+                    self._warm_wait.cancel()
+                elif not self._users:
                     self._claimed.enter_context(self._claim())
-                self._users += 1
+                self._users, self._warm_wait = self._users + 1, None
             try:
                 yield
             finally:
                 with self._lock:
                     self._users -= 1
-                    if not self._users:
+                    if not self.is_shared and self._servers.idle_bytes():
+                        self._warm_wait = threading.Timer(WARM_WAIT_S, self._give_up_waiting)
+                        self._warm_wait.daemon = True
+                        self._warm_wait.start()
+                    elif not self._users:
                         self._claimed.close()
 
+    def close(self) -> None:
+        """Call it once the servers are closed, so that another build need not wait."""
+        with self._lock:
+            if self._warm_wait:
+                self._warm_wait.cancel()
+                self._warm_wait = None
+                self._claimed.close()
 
-class FirstCompiles:
-    """Holds back the other compiles of an architecture until the first has left its template."""
+    def _give_up_waiting(self) -> None:
+        with self._lock:
+            if self._warm_wait is threading.current_thread():  # or a step has come meanwhile
+                self._servers.end_warm()
+                self._warm_wait = None
+                self._claimed.close()
 
-    def __init__(self) -> None:
+
+class AffinityGates:
+    """Holds back the steps of an affinity until the first has left its work in the cache, for the others to reuse.
+
+    If that work stays in a warm process instead, the steps go on taking turns, so that each finds the process idle.
+    """
+
+    def __init__(self, servers: ForkServers) -> None:
+        self._servers = servers
         self._gates: dict[str, threading.Lock] = {}
-        self._compiled: set[str] = set()
+        self._begun: set[str] = set()
 
     @contextlib.contextmanager
-    def taking(self, architecture: str | None) -> Iterator[None]:
-        """If the first one fails, the next takes its place."""
-        if architecture:
-            with self._gates.setdefault(architecture, threading.Lock()):
-                if architecture not in self._compiled:
+    def passed(self, affinity: str | None) -> Iterator[None]:
+        """If the first step fails, the next takes its place."""
+        if affinity:
+            with self._gates.setdefault(affinity, threading.Lock()):
+                if affinity not in self._begun or self._servers.is_warm_for(affinity):
                     yield
-                    self._compiled.add(architecture)
+                    self._begun.add(affinity)
                     return
         yield

@@ -6,6 +6,7 @@ It ends, with all that it started, as soon as the connection does.
 import contextlib
 import importlib.util
 import os
+import queue
 import signal
 import site
 import sys
@@ -24,7 +25,7 @@ from modelkiln_runtime.run import host
 from pipeline.ssh import transfer, wire
 from pipeline.ssh.folder import Folder
 from pipeline.ssh.wire import DeviceRefused, Finished, Job, LinkDropped, Listing, Wire
-from pipeline.target.fork_servers import ForkServers
+from pipeline.target.fork_servers import WARM_WAIT_S, ForkServers, Placement
 from pipeline.target.launch import Launch, server_launch
 from stages.protocol.failures import failure_of
 from stages.protocol.messages import Request, Update, encode_event
@@ -84,10 +85,21 @@ class _Agent:
                 job, _ = self._line.expect(Job)
                 with locked(self._folder.lock, lambda: self._line.send(wire.Waiting())):
                     self._serve(job)
+                    self._serve_while_warm()
         except OSError as error:
             raise self._folder.no_room() if full_disk(error) else self._folder.unusable(error) from None
         finally:
             self._servers.close()
+
+    def _serve_while_warm(self) -> None:
+        """A warm process holds memory and the GPU. It waits only briefly for a job, and other builds wait with it."""
+        while self._servers.idle_bytes():
+            try:
+                job, _ = self._line.expect(Job, WARM_WAIT_S)
+            except queue.Empty:
+                self._servers.end_warm()
+            else:
+                self._serve(job)
 
     def _hello(self) -> wire.Hello:
         clang = None
@@ -116,7 +128,9 @@ class _Agent:
         launch = self._prepare(job)
         request, start = Request.decode(job.request.encode()), time.monotonic()
         with self._sending_logs(job):
-            reply = self._servers.run(launch, request, job.timeout_s, self._relay)
+            reply = self._servers.run(
+                launch, request, job.timeout_s, self._relay, placement=Placement(sole_process=True)
+            )
             seconds = time.monotonic() - start
         with _undisturbed():
             finished = Finished(self._folder.take_outputs(), seconds, reply.value, reply.provisional)

@@ -156,8 +156,9 @@ class Wire:
         header = json.dumps([type(message).__name__, message], default=dataclasses.asdict).encode()
         self._write(_LENGTHS.pack(len(header), len(payload)) + header, payload)
 
-    def receive(self) -> tuple[Message, bytes]:
-        if (frame := self._frames.get()) is None:
+    def receive(self, timeout_s: float | None = None) -> tuple[Message, bytes]:
+        """Raises queue.Empty if the time runs out."""
+        if (frame := self._frames.get(timeout=timeout_s)) is None:
             self._frames.put(None)
             raise LinkDropped
         name, fields = json.loads(frame[0])
@@ -166,8 +167,8 @@ class Wire:
             raise DeviceRefused(message.cause)
         return message, frame[1]
 
-    def expect(self, kind: type[M]) -> tuple[M, bytes]:
-        message, payload = self.receive()
+    def expect(self, kind: type[M], timeout_s: float | None = None) -> tuple[M, bytes]:
+        message, payload = self.receive(timeout_s)
         if not isinstance(message, kind):
             raise ValueError(f"expected {kind.__name__}, and got {type(message).__name__}")
         return message, payload

@@ -12,9 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelkiln_runtime.comma.guard import Guard
+from modelkiln_runtime.files import remove
 from pipeline.target.launch import Launch
+from pipeline.target.memory import available_memory
 from stages.protocol.failures import StageFailed, StageFailure
 from stages.protocol.messages import (
+    END_WARM,
     Alone,
     Event,
     Exited,
@@ -25,13 +28,17 @@ from stages.protocol.messages import (
     Request,
     Returned,
     Started,
+    StaysWarm,
     Update,
     Want,
     decode_event,
 )
 
 Listener = Callable[[Update], None]
+WARM_WAIT_S = 10.0  # how long an idle warm process may keep a device from other builds
 _STOPPING_S = 1.0
+_WARM_GROWTH_BYTES = 512 << 20  # a warm process ends once it holds this much more than after its first request
+_WARM_SHARE = 1 / 3  # of the available memory, the most that all idle warm processes hold
 
 
 class Cancelled(Exception):
@@ -44,6 +51,32 @@ class Reply:
 
     value: Any  # what it returned, as JSON gives it back
     provisional: str | None  # why its outputs may serve only this build
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which process should run a request. By default it is a new one, which ends with the request."""
+
+    affinity: str | None = None  # the warm process that last served this affinity, if there is one
+    sole_process: bool = False  # the device has room for one: whichever is warm either serves the request or ends
+
+    def accepts(self, warm: "_WarmProcess") -> bool:
+        return self.sole_process or (self.affinity is not None and self.affinity == warm.affinity)
+
+
+ANY_PROCESS = Placement()
+
+
+@dataclass(frozen=True)
+class _WarmProcess:
+    kind: str
+    affinity: str | None
+    first_bytes: int  # its resident memory after its first request
+    resident_bytes: int
+
+
+class _FailedWarm(Exception):
+    """A request failed in a process that had served others."""
 
 
 class _ForkServer:
@@ -60,7 +93,8 @@ class _ForkServer:
             )
         self._reader = self.line.makefile("rb")
         self.stage_pid: int | None = None
-        self.log: str | None = None  # of the request that it serves
+        self.log: str | None = None  # the log of the request that it serves
+        self.warm: _WarmProcess | None = None
         self.is_cancelled = False
 
     def events(self, request: Request, timeout_s: float) -> Iterator[Event]:
@@ -72,6 +106,15 @@ class _ForkServer:
                 raise ConnectionError
             yield decode_event(text)
 
+    def end_warm(self) -> bool:
+        """Returns whether the server is still there."""
+        self.warm = None
+        with contextlib.suppress(OSError):
+            self.line.settimeout(None)
+            self.line.sendall(END_WARM)
+            return bool(self._reader.readline())
+        return False
+
     def signal(self, number: int) -> None:
         if pid := self.stage_pid:
             with contextlib.suppress(OSError):
@@ -81,8 +124,8 @@ class _ForkServer:
         self.signal(signal.SIGKILL)
         with contextlib.suppress(OSError):
             self.line.shutdown(socket.SHUT_RDWR)
-        if not self.stage_pid:
-            self._process.kill()  # it has no stage to reap
+        if not self.stage_pid and not self.warm:
+            self._process.kill()  # it has no child process to reap
         self._process.wait()
 
 
@@ -93,6 +136,7 @@ class ForkServers:
         self._busy: set[_ForkServer] = set()
         self._timed: _ForkServer | None = None
         self._closed = False
+        self._most_idle_bytes = available_memory() * _WARM_SHARE
         self._state = threading.Condition()
 
     def run(
@@ -102,15 +146,31 @@ class ForkServers:
         timeout_s: float,
         listen: Listener,
         bring: Callable[[str], None] = lambda name: None,
+        placement: Placement = ANY_PROCESS,
     ) -> Reply:
         """Raises StageFailed if the stage fails, and DeviceNeeded if openpilot needs this machine."""
         with self._guard.watching((request.scratch, request.cache), self.close, lambda text: listen(Note(text))):
-            return self._run(launch, request, timeout_s, listen, bring)
+            while True:
+                try:
+                    return self._attempt(launch, request, timeout_s, listen, bring, placement)
+                except _FailedWarm:  # what earlier requests left in its memory may be to blame
+                    listen(Note("it failed in a warm process, so it runs again in a new one"))
+                    for path in (*request.outputs, request.scratch):
+                        remove(path)
+                    os.mkdir(request.scratch)
 
-    def _run(
-        self, launch: Launch, request: Request, timeout_s: float, listen: Listener, bring: Callable[[str], None]
+    def _attempt(
+        self,
+        launch: Launch,
+        request: Request,
+        timeout_s: float,
+        listen: Listener,
+        bring: Callable[[str], None],
+        placement: Placement,
     ) -> Reply:
-        server, answer, provisional, error, status = self._take(launch), None, None, None, None
+        server = self._take(launch, placement)
+        reused = server.warm if server.warm and server.warm.kind == request.kind else None
+        answer, provisional, error, status, warm = None, None, None, None, None
         server.log = request.log
         try:
             for event in server.events(request, timeout_s):
@@ -131,15 +191,42 @@ class ForkServers:
                     case Exited():
                         status = event.status
                         break
+                    case StaysWarm(size):
+                        status = 0
+                        warm = _WarmProcess(
+                            request.kind, placement.affinity, reused.first_bytes if reused else size, size
+                        )
+                        break
         except TimeoutError:
+            reused = None  # a new process would be slower still
             error = StageFailure(f"it was still running after {timeout_s:g} s: raise `timeout_s` if it needs longer")
         except (OSError, ValueError):
             error = error or StageFailure("its server process died")
         finally:
-            self._give_back(server, reusable=status == 0 and not server.is_cancelled)
-        if status != 0:
-            raise Cancelled if self._closed or server.is_cancelled else StageFailed(error or _death(status or 1))
-        return Reply(answer, provisional)
+            server.warm = warm
+            self._give_back(server, placement, reusable=status == 0 and not server.is_cancelled)
+        if status == 0:
+            return Reply(answer, provisional)
+        if self._closed or server.is_cancelled:
+            raise Cancelled
+        raise _FailedWarm if reused else StageFailed(error or _death(status or 1))
+
+    def is_warm_for(self, affinity: str) -> bool:
+        with self._state:
+            return any(server.warm and server.warm.affinity == affinity for server in self._idle)
+
+    def idle_bytes(self) -> int:
+        """The memory of the warm processes that wait for a request."""
+        with self._state:
+            return sum(server.warm.resident_bytes for server in self._idle if server.warm)
+
+    def end_warm(self, most_bytes: float = 0) -> None:
+        """Ends idle warm processes, the longest idle first, until the rest hold no more than this."""
+        with self._state:
+            for server in [server for server in self._idle if server.warm]:
+                if self.idle_bytes() > most_bytes and not server.end_warm():
+                    self._idle.remove(server)
+                    server.stop()
 
     def cancel(self, log: str) -> None:
         """Kills the stage that writes this log, if it is running."""
@@ -152,30 +239,49 @@ class ForkServers:
     def close(self) -> None:
         with self._state:
             self._closed = True
-            servers = [*self._idle, *self._busy]
+            servers, self._idle = [*self._idle, *self._busy], []
             self._state.notify_all()
         for server in servers:
             server.stop()
         self._guard.close()
 
-    def _take(self, launch: Launch) -> _ForkServer:
+    def _take(self, launch: Launch, placement: Placement) -> _ForkServer:
         with self._state:
             self._state.wait_for(lambda: self._closed or not self._timed)
             if self._closed:
                 raise Cancelled
-            if server := next((server for server in self._idle if server.launch == launch), None):
+            idle = [server for server in self._idle if server.launch == launch]
+            warm = (each for each in idle if each.warm and placement.accepts(each.warm))
+            if server := next(warm, None) or next((each for each in idle if not each.warm), None):
                 self._idle.remove(server)
+            if placement.sole_process:
+                self.end_warm()
             self._busy.add(server := server or _ForkServer(launch))
             return server
 
-    def _give_back(self, server: _ForkServer, reusable: bool) -> None:
+    def _give_back(self, server: _ForkServer, placement: Placement, reusable: bool) -> None:
         if not reusable:
             server.stop()
         with self._state:
+            if reusable and server.warm:  # it may have been paused just as its request ended
+                server.signal(signal.SIGCONT)
             server.stage_pid = None
             self._busy.discard(server)
-            self._idle += [server] if reusable else []
             self._resume_after(server)
+            if not reusable or self._closed:
+                return
+            if (
+                (warm := server.warm)
+                and (placement == ANY_PROCESS or self._is_too_large(warm))
+                and not server.end_warm()
+            ):
+                server.stop()
+            else:
+                self._idle.append(server)
+                self.end_warm(self._most_idle_bytes)
+
+    def _is_too_large(self, warm: _WarmProcess) -> bool:
+        return warm.resident_bytes > min(warm.first_bytes + _WARM_GROWTH_BYTES, self._most_idle_bytes)
 
     def _coordinate(self, server: _ForkServer, event: Started | Alone) -> None:
         with self._state:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TextIO
 
 from doit.cmd_run import Run
@@ -17,6 +17,7 @@ from pipeline.dead_outputs import refuse_overwriting
 from pipeline.display import junit
 from pipeline.display.choice import display_for
 from pipeline.display.timeline import Recorder
+from pipeline.execute.batches import batches
 from pipeline.execute.build import Build, BuildOptions, exclusive
 from pipeline.execute.executors import Executors
 from pipeline.execute.outcome import Observer, Outcome, State
@@ -92,8 +93,8 @@ def _execute(
             build.share(step)
         return fresh
 
-    def task_of(step: Step) -> Task:
-        needs = [name for name in project.plan.needs[step.name] if name in waiting]
+    def task_of(step: Step, batch: Collection[str]) -> Task:
+        needs = [name for name in project.plan.needs[step.name] if name in batch]
         action = StepAction(step, lambda step: record(step, build.update(step)))
         return Task(step.name, [action], task_dep=needs, uptodate=[lambda: is_fresh(step)])
 
@@ -105,7 +106,11 @@ def _execute(
                 del waiting[step.name]
         if waiting:
             refuse_overwriting(project, waiting.values())
-            Run(task_loader=Loader([task_of(step) for step in waiting.values()])).execute(params, [])
+            # doit's own reporters expect a single run.
+            is_batched = executors.has_one_device_process and params["reporter"] is _Silent
+            for batch in batches(project.plan, waiting, outcomes) if is_batched else [waiting]:
+                if not executors.stopping.is_set():
+                    Run(task_loader=Loader([task_of(step, batch) for step in batch.values()])).execute(params, [])
         executors.finish()
     finally:
         executors.close()

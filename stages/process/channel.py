@@ -14,10 +14,18 @@ class Channel:
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
         self._last_progress = 0.0
-        self.may_stay_warm = False
+        self._may_stay_warm = self._is_provisional = False
 
     def connect(self, line: socket.socket | None) -> None:
         self._socket = line
+
+    def begin_request(self) -> None:
+        self._may_stay_warm = self._is_provisional = False
+
+    @property
+    def is_staying_warm(self) -> bool:
+        """A process that met a fault ends, since the fault may have left its mark in memory."""
+        return self._may_stay_warm and not self._is_provisional
 
     def send(self, event: Event) -> None:
         if self._socket:
@@ -47,11 +55,12 @@ class Channel:
 
         The outputs serve this build, but are never cached or pushed, and the next build runs the step again.
         """
+        self._is_provisional = True
         self.send(Provisional(reason))
 
     def stay_warm(self) -> None:
-        """Lets this process serve further requests for the same stage, if this one succeeds."""
-        self.may_stay_warm = True
+        """Lets this process serve further requests of its kind, such as compiles, if this one succeeds."""
+        self._may_stay_warm = True
 
     @contextmanager
     def alone(self) -> Iterator[None]:

@@ -12,9 +12,10 @@ from typing import Any, Self, get_args
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.toolchain import Toolchain
 from stages.protocol.failures import StageFailure
-from stages.protocol.params import Params
+from stages.protocol.params import Params, flatten
 
 _PICKLE_PROTOCOL = 5  # fixed, since a target may have another Python
+END_WARM = b"\n"  # in place of a request, this has a server end its warm process and answer with Exited
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,18 @@ class Request:
     scratch: str
     cache: str
     log: str
+    outputs: list[str]
 
     @classmethod
     def of(cls, params: Params, toolchain: Mapping[str, Any], scratch: str, cache: str, log: str) -> Self:
-        return cls(params.stage, pack(params), dict(toolchain), scratch, cache, log)
+        return cls(
+            params.stage, pack(params), dict(toolchain), scratch, cache, log, [*flatten(params).outputs.values()]
+        )
+
+    @property
+    def kind(self) -> str:
+        """The stages in one folder are of one kind. A warm process serves only its own kind."""
+        return self.stage.partition(".")[0]
 
     @property
     def context(self) -> Context:
@@ -129,13 +138,20 @@ class Raised:
 
 @dataclass(frozen=True)
 class Exited:
-    """The last event of a request."""
+    """The last event of a request whose process has ended."""
 
     status: int
 
 
+@dataclass(frozen=True)
+class StaysWarm:
+    """The last event of a request that succeeded, and whose process waits for another."""
+
+    resident_bytes: int
+
+
 Update = Progress | Note  # what a display shows
-Event = Progress | Note | Want | Alone | Provisional | Started | Returned | Raised | Exited
+Event = Progress | Note | Want | Alone | Provisional | Started | Returned | Raised | Exited | StaysWarm
 _EVENTS = {kind.__name__: kind for kind in get_args(Event)}
 
 

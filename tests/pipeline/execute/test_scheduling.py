@@ -9,6 +9,7 @@ import pytest
 from modelkiln_runtime.format.devices import is_shared
 from pipeline.execute.scheduling import Gpus
 from pipeline.registry.load import load
+from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import Kiln
@@ -79,7 +80,7 @@ def test_steps_that_share_a_gpu_hold_one_claim_on_it_until_the_last_has_ended():
             together.wait()
             seen.append("ran")
 
-    gpus = Gpus(True, claim)
+    gpus = Gpus(True, claim, ForkServers())
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(step, range(3)))
     assert seen == ["claimed", "ran", "ran", "ran", "freed"]

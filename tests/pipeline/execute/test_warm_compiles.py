@@ -1,0 +1,71 @@
+"""Builds in which relinking is off, so that compiles share a warm process."""
+
+import pytest
+
+from pipeline.execute.batches import batches
+from pipeline.execute.outcome import Outcome, State
+from pipeline.plan.plan import Plan
+from pipeline.plan.step import Step
+from stages.protocol.capabilities import PROVIDERS, WITHOUT
+from stages.protocol.describe import DescribeToolchain
+from tests.support.faulty_tinygrad import vendor_tinygrad
+from tests.support.small_onnx import write_dense
+from tests.support.ssh_device import Device, bare_python
+
+NO_WINGS = {WITHOUT: ",".join(PROVIDERS)}
+WIDTHS = {"a1": 24, "b1": 32, "a2": 24, "b2": 32}  # two architectures, in turns
+SAYS_ITS_PROCESS = """
+import os as _os
+_call = TinyJit.__call__
+TinyJit.__call__ = lambda self, *args, **kwargs: print("process", _os.getpid()) or _call(self, *args, **kwargs)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_over_ssh", [False, True])
+def test_an_architecture_compiles_in_one_process_and_each_pickle_is_validated_in_a_new_one(
+    lone_kiln, tmp_path, is_over_ssh
+):
+    kiln, models = lone_kiln, {name: {"onnx": f"{name}.onnx"} for name in WIDTHS}
+    for seed, (name, width) in enumerate(WIDTHS.items()):
+        write_dense(kiln.folder / f"{name}.onnx", seed, width=width)
+    target = {"tinygrad": str(vendor_tinygrad(tmp_path / "fork", SAYS_ITS_PROCESS)), "env": NO_WINGS}
+    if is_over_ssh:
+        device = Device(tmp_path / "device", bare_python(tmp_path / "python", "numpy"), has_sshd=False)
+        device.registry(kiln, models, target)
+    else:
+        kiln.registry(models, target="car", targets={"car": {"extends": "cpu", **target}})
+    assert "warm process" not in kiln.run("-n2", "validate").output
+
+    def process(kind, name):
+        lines = kiln.log(f"{kind}:{name}:network", "car").read_text().splitlines()
+        (pid,) = {line for line in lines if line.startswith("process")}
+        return pid
+
+    compiles = {name: process("compile", name) for name in WIDTHS}
+    assert (compiles["a1"], compiles["b1"]) == (compiles["a2"], compiles["b2"])
+    assert len({process("validate", name) for name in WIDTHS} - {*compiles.values()}) == len(WIDTHS)
+
+
+@pytest.mark.parametrize(
+    ("failing", "expected"),
+    [
+        (
+            None,
+            ["read:a1 read:b1 read:a2 read:b2", "make:a1 make:a2", "make:b1 make:b2", "try:a1 try:b1 try:a2 try:b2"],
+        ),
+        ("read:a1", ["read:a1 read:b1 read:a2 read:b2", "make:a2", "make:b1 make:b2", "try:b1 try:a2 try:b2"]),
+    ],
+)
+def test_the_steps_of_an_affinity_run_together_and_none_after_a_failed_dependency(failing, expected):
+    steps, needs, params = {}, {}, DescribeToolchain(())
+    for model in WIDTHS:
+        read, make, check = (f"{kind}:{model}" for kind in ("read", "make", "try"))
+        made = Step(read, params), Step(make, params, affinity=lambda model=model: model[0]), Step(check, params)
+        steps |= {step.name: step for step in made}
+        needs |= {read: [], make: [read], check: [make]}
+    outcomes, found = dict.fromkeys(steps, Outcome(State.SKIPPED)), []
+    for batch in batches(Plan(steps, needs, frozenset()), steps, outcomes):
+        outcomes |= {name: Outcome(State.FAILED if name == failing else State.BUILT) for name in batch}
+        found.append(" ".join(batch))
+    assert found == expected
