@@ -36,8 +36,8 @@ def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def key_of(kiln, task):
-    return msgspec.convert(kiln.receipt(task)["key"], Key).digest
+def key_of(kiln, task, target="cpu"):
+    return msgspec.convert(kiln.receipt(task, target)["key"], Key).digest
 
 
 class S3:

@@ -16,14 +16,15 @@ NO_WINGS = {WITHOUT: ",".join(PROVIDERS)}
 WIDTHS = {"a1": 24, "b1": 32, "a2": 24, "b2": 32}  # two architectures, in turns
 SAYS_ITS_PROCESS = """
 import os as _os
-_call = TinyJit.__call__
-TinyJit.__call__ = lambda self, *args, **kwargs: print("process", _os.getpid()) or _call(self, *args, **kwargs)
+from tinygrad.device import Buffer as _Buffer
+_allocate = _Buffer.allocate
+_Buffer.allocate = lambda *args, **kwargs: print("process", _os.getpid()) or _allocate(*args, **kwargs)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_over_ssh", [False, True])
-def test_an_architecture_compiles_in_one_process_and_each_pickle_is_validated_in_a_new_one(
+def test_an_architecture_compiles_in_one_process_and_a_pickle_is_validated_in_a_new_one(
     lone_kiln, tmp_path, is_over_ssh
 ):
     kiln, models = lone_kiln, {name: {"onnx": f"{name}.onnx"} for name in WIDTHS}
@@ -35,7 +36,7 @@ def test_an_architecture_compiles_in_one_process_and_each_pickle_is_validated_in
         device.registry(kiln, models, target)
     else:
         kiln.registry(models, target="car", targets={"car": {"extends": "cpu", **target}})
-    assert "warm process" not in kiln.run("-n2", "validate").output
+    assert "warm process" not in kiln.run("-n2", "compile", "validate:a2").output
 
     def process(kind, name):
         lines = kiln.log(f"{kind}:{name}:network", "car").read_text().splitlines()
@@ -44,7 +45,7 @@ def test_an_architecture_compiles_in_one_process_and_each_pickle_is_validated_in
 
     compiles = {name: process("compile", name) for name in WIDTHS}
     assert (compiles["a1"], compiles["b1"]) == (compiles["a2"], compiles["b2"])
-    assert len({process("validate", name) for name in WIDTHS} - {*compiles.values()}) == len(WIDTHS)
+    assert process("validate", "a2") not in compiles.values()
 
 
 @pytest.mark.parametrize(

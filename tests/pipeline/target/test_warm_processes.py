@@ -41,10 +41,9 @@ SOLE, ONE, OTHER = Placement(sole_process=True), Placement("one"), Placement("ot
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stages")
-    for name in ("process", "protocol"):
-        shutil.copytree(ROOT / "stages" / name, folder / "stages" / name)
-    for name in ("__init__", "making", "checking"):
-        (folder / f"stages/{name}.py").write_text("" if name == "__init__" else STAGE)
+    shutil.copytree(ROOT / "stages", folder / "stages")
+    for name in ("making", "checking"):
+        (folder / f"stages/{name}.py").write_text(STAGE)
     return server_launch(sys.executable, {"stages": str(folder), "modelkiln_runtime": str(ROOT)}, {})
 
 
