@@ -5,6 +5,7 @@ Only the checks against this machine import tinygrad, so the files can be checke
 
 import hashlib
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -25,11 +26,6 @@ class Verdict:
     selftests: int = 0  # how many passed
     not_run: str | None = None  # why no selftest could run, on a machine that lacks the device
     step_ms: dict[str, float] = field(default_factory=dict)  # by unit, of a cross-build that has just passed
-    extras: tuple[str, ...] = ()  # those of the problems that are only files which no loader would take for ours
-
-    @property
-    def of_listed_files(self) -> list[str]:
-        return [problem for problem in self.problems if problem not in self.extras]
 
     def requiring_device(self) -> "Verdict":
         if self.problems or self.selftests:
@@ -70,24 +66,20 @@ def verify(folder: Path) -> Verdict:
     """Of a release, or of an export if given its manifest."""
     try:
         with export_manifest.opened(folder) as release:
-            damaged = _file_problems(release)
+            damaged = file_problems(release, release.manifest.files)
             if not release.manifest.every_unit():  # an export that is no pickle runs without tinygrad
                 return Verdict(tuple(problem for each in damaged.values() for problem in each))
-            listed = release.manifest.files
-            extras = [
-                damaged[name][0] for name in damaged if name not in listed and not parts.shadowed_by(name, listed)
-            ]
             with LOCK:
-                return replace(_on_this_machine(release, damaged), extras=tuple(extras))
+                return _on_this_machine(release, damaged)
     except KilnError as error:
         return Verdict((str(error),))
     except OSError as error:
         return Verdict((f"cannot read {error.filename or folder}: {error.strerror}",))
 
 
-def _file_problems(release: Release) -> dict[str, list[str]]:
-    """By file; a sound one is not listed."""
-    found = {name: release.problems(name) or _joined_problems(release, name) for name in release.manifest.files}
+def file_problems(release: Release, names: Iterable[str]) -> dict[str, list[str]]:
+    """The problems of these files, and of any stray file, by name. A sound file is not listed."""
+    found = {name: release.problems(name) or _joined_problems(release, name) for name in names}
     strays = {} if isinstance(release, export_manifest.ExportFiles) else _strays(release)
     return {name: problems for name, problems in (found | strays).items() if problems}
 

@@ -1,8 +1,8 @@
-"""`publish`: a catalog and its files, where a downloader looks for them."""
+"""`publish` puts a catalog and its files where a downloader looks. `catalog` lists the releases where they lie."""
 
 import contextlib
+import dataclasses
 import sys
-from pathlib import PurePosixPath
 
 from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, UsageError, command, flag
 from pipeline.display.lines import Lines
@@ -10,51 +10,83 @@ from pipeline.execute.build import exclusive
 from pipeline.project import Project
 from pipeline.registry import schema
 from pipeline.registry.checking import require
-from pipeline.releases.publish import choosing, own, sending, starpilot, sunnypilot
+from pipeline.releases.publish.choosing import choose
 from pipeline.releases.publish.destination import Destination
-from pipeline.releases.publish.publication import Publication
+from pipeline.releases.publish.formats import CATALOG_FORMATS
+from pipeline.releases.publish.indexing import write_indexes
+from pipeline.releases.publish.laying_out import lay_out
+from pipeline.releases.publish.objections import REASONS
+from pipeline.releases.publish.sending import send
 from pipeline.text import suggest
+from stages.forks.catalog_format import CatalogFormat
+from stages.forks.publication import Publication
 
-_OWN = "modelkiln"
-_LAYOUTS = {"starpilot": starpilot.lay_out, "sunnypilot": sunnypilot.lay_out, _OWN: own.lay_out}
+# The flags that formats add, each with the name of its format.
+_FORMAT_FLAGS = [(name, field) for name, kind in CATALOG_FORMATS.items() for field in dataclasses.fields(kind)]
+
+
+def _flag_name(field_name: str) -> str:
+    return f"--{field_name.replace('_', '-')}"
 
 
 @command(
     Argument("destination", help="a folder, or an fsspec URL such as s3://bucket/prefix"),
     Argument("models", nargs="*", metavar="MODEL", help="default: every model that has the format"),
-    Argument("--format", required=True, choices=_LAYOUTS, help="whose downloader it is for"),
+    Argument("--format", required=True, choices=CATALOG_FORMATS, help="whose downloader it is for"),
     Argument(
         "--allow",
         action="append",
         default=[],
         metavar="REASON",
-        help=f"let through what would be refused as {', '.join(choosing.REASONS)}",
+        help=f"let through what would be refused as {', '.join(REASONS)}",
     ),
     flag("--dry-run", help="say what would be sent"),
     Argument("--remove", action="append", default=[], metavar="ID", help="take an entry out of the catalog"),
     Argument("--base-url", metavar="URL", help="where the destination is served (default: the registry's)"),
-    Argument("--catalog", metavar="PATH", help="sunnypilot's catalog, within the destination"),
-    Argument("--selector-version", type=int, metavar="N", help="sunnypilot's REQUIRED_JSON_VERSION"),
+    *(Argument(_flag_name(field.name), **field.metadata) for _, field in _FORMAT_FLAGS),
     variables=ALL_VARIABLES,
 )
 def publish(options: Options) -> int:
     allowed = [reason.strip() for word in options.allow for reason in word.split(",")]
-    if unknown := [reason for reason in allowed if reason not in choosing.REASONS]:
-        raise UsageError(f"there is no reason {unknown[0]!r}: {suggest(unknown[0], choosing.REASONS)}")
-    if options.format != "sunnypilot" and (options.catalog or options.selector_version is not None):
-        raise UsageError("--catalog and --selector-version go only with --format sunnypilot")
-    if options.catalog and {"/", ".."} & set(PurePosixPath(options.catalog).parts):
-        raise UsageError("--catalog is a path within the destination")
-    if options.base_url is not None:
-        require(options.base_url, schema.Url, "--base-url")
+    if unknown := [reason for reason in allowed if reason not in REASONS]:
+        raise UsageError(f"there is no reason {unknown[0]!r}: {suggest(unknown[0], REASONS)}")
+    format, base_url = _format(options), _base_url(options)
     with (
         Project.here(options.variables) as project,
         exclusive(project, Lines(project.paths, sys.stdout)),
         contextlib.closing(Destination(options.destination, project.paths.published)) as destination,
     ):
-        base_url = options.base_url or project.registry.settings.catalog.base_url
-        publication = Publication(destination, base_url, options.catalog, options.selector_version, options.remove)
-        export = None if options.format == _OWN else options.format
-        _LAYOUTS[options.format](choosing.choose(project, options.models, export, allowed, publication), publication)
-        sending.send(publication, options.dry_run)
+        publication = Publication(destination.read, base_url or project.registry.settings.catalog.base_url)
+        releases = choose(project, options.models, options.remove, format.export, allowed, publication)
+        lay_out(format, releases, options.remove, destination, publication)
+        send(publication, destination, options.dry_run)
     return 0
+
+
+@command(
+    Argument("--base-url", metavar="URL", help="where the folder of releases is served from"), variables=ALL_VARIABLES
+)
+def catalog(options: Options) -> int:
+    base_url = _base_url(options)
+    with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stdout)):
+        return int(not write_indexes(project, base_url))
+
+
+def _format(options: Options) -> CatalogFormat:
+    given = {}
+    for name, field in _FORMAT_FLAGS:
+        if (value := getattr(options, field.name)) is not None:
+            if name != options.format:
+                raise UsageError(f"{_flag_name(field.name)} goes only with --format {name}")
+            given[field.name] = value
+    try:
+        return CATALOG_FORMATS[options.format](**given)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def _base_url(options: Options) -> str | None:
+    base_url: str | None = options.base_url
+    if base_url is not None:
+        require(base_url, schema.Url, "--base-url")
+    return base_url

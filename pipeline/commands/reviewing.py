@@ -18,8 +18,8 @@ from pipeline.display.as_json import print_json
 from pipeline.display.terminal import columns, wrapped
 from pipeline.display.timeline import read_timeline
 from pipeline.project import Project
-from pipeline.releases.catalog import staleness
 from pipeline.releases.diff import Comparison, Movement, Pair, UnitChange, compare
+from pipeline.releases.publish.objections import staleness
 from pipeline.releases.reader import ReleaseReader
 from pipeline.releases.report import markdown, page
 from pipeline.releases.report.inspection import inspect

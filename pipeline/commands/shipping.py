@@ -1,27 +1,14 @@
-"""The commands that take releases to a device: verify, catalog, split-file and join-file."""
+"""The commands that take releases to a device: verify, split-file and join-file."""
 
-import json
-import os
-import sys
 from pathlib import Path
-from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import remove, write_durably
 from modelkiln_runtime.format import parts
-from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.verify import FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in
 from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, command, flag
-from pipeline.display.lines import Lines
-from pipeline.execute.build import exclusive
 from pipeline.plan.paths import Paths
-from pipeline.project import Project
-from pipeline.registry import schema
-from pipeline.registry.checking import require
 from pipeline.registry.load import NAME, Model, Registry, load
-from pipeline.releases.catalog import Listed, is_starpilot_form, own_form, staleness, starpilot_form
 from pipeline.releases.verify import Verifier
-from pipeline.state import receipts
 from pipeline.target.target import Target
 
 
@@ -43,7 +30,7 @@ def verify(options: Options) -> int:
     if registry and target and not folder:
         wanted |= _of_registry(registry, target, options.variables.all)
     failed = False
-    with Verifier(registry, target, on_device=True) as verifier:
+    with Verifier(registry, target) as verifier:
         if options.tune:
             print(f"tuned   {options.tune}: {verifier.tune(folder, options.tune)} kernels", flush=True)
             wanted = {options.tune: None}
@@ -64,61 +51,6 @@ def _of_registry(registry: Registry, target: Target, everything: bool) -> dict[P
     if not wanted:
         raise KilnError(f"there is no release to verify for the target {target.name}: build one")
     return wanted
-
-
-@command(
-    Argument("--base-url", metavar="URL", help="where the folder of releases is served from"), variables=ALL_VARIABLES
-)
-def catalog(options: Options) -> int:
-    base_url = options.base_url
-    if base_url is not None:
-        require(base_url, schema.Url, "--base-url")
-    with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stdout)):
-        settings, failures = project.registry.settings.catalog, _failures(project)
-        with Verifier(project.registry, project.target, on_device=False) as verifier:
-            listed = [
-                _listed(project, verifier, model, failures.get(name)) for name, model in project.registry.models.items()
-            ]
-        models = [model for model in listed if model]
-        _write(project.paths.catalog(), own_form(models, project.target.name, base_url or settings.base_url))
-        theirs = project.paths.catalog("starpilot")
-        if any("starpilot" in model.exports for model in project.registry.models.values()):
-            _write(theirs, starpilot_form(models, settings.generation, _leave_out))
-        elif is_starpilot_form(theirs):
-            remove(theirs)
-    return int(not models)
-
-
-def _failures(project: Project) -> dict[str, str]:
-    """For each model whose last build failed, the step that did."""
-    steps = [step for step in reversed(project.plan.steps.values()) if not step.on_request]
-    found = ((step, receipts.read(project.paths.receipt(step.name))) for step in steps)
-    return {step.model: step.name for step, receipt in found if receipt and receipt.failure}
-
-
-def _listed(project: Project, verifier: Verifier, model: Model, failed_step: str | None) -> Listed | None:
-    folder = Path(project.paths.release(model.name))
-    if failed_step:
-        _leave_out(model.name, f"its last build failed, at {failed_step}")
-    elif problems := verifier.verdict(folder, model).of_listed_files:
-        _leave_out(model.name, problems[0])
-    else:
-        with Release(folder) as release:
-            manifest = release.manifest
-        remarks = ["synthetic"] * manifest.synthetic + ["cross-built"] * manifest.toolchain.cross
-        remarks += [f"stale, by {cause}"] if (cause := staleness(project, manifest)) else []
-        print(f"listed   {model.name}{''.join(f' ({remark})' for remark in remarks)}", flush=True)
-        return Listed(model.entry.catalog, manifest, folder)
-    return None
-
-
-def _leave_out(model: str, reason: str) -> None:
-    print(f"left out {model}: {reason}", flush=True)
-
-
-def _write(path: str, content: dict[str, Any]) -> None:
-    write_durably(path, json.dumps(content, indent=1).encode() + b"\n")
-    print(f"wrote    {os.path.relpath(path)}, which lists {len(content['models'])}")
 
 
 @command(

@@ -39,7 +39,7 @@ COMMANDS = {
     "split-file": Row("shipping:split_file", "cut any file into parts", "split-file big.pkl --scheme chunks"),
     "join-file": Row("shipping:join_file", "join a file's parts, and check them", "join-file big.pkl"),
     "add": Row("registry:add", "pin a model's files and append its entry", "add mine --ref v0.11.1"),
-    "catalog": Row("shipping:catalog", "write an index of the releases", "catalog --base-url https://example.org"),
+    "catalog": Row("publish:catalog", "write an index of the releases", "catalog --base-url https://example.org"),
     "publish": Row("publish:publish", "put releases where a downloader looks", "publish site --format starpilot"),
     "convert": Row(
         "convert:convert", "build one model, with no registry", "convert onnx --format openpilot --output-dir models"

@@ -31,12 +31,12 @@ T = TypeVar("T")
 class Verifier(contextlib.ExitStack):
     """With no target, each release goes by the registry's target of its own name, if there is one.
 
-    `on_device` has it use a target's `ssh`, and keep a cross-build's pass, for which it takes the target's lock.
+    It uses a target's `ssh`. To keep a cross-build's pass, it takes the target's lock.
     """
 
-    def __init__(self, registry: Registry | None, target: Target | None, on_device: bool) -> None:
+    def __init__(self, registry: Registry | None, target: Target | None) -> None:
         super().__init__()
-        self._registry, self._target, self._on_device = registry, target, on_device
+        self._registry, self._target = registry, target
         self._servers = self.enter_context(contextlib.closing(ForkServers()))
         self._projects: dict[Variables, Project] = {}
 
@@ -48,7 +48,7 @@ class Verifier(contextlib.ExitStack):
         problems: list[str] = []
         try:
             manifest = _manifest(folder)
-            problems = _lacking_cameras(model, manifest) if model else []
+            problems = camera_problems(model, manifest) if model else []
             found = self._verify(folder, manifest)
         except DeviceError:  # it says nothing of this release
             raise
@@ -62,7 +62,7 @@ class Verifier(contextlib.ExitStack):
 
     def _verify(self, folder: Path, manifest: Manifest) -> Verdict:
         release, measured = File(os.path.abspath(folder)), folder / MEASUREMENTS
-        if not (manifest.toolchain.cross and self._on_device and manifest.units):
+        if not (manifest.toolchain.cross and manifest.units):
             return self._call(manifest, Verify(release))
         before = _content(measured)
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
@@ -81,7 +81,7 @@ class Verifier(contextlib.ExitStack):
         if not target:
             launch = environment.launch_as_caller(tools.env if tools.cross else {"DEV": str(tools.dev)})
             return call(self._servers, launch, query)
-        if registry and target.ssh and self._on_device and manifest.units:  # an export is checked where it lies
+        if registry and target.ssh and manifest.units:  # an export is checked where it lies
             if (variables := Variables(target=target.name, cross=tools.cross)) not in self._projects:
                 self._projects[variables] = self.enter_context(Project(registry, variables))
             if device := self._projects[variables].device:
@@ -98,7 +98,7 @@ def _content(path: Path) -> bytes:
     return path.read_bytes() if path.exists() else b""
 
 
-def _lacking_cameras(model: Model, manifest: Manifest) -> list[str]:
+def camera_problems(model: Model, manifest: Manifest) -> list[str]:
     if not manifest.has_warp:
         return []
     return [

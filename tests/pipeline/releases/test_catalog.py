@@ -8,7 +8,7 @@ import requests
 
 from tests.support.echo_models import write_echo_models
 from tests.support.http_server import serve
-from tests.support.kiln import TINY
+from tests.support.kiln import ROOT, TINY, edit_manifest
 
 
 def catalog(kiln, name="catalog.json"):
@@ -47,6 +47,24 @@ def test_a_model_that_failed_or_does_not_verify_is_left_out(kiln):
     shutil.rmtree(kiln.release("good"))
     kiln.fail("catalog")
     assert catalog(kiln)["models"] == []
+
+
+def test_a_release_that_could_not_load_is_left_out(kiln):
+    stored = ROOT / "tests/format_1_published/releases"
+    for name in ("v25", "v26"):
+        shutil.copytree(stored / name, kiln.release(name))
+    kiln.registry({"v25": TINY, "v26": TINY | {"cameras": ["1344x760"]}})
+    edit_manifest(kiln.release("v25"), lambda manifest: manifest["toolchain"].update(tinygrad="0" * 64))
+    output = kiln.fail("catalog").output
+    assert "left out v25: it was built with another tinygrad" in output
+    assert "left out v26: the registry declares the camera 1344x760" in output
+
+
+def test_starpilots_form_leaves_out_what_publish_would_refuse(kiln):
+    shutil.copytree(ROOT / "tests/format_1_published/releases/v25", kiln.release("v25"))
+    kiln.registry({"v25": TINY | {"exports": ["starpilot"], "catalog": {"name": "A, B"}}})
+    assert "left out v25: its `name` has a comma" in kiln.run("catalog").output
+    assert (len(catalog(kiln)["models"]), catalog(kiln, "catalog_starpilot.json")["models"]) == (1, [])
 
 
 def test_starpilots_form_states_what_was_built_and_what_the_registry_knows(kiln):

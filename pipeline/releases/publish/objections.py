@@ -1,0 +1,97 @@
+"""What speaks against listing a release in a catalog. `publish` and `catalog` both go by this."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import structs
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import parts
+from modelkiln_runtime.format.manifest import Manifest
+from modelkiln_runtime.format.release import Release
+from modelkiln_runtime.verify import file_problems
+from pipeline.explain.status import Status, survey
+from pipeline.project import Project
+from pipeline.registry.load import Model
+from pipeline.releases import passes
+from pipeline.releases.verify import camera_problems
+from pipeline.state import receipts
+from pipeline.variables import Variables
+from stages.forks.publication import ListedRelease
+from stages.protocol.params import Uses
+
+REASONS = ("stale", "unverified", "synthetic", "device")
+_CAR_CAMERAS = {(1928, 1208), (1344, 760)}
+
+
+@dataclass(frozen=True)
+class Objection:
+    reason: str  # one of REASONS, which `publish --allow` takes
+    text: str
+    remark: str | None = None  # what `catalog` says as it lists the release; with None, it leaves the release out
+
+
+def examine(project: Project, model: Model, export: str | None) -> tuple[ListedRelease, list[Objection]]:
+    """Looks at one export, or with None at the whole release. Raises a KilnError for what no reason can allow."""
+    failed = _failed_step(project, model.name)
+    if not (folder := Path(project.paths.release(model.name))).exists():
+        cause = f", since its last build failed, at {failed}" if failed else ""
+        raise KilnError(f"it has no release{cause}: run {project.variables.command(f'release:{model.name}')}")
+    with Release(folder) as release:
+        manifest = release.manifest
+        if manifest.model != model.name:
+            raise KilnError(f"its folder holds a release of {manifest.model}: build it again")
+        if export and export not in manifest.exports:
+            raise KilnError(f"its release has no {export} export: add that to its `exports`, and build it")
+        listed = manifest.exports[export].files if export else manifest.files
+        for name, problems in file_problems(release, listed).items():
+            if name in listed or parts.shadowed_by(name, listed):
+                raise KilnError(problems[0])
+    stale = _why_stale(project, model, manifest, failed)
+    objections = [*filter(None, [stale]), *_other_objections(project, folder, manifest, export)]
+    return ListedRelease(manifest, folder, structs.asdict(model.entry.catalog)), objections
+
+
+def staleness(project: Project, manifest: Manifest) -> str | None:
+    """The first reason why a build would not leave this release as it is."""
+    if (cross := manifest.toolchain.cross) != project.target.cross:
+        return f"it was built with cross={str(cross).lower()}, which this command was not given"
+    found = survey(project, [project.plan.steps[f"release:{manifest.model}"]])
+    behind = ((step, *status.causes[:1]) for step, status in found.items() if status.state is not Status.FRESH)
+    return next(map(": ".join, behind), None)
+
+
+def _failed_step(project: Project, model: str) -> str | None:
+    steps = (step.name for step in project.plan.steps.values() if step.model == model and not step.on_request)
+    found = ((name, receipts.read(project.paths.receipt(name))) for name in steps)
+    return next((name for name, receipt in found if receipt and receipt.failure), None)
+
+
+def _why_stale(project: Project, model: Model, manifest: Manifest, failed_step: str | None) -> Objection | None:
+    """The gravest kinds of staleness come first, and have no remark: such a release may not even load."""
+    if failed_step:
+        return Objection("stale", f"its last build failed, at {failed_step}: mend that")
+    with contextlib.suppress(KilnError):  # where the toolchain cannot be had, `staleness` says so
+        if project.toolchains[Uses.TINYGRAD]["tinygrad"] != manifest.toolchain.tinygrad:
+            return Objection("stale", "it was built with another tinygrad than the target's: build it again")
+    if lacking := camera_problems(model, manifest):
+        return Objection("stale", lacking[0])
+    if cause := staleness(project, manifest):
+        return Objection("stale", f"its release is stale ({cause}): build it again", f"stale, by {cause}")
+    return None
+
+
+def _other_objections(project: Project, folder: Path, manifest: Manifest, export: str | None) -> Iterator[Objection]:
+    tools = manifest.toolchain
+    if tools.cross and not passes.has_passed(folder, manifest):
+        verify = Variables(target=project.variables.target).command("verify")
+        text = f"it was cross-built, and no {tools.hardware} has passed it: run {verify} on one"
+        yield Objection("unverified", text, "cross-built")
+    if manifest.synthetic:
+        yield Objection("synthetic", "its weights are made up: leave it out", "synthetic")
+    if export and tools.device != "QCOM" and not (tools.device == "AMD" and tools.dev.is_external):
+        yield Objection("device", f"it is built for {tools.hardware}, which no car has: choose another target=")
+    elif export and manifest.cameras and _CAR_CAMERAS.isdisjoint(manifest.cameras):
+        yield Objection("device", "it has a warp for no camera that a car has: change its `cameras`")
