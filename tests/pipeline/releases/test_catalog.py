@@ -53,7 +53,7 @@ def test_a_release_that_could_not_load_is_left_out(kiln):
     stored = ROOT / "tests/format_1_published/releases"
     for name in ("v25", "v26"):
         shutil.copytree(stored / name, kiln.release(name))
-    kiln.registry({"v25": TINY, "v26": TINY | {"cameras": ["1344x760"]}})
+    kiln.registry({"v25": TINY, "v26": {"onnx": {"synthetic": "supercombo"}, "cameras": ["1344x760"]}})
     edit_manifest(kiln.release("v25"), lambda manifest: manifest["toolchain"].update(tinygrad="0" * 64))
     output = kiln.fail("catalog").output
     assert "left out v25: it was built with another tinygrad" in output
