@@ -10,12 +10,12 @@ from msgspec import structs
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.manifest import Manifest
+from modelkiln_runtime.format.passes import read_passes
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.verify import file_problems
 from pipeline.explain.status import Status, survey
 from pipeline.project import Project
 from pipeline.registry.load import Model
-from pipeline.releases import passes
 from pipeline.releases.verify import camera_problems
 from pipeline.state import receipts
 from pipeline.variables import Variables
@@ -85,7 +85,7 @@ def _why_stale(project: Project, model: Model, manifest: Manifest, failed_step: 
 
 def _other_objections(project: Project, folder: Path, manifest: Manifest, export: str | None) -> Iterator[Objection]:
     tools = manifest.toolchain
-    if tools.cross and not passes.has_passed(folder, manifest):
+    if tools.cross and not read_passes(folder, manifest):
         verify = Variables(target=project.variables.target).command("verify")
         text = f"it was cross-built, and no {tools.hardware} has passed it: run {verify} on one"
         yield Objection("unverified", text, "cross-built")
