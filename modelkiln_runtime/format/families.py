@@ -21,7 +21,7 @@ ROAD, WIDE, PULSE, FEATURES = "road", "wide", "pulse", "features"
 
 
 @dataclass(frozen=True)
-class Queue:
+class HistoryQueue:
     """A queue starts as zeros. Each frame drops the oldest row and appends the newest."""
 
     name: str
@@ -72,7 +72,7 @@ class Wiring(FamilyTraits):
     frame_skip: int = 1
     images: tuple[str, ...] = ()  # the inputs that the cameras feed, road first
     desire: str | None = None
-    queues: tuple[Queue, ...] = ()
+    queues: tuple[HistoryQueue, ...] = ()
     features: tuple[int, int] | None = None  # where the first component's output holds what is fed back
     states: dict[str, str] = field(default_factory=dict)  # input -> the output that replaces it
 
@@ -146,7 +146,7 @@ def _recurrent(base: Wiring) -> Wiring:
     if state > width:
         raise KilnError(f"initial_state takes {state} values, but the output has only {width}")
     wiring = _with_cameras(replace(base, family="recurrent", desire=_desire_input(base)))
-    queue = Queue("feat_q", FEATURES, "initial_state", TensorSpec((1, 1, state), "float32"), 1, lagged=True)
+    queue = HistoryQueue("feat_q", FEATURES, "initial_state", TensorSpec((1, 1, state), "float32"), 1, lagged=True)
     return replace(wiring, queues=(*wiring.queues, queue), features=(width - state, width))
 
 
@@ -165,11 +165,11 @@ def _with_history(base: Wiring, frame_skip: int | None, lagged: bool) -> Wiring:
         width = math.prod(sides)  # the big model's features have two sides, and every fork keeps them flat
         features = _hidden_state(base, width)
         spec = TensorSpec((skip * rows if lagged else skip * (rows - 1) + 1, 1, width), "float32")
-        queues.append(Queue("feat_q", FEATURES, "features_buffer", spec, skip, lagged=lagged))
+        queues.append(HistoryQueue("feat_q", FEATURES, "features_buffer", spec, skip, lagged=lagged))
     if desire:
         _, rows, width = histories[desire]
         spec = TensorSpec((skip * rows, 1, width), "float32")
-        queues.append(Queue("desire_q", PULSE, desire, spec, skip, pooled=True))
+        queues.append(HistoryQueue("desire_q", PULSE, desire, spec, skip, pooled=True))
     return replace(wiring, queues=tuple(queues), features=features)
 
 
@@ -183,7 +183,7 @@ def _with_cameras(base: Wiring) -> Wiring:
             frames = max(1, image.shape[1] // 6) if len(image.shape) == 4 else 2
             _check_image(name, image, (1, 6 * frames, height // 2, width // 2), base.model_size)
             spec = TensorSpec((base.frame_skip * (frames - 1) + 1, 6, height // 2, width // 2), "uint8")
-            queues.append(Queue(queue, source, name, spec, base.frame_skip))
+            queues.append(HistoryQueue(queue, source, name, spec, base.frame_skip))
         elif source == ROAD:
             raise KilnError(
                 f"{component} takes {', '.join(interface.inputs)}, but no camera image (img or input_imgs): "

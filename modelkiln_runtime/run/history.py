@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ..format.families import Queue
+from ..format.families import HistoryQueue
 from .samples import Array
 
 
 class HostQueue:
     """A window that slides along a longer array, so that appending seldom moves the other rows."""
 
-    def __init__(self, queue: Queue) -> None:
+    def __init__(self, queue: HistoryQueue) -> None:
         self.queue = queue
         self._rows, *row_shape = queue.spec.shape
         self._track = np.zeros((4 * self._rows, *row_shape), queue.spec.dtype)

@@ -22,7 +22,7 @@ from pipeline.registry.document import Document
 from stages.protocol.params import Uses
 from stages.protocol.release import AssembleRelease
 
-_OWN = "modelkiln"  # as a format: a whole release
+_OWN = "modelkiln"  # this format stands for a whole release
 
 
 def _pairs(name: str, help: str) -> Argument:
@@ -87,7 +87,7 @@ def _split(option: str, words: Sequence[str]) -> dict[str, str]:
 
 
 def _values(option: str, words: Sequence[str]) -> dict[str, Any]:
-    """Each is YAML, as it would be in a registry."""
+    """Each value is read as YAML, as it would be in a registry."""
     pairs = _split(option, words).items()
     return {key: Document(Path(f"{option} {key}"), os.fsencode(value)).data for key, value in pairs}
 

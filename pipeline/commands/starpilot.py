@@ -17,12 +17,12 @@ from pipeline.registry.staging import MONITORING_NAMES
 from pipeline.text import suggest
 
 VERSIONS = Path("/data/models/.model_versions.json")
-MONITORING = "dmonitoring"  # the id that all of its names stand for
-_OF_BUILDS = ("input_format", "version", "force", "target", "tinygrad")
+MONITORING = "dmonitoring"  # the id of driver monitoring, whichever of its names was given
+_BUILD_FLAGS = ("input_format", "version", "force", "target", "tinygrad")
 # What the user may ask for, and the flags that make no sense with it.
 _REFUSED_WITH = {
     "--dm": ("input_format", "version"),
-    "--list": (*_OF_BUILDS, "chunk_size_mib"),
+    "--list": (*_BUILD_FLAGS, "chunk_size_mib"),
     "--split-artifact": ("input_format", "version", "target", "tinygrad"),
 }
 
@@ -48,7 +48,7 @@ def _folder(name: str, default: str) -> Argument:
     takes_any_flag=True,
 )
 def models(options: Options) -> int:
-    _settle(options)
+    _check_flags(options)
     part_mib = shipping.part_size_mib("parts", options.chunk_size_mib)
     if options.split_artifact:
         shipping.split(options.split_artifact, options.output_dir, "parts", part_mib)
@@ -93,7 +93,7 @@ def _entry(options: Options, staged: dict[str, staging.Files]) -> dict[str, Any]
 
 
 def _driving_files(staged: dict[str, staging.Files], model: str) -> staging.Files:
-    """Bare files take any id, but only where they are alone: else a misspelt id would ship them as another model."""
+    """Files with no id take any, but only if nothing else is staged. Else a misspelt id would ship them wrongly."""
     driving = {name: files for name, files in staged.items() if files.keys() - {"dmonitoring"}}
     if list(driving) == [staging.BARE]:
         return driving[staging.BARE]
@@ -123,7 +123,7 @@ def recorded_version(path: Path, model: str) -> str | None:
     return version
 
 
-def _settle(options: Options) -> None:
+def _check_flags(options: Options) -> None:
     """Refuses flags that contradict each other. `model` is then the one id, however it was given."""
     options.input_format = None if options.input_format == "auto" else options.input_format
     rest = options.undeclared
@@ -143,7 +143,7 @@ def _settle(options: Options) -> None:
 
 
 def remove_older(folder: Path, model: str) -> None:
-    """The model's files from when each component had its own. A second `driving` marks another model's file."""
+    """Removes the model's old per-component files. A name with a second `driving` is another model's file."""
     older = re.compile(rf"{re.escape(model)}_driving_(?!.*driving_).*_(tinygrad|metadata)\.pkl")
     for name in sorted(filter(older.fullmatch, {parts.whole_of(name) or name for name in os.listdir(folder)})):
         pieces = (piece for scheme in parts.DEFAULT_PART_MIB for piece in parts.earlier(folder / name, scheme))

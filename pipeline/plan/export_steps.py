@@ -11,7 +11,7 @@ from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.step import Step
 from pipeline.registry import formats
 from stages.export.format import OWN, Own
-from stages.protocol.export import BundleExport, DeliverExport, FitExport, Subject, ValidateExport, Verdict
+from stages.protocol.export import BundleExport, DeliverExport, ExportVerdict, FitExport, Subject, ValidateExport
 from stages.protocol.params import File
 from stages.protocol.release import ValidatedExport
 from stages.protocol.validate import Measurements
@@ -29,7 +29,7 @@ class ExportSteps:
         self.fit = model.task("metadata", self._own)
         self.validated = ValidatedExport(
             asdict(chosen),
-            record(self._own, "delivery", Verdict),
+            record(self._own, "delivery", ExportVerdict),
             record(self._own, "measurements", dict[str, Measurements]),
         )
         self._format = name, self.validated.options, components, formats.plugin_of(name)
@@ -81,7 +81,7 @@ class ExportSteps:
         validations = {
             unit: model.validation(like, units[unit], expected.get(unit)) for unit, like in self.like.items()
         }
-        verdict = model.files.record(self._own, "verdict", Verdict)
+        verdict = model.files.record(self._own, "verdict", ExportVerdict)
         validate = ValidateExport(*common, bundle, validations, verdict, results.measurements)
         yield Step(model.task("validate", self._own), validate)
 

@@ -15,7 +15,7 @@ from stages.export import format
 
 
 @dataclass(frozen=True)
-class Wanted:
+class WantedExport:
     export: format.Export
     split: schema.Split
     where: Where
@@ -32,9 +32,9 @@ def options_of(name: str) -> type[schema.Entry]:
     return options  # type: ignore[no-any-return]
 
 
-def resolve(document: Document, where: Where, entry: schema.Exports) -> dict[str, Wanted]:
+def resolve(document: Document, where: Where, entry: schema.Exports) -> dict[str, WantedExport]:
     items = entry if isinstance(entry, tuple) else (entry,)
-    wanted: dict[str, Wanted] = {}
+    wanted: dict[str, WantedExport] = {}
     for index, item in enumerate(items):
         place = (*where, index) if isinstance(entry, tuple) else where
         for name, given in ({item: None} if isinstance(item, str) else item).items():
@@ -45,5 +45,5 @@ def resolve(document: Document, where: Where, entry: schema.Exports) -> dict[str
                 raise document.error(here, f"{name} is listed twice, and a model has one export of each format")
             options = msgspec.structs.asdict(convert(document, here, {} if given is None else given, options_of(name)))
             split = options.pop("split")
-            wanted[name] = Wanted(formats.class_of(name)(**options), split, here)
+            wanted[name] = WantedExport(formats.class_of(name)(**options), split, here)
     return wanted

@@ -25,13 +25,13 @@ GROUP = "modelkiln.formats"
 
 @functools.cache
 def _offered() -> dict[str, "EntryPoint"]:
-    from importlib.metadata import entry_points  # slow, so not for a registry that has only our formats
+    from importlib.metadata import entry_points  # this is slow, and a registry with only our formats skips it
 
     return {point.name: point for point in entry_points(group=GROUP) if point.name not in format.names()}
 
 
 def names() -> list[str]:
-    """But for those that do not load, so that a broken package harms only the registries that use it."""
+    """A format that does not load is left out, so that a broken package harms only the registries that use it."""
     usable = [*format.names()]
     for name in sorted(_offered()):
         with contextlib.suppress(KilnError):
@@ -63,7 +63,7 @@ def class_of(name: str) -> type[format.Export]:
 
 @functools.cache
 def plugin_of(name: str) -> Plugin | None:
-    """With the files of its package that it imports, wherever it does. None for one of ours."""
+    """Describes another package's format, with each file of that package that it imports. Ours give None."""
     if name in format.names():
         return None
     point = _offered()[name]
@@ -93,7 +93,7 @@ def _file_of(root: Path, module: str) -> str | None:
 
 
 def _imports(root: Path, file: str) -> Iterator[str]:
-    """Some are only members of a module."""
+    """The full names that a file imports. Some of them are not modules, but members of one."""
     for node in ast.walk(syntax_tree((root / file).read_bytes(), file)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -139,13 +139,13 @@ def _cameras(document: Document, where: Where, texts: str | tuple[str, ...]) -> 
     return tuple(dict.fromkeys(_size(document, (*where, index), text) for index, text in enumerate(texts)))
 
 
-def _chunk_rule(wanted: exports.Wanted, components: list[str]) -> SplitRule | None:
+def _chunk_rule(wanted: exports.WantedExport, components: list[str]) -> SplitRule | None:
     """What the fork's loader needs, unless the export has a `split` of its own."""
     patterns = wanted.export.variant(components).chunked() if wanted.split == schema.Split() else None
     return None if patterns is None else SplitRule("chunks", 0, DEFAULT_PART_MIB["chunks"] * _MIB, patterns)
 
 
-def _layers(document: Document, wanted: exports.Wanted, *outer: schema.Split) -> list[schema.Split]:
+def _layers(document: Document, wanted: exports.WantedExport, *outer: schema.Split) -> list[schema.Split]:
     """An export whose fork knows only one scheme takes no more than the limit from the model."""
     if not (scheme := wanted.export.scheme()):
         return [wanted.split, *outer]

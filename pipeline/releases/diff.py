@@ -24,12 +24,12 @@ class Movement:
     moved: int
     compared: int
     worst: str | None = None  # the value that moved most for its tolerance, in a driver's words and units
-    share: float | None = None  # of that tolerance; None where neither release recorded any
+    share: float | None = None  # the part of that tolerance that it used, or None if no release recorded one
 
 
 @dataclass(frozen=True)
 class UnitChange:
-    identical: bool  # its whole output on the selftest's inputs, bit for bit
+    identical: bool  # whether its whole output on the selftest's inputs is the same, bit for bit
     kernels: Pair
     step_ms: Pair
     slices: dict[str, Movement]
@@ -42,8 +42,8 @@ class Comparison:
     toolchain: dict[str, Pair]
     sources: dict[str, Pair]
     interface: dict[str, Pair]
-    files: dict[str, Pair]  # the sizes of those whose content differs
-    units: dict[str, UnitChange]  # those that both have
+    files: dict[str, Pair]  # the sizes of the files whose content differs
+    units: dict[str, UnitChange]  # the units that both releases have
     removed: list[str]
     added: list[str]
     hosts: Pair  # the processors on which the steps were timed
@@ -58,7 +58,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class _Slice:
-    """What a release recorded of one slice, by the place in it."""
+    """What a release recorded of one slice, by index within the slice."""
 
     values: dict[int, float]
     allowed: dict[int, float]
@@ -142,13 +142,13 @@ def _problem(slices: dict[str, Movement], not_compared: str | None) -> str | Non
 
 
 def _slices(unit: str, release: ReleaseReader) -> Iterator[tuple[tuple[str, int], _Slice]]:
-    """By name and width, so that a slice which only changed its place is still compared with itself."""
+    """A slice's key is its name and width, so one that only changed its place is still compared with itself."""
     interfaces, component = release.manifest.interfaces, unit.rpartition(".")[2]  # an export's unit has a prefix
     measured, specs = release.measured[unit], release.manifest.every_unit()[unit].signature.outputs
     for output, excerpt in measured.outputs.items():
         if interface := interfaces.get(component):
             prefix, spans = "", interface.spans() if output == interface.main_output else {}
-        else:  # the step unit names its outputs by component
+        else:  # the fused model names its outputs by component
             prefix, spans = f"{output}/", interfaces[output].spans() if output in interfaces else {}
         if not spans:
             prefix, spans = "", {output: slice(0, specs[output].size)}
@@ -162,7 +162,7 @@ def _by_place(excerpt: Excerpt | None, span: slice) -> dict[int, float]:
 
 
 def _distance(old: float, new: float) -> float:
-    """The selftest's inputs may be such as a model gives NaN for."""
+    """A model may give NaN for the selftest's inputs, and two NaNs count as equal."""
     if math.isfinite(old) and math.isfinite(new):
         return abs(old - new)
     return 0 if repr(old) == repr(new) else math.inf

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class Verifier(contextlib.ExitStack):
-    """With no target, each release goes by the registry's target of its own name, if there is one.
+    """With no target, a release is verified under the registry's target that it was built for, if there is one.
 
     It uses a target's `ssh`. To keep a cross-build's pass, it takes the target's lock.
     """
@@ -50,7 +50,7 @@ class Verifier(contextlib.ExitStack):
             manifest = _manifest(folder)
             problems = camera_problems(model, manifest) if model else []
             found = self._verify(folder, manifest)
-        except DeviceError:  # it says nothing of this release
+        except DeviceError:  # a device that cannot be reached is no fault of this release
             raise
         except KilnError as error:
             found = Verdict((str(error),))
@@ -68,7 +68,7 @@ class Verifier(contextlib.ExitStack):
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
             found = self._call(manifest, Verify(release, copy := File(f"{scratch}/{MEASUREMENTS}")))
             after = _content(copy.path)
-        if after != _content(measured):  # it was a copy of the release that was verified
+        if after != _content(measured):  # the pass was written into a copy, so bring it back
             write_durably(measured, after)
         if (found.step_ms or after != before) and self._registry and manifest.target in self._registry.targets:
             passes.keep(Paths(self._registry.root, manifest.target), folder, manifest)

@@ -2,7 +2,7 @@
 
 from tinygrad import Tensor
 
-from modelkiln_runtime.format.families import Queue
+from modelkiln_runtime.format.families import HistoryQueue
 
 
 def shifted(rows: Tensor, row: Tensor) -> Tensor:
@@ -15,7 +15,7 @@ def append(rows: Tensor, row: Tensor) -> None:
     rows.assign(shifted(rows, row)).realize()
 
 
-def sample(queue: Queue, rows: Tensor) -> Tensor:
+def sample(queue: HistoryQueue, rows: Tensor) -> Tensor:
     if queue.pooled:
         return rows.reshape(-1, queue.stride, *rows.shape[1:]).max(axis=1)
     return rows[:: queue.stride]

@@ -26,7 +26,7 @@ from modelkiln_runtime.format.signature import (
 from stages.protocol.export import Camera, Subject
 
 FRAMES, MATRICES = ("frame", "big_frame"), ("tfm", "big_tfm")
-_LEAST_ZOOM = 1.5  # see stages/validate/frames.py
+_LEAST_ZOOM = 1.5  # stages/validate/frames.py says why a smaller camera cannot be checked
 
 
 def called(signature: Signature, **choices: Any) -> Signature:
@@ -66,7 +66,7 @@ def warp(subject: Subject, camera: Camera) -> Signature:
 
 
 def copy_size(camera: Camera) -> int:
-    """A fork that copies frames takes only their two planes."""
+    """The bytes of a frame's two planes, which are all that a fork copies of it."""
     layout = nv12_layout(*camera)
     return layout.uv_offset + layout.stride * layout.chroma_rows
 
@@ -80,14 +80,14 @@ def with_image_queues(warp: Signature, wiring: Wiring) -> Signature:
 
 
 def without_image_queues(step: Signature, wiring: Wiring) -> Signature:
-    """The step that follows such a warp."""
+    """The fused model takes its images from a warp that was made `with_image_queues`."""
     images = {name: Argument(wiring.inputs[name].shape, "uint8", COMPUTE) for name in IMAGE_QUEUES.values()}
     others = {name: spec for name, spec in step.arguments.items() if name not in ("warped", *IMAGE_QUEUES)}
     return replace(step, arguments=images | others)
 
 
 def with_warp(step: Signature, wiring: Wiring, camera: Camera) -> Signature:
-    """The step warps too. Its packed inputs become bytes, between the matrices and the frames."""
+    """The fused model includes the warp. Its packed inputs become bytes, between the matrices and the frames."""
     if any(side < _LEAST_ZOOM * least for side, least in zip(camera, wiring.model_size, strict=True)):
         raise KilnError(
             f"a warp inside the step can be checked only for a camera whose sides are {_LEAST_ZOOM} times the "

@@ -21,8 +21,8 @@ from stages.protocol.messages import Context
 from stages.protocol.params import File
 from stages.protocol.validate import Validation
 
-MODEL = "{model}"  # in a file's name, stands for the model's, so that the bytes are shared by models of any name
-OWN = "model"  # the unit that is compiled for the export alone
+MODEL = "{model}"  # a file's name holds this in place of the model's id, so models of any id share the cached bytes
+OWN = "model"  # the name of the unit that is compiled for the export alone
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class ExportContext(Context):
 
 @dataclass(frozen=True)
 class Own:
-    """A unit that is compiled for the export alone: the whole step, the model's first network, or a warp."""
+    """A unit that is compiled for the export alone: the fused model (`step`), its first network, or a warp."""
 
     like: Literal["step", "network", "warp"]
-    camera: Camera | None = None  # a step that has one warps too
+    camera: Camera | None = None  # a fused model that is given a camera includes that camera's warp
 
 
 def own_warps(cameras: Sequence[Camera]) -> dict[str, Own]:
@@ -65,7 +65,7 @@ class Export:
     holds_name: ClassVar[bool] = False  # whether the model's name is in the files' bytes
 
     def variant(self, components: Sequence[str]) -> "Export":
-        """What does the work for these options and such a model, where that is another class."""
+        """The export that does the work. A format returns another class where its options or the model need one."""
         return self
 
     def chunked(self) -> tuple[str, ...] | None:
@@ -76,10 +76,11 @@ class Export:
         return None
 
     def scheme(self) -> Literal["parts", "chunks"] | None:
-        """The only way of cutting an oversized file that the fork can download, if it knows only one."""
+        """How an oversized file must be cut, if the fork can download it in only one way."""
         return None
 
     def holds_commit(self) -> bool:
+        """Whether the files state tinygrad's commit."""
         return False
 
     def needs(self) -> Sequence[Capability]:
@@ -87,15 +88,15 @@ class Export:
         return ()
 
     def compiles(self) -> Literal["step", "network"] | None:
-        """What OWN is, if the format has it: the whole step, or the model's first network."""
+        """What the unit OWN is, if the format has one: the fused model (`step`), or the model's first network."""
         return None
 
     def own_units(self, components: Sequence[str], cameras: Sequence[Camera]) -> dict[str, Own]:
-        """By name. For a format that compiles more than OWN."""
+        """The units that are compiled for this export alone, by name. Override it to compile more than OWN."""
         return {OWN: Own(kind)} if (kind := self.compiles()) else {}
 
     def units(self, components: Sequence[str], warps: Sequence[str]) -> Sequence[str]:
-        """Those of the model's own units that the files hold."""
+        """The names of the units that the files share with the model's release."""
         return ()
 
     def check(self, subject: Subject) -> None:
@@ -106,15 +107,15 @@ class Export:
         return []
 
     def review(self, subject: Subject, listing_problems: Sequence[str], is_edited: bool) -> list[str]:
-        """Returns warnings about a model that fits, or refuses it after all. `is_edited` is said of the tinygrad."""
+        """Returns warnings about a model that passed `check`, or refuses it. `is_edited` says if tinygrad has edits."""
         return []
 
     def signature(self, subject: Subject) -> Signature | None:
-        """What its own step or network is compiled for. A step's warp is added to this."""
+        """The arguments and results of its own fused model or network. Leave out a warp that the former includes."""
         return None
 
     def warp_signature(self, subject: Subject, camera: Camera) -> Signature | None:
-        """What its own warp is compiled for."""
+        """The arguments and results of its own warp."""
         return None
 
 
@@ -149,7 +150,7 @@ class PickleExport(Export, ABC):
     def files(self, subject: Subject) -> dict[str, Pickle]: ...
 
     def consumer(self, content: Any) -> Signature | None:
-        """How the fork calls its step or network, worked out as the fork does it: from the loaded file alone."""
+        """How the fork will call the model. Work it out as the fork does, from the loaded file alone."""
         return None
 
 

@@ -40,7 +40,7 @@ def check(wiring: Wiring) -> None:
 
 
 def signature(wiring: Wiring) -> Signature:
-    """Of a driver-monitoring network, or of a stateful model, whose next states go into the states' own memory."""
+    """The model is driver monitoring or stateful. A stateful one writes each next state over the state itself."""
     ((component, interface),) = wiring.interfaces.items()
     if not wiring.driving:
         network = network_signature(component, interface)
@@ -70,7 +70,7 @@ def content(subject: Subject) -> dict[str, Any]:
 
 
 def warp_signature(subject: Subject, camera: Camera) -> Signature:
-    """On the networks' device, be that an eGPU."""
+    """The warp runs on the networks' device, even where that is an eGPU."""
     warp = conventions.warp(subject, camera)
     if warp.monitors:
         names = {"frame": "input_frame", "tfm": "M_inv"}

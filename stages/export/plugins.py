@@ -12,7 +12,7 @@ from stages.protocol.export import Plugin
 
 
 def load(plugin: Plugin) -> Any:
-    """So the target's Python need not have the package, and no file of it can run unseen."""
+    """Imports from copies, so the target's Python need not have the package, and no file outside the key can run."""
     root = Path(tempfile.mkdtemp())
     for name, file in plugin.files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)

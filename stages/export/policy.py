@@ -1,4 +1,4 @@
-"""`run_policy`, the step as most forks call it: the fork owns the queues or states, and packs the small inputs."""
+"""`run_policy`, the fused model as most forks call it: they own the queues or states, and pack the small inputs."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -35,7 +35,7 @@ def check(wiring: Wiring) -> None:
 
 
 def check_stock(wiring: Wiring, optional: Collection[str] = (), instead: str = _OTHER_FORMAT) -> None:
-    """For a fork that knows its inputs by name."""
+    """Refuses a model whose inputs are not openpilot's own, for a fork that passes them by fixed names."""
     if not {*STOCK_INPUTS} - {*optional} <= wiring.inputs.keys() <= {*STOCK_INPUTS}:
         raise KilnError(
             f"the fork passes exactly {', '.join(STOCK_INPUTS)}, "
@@ -61,7 +61,7 @@ def need_frame_skip(wiring: Wiring, skip: int) -> None:
 
 
 def metadata_of(wiring: Wiring, components: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """By the names that StarPilot and sunnypilot give the components."""
+    """Each component's metadata, under the name that forks give that component."""
     primary = "on_policy" if "off_policy" in wiring.interfaces else "policy"
     names = {"supercombo": "model", "policy": primary, "on_policy": primary}
     return {names.get(name, name): wiring.interfaces[name].metadata for name in components}
@@ -72,7 +72,7 @@ def warps(subject: Subject) -> dict[Camera, Jit]:
 
 
 def steps(subject: Subject) -> dict[Camera, Jit]:
-    """Those of `own_steps`."""
+    """The JITs that `own_steps` declares, by camera."""
     return dict(zip(subject.cameras, map(Jit, own_steps(subject.cameras)), strict=True))
 
 
@@ -99,7 +99,7 @@ def with_packed(arguments: dict[str, Argument], packed: dict[str, int], outputs:
 def as_called(
     shapes: Mapping[str, tuple[int, ...]], skip: int, outputs: dict[str, TensorSpec], warped_on: str
 ) -> Signature:
-    """The fork's own rule for its queues. It shares nothing with the wiring, which it is there to check."""
+    """The signature that a fork works out from the inputs' shapes. It checks our wiring, so it must not use that."""
     image = next(shape for name, shape in shapes.items() if "img" in name)
     desire = "desire_pulse" if "desire_pulse" in shapes else "desire"
     (_, desires, desire_width), (_, features, *feature_sides) = shapes[desire], shapes["features_buffer"]
@@ -124,7 +124,7 @@ def as_called_with_states(
     outputs: dict[str, TensorSpec],
     warped_on: str,
 ) -> Signature:
-    """The same for a stateful model, from each input's shape and dtype."""
+    """The signature that a fork works out for a stateful model, from each input's shape and dtype."""
     arguments = {"warped": Argument(inputs["new_img"][0], "uint8", warped_on)}
     arguments |= {name: Argument(*inputs[name], COMPUTE) for name in states}
     packed = {name: math.prod(shape) for name, (shape, _) in inputs.items() if name not in ("new_img", *states)}

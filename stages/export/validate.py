@@ -29,7 +29,7 @@ from stages.export.format import (
     export_of,
 )
 from stages.protocol.compile import Capture
-from stages.protocol.export import ValidateExport, Verdict
+from stages.protocol.export import ExportVerdict, ValidateExport
 from stages.protocol.messages import Context
 from stages.protocol.params import File
 from stages.protocol.validate import (
@@ -55,7 +55,7 @@ def run(params: ValidateExport, context: Context) -> None:
         entry = ExportEntry(dict.fromkeys(files), {}, export.validate(given, subject, folder))
     elif isinstance(export, PickleExport):
         entry, measured = _check_pickles(params, context, export, subject)
-    params.verdict.write(Verdict(entry, files, subject.sources))
+    params.verdict.write(ExportVerdict(entry, files, subject.sources))
     params.measurements.write(measured)
 
 

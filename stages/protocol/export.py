@@ -39,7 +39,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ExportVerdict:
     """What an export's validation leaves for the release."""
 
     entry: ExportEntry
@@ -109,7 +109,7 @@ class ValidateExport(OfFormat):
     sources: dict[str, File]
     bundle: File
     validations: dict[str, Validation]  # by unit
-    verdict: Out[Record[Verdict]]
+    verdict: Out[Record[ExportVerdict]]
     measurements: Out[Record[dict[str, Measurements]]]
 
 
@@ -120,6 +120,6 @@ class DeliverExport(Params):
     model: str
     format: str
     bundle: File
-    verdict: Record[Verdict]
+    verdict: Record[ExportVerdict]
     folder: Out[File]
-    delivery: Out[Record[Verdict]]  # the verdict, with the files' final names
+    delivery: Out[Record[ExportVerdict]]  # the verdict, with the files' final names

@@ -11,7 +11,7 @@ from modelkiln_runtime.format.manifest import FORMAT_VERSION, Blob, FileEntry, M
 from modelkiln_runtime.format.toolchain import NO_COMPILER, Toolchain, fingerprint
 from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Capture, Compiled
-from stages.protocol.export import Verdict
+from stages.protocol.export import ExportVerdict
 from stages.protocol.params import File, Out, Params, Record, Unkeyed, Uses
 from stages.protocol.validate import Measurements, Report
 
@@ -62,7 +62,7 @@ class ValidatedUnit:
 @dataclass(frozen=True)
 class ValidatedExport:
     options: dict[str, Any]
-    delivery: Record[Verdict]
+    delivery: Record[ExportVerdict]
     measurements: Record[dict[str, Measurements]]
 
 

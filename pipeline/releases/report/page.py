@@ -17,7 +17,7 @@ from pipeline.releases.report.rows import HEADINGS, ModelRow
 from pipeline.text import duration, milliseconds, value
 from stages.protocol.inspection import Picture, View
 
-_DECADES = 6  # of the error plot, whose right edge is the tolerance
+_DECADES = 6  # the error plot spans this many powers of ten, and its right edge is the tolerance
 
 
 def render(target: str, models: Sequence[ModelRow], inspected: Inspected, timeline: Timeline | None) -> str:
@@ -44,7 +44,7 @@ def render(target: str, models: Sequence[ModelRow], inspected: Inspected, timeli
 
 
 def _distinct_warps(inspected: Inspected) -> dict[tuple[str, tuple[View, ...]], list[str]]:
-    """With the models that ship each."""
+    """Each different warp, with the models that ship it."""
     warps: dict[tuple[str, tuple[View, ...]], list[str]] = {}
     for model, units in inspected.items():
         for unit, findings in units.items():
@@ -54,7 +54,7 @@ def _distinct_warps(inspected: Inspected) -> dict[tuple[str, tuple[View, ...]], 
 
 
 def _lanes(spans: Sequence[Span]) -> list[list[Span]]:
-    """As few rows as hold the steps without overlap."""
+    """Puts the steps in as few rows as hold them without overlap."""
     lanes: list[list[Span]] = []
     for span in sorted(spans, key=lambda span: span.start):
         if (lane := next((lane for lane in lanes if lane[-1].end <= span.start), None)) is None:

@@ -24,7 +24,7 @@ class UnitRow:
     parts: int
     kernels: int | None
     step_ms: float | None
-    limits: dict[str, float]  # the registry's, for kernels and step_ms
+    limits: dict[str, float]  # the registry's limits on kernels and step_ms
     gflop: float | None
     errors: dict[str, SliceError]
     checks: Checks
@@ -59,7 +59,7 @@ class ModelRow:
     name: str
     state: Status
     problems: list[str]  # why it is not fresh
-    family: str | None = None  # this and the rest are of its release, if it has one
+    family: str | None = None  # this and the later fields come from its release, if it has one
     synthetic: bool = False
     toolchain: Toolchain | None = None
     timed_on: str | None = None

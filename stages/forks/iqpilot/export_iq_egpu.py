@@ -1,7 +1,7 @@
 """IQ.Pilot's supercombo for an external GPU.
 
-Format 1 is the bare network, and 2 the whole step. 3 is the step with a warp in it, for each camera. 4 and 5 are 2 and
-3 for a stateful model.
+Format 1 is the bare network, and 2 the fused model. 3 is the fused model with a warp in it, for each camera. 4 and 5
+are 2 and 3 for a stateful model.
 """
 
 from collections.abc import Sequence

@@ -27,7 +27,7 @@ class Openpilot(Export):
     layout: Name = "generic"
     container: Literal["plain", "oob", "arena"] | None = None
     big: bool | None = None  # the eGPU's model; if not set, the target tells
-    in_place: bool = False  # `ring` as it was later on
+    in_place: bool = False  # in later versions, the warp of `ring` updates the rings in place
 
     def scheme(self) -> Literal["chunks"]:
         return "chunks"

@@ -17,8 +17,8 @@ def _files(subject: Subject, folder: Path) -> dict[str, Path]:
 
 
 @dataclass(frozen=True)
-class Thneed(CustomExport):
-    binaries: bool = False  # this driver's, in place of sources
+class ThneedExport(CustomExport):
+    binaries: bool = False  # whether to store this driver's binaries in place of the kernels' sources
 
     def needs(self) -> Sequence[Capability]:
         return (Capability.THNEED,)
@@ -48,4 +48,4 @@ class Thneed(CustomExport):
         return Checks(("consumer", "parity", "responds", "replay"), {}, context.tools.hardware, overrides)
 
 
-FORMAT = Thneed
+FORMAT = ThneedExport

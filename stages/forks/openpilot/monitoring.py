@@ -22,7 +22,7 @@ class Monitoring(Layout):
 
     def check(self, subject: Subject) -> None:
         super().check(subject)
-        if self.name != "bare":  # which has no warp, and so takes the older models too
+        if self.name != "bare":  # `bare` has no warp, and so takes the older models too
             DriverMonitoring().check(subject)
 
     def warp_signature(self, subject: Subject, camera: Camera) -> Signature:

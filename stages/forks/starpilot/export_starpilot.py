@@ -1,4 +1,4 @@
-"""StarPilot's bundle: one dict with the step, a warp for each camera and the metadata."""
+"""StarPilot's bundle: one dict with the fused model, a warp for each camera and the metadata."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -79,17 +79,17 @@ class Sunnypilot(PickleExport):
 
 
 def _frame_skip(features: tuple[int, ...]) -> int:
-    """The fork works it out, and the file cannot set it."""
+    """The fork works the frame skip out from the features' shape, and the file cannot set it."""
     return 1 if features[1] >= 99 else 4
 
 
 def _metadata(wiring: Wiring) -> dict[str, dict[str, Any]]:
-    """In the order of the outputs, of which the fork lets the later win."""
+    """The keys are in the order of the outputs. Where two give one slice, the fork takes the later."""
     return policy.metadata_of(wiring, in_merge_order(wiring.interfaces))
 
 
 def _shapes(metadata: dict[str, dict[str, Any]]) -> dict[str, tuple[int, ...]]:
-    """Of the inputs that the fork allocates: those of the first two components."""
+    """The fork allocates only the inputs of the first two components, with these shapes."""
     return {name: shape for each in list(metadata.values())[:2] for name, shape in each["input_shapes"].items()}
 
 
