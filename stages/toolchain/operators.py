@@ -4,7 +4,6 @@ Its table of operators has no public name, so it is recognised by what it holds:
 Where no such table is found, nodes go to the compile unchecked, and `Contiguous` becomes `Identity`.
 """
 
-import dataclasses
 import enum
 import functools
 import inspect
@@ -71,8 +70,9 @@ def signature(operator: str, domain: str, version: int) -> inspect.Signature | N
     if (domain := domain or _STANDARD) not in _domains():
         return None
     if isinstance(function := table.get(operator), dict):  # one function for each operator set that changed it
-        opsets = ((dataclasses.astuple(opset), each) for opset, each in function.items())
-        by_version = {since: each for (own, since), each in opsets if own.value == domain and since <= version}
+        by_version = {
+            since: each for (own, since), each in function.items() if own.value == domain and since <= version
+        }
         function = by_version.get(max(by_version, default=None))
     return inspect.signature(function) if function else None
 
