@@ -17,8 +17,14 @@ def narrow_stores() -> None:
 
     def narrowed(store: Any) -> Any:
         place, value, *rest = store.src
-        is_too_wide = place.dtype == dtypes.half and value.dtype == dtypes.float
-        return store.replace(src=(place, value.cast(dtypes.half), *rest)) if is_too_wide else None
+        if place.dtype != dtypes.half or value.dtype != dtypes.float:
+            return None
+        if (lanes := value.max_numel()) == 1:
+            return store.replace(src=(place, value.cast(dtypes.half), *rest))
+        # OpenCL cannot cast a whole vector. This late, an index must have a type, and trees order the two differently.
+        indices = (type(store).const(b=lane, dtype=dtypes.int) for lane in range(lanes))
+        first, *others = (value.index(index).cast(dtypes.half) for index in indices)
+        return store.replace(src=(place, first.stack(*others), *rest))
 
     rules = PatternMatcher([(UPat(Ops.STORE, name="store"), narrowed)])
     patches.LATE_RULES.set(patches.LATE_RULES.current + rules)
