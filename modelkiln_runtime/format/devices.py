@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+ADRENO = "QCOM"  # tinygrad's name for a comma device's own GPU
+_MESA, _QUALCOMM = "IR3", "CL"  # the renderers of its two compilers
+
 
 @dataclass(frozen=True)
 class DeviceSpec:
@@ -47,6 +50,20 @@ class Dev:
         """Whether it uses an eGPU."""
         return any(spec.interface.upper().startswith("USB") for spec in self.specs)
 
+    @property
+    def fits_a_car(self) -> bool:
+        """Whether its default device is a comma device's own GPU, or its eGPU."""
+        return self.default.name == ADRENO or (self.default.name == "AMD" and self.is_external)
+
+    @property
+    def names_mesa(self) -> bool:
+        """Whether it asks for Mesa's compiler for the Adreno. One that names neither leaves the choice open."""
+        return self.lists(ADRENO, _MESA)
+
+    @property
+    def names_qualcomm(self) -> bool:
+        return self.lists(ADRENO, _QUALCOMM)
+
     def of(self, device: str) -> DeviceSpec:
         """How a device is opened, whether or not it is listed."""
         name = device_name(device)
@@ -67,9 +84,7 @@ def device_name(device: str) -> str:
 
 def asks_for_mesa(env: Mapping[str, str]) -> bool:
     """For an Adreno, in place of Qualcomm's compiler. Older tinygrads are told in a variable of its own."""
-    return (
-        Dev.parse(env.get("DEV", "")).lists("QCOM", "IR3") or env.get("QCOM_IR3") == "1" or env.get("QCOM_CC") == "IR3"
-    )
+    return Dev.parse(env.get("DEV", "")).names_mesa or env.get("QCOM_IR3") == "1" or env.get("QCOM_CC") == _MESA
 
 
 @dataclass(frozen=True)
@@ -89,6 +104,7 @@ class DeviceFacts:
     optimized: bool = False  # our kernel options were measured to beat tinygrad's on it
     needs_firmware: bool = False
     float64: bool = True  # every device of its kind computes in that type
+    textures: bool = False  # tinygrad keeps tensors in textures there if IMAGE is set
     visible: str = ""  # the variable that chooses among several
     node: str = ""  # a file that shows this machine to have one
     shared: bool = False  # its driver serves several processes at once, and survives a fork that leaves it alone
@@ -107,17 +123,18 @@ DEVICES = {
         node="/dev/nvidiactl",
         shared=True,
     ),
-    "QCOM": DeviceFacts(
+    ADRENO: DeviceFacts(
         "a comma device",
-        CrossFacts(("IR3", "CL"), "a630", r"a630", ",IMAGE_PITCH_ALIGNMENT=64"),
+        CrossFacts((_MESA, _QUALCOMM), "a630", r"a630", ",IMAGE_PITCH_ALIGNMENT=64"),
         node="/dev/kgsl-3d0",
+        textures=True,
         float64=False,
     ),
     "AMD": DeviceFacts(
         "an AMD GPU and libLLVM", CrossFacts(("LLVM",), "gfx1200", r"gfx[0-9a-f]{3,4}"), needs_firmware=True
     ),
     "HIP": DeviceFacts("an AMD GPU and ROCm", visible="HIP_VISIBLE_DEVICES"),
-    "CL": DeviceFacts("an OpenCL driver", float64=False),
+    "CL": DeviceFacts("an OpenCL driver", textures=True, float64=False),
     "METAL": DeviceFacts("a Mac", node="/System/Library/Frameworks/Metal.framework", float64=False),
 }
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from ..errors import KilnError
-from .devices import Dev, DeviceSpec
+from .devices import Dev, DeviceSpec, facts_of
 
 FLOOR = "commit d2bb1bcb of August 2025, which openpilot 0.10.0 pins"
 HOST_SETTING = "HCQ_RUNTIME_DEV"  # names the device that runs the programs which submit a GPU's kernels
@@ -100,7 +100,7 @@ class Tree:
         if (host := next((spec for spec in specs[1:] if spec.name == "CPU"), None)) and self.compiles_host_code(env):
             # The newest trees take the host's compiler and architecture from this setting, and earlier ones from DEV.
             settings[HOST_SETTING] = str(host) if self._says("helpers.py", rf'_DEV\("{HOST_SETTING}"') else "CPU"
-        has_textures = Dev.parse(env["DEV"]).default.name in ("QCOM", "CL")
+        has_textures = facts_of(Dev.parse(env["DEV"]).default.name).textures
         if env.get("IMAGE") == "1" and has_textures and self._says("tensor.py", "IMAGE >= 2"):
             settings["IMAGE"] = "2"  # which is what gave textures until March 2026
         return settings

@@ -45,7 +45,7 @@ def choice_problem(toolchain: Toolchain) -> str | None:
     if asks_for_mesa(toolchain.env) and not asks_for_mesa(os.environ):
         settings = " ".join(f"{name}='{value}'" for name, value in TREE.settings({"DEV": str(toolchain.dev)}).items())
         return f"its kernels are Mesa's, which tinygrad would take for Qualcomm's: set {settings}"
-    if toolchain.dev.lists("QCOM", "CL") and asks_for_mesa(os.environ):
+    if toolchain.dev.names_qualcomm and asks_for_mesa(os.environ):
         return "its kernels are Qualcomm's, which tinygrad would take for Mesa's: leave IR3 out of DEV"
     return None
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from modelkiln_runtime.format.devices import Dev
+from modelkiln_runtime.format.devices import ADRENO, Dev
 from pipeline.registry.document import Document
 from pipeline.registry.schema import TargetEntry
 from pipeline.text import suggest
@@ -20,7 +20,7 @@ BUILT_IN = {
     "qcom": _built_in("DEV=QCOM IMAGE=1 FLOAT16=1 NOLOCALS=1 JIT_BATCH_SIZE=0 OPENPILOT_HACKS=1"),
     # openpilot no longer sets FLOAT16 for the eGPU. Together with OPENPILOT_HACKS it would round float32 values.
     "amd-egpu": _built_in(
-        "DEV=USB+AMD:LLVM JIT_BATCH_SIZE=0 GMMU=0 OPENPILOT_HACKS=1 TC_OPT=2 TC_MIN_GLOBALS=32", warp_device="QCOM"
+        "DEV=USB+AMD:LLVM JIT_BATCH_SIZE=0 GMMU=0 OPENPILOT_HACKS=1 TC_OPT=2 TC_MIN_GLOBALS=32", warp_device=ADRENO
     ),
 }
 

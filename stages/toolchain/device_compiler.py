@@ -8,9 +8,10 @@ import subprocess
 from tinygrad import Device
 
 from modelkiln_runtime.files import file_sha256
+from modelkiln_runtime.format.devices import ADRENO
 
 # By a word in the name of tinygrad's class, the library of a compiler that does not tell its version.
-_LIBRARIES = {"QCOM": "libllvm-qcom", "HIP": "libamd_comgr", "IR3": "libtinymesa", "LLVM": "libLLVM"}
+_LIBRARIES = {ADRENO: "libllvm-qcom", "HIP": "libamd_comgr", "IR3": "libtinymesa", "LLVM": "libLLVM"}
 
 
 def describe(device: str) -> str:

@@ -35,7 +35,7 @@ def choose(
                 publication.notes.append(f"{model.name}: {objection.text}")
             else:
                 publication.refusals.append(f"{model.name}: {objection.text}, or --allow {objection.reason}")
-        if export and release.manifest.toolchain.dev.lists("QCOM", "IR3"):
+        if export and release.manifest.toolchain.dev.names_mesa:
             publication.notes.append(
                 f"{model.name}: its kernels are Mesa's, so a fork that sets DEV=QCOM cannot run it"
             )

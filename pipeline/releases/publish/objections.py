@@ -91,7 +91,7 @@ def _other_objections(project: Project, folder: Path, manifest: Manifest, export
         yield Objection("unverified", text, "cross-built")
     if manifest.synthetic:
         yield Objection("synthetic", "its weights are made up: leave it out", "synthetic")
-    if export and tools.device != "QCOM" and not (tools.device == "AMD" and tools.dev.is_external):
+    if export and not tools.dev.fits_a_car:
         yield Objection("device", f"it is built for {tools.hardware}, which no car has: choose another target=")
     elif export and manifest.cameras and _CAR_CAMERAS.isdisjoint(manifest.cameras):
         yield Objection("device", "it has a warp for no camera that a car has: change its `cameras`")
