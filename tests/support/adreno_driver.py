@@ -2,10 +2,12 @@
 
 It gives out host memory, and reads the command packets. Each launch is held to what the hardware allows. Mesa's shaders
 are not run. Those of the stand-in for Qualcomm's compiler are, with the arguments that the packets point to.
+A timed launch is not run either: tinygrad makes hundreds to choose a work group, and each takes the same time.
 """
 
 import ctypes
 import functools
+import itertools
 import math
 import mmap
 import struct
@@ -18,6 +20,7 @@ from stages.emulate.opencl import Kernel, Texture
 from tests.support.qualcomm_stand_in import FIRST_ARGUMENT, parameters
 
 launches = []  # of each: its threads in a group, its textures, and the number of the submission that held it
+_clock = itertools.count(1000, 1000)
 _kernel = functools.cache(Kernel)
 
 
@@ -53,7 +56,7 @@ class Driver(FileIOInterface):
         return 0
 
     def execute(self, words):
-        at = 0
+        at, is_timed = 0, False
         while at < len(words):
             header, is_command = words[at], words[at] >> 28 == 7
             body = words[at + 1 : at + 1 + (header & (0x3FFF if is_command else 0x7F))]
@@ -62,12 +65,15 @@ class Driver(FileIOInterface):
                 self.registers.update(enumerate(body, header >> 8 & 0x3FFFF))
             elif (command := header >> 16 & 0x7F) == mesa.CP_EVENT_WRITE and len(body) == 4:
                 ctypes.c_uint32.from_address(body[1] | body[2] << 32).value = body[3]
+            elif command == mesa.CP_REG_TO_MEM:  # a timestamp
+                is_timed = True
+                ctypes.c_uint64.from_address(body[1] | body[2] << 32).value = next(_clock)
             elif command == mesa.CP_LOAD_STATE6_FRAG:
                 kind = (_field(body[0], f"CP_LOAD_STATE6_0_STATE_{part}") for part in ("TYPE", "BLOCK"))
                 if tuple(kind) == (mesa.ST_CONSTANTS, mesa.SB6_CS_SHADER):
                     self.constants = body[1] | body[2] << 32
             elif command in (mesa.CP_EXEC_CS, mesa.CP_RUN_OPENCL):
-                self.launch(is_opencl=command == mesa.CP_RUN_OPENCL)
+                self.launch(is_run=command == mesa.CP_RUN_OPENCL and not is_timed)
 
     def address(self, register):
         return self.registers[register] | self.registers[register + 1] << 32
@@ -83,7 +89,7 @@ class Driver(FileIOInterface):
             assert any(all(end in span for end in ends) for span in self.allocations.values()), "a texture overruns"
             yield address, Texture(height, width, pitch, itemsize)
 
-    def launch(self, is_opencl):
+    def launch(self, is_run):
         shape, config = mesa.REG_A6XX_SP_CS_NDRANGE_0, self.registers[mesa.REG_A6XX_SP_CS_CONFIG]
         size = [_field(self.registers[shape], f"A6XX_SP_CS_NDRANGE_0_LOCALSIZE{axis}") + 1 for axis in "XYZ"]
         groups = [self.registers[shape + 9 + axis] for axis in range(3)]
@@ -91,7 +97,7 @@ class Driver(FileIOInterface):
         read = [*self.textures(mesa.REG_A6XX_SP_CS_TEXMEMOBJ_BASE, _field(config, "A6XX_SP_CS_CONFIG_NTEX"))]
         written = [*self.textures(mesa.REG_A6XX_SP_CS_UAV_BASE, _field(config, "A6XX_SP_CS_CONFIG_NUAV"))]
         launches.append({"threads": math.prod(size), "textures": len(read + written), "submission": self.submissions})
-        if is_opencl:
+        if is_run:
             self.run(groups, size, {"read_only": read, "write_only": written})
 
     def run(self, groups, size, textures):

@@ -7,11 +7,14 @@ import sys
 import pytest
 
 from benchmarks.sshd import HOST
+from tests.support import trees
+from tests.support.adreno_tree import with_fake_adreno
 from tests.support.disks import small_disk
 from tests.support.fake_comma import FakeComma
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import TINY
 from tests.support.processes import wait_until
+from tests.support.small_onnx import write_dense
 from tests.support.ssh_device import needs_sshd
 
 pytestmark = [pytest.mark.slow, needs_sshd, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
@@ -24,7 +27,9 @@ def test_a_time_from_slow_cores_is_neither_judged_nor_kept(kiln, device):
     assert f"cannot use the fast cores of {HOST}" in kiln.run().output
     checks = kiln.manifest("m", "car")["units"]["network"]["checks"]
     assert "step_ms" in checks["not_made"] and "step_ms" not in checks["passed"]
-    assert json.loads((kiln.release("m", "car") / "measurements.json").read_text())["network"]["step_ms"] is None
+    assert (
+        json.loads((kiln.release("m", "car") / "measurements.json").read_text())["units"]["network"]["step_ms"] is None
+    )
     comma.mend_the_core()
     assert "and the model's limit is 1e-06" in kiln.fail().output
     wait_until(comma.is_as_parked)
@@ -68,3 +73,16 @@ def test_a_drive_ends_a_build_on_the_device_itself(kiln, tmp_path):
         comma.drive(True)
         assert "openpilot is driving on this machine" in build.communicate()[0]
     assert build.returncode == 1 and not comma.stays_on()
+
+
+def test_a_native_qcom_build_on_the_fake_driver(kiln, device, tmp_path):
+    comma, tree = FakeComma(device.root).park(), with_fake_adreno(trees.released("0.14.0"), tmp_path / "tree")
+    write_dense(kiln.folder / "dense.onnx", width=64)
+    model = {"onnx": {"network": "dense.onnx"}, "limits": {"step_ms": 1e6}}
+    plain = {"MODELKILN_WITHOUT": "canonical pickles, kernel cache, kernel options, quick start"}  # a short probe
+    device.registry(kiln, {"m": model}, {"extends": "qcom", "tinygrad": str(tree), "env": plain}).run()
+    manifest = kiln.manifest("m", "car")
+    assert (manifest["toolchain"]["device"], manifest["toolchain"]["cross"]) == ("QCOM", False)
+    assert {"parity", "step_ms"} <= {*manifest["units"]["network"]["checks"]["passed"]}
+    assert b"image2d_t" in (kiln.release("m", "car") / "network_tinygrad.pkl").read_bytes()
+    wait_until(comma.is_as_parked)
