@@ -12,7 +12,7 @@ from stages.accelerate import patches
 from stages.accelerate.store import Store
 from stages.protocol.messages import Context
 
-_held = contextlib.ExitStack()  # until the process ends
+_locks = contextlib.ExitStack()  # they are held until the process ends
 
 
 def look() -> None:
@@ -20,7 +20,7 @@ def look() -> None:
 
 
 def use_our_cache(context: Context) -> None:
-    """What a compiler made of a source goes to the store. The file is shared only for the sake of beam searches."""
+    """Keeps compiled binaries in the store. Steps share an SQLite file only if they keep beam searches' results."""
     store = Store(context, "binaries")
 
     def get(compiler: str, source: str) -> bytes | None:
@@ -36,12 +36,12 @@ def use_our_cache(context: Context) -> None:
 
 
 def _shared_database(context: Context) -> Path:
-    """Each toolchain has its own. One that is damaged is begun anew."""
+    """Each toolchain has a database of its own. A damaged one is deleted."""
     tools = context.tools
     name = hashlib.sha256(json.dumps([tools.tinygrad, tools.compiler, tools.arch]).encode()).hexdigest()[:16]
     path = context.cache / "tinygrad" / f"{name}.db"
     try:
-        _held.enter_context(locked(path.with_suffix(".lock"), shared=True))  # which keeps eviction away
+        _locks.enter_context(locked(path.with_suffix(".lock"), shared=True))  # eviction skips a locked file
         if path.exists():
             os.utime(path)
             if _is_damaged(path):
@@ -57,4 +57,4 @@ def _is_damaged(path: Path) -> bool:
         with contextlib.closing(sqlite3.connect(path)) as database:
             return bool(database.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok")
     except sqlite3.DatabaseError as error:
-        return not isinstance(error, sqlite3.OperationalError)  # which only says that it is busy
+        return not isinstance(error, sqlite3.OperationalError)  # that error only means that it is busy

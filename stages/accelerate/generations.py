@@ -23,29 +23,32 @@ from stages.accelerate.patches import Patch
 _UNIQUE = getattr(Ops, "UNIQUE", None)
 _PARAMETERS = ("PARAM", "DEFINE_GLOBAL", "DEFINE_VAR")
 
-# Is told the buffers of a call that the JIT runs only once, and those of them that have yet to get a content.
-# It answers whether the call must wait for the weights.
-MustWait = Callable[[Sequence[Buffer], Sequence[Buffer]], bool]
+# A one-time call does not depend on the JIT's arguments, so tinygrad runs it only during the capture. This function
+# takes all of such a call's buffers, and those that are still empty. It says whether the call needs the weights.
+NeedsWeights = Callable[[Sequence[Buffer], Sequence[Buffer]], bool]
 
 
-class Calls(Protocol):
-    def holding_back(self, jit: Any, must_wait: MustWait, held: list[Any]) -> AbstractContextManager[None]:
-        """A context for a capture, in which the one-time calls that must wait go to `held`, ready to be pickled."""
+class JitAdapter(Protocol):
+    """What relinking needs to do with a JIT's calls."""
 
-    def run(self, held: Sequence[Any]) -> None: ...
+    def holding_back(self, jit: Any, needs_weights: NeedsWeights, held: list[Any]) -> AbstractContextManager[None]:
+        """During a capture, appends the one-time calls that need the weights to `held`, and does not run them."""
+
+    def run(self, held: Sequence[Any]) -> None:
+        """Runs the calls that were held back."""
 
     def free_scratch(self, jit: Any, kept: set[Buffer]) -> list[Buffer]:
-        """Frees what each call of the JIT writes anew, but for `kept`. Gives that of it which cannot be freed."""
+        """Frees the buffers that every run overwrites, except `kept`. Returns those that must stay allocated."""
 
 
-class _Nodes:
+class _GraphJit:
     def __init__(self) -> None:
-        # For three days of April 2026 there was none, and calls were compiled only as they ran.
+        # For three days of April 2026 there was no such function, and calls were compiled only as they ran.
         found = Patch("tinygrad.codegen.compile:compile_linear", "tinygrad.engine.realize:compile_linear")
         self._compile = found.current if found.exists() else None
 
     @contextmanager
-    def holding_back(self, jit: Any, must_wait: MustWait, held: list[Any]) -> Iterator[None]:
+    def holding_back(self, jit: Any, needs_weights: NeedsWeights, held: list[Any]) -> Iterator[None]:
         def prune(original: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
             kept, once = original(*arguments)
             now: list[Any] = []
@@ -54,7 +57,7 @@ class _Nodes:
                 nodes = (node for argument in call.src[1:] for node in argument.toposort())
                 buffers = [node.buffer for node in nodes if node.op.name == "BUFFER"]
                 empty = [buffer for buffer in buffers if not buffer.is_allocated()]
-                (later if must_wait(buffers, empty) else now).append(call)
+                (later if needs_weights(buffers, empty) else now).append(call)
             linear = once.replace(src=tuple(later))
             held.append(self._compile(linear) if self._compile else linear)
             return kept, once.replace(src=tuple(now))
@@ -72,12 +75,12 @@ class _Nodes:
         return []
 
 
-class _Items:
+class _ListJit:
     @contextmanager
-    def holding_back(self, jit: Any, must_wait: MustWait, held: list[Any]) -> Iterator[None]:
+    def holding_back(self, jit: Any, needs_weights: NeedsWeights, held: list[Any]) -> Iterator[None]:
         def run(original: Callable[..., Any], item: Any, *arguments: Any, **options: Any) -> Any:
             is_one_time = options.get("jit") and jit.captured is None
-            if is_one_time and must_wait([buffer.base for buffer in item.bufs], self._written(item)):
+            if is_one_time and needs_weights([buffer.base for buffer in item.bufs], self._written(item)):
                 return held.append(item)
             return original(item, *arguments, **options)
 
@@ -106,12 +109,12 @@ class _Items:
             yield from getattr(item.prg, "jit_cache", [item])
 
     def _written(self, item: Any) -> list[Buffer]:
-        """The JIT's own arguments are None here."""
+        """Gives the buffers that the item writes. It leaves out the JIT's own arguments, which are None."""
         return [buffer.base for buffer in filter(None, vars(tinygrad_jit)["get_out_buffers_for_ei"](item))]
 
 
-def calls() -> Calls:
-    return _Items() if patches.RUN_ITEM.exists() and not hasattr(tinygrad_jit, "run_linear") else _Nodes()
+def jit_adapter() -> JitAdapter:
+    return _ListJit() if patches.RUN_ITEM.exists() and not hasattr(tinygrad_jit, "run_linear") else _GraphJit()
 
 
 def without_metadata() -> AbstractContextManager[Any]:
@@ -134,7 +137,10 @@ def kernels_to_lower(linear: UOp) -> dict[UOp, Any]:
 
 
 def renumbered(node: UOp, numbers: Iterator[int]) -> Any:
-    """A node's argument, with the next number if it holds a buffer's. Until July 2026 that is a node of its own."""
+    """Gives the node's argument, in which a buffer's number is replaced by the next of `numbers`.
+
+    Until July 2026 that number is a UNIQUE node of its own.
+    """
     if node.op is _UNIQUE:
         return next(numbers)
     if node.op.name in ("BUFFER", "ALLOC") and hasattr(node.arg, "slot") and node.arg.device is not None:
@@ -143,16 +149,16 @@ def renumbered(node: UOp, numbers: Iterator[int]) -> Any:
 
 
 def summary_of_program(item: Any) -> tuple[Any, ...] | None:
-    """What a compiled program does, without the many nodes that it was made from. None for anything else."""
+    """Gives a compiled program's code and launch sizes, without the nodes that it was made from. Others give None."""
     if type(item) is UOp:
         return (item.arg, item.src[-1]) if item.op.name == "PROGRAM" else None
     return (item.src, item.global_size, item.local_size) if type(item).__name__ == "ProgramSpec" else None
 
 
 def without_instructions(program: Any) -> Any:
-    """A program that keeps its source, binary, parameters and estimates, and not the nodes that it was rendered from.
+    """Drops the nodes that a program was rendered from, and keeps its source, binary, parameters and estimates.
 
-    Those are nearly all of a pickle's objects, and whatever loads or first calls a JIT walks through them.
+    Those nodes are nearly all of a pickle's objects, and whatever loads or first calls a JIT walks through them.
     """
     if type(program) is not UOp:
         bare = copy.copy(program)

@@ -26,7 +26,7 @@ def look() -> None:
 
 
 class _Cache:
-    """A kernel is known as it was scheduled, before it is given options."""
+    """A kernel's key is made from its tree as the scheduler wrote it, before any options are applied."""
 
     def __init__(self, context: Context, entry_of: EntryOf | None, tally: KernelTally) -> None:
         self._tools, self._entry_of, self._tally = context.tools, entry_of, tally
@@ -35,29 +35,29 @@ class _Cache:
         self._is_lowering = False
 
     def lower_one(self, original: Callable[..., Any], tree: UOp, renderer: Any, *more: Any, **options: Any) -> Any:
-        if self._is_lowering or more or options:  # a search, which tries many programs
+        if self._is_lowering or more or options:  # these come from a search, whose many programs are not kept
             return original(tree, renderer, *more, **options)
-        if not self._recall(key := self._key(tree, renderer)):
+        if not self._fetch(key := self._key(tree, renderer)):
             channel.progress(self._tally.lowered, None, "kernels")
             self._tally.lowered += 1
             self._programs[key] = self._lower(key, lambda: original(tree, renderer))
         return self._programs[key]
 
     def lower_all(self, original: Callable[..., UOp], linear: UOp, *more: Any, **options: Any) -> UOp:
-        """With all the kernels in hand, other cores can help."""
+        """Takes all of a schedule's kernels at once, so that child processes can lower some on other cores."""
         renderers = generations.kernels_to_lower(linear)
         keys = {call: self._key(call.src[0], renderer) for call, renderer in renderers.items()}
-        missing = {key: call for call, key in keys.items() if not self._recall(key)}
+        missing = {key: call for call, key in keys.items() if not self._fetch(key)}
 
         def lower(key: str) -> Any:
             return self._lower(key, lambda: original(linear.replace(src=(missing[key],))).src[0].src[0])
 
         # A GPU's driver may not survive a fork, and a search must have the device to itself.
         tools = self._tools
-        survives = tools.cross or tools.device == "CPU" or is_shared((tools.device, tools.warp_device), tools.env)
-        may_fork = survives and not any(call.src[0].arg.beam for call in missing.values())
-        with working_ahead(list(missing), lower) if may_fork else nullcontext(missing) as in_turn:
-            for done, key in enumerate(in_turn):
+        survives_fork = tools.cross or tools.device == "CPU" or is_shared((tools.device, tools.warp_device), tools.env)
+        may_fork = survives_fork and not any(call.src[0].arg.beam for call in missing.values())
+        with working_ahead(list(missing), lower) if may_fork else nullcontext(missing) as ordered_keys:
+            for done, key in enumerate(ordered_keys):
                 channel.progress(done, len(missing), "kernels")
                 self._programs[key] = lower(key)
         self._tally.lowered += len(missing)
@@ -65,23 +65,23 @@ class _Cache:
         return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)), *more, **options)
 
     def _key(self, tree: UOp, renderer: Any) -> str:
-        """It covers every setting, since which of them shape a program differs from one tinygrad to the next."""
+        """The key covers every setting, since which of them shape a program differs from one tinygrad to the next."""
         known = helpers.ContextVar._cache
         settings = sorted((name, repr(known[name].value)) for name in known if name != _DEVICE_GUARD)
         target = getattr(renderer, "target", None) or renderer.device
         entry = self._entry_of and self._entry_of(tree, renderer)
         return self._store.key(tree.key, getattr(tree, "tag", None), type(renderer).__name__, target, settings, entry)
 
-    def _recall(self, key: str) -> bool:
+    def _fetch(self, key: str) -> bool:
         if key not in self._programs and (body := self._store.get(key)):
             self._programs[key] = _loads(body)
             self._tally.from_cache += 1
         return key in self._programs
 
     def _lower(self, key: str, lower: Callable[[], Any]) -> Any:
-        """Gives the program as the cache would, so that both lead to the same bytes."""
-        if not (body := self._store.has(key) and self._store.get(key)):  # another process may have done it meanwhile
-            if patches.NAME_COUNTER.exists():  # or a kernel's name would count those of its shape that came before
+        """Returns the program unpickled, as a cache hit does, so that a hit and a miss give the same artifact."""
+        if not (body := self._store.has(key) and self._store.get(key)):  # another process may have just stored it
+            if patches.NAME_COUNTER.exists():  # tinygrad numbers kernels of one shape, so names would depend on order
                 patches.NAME_COUNTER.current.clear()
             self._is_lowering = True
             try:

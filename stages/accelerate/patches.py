@@ -1,10 +1,10 @@
-"""Everything that a native build replaces in tinygrad. A cross-build's fake devices add theirs in cross/.
+"""Everything that a native build replaces in tinygrad. A cross-build's fake devices add theirs in emulate/.
 
 The runtime, which ships without this package, replaces two more things: `fetch_fw`, so that an eGPU takes the device's
 own firmware (fast/firmware.py), and `Device._canonicalize`, where a device had another name (run/compatibility.py).
 
 A patch names what it replaces as "module:attribute". Where generations of tinygrad keep that in different places,
-it names each, and the first that exists is meant. No file of the tree is ever changed.
+it names each place, and the first that exists is used. No file of the tree is ever changed.
 """
 
 import importlib
@@ -47,7 +47,7 @@ class Patch:
         return getattr(*self._find())
 
     def set(self, value: Any) -> None:
-        """For the rest of the process."""
+        """Replaces it for the rest of the process."""
         setattr(*self._find(), value)
 
     @contextmanager
@@ -60,34 +60,34 @@ class Patch:
             self.set(original)
 
     def wrapped(self, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-        """As `replaced`, for a function. The wrapper gets the original as its first argument."""
+        """Replaces a function for a while. The wrapper gets the original as its first argument."""
         original = self.current
         return self.replaced(lambda *arguments, **options: wrapper(original, *arguments, **options))
 
 
-# Every build.
+# The cache of binaries. The lookup moved to the renderer's module after 0.14.
 CACHE_FILE = Patch("tinygrad.helpers:CACHEDB")
 GET_BINARY = Patch("tinygrad.device:diskcache_get", "tinygrad.renderer:diskcache_get")
 PUT_BINARY = Patch("tinygrad.device:diskcache_put", "tinygrad.renderer:diskcache_put")
-OPERATORS = Patch(f"{_READER}.onnx_ops")  # kernels/cuda/row_kernels.py wraps three of them
 
 # Builds with textures.
 LATE_RULES = Patch("tinygrad.codegen:pm_cast_float_alu")  # the first to run once textures are chosen, and types fixed
 
 # Relinking: the calls that a JIT runs only once are held back, and constants are read during its capture.
-PRUNE = Patch("tinygrad.engine.jit:prune_linear")  # this and the next, since April 2026
+PRUNE = Patch("tinygrad.engine.jit:prune_linear")  # this and the next are used since April 2026
 RUN_CAPTURED = Patch("tinygrad.engine.jit:CapturedJit.__call__")
-RUN_ITEM = Patch("tinygrad.engine.realize:ExecItem.run")  # until then
+RUN_ITEM = Patch("tinygrad.engine.realize:ExecItem.run")  # this is used for older trees
 READ_CONSTANT = Patch(f"{_READER}._to_python_const", f"{_READER}.to_python_const")
 
 # The kernel cache and kernel options.
 LOWER_ALL = Patch("tinygrad.codegen.compile:lower_and_compile", "tinygrad.engine.realize:lower_and_compile")
-LOWER_ONE = Patch("tinygrad.codegen:do_to_program", "tinygrad.engine.realize:get_program")  # until August 2026
+LOWER_ONE = Patch("tinygrad.codegen:do_to_program", "tinygrad.engine.realize:get_program")  # for older trees
 NAME_COUNTER = Patch(
     "tinygrad.codegen.opt.postrange:Scheduler.kernel_cnt", "tinygrad.codegen.opt.kernel:Kernel.kernel_cnt"
 )
 REWRITE = Patch("tinygrad.uop.ops:RewriteContext.unified_rewrite")
-LOAD_SETTINGS = Patch("tinygrad.codegen.late.coalesce:getenv")  # CUDA loads eight float16 values at once
+OPERATORS = Patch(f"{_READER}.onnx_ops")  # kernels/cuda/row_kernels.py wraps three of them
+LOAD_SETTINGS = Patch("tinygrad.codegen.late.coalesce:getenv")  # lets CUDA load eight float16 values at once
 
 # A quick start.
 PATTERN_CODE = Patch("tinygrad.uop.upat:_get_code")

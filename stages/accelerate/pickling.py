@@ -32,7 +32,7 @@ _BUFFER_FIELDS = list(inspect.signature(Buffer).parameters)
 
 
 def _unshared(value: Any) -> Any:
-    """An equal value in which equal strings are one object, and nothing else that is compared by value is."""
+    """Gives an equal value, in which equal strings are one object and all other equal values are separate objects."""
     kind: Any = type(value)
     if kind in _LEFT_ALONE:
         return value
@@ -53,10 +53,10 @@ def _is_compared_by_value(kind: type) -> bool:
     return issubclass(kind, float) or bool(traits and traits.frozen and traits.eq)
 
 
-class _Canonical(pickle.Pickler):
-    """It edits each object's own reduction, since the constructors differ from one tinygrad to the next."""
+class _CanonicalPickler(pickle.Pickler):
+    """This pickler edits each object's own reduction, since the constructors differ from one tinygrad to the next."""
 
-    numbers: ClassVar[Iterator[int]]  # for buffers, in the order in which they are met
+    numbers: ClassVar[Iterator[int]]  # buffers get these in the order in which they are pickled
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) is UOp:
@@ -74,18 +74,18 @@ class _Canonical(pickle.Pickler):
         return _unshared(item.__reduce_ex__(containers.PROTOCOL))
 
 
-class _Outline(_Canonical):
-    """Much quicker, and never loaded: a program stands as its machine code, and a buffer as the hash of its content."""
+class _SummaryPickler(_CanonicalPickler):
+    """Writes a short form that is only hashed: the machine code for a program, and the content's hash for a buffer."""
 
     def reducer_override(self, item: Any) -> Any:
         if (summary := generations.summary_of_program(item)) is not None:
             return tuple, (_unshared(summary),)
         if isinstance(item, Buffer) and item.base is item and item.is_allocated():
             return bytes, (hashlib.sha256(memory.read(item, allow_zero_copy=True)).digest(),)
-        return _Canonical.reducer_override(self, item)
+        return _CanonicalPickler.reducer_override(self, item)
 
 
-def _numbering(base: type[_Canonical], first: int) -> type[pickle.Pickler]:
+def _numbering(base: type[_CanonicalPickler], first: int) -> type[pickle.Pickler]:
     return type(base.__name__, (base,), {"numbers": count(first)})
 
 
@@ -95,32 +95,34 @@ def look() -> None:
 
 @no_collections()
 def dump(value: Any, file: BinaryIO, container: str) -> None:
-    """As `containers.dump`. Buffers are numbered from the hash of the content.
+    """Writes what `containers.dump` writes, but with buffers numbered from the hash of the content.
 
-    Whatever is allocated is written, so dump a JIT before it has run: its scratch memory is then not.
+    Every allocated buffer is written, so dump a JIT before its first run allocates its scratch memory.
     """
     value, digest = _unshared(value), hashlib.sha256(container.encode())
-    _numbering(_Outline, 0)(cast(BinaryIO, types.SimpleNamespace(write=digest.update)), containers.PROTOCOL).dump(value)
-    containers.dump(value, file, container, _numbering(_Canonical, first_number(digest.hexdigest())))
+    _numbering(_SummaryPickler, 0)(
+        cast(BinaryIO, types.SimpleNamespace(write=digest.update)), containers.PROTOCOL
+    ).dump(value)
+    containers.dump(value, file, container, _numbering(_CanonicalPickler, first_number(digest.hexdigest())))
 
 
 @no_collections()
 def dump_with_ids(value: Any, file: BinaryIO, ids: Mapping[Buffer, int], digest: str) -> None:
-    """Each buffer in `ids` stands as its number there."""
+    """Writes only the id of each buffer in `ids`, so that `load_with_ids` can put another in its place."""
 
-    class Leaving(_Canonical):
+    class WritingIds(_CanonicalPickler):
         numbers = count(first_number(digest))
 
         def persistent_id(self, item: Any) -> int | None:
             return ids.get(item) if isinstance(item, Buffer) else None
 
-    Leaving(file, containers.PROTOCOL).dump(value)
+    WritingIds(file, containers.PROTOCOL).dump(value)
 
 
 @no_collections()
 def load_with_ids(file: BinaryIO, by_id: Sequence[Buffer]) -> Any:
-    class Filling(pickle.Unpickler):
+    class ResolvingIds(pickle.Unpickler):
         def persistent_load(self, index: int) -> Buffer:
             return by_id[index]
 
-    return Filling(file).load()
+    return ResolvingIds(file).load()

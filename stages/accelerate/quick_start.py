@@ -20,7 +20,7 @@ from stages.protocol.messages import Context
 _USES_THE_CPU = "CPU" in os.environ.get("DEV", "")
 _MATCHED = ("dtype", "match_dtype", "match_tag", "arg", "name", "is_any", "strict_length", "required_len")
 
-# What some tinygrads import only as a CPU device opens or runs. A fork server so imports it once for all its stages.
+# Some tinygrads import these only as a CPU device opens or runs. Here a fork server imports them once for all stages.
 for _name in ("ops_cpu", "ops_npy", "support.compiler_cpu", "graph.hcq", "ops_rdma") if _USES_THE_CPU else ():
     with contextlib.suppress(Exception):  # opening the device meets the error again, and reports it
         importlib.import_module(f"tinygrad.runtime.{_name}")
@@ -31,31 +31,31 @@ def look() -> None:
 
 
 def install(context: Context, checking: bool = False) -> None:
-    """Before any device opens. `checking` does all the work anyway, and fails where what was kept differs."""
-    _keep_patterns(context, checking)
+    """Call it before any device opens. With `checking`, all is generated anew, and must equal what was cached."""
+    _cache_patterns(context, checking)
     if _USES_THE_CPU and patches.CPU_PROGRAMS.exists() and hasattr(codegen, "to_program_key"):
-        _keep_device_programs(context)
+        _cache_device_programs(context)
 
 
-def _shape_of(pattern: Any) -> tuple[Any, ...]:
-    """All that the generated code depends on."""
+def _structure_of(pattern: Any) -> tuple[Any, ...]:
+    """Gives every part of a rewrite pattern that its generated code depends on."""
     sources = [
-        _shape_of(next(option)) if isinstance(option, itertools.repeat) else list(map(_shape_of, option))
+        _structure_of(next(option)) if isinstance(option, itertools.repeat) else list(map(_structure_of, option))
         for option in pattern.src or ()
     ]
     matches = [value for name in _MATCHED if not callable(value := getattr(pattern, name, None))]
     return sorted(map(int, pattern.op or ())), matches, sources
 
 
-def _keep_patterns(context: Context, checking: bool) -> None:
-    """The code generated for rewrite patterns. It is one file, which a process that met new ones writes again."""
+def _cache_patterns(context: Context, checking: bool) -> None:
+    """Caches the code generated for rewrite patterns in one file, which a process rewrites if it met new patterns."""
     store = Store(context, "patterns")
     key = store.key(sys.version)
     known: dict[str, tuple[bytes, bytes] | None] = marshal.loads(body) if (body := store.get(key)) else {}
     generate, count = patches.PATTERN_CODE.current, len(known)
 
-    def recall(pattern: Any, has_ctx: bool) -> Any:
-        if (name := repr((_shape_of(pattern), has_ctx))) not in known or checking:
+    def cached_code(pattern: Any, has_ctx: bool) -> Any:
+        if (name := repr((_structure_of(pattern), has_ctx))) not in known or checking:
             found = generate(pattern, has_ctx)
             code = found and compile(found[0], "<pattern>", "exec")
             if name in known and (code, found and found[1]) != (_decoded(known[name]) or (None, None)):
@@ -68,15 +68,15 @@ def _keep_patterns(context: Context, checking: bool) -> None:
         if len(known) > count:
             store.put(key, marshal.dumps(known))
 
-    patches.PATTERN_CODE.set(recall)
+    patches.PATTERN_CODE.set(cached_code)
 
 
-def _decoded(kept: tuple[bytes, bytes] | None) -> Any:
-    return kept and (marshal.loads(kept[0]), pickle.loads(kept[1]))
+def _decoded(entry: tuple[bytes, bytes] | None) -> Any:
+    return entry and (marshal.loads(entry[0]), pickle.loads(entry[1]))
 
 
-def _keep_device_programs(context: Context) -> None:
-    """The four that the CPU device lowers as it opens, which takes longer than most stages' own work."""
+def _cache_device_programs(context: Context) -> None:
+    """Caches the four programs that 0.14's CPU device compiles as it opens, which takes longer than most stages."""
     store, original = Store(context, "kernels"), patches.CPU_PROGRAMS.current
 
     def lower(tree: Any, renderer: Any) -> Any:

@@ -20,7 +20,7 @@ _in_this_process: dict[str, bytes] = {}  # the templates of recipes that belong 
 
 def look() -> None:
     patches.READ_CONSTANT.current  # noqa: B018
-    generations.calls()
+    generations.jit_adapter()
 
 
 def relinked(compiler: Compiler, recipe: Recipe) -> Any:
@@ -33,7 +33,7 @@ def relinked(compiler: Compiler, recipe: Recipe) -> Any:
 
 
 def _is_weightless(recipe: Recipe) -> bool:
-    """Whether it can be captured without any weight."""
+    """Whether the recipe can be captured without reading any weight."""
     return all(network.architecture.digest for network in recipe.networks.values())
 
 

@@ -1,7 +1,7 @@
 """Remembers tinygrad's index arithmetic while it lowers one kernel.
 
-It simplifies each index from its leaves up, again for every condition and every shape that a texture could have. A
-kernel's indices share nearly all their nodes, and what a node simplifies to depends on nothing but the node.
+tinygrad simplifies each index from its leaves up, again for every condition and every shape that a texture could have.
+A kernel's indices share nearly all their nodes, and what a node simplifies to depends on nothing but the node.
 """
 
 import importlib
@@ -30,7 +30,7 @@ def remembered() -> Iterator[None]:
         else:
             return original(context, root)
         kind += (getattr(context, "enter_calls", None),)
-        # It is out of the table while in use: a rule may start a rewrite of the same kind, which must not write to it.
+        # The results leave the table while in use, since a rule may start a nested rewrite that must not change them.
         context.replace = results.pop(kind, {})
         result = original(context, root)
         results[kind] = context.replace

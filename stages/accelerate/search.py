@@ -34,9 +34,9 @@ from stages.process.channel import channel
 _ROUNDS = 15
 _GRAPHED_LAUNCHES = 16  # one launch of a few microseconds is lost in the timer's own cost
 _LEAST_GAIN = 1.03
-# Of each input value. That is several times what another order of summing, or a tensor core, amounts to.
-_SHAKES = {"float16": 2.0**-7, "float32": 2.0**-14}
-_SHAKEN_PAIRS = 8
+# Inputs are perturbed by this share. It is several times the error from another order of summing, or a tensor core.
+_PERTURBATIONS = {"float16": 2.0**-7, "float32": 2.0**-14}
+_PERTURBED_PAIRS = 8
 _EVICTION_BYTES = 2 << 20
 
 
@@ -47,7 +47,7 @@ class Kernel:
     tree: UOp
     call: UOp
     inputs: tuple[UOp, ...]
-    seconds: float  # of all its launches in one step
+    seconds: float  # the total of its launches in one run of the model
 
     @property
     def renderer(self) -> Renderer:
@@ -86,7 +86,7 @@ def time_in_turn(calls: list[UOp], inputs: tuple[UOp, ...], rounds: int = _ROUND
 
 
 def kernels_of(function: Callable[..., Any], arguments: Mapping[str, Tensor]) -> list[Kernel]:
-    """The distinct kernels of one step, with their default options and the values that the step left in its buffers."""
+    """Runs the function, and gives its distinct kernels with their default options and the buffers that they used."""
     jit, chooser = TinyJit(function, prune=True), Chooser()
     # With no buffer reused and no launches batched, every kernel can be run again alone.
     with choosing(chooser.choose), Context(NO_MEMORY_PLANNER=1, JIT=2):
@@ -116,8 +116,8 @@ def alternatives(kernel: Kernel) -> Iterator[Options]:
             yield options
 
 
-def _compile_in_forks(kernel: Kernel, batch: list[Options]) -> dict[Options, UOp]:
-    """tinygrad's own pool would not lower them our way."""
+def _compile_in_children(kernel: Kernel, batch: list[Options]) -> dict[Options, UOp]:
+    """tinygrad's own pool of workers would bypass our lowering for CUDA."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
 
         def program(index: int) -> Any:
@@ -128,7 +128,7 @@ def _compile_in_forks(kernel: Kernel, batch: list[Options]) -> dict[Options, UOp
                 write_sealed(path, path.name, body)
             return pickle.loads(body)
 
-        with working_ahead(range(len(batch)), program, for_a_fork=1) as indices:
+        with working_ahead(range(len(batch)), program, items_per_child=1) as indices:
             programs = {batch[index]: found for index in indices if (found := program(index)) is not None}
     calls = tuple(kernel.call.replace(src=(found, *kernel.call.src[1:])) for found in programs.values())
     return dict(zip(programs, realize.compile_linear(UOp(Ops.LINEAR, src=calls)).src, strict=True))
@@ -137,7 +137,7 @@ def _compile_in_forks(kernel: Kernel, batch: list[Options]) -> dict[Options, UOp
 def compile_calls(kernel: Kernel, batch: list[Options]) -> dict[Options, UOp]:
     """Leaves out options that tinygrad or the compiler refuses."""
     if is_cuda(kernel.renderer):
-        return _compile_in_forks(kernel, batch)
+        return _compile_in_children(kernel, batch)
     calls = [kernel.call.replace(src=(with_options(kernel.tree, options), *kernel.call.src[1:])) for options in batch]
     try:
         with (
@@ -158,55 +158,56 @@ def _result(kernel: Kernel, call: UOp) -> NDArray[np.float64]:
     return np.array(output.numpy(), np.float64)
 
 
-def _allowed(kernel: Kernel, expected: NDArray[np.float64]) -> NDArray[np.float64]:
-    """How far each value may be off: as far as it moves when the kernel's inputs are shaken, and two roundings."""
+def _tolerance(kernel: Kernel, expected: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Each value may be off by as much as it moves when the inputs are perturbed, or by two roundings."""
     buffers: list[Any] = [each.buffer for each in realize.resolve_params(kernel.call, kernel.inputs)]
     output, random = buffers[kernel.call.src[0].arg.outs[0]], np.random.default_rng(0)
     if (kind := output.numpy().dtype).kind != "f":
         return np.zeros_like(expected)
     read = {buffer: buffer.numpy().copy() for buffer in buffers if buffer is not output}
-    read = {buffer: values for buffer, values in read.items() if values.dtype.name in _SHAKES}
-    allowed = np.maximum(2 * np.finfo(kind).eps * np.abs(expected), np.finfo(kind).smallest_subnormal)
+    read = {buffer: values for buffer, values in read.items() if values.dtype.name in _PERTURBATIONS}
+    tolerance = np.maximum(2 * np.finfo(kind).eps * np.abs(expected), np.finfo(kind).smallest_subnormal)
 
     def fill(buffer: Any, values: NDArray[Any]) -> None:
         buffer.allocator._copyin(buffer._buf, memoryview(bytearray(values.astype(read[buffer].dtype).tobytes())))
 
-    for _ in range(_SHAKEN_PAIRS if read else 0):
+    for _ in range(_PERTURBED_PAIRS if read else 0):
         moves = {
-            buffer: _SHAKES[values.dtype.name] * random.uniform(-1, 1, values.shape) for buffer, values in read.items()
+            buffer: _PERTURBATIONS[values.dtype.name] * random.uniform(-1, 1, values.shape)
+            for buffer, values in read.items()
         }
-        for sign in (1, -1):  # both ways, so that a value which a Relu only just holds at 0 is let go
+        for sign in (1, -1):  # both signs, so that a value that a Relu only just clips to 0 moves too
             with np.errstate(all="ignore"):
                 for buffer, values in read.items():
                     fill(buffer, values * (1 + sign * moves[buffer]))
-                allowed = np.fmax(allowed, np.nan_to_num(np.abs(_result(kernel, kernel.call) - expected), posinf=0))
+                tolerance = np.fmax(tolerance, np.nan_to_num(np.abs(_result(kernel, kernel.call) - expected), posinf=0))
     for buffer, values in read.items():
         fill(buffer, values)
-    return np.asarray(np.nan_to_num(allowed, posinf=0))
+    return np.asarray(np.nan_to_num(tolerance, posinf=0))
 
 
-def _agrees(kernel: Kernel, call: UOp, expected: NDArray[np.float64], allowed: NDArray[np.float64]) -> bool:
+def _agrees(kernel: Kernel, call: UOp, expected: NDArray[np.float64], tolerance: NDArray[np.float64]) -> bool:
     try:
-        return bool(np.allclose(_result(kernel, call), expected, rtol=0, atol=allowed, equal_nan=True))
+        return bool(np.allclose(_result(kernel, call), expected, rtol=0, atol=tolerance, equal_nan=True))
     except RuntimeError:  # the device would not launch it
         return False
 
 
 def search(kernel: Kernel, seconds: float) -> Winner:
-    """Tries batches of candidates until the time is up; always one batch."""
+    """Tries batches of candidates until the time is up, and always at least one."""
     deadline, expected = time.monotonic() + seconds, _result(kernel, kernel.call)
-    allowed, remaining, best = _allowed(kernel, expected), alternatives(kernel), dict[Options, UOp]()
+    tolerance, remaining, best = _tolerance(kernel, expected), alternatives(kernel), dict[Options, UOp]()
     while batch := list(itertools.islice(remaining, max(4, os.cpu_count() or 1))):
         best |= {
             options: call
             for options, call in compile_calls(kernel, batch).items()
-            if _agrees(kernel, call, expected, allowed)
+            if _agrees(kernel, call, expected, tolerance)
         }
         times = dict(zip(best, time_in_turn(list(best.values()), kernel.inputs), strict=True))
         best = {options: best[options] for options in sorted(best, key=times.__getitem__)[:1]}
         if time.monotonic() > deadline:
             break
-    # Timed afresh, because the best of many timings is partly luck.
+    # The winner is timed again, because the best of many timings is partly luck.
     default, *others = time_in_turn([kernel.call, *best.values()], kernel.inputs, rounds=3 * _ROUNDS)
     _result(kernel, kernel.call)  # later kernels read this output
     if others and others[0] * _LEAST_GAIN < default:

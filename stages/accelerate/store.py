@@ -34,11 +34,11 @@ class Store:
         self._origin = code.fingerprint, json.dumps(dataclasses.asdict(tools), sort_keys=True)
 
     def key(self, *parts: object) -> str:
-        """Covers that code, the toolchain, and `parts`, whose `repr` must say all there is to say of them."""
+        """Hashes that code, the toolchain and the `repr` of `parts`, which must therefore leave nothing out."""
         return _sha256(self._origin, shaping_repairs, parts)
 
     def has(self, key: str) -> bool:
-        """On this machine."""
+        """Looks only on this machine, and asks no remote cache."""
         return (self._cache / self._kind / key).exists()
 
     def get(self, key: str) -> bytes | None:
@@ -46,7 +46,7 @@ class Store:
         return _read(self._cache, f"{self._kind}/{key}")
 
     def put(self, key: str, body: bytes) -> None:
-        """Keeps nothing that another tinygrad made than the one in the key."""
+        """Stores nothing if tinygrad's files have changed since the key was made."""
         if _tinygrad_on_disk() == self._tinygrad and _write(self._cache, f"{self._kind}/{key}", body):
             self._share(key)
 
@@ -66,7 +66,7 @@ def _read(cache: Path, name: str) -> bytes | None:
 
 
 def _write(cache: Path, name: str, body: bytes) -> bool:
-    """Not once the running code has been edited. A cache that cannot be written to only costs time."""
+    """Writes nothing once the running code has been edited. A cache that cannot be written to only costs time."""
     with contextlib.suppress(OSError):
         if not sources.edited():
             write_sealed(cache / name, name, body)
@@ -79,12 +79,12 @@ def _tinygrad_on_disk() -> str:
     return fingerprint(tinygrad_files(os.path.dirname(tinygrad.__file__)))
 
 
-_SOURCE_FILES = source_files()  # a fork server so hashes them once for all of its stages
+_SOURCE_FILES = source_files()  # at import, so that a fork server hashes them once for all its stages
 
 
 @functools.cache
 def _code(cache: Path, modules: tuple[str, ...], cross: bool) -> Code:
-    """It is kept in the cache too, so that only the first stage after an edit parses anything."""
+    """The answer is cached too, so that only the first stage after an edit parses anything."""
     name = f"digests/{_sha256(fingerprint(_SOURCE_FILES), modules, cross)}"
     if body := _read(cache, name):
         return records.decode(Code, json.loads(body))

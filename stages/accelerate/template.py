@@ -25,24 +25,25 @@ def capture(unit: Unit, weights: Sequence[Buffer], name: str) -> bytes:
     The JIT prunes the calls that do not depend on its arguments, such as those that lay weights out as textures, and
     would run them once. Those that depend on a weight are kept in the template instead, and linking runs them.
     """
-    calls, held = generations.calls(), list[Any]()
+    adapter, held = generations.jit_adapter(), list[Any]()
     blank = dict.fromkeys(weights)  # the buffers that linking fills
-    waiting, constant = set(weights), set[Buffer]()
+    from_weights = set(weights)  # the buffers whose content depends on a weight
+    constant = set[Buffer]()  # the buffers whose content is computed now, and stored in the template
 
-    def must_wait(touched: Sequence[Buffer], empty: Sequence[Buffer]) -> bool:
+    def needs_weights(touched: Sequence[Buffer], empty: Sequence[Buffer]) -> bool:
         empty = [buffer for buffer in empty if buffer not in constant and buffer not in blank]
-        if waiting.isdisjoint(touched):
+        if from_weights.isdisjoint(touched):
             constant.update(touched)
             for buffer in empty:
                 _clear(buffer)
             return False
-        waiting.update(touched)
+        from_weights.update(touched)
         blank.update(dict.fromkeys(buffer.ensure_allocated() for buffer in empty))
         return True
 
     def read_constant(read: Callable[..., Any], tensor: Any, *arguments: Any) -> Any:
         value = _uncaptured(read, tensor, *arguments)
-        if value is not tensor and (node := tensor.uop.base).op.name == "BUFFER":  # it may be an output too
+        if value is not tensor and (node := tensor.uop.base).op.name == "BUFFER":  # the constant may also be an output
             constant.add(node.buffer)
         return value
 
@@ -51,12 +52,12 @@ def capture(unit: Unit, weights: Sequence[Buffer], name: str) -> bytes:
     with (
         generations.without_metadata(),
         patches.READ_CONSTANT.wrapped(read_constant),
-        calls.holding_back(jit, must_wait, held),
+        adapter.holding_back(jit, needs_weights, held),
     ):
         unit.call()
     results = (memory.buffer_of(result).base for result in get_parameters(jit.captured.ret))
     blank |= dict.fromkeys(buffer for buffer in results if buffer not in constant)  # no call writes a constant again
-    blank |= dict.fromkeys(calls.free_scratch(jit, {*blank, *waiting, *constant}))
+    blank |= dict.fromkeys(adapter.free_scratch(jit, {*blank, *from_weights, *constant}))
 
     file = io.BytesIO()
     pickle.dump((len(weights), list(map(memory.empty_like, blank))), file)
@@ -65,25 +66,25 @@ def capture(unit: Unit, weights: Sequence[Buffer], name: str) -> bytes:
 
 
 def link(template: bytes, contents: Iterable[bytearray]) -> Any:
-    """Gives the JIT, which has not run yet. `contents` has the bytes of each weight in turn."""
+    """Gives the JIT, which has not run yet. `contents` yields the bytes of each weight in turn."""
     count, blank = pickle.load(file := io.BytesIO(template))
     for weight, content in zip(blank[:count], contents, strict=True):
         buffers.fill(weight, content)
     for buffer in blank[count:]:
         _clear(buffer)
     jit, held = pickling.load_with_ids(file, blank)
-    generations.calls().run(held)
+    generations.jit_adapter().run(held)
     return jit
 
 
 def _clear(buffer: Buffer) -> None:
-    """Memory that a kernel passes over would otherwise bring an earlier buffer's bytes into the file."""
+    """Fills it with zeros. Bytes that no kernel writes would otherwise carry an earlier buffer's data into the file."""
     if not buffer.device.startswith("DISK"):
         buffers.fill(buffer, bytearray(buffer.nbytes))
 
 
 def _uncaptured(read: Callable[..., Any], *arguments: Any) -> Any:
-    """A graph computes some shapes from constants, and a capture would only note that work down."""
+    """Suspends the capture, which would only record the work. A graph needs the values now, to compute its shapes."""
     capturing = realize.capturing[:]
     realize.capturing.clear()
     try:

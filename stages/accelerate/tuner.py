@@ -21,7 +21,7 @@ from stages.protocol.messages import Context
 
 
 def _units(params: Tune, tools: Toolchain) -> Iterator[tuple[Callable[..., Any], Signature]]:
-    """As the compile stages make them. A fused step is built from the same kernels, but for its queues."""
+    """Yields the functions that the compile stages capture. A fused model has the same kernels, apart from queues."""
     for network in map(PreparedNetwork.read, params.networks.values()):
         runner = loaded_runner(network, tools.device)
         yield lambda runner=runner, **inputs: runner(inputs), network.signature

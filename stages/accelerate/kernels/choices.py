@@ -28,11 +28,11 @@ def is_tiled(renderer: Renderer) -> bool:
 
 
 def _is_for_adreno() -> bool:
-    return bool(helpers.IMAGE or getattr(helpers, "NOLOCALS", 0))  # which is gone after tinygrad 0.14
+    return bool(helpers.IMAGE or getattr(helpers, "NOLOCALS", 0))  # NOLOCALS is gone after tinygrad 0.14
 
 
 def candidates(kernel: Scheduler) -> Iterator[Options]:
-    """The default first, then what the tuner should try, the most promising first. May repeat itself."""
+    """Yields the default, and then what the tuner should try, the most promising first. There may be repeats."""
     nest, renderer = read_nest(kernel), kernel.ren
     if nest and nest.sizes and is_tiled(renderer):
         yield from ranked_tilings(nest, vector_unit(renderer))

@@ -43,7 +43,7 @@ def _tiling(tree: UOp) -> Tiling | None:
 
 
 def lower(tree: UOp, renderer: Renderer) -> UOp:
-    """The compiled program of a tree that has its options. tinygrad alone cannot lower one that has a Tiling."""
+    """Compiles a tree that has its options. tinygrad alone cannot lower one that has a Tiling."""
     if tiling := _tiling(tree):
         tree = with_options(tree, None)
         try:
@@ -86,10 +86,10 @@ class Chooser:
         return self.chosen[tree]
 
     def entry_of(self, tree: UOp, renderer: Renderer) -> str:
-        """For a kernel that may come from a cache, and so never be given options."""
+        """Gives the kernel's tuning entry, and notes its name, since a kernel from the cache never reaches `choose`."""
         self.names.add(key := kernel_key(tree))
         if entry := self.tuning.get(key, ""):
-            self.choose(tree, renderer)  # which says so if the entry no longer applies
+            self.choose(tree, renderer)  # this warns if the entry no longer applies
         return entry
 
     def _options(self, tree: UOp, renderer: Renderer) -> Options:
@@ -103,19 +103,19 @@ class Chooser:
         return next(candidates(kernel))
 
 
-def _is_open(tree: UOp) -> bool:
-    """Not one that has options already, or that the target's environment asks tinygrad to search for."""
+def _takes_our_options(tree: UOp) -> bool:
+    """False for a kernel that has options already, or whose options the target asks tinygrad to search for."""
     return tree.op is Ops.SINK and tree.tag is None and tree.arg.opts_to_apply is None and not tree.arg.beam
 
 
 @contextmanager
 def choosing(choose: Callable[[UOp, Renderer], UOp], lower: Callable[[UOp, Renderer], UOp] = lower) -> Iterator[None]:
-    """Tiled kernels and CUDA's go through `lower`. The others go on to tinygrad."""
+    """Meanwhile, `choose` gives kernels their options. `lower` compiles tiled and CUDA ones, and tinygrad the rest."""
 
     def lower_and_compile(original: Callable[..., UOp], linear: UOp, *more: Any, **options: Any) -> UOp:
         calls = {}
         for call, renderer in generations.kernels_to_lower(linear).items():
-            tree = choose(call.src[0], renderer) if _is_open(call.src[0]) else call.src[0]
+            tree = choose(call.src[0], renderer) if _takes_our_options(call.src[0]) else call.src[0]
             key = codegen.to_program_key(tree, renderer)
             is_ours = _tiling(tree) or (is_cuda(renderer) and not tree.arg.beam)
             if is_ours and key not in codegen.to_program_cache:

@@ -69,7 +69,7 @@ def simplified(tree: UOp) -> UOp:
 
 
 def simplify(tree: UOp, renderer: Renderer) -> Scheduler:
-    """The kernel as it stands when tinygrad applies options to it."""
+    """Gives the kernel as it stands when tinygrad applies options to it."""
     kernel = Scheduler(simplified(tree), renderer)
     kernel.convert_loop_to_global()
     return kernel
@@ -101,7 +101,7 @@ def _body(root: UOp, reduced: tuple[int, ...], is_sum: bool, axes: Mapping[UOp, 
 
 
 def read_nest(kernel: Scheduler) -> LoopNest | None:
-    """None for a kernel that is not one store in loops of fixed sizes, or that updates its output in place."""
+    """Gives None for a kernel that is not one store in loops of fixed sizes, or that updates its output in place."""
     nodes = kernel.ast.toposort()
     stores = [node for node in nodes if node.op is Ops.STORE]
     indexes = [node for node in nodes if node.op is Ops.INDEX]

@@ -182,7 +182,7 @@ def test_the_search_never_picks_a_candidate_that_computes_something_else(monkeyp
     planted = kernel.call.replace(src=(cheat.call.src[0], *kernel.call.src[1:]))
     monkeypatch.setattr(search, "compile_calls", lambda kernel, batch: {batch[0]: planted})
     assert search.search(kernel, seconds=0).options is None
-    monkeypatch.setattr(search, "_allowed", lambda kernel, expected: 1e9)
+    monkeypatch.setattr(search, "_tolerance", lambda kernel, expected: 1e9)
     assert search.search(kernel, seconds=0).options is not None, "the planted kernel is not even faster"
 
 
@@ -194,7 +194,7 @@ def test_the_search_judges_a_small_value_by_its_own_error_and_takes_every_honest
     arguments = {"a": Tensor(a.astype(dtype)).realize(), "b": Tensor(b.astype(dtype)).realize()}
     (kernel,) = search.kernels_of(lambda a, b: (a @ b).relu().realize(), arguments)
     expected = search._result(kernel, kernel.call)
-    allowed = search._allowed(kernel, expected)
+    allowed = search._tolerance(kernel, expected)
     np.testing.assert_array_equal(search._result(kernel, kernel.call), expected)
     calls = search.compile_calls(kernel, list(itertools.islice(search.alternatives(kernel), 4)))
     assert calls and all(search._agrees(kernel, call, expected, allowed) for call in calls.values())

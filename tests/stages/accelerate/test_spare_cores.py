@@ -13,7 +13,7 @@ def complain(item):
     subprocess.run(["sh", "-c", f"echo failure of {item} >&2; touch {item}"])
 
 os.dup2(1, 2)
-with working_ahead(["ahead"], complain, for_a_fork=1) as items:
+with working_ahead(["ahead"], complain, items_per_child=1) as items:
     deadline = time.monotonic() + 60
     while not os.path.exists("ahead") and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -18,7 +18,7 @@ _SPARE_REGISTERS = 2  # with only one to spare, clang spills
 
 @dataclass(frozen=True)
 class VectorUnit:
-    lanes: int  # of float32
+    lanes: int  # the float32 values in one register
     registers: int
 
 

@@ -71,7 +71,7 @@ class _Writer:
         self._program = program
         self._tiles = {node: tiles.get(node.arg[0], LoopTile()) for node in program if node.op is Ops.RANGE}
         self._uses = Counter(source for node in program for source in node.src)
-        self._counters: dict[UOp, list[Affine]] = {}  # of the open loops, one for each copy
+        self._counters: dict[UOp, list[Affine]] = {}  # each open loop has one for each copy
         self._accumulators: dict[UOp, _Accumulator] = {}
         self.code = Expressions(max((tile.lanes for tile in tiles.values()), default=1), renderer.code_for_op)
 
@@ -158,7 +158,7 @@ class _Writer:
                 self.code.write(f"{accumulator.names[point]} = {value.text};")
 
     def _accumulator(self, buffer: UOp) -> _Accumulator:
-        if buffer not in self._accumulators:  # as where tinygrad takes a maximum for one that never changes
+        if buffer not in self._accumulators:  # tinygrad may treat a maximum as one that never changes
             raise NotVectorisable("a reduction that does not begin with a constant")
         return self._accumulators[buffer]
 
@@ -188,7 +188,7 @@ class _Writer:
             while len(parts) > 1:
                 parts = [f"({parts[at]} + {parts[at + len(parts) // 2]})" for at in range(len(parts) // 2)]
             name, is_vector = parts[0], False
-        # A copy under a new name, because expressions are shared by their text and the accumulator changes.
+        # The value gets a new name, because expressions are shared by their text and the accumulator changes.
         return Value(self.code.declare(self.code.type_of(buffer.dtype, is_vector), name), buffer.dtype, is_vector)
 
     def _load(self, load: UOp, place: _Place) -> Operand:

@@ -183,7 +183,7 @@ class Expressions:
         return self._less(left, right) if op is Ops.CMPLT else None
 
     def multiply_add(self, left: Operand, right: Operand, addend: Operand) -> Value:
-        """One expression, because the compiler fuses only within one."""
+        """Writes a single expression, because the compiler fuses only within one."""
         values = [self.value(operand) for operand in (left, right, addend)]
         text = "{} * {} + {}".format(*(value.text for value in values))
         return self.bind(text, values[0].dtype, any(value.is_vector for value in values))

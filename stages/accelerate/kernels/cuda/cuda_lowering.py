@@ -29,10 +29,10 @@ class _Renderer(CUDARenderer):
         from tinygrad.runtime.support.compiler_cuda import NVRTCCompiler  # it looks for the library as it is imported
 
         super().__init__(target)
-        # Machine code, for the driver would translate PTX on one core, in the build and again on the device.
+        # It makes machine code. The driver would translate PTX on one core, in the build and again on the device.
         self.compiler = compiler = NVRTCCompiler(target.arch, ptx=False, cache_key="cubin")
         if tuple(map(int, nvrtc_version().split("."))) >= (12, 9):
-            compiler.compile_options.append("--no-cache")  # which is the driver's, and a fork must not call that
+            compiler.compile_options.append("--no-cache")  # its cache calls the driver, which a child must not
 
     def render(self, uops: list[UOp]) -> str:
         """An unrolled product has its loads in flight together. Other kernels only got slower by it."""

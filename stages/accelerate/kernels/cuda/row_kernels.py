@@ -17,7 +17,7 @@ from tinygrad.uop.ops import AxisType, KernelInfo, UOp, identity_element
 from stages.accelerate import patches
 
 _WARP, _MOST_THREADS = 32, 256
-_MOST_VALUES = 8  # of one thread
+_MOST_VALUES = 8  # that one thread holds
 
 
 class _Row:
@@ -47,7 +47,7 @@ class _Row:
         return reduced
 
     def write(self, name: str, result: UOp, values: list[UOp]) -> UOp:
-        stores = (  # to the base, since an index loses its condition on the way through a view
+        stores = (  # they go to the base, since an index loses its condition on the way through a view
             result.base.index((self._row * self.length + place).valid(place < self.length)).store(value)
             for place, value in zip(self._places, values, strict=True)
         )

@@ -19,9 +19,9 @@ from tinygrad.uop.ops import AxisType, KernelInfo, UOp
 
 from stages.accelerate.kernels.cuda.cuda_lowering import is_cuda
 
-_COLUMNS, _ROWS, _DEPTH = _CORE = (8, 16, 16)  # of one tensor core instruction
+_COLUMNS, _ROWS, _DEPTH = _CORE = (8, 16, 16)  # the sizes of one tensor core instruction
 _WARP, _QUAD = 32, 4  # the threads of a quad hold the same rows and columns, and different terms
-_TERMS = 8  # that a thread loads in one step, for two instructions
+_TERMS = 8  # a thread loads this many in one step, for two instructions
 _STEP = _QUAD * _TERMS
 _MOST_BLOCKS = 65535  # along the grid's second and third axes
 _SHARED_FLOATS = 12288
@@ -30,7 +30,7 @@ _SKEW = 8  # floats between rows in shared memory, which puts them in different 
 
 @dataclass(frozen=True)
 class WarpTiling:
-    rows: int  # of the tile that one warp computes
+    rows: int  # one warp computes a tile of `rows` by `columns`
     columns: int
     splits: int  # how many warps share the tile's sums
 
@@ -70,7 +70,7 @@ class Product:
 
     @classmethod
     def of(cls, tree: UOp) -> Self | None:
-        """For a simplified tree that has a loop nest."""
+        """Reads a simplified tree that has a loop nest. Gives None unless it is such a product."""
         nodes = tree.toposort()
         (store,), totals = ([node for node in nodes if node.op is op] for op in (Ops.STORE, Ops.REDUCE))
         if len(totals) != 1 or (total := totals[0]).arg[0] is not Ops.ADD or total.dtype != dtypes.float:
@@ -217,7 +217,7 @@ class _Writer:
 
 
 def written(product: Product, tiling: WarpTiling) -> UOp:
-    """A tree that tinygrad lowers as it is."""
+    """Gives a finished tree, which tinygrad lowers without applying options."""
     name = "_".join(map(str, ("product", *product.shape)))
     tree: UOp = UOp.sink(*_Writer(product, tiling).stores(), arg=KernelInfo(name=name)).rtag(1)
     return tree
