@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from stages.export.format import Jit, Pickle, Subject
-from stages.forks.openpilot.layout import Layout
+from stages.forks.openpilot.layout import OpenpilotLayout
 
 
-class Bare(Layout):
+class Bare(OpenpilotLayout):
     def units(self, components: Sequence[str], warps: Sequence[str]) -> Sequence[str]:
         return components
 

@@ -7,13 +7,13 @@ from typing import Literal
 from stages.export.format import Export
 from stages.forks.openpilot.bare import Bare
 from stages.forks.openpilot.generic import Generic
-from stages.forks.openpilot.layout import Layout, Name
+from stages.forks.openpilot.layout import Name, OpenpilotLayout
 from stages.forks.openpilot.monitoring import Monitoring
 from stages.forks.openpilot.ring import Ring
 from stages.forks.openpilot.supercombo import Supercombo
 from stages.forks.openpilot.warp_history import WarpHistory
 
-_LAYOUTS: dict[Name, type[Layout]] = {
+_LAYOUTS: dict[Name, type[OpenpilotLayout]] = {
     "bare": Bare,
     "ring": Ring,
     "warp_history": WarpHistory,

@@ -6,10 +6,10 @@ from modelkiln_runtime.format.manifest import warp_unit
 from modelkiln_runtime.format.signature import Signature
 from stages.export import generic
 from stages.export.format import OWN, Camera, Own, Pickle, Subject, need_cameras, own_warps
-from stages.forks.openpilot.layout import MODEL_FILES, Layout
+from stages.forks.openpilot.layout import MODEL_FILES, OpenpilotLayout
 
 
-class Generic(Layout):
+class Generic(OpenpilotLayout):
     def own_units(self, components: Sequence[str], cameras: Sequence[Camera]) -> dict[str, Own]:
         return {OWN: Own("network" if "dmonitoring" in components else "step")} | own_warps(cameras)
 

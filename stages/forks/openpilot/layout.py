@@ -16,7 +16,7 @@ _FOR_FAMILY = {"split": "bare, ring or warp_history", "supercombo": "supercombo"
 
 
 @dataclass(frozen=True)
-class Layout(PickleExport):
+class OpenpilotLayout(PickleExport):
     name: Name
     container: Container | None
     big: bool | None

@@ -7,10 +7,10 @@ from modelkiln_runtime.format.signature import CLAMPED_WARP, Signature
 from stages.export import conventions
 from stages.export.format import Camera, Own, Pickle, Subject, own_warps
 from stages.forks.openpilot.export_dmonitoring import DriverMonitoring
-from stages.forks.openpilot.layout import MODEL_FILES, Layout
+from stages.forks.openpilot.layout import MODEL_FILES, OpenpilotLayout
 
 
-class Monitoring(Layout):
+class Monitoring(OpenpilotLayout):
     def units(self, components: Sequence[str], warps: Sequence[str]) -> Sequence[str]:
         return components if self.name in ("bare", "ring") else (*components, *warps)
 

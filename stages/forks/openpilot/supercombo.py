@@ -6,10 +6,10 @@ from typing import Any, Literal
 from modelkiln_runtime.format.signature import WARP, Signature
 from stages.export import policy
 from stages.export.format import OWN, Jit, Pickle, Subject, need_cameras
-from stages.forks.openpilot.layout import FRAME_SKIP, MODEL_FILES, Layout
+from stages.forks.openpilot.layout import FRAME_SKIP, MODEL_FILES, OpenpilotLayout
 
 
-class Supercombo(Layout):
+class Supercombo(OpenpilotLayout):
     def compiles(self) -> Literal["step"]:
         return "step"
 

@@ -7,7 +7,7 @@ from typing import Any
 from modelkiln_runtime.format.signature import HOST, Argument, Signature, fused_signature
 from stages.export import conventions, policy
 from stages.export.format import OWN, Camera, Jit, Own, Pickle, Subject, need_cameras, own_warps
-from stages.forks.openpilot.layout import FRAME_SKIP, MODEL_FILES, Layout
+from stages.forks.openpilot.layout import FRAME_SKIP, MODEL_FILES, OpenpilotLayout
 
 
 def _policy_key(subject: Subject) -> str:
@@ -16,7 +16,7 @@ def _policy_key(subject: Subject) -> str:
     return "on_policy" if "on_policy" in wiring.interfaces or "action_t" in wiring.given else "policy"
 
 
-class WarpHistory(Layout):
+class WarpHistory(OpenpilotLayout):
     def own_units(self, components: Sequence[str], cameras: Sequence[Camera]) -> dict[str, Own]:
         return {OWN: Own("step")} | own_warps(cameras)
 
