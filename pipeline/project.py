@@ -53,7 +53,7 @@ class Project:
 
     def _reach(self, ssh: Ssh) -> "Device":
         from pipeline.ssh.device import Device  # only a target that has `ssh` pays for these imports
-        from pipeline.ssh.memory import Memory
+        from pipeline.ssh.toolchain_cache import Memory
 
         memory = Memory(self.target, ssh, self.paths.device, str(self.cache.folder))
         device = Device(self.target, ssh, self.digests, self.toolchains, memory)

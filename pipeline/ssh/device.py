@@ -15,7 +15,7 @@ from pipeline.digests import Digests
 from pipeline.registry.schema import Ssh
 from pipeline.ssh.connection import Connection, DeviceError, Unreachable
 from pipeline.ssh.exchange import Exchange, Package, Run
-from pipeline.ssh.memory import Memory
+from pipeline.ssh.toolchain_cache import Memory
 from pipeline.ssh.wire import DeviceRefused, Finished, Hello, LinkDropped, Wire
 from pipeline.target import environment
 from pipeline.target.calls import answer_of
