@@ -35,7 +35,7 @@ from stages.protocol.describe import DescribeToolchain, ToolchainFacts
 from stages.protocol.params import Uses
 
 if TYPE_CHECKING:
-    from pipeline.ssh.device import Device
+    from pipeline.ssh.device import SshDevice
 
 _DESCRIBE_TIMEOUT_S = 300
 
@@ -51,12 +51,12 @@ class Project:
         self.device = self._reach(self.target.ssh) if self.target.ssh else None
         self.plan = make_plan(registry, self.target, variables)
 
-    def _reach(self, ssh: Ssh) -> "Device":
-        from pipeline.ssh.device import Device  # only a target that has `ssh` pays for these imports
-        from pipeline.ssh.toolchain_cache import Memory
+    def _reach(self, ssh: Ssh) -> "SshDevice":
+        from pipeline.ssh.device import SshDevice  # only a target that has `ssh` pays for these imports
+        from pipeline.ssh.toolchain_cache import ToolchainCache
 
-        memory = Memory(self.target, ssh, self.paths.device, str(self.cache.folder))
-        device = Device(self.target, ssh, self.digests, self.toolchains, memory)
+        toolchain_cache = ToolchainCache(self.target, ssh, self.paths.device, str(self.cache.folder))
+        device = SshDevice(self.target, ssh, self.digests, self.toolchains, toolchain_cache)
         if not self.target.cross:
             self.toolchains.remote = device.system
             if self.target.device == "CPU":  # its plan depends on the kind of processor

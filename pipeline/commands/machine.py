@@ -59,7 +59,7 @@ def _device_verdict(registry: Registry, target: Target) -> str:
         try:
             project.device.refresh()
             tools = project.toolchains.found_here()
-            allowed = _listed(project.device.call(FindCapabilities(tools), heard=lambda note: None))
+            allowed = _listed(project.device.call(FindCapabilities(tools), on_event=lambda note: None))
         except KilnError as error:
             return f"no   {error}"
     libraries = tools["libraries"]

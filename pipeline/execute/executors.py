@@ -15,7 +15,7 @@ from pipeline.project import Project
 
 if TYPE_CHECKING:
     from pipeline.cache.remote import Pushes, RemoteCache
-    from pipeline.ssh.device import Device
+    from pipeline.ssh.device import SshDevice
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Executors:
         self._closing.callback(remote.files.close)
         return remote
 
-    def _use_ssh(self, device: "Device") -> None:
+    def _use_ssh(self, device: "SshDevice") -> None:
         from pipeline.execute.ssh import SshExecutor
 
         if self._project.variables.cluster:

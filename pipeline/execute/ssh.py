@@ -6,16 +6,16 @@ from pipeline.execute.job import Job, Result
 from pipeline.execute.local import check_toolchain, result_of
 from pipeline.project import Project
 from pipeline.ssh.connection import DeviceError
-from pipeline.ssh.device import Device
-from pipeline.ssh.exchange import Run
+from pipeline.ssh.device import SshDevice
+from pipeline.ssh.exchange import RemoteRun
 from pipeline.target.fork_servers import Cancelled
 from stages.protocol.params import Uses
 
 
 class SshExecutor:
-    def __init__(self, project: Project, device: Device, stop: threading.Event) -> None:
+    def __init__(self, project: Project, device: SshDevice, stop: threading.Event) -> None:
         self._project, self._device, self._stop = project, device, stop
-        self._turn, self._has_failed = threading.Lock(), False
+        self._one_at_a_time, self._has_failed = threading.Lock(), False
 
     def slots(self) -> int:
         return 1
@@ -29,11 +29,11 @@ class SshExecutor:
             return None
         check_toolchain(self._project, job, "the device")
         identity = key.digest if step.params.cached else job.folder
-        run = Run(
+        run = RemoteRun(
             identity, step.params, key.inputs, job.outputs, job.folder, job.log, job.timeout_s, key.toolchain, job.heard
         )
-        with self._turn:
-            if self._stop.is_set() or self._has_failed:  # the device's trouble is told once
+        with self._one_at_a_time:
+            if self._stop.is_set() or self._has_failed:  # only the first step reports that the device failed
                 raise Cancelled
             job.started()
             try:

@@ -1,4 +1,4 @@
-"""Serves one connection on the device: takes a job's files, has a fork server run it, and hands back what it made.
+"""Serves one connection on the device: receives a job's files, has a fork server run it, and sends back its outputs.
 
 It ends, with all that it started, as soon as the connection does.
 """
@@ -23,8 +23,8 @@ from modelkiln_runtime.format import records
 from modelkiln_runtime.format.manifest import Blob
 from modelkiln_runtime.run import host
 from pipeline.ssh import transfer, wire
-from pipeline.ssh.folder import Folder
-from pipeline.ssh.wire import DeviceRefused, Finished, Job, LinkDropped, Listing, Wire
+from pipeline.ssh.folder import DeviceFolder
+from pipeline.ssh.wire import AgentJob, DeviceRefused, FileList, Finished, LinkDropped, Wire
 from pipeline.target.fork_servers import WARM_WAIT_S, ForkServers, Placement
 from pipeline.target.launch import Launch, server_launch
 from stages.protocol.failures import failure_of
@@ -41,14 +41,14 @@ def serve() -> None:
     for number in _HANG_UP:
         signal.signal(number, _hang_up)
     main = threading.get_ident()
-    line = Wire(reader, writer, lambda: signal.pthread_kill(main, signal.SIGHUP))
+    link = Wire(reader, writer, lambda: signal.pthread_kill(main, signal.SIGHUP))
     with contextlib.suppress(LinkDropped):
-        with _undisturbed():  # threads inherit that, so only this one is ever interrupted
-            line.start()
+        with _hang_up_deferred():  # new threads inherit the blocked signals, so only the main one is interrupted
+            link.start()
         try:
-            _Agent(line).serve()
+            _Agent(link).serve()
         except (DeviceRefused, comma.DeviceNeeded) as refusal:
-            line.send(wire.Refused(str(refusal)))
+            link.send(wire.CannotServe(str(refusal)))
 
 
 def _hang_up(*_: object) -> None:
@@ -58,7 +58,7 @@ def _hang_up(*_: object) -> None:
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def _hang_up_deferred() -> Iterator[None]:
     signal.pthread_sigmask(signal.SIG_BLOCK, _HANG_UP)
     try:
         yield
@@ -67,11 +67,11 @@ def _undisturbed() -> Iterator[None]:
 
 
 class _Agent:
-    def __init__(self, line: Wire) -> None:
-        self._line, self._servers = line, ForkServers()
-        opened, _ = line.expect(wire.Open)
-        self._host, self._folder = opened.host, Folder(opened)
-        self._listings: dict[Blob, Listing] = {}
+    def __init__(self, link: Wire) -> None:
+        self._link, self._servers = link, ForkServers()
+        opened, _ = link.expect(wire.Open)
+        self._host, self._folder = opened.host, DeviceFolder(opened)
+        self._listings: dict[Blob, FileList] = {}
 
     def serve(self) -> None:
         if not importlib.util.find_spec("numpy"):
@@ -80,10 +80,10 @@ class _Agent:
             )
         try:
             self._folder.claim()
-            self._line.send(self._hello())
+            self._link.send(self._hello())
             while True:
-                job, _ = self._line.expect(Job)
-                with locked(self._folder.lock, lambda: self._line.send(wire.Waiting())):
+                job, _ = self._link.expect(AgentJob)
+                with locked(self._folder.lock, lambda: self._link.send(wire.Waiting())):
                     self._serve(job)
                     self._serve_while_warm()
         except OSError as error:
@@ -95,7 +95,7 @@ class _Agent:
         """A warm process holds memory and the GPU. It waits only briefly for a job, and other builds wait with it."""
         while self._servers.idle_bytes():
             try:
-                job, _ = self._line.expect(Job, WARM_WAIT_S)
+                job, _ = self._link.expect(AgentJob, WARM_WAIT_S)
             except queue.Empty:
                 self._servers.end_warm()
             else:
@@ -107,23 +107,23 @@ class _Agent:
             clang = host.clang_version()
         return wire.Hello(self._folder.path, host.machine(), host.cpu_features(), clang)
 
-    def _serve(self, job: Job) -> None:
+    def _serve(self, job: AgentJob) -> None:
         folder = self._folder
-        folder.clear(job.packages.values())  # after a power cut, or another build
+        folder.clear(job.packages.values())  # a power cut or another build may have left files
         try:
-            self._hand_over(folder.result(job.id) or self._run(job))
+            self._send_outputs(folder.result(job.id) or self._run(job))
             folder.drop_result(job.id)
         except comma.DeviceNeeded:
             raise
         except KilnError as error:
             if str(error) == DISK_FULL:
                 raise folder.no_room() from None
-            self._line.send(wire.Failed(failure_of(error)))
+            self._link.send(wire.Failed(failure_of(error)))
         finally:
             folder.clear(job.packages.values())
         folder.make_room(0, ())
 
-    def _run(self, job: Job) -> Finished:
+    def _run(self, job: AgentJob) -> Finished:
         comma.check_parked(self._host)
         launch = self._prepare(job)
         request, start = Request.decode(job.request.encode()), time.monotonic()
@@ -132,16 +132,16 @@ class _Agent:
                 launch, request, job.timeout_s, self._relay, placement=Placement(sole_process=True)
             )
             seconds = time.monotonic() - start
-        with _undisturbed():
+        with _hang_up_deferred():
             finished = Finished(self._folder.take_outputs(), seconds, reply.value, reply.provisional)
             self._folder.keep_result(job.id, finished)
         return finished
 
-    def _prepare(self, job: Job) -> Launch:
+    def _prepare(self, job: AgentJob) -> Launch:
         folder, needed = self._folder, list(job.packages.values())
         self._receive(needed)
         for file in set(needed) - self._listings.keys():
-            self._listings[file] = records.read(Listing, Path(folder.blobs.path(file.sha256)))
+            self._listings[file] = records.read(FileList, Path(folder.blobs.path(file.sha256)))
         listings = [job.inputs, *(self._listings[file] for file in needed)]
         needed_files = [*needed, *(blob for listing in listings for blob in listing.files.values())]
         self._receive(needed_files, sum(blob.size for blob in job.inputs.files.values()))
@@ -152,48 +152,48 @@ class _Agent:
         if folder.unpack({file: self._listings[file] for file in needed}):
             self._servers.close()
             self._servers = ForkServers(Guard(self._host, packages["modelkiln_runtime"]))
-        own = folder.environment() | {"PYTHONUSERBASE": site.getuserbase()}  # which would move with HOME
+        own = folder.environment() | {"PYTHONUSERBASE": site.getuserbase()}  # or it would follow the new HOME
         return server_launch(sys.executable, packages, own | job.settings)
 
     def _receive(self, needed: list[Blob], input_bytes: int = 0) -> None:
         lacking = self._folder.blobs.lacking(needed)
         if lacking or comma.has_openpilot():
             self._folder.make_room(sum(lacking.values()), needed, input_bytes)
-        self._folder.blobs.receive(self._line, lacking)
+        self._folder.blobs.receive(self._link, lacking)
 
     def _relay(self, update: Update) -> None:
-        self._line.send(wire.Heard(encode_event(update).decode()))
+        self._link.send(wire.StageEvent(encode_event(update).decode()))
 
     @contextlib.contextmanager
-    def _sending_logs(self, job: Job) -> Iterator[None]:
+    def _sending_logs(self, job: AgentJob) -> Iterator[None]:
         """Sends what the stage appends to its log and other files."""
         ended = threading.Event()
         sent = {name: len(text.encode()) for name, text in job.followed.items()}
 
-        def send_news() -> None:
+        def send_appended() -> None:
             for name in sent:
                 with open(f"{self._folder.path}/{name}", "rb") as file:
                     file.seek(sent[name])
-                    if news := file.read():
-                        self._line.send(wire.Appended(name), news)
-                        sent[name] += len(news)
+                    if appended := file.read():
+                        self._link.send(wire.Appended(name), appended)
+                        sent[name] += len(appended)
 
         def follow() -> None:
             while not ended.wait(_LOG_INTERVAL_S):
-                send_news()
-            send_news()
+                send_appended()
+            send_appended()
 
-        with _undisturbed():
+        with _hang_up_deferred():
             (thread := threading.Thread(target=follow, daemon=True)).start()
         try:
             yield
         finally:
             ended.set()
-            if not self._line.dropped.is_set():
+            if not self._link.dropped.is_set():
                 thread.join()
 
-    def _hand_over(self, finished: Finished) -> None:
-        self._line.send(finished)
+    def _send_outputs(self, finished: Finished) -> None:
+        self._link.send(finished)
         sources = {blob.sha256: self._folder.blobs.path(blob.sha256) for blob in finished.outputs.files.values()}
-        while isinstance(lacking := self._line.receive()[0], wire.Lacking):
-            transfer.send(self._line, lacking, sources, lambda done, total: None)
+        while isinstance(lacking := self._link.receive()[0], wire.FilesWanted):
+            transfer.send(self._link, lacking, sources, lambda done, total: None)

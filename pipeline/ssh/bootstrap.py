@@ -11,12 +11,12 @@ import zlib
 from typing import Any
 
 OLDEST_PYTHON = (3, 11)
-TOO_OLD = 97  # the exit status
+TOO_OLD = 97  # the exit status of a Python that is too old
 
 
 class _FromMemory:
     def __init__(self, modules: "dict[str, tuple[str, str]]") -> None:
-        self._modules = modules  # each one's file and source
+        self._modules = modules  # the file name and the source, by module name
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name not in self._modules:

@@ -19,27 +19,27 @@ from pipeline.ssh.wire import LinkDropped, Wire
 from stages.protocol.code import PACKAGES, ROOT, module_name, reachable_statements, source_files
 
 VARIABLE = "MODELKILN_SSH"
-# None of these weakens a check. The last two set aside what a config may say for logins.
+# None of these weakens a check. The last two override what a config may set for interactive logins.
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "RemoteCommand=none", "ClearAllForwardings=yes")
 # The device's shell reads only this. Which Python to start is the first line of its input.
 _COMMAND = """exec sh -c 'read -r python && exec "$python" -B -c "import sys; exec(sys.stdin.buffer.readline())"'"""
-_NOT_RUNNABLE = (126, 127)  # a shell's statuses
-_PARTING_S = 5  # that the agent gets to end its job
+_NOT_RUNNABLE = (126, 127)  # a shell exits with these if it cannot start a program
+_STOP_TIMEOUT_S = 5  # how long the agent gets to end its job
 
 
 class DeviceError(KilnError):
     """The device can take no job, whichever step asks."""
 
 
-class Unreachable(DeviceError):
-    """That may pass."""
+class DeviceUnreachable(DeviceError):
+    """The device does not answer, so it is worth trying again."""
 
 
 class Connection:
     def __init__(self, ssh: Ssh) -> None:
         self._ssh = ssh
         self._socket, theirs = socket.socketpair()
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  # no pipe, which a shared master would hold open
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  # ssh's ControlMaster would hold a pipe open
         # As git does with GIT_SSH_COMMAND, a shell reads the user's own variable, and none of the arguments.
         program = ["sh", "-c", f'{command} "$@"', "ssh"] if (command := os.environ.get(VARIABLE)) else ["ssh"]
         options = [word for option in _OPTIONS for word in ("-o", option)]
@@ -71,18 +71,18 @@ class Connection:
         """Any thread may call it. The agent takes the end of its input as the order to stop."""
         self._shut(socket.SHUT_WR)
         try:
-            self._process.wait(_PARTING_S)
+            self._process.wait(_STOP_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             with contextlib.suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
         self._shut(socket.SHUT_RDWR)
 
-    def last_words(self) -> str:
-        """Of ssh, or of whatever it started."""
-        return next(reversed(self._said().strip().splitlines()), "it gave no reason").strip().rstrip(".")
+    def last_error(self) -> str:
+        """Returns the last line that ssh, or a program that it started, wrote to standard error."""
+        return next(reversed(self._error_output().strip().splitlines()), "it gave no reason").strip().rstrip(".")
 
-    def _said(self) -> str:
+    def _error_output(self) -> str:
         self._errors.seek(0)
         return self._errors.read().decode(errors="replace")
 
@@ -94,15 +94,15 @@ class Connection:
         self._socket.settimeout(wire.SILENCE_S)
         self._socket.sendall(start := b"%s\n%s" % (self._ssh.python.encode(), _agent()))
         self.wire.bytes_sent += len(start)
-        heard = b""
-        while not heard.endswith(wire.GREETING):
+        received = b""
+        while not received.endswith(wire.GREETING):
             if not (byte := self._socket.recv(1)):
                 raise ConnectionError
-            heard = heard[-len(wire.GREETING) :] + byte
+            received = received[-len(wire.GREETING) :] + byte
         self._socket.settimeout(None)
 
     def _failure(self) -> DeviceError:
-        host, python, said, status = self._ssh.host, self._ssh.python, self._said(), self._process.returncode
+        host, python, said, status = self._ssh.host, self._ssh.python, self._error_output(), self._process.returncode
         if status == bootstrap.TOO_OLD:
             return DeviceError(f"{python} on {host} is older than 3.11: give the target's `ssh` a newer `python`")
         if status in _NOT_RUNNABLE and python in said:
@@ -114,12 +114,12 @@ class Connection:
             return DeviceError(
                 f"{host} refused your key: `ssh {host}` must work with no prompt, so add it there or to ssh-agent"
             )
-        return Unreachable(f"cannot reach {host} ({self.last_words()}): check that it is on, and on this network")
+        return DeviceUnreachable(f"cannot reach {host} ({self.last_error()}): check that it is on, and on this network")
 
 
 @functools.cache
 def _agent() -> bytes:
-    """Two lines: the bootstrap, and the modules that the agent imports. The rest of our code travels as files."""
+    """Returns two lines: the bootstrap, and the modules that the agent imports. Our other code travels as files."""
     files = source_files((*PACKAGES, "pipeline"))
     imported = reachable_statements(files, ["pipeline.ssh.agent"], cross=False)
     modules = {
@@ -127,5 +127,6 @@ def _agent() -> bytes:
         for file in files
         if module_name(file) in imported
     }
-    first = f"del sys.path[0]; exec({Path(bootstrap.__file__).read_text(encoding='utf-8')!a})"  # the login folder
+    # The first entry of sys.path is the login folder, whose files could hide a module.
+    first = f"del sys.path[0]; exec({Path(bootstrap.__file__).read_text(encoding='utf-8')!a})"
     return b"%s\n%s\n" % (first.encode(), base64.b64encode(zlib.compress(json.dumps(modules).encode())))

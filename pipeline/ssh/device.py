@@ -13,9 +13,9 @@ from typing import TypeVar
 from modelkiln_runtime.errors import KilnError
 from pipeline.digests import Digests
 from pipeline.registry.schema import Ssh
-from pipeline.ssh.connection import Connection, DeviceError, Unreachable
-from pipeline.ssh.exchange import Exchange, Package, Run
-from pipeline.ssh.toolchain_cache import Memory
+from pipeline.ssh.connection import Connection, DeviceError, DeviceUnreachable
+from pipeline.ssh.exchange import Exchange, Package, RemoteRun
+from pipeline.ssh.toolchain_cache import ToolchainCache
 from pipeline.ssh.wire import DeviceRefused, Finished, Hello, LinkDropped, Wire
 from pipeline.target import environment
 from pipeline.target.calls import answer_of
@@ -30,26 +30,28 @@ from stages.protocol.params import Query, flatten
 
 T = TypeVar("T")
 RECONNECT_S = 120.0  # long enough for a comma device to reboot
-_DROPS = 8  # of the link, in one job
+_MOST_DROPS = 8  # how often the link may drop during one job
 _DESCRIBE_TIMEOUT_S = 300
 
 
-class Device:
+class SshDevice:
     """Its methods may be called from many threads."""
 
-    def __init__(self, target: Target, ssh: Ssh, digests: Digests, toolchains: Toolchains, memory: Memory) -> None:
+    def __init__(
+        self, target: Target, ssh: Ssh, digests: Digests, toolchains: Toolchains, toolchain_cache: ToolchainCache
+    ) -> None:
         self._target, self._ssh, self._digests = target, ssh, digests
-        self._toolchains, self._memory = toolchains, memory
-        self._system = memory.recall()
+        self._toolchains, self._toolchain_cache = toolchains, toolchain_cache
+        self._system = toolchain_cache.load()
         self._connection: Connection | None = None
-        self._hello: Hello | None = None  # once the connection is ready for jobs
-        self._wires: list[Wire] = []  # of every connection so far
+        self._hello: Hello | None = None  # set once the connection is ready for jobs
+        self._wires: list[Wire] = []  # one for each connection so far, to count the traffic
         self._failure: DeviceError | None = None
-        self._turn, self._closed = threading.RLock(), threading.Event()
+        self._one_at_a_time, self._closed = threading.RLock(), threading.Event()
         self.change: str | None = None  # how its toolchain turned out to differ from what `system` had said
 
     def system(self) -> System:
-        """As it was last seen. Connecting later does not change the answer, since keys are made from it."""
+        """Returns the toolchain as it was last seen. Keys are made from it, so connecting later does not change it."""
         return self._system or self.refresh()
 
     def refresh(self) -> System:
@@ -57,7 +59,7 @@ class Device:
         self._system, self.change = self._connected(lambda: self._found, _print_notes), None
         return self._system
 
-    def run(self, run: Run) -> Finished:
+    def run(self, run: RemoteRun) -> Finished:
         """Raises Cancelled if the keys were made for a toolchain that the device no longer has."""
 
         def work() -> Finished:
@@ -65,18 +67,18 @@ class Device:
                 raise Cancelled
             return self._exchange(run)
 
-        with self._turn:
+        with self._one_at_a_time:
             start, before = time.monotonic(), self._traffic()
-            finished = self._connected(work, run.heard)
+            finished = self._connected(work, run.on_event)
             sent, received = (now - then for now, then in zip(self._traffic(), before, strict=True))
-        beside_s = max(time.monotonic() - start - finished.seconds, 0)
+        overhead_s = max(time.monotonic() - start - finished.seconds, 0)
         with open(run.log, "a", encoding="utf-8") as log:
             log.write(f"ssh: sent {sent} bytes, received {received}, ")
-            log.write(f"and took {beside_s:.3f} s beside the stage's {finished.seconds:.3f} s\n")
+            log.write(f"and took {overhead_s:.3f} s beside the stage's {finished.seconds:.3f} s\n")
         return finished
 
-    def call(self, query: Query[T], timeout_s: float = 3600, heard: Listener | None = None) -> T:
-        return self._call(self.run, query, timeout_s, heard or _print_notes)
+    def call(self, query: Query[T], timeout_s: float = 3600, on_event: Listener | None = None) -> T:
+        return self._call(self.run, query, timeout_s, on_event or _print_notes)
 
     def close(self) -> None:
         """Ends the job that is running."""
@@ -85,50 +87,52 @@ class Device:
             connection.close()
 
     def _traffic(self) -> tuple[int, int]:
-        return sum(line.bytes_sent for line in self._wires), sum(line.bytes_received for line in self._wires)
+        return sum(link.bytes_sent for link in self._wires), sum(link.bytes_received for link in self._wires)
 
-    def _call(self, perform: Callable[[Run], Finished], query: Query[T], timeout_s: float, heard: Listener) -> T:
+    def _call(
+        self, perform: Callable[[RemoteRun], Finished], query: Query[T], timeout_s: float, on_event: Listener
+    ) -> T:
         files = flatten(query)
         if taken := next(filter(os.path.lexists, files.outputs.values()), None):
             raise KilnError(f"{taken} is there already: name a new one")
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
             digests = self._digests.of(files.inputs)
-            run = Run(
-                os.urandom(16).hex(), query, digests, files.outputs, folder, f"{folder}/log", timeout_s, {}, heard
+            run = RemoteRun(
+                os.urandom(16).hex(), query, digests, files.outputs, folder, f"{folder}/log", timeout_s, {}, on_event
             )
             return answer_of(query, perform(run).value)
 
-    def _connected(self, work: Callable[[], T], heard: Listener) -> T:
-        with self._turn:
+    def _connected(self, work: Callable[[], T], on_event: Listener) -> T:
+        with self._one_at_a_time:
             try:
-                return self._through_drops(work, heard)
+                return self._retrying(work, on_event)
             except StageFailed:
                 raise
             except BaseException as error:
-                self._hang_up()  # it may be in the middle of a job
+                self._hang_up()  # the agent may be in the middle of a job
                 if isinstance(error, DeviceError | DeviceRefused):
                     self._failure = DeviceError(str(error))
                     raise self._failure from None
                 raise
 
-    def _through_drops(self, work: Callable[[], T], heard: Listener) -> T:
-        host, patience_s = self._ssh.host, 0.0
-        for _ in range(_DROPS):
+    def _retrying(self, work: Callable[[], T], on_event: Listener) -> T:
+        host, retry_for_s = self._ssh.host, 0.0
+        for _ in range(_MOST_DROPS):
             if self._failure:
                 raise self._failure
             try:
                 if not self._hello:
-                    self._connect(patience_s, heard)
+                    self._connect(retry_for_s, on_event)
                 return work()
             except LinkDropped:
-                reason, patience_s = self._hang_up(), RECONNECT_S
+                reason, retry_for_s = self._hang_up(), RECONNECT_S
             if self._closed.is_set():
                 raise Cancelled
-            heard(Note(f"the link to {host} dropped: connecting again"))
-        raise DeviceError(f"the link to {host} dropped {_DROPS} times in one step ({reason}): check the device")
+            on_event(Note(f"the link to {host} dropped: connecting again"))
+        raise DeviceError(f"the link to {host} dropped {_MOST_DROPS} times in one step ({reason}): check the device")
 
-    def _connect(self, patience_s: float, heard: Listener) -> None:
-        deadline, pause_s = time.monotonic() + patience_s, 0.5
+    def _connect(self, retry_for_s: float, on_event: Listener) -> None:
+        deadline, pause_s = time.monotonic() + retry_for_s, 0.5
         while not self._hello:
             self._connection = Connection(self._ssh)
             self._wires.append(self._connection.wire)
@@ -136,18 +140,18 @@ class Device:
                 if self._closed.is_set():
                     raise Cancelled
                 self._hello = self._connection.open()
-            except Unreachable:
+            except DeviceUnreachable:
                 if self._closed.wait(min(pause_s, max(deadline - time.monotonic(), 0))):
                     raise Cancelled from None
                 if time.monotonic() >= deadline:
                     raise
                 pause_s = min(2 * pause_s, 5)
-        if not self._target.cross:  # its keys hold nothing of the device, which only verifies
-            self._read_toolchain(self._hello, heard)
+        if not self._target.cross:  # a cross-build only verifies there, so its keys hold nothing of the device
+            self._read_toolchain(self._hello, on_event)
 
-    def _read_toolchain(self, hello: Hello, heard: Listener) -> None:
+    def _read_toolchain(self, hello: Hello, on_event: Listener) -> None:
         def describe(query: DescribeToolchain) -> ToolchainFacts:
-            return self._call(self._exchange, query, _DESCRIBE_TIMEOUT_S, heard)
+            return self._call(self._exchange, query, _DESCRIBE_TIMEOUT_S, on_event)
 
         host = self._ssh.host
         if "CPU" in self._target.devices and not hello.clang:
@@ -159,15 +163,15 @@ class Device:
             raise DeviceError(f"on {host}: {error}") from None
         clang, features = (hello.clang, hello.cpu_features) if "CPU" in self._target.devices else (None, ())
         self._found = System(hello.machine, features, clang, libraries, devices)
-        self._memory.keep(self._found)
+        self._toolchain_cache.save(self._found)
         if self._system and (change := mismatch(asdict(self._system), asdict(self._found))):
             self.change = f"the toolchain of {host} has changed ({change})"
 
-    def _exchange(self, run: Run) -> Finished:
+    def _exchange(self, run: RemoteRun) -> Finished:
         assert self._connection and self._hello
         settings = environment.settings(replace(self._target, machine=self._hello.machine))
         exchange = Exchange(self._connection.wire, self._ssh.host, self._hello.folder, run)
-        return exchange.carry_out(self._packages, settings)
+        return exchange.perform(self._packages, settings)
 
     @cached_property
     def _packages(self) -> dict[str, Package]:
@@ -178,14 +182,14 @@ class Device:
         return dict.fromkeys(PACKAGES, ours) | {"tinygrad": tinygrad}
 
     def _hang_up(self) -> str:
-        """Returns the last that ssh had to say."""
+        """Returns ssh's last error message."""
         connection, self._connection, self._hello = self._connection, None, None
         if connection:
             connection.close()
-        return connection.last_words() if connection else ""
+        return connection.last_error() if connection else ""
 
 
 def _print_notes(update: Update) -> None:
-    """Outside a build, which has a display for them."""
+    """Shows a stage's notes when there is no build, and so no display."""
     if isinstance(update, Note):
         print(update.text, file=sys.stderr, flush=True)

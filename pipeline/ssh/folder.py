@@ -21,26 +21,26 @@ from modelkiln_runtime.comma import state as comma
 from modelkiln_runtime.files import file_sha256, read_sealed, remove, signature, write_sealed
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.manifest import Blob
-from pipeline.ssh.transfer import Blobs
-from pipeline.ssh.wire import DeviceRefused, Finished, Listing, Open
+from pipeline.ssh.transfer import BlobStore
+from pipeline.ssh.wire import DeviceRefused, FileList, Finished, Open
 
 CACHE, WORK = "cache", "work"
 INPUTS, OUTPUTS, SCRATCH, LOG = f"{WORK}/in", f"{WORK}/out", f"{WORK}/scratch", f"{WORK}/log"
-_MARK = ".modelkiln"  # without it the folder is somebody else's, and nothing may be evicted from it
+_MARK = ".modelkiln"  # a folder without this file is somebody else's, and nothing may be evicted from it
 _PACKAGES = "packages"
-_KEPT = ("files", _PACKAGES, "results", CACHE, "home")
-_OURS = re.compile(r"\.?[0-9a-f]{16,}(\.(partial|tmp|lock|db|db-\w+))?")  # outside of home/
+_LASTING_FOLDERS = ("files", _PACKAGES, "results", CACHE, "home")
+_OUR_FILE_NAME = re.compile(r"\.?[0-9a-f]{16,}(\.(partial|tmp|lock|db|db-\w+))?")  # home/ may hold any name
 _SPARE_BYTES = 32 << 20  # left free on the disk, for what a stage writes besides its outputs
 
 
-class Folder:
-    """Hold `lock` around all that changes it."""
+class DeviceFolder:
+    """A caller must hold the file `lock` while it changes the folder."""
 
     def __init__(self, opened: Open) -> None:
         self.path = os.path.abspath(os.path.expanduser(opened.folder))
         self._limit, self._where = opened.limit_bytes, f"{self.path} on {opened.host}"
         self._host = opened.host
-        self.lock, self.blobs = f"{self.path}/{_MARK}", Blobs(f"{self.path}/files")
+        self.lock, self.blobs = f"{self.path}/{_MARK}", BlobStore(f"{self.path}/files")
         self._unpacked: dict[Blob, tuple[int, ...]] = {}
 
     def claim(self) -> None:
@@ -55,13 +55,13 @@ class Folder:
         return {"HOME": home, "PYTHONPYCACHEPREFIX": f"{home}/python", "TMPDIR": f"{self.path}/{SCRATCH}"}
 
     def package(self, listing_file: Blob) -> str:
-        """The folder from which to import it. It is named by its content, since Python keeps bytecode by path."""
+        """Returns the folder to import a package from. Its name is a hash, since Python caches bytecode by path."""
         return f"{self.path}/{_PACKAGES}/{listing_file.sha256}"
 
-    def unpack(self, packages: Mapping[Blob, Listing]) -> bool:
-        """Returns whether any is new: the first time, and after another build has had the device.
+    def unpack(self, packages: Mapping[Blob, FileList]) -> bool:
+        """Copies the packages into place, and returns whether any is new to this connection or was replaced.
 
-        They are copies, since a fork server takes a new link to a file for an edit of it.
+        Hard links would not do: a new link moves a file's change time, which a fork server takes for an edit.
         """
         is_new = False
         for file, listing in packages.items():
@@ -79,15 +79,15 @@ class Folder:
         remove(f"{self.path}/{WORK}")
         kept = {blob.sha256 for blob in packages}
         for folder in Path(self.path).glob(f"{_PACKAGES}/*"):
-            if folder.name not in kept and _OURS.fullmatch(folder.name):
+            if folder.name not in kept and _OUR_FILE_NAME.fullmatch(folder.name):
                 remove(str(folder))
 
-    def begin(self, inputs: Listing) -> None:
+    def begin(self, inputs: FileList) -> None:
         self.blobs.lay_out(inputs, f"{self.path}/{INPUTS}", os.link)
         for name in (OUTPUTS, SCRATCH, CACHE, "home"):
             os.makedirs(f"{self.path}/{name}", exist_ok=True)
 
-    def take_outputs(self) -> Listing:
+    def take_outputs(self) -> FileList:
         files, folders, root = {}, [], Path(self.path, OUTPUTS)
         for path in sorted(root.rglob("*")):
             if path.is_dir():
@@ -95,13 +95,13 @@ class Folder:
             else:
                 files[str(path.relative_to(root))] = blob = Blob(size=path.stat().st_size, sha256=file_sha256(path))
                 self.blobs.add(str(path), blob.sha256)
-        return Listing(files, tuple(folders))
+        return FileList(files, tuple(folders))
 
     def keep_result(self, job: str, finished: Finished) -> None:
         write_sealed(self._result(job), job, json.dumps(dataclasses.asdict(finished)).encode())
 
     def result(self, job: str) -> Finished | None:
-        """Of a job that finished, and whose outputs never reached the pipeline."""
+        """Returns the result of a job that finished earlier, if its outputs never reached the pipeline."""
         if not (kept := read_sealed(self._result(job), job)):
             return None
         finished = records.decode(Finished, json.loads(kept))
@@ -121,10 +121,10 @@ class Folder:
         kept = {path(blob.sha256) for blob in needed for path in (self.blobs.path, self.blobs.partial)}
         files = [
             (max(status.st_atime_ns, status.st_mtime_ns), status.st_size, path)
-            for name in _KEPT
+            for name in _LASTING_FOLDERS
             for folder, _, names in os.walk(f"{self.path}/{name}")
             for path, status in ((f"{folder}/{each}", os.lstat(f"{folder}/{each}")) for each in names)
-            if name in (_PACKAGES, "home") or _OURS.fullmatch(os.path.basename(path))
+            if name in (_PACKAGES, "home") or _OUR_FILE_NAME.fullmatch(os.path.basename(path))
         ]
         over_limit = sum(size for _, size, _ in files) + coming_bytes - self._limit
         if (spare := comma.spare_bytes(self.path)) is None:
@@ -164,8 +164,8 @@ def _is_empty_file(path: str) -> bool:
     return os.path.isfile(path) and not os.path.getsize(path)
 
 
-def _holds(folder: str, listing: Listing) -> bool:
-    """Whether an earlier connection's copy is whole. Hashing it is quicker than making it again."""
+def _holds(folder: str, listing: FileList) -> bool:
+    """Checks that an earlier connection's copy is whole. Hashing it is quicker than making it again."""
     try:
         return all(file_sha256(f"{folder}/{name}") == blob.sha256 for name, blob in listing.files.items())
     except OSError:

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Mapping
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import file_sha256, remove
 from modelkiln_runtime.format.manifest import Blob
-from pipeline.ssh.wire import Chunk, Lacking, Listing, Wire
+from pipeline.ssh.wire import Chunk, FileList, FilesWanted, Wire
 
 _CHUNK_BYTES = 1 << 20
 _TRIES = 2  # the start of a file may have been damaged while it waited for its end
 
-Counter = Callable[[int, int], None]  # is told how many bytes of how many have moved
+OnProgress = Callable[[int, int], None]  # takes the bytes that have moved, and the total
 
 
-def send(wire: Wire, lacking: Lacking, sources: Mapping[str, str | bytes], count: Counter) -> None:
+def send(wire: Wire, lacking: FilesWanted, sources: Mapping[str, str | bytes], count: OnProgress) -> None:
     """`sources` has the path or the content of each file, by its hash."""
     wanted = [(sources[sha256], offset) for sha256, offset in lacking.offsets.items()]
     done, total = 0, sum((len(file) if isinstance(file, bytes) else os.path.getsize(file)) - at for file, at in wanted)
@@ -29,12 +29,12 @@ def send(wire: Wire, lacking: Lacking, sources: Mapping[str, str | bytes], count
         wire.send(Chunk())
 
 
-class Blobs:
+class BlobStore:
     """A folder of files that are named by their hashes. None is trusted until this process has hashed it."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._sound: dict[str, tuple[int, ...]] = {}
+        self._verified: dict[str, tuple[int, ...]] = {}
 
     def path(self, sha256: str) -> str:
         return f"{self._folder}/{bytes.fromhex(sha256).hex()}"
@@ -43,17 +43,17 @@ class Blobs:
         return f"{self.path(sha256)}.partial"
 
     def lacking(self, blobs: Iterable[Blob]) -> dict[str, int]:
-        """The number of bytes that each is short of."""
+        """Returns how many bytes are still missing, by hash, for each file that is not here whole."""
         missing = (blob for blob in blobs if not self._has(blob.sha256))
         return {blob.sha256: max(blob.size - self._received(blob.sha256), 0) for blob in missing}
 
-    def receive(self, wire: Wire, lacking: Mapping[str, int], count: Counter = lambda done, total: None) -> None:
+    def receive(self, wire: Wire, lacking: Mapping[str, int], count: OnProgress = lambda done, total: None) -> None:
         done, total, waiting = 0, sum(lacking.values()), list(lacking)
         for _ in range(_TRIES):
             if not waiting:
                 return
             os.makedirs(self._folder, exist_ok=True)
-            wire.send(Lacking({sha256: self._received(sha256) for sha256 in waiting}))
+            wire.send(FilesWanted({sha256: self._received(sha256) for sha256 in waiting}))
             for sha256 in waiting:
                 with open(self.partial(sha256), "ab") as file:
                     while data := wire.expect(Chunk)[1]:
@@ -70,10 +70,10 @@ class Blobs:
         """Moves in a file that has just been hashed."""
         os.makedirs(self._folder, exist_ok=True)
         os.replace(path, self.path(sha256))
-        self._sound[sha256] = _identity(os.stat(self.path(sha256)))
+        self._verified[sha256] = _identity(os.stat(self.path(sha256)))
 
-    def lay_out(self, listing: Listing, folder: str, put: Callable[[str, str], object]) -> None:
-        """`put` links, copies or moves."""
+    def lay_out(self, listing: FileList, folder: str, put: Callable[[str, str], object]) -> None:
+        """Makes the listed files below `folder`. `put` is the function that links, copies or moves one."""
         for name in (".", *listing.folders, *map(os.path.dirname, listing.files)):
             os.makedirs(_below(folder, name), exist_ok=True)
         for name, blob in listing.files.items():
@@ -84,10 +84,10 @@ class Blobs:
             status = os.stat(path := self.path(sha256))
         except FileNotFoundError:
             return False
-        if self._sound.get(sha256) != _identity(status) and file_sha256(path) != sha256:
+        if self._verified.get(sha256) != _identity(status) and file_sha256(path) != sha256:
             remove(path)
             return False
-        self._sound[sha256] = _identity(status)
+        self._verified[sha256] = _identity(status)
         # Eviction goes by the access time. A new modification time would have Python compile the file again.
         os.utime(path, ns=(time.time_ns(), status.st_mtime_ns))
         return True
@@ -97,7 +97,7 @@ class Blobs:
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
-    """Without the change time, which every new link moves."""
+    """Differs after a file is rewritten. It leaves out the change time, which every new link moves."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 

@@ -3,14 +3,14 @@
 A connection begins with Open and Hello. Then, for each job:
 
     pipeline                    agent
-    Job                         Waiting, if another build has the device
-                                Lacking, for the files that it has not got
-    Chunk...                    Heard and Appended, as the stage goes on
+    AgentJob                    Waiting, if another build has the device
+                                FilesWanted, for the inputs and code that it lacks
+    Chunk...                    StageEvent and Appended, as the stage goes on
                                 Failed, which ends the job, or else Finished
-    Lacking                     Chunk...
-    Taken
+    FilesWanted                 Chunk...
+    OutputsReceived
 
-The agent may send Refused at any time, and then hangs up. Both ends always run the same version of this file.
+The agent may send CannotServe at any time, and then hangs up. Both ends always run the same version of this file.
 """
 
 import contextlib
@@ -29,10 +29,10 @@ from modelkiln_runtime.format import records
 from modelkiln_runtime.format.manifest import Blob
 from stages.protocol.failures import StageFailure
 
-GREETING = b"modelkiln agent\n"  # all before it is the chatter of a login script
+GREETING = b"modelkiln agent\n"  # a login script may print anything before it
 SILENCE_S = 60.0  # after so long without a byte, the link counts as dropped
 _HEARTBEAT_S = 5
-_LENGTHS = struct.Struct("<II")  # of a frame's JSON and of its payload; both are 0 in a heartbeat
+_LENGTHS = struct.Struct("<II")  # the sizes of a frame's JSON and payload; both are 0 in a heartbeat
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,14 @@ class Open:
 
 @dataclass(frozen=True)
 class Hello:
-    folder: str  # now absolute
+    folder: str  # as an absolute path
     machine: str
     cpu_features: tuple[str, ...]
     clang: str | None
 
 
 @dataclass(frozen=True)
-class Listing:
+class FileList:
     """Files and folders, by their paths below some folder."""
 
     files: dict[str, Blob]
@@ -59,12 +59,12 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class Job:
+class AgentJob:
     id: str  # equal for jobs that have equal results
     request: str  # for a fork server, with the device's paths
     settings: dict[str, str]
-    packages: dict[str, Blob]  # by each package's name, the file that holds the Listing of its folder
-    inputs: Listing
+    packages: dict[str, Blob]  # the file that holds each package's FileList, by the package's name
+    inputs: FileList
     followed: dict[str, str]  # files that the stage appends to, each with the text that it starts with
     timeout_s: float
 
@@ -75,7 +75,7 @@ class Waiting:
 
 
 @dataclass(frozen=True)
-class Lacking:
+class FilesWanted:
     offsets: dict[str, int]  # by sha256, how much of each file is there already
 
 
@@ -85,7 +85,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Heard:
+class StageEvent:
     event: str
 
 
@@ -98,7 +98,7 @@ class Appended:
 
 @dataclass(frozen=True)
 class Finished:
-    outputs: Listing
+    outputs: FileList
     seconds: float
     value: Any = None  # a query's answer
     provisional: str | None = None  # why the outputs may serve only this build
@@ -110,28 +110,40 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Taken:
+class OutputsReceived:
     pass
 
 
 @dataclass(frozen=True)
-class Refused:
+class CannotServe:
     """The device can take no job at all."""
 
     cause: str
 
 
-Message = Open | Hello | Job | Waiting | Lacking | Chunk | Heard | Appended | Finished | Failed | Taken
+Message = (
+    Open
+    | Hello
+    | AgentJob
+    | Waiting
+    | FilesWanted
+    | Chunk
+    | StageEvent
+    | Appended
+    | Finished
+    | Failed
+    | OutputsReceived
+)
 M = TypeVar("M", bound=Message)
-_KINDS = {kind.__name__: kind for kind in (*get_args(Message), Refused)}
+_KINDS = {kind.__name__: kind for kind in (*get_args(Message), CannotServe)}
 
 
 class LinkDropped(BaseException):
-    """It is no Exception, so that it passes through whatever the agent is doing."""
+    """It derives from BaseException, so that no `except Exception` in the agent can swallow it."""
 
 
 class DeviceRefused(Exception):
-    """The other end sent Refused."""
+    """The other end sent CannotServe."""
 
 
 class _Stream(Protocol):
@@ -148,11 +160,11 @@ class Wire:
         self.bytes_sent = self.bytes_received = 0
 
     def start(self) -> None:
-        for work in (self._listen, self._beat):
+        for work in (self._listen, self._send_heartbeats):
             threading.Thread(target=work, daemon=True).start()
 
-    def send(self, message: Message | Refused, payload: bytes = b"") -> None:
-        """It never fails: `receive` tells of a dropped link, after whatever the other end last said."""
+    def send(self, message: Message | CannotServe, payload: bytes = b"") -> None:
+        """Never fails. `receive` reports a dropped link, once it has returned the other end's last messages."""
         header = json.dumps([type(message).__name__, message], default=dataclasses.asdict).encode()
         self._write(_LENGTHS.pack(len(header), len(payload)) + header, payload)
 
@@ -162,8 +174,8 @@ class Wire:
             self._frames.put(None)
             raise LinkDropped
         name, fields = json.loads(frame[0])
-        message: Message | Refused = records.decode(_KINDS[name], fields)
-        if isinstance(message, Refused):
+        message: Message | CannotServe = records.decode(_KINDS[name], fields)
+        if isinstance(message, CannotServe):
             raise DeviceRefused(message.cause)
         return message, frame[1]
 
@@ -181,7 +193,7 @@ class Wire:
                 while left:
                     left = left[os.write(self._writer.fileno(), left) :]
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self.dropped.wait(_HEARTBEAT_S):
             self._write(_LENGTHS.pack(0, 0))
 

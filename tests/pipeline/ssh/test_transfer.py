@@ -10,8 +10,8 @@ import pytest
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import Blob
 from pipeline.ssh import transfer, wire
-from pipeline.ssh.folder import Folder
-from pipeline.ssh.wire import Lacking, LinkDropped, Listing, Open, Wire
+from pipeline.ssh.folder import DeviceFolder
+from pipeline.ssh.wire import FileList, FilesWanted, LinkDropped, Open, Wire
 
 CONTENT = bytes(range(256)) * 4096
 BLOB = Blob(len(CONTENT), hashlib.sha256(CONTENT).hexdigest())
@@ -32,7 +32,7 @@ def receive(ends, blobs, *contents):
 
     def serve():
         for content in contents:
-            lacking, _ = ends[1].expect(Lacking)
+            lacking, _ = ends[1].expect(FilesWanted)
             offsets.append(lacking.offsets[BLOB.sha256])
             transfer.send(ends[1], lacking, {BLOB.sha256: content}, lambda done, total: None)
 
@@ -45,7 +45,7 @@ def receive(ends, blobs, *contents):
 
 def test_a_file_that_arrives_with_another_hash_is_not_kept(ends, tmp_path):
     with pytest.raises(KilnError, match="arrived with another hash"):
-        receive(ends, transfer.Blobs(str(tmp_path)), CONTENT[::-1], CONTENT[:-1])
+        receive(ends, transfer.BlobStore(str(tmp_path)), CONTENT[::-1], CONTENT[:-1])
     assert not any(tmp_path.iterdir())
 
 
@@ -54,16 +54,16 @@ def test_a_file_that_arrives_with_another_hash_is_not_kept(ends, tmp_path):
 )
 def test_a_transfer_goes_on_from_a_sound_start_only(ends, tmp_path, start, offsets):
     (tmp_path / f"{BLOB.sha256}.partial").write_bytes(start)
-    assert receive(ends, transfer.Blobs(str(tmp_path)), *[CONTENT] * len(offsets)) == offsets
+    assert receive(ends, transfer.BlobStore(str(tmp_path)), *[CONTENT] * len(offsets)) == offsets
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [CONTENT]
 
 
 @pytest.mark.parametrize("name", ["../outside", "0/../../outside", "{}/outside"])
 def test_the_other_end_cannot_name_a_file_outside_the_job(tmp_path, name):
     (tmp_path / BLOB.sha256).write_bytes(CONTENT)
-    listing = Listing({name.format(tmp_path): BLOB})
+    listing = FileList({name.format(tmp_path): BLOB})
     with pytest.raises(KilnError, match="outside its job"):
-        transfer.Blobs(str(tmp_path)).lay_out(listing, f"{tmp_path}/job", shutil.copyfile)
+        transfer.BlobStore(str(tmp_path)).lay_out(listing, f"{tmp_path}/job", shutil.copyfile)
     assert not (tmp_path / "outside").exists()
 
 
@@ -75,7 +75,7 @@ def test_silence_counts_as_a_dropped_link(ends, monkeypatch):
 
 
 def test_making_room_on_a_device_removes_nothing_that_a_user_put_there(tmp_path):
-    (folder := Folder(Open("car", str(tmp_path), 0))).claim()
+    (folder := DeviceFolder(Open("car", str(tmp_path), 0))).claim()
     theirs = {".modelkiln", "notes", "files/mine.onnx", "cache/rlog", "results/drive.json", "packages/mine/a.py"}
     ours = {f"{name}/{BLOB.sha256}" for name in ("files", "results", "cache/kernels")} | {"home/python/a.pyc"}
     for name in {*theirs, *ours, f"packages/{BLOB.sha256}/a.py"} - {".modelkiln"}:
