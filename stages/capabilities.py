@@ -121,6 +121,13 @@ def caching_kernels(compiler: "Compiler", entry_of: Callable[[Any, Any], str] | 
     return kernel_cache.keeping_kernels(compiler.context, entry_of, compiler.tally)
 
 
+def keeping_calls() -> AbstractContextManager[None]:
+    """Meanwhile, a JIT that is captured keeps the plain calls from which `write_sptg` describes it."""
+    from stages.accelerate import sptg_writer
+
+    return sptg_writer.keeping_calls()
+
+
 def check_own_kernels(device: str) -> None:
     """Runs the kernels that we write ourselves for this device, and raises an exception if one is wrong."""
     from stages.accelerate.kernels import hook
@@ -176,6 +183,20 @@ def load_sptg_for_emulator(file: BinaryIO, jits: list[Any]) -> Any:
     from stages.accelerate import sptg_writer
 
     return sptg_writer.load_for_emulator(file, jits)
+
+
+def make_retargetable(jit: Any) -> None:
+    """Takes the machine code out of the JIT's programs for the processor, and leaves their source."""
+    from stages.accelerate import retargeting
+
+    retargeting.strip(jit)
+
+
+def retarget(jit: Any) -> None:
+    """Compiles those programs again, as openpilot does when it loads such a JIT."""
+    from modelkiln_runtime.fast import compiling
+
+    compiling.retarget(jit)
 
 
 def write_thneed(unit: "Unit", interface: "Interface", path: Path, binaries: bool) -> None:

@@ -3,6 +3,8 @@
 As the fork does, this puts a JIT together again from the kernels' binaries.
 """
 
+import dataclasses
+import inspect
 import io
 import json
 import pickle
@@ -12,13 +14,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from tinygrad import Tensor, dtypes, helpers
-from tinygrad.device import Buffer
 from tinygrad.engine import jit
 from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, UOp
 
 from ..errors import ReleaseError
 from ..format import memory
+from . import compiling
 
 MAGIC, LENGTH, ALIGNMENT = b"SPTGPLN1", struct.Struct("<Q"), 256
 _BUILTINS = ("slice", "tuple", "list", "dict", "set", "frozenset", "complex")
@@ -64,22 +66,47 @@ def _dtype(text: str) -> Any:
     return getattr(dtypes, text.removeprefix("dtypes."))
 
 
+def _made(kind: Any, **fields: Any) -> Any:
+    """Makes a dataclass of tinygrad's from those of the fields that it has in this tree."""
+    return kind(**{field.name: fields[field.name] for field in dataclasses.fields(kind) if field.name in fields})
+
+
+def _node_of(buffer: Any, dtype: Any) -> Any:
+    if hasattr(buffer, "dtype"):  # up to tinygrad 0.14
+        return UOp.from_buffer(buffer.view(buffer.nbytes // dtype.itemsize, dtype, 0).ensure_allocated())
+    return UOp.from_buffer(buffer, dtype)
+
+
+def _parameter(slot: int, dtype: Any, shape: tuple[int, ...], name: str | None) -> Any:
+    node = UOp.param(slot, dtype, shape, name=name)
+    if node.op is Ops.PARAM:
+        return node
+    # After 0.14.0 a parameter is flat, and only a texture has more than one side.
+    return node.base.replace(arg=dataclasses.replace(node.base.arg, image=shape[:2]))
+
+
 class Rebuilt:
     """Is called as the TinyJit was."""
 
     def __init__(self, header: Mapping[str, Any], blob: _Blob, programs: Mapping[bytes, UOp]) -> None:
         self._inputs = {each["slot"]: each for each in header["inputs"]}
-        self._buffers = [memory.allocate(each["device"], each["nbytes"]) for each in header["buffers"]]
-        for buffer, each in zip(self._buffers, header["buffers"], strict=True):
+        self._buffers = []
+        for each in header["buffers"]:
+            buffer = memory.allocate(each["device"], each["nbytes"])
             if "init" in each:
                 memory.write(buffer, blob[each["init"]])
-        self._nodes: dict[tuple[Any, ...], UOp] = {}
-        linear = UOp(Ops.LINEAR, src=tuple(self._call(call, blob, programs) for call in header["calls"]))
-        if header["graph_batch_size"] is not None:
+            self._buffers.append(_node_of(buffer, _dtype(each["dtype"])))
+        linear = self._compiled(
+            UOp(Ops.LINEAR, src=tuple(self._call(each, blob, programs) for each in header["calls"]))
+        )
+        if header["graph_batch_size"] is not None and hasattr(jit, "graph_split_rewrite"):
             linear = jit.graph_split_rewrite(linear, header["graph_batch_size"])
         tensors = [Tensor(self._node(each)).reshape(each["shape"]) for each in header["returns"]["tensors"]]
-        result = {"NoneType": None, "Tensor": next(iter(tensors), None), "tuple": tuple(tensors)}
-        self.captured: Any = jit.CapturedJit(result[header["returns"]["kind"]], linear, header["input_names"], [])
+        results = {"NoneType": None, "Tensor": next(iter(tensors), None), "tuple": tuple(tensors)}
+        result, names = results[header["returns"]["kind"]], header["input_names"]
+        is_newest = "var_vals" in inspect.signature(jit.CapturedJit).parameters  # it also lists the buffers it holds
+        fields: Any = (result, linear, (), names, [], {}) if is_newest else (result, linear, names, [])
+        self.captured: Any = jit.CapturedJit(*fields)
         if check := header.get("check"):
             self(
                 **{name: Tensor(blob.array(each), device=device).realize() for (name,), each, device in check["inputs"]}
@@ -94,32 +121,46 @@ class Rebuilt:
             raise ReleaseError(f"it takes {self.captured.expected_names}, not {names}")
         return self.captured(inputs, values)
 
-    def _node(self, argument: Mapping[str, Any]) -> UOp:
+    def _compiled(self, linear: UOp) -> Any:
+        """Under HCQ2 this packs the calls into commands. Some trees then need buffers like the inputs to look at."""
+        compile_linear = compiling.entry_points().compile_linear
+        if not {"input_uops", "cache"} <= inspect.signature(compile_linear).parameters.keys():
+            return compile_linear(linear, beam=0)
+        inputs = [self._inputs.get(slot, self._inputs[max(self._inputs)]) for slot in range(max(self._inputs) + 1)]
+        stand_ins = [UOp.new_buffer(each["device"], each["numel"], _dtype(each["dtype"])) for each in inputs]
+        for node in stand_ins:
+            node.buffer.ensure_allocated()
+        return compile_linear(linear, beam=0, input_uops=tuple(stand_ins), cache=False)
+
+    def _node(self, argument: Mapping[str, Any]) -> Any:
+        """A part of a buffer stays a view of that buffer's node, or tinygrad could not tell which calls must wait."""
         if "input" in argument:
             own = self._inputs[argument["input"]]
-            node: UOp = UOp.param(own["slot"], _dtype(own["dtype"]), (own["numel"],), own["device"])
-            return node
-        if (place := tuple(argument[key] for key in ("buffer", "offset", "nbytes", "dtype"))) not in self._nodes:
-            dtype = _dtype(argument["dtype"])
-            view: Buffer = self._buffers[argument["buffer"]].view(
-                argument["nbytes"] // dtype.itemsize, dtype, argument["offset"]
-            )
-            self._nodes[place] = UOp.from_buffer(view.ensure_allocated())
-        return self._nodes[place]
+            return UOp.param(own["slot"], _dtype(own["dtype"]), (own["numel"],), own["device"])
+        whole, dtype = self._buffers[argument["buffer"]], _dtype(argument["dtype"])
+        start, end, size = argument["offset"], argument["offset"] + argument["nbytes"], whole.dtype.itemsize
+        if start % size or end % size:
+            whole, size = whole.bitcast(dtypes.uint8), 1
+        return whole.shrink(((start // size, end // size),)).bitcast(dtype)
 
-    def _call(self, call: Mapping[str, Any], blob: _Blob, programs: Mapping[bytes, UOp]) -> UOp:
+    def _call(self, call: Mapping[str, Any], blob: _Blob, programs: Mapping[bytes, UOp]) -> Any:
         arguments = list(map(self._node, call["args"]))
         if call["kind"] == "copy":
-            copy: UOp = arguments[1].copy_to_device(str(arguments[0].device))
-            return copy.call(*arguments)
-        lists = {key: tuple(call[key]) for key in ("global_size", "local_size", "globals", "outs", "ins")}
-        info = ops.ProgramInfo(call["name"], target=helpers.Target(**call["target"]), **lists)
-        if (known := programs.get(binary := blob[call["lib"]])) is not None:
-            return known.replace(arg=info).call(*arguments)
+            to, source = arguments
+            return (
+                to.store_call(source)
+                if hasattr(to, "store_call")
+                else source.copy_to_device(to.device).call(to, source)
+            )
         parameters = tuple(
-            UOp.param(call["globals"][place], _dtype(dtype), tuple(shape), name=name)
+            _parameter(call["globals"][place], _dtype(dtype), tuple(shape), name)
             for name, place, dtype, shape in call["signature"]
         )
+        lists = {key: tuple(call[key]) for key in ("global_size", "local_size", "globals", "outs", "ins")}
+        target = _made(helpers.Target, **call["target"])
+        info = _made(ops.ProgramInfo, name=call["name"], params=parameters, target=target, **lists)
+        if (known := programs.get(binary := blob[call["lib"]])) is not None:
+            return known.replace(arg=info).call(*arguments)
         sources = (
             UOp(Ops.SINK, arg=ops.KernelInfo(call["name"])),
             UOp(Ops.LINEAR, src=parameters),

@@ -68,6 +68,7 @@ class UnitEntry:
 class BundledUnit(UnitEntry):
     key: str | None  # the repr of its key in the file's dict, or None where the file is the bare JIT
     holds_selftest: bool = False  # whether that dict has its digest, for the fork to compare with its own
+    retargetable: bool = False  # whether its programs for the processor have yet to be compiled once it is loaded
 
 
 @dataclass(frozen=True)

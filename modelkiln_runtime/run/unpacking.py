@@ -31,6 +31,11 @@ def units_in(release: Release, file: str) -> dict[str, Unit]:
             name: by_key[entry.key] if isinstance(entry, BundledUnit) and entry.key else content
             for name, entry in entries.items()
         }
+        for name, entry in entries.items():
+            if isinstance(entry, BundledUnit) and entry.retargetable:
+                from ..fast import compiling  # a fork may leave that folder out
+
+                compiling.retarget(jits[name])
     except Exception as error:  # another tinygrad's pickle fails in any way
         raise ReleaseError(
             f"{file} does not load under this tinygrad ({first_line(error)}): rebuild it with this one"

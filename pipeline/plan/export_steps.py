@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from msgspec import structs
 
@@ -11,6 +11,8 @@ from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.step import Step
 from pipeline.registry import formats
 from stages.export.format import OWN, Own
+from stages.protocol.capabilities import Capability
+from stages.protocol.compile import Compile
 from stages.protocol.export import BundleExport, DeliverExport, ExportVerdict, FitExport, Subject, ValidateExport
 from stages.protocol.params import File
 from stages.protocol.release import ValidatedExport
@@ -71,6 +73,8 @@ class ExportSteps:
         for unit, subject in self._compiled_as.items():
             # `oob` needs no second copy of the weights, whatever the export's container will be.
             step = model.compile(subject, self.like[unit], "oob", self._signatures[unit])
+            if Capability.SPTG in self.needs:
+                step = replace(step, params=replace(cast(Compile, step.params), keeps_calls=True))
             leader = first.setdefault(self.like[unit], step.name)
             yield step if leader == step.name else replace(step, after=(*step.after, leader))
         units = {unit: model.compiled(self._compiled_as.get(unit, unit)) for unit in self.like}

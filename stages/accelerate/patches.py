@@ -89,6 +89,10 @@ REWRITE = Patch("tinygrad.uop.ops:RewriteContext.unified_rewrite")
 OPERATORS = Patch(f"{_READER}.onnx_ops")  # kernels/cuda/row_kernels.py wraps three of them
 LOAD_SETTINGS = Patch("tinygrad.codegen.late.coalesce:getenv")  # lets CUDA load eight float16 values at once
 
+# sptg: a JIT's calls are kept as they were before HCQ2 packed them into a device's commands.
+LOWER_JIT = Patch("tinygrad.engine.jit:jit_lower")
+PACK_CALLS = Patch("tinygrad.codegen.compile:hcq_compile", "tinygrad.engine.realize:hcq_compile")
+
 # A quick start.
 PATTERN_CODE = Patch("tinygrad.uop.upat:_get_code")
 CPU_PROGRAMS = Patch("tinygrad.runtime.ops_cpu:do_to_program")

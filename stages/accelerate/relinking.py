@@ -89,7 +89,8 @@ class _Templates:
         self._compiler, self._is_reusable = compiler, bool(recipe.networks) and _is_weightless(recipe)
         self._store = Store(compiler.context, "templates", f"stages.{compiler.stage or 'compile.compiler'}")
         networks = {name: (each.signature, each.architecture.digest) for name, each in recipe.networks.items()}
-        self.key = self._store.key(compiler.stage, compiler.allowed.names, recipe.signature, recipe.relevant, networks)
+        how = compiler.stage, compiler.allowed.names, compiler.keeps_calls
+        self.key = self._store.key(*how, recipe.signature, recipe.relevant, networks)
 
     def _tuned_key(self, kernels: list[str]) -> str:
         return self._store.key(self.key, list(map((self._compiler.tuning or {}).get, kernels)))

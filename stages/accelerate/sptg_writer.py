@@ -7,12 +7,13 @@ import math
 import pickle
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, BinaryIO
 
-from tinygrad import Tensor, helpers
+from tinygrad import Tensor, helpers, renderer
 from tinygrad.device import Buffer
-from tinygrad.engine import jit as tinygrad_jit
+from tinygrad.dtype import DType
 from tinygrad.uop.ops import UOp
 
 from modelkiln_runtime.errors import KilnError
@@ -22,6 +23,8 @@ from modelkiln_runtime.format import memory
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
+from stages.accelerate import patches
+from stages.accelerate.jit_calls import COPIES, calls_of, linear_of, submission_of
 
 Json = dict[str, Any]
 
@@ -47,57 +50,90 @@ class _Blob:
         return {"data": self.add(array.tobytes()), "dtype": array.dtype.str, "shape": array.shape}
 
 
-def calls_of(linear: UOp) -> Iterator[UOp]:
-    """With each batch opened."""
-    for call in linear.src:
-        is_batch = call.src[0].op.name == "CUSTOM_FUNCTION" and call.src[0].arg == "graph"
-        yield from calls_of(call.src[0].src[0]) if is_batch else [call]
+@contextmanager
+def keeping_calls() -> Iterator[None]:
+    """Meanwhile, a JIT whose calls are packed into a device's commands keeps the calls too, as sunnypilot has it do.
+
+    They become the tag of the node that lists the commands. tinygrad pickles a tag, and does nothing else with it.
+    """
+
+    def pack(original: Callable[..., Any], calls: UOp, *arguments: Any, **options: Any) -> Any:
+        return original(calls, *arguments, **options).replace(tag=calls)
+
+    def lower(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with patches.PACK_CALLS.wrapped(pack):
+            return original(*arguments, **options)
+
+    with patches.LOWER_JIT.wrapped(lower) if patches.PACK_CALLS.exists() else nullcontext():
+        yield
 
 
-def programs_of(jit: Any) -> dict[bytes, UOp]:
-    """By their binaries."""
-    works = (call.src[0] for call in calls_of(jit.captured._linear))
-    return {work.to_elf().lib: work for work in works if work.op.name == "PROGRAM"}
+def _plain_calls(jit: Any) -> list[UOp]:
+    linear = linear_of(jit)
+    calls = list(calls_of(linear.tag if isinstance(linear.tag, UOp) else linear))
+    if any(map(submission_of, calls)):
+        raise _refusal("its calls were packed into a device's commands, and not kept. Build with another tinygrad")
+    return calls
+
+
+def _binary_of(program: Any) -> Any:
+    """tinygrad's `TinyELF`, which has a kernel's binary, name, target and signature."""
+    return program.to_elf() if hasattr(program, "to_elf") else vars(renderer)["TinyELF"].from_program(program)
 
 
 class _Header:
-    def __init__(self, blob: _Blob) -> None:
-        self._blob = blob
-        self._buffers: dict[Buffer, int] = {}
-        self._inputs: dict[int, Json] = {}
+    """Describes a JIT that has not run since it was loaded, so the buffers that have a content need it."""
 
-    def of(self, jit: Any) -> Json:
-        """Of a JIT that has not run since it was loaded: the buffers that have a content then need it."""
-        result, names = jit.captured.ret, jit.captured.expected_names
-        calls = list(map(self._call, calls_of(jit.captured._linear)))
+    def __init__(self, jit: Any, blob: _Blob) -> None:
+        self._jit, self._blob = jit, blob
+        self._buffers: dict[Buffer, tuple[int, DType]] = {}  # the number of each, and the type of its values
+        self._inputs: dict[int, Json] = {}
+        self._scratch: dict[UOp, UOp] = {}
+
+    def described(self) -> Json:
+        result, names = self._jit.captured.ret, self._jit.captured.expected_names
+        calls = list(map(self._call, _plain_calls(self._jit)))
         tensors = list(map(self._result, result if isinstance(result, tuple) else [] if result is None else [result]))
         inputs = [
             {"slot": slot, "name": names[slot] if slot < len(names) else None, **self._inputs[slot]}
             for slot in sorted(self._inputs)
         ]
+        has_batches = hasattr(helpers, "JIT_BATCH_SIZE") and helpers.JIT.value < 2
         return {
             "input_names": names,
             "inputs": inputs,
-            "buffers": list(map(self._buffer, self._buffers)),
+            "buffers": [self._buffer(buffer, dtype) for buffer, (_, dtype) in self._buffers.items()],
             "calls": calls,
             "returns": {"kind": type(result).__name__, "tensors": tensors},
-            "graph_batch_size": helpers.JIT_BATCH_SIZE.value if helpers.JIT.value < 2 else None,
+            "graph_batch_size": helpers.JIT_BATCH_SIZE.value if has_batches else None,
             "check": None,
         }
 
-    def _buffer(self, buffer: Buffer) -> Json:
+    def _buffer(self, buffer: Buffer, dtype: DType) -> Json:
         content = {"init": self._blob.add(memory.read(buffer))} if buffer.is_allocated() else {}
-        return {"nbytes": buffer.nbytes, "device": buffer.device, "dtype": repr(buffer.dtype), **content}
+        return {"nbytes": buffer.nbytes, "device": buffer.device, "dtype": repr(dtype), **content}
 
     def _argument(self, node: UOp) -> Json:
         if node.op.name == "PARAM":
             self._inputs[node.arg.slot] = {"dtype": repr(node.dtype), "numel": node.max_numel(), "device": node.device}
             return {"input": node.arg.slot}
-        if any(each.op.name == "PARAM" for each in node.toposort()):
+        whole = node
+        while whole.op.name not in ("PARAM", "BUFFER", "EXTERN", "ALLOC"):
+            whole = whole.src[0]
+        if whole.op.name == "PARAM":
             raise _refusal("a kernel takes a part of an argument. Build with another tinygrad")
-        view: Any = node.buffer
-        number = self._buffers.setdefault(view.base, len(self._buffers))
+        view: Any = node.substitute({whole: self._storage(whole)}, walk=True).buffer
+        number, _ = self._buffers.setdefault(view.base, (len(self._buffers), whole.dtype))
         return {"buffer": number, "offset": view.offset, "nbytes": view.nbytes, "dtype": repr(node.dtype)}
+
+    def _storage(self, whole: UOp) -> UOp:
+        """In the newest trees the calls name no buffer. They number those that the JIT holds, and ask for scratch."""
+        if whole.op.name == "EXTERN":
+            held: UOp = self._jit.captured._externs[whole.arg.slot - len(self._jit.captured.expected_input_info)]
+            return held
+        if whole.op.name == "ALLOC" and whole not in self._scratch:
+            self._scratch[whole] = UOp.new_buffer(str(whole.device), whole.max_numel(), whole.dtype)
+        return self._scratch.get(whole, whole)
 
     def _result(self, tensor: Tensor) -> Json:
         node = tensor.uop
@@ -107,15 +143,18 @@ class _Header:
 
     def _call(self, call: UOp) -> Json:
         work = call.src[0]
-        if work.op.name == "COPY":
+        if work.op.name in COPIES:
             return {"kind": "copy", "args": list(map(self._argument, call.src[1:]))}
         if work.op.name != "PROGRAM":
+            raise _refusal(f"it has a call of {work.op.name}, which is no kernel or copy. Build with another tinygrad")
+        elf, info = _binary_of(work), work.arg
+        parameters = getattr(work, "kernel_params", None) or [
+            each for each in work.src[1].src if each.op.name == "PARAM"
+        ]
+        if getattr(info, "vars", ()) or any(each.arg.slot not in info.globals for each in parameters):
             raise _refusal(
-                "this tinygrad has turned its calls into a device's commands. Set HCQ2=0 in the target's `env`"
+                "a kernel takes a number, as on several cores. Remove NUM_CPU_THREADS from the target's `env`"
             )
-        elf, info = work.to_elf(), work.arg
-        if info.vars:
-            raise _refusal("a kernel runs on several cores. Remove NUM_CPU_THREADS from the target's `env`")
         # Under NOLOCALS a group need not divide the work, which the container cannot say. Any group gives one result.
         items = [round(groups * size) for groups, size in zip(info.global_size, info.local_size, strict=True)]
         group = list(map(math.gcd, items, info.local_size))
@@ -125,8 +164,8 @@ class _Header:
             "lib": self._blob.add(bytes(elf.lib)),
             "target": dataclasses.asdict(elf.target),
             "signature": [
-                [name, info.globals.index(slot), repr(dtype), list(map(int, shape))]
-                for name, slot, dtype, shape in elf.signature
+                [name, info.globals.index(parameter.arg.slot), repr(dtype), list(map(int, shape))]
+                for parameter, (name, _, dtype, shape) in zip(parameters, elf.signature, strict=True)
             ],
             "global_size": [count // size for count, size in zip(items, group, strict=True)],
             "local_size": group,
@@ -154,7 +193,7 @@ def dump(units: Mapping[Any, Unit], extras: Mapping[Any, Any], file: BinaryIO, i
     with tempfile.TemporaryFile() as spool:
         blob, headers = _Blob(spool), {}
         for key, unit in units.items():
-            headers[key] = _Header(blob).of(unit.jit)
+            headers[key] = _Header(unit.jit, blob).described()
             convention = unit.signature.convention
             if unit.signature.kind == "step" and not is_emulated and not (convention and convention.successors):
                 headers[key]["check"] = _check(unit, blob)
@@ -168,9 +207,10 @@ def dump(units: Mapping[Any, Unit], extras: Mapping[Any, Any], file: BinaryIO, i
 
 
 def look() -> None:
-    if not hasattr(UOp, "to_elf") or not hasattr(tinygrad_jit, "graph_split_rewrite"):
-        raise _refusal("it is written from the JITs of a tinygrad of August 2026, such as 0.14.0. Give the target one")
+    if not hasattr(UOp, "to_elf") and not hasattr(renderer, "TinyELF"):
+        raise _refusal("that takes a tinygrad of August 2026 or later, such as 0.14.0. Give the target one")
 
 
 def load_for_emulator(file: BinaryIO, jits: list[Any]) -> Any:
-    return sptg.load(file, {binary: program for jit in jits for binary, program in programs_of(jit).items()})
+    works = (call.src[0] for jit in jits for call in _plain_calls(jit))
+    return sptg.load(file, {_binary_of(work).lib: work for work in works if work.op.name == "PROGRAM"})

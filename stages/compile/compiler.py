@@ -45,6 +45,7 @@ class Compiler:
     allowed: Capabilities
     tuning: Mapping[str, str] | None = None  # the options that the tuner chose for some kernels
     stage: str | None = None  # the stage whose code makes the recipes. With None, no later process relinks them.
+    keeps_calls: bool = False  # whether the JITs are for the sptg container
     tally: KernelTally = field(default_factory=KernelTally)
 
     def compile(self, recipe: Recipe, container: str) -> Any:
@@ -52,7 +53,7 @@ class Compiler:
         if Capability.RELINKING in self.allowed:
             return capabilities.relink(self, recipe)
         weights = {name: network.sha256 for name, network in recipe.networks.items()}
-        identity = repr((recipe.signature, recipe.relevant, weights, container))
+        identity = repr((recipe.signature, recipe.relevant, weights, container, self.keeps_calls))
         number_buffers_from(hashlib.sha256(identity.encode()).hexdigest())
         with self.lowering():
             device = self.context.tools.device
@@ -68,6 +69,8 @@ class Compiler:
     def lowering(self) -> Iterator[None]:
         """Meanwhile, the wings take part as tinygrad turns kernels into machine code."""
         with ExitStack() as stack:
+            if self.keeps_calls:
+                stack.enter_context(capabilities.keeping_calls())
             entry_of = None
             if Capability.KERNEL_OPTIONS in self.allowed:
                 entry_of = stack.enter_context(capabilities.choosing_kernel_options(self))

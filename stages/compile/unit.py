@@ -38,7 +38,8 @@ def _write_jit(params: Compile, context: Context, recipe: Recipe, allowed: Capab
     """A capability that passed the probe can still fail on this model. The compile then begins again without it."""
     while True:
         gc.collect()  # an earlier compile's buffers may have the numbers that this one is about to use
-        compiler = Compiler(context, allowed, params.optimize.entries if params.optimize else None, params.stage)
+        tuning = params.optimize.entries if params.optimize else None
+        compiler = Compiler(context, allowed, tuning, params.stage, params.keeps_calls)
         try:
             jit = compiler.compile(recipe, params.container)
             dump(jit, params.unit.artifact.path, params.container, allowed)

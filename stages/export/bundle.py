@@ -38,14 +38,17 @@ def run(params: BundleExport, context: Context) -> None:
 
 def _write(params: BundleExport, context: Context, described: Pickle, path: Path) -> None:
     content, weights = described.content, _SharedWeights()
-    if isinstance(content, Jit) and params.units[content.unit].capture.read().container == described.container:
-        shutil.copyfile(params.units[content.unit].artifact.path, path)
+    bare = params.units[content.unit] if isinstance(content, Jit) and not described.retargetable else None
+    if bare and bare.capture.read().container == described.container:
+        shutil.copyfile(bare.artifact.path, path)
         return
 
     def unit(jit: Jit) -> Unit:
         capture = params.units[jit.unit].capture.read()
         with params.units[jit.unit].artifact.path.open("rb") as file:
             loaded = containers.load(file, capture.container, buffer=weights.for_one_jit())
+        if described.retargetable:
+            capabilities.make_retargetable(loaded)
         return Unit(loaded, capture.signature, context.tools)
 
     def filled(value: Any) -> Any:

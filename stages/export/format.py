@@ -137,6 +137,7 @@ class Selftest:
 class Pickle:
     content: Jit | dict[Any, Any]  # a Jit or a Selftest may be a value of this dict, and a Jit of a dict in it
     container: Container | Literal["sptg"] = "plain"
+    retargetable: bool = False  # whether the fork compiles the JITs' programs for its processor as it loads them
 
     def entries(self) -> dict[Any, Any]:
         """A bare JIT is under the key None."""

@@ -39,7 +39,7 @@ from stages.protocol.validate import (
     Validation,
     WarpValidation,
 )
-from stages.validate import fused, network, warp
+from stages.validate import fused, host_code, network, warp
 from stages.validate.checks import Passed
 
 
@@ -75,6 +75,9 @@ def _check_pickles(
                 _check_call(
                     signature, with_warp(consumer, subject.wiring, signature.camera) if signature.camera else consumer
                 )
+            if described.retargetable:
+                host_code.check_retargetable(jit)
+                capabilities.retarget(jit)
             units[name], places[name] = Unit(jit, signature, context.tools), (file, key)
     entries, measured = {}, {}
     for name, unit in units.items():
@@ -91,6 +94,7 @@ def _check_pickles(
             gflop=report.gflop,
             key=key,
             holds_selftest=Selftest(name) in files[file].entries().values(),
+            retargetable=files[file].retargetable,
         )
     passed = ["contents", *_check_chains(units)]
     for name, unit in units.items():

@@ -28,6 +28,7 @@ from stages.process.child import Child, Ended
 from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.messages import Context
 from stages.toolchain.device import open_toolchain
+from stages.validate import host_code
 
 T = TypeVar("T")
 # These shape the build itself, so a failure does not tell which of them is at fault.
@@ -39,6 +40,7 @@ TRIED_IN_A_BUILD = (
     Capability.KERNEL_CACHE,
     Capability.KERNEL_OPTIONS,
     Capability.QUICK_START,
+    Capability.SPTG,
 )
 _SEEDS = {"first": 1, "relinked": 2, "afresh": 2}  # by file. The last is compiled in another process than the others.
 _PATIENCE_S = 180
@@ -73,7 +75,7 @@ def _compile(context: Context, allowed: Capabilities, folder: Path, *files: str)
         capabilities.start_quickly(context, checking=True)
         allowed = allowed.without({Capability.QUICK_START: "it is installed already"})
     open_toolchain(context, allowed)
-    compiler = Compiler(context, allowed)
+    compiler = Compiler(context, allowed, keeps_calls=Capability.SPTG in allowed)
     for file in files:
         jit = compiler.compile(network.recipe(folder / f"{file}.parts", _SEEDS[file]), "plain")
         dump(jit, folder / file, "plain", allowed)
@@ -97,14 +99,8 @@ def _load(context: Context, allowed: Capabilities, folder: Path) -> dict[str, st
         with (folder / file).open("rb") as opened:
             return Unit(containers.load(opened, "plain"), network.SIGNATURE, context.tools)
 
-    for file, seed in _SEEDS.items():
-        unit = load(file)
-        found = unit.run(inputs)["y"], buffers.read(unit.arguments["total"])
-        for value, right in zip(found, network.expected(seed, inputs), strict=True):
-            if not np.abs(value - right).max() <= _TOLERANCE * np.abs(right).max():
-                raise TrialFailed(f"a small network gave wrong values{' with new weights' * (file == 'relinked')}")
-        del unit
-
+    for file in _SEEDS:
+        _check_values(load(file), file)
     if problem := replay.replay_problem(load("first"), replay.LONG):
         raise _Refusal(f"replay: with this tinygrad and a small network, {problem}: build with another commit of it")
     lacking = _failed_inspections(allowed, partial(load, "first"))
@@ -116,6 +112,14 @@ def _load(context: Context, allowed: Capabilities, folder: Path) -> dict[str, st
     if not np.array_equal(buffers.read(result), alone):
         lacking[Capability.SIDE_BY_SIDE] = "a small network computed differently once another was loaded"
     return lacking
+
+
+def _check_values(unit: Unit, file: str) -> None:
+    inputs = samples.sample(network.SIGNATURE)
+    found = unit.run(inputs)["y"], buffers.read(unit.arguments["total"])
+    for value, right in zip(found, network.expected(_SEEDS[file], inputs), strict=True):
+        if not np.abs(value - right).max() <= _TOLERANCE * np.abs(right).max():
+            raise TrialFailed(f"a small network gave wrong values{' with new weights' * (file == 'relinked')}")
 
 
 def _failed_inspections(allowed: Capabilities, load: Callable[[], Unit]) -> dict[str, str]:
@@ -153,7 +157,19 @@ def _write_sptg(unit: Unit) -> None:
             raise KilnError("a small network computed differently once it was read back")
 
 
-_INSPECTIONS = {Capability.KERNEL_COUNTS: _count, Capability.KERNEL_TIMES: _time, Capability.SPTG: _write_sptg}
+def _retarget(unit: Unit) -> None:
+    capabilities.make_retargetable(unit.jit)
+    host_code.check_retargetable(unit.jit)
+    capabilities.retarget(unit.jit)
+    _check_values(unit, "first")
+
+
+_INSPECTIONS = {
+    Capability.KERNEL_COUNTS: _count,
+    Capability.KERNEL_TIMES: _time,
+    Capability.SPTG: _write_sptg,
+    Capability.RETARGETING: _retarget,
+}
 
 
 class _Refusal(KilnError):

@@ -23,6 +23,7 @@ class Capability(enum.StrEnum):
     KERNEL_COUNTS = "kernel counts"
     KERNEL_TIMES = "kernel times"
     SPTG = "sptg"
+    RETARGETING = "retargeting"
     THNEED = "thneed"
     # The probe sees these in the artifacts that it builds.
     SIDE_BY_SIDE = "loading side by side"
@@ -48,6 +49,7 @@ PROVIDERS = {
     Capability.KERNEL_COUNTS: Provider("stages.accelerate.counting"),
     Capability.KERNEL_TIMES: Provider("stages.accelerate.kernel_times"),
     Capability.SPTG: Provider("stages.accelerate.sptg_writer"),
+    Capability.RETARGETING: Provider("stages.accelerate.retargeting"),
     Capability.THNEED: Provider("stages.accelerate.thneed_queue"),
 }
 WITHOUT = "MODELKILN_WITHOUT"  # a setting in a target's `env`, which names capabilities to switch off

@@ -93,6 +93,7 @@ class Compile(Params):
     container: str
     optimize: Tuning | None  # None leaves each kernel's options to tinygrad
     capabilities: Record[Capabilities]  # from the probe
+    keeps_calls: bool = field(default=False, kw_only=True)  # whether it is for the sptg container
 
     def allowed(self) -> Capabilities:
         unwanted = {} if self.optimize else {Capability.KERNEL_OPTIONS: "the target's `optimize` is off"}

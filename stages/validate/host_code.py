@@ -32,3 +32,9 @@ def check(jit: Any, tools: Toolchain) -> None:
             f"{tools.processor or 'no processor'}, so a machine that cannot run that code would load it. "
             "Build it natively, and add `;CPU` to the target's DEV"
         )
+
+
+def check_retargetable(jit: Any) -> None:
+    """A loader compiles only the programs that have no binary, and would run the builder's code in any other."""
+    if any(program.src[-1].op.name == "BINARY" for program in host_programs(jit)):
+        raise KilnError("retargetable: it still holds machine code for the builder's processor")

@@ -82,6 +82,8 @@ def bytes_only(folder):
     _rename_axis_types(package)
     _edit(package / "helpers.py", r'("NAME_ORIGINS", )1', r"\g<1>0")
     _edit(package / "uop/__init__.py", r"(  PYLITERAL = auto\(\))", r"\1; EXTERN = auto(); ALLOC = auto()")
+    _edit(package / "uop/ops.py", r"(case Ops.BUFFER)(:| \| Ops.PARAM:)", r"\1 | Ops.EXTERN | Ops.ALLOC\2")
+    _edit(package / "uop/ops.py", r"is (Ops.BUFFER)(: return self.arg.device)", r"in (\1, Ops.EXTERN, Ops.ALLOC)\2")
     _edit(package / "uop/ops.py", r"(  volatile: bool = False\n)", r"\1  buffer: Any = None\n")
     _edit(package / "uop/ops.py", r"if _buffer is not None:", 'if (_buffer := getattr(arg, "buffer", None)):')
     _edit(package / "engine/realize.py", r"ast\._as_elf\(\)", "TinyELF.from_program(ast)")

@@ -277,9 +277,15 @@ def with_output_buffers(content, warps, reference):
     return step, warps
 
 
-def generic(folder, reference, container="arena", prefix=""):
+def generic(folder, reference, container="arena", prefix="", retargets=""):
     content = only(folder / "openpilot", f"{prefix}driving_tinygrad.pkl", container)
-    return with_output_buffers(content, by_camera(folder / "openpilot", f"{prefix}driving_"), reference)
+    warps = by_camera(folder / "openpilot", f"{prefix}driving_")
+    for captured in (each["run"].captured for each in (content, *warps.values())) if retargets else ():
+        from tinygrad.engine.realize import lower_and_compile
+
+        stored, captured._linear = captured._linear, lower_and_compile(captured._linear)
+        assert captured._linear is not stored, "there was nothing to compile"
+    return with_output_buffers(content, warps, reference)
 
 
 def monitoring(folder, sources, layout):

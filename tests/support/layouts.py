@@ -12,6 +12,7 @@ SPTG = {"sunnypilot": {"container": "sptg"}}
 LAYOUTS = {
     "generic": ("stateful", ["openpilot"], "generic"),
     "generic_big": ("stateful", openpilot("generic", container="oob", big=True), "generic", "oob", "big_"),
+    "retargetable": ("stateful", openpilot("generic", retargetable=True), "generic", "arena", "", "retargets"),
     "bare": ("split", openpilot("bare"), "bare"),
     "ring": ("split", openpilot("ring"), "ring"),
     "ring_in_place": ("split", openpilot("ring", in_place=True), "ring", "in place"),

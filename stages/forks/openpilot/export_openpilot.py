@@ -28,13 +28,14 @@ class Openpilot(Export):
     container: Literal["plain", "oob", "arena"] | None = None
     big: bool | None = None  # the eGPU's model; if not set, the target tells
     in_place: bool = False  # in later versions, the warp of `ring` updates the rings in place
+    retargetable: bool = False  # as the flag of that name in tinygrad's compile scripts
 
     def scheme(self) -> Literal["chunks"]:
         return "chunks"
 
     def variant(self, components: Sequence[str]) -> Export:
         kind = Monitoring if "dmonitoring" in components and self.layout != "generic" else _LAYOUTS[self.layout]
-        return kind(self.layout, self.container, self.big, self.in_place)
+        return kind(self.layout, self.container, self.big, self.in_place, self.retargetable)
 
 
 FORMAT = Openpilot

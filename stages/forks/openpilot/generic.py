@@ -32,8 +32,11 @@ class Generic(OpenpilotLayout):
     def files(self, subject: Subject) -> dict[str, Pickle]:
         driving = f"{self.prefix(subject)}driving"
         model, warps = (driving, driving) if subject.wiring.driving else ("dmonitoring_model", "dm")
-        files = {f"{model}_tinygrad.pkl": Pickle(generic.content(subject), self.container or "arena")}
+        files = {
+            f"{model}_tinygrad.pkl": Pickle(generic.content(subject), self.container or "arena", self.retargetable)
+        }
         for camera in subject.cameras:
             unit = warp_unit(camera)
-            files[f"{warps}_{unit}_tinygrad.pkl"] = Pickle(generic.warp_content(subject, camera, unit))
+            content = generic.warp_content(subject, camera, unit)
+            files[f"{warps}_{unit}_tinygrad.pkl"] = Pickle(content, retargetable=self.retargetable)
         return files

@@ -1,5 +1,6 @@
 """What openpilot's layouts share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.containers import Container
 from modelkiln_runtime.format.families import Wiring
 from stages.export.format import PickleExport, Subject
+from stages.protocol.capabilities import Capability
 
 Name = Literal["bare", "ring", "warp_history", "supercombo", "generic"]
 MODEL_FILES = ("*driving_tinygrad.pkl", "dmonitoring_model_tinygrad.pkl")  # a warp is never chunked
@@ -21,12 +23,18 @@ class OpenpilotLayout(PickleExport):
     container: Container | None
     big: bool | None
     in_place: bool
+    retargetable: bool
+
+    def needs(self) -> Sequence[Capability]:
+        return (Capability.RETARGETING,) if self.retargetable else ()
 
     def check(self, subject: Subject) -> None:
         if self.in_place and self.name != "ring":
             raise KilnError("`in_place` is only for `layout: ring`: remove it")
         if not subject.wiring.driving and "dmonitoring" not in subject.wiring.interfaces:
             raise KilnError("it is no driving or driver-monitoring model")
+        if self.retargetable and not (self.name == "generic" and subject.wiring.driving):
+            raise KilnError("the fork retargets only a driving model in `layout: generic`: remove `retargetable`")
         if self.big and not subject.wiring.driving:
             raise KilnError("only a driving model can be `big`: remove that")
 

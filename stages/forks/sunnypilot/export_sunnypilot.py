@@ -7,9 +7,21 @@ from typing import Any, Literal
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring, in_merge_order
 from modelkiln_runtime.format.signature import TENSOR, WARP, Signature
-from stages.export import generic, policy
+from stages.export import conventions, generic, policy
 from stages.export.conventions import called
-from stages.export.format import MODEL, OWN, Camera, Jit, Own, Pickle, PickleExport, Subject, need_cameras, own_steps
+from stages.export.format import (
+    MODEL,
+    OWN,
+    Camera,
+    Jit,
+    Own,
+    Pickle,
+    PickleExport,
+    Subject,
+    need_cameras,
+    own_steps,
+    own_warps,
+)
 from stages.protocol.capabilities import Capability
 
 _FILE = f"driving_{MODEL}_tinygrad.pkl"
@@ -24,10 +36,12 @@ class Sunnypilot(PickleExport):
         return (Capability.SPTG,) if self.container == "sptg" else ()
 
     def own_units(self, components: Sequence[str], cameras: Sequence[Camera]) -> dict[str, Own]:
+        if self.container == "sptg":  # it is written from JITs that keep their calls, and the model's own warps do not
+            return {OWN: Own("step")} | own_warps(cameras)
         return own_steps(cameras) if self.run_model else {OWN: Own("step")}
 
     def units(self, components: Sequence[str], warps: Sequence[str]) -> Sequence[str]:
-        return () if self.run_model else warps
+        return () if self.run_model or self.container == "sptg" else warps
 
     def chunked(self) -> tuple[str, ...]:
         return ("*",) if self.container == "oob" else ()
@@ -56,6 +70,9 @@ class Sunnypilot(PickleExport):
         step = policy.signature(wiring, [name for name in _shapes(_metadata(wiring)) if name in wiring.given])
         step = replace(step, outputs={name: step.outputs[name] for name in in_merge_order(step.outputs)})
         return called(step, results=TENSOR) if wiring.queued_supercombo else step
+
+    def warp_signature(self, subject: Subject, camera: Camera) -> Signature:
+        return conventions.warp(subject, camera)
 
     def files(self, subject: Subject) -> dict[str, Pickle]:
         wiring = subject.wiring

@@ -61,6 +61,10 @@ def test_a_model_that_does_not_fit_is_refused_before_any_compile(kiln):
         "states": (echo_entry(kiln, "supercombo", {"iq_egpu": {"format": 4}}), "use `format: 2` or 3"),
         "zoom": (echo_entry(kiln, "supercombo", {"iq_egpu": {"format": 3}}, cameras=["16x8"]), "16x8 is smaller"),
         "layout": (echo_entry(kiln, "split", "openpilot"), "would be bare, ring or warp_history"),
+        "retargeted": (
+            echo_entry(kiln, "split", {"openpilot": {"layout": "bare", "retargetable": True}}),
+            "remove `retargetable`",
+        ),
         "skip": (echo_entry(kiln, "split", "sunnypilot", frame_skip=2), "frame_skip of 4"),
         "plain": (echo_entry(kiln, "split", v26(container="plain")), "only the arena"),
         "v7": (echo_entry(kiln, "split", v26(), behavior_version="v7"), "from v8 to v16"),

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support.exporting import CAMERAS, HALF_PRECISION
+from tests.support.imitations import bytes_only
 from tests.support.layouts import entry_of, error_of, under
 from tests.support.trees import released
 
@@ -13,7 +14,7 @@ OLDER = "0.13.0"  # the first release that has views of buffers, which `generic`
 
 @pytest.mark.slow
 def test_a_release_verifies_and_is_cut_as_its_fork_reads_it(kiln, plain_tinygrad):
-    names = ("generic_big", "iq_3", "sptg_supercombo")
+    names = ("generic_big", "retargetable", "iq_3", "sptg_supercombo")
     kiln.registry({name: entry_of(kiln, name, cameras=CAMERAS) for name in names}).run()
     for name in names:
         assert error_of(kiln, name, plain_tinygrad, kiln.release(name)) == 0
@@ -25,6 +26,27 @@ def test_a_release_verifies_and_is_cut_as_its_fork_reads_it(kiln, plain_tinygrad
         *(f"big_driving_warp_{camera}_tinygrad.pkl" for camera in CAMERAS),
     }
     assert (kiln.release("sptg_supercombo") / "sunnypilot/driving_sptg_supercombo_tinygrad.pkl").is_file()
+
+
+@pytest.mark.slow
+def test_sptg_that_the_newest_tinygrad_wrote_is_right_under_another(kiln, plain_tinygrad, tmp_path):
+    """The newest JIT's calls name no buffers. Its retargetable files are loaded by validation alone."""
+    models = {name: entry_of(kiln, name) for name in ("sptg_supercombo", "retargetable")}
+    newest = {
+        "tinygrad": str(bytes_only(tmp_path / "newest")),
+        "env": {"CPU_THREADS": 1},
+    }  # the real one has no threads
+    kiln.registry(models, targets={"cpu": newest}).run("export")
+    assert error_of(kiln, "sptg_supercombo", plain_tinygrad) == 0
+
+
+@pytest.mark.slow
+def test_what_a_tinygrad_cannot_write_is_refused_before_any_compile(kiln, plain_tinygrad):
+    settings, _ = under(released(OLDER), kiln, plain_tinygrad)
+    kiln.registry({name: entry_of(kiln, name) for name in ("sptg_supercombo", "retargetable")}, **settings)
+    result = kiln.fail("export", "--continue")
+    assert all(f"needs the capability `{name}`" in result.output for name in ("sptg", "retargeting"))
+    assert not [task for task in result.built if task.startswith("compile")]
 
 
 @pytest.mark.slow

@@ -16,6 +16,8 @@ def test_a_gpus_jit_with_unstated_host_code_is_refused(monkeypatch, plain_tinygr
     for _ in range(2):
         jit(Tensor([1.0, 2.0]).realize())
     (program,) = host_code.host_programs(jit)
+    with pytest.raises(KilnError, match="retargetable: it still holds machine code"):
+        host_code.check_retargetable(jit)
 
     def toolchain(dev):
         return Toolchain("", "AMD", "AMD", "gfx1200", "", {"DEV": dev}, {})
