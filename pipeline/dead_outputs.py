@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from modelkiln_runtime.errors import KilnError
 from pipeline import own_files
+from pipeline.plan.fetch_steps import LocalFetchStep
 from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.registry.sources import Local
@@ -36,7 +37,7 @@ class Staged:
     """The user's own files, even where they keep them among the outputs."""
 
     def __init__(self, project: Project) -> None:
-        fetches = [step for step in project.plan.steps.values() if step.find_inputs]
+        fetches = [step for step in project.plan.steps.values() if isinstance(step, LocalFetchStep)]
         files = [path for step in fetches for path in project.inputs(step).values()]
         files += [str(source.path) for source in _local_sources(project)]
         self._held = _with_parents([*files, *map(os.path.realpath, files)])

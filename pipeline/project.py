@@ -16,6 +16,7 @@ from pipeline.cache.local import StepCache, default_folder
 from pipeline.digests import Digests
 from pipeline.plan.paths import Paths
 from pipeline.plan.plan import make_plan
+from pipeline.plan.release_step import ReleaseStep
 from pipeline.plan.step import Step
 from pipeline.registry.load import Registry, load
 from pipeline.registry.schema import Ssh
@@ -97,7 +98,7 @@ class Project:
         }
 
     def inputs(self, step: Step) -> dict[str, str]:
-        return step.on_disk(self.digests).inputs
+        return step.with_found_inputs(self.digests).inputs
 
     def key(self, step: Step) -> Key:
         if step.refusal:
@@ -119,11 +120,11 @@ class Project:
         """Those that the step is known to have written into the folder `path`."""
         written = receipts.written(self.paths.receipt(step.name)) or {}
         names = {name.partition("/")[2] for name in written if "/" in name}
-        return names | own_files.of_release(path) if step.ships else names
+        return names | own_files.of_release(path) if isinstance(step, ReleaseStep) else names
 
     def output_digests(self, step: Step) -> dict[str, str]:
         """A user's own file in a release does not make it stale, unless a loader could take it for one of ours."""
-        if not step.ships:
+        if not isinstance(step, ReleaseStep):
             return self.digests.of(step.outputs)
         written = receipts.written(self.paths.receipt(step.name)) or {}
         return self.digests.of(step.outputs, lambda name: name in written or parts.shadowed_by(name, written))

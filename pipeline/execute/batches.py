@@ -27,14 +27,14 @@ def batches(plan: Plan, steps: Mapping[str, Step], outcomes: Mapping[str, Outcom
 
 def _goals(plan: Plan, waiting: Mapping[str, Step]) -> Iterator[list[Step]]:
     """An affinity is read from a step's inputs, so the steps that make those come first."""
-    related = [step for step in waiting.values() if step.affinity]
+    related = [step for step in waiting.values() if step.has_affinity]
     if len(related) > 1:
         needs = (plan.steps[name] for step in related for name in plan.needs[step.name])
-        yield [step for step in needs if not step.affinity]
-        groups: dict[str, list[Step]] = {}
+        yield [step for step in needs if not step.has_affinity]
+        groups: dict[str | None, list[Step]] = {}
         for step in related:
             with contextlib.suppress(OSError, ValueError):  # an input is missing or damaged, so the step will not pass
-                groups.setdefault(step.affinity() if step.affinity else "", []).append(step)
+                groups.setdefault(step.affinity(), []).append(step)
         yield from (group for group in groups.values() if len(group) > 1)
         yield [step for group in groups.values() for step in group]
     yield list(waiting.values())

@@ -1,14 +1,16 @@
 """One request for a step's outputs, and what every executor gives back."""
 
 import os
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 from modelkiln_runtime.errors import full_disk
 from pipeline.digests import files_in
 from pipeline.execute.outcome import State
 from pipeline.plan.step import Step
+from pipeline.project import Project
 from pipeline.state.key import Key
 from pipeline.target.fork_servers import Listener
 
@@ -23,9 +25,20 @@ class Job:
     folder: str
     log: str
     timeout_s: float
-    started: Callable[[], None]
-    heard: Listener
+    started: Callable[[], None] = lambda: None
+    heard: Listener = lambda update: None
     affinity: str | None = None  # equal for jobs that can reuse each other's work
+
+    @classmethod
+    def of(cls, project: Project, step: Step, key: Key, folder: str) -> Self:
+        """A job that nobody watches, and whose log goes with its folder."""
+        outputs = {name: f"{folder}/{index}.out" for index, name in enumerate(step.outputs)}
+        timeout_s = project.registry.settings.timeout_s
+        return cls(step.with_found_inputs(project.digests), key, outputs, folder, f"{folder}/log", timeout_s)
+
+    def final_key(self) -> Key:
+        """Call it once the outputs are written. A tuned step has then listed its kernels, and depends on no others."""
+        return self.key.narrowed(self.outputs[self.step.kernel_list]) if self.step.kernel_list else self.key
 
     def input_bytes(self) -> int:
         return sum(os.path.getsize(path) for _, path in files_in(self.step.inputs, self.key.inputs))
@@ -35,7 +48,7 @@ class Job:
 class Result:
     state: State
     digests: dict[str, str]
-    seconds: float  # that the stage took, wherever and whenever it ran
+    seconds: float  # how long the stage took, wherever and whenever it ran
     is_cached: bool = False  # the local cache has it already
     kept: tuple[str, ...] = ()  # the kernels and templates that the stage looked for, as paths in the local cache
     provisional: str | None = None  # why the outputs may serve only this build
@@ -54,6 +67,16 @@ class Machine(Executor, Protocol):
 
     def close(self) -> None:
         """Ends those that are running."""
+
+
+def first_result(executors: Iterable[Executor], job: Job) -> Result | None:
+    return next(filter(None, (executor.execute(job) for executor in executors)), None)
+
+
+def scratch_folder(project: Project) -> tempfile.TemporaryDirectory[str]:
+    """It is on the same disk as the outputs' places, so that they can be renamed into them."""
+    os.makedirs(project.paths.scratch, exist_ok=True)
+    return tempfile.TemporaryDirectory(dir=project.paths.scratch, ignore_cleanup_errors=True)
 
 
 def cause_of(error: Exception) -> str:

@@ -32,14 +32,14 @@ class Action(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Expected:
+class StepForecast:
     action: Action
     seconds: float | None  # None where nothing like it has been timed
 
 
 def forecast(
     project: Project, steps: Sequence[Step], force: bool = False, remote: Finder | None = None
-) -> dict[str, Expected]:
+) -> dict[str, StepForecast]:
     """Takes steps in the order of the plan, and leaves out those that would be fresh."""
     past = {name: receipts.read(project.paths.receipt(name)) for name in project.plan.steps}
     walk = _Walk(project, force, remote)
@@ -55,11 +55,11 @@ def forecast(
         return own.seconds if own and own.seconds else typical.get(project.plan.steps[name].params.stage)
 
     return {
-        name: Expected(action, 0 if action is Action.RESTORE else seconds(name)) for name, action in actions.items()
+        name: StepForecast(action, 0 if action is Action.RESTORE else seconds(name)) for name, action in actions.items()
     }
 
 
-def wall_seconds(project: Project, expected: Mapping[str, Expected], jobs: int) -> float:
+def wall_seconds(project: Project, expected: Mapping[str, StepForecast], jobs: int) -> float:
     """The work shared among the jobs, or the longest chain of steps if that is longer."""
     ends: dict[str, float] = {}
     for name, each in expected.items():
@@ -89,8 +89,7 @@ class _Walk:
             return Action.RESTORE
         self._leave(
             step,
-            (step.foresee and step.foresee(key.inputs))
-            or {role: f"{_UNKNOWN}{key.digest} {role}" for role in step.outputs},
+            step.foreseen_outputs(key.inputs) or {role: f"{_UNKNOWN}{key.digest} {role}" for role in step.outputs},
         )
         if (
             differences

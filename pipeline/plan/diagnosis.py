@@ -10,7 +10,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.paths import BuildPaths
-from pipeline.plan.step import RunAside
+from pipeline.plan.step import RunStage
 from stages.protocol.compile import Capture, Compiled, CompileNetwork, Network
 from stages.protocol.diagnosis import CutGraph, Failure, Survey, SurveyGraph, first_wrong
 from stages.protocol.failures import StageFailure, failure_of
@@ -28,12 +28,12 @@ class _Component:
     compile: CompileNetwork
     validation: NetworkValidation
 
-    def _survey(self, failure: Failure | None, files: BuildPaths, run: RunAside) -> Survey:
+    def _survey(self, failure: Failure | None, files: BuildPaths, run: RunStage) -> Survey:
         survey = files.record("graph", "survey", Survey)
         run(SurveyGraph(self.source, self.compile.network, failure, survey))
         return survey.read()
 
-    def _try(self, value: str, failure: Failure | None, files: BuildPaths, run: RunAside) -> StageFailure | None:
+    def _try(self, value: str, failure: Failure | None, files: BuildPaths, run: RunStage) -> StageFailure | None:
         """Why the part that ends in this value fails, if it does."""
         network = Network(files.onnx("part"), files.graph_parts("part"), files.record("part", "signature", Signature))
         unit = Compiled(files.artifact("part"), files.record("part", "capture", Capture))
@@ -63,11 +63,11 @@ class ParityDiagnosis(_Component):
     def applies_to(self, failure: StageFailure) -> bool:
         return failure.has_wrong_values
 
-    def find(self, failure: StageFailure, folder: str, run: RunAside) -> str:
+    def find(self, failure: StageFailure, folder: str, run: RunStage) -> str:
         found = self.search(Failure(self.validation.expected, failure.cause), BuildPaths(folder), run)
         return found or "No node diverges when the graph is cut off after it, so tinygrad errs only on the whole graph"
 
-    def search(self, failure: Failure, files: BuildPaths, run: RunAside) -> str | None:
+    def search(self, failure: Failure, files: BuildPaths, run: RunStage) -> str | None:
         survey = self._survey(failure, files, run)
         if survey.wrongly_prepared:
             advice = "give the target `optimize: false`" if self.compile.optimize else _WITHOUT_IT
@@ -95,7 +95,7 @@ class FootageDiagnosis:
     def applies_to(self, failure: StageFailure) -> bool:
         return failure.has_wrong_values
 
-    def find(self, failure: StageFailure, folder: str, run: RunAside) -> str:
+    def find(self, failure: StageFailure, folder: str, run: RunStage) -> str:
         files = BuildPaths(folder)
         failed = FindFailedFrames(self.drive, files.record("failed", "component", str), files.expected("failed"))
         run(failed)
@@ -109,7 +109,7 @@ class CompileDiagnosis(_Component):
     def applies_to(self, failure: StageFailure) -> bool:
         return failure.crash is not None
 
-    def find(self, failure: StageFailure, folder: str, run: RunAside) -> str:
+    def find(self, failure: StageFailure, folder: str, run: RunStage) -> str:
         files = BuildPaths(folder)
         nodes = self._survey(None, files, run).nodes
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from msgspec import structs
 
 from modelkiln_runtime.format.manifest import bundled_name, reference_file, warp_unit
 from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.step import Step
+from pipeline.plan.units import EarlyChecks, ModelUnits
 from pipeline.registry import formats
 from stages.export.format import OWN, Own
 from stages.protocol.capabilities import Capability
@@ -18,17 +19,14 @@ from stages.protocol.params import File
 from stages.protocol.release import ValidatedExport
 from stages.protocol.validate import Measurements
 
-if TYPE_CHECKING:
-    from pipeline.plan.model_steps import ModelSteps
-
 
 class ExportSteps:
-    def __init__(self, model: "ModelSteps", name: str) -> None:
-        self._model, self.name, self._own = model, name, f"export_{name}"
-        chosen, components, record = model.model.exports[name], tuple(model.sources), model.files.record
+    def __init__(self, units: ModelUnits, name: str) -> None:
+        self._units, self.name, self._own = units, name, f"export_{name}"
+        chosen, components, record = units.model.exports[name], tuple(units.sources), units.files.record
         self._export = chosen.variant(components)
         self.needs = self._export.needs()
-        self.fit = model.task("metadata", self._own)
+        self.fit = units.task("metadata", self._own)
         self.validated = ValidatedExport(
             asdict(chosen),
             record(self._own, "delivery", ExportVerdict),
@@ -36,24 +34,24 @@ class ExportSteps:
         )
         self._format = name, self.validated.options, components, formats.plugin_of(name)
         self._subject = record(self._own, "subject", Subject)
-        own = self._export.own_units(components, model.model.cameras)
+        own = self._export.own_units(components, units.model.cameras)
         # Each unit in its files, and the unit of the model that it is compiled and validated like.
-        self.like = {unit: unit for unit in self._export.units(components, list(model.warps))}
+        self.like = {unit: unit for unit in self._export.units(components, list(units.warps))}
         self.like |= {unit: self._counterpart(each) for unit, each in own.items()}
-        self._compiled_as = {unit: self._own if unit == OWN else f"{self._own}_{unit}" for unit in own}
-        self._signatures = {unit: record(self._compiled_as[unit], "signature", Signature) for unit in own}
+        self.compiled_as = {unit: self._own if unit == OWN else f"{self._own}_{unit}" for unit in own}
+        self._signatures = {unit: record(self.compiled_as[unit], "signature", Signature) for unit in own}
 
     def _counterpart(self, own: Own) -> str:
         if own.like == "warp" and own.camera:
             return warp_unit(own.camera)
-        return next(iter(self._model.sources)) if own.like == "network" else own.like
+        return next(iter(self._units.sources)) if own.like == "network" else own.like
 
     def fitting(self) -> Step:
-        steps, model, target = self._model, self._model.model, self._model.target
+        units, model, target = self._units, self._units.model, self._units.target
         params = FitExport(
             *self._format,
-            wiring=steps.wiring,
-            sources=steps.sources,
+            wiring=units.wiring,
+            sources=units.sources,
             cameras=model.cameras,
             behavior_version=model.entry.behavior_version,
             device=target.device,
@@ -66,39 +64,39 @@ class ExportSteps:
         )
         return Step(self.fit, params)
 
-    def __iter__(self) -> Iterator[Step]:
-        """All but `fitting`, which comes before any compile."""
-        model, bundle, results = self._model, self._model.files.bundle(self.name), self.validated
+    def steps(self, checks: EarlyChecks) -> Iterator[Step]:
+        """All of its steps but `fitting`, which must come before any compile."""
+        units, bundle, results = self._units, self._units.files.bundle(self.name), self.validated
         first: dict[str, str] = {}  # the step of a second camera waits, and then finds most of its kernels in the cache
-        for unit, subject in self._compiled_as.items():
+        for unit, subject in self.compiled_as.items():
             # `oob` needs no second copy of the weights, whatever the export's container will be.
-            step = model.compile(subject, self.like[unit], "oob", self._signatures[unit])
+            step = units.compile(subject, self.like[unit], "oob", checks, self._signatures[unit])
             if Capability.SPTG in self.needs:
                 step = replace(step, params=replace(cast(Compile, step.params), keeps_calls=True))
             leader = first.setdefault(self.like[unit], step.name)
             yield step if leader == step.name else replace(step, after=(*step.after, leader))
-        units = {unit: model.compiled(self._compiled_as.get(unit, unit)) for unit in self.like}
-        common = *self._format, self._subject, model.sources
-        yield Step(model.task("bundle", self.name), BundleExport(*common, units, bundle, model.capabilities))
+        compiled = {unit: units.compiled(self.compiled_as.get(unit, unit)) for unit in self.like}
+        common = *self._format, self._subject, units.sources
+        yield Step(units.task("bundle", self.name), BundleExport(*common, compiled, bundle, units.capabilities))
 
-        expected = {unit: model.files.file(name) for unit, name in self._expected().items()}
+        expected = {unit: units.files.file(name) for unit, name in self._expected().items()}
         validations = {
-            unit: model.validation(like, units[unit], expected.get(unit)) for unit, like in self.like.items()
+            unit: units.validation(like, compiled[unit], expected.get(unit)) for unit, like in self.like.items()
         }
-        verdict = model.files.record(self._own, "verdict", ExportVerdict)
+        verdict = units.files.record(self._own, "verdict", ExportVerdict)
         validate = ValidateExport(*common, bundle, validations, verdict, results.measurements)
-        yield Step(model.task("validate", self._own), validate)
+        yield Step(units.task("validate", self._own), validate)
 
-        folder = model.files.export(self.name)
-        deliver = DeliverExport(model.model.name, self.name, bundle, verdict, folder, results.delivery)
-        yield Step(model.task("export", self.name), deliver)
+        folder = units.files.export(self.name)
+        deliver = DeliverExport(units.model.name, self.name, bundle, verdict, folder, results.delivery)
+        yield Step(units.task("export", self.name), deliver)
 
     def shipped(self) -> dict[str, File]:
         """What it adds to the release, by name there."""
-        files = self._model.files
+        files = self._units.files
         return {self.name: files.export(self.name)} | {name: files.file(name) for name in self._expected().values()}
 
     def _expected(self) -> dict[str, str]:
         """By unit, the file that the device of a cross-build checks it against."""
-        carrying = (unit for unit, like in self.like.items() if self._model.carries_expected(like))
+        carrying = (unit for unit, like in self.like.items() if self._units.carries_expected(like))
         return {unit: reference_file(bundled_name(self.name, unit)) for unit in carrying}

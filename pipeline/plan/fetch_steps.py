@@ -1,9 +1,9 @@
 """The step that brings one component in, from wherever the registry says."""
 
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import dataclass
 
-from pipeline.digests import ABSENT, FOLDER
+from pipeline.digests import ABSENT, FOLDER, Digests
 from pipeline.plan.source_files import with_source_files
 from pipeline.plan.step import Step
 from pipeline.registry import sources
@@ -17,19 +17,34 @@ def fetch_step(name: str, source: sources.Source, folder: File) -> Step:
         case sources.Synthetic(family, component, seed, size):
             return Step(name, Synthesize(folder, family, component, seed, size))
         case sources.Local(path, label, sha256):
-            local = FetchLocal(folder, label, sha256, (File(path),))
-            return Step(name, local, find_inputs=partial(with_source_files, local), foresee=_copied)
+            return LocalFetchStep(name, FetchLocal(folder, label, sha256, (File(path),)))
         case sources.Remote(urls, sha256, size, external):
-            remote = FetchRemote(folder, urls, sha256, size, external)
-            return Step(name, remote, foresee=None if external else lambda _: _holding(sha256))
+            return _DownloadStep(name, FetchRemote(folder, urls, sha256, size, external))
         case sources.Missing(problem):
             return Step(name, FetchLocal(folder, "", None, ()), refusal=problem)
 
 
-def _copied(inputs: Mapping[str, str]) -> dict[str, str] | None:
-    """A fetch only copies, so where the model is one file, its outputs are known beforehand."""
-    first, *others = inputs.values()
-    return None if others or first == ABSENT else _holding(first)
+@dataclass
+class LocalFetchStep(Step):
+    """It reads the user's own files. Only the model's file tells which external data belongs to it."""
+
+    params: FetchLocal
+
+    def with_found_inputs(self, digests: Digests) -> Step:
+        return Step(self.name, with_source_files(self.params, digests))
+
+    def foreseen_outputs(self, inputs: Mapping[str, str]) -> dict[str, str] | None:
+        """A fetch only copies, so where the model is one file, its outputs are known beforehand."""
+        first, *others = inputs.values()
+        return None if others or first == ABSENT else _holding(first)
+
+
+@dataclass
+class _DownloadStep(Step):
+    params: FetchRemote
+
+    def foreseen_outputs(self, inputs: Mapping[str, str]) -> dict[str, str] | None:
+        return None if self.params.external else _holding(self.params.sha256)
 
 
 def _holding(sha256: str) -> dict[str, str]:

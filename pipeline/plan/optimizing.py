@@ -22,6 +22,10 @@ def _has_measured_gain(target: Target) -> bool:
     return not target.cross and cpu.renderer == "CLANG" and cpu.arch.startswith("x86_64,")
 
 
+class _TuneStep(Step):
+    on_request = True
+
+
 @dataclass(frozen=True)
 class Optimizing:
     target: Target
@@ -56,4 +60,4 @@ class Optimizing:
         elif not self.is_on:
             refusal = f"the target {target.name} would not use a tuning: give it `optimize: true` in the registry"
         params = Tune({} if refusal else networks, warps, str(self.file), target.name, 60 * self.minutes, capabilities)
-        return Step(name, params, refusal=refusal, on_request=True)
+        return _TuneStep(name, params, refusal=refusal)

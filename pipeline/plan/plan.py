@@ -13,6 +13,7 @@ from pipeline.plan.model_steps import ModelSteps
 from pipeline.plan.optimizing import Optimizing
 from pipeline.plan.paths import Paths
 from pipeline.plan.step import Step
+from pipeline.plan.units import ModelUnits
 from pipeline.registry.load import Registry
 from pipeline.target.target import Target
 from pipeline.text import suggest
@@ -98,8 +99,8 @@ def make_plan(registry: Registry, target: Target, variables: Variables) -> Plan:
     optimizing = Optimizing.of(target, registry.root, variables.minutes)
     elsewhere = "a cluster" if variables.cluster else target.ssh and not target.cross and target.ssh.host
     timed_on = (lambda: elsewhere) if elsewhere else host.cpu_name
-    models = (ModelSteps(model, target, paths, optimizing, timed_on) for model in registry.models.values())
-    steps = {step.name: step for model in models for step in model}
+    models = (ModelUnits(model, target, paths, optimizing, timed_on) for model in registry.models.values())
+    steps = {step.name: step for units in models for step in ModelSteps(units, paths)}
     makers = {path: name for name, step in steps.items() for path in step.outputs.values()}
     needs = {
         name: list(dict.fromkeys([*(makers[path] for path in step.inputs.values() if path in makers), *step.after]))

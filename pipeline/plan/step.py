@@ -1,14 +1,14 @@
 """A step: one run of a stage, under a task's name."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
 
 from pipeline.digests import Digests
 from stages.protocol.failures import StageFailure
 from stages.protocol.params import Params, flatten
 
-RunAside = Callable[[Params], None]  # runs a stage where the step's own would run, but keeps no receipt or log
+RunStage = Callable[[Params], None]  # runs a stage on the failed step's machine, and keeps no receipt or log
 
 
 class Diagnosis(Protocol):
@@ -16,28 +16,22 @@ class Diagnosis(Protocol):
 
     def applies_to(self, failure: StageFailure) -> bool: ...
 
-    def find(self, failure: StageFailure, folder: str, run: RunAside) -> str:
+    def find(self, failure: StageFailure, folder: str, run: RunStage) -> str:
         """Gives a sentence. `folder` is for its files."""
 
 
-@dataclass(slots=True)
+@dataclass
 class Step:
+    """A plain step is all in its parameters. The few kinds that differ from it are subclasses."""
+
+    on_request: ClassVar[bool] = False  # it runs only when its kind is spelt out, and then always
+    has_affinity: ClassVar[bool] = False
+
     name: str  # the task: "<kind>:<model>" or "<kind>:<model>:<subject>"
     params: Params
     after: tuple[str, ...] = ()  # steps that must pass first, besides those that make its inputs
-    refusal: str | None = None  # why it cannot run, where that is known already
-    on_request: bool = False  # it runs only when its kind is spelt out, and then always
-    # Its output is a folder that others read and add to. That outlives a failure, and speaks for all earlier steps.
-    ships: bool = False
-
-    # What only the disk can tell, and so not the plan:
-    find_inputs: Callable[[Digests], Params] | None = None  # completes `params`, where it reads the user's own files
-    foresee: Callable[[Mapping[str, str]], dict[str, str] | None] | None = (
-        None  # its outputs' digests, from its inputs'
-    )
-    affinity: Callable[[], str] | None = None  # of steps that give the same, one runs first, for the others to reuse
+    refusal: str | None = None  # why it cannot run, if the plan knows that already
     diagnosis: Diagnosis | None = None
-    before_placing: Callable[[Mapping[str, str]], None] | None = None  # is told where its new outputs wait
 
     # `params`, as `flatten` gives them:
     inputs: dict[str, str] = field(init=False)
@@ -63,6 +57,14 @@ class Step:
             return None
         return next(name for name, path in self.outputs.items() if path == tuning.kernels.location)
 
-    def on_disk(self, digests: Digests) -> Self:
-        """With all of its inputs as they are now."""
-        return replace(self, params=self.find_inputs(digests), find_inputs=None) if self.find_inputs else self
+    def with_found_inputs(self, digests: Digests) -> "Step":
+        """The same step, with the inputs that only the disk can tell."""
+        return self
+
+    def foreseen_outputs(self, inputs: Mapping[str, str]) -> dict[str, str] | None:
+        """The digests of its outputs, where those of its inputs tell them without a run."""
+        return None
+
+    def affinity(self) -> str | None:
+        """Steps with equal affinities can reuse each other's work. Ask only once the step's inputs exist."""
+        return None

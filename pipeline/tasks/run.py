@@ -88,9 +88,8 @@ def _execute(
         return outcome
 
     def is_fresh(step: Step) -> bool:
-        if fresh := not params["always"] and project.is_fresh(step) and not build.stale_need(step):
+        if fresh := build.take_if_fresh(step):
             record(step, Outcome(State.FRESH))
-            build.share(step)
         return fresh
 
     def task_of(step: Step, batch: Collection[str]) -> Task:

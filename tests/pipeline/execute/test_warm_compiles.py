@@ -48,6 +48,13 @@ def test_an_architecture_compiles_in_one_process_and_a_pickle_is_validated_in_a_
     assert process("validate", "a2") not in compiles.values()
 
 
+class RelatedByInitial(Step):
+    has_affinity = True
+
+    def affinity(self):
+        return self.model[0]
+
+
 @pytest.mark.parametrize(
     ("failing", "expected"),
     [
@@ -62,7 +69,7 @@ def test_the_steps_of_an_affinity_run_together_and_none_after_a_failed_dependenc
     steps, needs, params = {}, {}, DescribeToolchain(())
     for model in WIDTHS:
         read, make, check = (f"{kind}:{model}" for kind in ("read", "make", "try"))
-        made = Step(read, params), Step(make, params, affinity=lambda model=model: model[0]), Step(check, params)
+        made = Step(read, params), RelatedByInitial(make, params), Step(check, params)
         steps |= {step.name: step for step in made}
         needs |= {read: [], make: [read], check: [make]}
     outcomes, found = dict.fromkeys(steps, Outcome(State.SKIPPED)), []

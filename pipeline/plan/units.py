@@ -1,0 +1,94 @@
+"""A model's units: their files, and how each is compiled and validated. All steps of a model build on this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from modelkiln_runtime.format.families import DRIVING, Wiring
+from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.manifest import warp_unit
+from modelkiln_runtime.format.signature import Signature
+from pipeline.plan.compile_step import CompileStep
+from pipeline.plan.optimizing import Optimizing
+from pipeline.plan.paths import Paths
+from pipeline.plan.step import Step
+from pipeline.registry.load import Model
+from pipeline.target.target import Target
+from stages.protocol.capabilities import Capabilities
+from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, Network, Warp
+from stages.protocol.params import File, Record
+from stages.protocol.validate import (
+    FusedValidation,
+    Limits,
+    NetworkValidation,
+    OwnTolerance,
+    Validation,
+    WarpValidation,
+)
+
+FUSED = "step"  # the unit that holds a driving model's history and all of its networks
+
+
+@dataclass(frozen=True)
+class EarlyChecks:
+    """The names of the quick steps that refuse what could not be built. Compiles wait for them."""
+
+    of_model: tuple[str, ...]
+    of_toolchain: tuple[str, ...]
+
+
+class ModelUnits:
+    def __init__(
+        self, model: Model, target: Target, paths: Paths, optimizing: Optimizing, timed_on: Callable[[], str]
+    ) -> None:
+        self.model, self.target, self.optimizing = model, target, optimizing
+        self.files = files = paths.build(model.name)
+        self.sources = {name: files.onnx(name) for name in model.sources}
+        self.interfaces = {name: files.record(name, "interface", Interface) for name in model.sources}
+        self.networks = {name: self._network(name) for name in model.sources}
+        kind = "monitoring_warp" if "dmonitoring" in model.sources else "driving_warp"
+        self.warps = {warp_unit(camera): Warp(kind, camera, model.model_size) for camera in model.cameras}
+        self.names = [*self.networks, *self.warps, *([FUSED] if model.entry.fused else [])]
+        self.wiring = files.record("family", "wiring", Wiring)
+        self.capabilities = files.record("probe", "capabilities", Capabilities)
+        limits, tolerance = model.entry.limits, model.entry.tolerance
+        self._limits = Limits(limits.kernels, limits.step_ms, timed_on() if limits.step_ms else None)
+        self.tolerance = OwnTolerance(tolerance.atol, tolerance.rtol)
+
+    def task(self, kind: str, *subject: str) -> str:
+        return ":".join((kind, self.model.name, *subject))
+
+    def _network(self, component: str) -> Network:
+        """The graph that is compiled. Validation compares with the source, which `prepare` has not touched."""
+        folder = self.files.prepared(component) if self.optimizing.is_on else self.sources[component]
+        return Network(folder, self.files.graph_parts(component), self.files.record(component, "signature", Signature))
+
+    def compiled(self, subject: str) -> Compiled:
+        return Compiled(self.files.artifact(subject), self.files.record(subject, "capture", Capture))
+
+    def compile(
+        self, subject: str, like: str, container: str, checks: EarlyChecks, signature: Record[Signature] | None = None
+    ) -> Step:
+        """Compiles the unit `like` under the name `subject`. An export does so with a signature of its own."""
+        name, kernels = self.task("compile", subject), self.files.record(subject, "kernels", tuple[str, ...])
+        common = self.compiled(subject), container, self.optimizing.for_compile(kernels), self.capabilities
+        if like in self.warps:
+            return Step(name, CompileWarp(*common, self.warps[like], signature), checks.of_toolchain)
+        after = (*checks.of_model, *checks.of_toolchain)
+        if like == FUSED:
+            return CompileStep(name, CompileFused(*common, self.wiring, self.networks, signature), after)
+        network = replace(self.networks[like], signature=signature or self.networks[like].signature)
+        return CompileStep(name, CompileNetwork(*common, network), after)
+
+    def validation(self, like: str, unit: Compiled, for_the_device: File | None) -> Validation:
+        """How the unit `like` is validated, whether or not the model releases it."""
+        if warp := self.warps.get(like):
+            return WarpValidation(unit, Limits(), for_the_device, warp.camera, warp.model_size)
+        common = unit, self._limits, for_the_device
+        expected = self.files.expected(like)
+        if like == FUSED:
+            return FusedValidation(*common, self.wiring, expected, self.tolerance)
+        return NetworkValidation(*common, self.interfaces[like], expected, self.tolerance, like in DRIVING)
+
+    def carries_expected(self, unit: str) -> bool:
+        """Whether the release holds outputs for the device of a cross-build to check. It checks a warp with NumPy."""
+        return self.target.cross and unit not in self.warps
