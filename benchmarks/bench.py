@@ -67,6 +67,6 @@ class Bench:
         print(f"  ({text})", file=sys.stderr, flush=True)
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-        """As Markdown, ready for docs/compiling.md."""
+        """As Markdown, ready for docs/benchmarks.md."""
         for row in (headings, ["---"] * len(headings), *rows):
             print(f"| {' | '.join(map(str, row))} |", flush=True)

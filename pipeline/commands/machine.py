@@ -155,7 +155,7 @@ def _describe(project: Project) -> str:
 
 
 @command(
-    Argument("names", nargs="*", metavar="NAME", help="those of docs/compiling.md (default: all)"),
+    Argument("names", nargs="*", metavar="NAME", help="those of docs/benchmarks.md (default: all)"),
     flag("--no-beam", help="leave out tinygrad's own search, which is very slow"),
     flag("--quick", help="only show that they work, with small models"),
     variables=ALL_VARIABLES,
