@@ -28,16 +28,16 @@ _LIBRARY, _QEMU = "libllvm-qcom", "qemu-aarch64-static"
 _FETCH, _DOWNLOAD = Patch(f"{MODULE}:fetch"), Patch("urllib.request:urlopen")
 
 
-class Unreachable(Exception):
-    """Says why."""
+class CompilerUnavailable(Exception):
+    """Qualcomm's compiler cannot be used here, and the message says why."""
 
 
 class _Fetched(Exception):
-    """Holds the folder."""
+    """Stops tinygrad once it has found its download. The argument is that folder."""
 
 
 def _refuse_download(*arguments: Any, **options: Any) -> NoReturn:
-    raise Unreachable(
+    raise CompilerUnavailable(
         "tinygrad has not fetched it yet, which `DEV=NULL:QCOMCL:a630 python -c 'from tinygrad import Device; "
         "Device.default.renderer'` does"
     )
@@ -50,7 +50,7 @@ def _offline() -> Iterator[Any]:
 
 
 def _fetched_folder() -> Path:
-    """The tree's compiler is stopped as soon as it has looked in its downloads."""
+    """Finds where tinygrad unpacked the compiler, by starting it and stopping it as soon as it has looked there."""
 
     def stop(fetch: Any, *arguments: Any, **options: Any) -> NoReturn:
         raise _Fetched(fetch(*arguments, **options))
@@ -60,32 +60,32 @@ def _fetched_folder() -> Path:
             type("Unstarted", (kind,), {"__del__": lambda self: None})(ARCH)
     except _Fetched as fetched:
         return Path(fetched.args[0])
-    raise Unreachable("this tinygrad starts it in a way that modelkiln does not know")
+    raise CompilerUnavailable("this tinygrad starts it in a way that modelkiln does not know")
 
 
 @functools.cache
 def library() -> Path:
-    """The compiler's own file."""
+    """Finds the file of the compiler's library."""
     if not can_batch():
-        raise Unreachable("under this tinygrad, a file that loads can be made only on the device")
+        raise CompilerUnavailable("under this tinygrad, a file that loads can be made only on the device")
     if platform.machine() == "aarch64":
         importlib.import_module(MODULE)
         if found := loaded_library(_LIBRARY):
             return Path(found)
-        raise Unreachable(f"{_LIBRARY}.so is not installed, and the target's LLVM_QCOM_PATH does not name it")
+        raise CompilerUnavailable(f"{_LIBRARY}.so is not installed, and the target's LLVM_QCOM_PATH does not name it")
     if not _FETCH.exists():
-        raise Unreachable("this tinygrad runs it only on arm64")
+        raise CompilerUnavailable("this tinygrad runs it only on arm64")
     if not shutil.which(_QEMU):  # or tinygrad would have Docker pull an image
-        raise Unreachable(f"it runs under {_QEMU}, which is not installed")
+        raise CompilerUnavailable(f"it runs under {_QEMU}, which is not installed")
     folder = _fetched_folder()
     if not (files := sorted(path for path in folder.rglob(f"{_LIBRARY}*") if path.is_file())):
-        raise Unreachable(f"{folder} has no {_LIBRARY}.so")
+        raise CompilerUnavailable(f"{folder} has no {_LIBRARY}.so")
     return files[0]
 
 
 @functools.cache
-def _started(process: int) -> Any:
-    """A fork cannot share its parent's pipes."""
+def _running_compiler(process: int) -> Any:
+    """Each process starts its own, since a child process cannot share its parent's pipes to the compiler."""
     with _offline() as kind:
         started = kind(ARCH)
     server = getattr(started, "compiler_process", None)
@@ -94,13 +94,13 @@ def _started(process: int) -> Any:
     return started
 
 
-class _OnDemand(Compiler):
-    """Most steps compile nothing, and qemu is slow to start."""
+class _OnDemandCompiler(Compiler):
+    """Starts at the first kernel, since most steps compile nothing and qemu is slow to start."""
 
     def compile(self, src: str) -> bytes:
         try:
-            return bytes(_started(os.getpid()).compile(src))
-        except Exception as error:  # a server that has died gives anything
+            return bytes(_running_compiler(os.getpid()).compile(src))
+        except Exception as error:  # a compiler's process that has died can cause any exception
             print(src)
             raise KilnError(
                 f"Qualcomm's compiler failed on a kernel ({first_line(error)}): the log has its source and the cause"
@@ -111,6 +111,6 @@ def compiler() -> Compiler:
     """Where it cannot be reached, a kernel's source takes the place of its binary."""
     try:
         library()
-    except Unreachable:
+    except CompilerUnavailable:
         return Compiler()
-    return _OnDemand("qualcomm")
+    return _OnDemandCompiler("qualcomm")
