@@ -25,20 +25,16 @@ from pipeline.state.code import OwnCode, modules_of
 from pipeline.state.key import Key
 from pipeline.state.receipts import Difference
 from pipeline.target import environment
-from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
 from pipeline.target.launch import Launch
 from pipeline.target.target import Target
 from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
 from stages.protocol.code import Code
-from stages.protocol.describe import DescribeToolchain, ToolchainFacts
 from stages.protocol.params import Uses
 
 if TYPE_CHECKING:
     from pipeline.ssh.device import SshDevice
-
-_DESCRIBE_TIMEOUT_S = 300
 
 
 class Project:
@@ -48,11 +44,11 @@ class Project:
         self.paths = Paths(registry.root, self.target.name)
         self.digests = Digests(self.paths.digests, lambda: self.cache.digests_path())
         self.servers = ForkServers()
-        self.toolchains = Toolchains(self.target, self.digests, self._describe)
-        self.device = self._reach(self.target.ssh) if self.target.ssh else None
+        self.toolchains = Toolchains(self.target, self.digests, self.servers)
+        self.device = self._ssh_device(self.target.ssh) if self.target.ssh else None
         self.plan = make_plan(registry, self.target, variables)
 
-    def _reach(self, ssh: Ssh) -> "SshDevice":
+    def _ssh_device(self, ssh: Ssh) -> "SshDevice":
         from pipeline.ssh.device import SshDevice  # only a target that has `ssh` pays for these imports
         from pipeline.ssh.toolchain_cache import ToolchainCache
 
@@ -109,7 +105,7 @@ class Project:
         return self._narrowed(step, key, step.kernel_list) if step.kernel_list else key
 
     def _narrowed(self, step: Step, key: Key, output: str) -> Key:
-        """To the tuning of its own kernels, where its last run tells which those are."""
+        """Keeps in the key only the tuning of the step's own kernels, if its last run tells which those are."""
         receipt, kernel_list = receipts.read(self.paths.receipt(step.name)), step.outputs[output]
         if not receipt or not receipt.key or receipt.key.untuned() != key.untuned():
             return key
@@ -117,7 +113,7 @@ class Project:
         return key.narrowed(kernel_list) if is_intact else key
 
     def written_by(self, step: Step, path: str) -> set[str]:
-        """Those that the step is known to have written into the folder `path`."""
+        """Names the files that the step is known to have written into the folder `path`."""
         written = receipts.written(self.paths.receipt(step.name)) or {}
         names = {name.partition("/")[2] for name in written if "/" in name}
         return names | own_files.of_release(path) if isinstance(step, ReleaseStep) else names
@@ -130,7 +126,7 @@ class Project:
         return self.digests.of(step.outputs, lambda name: name in written or parts.shadowed_by(name, written))
 
     def differences(self, step: Step) -> Iterator[Difference]:
-        """Why a step is stale, given its inputs as they are now."""
+        """Says why a step is stale, given its inputs as they are now."""
         if step.on_request:
             return iter([Difference("receipt", "it runs whenever it is asked for")])
         try:
@@ -144,7 +140,7 @@ class Project:
         return os.path.exists(self.paths.receipt(step.name)) and next(self.differences(step), None) is None
 
     def edited_since(self, step: Step, key: Key) -> str | None:
-        """What changed while a step ran. Its outputs could then be of either version, or of both."""
+        """Names what changed while a step ran. Its outputs could then be of either version, or of both."""
         if self.digests.of(self.inputs(step)) != key.inputs:
             return "an input"
         if OwnCode(self.digests).of(modules_of(step), self.target.cross).fingerprint != key.code:
@@ -156,7 +152,6 @@ class Project:
     def launch(self, uses: Uses) -> Launch:
         if uses is Uses.DEVICE and self.toolchains.remote:
             raise KilnError(f"this cannot run over ssh: choose a target of this machine, not {self.target.name}")
-        return environment.launch(self.target, own_python=uses not in (Uses.TINYGRAD, Uses.DEVICE))
-
-    def _describe(self, query: DescribeToolchain) -> ToolchainFacts:
-        return call(self.servers, self.launch(Uses.TINYGRAD), query, _DESCRIBE_TIMEOUT_S)
+        if uses is Uses.DEVICE:
+            return self.toolchains.device_launch()
+        return environment.launch(self.target, own_python=uses is not Uses.TINYGRAD)

@@ -11,6 +11,7 @@ from .devices import Dev
 from .tinygrad_tree import OUTSIDE_READER, Tree
 
 NO_COMPILER = "OpenCL source only"  # in `compiler`: the kernels can be validated, but no device can load them
+STAND_IN = "standing in for QCOM"  # in `compiler`: another device validates, and its files are no release
 
 
 @dataclass(frozen=True)

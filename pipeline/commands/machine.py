@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.toolchain import NO_COMPILER
+from modelkiln_runtime.format.toolchain import NO_COMPILER, STAND_IN
 from modelkiln_runtime.run import host
 from pipeline import cluster
 from pipeline.cache import settings as remote_settings
@@ -23,17 +23,13 @@ from pipeline.project import Project
 from pipeline.registry.load import NAME, Registry, load
 from pipeline.target import cross
 from pipeline.target.calls import call
-from pipeline.target.environment import launch
 from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
 from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
 from stages.protocol.capabilities import Capabilities, FindCapabilities
 from stages.protocol.code import ROOT
-from stages.protocol.describe import DescribeToolchain, ToolchainFacts
 from stages.protocol.params import Uses
-
-_TIMEOUT_S = 120
 
 
 @command(variables=("target",))
@@ -53,7 +49,7 @@ def doctor(options: Options) -> int:
 
 
 def _device_verdict(registry: Registry, target: Target) -> str:
-    """It connects, whatever is remembered of the device."""
+    """Connects to the device even if its toolchain is remembered."""
     with Project(registry, Variables(target=target.name, cross=False)) as project:
         assert project.device
         try:
@@ -68,19 +64,17 @@ def _device_verdict(registry: Registry, target: Target) -> str:
 
 
 def _verdict(servers: ForkServers, target: Target) -> str:
-    """It finds the toolchain just as a build does, so the two cannot disagree."""
-
-    def describe(query: DescribeToolchain) -> ToolchainFacts:
-        return call(servers, launch(target, own_python=False), query, _TIMEOUT_S)
-
+    """Finds the toolchain just as a build does, so the two cannot disagree."""
+    toolchains = Toolchains(target, Digests(os.devnull), servers)
     try:
-        tools = Toolchains(target, Digests(os.devnull), describe)[Uses.DEVICE]
-        found = call(servers, launch(target, own_python=False), FindCapabilities(tools), cache=str(default_folder()))
+        tools = toolchains[Uses.DEVICE]
+        found = call(servers, toolchains.device_launch(), FindCapabilities(tools), cache=str(default_folder()))
     except KilnError as error:
         return f"no   {error}"
-    if NO_COMPILER in tools["compiler"]:
+    if NO_COMPILER in tools["compiler"] or STAND_IN in tools["compiler"]:
         needs = "; ".join(tools["device_needs"])
-        return f"yes  {tools['arch']}, only for `validate`: a release needs {needs}{_listed(found)}"
+        stand_in = f", with {tools['compiler']}" if STAND_IN in tools["compiler"] else ""
+        return f"yes  {tools['arch']}{stand_in}, only for `validate`: a release needs {needs}{_listed(found)}"
     return f"yes  {tools['arch']}, with {tools['compiler']}{_listed(found)}"
 
 

@@ -1,4 +1,4 @@
-"""Has a child process do one thing that is no step of a build, and returns its answer."""
+"""Runs a query, which is work outside any step, in a child process, and returns its answer."""
 
 import tempfile
 from typing import TypeVar, cast, get_args
@@ -27,6 +27,6 @@ def call(
 
 
 def answer_of(query: Query[T], answer: object) -> T:
-    """From what JSON made of it."""
+    """Decodes the JSON of an answer into the type that the query promises."""
     (kind,) = get_args(vars(type(query))["__orig_bases__"][0])
     return cast(T, records.decode(kind, answer))

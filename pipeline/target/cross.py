@@ -3,9 +3,12 @@
 import re
 from dataclasses import replace
 
+import msgspec
+
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.devices import DEVICES, CrossFacts, Dev, DeviceSpec
+from modelkiln_runtime.format.devices import DEVICES, CrossFacts, Dev, DeviceSpec, asks_for_mesa
 from pipeline.target.target import Target
+from stages.protocol.capabilities import WITHOUT
 
 _CROSS = {name: facts.cross for name, facts in DEVICES.items() if facts.cross}
 
@@ -46,13 +49,38 @@ def settings(target: Target) -> dict[str, str]:
     return target.env | {"DEV": str(Dev(tuple(specs)))}
 
 
+def switches_off_the_emulator(target: Target) -> bool:
+    return "emulator" in map(str.strip, target.env.get(WITHOUT, "").split(","))
+
+
+def opencl_stand_in(target: Target, why_no_emulator: str) -> Target:
+    """Gives a native target that has a QCOM's settings on this machine's OpenCL. No other device has a stand-in."""
+    if target.devices != ["QCOM"] or asks_for_mesa(target.env):
+        advice = "leave IR3 out of its DEV" if target.device == "QCOM" else "build on the device, without `cross`"
+        raise _refusal(target, f"there is no emulator ({why_no_emulator}): {advice}")
+    # With an Adreno's alignment, tinygrad makes the same buffers into textures, and gives them the same shapes.
+    dev = DeviceSpec("CL", arch=f"cl_khr_fp16{_CROSS['QCOM'].image_arch}")
+    env = {"RUSTICL_FEATURES": "fp16", **target.entry.env, "DEV": str(dev)}
+    entry = msgspec.structs.replace(target.entry, env=env, cross=False, warp_device=None, arch=None, compiler=None)
+    return replace(target, entry=entry)
+
+
+def no_stand_in(target: Target, why_no_emulator: str, why_no_opencl: str) -> KilnError:
+    return _refusal(
+        target,
+        f"there is no emulator ({why_no_emulator}), and OpenCL cannot stand in: {why_no_opencl}. Install a driver that "
+        "has float16 and lays images over buffers. With no GPU, Mesa 25's does: on Debian 13, run "
+        "`apt install mesa-opencl-icd` and set RUSTICL_ENABLE=llvmpipe. Or build on the device, without `cross`",
+    )
+
+
 def _spec(target: Target, name: str, facts: CrossFacts, arch: str) -> DeviceSpec:
     images = facts.image_arch if _is_on(target, "IMAGE") else ""
     return replace(target.dev.of(name), renderer=_renderer(target, name, facts), arch=arch + images)
 
 
 def _renderer(target: Target, name: str, facts: CrossFacts) -> str:
-    """For an Adreno the default is Mesa's, which always gives a release, under the tinygrads that allow it."""
+    """An Adreno's default is Mesa's renderer, since that always gives a release, but only some tinygrads allow it."""
     if (asked := target.dev.of(name).renderer) in facts.renderers:
         return asked
     if asked:

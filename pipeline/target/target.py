@@ -24,19 +24,19 @@ _FIND_TINYGRAD = "import importlib.util; print(importlib.util.find_spec('tinygra
 @dataclass(frozen=True)
 class Target:
     name: str
-    entry: TargetEntry  # with all that it inherits
+    entry: TargetEntry  # includes all that the target inherits
     root: Path = Path()  # the folder from which the entry's paths start
     machine: str = field(default_factory=host.machine)  # the kind of processor on which its stages run
 
     @classmethod
     def of(cls, registry: Registry, name: str | None = None) -> Self:
-        """With no name, the registry's default."""
+        """With no name, this gives the registry's default target."""
         name = registry.target_name(name)
         return cls(name, registry.targets[name], registry.root)
 
     @cached_property
     def env(self) -> dict[str, str]:
-        """As the registry gives it. `environment.settings` completes it."""
+        """The settings that the registry gives. `environment.settings` adds modelkiln's own."""
         return env_of(self.entry)
 
     @cached_property
@@ -69,7 +69,7 @@ class Target:
 
     @cached_property
     def tinygrad(self) -> Path | None:
-        """The folder that holds the package."""
+        """The folder that holds the package, if the target names a tinygrad of its own."""
         return resolve_path(self.root, self.entry.tinygrad) if self.entry.tinygrad else None
 
     @cached_property

@@ -11,10 +11,9 @@ from tinygrad.runtime.ops_cpu import CPUProgram
 from tinygrad.runtime.support.compiler_cpu import ClangCompiler
 from tinygrad.uop.ops import UOp
 
-from stages.emulate import scalars
 from stages.emulate.emulator import emulator_source
-from stages.emulate.fake_device import ADRENO_THREADS, FakeDevice, batches
-from stages.emulate.host_memory import HostMemory, Memory
+from stages.emulate.fake_device import ADRENO_THREADS, FakeDevice, batch_runner, blaming_the_emulator
+from stages.emulate.host_memory import HostBuffer, HostBufferAllocator
 
 # Emulators compute part of what is stored (kernels that read only weights), so every host must compute the same.
 _HOST_ARCH = ["x86_64", "x86-64-v3"] if platform.machine() == "x86_64" else ["arm64", "generic"]
@@ -39,13 +38,10 @@ class _EmulatedProgram(Program[Any]):
 
     @functools.cached_property
     def emulator(self) -> CPUProgram:
-        try:
-            source = emulator_source(self.program) if self.is_gpu else self.program.src[2].arg
-        except (LookupError, AttributeError, TypeError, ValueError) as error:
-            raise scalars.unsupported("this tinygrad's instructions, which are not those of 0.14") from error
-        return _load(source)
+        return _load(emulator_source(self.program) if self.is_gpu else self.program.src[2].arg)
 
-    def __call__(self, *bufs: Memory, **launch: Any) -> None:
+    @blaming_the_emulator()
+    def __call__(self, *bufs: HostBuffer, **launch: Any) -> None:
         groups = launch["global_size"]
         # A CPU kernel is called once for each core, whose number is the variable that has no value.
         for core in range(1 if self.is_gpu else groups[0]):
@@ -58,7 +54,7 @@ class EmulatedDevice(FakeDevice):
     def __init__(self, device: str) -> None:
         module, renderer = _RENDERERS[name := device.partition(":")[0]]
         renderers = [fromimport(f"tinygrad.renderer.{module}", renderer)]
-        graph = None if name == "CPU" else batches(with_copies=name == "CUDA")
-        super().__init__(device, HostMemory(self), renderers, _EmulatedProgram, graph)
+        graph = None if name == "CPU" else batch_runner(with_copies=name == "CUDA")
+        super().__init__(device, HostBufferAllocator(self), renderers, _EmulatedProgram, graph)
         if name == "QCOM":
             self.safe_threads = ADRENO_THREADS

@@ -1,8 +1,8 @@
 """Emulates a GPU kernel on the host: C for the same instructions, launch sizes, textures and tensor cores.
 
 A compiled program carries those instructions, so the emulator needs nothing but the pickle. The threads of a work group
-meet only at barriers and tensor core instructions. The stretch between two meetings is one loop over the threads, and
-a value that outlives its stretch is kept for each thread.
+wait for each other only at barriers and tensor core instructions. The code between two such points becomes one loop
+over the threads. A value that a later loop needs is spilled to an array, which has an element for each thread.
 """
 
 import math
@@ -15,12 +15,12 @@ from tinygrad.uop.ops import UOp
 from stages.emulate import scalars, tensor_cores
 
 _PRELUDE = "#define VECTOR(T, N) __typeof__(T __attribute__((ext_vector_type(N))))"
-_MEETINGS = (Ops.BARRIER, Ops.WMMA)
-_SILENT = (Ops.NOOP, Ops.GROUP, Ops.SINK, Ops.CONST)
+_SYNC_POINTS = (Ops.BARRIER, Ops.WMMA)
+_NO_CODE = (Ops.NOOP, Ops.GROUP, Ops.SINK, Ops.CONST)
 
 
-def _shared_steps(uops: Sequence[UOp]) -> set[UOp]:
-    """What a group does as one: its meetings, and the loops around them."""
+def _group_instructions(uops: Sequence[UOp]) -> set[UOp]:
+    """Finds what a whole group runs together: the points at which it synchronises, and the loops around them."""
     shared: set[UOp] = set()
     blocks: list[UOp] = []
     for uop in uops:
@@ -29,7 +29,7 @@ def _shared_steps(uops: Sequence[UOp]) -> set[UOp]:
         elif uop.op in (Ops.END, Ops.ENDIF):
             if blocks.pop() in shared:
                 shared.add(uop)
-        elif uop.op in _MEETINGS:
+        elif uop.op in _SYNC_POINTS:
             shared.update(blocks, [uop])
     return shared
 
@@ -44,74 +44,74 @@ class _Emulation:
         self.threads = math.prod(local_size)
         self.lines: list[str] = []
         self.declarations: list[str] = []
-        self.everywhere: dict[UOp, str] = {}  # names that hold in any stretch
-        self.here: dict[UOp, str] = {}  # names that hold in the open stretch
-        self.homes: dict[UOp, tuple[int, str]] = {}  # the line that defines each value, and its name there
-        self.in_stretch = False
+        self.kernel_names: dict[UOp, str] = {}  # these C names are valid in the whole kernel
+        self.loop_names: dict[UOp, str] = {}  # these are valid only in the open loop over threads
+        self.definitions: dict[UOp, tuple[int, str]] = {}  # the line that defines each value, and its name there
+        self.in_thread_loop = False
 
     def name(self, uop: UOp) -> str:
-        if uop in self.here:
-            return self.here[uop]
-        if uop in self.everywhere:
-            return self.everywhere[uop]
+        if uop in self.loop_names:
+            return self.loop_names[uop]
+        if uop in self.kernel_names:
+            return self.kernel_names[uop]
         if uop.op is Ops.AFTER:
             return self.name(uop.src[0])
         if _is_literal(uop):
             return scalars.literal(uop.src[0].val, uop.dtype)
         if scalars.is_address(uop):
             return scalars.address(uop, self.name)
-        line, variable = self.homes[uop]
-        self.lines[line] += f" {self.keep(uop)} = {variable};"
-        return self.everywhere[uop]
+        line, variable = self.definitions[uop]
+        self.lines[line] += f" {self.spill(uop)} = {variable};"
+        return self.kernel_names[uop]
 
-    def keep(self, uop: UOp) -> str:
+    def spill(self, uop: UOp) -> str:
         kept = f"kept{len(self.declarations)}"
         self.declarations.append(f"{scalars.value_type(uop)} {kept}[{self.threads}];")
-        self.everywhere[uop] = f"{kept}[thread]"
-        return self.everywhere[uop]
+        self.kernel_names[uop] = f"{kept}[thread]"
+        return self.kernel_names[uop]
 
     def declare(self, memory: UOp) -> None:
         array = f"memory{len(self.declarations)}"
         private = memory.addrspace is AddrSpace.REG
         shape = f"[{self.threads if private else 1}][{memory.max_numel()}]"
         self.declarations.append(f"_Alignas(64) {scalars.element_type(memory.dtype)} {array}{shape};")
-        self.everywhere[memory] = f"{array}[{'thread' if private else 0}]"
+        self.kernel_names[memory] = f"{array}[{'thread' if private else 0}]"
 
-    def identify(self, special: UOp) -> None:
+    def declare_index(self, special: UOp) -> None:
         kind, axis = special.arg[0], int(special.arg[-1])
         size = self.local_size[axis]
         local = f"(thread / {math.prod(self.local_size[:axis])}u % {size}u)"
         identity = {"g": f"group{axis}", "l": local, "i": f"(group{axis} * {size} + {local})"}[kind]
-        self.everywhere[special] = f"((int){identity})"
+        self.kernel_names[special] = f"((int){identity})"
 
     def loop(self, uop: UOp, names: dict[UOp, str]) -> str:
         counter = names[uop] = f"loop{len(self.lines)}"
         return f"for ({scalars.value_type(uop)} {counter} = 0; {counter} < {self.name(uop.src[0])}; {counter}++) {{"
 
-    def end_stretch(self) -> None:
-        if self.in_stretch:
+    def end_thread_loop(self) -> None:
+        if self.in_thread_loop:
             self.lines.append("}")
-        self.in_stretch = False
-        self.here.clear()
+        self.in_thread_loop = False
+        self.loop_names.clear()
 
-    def as_one(self, uop: UOp) -> None:
-        self.end_stretch()
+    def add_for_group(self, uop: UOp) -> None:
+        self.end_thread_loop()
         if uop.op is Ops.WMMA:
             operands = [self.name(source) for source in uop.src]
-            self.lines.append(tensor_cores.multiply(uop, operands, self.keep(uop), self.threads))
+            self.lines.append(tensor_cores.multiply(uop, operands, self.spill(uop), self.threads))
         elif uop.op is Ops.RANGE and _is_literal(uop.src[0]):
-            self.lines.append(self.loop(uop, self.everywhere))
+            self.lines.append(self.loop(uop, self.kernel_names))
         elif uop.op is Ops.END:
             self.lines.append("}")
         elif uop.op is not Ops.BARRIER:
             raise scalars.unsupported("a barrier that only some threads may reach")
 
-    def each_thread(self, uop: UOp) -> None:
-        if not self.in_stretch:
-            self.in_stretch = True
+    def add_for_each_thread(self, uop: UOp) -> None:
+        if not self.in_thread_loop:
+            self.in_thread_loop = True
             self.lines.append(f"for (unsigned thread = 0; thread < {self.threads}; thread++) {{")
         if uop.op is Ops.RANGE:
-            self.lines.append(self.loop(uop, self.here))
+            self.lines.append(self.loop(uop, self.loop_names))
         elif uop.op is Ops.IF:
             self.lines.append(f"if ({self.name(uop.src[0])}) {{")
         elif uop.op in (Ops.END, Ops.ENDIF):
@@ -121,24 +121,24 @@ class _Emulation:
         else:
             variable = f"value{len(self.lines)}"
             self.lines.append(f"{scalars.value_type(uop)} {variable} = {scalars.expression(uop, self.name)};")
-            self.here[uop], self.homes[uop] = variable, (len(self.lines) - 1, variable)
+            self.loop_names[uop], self.definitions[uop] = variable, (len(self.lines) - 1, variable)
 
     def add(self, uop: UOp, shared: bool) -> None:
         if uop.op is Ops.PARAM:
-            self.everywhere[uop] = f"argument{uop.arg.slot}"
+            self.kernel_names[uop] = f"argument{uop.arg.slot}"
         elif uop.op is Ops.BUFFER:
             self.declare(uop)
         elif uop.op is Ops.SPECIAL:
-            self.identify(uop)
+            self.declare_index(uop)
         elif shared:
-            self.as_one(uop)
-        elif uop.op in (Ops.STORE, Ops.IF, Ops.END, Ops.ENDIF) or not _is_spelled_out(uop):
-            self.each_thread(uop)
+            self.add_for_group(uop)
+        elif uop.op in (Ops.STORE, Ops.IF, Ops.END, Ops.ENDIF) or not _is_inlined(uop):
+            self.add_for_each_thread(uop)
 
 
-def _is_spelled_out(uop: UOp) -> bool:
-    """Whether this needs no statement, because each use of it says all that there is to say."""
-    if uop.op in _SILENT or uop.op is Ops.AFTER or (uop.op is Ops.STACK and not uop.src):
+def _is_inlined(uop: UOp) -> bool:
+    """Whether an instruction needs no statement, because it is written out wherever it is used."""
+    if uop.op in _NO_CODE or uop.op is Ops.AFTER or (uop.op is Ops.STACK and not uop.src):
         return True
     return _is_literal(uop) or scalars.is_address(uop)
 
@@ -151,10 +151,10 @@ def _parameter(uop: UOp) -> str:
 def emulator_source(program: UOp) -> str:
     """A C function that takes the number of groups along three axes, then the program's buffers, then its variables."""
     uops = program.src[1].src
-    emulator, shared = _Emulation(program.arg.local_size), _shared_steps(uops)
+    emulator, shared = _Emulation(program.arg.local_size), _group_instructions(uops)
     for uop in uops:
         emulator.add(uop, uop in shared)
-    emulator.end_stretch()
+    emulator.end_thread_loop()
     buffers = {uop.arg.slot: uop for uop in uops if uop.op is Ops.PARAM}
     parameters = [*(buffers[slot] for slot in program.arg.globals), *program.arg.vars]
     return "\n".join(

@@ -19,9 +19,9 @@ def texture_of(dtype: Any, shape: Any = None) -> Texture | None:
 
 
 @dataclass(frozen=True)
-class Memory:
+class HostBuffer:
     view: memoryview
-    texture: Texture | None = None  # where tinygrad allocates one as such, as it does until March 2026
+    texture: Texture | None = None  # until March 2026, tinygrad allocates a texture as a special kind of buffer
 
     @property
     def address(self) -> int:
@@ -29,30 +29,30 @@ class Memory:
 
     @property
     def content(self) -> Any:
-        """As an array of bytes, without the padding."""
+        """Views the bytes as an array, without the padding of a texture's rows."""
         flat = np.frombuffer(self.view, np.uint8)
         if not (image := self.texture):
             return flat
         return flat.reshape(image.height, image.pitch)[:, : image.width * 4 * image.itemsize]
 
 
-class HostMemory(Allocator):  # type: ignore[type-arg]
-    def _alloc(self, size: int, options: Any) -> Memory:
+class HostBufferAllocator(Allocator):  # type: ignore[type-arg]
+    def _alloc(self, size: int, options: Any) -> HostBuffer:
         if texture := texture_of(getattr(options, "image", None)):
             size = texture.height * texture.pitch
         view = to_mv(options.external_ptr, size) if options.external_ptr else memoryview(mmap.mmap(-1, size))
-        return Memory(view, texture)
+        return HostBuffer(view, texture)
 
-    def _as_buffer(self, memory: Memory) -> memoryview:
+    def _as_buffer(self, memory: HostBuffer) -> memoryview:
         return memory.view
 
-    def _copyin(self, dest: Memory, src: memoryview) -> None:
+    def _copyin(self, dest: HostBuffer, src: memoryview) -> None:
         content = dest.content
         content[:] = np.frombuffer(src, np.uint8).reshape(content.shape)
 
-    def _copyout(self, dest: memoryview, src: Memory) -> None:
+    def _copyout(self, dest: memoryview, src: HostBuffer) -> None:
         content = src.content
         np.frombuffer(dest, np.uint8).reshape(content.shape)[:] = content
 
-    def _offset(self, buf: Memory, size: int, offset: int) -> Memory:
-        return Memory(buf.view[offset : offset + size])
+    def _offset(self, buf: HostBuffer, size: int, offset: int) -> HostBuffer:
+        return HostBuffer(buf.view[offset : offset + size])

@@ -63,7 +63,7 @@ typedef struct {{ const Launch *launch; long group[3], own[3]; ulong stack, call
 #define get_group_id(axis) ((ulong)self->group[axis])
 #define get_local_id(axis) ((ulong)self->own[axis])
 #define get_global_id(axis) (get_group_id(axis) * self->launch->size[axis] + get_local_id(axis))
-#define barrier(fence) hand_over(self, &self->stack, self->caller)
+#define barrier(fence) switch_stack(self, &self->stack, self->caller)
 
 #define IN_FLOAT(function, x) ((__typeof__(x))function((float)(x)))
 #define exp2(x) IN_FLOAT(self->launch->exp2f, x)
@@ -90,7 +90,7 @@ INLINE void write_imagef(Texture image, int2 at, float4 value) {{
 
 // Saves the registers that a call must keep, and goes on from the stack `resume`. A new stack has FRAME words, of which
 // the word START says where to begin.
-static __attribute__((naked, noinline)) void hand_over(Thread *self, ulong *save, ulong resume) {{
+static __attribute__((naked, noinline)) void switch_stack(Thread *self, ulong *save, ulong resume) {{
 #ifdef __x86_64__
 #define FRAME 8
 #define START 6
@@ -127,7 +127,7 @@ void entry(const Launch *launch) {
     }
     for (long left = threads; left;) UP_TO(index, threads) {
       Thread *self = OF_THREAD(index);
-      if (!self->done) { hand_over(self, &self->caller, self->stack); left -= self->done; }
+      if (!self->done) { switch_stack(self, &self->caller, self->stack); left -= self->done; }
     }
   }
 }"""
@@ -166,7 +166,7 @@ def host_source(source: str, buffers: Sequence[Texture | None], variables: int) 
 
 
 def machine_code(source: str, machine: str) -> bytes:
-    """It begins with `entry`, the one function that is not static."""
+    """The code begins with `entry`, the one function that is not static."""
     command = [*host.find_clang(), *_TARGETS[machine].split(), *_FLAGS.split(), "-", "-o", "-"]
     done = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
     if done.returncode:
@@ -186,8 +186,8 @@ def _address(memory: mmap.mmap) -> int:
 
 
 @functools.cache
-def _maths() -> list[int]:
-    """Python has the C library's loaded."""
+def _maths_addresses() -> list[int]:
+    """Gives the addresses of the C library's maths functions, which Python has already loaded."""
     return [ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0 for name in _MATHS]
 
 
@@ -196,8 +196,8 @@ def _pages(count: int) -> mmap.mmap:
     return mmap.mmap(-1, count * _PAGE, mmap.MAP_PRIVATE)
 
 
-class Kernel:
-    """`buffers` says which of its arguments are textures. Its variables follow them."""
+class HostKernel:
+    """An OpenCL kernel, compiled for this machine. `buffers` says which buffers are textures; variables come last."""
 
     def __init__(self, source: str, buffers: Sequence[Texture | None], variables: int) -> None:
         code = self._compile(host_source(source, buffers, variables))
@@ -214,5 +214,5 @@ class Kernel:
 
     def __call__(self, groups: Sequence[int], size: Sequence[int], arguments: Sequence[int]) -> None:
         """A buffer is given as its address."""
-        words = [*_maths(), _address(_pages(self._arrays + math.prod(size))), *groups, *size, *arguments]
+        words = [*_maths_addresses(), _address(_pages(self._arrays + math.prod(size))), *groups, *size, *arguments]
         self._entry((ctypes.c_int64 * len(words))(*words))

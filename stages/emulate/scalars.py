@@ -8,7 +8,7 @@ from tinygrad.dtype import AddrSpace, DType, dtypes, truncate
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from modelkiln_runtime.errors import KilnError
+from stages.protocol.describe import EmulatorFailed
 
 _TYPES = {
     dtypes.bool: "_Bool",
@@ -41,8 +41,8 @@ _FUNCTIONS = {Ops.SQRT: "sqrt", Ops.EXP2: "exp2", Ops.LOG2: "log2", Ops.SIN: "si
 Names = Callable[[UOp], str]
 
 
-def unsupported(what: object) -> KilnError:
-    return KilnError(
+def unsupported(what: object) -> EmulatorFailed:
+    return EmulatorFailed(
         f"The host emulator cannot run {what}, so this model cannot be cross-built. Build it on the device."
     )
 

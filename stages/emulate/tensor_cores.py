@@ -14,8 +14,8 @@ WARP = 32
 
 
 @dataclass(frozen=True)
-class Layout:
-    """For each matrix of D = A @ B + C: the subscripts of element `e` of thread `lane`, as C."""
+class FragmentLayout:
+    """Each field is C for the place, in one matrix of D = A @ B + C, of the element `e` that thread `lane` holds."""
 
     a: str
     b: str
@@ -23,18 +23,20 @@ class Layout:
 
 
 _NVIDIA_C = "[lane / 4 + e / 2 * 8][lane % 4 * 2 + e % 2]"
-_NVIDIA_HALF = Layout(
+_NVIDIA_HALF = FragmentLayout(
     a="[lane / 4 + e / 2 % 2 * 8][lane % 4 * 2 + e % 2 + e / 4 * 8]",
     b="[lane % 4 * 2 + e % 2 + e / 2 * 8][lane / 4]",
     c=_NVIDIA_C,
 )
-_NVIDIA_FLOAT = Layout(a="[lane / 4 + e % 2 * 8][lane % 4 + e / 2 * 4]", b="[lane % 4 + e * 4][lane / 4]", c=_NVIDIA_C)
-_RDNA4 = Layout(
+_NVIDIA_FLOAT = FragmentLayout(
+    a="[lane / 4 + e % 2 * 8][lane % 4 + e / 2 * 4]", b="[lane % 4 + e * 4][lane / 4]", c=_NVIDIA_C
+)
+_RDNA4 = FragmentLayout(
     a="[lane % 16][lane / 16 * 4 + e % 4 + e / 4 * 8]",
     b="[lane / 16 * 4 + e % 4 + e / 4 * 8][lane % 16]",
     c="[lane / 16 * 8 + e][lane % 16]",
 )
-# By device, the dtype of A, and how many of A's elements a thread holds.
+# The key is the device, the dtype of A, and how many of A's elements a thread holds.
 _LAYOUTS = {
     ("CUDA", dtypes.half, 8): _NVIDIA_HALF,
     ("CUDA", dtypes.half, 4): _NVIDIA_HALF,
@@ -44,7 +46,7 @@ _LAYOUTS = {
 
 
 def multiply(wmma: UOp, operands: list[str], result: str, threads: int) -> str:
-    """C for one instruction in every warp of a group. The operands and the result are subscripted by `thread`."""
+    """Writes C for one instruction in each warp of a group. The operands and the result are subscripted by `thread`."""
     (columns, rows, depth), dtype, device = wmma.arg[:3]
     counts = [source.max_numel() for source in wmma.src]
     layout = _LAYOUTS.get((device, dtype, counts[0]))

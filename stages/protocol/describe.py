@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
+from modelkiln_runtime.errors import KilnError
 from stages.protocol.params import Query
+
+
+class EmulatorFailed(KilnError):
+    """The emulator does not fit this tinygrad. That says nothing against the tinygrad or the model."""
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,7 @@ class ToolchainFacts:
     arch: str = ""  # this field and the later ones are empty unless the query named a device
     compiler: str = ""
     needs: str = ""  # what the device of a cross-build must have
+    problem: str = ""  # why the emulator, or the device that stands in, cannot be used
 
 
 @dataclass(frozen=True)
@@ -22,3 +28,4 @@ class DescribeToolchain(Query[ToolchainFacts]):
     libraries: tuple[str, ...] = ()
     device: str | None = None
     cross: bool = False
+    stands_in: bool = False  # the device is to run the kernels of an absent one, textures included

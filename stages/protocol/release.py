@@ -8,7 +8,7 @@ from typing import Any
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import FORMAT_VERSION, Blob, FileEntry, Manifest
-from modelkiln_runtime.format.toolchain import NO_COMPILER, Toolchain, fingerprint
+from modelkiln_runtime.format.toolchain import NO_COMPILER, STAND_IN, Toolchain, fingerprint
 from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Capture, Compiled
 from stages.protocol.export import ExportVerdict
@@ -89,6 +89,12 @@ class AssembleRelease(Params):
 
     def manifest(self, tools: Toolchain, commit: str | None, sources: dict[str, dict[str, Blob]]) -> Manifest:
         """With no units, files or exports yet."""
+        if STAND_IN in tools.compiler:
+            raise KilnError(
+                f"it was built with {tools.compiler}, which is enough for `validate` but which no car "
+                f"loads. For a release, give the target `ssh` and leave out `cross`. A cross-build would need "
+                + "; ".join(tools.device_needs)
+            )
         if NO_COMPILER in tools.compiler:
             raise KilnError(
                 "its kernels are only source, which is enough for `validate` but which no device loads. For a release, "

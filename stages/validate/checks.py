@@ -12,6 +12,7 @@ from modelkiln_runtime.comma import state as comma
 from modelkiln_runtime.errors import KilnError, WrongValues, first_line
 from modelkiln_runtime.format.manifest import Checks
 from modelkiln_runtime.format.quantities import SliceError
+from modelkiln_runtime.format.toolchain import STAND_IN
 from modelkiln_runtime.run import buffers, host, samples
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
@@ -162,6 +163,10 @@ class UnitChecks:
         if tools.cross:
             self.not_made |= dict.fromkeys(("hardware", "step_ms"), _LEFT_TO_THE_DEVICE)
             validated_on = f"a host emulator, and never on {validated_on}"
+        elif STAND_IN in tools.compiler:
+            self.not_made |= dict.fromkeys(("hardware", "step_ms"), "another device stood in for the target's")
+            validated_on = tools.compiler
+            channel.note(f"validated on {validated_on}: a QCOM's own kernels need {'; '.join(tools.device_needs)}")
         else:
             step_ms = self._time(limit_ms)
         if validation.for_the_device:

@@ -16,12 +16,12 @@ from tinygrad.runtime import ops_qcom
 from tinygrad.runtime.autogen import kgsl, mesa
 from tinygrad.runtime.support.hcq import FileIOInterface
 
-from stages.emulate.opencl import Kernel, Texture
+from stages.emulate.opencl import HostKernel, Texture
 from tests.support.qualcomm_stand_in import FIRST_ARGUMENT, parameters
 
 launches = []  # of each: its threads in a group, its textures, and the number of the submission that held it
 _clock = itertools.count(1000, 1000)
-_kernel = functools.cache(Kernel)
+_kernel = functools.cache(HostKernel)
 
 
 def _words(address, count):

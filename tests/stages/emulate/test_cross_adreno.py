@@ -36,7 +36,7 @@ ON_ARM64 = """
     platform.machine = lambda: "aarch64"
     try:
         print(qualcomm.library())
-    except qualcomm.Unreachable as why:
+    except qualcomm.CompilerUnavailable as why:
         print(why)
 """
 
@@ -90,7 +90,9 @@ def test_a_tinygrad_that_writes_wrong_opencl_for_the_adreno_alone_is_caught(kiln
     shutil.copytree(trees.released("0.12.0") / "tinygrad", tmp_path / "tree/tinygrad")
     with (tmp_path / "tree/tinygrad/renderer/cstyle.py").open("a") as file:
         file.write("\nQCOMRenderer.render = lambda *a: OpenCLRenderer.render(*a).replace('.w', '.z')\n")
-    assert "parity: outputs" in for_the_car(kiln, tinygrad=str(tmp_path / "tree")).fail("validate").output
+    output = for_the_car(kiln, tinygrad=str(tmp_path / "tree")).fail("validate").output
+    assert "gave wrong values on QCOM" in output
+    assert "OpenCL cannot stand in" not in output  # which would hide the fault
 
 
 @pytest.mark.parametrize(

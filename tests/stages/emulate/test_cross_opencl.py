@@ -1,13 +1,16 @@
 """OpenCL on the host, against Mesa's own implementation of it."""
 
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from tinygrad.dtype import AddrSpace, dtypes
 from tinygrad.helpers import Context
+from tinygrad.uop import Ops
 
 from modelkiln_runtime.errors import KilnError
-from stages.emulate import opencl
+from stages.emulate import opencl, opencl_device
 from tests.support import opencl_kernels
 from tests.support.devices import arm64_python, needs_qemu, needs_rusticl, rusticl_python
 from tests.support.opencl_kernels import GROUPS, SIZE, SOURCES, arguments
@@ -29,7 +32,7 @@ def on_the_host(name, source=None):
     arrays = arguments(name)
     textures = [opencl.Texture(6, 8, each.strides[0], each.itemsize) if each.ndim == 3 else None for each in arrays]
     with Context(CCACHE=0):
-        opencl.Kernel(source or SOURCES[name], textures, 0)(GROUPS, SIZE, [each.ctypes.data for each in arrays])
+        opencl.HostKernel(source or SOURCES[name], textures, 0)(GROUPS, SIZE, [each.ctypes.data for each in arrays])
     return arrays[0]
 
 
@@ -58,3 +61,16 @@ def test_threads_take_turns_on_arm64_too():
     command = [*arm64_python(), "-I", "-c", ON_ARM64, *map(str, (len(code), *GROUPS, *SIZE))]
     found = subprocess.check_output(command, input=code + arguments("barriers")[1].tobytes())
     assert found == on_the_host("barriers").tobytes()
+
+
+def test_the_newest_trees_call_with_plain_numbers_in_the_signatures_own_order():
+    source = "__kernel void scale(__global float *out, const int n, __global float *in) { *out = n * *in; }"
+    spaces = AddrSpace.GLOBAL, AddrSpace.ALU, AddrSpace.GLOBAL
+    elf = SimpleNamespace(
+        signature=[(None, space, dtypes.float, ()) for space in spaces],
+        program=SimpleNamespace(src=[SimpleNamespace(op=Ops.SOURCE, arg=source)]),
+    )
+    out, given = np.zeros(1, np.float32), np.full(1, 7, np.float32)
+    program = opencl_device._program(None, elf, links={})
+    program(out.ctypes.data, 3, given.ctypes.data, global_size=(1, 1, 1), local_size=(1, 1, 1), timeout=None)
+    assert out[0] == 21
