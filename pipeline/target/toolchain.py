@@ -222,7 +222,9 @@ class Toolchains:
         if found.problem:
             raise cross.no_stand_in(self._target, why_no_emulator, f"the driver is {found.arch}, and {found.problem}")
         self._stand_in = stand_in
-        device, compiler, env = stand_in.device, f"{found.compiler}, {STAND_IN}", environment.settings(stand_in)
+        clang = [self._clang_version()] if "CPU" in stand_in.devices else []
+        compiler = ", ".join([found.compiler, *clang, STAND_IN])
+        device, env = stand_in.device, environment.settings(stand_in)
         tools = Toolchain(base["tinygrad"], device, device, found.arch, compiler, env, base["libraries"])
         return asdict(tools) | {"cpu_features": [], "device_needs": [f"the emulator, which is off ({why_no_emulator})"]}
 
