@@ -24,7 +24,8 @@ from modelkiln_runtime.run import host
 _TARGETS = {"x86_64": "--target=x86_64-none-elf -march=x86-64-v3", "arm64": "--target=aarch64-none-elf -ffixed-x18"}
 _FLAGS = (
     "-c -x cl -cl-std=CL1.2 -cl-no-stdinc -Xclang -cl-ext=+all -O2 -w -fPIC -ffreestanding -fno-builtin -fwrapv "
-    "-fno-math-errno -fno-strict-aliasing -fmax-type-align=2 -fno-stack-protector -fno-asynchronous-unwind-tables"
+    "-fno-math-errno -fno-strict-aliasing -fmax-type-align=2 -fno-stack-protector -fno-asynchronous-unwind-tables "
+    "-Wno-int-conversion"  # the newest trees mix variables among the buffers, so those are passed as addresses too
 )
 _PAGE = 1 << 16  # for a thread's stack, or for an array that a group shares; an Adreno has half of that for all of them
 _MATHS = ("exp2f", "log2f", "sinf")

@@ -20,8 +20,8 @@ def _render(*arguments, render=OpenCLRenderer.render):
 OpenCLRenderer.render = _render
 """
 WRONG_TEXTURES = "renderer/cstyle.py", SWAPS_LANES.format("True")
-# The small trials have no activation, so this one passes them.
-WRONG_IN_THE_MODEL = "renderer/cstyle.py", SWAPS_LANES.format("'exp2' in source")
+# The small product divides nothing, so it passes, and the fault is left for the model's parity.
+WRONG_IN_THE_MODEL = "renderer/cstyle.py", SWAPS_LANES.format("'(1/' in source")
 
 
 def for_the_car(kiln, without="emulator", fault=None, **target):
