@@ -84,10 +84,10 @@ def _attach_programs() -> None:
 
 def _launch_kernels_directly(*devices: str) -> None:
     """After 0.14, tinygrad turns the calls of each device in HCQ_DEVS into packets, which only the hardware can run."""
-    if queued := getattr(tinygrad.device, "HCQ_DEVS", frozenset[str]()):
+    if queued := vars(tinygrad.device).get("HCQ_DEVS"):
         for name, module in list(sys.modules.items()):  # each module that imported the set has a name for it
             if name.startswith("tinygrad.") and vars(module).get("HCQ_DEVS") is queued:
-                vars(module)["HCQ_DEVS"] = queued - set(devices)
+                vars(module)["HCQ_DEVS"] = frozenset(queued) - set(devices)
 
 
 @contextlib.contextmanager
