@@ -6,7 +6,7 @@ from dataclasses import replace
 import msgspec
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.devices import DEVICES, CrossFacts, Dev, DeviceSpec, asks_for_mesa
+from modelkiln_runtime.format.devices import ADRENO, DEVICES, CrossFacts, Dev, DeviceSpec, asks_for_mesa
 from pipeline.target.target import Target
 from stages.protocol.capabilities import WITHOUT
 
@@ -55,11 +55,11 @@ def switches_off_the_emulator(target: Target) -> bool:
 
 def opencl_stand_in(target: Target, why_no_emulator: str) -> Target:
     """Gives a native target that has a QCOM's settings on this machine's OpenCL. No other device has a stand-in."""
-    if target.devices != ["QCOM"] or asks_for_mesa(target.env):
-        advice = "leave IR3 out of its DEV" if target.device == "QCOM" else "build on the device, without `cross`"
+    if target.devices != [ADRENO] or asks_for_mesa(target.env):
+        advice = "leave IR3 out of its DEV" if target.device == ADRENO else "build on the device, without `cross`"
         raise _refusal(target, f"there is no emulator ({why_no_emulator}): {advice}")
     # With an Adreno's alignment, tinygrad makes the same buffers into textures, and gives them the same shapes.
-    dev = DeviceSpec("CL", arch=f"cl_khr_fp16{_CROSS['QCOM'].image_arch}")
+    dev = DeviceSpec("CL", arch=f"cl_khr_fp16{_CROSS[ADRENO].image_arch}")
     env = {"RUSTICL_FEATURES": "fp16", **target.entry.env, "DEV": str(dev)}
     entry = msgspec.structs.replace(target.entry, env=env, cross=False, warp_device=None, arch=None, compiler=None)
     return replace(target, entry=entry)
@@ -87,4 +87,4 @@ def _renderer(target: Target, name: str, facts: CrossFacts) -> str:
         only = " or ".join(facts.renderers)
         raise _refusal(target, f"its DEV asks for the renderer {asked}, and only {only} works without the device")
     suits_the_emulator = target.tree and target.tree.suits_the_emulator
-    return "CL" if name == "QCOM" and not suits_the_emulator else facts.renderers[0]
+    return "CL" if name == ADRENO and not suits_the_emulator else facts.renderers[0]
