@@ -84,10 +84,11 @@ def _attach_programs() -> None:
 
 def _launch_kernels_directly(*devices: str) -> None:
     """After 0.14, tinygrad turns the calls of each device in HCQ_DEVS into packets, which only the hardware can run."""
-    if queued := vars(tinygrad.device).get("HCQ_DEVS"):
+    queued = frozenset(vars(tinygrad.device).get("HCQ_DEVS", ()))
+    if queued:
         for name, module in list(sys.modules.items()):  # each module that imported the set has a name for it
-            if name.startswith("tinygrad.") and vars(module).get("HCQ_DEVS") is queued:
-                vars(module)["HCQ_DEVS"] = frozenset(queued) - set(devices)
+            if name.startswith("tinygrad.") and vars(module).get("HCQ_DEVS") == queued:
+                vars(module)["HCQ_DEVS"] = queued - set(devices)
 
 
 @contextlib.contextmanager
