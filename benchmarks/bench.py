@@ -23,7 +23,7 @@ class NothingToMeasure(Exception):
 @dataclass(frozen=True)
 class Bench:
     folder: Path  # empty at first, and removed afterwards
-    kept: Path  # stays between runs, for what takes very long and is not itself measured
+    lasting: Path  # stays between runs, for what takes very long and is not itself measured
     target: str  # a built-in one
     minutes: float  # for each search by our tuner
     beam: bool  # whether to compare with tinygrad's own search
@@ -67,6 +67,6 @@ class Bench:
         print(f"  ({text})", file=sys.stderr, flush=True)
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-        """As Markdown, ready for docs/benchmarks.md."""
+        """Prints Markdown, ready for docs/benchmarks.md."""
         for row in (headings, ["---"] * len(headings), *rows):
             print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -15,7 +15,7 @@ from pipeline.plan.paths import Paths
 from stages.protocol.capabilities import PROVIDERS, WITHOUT
 
 _COMPONENTS = ("vision", "policy")
-Model = dict[str, dict[str, str]]
+ModelSettings = dict[str, dict[str, str]]
 
 
 def _median(runs: Sequence[Run]) -> Run:
@@ -42,8 +42,8 @@ def show(bench: Bench, headings: Sequence[str], rows: Sequence[tuple[str, Run, R
     bench.table([*headings, "In CPU time"], cells)
 
 
-def _stand_ins(bench: Bench, count: int) -> dict[str, Model]:
-    """As plain files, so that making up their weights is not timed."""
+def _stand_ins(bench: Bench, count: int) -> dict[str, ModelSettings]:
+    """Writes the models as plain files, so that making up their weights is not timed."""
     size = "small" if bench.quick else "full"
     models = {f"m{seed}": {"onnx": {"synthetic": "split", "seed": seed, "size": size}} for seed in range(count)}
     bench.kiln(source := bench.project("source", models=models), "fetch", cache="source-cache")
@@ -55,14 +55,14 @@ def _stand_ins(bench: Bench, count: int) -> dict[str, Model]:
 
 
 def _stock(bench: Bench, onnx: str) -> Run:
-    """With tinygrad's default of one lowering process for each core."""
+    """Runs the stock recipe, with tinygrad's default of one lowering process for each core."""
     settings = {"CACHEDB": str(bench.folder / f"{uuid.uuid4().hex}.db"), "PARALLEL": str(cores())}
     settings["CUDA_CACHE_PATH"] = f"{settings['CACHEDB']}.driver"
     return bench.timed_python("stages.tools.matrix.stock", onnx, bench.folder / "stock.pkl", **settings)
 
 
-def _afresh(bench: Bench, models: dict[str, Model], *tasks: str, cache: str) -> Run:
-    """In a new checkout."""
+def _afresh(bench: Bench, models: dict[str, ModelSettings], *tasks: str, cache: str) -> Run:
+    """Builds in a new checkout."""
     shutil.rmtree(bench.folder / "project", ignore_errors=True)
     cameras: dict[str, list[str]] = {"cameras": []} if bench.quick else {}
     return bench.kiln(bench.project("project", models=models, **cameras), *tasks, cache=cache)

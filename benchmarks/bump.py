@@ -26,22 +26,22 @@ _REPEATED = re.compile(r"^(?:built|restored) +((?:fetch|prepare|reference):\S+)"
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     label: str
     target: str
     task: str
     families: Sequence[str]
 
 
-JOBS = (
-    Job("of one architecture, released for `cpu`", "cpu", "release", _ARCHITECTURES[:1]),
-    Job("of four architectures, released for `cpu`", "cpu", "release", _ARCHITECTURES),
-    Job("of one architecture, validated for `qcom` with no device", "qcom", "validate", _ARCHITECTURES[:1]),
+WORKLOADS = (
+    Workload("of one architecture, released for `cpu`", "cpu", "release", _ARCHITECTURES[:1]),
+    Workload("of four architectures, released for `cpu`", "cpu", "release", _ARCHITECTURES),
+    Workload("of one architecture, validated for `qcom` with no device", "qcom", "validate", _ARCHITECTURES[:1]),
 )
 
 
 def bump(bench: Bench) -> None:
-    count, jobs = (2, JOBS[::2]) if bench.quick else (16, JOBS)
+    count, jobs = (2, WORKLOADS[::2]) if bench.quick else (16, WORKLOADS)
     stock: dict[tuple[str, str], Run] = {}
     rows = [(f"{count} models {job.label}", *measure(bench, job, count, stock)) for job in jobs]
     show(bench, ["After the bump", "Stock recipe", "modelkiln", "Speed-up"], rows)
@@ -51,7 +51,7 @@ def bump(bench: Bench) -> None:
     )
 
 
-def measure(bench: Bench, job: Job, count: int, stock: dict[tuple[str, str], Run]) -> tuple[Run, Run]:
+def measure(bench: Bench, job: Workload, count: int, stock: dict[tuple[str, str], Run]) -> tuple[Run, Run]:
     """The stock recipe's cost and ours. `stock` keeps the former, by target and family."""
     bench = replace(bench, target=job.target)
     old, new = (

@@ -18,14 +18,14 @@ def run(options: Options) -> int:
     variables = options.variables
     for name in set(options.names) - set(BENCHMARKS):
         raise KilnError(f"there is no benchmark {name}: {suggest(name, BENCHMARKS)}")
-    (kept := default_folder() / "benchmarks").mkdir(parents=True, exist_ok=True)
+    (lasting := default_folder() / "benchmarks").mkdir(parents=True, exist_ok=True)
     target = variables.target or "cpu"
     print(f"target {target}, on {os.cpu_count()} cores of {host.cpu_name()}")
     for name in options.names or BENCHMARKS:
         module, function, purpose = BENCHMARKS[name]
         print(f"\n{name}: {purpose}", flush=True)
         with tempfile.TemporaryDirectory(prefix="modelkiln-bench-") as folder:
-            bench = Bench(Path(folder), kept, target, variables.minutes, not options.no_beam, options.quick)
+            bench = Bench(Path(folder), lasting, target, variables.minutes, not options.no_beam, options.quick)
             try:
                 getattr(importlib.import_module(f"benchmarks.{module}"), function)(bench)
             except NothingToMeasure as reason:

@@ -51,7 +51,7 @@ from stages.validate.parity import Tolerance
 Unseen = dict[tuple[str, str], list[Expected]]  # by model and component
 
 _INTOLERABLE = 5  # tolerances
-_ROUNDS = 2  # of each seeded kind, in each component, each way
+_ROUNDS = 2  # how often each seeded kind is planted, in each component and each way
 _QUICK_COMPONENTS = (("split", "policy"), ("network", "network"))
 _CHECKS = ("parity", "finite", "responds", "varies", "replay", "pose")
 _UNSEEN_SEED = 1234
@@ -77,7 +77,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Result:
+class FaultResult:
     kind: str
     where: str
     effect: float
@@ -87,7 +87,7 @@ class Result:
 def faults(bench: Bench) -> None:
     """Fails if a fault that matters survives."""
     planted = {way: list(_faults(number, bench.quick)) for number, way in enumerate(_WAYS)}
-    folder, results = _project(bench, {fault.model for own in planted.values() for fault in own}), list[Result]()
+    folder, results = _project(bench, {fault.model for own in planted.values() for fault in own}), list[FaultResult]()
     unseen: Unseen = {}
     for way, own in planted.items():
         components = sorted({(fault.model, fault.component) for fault in own})
@@ -101,7 +101,7 @@ def faults(bench: Bench) -> None:
     _report(bench, results)
 
 
-def _try_each(bench: Bench, project: Project, build: Build, unseen: Unseen, group: list[Fault]) -> list[Result]:
+def _try_each(bench: Bench, project: Project, build: Build, unseen: Unseen, group: list[Fault]) -> list[FaultResult]:
     results = []
     with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
         for fault in group:
@@ -144,7 +144,7 @@ def _building(bench: Bench, folder: Path, way: str) -> Iterator[tuple[Project, B
             yield project, Build(project, observer, BuildOptions(cores(), keep_going=True), executors)
 
 
-def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Unseen) -> Result:
+def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Unseen) -> FaultResult:
     steps = {
         kind: project.plan.steps[f"{kind}:{fault.model}:{fault.component}"]
         for kind in ("metadata", "reference", "prepare", "compile", "validate")
@@ -160,16 +160,16 @@ def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Uns
     for step in (steps["metadata"], steps["prepare"], steps["compile"]):
         paths = {name: str(folder) if path == reference.onnx.location else path for name, path in step.inputs.items()}
         if cause := build.update(Step(step.name, relocated(step.params, paths | step.outputs))).cause:
-            return Result(fault.kind, f"{where}, which did not compile ({cause})", np.inf, None)
+            return FaultResult(fault.kind, f"{where}, which did not compile ({cause})", np.inf, None)
     cause = build.update(replace(steps["validate"], diagnosis=None)).cause
     tolerance = Tolerance.of(records.decode(Toolchain, project.toolchains[Uses.DEVICE]), OwnTolerance(), interface.half)
     if (fault.model, fault.component) not in unseen:
         unseen[fault.model, fault.component] = _unseen(reference)
     effect = _effect(Reference(folder), tolerance.judged(unseen[fault.model, fault.component]), tolerance)
     if cause and (check := cause.partition(":")[0]) in _CHECKS:
-        return Result(fault.kind, where, effect, check)
+        return FaultResult(fault.kind, where, effect, check)
     # A step that fails for any other reason has caught nothing.
-    return Result(fault.kind, f"{where}, which failed otherwise ({cause})" if cause else where, effect, None)
+    return FaultResult(fault.kind, f"{where}, which failed otherwise ({cause})" if cause else where, effect, None)
 
 
 def _unseen(params: NetworkReference) -> list[Expected]:
@@ -192,7 +192,7 @@ def _effect(faulty: Reference, unseen: Sequence[Expected], tolerance: Tolerance)
     return effect
 
 
-def _try_freezing(bench: Bench, folder: Path, way: str) -> Result:
+def _try_freezing(bench: Bench, folder: Path, way: str) -> FaultResult:
     """No graph can have this fault, so it is planted in a copy of tinygrad."""
     caught_by = None
     try:
@@ -201,10 +201,10 @@ def _try_freezing(bench: Bench, folder: Path, way: str) -> Result:
         if "replay" not in str(error):
             raise
         caught_by = "replay"
-    return Result(_FROZEN, f"network network, {way}", np.inf, caught_by)
+    return FaultResult(_FROZEN, f"network network, {way}", np.inf, caught_by)
 
 
-def _report(bench: Bench, results: list[Result]) -> None:
+def _report(bench: Bench, results: list[FaultResult]) -> None:
     rows = []
     for kind in dict.fromkeys([*(each.kind for each in results if each.kind not in SEEDED), *SEEDED]):
         own = [each for each in results if each.kind == kind]

@@ -53,7 +53,7 @@ def report(models: Mapping[str, Any], to_device: Callable[[samples.Array], Any],
 
 @functools.cache
 def _runtime_of(checkout: str) -> Any:
-    """Under a name of its own, as a fork would copy it."""
+    """The package gets a name of its own, as when an openpilot fork copies it."""
     name = f"runtime_{len(sys.modules)}"
     spec: Any = importlib.util.spec_from_file_location(name, Path(checkout, "modelkiln_runtime/__init__.py"))
     sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -43,7 +43,7 @@ class _Warp:
         return frames.gather(1, ((nearest * self._steps).sum(1) + self._start).long()).reshape(self._shape)
 
 
-class Model:
+class TorchModel:
     def __init__(self, wiring: Wiring, paths: tuple[str, ...], channels_last: bool) -> None:
         self._wiring, self._channels_last, self._parse = wiring, channels_last, Parser(wiring.interfaces)
         self._networks = [torch_peer.network(Path(path), channels_last) for path in paths]
@@ -104,7 +104,7 @@ def main(rounds: str, folder: str, *paths: str) -> None:
     torch.backends.cudnn.benchmark = True
     with Release(folder) as release:
         wiring = wire(release.manifest.interfaces, release.manifest.model_size, release.manifest.frame_skip)
-    models = {name: Model(wiring, paths, channels_last) for name, channels_last in torch_peer.LAYOUTS.items()}
+    models = {name: TorchModel(wiring, paths, channels_last) for name, channels_last in torch_peer.LAYOUTS.items()}
     report(models, lambda array: torch.from_numpy(array).cuda(), int(rounds))
 
 

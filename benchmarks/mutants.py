@@ -65,7 +65,7 @@ class Mutant:
         self.change_input(name, ("Mul", [self.constant(kept.reshape(-1, *[1] * len(shape[axis:][1:])))]))
 
     def plan_columns(self, *columns: int) -> Array:
-        """In every hypothesis, where the plan is a mixture."""
+        """Where the plan is a mixture, this changes every hypothesis."""
         plan = self.layout["plan"]
         starts = np.arange(plan.start, plan.stop, 2 * _PLAN_MEANS + 1)
         return np.ravel(starts[:, None, None] + np.arange(0, _PLAN_MEANS, _PLAN_COLUMNS)[:, None] + columns)

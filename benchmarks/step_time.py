@@ -64,7 +64,7 @@ def _network(bench: Bench, onnx: dict[str, Any], unit: str, has_torch_peer: bool
     bench.python("stages.tools.matrix.stock", path, stock := bench.folder / "stock.pkl")
     pickles = {"Stock recipe": stock}
     if bench.beam and not bench.quick:
-        database = bench.kept / f"beam-{bench.target}.db"
+        database = bench.lasting / f"beam-{bench.target}.db"
         bench.say(f"running it with JITBEAM=2, whose search is slow the first time and is kept in {database}")
         pickles["JITBEAM=2"] = bench.folder / "beam.pkl"
         bench.python("stages.tools.matrix.stock", path, pickles["JITBEAM=2"], JITBEAM="2", CACHEDB=str(database))

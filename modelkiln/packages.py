@@ -12,15 +12,15 @@ ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _NAMES = ("pipeline", "stages")
 _RELEASED = "pipeline.tasks.handover"  # an older dodo.py imports this, whatever else is in its folder
 
-_theirs: dict[str, ModuleType] = {}  # while they are out of sys.modules
-_lent: list[str] = []  # the folders whose code is running
+_users_modules: dict[str, ModuleType] = {}  # while they are out of sys.modules
+_running_folders: list[str] = []  # the folders whose code is running
 
 
 def take_ours() -> None:
     """Imports our packages from beside this one, wherever sys.path would have led."""
     for name in _NAMES:
         if name in sys.modules and not _is_ours(name, sys.modules[name].__spec__):
-            _theirs.update(_set_aside([name]))
+            _users_modules.update(_unload([name]))
         if name not in sys.modules:
             spec = PathFinder.find_spec(name, [ROOT])
             assert spec and spec.loader
@@ -34,22 +34,22 @@ def users_code(folder: str) -> Iterator[None]:
     released = importlib.import_module(_RELEASED)
     found = {name: PathFinder.find_spec(name, [folder]) for name in _NAMES}
     shadowed = [name for name, spec in found.items() if spec and spec.origin and not _is_ours(name, spec)]
-    ours = _set_aside(shadowed)
-    sys.modules.update({name: module for name, module in _theirs.items() if name.partition(".")[0] in shadowed})
+    ours = _unload(shadowed)
+    sys.modules.update({name: module for name, module in _users_modules.items() if name.partition(".")[0] in shadowed})
     sys.modules[_RELEASED] = released
     sys.path.insert(0, folder)
-    _lent.append(folder)
+    _running_folders.append(folder)
     try:
         yield
     finally:
-        _lent.pop()
+        _running_folders.pop()
         sys.path.remove(folder)
-        _theirs.update(_set_aside(shadowed))
+        _users_modules.update(_unload(shadowed))
         sys.modules.update(ours)
 
 
 def users_code_is_running() -> bool:
-    return bool(_lent)
+    return bool(_running_folders)
 
 
 def is_another_checkout(folder: str) -> bool:
@@ -61,5 +61,5 @@ def _is_ours(name: str, spec: ModuleSpec | None) -> bool:
     return origin is not None and os.path.realpath(origin) == os.path.realpath(f"{ROOT}/{name}/__init__.py")
 
 
-def _set_aside(packages: Collection[str]) -> dict[str, ModuleType]:
+def _unload(packages: Collection[str]) -> dict[str, ModuleType]:
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}

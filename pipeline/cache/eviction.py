@@ -57,14 +57,14 @@ class _Item:
         self.used = max(self.used, *(status.st_mtime for status in statuses))
 
     def remove(self) -> bool:
-        """Not while someone holds its lock."""
+        """It is left alone while someone holds its lock."""
         lock = next((path for path in self.paths if path.endswith(".lock") or self.folder == "locks"), None)
         with contextlib.suppress(OSError), if_free(lock) if lock else contextlib.nullcontext():
             for path in sorted(self.paths, key=lambda path: path == lock):
                 remove(path)
             if lock and self.folder == "models":
                 for folder in (f"{lock.removesuffix('.lock')}/artifacts", lock.removesuffix(".lock")):
-                    with contextlib.suppress(OSError):  # it holds more
+                    with contextlib.suppress(OSError):  # the folder holds other files
                         os.rmdir(folder)
             return True
         return False
@@ -72,9 +72,9 @@ class _Item:
 
 @dataclass(frozen=True)
 class Collection:
-    kept: dict[str, int]  # bytes, by folder
+    remaining: dict[str, int]  # bytes, by folder
     freed: int
-    files: int  # that were removed
+    files: int  # how many were removed
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -123,11 +123,11 @@ def collect(cache: Path, max_gib: float, dry_run: bool = False) -> Collection:
     useful, litter = _survey(cache)
     removed = [item for item in litter if dry_run or item.remove()]
     excess = sum(item.size for item in useful) - max_gib * 2**30
-    kept = dict.fromkeys(FOLDERS, 0)
+    remaining = dict.fromkeys(FOLDERS, 0)
     for item in sorted(useful, key=lambda item: item.used):
         if excess > 0 and (dry_run or item.remove()):
             removed.append(item)
             excess -= item.size
         else:
-            kept[item.folder] += item.size
-    return Collection(kept, sum(item.size for item in removed), sum(len(item.paths) for item in removed))
+            remaining[item.folder] += item.size
+    return Collection(remaining, sum(item.size for item in removed), sum(len(item.paths) for item in removed))

@@ -24,7 +24,7 @@ def default_folder() -> Path:
     return platformdirs.user_cache_path("modelkiln")
 
 
-class Entry(msgspec.Struct, frozen=True):
+class CacheEntry(msgspec.Struct, frozen=True):
     version: int
     key: str
     outputs: dict[str, str]  # as a receipt has them
@@ -34,8 +34,8 @@ class Entry(msgspec.Struct, frozen=True):
         return msgspec.json.encode(self)
 
     @classmethod
-    def decode(cls, body: bytes | None, key: str) -> "Entry | None":
-        """None where there is none, or one of another version or another key."""
+    def decode(cls, body: bytes | None, key: str) -> "CacheEntry | None":
+        """Returns None if there is no entry, or it is of another version or another key."""
         try:
             entry = msgspec.json.decode(body or b"", type=cls)
         except (ValueError, msgspec.DecodeError):
@@ -44,7 +44,7 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 def entry_name(key: str) -> str:
-    """Within a cache, local or remote."""
+    """The entry's path within a cache, local or remote."""
     return f"steps/{key}"
 
 
@@ -59,7 +59,7 @@ class StepCache:
         return f"{self.folder}/blobs/{digest}"
 
     def digests_path(self) -> str:
-        """One for each installation of modelkiln."""
+        """Each installation of modelkiln has a file of its own."""
         return f"{self.folder}/digests/{hashlib.sha256(os.fsencode(__file__)).hexdigest()}"
 
     @contextlib.contextmanager
@@ -70,10 +70,10 @@ class StepCache:
                 stack.enter_context(locked(f"{self.folder}/locks/{name}"))
             yield
 
-    def find(self, key: str) -> Entry | None:
-        return Entry.decode(read_sealed(self.entry_path(key), entry_name(key)), key)
+    def find(self, key: str) -> CacheEntry | None:
+        return CacheEntry.decode(read_sealed(self.entry_path(key), entry_name(key)), key)
 
-    def restore(self, key: str, outputs: Mapping[str, str]) -> Entry | None:
+    def restore(self, key: str, outputs: Mapping[str, str]) -> CacheEntry | None:
         """Copies an entry's files to `outputs`, which are scratch paths. Whatever is missing or damaged is a miss."""
         if (entry := self.find(key)) is None or not lay_out(entry.outputs, outputs, self.copy_out):
             return None
@@ -81,7 +81,7 @@ class StepCache:
         return entry
 
     def copy_out(self, digest: str, path: str) -> bool:
-        """False if the blob is missing or damaged, or cannot be copied."""
+        """Returns False if the blob is missing or damaged, or cannot be copied."""
         blob = self.blob_path(digest)
         with contextlib.suppress(OSError):
             if file_sha256(shutil.copyfile(blob, path)) == digest:
@@ -95,7 +95,7 @@ class StepCache:
         with replacing(self.blob_path(digest)) as temporary:
             shutil.copyfile(path, temporary)
 
-    def store(self, entry: Entry, outputs: Mapping[str, str]) -> None:
+    def store(self, entry: CacheEntry, outputs: Mapping[str, str]) -> None:
         """The entry is written last, so that an interrupted store is never found."""
         for name, path in files_in(outputs, entry.outputs):
             self.copy_in(entry.outputs[name], path)

@@ -25,7 +25,7 @@ from modelkiln_runtime.files import (
     unseal,
     write_sealed,
 )
-from pipeline.cache.local import Entry, entry_name, lay_out
+from pipeline.cache.local import CacheEntry, entry_name, lay_out
 from pipeline.cache.remote_files import Files
 from pipeline.cache.settings import Settings
 from pipeline.cache.timeouts import Unusable
@@ -41,7 +41,7 @@ class RemoteCache:
     def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
         self.settings, self._warn = settings, warn
         self.files = Files(settings, self._lost)
-        self._sound: set[str] = set()  # the names that were read or written whole in this run
+        self._known_intact: set[str] = set()  # the names that were read or written whole in this run
         self._writing: dict[str, threading.Lock] = {}
 
     def _lost(self, reason: str) -> None:
@@ -50,8 +50,8 @@ class RemoteCache:
     def _refuse(self, what: str) -> None:
         self._warn(f"the remote cache {self.settings.shown} holds {what}: they are not used")
 
-    def find(self, key: str) -> Entry | None:
-        return Entry.decode(self._read(entry_name(key)), key)
+    def find(self, key: str) -> CacheEntry | None:
+        return CacheEntry.decode(self._read(entry_name(key)), key)
 
     def has(self, key: str, paths: Mapping[str, str], digests: Mapping[str, str]) -> bool:
         """Whether the step can be restored, as far as sizes tell. A blob may expire before its entry."""
@@ -59,13 +59,13 @@ class RemoteCache:
             return False
         sizes = {digests[role]: os.path.getsize(path) for role, path in files_in(paths, digests)}
         for digest in set(entry.outputs.values()) - {FOLDER}:  # another machine's outputs may differ from ours
-            if f"blobs/{digest}" not in self._sound:
+            if f"blobs/{digest}" not in self._known_intact:
                 size = self.files.size(f"{_VERSION}/blobs/{digest}")
                 if size is None or size != sizes.get(digest, size):
                     return False
         return True
 
-    def restore(self, key: str, outputs: Mapping[str, str]) -> Entry | None:
+    def restore(self, key: str, outputs: Mapping[str, str]) -> CacheEntry | None:
         if (entry := self.find(key)) is None:
             return None
         if not _fits(entry.outputs, outputs):
@@ -83,17 +83,17 @@ class RemoteCache:
                 if file_sha256(arriving) != digest:
                     raise BrokenSeal(digest)
         except Unusable:
-            self._sound.discard(f"blobs/{digest}")
+            self._known_intact.discard(f"blobs/{digest}")
             return False
         except BrokenSeal:
-            self._sound.discard(f"blobs/{digest}")
+            self._known_intact.discard(f"blobs/{digest}")
             self._refuse(_DAMAGED)
             return False
-        self._sound.add(f"blobs/{digest}")
+        self._known_intact.add(f"blobs/{digest}")
         return True
 
     def bring(self, name: str, cache: Path) -> None:
-        """A kernel or a template, into the local cache."""
+        """Copies a kernel or a template into the local cache."""
         if not (cache / name).exists() and (body := self._read(name)):
             with contextlib.suppress(OSError):
                 write_sealed(cache / name, name, body)
@@ -103,32 +103,32 @@ class RemoteCache:
         for role, path in files_in(paths, digests):
             name = f"blobs/{digests[role]}"
             with self._writing.setdefault(name, threading.Lock()):
-                if name in self._sound or (
+                if name in self._known_intact or (
                     trust_size and self.files.size(f"{_VERSION}/{name}") == os.path.getsize(path)
                 ):
                     continue
                 if file_sha256(path) != digests[role]:
                     raise OSError(f"{path} was changed during the build: run again")
                 self.files.upload(f"{_VERSION}/{name}", path)
-                self._sound.add(name)
+                self._known_intact.add(name)
 
     def distrust(self, digests: Iterable[str]) -> None:
-        self._sound -= {f"blobs/{digest}" for digest in digests}
+        self._known_intact -= {f"blobs/{digest}" for digest in digests}
 
-    def push(self, entry: Entry, outputs: Mapping[str, str]) -> None:
+    def push(self, entry: CacheEntry, outputs: Mapping[str, str]) -> None:
         self.upload(outputs, entry.outputs)
         self._write(entry_name(entry.key), entry.encode())
 
-    def push_kept(self, name: str, cache: Path) -> None:
-        """A kernel or a template, if the local cache has it whole."""
-        if name not in self._sound and (body := read_sealed(cache / name, name)) is not None:
+    def push_cache_file(self, name: str, cache: Path) -> None:
+        """Pushes a kernel or a template, if the local cache has it whole."""
+        if name not in self._known_intact and (body := read_sealed(cache / name, name)) is not None:
             self._write(name, body)
 
     def _read(self, name: str) -> bytes | None:
         try:
             if (record := self.files.read(f"{_VERSION}/{name}")) is not None:
                 body = unseal(name, record, self.settings.signing_key)
-                self._sound.add(name)
+                self._known_intact.add(name)
                 return body
         except NotSigned:
             self._refuse("entries that are not signed with your key")
@@ -140,7 +140,7 @@ class RemoteCache:
 
     def _write(self, name: str, body: bytes) -> None:
         self.files.write(f"{_VERSION}/{name}", seal(name, body, self.settings.signing_key))
-        self._sound.add(name)
+        self._known_intact.add(name)
 
 
 def _fits(digests: Mapping[str, str], outputs: Mapping[str, str]) -> bool:
@@ -165,7 +165,9 @@ class Pushes:
         self._steps: list[list[Future[None]]] = []
         self._failure: str | None = None
 
-    def add(self, entries: Iterable[Entry], outputs: Mapping[str, str], is_new: bool, kept: Iterable[str] = ()) -> None:
+    def add(
+        self, entries: Iterable[CacheEntry], outputs: Mapping[str, str], is_new: bool, cache_files: Iterable[str] = ()
+    ) -> None:
         """What is new replaces what is there, which mends a damaged blob. The rest is sent only where it is missing."""
 
         def push() -> None:
@@ -173,7 +175,9 @@ class Pushes:
                 if is_new or not self._remote.has(entry.key, outputs, entry.outputs):
                     self._remote.push(entry, outputs)
 
-        parts = [self._pool.submit(self._attempt, self._remote.push_kept, name, self._cache) for name in kept]
+        parts = [
+            self._pool.submit(self._attempt, self._remote.push_cache_file, name, self._cache) for name in cache_files
+        ]
         self._steps.append([*parts, self._pool.submit(self._attempt, push)])
 
     def _attempt(self, push: Callable[..., None], *arguments: object) -> None:

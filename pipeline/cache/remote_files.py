@@ -16,7 +16,7 @@ from pipeline.cache.timeouts import Timeouts, Unusable
 from stages.protocol.tokens import authorization
 
 T = TypeVar("T")
-_LEAST_BYTES = 1 << 20  # that a transfer must move in each timeout
+_LEAST_BYTES = 1 << 20  # a transfer must move this much in each timeout
 _HTTP = ("http", "https")
 _EXTRAS = {"s3": "s3", **dict.fromkeys(_HTTP, "http")}
 
@@ -63,7 +63,7 @@ class Files:
         return (self.info(name) or {}).get("size")
 
     def info(self, name: str) -> dict[str, Any] | None:
-        """fsspec's: the `size`, and whatever else the store tells."""
+        """What fsspec knows of the file: its `size`, and whatever else the store tells."""
         with self._reading():
             return self._timeouts.ask(lambda: _unless_missing(lambda: dict(self._system().info(self._path(name)))))
 
@@ -201,7 +201,7 @@ def _code(error: Exception) -> str | None:
 
 
 def _reason(error: Exception) -> str:
-    """Never a library's own message, which may quote the URL."""
+    """It never gives a library's own message, which may quote the URL."""
     if isinstance(error, Unusable | KilnError):
         return str(error)
     if isinstance(status := getattr(error, "status", None), int):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
-_SLUGGISH = 0.2  # of the timeout
+_SLUGGISH = 0.2  # a share of the timeout
 
 
 class Unusable(Exception):
@@ -18,7 +18,7 @@ class Timeouts:
         self._timeout_s = timeout_s
         self._state = threading.Condition()
         self._sluggish_since: float | None = None
-        self.lost: str | None = None  # why; from then on every call fails at once
+        self.lost: str | None = None  # the reason; once it is set, every call fails at once
 
     def lose(self, reason: str) -> None:
         with self._state:
@@ -26,7 +26,7 @@ class Timeouts:
             self._state.notify_all()
 
     def ask(self, work: Callable[[], T]) -> T:
-        """For a small request. A cache that answers each one just in time is given up as well."""
+        """Makes a small request. A cache that answers each one just in time is given up as well."""
         start = time.monotonic()
         result = self.wait(work, lambda: False)
         if (now := time.monotonic()) - start < self._timeout_s * _SLUGGISH:

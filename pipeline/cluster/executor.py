@@ -10,9 +10,9 @@ from pipeline.cache.remote import RemoteCache
 from pipeline.cache.settings import SIGNING_KEY
 from pipeline.cache.timeouts import Unusable
 from pipeline.cluster import messages
-from pipeline.cluster.messages import Event, Offer, Order
+from pipeline.cluster.messages import Offer, Order, OrderEvent
 from pipeline.cluster.scheduler import Scheduler
-from pipeline.execute.job import Job, Result
+from pipeline.execute.job import Job, JobResult
 from pipeline.execute.outcome import State
 from pipeline.project import Project
 from pipeline.target.fork_servers import Cancelled
@@ -61,7 +61,7 @@ class ClusterExecutor:
             return f"its toolchain differs ({mismatch(self._toolchain, theirs)})"
         return f"it builds only {', '.join(offer.toolchains)}"
 
-    def execute(self, job: Job) -> Result | None:
+    def execute(self, job: Job) -> JobResult | None:
         if (
             job.step.params.uses is not Uses.DEVICE or not job.step.params.cached
         ):  # they are quick, or work on this machine's files
@@ -72,7 +72,7 @@ class ClusterExecutor:
                 self._remote.distrust(job.key.inputs.values())
                 order, last = self._attempt(job, trust_size=False)
             if last.done and (entry := self._remote.restore(order.entry_key(last.provisional), job.outputs)):
-                return Result(State.BUILT, entry.outputs, entry.seconds, provisional=last.provisional)
+                return JobResult(State.BUILT, entry.outputs, entry.seconds, provisional=last.provisional)
             trouble = last.cache_trouble or "the worker's outputs did not arrive"
         except Unusable as error:
             trouble = f"the inputs cannot be sent ({error})"
@@ -80,8 +80,8 @@ class ClusterExecutor:
             return None  # it has warned, and the build goes on here
         raise KilnError(f"{trouble}: the build and its workers must read and write one remote cache")
 
-    def _attempt(self, job: Job, trust_size: bool) -> tuple[Order, Event]:
-        """Returns the order, and the worker's last word about it."""
+    def _attempt(self, job: Job, trust_size: bool) -> tuple[Order, OrderEvent]:
+        """Returns the order, and the worker's last event about it."""
         self._remote.upload(job.step.inputs, job.key.inputs, trust_size)
         names = {name: name for name in job.step.inputs | job.outputs}
         packed = pack(relocated(job.step.params, names))
@@ -92,7 +92,7 @@ class ClusterExecutor:
             raise StageFailed(last.failure)
         return order, last
 
-    def _follow(self, job: Job, order: Order) -> Event:
+    def _follow(self, job: Job, order: Order) -> OrderEvent:
         worker = None
         with contextlib.closing(self._scheduler.events(order, self._resource, self.slots)) as events:
             while True:
@@ -100,10 +100,10 @@ class ClusterExecutor:
                 if event.started:
                     job.started()
                     if worker:
-                        job.heard(Note(f"{worker} is gone, so it runs again on {event.started}"))
+                        job.on_update(Note(f"{worker} is gone, so it runs again on {event.started}"))
                     worker = event.started
-                if event.heard and isinstance(update := decode_event(event.heard), Progress | Note):
-                    job.heard(update)
+                if event.update and isinstance(update := decode_event(event.update), Progress | Note):
+                    job.on_update(update)
                 if event.log:
                     with open(job.log, "ab") as log:
                         log.write(event.log)

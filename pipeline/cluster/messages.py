@@ -13,7 +13,7 @@ from pipeline.state.key import Key
 from stages.protocol.code import PACKAGES
 from stages.protocol.failures import StageFailure
 
-NAME = "modelkiln-3"  # of a worker's offer and of the topic of its events; with this format's version
+NAME = "modelkiln-3"  # names a worker's offer and the topic of its events, and holds this format's version
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -44,12 +44,12 @@ class Order(msgspec.Struct, frozen=True):
         return hashlib.sha256(self.id.encode()).hexdigest() if provisional else self.key.digest
 
 
-class Event(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A worker's word about an order. The last has `done`, `failure` or `cache_trouble`."""
+class OrderEvent(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A worker's news of an order. The last has `done`, `failure` or `cache_trouble`."""
 
     id: str
     started: str | None = None  # the worker's name
-    heard: bytes | None = None  # an update of the stage's, encoded
+    update: bytes | None = None  # an update of the stage's, encoded
     log: bytes = b""
     done: bool = False  # the step's entry is in the remote cache
     provisional: str | None = None  # why the outputs may serve only this build
@@ -62,5 +62,5 @@ def own_code(digests: Digests) -> str:
 
 
 def signer(settings: Settings) -> str:
-    """Equal for equal signing keys. It tells no more about the key than any entry does."""
+    """Identifies the signing key, and tells no more about it than any cache entry does."""
     return hashlib.sha256(seal(NAME, b"", settings.signing_key)).hexdigest()[:16]

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cache import eviction
-from pipeline.cache.local import FORMAT_VERSION, Entry, StepCache, lay_out
+from pipeline.cache.local import FORMAT_VERSION, CacheEntry, StepCache, lay_out
 from pipeline.cache.remote import RemoteCache
 from pipeline.cache.settings import Settings
 from pipeline.cache.timeouts import Unusable
-from pipeline.cluster.messages import Event, Offer, Order, own_code, signer
+from pipeline.cluster.messages import Offer, Order, OrderEvent, own_code, signer
 from pipeline.digests import ABSENT
 from pipeline.execute.job import Job, cause_of
 from pipeline.execute.local import LocalExecutor, gpus_of
@@ -46,21 +46,28 @@ class OrderRunner:
         self._is_closed = True
         self._servers.close()
 
-    def serve(self, order: Order, name: str, tell: Callable[[Event], None], is_wanted: Callable[[], bool]) -> Event:
+    def serve(
+        self, order: Order, name: str, send: Callable[[OrderEvent], None], is_wanted: Callable[[], bool]
+    ) -> OrderEvent:
         """Returns the last event. Raises Cancelled once the order is no longer wanted, or this worker closes."""
         remote = RemoteCache(self._settings, self._say)  # a new one, as a cache that was down may be back
         try:
             with tempfile.TemporaryDirectory(prefix="modelkiln-", ignore_cleanup_errors=True) as folder:
-                provisional = self._serve(order, _job(order, folder, name, tell), remote, tell, is_wanted)
-            return Event(order.id, done=True, provisional=provisional)
+                provisional = self._serve(order, _job(order, folder, name, send), remote, send, is_wanted)
+            return OrderEvent(order.id, done=True, provisional=provisional)
         except Unusable as error:
-            return Event(order.id, cache_trouble=f"the worker {name} cannot use {self._settings.shown} ({error})")
+            return OrderEvent(order.id, cache_trouble=f"the worker {name} cannot use {self._settings.shown} ({error})")
         except (KilnError, OSError) as error:
             failure = error.failure if isinstance(error, StageFailed) else StageFailure(cause_of(error))
-            return Event(order.id, failure=replace(failure, cause=f"{failure.cause} (on the worker {name})"))
+            return OrderEvent(order.id, failure=replace(failure, cause=f"{failure.cause} (on the worker {name})"))
 
     def _serve(
-        self, order: Order, job: Job, remote: RemoteCache, tell: Callable[[Event], None], is_wanted: Callable[[], bool]
+        self,
+        order: Order,
+        job: Job,
+        remote: RemoteCache,
+        send: Callable[[OrderEvent], None],
+        is_wanted: Callable[[], bool],
     ) -> str | None:
         """Returns why the outputs are provisional, if they are."""
         project = self._project_for(job)
@@ -74,18 +81,18 @@ class OrderRunner:
                 stop.set()
                 self._servers.cancel(job.log)
 
-        with _relaying(job.log, lambda text: tell(Event(order.id, log=text)), watch):
+        with _relaying(job.log, lambda text: send(OrderEvent(order.id, log=text)), watch):
             result = LocalExecutor(project, self._servers, self._capacity, self._gpus[project], remote, stop).execute(
                 job
             )
         if self._is_closed:  # the exit empties the folder, so `result` may lack some outputs
             raise Cancelled
-        entry = Entry(FORMAT_VERSION, order.entry_key(result.provisional), result.digests, result.seconds)
+        entry = CacheEntry(FORMAT_VERSION, order.entry_key(result.provisional), result.digests, result.seconds)
         if not result.provisional:
             with contextlib.suppress(OSError):  # the next step is likely to need these outputs
                 project.cache.store(entry, job.outputs)
             with ThreadPoolExecutor(8) as pool:
-                list(pool.map(lambda name: remote.push_kept(name, project.cache.folder), result.kept))
+                list(pool.map(lambda name: remote.push_cache_file(name, project.cache.folder), result.cache_files))
         remote.push(entry, job.outputs)
         eviction.collect(project.cache.folder, project.registry.settings.cache.max_gib)
         return result.provisional
@@ -100,22 +107,24 @@ class OrderRunner:
         raise KilnError("the worker has no such toolchain")
 
 
-def _job(order: Order, folder: str, name: str, tell: Callable[[Event], None]) -> Job:
+def _job(order: Order, folder: str, name: str, send: Callable[[OrderEvent], None]) -> Job:
     flat = flatten(params := unpack(order.packed))
     paths = {each: f"{folder}/{index}" for index, each in enumerate(flat.inputs | flat.outputs)}
     step = Step(order.task, relocated(params, paths))
 
     def started() -> None:
-        tell(Event(order.id, started=name, log=f"on the worker {name}\n".encode()))
+        send(OrderEvent(order.id, started=name, log=f"on the worker {name}\n".encode()))
 
-    def heard(update: Update) -> None:
-        tell(Event(order.id, heard=encode_event(update)))
+    def on_update(update: Update) -> None:
+        send(OrderEvent(order.id, update=encode_event(update)))
 
-    return Job(step, order.key, step.outputs, folder, f"{folder}/log", order.timeout_s, started, heard, order.affinity)
+    return Job(
+        step, order.key, step.outputs, folder, f"{folder}/log", order.timeout_s, started, on_update, order.affinity
+    )
 
 
 def _bring(cache: StepCache, remote: RemoteCache, digest: str, path: str) -> bool:
-    """Through the local cache, so that a model's file is downloaded once for all of its steps."""
+    """It goes through the local cache, so that a model's file is downloaded once for all of its steps."""
     if cache.copy_out(digest, path):
         return True
     if not remote.download(digest, path):

@@ -16,7 +16,7 @@ from dask.task_spec import Task
 from distributed.versions import VersionMismatchWarning
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.cluster.messages import NAME, Event, Offer, Order
+from pipeline.cluster.messages import NAME, Offer, Order, OrderEvent
 from pipeline.target.fork_servers import Cancelled
 
 CONNECT_TIMEOUT_S = 5
@@ -43,7 +43,7 @@ def connecting(address: str, role: str) -> Iterator[None]:
 class Scheduler:
     def __init__(self, address: str) -> None:
         self.address = address
-        self._inboxes: dict[str, queue.SimpleQueue[Event]] = {}
+        self._inboxes: dict[str, queue.SimpleQueue[OrderEvent]] = {}
         self._asking = threading.Lock()
         self._workers: dict[str, Any] = {}
         self._asked = float("-inf")
@@ -61,7 +61,7 @@ class Scheduler:
             self._client.close(timeout=CONNECT_TIMEOUT_S)
 
     def offers(self) -> dict[str, Offer | None]:
-        """By worker. None for one that is not a `modelkiln worker`, or is one of another format."""
+        """Each worker's offer, or None if it is not a `modelkiln worker` or is one of another format."""
         offers = {str(worker["name"]): worker.get(NAME) for worker in self._current()}
         return {name: msgspec.json.decode(text, type=Offer) if text else None for name, text in offers.items()}
 
@@ -79,8 +79,8 @@ class Scheduler:
                 self._asked = time.monotonic()
             return list(self._workers.values())
 
-    def events(self, order: Order, resource: str, check: Callable[[], object]) -> Generator[Event, None, None]:
-        """Until the caller has had enough. dask would wait for ever for a worker, so `check` runs in each silence."""
+    def events(self, order: Order, resource: str, check: Callable[[], object]) -> Generator[OrderEvent, None, None]:
+        """Submits an order and yields its events. dask would wait for ever, so `check` runs in each silence."""
         # The scheduler unpickles a task, under any Python and with only dask. So it holds no code or name of ours.
         serve, worker = methodcaller("serve_order", msgspec.json.encode(order)), Task(None, distributed.get_worker)
         inbox = self._inboxes.setdefault(order.id, queue.SimpleQueue())
@@ -103,8 +103,8 @@ class Scheduler:
             future.release()
 
     def _deliver(self, stamped: tuple[float, dict[str, Any]]) -> None:
-        event = msgspec.json.decode(stamped[1]["event"], type=Event)
-        if inbox := self._inboxes.get(event.id):  # the others are of other builds
+        event = msgspec.json.decode(stamped[1]["event"], type=OrderEvent)
+        if inbox := self._inboxes.get(event.id):  # the other events belong to other builds
             inbox.put(event)
 
 

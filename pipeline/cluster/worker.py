@@ -13,7 +13,7 @@ import msgspec
 from distributed.exceptions import Reschedule
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.cluster.messages import NAME, Event, Order
+from pipeline.cluster.messages import NAME, Order, OrderEvent
 from pipeline.cluster.orders import OrderRunner
 from pipeline.cluster.scheduler import CONNECT_TIMEOUT_S, connecting
 from pipeline.target.fork_servers import Cancelled
@@ -30,17 +30,17 @@ class _Worker(distributed.Worker):
         """Each task that a build submits calls this."""
         order, task = msgspec.json.decode(text, type=Order), self.state.tasks[self.get_current_task()]
 
-        def tell(event: Event) -> None:
+        def send(event: OrderEvent) -> None:
             self.log_event(NAME, {"event": msgspec.json.encode(event).decode()})
 
         try:  # dask cannot interrupt a task: it only marks it
-            last = self._runner.serve(order, str(self.name), tell, lambda: task.state != "cancelled")
+            last = self._runner.serve(order, str(self.name), send, lambda: task.state != "cancelled")
         except Cancelled:
             self._say(f"stopped  {order.task}")
             raise Reschedule from None
         cause = last.failure.cause if last.failure else last.cache_trouble
         self._say(f"built    {order.task}" if last.done else f"failed   {order.task}: {cause}")
-        tell(last)
+        send(last)
 
 
 def work(address: str, host: str, jobs: int, runner: OrderRunner, say: Callable[[str], None]) -> None:

@@ -147,11 +147,11 @@ def gc(options: Options) -> int:
         raise UsageError("--max-gib takes a size of 0 or more")
     folder = default_folder()
     done = eviction.collect(folder, limit, options.dry_run)
-    left = sum(done.kept.values())
+    left = sum(done.remaining.values())
     verb = "would remove" if options.dry_run else "removed"
     print(f"{verb} {counted(done.files, 'file')}, {size(done.freed)}")
     print(f"{folder} {'would hold' if options.dry_run else 'holds'} {size(left)}, and its limit is {limit:g} GiB")
-    for name, held in done.kept.items():
+    for name, held in done.remaining.items():
         if held:
             print(f"  {name:<10} {size(held):>14}")
     if left > limit * 2**30:

@@ -28,7 +28,7 @@ class Events:
 
     def _emit(self, event: str, **content: Any) -> None:
         with self._lock:
-            if self._ended:  # a step that was cancelled may have a late word
+            if self._ended:  # a step that was cancelled may still send an update
                 return
             self._ended, (low, high) = event == "end", self._span
             fraction = high if content.get("ok") else max(low, round(low + (high - low) * self._progress.fraction(), 6))
@@ -48,7 +48,7 @@ class Events:
         self._progress.started(step)
         self._emit_about(step, "started")
 
-    def heard(self, step: Step, update: Update) -> None:
+    def on_update(self, step: Step, update: Update) -> None:
         if isinstance(update, Note):
             self._emit_about(step, "note", text=update.text)
         else:

@@ -11,7 +11,7 @@ _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def write(path: str, outcomes: Mapping[str, Outcome]) -> None:
-    """A test case for each validation, and for any other step that failed. No validation, no file."""
+    """A test case for each validation, and for any other step that failed. With no validation, there is no file."""
     if not any(name.startswith("validate:") for name in outcomes):
         return
     cases = {

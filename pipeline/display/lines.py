@@ -38,7 +38,7 @@ class Lines:
     def started(self, step: Step) -> None:
         self._last_word[step.name] = time.monotonic()
 
-    def heard(self, step: Step, update: Update) -> None:
+    def on_update(self, step: Step, update: Update) -> None:
         if isinstance(update, Note):
             self._say("note", f"{step.name}: {update.text}")
         elif time.monotonic() - self._last_word.get(step.name, 0) > _PROGRESS_INTERVAL_S:

@@ -39,9 +39,9 @@ class Live(Lines):
             if not self._panel and not self._ended:
                 self._panel = Panel(self._stream, self._rows, self._overall)
 
-    def heard(self, step: Step, update: Update) -> None:
+    def on_update(self, step: Step, update: Update) -> None:
         if isinstance(update, Note):
-            super().heard(step, update)
+            super().on_update(step, update)
         else:
             self._progress.counted(step, update)
 

@@ -12,7 +12,7 @@ from pipeline.project import Project
 from stages.protocol.messages import Progress
 
 _LEAST_S = 0.05
-_SETTLING_S = 10  # of this build's own pace count as much as the earlier timings
+_SETTLING_S = 10  # this much of the build's own pace counts as much as the earlier timings
 _NEARLY = 0.95  # the most of a step that counts as done while it runs
 
 
@@ -61,7 +61,7 @@ class Estimate:
             return dict(self._running)
 
     def steps(self) -> tuple[int, int]:
-        """Done, and expected in all."""
+        """Returns what is done, and what is expected in all."""
         return self._done_steps, self._done_steps + len(self._left or ())
 
     def fraction(self) -> float:

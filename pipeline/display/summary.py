@@ -11,7 +11,7 @@ from pipeline.plan.paths import Paths
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedStep:
     task: str
     cause: str | None
     log: str | None
@@ -22,7 +22,7 @@ class Summary:
     counts: dict[State, int]
     on_demand: list[str]  # models that were passed over
     releases: dict[str, str]  # the folder of each model whose release is up to date
-    failures: list[Failure]
+    failures: list[FailedStep]
 
     @classmethod
     def of(cls, paths: Paths, outcomes: Mapping[str, Outcome], on_demand: Sequence[str]) -> Self:
@@ -34,7 +34,7 @@ class Summary:
             if name.startswith("release:") and outcome.state not in (State.FAILED, State.SKIPPED)
         ]
         failures = [
-            Failure(name, outcome.cause, outcome.log and os.path.relpath(outcome.log))
+            FailedStep(name, outcome.cause, outcome.log and os.path.relpath(outcome.log))
             for name, outcome in outcomes.items()
             if outcome.state is State.FAILED
         ]

@@ -33,7 +33,7 @@ class Timeline(msgspec.Struct, frozen=True):
 
 
 def read_timeline(paths: Paths) -> Timeline | None:
-    """Of the last build that did anything."""
+    """Gives the timeline of the last build that did anything."""
     try:
         with open(paths.timeline, "rb") as file:
             timeline = msgspec.json.decode(file.read(), type=Timeline)
@@ -60,8 +60,8 @@ class Recorder:
         self._starts[step.name] = time.monotonic() - self._zero
         self._display.started(step)
 
-    def heard(self, step: Step, update: Update) -> None:
-        self._display.heard(step, update)
+    def on_update(self, step: Step, update: Update) -> None:
+        self._display.on_update(step, update)
 
     def finished(self, step: Step, outcome: Outcome) -> None:
         if outcome.state not in (State.FRESH, State.SKIPPED):

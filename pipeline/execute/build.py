@@ -13,7 +13,7 @@ from pipeline.execute.caching import StepCaching
 from pipeline.execute.diagnosing import Diagnoser
 from pipeline.execute.executors import Executors
 from pipeline.execute.interrupts import UninterruptedWrites
-from pipeline.execute.job import Job, Result, first_result, scratch_folder
+from pipeline.execute.job import Job, JobResult, first_result, scratch_folder
 from pipeline.execute.outcome import Observer, Outcome, State
 from pipeline.execute.placing import OutputPlacer
 from pipeline.execute.scheduling import AffinityGates
@@ -84,7 +84,7 @@ class Build:
             self._observer.started(step)
 
         job = Job.of(self._project, step, key, folder)
-        return replace(job, log=log, started=started, heard=partial(self._observer.heard, step))
+        return replace(job, log=log, started=started, on_update=partial(self._observer.on_update, step))
 
     def _update(self, job: Job) -> Outcome:
         project, step = self._project, job.step
@@ -102,11 +102,11 @@ class Build:
                 receipt, key=key, outputs=result.digests, seconds=result.seconds, provisional=result.provisional
             )
         if result.provisional:
-            job.heard(Note(f"{result.provisional}; the next build runs this step again"))
+            job.on_update(Note(f"{result.provisional}; the next build runs this step again"))
         self._caching.push(step, result)
         return Outcome(result.state, result.seconds)
 
-    def _run(self, job: Job) -> Result:
+    def _run(self, job: Job) -> JobResult:
         job = replace(job, affinity=job.step.affinity())
         with self._gates.passed(job.affinity):
             return first_result(self._executors.elsewhere, job) or self._executors.here.execute(job)

@@ -7,9 +7,9 @@ import contextlib
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from pipeline.cache.local import FORMAT_VERSION, Entry
+from pipeline.cache.local import FORMAT_VERSION, CacheEntry
 from pipeline.execute.executors import Executors
-from pipeline.execute.job import Job, Result, Warn, first_result
+from pipeline.execute.job import Job, JobResult, Warn, first_result
 from pipeline.execute.outcome import State
 from pipeline.plan.step import Step
 from pipeline.project import Project
@@ -25,7 +25,7 @@ class StepCaching:
         """Whoever holds a key first builds it, and the others then find it in the cache."""
         return self._project.cache.holding(job.key.digest) if job.step.params.cached else contextlib.nullcontext()
 
-    def restore(self, job: Job) -> Result | None:
+    def restore(self, job: Job) -> JobResult | None:
         receipt = receipts.read(self._project.paths.receipt(job.step.name))
         if not job.step.params.cached or (receipt and receipt.forgotten):
             return None
@@ -35,7 +35,7 @@ class StepCaching:
                 job = replace(job, key=job.key.narrowed(listing.outputs[output]))
         return first_result(self._executors.restoring, job)
 
-    def store(self, job: Job, result: Result) -> None:
+    def store(self, job: Job, result: JobResult) -> None:
         if not job.step.params.cached or result.is_cached or result.provisional:
             return
         cache, entries = self._project.cache, _entries(job.step, job.final_key(), result.digests, result.seconds)
@@ -45,17 +45,17 @@ class StepCaching:
         except OSError as error:
             self._warn(f"cannot write to the cache in {cache.folder} ({error.strerror}): building without it")
 
-    def push(self, step: Step, result: Result | None = None) -> None:
+    def push(self, step: Step, result: JobResult | None = None) -> None:
         """Pushes a step that is up to date, if pushing was asked for. With no `result`, an earlier build ran it."""
         pushes = self._executors.pushes
         receipt = receipts.read(self._project.paths.receipt(step.name)) if pushes and step.params.cached else None
         if pushes and receipt and receipt.key and not receipt.provisional:
-            is_new, cache_files = (result.state is State.BUILT, result.kept) if result else (False, ())
+            is_new, cache_files = (result.state is State.BUILT, result.cache_files) if result else (False, ())
             pushes.add(_entries(step, receipt.key, receipt.outputs, receipt.seconds), step.outputs, is_new, cache_files)
 
 
-def _entries(step: Step, key: Key, digests: dict[str, str], seconds: float) -> list[Entry]:
-    entries = [Entry(FORMAT_VERSION, key.digest, digests, seconds)]
+def _entries(step: Step, key: Key, digests: dict[str, str], seconds: float) -> list[CacheEntry]:
+    entries = [CacheEntry(FORMAT_VERSION, key.digest, digests, seconds)]
     if output := step.kernel_list:
-        entries.append(Entry(FORMAT_VERSION, key.of_kernel_list().digest, {output: digests[output]}, 0.0))
+        entries.append(CacheEntry(FORMAT_VERSION, key.of_kernel_list().digest, {output: digests[output]}, 0.0))
     return entries

@@ -32,7 +32,7 @@ class Diagnoser:
             return cause
         if next(self._count) >= _MOST_DIAGNOSES:
             return f"{cause}. Run this task alone to have the node named"
-        self._observer.heard(step, Note(f"looking for the node behind this: {cause}"))
+        self._observer.on_update(step, Note(f"looking for the node behind this: {cause}"))
         try:
             with scratch_folder(self._project) as folder:
                 return f"{cause}. {diagnosis.find(error.failure, folder, partial(self._run_stage, step.name))}"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cache import settings as remote_settings
-from pipeline.execute.job import Executor, Job, Machine, Result, Warn
+from pipeline.execute.job import Executor, Job, JobResult, Machine, Warn
 from pipeline.execute.local import LocalExecutor, gpus_of
 from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity
@@ -22,18 +22,18 @@ if TYPE_CHECKING:
 class FromCache:
     project: Project
 
-    def execute(self, job: Job) -> Result | None:
+    def execute(self, job: Job) -> JobResult | None:
         entry = self.project.cache.restore(job.key.digest, job.outputs)
-        return Result(State.RESTORED, entry.outputs, entry.seconds, is_cached=True) if entry else None
+        return JobResult(State.RESTORED, entry.outputs, entry.seconds, is_cached=True) if entry else None
 
 
 @dataclass(frozen=True)
 class FromRemote:
     remote: "RemoteCache"
 
-    def execute(self, job: Job) -> Result | None:
+    def execute(self, job: Job) -> JobResult | None:
         entry = self.remote.restore(job.key.digest, job.outputs)
-        return Result(State.RESTORED, entry.outputs, entry.seconds) if entry else None
+        return JobResult(State.RESTORED, entry.outputs, entry.seconds) if entry else None
 
 
 class Executors:
@@ -83,7 +83,7 @@ class Executors:
         self.slots += machine.slots()
 
     def stop(self) -> None:
-        """Steps that have not begun will not."""
+        """Keeps any further step from starting."""
         self.stopping.set()
 
     def finish(self) -> None:

@@ -26,7 +26,7 @@ class Job:
     log: str
     timeout_s: float
     started: Callable[[], None] = lambda: None
-    heard: Listener = lambda update: None
+    on_update: Listener = lambda update: None
     affinity: str | None = None  # equal for jobs that can reuse each other's work
 
     @classmethod
@@ -45,17 +45,19 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Result:
+class JobResult:
     state: State
     digests: dict[str, str]
     seconds: float  # how long the stage took, wherever and whenever it ran
     is_cached: bool = False  # the local cache has it already
-    kept: tuple[str, ...] = ()  # the kernels and templates that the stage looked for, as paths in the local cache
+    cache_files: tuple[
+        str, ...
+    ] = ()  # the kernels and templates that the stage looked for, as paths in the local cache
     provisional: str | None = None  # why the outputs may serve only this build
 
 
 class Executor(Protocol):
-    def execute(self, job: Job) -> Result | None:
+    def execute(self, job: Job) -> JobResult | None:
         """Writes the job's outputs, or leaves the job to the next executor. A KilnError fails the step."""
 
 
@@ -63,13 +65,13 @@ class Machine(Executor, Protocol):
     """An executor that runs stages elsewhere: a device, or a cluster."""
 
     def slots(self) -> int:
-        """How many it runs at once."""
+        """How many stages it runs at once."""
 
     def close(self) -> None:
-        """Ends those that are running."""
+        """Ends the stages that are running."""
 
 
-def first_result(executors: Iterable[Executor], job: Job) -> Result | None:
+def first_result(executors: Iterable[Executor], job: Job) -> JobResult | None:
     return next(filter(None, (executor.execute(job) for executor in executors)), None)
 
 

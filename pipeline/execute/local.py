@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.devices import facts_of, is_shared
 from pipeline.digests import ABSENT
-from pipeline.execute.job import Job, Result
+from pipeline.execute.job import Job, JobResult
 from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity, Gpus
 from pipeline.project import Project
@@ -38,14 +38,14 @@ class LocalExecutor:
         self._remote, self._stop = remote, stop
         self._gpus = gpus
 
-    def execute(self, job: Job) -> Result:
+    def execute(self, job: Job) -> JobResult:
         project, step = self._project, job.step
         if step.params.uses is Uses.DEVICE:
             check_toolchain(project, job, "this machine")
-        kept: list[str] = []
+        cache_files: list[str] = []
 
         def bring(name: str) -> None:
-            kept.append(name)
+            cache_files.append(name)
             if self._remote:
                 self._remote.bring(name, project.cache.folder)
 
@@ -55,15 +55,17 @@ class LocalExecutor:
         with gpus, self._capacity.reserved(int(data_bytes)):
             if self._stop.is_set():
                 raise Cancelled
-            if job.key.toolchain and (file := project.toolchains.upgraded()):  # or the stage would keep its kernels
+            if job.key.toolchain and (file := project.toolchains.upgraded()):  # its kernels would be cached wrongly
                 raise KilnError(f"{file} was changed since the build began: run it again")
             job.started()
             start = time.monotonic()
             launch = project.launch(step.params.uses)
             placement = Placement(job.affinity, sole_process=on_gpu and not self._gpus.is_shared)
-            reply = self._servers.run(launch, self._request(job), job.timeout_s, job.heard, bring, placement)
+            reply = self._servers.run(launch, self._request(job), job.timeout_s, job.on_update, bring, placement)
             seconds = time.monotonic() - start
-        return replace(result_of(project, job, seconds, reply.provisional), kept=tuple(dict.fromkeys(kept)))
+        return replace(
+            result_of(project, job, seconds, reply.provisional), cache_files=tuple(dict.fromkeys(cache_files))
+        )
 
     def _request(self, job: Job) -> Request:
         os.mkdir(scratch := f"{job.folder}/scratch")
@@ -85,16 +87,16 @@ def gpus_of(project: Project, servers: ForkServers) -> Gpus:
 
 
 def check_toolchain(project: Project, job: Job, machine: str) -> None:
-    """A target may pin another than the machine has."""
+    """A target may pin a toolchain that this machine does not have."""
     if differs := mismatch(job.key.toolchain, project.used_by(job.step, project.toolchains.found_here())):
         raise KilnError(f"{machine} lacks the target's toolchain ({differs}): build elsewhere, or pin this one")
 
 
-def result_of(project: Project, job: Job, seconds: float, provisional: str | None) -> Result:
-    """Of a stage that has ended well."""
+def result_of(project: Project, job: Job, seconds: float, provisional: str | None) -> JobResult:
+    """Checks and hashes the outputs of a stage that has succeeded."""
     if edited := project.edited_since(job.step, job.key):
         raise KilnError(f"{edited} was changed while the step ran: run it again")
     digests = project.digests.of(job.outputs)
     if lacking := [role for role in job.outputs if digests[role] == ABSENT]:
         raise KilnError(f"the stage ended without writing its {lacking[0]}")
-    return Result(State.BUILT, digests, seconds, provisional=provisional)
+    return JobResult(State.BUILT, digests, seconds, provisional=provisional)

@@ -52,4 +52,4 @@ class OutputPlacer:
         step.remember_replaced(new)
         own_files.swap_in(new, step.folder, users_files)
         if shown := [name for name in users_files if not name.startswith(".")]:
-            job.heard(Note(f"kept what is no part of the release: {', '.join(shown)}"))
+            job.on_update(Note(f"kept what is no part of the release: {', '.join(shown)}"))

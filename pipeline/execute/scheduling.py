@@ -22,7 +22,7 @@ class Capacity:
 
     def __init__(self, jobs: int, memory: int | None = None, idle_bytes: Callable[[], int] = lambda: 0) -> None:
         self._jobs, self._memory, self._idle_bytes = jobs, memory or available_memory(), idle_bytes
-        self._running: list[int] = []  # the bytes of each
+        self._running: list[int] = []  # the bytes of each running stage
         self._state = threading.Condition()
 
     @contextlib.contextmanager

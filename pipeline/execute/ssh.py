@@ -2,7 +2,7 @@
 
 import threading
 
-from pipeline.execute.job import Job, Result
+from pipeline.execute.job import Job, JobResult
 from pipeline.execute.local import check_toolchain, result_of
 from pipeline.project import Project
 from pipeline.ssh.connection import DeviceError
@@ -23,14 +23,22 @@ class SshExecutor:
     def close(self) -> None:
         self._device.close()
 
-    def execute(self, job: Job) -> Result | None:
+    def execute(self, job: Job) -> JobResult | None:
         step, key = job.step, job.key
         if step.params.uses is not Uses.DEVICE:
             return None
         check_toolchain(self._project, job, "the device")
         identity = key.digest if step.params.cached else job.folder
         run = RemoteRun(
-            identity, step.params, key.inputs, job.outputs, job.folder, job.log, job.timeout_s, key.toolchain, job.heard
+            identity,
+            step.params,
+            key.inputs,
+            job.outputs,
+            job.folder,
+            job.log,
+            job.timeout_s,
+            key.toolchain,
+            job.on_update,
         )
         with self._one_at_a_time:
             if self._stop.is_set() or self._has_failed:  # only the first step reports that the device failed

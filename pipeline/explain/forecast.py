@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import msgspec
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.cache.local import Entry
+from pipeline.cache.local import CacheEntry
 from pipeline.explain.causes import telling
 from pipeline.plan.step import Step
 from pipeline.project import Project
@@ -21,7 +21,7 @@ from pipeline.state import receipts
 from pipeline.state.key import Key
 from pipeline.state.receipts import Receipt
 
-Finder = Callable[[str], Entry | None]
+Finder = Callable[[str], CacheEntry | None]
 _UNKNOWN = "made by "
 
 
@@ -101,7 +101,7 @@ class _Walk:
             return Action.RESTORE
         return self._actions.setdefault(key.digest, Action.RUN)
 
-    def _find(self, key: str) -> Entry | None:
+    def _find(self, key: str) -> CacheEntry | None:
         return self._project.cache.find(key) or (self._remote(key) if self._remote else None)
 
     def _key(self, step: Step) -> Key:
@@ -113,7 +113,7 @@ class _Walk:
         return self._narrowed(step, msgspec.structs.replace(key, inputs=inputs))
 
     def _narrowed(self, step: Step, key: Key) -> Key:
-        """By the cache's list of its kernels, where its receipt has not narrowed it already."""
+        """Narrows a key by the cache's list of its kernels, unless the receipt has narrowed it already."""
         tuning, cache = step.params.tuning, self._project.cache
         if not tuning or not step.kernel_list or key.tuning is not tuning.entries:
             return key

@@ -13,11 +13,11 @@ from pipeline.state.receipts import NEVER_BUILT, Difference
 
 
 class Status(enum.StrEnum):
-    """From the worst to the best."""
+    """The members are in order, from the worst to the best."""
 
     FAILED = enum.auto()
     STALE = enum.auto()
-    WAITING = enum.auto()  # on a step that is not fresh, with no cause of its own
+    WAITING = enum.auto()  # it needs a step that is not fresh, and has no cause of its own
     FRESH = enum.auto()
     ON_DEMAND = "on demand"
 
@@ -27,7 +27,7 @@ class StepStatus:
     state: Status
     causes: tuple[str, ...] = ()  # root causes only: for a step that waits, nothing that other steps hand it
     waits_for: tuple[str, ...] = ()
-    log: str | None = None  # of a failure
+    log: str | None = None  # the log of a failure
 
 
 _FRESH = StepStatus(Status.FRESH)

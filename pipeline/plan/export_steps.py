@@ -92,11 +92,11 @@ class ExportSteps:
         yield Step(units.task("export", self.name), deliver)
 
     def shipped(self) -> dict[str, File]:
-        """What it adds to the release, by name there."""
+        """The files that it adds to the release, by their names there."""
         files = self._units.files
         return {self.name: files.export(self.name)} | {name: files.file(name) for name in self._expected().values()}
 
     def _expected(self) -> dict[str, str]:
-        """By unit, the file that the device of a cross-build checks it against."""
+        """For each unit, the file against which a device checks the cross-built unit."""
         carrying = (unit for unit, like in self.like.items() if self._units.carries_expected(like))
         return {unit: reference_file(bundled_name(self.name, unit)) for unit in carrying}

@@ -32,7 +32,7 @@ class Optimizing:
     is_on: bool
     file: Path
     tuning: dict[str, str]  # the entries that change a kernel
-    minutes: float  # that a search may take
+    minutes: float  # how long a search may take
 
     @classmethod
     def of(cls, target: Target, root: Path, minutes: float) -> Self:

@@ -8,7 +8,7 @@ from modelkiln_runtime.format.manifest import metadata_file, unit_file
 from stages.protocol.params import File, Record
 
 T = TypeVar("T")
-REGISTRY_LOCK = "artifacts/.registry.lock"  # from the registry's folder; it is of no target
+REGISTRY_LOCK = "artifacts/.registry.lock"  # relative to the registry's folder, and shared by all targets
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Paths:
 
     @property
     def passes(self) -> str:
-        """Of cross-builds, on their device."""
+        """The folder of results from verifying cross-builds on a device."""
         return f"{self.folder}/passes"
 
     @property

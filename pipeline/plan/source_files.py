@@ -29,7 +29,7 @@ def with_source_files(params: FetchLocal, digests: Digests) -> FetchLocal:
 
 
 def model_sha256(path: Path) -> str:
-    """Of an ONNX file, whole or in parts. What is no such file is refused."""
+    """Reads an ONNX file, whole or in parts. Any other file is refused."""
     with ExitStack() as stack:
         whole = parts.joined([stack.enter_context(piece.open("rb")) for piece in _pieces(str(path)) or [path]])
         onnx_wire.external_locations(whole, str(path))

@@ -17,7 +17,7 @@ class Diagnosis(Protocol):
     def applies_to(self, failure: StageFailure) -> bool: ...
 
     def find(self, failure: StageFailure, folder: str, run: RunStage) -> str:
-        """Gives a sentence. `folder` is for its files."""
+        """Returns a sentence for the user. It may write to `folder`."""
 
 
 @dataclass

@@ -10,12 +10,12 @@ from stages.protocol.code import BOOT, PACKAGES, Code, module_name, reachable_co
 
 
 def modules_of(step: Step) -> list[str]:
-    """Those that its process imports by name. All else that it runs follows from their imports."""
+    """The modules that its process imports by name. All else that it runs follows from their imports."""
     return [BOOT, f"stages.{step.params.stage}", *step.params.plugins]
 
 
 class OwnCode:
-    """Our files as they are when it is made."""
+    """It sees our files as they are at the moment when it is made."""
 
     def __init__(self, digests: Digests, packages: Iterable[str] = PACKAGES) -> None:
         self._digests, self._files = digests, source_files(packages, digests.file)

@@ -15,7 +15,7 @@ class Receipt(msgspec.Struct, frozen=True):
     version: int
     key: Key | None = None
     outputs: dict[str, str] = {}
-    seconds: float = 0  # that the stage took, here or wherever its outputs were cached
+    seconds: float = 0  # how long the stage took, here or wherever its outputs were cached
     failure: str | None = None
     forgotten: bool = False  # the next run may not even restore it
     provisional: str | None = None  # why the outputs served only the build that made them

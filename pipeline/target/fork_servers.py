@@ -38,7 +38,7 @@ Listener = Callable[[Update], None]
 WARM_WAIT_S = 10.0  # how long an idle warm process may keep a device from other builds
 _STOPPING_S = 1.0
 _WARM_GROWTH_BYTES = 512 << 20  # a warm process ends once it holds this much more than after its first request
-_WARM_SHARE = 1 / 3  # of the available memory, the most that all idle warm processes hold
+_WARM_SHARE = 1 / 3  # idle warm processes hold at most this share of the available memory
 
 
 class Cancelled(Exception):
@@ -300,7 +300,7 @@ class ForkServers:
         self._timed = server
         for other in self._busy - {server}:
             other.signal(signal.SIGSTOP)
-        # One that is opening or closing a GPU stops only when the driver has finished.
+        # A process that is opening or closing a GPU stops only when the driver has finished.
         deadline, others = time.monotonic() + _STOPPING_S, [other.stage_pid for other in self._busy - {server}]
         while any(map(_is_running, others)) and time.monotonic() < deadline:
             time.sleep(0.001)
@@ -314,7 +314,7 @@ class ForkServers:
 
 
 def _is_running(pid: int | None) -> bool:
-    """Only Linux tells."""
+    """Only Linux shows a process's state, so elsewhere the answer is False."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
         return stat.read().rpartition(b")")[2].split()[:1] in ([b"R"], [b"D"], [b"S"])
     return False

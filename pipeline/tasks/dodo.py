@@ -43,7 +43,7 @@ class Dodo:
         """`words` are the command line's. No task may have the name of one of `commands`."""
         self._path = path
         self._variables = doit_cmd._CMDLINE_VARS = _Variables(words)
-        self.config = doit_cmd.DoitMain().config  # of doit.cfg and pyproject.toml
+        self.config = doit_cmd.DoitMain().config  # it comes from doit.cfg and pyproject.toml
         with self.running(), contextlib.redirect_stdout(sys.stderr):  # what it prints must not spoil a command's JSON
             loader = ModuleTaskLoader(_imported(path) or _import(path))
             loader.config, loader.cmd_names = self.config, commands
@@ -59,7 +59,7 @@ class Dodo:
 
     @classmethod
     def find(cls, name: str, words: Sequence[str], commands: Collection[str], will_run: bool = False) -> Self | None:
-        """None unless the file hands over. Any other dodo.py has nothing to do with us, and is never run."""
+        """Returns None unless the file hands over. Any other dodo.py has nothing to do with us, and is never run."""
         path = Path(name).absolute()
         if path.is_file() and (_imported(path) or b"hand_over" in path.read_bytes()):
             return cls(path, words, commands, will_run)
@@ -76,7 +76,7 @@ class Dodo:
             raise KilnError(f"{self._path.name}: {text}") from None
 
     def settings(self) -> dict[str, Any]:
-        """Those of doit's `run`, as its configuration files and DOIT_CONFIG leave them."""
+        """The settings of doit's `run`, as its configuration files and DOIT_CONFIG leave them."""
         with self.running():
             return {**params_of(Run, {}, self.config), **self.doit_config}
 
@@ -100,18 +100,20 @@ class Dodo:
 
     def share_out(self, words: Sequence[str]) -> tuple[list[str], list[str]]:
         """The words for our parser, and those after a task with arguments: as in doit, all of them are its own."""
-        kept = self.without_its_variables(words)
-        for index, word in enumerate(kept, 1):
+        remaining = self.without_its_variables(words)
+        for index, word in enumerate(remaining, 1):
             if (task := self.tasks.get(word)) and (task.params or task.creator_params or task.pos_arg):
-                after = kept[index:]
-                return [*kept[:index], *filter(assignment, after)], [each for each in after if not assignment(each)]
-        return kept, []
+                after = remaining[index:]
+                return [*remaining[:index], *filter(assignment, after)], [
+                    each for each in after if not assignment(each)
+                ]
+        return remaining, []
 
     def without_its_variables(self, words: Sequence[str]) -> list[str]:
         return [word for word in words if not self._is_its_variable(word)]
 
     def _is_its_variable(self, word: str) -> bool:
-        """One that it has asked for, or that it spells, for an action asks later. A misspelt one is still refused."""
+        """Whether dodo.py has asked for the variable, or spells its name for an action that asks later."""
         if not (variable := assignment(word)) or (name := variable[0]) in MEANINGS:
             return False
         return name in self._variables.asked or bool(re.search(f"['\"]{name}['\"]".encode(), self._path.read_bytes()))
@@ -124,7 +126,7 @@ def _may_create(task: Task, word: str) -> bool:
 
 
 def _imported(path: Path) -> ModuleType | None:
-    """The module, where doit has run it already."""
+    """The file's module, if doit has run it already."""
     module = sys.modules.get(path.stem)
     file = getattr(module, "__file__", None)
     return module if file and os.path.realpath(file) == os.path.realpath(path) else None

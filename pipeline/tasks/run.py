@@ -58,7 +58,7 @@ def _run_steps(project: Project, names: Sequence[str], settings: Mapping[str, An
             with needing_dask():
                 from pipeline.cluster.executor import ClusterExecutor
             executors.add(ClusterExecutor(project, address, executors.remote, executors.stopping))
-        # Always threads: doit's process mode hangs when a worker is killed, and every stage has its own process anyway.
+        # doit's process mode hangs when a worker is killed, so it uses threads. Stages have processes of their own.
         params.update(par_type="thread", num_process=executors.slots * _THREADS_PER_JOB if executors.slots > 1 else 0)
         params.update({"reporter": _Silent, "outfile": sys.stdout} if plain else {})
         build = Build(project, observer, options, executors)

@@ -28,7 +28,7 @@ from pipeline.tasks.dodo import Dodo
 from pipeline.tasks.loader import Loader, params_of
 from pipeline.variables import Variables
 
-# With this very copy of the code, and without the dodo.py.
+# The build runs this very copy of the code, and does not read the dodo.py.
 _BUILD = "import sys; sys.path.insert(0, sys.argv[1]); import modelkiln; del sys.path[0]; "
 _BUILD += "sys.exit(modelkiln.main(sys.argv[2:], dodo=None))"
 _COMMANDS = {command.get_name(): command for command in DoitMain.DOIT_CMDS}
@@ -56,7 +56,7 @@ class UserTasks:
     def ours_behind(self, words: Sequence[str]) -> list[str]:
         """Those of our names that are among these words, or that the user's tasks among them need."""
         seen, waiting = {}, [(name, "") for name in self._expanded(words)]
-        for name, needed_by in waiting:  # which grows
+        for name, needed_by in waiting:  # the loop adds to this list
             if name not in seen:
                 seen[name] = needed_by
                 task = self._dodo.tasks.get(name)
@@ -81,7 +81,7 @@ class UserTasks:
         return min(self._execute("run", selection, settings, builds), 1)  # doit's 2 would mean a refused command
 
     def execute(self, name: str, arguments: Sequence[str], settings: Mapping[str, Any] | None = None) -> int:
-        """Any other command of doit's. Without `settings`, doit reads its options from the arguments."""
+        """Runs any other command of doit's. Without `settings`, doit reads its options from the arguments."""
         return self._execute(name, arguments, settings, _Builds(_as_words(self._variables), self._folder))
 
     def _execute(self, name: str, words: Sequence[str], settings: Mapping[str, Any] | None, builds: "_Builds") -> int:

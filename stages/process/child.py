@@ -1,4 +1,4 @@
-"""Runs a function in a fork of a stage's process, which must not have opened a device."""
+"""Runs a function in a child of a stage's process, which must not have opened a device."""
 
 import atexit
 import os
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Ended(Exception):
-    """The fork gave no answer. A negative status is a signal's number."""
+    """The child process gave no answer. A negative status is a signal's number."""
 
     def __init__(self, status: int) -> None:
         self.status = status

@@ -23,7 +23,7 @@ class Context:
     """What a stage's `run` gets besides its parameters."""
 
     toolchain: dict[str, Any]  # the part that it uses
-    scratch: Path  # emptied afterwards
+    scratch: Path  # a folder that is removed after the request
     cache: Path  # the local cache, shared with other builds
 
     @property
@@ -33,7 +33,7 @@ class Context:
 
     @property
     def tinygrad_commit(self) -> str | None:
-        """For a stage that describes the toolchain."""
+        """Only a stage that describes the toolchain is told the commit."""
         return self.toolchain.get("tinygrad_commit")
 
     @property

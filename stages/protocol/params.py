@@ -31,7 +31,7 @@ class File:
 
     def __init__(self, location: str | os.PathLike[str], sha256: str = "", files: Mapping[str, str] = {}) -> None:
         self.location, self.sha256 = os.fspath(location), sha256
-        self.files = files  # of a folder: the sha256 of each file, by its path inside
+        self.files = files  # a folder has the sha256 of each file here, by its path inside
 
     @property
     def path(self) -> Path:
@@ -79,7 +79,7 @@ class Params:
     """
 
     cached = True  # False where making the outputs is no dearer than restoring them
-    memory = 0.0  # its peak, as a multiple of its inputs' size
+    memory = 0.0  # the stage's peak memory, as a multiple of its inputs' size
     typical_s = 1.0  # weighs its progress until it has been timed
     journal = ""  # the field, if any, that names a file of the user's to which the stage appends lines
 
@@ -103,7 +103,7 @@ class Params:
 
 
 class Query(Params, Generic[T]):
-    """For a one-off call, outside any step. Its `run` returns a T."""
+    """The parameters of a one-off call, outside any step. Its `run` returns a T."""
 
 
 @dataclass(slots=True)
@@ -128,7 +128,7 @@ def subject_of(name: str) -> str:
 
 
 def _read_fields(kind: Any) -> _Fields:
-    """The name of each, whether it holds outputs, and whether it is unkeyed."""
+    """The name of each field, whether it holds outputs, and whether it is unkeyed."""
     marks = {each.name: getattr(each.type, "__metadata__", ()) for each in dataclasses.fields(kind)}
     return tuple((name, _OUT in own, _UNKEYED in own) for name, own in marks.items())
 
@@ -137,7 +137,7 @@ _fields: Callable[[type], _Fields] = functools.cache(_read_fields)
 
 
 def _flatten(value: Any, name: str, files: dict[str, str], outputs: dict[str, str]) -> Any:
-    """None where there is nothing but files."""
+    """Adds a value's files to the tables, and returns its plain values, or None if it has only files."""
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, File):
@@ -161,7 +161,7 @@ def _flatten(value: Any, name: str, files: dict[str, str], outputs: dict[str, st
 
 
 def relocated(params: P, locations: Mapping[str, str], digests: Mapping[str, str] = {}) -> P:
-    """With each file at another place. Both tables go by the names of `flatten`, and a folder's files by "<name>/…"."""
+    """Returns a copy with other paths. Both tables use the names of `flatten`, and "<name>/…" inside a folder."""
 
     def moved(file: File, name: str) -> File:
         new = Record(locations[name], file.kind) if isinstance(file, Record) else File(locations[name])

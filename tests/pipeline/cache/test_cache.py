@@ -124,7 +124,7 @@ def test_a_download_or_a_database_in_use_is_not_evicted(tmp_path):
     files = [plant(tmp_path, f"tinygrad/{'a' * 16}.{suffix}") for suffix in ("db", "db-wal")]
     with plant(tmp_path, f"tinygrad/{'a' * 16}.lock", mib=0).open() as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
-        assert collect(tmp_path, 0).kept["tinygrad"] == 2 * MIB
+        assert collect(tmp_path, 0).remaining["tinygrad"] == 2 * MIB
         assert all(file.exists() for file in files)
     assert collect(tmp_path, 0).freed == 2 * MIB
 
@@ -132,7 +132,7 @@ def test_a_download_or_a_database_in_use_is_not_evicted(tmp_path):
 def test_the_folder_of_a_failed_models_command_counts_and_is_evicted(tmp_path):
     plant(tmp_path, "models/v1.2/artifacts/qcom/build/big.pkl", mib=3)
     plant(tmp_path, "models/v1.2.lock", mib=0)
-    assert collect(tmp_path, 1).kept["models"] == 3 * MIB
+    assert collect(tmp_path, 1).remaining["models"] == 3 * MIB
     collect(tmp_path, 0)
     assert not os.listdir(tmp_path / "models")
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from modelkiln_runtime.files import file_sha256, seal
-from pipeline.cache.local import FORMAT_VERSION, Entry
+from pipeline.cache.local import FORMAT_VERSION, CacheEntry
 from tests.support.http_server import Reply, serve
 from tests.support.sharing import SIGNED, files_in, key_of, machine
 
@@ -69,7 +69,7 @@ def test_forged_entries_kernels_and_templates_are_refused(ci, remote, laptop):
     (evil := remote / "evil").write_bytes(b"not what CI built")
     shutil.copy(evil, remote / "v1/blobs" / file_sha256(evil))
     key, outputs = key_of(ci, COMPILE), ci.receipt(COMPILE)["outputs"] | {"unit.artifact": file_sha256(evil)}
-    forged = {f"steps/{key}": Entry(FORMAT_VERSION, key, outputs, 1.0).encode()}
+    forged = {f"steps/{key}": CacheEntry(FORMAT_VERSION, key, outputs, 1.0).encode()}
     forged |= {name: body for name, body in files_in(ci.cache).items() if name.startswith(("kernels/", "templates/"))}
     for name, body in forged.items():
         (remote / "v1" / name).write_bytes(seal(name, body, b"another key"))

@@ -11,7 +11,7 @@ import pytest
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import file_sha256, seal
 from pipeline.cache import settings
-from pipeline.cache.local import FORMAT_VERSION, Entry
+from pipeline.cache.local import FORMAT_VERSION, CacheEntry
 from pipeline.cache.remote import Pushes, RemoteCache
 from pipeline.cache.timeouts import Timeouts, Unusable
 from pipeline.registry.load import load
@@ -31,7 +31,7 @@ class Reader:
         )
         (source := folder / f"source-{len(content)}").write_bytes(content)
         self.outputs = {"artifact": str(source)}
-        self.entry = Entry(FORMAT_VERSION, KEY, {"artifact": file_sha256(source)}, 1.0)
+        self.entry = CacheEntry(FORMAT_VERSION, KEY, {"artifact": file_sha256(source)}, 1.0)
 
     def push(self):
         self.cache.push(self.entry, self.outputs)
@@ -62,7 +62,7 @@ def test_a_signed_entry_is_worthless_under_another_name_or_cut_short(tmp_path):
 @pytest.mark.parametrize("name", ["artifact/../escaped", "artifact//escaped", "other"])
 def test_an_entry_cannot_write_outside_its_outputs(tmp_path, name):
     (reader := Reader(tmp_path)).push()
-    entry = Entry(FORMAT_VERSION, KEY, {"artifact": "folder", name: reader.entry.outputs["artifact"]}, 1.0)
+    entry = CacheEntry(FORMAT_VERSION, KEY, {"artifact": "folder", name: reader.entry.outputs["artifact"]}, 1.0)
     (tmp_path / "remote/v1/steps" / KEY).write_bytes(seal(f"steps/{KEY}", entry.encode(), None))
     assert reader.restore() is None and "damaged" in reader.warnings[0]
     assert not list(tmp_path.rglob("escaped"))
@@ -139,7 +139,7 @@ def test_an_ftp_cache_takes_pushes_side_by_side_and_outlives_its_connections(tmp
         pushes, contents = Pushes(writer.cache, tmp_path), [b"x" * size for size in (0, 1, 2, 3, 4, 300_000)]
         steps = [Reader(tmp_path, content=content) for content in contents]
         for index, step in enumerate(steps):
-            entry = Entry(FORMAT_VERSION, str(index) * 64, step.entry.outputs, 1.0)
+            entry = CacheEntry(FORMAT_VERSION, str(index) * 64, step.entry.outputs, 1.0)
             pushes.add([entry], step.outputs, is_new=False)
         assert pushes.finish() is None
         (tmp_path / "served/new/cache/v1/blobs" / steps[1].entry.outputs["artifact"]).unlink()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import pytest
 
 from modelkiln_runtime.files import file_sha256, seal
-from pipeline.cache.local import FORMAT_VERSION, Entry
+from pipeline.cache.local import FORMAT_VERSION, CacheEntry
 from tests.support.devices import PYTHON_3_13, foreign_python, needs_opencl, needs_python_3_13
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import ROOT
@@ -106,7 +106,7 @@ def test_a_corrupted_output_and_a_forged_entry_on_s3_are_built_again_and_mended(
     first.run(farm.cluster.variable)
     farm.s3.put(f"blobs/{first.receipt(COMPILE)['outputs']['unit.artifact']}", b"corrupted")
     key = key_of(first, validate := "validate:m:network")
-    forged = Entry(FORMAT_VERSION, key, first.receipt(validate)["outputs"], 1.0)
+    forged = CacheEntry(FORMAT_VERSION, key, first.receipt(validate)["outputs"], 1.0)
     farm.s3.put(f"steps/{key}", seal(f"steps/{key}", forged.encode(), None))
     result = second.run(farm.cluster.variable)
     assert {COMPILE, validate} <= result.built
