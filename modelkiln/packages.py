@@ -10,7 +10,6 @@ from types import ModuleType
 
 ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _NAMES = ("pipeline", "stages")
-_RELEASED = "pipeline.tasks.handover"  # an older dodo.py imports this, whatever else is in its folder
 
 _users_modules: dict[str, ModuleType] = {}  # while they are out of sys.modules
 _running_folders: list[str] = []  # the folders whose code is running
@@ -31,12 +30,10 @@ def take_ours() -> None:
 @contextlib.contextmanager
 def users_code(folder: str) -> Iterator[None]:
     """Within this, imports look in the user's folder first, as they do under doit. No step may run meanwhile."""
-    released = importlib.import_module(_RELEASED)
     found = {name: PathFinder.find_spec(name, [folder]) for name in _NAMES}
     shadowed = [name for name, spec in found.items() if spec and spec.origin and not _is_ours(name, spec)]
     ours = _unload(shadowed)
     sys.modules.update({name: module for name, module in _users_modules.items() if name.partition(".")[0] in shadowed})
-    sys.modules[_RELEASED] = released
     sys.path.insert(0, folder)
     _running_folders.append(folder)
     try:

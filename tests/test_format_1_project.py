@@ -5,7 +5,9 @@ staged files, its releases for three targets, both catalogs, JSON output, and th
 """
 
 import json
+import re
 import shutil
+import subprocess
 import sys
 
 import jsonschema
@@ -42,11 +44,13 @@ def lost(old, new, where=""):
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory, shared_cache):
-    """As its user left it, and driven through doit."""
+    """As its user left it, after the changelog's upgrade step, and driven through doit."""
     kiln = Kiln(tmp_path_factory.mktemp("released"), shared_cache)
     shutil.copytree(STORED / "init", kiln.folder, dirs_exist_ok=True)
     shutil.copytree(STORED / "staged", kiln.folder / "staged")
     shutil.copy(STORED / "models.yaml", kiln.folder)
+    for step in re.findall(r"^```sh\n(.*?)^```", (ROOT / "CHANGELOG.md").read_text(), re.DOTALL | re.MULTILINE):
+        subprocess.run(["sh", "-ec", step], cwd=kiln.folder, check=True)
     kiln.command = [sys.executable, "-m", "doit"]
     return kiln
 
@@ -77,17 +81,17 @@ def test_every_registry_key_is_still_there(project):
         jsonschema.validate(yaml.safe_load((STORED / registry).read_text()), schema)
 
 
-def test_the_paths_that_users_files_name_are_still_imported(kiln):
+def test_the_paths_that_users_files_name_are_imported_after_the_upgrade_step(project):
     script = """
         import configparser, pkgutil, sys
         (config := configparser.ConfigParser()).read(sys.argv[1])
-        names = ["pipeline.tasks.handover:hand_over", "pipeline.cli:main", "modelkiln_runtime.thneed:Thneed"]
+        names = ["modelkiln:hand_over", "modelkiln:main", "modelkiln_runtime.thneed:Thneed"]
         names += ["stages.export.format:PickleExport"]
         print(all(map(callable, map(pkgutil.resolve_name, names))))
         for name, place in config["COMMAND"].items():
             assert getattr(pkgutil.resolve_name(place.partition(":")[0]), name).get_name() == name
     """
-    assert kiln.python(script, STORED / "init/doit.cfg") == "True\n"
+    assert project.python(script, "doit.cfg") == "True\n"
 
 
 def test_doit_still_takes_our_options_there(project):

@@ -1,7 +1,6 @@
 """doit stays doit: a project's own tasks, modules and configuration, under both of the program's names."""
 
 import json
-import shutil
 import signal
 import sys
 import textwrap
@@ -10,7 +9,7 @@ import pytest
 
 from modelkiln_runtime.files import locked
 from pipeline.plan.paths import Paths
-from tests.support.kiln import ROOT, TINY, Kiln
+from tests.support.kiln import TINY, Kiln
 
 PROGRAMS = {"modelkiln": ["-P", "-m", "modelkiln"], "doit": ["-m", "doit"]}  # the latter looks in the folder first
 NOTE = """
@@ -52,14 +51,9 @@ def task(name, **keys):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("age", ["new", "released"])
-def test_tasks_above_and_below_the_call_are_listed_and_run_and_the_file_runs_once(kiln, program, age):
+def test_tasks_above_and_below_the_call_are_listed_and_run_and_the_file_runs_once(kiln, program):
     project(kiln)
-    if age == "released":
-        shutil.copytree(ROOT / "tests/format_1_project/init", kiln.folder, dirs_exist_ok=True)
-        kiln.registry({"m": TINY})
-    else:
-        kiln.write("dodo.py", "from modelkiln import hand_over\nhand_over()\n")
+    kiln.write("dodo.py", "from modelkiln import hand_over\nhand_over()\n")
     written = (kiln.folder / "dodo.py").read_text()
     kiln.write("dodo.py", f"{NOTE}note('read')\n{task('above')}{written}{task('below', task_dep=['fetch:m'])}")
     assert {"above", "below", "release"} <= set(using(kiln, program).run("list", "-q").output.split())
@@ -198,11 +192,6 @@ def test_a_project_may_have_its_own_pipeline_and_stages(kiln, program):
     assert kiln.run("metadata:m").ran == {"metadata:m:network", "metadata:m:family"}
     assert "mine" in kiln.run("list").output
     assert "status" in kiln.run("--help").output
-
-
-def test_a_released_project_with_a_pipeline_of_its_own_still_builds(kiln):
-    shutil.copytree(ROOT / "tests/format_1_project/init", kiln.folder, dirs_exist_ok=True)
-    assert kiln.registry({"m": TINY}).write("pipeline.py", "").run("fetch").ran == {"fetch:m:network"}
 
 
 @pytest.mark.parametrize(
