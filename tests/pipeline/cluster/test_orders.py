@@ -20,7 +20,7 @@ from tests.support.sharing import machine
 @pytest.mark.parametrize("is_stopped", [False, True])
 def test_a_worker_that_is_stopped_before_it_has_listed_the_outputs_keeps_none(tmp_path, monkeypatch, is_stopped):
     kiln, settings = machine(tmp_path), Settings(str(tmp_path / "remote"), True, None, 120)
-    kiln.run("prepare")
+    kiln.run("prepare", "probe")
     monkeypatch.setenv("MODELKILN_CACHE", str(kiln.cache))
     with (
         Project(load(kiln.folder), Variables()) as project,
