@@ -18,16 +18,16 @@ FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None, dodo: str | None = DODO) -> int:
-    """`dodo` is the file that may hold the user's own tasks."""
-    gc.set_threshold(100_000)  # a plan is many small objects, and next to none of them are garbage
-    atexit.register(gc.freeze)  # or Python would search them all once more as it ends
+    """Runs a command line and returns its exit status. `dodo` is the file that may hold the user's own tasks."""
+    gc.set_threshold(100_000)  # a plan is many small objects that stay alive, so collecting often is wasted
+    atexit.register(gc.freeze)  # this spares the collector's last search, when Python exits
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup leaves it
+        if signal.getsignal(number) is not signal.SIG_IGN:  # nohup ignores SIGHUP, and that must stay so
             signal.signal(number, signal.default_int_handler)
     if sys.stdout is None:  # it was closed, as a daemon may leave it
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # no name or arrow is worth failing a build for
+        sys.stdout.reconfigure(errors="backslashreplace")  # a character that cannot be printed must not fail a build
     try:
         given = list(sys.argv[1:] if arguments is None else arguments)
         words = enter_directory(given)
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None, dodo: str | None = DODO) -> int
     except KilnError as error:
         print(f"error: {error}", file=sys.stderr)
         return REFUSED
-    except BrokenPipeError:  # whoever read the output has had enough
+    except BrokenPipeError:  # the reader of our output, such as `head`, has exited
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except OSError as error:

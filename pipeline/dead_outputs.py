@@ -1,4 +1,4 @@
-"""What is under artifacts/<target> that the registry no longer asks for, and what may never be removed."""
+"""Finds the outputs that the registry no longer asks for, and the staged files that must never be removed."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -24,7 +24,7 @@ def _local_sources(project: Project) -> list[Local]:
 
 
 def refuse_overwriting(project: Project, steps: Iterable[Step]) -> None:
-    """A step replaces its outputs, and removes them when it fails."""
+    """Refuses a source file that lies among a step's outputs, since the step would replace or remove it."""
     sources = {os.path.realpath(source.path): source.label for source in _local_sources(project)}
     held = _with_parents(sources)
     for step in steps if sources else ():
@@ -34,7 +34,7 @@ def refuse_overwriting(project: Project, steps: Iterable[Step]) -> None:
 
 
 class Staged:
-    """The user's own files, even where they keep them among the outputs."""
+    """The user's source files, which are protected even if they lie among the outputs."""
 
     def __init__(self, project: Project) -> None:
         fetches = [step for step in project.plan.steps.values() if isinstance(step, LocalFetchStep)]
@@ -54,7 +54,7 @@ class Written(NamedTuple):
 
 
 def dead_outputs(project: Project) -> Iterator[Written]:
-    """Of a model, a camera, a component or an export that has left the registry."""
+    """Yields the outputs of each model, camera, component or export that has left the registry."""
     paths, steps = project.paths, project.plan.steps.values()
     digests: dict[str, set[str]] = {}  # by model
     for receipt in _dead_receipts(project):
@@ -72,7 +72,7 @@ def dead_outputs(project: Project) -> Iterator[Written]:
         elif own := {name for name in own_files.names_in(path) if was_written(f"{path}/{name}")}:
             yield Written(path, own)
     for entry in (*_entries(paths.replaced("")), *_entries(paths.release(""))):
-        # A copy under another name, or from another target, is the user's.
+        # A release that is copied under another name, or from another target, belongs to the user.
         own = own_files.of_release(entry.path, model=entry.name, target=paths.target)
         if own and entry.name not in project.registry.models:
             yield Written(entry.path, own)
@@ -92,7 +92,7 @@ def _dead_receipts(project: Project) -> Iterator[str]:
 
 
 def _unknown_models(project: Project) -> set[str]:
-    """Their staged folders are away, so nothing tells which components they have."""
+    """Returns the models whose staged folders are missing, so that their components cannot be known."""
     return {step.model for step in project.plan.steps.values() if step.refusal}
 
 

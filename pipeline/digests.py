@@ -13,7 +13,7 @@ from modelkiln_runtime.files import file_sha256, read_sealed, signature, write_s
 T = TypeVar("T")
 FOLDER, ABSENT = "folder", "absent"  # in place of a digest
 _Files = dict[str, tuple[tuple[int, ...], str]]  # by path: its signature and its digest
-_Facts = dict[str, tuple[str, Any]]  # by subject: the digest that it follows from, and the fact
+_Facts = dict[str, tuple[str, Any]]  # by subject: the digest of the content, and what was derived from it
 _FORMAT = "digests 2"
 _SETTLED_NS, _SETTLED_ON_COARSE_CLOCKS_NS = 20_000_000, 2_000_000_000
 
@@ -30,7 +30,7 @@ def files_of(role: str, path: str) -> Iterator[tuple[str, str]]:
 
 
 def files_in(paths: Mapping[str, str], digests: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """The files that `digests` lists, each by its name there and its real path."""
+    """Yields the name and the real path of each file that `digests` lists."""
     for name, digest in digests.items():
         if digest not in (FOLDER, ABSENT):
             role, slash, inner = name.partition("/")
@@ -38,7 +38,10 @@ def files_in(paths: Mapping[str, str], digests: Mapping[str, str]) -> Iterator[t
 
 
 class Digests:
-    """A new checkout starts from `shared()`, where the last new one left what it learnt of tinygrad and of our code."""
+    """A cache of hashes.
+
+    A new checkout starts from the file that `shared()` names, so it need not hash tinygrad and our code again.
+    """
 
     def __init__(self, path: str, shared: Callable[[], str] | None = None) -> None:
         self._path, self._changed = path, False
@@ -51,7 +54,8 @@ class Digests:
         known = self._files.get(path)
         if known and known[0] == signature(status):
             return known[1]
-        # A write in the same tick of the file system's clock as the last would leave no trace.
+        # A second write within one tick of the file system's clock would not change the file's times, so the hash of a
+        # very new file is not remembered.
         margin = _SETTLED_NS if status.st_ctime_ns % 1_000_000_000 else _SETTLED_ON_COARSE_CLOCKS_NS
         settled = time.time_ns() - status.st_ctime_ns > margin
         digest = file_sha256(path)
@@ -60,7 +64,7 @@ class Digests:
         return digest
 
     def of(self, paths: Mapping[str, str], counts: Callable[[str], object] = bool) -> dict[str, str]:
-        """By role. A folder's files follow it as "<role>/<path>", each if that name `counts`."""
+        """Hashes the paths, by role. A folder's files are listed as "<role>/<path>", if `counts` accepts that name."""
         digests = {}
         for role, path in paths.items():
             try:
@@ -75,12 +79,12 @@ class Digests:
         return digests
 
     def placed(self, paths: Mapping[str, str], digests: Mapping[str, str]) -> None:
-        """Takes the word of whoever has just hashed these files and renamed them here."""
+        """Records hashes without reading the files, for a caller that has just hashed them and moved them here."""
         for name, file in files_in(paths, digests):
             self._remember(file, os.stat(file), digests[name])
 
     def fact(self, subject: str, digest: str, find: Callable[[], T]) -> T:
-        """Something that follows from the content with this digest. Only the latest is kept for each subject."""
+        """Returns `find()`, cached for as long as the subject's content has this digest."""
         known = self._facts.get(subject)
         if not known or known[0] != digest:
             known = self._facts[subject] = digest, find()
@@ -107,5 +111,5 @@ def _load(path: str) -> tuple[_Files, _Facts] | None:
 
 
 def _store(path: str, files: _Files, facts: _Facts) -> None:
-    with contextlib.suppress(OSError):  # it only saves time
+    with contextlib.suppress(OSError):  # the file only saves time, so failing to write it does no harm
         write_sealed(path, _FORMAT, marshal.dumps((files, facts)))

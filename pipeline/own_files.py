@@ -17,7 +17,7 @@ from modelkiln_runtime.files import place, remove, sync, sync_tree
 from modelkiln_runtime.format import manifest, parts
 from pipeline.digests import files_of
 
-_LITTER = ".DS_Store"  # a Mac leaves one wherever its user looks
+_LITTER = ".DS_Store"  # macOS writes this into any folder that its user opens
 
 
 def in_the_way(path: str | os.PathLike[str], of: str) -> KilnError:
@@ -29,7 +29,10 @@ def names_in(folder: str) -> set[str]:
 
 
 def of_release(folder: str, **stated: str) -> set[str]:
-    """What its manifest lists, if that also says what is `stated`. It need not be one that would load."""
+    """Returns the files that the folder's manifest lists, provided that it has the `stated` values.
+
+    The manifest need not be valid otherwise.
+    """
     try:
         with open(f"{folder}/{manifest.NAME}", "rb") as file:
             record = json.loads(file.read(manifest.MAX_BYTES))
@@ -52,7 +55,7 @@ def _folders_of(names: Iterable[str]) -> set[str]:
 
 
 def _sorted_out(folder: str, own: Collection[str]) -> Iterator[tuple[str, bool]]:
-    """Each entry, and whether it is ours. Only our own folders are entered, and each follows what it holds."""
+    """Yields each entry and whether we wrote it. Only our own folders are entered, and each follows its content."""
     above = _folders_of(own)
 
     def walk(prefix: str) -> Iterator[tuple[str, bool]]:
@@ -78,19 +81,23 @@ def others_at(path: str, own: Collection[str]) -> list[str]:
 
 
 def remove_own(path: str, own: Collection[str]) -> None:
-    """Of a file, or of a folder. Nothing is removed through a link: what it leads to may be served."""
+    """Removes a file, or our files in a folder. A link is left alone, because its destination may be being served."""
     if os.path.islink(path):
         return
     ours = [name for name, is_ours in _sorted_out(path, own) if is_ours]
-    for name in sorted(ours, key=lambda name: name == manifest.NAME):  # which tells what is ours, if this is cut short
-        with contextlib.suppress(OSError):  # a folder holds more
+    # The manifest goes last, so that an interrupted removal can be resumed.
+    for name in sorted(ours, key=lambda name: name == manifest.NAME):
+        with contextlib.suppress(OSError):  # a folder that holds other files stays
             (os.rmdir if os.path.isdir(f"{path}/{name}") else os.unlink)(f"{path}/{name}")
     if not os.path.isdir(path) or not names_in(path):
         remove(path)
 
 
 def to_keep(new: str, path: str, own: Set[str]) -> list[str]:
-    """What must outlive the replacing of the folder `path` by `new`. Refuses what cannot lie beside the new files."""
+    """Returns the user's files that must survive when `new` replaces the folder `path`.
+
+    A file that would clash with the new ones is refused.
+    """
     if os.path.exists(path) and not os.path.isdir(path):
         raise in_the_way(path, "a folder of that name")
     if Path(new).resolve().is_relative_to(os.path.realpath(path)):
@@ -106,15 +113,19 @@ def to_keep(new: str, path: str, own: Set[str]) -> list[str]:
 
 
 def swap_in(new: str, path: str, kept: Collection[str]) -> None:
-    """Whole or not at all, even if the power fails. Where `path` is a link, the folder that it leads to is replaced."""
+    """Replaces the folder `path` with `new`, whole or not at all, even if the power fails.
+
+    If `path` is a link, its destination is replaced.
+    """
     real = os.path.realpath(path)
     os.makedirs(parent := os.path.dirname(real), exist_ok=True)
     prefix = f".swap-{os.path.basename(real)}."
-    for left in Path(parent).glob(glob.escape(prefix) + "?" * 8):  # by a build that was killed
-        if os.listdir(left) == ["new"]:  # or it holds the only copy of the old folder
+    for left in Path(parent).glob(glob.escape(prefix) + "?" * 8):  # a killed build may have left these
+        if os.listdir(left) == ["new"]:  # otherwise it holds the only copy of the old folder
             remove(str(left))
     with contextlib.ExitStack() as stack:
-        if kept or real != path:  # it may be on another disk, and nothing of the user's may pass through our scratch
+        # The folder may be on another disk, and the user's files must never lie in our scratch folder.
+        if kept or real != path:
             beside = tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
             new = shutil.move(new, f"{stack.enter_context(beside)}/new")
             for name in kept:

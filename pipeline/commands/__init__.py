@@ -1,1 +1,1 @@
-"""The commands that are not tasks. Each module has a `main(arguments)` that returns the exit status."""
+"""The commands. Each is a function with `@command` that returns the exit status, and has a row in table.py."""

@@ -16,7 +16,10 @@ from pipeline.text import suggest
 
 
 def _setting(name: str, *flags: str, help: str, **more: Any) -> Argument:
-    """One of doit's, under doit's name. It is in the options only if it was given, so that a configuration can hold."""
+    """Declares an option of doit's, under doit's name.
+
+    It has no default, so a dodo.py's configuration applies unless the option is given.
+    """
     return Argument(*flags, dest=name, default=SUPPRESS, help=help, **more)
 
 
@@ -70,7 +73,7 @@ def _given(options: Options, settings: Sequence[Argument]) -> dict[str, Any]:
 
 @command(tasks(), *_RUN, flag("--dry-run", help="only say what would run"), variables=ALL_VARIABLES)
 def run(options: Options) -> int:
-    if options.dry_run:  # cli.py hands the whole word to the command dry-run, so this is an abbreviation
+    if options.dry_run:  # cli.py has already dealt with `--dry-run`, so the user typed an abbreviation of it
         raise KilnError("write --dry-run in full")
     words, settings, dodo = chosen_words(options), _given(options, _RUN), options.dodo
     if users := users_tasks(options, words):

@@ -23,7 +23,7 @@ from pipeline.registry import load, schema
 from pipeline.state import receipts
 from pipeline.text import counted, size
 
-Removal = tuple[str | None, list[Written]]  # what to call it, if it is worth a line, and what goes
+Removal = tuple[str | None, list[Written]]  # the name to print, if any, and the paths to remove
 
 
 @command(
@@ -126,13 +126,13 @@ def _forget_steps(options: Options, words: Sequence[str]) -> list[str]:
         names = [step.name for step in project.plan.select(words, everything=True).steps]
         for path in map(project.paths.receipt, names):
             past = receipts.read(path)
-            seconds = past.seconds if past else 0  # which serves estimates
+            seconds = past.seconds if past else 0  # the time is kept for estimates
             receipts.write(path, forgotten=True, seconds=seconds, outputs=receipts.written(path) or {})
     return names
 
 
 def _limit_here() -> float:
-    """The cache is the user's, so it can be tidied from any folder."""
+    """Returns the cache's size limit. The cache belongs to no one project, so a registry is optional."""
     here = Path.cwd()
     return (load.load(here).settings.cache if (here / load.NAME).is_file() else schema.Cache()).max_gib
 

@@ -114,7 +114,7 @@ def _deliver_release(release: Path, folder: Path) -> None:
 
 
 def _deliver_export(project: Project, model: str, export: str, folder: Path) -> None:
-    """The manifest comes last, so a build rule can take it for its target."""
+    """Copies an export into the folder. Its manifest is written last, so a build rule can take that for its target."""
     params, built = cast(AssembleRelease, project.plan.steps[f"release:{model}"].params), project.paths.build(model)
     verdict, described = params.exports[export].delivery.read(), project.toolchains[Uses.DESCRIPTION]
     references = [name for name in params.shipped if name.startswith(f"reference/{export}.")]

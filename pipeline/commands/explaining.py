@@ -49,7 +49,7 @@ def status(options: Options) -> int:
 
 
 def _kinds(rows: Iterable[Row]) -> list[str]:
-    """In the order of the plan, though not every model has every kind."""
+    """Returns the table's columns in the plan's order, though not every model has every kind of step."""
     kinds: list[str] = []
     for row in rows:
         place = 0
@@ -64,7 +64,7 @@ def _table(target: str, rows: Mapping[str, Row], on_demand: Sequence[str]) -> It
     kinds, corner = _kinds(rows.values()), f"[{target}]"
     first = max(map(len, [corner, *rows, *on_demand])) + 2
     widths = [max(len(kind), *(len(row.get(kind, "")) for row in rows.values())) + 2 for kind in kinds]
-    if narrow := first + sum(widths) - 2 > terminal.width():  # the headings then take turns on two lines
+    if narrow := first + sum(widths) - 2 > terminal.width():  # the headings then alternate between two lines
         first, widths = first - 1, [_SHORT_WIDTH] * len(kinds)
         yield " " * (first + _SHORT_WIDTH) + "".join(kind.ljust(2 * _SHORT_WIDTH) for kind in kinds[1::2]).rstrip()
         yield corner.ljust(first) + "".join(kind.ljust(2 * _SHORT_WIDTH) for kind in kinds[::2]).rstrip()
@@ -103,7 +103,7 @@ def why(options: Options) -> int:
 
 
 def print_causes(statuses: Mapping[str, StepStatus]) -> None:
-    """Each root cause once, with the steps that it touches."""
+    """Prints each root cause once, with the steps that it affects."""
     touched = collections.defaultdict(list)
     for name, status in statuses.items():
         for cause in status.causes:
@@ -199,7 +199,10 @@ def graph(options: Options) -> int:
 
 
 def _direct_edges(plan: Plan, names: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Without those that a longer path implies: a release reads from nearly every step."""
+    """Yields the dependencies that no longer path implies.
+
+    The rest would be clutter, since a release reads from nearly every step.
+    """
     ancestors: dict[str, set[str]] = {}
     for name in names:
         implied = set().union(*(ancestors[need] for need in plan.needs[name]))

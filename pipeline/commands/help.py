@@ -1,4 +1,4 @@
-"""The commands that describe the others, from what those declare: help and tabcompletion."""
+"""The commands `help` and `tabcompletion`, which describe the other commands from their declarations."""
 
 import argparse
 import contextlib
@@ -26,7 +26,7 @@ A task is <stage>:<model>:<unit>, any level of that, or a quoted pattern:
   modelkiln compile:demo:vision
   modelkiln target=cuda validate 'release:demo*'
 """
-_COMMON = ("-n", "-c", "-a", "--dry-run", "-C")  # of run's options
+_COMMON = ("-n", "-c", "-a", "--dry-run", "-C")  # the overview shows only these options of `run`
 
 # bash cuts words at ":" and "=", and wants only what follows the last of them.
 _SCRIPTS = {
@@ -83,7 +83,7 @@ def _overview() -> None:
 
 @command(
     Argument("-s", "--shell", choices=_SCRIPTS, default="bash", help="(default: bash)"),
-    Argument("--line", help=argparse.SUPPRESS),  # the script asks back, with what has been typed so far
+    Argument("--line", help=argparse.SUPPRESS),  # the shell's script passes what has been typed so far
 )
 def tabcompletion(options: Options) -> int:
     if options.line is None:
@@ -98,7 +98,7 @@ def tabcompletion(options: Options) -> int:
 
 
 def _candidates(earlier: list[str], word: str) -> Iterator[str]:
-    """Where there are none, the shell offers files."""
+    """Yields the words that could come next. If there are none, the shell offers file names."""
     if earlier[-1:] == ["-C"]:
         return
     earlier = enter_directory([os.path.expanduser(each) for each in earlier])

@@ -79,7 +79,7 @@ def _verdict(servers: ForkServers, target: Target) -> str:
 
 
 def _listed(found: Capabilities) -> str:
-    """The lines below a target's own."""
+    """Formats the capabilities as indented lines, to go below the target's line."""
     names = ", ".join(found.names)
     return "".join(f"\n    {line}" for line in (f"has {names or 'only a plain build'}", *found.explained()))
 
@@ -110,7 +110,7 @@ def _say(text: str) -> None:
 
 
 def _registry(stack: contextlib.ExitStack) -> Registry:
-    """The built-in targets need none."""
+    """Loads the registry in this folder, or else an empty one, which has the built-in targets."""
     if Path(NAME).exists():
         return load(Path.cwd())
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="modelkiln-")))
@@ -119,7 +119,7 @@ def _registry(stack: contextlib.ExitStack) -> Registry:
 
 
 def _projects(registry: Registry, variables: Variables) -> list[Project]:
-    """One for each target that this machine can build. One that was named must be among them."""
+    """Opens a project for each target that this machine can build. A target that the user named must be one."""
     projects = []
     for name in dict.fromkeys(variables.target.split(",") if variables.target else registry.targets):
         try:

@@ -1,4 +1,4 @@
-"""`modelkiln matrix`"""
+"""The command `matrix`, which tries tinygrad trees on small models and prints a table of the results."""
 
 import tempfile
 from pathlib import Path

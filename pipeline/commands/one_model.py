@@ -33,12 +33,12 @@ TINYGRAD = Argument(
 
 
 def prose(options: Options) -> contextlib.AbstractContextManager[Any]:
-    """JSON progress has the standard output to itself."""
+    """Sends messages for people to stderr when JSON progress is asked for, since that needs stdout to itself."""
     return contextlib.redirect_stdout(sys.stderr if options.variables.progress == "json" else sys.stdout)
 
 
 def target_keys(name: str, folder: Path | None, **keys: Any) -> dict[str, Any]:
-    """The part of a registry that chooses a built-in target, and gives it a tinygrad and any other keys."""
+    """Returns the part of a registry that chooses a built-in target, and gives it a tinygrad and any other keys."""
     if name not in BUILT_IN:
         raise KilnError(f"there is no target {name!r}: {suggest(name, BUILT_IN)}")
     folder = folder or (_VENDORED if _VENDORED.exists() else None)
@@ -48,15 +48,19 @@ def target_keys(name: str, folder: Path | None, **keys: Any) -> dict[str, Any]:
 
 
 def build(options: Options, document: dict[str, Any], task: str, hand_over: Callable[[Project], None]) -> int:
-    """The steps' folder goes after a success, as a device is short of space. After a failure it has the logs."""
+    """Builds one task, and calls `hand_over` with the result.
+
+    The build folder is removed after a success, because a device is short of space. After a failure it stays, for its
+    logs.
+    """
     (model,) = document["models"]
     root = default_folder() / "models" / f"{model}.steps"
     text = json.dumps({"version": 1, **document}, ensure_ascii=False).encode()
     try:
         registry = load.resolve(Document(root / load.NAME, text))
-    except KilnError as error:  # the user wrote no file, and so no line of one
+    except KilnError as error:  # the user wrote no registry, so the message must name no line of one
         raise KilnError(str(error).removeprefix(f"{load.NAME}:1: ").removeprefix(f"models.{model}.")) from None
-    options.output_dir.mkdir(parents=True, exist_ok=True)  # before minutes are spent on a build with nowhere to go
+    options.output_dir.mkdir(parents=True, exist_ok=True)  # a bad folder should fail before the build, not after it
     with locked(f"{root}.lock"):
         with Project(registry, options.variables) as project:
             if status := run_steps(project, [task], {"always": options.force}):
@@ -74,7 +78,7 @@ def build(options: Options, document: dict[str, Any], task: str, hand_over: Call
 
 
 def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, last: Mapping[str, Path] = {}) -> None:
-    """Nothing there is touched until all of the new files are written. Those in `last` come last, and uncut.
+    """Copies files into the folder, touching nothing there until all are written. `last` comes last, and is not cut.
 
     Chunks stand in for their file. Parts lie beside it, since they are only for its upload.
     """
@@ -90,7 +94,7 @@ def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, las
                 new += [part.name for part in parts.split(source, Path(temporary), name, scheme, rule.part)]
                 new.append(parts.index_name(name, scheme))
         sync_tree(temporary)
-        for old in _outdated(folder, new):  # an index is the first to go, and the last to come
+        for old in _outdated(folder, new):  # an index is removed first and written last, so it never lists a mix
             old.unlink()
         for name in new:
             (folder / name).parent.mkdir(exist_ok=True)
@@ -101,7 +105,7 @@ def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, las
 
 
 def _outdated(folder: Path, new: list[str]) -> list[Path]:
-    """Our earlier forms of the new files. Refuses any other file that a loader would take for one of them."""
+    """Returns our earlier versions of the new files. Any other file that a loader would take for one is refused."""
     old: list[Path] = []
     for name in dict.fromkeys(parts.whole_of(name) or name for name in new):
         whole, chunks = folder / name, parts.earlier(folder / name, "chunks")

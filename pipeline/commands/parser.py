@@ -17,7 +17,7 @@ Options = argparse.Namespace  # a command's arguments by name, its `variables`, 
 
 
 class UsageError(KilnError):
-    """Arguments that make no sense together. The parser adds where the command's help is."""
+    """The arguments make no sense together. The parser adds a pointer to the command's help."""
 
 
 class Argument:
@@ -44,8 +44,8 @@ ALL_VARIABLES = tuple(MEANINGS)
 class Command:
     run: Callable[[Options], int]  # returns the exit status
     arguments: tuple[Argument, ...]
-    variables: Collection[str]  # with none, a word such as `a=b` is an argument like any other
-    takes_any_flag: bool  # those that it does not declare are then in `options.undeclared`
+    variables: Collection[str]  # if this is empty, a word such as `a=b` is an ordinary argument
+    takes_any_flag: bool  # if so, undeclared flags are collected in `options.undeclared`
 
     @property
     def takes_tasks(self) -> bool:
@@ -53,12 +53,12 @@ class Command:
 
     @property
     def flags(self) -> list[str]:
-        """Those that its help shows."""
+        """The flags that the command's help shows."""
         shown = [each for each in (*self.arguments, DIRECTORY) if each.settings.get("help") != argparse.SUPPRESS]
         return [*(name for each in shown for name in each.names if name.startswith("-")), "-h", "--help"]
 
     def awaiting(self, word: str) -> Argument | None:
-        """The option that this word names, if the next word is its value."""
+        """Returns the option that this word names, if that option takes the next word as its value."""
         named = (each for each in self.arguments if word.startswith("-") and word in each.names)
         return next((each for each in named if each.settings.get("action") not in ("store_true", "store_false")), None)
 
@@ -116,7 +116,8 @@ class Parser(argparse.ArgumentParser):
         others: list[str] = []
         for earlier, word in itertools.pairwise(["", *words]):
             (assignments if self._is_variable(word) and not self.command.awaiting(earlier) else others).append(word)
-        parse = self.parse_known_args if "--" in others else self.parse_known_intermixed_args  # which drops a "--"
+        # The second would drop a "--".
+        parse = self.parse_known_args if "--" in others else self.parse_known_intermixed_args
         options, undeclared = parse(others)
         if undeclared and not self.command.takes_any_flag:
             word = next((word for word in undeclared if word.startswith("-")), undeclared[0])

@@ -21,7 +21,7 @@ from pipeline.text import suggest
 from stages.forks.catalog_format import CatalogFormat
 from stages.forks.publication import Publication
 
-# The flags that formats add, each with the name of its format.
+# These are the flags that catalog formats add, each paired with its format's name.
 _FORMAT_FLAGS = [(name, field) for name, kind in CATALOG_FORMATS.items() for field in dataclasses.fields(kind)]
 
 

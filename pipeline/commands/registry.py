@@ -140,7 +140,7 @@ def _from_disk(place: Path, prefer: str | None) -> Sources:
 
 
 def _portable(file: Path) -> str:
-    """Relative where it lies under the registry's folder, so that the entry works in another checkout."""
+    """Makes a path under the registry's folder relative, so that the entry also works in another checkout."""
     return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
 
 
@@ -208,7 +208,7 @@ def print_schema(options: Options) -> int:
 
 
 def _loosened(node: Any) -> Any:
-    """The loader reads a bare number as the text that was typed, and a key with no value as left out."""
+    """Widens a schema to what the loader accepts: a bare number counts as text, and an empty key as left out."""
     if isinstance(node, list):
         return list(map(_loosened, node))
     if not isinstance(node, dict):

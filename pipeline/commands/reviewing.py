@@ -71,7 +71,7 @@ def _given(*sides: Path) -> list[dict[str, ReleaseReader]]:
     single = [(side / manifest.NAME).exists() for side in sides]
     if single[0] != single[1]:
         raise KilnError("give two releases, or two folders of releases, and not one of each")
-    if all(single):  # copies may have any name
+    if all(single):  # two single releases are compared whatever their folders are called
         (before,), (after,) = old.values(), new.values()
         return [{after.manifest.model: before}, {after.manifest.model: after}]
     return [old, new]
@@ -88,7 +88,7 @@ def _replaced(options: Options) -> list[dict[str, ReleaseReader]]:
 
 
 def _stale(options: Options, releases: dict[str, ReleaseReader]) -> Iterator[str]:
-    """A release that was not rebuilt, or whose build failed, would pass on the strength of an earlier change."""
+    """Yields a problem for each stale release, which would otherwise pass because its newest change is not built."""
     for cross in sorted({release.manifest.toolchain.cross for release in releases.values()}):
         with Project.here(Variables(target=options.variables.target, cross=cross)) as project:
             for name, release in releases.items():

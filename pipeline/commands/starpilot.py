@@ -19,7 +19,7 @@ from pipeline.text import suggest
 VERSIONS = Path("/data/models/.model_versions.json")
 MONITORING = "dmonitoring"  # the id of driver monitoring, whichever of its names was given
 _BUILD_FLAGS = ("input_format", "version", "force", "target", "tinygrad")
-# What the user may ask for, and the flags that make no sense with it.
+# Each of these actions refuses the flags listed with it.
 _REFUSED_WITH = {
     "--dm": ("input_format", "version"),
     "--list": (*_BUILD_FLAGS, "chunk_size_mib"),
@@ -93,7 +93,11 @@ def _entry(options: Options, staged: dict[str, staging.Files]) -> dict[str, Any]
 
 
 def _driving_files(staged: dict[str, staging.Files], model: str) -> staging.Files:
-    """Files with no id take any, but only if nothing else is staged. Else a misspelt id would ship them wrongly."""
+    """Finds a model's staged files.
+
+    Files whose names hold no id match any id, but only if nothing else is staged: otherwise a misspelt id would ship
+    the wrong model.
+    """
     driving = {name: files for name, files in staged.items() if files.keys() - {"dmonitoring"}}
     if list(driving) == [staging.BARE]:
         return driving[staging.BARE]
@@ -124,7 +128,7 @@ def recorded_version(path: Path, model: str) -> str | None:
 
 
 def _check_flags(options: Options) -> None:
-    """Refuses flags that contradict each other. `model` is then the one id, however it was given."""
+    """Refuses flags that contradict each other, and sets `options.model` to the one id, however it was given."""
     options.input_format = None if options.input_format == "auto" else options.input_format
     rest = options.undeclared
     if unknown := [word for word in rest if not re.fullmatch(r"--[^=-][^=]*", word)]:

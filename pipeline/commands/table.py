@@ -10,7 +10,7 @@ class Row(NamedTuple):
     example: str
 
     def load(self) -> Any:
-        """Its `Command`. Only the module of the command that runs is imported, which keeps start-up short."""
+        """Imports the `Command`. Only the command that runs is imported, which keeps start-up short."""
         module, function = self.place.split(":")
         return getattr(importlib.import_module(f"pipeline.commands.{module}"), function)
 
@@ -52,7 +52,7 @@ COMMANDS = {
     "tabcompletion": Row("help:tabcompletion", "print a shell's completion script", "tabcompletion -s zsh"),
     "help": Row("help:show_help", "show this, or a command's help", "help clean"),
 }
-# doit's commands for its database, which holds only the user's own tasks; and what serves for steps instead.
+# These commands of doit's use its database, which holds only the user's own tasks. Each has advice for our steps.
 FOR_USERS_TASKS = {
     "ignore": "to leave a model out, give it `on_demand: true` in models.yaml",
     "dumpdb": "each step's receipt is in artifacts/<target>/receipts",

@@ -1,4 +1,4 @@
-"""Where commands meet the user's own tasks. doit is imported only if there is a dodo.py."""
+"""Lets commands find and run the user's own doit tasks. doit is imported only if there is a dodo.py."""
 
 import os
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def find_dodo(file: str | None, words: Sequence[str], will_run: bool = False) ->
 
 
 def users_tasks(options: Options, words: Sequence[str]) -> "UserTasks | None":
-    """None unless one of the words names a task of the user's dodo.py."""
+    """Returns the user's tasks, or None if no word names one of them."""
     if not options.dodo or not any(map(options.dodo.named_by, words)):
         return None
     from pipeline.tasks.users import UserTasks
@@ -36,7 +36,7 @@ def chosen_words(options: Options) -> list[str]:
 
 
 def chosen_steps(options: Options, words: Sequence[str]) -> list[str]:
-    """For a command that knows only steps: a task of the user's stands for those of ours that it needs."""
+    """Replaces each of the user's tasks with the steps that it needs, for a command that knows only steps."""
     if not (users := users_tasks(options, words)):
         return list(words)
     if not (ours := users.ours_behind(words)):

@@ -1,4 +1,4 @@
-"""Holds a document against the schema, and finds the line and the rule when it does not fit."""
+"""Checks a document against the schema, and finds the line and the rule when it does not fit."""
 
 import types
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -22,7 +22,7 @@ def convert(document: Document, where: Where, value: Any, kind: type[T]) -> T:
 
 
 def require(word: str, kind: Any, what: str) -> str:
-    """For a word that is bound for a registry, such as a flag's value or a folder's name."""
+    """Checks a word that will become part of a registry, such as a flag's value or a folder's name."""
     if not _fits(word, kind):
         raise KilnError(f"{what} must be {_rule(kind)}, but is {word!r:.80}")
     return word

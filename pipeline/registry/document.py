@@ -36,7 +36,7 @@ class Document:
         """`text` stands in for the file's own content."""
         self.path = path
         self._lines: dict[int, dict[Any, int]] = {}  # by the id of a mapping or list, then by key
-        self._kept: list[Any] = []  # so that no id is used twice
+        self._kept: list[Any] = []  # the containers are kept alive, so that no id is used twice
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._count = 0
         if text is None:
@@ -53,7 +53,7 @@ class Document:
             raise self._error_at(line, f"this is not UTF-8 text ({error.reason}): save the file as UTF-8") from None
 
     def error(self, where: Where, text: str) -> KilnError:
-        """An error at the line of the deepest part of `where` that the file has."""
+        """Returns an error that names the line of the deepest part of `where` that the file has."""
         line, value = 1, self.data
         for key in where:
             if key not in (lines := self._lines.get(id(value), {})):
@@ -142,7 +142,10 @@ class Document:
 
 
 def _hint(text: bytes, index: int) -> str:
-    """What pasting leaves behind. YAML may stumble only on the line after it."""
+    """Returns advice on a typical pasting mistake.
+
+    YAML may report the line after it, so that line's predecessor is searched too.
+    """
     lines = text.decode(errors="replace").split("\n")
     line = "".join(lines[index : index + 1])
     if "\t" in line.removesuffix(line.lstrip()):
@@ -156,7 +159,7 @@ def _hint(text: bytes, index: int) -> str:
 
 
 def quotable(text: str) -> str:
-    """A URL that was typed in the wrong place still has its credentials."""
+    """Makes text safe to show in an error: a URL that was typed in the wrong place may hold credentials."""
     return public(text) if "://" in text or "@" in text else text
 
 

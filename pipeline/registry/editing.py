@@ -16,7 +16,7 @@ Span = list[Any]  # the events of one key or value
 
 
 def with_model(path: Path, name: str, entry: dict[str, Any]) -> bytes:
-    """The file's new content. It is returned only if it reads as the old registry with this one model more."""
+    """Returns the file's content with one more model, after checking that nothing else in it has changed."""
     old = path.read_bytes()
     try:
         text = old.decode("utf-8-sig")
@@ -54,7 +54,7 @@ def _inserted(text: str, model: dict[str, Any]) -> str:
             return f"{text[:end]}, {_dump(model, flow=True).strip()[1:-1]}{text[end:]}"
         indent = entries[0][0].start_mark.column
         return _as_block(lines, following, model, indent, indent - margin, newline)
-    start, end = value[0].start_mark, value[-1].end_mark  # of `{}`, `null` or nothing, which the block replaces
+    start, end = value[0].start_mark, value[-1].end_mark  # the block replaces this empty value: `{}`, `null` or nothing
     lines[start.line] = lines[start.line][: start.column].rstrip(" ") + lines[start.line][end.column :]
     return _as_block(lines, following, model, margin + 2, 2, newline)
 

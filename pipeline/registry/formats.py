@@ -1,4 +1,4 @@
-"""Which formats there are: ours, and those that other packages offer by entry point."""
+"""Finds the export formats: our own, and those that other packages offer through an entry point."""
 
 import ast
 import contextlib

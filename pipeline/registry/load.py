@@ -1,4 +1,4 @@
-"""A registry, with its defaults filled in and every rule checked that spans keys."""
+"""Loads a registry: fills in its defaults, and checks the rules that involve several keys."""
 
 import re
 from collections.abc import Iterable
@@ -42,11 +42,11 @@ class Model:
 class Registry:
     root: Path
     settings: schema.Root
-    targets: dict[str, schema.TargetEntry]  # each with all that it inherits
+    targets: dict[str, schema.TargetEntry]  # each entry includes what it inherits
     models: dict[str, Model]
 
     def target_name(self, name: str | None) -> str:
-        """The default one for None."""
+        """Checks that the target exists and returns its name. None means the default target."""
         name = self.settings.target if name is None else name
         if name not in self.targets:
             raise KilnError(f"there is no target {name!r}: {suggest(name, self.targets)}")
@@ -64,7 +64,8 @@ def resolve(document: Document) -> Registry:
     if isinstance(data, dict):
         if str(data.get("version")).isdecimal() and str(data["version"]).lstrip("0") != str(schema.FORMAT_VERSION):
             raise document.error(["version"], f"this modelkiln reads version {schema.FORMAT_VERSION}: update it")
-        data = {key: value for key, value in data.items() if not key.startswith("x-")}  # a home for anchors
+        # Such keys only hold YAML anchors.
+        data = {key: value for key, value in data.items() if not key.startswith("x-")}
     settings = convert(document, (), data, schema.Root)
     found = staged.resolve(document, settings)
     _check_case(document, "models", found | settings.models)
@@ -140,13 +141,16 @@ def _cameras(document: Document, where: Where, texts: str | tuple[str, ...]) -> 
 
 
 def _chunk_rule(wanted: exports.WantedExport, components: list[str]) -> SplitRule | None:
-    """What the fork's loader needs, unless the export has a `split` of its own."""
+    """Returns the rule for the chunks that the fork's loader needs, unless the export has a `split` of its own."""
     patterns = wanted.export.variant(components).chunked() if wanted.split == schema.Split() else None
     return None if patterns is None else SplitRule("chunks", 0, DEFAULT_PART_MIB["chunks"] * _MIB, patterns)
 
 
 def _layers(document: Document, wanted: exports.WantedExport, *outer: schema.Split) -> list[schema.Split]:
-    """An export whose fork knows only one scheme takes no more than the limit from the model."""
+    """Returns an export's `split` settings, innermost first.
+
+    If its fork knows only one scheme, it inherits only the limit from the model.
+    """
     if not (scheme := wanted.export.scheme()):
         return [wanted.split, *outer]
     if wanted.split.scheme not in (None, scheme):
@@ -170,7 +174,7 @@ def _split_rule(document: Document, where: Where, *layers: schema.Split) -> Spli
 def _slices(
     document: Document, where: Where, entry: schema.ModelEntry, components: dict[str, sources.Source]
 ) -> dict[str, dict[str, Bounds]]:
-    """They are given by component, or directly for a model of one file."""
+    """Returns the output slices by component. A model of one file may give them without naming its component."""
     by_component = {name: table for name, table in entry.output_slices.items() if isinstance(table, dict)}
     direct = {name: bounds for name, bounds in entry.output_slices.items() if isinstance(bounds, tuple)}
     if any(isinstance(source, sources.Missing) for source in components.values()):

@@ -5,7 +5,7 @@ from urllib.parse import quote
 from pipeline.registry.staging import BIG_PREFIX
 
 _BY_REF = "https://github.com/commaai/openpilot/raw"
-_BY_HASH = (  # a model's age decides which has it
+_BY_HASH = (  # older models are in one of these stores, and newer ones in the other
     "https://huggingface.co/buckets/commaai/openpilot-lfs/resolve/sha256",
     "https://gitlab.com/commaai/openpilot-lfs.git/gitlab-lfs/objects",
 )
@@ -27,6 +27,9 @@ def candidates(base: str | None, ref: str, component: str, is_big: bool) -> list
 
 
 def mirrors(base: str | None, ref: str, component: str, sha256: str) -> list[str]:
-    """The hash tells which candidate is the one. Whoever names a server of their own is sent to no store of comma's."""
+    """Returns every URL to try; the hash decides which is right.
+
+    comma's stores are left out if the user names a server of their own.
+    """
     urls = [url for is_big in (False, True) for url in candidates(base, ref, component, is_big)]
     return urls if base else [*urls, *(f"{store}/{sha256}" for store in _BY_HASH)]

@@ -27,7 +27,7 @@ Size = Annotated[
 FrameSkip = Annotated[int, Meta(ge=1, le=MAX_FRAME_SKIP, description=f"a whole number from 1 to {MAX_FRAME_SKIP}")]
 Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", description="an environment variable's name")]
 Arch = Annotated[str, Meta(pattern=r"^\w[\w .,=+()@/-]*$", description="an architecture, such as native")]
-Destination = Annotated[  # a user's ProxyCommand hands its user and host to a shell, so neither may mean anything there
+Destination = Annotated[  # a ProxyCommand passes these to a shell, so shell syntax is refused
     str,
     Meta(
         pattern=r"^(?!.*[@/]-)[A-Za-z0-9_:\[][A-Za-z0-9_.:@/%+\[\]-]{0,254}$(?!\n)",
@@ -45,7 +45,7 @@ Exports = Name | dict[Name, Any] | tuple[Name | dict[Name, Any], ...]  # each fo
 
 
 class Entry(Struct, frozen=True, forbid_unknown_fields=True):
-    """A key with no value counts as left out."""
+    """The base of every mapping in the registry. A key with no value counts as left out."""
 
 
 class Source(Entry, frozen=True):
@@ -90,7 +90,7 @@ class Tolerance(Entry, frozen=True):
 
 
 class Listing(Entry, frozen=True):
-    """What a catalog says of a model, and no build can know."""
+    """The facts about a model that a catalog shows and that no build can find out."""
 
     name: Text | None = None
     series: Text | None = None
@@ -102,7 +102,7 @@ class Listing(Entry, frozen=True):
 
 
 class ModelEntry(Entry, frozen=True):
-    onnx: Text | Onnx | None = None  # only a staged model goes without
+    onnx: Text | Onnx | None = None  # only a staged model may leave this out
     catalog: Listing = Listing()
     on_demand: bool = False
     cameras: Size | tuple[Size, ...] | None = None

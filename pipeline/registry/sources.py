@@ -15,7 +15,7 @@ from stages.protocol.synthetic import FAMILIES
 @dataclass(frozen=True)
 class Local:
     path: Path
-    label: str  # as the user knows it
+    label: str  # the path as the user wrote it
     sha256: str | None = None
 
 
@@ -37,7 +37,7 @@ class Synthetic:
 
 @dataclass(frozen=True)
 class Missing:
-    """The registry is right, but the disk is not. That fails this model's fetch, and no other model."""
+    """A source whose files are not on the disk. It fails this model's fetch, and leaves the other models alone."""
 
     problem: str
 

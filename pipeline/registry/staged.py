@@ -1,4 +1,4 @@
-"""`staged:`: the models of a staging root, as if each had an entry."""
+"""Turns the registry's `staged` folder into models, as if each had an entry."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,10 @@ Found = tuple[schema.ModelEntry, dict[str, sources.Source]]
 
 
 def resolve(document: Document, settings: schema.Root) -> dict[str, Found]:
-    """An entry of the same name goes on top of `each`. If it has an `onnx` of its own, the staged files are unused."""
+    """Returns the staged models.
+
+    An entry of the same name overrides the keys in `each`, and if it has its own `onnx`, the staged files are not used.
+    """
     if not (staged := schema.Staged(settings.staged) if isinstance(settings.staged, str) else settings.staged):
         return {}
     if staged.each.onnx:
@@ -31,7 +34,7 @@ def resolve(document: Document, settings: schema.Root) -> dict[str, Found]:
 
 
 def _models(document: Document, staged: schema.Staged) -> dict[str, tuple[staging.Files, str | None]]:
-    """By name: the files, and the kind of model to take from them."""
+    """Returns each model's files and the kind of model to take from them, by the model's name."""
     root = sources.resolve_path(document.path.parent, staged.folder)
     models: dict[str, tuple[staging.Files, str | None]] = {}
 

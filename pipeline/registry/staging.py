@@ -8,14 +8,14 @@ from pathlib import Path
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 
-KINDS = {  # of model, each with its components; the first that is there wins
+KINDS = {  # each kind of model with its components; the first kind that is present wins
     "supercombo": ("supercombo",),
     "split": ("vision", "policy", "on_policy", "off_policy"),
     "dmonitoring": ("dmonitoring",),
 }
 BIG, BIG_PREFIX = "big", "big_"  # the choice of the eGPU's model, and how its files begin
 MONITORING_NAMES = ("dmonitoring_model", "dmonitoring", "dm")
-BARE = ""  # stands for the model whose files name none
+BARE = ""  # the id of a model whose file names hold no id
 
 _WORDS = {  # the first that a name contains wins
     "supercombo": ("supercombo",),
@@ -55,7 +55,10 @@ def in_folder(folder: Path, label: str, prefer: str | None = None) -> dict[str, 
 
 
 def in_root(root: Path) -> dict[str, Files]:
-    """Every model of a staging root, by name: in a folder of its own, in flat files, or `BARE`."""
+    """Returns every model of a staging root, by name.
+
+    A model has a folder of its own, or files directly in the root.
+    """
     models: dict[str, Files] = {}
     for file in _onnx_files(root):
         match = next(filter(None, (re.fullmatch(name, file.stem, re.IGNORECASE) for name in _FLAT_NAMES)), None)
@@ -63,7 +66,7 @@ def in_root(root: Path) -> dict[str, Files]:
             models.setdefault((match and match["model"]) or BARE, {}).setdefault(component, []).append(file)
     for folder in sorted(root.iterdir()):
         if folder.is_dir() and not folder.name.startswith((".", "__")) and (files := _by_component(folder)):
-            if flat := models.get(folder.name):  # half of each would make a model that nobody trained
+            if flat := models.get(folder.name):  # mixing the two would make a model that nobody trained
                 file = next(iter(flat.values()))[0]
                 raise KilnError(f"the model {folder.name} is staged twice, in {folder} and as {file}: keep one")
             models[folder.name] = files
@@ -71,7 +74,10 @@ def in_root(root: Path) -> dict[str, Files]:
 
 
 def choose(files: Files, prefer: str | None = None) -> dict[str, Path]:
-    """The one model among these files. Of a small and a big one it is the small, unless the big is preferred."""
+    """Picks one model from these files.
+
+    If there is a small and a big one, it picks the small unless `prefer` is big.
+    """
     held = ", ".join(file.name for each in files.values() for file in each)
     small, big = _of_size(files, is_big=False), _of_size(files, is_big=True)
     files = big if prefer == BIG else small if small.keys() & big.keys() else files
@@ -95,7 +101,7 @@ def _of_size(files: Files, is_big: bool) -> Files:
 
 
 def lacking(components: Collection[str]) -> str | None:
-    """The half that a split model is without."""
+    """Returns the component that a split model lacks, if any."""
     has_policy = any(name.endswith("policy") for name in components)
     return None if has_policy == ("vision" in components) else "vision" if has_policy else "policy"
 

@@ -26,7 +26,7 @@ BUILT_IN = {
 
 
 def resolve(document: Document, entries: dict[str, TargetEntry]) -> dict[str, TargetEntry]:
-    """Each with all that it inherits."""
+    """Returns every target's entry, with all that it inherits filled in."""
     return {name: _checked(document, name, _inherited(document, entries, name, ())) for name in BUILT_IN | entries}
 
 

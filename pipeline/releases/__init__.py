@@ -1,1 +1,1 @@
-"""What is done with finished releases. No pickle is loaded here."""
+"""Compares, reports on, verifies and publishes finished releases. No pickle is loaded here."""

@@ -14,7 +14,7 @@ from pipeline.state.receipts import changes
 from stages.protocol.validate import Excerpt
 
 Pair = tuple[Any, Any]  # old, new
-_LEAST_TOLERANCE = 1e-45  # JSON has no infinity for the share of a tolerance of 0
+_LEAST_TOLERANCE = 1e-45  # a tolerance of 0 would give an infinite share, which JSON cannot hold
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Comparison:
     units: dict[str, UnitChange]  # the units that both releases have
     removed: list[str]
     added: list[str]
-    hosts: Pair  # the processors on which the steps were timed
+    hosts: Pair  # the processors on which the units were timed
 
     @property
     def problems(self) -> list[str]:
-        """Why it fails `--check`. What could not be judged does not pass."""
+        """The reasons why the comparison fails `--check`. What could not be judged does not pass."""
         if not self.units:
             return ["the two have no unit in common"]
         return [f"{name}: {unit.problem}" for name, unit in self.units.items() if unit.problem]
@@ -125,7 +125,7 @@ def _unit(name: str, old: ReleaseReader, new: ReleaseReader) -> UnitChange:
         not_compared = None if slices else "it gives other outputs"
     kernels, step_ms = (before.kernels, after.kernels), (old.step_ms(name), new.step_ms(name))
     identical = before.selftest == after.selftest
-    # A warp has no tolerance: validation holds every pixel of it, and lets only those on a tie differ.
+    # A warp has no tolerance: validation checks every pixel, and allows a difference only where two are equally near.
     is_exempt = identical or (after.signature.is_warp and before.signature == after.signature)
     problem = None if is_exempt else _problem(slices, not_compared)
     return UnitChange(identical, kernels, step_ms, slices, not_compared, problem)

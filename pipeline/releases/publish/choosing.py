@@ -21,7 +21,10 @@ def choose(
     allowed: Collection[str],
     publication: Publication,
 ) -> list[ListedRelease]:
-    """With no `export`, whole releases are published, and may be for any device."""
+    """Returns the releases to publish, and adds notes and refusals to `publication`.
+
+    With no `export`, whole releases are published, which may be for any device.
+    """
     chosen = []
     for model in _models(project, names, export, removing):
         try:
@@ -39,7 +42,7 @@ def choose(
             publication.notes.append(
                 f"{model.name}: its kernels are Mesa's, so a fork that sets DEV=QCOM cannot run it"
             )
-    with contextlib.suppress(KilnError):  # where the toolchain cannot be had, every release is stale
+    with contextlib.suppress(KilnError):  # if the toolchain cannot be found, every release is already stale
         if export and project.toolchains[Uses.DESCRIPTION].get("tinygrad_is_edited"):
             publication.notes.append("the target's tinygrad has edits, so it is not the commit that a catalog states")
     return chosen

@@ -22,7 +22,10 @@ _ETAGS_SEAL = "published 1"
 
 
 class Destination:
-    """Comparing a file takes a download. So where the store gives an ETag, `etags_file` records the sha256 for it."""
+    """A place to publish to.
+
+    Comparing a file takes a download, so `etags_file` remembers the sha256 for each ETag that the store gives.
+    """
 
     def __init__(self, place: str, etags_file: str) -> None:
         if place.lower().startswith(("http://", "https://")):

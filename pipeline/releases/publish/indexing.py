@@ -17,7 +17,7 @@ from stages.forks.publication import ListedRelease
 
 
 def write_indexes(project: Project, base_url: str | None) -> bool:
-    """Writes one for each format that has such a form and is in use. Returns whether any release is listed."""
+    """Writes an index for each format that has one and is in use. Returns whether any release is listed."""
     models = project.registry.models.values()
     releases = [release for model in models if (release := _listed(project, model))]
     settings = structs.asdict(project.registry.settings.catalog) | {"target": project.target.name}

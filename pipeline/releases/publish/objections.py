@@ -1,4 +1,4 @@
-"""What speaks against listing a release in a catalog. `publish` and `catalog` both go by this."""
+"""Finds the reasons not to list a release in a catalog. `publish` and `catalog` both use them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class Objection:
 
 
 def examine(project: Project, model: Model, export: str | None) -> tuple[ListedRelease, list[Objection]]:
-    """Looks at one export, or with None at the whole release. Raises a KilnError for what no reason can allow."""
+    """Examines one export, or the whole release if `export` is None. A fault that `--allow` cannot excuse is raised."""
     failed = _failed_step(project, model.name)
     if not (folder := Path(project.paths.release(model.name))).exists():
         cause = f", since its last build failed, at {failed}" if failed else ""
@@ -70,7 +70,10 @@ def _failed_step(project: Project, model: str) -> str | None:
 
 
 def _why_stale(project: Project, model: Model, manifest: Manifest, failed_step: str | None) -> Objection | None:
-    """The gravest kinds of staleness come first, and have no remark: such a release may not even load."""
+    """Returns why the release is stale.
+
+    The worst causes come first, and have no remark, since such a release may not even load.
+    """
     if failed_step:
         return Objection("stale", f"its last build failed, at {failed_step}: mend that")
     with contextlib.suppress(KilnError):  # where the toolchain cannot be had, `staleness` says so
