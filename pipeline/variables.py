@@ -21,12 +21,12 @@ class Variables(msgspec.Struct, frozen=True):
     minutes: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 5
 
     def command(self, words: str) -> str:
-        """A command to advise, which means the same build as the one that was given these."""
+        """Formats a command to suggest to the user, with the same `target` and `cross` as the current one."""
         given = {"target": self.target, "cross": None if self.cross is None else str(self.cross).lower()}
         return f"`modelkiln {''.join(f'{name}={value} ' for name, value in given.items() if value)}{words}`"
 
 
-# For the help: an example of a value, and what it does.
+# The help shows each variable with an example of a value, and what it does.
 MEANINGS = {
     "target": ("NAME", "build for another target"),
     "all": ("true", "also build the models that are on demand"),
@@ -47,7 +47,7 @@ def assignment(word: str) -> tuple[str, str] | None:
 
 
 def read_variables(words: Iterable[str], allowed: Collection[str] = _KINDS) -> Variables:
-    """Passes over the words that are no variables."""
+    """Reads the `name=value` words, and ignores the others."""
     values = {}
     for name, text in filter(None, map(assignment, words)):
         if name not in _KINDS:

@@ -1,4 +1,4 @@
-"""What a release says of itself. No pickle is loaded, so any tinygrad's release can be read."""
+"""Reads a release's manifest and measurements. No pickle is loaded, so a release of any tinygrad can be read."""
 
 import json
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""How later stages load what a compile left."""
+"""Loads a compiled unit, for the stages that come after `compile`."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""From a recipe to a pickled JIT. Compile steps and the probe both come this way."""
+"""Turns a recipe into a pickled JIT. Both the compile steps and the probe use it."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -25,7 +25,7 @@ class Recipe:
     signature: Signature
     build: Callable[[Mapping[str, Runner]], Callable[..., Any]]  # makes the function to capture, given the runners
     networks: Mapping[str, PreparedNetwork] = field(default_factory=dict)
-    relevant: object = None  # all else that `build` uses; its repr must say all there is to say of it
+    relevant: object = None  # everything else that `build` depends on; its repr is hashed, so must be complete
 
 
 @dataclass
@@ -39,7 +39,7 @@ class KernelTally:
 
 @dataclass(frozen=True)
 class Compiler:
-    """The device must be open."""
+    """Captures recipes as JITs, with the allowed capabilities. The device must already be open."""
 
     context: Context
     allowed: Capabilities
@@ -49,7 +49,10 @@ class Compiler:
     tally: KernelTally = field(default_factory=KernelTally)
 
     def compile(self, recipe: Recipe, container: str) -> Any:
-        """Gives the TinyJit. Files in two containers may be loaded together, so their buffers' numbers must differ."""
+        """Returns the captured TinyJit.
+
+        `container` only affects the buffers' numbers, which must differ between two files that may be loaded together.
+        """
         if Capability.RELINKING in self.allowed:
             return capabilities.relink(self, recipe)
         weights = {name: network.sha256 for name, network in recipe.networks.items()}
@@ -67,7 +70,7 @@ class Compiler:
 
     @contextmanager
     def lowering(self) -> Iterator[None]:
-        """Meanwhile, the wings take part as tinygrad turns kernels into machine code."""
+        """Lets the allowed capabilities take part while tinygrad turns kernels into machine code."""
         with ExitStack() as stack:
             if self.keeps_calls:
                 stack.enter_context(capabilities.keeping_calls())

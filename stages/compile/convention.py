@@ -1,4 +1,4 @@
-"""Gives a function of our arguments and outputs the form in which a fork calls it."""
+"""Wraps a function so that it takes its arguments, and gives its results, as a fork's loader expects."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
@@ -10,7 +10,7 @@ from tinygrad import Tensor, dtypes
 from modelkiln_runtime.format.signature import BUFFERS, OUTPUT_BUFFERS, TENSOR, Block, Convention, Signature
 from modelkiln_runtime.run import buffers
 
-# Gives each output, and the next value of each state under the state's name. It writes to no state itself.
+# Such a function returns each output, and each state's next value under the state's name. It writes to no state.
 Function = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
@@ -42,14 +42,14 @@ def as_called(signature: Signature, function: Function, device: str) -> Callable
 
 
 def _finished(results: Mapping[str, Tensor], arguments: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each in memory that no argument has, so that all has been read before anything is written."""
+    """Computes the results into memory that no argument shares, so that all is read before any state is written."""
     Tensor.realize(*results.values())
     held = {tensor.uop.base for tensor in arguments.values()}
     return {name: buffers.copy(value) if value.uop.base in held else value for name, value in results.items()}
 
 
 def _parts(signature: Signature, block: Block, tensor: Tensor, device: str) -> Iterator[tuple[str, Tensor]]:
-    """A block is uploaded once."""
+    """Uploads a block of packed arguments once, and yields each argument in it by name."""
     flat, start = tensor.to(device).realize().flatten(), 0
     for name in block.parts:
         spec = signature.arguments[name]
@@ -58,7 +58,10 @@ def _parts(signature: Signature, block: Block, tensor: Tensor, device: str) -> I
 
 
 def _from_bytes(data: Tensor, dtype: str) -> Tensor:
-    """A plain bitcast may become a view, and the JITs of summer 2026 prune what reads an argument through one."""
+    """Reinterprets bytes as `dtype`, by arithmetic.
+
+    A plain bitcast may become a view, and the JITs of summer 2026 prune a kernel that reads an argument through a view.
+    """
     width = getattr(dtypes, dtype).itemsize
     columns = data.reshape(-1, width).cast(getattr(dtypes, f"uint{8 * width}"))
     words: Tensor = reduce(or_, (columns[:, place] * 256**place for place in range(width)))

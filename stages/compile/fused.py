@@ -28,7 +28,10 @@ def run(params: CompileFused, context: Context) -> None:
 
 
 def compile_fused(params: CompileFused, context: Context, wiring: Wiring, signature: Signature) -> None:
-    """Where the signature packs the previous hidden_state, the caller feeds it back. Else it stays on the device."""
+    """Compiles the fused model.
+
+    If the signature packs the previous hidden_state, the caller feeds that back. Otherwise it stays on the device.
+    """
 
     device, warp = context.tools.device, None
     if signature.camera:
@@ -51,7 +54,10 @@ def compile_fused(params: CompileFused, context: Context, wiring: Wiring, signat
 def _fused(
     wiring: Wiring, signature: Signature, runners: Mapping[str, Runner], device: str, arguments: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """A queue that is not among the arguments is the caller's, who passes what the model gets of it."""
+    """Runs one frame: updates the queues, and calls each network.
+
+    If a queue is not an argument, the caller keeps it and passes the model's input instead.
+    """
     inputs = {name: tensor.to(device) for name, tensor in arguments.items()}
     if signature.packed:
         inputs |= zip(signature.packed, inputs[PACKED].split(list(signature.packed.values())), strict=True)
@@ -69,7 +75,7 @@ def _fused(
     results: dict[str, Tensor] = {}
     for name, interface in wiring.interfaces.items():
         outputs = runners[name](inputs)
-        Tensor.realize(*outputs.values())  # before any queue that they read is overwritten
+        Tensor.realize(*outputs.values())  # this must happen before a queue that they read is overwritten
         results[name] = outputs[interface.main_output].reshape(signature.outputs[name].shape)
         results |= {state: outputs[later].cast(arguments[state].dtype) for state, later in wiring.states.items()}
         while waiting and wiring.features:

@@ -6,7 +6,10 @@ from modelkiln_runtime.format.families import HistoryQueue
 
 
 def shifted(rows: Tensor, row: Tensor) -> Tensor:
-    """In memory of its own: a GPU that shifts a buffer in place overwrites rows that it has yet to read."""
+    """Returns the rows with the oldest dropped and `row` added, in new memory.
+
+    A GPU that shifts a buffer in place overwrites rows that it has yet to read.
+    """
     newest = row.reshape(1, *rows.shape[1:])
     return rows[1:].cat(newest).contiguous().realize() if rows.shape[0] > 1 else newest
 

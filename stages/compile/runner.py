@@ -47,7 +47,7 @@ class Runner:
         self.network, self.device, self.onnx_runner = network, device, network.onnx_runner(graph)
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Takes the inputs that it needs, from any device and in any shape of the right size."""
+        """Runs the graph. Its inputs may be on any device, and in any shape of the right size."""
         feed = {
             name: inputs[name].to(self.device).reshape(spec.shape).cast(getattr(dtypes, spec.dtype))
             for name, spec in self.network.architecture.inputs.items()
@@ -71,5 +71,8 @@ class Runner:
         return outputs
 
     def _in_memory(self, output: Tensor) -> Tensor:
-        """A constant of one value is on no device, and a JIT can return only buffers."""
+        """Gives a constant output a buffer.
+
+        tinygrad keeps such a constant on no device, and a JIT returns only buffers.
+        """
         return output.clone(self.device) if output.device is None else output

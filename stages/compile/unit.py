@@ -14,12 +14,16 @@ from stages.protocol.compile import Capture, Compile
 from stages.protocol.messages import Context
 from stages.toolchain.device import expect_no_timing, open_toolchain
 
-# The others change tinygrad for the rest of the process, so only the probe can switch them off.
+# A compile can retry without these. The others patch tinygrad for the whole process, so only the probe drops them.
 _OPTIONAL = (Capability.CANONICAL_PICKLES, Capability.RELINKING, Capability.KERNEL_CACHE, Capability.KERNEL_OPTIONS)
 
 
 def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
-    """The file is written before the selftest runs, so it holds no answer for a replay to find."""
+    """Compiles and writes a unit.
+
+    The selftest runs after the file is written, so that the file cannot hold its result and pass a later selftest
+    without computing.
+    """
     allowed = params.allowed()
     expect_no_timing()
     open_toolchain(context, allowed)
@@ -35,7 +39,7 @@ def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
 
 
 def _write_jit(params: Compile, context: Context, recipe: Recipe, allowed: Capabilities) -> tuple[Compiler, Any]:
-    """A capability that passed the probe can still fail on this model. The compile then begins again without it."""
+    """Compiles and pickles the recipe. If a capability fails on this model, the compile starts again without it."""
     while True:
         gc.collect()  # an earlier compile's buffers may have the numbers that this one is about to use
         tuning = params.optimize.entries if params.optimize else None
@@ -43,7 +47,7 @@ def _write_jit(params: Compile, context: Context, recipe: Recipe, allowed: Capab
         try:
             jit = compiler.compile(recipe, params.container)
             dump(jit, params.unit.artifact.path, params.container, allowed)
-        except Exception as error:  # tinygrad raises anything
+        except Exception as error:  # tinygrad raises exceptions of every type
             suspects = [each for each in capabilities.suspects(error) if each in _OPTIONAL and each in allowed]
             if not suspects or isinstance(error, KilnError) or capabilities.is_passing_fault(error):
                 raise

@@ -24,7 +24,7 @@ _ROUNDER = float(2**23)  # float32 has no fraction from here on, so adding it ro
 
 
 def _project(matrix: Tensor, size: Size, half_plane: bool = False) -> tuple[Tensor, Tensor]:
-    """For each output pixel, the source column and row, as floats that may be anything, NaN included."""
+    """Returns each output pixel's source column and row, as floats that may be out of range or NaN."""
     width, height = size
     column = Tensor.arange(width).to(matrix.device).cast(dtypes.float32).reshape(1, width)
     row = Tensor.arange(height).to(matrix.device).cast(dtypes.float32).reshape(height, 1)
@@ -37,7 +37,7 @@ def _project(matrix: Tensor, size: Size, half_plane: bool = False) -> tuple[Tens
 
 
 def _nearest(coordinate: Tensor, count: int, optimize: bool) -> Tensor:
-    """An index below `count`. NaN fails the first comparison and becomes 0; casting it would be undefined."""
+    """Rounds a coordinate to an index below `count`. NaN becomes 0 first, since casting it would be undefined."""
     positive = (coordinate > 0).where(coordinate, 0.0)
     clamped = (positive < count - 1).where(positive, count - 1.0)
     if not optimize:
@@ -103,7 +103,10 @@ def warp_function(warp: Warp, device: str, optimize: bool) -> Callable[..., Any]
 
 
 def _for_a_fork(warp: Callable[..., Tensor], signature: Signature, devices: Mapping[str, str]) -> Function:
-    """Where it keeps the images' queues, it gives the oldest and the newest frame of each."""
+    """Adapts a warp to a fork's signature.
+
+    If that has image queues, the warp updates them, and returns the oldest and the newest frame of each.
+    """
 
     def function(arguments: dict[str, Tensor]) -> dict[str, Tensor]:
         warped = warp(**{name: tensor for name, tensor in arguments.items() if name not in IMAGE_QUEUES})

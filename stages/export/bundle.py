@@ -68,13 +68,18 @@ def _write(params: BundleExport, context: Context, described: Pickle, path: Path
 
 
 class _SharedWeights:
-    """A file with a step for each camera holds the weights once, since its JITs are loaded with the same buffers."""
+    """Makes JITs share equal buffers as they load, so that a file with a fused model for each camera holds the weights
+    once.
+    """
 
     def __init__(self) -> None:
         self._known: dict[tuple[bytes, str], list[Buffer]] = defaultdict(list)
 
     def for_one_jit(self) -> Callable[..., Buffer]:
-        """Stands for `Buffer`. Within one JIT, equal buffers stay apart, and so do the zeros that results start as."""
+        """Returns a stand-in for `Buffer`.
+
+        It never merges two buffers of one JIT, nor the zeros that results start as.
+        """
         earlier = {key: buffers[:] for key, buffers in self._known.items()}
 
         def buffer(*arguments: Any) -> Buffer:

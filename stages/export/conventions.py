@@ -30,7 +30,7 @@ _LEAST_ZOOM = 1.5  # stages/validate/frames.py says why a smaller camera cannot 
 
 
 def called(signature: Signature, **choices: Any) -> Signature:
-    """The choices are fields of `Convention`."""
+    """Sets how the JIT is called. The choices are fields of `Convention`."""
     return replace(signature, convention=replace(signature.convention or Convention(), **choices))
 
 
@@ -41,7 +41,7 @@ def changed(signature: Signature, *names: str, **traits: Any) -> Signature:
 
 
 def joined(signature: Signature, keyword: str, *parts: str, place: str, stacked: bool = False) -> Signature:
-    """Some arguments come in one tensor: as flat bytes, or `stacked` along a new first side."""
+    """Packs several arguments into one tensor: as flat bytes, or `stacked` along a new first axis."""
     specs = [signature.arguments[name] for name in parts]
     block = Block((sum(spec.nbytes for spec in specs),), "uint8", place, parts=parts)
     if stacked:
@@ -50,7 +50,7 @@ def joined(signature: Signature, keyword: str, *parts: str, place: str, stacked:
 
 
 def unpacked(step: Signature, wiring: Wiring, place: str) -> Signature:
-    """Each small input is a tensor of its own."""
+    """Makes each small input a tensor of its own, in place of the packed one."""
     shapes = {name: wiring.given[name].shape if name in wiring.given else (size,) for name, size in step.packed.items()}
     if wiring.stateful:
         shapes = {name: wiring.inputs[name].shape for name in shapes}
@@ -72,7 +72,7 @@ def copy_size(camera: Camera) -> int:
 
 
 def with_image_queues(warp: Signature, wiring: Wiring) -> Signature:
-    """The warp keeps both cameras' queues, and gives the model's images."""
+    """Makes the warp keep both cameras' queues, and return the model's images."""
     step = fused_signature(wiring)
     images = {name: TensorSpec(wiring.inputs[name].shape, "uint8") for name in IMAGE_QUEUES.values()}
     arguments = warp.arguments | {name: step.arguments[name] for name in IMAGE_QUEUES}
@@ -80,14 +80,17 @@ def with_image_queues(warp: Signature, wiring: Wiring) -> Signature:
 
 
 def without_image_queues(step: Signature, wiring: Wiring) -> Signature:
-    """The fused model takes its images from a warp that was made `with_image_queues`."""
+    """Makes the fused model take its images from a warp that was made `with_image_queues`."""
     images = {name: Argument(wiring.inputs[name].shape, "uint8", COMPUTE) for name in IMAGE_QUEUES.values()}
     others = {name: spec for name, spec in step.arguments.items() if name not in ("warped", *IMAGE_QUEUES)}
     return replace(step, arguments=images | others)
 
 
 def with_warp(step: Signature, wiring: Wiring, camera: Camera) -> Signature:
-    """The fused model includes the warp. Its packed inputs become bytes, between the matrices and the frames."""
+    """Puts the warp inside the fused model.
+
+    One block of bytes then holds the matrices, the packed inputs and the frames.
+    """
     if any(side < _LEAST_ZOOM * least for side, least in zip(camera, wiring.model_size, strict=True)):
         raise KilnError(
             f"a warp inside the step can be checked only for a camera whose sides are {_LEAST_ZOOM} times the "

@@ -1,4 +1,4 @@
-"""What a file in stages/forks says about a fork's format."""
+"""The classes with which a file in stages/forks describes a fork's format."""
 
 import importlib
 from abc import ABC, abstractmethod
@@ -60,7 +60,7 @@ def own_steps(cameras: Sequence[Camera]) -> dict[str, Own]:
 
 @dataclass(frozen=True)
 class Export:
-    """A subclass's fields are the format's options in the registry, and each needs a default."""
+    """The base of every format. A subclass's fields are its options in the registry, and each needs a default."""
 
     holds_name: ClassVar[bool] = False  # whether the model's name is in the files' bytes
 
@@ -145,7 +145,7 @@ class Pickle:
 
 
 class PickleExport(Export, ABC):
-    """A format that only describes its files. They are then written and validated for it."""
+    """A format that only describes its pickles. modelkiln then writes and validates them."""
 
     @abstractmethod
     def files(self, subject: Subject) -> dict[str, Pickle]: ...
@@ -156,7 +156,7 @@ class PickleExport(Export, ABC):
 
 
 class CustomExport(Export, ABC):
-    """A format that is no pickle."""
+    """A format whose files are not pickles, so that it writes and validates them itself."""
 
     @abstractmethod
     def write(self, context: ExportContext, subject: Subject, folder: Path) -> None: ...

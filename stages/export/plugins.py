@@ -17,7 +17,7 @@ def load(plugin: Plugin) -> Any:
     for name, file in plugin.files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file.path, root / name)
-        for package in Path(name).parents[:-1]:  # a namespace package would also look where it is installed
+        for package in Path(name).parents[:-1]:  # without `__init__.py`, Python would also search the installed package
             (root / package / "__init__.py").touch()
     sys.path.insert(0, str(root))
     try:

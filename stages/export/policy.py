@@ -77,13 +77,13 @@ def steps(subject: Subject) -> dict[Camera, Jit]:
 
 
 def stateful_signature(wiring: Wiring) -> Signature:
-    """The small inputs are packed in the file's order."""
+    """Returns a stateful model's signature, with the small inputs packed in the ONNX file's order."""
     step = fused_signature(wiring)
     return replace(step, packed={name: step.packed[name] for name in wiring.inputs if name in step.packed})
 
 
 def signature(wiring: Wiring, given: Sequence[str]) -> Signature:
-    """`given` are the caller's inputs, in the order in which they follow the desire."""
+    """Returns the signature of `run_policy`. `given` names the caller's inputs, in their order after the desire."""
     step = fused_signature(wiring)
     packed = {name: step.packed[name] for name in (wiring.desire or "", *given)}
     if wiring.queued_supercombo:

@@ -1,4 +1,4 @@
-"""Writes a compiled network as a thneed file, and holds the replay of that file against the reference."""
+"""Writes a compiled network as a thneed file, and checks the replay of that file against the reference."""
 
 from pathlib import Path
 from typing import cast
@@ -24,11 +24,11 @@ def write(context: ExportContext, component: str, interface: Interface, path: Pa
 
 
 def validate(context: ExportContext, component: str, path: Path) -> dict[str, float]:
-    """Returns what of the tolerance the model set itself."""
-    from modelkiln_runtime.thneed import Thneed  # says how to install pyopencl, which only this needs
+    """Checks the file, and returns the tolerances that the model's entry overrides."""
+    from modelkiln_runtime.thneed import Thneed  # this needs pyopencl, which is optional
 
     class Uncleared(Thneed):
-        _FILLER = b"\xff"  # NaN, where openpilot's older loader leaves whatever the memory held
+        _FILLER = b"\xff"  # these bytes read as NaN; openpilot's older loader leaves such memory uncleared
 
     validation = cast(NetworkValidation, context.validations[component])
     interface, expectations = validation.interface.read(), expected.read(validation.expected.path)
@@ -47,7 +47,7 @@ def validate(context: ExportContext, component: str, path: Path) -> dict[str, fl
 
 
 def _bound(ports: tuple[Port, ...], interface: Interface, inputs: Arrays) -> Arrays:
-    """As openpilot's C++ runner binds them: by position from the last, as bare bytes, with every float a float32."""
+    """Binds inputs as openpilot's C++ runner does: by position from the last, as bytes, with every float a float32."""
     if len(ports) != len(interface.inputs):
         raise KilnError(f"consumer: openpilot supplies {len(interface.inputs)} inputs, and the file has {len(ports)}")
     bound = {}
@@ -63,7 +63,7 @@ def _bound(ports: tuple[Port, ...], interface: Interface, inputs: Arrays) -> Arr
 
 
 def _check_output(queue: Queue, interface: Interface) -> None:
-    """That runner copies the whole object of the last output, whatever size the file gives."""
+    """Checks the last output, whose whole buffer openpilot's runner copies whatever size the file states."""
     last = queue.outputs[-1]
     if last.name != interface.main_output or queue.objects[last.id].size != last.size:
         raise KilnError(f"consumer: openpilot would read other bytes than those of {interface.main_output}")

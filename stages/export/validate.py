@@ -123,7 +123,7 @@ def _load(params: ValidateExport, context: Context, name: str, described: Pickle
 def _jits(
     captures: Mapping[str, Capture], file: str, wanted: Any, found: Any, path: tuple[Any, ...] = ()
 ) -> Iterator[tuple[str | None, str, Any]]:
-    """Holds a loaded file against its description. Yields each JIT, after its key and its unit's name."""
+    """Checks a loaded file against its description. Yields the key, the unit's name and the JIT, for each JIT in it."""
     if isinstance(wanted, Jit):
         yield ": ".join(map(repr, path)) or None, wanted.unit, found
     elif isinstance(wanted, dict) and isinstance(found, dict):
@@ -152,7 +152,7 @@ def _check_call(compiled: Signature, consumer: Signature) -> None:
 
 
 def _check_unit(validation: Validation, context: Context, unit: Unit, file: File) -> Passed:
-    """As the stage does that validates such a unit."""
+    """Gives a JIT of the export the same checks as the `validate` stage gives that kind of unit."""
     match validation := replace(validation, unit=replace(validation.unit, artifact=file)):
         case NetworkValidation():
             return network.check(validation, context, unit)
@@ -164,7 +164,10 @@ def _check_unit(validation: Validation, context: Context, unit: Unit, file: File
 
 
 def _check_chains(units: Mapping[str, Unit]) -> list[str]:
-    """A fork hands a warp's own results to the next JIT, which refuses a tensor laid out unlike its capture's."""
+    """Passes each warp's results straight to the next JIT, as a fork does.
+
+    A JIT refuses a tensor that is laid out differently from the one that it was captured with.
+    """
     warps = {name: unit for name, unit in units.items() if unit.signature.is_warp}
     takers = [unit for unit in units.values() if not unit.signature.is_warp]
     chains = [(name, taker, handed) for name in warps for taker in takers if (handed := _handed(warps[name], taker))]
@@ -185,7 +188,9 @@ def _check_chains(units: Mapping[str, Unit]) -> list[str]:
 
 
 def _handed(warp: Unit, taker: Unit) -> dict[str, str]:
-    """By argument, the warp's output that a fork passes as it is. One for another device, it copies."""
+    """Maps the taker's arguments to the warp's outputs that a fork passes without a copy, which are those on one
+    device.
+    """
     device = warp.devices[warp.signature.place if "warped" in warp.signature.outputs else COMPUTE]
     outputs = {"input_img": "warped"} | {name: name for name in warp.signature.outputs}
     arguments = taker.signature.arguments.items()

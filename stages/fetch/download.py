@@ -21,7 +21,7 @@ _SLACK_BYTES = 1 << 20
 def download(
     urls: Sequence[str], sha256: str, size: int | None, cache: Path, scratch: Path, policy: RetryPolicy | None = None
 ) -> Path:
-    """The verified file with this hash: in the cache or, where that cannot be written, in `scratch`."""
+    """Returns the path of the verified file with this hash: in the cache or, if that is not writable, in `scratch`."""
     if _has_digest(stored := cache / "downloads" / sha256, sha256):
         with suppress(OSError):
             os.utime(stored)  # eviction goes by this time
@@ -65,8 +65,11 @@ def download_unpinned(
 
 
 def _extend(url: str, partial: Path, most_bytes: int, timeout_s: float, sha256: str | None = None) -> bool:
-    """Follows a Git LFS pointer, unless that is to another file than the pinned one."""
-    from stages.fetch import lfs, transfer  # and with them requests
+    """Downloads the rest of `partial`.
+
+    A Git LFS pointer is followed, unless it names another hash than the pinned one.
+    """
+    from stages.fetch import lfs, transfer  # importing requests is slow
 
     try:
         return transfer.extend(url, partial, most_bytes, timeout_s)
@@ -97,7 +100,7 @@ def _fill(urls: Sequence[str], partial: Path, policy: RetryPolicy, attempt: Call
 
 
 def _complete(url: str, partial: Path, sha256: str, size: int | None, policy: RetryPolicy) -> None:
-    """Leaves the right bytes in `partial`, or raises and leaves only what may be their beginning."""
+    """Completes `partial` and checks its hash. After an error, it holds only bytes that are worth resuming from."""
     had = partial.stat().st_size
     most_bytes = min(2 * size + _SLACK_BYTES, MOST_BYTES) if size else MOST_BYTES
     sized = _extend(url, partial, most_bytes, policy.timeout_s, sha256)
@@ -120,7 +123,7 @@ def _complete(url: str, partial: Path, sha256: str, size: int | None, policy: Re
 
 
 def wrong_hash(found: str, pinned: str, size: int) -> str:
-    """Worded to follow the file's name."""
+    """Describes a wrong hash, in words that follow the file's name."""
     return (
         f"has the wrong hash: its {size} bytes have sha256 {found}, but {pinned} is pinned. "
         "If the file was meant to change, update the registry"

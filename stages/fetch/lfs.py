@@ -29,7 +29,7 @@ class _Batch:
 
 
 def locate(url: str, pointer: Pointer, timeout_s: float) -> Link:
-    """Where the file is whose pointer `url` gave."""
+    """Returns the download link for the pointer that `url` served."""
     if not (store := _configured_store(url, timeout_s) or _default_store(url)):
         raise SourceError(f"{pointer}. Its sha256 is {pointer.sha256}, and no .lfsconfig names a store for it")
     question = {"operation": "download", "objects": [{"oid": pointer.sha256, "size": pointer.size}]}
@@ -48,7 +48,10 @@ def locate(url: str, pointer: Pointer, timeout_s: float) -> Link:
 
 
 def _configured_store(url: str, timeout_s: float) -> str | None:
-    """An address does not tell where its repository's root is, so each folder above it is asked."""
+    """Finds the store that .lfsconfig names.
+
+    A URL does not show its repository's root, so each folder above it is tried.
+    """
     folder, mark, query = url.partition("#")[0].partition("?")
     while (folder := folder.rpartition("/")[0]).count("/") >= 2:
         try:
@@ -63,6 +66,6 @@ def _configured_store(url: str, timeout_s: float) -> str | None:
 
 
 def _default_store(url: str) -> str | None:
-    """That of the repository itself, for the raw addresses of GitHub, GitLab and their like."""
+    """Returns the repository's own LFS store, if `url` is a raw address of GitHub, GitLab or their like."""
     match = re.match(r"(\w+://[^/]+/[^?#]+?)(?:/-)?/raw/", url)
     return f"{match[1]}.git/info/lfs" if match else None

@@ -21,7 +21,8 @@ def run(params: FetchLocal, context: Context) -> None:
         digest = _copy(params.pieces, label, folder / MODEL_NAME)
         if params.index and digest.encode() not in params.index.path.read_bytes().lower():
             raise KilnError(f"the parts of {label} do not join to the hash in {label}.sha256: copy them all again")
-        needs = external_needs(folder, label)  # first, because "a Git LFS pointer" says more than "the wrong hash"
+        # This comes first, because "a Git LFS pointer" says more than "the wrong hash".
+        needs = external_needs(folder, label)
         if params.sha256 and digest != params.sha256:
             raise KilnError(f"{label} {wrong_hash(digest, params.sha256, (folder / MODEL_NAME).stat().st_size)}")
         for location, least_bytes in needs.items():

@@ -26,10 +26,10 @@ def _timeout_from_environment() -> float:
 
 @dataclass(frozen=True)
 class RetryPolicy:
-    timeout_s: float = field(default_factory=_timeout_from_environment)  # of silence, not of the whole download
-    rounds: int = 4  # tries of each mirror; one that gains bytes starts the count again
+    timeout_s: float = field(default_factory=_timeout_from_environment)  # this limits silence, not the whole download
+    rounds: int = 4  # how often each mirror is tried; a try that gains bytes restarts the count
     backoff_s: float = 0.5  # doubles with each try
-    most_wait_s: float = 600  # a server that asks for a longer one is given up
+    most_wait_s: float = 600  # a server that asks for a longer wait is given up
 
 
 @dataclass(eq=False)
@@ -42,7 +42,7 @@ class _Mirror:
 def try_mirrors(
     urls: Sequence[str], policy: RetryPolicy, attempt: Callable[[str], T], gained: Callable[[], int] = lambda: 0
 ) -> T:
-    """Returns what the first attempt that raises no SourceError does. `gained` counts the bytes that are in hand."""
+    """Returns the result of the first attempt that raises no SourceError. `gained` counts the bytes received so far."""
     errors: dict[str, SourceError] = {}
     hopeful, furthest = list(map(_Mirror, urls)), gained()
     while hopeful:
@@ -63,7 +63,7 @@ def try_mirrors(
 def _after(
     error: SourceError, mirror: _Mirror, hopeful: list[_Mirror], policy: RetryPolicy, has_gained: bool
 ) -> list[_Mirror]:
-    """The mirrors that are still worth a try. A server that asks for a wait speaks for all of its addresses."""
+    """Returns the mirrors that are still worth a try. A server's request to wait applies to all of its addresses."""
     neighbours = [each for each in hopeful if server_of(each.url) == server_of(mirror.url)]
     if not error.passing:
         for each in neighbours:  # their server is answering
@@ -78,7 +78,7 @@ def _after(
 
 
 def _complaints(errors: dict[str, SourceError]) -> list[str]:
-    """A ref stands for many addresses, and most of them never held the file."""
+    """Describes the errors, and sums up the 404s: a ref expands to many addresses, most of which never held the file."""
     absent = [url for url, error in errors.items() if isinstance(error, Absent)]
     unsaid = absent[1:] if len(absent) > 3 else []
     said = [f"{public(url)} {error}" for url, error in errors.items() if url not in unsaid]

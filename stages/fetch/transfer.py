@@ -21,7 +21,7 @@ from stages.protocol.urls import Absent, SourceError, public
 _BLOCK_BYTES = 1 << 16  # a broken connection loses the block in flight
 _PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 
-# The library's own messages quote the address, credentials and all. The first match wins.
+# We word failures ourselves, because the library's messages quote the URL with its credentials. The first match wins.
 _FAILURES: list[tuple[type[Exception] | tuple[type[Exception], ...], str, bool]] = [
     (requests.exceptions.SSLError, "failed its TLS handshake: check its certificate, or set REQUESTS_CA_BUNDLE", True),
     (requests.exceptions.ProxyError, "cannot be reached through the proxy", True),
@@ -35,7 +35,7 @@ _FAILURES: list[tuple[type[Exception] | tuple[type[Exception], ...], str, bool]]
 
 
 class Pointer(SourceError):
-    """A Git LFS pointer has come in place of the file."""
+    """The server sent a Git LFS pointer in place of the file."""
 
     def __init__(self, complaint: str, sha256: str, size: int) -> None:
         super().__init__(complaint)
@@ -64,7 +64,7 @@ def extend(
 
 
 def read_start(url: str, timeout_s: float, headers: Mapping[str, str] | None = None, body: bytes = b"") -> bytes:
-    """All of a short answer, and the first block of a long one. A `body` is posted."""
+    """Returns a short response whole, or the first block of a long one. With a `body`, the request is a POST."""
     method, start = "POST" if body else "GET", b""
     with (
         _session(url, {}) as session,
@@ -78,7 +78,10 @@ def read_start(url: str, timeout_s: float, headers: Mapping[str, str] | None = N
 
 
 class _Session(requests.Session):
-    """Each request, a redirected one too, gets just its own server's token, and `credentials` if that is `url`'s."""
+    """Sends each request, even after a redirect, only its own server's token.
+
+    `credentials` go only to `url`'s server.
+    """
 
     def __init__(self, url: str, credentials: Mapping[str, str]) -> None:
         super().__init__()
@@ -126,7 +129,7 @@ def _expect(response: requests.Response, wanted: int) -> None:
 
 
 def _asked_wait_s(response: requests.Response) -> int:
-    """Retry-After holds seconds or a date. A date is by the server's clock."""
+    """Reads Retry-After, which holds seconds or a date. A date is compared with the server's own clock."""
     text = response.headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]{1,12}(\.[0-9]*)?", text):
         return math.ceil(float(text))

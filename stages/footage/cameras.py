@@ -1,4 +1,4 @@
-"""What `footage` names, as each camera's pictures: a comma segment's folder, a video, or a folder of pictures."""
+"""Reads footage as each camera's pictures, from a comma segment's folder, a video, or a folder of pictures."""
 
 import itertools
 import re
@@ -20,7 +20,7 @@ from stages.protocol.footage import SEGMENT_FILES
 
 Size = tuple[int, int]
 
-# An unknown camera is taken to see as wide as this one does.
+# An unknown camera is assumed to have the field of view of the known camera with this size.
 _LOOKALIKES = {"road": (1164, 874), "wide": (1928, 1208), "driver": (1928, 1208)}
 _SMALL_COPY, _ITS_ORIGINAL = (526, 330), (1928, 1208)  # qcamera.ts
 
@@ -31,10 +31,10 @@ class Shot:
 
     picture: Image.Image  # in YCbCr
     focal_length: float  # in its pixels
-    file: Path | None  # where it is a picture file of its own
+    file: Path | None  # this is None for a frame of a video
 
     def frame(self, camera: Size) -> Array:
-        """As that camera would deliver it: centred on black, and shrunk only if it does not fit."""
+        """Returns the picture as an NV12 frame of that camera: centred on black, and shrunk only if it does not fit."""
         scale = self._scale(camera)
         fitted = self.picture.resize([max(1, round(side * scale)) for side in self.picture.size])
         canvas = Image.new("YCbCr", camera, (0, 128, 128))
@@ -44,7 +44,7 @@ class Shot:
         return nv12_frame(np.asarray(luma), halved, nv12_layout(*camera))
 
     def matrix(self, camera: Size, view: str, calibration: Sequence[float], model_size: Size) -> Array:
-        """For that frame."""
+        """Returns the warp matrix that goes with `frame(camera)`."""
         matrix = warp_matrix(camera, view, calibration, self.focal_length * self._scale(camera))
         return for_model_size(matrix, view, model_size)
 
@@ -56,7 +56,7 @@ class Shot:
 
 
 def shots(footage: Path, views: Sequence[str], focal_length: float | None = None) -> Iterator[dict[str, Shot]]:
-    """Frame by frame, by view. Where a view has no camera of its own, the road camera stands in."""
+    """Yields each moment's pictures, by view. If a view has no camera of its own, the road camera stands in."""
     sources = {view: _source(footage, view) for view in views}
     distinct = list(dict.fromkeys(sources.values()))
     streams = [_shots(path, _view_of(path, views[0]), focal_length) for path in distinct]
@@ -116,11 +116,11 @@ def _pictures(source: Path) -> Iterator[tuple[Image.Image, Path | None]]:
 
 
 def open_picture(path: Path) -> Image.Image:
-    """Upright, in YCbCr."""
+    """Opens a picture, turns it upright and converts it to YCbCr."""
     try:
         with Image.open(path) as file:
             picture = ImageOps.exif_transpose(file)
-            if picture.mode.startswith("I;16"):  # which `convert` would clip, not scale
+            if picture.mode.startswith("I;16"):  # `convert` would clip 16-bit values instead of scaling them
                 picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
             return picture.convert("RGB").convert("YCbCr")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

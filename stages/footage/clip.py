@@ -9,18 +9,18 @@ import numpy as np
 from modelkiln_runtime.format.camera import Nv12Layout, nv12_layout
 from modelkiln_runtime.run.samples import Array
 
-CALIBRATION = (0.0, 0.02, -0.01)  # footage does not say; at zero, a warp's division would go untried
+CALIBRATION = (0.0, 0.02, -0.01)  # footage has none; it is not zero, so that the warp's division is tested
 
 _NEAR_A_TIE = 0.02  # pixels: far more than float32's error in a coordinate
 
 
 @dataclass(frozen=True)
 class Clip:
-    """Holds only the bytes that the warp reads, which for a driving model is one in twenty."""
+    """Frames for one camera. It keeps only the bytes that the warp reads: one in twenty, for a driving model."""
 
     camera: tuple[int, int]
-    matrices: dict[str, Array]  # this and the rest by view
-    places: dict[str, Array]  # in a frame
+    matrices: dict[str, Array]  # this and the later fields are keyed by view
+    places: dict[str, Array]  # the offsets in a frame of the bytes that are kept
     pixels: dict[str, Array]  # a row for each frame
 
     def __len__(self) -> int:
@@ -42,7 +42,7 @@ class Clip:
 
 
 def places_read(matrix: Array, model_size: tuple[int, int], layout: Nv12Layout, colour: bool) -> Array:
-    """Each place in a frame that a right warp may read."""
+    """Returns each offset in a frame that a correct warp may read."""
     read = np.zeros(layout.size, bool)
     for columns, rows in _nearest(matrix, model_size, (layout.width, layout.height)):
         read[rows * layout.stride + columns] = True
@@ -64,12 +64,15 @@ def _nearest(matrix: Array, size: tuple[int, int], source: tuple[int, int]) -> l
 
 @dataclass(frozen=True)
 class DriveLog:
-    """Each array has a row for each frame, but the states have one only for each of `judged_frames`."""
+    """What happened in a drive.
 
-    units: dict[str, Array] = field(default_factory=dict)  # the sha256 of each that ran
-    inputs: dict[str, Array] = field(default_factory=dict)  # the caller's
+    Each array has a row for each frame, but the states have rows only for `judged_frames`.
+    """
+
+    units: dict[str, Array] = field(default_factory=dict)  # the sha256 of each unit that ran
+    inputs: dict[str, Array] = field(default_factory=dict)  # the inputs that the caller supplied
     seen: dict[str, Array] = field(default_factory=dict)  # by view: what the warp gave
-    outputs: dict[str, Array] = field(default_factory=dict)  # by component: the main one
+    outputs: dict[str, Array] = field(default_factory=dict)  # each component's main output
     states_before: dict[str, Array] = field(default_factory=dict)
     states_after: dict[str, Array] = field(default_factory=dict)
 
@@ -82,7 +85,9 @@ class DriveLog:
 
 
 def judged_frames(length: int) -> list[int]:
-    """Those on which onnxruntime runs too: from the first, with no history, to the last, with all of it."""
+    """Picks up to eight frames for onnxruntime to run too, from the first, with no history, to the last, with all of
+    it.
+    """
     return sorted({round(share * (length - 1) / 7) for share in range(8)})
 
 

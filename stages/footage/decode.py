@@ -13,7 +13,7 @@ from stages.protocol.footage import DecodeFootage
 from stages.protocol.messages import Context
 
 _FRAMES = 140  # 7 s, which fill the longest history
-_DRIVER_FRAMES, _DRIVER_STRIDE = 8, 20  # that model has no history, and large pictures
+_DRIVER_FRAMES, _DRIVER_STRIDE = 8, 20  # driver monitoring has no history, and large pictures
 
 
 def run(params: DecodeFootage, context: Context) -> None:

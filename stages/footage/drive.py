@@ -24,7 +24,7 @@ _GIVEN = {
     "action_t": (0.25, 0.5),
     "calib": CALIBRATION,
 }
-_DESIRE_FRAMES = 15  # each desire in turn is held for so many
+_DESIRE_FRAMES = 15  # each desire in turn is held for this many frames
 
 
 def run(params: DriveFootage, context: Context) -> None:

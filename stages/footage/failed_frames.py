@@ -1,4 +1,4 @@
-"""After a drive failed: its judged frames as a component's samples, on which the search for a node can work."""
+"""Turns the judged frames of a failed drive into a component's samples, so that the failing node can be searched for."""
 
 from modelkiln_runtime.check.parity import ParityError
 from modelkiln_runtime.errors import KilnError

@@ -1,4 +1,4 @@
-"""Pictures into a warp and out of it."""
+"""Converts pictures to the frames that a warp takes, and a warp's output back to pictures."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from modelkiln_runtime.run.samples import Array
 
 
 def nv12_frame(luma: Array, chroma: Array, layout: Nv12Layout) -> Array:
-    """`chroma` is (H/2, W/2, 2)."""
+    """Lays luma and chroma out as an NV12 frame. `chroma` has the shape (H/2, W/2, 2)."""
     frame = np.zeros(layout.size, np.uint8)
     rows = frame[: layout.stride * (layout.luma_rows + layout.chroma_rows)].reshape(-1, layout.stride)
     rows[: layout.height, : layout.width] = luma
@@ -16,7 +16,7 @@ def nv12_frame(luma: Array, chroma: Array, layout: Nv12Layout) -> Array:
 
 
 def for_model_size(matrix: Array, view: str, model_size: tuple[int, int]) -> Array:
-    """A model of another size than usual sees the same view, in fewer or more pixels."""
+    """Scales a warp matrix, so that a model of an unusual size sees the same view in fewer or more pixels."""
     return matrix * np.array([*np.divide(MODEL_SIZES[view], model_size), 1], np.float32)
 
 

@@ -1,4 +1,4 @@
-"""validate:<model>:footage: holds a drive's log against the reference warp, history and networks.
+"""validate:<model>:footage: checks a drive's log against the reference warp, history and networks.
 
 The history is given the features that the release itself gave, so errors do not pile up over the drive, and each
 component is held to the tolerance that it has alone.
@@ -31,7 +31,7 @@ from stages.validate.parity import Tolerance, compare
 
 @dataclass(frozen=True)
 class Judged:
-    """One component on the judged frames."""
+    """One component's actual and expected outputs on the judged frames."""
 
     interface: Interface
     actual: list[dict[str, Array]]
@@ -84,13 +84,13 @@ def components(drive: Drive, log: DriveLog) -> Iterator[tuple[str, Judged]]:
 
 
 def _only(names: Collection[str], sample: Expected) -> Expected:
-    """A file may have outputs that `step` does not give."""
+    """Keeps only these outputs of a sample, since an ONNX file may have some that the runtime does not return."""
     allowed = {precision: {name: each[name] for name in names} for precision, each in sample.allowed.items()}
     return replace(sample, outputs={name: sample.outputs[name] for name in names}, allowed=allowed)
 
 
 def _samples(log: DriveLog, wiring: Wiring, judged: list[int]) -> Iterator[Sample]:
-    """All that the networks must have been given on each judged frame."""
+    """Yields the inputs that the networks should have been given on each judged frame."""
     shapes = {name: spec.shape for name, spec in wiring.inputs.items()}
     history = History(shapes, wiring.frame_skip, split="vision" in wiring.interfaces)
     series = log.seen | (_driving_series(log, wiring) if wiring.driving else {})
@@ -102,7 +102,7 @@ def _samples(log: DriveLog, wiring: Wiring, judged: list[int]) -> Iterator[Sampl
             inputs["input_img"] = series["driver"][frame]
         elif wiring.stateful:
             inputs["new_img"] = np.stack([series["road"][frame], series["wide"][frame]])
-        if wiring.desire:  # unless the model takes a history of them
+        if wiring.desire:  # a history of desires replaces this below, if the model takes one
             inputs[wiring.desire] = series["pulse"][frame]
         inputs |= history.inputs()
         yield Sample(f"frame {frame} of the footage", {name: inputs[name].reshape(shapes[name]) for name in shapes})

@@ -25,14 +25,14 @@ def _opened(path: Path) -> Iterator[tuple[av.container.InputContainer, av.VideoS
             if not container.streams.video:
                 raise KilnError(f"{path} holds no video: name a video, a folder of pictures or a segment's folder")
             stream = container.streams.video[0]
-            stream.codec_context.options = {"err_detect": "explode"}  # or it paints over damage
+            stream.codec_context.options = {"err_detect": "explode"}  # otherwise the decoder hides damage
             yield container, stream
     except (av.FFmpegError, OSError) as error:
         raise KilnError(f"{path} cannot be read as a video ({error.strerror}): copy it again") from None
 
 
 def frames(path: Path) -> Iterator[Image.Image]:
-    """Upright, in YCbCr with the camera's own values. Of a faster video, only `RATE` a second."""
+    """Yields upright YCbCr pictures, with the camera's own values. A faster video is thinned to `RATE` a second."""
     if _is_cut_short(path):
         raise KilnError(f"{path} is truncated: copy it again")
     start, last_tick, count = None, None, 0
@@ -68,7 +68,8 @@ def _is_cut_short(path: Path) -> bool:
         return True
     if (ending := _ending(path)) is None:
         return True
-    # The HEVC decoder reads past the end of a short frame without complaint. A whole one ignores what follows it.
+    # The HEVC decoder reads past the end of a truncated frame without complaint. So a frame is truncated if padding
+    # changes how it decodes.
     return is_hevc and kind in ("hevc", "mpegts") and _ending(path, padding=b"\xa5" * 64) != ending
 
 

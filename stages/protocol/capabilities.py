@@ -11,7 +11,7 @@ from stages.protocol.params import Out, Params, Query, Record, Uses
 
 
 class Capability(enum.StrEnum):
-    # A wing provides each of these.
+    # A wing (stages/accelerate) provides each of these.
     KERNEL_REPAIRS = "kernel repairs"
     BINARY_CACHE = "binary cache"
     QUICK_START = "quick start"
@@ -25,7 +25,7 @@ class Capability(enum.StrEnum):
     SPTG = "sptg"
     RETARGETING = "retargeting"
     THNEED = "thneed"
-    # The probe sees these in the artifacts that it builds.
+    # The probe observes these properties in the artifacts that it builds.
     SIDE_BY_SIDE = "loading side by side"
     NO_SCRATCH = "artifacts without scratch memory"
     REPEATABLE = "repeatable bytes"
@@ -34,7 +34,7 @@ class Capability(enum.StrEnum):
 @dataclass(frozen=True)
 class Provider:
     module: str  # its `look()` raises an exception if the tinygrad lacks what the capability uses
-    needs: Capability | None = None  # one that stands earlier in the table
+    needs: Capability | None = None  # a capability that this one needs, which must come earlier in the table
 
 
 PROVIDERS = {
@@ -86,7 +86,7 @@ CORE_ONLY = Capabilities(dict.fromkeys(PROVIDERS, "it was not asked for"))
 
 @dataclass(frozen=True)
 class ProbeToolchain(Params):
-    """Nothing in it belongs to a model, so one model's step runs, and the others restore it."""
+    """Finds which capabilities work. No field depends on the model, so it runs once and other models restore it."""
 
     stage, uses, typical_s = "probe.stage", Uses.DEVICE, 5
 
@@ -113,7 +113,7 @@ class FindCapabilities(Query[Capabilities]):
 
     stage = "tools.capabilities"
 
-    toolchain: dict[str, Any]  # all of the target's
+    toolchain: dict[str, Any]  # the target's whole toolchain
 
 
 _INSTALLED = tuple(

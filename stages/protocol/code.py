@@ -23,8 +23,8 @@ from modelkiln_runtime.format.toolchain import tinygrad_files
 from stages.collector import no_collections
 
 ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-PACKAGES = ("stages", "modelkiln_runtime")  # all that a stage can import of ours
-BOOT = "stages.process.boot"  # with which every stage's process starts
+PACKAGES = ("stages", "modelkiln_runtime")  # a stage can import only these of our packages
+BOOT = "stages.process.boot"  # every stage's process starts in this module
 CROSS = "stages.emulate"  # only a cross-build calls the functions that import this
 WINGS = ("stages.accelerate", CROSS, "modelkiln_runtime.fast")
 _PLAIN_DECORATORS = {"dataclass", "contextmanager", "cache"}  # any other may register what it decorates
@@ -34,10 +34,10 @@ _PARSING = threading.Lock()
 @dataclass(frozen=True)
 class Code:
     fingerprint: str
-    packages: tuple[str, ...]  # those of other people that it uses
+    packages: tuple[str, ...]  # the third-party packages that the code imports
 
     def libraries(self, versions: Mapping[str, str], on_device: bool) -> dict[str, str]:
-        """Those of `versions` that can change what this code makes. The others all use Python and NumPy.
+        """Returns those of `versions` that can change what this code makes. Python and NumPy always count.
 
         On a device NumPy only draws and carries arrays, and its patch releases keep both its streams and its pickles.
         """
@@ -58,7 +58,7 @@ def module_name(file: str) -> str:
 
 
 def reachable_code(files: Mapping[str, str], modules: Iterable[str], cross: bool) -> Code:
-    """Of `modules`, whole, and of what they use among `files`, which `source_files` gave."""
+    """Fingerprints all of `modules`, and the code that they use among `files`, which come from `source_files`."""
     statements = reachable_statements(files, modules, cross)
     text = "".join(f"{module} {each.digest}\n" for module in sorted(statements) for each in statements[module])
     imported = {name.partition(".")[0] for found in statements.values() for each in found for name in each.imports}
@@ -67,19 +67,19 @@ def reachable_code(files: Mapping[str, str], modules: Iterable[str], cross: bool
 
 @dataclass(eq=False)
 class Statement:
-    """One at the top level of a module. Each name of an import is a statement of its own."""
+    """A statement at the top level of a module. Each name of an import counts as a statement of its own."""
 
     lines: range
     defines: str | None  # None where running it may do more than bind one name
     is_import: bool
     digest: str = ""
-    names: set[str] = field(default_factory=set)  # that it may look up in its own module
-    members: set[str] = field(default_factory=set)  # that it may look up in another
-    imports: set[str] = field(default_factory=set)  # modules; some are only members of one
+    names: set[str] = field(default_factory=set)  # the names that it may look up in its own module
+    members: set[str] = field(default_factory=set)  # the names that it may look up in another module
+    imports: set[str] = field(default_factory=set)  # the dotted names that it imports; some are not modules
 
 
 def reachable_statements(files: Mapping[str, str], modules: Iterable[str], cross: bool) -> dict[str, list[Statement]]:
-    """By module, in the order of the source."""
+    """Returns the statements that `modules` can reach, by module and in the order of the source."""
     file_of, whole = {module_name(file): file for file in files}, set(modules)
     if unknown := whole - file_of.keys():
         raise KilnError(f"modelkiln has no module {min(unknown)}: install it again")
@@ -119,7 +119,7 @@ def reachable_statements(files: Mapping[str, str], modules: Iterable[str], cross
 
 
 def syntax_tree(source: bytes, path: str) -> ast.Module:
-    """For any thread.
+    """Parses source code, safely in any thread.
 
     Python 3.11.7 counts the depth of all threads' trees in one place, and raises a SystemError if anyone else parses
     before a tree is finished. Only a collection can let them.
@@ -152,7 +152,7 @@ def _statements(file: str, sha256: str) -> list[Statement]:
 
 
 def _is_inert(node: object) -> bool:
-    """A docstring, or what only a type checker reads."""
+    """Whether the node is a docstring, or code that only a type checker reads."""
     if isinstance(node, ast.If):
         return getattr(node.test, "id", None) == "TYPE_CHECKING" and not node.orelse
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

@@ -18,13 +18,13 @@ class Prepare(Params):
     source: File
     normalized: Normalized
     signature: Record[Signature]
-    kind: str | None  # of device to rewrite the graph for: cpu or gpu. None leaves it as it is, and writes no copy.
+    kind: str | None  # the kind of device to rewrite the graph for: cpu or gpu. With None, no rewritten copy is made.
     float64: bool  # whether the device has that type
     prepared: Out[File | None]
     parts: Out[File]
 
 
-# The folder into which `prepare` takes a graph apart, so that a compile needs no ONNX library.
+# These files are in the folder `parts`. `prepare` writes them so that a compile needs no ONNX library.
 ARCHITECTURE = "architecture.json"
 WHOLE = "whole.onnx"  # its large weights are references into the graph's own folder
 WEIGHTLESS = "weightless.onnx"
@@ -41,7 +41,7 @@ class Weight(TensorSpec):
 
 @dataclass(frozen=True)
 class Architecture:
-    """Graphs that differ only in weights have one digest, and compile alike."""
+    """A graph without its weights' values. Graphs that differ only in weights have one digest, and compile alike."""
 
     inputs: dict[str, TensorSpec]
     digest: str | None = None  # None where no weight could be taken out, and there is no WEIGHTLESS
@@ -55,7 +55,7 @@ class Capture:
 
     signature: Signature
     container: str
-    digest: str  # of the compile-time output, on the selftest's inputs
+    digest: str  # the hash of the output on the selftest's inputs, right after the compile
     capabilities: Capabilities  # those that the compile had
 
 
@@ -67,7 +67,7 @@ class Compiled:
 
 @dataclass(frozen=True)
 class Network:
-    """A component as it is compiled."""
+    """The files from which a component is compiled."""
 
     onnx: File
     parts: File
@@ -116,7 +116,7 @@ class CompileWarp(Compile):
     stage = "compile.warp"
 
     warp: Warp
-    signature: Record[Signature] | None = None  # an export's, in place of the runtime's own
+    signature: Record[Signature] | None = None  # an export gives its own signature in place of the runtime's
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class CompileFused(Compile):
 
     wiring: Record[Wiring]
     networks: dict[str, Network]  # by component
-    signature: Record[Signature] | None = None  # an export's, in place of the runtime's own
+    signature: Record[Signature] | None = None  # an export gives its own signature in place of the runtime's
 
 
 @dataclass(frozen=True)

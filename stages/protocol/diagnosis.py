@@ -17,13 +17,13 @@ class Node:
 
 @dataclass(frozen=True)
 class Survey:
-    nodes: dict[str, Node]  # of the source graph, by each of their results, and each after those that it reads
+    nodes: dict[str, Node]  # the source graph's nodes, by each of their results, in topological order
     wrongly_prepared: str | None  # the first value that the prepared graph gets wrong in onnxruntime itself
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Of a component's parity."""
+    """A component's failed parity check, with the samples that it failed on."""
 
     expected: File
     cause: str
@@ -56,7 +56,7 @@ class CutGraph(Params):
 
 
 def first_wrong(nodes: Mapping[str, Node], is_wrong: Callable[[str], bool | None]) -> str | None:
-    """A value that is wrong, though none that it comes from is. `is_wrong` gives None where it cannot tell.
+    """Finds a wrong value whose inputs are all right. `is_wrong` returns None if it cannot tell.
 
     Like `git bisect`, it tries the value that half of the suspects lead to, and trusts all that leads to a right one.
     """

@@ -35,7 +35,8 @@ class Subject:
     warp_device: str
     name: str | None = None  # only where the format `holds_name`
     tinygrad_commit: str | None = None  # only where it `holds_commit`
-    properties: dict[str, dict[str, str]] = field(default_factory=dict)  # by component, its ONNX file's
+    # The metadata properties of each component's ONNX file.
+    properties: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class ExportVerdict:
 
     entry: ExportEntry
     files: dict[str, str]  # the sha256 of each file that was validated
-    sources: dict[str, str]  # and of each ONNX file that it was made from
+    sources: dict[str, str]  # the sha256 of each ONNX file that the export was made from
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,9 @@ class Plugin:
     """A format from another package."""
 
     module: str
-    name: str  # of its class
-    files: dict[str, File]  # all of that package that it imports, by their paths below sys.path
-    ours: tuple[str, ...]  # the modules of ours that those import
+    name: str  # the name of its class
+    files: dict[str, File]  # each file of that package that it imports, by its path below sys.path
+    ours: tuple[str, ...]  # the modules of ours that those files import
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,9 @@ class FitExport(OfFormat):
     warp_device: str
     name: str | None
     holds_commit: bool
-    listing_problems: tuple[str, ...]  # not the id and the listing themselves, which would make it stale
+    listing_problems: tuple[str, ...]  # only the problems are passed, so a harmless edit of the listing repeats nothing
     subject: Out[Record[Subject]]
-    signatures: Out[dict[str, Record[Signature]]]  # of the units that are compiled for this export alone
+    signatures: Out[dict[str, Record[Signature]]]  # one for each unit that is compiled for this export alone
 
     @property
     def uses(self) -> Uses:

@@ -1,4 +1,4 @@
-"""How a stage failed. The pipeline decides by the kind, and only shows the words."""
+"""How a stage failed. The pipeline decides what to do from the kind of failure, never from its message."""
 
 from dataclasses import dataclass
 

@@ -13,7 +13,7 @@ class FetchLocal(Params):
     label: str  # the file as the user knows it
     sha256: str | None
     pieces: tuple[File, ...]  # the file, or its parts
-    index: File | None = None  # of those parts, with the whole file's hash
+    index: File | None = None  # the parts' index file, which holds the whole file's hash
     external: dict[str, File] = field(default_factory=dict)
 
 

@@ -16,8 +16,8 @@ class DecodeFootage(Params):
     stage, uses, typical_s = "footage.decode", Uses.LIBRARIES, 5
 
     footage: File
-    name: str  # a file's, which tells its kind and its camera
-    warps: tuple[Warp, ...]  # the model's, of which one is chosen
+    name: str  # the file's name, which tells its kind and its camera
+    warps: tuple[Warp, ...]  # the model's warps, of which one is chosen
     clip: Out[File]
 
 
@@ -35,7 +35,7 @@ class DriveFootage(Params):
 
 @dataclass(frozen=True)
 class Drive:
-    """All that it takes to judge one."""
+    """The files that are needed to judge a drive through footage."""
 
     clip: File
     log: File
@@ -54,7 +54,7 @@ class JudgeFootage(Params):
 
 @dataclass(frozen=True)
 class FindFailedFrames(Params):
-    """For the search for a node: the component that failed the judge, and the judged frames as its samples."""
+    """Finds the component that failed on footage, and writes the judged frames as samples for the search for a node."""
 
     stage, uses, cached, memory = "footage.failed_frames", Uses.LIBRARIES, False, 4
 

@@ -10,7 +10,7 @@ from stages.protocol.params import File, Out, Params, Record, Uses
 class Kernel:
     name: str
     launches: int
-    ms: float  # of all its launches
+    ms: float  # the time of all its launches together
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,14 @@ class Picture:
 class View:
     name: str
     frame: Picture
-    corners: tuple[tuple[float, float], ...]  # in that picture, of what the matrix selects
+    corners: tuple[tuple[float, float], ...]  # the corners, in `frame`, of the area that the matrix selects
     warped: Picture
 
 
 @dataclass(frozen=True)
 class Findings:
     kernels: tuple[Kernel, ...]  # the slowest first
-    untimed: str | None  # why there are none
+    untimed: str | None  # the reason, if no kernel could be timed
     views: tuple[View, ...]
 
 
@@ -42,7 +42,7 @@ class Inspect(Params):
     pieces: tuple[File, ...]  # the unit's file, or its parts
     container: str
     signature: Signature
-    camera: tuple[int, int] | None  # of a warp
+    camera: tuple[int, int] | None  # only a warp has one
     model_size: tuple[int, int]
     timed_on: str
     findings: Out[Record[Findings]]

@@ -15,14 +15,14 @@ from stages.protocol.failures import StageFailure
 from stages.protocol.params import Params, flatten
 
 _PICKLE_PROTOCOL = 5  # fixed, since a target may have another Python
-END_WARM = b"\n"  # in place of a request, this has a server end its warm process and answer with Exited
+END_WARM = b"\n"  # sent in place of a request, this makes a server end its warm process and answer with Exited
 
 
 @dataclass(frozen=True)
 class Context:
     """What a stage's `run` gets besides its parameters."""
 
-    toolchain: dict[str, Any]  # the part that it uses
+    toolchain: dict[str, Any]  # the part of the toolchain that the stage uses
     scratch: Path  # a folder that is removed after the request
     cache: Path  # the local cache, shared with other builds
 

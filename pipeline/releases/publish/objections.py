@@ -76,7 +76,7 @@ def _why_stale(project: Project, model: Model, manifest: Manifest, failed_step: 
     """
     if failed_step:
         return Objection("stale", f"its last build failed, at {failed_step}: mend that")
-    with contextlib.suppress(KilnError):  # where the toolchain cannot be had, `staleness` says so
+    with contextlib.suppress(KilnError):  # if the toolchain cannot be found, `staleness` says so
         if project.toolchains[Uses.TINYGRAD]["tinygrad"] != manifest.toolchain.tinygrad:
             return Objection("stale", "it was built with another tinygrad than the target's: build it again")
     if lacking := camera_problems(model, manifest):

@@ -1,4 +1,4 @@
-"""Carries a publication out: the files first, and a catalog only once all of them have been read back."""
+"""Sends a publication: the files first, and a catalog only once all of them have been read back."""
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.releases.publish.destination import Destination

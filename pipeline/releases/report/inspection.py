@@ -27,7 +27,7 @@ Inspected = dict[str, dict[str, Findings]]  # by model, then by unit
 def inspect(project: Project, releases: Mapping[str, ReleaseReader]) -> Inspected:
     display = Lines(project.paths, sys.stderr)
     executors = Executors(project, 1, display.warn)
-    executors.pushes = None  # a report only reads what others share
+    executors.pushes = None  # a report reads the remote cache, but never writes to it
     build = Build(project, display, BuildOptions(jobs=1, keep_going=True), executors)
     found: Inspected = {model: {} for model in releases}
     with contextlib.closing(executors), exclusive(project, display):
@@ -60,7 +60,10 @@ def _step(project: Project, model: str, release: ReleaseReader, unit: str) -> St
 
 
 def _obstacle(project: Project, release: ReleaseReader, unit: str, step: Step) -> str | None:
-    """A pickle is loaded only if it is the one that was validated, and only under the toolchain that made it."""
+    """Returns why the unit cannot be run, if so.
+
+    A pickle is loaded only if it is the one that was validated, and only under the toolchain that made it.
+    """
     file = release.manifest.units[unit].file
     recorded = [blob.sha256 for blob in release.manifest.files[file].pieces(file).values()]
     if list(project.digests.of(step.inputs).values()) != recorded:

@@ -21,5 +21,5 @@ def _row(cells: Iterable[str]) -> str:
 
 
 def _text(text: str) -> str:
-    """An underscore inside a word is no emphasis, so names stay readable in the source."""
+    """Escapes Markdown. An underscore inside a word means nothing there, so it is left alone to keep names readable."""
     return re.sub(r"[\\`*~\[\]<>|&$@#!]|(?<!\w)_|_(?![^\W_])|:(?=//)", r"\\\g<0>", " ".join(text.split()))

@@ -44,7 +44,7 @@ def render(target: str, models: Sequence[ModelRow], inspected: Inspected, timeli
 
 
 def _distinct_warps(inspected: Inspected) -> dict[tuple[str, tuple[View, ...]], list[str]]:
-    """Each different warp, with the models that ship it."""
+    """Returns each distinct warp, with the models that ship it."""
     warps: dict[tuple[str, tuple[View, ...]], list[str]] = {}
     for model, units in inspected.items():
         for unit, findings in units.items():

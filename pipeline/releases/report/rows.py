@@ -39,7 +39,7 @@ class UnitRow:
         return max(self.errors.values(), key=lambda error: error.share).worst if self.errors else None
 
     def cells(self) -> tuple[str, str, str, str]:
-        """Size, kernels, step time and error: the table of both the page and the Markdown."""
+        """Returns the size, kernels, call time and error, as both the page and the Markdown table show them."""
         kernels, step_ms = self.limits.get("kernels"), self.limits.get("step_ms")
         return (
             size(self.size) + (f" in {self.parts} parts" if self.parts else ""),
@@ -70,7 +70,7 @@ HEADINGS = ("Model", "State", "Unit", "Size", "Kernels", "Step time", "Tolerance
 
 
 def gather(project: Project) -> tuple[list[ModelRow], dict[str, ReleaseReader]]:
-    """A model that is on demand is looked at once it has been built."""
+    """Returns a row for each model, and the releases. An on-demand model is examined only if it has been built."""
     paths, everything = project.paths, project.variables.all
     wanted = [
         name
