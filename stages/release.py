@@ -50,7 +50,7 @@ def run(params: AssembleRelease, context: Context) -> None:
 
 
 def _unit(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> UnitEntry:
-    """Each report names the bytes that it is about, so no way of running steps can ship others on its word."""
+    """Makes a unit's manifest entry, after checking that each report is about the very bytes that are shipped."""
     report, selftest = params.units[name].report.read(), params.units[name].selftest.read()
     file = manifest.unit_file(name)
     sources = {sha256 for folder in params.sources.values() for sha256 in folder.files.values()}

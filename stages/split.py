@@ -29,7 +29,7 @@ def run(params: Split, context: Context) -> None:
 
 
 def single_files(shipped: Mapping[str, File]) -> dict[str, File]:
-    """By name in the release, with each export's folder opened."""
+    """Returns the files by their names in the release, with each export's folder replaced by the files in it."""
     files: dict[str, File] = {}
     for name, file in shipped.items():
         inside = {f"{name}/{inner}": File(file.path / inner, sha256) for inner, sha256 in file.files.items()}

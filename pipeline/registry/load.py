@@ -159,7 +159,7 @@ def _layers(document: Document, wanted: exports.WantedExport, *outer: schema.Spl
 
 
 def _split_rule(document: Document, where: Where, *layers: schema.Split) -> SplitRule:
-    """For each key, the first layer that has it wins."""
+    """Merges the `split` settings into a rule. Each key comes from the first layer that has it."""
 
     def setting(key: str) -> Any:
         return next(filter(None, (getattr(layer, key) for layer in layers)), None)

@@ -78,7 +78,7 @@ def _after(
 
 
 def _complaints(errors: dict[str, SourceError]) -> list[str]:
-    """Describes the errors, and sums up the 404s: a ref expands to many addresses, most of which never held the file."""
+    """Lists the errors, and only counts the 404s: most of the addresses that a ref expands to never held the file."""
     absent = [url for url, error in errors.items() if isinstance(error, Absent)]
     unsaid = absent[1:] if len(absent) > 3 else []
     said = [f"{public(url)} {error}" for url, error in errors.items() if url not in unsaid]

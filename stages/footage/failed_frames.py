@@ -1,4 +1,4 @@
-"""Turns the judged frames of a failed drive into a component's samples, so that the failing node can be searched for."""
+"""Turns the judged frames of a failed drive into a component's samples, for the search for the failing node."""
 
 from modelkiln_runtime.check.parity import ParityError
 from modelkiln_runtime.errors import KilnError

@@ -104,7 +104,7 @@ class RequireCapabilities(Params):
     stage = "metadata.requirements"
 
     capabilities: Record[Capabilities]
-    needed_by: dict[str, str]  # for each capability, the part of the registry that needs it
+    needed_by: dict[str, str]  # maps each capability to the part of the registry that needs it
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class Request:
 
     @property
     def kind(self) -> str:
-        """The stages in one folder are of one kind. A warm process serves only its own kind."""
+        """The stage's folder, such as `compile`. A warm process serves only requests of one kind."""
         return self.stage.partition(".")[0]
 
     @property
@@ -100,21 +100,21 @@ class Note:
 
 @dataclass(frozen=True)
 class Want:
-    """Asks for a file of the local cache from the remote one. The stage waits for an empty line."""
+    """Asks the pipeline to bring a file from the remote cache into the local one. The stage waits for an empty line."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Alone:
-    """Asks for every other stage to be paused, and waits for an empty line; or says that they may go on."""
+    """Asks the pipeline to pause every other stage, and waits for an empty line. With `is_on` false, they resume."""
 
     is_on: bool
 
 
 @dataclass(frozen=True)
 class Provisional:
-    """The run met a fault that may pass. Its outputs serve this build, and no later one."""
+    """The run met a fault that may be temporary. Its outputs serve this build, but are not kept for a later one."""
 
     reason: str
 

@@ -12,7 +12,10 @@ ReadEarly = dict[str, tuple[int, ...]]  # by operator, the inputs whose values t
 
 @dataclass(frozen=True)
 class Normalized:
-    """All that `prepare` needs to know of a tinygrad. So a bump that leaves these files alone does not repeat it."""
+    """The normalised graph.
+
+    `prepare` needs nothing else from tinygrad, so it stays fresh if a new one changes none of it.
+    """
 
     graph: File  # its large weights are references into the source's folder
     read_early: Record[ReadEarly]
@@ -24,7 +27,7 @@ class ReadComponent(Params):
 
     component: str
     onnx: File
-    output_slices: tuple[tuple[str, Bounds], ...]  # no dict, since their order is part of the key
+    output_slices: tuple[tuple[str, Bounds], ...]  # this is not a dict, because the order is part of the key
     input_shapes: dict[str, tuple[int, ...]]
     metadata: Out[File]
     interface: Out[Record[Interface]]

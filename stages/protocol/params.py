@@ -66,21 +66,21 @@ class Uses(enum.Enum):
 
 @dataclass(frozen=True)
 class Tuning:
-    """All of a target's entries in the tuning file. Only those of the kernels that the stage lists go into its key."""
+    """A target's entries in the tuning file. Only the entries for the stage's own kernels go into its key."""
 
     entries: Unkeyed[dict[str, str]]
     kernels: Out[Record[tuple[str, ...]]]
 
 
 class Params:
-    """A stage's outputs depend on these, on its inputs' content and on its toolchain, and on nothing else.
+    """The base of every stage's parameters. Outputs may depend only on these, the inputs' content and the toolchain.
 
     A subclass is a frozen dataclass. Its fields hold plain values, files, and tuples, dicts and dataclasses of those.
     """
 
-    cached = True  # False where making the outputs is no dearer than restoring them
+    cached = True  # False if making the outputs costs no more than restoring them
     memory = 0.0  # the stage's peak memory, as a multiple of its inputs' size
-    typical_s = 1.0  # weighs its progress until it has been timed
+    typical_s = 1.0  # the expected time, which the progress display uses until the step has been timed
     journal = ""  # the field, if any, that names a file of the user's to which the stage appends lines
 
     @property
@@ -108,22 +108,25 @@ class Query(Params, Generic[T]):
 
 @dataclass(slots=True)
 class Flat:
-    """Files go by the fields that lead to them, as in `units[vision].artifact`."""
+    """Parameters sorted into inputs, outputs and values.
+
+    A file is named by its field, as in `units[vision].artifact`.
+    """
 
     inputs: dict[str, str] = field(default_factory=dict)
     outputs: dict[str, str] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)  # all else that is keyed, as JSON would give it back
+    values: dict[str, Any] = field(default_factory=dict)  # everything else that is in the key, as JSON data
 
 
 def flatten(params: Params) -> Flat:
     flat = Flat()
     flat.values = _flatten(params, "", flat.inputs, flat.outputs) or {}
-    flat.values["writes"] = sorted(flat.outputs)  # being asked for a file may be all that sets two steps apart
+    flat.values["writes"] = sorted(flat.outputs)  # two steps may differ only in which optional files they write
     return flat
 
 
 def subject_of(name: str) -> str:
-    """What to call one of those files in a message."""
+    """Shortens a file's name from `flatten` for a message: `units[vision].artifact` becomes `vision`."""
     return name.partition("[")[2].partition("]")[0] or name.partition("/")[0]
 
 

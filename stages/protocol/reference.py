@@ -18,7 +18,7 @@ class MakeReference(Params):
 
 @dataclass(frozen=True)
 class Vision:
-    """The component whose features a policy is given."""
+    """The vision model's reference, from whose outputs a policy's reference takes its features."""
 
     interface: Record[Interface]
     expected: File

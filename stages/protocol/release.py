@@ -33,9 +33,9 @@ class RunSelftest(Params):
 @dataclass(frozen=True)
 class SplitRule:
     scheme: str
-    limit: int  # in bytes, as `part` is
+    limit: int  # this and `part` are in bytes
     part: int
-    only: tuple[str, ...] = ("*",)  # patterns of the files that it is for
+    only: tuple[str, ...] = ("*",)  # only files that match one of these patterns are cut
 
     def cuts(self, name: str, size: int) -> bool:
         return size > self.limit and any(fnmatchcase(Path(name).name, pattern) for pattern in self.only)
@@ -88,7 +88,7 @@ class AssembleRelease(Params):
     passes: Unkeyed[str] = ""  # a folder of `pass_file`s; `verify` adds a new pass to the release itself
 
     def manifest(self, tools: Toolchain, commit: str | None, sources: dict[str, dict[str, Blob]]) -> Manifest:
-        """With no units, files or exports yet."""
+        """Returns the release's manifest, without its units, files and exports."""
         if STAND_IN in tools.compiler:
             raise KilnError(
                 f"it was built with {tools.compiler}, which is enough for `validate` but which no car "
@@ -124,6 +124,9 @@ class AssembleRelease(Params):
 
 
 def pass_file(folder: str, manifest: Manifest) -> Path:
-    """Where a cross-build's pass on its device is kept. It holds for just these files, under this tinygrad."""
+    """Returns the file that keeps a cross-build's pass on its device.
+
+    A pass holds only for these bytes and tinygrad.
+    """
     files = {name: entry.sha256 for name, entry in manifest.files.items()}
     return Path(folder, f"{fingerprint(files | {'': manifest.toolchain.tinygrad})}.json")

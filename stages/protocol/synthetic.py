@@ -17,7 +17,7 @@ class Blueprint:
     slices: Slices | None
     opset: int = 20
     contiguous: bool = False  # uses the operator `Contiguous` of the domain org.tinygrad
-    unnamed_slices: Slices | None = None  # what the vector holds, in a file too old to say so
+    unnamed_slices: Slices | None = None  # the vector's layout, if the file is too old to carry `output_slices`
 
     @property
     def layout(self) -> Slices:

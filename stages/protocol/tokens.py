@@ -26,7 +26,7 @@ def authorization(url: str) -> dict[str, str]:
 
 
 def server_of(url: str) -> tuple[str, str, int] | None:
-    """Its scheme, host and port. None for what is no HTTP address."""
+    """Returns the scheme, host and port, or None if `url` is not an HTTP address."""
     try:
         parts = urlsplit(url)
         return parts.scheme, parts.hostname or "", parts.port or _PORTS[parts.scheme]

@@ -15,7 +15,7 @@ class Pinned:
 
 @dataclass(frozen=True)
 class Pin(Query[dict[str, Pinned]]):
-    """Takes each component's address, or else kinds of model to look for, with their components' candidates."""
+    """Downloads and hashes files: each component's `urls`, or else the first kind of model in `search` that exists."""
 
     stage = "tools.pin"
 
@@ -28,12 +28,12 @@ class Verify(Query[Verdict]):
     stage = "tools.verify"
 
     release: File
-    measurements: Out[File | None] = None  # a copy of the release's, with a cross-build's new pass or without its old
+    measurements: Out[File | None] = None  # a copy of the release's file, with a cross-build's pass updated
 
 
 @dataclass(frozen=True)
 class CopyTuned(Query[int]):
-    """Returns the number of kernels that were tuned."""
+    """Copies a release with timed work-group sizes, and returns the number of kernels that were tuned."""
 
     stage = "tools.tuned_copy"
 

@@ -42,7 +42,7 @@ def read_entries(path: Path, target: str) -> dict[str, str]:
 
 
 def add_entry(path: Path, target: str, key: str, options: str, remark: str) -> None:
-    """Appends, so that an interrupted search keeps what it found. Of two searches at once, the first to write wins."""
+    """Appends one result, so that an interrupted search keeps it. If two searches overlap, the first to write wins."""
     with locked(path), path.open("a+", encoding="utf-8") as file:
         if key in read_entries(path, target):
             return

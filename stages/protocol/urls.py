@@ -1,4 +1,4 @@
-"""What the fetch stage does with addresses."""
+"""Download addresses: their errors, their neighbours, and how to show them without credentials."""
 
 import re
 from urllib.parse import quote
@@ -8,7 +8,10 @@ _USERINFO = re.compile(r"(?:(?<=//)|^)(?:[^/?#]*|[^/?#:\[]*:(?!//|\d+[/?#]).*)@"
 
 
 class SourceError(Exception):
-    """What is wrong with one address, worded to follow it. A `passing` fault is worth another try, after `wait_s`."""
+    """A fault of one address, in words that follow the address.
+
+    A `passing` fault is worth another try after `wait_s`.
+    """
 
     def __init__(self, complaint: str, passing: bool = False, wait_s: float = 0) -> None:
         super().__init__(complaint)
@@ -20,7 +23,10 @@ class Absent(SourceError):
 
 
 def public(url: str) -> str:
-    """`url` without the parts that may hold credentials. It works on text because a malformed address is shown too."""
+    """Returns `url` without the parts that may hold credentials.
+
+    It does not parse, since a malformed URL is shown too.
+    """
     return re.split("[?#]", _USERINFO.sub("", url, count=1))[0]
 
 

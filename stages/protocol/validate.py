@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from modelkiln_runtime.run.samples import Array
 
 _KEPT_WHOLE = 32768  # more values than any driving model's output has
-_MOST_VALUES = 8192  # of a larger output
+_MOST_VALUES = 8192  # a larger output is sampled down to this many values
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Excerpt:
     """Every `stride`-th value of the flat output. The pipeline reads it without NumPy."""
 
     stride: int
-    typecode: str  # of the `array` module
+    typecode: str  # a type code of the `array` module
     data: str  # base64
 
     @classmethod
@@ -35,17 +35,17 @@ class Excerpt:
         return cls(stride, typecode, base64.b64encode(output.reshape(-1)[::stride].astype(typecode).tobytes()).decode())
 
     def values(self, span: slice) -> list[float]:
-        """Those that lie in a slice of the whole output."""
+        """Returns the kept values that lie within a slice of the whole output."""
         first, last = (None if bound is None else -(-bound // self.stride) for bound in (span.start, span.stop))
         return list(map(float, array.array(self.typecode, base64.b64decode(self.data))[first:last]))
 
 
 @dataclass(frozen=True)
 class Report:
-    """The same for equal builds. What varies between them is in Measurements."""
+    """The results of a validation that equal builds have in common. What varies between them is in Measurements."""
 
     artifact: str  # the sha256 of the file that was validated
-    sources: tuple[str, ...]  # and of each that it was validated against
+    sources: tuple[str, ...]  # the sha256 of each ONNX file that it was validated against
     signature: Signature
     container: str
     checks: Checks
@@ -59,7 +59,7 @@ class Measurements:
     step_ms: float | None
     host: str
     errors: dict[str, SliceError]
-    outputs: dict[str, Excerpt] = field(default_factory=dict)  # on the selftest's inputs, for `diff`
+    outputs: dict[str, Excerpt] = field(default_factory=dict)  # the outputs on the selftest's inputs, for `diff`
     allowed: dict[str, Excerpt] = field(default_factory=dict)  # how far each of those values may be off, where known
 
 
@@ -72,7 +72,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class OwnTolerance:
-    """A model's own, from the registry."""
+    """The tolerance that a model's entry in the registry sets."""
 
     atol: float | None = None
     rtol: float | None = None
@@ -80,7 +80,7 @@ class OwnTolerance:
 
 @dataclass(frozen=True)
 class Validation:
-    """One unit, and what it is held against. An export's validation has one for each JIT in its files."""
+    """One unit, and what it is checked against. An export's validation has one for each JIT in its files."""
 
     stage: ClassVar[str]
 

@@ -1,1 +1,1 @@
-"""What the compiled units are held against. Nothing here shares logic with what it checks."""
+"""Computes what the compiled units are checked against. Nothing here shares logic with what it checks."""

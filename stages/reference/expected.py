@@ -18,13 +18,13 @@ Arrays = dict[str, Array]
 
 @dataclass(frozen=True)
 class Expected:
-    """One sample, and what a unit must make of it."""
+    """One sample: its inputs, and the outputs that a unit must give."""
 
     label: str  # such as "a white frame"
     inputs: Arrays
     outputs: Arrays
     allowed: dict[str, Arrays]  # how far each value may be off, in each precision that can hold this sample
-    optional: bool = False  # it is of a kind that the model may never be meant for
+    optional: bool = False  # the model may not be meant for such inputs
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Response:
 
 @dataclass(frozen=True)
 class Slip:
-    """What a fused step would make of the last sample, if it read a queue one row off."""
+    """The outputs that a fused model would give for the last sample, if it read a queue one row off."""
 
     label: str
     outputs: Arrays
@@ -49,12 +49,12 @@ class Expectations:
     samples: list[Expected]
     responses: list[Response]
     slips: list[Slip]
-    selftest: list[Expected]  # its inputs, unless the model cannot take them; they serve `diff`, and are not judged
+    selftest: list[Expected]  # the selftest's sample, if the model can take it; only `diff` uses it
     sources: tuple[str, ...] = ()  # the sha256 of each ONNX file that these were made from
 
 
 def write(path: Path, expectations: Expectations) -> None:
-    """An index in JSON, in which a number stands for each array."""
+    """Writes an npz file of numbered arrays, with a JSON index in which each array is replaced by its number."""
     arrays: dict[str, Any] = {}
 
     def encode(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A fused step as the source files and a history with no queues compute it."""
+"""The reference for a fused model: the source ONNX files, with a history that uses no queues."""
 
 from collections.abc import Mapping
 
@@ -24,7 +24,7 @@ def unpacked(signature: Signature, inputs: Mapping[str, Array]) -> Arrays:
 
 
 class FusedStep:
-    """Gives each component's output by the component's name, and the states and the queue of features by theirs."""
+    """Computes one frame. The result holds each component's output, each state and the queue of features, by name."""
 
     def __init__(self, wiring: Wiring, references: Mapping[str, Reference]) -> None:
         self._wiring, self._references = wiring, references
@@ -68,7 +68,10 @@ class FusedStep:
         return name != "new_img" and not self.series_of(name)
 
     def _history(self, inputs: Mapping[str, Array]) -> History:
-        """The queues' rows and then this frame, whose features are yet to come."""
+        """Builds the history from the queues' rows and this frame.
+
+        This frame's features are zeros until they are computed.
+        """
         history = History.of(self._wiring)
         newest = {
             "road": inputs["warped"][0],

@@ -14,7 +14,7 @@ _DESIRES = ("desire_pulse", "desire")
 
 
 class History:
-    """Age 0 is the current frame. What lies before the first frame is zero."""
+    """Every past frame's values, by series. Age 0 is the current frame, and all before the first frame is zero."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], frame_skip: int, split: bool) -> None:
         self._shapes, self._skip, self._split = shapes, frame_skip, split
@@ -22,7 +22,7 @@ class History:
 
     @classmethod
     def of(cls, wiring: Wiring) -> Self:
-        """It takes nothing from the wiring's queues, which it is there to check."""
+        """Makes an empty history. It does not use the wiring's queues, because its job is to check them."""
         shapes = {name: spec.shape for name, spec in wiring.inputs.items()}
         return cls(shapes, wiring.frame_skip, split="vision" in wiring.interfaces)
 
@@ -51,12 +51,12 @@ class History:
         return inputs
 
     def _row_shape(self, name: str) -> tuple[int, ...]:
-        """Features are kept flat, however many sides the model gives them."""
+        """Returns the shape of one row of an input. Features are kept flat, however many axes the model gives them."""
         shape = self._shapes[name]
         return (6, *shape[2:]) if name in _IMAGES else (1, math.prod(shape[2:] or shape))
 
     def _ages(self, name: str, series: str) -> list[list[int]]:
-        """For each row of an input, oldest first, the ages that it is the maximum of."""
+        """Returns the ages behind each row of an input, oldest row first. The row is the maximum over those ages."""
         if name == "initial_state":
             return [[1]]
         count = self._shapes[name][1] // 6 if name in _IMAGES else self._shapes[name][1]

@@ -23,13 +23,13 @@ _DAY, _NIGHT = "a scene by day", "a scene by night"
 class Sample:
     label: str
     inputs: dict[str, Array]
-    optional: bool = False  # a model need not be able to take it, as a logarithm cannot take zeros
+    optional: bool = False  # the model may fail on it, as a logarithm fails on zeros
 
 
 @dataclass(frozen=True)
 class _Situation:
     picture: str
-    desire: int  # in the newest row; older rows take the others in turn. With 0 there is none in any row.
+    desire: int  # the newest row's desire; older rows take the others in turn. 0 means none in any row.
     pace: float  # from standing still to the highest speed; it also sets how long the delays are
 
 
@@ -51,7 +51,7 @@ _SPANS = {
 }
 _ONE_HOT = ("traffic_convention", "passenger", "driving_style")
 _FEATURES = ("features_buffer", "initial_state", "feat_q", "state_feat_q")
-# What a plain network's numbers get besides the usual ones from -1 to 1.
+# A plain network's float inputs get these samples too, besides the usual values from -1 to 1.
 _EXTREMES: dict[str, _Draw] = {
     "values that tie": lambda random, size: random.integers(-32, 33, size) / 8,
     "values of up to 10 either way": lambda random, size: random.uniform(-10, 10, size),
@@ -88,7 +88,7 @@ class Inputs:
         return samples + list(self._extremes(usual, random))
 
     def changes(self, samples: list[Sample]) -> Iterator[Sample]:
-        """Each holds what to replace in the first sample, so that one input differs, or one desire."""
+        """Yields changes to the first sample. Each replaces one input, or sets one desire."""
         for name, spec in self.arguments.items():
             if not _is_desire(name, spec):
                 yield Sample(name, {name: samples[1].inputs[name]})
@@ -117,7 +117,7 @@ class Inputs:
             yield Sample("large integers", {**usual, **self._fitted(values)}, optional=True)
 
     def _range(self, name: str) -> tuple[float, float] | None:
-        """As much of it as the input's type holds."""
+        """Returns the input's declared range, clipped to what its type can hold."""
         span, dtype = self.ranges.get(name), self.arguments[name].dtype
         if span is None or "float" in dtype:
             return span
@@ -127,12 +127,15 @@ class Inputs:
         return min(max(math.ceil(span[0]), least), most), min(max(math.floor(span[1]), least), most)
 
     def _is_free(self, name: str) -> bool:
-        """Nothing tells what its values are."""
+        """Whether nothing, neither its name nor the registry, tells which values the input takes."""
         spec, known = self.arguments[name], (*self.ranges, *_SPANS, *_ONE_HOT)
         return not (name in known or spec.bound or "mask" in name or _is_picture(name, spec) or _is_desire(name, spec))
 
     def _fitted(self, values: Mapping[str, Array]) -> dict[str, Array]:
-        """Floats are such as float16 holds exactly, so that they mean the same whichever type a graph takes."""
+        """Gives values their inputs' shapes, types and ranges.
+
+        Floats are rounded to float16, so that they mean the same whichever type a graph takes.
+        """
         fitted = {}
         for name, value in values.items():
             spec = self.arguments[name]
@@ -153,7 +156,7 @@ class Inputs:
             return low + _picture(spec.shape, situation.picture, random) * float(high - low) / 255
         if span:
             return _within(span, spec, number, random)
-        if "mask" in name:  # as a padded sequence has it: ones, then a few zeros
+        if "mask" in name:  # a padded sequence's mask is ones, then a few zeros
             return np.asarray(np.arange(size) % width < width - random.integers(0, width // 4 + 1), float)
         if "float" not in spec.dtype:
             return _within((0, (spec.bound or 2) - 1), spec, number, random)
@@ -164,7 +167,7 @@ class Inputs:
         if name in _ONE_HOT:
             return np.eye(1, size, number % size)
         if name in _FEATURES and self.features is not None and self.features.shape[1] == _feature_width(spec):
-            if number % 2:  # real ones look alike, which would hide a row that is read in place of another
+            if number % 2:  # real features look alike, which would hide a row that is read in place of another
                 return random.normal(0, np.sqrt(np.mean(np.square(self.features))), size)
             return self.features[random.integers(0, len(self.features), size // _feature_width(spec))]
         delay = np.interp(situation.pace, (0, 1), _DELAYS[::-1] if number % 2 else _DELAYS)
@@ -176,7 +179,7 @@ class Inputs:
 
 
 def _feature_width(spec: Argument) -> int:
-    """The big model's features have two sides."""
+    """Returns the size of one row of features, which in the big model has two axes."""
     return math.prod(spec.shape[2:] or spec.shape[-1:])
 
 
@@ -202,7 +205,7 @@ def _within(span: tuple[float, float], spec: Argument, number: int, random: np.r
 
 
 def _large_integers(spec: Argument, random: np.random.Generator) -> Array:
-    """Past what float32 holds exactly, with room for a few products."""
+    """Draws integers that are too large for float32 to hold exactly, but leave room for a few products."""
     limits = np.iinfo(spec.dtype)
     if limits.bits <= 16:
         return random.integers(limits.min, limits.max, spec.size, endpoint=True)
@@ -210,7 +213,7 @@ def _large_integers(spec: Argument, random: np.random.Generator) -> Array:
 
 
 def _picture(shape: tuple[int, ...], kind: str, random: np.random.Generator) -> Array:
-    """From 0 to 255. Where the channels come in sixes, the last two of each six are colour."""
+    """Draws a picture with values from 0 to 255. If the channels come in sixes, the last two of each six are colour."""
     size = math.prod(shape)
     if len(shape) > 2:
         height, width = shape[-2:]
@@ -236,7 +239,7 @@ def _picture(shape: tuple[int, ...], kind: str, random: np.random.Generator) -> 
 
 
 def _patches(height: int, width: int, random: np.random.Generator) -> Array:
-    """Edges at every scale, as in a photograph. Noise alone averages out, and would look grey to a model."""
+    """Draws edges at every scale, as a photograph has. Noise alone averages out, and would look grey to a model."""
     total = np.zeros((height, width))
     for cells, weight in ((2, 0.7), (5, 0.55), (13, 0.4), (37, 0.25)):
         rows, columns = (np.arange(side) * cells // side for side in (height, width))

@@ -1,4 +1,4 @@
-"""Makes all that a network or a fused step is held against."""
+"""Makes the samples and expected outputs that a network or a fused model is checked against."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -19,8 +19,8 @@ from stages.reference.noise import Jumps
 from stages.reference.tolerance import Model, NotFinite, expect
 
 _SELFTEST = "the selftest's inputs"
-_OWN_FEATURES = 4  # samples
-_LOUD = 4.0  # times the size of real features
+_OWN_FEATURES = 4  # a model's own features are taken from this many samples
+_LOUD = 4.0  # one sample's past features are this many times the size of real ones
 
 
 def for_network(
@@ -32,7 +32,10 @@ def for_network(
     features: Array | None = None,
     seed: int = 0,
 ) -> Expectations:
-    """A policy may be well behaved only on what its own vision model gives, which are the `features`."""
+    """Makes a network's expectations.
+
+    A policy's inputs use `features` from its own vision model, since it may behave well only on those.
+    """
     inputs = Inputs(signature.arguments, plain, ranges or {}, features)
     if features is None and not plain and (span := _fed_back(interface)):
         inputs = _with_own_features(reference, inputs, interface.main_output, span, seed)
@@ -98,7 +101,7 @@ def _slips(model: FusedStep, wiring: Wiring, inputs: Arrays) -> Iterator[Slip]:
 
 
 def _fed_back(interface: Interface) -> slice | None:
-    """Where a model that feeds itself gives its features."""
+    """Returns the slice of the output that is fed back as features, if the model feeds itself."""
     if "initial_state" in interface.inputs:
         return slice(-interface.inputs["initial_state"].size, None)
     takes_features = {"features_buffer", "state_feat_q"} & interface.inputs.keys()
@@ -106,7 +109,7 @@ def _fed_back(interface: Interface) -> slice | None:
 
 
 def _with_own_features(model: Model, inputs: Inputs, output: str, span: slice, seed: int) -> Inputs:
-    """Those that it gives at the start of a drive, when its past features are zeros."""
+    """Gives `inputs` the features that the model itself makes at the start of a drive, when its past ones are zeros."""
     rows = [model(each.inputs)[output] for each in inputs.without_features().samples(seed)[:_OWN_FEATURES]]
     return replace(
         inputs, features=np.nan_to_num(np.stack([row.reshape(-1)[span] for row in rows]), posinf=0, neginf=0)
@@ -121,7 +124,10 @@ def _expectations(model: Model, inputs: Inputs, drawn: list[Sample], selftest: A
 
 
 def _response(model: Model, base: Expected, change: Sample) -> Response | None:
-    """A move of a quarter of the tolerance is too small for parity to see, and too large for rounding to swallow."""
+    """Finds the outputs that a change clearly moves.
+
+    A quarter of the tolerance is too little for parity to notice, but too much for rounding to hide.
+    """
     try:
         outputs = model(base.inputs | change.inputs)
     except KilnError:  # the inputs of two samples need not fit together

@@ -46,7 +46,10 @@ class Traits:
 
 
 class Reference:
-    """Making one loads the graph, and so refuses what onnxruntime cannot take. No weight is read until it is called."""
+    """Runs a source model in onnxruntime.
+
+    Creating one refuses a graph that it cannot load, but reads no weights yet.
+    """
 
     def __init__(self, folder: Path, flat: onnx.ModelProto | None = None) -> None:
         self._folder, source = folder, flat or onnx_graph.read_flat(folder)
@@ -61,7 +64,7 @@ class Reference:
 
     def _first_loadable(self, models: Iterator[onnx.ModelProto]) -> tuple[onnx.ModelProto, dict[str, Declared]]:
         model = next(models)
-        for node in onnx_graph.nodes(model.graph):  # so that its errors say which they mean
+        for node in onnx_graph.nodes(model.graph):  # numbered names let us trace onnxruntime's errors to a node
             node.name = _NODE_NAME.format(len(self._numbered))
             self._numbered.append(node.output[0])
         try:
@@ -76,11 +79,11 @@ class Reference:
         return self._widened_session(self._copy())
 
     def __call__(self, inputs: Mapping[str, Array], added: Noise | None = None, draw: int = 0) -> dict[str, Array]:
-        """Takes the inputs that it needs from `inputs`. Each `draw` gives other errors."""
+        """Runs the model, with rounding errors if `added` is given. Each `draw` gives different errors."""
         session, feed = self._with(added) if added else self._exact, self._feed(inputs)
         try:
             results = session.run(None, feed | (noise.factors(draw) if added else {}))
-        except Exception as error:  # its errors share no base class
+        except Exception as error:  # onnxruntime's errors share no base class
             subject, cause = self._explained(error)
             raise KilnError(
                 f"onnxruntime cannot run {subject} (are its `input_shapes` and `input_ranges` right?): {cause}"
@@ -92,7 +95,7 @@ class Reference:
         return feed | {name: feed[name].astype(np.float32) for name in feed if self._declared[name].type in HALVES}
 
     def writer_of(self, value: str) -> str:
-        """As in "the Log that gives y"."""
+        """Describes the node that writes a value, as in "the Log that gives y"."""
         nodes = onnx_graph.nodes(onnx_graph.read_flat(self._folder).graph)
         return next((f"the {onnx_graph.describe(node)}" for node in nodes if value in node.output), value)
 
@@ -137,7 +140,10 @@ class Reference:
         return copy.deepcopy(self._model)
 
     def _declared_tensors(self, source: onnx.ModelProto) -> dict[str, Declared]:
-        """Asked of onnxruntime, which knows the operators of more domains than onnx's own inference does."""
+        """Returns each tensor's type and shape.
+
+        onnxruntime is asked, since it knows more operators than onnx's inference.
+        """
         model = copy.deepcopy(source)
         graph = model.graph
         inner = [name for node in graph.node for name in node.output if name and name not in self._outputs]
@@ -160,11 +166,11 @@ class Reference:
     def _session(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the graph's own: see `widen`
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # `widen` relies on the graph's own order
         options.intra_op_num_threads = 1  # other steps have the other cores
         options.log_severity_level = 4
-        options.add_session_config_entry("session.disable_prepacking", "1")  # which would copy the weights
-        folder = os.fsencode(self._folder)  # as bytes, since its name need not be UTF-8
+        options.add_session_config_entry("session.disable_prepacking", "1")  # prepacking would copy the weights
+        folder = os.fsencode(self._folder)  # the folder's name need not be UTF-8
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         try:
             return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
@@ -176,7 +182,7 @@ class Reference:
             ) from None
 
     def _explained(self, error: Exception) -> tuple[str, str]:
-        """The node that it is about, and its words without their place in onnxruntime's source."""
+        """Returns the node that an error is about, and its message without the location in onnxruntime's source."""
         subject, cause = "the ONNX file", _IN_THE_SOURCE.sub("", " ".join(str(error).split()))
         if named := _NAMED_NODE.search(cause):
             result = self._numbered[int(named[1])]

@@ -19,15 +19,15 @@ from stages.reference.rewriting import HALVES, Declared, Writer
 _FACTOR, _INVERSE, _DICE = "modelkiln factor", "modelkiln inverse", "modelkiln dice"
 _DICE_COUNT = 8191  # a prime, so that the numbers do not repeat along any side of a tensor
 
-# A small error in what these read can make a large one in what they give.
+# A small error in these operators' inputs can cause a large one in their outputs.
 _CHOICES = {
     *("ArgMax", "ArgMin", "TopK", "Hardmax", "Sign", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
     *("ThresholdedRelu", "Shrink", "Mod"),
 }
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "Round", "Floor", "Ceil"}
-_REQUANTISERS = ("QLinear", "QGemm")  # how their names begin
+_REQUANTISERS = ("QLinear", "QGemm")  # these are prefixes of operators' names
 _CLAMPS = {"Relu", "Clip", "Max", "Min"}
-_NEAR_A_LIMIT = 2.0**-5  # of the mean size of what is clamped
+_NEAR_A_LIMIT = 2.0**-5  # a share of the mean size of the values that are clamped
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 # These move or pick values, and round none.
 _EXACT = {
@@ -43,19 +43,19 @@ _AROUND_ONE = {
     *("Tanh", "Erf", "Elu", "Selu", "Celu", "Softplus", "LogSoftmax", "Sinh", "Asinh", "Acosh", "Atanh", "Asin"),
     *("Acos", "Atan", "Cos", "Tan", "HardSigmoid"),
 }
-_GATED = {"Gelu", "FastGelu", "BiasGelu", "Mish", "HardSwish"}  # the input times such a difference
+_GATED = {"Gelu", "FastGelu", "BiasGelu", "Mish", "HardSwish"}  # these multiply their input by such a difference
 _SIGMOID_UNDERFLOW = 2.0**-8  # in float16, 1 / (1 + e^-x) is 0 where e^-x overflows; rounding this errs by as much
 
 
 class Rounding(enum.Enum):
-    NONE = enum.auto()  # what the others are measured from, where `Roundings.clamps` make that differ
-    SINGLE = enum.auto()  # every result to float32
-    DECLARED = enum.auto()  # those that the file has as float16, to that
-    HALF = enum.auto()  # every result to float16
+    NONE = enum.auto()  # the baseline for the others, which differs from the exact run if there are `Roundings.clamps`
+    SINGLE = enum.auto()  # every result is rounded to float32
+    DECLARED = enum.auto()  # results that the file declares as float16 are rounded to that
+    HALF = enum.auto()  # every result is rounded to float16
 
 
 class Jumps(enum.Enum):
-    """What, in a graph, can turn an error that a few runs did not meet into one that is far larger."""
+    """The kinds of operator that can turn a small error into a far larger one, which a few noisy runs may miss."""
 
     NONE = enum.auto()
     CHOICES = enum.auto()
@@ -70,7 +70,7 @@ def factors(draw: int) -> dict[str, Array]:
 
 
 class Roundings:
-    """Where a sorted graph rounds. What no input reaches is left out: it includes every shape and index."""
+    """Finds where a sorted graph rounds. Values that depend on no input, such as shapes and indices, are left out."""
 
     def __init__(self, graph: GraphProto, declared: Mapping[str, Declared]) -> None:
         self._declared = declared
@@ -113,7 +113,7 @@ class Roundings:
         return node.op_type not in _EXACT
 
     def _divides_exactly(self, node: NodeProto) -> bool:
-        """Then a tie is a tie on every device, and must be rounded by the operator's rule."""
+        """Whether the node quantises by a power of two. A tie is then exact on every device, so no noise is allowed."""
         return node.op_type == "QuantizeLinear" and node.input[1] in self._powers_of_two
 
     def _jumps(self, node: NodeProto) -> Jumps:
@@ -124,7 +124,7 @@ class Roundings:
         return Jumps.CHOICES if node.op_type in _CHOICES else Jumps.NONE
 
     def insert(self, graph: GraphProto, rounding: Rounding, shake: float, opset: int) -> None:
-        """`graph` is a copy of the one that this was made from. It gains the inputs of `factors`.
+        """Adds rounding to `graph`, a copy of the one that was analysed. It gains the inputs that `factors` gives.
 
         With `shake`, each value is not rounded but moved at random, by up to that many times what rounding could.
         """
@@ -183,7 +183,7 @@ def _gain(writer: Writer, value: str, reach: float, seed: int, opset: int) -> st
 
 
 def _reflect(writer: Writer, clamp: NodeProto, value: str) -> None:
-    """A value that a Relu holds at 0 shows no error, however near it is to being let go.
+    """Keeps a clamp from hiding errors: a value that a Relu holds at 0 shows none, however near to 0 it was.
 
     So what lies just past the limit is mirrored back inside it, and brings its error along.
     """
@@ -197,7 +197,7 @@ def _reflect(writer: Writer, clamp: NodeProto, value: str) -> None:
 
 
 def _offset(writer: Writer, node: NodeProto, precision: int) -> str | None:
-    """What an operator's result is, in effect, added to while it is rounded."""
+    """Returns the number that an operator in effect adds to its result while rounding it, if there is one."""
     if node.op_type in _GATED:
         return str(node.input[0])
     if node.op_type in _AROUND_ONE:
@@ -213,7 +213,10 @@ def _is_power_of_two(tensor: TensorProto) -> bool:
 
 
 def _last_clamps(graph: GraphProto, inexact: set[str]) -> dict[int, str]:
-    """Those that reach an output with no product after them to mix their values: each node's number, and its input."""
+    """Finds the clamps that reach an output with no product after them.
+
+    Returns each one's input, by its node's number.
+    """
     unmixed, clamps = {value.name for value in graph.output}, {}
     for number, node in reversed(list(enumerate(graph.node))):
         if node.op_type not in _PRODUCTS and not unmixed.isdisjoint(node.output):

@@ -1,4 +1,4 @@
-"""onnx writes a new opset, and a new version of an operator, some time before onnxruntime takes it."""
+"""Moves a model to an opset that onnxruntime takes, since onnx releases opsets before onnxruntime supports them."""
 
 import functools
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import onnxruntime
 from modelkiln_runtime.errors import KilnError
 from stages.onnx_io import onnx_graph
 
-SURE_OPSET, _SURE_IR_VERSION = 21, 10  # of the oldest onnxruntime that modelkiln allows
+SURE_OPSET, _SURE_IR_VERSION = 21, 10  # the oldest onnxruntime that modelkiln allows takes these
 
 
 def equals(model: onnx.ModelProto) -> Iterator[onnx.ModelProto]:
@@ -19,7 +19,7 @@ def equals(model: onnx.ModelProto) -> Iterator[onnx.ModelProto]:
     version = next(version for version in range(min(own, known), 0, -1) if _takes(version))
     if own > known:
         raise KilnError(f"the file has opset {own}, which is newer than onnx knows: export it at opset {version}")
-    if own == 7:  # the next only lets more operators broadcast, as the noisy runs need
+    if own == 7:  # opset 8 only lets more operators broadcast, which the noisy runs need
         next(each for each in model.opset_import if not each.domain).version = 8
     while True:
         if own > version and _last_change(model, own) > version:
@@ -47,6 +47,6 @@ def _takes(opset: int) -> bool:
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
         onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    except Exception:  # its errors share no base class
+    except Exception:  # onnxruntime's errors share no base class
         return False
     return True

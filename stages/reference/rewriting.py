@@ -12,13 +12,13 @@ from stages.onnx_io import onnx_graph
 
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-# Where the weights and their zero point are, among an integer product's inputs.
+# This gives the positions of the weights and of their zero point among an integer product's inputs.
 _INTEGER_PRODUCTS = {
     **dict.fromkeys(("MatMulInteger", "ConvInteger"), (1, 3)),
     **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), (3, 5)),
 }
 
-# Where the weights are, for those that have no `kernel_shape`.
+# This gives the position of the weights, whose shape stands in for a missing `kernel_shape`.
 _WINDOWS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3, "AveragePool": 0, "MaxPool": 0}
 
 
@@ -54,7 +54,7 @@ class Writer:
 
 
 def widen(graph: GraphProto) -> None:
-    """Weights stay on disk, and each is cast just before its first use, so they are never all widened."""
+    """Makes the graph compute in float32. Each weight is cast just before its first use, to save memory."""
     del graph.value_info[:]
     weights = {tensor.name for tensor in graph.initializer if tensor.data_type in HALVES}
     writer = Writer(graph, "wide")
@@ -84,7 +84,10 @@ def widen(graph: GraphProto) -> None:
 
 
 def disguise_bfloat16(graph: GraphProto) -> dict[int, int]:
-    """As float16, if there is none, so that onnxruntime can tell each value's type. Gives what stands for what."""
+    """Relabels bfloat16 as float16, if the graph has no float16, so that onnxruntime can infer each value's type.
+
+    Returns the original type for each substitute.
+    """
     settings = (item for node in onnx_graph.nodes(graph) for item in node.attribute if item.name in _TYPE_ATTRIBUTES)
     fields = [
         *((item, "i") for item in settings),
@@ -106,13 +109,13 @@ def avoid_faults(graph: GraphProto, declared: Mapping[str, Declared]) -> None:
             _spell_out_padding(node, declared)
         if node.op_type in _INTEGER_PRODUCTS:
             _make_weights_unsigned(writer, node, declared)
-        elif node.op_type == "TopK":  # of the orders that `sorted=0` allows, the one that can be compared
+        elif node.op_type == "TopK":  # `sorted=0` allows any order, and only a sorted one can be compared
             onnx_graph.arrange(node.attribute, [item for item in node.attribute if item.name != "sorted"])
         writer.keep(node)
 
 
 def spell_out_sigmoids(graph: GraphProto) -> None:
-    """onnxruntime's own is off by up to 1e-7, which is all of a small probability. The graph must be float32."""
+    """Replaces Sigmoid in a float32 graph. onnxruntime's is off by up to 1e-7, which swamps a small probability."""
     writer = Writer(graph, "sigmoid")
     for node in writer.nodes:
         if node.op_type == "Sigmoid":

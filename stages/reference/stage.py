@@ -1,4 +1,4 @@
-"""reference:<model>:<unit>"""
+"""reference:<model>:<unit>: writes the inputs and the expected outputs that validation uses, for every target."""
 
 import hashlib
 from dataclasses import replace
@@ -12,7 +12,7 @@ from stages.reference.network import Reference
 def run(params: NetworkReference | FusedReference, context: Context) -> None:
     folders = params.sources.values() if isinstance(params, FusedReference) else [params.onnx]
     sources = tuple(sha256 for folder in folders for sha256 in folder.files.values())
-    # Each file gets inputs of its own, so that what one model's happen to miss is not missed by a whole catalog's.
+    # The seed depends on the files, so that a fault which one model's inputs miss is not missed by a whole catalog.
     seed, ranges = int(hashlib.sha256("".join(sources).encode()).hexdigest(), 16), params.input_ranges
     if isinstance(params, FusedReference):
         references = {name: Reference(folder.path) for name, folder in params.sources.items()}

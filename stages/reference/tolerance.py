@@ -12,15 +12,15 @@ from stages.reference.inputs import Sample
 from stages.reference.network import Noise, Traits
 from stages.reference.noise import Jumps, Rounding
 
-FLOORS = 20  # a value may be off by so many times its floor
+FLOORS = 20  # a value may be off by this many times its noise floor
 # A float32 sum is rounded at every term, in an order of the compiler's choosing. A float16 sum is kept in float32.
 _SUMMING = 8
-_HALF_ERROR, _SINGLE_ERROR = 0.43 * 2.0**-11, 0.43 * 2.0**-24  # of one rounding: its mean size, relative to the value
+_HALF_ERROR, _SINGLE_ERROR = 0.43 * 2.0**-11, 0.43 * 2.0**-24  # the mean relative error of one rounding
 _SMALLEST_HALF, _SMALLEST_SINGLE = 2.0**-25, 2.0**-126  # many devices take a subnormal float32 for 0
 _SHAKE, _PAST_THE_SHAKE = 8, 1.25
 _SHAKES = {Jumps.NONE: 0, Jumps.CHOICES: 32, Jumps.STEPS: 32}
-_FEWEST_POOLED = 6  # samples
-_DRAWS = {1 << 19: 16, 1 << 21: 6, 1 << 27: 4, 1 << 62: 3}  # for each sample, up to a size of model
+_FEWEST_POOLED = 6  # noise floors are pooled over at least this many samples
+_DRAWS = {1 << 19: 16, 1 << 21: 6, 1 << 27: 4, 1 << 62: 3}  # noisy runs for each sample, by the model's size
 
 
 class NotFinite(KilnError):
@@ -40,7 +40,10 @@ class Model(Protocol):
 
 
 def expect(model: Model, samples: Sequence[Sample], precisions: Sequence[str] = (DECLARED, HALF)) -> list[Expected]:
-    """The floors are pooled, so give it six samples or more. An optional one that the model cannot take is left out."""
+    """Returns each sample's outputs and tolerances.
+
+    Noise floors are pooled, so give it six samples or more. An optional sample that the model cannot take is left out.
+    """
     taken = [(sample, outputs) for sample in samples if (outputs := _exact(model, sample)) is not None]
     runs, traits = _NoisyRuns(model, taken), model.traits
     allowed = {}
@@ -69,7 +72,7 @@ def expect(model: Model, samples: Sequence[Sample], precisions: Sequence[str] = 
 
 
 def expect_of_few(model: Model, samples: list[Sample]) -> list[Expected]:
-    """Where there are too few samples to pool, each is taken again, with other errors. None may be optional."""
+    """Does what `expect` does, but repeats the samples until there are enough to pool. None may be optional."""
     return expect(model, samples * -(-_FEWEST_POOLED // len(samples)))[: len(samples)]
 
 
@@ -93,7 +96,7 @@ class _NoisyRuns:
         self._unrounded = [model(sample.inputs, unrounded) if model.traits.clamps else exact for sample, exact in taken]
 
     def allowed(self, rounding: Rounding) -> list[Arrays]:
-        """For each sample. It is empty for an optional one that overflows."""
+        """Returns each sample's tolerances. They are empty for an optional sample that overflows."""
         traits, single = self._model.traits, rounding is Rounding.SINGLE
         margin = _SUMMING if single else 1
         error, smallest = (_SINGLE_ERROR, _SMALLEST_SINGLE) if single else (_HALF_ERROR, _SMALLEST_HALF)
@@ -111,7 +114,7 @@ class _NoisyRuns:
                 bounds = np.zeros(exact.shape, np.uint8)
             if any(shaken):
                 jumps = np.stack([(shaken[at] or floors[at] or {})[name] for at in held])
-                if traits.jumps is Jumps.STEPS:  # one value that falls the other way tips over others
+                if traits.jumps is Jumps.STEPS:  # one value that is quantised differently can change many others
                     jumps = np.maximum(jumps, np.median(jumps, axis=0))
                 bounds = np.maximum(bounds, _PAST_THE_SHAKE * jumps)
             for at, bound in zip(held, bounds, strict=True):
@@ -119,7 +122,10 @@ class _NoisyRuns:
         return allowed
 
     def _spread(self, added: Noise, draws: int, largest: bool) -> Iterator[Arrays | None]:
-        """For each sample, the largest error of each value, or the root of its mean square. None is an overflow."""
+        """Yields each sample's errors: the largest for each value, or their root mean square.
+
+        None means an overflow.
+        """
         for number, (sample, true) in enumerate(self._taken):
             exact = true if added.shake else self._unrounded[number]
             judged = [name for name, each in exact.items() if largest or each.dtype.kind == "f"]
@@ -130,14 +136,14 @@ class _NoisyRuns:
                     if not np.array_equal(outputs[name], exact[name]):
                         error = np.abs(outputs[name].astype(np.float64) - exact[name])
                         finite &= bool(np.isfinite(error).all())
-                        error = np.nan_to_num(error, posinf=0)  # an overflow excuses nothing
+                        error = np.nan_to_num(error, posinf=0)  # an overflow must not widen a tolerance
                         join = np.maximum if largest else np.hypot
                         totals[name] = join(totals[name], error if largest else error / draws**0.5).astype(np.float32)
             yield totals if finite or not sample.optional else None
 
 
 def _pooled(own: Array) -> Array:
-    """A sample's few runs may all err little by chance, so a value's floor is at least its usual one.
+    """Raises each value's floor to its usual one, since one sample's few runs may all err little by chance.
 
     Some samples are noisier throughout, as a flat picture or large inputs are. They do not raise the others' floors.
     """

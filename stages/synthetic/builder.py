@@ -36,7 +36,7 @@ class Value:
 
 
 class Graph:
-    """Computes in the dtype of the blueprint's first output."""
+    """An ONNX graph that is being written. It computes in the dtype of the blueprint's first output."""
 
     def __init__(self, blueprint: Blueprint, seed: int, spool: IO[bytes]) -> None:
         self.blueprint = blueprint
@@ -48,7 +48,10 @@ class Graph:
         self._count = 0
 
     def random(self, shape: Shape, deviation: float) -> NDArray[np.float32]:
-        """Uniform about 0. Made from raw bits, which unlike NumPy's distributions stay the same between versions."""
+        """Draws uniform values about 0.
+
+        It uses raw bits, which unlike NumPy's distributions stay the same between versions.
+        """
         count = math.prod(shape)
         values = self._bits.random_raw(count // 4 + 1).view(np.int16)[:count].astype(np.float32)
         values *= deviation * math.sqrt(3) / 2**15
@@ -99,7 +102,7 @@ class Graph:
         return parts
 
     def linear(self, value: Value, weights: NDArray[Any], bias: float = 0.1) -> Value:
-        """Takes weights of (outputs, inputs), and the deviation of the bias."""
+        """Adds a dense layer with a random bias. `weights` is (outputs, inputs), and `bias` is the bias's deviation."""
         return self.affine(value, weights, self.random((len(weights),), bias))
 
     def affine(self, value: Value, weights: NDArray[Any], bias: NDArray[Any]) -> Value:
@@ -123,7 +126,7 @@ class Graph:
         )
 
     def boundary(self, value: Value) -> Value:
-        """Where a file that uses `Contiguous` has one."""
+        """Adds a `Contiguous` node, if the blueprint uses that operator."""
         return self.op("Contiguous", value, domain=_TINYGRAD_DOMAIN) if self.blueprint.contiguous else value
 
     def output(self, name: str, value: Value) -> None:

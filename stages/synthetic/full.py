@@ -19,19 +19,19 @@ _STAGES = ((64, 2), (128, 2), (256, 6), (512, 2))  # channels and blocks
 _EXPANSION = 3
 _SQUEEZE = 16
 _SUMMARY_WIDTH = 2048
-_WIDTH = 512  # of the features, and of the policy's tokens
+_WIDTH = 512  # the width of the features, and of the policy's tokens
 _ATTENDED_ROWS = 9
 _FULL_RATE_ROWS, _FULL_RATE_STRIDE = 99, 4  # a history this long holds every frame, and not every fourth
 _ATTENTION_HEADS = 8
 _HEAD_WIDTH = 256
 _GELU_GAIN = 1.6  # restores the deviation that Gelu takes away
-_POOLING_GAIN = 4.0  # and that which squeeze-excite and pooling do
+_POOLING_GAIN = 4.0  # restores the deviation that squeeze-excite and pooling take away
 _FEATURES_GAIN = math.sqrt(_WIDTH)  # features have a length of 1
 _BALLAST_BLOCK_BYTES = 2**25
 
 
 def network(graph: Graph, ballast_bytes: int = 0) -> Value:
-    """Residual MLPs of about `ballast_bytes` follow the usual layers."""
+    """Builds the network, with extra residual MLPs of about `ballast_bytes` to make the file larger."""
     sources = read_inputs(graph)
     trunk = _summary(graph, _backbone(graph, sources.image)) if sources.image else None
     features = trunk and layers.unit_length(graph, trunk)

@@ -27,7 +27,7 @@ def silu(graph: Graph, value: Value) -> Value:
 
 
 def reduce(graph: Graph, kind: str, value: Value, *axes: int) -> Value:
-    """The axes stay, with a length of 1."""
+    """Adds a reduction that keeps its axes, with a length of 1."""
     reduced = {axis % len(value.shape) for axis in axes}
     shape = tuple(1 if axis in reduced else length for axis, length in enumerate(value.shape))
     if graph.blueprint.opset < _FIRST_WITH_AXES_AS_AN_INPUT:
@@ -55,7 +55,8 @@ def unit_length(graph: Graph, vector: Value) -> Value:
 def residual_mlp(graph: Graph, vector: Value, hidden: int, gain: float = 0.7) -> Value:
     branch = graph.op("Relu", graph.dense(vector, hidden))
     weights = graph.random((vector.size, hidden), gain / math.sqrt(hidden))
-    weights -= weights.mean(axis=1, keepdims=True, dtype=np.float64)  # or Relu's mean piles up, and drowns the inputs
+    # Otherwise Relu's mean would pile up and drown the inputs.
+    weights -= weights.mean(axis=1, keepdims=True, dtype=np.float64)
     return graph.op("Add", vector, graph.linear(branch, weights, bias=0.02))
 
 

@@ -16,7 +16,7 @@ Values = NDArray[np.float64]
 
 _SPEED = 25.0
 _SECONDS = np.array(PLAN_SECONDS)
-_LOG_SPREAD = 0.2  # of a log deviation
+_LOG_SPREAD = 0.2  # the spread of a log deviation
 _LEAST_DEVIATION = 1e-3
 _INPUT_SIZES = {"lateral_control_params": (_SPEED, 1.0), "prev_desired_curv": (0.02,), "calib": (0.1,)}
 
@@ -62,7 +62,7 @@ _DISTRIBUTIONS = {
 
 
 def of_outputs(blueprint: Blueprint) -> Magnitudes:
-    """For each value of the main output. Logits, features and all that is unknown have a spread of 1 about 0."""
+    """Returns each main output value's mean and spread. Logits, features and unknown slices get 0 and 1."""
     width = math.prod(next(iter(blueprint.outputs.values()))[0])
     whole = Magnitudes(np.zeros(width), np.ones(width))
     for name, bounds in blueprint.layout.items():

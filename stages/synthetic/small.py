@@ -35,7 +35,7 @@ def network(graph: Graph) -> Value:
 
 
 def _head(graph: Graph, trunk: Value) -> Value:
-    """The magnitudes go into the weights, where they cost no kernel."""
+    """Adds the output layer. The outputs' magnitudes are folded into its weights, where they cost no kernel."""
     sizes = magnitudes.of_outputs(graph.blueprint)
     weights = graph.random((len(sizes.means), _TRUNK), _OUTPUT_GAIN / math.sqrt(_TRUNK)) * sizes.spreads[:, None]
     return graph.affine(trunk, weights, sizes.means + graph.random(sizes.means.shape, 0.1) * sizes.spreads)

@@ -38,7 +38,7 @@ def read_inputs(graph: Graph) -> Sources:
 
 
 def input_deviation(name: str, width: int) -> magnitudes.Values:
-    """Of the weights that read each value, so that each input counts about equally, whatever its width and size."""
+    """Returns the deviation for an input's weights, chosen so that every input counts about equally."""
     # A desire history is nearly all zeros, and a single pulse must still show.
     is_desire = "desire" in name and "desired" not in name
     return (0.4 / math.sqrt(math.sqrt(width)) if is_desire else 0.6 / math.sqrt(width)) / magnitudes.of_input(
@@ -47,7 +47,7 @@ def input_deviation(name: str, width: int) -> magnitudes.Values:
 
 
 def write_outputs(graph: Graph, vector: Value) -> None:
-    """Each `next_<state>` drops the state's oldest row and gains this step's frames, desire or `hidden_state`."""
+    """Writes the outputs. Each `next_<state>` drops its oldest row, and gains the new frames, desire or features."""
     graph.output(graph.output_name, vector)
     for name, state in graph.inputs.items():
         if f"next_{name}" not in graph.blueprint.outputs:

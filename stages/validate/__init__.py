@@ -1,1 +1,1 @@
-"""Loads a unit from its file, in a new process, and holds it against an independent reference."""
+"""Loads a unit from its file, in a new process, and checks it against an independent reference."""

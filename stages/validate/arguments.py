@@ -1,4 +1,4 @@
-"""The reference knows a fused step's inputs by name. This makes them the arguments that a fork passes."""
+"""Turns the reference's named inputs into the arguments that a fork passes to a fused model."""
 
 import numpy as np
 
@@ -14,12 +14,15 @@ class Arguments:
         self._frames = Frames(signature, signature.camera, wiring.model_size) if signature.camera else None
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        """Queues and states that are not among the inputs are left as they are."""
+        """Returns the JIT's arguments.
+
+        Queues and states that are not among the inputs are left out, and keep their values.
+        """
         signature = self._signature
         if self._frames:
             inputs = inputs | self._frames.showing(inputs["warped"])
         for camera, (queue, image) in enumerate(IMAGE_QUEUES.items()):
-            if image in signature.arguments and queue in inputs:  # the fork's warp has moved that queue on
+            if image in signature.arguments and queue in inputs:  # the fork's warp has already added this frame
                 rows = np.concatenate([inputs[queue][1:], inputs["warped"][camera : camera + 1]])
                 inputs = inputs | {image: rows[:: self._wiring.frame_skip]}
         if signature.packed:

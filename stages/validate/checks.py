@@ -50,10 +50,10 @@ class _Call:
 
 
 class UnitChecks:
-    """A check that fails raises, so a unit has a report only if it passed them all."""
+    """Runs the checks on one unit. A failed check raises, so a unit gets a report only if it passed them all."""
 
     def __init__(self, validation: Validation, context: Context, bundled: Unit | None = None) -> None:
-        """`bundled` is the unit, where the artifact is an export's file that has been loaded already."""
+        """Loads the unit, unless it comes as `bundled`, already loaded from an export's file."""
         open_device_for(context, [validation.unit])
         self._validation, self._tools = validation, context.tools
         self._capture = validation.unit.capture.read()
@@ -76,7 +76,9 @@ class UnitChecks:
         return _finite(self._shaped(inputs))
 
     def answer(self, inputs: Mapping[str, Array]) -> Arrays:
-        """As `run`, given every argument. Checks that have the same inputs share one call."""
+        """Like `run`, but needs every argument, and remembers the result, so that checks with equal inputs share a
+        call.
+        """
         return _finite(self._call(inputs).outputs)
 
     def _call(self, inputs: Mapping[str, Array]) -> _Call:
@@ -99,7 +101,10 @@ class UnitChecks:
         return {name: buffers.read(self.unit.slots[name].tensor) for name in names}
 
     def check_replay(self, others: Sequence[Arrays]) -> None:
-        """The selftest's inputs may lie outside a model's `input_ranges`, so what they give need not be finite."""
+        """Checks that the unit repeats its selftest's output, and gives another for other inputs.
+
+        That output need not be finite, since the selftest's inputs may lie outside the model's `input_ranges`.
+        """
         selftest = samples.sample(self.signature)
         outputs = self._shaped(selftest)
         self._excerpts = {name: Excerpt.of(output) for name, output in outputs.items()}
@@ -117,7 +122,7 @@ class UnitChecks:
         self.passed += ["shape", "finite", "replay", "varies"]
 
     def check_parity(self, sliced: Sliced, expectations: Expectations, tolerance: Tolerance) -> None:
-        """What is expected may also name an argument that a call updates in place."""
+        """Compares the unit with the reference, including the arguments that a call updates in place."""
         updated = [name for name in expectations.samples[0].outputs if name not in self.signature.outputs]
 
         def run(inputs: Arrays) -> Arrays:
@@ -137,14 +142,17 @@ class UnitChecks:
             self._cases = [self._case(each, tolerance) for each in tolerance.judged(expectations.samples)]
 
     def _case(self, sample: Expected, tolerance: Tolerance) -> Case:
-        """Any other argument that the call updates is a queue, whose rows must move exactly as they do here."""
+        """Makes a sample for the device to check.
+
+        An updated argument that the reference lacks is a queue, and must come out there exactly as it does here.
+        """
         changed = self._call(sample.inputs).changed
         queues = {name: rows for name, rows in changed.items() if name not in sample.outputs}
         exact = {name: np.zeros(rows.shape, np.uint8) for name, rows in queues.items()}
         return Case(sample.inputs, sample.outputs | queues, tolerance.allowed(sample) | exact)
 
     def finish(self) -> Passed:
-        """Measures the unit, and holds it to the model's limits."""
+        """Measures the unit, and checks the model's limits."""
         validation, limits = self._validation, self._validation.limits
         host_code.check(self.unit.jit, self._tools)
         kernels, gflop = self._count()

@@ -1,4 +1,4 @@
-"""Camera frames that a right warp turns into a given picture, for a step whose warp cannot be called alone.
+"""Makes camera frames that a correct warp turns into a given picture, to check a fused model that includes its warp.
 
 Each pixel is put where the matrix will look for it, and next to that where rounding could go either way. The frame is
 black elsewhere. With these views no two pixels fall together, in a frame of 1.5 times the picture's sides.
@@ -12,7 +12,7 @@ from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.format.signature import Signature
 from modelkiln_runtime.run.samples import Array
 
-# From the unit square of the picture to that of the frame, with perspective terms.
+# Each matrix maps the picture's unit square to the frame's, with perspective terms.
 _VIEWS = {
     "": ((0.88, 0.02, 0.03), (-0.02, 0.87, 0.06), (0.04, -0.03, 1.0)),
     "big_": ((0.86, -0.03, 0.08), (0.03, 0.89, 0.02), (-0.03, 0.04, 1.0)),
@@ -29,7 +29,7 @@ class Frames:
         self._places = {name: self._places_of(matrix, model_size) for name, matrix in self._matrices.items()}
 
     def showing(self, warped: Array) -> dict[str, Array]:
-        """Both frames and both matrices."""
+        """Returns both frames and both matrices, as arguments from which the warp should make `warped`."""
         arguments: dict[str, Array] = {}
         for (prefix, matrix), picture in zip(self._matrices.items(), warped, strict=True):
             frame = np.zeros(self._size, np.uint8)
@@ -38,7 +38,7 @@ class Frames:
         return arguments
 
     def _places_of(self, matrix: Array, size: tuple[int, int]) -> Array:
-        """(4, 6, H/2, W/2): the offsets in the frame of each value, with either coordinate rounded either way."""
+        """Returns each value's offsets in the frame, with each coordinate rounded both ways, as (4, 6, H/2, W/2)."""
         layout = self._layout
         rows, columns = np.indices((size[1] // 2, size[0] // 2))
         halved = matrix * np.array([[1, 1, 0.5], [1, 1, 0.5], [2, 2, 1]])

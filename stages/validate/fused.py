@@ -1,4 +1,4 @@
-"""validate:<model>:step"""
+"""validate:<model>:step: checks the fused model's queues, and compares its outputs with the reference's."""
 
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ def run(params: Validate[FusedValidation], context: Context) -> None:
 
 def check(validation: FusedValidation, context: Context, bundled: Unit | None = None) -> Passed:
     checks, wiring = UnitChecks(validation, context, bundled), validation.wiring.read()
-    history.check_queues(checks, wiring)  # first, since no sample fits a queue of the wrong length
+    history.check_queues(checks, wiring)  # this comes first, since no sample fits a queue of the wrong length
     expectations = fitted(expected.read(validation.expected.path), checks.signature, wiring)
     checks.check_replay([sample.inputs for sample in expectations.samples])
     history.check_rows_read(checks, expectations)
@@ -36,7 +36,7 @@ def check(validation: FusedValidation, context: Context, bundled: Unit | None = 
 
 
 def fitted(expectations: Expectations, signature: Signature, wiring: Wiring) -> Expectations:
-    """For a step that is called in this way. The reference keeps every feature."""
+    """Adapts the reference's samples to a fused model with this signature."""
     caller_feeds_back, as_arguments = PREVIOUS in signature.packed, Arguments(signature, wiring)
     unused = {name: np.zeros(spec.shape, spec.dtype) for name, spec in signature.arguments.items()}
 

@@ -1,4 +1,4 @@
-"""Whether a fused step's queues hold the right rows, and its networks read the right ones."""
+"""Checks that a fused model's queues hold the right rows, and that its networks read the right ones."""
 
 import numpy as np
 
@@ -65,7 +65,7 @@ def _check_queue(name: str, actual: samples.Array, rows: samples.Array, frame: i
 
 
 def check_rows_read(checks: UnitChecks, expectations: Expectations) -> None:
-    """Real features of nearby frames look alike, which hides a queue that is read a row off.
+    """Checks that no queue is read one row off. Real features would hide that, since nearby frames' look alike.
 
     So the last sample's rows differ strongly, and the unit must lie nearer to its true outputs than to those of a
     history in which any series has slipped by a frame.

@@ -1,4 +1,4 @@
-"""Finds machine code for a processor inside a GPU's JIT, and holds it against what the toolchain says.
+"""Finds machine code for a processor inside a GPU's JIT, and checks it against what the toolchain says.
 
 The pipeline tells from a tinygrad's source whether there will be such code. This check catches a tree that it misread.
 """

@@ -1,4 +1,4 @@
-"""validate:<model>:<component>"""
+"""validate:<model>:<component>: compares a network with its reference, and checks a driving model's pose."""
 
 import numpy as np
 

@@ -37,7 +37,10 @@ class Tolerance:
         return {name: value for name, value in (("atol", self.atol), ("rtol", self.rtol)) if value is not None}
 
     def judged(self, samples: Sequence[Expected]) -> list[Expected]:
-        """Large inputs may overflow in one precision and not in the other."""
+        """Returns the samples that count in this precision.
+
+        Large inputs may overflow in one precision and not in the other.
+        """
         return [sample for sample in samples if self.precision in sample.allowed]
 
     def allowed(self, sample: Expected) -> Arrays:

@@ -11,7 +11,7 @@ _MIN_STD = 1e-5
 _TRANSLATION, _ROTATION = (
     ("translation", 200, 2000),
     ("rotation", 10, 100),
-)  # the largest norms: of means, of deviations
+)  # each has its name, and the largest norms of its means and of its deviations
 SLICES = {
     "pose": (_TRANSLATION, _ROTATION),
     "road_transform": (_TRANSLATION, _ROTATION),
@@ -20,7 +20,7 @@ SLICES = {
 
 
 def check(slices: Mapping[str, Array]) -> None:
-    """Takes raw slices, each of them one of SLICES."""
+    """Checks raw slices, whose names must be in SLICES."""
     for name, values in slices.items():
         if values.size != 6 * len(SLICES[name]):
             raise KilnError(f"pose: {name} has {values.size} values, not {6 * len(SLICES[name])}")

@@ -20,7 +20,7 @@ def run(params: ValidateTogether, context: Context) -> None:
             unit = loaded[name]
             unit.write(samples.sample(unit.signature))
             results[name] = unit.call()
-        for name, tensors in results.items():  # only now, so that a unit which overwrites another's result is found
+        for name, tensors in results.items():  # results are read last, to catch one that another unit overwrote
             digest = samples.digest({output: buffers.read(tensor) for output, tensor in tensors.items()})
             if digest != params.units[name].capture.read().digest:
                 others = ", ".join(other for other in loaded if other != name)

@@ -1,4 +1,4 @@
-"""validate:<model>:warp_<W>x<H>"""
+"""validate:<model>:warp_<W>x<H>: compares a warp with the NumPy reference, pixel by pixel."""
 
 from functools import partial
 

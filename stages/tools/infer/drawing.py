@@ -1,4 +1,4 @@
-"""Pictures of what a model saw, and of what it made of it."""
+"""Draws what a model saw, and what it predicted."""
 
 from collections.abc import Mapping
 
@@ -24,7 +24,7 @@ def driving_view(warped: Array) -> Image.Image:
 
 
 def from_above(outputs: Mapping[str, Array], caption: str) -> Image.Image | None:
-    """None for a model that gives neither a plan nor lines."""
+    """Draws the plan and the lines from above, or returns None if the model gives neither."""
     plan, lanes, edges = _parts(outputs)
     if plan is None and lanes is None and edges is None:
         return None
@@ -45,7 +45,7 @@ def from_above(outputs: Mapping[str, Array], caption: str) -> Image.Image | None
 
 
 def on_the_road(picture: Image.Image, outputs: Mapping[str, Array], camera_matrix: Array, caption: str) -> Image.Image:
-    """The plan as a band of the car's width, and the lines, where the camera would see them."""
+    """Draws the plan, as a band of the car's width, and the lines onto the camera's picture."""
     (plan, lanes, edges), picture = _parts(outputs), picture.convert("RGB")
     pen, width = ImageDraw.Draw(picture, "RGBA"), max(2, picture.width // 300)
     if plan is not None:
@@ -71,7 +71,7 @@ def _parts(outputs: Mapping[str, Array]) -> list[Array | None]:
 
 
 def _shades(outputs: Mapping[str, Array]) -> list[int]:
-    """Of each lane line: the likelier, the brighter."""
+    """Returns each lane line's brightness, which grows with its probability."""
     likelihoods = outputs.get("lane_lines_prob", np.ones((1, 8)))[0, 1::2]  # each line has two: absent, then present
     return [round(90 + 165 * float(likelihood)) for likelihood in np.nan_to_num(likelihoods)]
 

@@ -26,7 +26,7 @@ from stages.protocol.tools import Infer
 from stages.tools.infer import drawing
 
 FORMAT_VERSION = 1
-_LEAD_IN = 4  # steps on the first picture, after which the earlier of a model's two frames is no longer blank
+_LEAD_IN = 4  # extra calls on the first picture, so that the model's earlier frame is not blank
 
 
 def run(params: Infer, context: Context) -> None:
@@ -72,7 +72,7 @@ def _seen(warped: Any, manifest: Manifest) -> Image.Image:
 
 
 def _video(path: Path, shot: cameras.Shot) -> contextlib.AbstractContextManager[Callable[[Image.Image], None] | None]:
-    """Pictures are still run without PyAV."""
+    """Opens the video for writing. Without PyAV it only prints a note, and the pictures are still run."""
     try:
         video = cameras.video_module(f"writing {path.name}")
     except KilnError as error:
@@ -83,7 +83,7 @@ def _video(path: Path, shot: cameras.Shot) -> contextlib.AbstractContextManager[
 
 
 def _inputs(wiring: Wiring, params: Infer) -> dict[str, Any]:
-    """A picture says nothing of a model's other inputs, so the user is told what stands in for them."""
+    """Returns the inputs that pictures do not supply, and tells the user which values are assumed."""
     given, chosen = wiring.given, params.inputs
     arguments.check_names(chosen, [*given, *(["desire"] if wiring.driving else [])])
     usual = {"traffic_convention": [1.0, 0.0], "calib": params.calibration}
