@@ -13,7 +13,7 @@ from .comma.state import DeviceNeeded
 from .errors import KilnError
 from .format import export_manifest
 from .format.tinygrad_tree import Tree
-from .verify import FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in, verify
+from .verify import FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in, verify, write_tuned_copy
 
 
 def main() -> int:
@@ -58,10 +58,8 @@ def _adopt_settings(folder: Path) -> None:
 
 
 def _tune(folder: Path, destination: Path) -> int:
-    from .fast import tuned_copy  # imports tinygrad
-
     try:
-        print(f"tuned   {destination}: {tuned_copy.write(folder, destination)} kernels", flush=True)
+        print(f"tuned   {destination}: {write_tuned_copy(folder, destination)} kernels", flush=True)
     except (KilnError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -1,9 +1,10 @@
 """Opens a release: every check first, and only then the pickles."""
 
 import os
+from collections.abc import Callable
 
+from . import optional
 from .errors import InputError, ReleaseError, first_line
-from .fast import cuda_graph
 from .format.families import wire
 from .format.manifest import Manifest, warp_unit
 from .format.passes import read_passes
@@ -45,9 +46,17 @@ def load(
                 raise ReleaseError(f"cannot load {manifest.model}: {problem}")
         wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
         sizes = {warp_unit(size): (size, wiring.model_size) for size in manifest.cameras}
-        units = {name: cuda_graph.quickest(unit, sizes.get(name)) for name, unit in units.items()}
+        if quickest := _cuda_graphs():
+            units = {name: quickest(unit, sizes.get(name)) for name, unit in units.items()}
     kind = DrivingModel if wiring.driving else MonitoringModel if wiring.monitoring else Network
     return kind(manifest, wiring, units, units.get(warp or ""), zeros)
+
+
+@optional.way("CUDA graphs")
+def _cuda_graphs() -> Callable[..., Unit]:
+    from .fast import cuda_graph
+
+    return cuda_graph.quickest
 
 
 def _selftest_digests(release: Release, allow_unverified: bool) -> dict[str, str]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from . import optional
 from .errors import KilnError, ReleaseError
 from .format import export_manifest, manifest, parts
 from .format.passes import write_passes
@@ -75,6 +76,14 @@ def verify(folder: Path) -> Verdict:
         return Verdict((str(error),))
     except OSError as error:
         return Verdict((f"cannot read {error.filename or folder}: {error.strerror}",))
+
+
+def write_tuned_copy(folder: Path, destination: Path) -> int:
+    """Does the work of `--tune`, and returns the number of kernels that were tuned."""
+    with optional.required_for("--tune"):
+        from .fast import tuned_copy
+
+        return tuned_copy.write(folder, destination)
 
 
 def file_problems(release: Release, names: Iterable[str]) -> dict[str, list[str]]:

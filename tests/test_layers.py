@@ -9,7 +9,7 @@ from tests.support.kiln import ROOT, TINY
 
 # In each package, a layer imports only those before it. The names of one line may import each other.
 LAYERS = {
-    "modelkiln_runtime": """errors; lock; files; comma; format; run; check; fast; thneed; loading; verify;
+    "modelkiln_runtime": """errors; optional; lock; files; comma; format; run; check; fast; thneed; loading; verify;
         __init__ __main__""",
     "stages": """__init__; collector; protocol; process; onnx_io; capabilities; toolchain; synthetic; fetch; prepare;
         reference; metadata; compile; accelerate emulate; probe; tune; validate; diagnosis; footage; selftest;

@@ -66,7 +66,7 @@ class Mirror:
     def __init__(self, stream: Stream, buffer: Any) -> None:
         options = importlib.import_module("tinygrad.device").BufferSpec(host=True)
         self._stream, self._buffer = stream, buffer
-        locked = memory.allocate(stream.device, buffer.nbytes, options)
+        locked = memory.allocate(stream.device, buffer.nbytes, options=options)
         self._here, self._there = _address(locked), _address(buffer)
         window = (ctypes.c_ubyte * buffer.nbytes).from_address(self._here)
         vars(window)["owner"] = locked

@@ -5,13 +5,14 @@ uses these, after the selftests. Builds and `verify` call the JIT, as forks do.
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 from tinygrad import Tensor
 
+from .. import optional
+from ..errors import first_line
 from ..format import memory
 from ..format.camera import nv12_layout
 from ..format.devices import device_name
@@ -20,6 +21,7 @@ from ..run import buffers, samples
 from ..run.samples import Array
 from ..run.unit import Unit
 from . import cropping, cuda
+from .tensors import whole_buffer_of
 
 Size = tuple[int, int]
 _MATRIX_OF = {"frame": "tfm", "big_frame": "big_tfm"}
@@ -44,7 +46,7 @@ class GraphUnit(Unit):
             for name, spec in on_host.items()
             if self._staging
         ]
-        self._mirrors = [cuda.Mirror(self._stream, buffers.whole_buffer_of(each)) for each in self._results.values()]
+        self._mirrors = [cuda.Mirror(self._stream, whole_buffer_of(each)) for each in self._results.values()]
         self._downloads: dict[int, Array] = {
             id(result): np.ndarray(result.shape, result.dtype.fmt, mirror.bytes)
             for result, mirror in zip(self._results.values(), self._mirrors, strict=True)
@@ -109,9 +111,11 @@ def quickest(plain: Unit, warp_sizes: tuple[Size, Size] | None = None) -> Unit:
     if warp_sizes:
         kinds.insert(0, partial(CroppingWarp, plain, *warp_sizes))
     for kind in kinds:
-        with suppress(Exception):  # another tinygrad fails in any way
+        try:
             if _agree(plain, unit := kind()):
                 return unit
+        except Exception as error:  # another tinygrad fails in any way
+            optional.DISABLED["CUDA graphs"] = first_line(error)
     return plain
 
 

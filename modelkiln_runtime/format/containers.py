@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Final, Literal, get_args
 
+from .. import optional
 from ..errors import KilnError, ReleaseError
 
 Container = Literal["plain", "oob", "iq", "arena"]
@@ -69,9 +70,10 @@ def load(file: BinaryIO, container: str, device: str | None = None, buffer: Call
 
 def _load(file: BinaryIO, container: str, device: str | None, buffer: Callable[..., Any] | None) -> Any:
     if container == SPTG:
-        from ..fast import sptg  # imports tinygrad
+        with optional.required_for("this container"):
+            from ..fast import sptg
 
-        return sptg.load(file)
+            return sptg.load(file)
     start, end = file.tell(), file.seek(0, os.SEEK_END)
     file.seek(start)
     from . import weights  # imports tinygrad

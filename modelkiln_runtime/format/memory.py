@@ -4,35 +4,28 @@ Up to tinygrad 0.14 a Buffer is a number of values of a dtype. In later trees it
 """
 
 import ctypes
-import functools
 import inspect
-from collections.abc import Callable
+import pickle
 from typing import Any
 
 import numpy as np
 from tinygrad import Tensor, dtypes
 from tinygrad.device import Buffer
 
-_PARAMETERS = list(inspect.signature(Buffer).parameters)
-CONTENT = _PARAMETERS.index("initial_value")  # its place among a pickled Buffer's arguments
-_AS_BYTES: tuple[Any, ...] = (dtypes.uint8,) if "dtype" in _PARAMETERS else ()
+from .. import optional
+
+_AS_BYTES: tuple[Any, ...] = (dtypes.uint8,) if "dtype" in inspect.signature(Buffer).parameters else ()
 PATTERN = bytes(range(255, 0, -1)) * 4  # for probes: no aligned part of it equals another
 
 
-def allocate(device: str, size: int, options: Any = None) -> Buffer:
-    buffer = Buffer(device, size, *_AS_BYTES, options=options)  # type: ignore[misc]
+def allocate(device: str, size: int, **traits: Any) -> Buffer:
+    buffer = Buffer(device, size, *_AS_BYTES, **traits)
     return buffer.ensure_allocated()
 
 
 def holding(device: str, data: bytes) -> Buffer:
     write(buffer := allocate(device, len(data)), data)
     return buffer
-
-
-def empty_like(buffer: Buffer) -> Buffer:
-    """It has no memory yet."""
-    traits = ("device", "size", "nbytes", "dtype", "options", "uop_refcount")
-    return Buffer(**{name: getattr(buffer, name) for name in traits if name in _PARAMETERS})
 
 
 def view(buffer: Any, size: int, offset: int) -> Buffer:
@@ -70,24 +63,16 @@ def writable(array: Any) -> memoryview:
 
 
 def buffer_of(tensor: Tensor) -> Any:
-    buffer: Any = tensor.uop.base.buffer
+    """The tensor must be all of one buffer, in any shape."""
+    buffer: Any = tensor.uop.buffer
     return buffer.ensure_allocated()
 
 
-def probe(test: Callable[[str], bool]) -> Callable[[str], bool]:
-    """For a way that forks do not use. It is tried once on each device, and stands aside if it fails in any way."""
-
-    @functools.cache
-    @functools.wraps(test)
-    def passes(device: str) -> bool:
-        try:
-            return test(device)
-        except Exception:
-            return False
-
-    return passes
+def content_among(arguments: tuple[Any, ...]) -> Any:
+    """Finds a buffer's bytes among the arguments with which a pickle calls `Buffer`."""
+    return next((each for each in arguments if isinstance(each, bytes | bytearray | pickle.PickleBuffer)), None)
 
 
-@probe
+@optional.way("buffer views")
 def has_views(device: str) -> bool:
-    return view(allocate(device, 512), 8, 256).is_allocated()
+    return bool(view(allocate(device, 512), 8, 256).nbytes == 8)

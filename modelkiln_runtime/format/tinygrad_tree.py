@@ -1,6 +1,7 @@
 """What a tinygrad's source says about it, found without importing it.
 
-Forks vendor commits between releases, so a version number says little.
+Forks vendor commits between releases, so a version number says little. Each older behaviour is recognised by its own
+source, and a tree that shows none of them is taken to behave as the newest.
 """
 
 import importlib.util
@@ -35,7 +36,7 @@ class Tree:
 
     @property
     def age_problem(self) -> str | None:
-        """The folder codegen/opt is four days older than the floor."""
+        """Says so if the tree is too old. The folder codegen/opt came four days before the oldest usable commit."""
         if self._has("codegen/opt/__init__.py") or self._has("nn/onnx.py"):
             return None
         return f"the tinygrad in {self.package.parent} is older than the oldest that modelkiln works with, {FLOOR}"
@@ -58,12 +59,12 @@ class Tree:
 
     @property
     def old_names(self) -> dict[str, str]:
-        """Of devices, by their present names."""
+        """Maps a device's present name to the one that this tree has for it."""
         return {"CL": "GPU"} if self._has("runtime/ops_gpu.py") and not self._has("runtime/ops_cl.py") else {}
 
     @property
     def takes_cpu_arch(self) -> bool:
-        """Otherwise it always asks clang for the builder's own processor."""
+        """Whether `DEV` can name a processor. Older trees always ask clang for the builder's own."""
         return self._dev_takes("arch") and not self._says("runtime/support/compiler_cpu.py", "'-march=native'")
 
     @property
@@ -82,7 +83,8 @@ class Tree:
             return False
         if self._says("engine/realize.py", r'getenv\("HCQ2"\)'):
             return env.get("HCQ2", "0") not in ("", "0")
-        return self._has("runtime/support/hcq2.py") or self._says("helpers.py", HOST_SETTING)
+        is_before_hcq2 = self._has("runtime/support/hcq.py") and not self._has("runtime/support/hcq2.py")
+        return not is_before_hcq2 or self._says("helpers.py", HOST_SETTING)
 
     def _dev_takes(self, part: str) -> bool:
         if self._says("helpers.py", r"class Target\b"):
@@ -99,7 +101,8 @@ class Tree:
         settings["DEV"] = str(Dev(tuple(specs)))
         if (host := next((spec for spec in specs[1:] if spec.name == "CPU"), None)) and self.compiles_host_code(env):
             # The newest trees take the host's compiler and architecture from this setting, and earlier ones from DEV.
-            settings[HOST_SETTING] = str(host) if self._says("helpers.py", rf'_DEV\("{HOST_SETTING}"') else "CPU"
+            is_newest = self._says("helpers.py", rf'_DEV\("{HOST_SETTING}"') or not self._has("runtime/support/hcq2.py")
+            settings[HOST_SETTING] = str(host) if is_newest else "CPU"
         has_textures = facts_of(Dev.parse(env["DEV"]).default.name).textures
         if env.get("IMAGE") == "1" and has_textures and self._says("tensor.py", "IMAGE >= 2"):
             settings["IMAGE"] = "2"  # which is what gave textures until March 2026

@@ -3,18 +3,29 @@
 import contextlib
 import functools
 import inspect
+import io
 import pickle
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, BinaryIO
 
-from tinygrad.device import Buffer, BufferSpec, Device
+from tinygrad.device import Buffer, Device
+from tinygrad.dtype import DType
 
+from .. import optional
 from ..errors import KilnError, ReleaseError
 from . import memory
-from .memory import CONTENT
 
 _ALIGNMENT = 256
 _WINDOW_BYTES = 8 << 20
+
+
+@optional.way("streamed weights")
+def _streaming(device: str) -> ModuleType:
+    from ..fast import streaming
+
+    streaming.check(device)
+    return streaming
 
 
 def pickle_out_of_band(
@@ -23,7 +34,7 @@ def pickle_out_of_band(
     """Returns what must follow the opcodes, in order.
 
     A Buffer's own reduction copies its content, and the pickler's memo keeps every copy to the end. So an empty twin
-    is reduced instead, with a token where the content goes.
+    is reduced instead, with a token where the content goes. That needs fast/.
     """
     tokens: dict[int, tuple[pickle.PickleBuffer, Buffer]] = {}
     deferred: list[Buffer | memoryview] = []
@@ -31,34 +42,21 @@ def pickle_out_of_band(
 
     class Deferring(base):  # type: ignore[valid-type,misc]
         def reducer_override(self, item: Any) -> Any:
-            has_content = isinstance(item, Buffer) and item.base is item and item.is_allocated()
-            if not has_content or item.device == "NPY" or not _content_can_wait(item.device):
+            streaming = _streaming(item.device) if isinstance(item, Buffer) and item.device != "NPY" else None
+            if not streaming or not streaming.has_content(item):
                 return inherited(self, item)
-            twin = memory.empty_like(item)
+            twin = streaming.empty_like(item)
             if (reduction := inherited(self, twin)) is NotImplemented:
                 reduction = twin.__reduce_ex__(protocol)
             token = pickle.PickleBuffer(bytearray(1))
             tokens[id(token)] = token, item
-            return _with_content(reduction, token)
+            return streaming.with_content(reduction, token)
 
     def defer(buffer: pickle.PickleBuffer) -> None:
         deferred.append(tokens[id(buffer)][1] if id(buffer) in tokens else buffer.raw())
 
     Deferring(opcodes, protocol, buffer_callback=defer).dump(value)
     return deferred
-
-
-def _with_content(reduction: Any, content: pickle.PickleBuffer) -> tuple[Any, ...]:
-    constructor, arguments, *rest = reduction
-    return constructor, (*arguments[:CONTENT], content, *arguments[CONTENT + 1 :]), *rest
-
-
-@memory.probe
-def _content_can_wait(device: str) -> bool:
-    twin = memory.empty_like(memory.allocate(device, len(memory.PATTERN)))
-    content = pickle.PickleBuffer(bytearray(memory.PATTERN))
-    constructor, arguments = _with_content(twin.__reduce_ex__(5), content)
-    return memory.read(constructor(*arguments)) == memory.PATTERN
 
 
 class ReleasingUnpickler(pickle.Unpickler):
@@ -75,19 +73,22 @@ class ReleasingUnpickler(pickle.Unpickler):
 
 def _upload_and_release(make: Callable[..., Buffer], *arguments: Any) -> Buffer:
     buffer = make(*arguments)
-    for content in arguments[CONTENT : CONTENT + 1]:
-        if isinstance(content, pickle.PickleBuffer):
-            content.release()
-        elif isinstance(content, bytearray):  # from within the pickle
-            with contextlib.suppress(BufferError):  # the device still reads it
-                content.clear()
+    if isinstance(content := memory.content_among(arguments), pickle.PickleBuffer):
+        content.release()
+    elif isinstance(content, bytearray):  # it came from within the pickle
+        with contextlib.suppress(BufferError):  # the device still reads it
+            content.clear()
     return buffer
 
 
 def pickle_for_arena(
     value: Any, opcodes: BinaryIO, base: type[pickle.Pickler], protocol: int
 ) -> list[tuple[int, Buffer]]:
-    """Returns the buffers that make up the blob, each after its offset. Loaders pass an id to `Buffer.view`."""
+    """Returns the buffers that make up the blob, each after its offset. Loaders pass an id to `Buffer.view`.
+
+    Other buffers are pickled as usual, which every arena loader reads too. So scratch memory stays out of the file.
+    """
+    extent_of = streaming.extent_of if (streaming := _streaming(Device.DEFAULT)) else _extents_without_views(value)
     placed: dict[int, tuple[int, Buffer]] = {}
     end = 0
     inherited = _hook(base, "persistent_id", None)
@@ -95,17 +96,44 @@ def pickle_for_arena(
     class Placing(base):  # type: ignore[valid-type,misc]
         def persistent_id(self, item: Any) -> Any:
             nonlocal end
-            if not isinstance(item, Buffer) or not _fits_arena(item):
+            is_candidate = isinstance(item, Buffer) and item.device == Device.DEFAULT and item.nbytes > 0
+            if not is_candidate or not (extent := extent_of(item)):
                 return inherited(self, item)
-            if id(item.base) not in placed:
+            whole, within = extent
+            if id(whole) not in placed:
                 offset = end + -end % _ALIGNMENT
-                placed[id(item.base)], end = (offset, item.base), offset + item.base.nbytes
-            return memory.view_arguments(item, placed[id(item.base)][0] + item.offset)
+                placed[id(whole)], end = (offset, whole), offset + whole.nbytes
+            return memory.view_arguments(item, placed[id(whole)][0] + within)
 
     Placing(opcodes, protocol).dump(value)
     if placed and not memory.has_views(Device.DEFAULT):
         raise KilnError(f"the arena container needs buffer views, which {Device.DEFAULT} lacks: use oob")
     return list(placed.values())
+
+
+def _extents_without_views(value: Any) -> Callable[[Buffer], tuple[Buffer, int] | None]:
+    """Does without fast/, by looking at what each Buffer is pickled as.
+
+    That does not say where a view lies, so views stay out of the arena, and so do the buffers that they are views of.
+    """
+    plain: dict[int, Buffer] = {}
+    viewed: set[int] = set()
+
+    class Surveying(pickle.Pickler):
+        def persistent_id(self, item: Any) -> Any:
+            if not isinstance(item, Buffer):
+                return None
+            if item.device == Device.DEFAULT:
+                arguments: Any = item.__reduce_ex__(5)[1]
+                content, simple = memory.content_among(arguments), (str, int, DType, type(None))
+                others = [each for each in arguments if each is not content and not isinstance(each, simple)]
+                viewed.update(map(id, others))
+                if content is not None and not others:  # any other argument is a view's base, or special options
+                    plain[id(item)] = item
+            return id(item)
+
+    Surveying(io.BytesIO(), 5).dump(value)
+    return lambda buffer: (buffer, 0) if id(buffer) in plain and id(buffer) not in viewed else None
 
 
 class ArenaUnpickler(pickle.Unpickler):
@@ -138,7 +166,8 @@ class ArenaUnpickler(pickle.Unpickler):
 def _node_on_its_device(kind: Callable[..., Any], *arguments: Any) -> Any:
     """An arena's ids name no device. Under the wrong default, kernels would get another device's addresses."""
     node = kind(*arguments)
-    buffer = getattr(arguments[-1], "buffer", None) if type(arguments[-1]).__name__ == "ParamArg" else arguments[-1]
+    last = arguments[-1]  # a buffer's node ends with the Buffer, or in the newest trees with a record that holds it
+    buffer = last if isinstance(last, (Buffer, type(node))) else getattr(last, "buffer", None)
     if isinstance(buffer, Buffer) and buffer.device != node.device:
         raise ReleaseError(f"it was built for {node.device}, and the default device is {buffer.device}: set DEV")
     return node
@@ -152,7 +181,7 @@ def write(buffer: Buffer, file: BinaryIO) -> None:
 def _upload(file: Any, size: int, device: str) -> Buffer:
     if not memory.has_views(device):
         raise ReleaseError(f"the device is {device}, which has no buffer views: set DEV")
-    arena = memory.allocate(device, size, BufferSpec(nolru=True))
+    arena = memory.allocate(device, size, **({"options": fast.UNPOOLED} if (fast := _streaming(device)) else {}))
     for window in _windows(arena):
         if file.readinto(data := bytearray(window.nbytes)) != window.nbytes:
             raise ReleaseError("it shrank while it was being read: try again")
@@ -161,25 +190,16 @@ def _upload(file: Any, size: int, device: str) -> Buffer:
 
 
 def _hook(base: type[pickle.Pickler], name: str, default: Any) -> Callable[[Any, Any], Any]:
-    """Not `super()`: the C pickler's `persistent_id` is a slot that leads back to the subclass."""
+    """`super()` would not do: the C pickler's `persistent_id` is a slot that leads back to the subclass."""
     hook = getattr(base, name, None)
     return hook if inspect.isfunction(hook) else lambda _pickler, _item: default
 
 
 def _windows(buffer: Buffer) -> Iterator[Buffer]:
-    if buffer.nbytes <= _WINDOW_BYTES or not _is_ordinary(buffer) or not memory.has_views(buffer.device):
+    streaming = _streaming(buffer.device)  # without it, only ordinary buffers come here
+    is_ordinary = not streaming or streaming.is_ordinary(buffer)
+    if buffer.nbytes <= _WINDOW_BYTES or not is_ordinary or not memory.has_views(buffer.device):
         yield buffer
         return
     for offset in range(0, buffer.nbytes, _WINDOW_BYTES):
         yield memory.view(buffer, min(_WINDOW_BYTES, buffer.nbytes - offset), offset)
-
-
-def _fits_arena(buffer: Buffer) -> bool:
-    """The others are pickled as usual, which every arena loader reads too: scratch memory so stays out of the file."""
-    whole = buffer.base
-    return buffer.device == Device.DEFAULT and whole.is_allocated() and buffer.nbytes > 0 and _is_ordinary(whole)
-
-
-def _is_ordinary(buffer: Buffer) -> bool:
-    """Not a texture, nor memory with special mapping: a view cannot stand for those."""
-    return buffer.options in (None, BufferSpec(), BufferSpec(nolru=True))

@@ -1,16 +1,20 @@
 """Moves arrays in and out of tinygrad's tensors.
 
-The calls that forks make always work, but take up to milliseconds each. Two faster ways are used where a probe shows
-that they give the same bytes: the CPU device's own memory, and the allocator's private copies.
+The calls that forks make always work, but take up to milliseconds each. Faster ways are used where a probe shows that
+they give the same bytes: the CPU device's own memory, and those of fast/copies.py and fast/tensors.py.
 """
 
+import contextlib
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from tinygrad import Tensor, dtypes
+from tinygrad.dtype import _to_np_dtype
 from tinygrad.uop.ops import UOp
 
+from .. import optional
 from ..errors import KilnError
 from ..format import memory
 from ..format.interface import TensorSpec
@@ -20,7 +24,7 @@ from .samples import Array
 _VIEW_ALIGNMENT = 128  # as openpilot has it
 
 
-@memory.probe
+@optional.way("shared memory")
 def shares_memory(device: str) -> bool:
     if not device.startswith("CPU"):  # a GPU may let the host see memory that it also caches
         return False
@@ -28,12 +32,20 @@ def shares_memory(device: str) -> bool:
     return memory.read(buffer) == PATTERN[::-1]
 
 
-@memory.probe
-def copies_directly(device: str) -> bool:
-    buffer, found = memory.holding(device, PATTERN), memoryview(bytearray(len(PATTERN)))
-    buffer.allocator._copyout(found, buffer._buf)
-    buffer.allocator._copyin(buffer._buf, memoryview(bytearray(PATTERN[::-1])))
-    return found == PATTERN and memory.read(buffer) == PATTERN[::-1]
+@optional.way("direct copies")
+def direct_copies(device: str) -> ModuleType:
+    from ..fast import copies
+
+    copies.check(device)
+    return copies
+
+
+@optional.way("reading tensors in place")
+def _tensors() -> ModuleType:
+    from ..fast import tensors
+
+    tensors.check()
+    return tensors
 
 
 def _memory_of(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Array | None:
@@ -42,18 +54,17 @@ def _memory_of(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Array | None:
 
 
 def fill(buffer: Any, data: Any) -> None:
-    """As `memory.write`, and quicker where it can be."""
+    """Does what `memory.write` does, and more quickly where it can."""
     array = np.frombuffer(data, np.uint8)
-    if array.nbytes == buffer.nbytes and copies_directly(buffer.device):
-        buffer.ensure_allocated().allocator._copyin(buffer._buf, memory.writable(array))
+    if array.nbytes == buffer.nbytes and (copies := direct_copies(buffer.device)):
+        copies.upload(buffer, memory.writable(array))
     else:
         memory.write(buffer, array)
 
 
 def empty(shape: tuple[int, ...], dtype: str, device: str) -> Tensor:
-    """With a buffer of its own. After tinygrad 0.14, `Tensor.empty` has none."""
-    tensor = Tensor.empty(*shape, dtype=getattr(dtypes, dtype), device=device)
-    if tensor.uop.base.op.name == "BUFFER":
+    """A tensor with a buffer of its own, which may hold anything."""
+    if (fast := _tensors()) and isinstance(tensor := fast.uninitialized(shape, dtype, device), Tensor):
         return tensor
     return Tensor(np.zeros(shape, dtype).reshape(-1), device=device).realize().reshape(shape)
 
@@ -98,7 +109,7 @@ class Slot:
 
 
 def _slot_over(buffer: Any, spec: TensorSpec, offset: int | None) -> Slot:
-    """Over a view of the buffer, or with no offset over the buffer itself."""
+    """A slot over a view of the buffer, or over the buffer itself if there is no offset."""
     if not hasattr(UOp, "from_buffer"):
         raise KilnError(
             "this layout passes views of buffers, which tinygrad can since May 2026: choose an older layout"
@@ -124,56 +135,62 @@ def slots_in_one_buffer(specs: Mapping[str, TensorSpec], device: str) -> dict[st
     return {name: _slot_over(buffer, spec, offsets[name]) for name, spec in specs.items()}
 
 
-def _under_reshapes(tensor: Tensor) -> Any:
-    """Until October 2025, a reshape may also be a VIEW."""
-    node: Any = tensor.uop
-    while node.op.name == "RESHAPE" or (node.op.name == "VIEW" and node.st.contiguous):
-        node = node.src[0]
-    return node
-
-
-def whole_buffer_of(tensor: Tensor) -> Any:
-    """None unless the tensor is all of one buffer, in order."""
-    node = _under_reshapes(tensor)
-    buffer = node.realized if node is node.base else None
-    return buffer if buffer is not None and buffer.nbytes == tensor.nbytes() and buffer.base is buffer else None
+def _whole_buffer_of(tensor: Tensor) -> Any:
+    """Gives None unless the tensor is known to be all of one buffer, in order."""
+    return fast.whole_buffer_of(tensor) if (fast := _tensors()) else None
 
 
 def read(tensor: Tensor) -> Array:
     """A copy of a tensor's value, which the next call of its JIT leaves alone."""
-    if (buffer := whole_buffer_of(tensor)) is None:
+    if (buffer := _whole_buffer_of(tensor)) is None:
         return np.array(tensor.numpy())
-    if not copies_directly(buffer.device):
-        return np.ndarray(tensor.shape, tensor.dtype.fmt, memory.read(buffer))
-    array = np.empty(tensor.shape, tensor.dtype.fmt)
-    buffer.allocator._copyout(memory.writable(array), buffer._buf)
+    if not (copies := direct_copies(buffer.device)):
+        return np.ndarray(tensor.shape, _to_np_dtype(tensor.dtype), memory.read(buffer))
+    array: Array = np.empty(tensor.shape, _to_np_dtype(tensor.dtype))
+    copies.download(buffer, memory.writable(array))
     return array
 
 
 def window_on(tensor: Tensor) -> Array | None:
     """A tensor's own memory, where the host can see it."""
-    buffer = whole_buffer_of(tensor)
-    return None if buffer is None else _memory_of(buffer, tensor.dtype.fmt, tuple(map(int, tensor.shape)))
+    buffer = _whole_buffer_of(tensor)
+    return None if buffer is None else _memory_of(buffer, _to_np_dtype(tensor.dtype), tuple(map(int, tensor.shape)))
 
 
 def whole(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The tensor as a JIT takes it: all of one buffer, in order. Only a tensor that is not that already is copied."""
-    node = _under_reshapes(tensor)
-    if node is node.base and node.is_realized and node.realized.nbytes == tensor.nbytes():
-        return tensor if tensor.shape == shape and tensor.uop is node else Tensor(node, tensor.device).reshape(shape)
+    """The tensor as a JIT takes it: all of one buffer, in order. It is copied unless it is known to be that."""
+    if (fast := _tensors()) and isinstance(same := fast.reshaped_in_place(tensor, shape), Tensor):
+        return same
     return copy(tensor.reshape(shape))
 
 
 def copy(tensor: Tensor) -> Tensor:
-    """tinygrad 0.12 leaves a view on a clone, which its JIT then refuses."""
-    return Tensor(tensor.clone().realize().uop.base, tensor.device).reshape(tensor.shape)
+    """tinygrad 0.12 leaves a view on a clone, which its JIT then refuses. So this starts from the buffer again."""
+    return Tensor(_buffer_node(tensor.clone().realize()), tensor.device).reshape(tensor.shape)
+
+
+def _buffer_node(tensor: Tensor) -> Any:
+    """The node of the buffer that a tensor is a view of: the deepest one that has a buffer."""
+    nodes = [tensor.uop]
+    while nodes[-1].src:
+        nodes.append(nodes[-1].src[0])
+    for node in reversed(nodes):
+        with contextlib.suppress(Exception):  # trees differ in how a node says that it has none
+            if node.buffer is not None:
+                return node
+    return tensor.uop
+
+
+def shares_buffer(one: Tensor, other: Tensor) -> bool:
+    """Whether both are views of one buffer. A tensor that is not yet computed counts as its first operand."""
+    return _buffer_node(one) is _buffer_node(other)
 
 
 def distinct(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A JIT refuses one buffer as two inputs."""
+    """Copies what it must, since a JIT refuses one buffer as two inputs."""
     kept: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
-        kept[name] = copy(tensor) if any(tensor.uop.base is other.uop.base for other in kept.values()) else tensor
+        kept[name] = copy(tensor) if any(shares_buffer(tensor, other) for other in kept.values()) else tensor
     return kept
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import tinygrad
 from tinygrad import Device, helpers
 
+from .. import optional
 from ..errors import KilnError, first_line
-from ..fast import firmware
 from ..format.devices import Dev, asks_for_mesa, device_name, facts_of
 from ..format.tinygrad_tree import Tree
 from ..format.toolchain import Toolchain, fingerprint, tinygrad_files
-from . import host
+from . import host, older_trees
 
 TREE = Tree(Path(tinygrad.__file__).parent)
 
@@ -81,6 +81,7 @@ def why_absent(toolchain: Toolchain) -> str | None:
 
 
 def arch_of(device: str) -> str:
+    """Gives only the device's name if the tinygrad does not tell more. The selftests then find a wrong GPU."""
     opened = Device[device]
     # An OpenCL device's `arch` is the list of its extensions.
     return str(getattr(opened, "device_name", None) or getattr(opened, "arch", None) or device).split(",")[0]
@@ -90,8 +91,14 @@ def arch_of(device: str) -> str:
 def accept_present_names() -> None:
     """Lets a tinygrad that has another name for a device take the one that targets and manifests use."""
     if names := TREE.old_names:
-        own = Device._canonicalize
-        vars(Device)["_canonicalize"] = lambda device: own(names.get(device, device))
+        older_trees.rename_devices(names)
+
+
+@optional.way("local firmware")
+def prefer_local_firmware() -> None:
+    from ..fast import firmware
+
+    firmware.prefer_local()
 
 
 @functools.cache
@@ -100,7 +107,7 @@ def _open(device: str) -> None:
     if device_name(device) == "CPU":
         _choose_clang()
     if facts_of(device).needs_firmware:
-        firmware.prefer_local()
+        prefer_local_firmware()
     Device[device]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakSet
 
 import numpy as np
-from tinygrad import Tensor
+from tinygrad import Tensor, dtypes
 
 from ..errors import InputError
 from ..format.interface import TensorSpec
@@ -64,7 +64,7 @@ class Warp:
                 return frame
             if frame.device != self._device:
                 raise InputError(f"{name} is on {frame.device}, but the warp runs on {self._device}")
-            self._check_bytes(name, frame.dtype.fmt == "B", frame.dtype, int(frame.numel()))
+            self._check_bytes(name, frame.dtype == dtypes.uint8, frame.dtype, int(frame.numel()))
             flat = buffers.whole(frame, (self._size,))
             self._accepted.add(flat.uop)
             return flat

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tinygrad.nn.state import get_parameters
-
+from .. import optional
 from ..errors import ReleaseError, first_line
 from ..format import containers
 from ..format.manifest import BundledUnit
 from ..format.release import Release
+from .older_trees import first_copy
 from .unit import Unit
 
 
@@ -33,28 +33,18 @@ def units_in(release: Release, file: str) -> dict[str, Unit]:
         }
         for name, entry in entries.items():
             if isinstance(entry, BundledUnit) and entry.retargetable:
-                from ..fast import compiling  # a fork may leave that folder out
-
-                compiling.retarget(jits[name])
+                _retarget(jits[name])
     except Exception as error:  # another tinygrad's pickle fails in any way
         raise ReleaseError(
             f"{file} does not load under this tinygrad ({first_line(error)}): rebuild it with this one"
         ) from error
     digest = release.manifest.files[file].sha256
-    jits = {name: _first_copy(jit, f"{digest} {getattr(entries[name], 'key', '')}") for name, jit in jits.items()}
+    jits = {name: first_copy(jit, f"{digest} {getattr(entries[name], 'key', '')}") for name, jit in jits.items()}
     return {name: Unit(jit, entries[name].signature, toolchain) for name, jit in jits.items()}
 
 
-def _first_copy(jit: Any, name: str) -> Any:
-    """Models often have equal files, such as their warps.
+def _retarget(jit: Any) -> None:
+    with optional.required_for("a retargetable file"):
+        from ..fast import compiling
 
-    Until April 2026, a second copy of a JIT computes into buffers of its own, but returns the first copy's, because a
-    result is an interned node. So those nodes remember the first copy, which is used for as long as they live.
-    """
-    if hasattr(getattr(jit, "captured", None), "jit_cache"):
-        for result in get_parameters(jit.captured.ret):
-            node, buffer = vars(result.uop), vars(result.uop.base)  # tinygrad holds the second for the first's life
-            if name not in node and f"loaded {name}" in buffer:
-                raise ReleaseError("a result of an earlier model's is still in use: load this one in a new process")
-            jit, buffer[f"loaded {name}"] = node.setdefault(name, jit), True
-    return jit
+        compiling.retarget(jit)

@@ -20,6 +20,7 @@ from typing import Any, BinaryIO, ClassVar, cast
 from tinygrad.device import Buffer
 from tinygrad.uop.ops import Ops, UOp
 
+from modelkiln_runtime.fast import streaming
 from modelkiln_runtime.format import containers, memory
 from stages.accelerate import generations
 from stages.collector import no_collections
@@ -65,7 +66,7 @@ class _CanonicalPickler(pickle.Pickler):
                 fields = tuple(argument if field is item.arg else field for field in fields)
             return constructor, _unshared(fields)
         if isinstance(item, Buffer) and item.base is item and item.device != "NPY":
-            constructor, fields = cast(_Reduction, memory.empty_like(item).__reduce_ex__(containers.PROTOCOL))
+            constructor, fields = cast(_Reduction, streaming.empty_like(item).__reduce_ex__(containers.PROTOCOL))
             content = pickle.PickleBuffer(memory.read(item, allow_zero_copy=True)) if item.is_allocated() else None
             ours = {"initial_value": content, "uop_refcount": 1}
             return constructor, _unshared(tuple(map(ours.get, _BUFFER_FIELDS, fields)))

@@ -9,10 +9,12 @@ import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from tinygrad import Tensor
 from tinygrad.device import Buffer
 from tinygrad.engine import realize
 from tinygrad.nn.state import get_parameters
 
+from modelkiln_runtime.fast import streaming
 from modelkiln_runtime.format import memory
 from modelkiln_runtime.run import buffers
 from modelkiln_runtime.run.unit import Unit
@@ -55,12 +57,14 @@ def capture(unit: Unit, weights: Sequence[Buffer], name: str) -> bytes:
         adapter.holding_back(jit, needs_weights, held),
     ):
         unit.call()
-    results = (memory.buffer_of(result).base for result in get_parameters(jit.captured.ret))
+    results = (
+        memory.buffer_of(Tensor(result.uop.base, result.device)).base for result in get_parameters(jit.captured.ret)
+    )
     blank |= dict.fromkeys(buffer for buffer in results if buffer not in constant)  # no call writes a constant again
     blank |= dict.fromkeys(adapter.free_scratch(jit, {*blank, *from_weights, *constant}))
 
     file = io.BytesIO()
-    pickle.dump((len(weights), list(map(memory.empty_like, blank))), file)
+    pickle.dump((len(weights), list(map(streaming.empty_like, blank))), file)
     pickling.dump_with_ids((jit, held), file, {buffer: index for index, buffer in enumerate(blank)}, name)
     return file.getvalue()
 

@@ -44,8 +44,8 @@ def as_called(signature: Signature, function: Function, device: str) -> Callable
 def _finished(results: Mapping[str, Tensor], arguments: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Computes the results into memory that no argument shares, so that all is read before any state is written."""
     Tensor.realize(*results.values())
-    held = {tensor.uop.base for tensor in arguments.values()}
-    return {name: buffers.copy(value) if value.uop.base in held else value for name, value in results.items()}
+    shared = {name for name in results for each in arguments.values() if buffers.shares_buffer(results[name], each)}
+    return {name: buffers.copy(value) if name in shared else value for name, value in results.items()}
 
 
 def _parts(signature: Signature, block: Block, tensor: Tensor, device: str) -> Iterator[tuple[str, Tensor]]:

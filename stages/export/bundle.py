@@ -4,6 +4,7 @@ import hashlib
 import shutil
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -83,10 +84,13 @@ class _SharedWeights:
         earlier = {key: buffers[:] for key, buffers in self._known.items()}
 
         def buffer(*arguments: Any) -> Buffer:
-            content = np.frombuffer(next(iter(arguments[memory.CONTENT :]), None) or b"", np.uint8)
+            content = np.frombuffer((stored := memory.content_among(arguments)) or b"", np.uint8)
             if content.nbytes < _LEAST_SHARED_BYTES or not content.any():
                 return Buffer(*arguments)
-            key = hashlib.sha256(content.data).digest(), repr(arguments[: memory.CONTENT])
+            key = (
+                hashlib.sha256(content.data).digest(),
+                repr(list(takewhile(lambda each: each is not stored, arguments))),
+            )
             if earlier.get(key):
                 return earlier[key].pop()
             self._known[key].append(made := Buffer(*arguments))

@@ -7,7 +7,6 @@ from pathlib import Path
 from tinygrad import Device, Tensor
 
 from modelkiln_runtime.errors import KilnError, first_line
-from modelkiln_runtime.fast import firmware
 from modelkiln_runtime.format.devices import Dev, device_name, facts_of
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import compatibility, host
@@ -48,7 +47,7 @@ def open_devices(context: Context, devices: Iterable[str], try_compiler: bool = 
         if device_name(device) == "CPU" or "MODELKILN_CPU_ARCH" in os.environ:  # a GPU may compile for its host
             provide_clang(context.scratch)
         if facts_of(device).needs_firmware:
-            firmware.prefer_local()
+            compatibility.prefer_local_firmware()
         try:
             Device[device]
             if try_compiler:

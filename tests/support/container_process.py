@@ -9,6 +9,7 @@ import numpy as np
 from tinygrad import Device, Tensor, TinyJit
 from tinygrad.uop.ops import UOp
 
+from modelkiln_runtime.fast import streaming
 from modelkiln_runtime.format import containers, memory, parts
 
 RNG = np.random.default_rng(0)
@@ -33,7 +34,7 @@ def write(folder):
     for _ in range(3):
         jit(x=Tensor(np.zeros(7, np.float32), device="NPY"))
     buffers = [holding(data) for data in CONTENTS]
-    scratch = memory.empty_like(memory.allocate(Device.DEFAULT, 1 << 24))
+    scratch = streaming.empty_like(memory.allocate(Device.DEFAULT, 1 << 24))
     value = {
         "jit": jit,
         "view": memory.view(buffers[3], 8, 12),

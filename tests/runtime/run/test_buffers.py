@@ -21,7 +21,7 @@ SCRIPT = """
     slot.write(value)
     assert (slot.tensor.numpy() == value).all() and (buffers.read(slot.tensor) == value).all()
     assert (buffers.read(slot.tensor.T) == value.T).all()
-    print(buffers.shares_memory("CPU"), buffers.copies_directly("CPU"))
+    print(buffers.shares_memory("CPU"), bool(buffers.direct_copies("CPU")))
 """
 
 
