@@ -20,6 +20,7 @@ from pipeline.project import Project
 from pipeline.registry.load import load
 from pipeline.state import receipts
 from pipeline.variables import Variables
+from stages.protocol.extras import install_hint
 from stages.protocol.params import Uses
 
 _MODELS, _WORKERS = 100, (1, 8, 32)
@@ -29,7 +30,7 @@ _COORDINATOR_CORES, _LINK_BYTES_PER_S = 8, 125e6
 
 def cluster(bench: Bench) -> None:
     if not find_spec("distributed"):
-        raise NothingToMeasure("run `pip install 'modelkiln[cluster]'`")
+        raise NothingToMeasure(install_hint("cluster"))
     shared = {"cache": {"remote": str(bench.folder / "remote")}}
     with _one_worker(bench, bench.project("worker", **shared)) as address:
         bench.say("the overhead of a step")

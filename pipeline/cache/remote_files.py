@@ -13,6 +13,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import remove, sync
 from pipeline.cache.settings import Settings
 from pipeline.cache.timeouts import Timeouts, Unusable
+from stages.protocol.extras import install_hint
 from stages.protocol.tokens import authorization
 
 T = TypeVar("T")
@@ -161,9 +162,7 @@ class Files:
             kind = fsspec.get_filesystem_class(self._protocol.partition("::")[0])
         except ImportError:
             extra = _EXTRAS.get(self._protocol)
-            raise Unusable(
-                f"run `pip install 'modelkiln[{extra}]'`" if extra else "install its fsspec package"
-            ) from None
+            raise Unusable(install_hint(extra) if extra else "install its fsspec package") from None
         except ValueError:
             raise Unusable("fsspec knows no such protocol") from None
         options = _OPTIONS.get(self._protocol, {})

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from modelkiln_runtime.errors import KilnError
+from stages.protocol.extras import install_hint
 
 
 @contextlib.contextmanager
@@ -11,4 +12,4 @@ def needing_dask() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise KilnError(f"a cluster needs {error.name}: run `pip install 'modelkiln[cluster]'`") from None
+        raise KilnError(f"a cluster needs {error.name}: {install_hint('cluster')}") from None

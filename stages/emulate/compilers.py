@@ -13,6 +13,7 @@ from modelkiln_runtime.format.devices import asks_for_mesa
 from modelkiln_runtime.format.toolchain import NO_COMPILER
 from modelkiln_runtime.run import host
 from stages.emulate import qualcomm
+from stages.protocol.extras import install_hint
 from stages.toolchain.device_compiler import llvm_version, nvrtc_version
 
 _OLDEST_LLVM = 19  # older versions do not know gfx1200
@@ -25,7 +26,7 @@ class CrossCompiler:
 
 
 def _missing(what: str, extra: str) -> KilnError:
-    return KilnError(f"{what} is not installed: run `pip install 'modelkiln[{extra}]'`")
+    return KilnError(f"{what} is not installed: {install_hint(extra)}")
 
 
 def _clang() -> CrossCompiler:

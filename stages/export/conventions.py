@@ -93,7 +93,7 @@ def with_warp(step: Signature, wiring: Wiring, camera: Camera) -> Signature:
     """
     if any(side < _LEAST_ZOOM * least for side, least in zip(camera, wiring.model_size, strict=True)):
         raise KilnError(
-            f"a warp inside the step can be checked only for a camera whose sides are {_LEAST_ZOOM} times the "
+            f"a warp inside the fused model can be checked only for a camera whose sides are {_LEAST_ZOOM} times the "
             f"`model_size` or more, and {camera[0]}x{camera[1]} is smaller: remove it from `cameras`"
         )
     arguments = {name: spec for name, spec in step.arguments.items() if name != "warped"}

@@ -16,6 +16,7 @@ from modelkiln_runtime.run.calibration import known_focal_length, warp_matrix
 from modelkiln_runtime.run.samples import Array
 from stages.footage.frames import for_model_size, nv12_frame
 from stages.process.channel import channel
+from stages.protocol.extras import install_hint
 from stages.protocol.footage import SEGMENT_FILES
 
 Size = tuple[int, int]
@@ -68,7 +69,7 @@ def video_module(purpose: str) -> ModuleType:
     try:
         from stages.footage import video  # PyAV is an extra
     except ModuleNotFoundError:
-        raise KilnError(f"{purpose} needs PyAV: install modelkiln[footage]") from None
+        raise KilnError(f"{purpose} needs PyAV: {install_hint('footage')}") from None
     return video
 
 

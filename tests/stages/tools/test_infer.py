@@ -98,7 +98,7 @@ def test_without_pyav_pictures_still_run_and_a_video_says_what_to_install(echoes
     assert "writing drive.mp4 needs PyAV" in echoes.run("infer", "split", tmp_path / "road.png", **hidden).output
     assert (results(echoes, "split") / "road.png.json").exists()
     clip = write_clip(tmp_path / "fcamera.hevc", [Image.new("RGB", (64, 48))])
-    assert "install modelkiln[footage]" in echoes.fail("infer", "split", clip, **hidden).output
+    assert "[footage]'`" in echoes.fail("infer", "split", clip, **hidden).output
 
 
 def test_on_the_road_puts_each_point_where_a_pinhole_camera_sees_it():
