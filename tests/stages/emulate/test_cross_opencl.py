@@ -5,12 +5,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tinygrad.device
 from tinygrad.dtype import AddrSpace, dtypes
+from tinygrad.engine import realize
 from tinygrad.helpers import Context
 from tinygrad.uop import Ops
 
 from modelkiln_runtime.errors import KilnError
-from stages.emulate import opencl, opencl_device
+from stages.emulate import fake_device, opencl, opencl_device
 from tests.support import opencl_kernels
 from tests.support.devices import arm64_python, needs_qemu, needs_rusticl, rusticl_python
 from tests.support.opencl_kernels import GROUPS, SIZE, SOURCES, arguments
@@ -74,3 +76,11 @@ def test_the_newest_trees_call_with_plain_numbers_in_the_signatures_own_order():
     program = opencl_device._program(None, elf, links={})
     program(out.ctypes.data, 3, given.ctypes.data, global_size=(1, 1, 1), local_size=(1, 1, 1), timeout=None)
     assert out[0] == 21
+
+
+def test_the_newest_trees_make_no_packets_for_a_fake_device(monkeypatch):
+    modules, queued = (tinygrad.device, realize), frozenset({"QCOM", "AMD"})
+    for module in modules:
+        monkeypatch.setattr(module, "HCQ_DEVS", queued, raising=False)
+    fake_device._launch_kernels_directly("QCOM")
+    assert [module.HCQ_DEVS for module in modules] == [{"AMD"}, {"AMD"}]
