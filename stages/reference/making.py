@@ -77,7 +77,7 @@ def features_of(vision: Interface, expectations: Expectations) -> Array:
     return np.stack([each.outputs[vision.main_output].reshape(-1)[span] for each in expectations.samples])
 
 
-def for_step(references: Mapping[str, Reference], wiring: Wiring, ranges: Ranges, seed: int = 0) -> Expectations:
+def for_fused(references: Mapping[str, Reference], wiring: Wiring, ranges: Ranges, seed: int = 0) -> Expectations:
     model, signature = FusedStep(wiring, references), fused_signature(wiring)
     first, interface = next(iter(wiring.interfaces.items()))
     arguments = unpacked_arguments(signature)

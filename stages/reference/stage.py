@@ -16,7 +16,7 @@ def run(params: NetworkReference | FusedReference, context: Context) -> None:
     seed, ranges = int(hashlib.sha256("".join(sources).encode()).hexdigest(), 16), params.input_ranges
     if isinstance(params, FusedReference):
         references = {name: Reference(folder.path) for name, folder in params.sources.items()}
-        made = making.for_step(references, params.wiring.read(), ranges, seed)
+        made = making.for_fused(references, params.wiring.read(), ranges, seed)
     else:
         vision = params.vision
         features = making.features_of(vision.interface.read(), expected.read(vision.expected.path)) if vision else None
