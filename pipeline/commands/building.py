@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, command, flag, tasks
+from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, command, flag, tasks
 from pipeline.commands.table import COMMANDS
 from pipeline.commands.users_tasks import chosen_words, users_tasks
 from pipeline.project import Project
@@ -15,15 +15,15 @@ from pipeline.tasks.run import run_steps
 from pipeline.text import suggest
 
 
-def _setting(name: str, *flags: str, help: str, **more: Any) -> Argument:
+def _setting(name: str, *flags: str, help: str, **more: Any) -> CommandArgument:
     """Declares an option of doit's, under doit's name.
 
     It has no default, so a dodo.py's configuration applies unless the option is given.
     """
-    return Argument(*flags, dest=name, default=SUPPRESS, help=help, **more)
+    return CommandArgument(*flags, dest=name, default=SUPPRESS, help=help, **more)
 
 
-def _switch(name: str, *flags: str, help: str) -> Argument:
+def _switch(name: str, *flags: str, help: str) -> CommandArgument:
     return _setting(name, *flags, action="store_true", help=help)
 
 
@@ -66,7 +66,7 @@ _LIST = (
 )
 
 
-def _given(options: Options, settings: Sequence[Argument]) -> dict[str, Any]:
+def _given(options: Options, settings: Sequence[CommandArgument]) -> dict[str, Any]:
     names = {each.settings["dest"] for each in settings}
     return {name: value for name, value in vars(options).items() if name in names}
 

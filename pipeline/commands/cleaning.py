@@ -11,7 +11,7 @@ from pathlib import Path
 from pipeline import dead_outputs, own_files
 from pipeline.cache import eviction
 from pipeline.cache.local import default_folder
-from pipeline.commands.parser import ALL_VARIABLES, JSON, Argument, Options, UsageError, command, flag, tasks
+from pipeline.commands.parser import ALL_VARIABLES, JSON, CommandArgument, Options, UsageError, command, flag, tasks
 from pipeline.commands.users_tasks import users_tasks
 from pipeline.dead_outputs import Written
 from pipeline.display.as_json import print_json
@@ -138,7 +138,7 @@ def _limit_here() -> float:
 
 
 @command(
-    Argument("--max-gib", type=float, metavar="N", help="0 empties it (default: cache.max_gib)"),
+    CommandArgument("--max-gib", type=float, metavar="N", help="0 empties it (default: cache.max_gib)"),
     flag("-n", "--dry-run", help="only say what would be removed"),
 )
 def gc(options: Options) -> int:

@@ -14,7 +14,7 @@ from modelkiln_runtime.format.manifest import Blob, FileEntry
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline.commands import one_model
-from pipeline.commands.parser import Argument, Options, UsageError, command, flag
+from pipeline.commands.parser import CommandArgument, Options, UsageError, command, flag
 from pipeline.project import Project
 from pipeline.registry import schema, staging
 from pipeline.registry.checking import require
@@ -25,16 +25,20 @@ from stages.protocol.release import AssembleRelease
 _OWN = "modelkiln"  # this format stands for a whole release
 
 
-def _pairs(name: str, help: str) -> Argument:
-    return Argument(name, action="append", default=[], metavar="KEY=VALUE", help=help)
+def _pairs(name: str, help: str) -> CommandArgument:
+    return CommandArgument(name, action="append", default=[], metavar="KEY=VALUE", help=help)
 
 
 @command(
-    Argument("onnx", nargs="+", type=Path, help="the model's files, or their folder"),
-    Argument("--format", required=True, help=f"an export, or {_OWN} for a whole release"),
-    Argument("--output-dir", required=True, type=Path, metavar="FOLDER", help="other files in it are left alone"),
-    Argument("--id", help="the model's id, which some formats put in a file's name (default: the first file's name)"),
-    Argument(
+    CommandArgument("onnx", nargs="+", type=Path, help="the model's files, or their folder"),
+    CommandArgument("--format", required=True, help=f"an export, or {_OWN} for a whole release"),
+    CommandArgument(
+        "--output-dir", required=True, type=Path, metavar="FOLDER", help="other files in it are left alone"
+    ),
+    CommandArgument(
+        "--id", help="the model's id, which some formats put in a file's name (default: the first file's name)"
+    ),
+    CommandArgument(
         "--component",
         action="append",
         choices=COMPONENTS,
@@ -43,7 +47,7 @@ def _pairs(name: str, help: str) -> Argument:
     _pairs("--option", "an option of the format, such as layout=supercombo"),
     _pairs("--set", "a model's key of the registry, such as behavior_version=v15"),
     _pairs("--env", "a setting of tinygrad, in place of the target's own"),
-    Argument("--target", help="a built-in target, as target= takes (default: cpu)"),
+    CommandArgument("--target", help="a built-in target, as target= takes (default: cpu)"),
     one_model.TINYGRAD,
     flag("--force", help="run every step, even those that are cached"),
     variables=("target", "cross", "progress", "progress_range"),

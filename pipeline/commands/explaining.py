@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pipeline.cache import settings
-from pipeline.commands.parser import ALL_VARIABLES, JSON, Argument, Options, UsageError, command, flag, tasks
+from pipeline.commands.parser import ALL_VARIABLES, JSON, CommandArgument, Options, UsageError, command, flag, tasks
 from pipeline.commands.users_tasks import chosen_steps, chosen_words, users_tasks
 from pipeline.display import terminal
 from pipeline.display.as_json import print_json
@@ -122,7 +122,7 @@ _LABELS = {Action.RUN: "would run", Action.RESTORE: "would restore", Action.MAYB
 @command(
     tasks(),
     JSON,
-    Argument("-n", "--process", type=int, metavar="N", help="estimate for N steps at once"),
+    CommandArgument("-n", "--process", type=int, metavar="N", help="estimate for N steps at once"),
     flag("-a", "--always-execute", help="as if no step were fresh or cached"),
     flag("-c", "--continue", help="accepted, so that any build can be tried"),
     variables=ALL_VARIABLES,
@@ -181,7 +181,7 @@ _FILLS = {
 @command(
     tasks(),
     JSON,
-    Argument("--format", choices=("mermaid", "dot"), default="mermaid", help="(default: mermaid)"),
+    CommandArgument("--format", choices=("mermaid", "dot"), default="mermaid", help="(default: mermaid)"),
     variables=ALL_VARIABLES,
 )
 def graph(options: Options) -> int:

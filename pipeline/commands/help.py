@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.commands.parser import DIRECTORY, Argument, Command, Options, Parser, command, enter_directory
+from pipeline.commands.parser import DIRECTORY, Command, CommandArgument, Options, Parser, command, enter_directory
 from pipeline.commands.table import COMMANDS, DODO
 from pipeline.commands.users_tasks import find_dodo
 from pipeline.plan.plan import make_plan
@@ -53,7 +53,7 @@ compdef _modelkiln modelkiln doit""",
 }
 
 
-@command(Argument("name", nargs="?", metavar="COMMAND", help="or a task of your dodo.py"))
+@command(CommandArgument("name", nargs="?", metavar="COMMAND", help="or a task of your dodo.py"))
 def show_help(options: Options) -> int:
     if options.name is None:
         _overview()
@@ -82,8 +82,8 @@ def _overview() -> None:
 
 
 @command(
-    Argument("-s", "--shell", choices=_SCRIPTS, default="bash", help="(default: bash)"),
-    Argument("--line", help=argparse.SUPPRESS),  # the shell's script passes what has been typed so far
+    CommandArgument("-s", "--shell", choices=_SCRIPTS, default="bash", help="(default: bash)"),
+    CommandArgument("--line", help=argparse.SUPPRESS),  # the shell's script passes what has been typed so far
 )
 def tabcompletion(options: Options) -> int:
     if options.line is None:

@@ -16,7 +16,7 @@ from pipeline import cluster
 from pipeline.cache import settings as remote_settings
 from pipeline.cache.local import default_folder
 from pipeline.cluster.orders import OrderRunner
-from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, command, flag
+from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, command, flag
 from pipeline.digests import Digests
 from pipeline.execute.scheduling import cores
 from pipeline.project import Project
@@ -85,9 +85,9 @@ def _listed(found: Capabilities) -> str:
 
 
 @command(
-    Argument("scheduler", nargs="?", help="tcp://HOST:PORT, or tls://"),
-    Argument("-n", type=int, help="steps at once (default: one for each core)"),
-    Argument("--listen", default="127.0.0.1", metavar="HOST", help="this worker's own (default: loopback)"),
+    CommandArgument("scheduler", nargs="?", help="tcp://HOST:PORT, or tls://"),
+    CommandArgument("-n", type=int, help="steps at once (default: one for each core)"),
+    CommandArgument("--listen", default="127.0.0.1", metavar="HOST", help="this worker's own (default: loopback)"),
     variables=ALL_VARIABLES,
 )
 def worker(options: Options) -> int:
@@ -149,7 +149,7 @@ def _describe(project: Project) -> str:
 
 
 @command(
-    Argument("names", nargs="*", metavar="NAME", help="those of docs/benchmarks.md (default: all)"),
+    CommandArgument("names", nargs="*", metavar="NAME", help="those of docs/benchmarks.md (default: all)"),
     flag("--no-beam", help="leave out tinygrad's own search, which is very slow"),
     flag("--quick", help="only show that they work, with small models"),
     variables=ALL_VARIABLES,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.commands.parser import JSON, Argument, Options, UsageError, command, flag
+from pipeline.commands.parser import JSON, CommandArgument, Options, UsageError, command, flag
 from pipeline.display.as_json import print_json
 from pipeline.matrix.checks import CHECKS, Row, Trial
 from pipeline.registry.targets import BUILT_IN
@@ -14,7 +14,7 @@ from pipeline.text import suggest
 
 
 @command(
-    Argument("trees", nargs="+", type=Path, metavar="TINYGRAD", help="a folder that holds the tinygrad package"),
+    CommandArgument("trees", nargs="+", type=Path, metavar="TINYGRAD", help="a folder that holds the tinygrad package"),
     flag("--speed", help="also time new weights for a full-size model against the stock recipe; takes minutes"),
     JSON,
     variables=("target",),

@@ -16,7 +16,7 @@ from modelkiln_runtime.files import locked, remove, sync, sync_tree
 from modelkiln_runtime.format import export_manifest, manifest, parts
 from pipeline import own_files
 from pipeline.cache.local import default_folder
-from pipeline.commands.parser import Argument, Options
+from pipeline.commands.parser import CommandArgument, Options
 from pipeline.dead_outputs import Staged
 from pipeline.project import Project
 from pipeline.registry import load
@@ -27,7 +27,7 @@ from pipeline.text import suggest
 from stages.protocol.release import SplitRule
 
 _VENDORED = Path("tinygrad_repo")
-TINYGRAD = Argument(
+TINYGRAD = CommandArgument(
     "--tinygrad", type=Path, metavar="FOLDER", help="default: ./tinygrad_repo if it exists, else the installed one"
 )
 

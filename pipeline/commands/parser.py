@@ -20,30 +20,30 @@ class UsageError(KilnError):
     """The arguments make no sense together. The parser adds a pointer to the command's help."""
 
 
-class Argument:
+class CommandArgument:
     """Takes what argparse's `add_argument` takes."""
 
     def __init__(self, *names: str, **settings: Any) -> None:
         self.names, self.settings = names, settings
 
 
-def flag(*names: str, help: str, **settings: Any) -> Argument:
-    return Argument(*names, action="store_true", help=help, **settings)
+def flag(*names: str, help: str, **settings: Any) -> CommandArgument:
+    return CommandArgument(*names, action="store_true", help=help, **settings)
 
 
-def tasks(default: str = "every release") -> Argument:
-    return Argument("tasks", nargs="*", metavar="TASK", help=f"tasks, groups or patterns (default: {default})")
+def tasks(default: str = "every release") -> CommandArgument:
+    return CommandArgument("tasks", nargs="*", metavar="TASK", help=f"tasks, groups or patterns (default: {default})")
 
 
 JSON = flag("--json", help="print JSON")
-DIRECTORY = Argument("-C", metavar="DIR", help="run as if started there")  # see enter_directory
+DIRECTORY = CommandArgument("-C", metavar="DIR", help="run as if started there")  # see enter_directory
 ALL_VARIABLES = tuple(MEANINGS)
 
 
 @dataclass(frozen=True)
 class Command:
     run: Callable[[Options], int]  # returns the exit status
-    arguments: tuple[Argument, ...]
+    arguments: tuple[CommandArgument, ...]
     variables: Collection[str]  # if this is empty, a word such as `a=b` is an ordinary argument
     takes_any_flag: bool  # if so, undeclared flags are collected in `options.undeclared`
 
@@ -57,14 +57,14 @@ class Command:
         shown = [each for each in (*self.arguments, DIRECTORY) if each.settings.get("help") != argparse.SUPPRESS]
         return [*(name for each in shown for name in each.names if name.startswith("-")), "-h", "--help"]
 
-    def awaiting(self, word: str) -> Argument | None:
+    def awaiting(self, word: str) -> CommandArgument | None:
         """Returns the option that this word names, if that option takes the next word as its value."""
         named = (each for each in self.arguments if word.startswith("-") and word in each.names)
         return next((each for each in named if each.settings.get("action") not in ("store_true", "store_false")), None)
 
 
 def command(
-    *arguments: Argument, variables: Collection[str] = (), takes_any_flag: bool = False
+    *arguments: CommandArgument, variables: Collection[str] = (), takes_any_flag: bool = False
 ) -> Callable[[Callable[[Options], int]], Command]:
     """Makes a function a command. It also needs a row in table.py."""
     return lambda run: Command(run, arguments, variables, takes_any_flag)

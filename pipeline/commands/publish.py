@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import sys
 
-from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, UsageError, command, flag
+from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, UsageError, command, flag
 from pipeline.display.lines import Lines
 from pipeline.execute.build import exclusive
 from pipeline.project import Project
@@ -30,10 +30,10 @@ def _flag_name(field_name: str) -> str:
 
 
 @command(
-    Argument("destination", help="a folder, or an fsspec URL such as s3://bucket/prefix"),
-    Argument("models", nargs="*", metavar="MODEL", help="default: every model that has the format"),
-    Argument("--format", required=True, choices=CATALOG_FORMATS, help="whose downloader it is for"),
-    Argument(
+    CommandArgument("destination", help="a folder, or an fsspec URL such as s3://bucket/prefix"),
+    CommandArgument("models", nargs="*", metavar="MODEL", help="default: every model that has the format"),
+    CommandArgument("--format", required=True, choices=CATALOG_FORMATS, help="whose downloader it is for"),
+    CommandArgument(
         "--allow",
         action="append",
         default=[],
@@ -41,9 +41,9 @@ def _flag_name(field_name: str) -> str:
         help=f"let through what would be refused as {', '.join(REASONS)}",
     ),
     flag("--dry-run", help="say what would be sent"),
-    Argument("--remove", action="append", default=[], metavar="ID", help="take an entry out of the catalog"),
-    Argument("--base-url", metavar="URL", help="where the destination is served (default: the registry's)"),
-    *(Argument(_flag_name(field.name), **field.metadata) for _, field in _FORMAT_FLAGS),
+    CommandArgument("--remove", action="append", default=[], metavar="ID", help="take an entry out of the catalog"),
+    CommandArgument("--base-url", metavar="URL", help="where the destination is served (default: the registry's)"),
+    *(CommandArgument(_flag_name(field.name), **field.metadata) for _, field in _FORMAT_FLAGS),
     variables=ALL_VARIABLES,
 )
 def publish(options: Options) -> int:
@@ -64,7 +64,8 @@ def publish(options: Options) -> int:
 
 
 @command(
-    Argument("--base-url", metavar="URL", help="where the folder of releases is served from"), variables=ALL_VARIABLES
+    CommandArgument("--base-url", metavar="URL", help="where the folder of releases is served from"),
+    variables=ALL_VARIABLES,
 )
 def catalog(options: Options) -> int:
     base_url = _base_url(options)

@@ -15,7 +15,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import locked, write_durably
 from modelkiln_runtime.format.families import COMPONENTS
 from pipeline.cache.local import default_folder
-from pipeline.commands.parser import JSON, Argument, Options, UsageError, command
+from pipeline.commands.parser import JSON, CommandArgument, Options, UsageError, command
 from pipeline.plan import source_files
 from pipeline.plan.paths import REGISTRY_LOCK
 from pipeline.registry import formats, refs, schema, staging
@@ -79,13 +79,13 @@ Sources = dict[str, dict[str, Any]]  # by component, as the registry spells them
 
 
 @command(
-    Argument("name", help="the model's id"),
-    Argument("folder", nargs="?", type=Path, help="a folder of ONNX files, or one file"),
-    Argument("--ref", help="a commit or tag of openpilot"),
-    Argument(
+    CommandArgument("name", help="the model's id"),
+    CommandArgument("folder", nargs="?", type=Path, help="a folder of ONNX files, or one file"),
+    CommandArgument("--ref", help="a commit or tag of openpilot"),
+    CommandArgument(
         "--url", action="extend", nargs="+", metavar="[COMPONENT=]URL", help="by default, its name tells the component"
     ),
-    Argument(
+    CommandArgument(
         "--prefer",
         choices=(*staging.KINDS, staging.BIG),
         help="the model to take from a ref or folder with several; big is the eGPU's",

@@ -13,7 +13,7 @@ from modelkiln_runtime.files import write_durably
 from modelkiln_runtime.format import manifest
 from modelkiln_runtime.verify import releases_in
 from pipeline import own_files
-from pipeline.commands.parser import ALL_VARIABLES, JSON, Argument, Options, UsageError, command, flag
+from pipeline.commands.parser import ALL_VARIABLES, JSON, CommandArgument, Options, UsageError, command, flag
 from pipeline.display.as_json import print_json
 from pipeline.display.terminal import columns, wrapped
 from pipeline.display.timeline import read_timeline
@@ -35,8 +35,10 @@ from stages.protocol.tools import Infer
 @command(
     JSON,
     flag("--check", help="exit with 1 if an output moved by more than validation allows"),
-    Argument("old", type=Path, nargs="?", metavar="OLD", help="a release, or a folder of them (default: the replaced)"),
-    Argument("new", type=Path, nargs="?", metavar="NEW", help="the same (default: the target's releases)"),
+    CommandArgument(
+        "old", type=Path, nargs="?", metavar="OLD", help="a release, or a folder of them (default: the replaced)"
+    ),
+    CommandArgument("new", type=Path, nargs="?", metavar="NEW", help="the same (default: the target's releases)"),
     variables=("target",),
 )
 def diff(options: Options) -> int:
@@ -185,13 +187,13 @@ def report(options: Options) -> int:
 
 
 @command(
-    Argument("model", metavar="MODEL"),
-    Argument("footage", metavar="FOOTAGE", help="a video, a segment's folder, a picture or a folder of them"),
-    Argument("--focal-length", type=float, metavar="PIXELS", help="of the camera that took them"),
-    Argument(
+    CommandArgument("model", metavar="MODEL"),
+    CommandArgument("footage", metavar="FOOTAGE", help="a video, a segment's folder, a picture or a folder of them"),
+    CommandArgument("--focal-length", type=float, metavar="PIXELS", help="of the camera that took them"),
+    CommandArgument(
         "--calibration", type=float, nargs=3, default=[0, 0, 0], metavar=("ROLL", "PITCH", "YAW"), help="in radians"
     ),
-    Argument(
+    CommandArgument(
         "--input", action="append", nargs="+", default=[], metavar=("NAME", "VALUE"), help="another input of the model"
     ),
     variables=ALL_VARIABLES,

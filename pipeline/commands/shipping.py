@@ -5,7 +5,7 @@ from pathlib import Path
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.verify import FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in
-from pipeline.commands.parser import ALL_VARIABLES, Argument, Options, command, flag
+from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, command, flag
 from pipeline.plan.paths import Paths
 from pipeline.registry.load import NAME, Model, Registry, load
 from pipeline.releases.verify import Verifier
@@ -13,8 +13,8 @@ from pipeline.target.target import Target
 
 
 @command(
-    Argument("folder", nargs="?", type=Path, help=f"{FOLDER_HELP} (default: the registry's)"),
-    Argument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP),
+    CommandArgument("folder", nargs="?", type=Path, help=f"{FOLDER_HELP} (default: the registry's)"),
+    CommandArgument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP),
     flag("--require-device", help=REQUIRE_HELP),
     variables=ALL_VARIABLES,
 )
@@ -54,10 +54,10 @@ def _of_registry(registry: Registry, target: Target, everything: bool) -> dict[P
 
 
 @command(
-    Argument("file", type=Path, help="it is kept"),
-    Argument("--scheme", choices=parts.DEFAULT_PART_MIB, default="parts", help="default: parts"),
-    Argument("--part-mib", type=int, metavar="1..99", help="default: 95 for parts, 45 for chunks"),
-    Argument("--output-dir", type=Path, metavar="FOLDER", help="default: beside the file"),
+    CommandArgument("file", type=Path, help="it is kept"),
+    CommandArgument("--scheme", choices=parts.DEFAULT_PART_MIB, default="parts", help="default: parts"),
+    CommandArgument("--part-mib", type=int, metavar="1..99", help="default: 95 for parts, 45 for chunks"),
+    CommandArgument("--output-dir", type=Path, metavar="FOLDER", help="default: beside the file"),
 )
 def split_file(options: Options) -> int:
     split(options.file, options.output_dir or options.file.parent, options.scheme, options.part_mib)
@@ -79,8 +79,8 @@ def part_size_mib(scheme: str, asked: int | None) -> int:
 
 
 @command(
-    Argument("file", type=Path, help="the whole file's name, or any of its parts; they are kept"),
-    Argument("--output", type=Path, metavar="FILE", help="default: the whole file's name"),
+    CommandArgument("file", type=Path, help="the whole file's name, or any of its parts; they are kept"),
+    CommandArgument("--output", type=Path, metavar="FILE", help="default: the whole file's name"),
     flag("--force", help="replace a file that is there"),
 )
 def join_file(options: Options) -> int:

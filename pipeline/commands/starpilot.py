@@ -9,7 +9,7 @@ from typing import Any
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from pipeline.commands import one_model, shipping
-from pipeline.commands.parser import Argument, Options, UsageError, command, flag
+from pipeline.commands.parser import CommandArgument, Options, UsageError, command, flag
 from pipeline.project import Project
 from pipeline.registry import schema, staging
 from pipeline.registry.checking import require
@@ -27,22 +27,28 @@ _REFUSED_WITH = {
 }
 
 
-def _folder(name: str, default: str) -> Argument:
-    return Argument(name, type=Path, default=Path(default), metavar="FOLDER", help=f"default: {default}")
+def _folder(name: str, default: str) -> CommandArgument:
+    return CommandArgument(name, type=Path, default=Path(default), metavar="FOLDER", help=f"default: {default}")
 
 
 @command(
-    Argument("--model", action="append", default=[], metavar="ID", help="the model to build; or write --ID"),
+    CommandArgument("--model", action="append", default=[], metavar="ID", help="the model to build; or write --ID"),
     flag("--dm", help="build driver monitoring"),
     _folder("--input-dir", "/data/openpilot/uncompiledmodels"),
     _folder("--output-dir", "/data/openpilot/compiledmodels"),
-    Argument("--input-format", choices=["auto", "supercombo", "split"], help="auto takes a supercombo if there is one"),
-    Argument("--version", help="the behaviour version (default: the one that the device has on record for the id)"),
+    CommandArgument(
+        "--input-format", choices=["auto", "supercombo", "split"], help="auto takes a supercombo if there is one"
+    ),
+    CommandArgument(
+        "--version", help="the behaviour version (default: the one that the device has on record for the id)"
+    ),
     flag("--list", help="list the staged models"),
     flag("--force", help="run every step, even those that are cached"),
-    Argument("--split-artifact", type=Path, metavar="FILE", help="only cut this file into parts, in the output folder"),
-    Argument("--chunk-size-mib", type=int, metavar="1..99", help="the size of a part (default: 95)"),
-    Argument("--target", help="a built-in target (default: qcom)"),
+    CommandArgument(
+        "--split-artifact", type=Path, metavar="FILE", help="only cut this file into parts, in the output folder"
+    ),
+    CommandArgument("--chunk-size-mib", type=int, metavar="1..99", help="the size of a part (default: 95)"),
+    CommandArgument("--target", help="a built-in target (default: qcom)"),
     one_model.TINYGRAD,
     variables=("progress", "progress_range"),
     takes_any_flag=True,
