@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.commands.parser import Parser, enter_directory
+from pipeline.commands.parser import CommandParser, enter_directory
 from pipeline.commands.table import COMMANDS, DODO, FOR_USERS_TASKS
 from pipeline.commands.users_tasks import find_dodo
 from pipeline.variables import assignment, read_variables
@@ -61,7 +61,7 @@ def _dispatch(words: list[str], dodo_file: str | None) -> int:
         words, task_words = dodo.share_out(words) if name == "run" else (dodo.without_its_variables(words), [])
     if name == "run" and "--dry-run" in words:
         name, words = "dry-run", [word for word in words if word != "--dry-run"]
-    parser = Parser(name)
+    parser = CommandParser(name)
     parser.set_defaults(dodo=dodo, task_words=task_words)
     return parser.run(words)
 

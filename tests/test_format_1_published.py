@@ -14,7 +14,7 @@ import pytest
 from modelkiln_runtime.format import export_manifest
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.verify import file_problems
-from pipeline.commands.parser import Parser
+from pipeline.commands.parser import CommandParser
 from stages.protocol.release import pass_file
 from tests.support import downloaders
 from tests.support.kiln import ROOT
@@ -50,7 +50,7 @@ def publish(kiln, monkeypatch, capsys):
 
     def run(form, words):
         always = f"--format {form} --base-url https://example.org/site --allow stale,synthetic,device"
-        assert Parser("publish").run(f"sites/{form} {words} {always}".split()) == 0
+        assert CommandParser("publish").run(f"sites/{form} {words} {always}".split()) == 0
         return capsys.readouterr().out
 
     return run

@@ -8,7 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.commands.parser import DIRECTORY, Command, CommandArgument, Options, Parser, command, enter_directory
+from pipeline.commands.parser import (
+    DIRECTORY,
+    Command,
+    CommandArgument,
+    CommandParser,
+    Options,
+    command,
+    enter_directory,
+)
 from pipeline.commands.table import COMMANDS, DODO
 from pipeline.commands.users_tasks import find_dodo
 from pipeline.plan.plan import make_plan
@@ -58,7 +66,7 @@ def show_help(options: Options) -> int:
     if options.name is None:
         _overview()
     elif options.name in COMMANDS:
-        Parser(options.name).print_help()
+        CommandParser(options.name).print_help()
     elif (dodo := find_dodo(DODO, ())) and options.name in dodo.tasks:
         dodo.print_help(options.name)
     else:

@@ -89,7 +89,7 @@ def enter_directory(words: Sequence[str]) -> list[str]:
     return others
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
     def __init__(self, name: str) -> None:
         row = COMMANDS[name]
         self.command: Command = row.load()

@@ -14,7 +14,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.run import host
 from pipeline.commands import one_model
-from pipeline.commands.parser import Parser
+from pipeline.commands.parser import CommandParser
 from pipeline.target.environment import BASELINES
 from stages.protocol.release import SplitRule
 from tests.support.echo_models import write_echo_models
@@ -108,7 +108,7 @@ def test_bad_arguments_are_named(tmp_path, monkeypatch, words, cause):
     monkeypatch.chdir(tmp_path)
     Path("a.onnx").touch(), Path("b.onnx").touch()
     with pytest.raises(KilnError, match=cause):
-        Parser("convert").run([*words.split(), "--output-dir", "out"])
+        CommandParser("convert").run([*words.split(), "--output-dir", "out"])
     assert not Path("out").exists()
 
 

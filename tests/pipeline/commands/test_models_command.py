@@ -8,7 +8,7 @@ import pytest
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from pipeline.commands import one_model, starpilot
-from pipeline.commands.parser import Parser
+from pipeline.commands.parser import CommandParser
 from stages.protocol.release import SplitRule
 from stages.protocol.synthetic import FAMILIES
 from stages.synthetic.build import write_model
@@ -29,7 +29,7 @@ FOLDERS = ("--input-dir", "in", "--output-dir", "out")
     ],
 )
 def test_a_model_is_named_in_any_of_the_old_ways(words, model):
-    starpilot._settle(options := Parser("models").options(words.split()))
+    starpilot._settle(options := CommandParser("models").options(words.split()))
     assert options.model == model
 
 
@@ -51,7 +51,7 @@ def test_a_model_is_named_in_any_of_the_old_ways(words, model):
 )
 def test_contradictory_flags_are_refused(words, complaint):
     with pytest.raises(KilnError, match=complaint):
-        Parser("models").run(words.split())
+        CommandParser("models").run(words.split())
 
 
 def test_the_version_on_record_is_looked_up_by_id(tmp_path):

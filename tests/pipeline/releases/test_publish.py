@@ -9,7 +9,7 @@ import pytest
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cache.remote_files import Files
-from pipeline.commands.parser import Parser
+from pipeline.commands.parser import CommandParser
 from tests.support import downloaders
 from tests.support.downloaders import served
 from tests.support.kiln import ROOT, Kiln, edit_manifest
@@ -52,7 +52,7 @@ def site(tmp_path):
 def publish(project, site, capsys):
     def run(form, *words, to=site):
         capsys.readouterr()
-        assert Parser("publish").run([str(to), "--format", form, *words]) == 0
+        assert CommandParser("publish").run([str(to), "--format", form, *words]) == 0
         return capsys.readouterr().out
 
     return run
@@ -202,7 +202,7 @@ def test_what_no_reason_allows_is_refused(project, publish, site):
 )
 def test_bad_arguments_are_named(project, words, cause):
     with pytest.raises(KilnError, match=cause):
-        Parser("publish").run(words.split())
+        CommandParser("publish").run(words.split())
 
 
 def test_a_publish_that_fails_half_way_leaves_the_old_catalog(project, publish, site, monkeypatch):
