@@ -33,7 +33,7 @@ def refuse_overwriting(project: Project, steps: Iterable[Step]) -> None:
             raise KilnError(f"{step.name} would replace {label}, which the registry builds from: move it out of there")
 
 
-class Staged:
+class StagedFiles:
     """The user's source files, which are protected even if they lie among the outputs."""
 
     def __init__(self, project: Project) -> None:

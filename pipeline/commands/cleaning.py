@@ -65,7 +65,7 @@ def clean(options: Options) -> int:
 def _clean_steps(options: Options, names: Sequence[str]) -> list[str]:
     cleaned = []
     with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
-        staged = dead_outputs.Staged(project)
+        staged = dead_outputs.StagedFiles(project)
         for name, written in list(_dead(project) if options.prune else _chosen(project, names, options.clean_dep)):
             if held := next((path for path, _ in written if staged.is_within(path)), None):
                 _say_kept(held, "it holds a staged file")

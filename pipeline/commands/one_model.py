@@ -17,7 +17,7 @@ from modelkiln_runtime.format import export_manifest, manifest, parts
 from pipeline import own_files
 from pipeline.cache.local import default_folder
 from pipeline.commands.parser import CommandArgument, Options
-from pipeline.dead_outputs import Staged
+from pipeline.dead_outputs import StagedFiles
 from pipeline.project import Project
 from pipeline.registry import load
 from pipeline.registry.document import Document
@@ -68,7 +68,7 @@ def build(options: Options, document: dict[str, Any], task: str, hand_over: Call
             with prose(options):
                 hand_over(project)
             built = Path(project.paths.folder)
-            holds_input = Staged(project).is_within(str(built))
+            holds_input = StagedFiles(project).is_within(str(built))
         if not holds_input and not options.output_dir.resolve().is_relative_to(built.resolve()):
             remove(str(built))
             for folder in (built.parent, root):
