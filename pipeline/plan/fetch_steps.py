@@ -20,7 +20,7 @@ def fetch_step(name: str, source: sources.Source, folder: File) -> Step:
             return LocalFetchStep(name, FetchLocal(folder, label, sha256, (File(path),)))
         case sources.Remote(urls, sha256, size, external):
             return _DownloadStep(name, FetchRemote(folder, urls, sha256, size, external))
-        case sources.Missing(problem):
+        case sources.MissingSource(problem):
             return Step(name, FetchLocal(folder, "", None, ()), refusal=problem)
 
 

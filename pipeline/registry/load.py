@@ -177,7 +177,7 @@ def _slices(
     """Returns the output slices by component. A model of one file may give them without naming its component."""
     by_component = {name: table for name, table in entry.output_slices.items() if isinstance(table, dict)}
     direct = {name: bounds for name, bounds in entry.output_slices.items() if isinstance(bounds, tuple)}
-    if any(isinstance(source, sources.Missing) for source in components.values()):
+    if any(isinstance(source, sources.MissingSource) for source in components.values()):
         return {}
     if direct and (by_component or len(components) > 1):
         raise document.error(where, f"give them by component, as in {{{next(iter(components))}: {{plan: [0, 990]}}}}")

@@ -36,13 +36,13 @@ class Synthetic:
 
 
 @dataclass(frozen=True)
-class Missing:
+class MissingSource:
     """A source whose files are not on the disk. It fails this model's fetch, and leaves the other models alone."""
 
     problem: str
 
 
-Source = Local | Remote | Synthetic | Missing
+Source = Local | Remote | Synthetic | MissingSource
 
 
 def resolve_path(root: Path, text: str) -> Path:
@@ -77,7 +77,7 @@ def resolve(
 
 
 def missing(problem: str) -> dict[str, Source]:
-    return dict.fromkeys(("vision", "policy"), Missing(problem))
+    return dict.fromkeys(("vision", "policy"), MissingSource(problem))
 
 
 def canonical(sources: dict[str, Source]) -> dict[str, Source]:

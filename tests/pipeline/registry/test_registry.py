@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from modelkiln_runtime.errors import KilnError
 from pipeline.plan.plan import make_plan
 from pipeline.registry.load import load
-from pipeline.registry.sources import Missing
+from pipeline.registry.sources import MissingSource
 from pipeline.target.target import Target
 from pipeline.variables import Variables
 
@@ -172,7 +172,7 @@ def test_two_files_for_one_component_are_never_guessed_between(tmp_path):
     for name in ("vision.onnx", "old_vision.onnx", "policy.onnx"):
         (tmp_path / name).touch()
     source = read(tmp_path, "version: 1\nmodels: {m: {onnx: .}}").models["m"].sources["vision"]
-    assert isinstance(source, Missing)
+    assert isinstance(source, MissingSource)
     assert "old_vision.onnx and vision.onnx are both its vision" in source.problem
 
 
