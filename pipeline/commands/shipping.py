@@ -7,7 +7,7 @@ from modelkiln_runtime.format import parts
 from modelkiln_runtime.verify import FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in
 from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, command, flag
 from pipeline.plan.paths import Paths
-from pipeline.registry.load import NAME, Model, Registry, load
+from pipeline.registry.load import NAME, Registry, RegistryModel, load
 from pipeline.releases.verify import Verifier
 from pipeline.target.target import Target
 
@@ -26,7 +26,7 @@ def verify(options: Options) -> int:
     target = (
         Target.of(registry, options.variables.target) if registry and (options.variables.target or not folder) else None
     )
-    wanted: dict[Path, Model | None] = dict.fromkeys(verifiable_in(folder)) if folder else {}
+    wanted: dict[Path, RegistryModel | None] = dict.fromkeys(verifiable_in(folder)) if folder else {}
     if registry and target and not folder:
         wanted |= _of_registry(registry, target, options.variables.all)
     failed = False
@@ -42,7 +42,7 @@ def verify(options: Options) -> int:
     return int(failed)
 
 
-def _of_registry(registry: Registry, target: Target, everything: bool) -> dict[Path, Model]:
+def _of_registry(registry: Registry, target: Target, everything: bool) -> dict[Path, RegistryModel]:
     paths = Paths(registry.root, target.name)
     releases = {Path(paths.release(name)): model for name, model in registry.models.items()}
     wanted = {

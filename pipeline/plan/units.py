@@ -11,7 +11,7 @@ from pipeline.plan.compile_step import CompileStep
 from pipeline.plan.optimizing import Optimizing
 from pipeline.plan.paths import Paths
 from pipeline.plan.step import Step
-from pipeline.registry.load import Model
+from pipeline.registry.load import RegistryModel
 from pipeline.target.target import Target
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, Network, Warp
@@ -38,7 +38,7 @@ class EarlyChecks:
 
 class ModelUnits:
     def __init__(
-        self, model: Model, target: Target, paths: Paths, optimizing: Optimizing, timed_on: Callable[[], str]
+        self, model: RegistryModel, target: Target, paths: Paths, optimizing: Optimizing, timed_on: Callable[[], str]
     ) -> None:
         self.model, self.target, self.optimizing = model, target, optimizing
         self.files = files = paths.build(model.name)

@@ -25,7 +25,7 @@ Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Model:
+class RegistryModel:
     name: str
     entry: schema.ModelEntry
     sources: dict[str, sources.Source]  # by component
@@ -43,7 +43,7 @@ class Registry:
     root: Path
     settings: schema.Root
     targets: dict[str, schema.TargetEntry]  # each entry includes what it inherits
-    models: dict[str, Model]
+    models: dict[str, RegistryModel]
 
     def target_name(self, name: str | None) -> str:
         """Checks that the target exists and returns its name. None means the default target."""
@@ -98,7 +98,7 @@ def _model(
     components: dict[str, sources.Source],
     cameras: tuple[Size, ...],
     settings: schema.Root,
-) -> Model:
+) -> RegistryModel:
     where, split = ("models", name), settings.split
     if entry.cameras is not None:
         cameras = _cameras(document, (*where, "cameras"), entry.cameras)
@@ -121,7 +121,7 @@ def _model(
         raise document.error((*where, "footage"), "only a model with `cameras` has a warp to take it, and no `network`")
     footage = (entry.footage or settings.footage) if cameras else None
     path = sources.resolve_path(document.path.parent, footage) if footage else None
-    return Model(name, entry, components, cameras, model_size, rule, slices, formats, rules, path)
+    return RegistryModel(name, entry, components, cameras, model_size, rule, slices, formats, rules, path)
 
 
 def _size(document: Document, where: Where, text: str) -> Size:

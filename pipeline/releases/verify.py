@@ -14,7 +14,7 @@ from modelkiln_runtime.format.manifest import MEASUREMENTS, Manifest
 from modelkiln_runtime.verify import Verdict
 from pipeline.plan.paths import Paths
 from pipeline.project import Project
-from pipeline.registry.load import Model, Registry
+from pipeline.registry.load import Registry, RegistryModel
 from pipeline.releases import passes
 from pipeline.ssh.connection import DeviceError
 from pipeline.target import environment
@@ -40,7 +40,7 @@ class Verifier(contextlib.ExitStack):
         self._servers = self.enter_context(contextlib.closing(ForkServers()))
         self._projects: dict[Variables, Project] = {}
 
-    def verdict(self, folder: Path, model: Model | None) -> Verdict:
+    def verdict(self, folder: Path, model: RegistryModel | None) -> Verdict:
         if model and not folder.exists():
             is_other = self._registry and self._target and self._target.name != self._registry.target_name(None)
             variables = Variables(target=self._target.name if self._target and is_other else None)
@@ -98,7 +98,7 @@ def _content(path: Path) -> bytes:
     return path.read_bytes() if path.exists() else b""
 
 
-def camera_problems(model: Model, manifest: Manifest) -> list[str]:
+def camera_problems(model: RegistryModel, manifest: Manifest) -> list[str]:
     if not manifest.has_warp:
         return []
     return [

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.project import Project
-from pipeline.registry.load import Model
+from pipeline.registry.load import RegistryModel
 from pipeline.releases.publish.objections import examine
 from pipeline.text import suggest
 from stages.forks.publication import ListedRelease, Publication
@@ -48,7 +48,9 @@ def choose(
     return chosen
 
 
-def _models(project: Project, names: Sequence[str], export: str | None, removing: Collection[str]) -> list[Model]:
+def _models(
+    project: Project, names: Sequence[str], export: str | None, removing: Collection[str]
+) -> list[RegistryModel]:
     known = project.registry.models
     if unknown := [name for name in names if name not in known]:
         raise KilnError(f"there is no model {unknown[0]}: {suggest(unknown[0], known)}")

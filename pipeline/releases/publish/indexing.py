@@ -10,7 +10,7 @@ from msgspec import structs
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import remove, write_durably
 from pipeline.project import Project
-from pipeline.registry.load import Model
+from pipeline.registry.load import RegistryModel
 from pipeline.releases.publish.formats import CATALOG_FORMATS
 from pipeline.releases.publish.objections import examine
 from stages.forks.publication import ListedRelease
@@ -37,7 +37,7 @@ def write_indexes(project: Project, base_url: str | None) -> bool:
     return bool(releases)
 
 
-def _listed(project: Project, model: Model) -> ListedRelease | None:
+def _listed(project: Project, model: RegistryModel) -> ListedRelease | None:
     try:
         release, objections = examine(project, model, None)
     except KilnError as error:

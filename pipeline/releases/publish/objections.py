@@ -15,7 +15,7 @@ from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.verify import file_problems
 from pipeline.explain.status import Status, survey
 from pipeline.project import Project
-from pipeline.registry.load import Model
+from pipeline.registry.load import RegistryModel
 from pipeline.releases.verify import camera_problems
 from pipeline.state import receipts
 from pipeline.variables import Variables
@@ -33,7 +33,7 @@ class Objection:
     remark: str | None = None  # what `catalog` says as it lists the release; with None, it leaves the release out
 
 
-def examine(project: Project, model: Model, export: str | None) -> tuple[ListedRelease, list[Objection]]:
+def examine(project: Project, model: RegistryModel, export: str | None) -> tuple[ListedRelease, list[Objection]]:
     """Examines one export, or the whole release if `export` is None. A fault that `--allow` cannot excuse is raised."""
     failed = _failed_step(project, model.name)
     if not (folder := Path(project.paths.release(model.name))).exists():
@@ -69,7 +69,7 @@ def _failed_step(project: Project, model: str) -> str | None:
     return next((name for name, receipt in found if receipt and receipt.failure), None)
 
 
-def _why_stale(project: Project, model: Model, manifest: Manifest, failed_step: str | None) -> Objection | None:
+def _why_stale(project: Project, model: RegistryModel, manifest: Manifest, failed_step: str | None) -> Objection | None:
     """Returns why the release is stale.
 
     The worst causes come first, and have no remark, since such a release may not even load.
