@@ -16,7 +16,7 @@ from stages.reference.fused import FusedStep, unpacked, unpacked_arguments
 from stages.reference.inputs import Inputs, Ranges, Sample
 from stages.reference.network import Reference
 from stages.reference.noise import Jumps
-from stages.reference.tolerance import Model, NotFinite, expect
+from stages.reference.tolerance import NotFinite, ReferenceModel, expect
 
 _SELFTEST = "the selftest's inputs"
 _OWN_FEATURES = 4  # a model's own features are taken from this many samples
@@ -108,7 +108,7 @@ def _fed_back(interface: Interface) -> slice | None:
     return interface.spans().get("hidden_state") if takes_features else None
 
 
-def _with_own_features(model: Model, inputs: Inputs, output: str, span: slice, seed: int) -> Inputs:
+def _with_own_features(model: ReferenceModel, inputs: Inputs, output: str, span: slice, seed: int) -> Inputs:
     """Gives `inputs` the features that the model itself makes at the start of a drive, when its past ones are zeros."""
     rows = [model(each.inputs)[output] for each in inputs.without_features().samples(seed)[:_OWN_FEATURES]]
     return replace(
@@ -116,14 +116,14 @@ def _with_own_features(model: Model, inputs: Inputs, output: str, span: slice, s
     )
 
 
-def _expectations(model: Model, inputs: Inputs, drawn: list[Sample], selftest: Arrays) -> Expectations:
+def _expectations(model: ReferenceModel, inputs: Inputs, drawn: list[Sample], selftest: Arrays) -> Expectations:
     expected = expect(model, [*drawn, Sample(_SELFTEST, selftest, optional=True)])
     judged = [each for each in expected if each.label != _SELFTEST]
     responses = [each for change in inputs.changes(drawn) if (each := _response(model, judged[0], change))]
     return Expectations(judged, responses, [], [replace(each, inputs={}) for each in expected[len(judged) :]])
 
 
-def _response(model: Model, base: Expected, change: Sample) -> Response | None:
+def _response(model: ReferenceModel, base: Expected, change: Sample) -> Response | None:
     """Finds the outputs that a change clearly moves.
 
     A quarter of the tolerance is too little for parity to notice, but too much for rounding to hide.

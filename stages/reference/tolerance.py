@@ -32,14 +32,16 @@ class NotFinite(KilnError):
         self.sample, self.output = sample, output
 
 
-class Model(Protocol):
+class ReferenceModel(Protocol):
     @property
     def traits(self) -> Traits: ...
 
     def __call__(self, inputs: Mapping[str, Array], added: Noise | None = None, draw: int = 0) -> Arrays: ...
 
 
-def expect(model: Model, samples: Sequence[Sample], precisions: Sequence[str] = (DECLARED, HALF)) -> list[Expected]:
+def expect(
+    model: ReferenceModel, samples: Sequence[Sample], precisions: Sequence[str] = (DECLARED, HALF)
+) -> list[Expected]:
     """Returns each sample's outputs and tolerances.
 
     Noise floors are pooled, so give it six samples or more. An optional sample that the model cannot take is left out.
@@ -71,12 +73,12 @@ def expect(model: Model, samples: Sequence[Sample], precisions: Sequence[str] = 
     ]
 
 
-def expect_of_few(model: Model, samples: list[Sample]) -> list[Expected]:
+def expect_of_few(model: ReferenceModel, samples: list[Sample]) -> list[Expected]:
     """Does what `expect` does, but repeats the samples until there are enough to pool. None may be optional."""
     return expect(model, samples * -(-_FEWEST_POOLED // len(samples)))[: len(samples)]
 
 
-def _exact(model: Model, sample: Sample) -> Arrays | None:
+def _exact(model: ReferenceModel, sample: Sample) -> Arrays | None:
     try:
         outputs = model(sample.inputs)
         for name, output in outputs.items():
@@ -90,7 +92,7 @@ def _exact(model: Model, sample: Sample) -> Arrays | None:
 
 
 class _NoisyRuns:
-    def __init__(self, model: Model, taken: Sequence[tuple[Sample, Arrays]]) -> None:
+    def __init__(self, model: ReferenceModel, taken: Sequence[tuple[Sample, Arrays]]) -> None:
         self._model, self._taken = model, taken
         unrounded = Noise(Rounding.NONE)
         self._unrounded = [model(sample.inputs, unrounded) if model.traits.clamps else exact for sample, exact in taken]
