@@ -14,7 +14,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
 from stages.reference.opsets import SURE_OPSET
-from stages.reference.rewriting import HALVES, Declared, Writer
+from stages.reference.rewriting import HALVES, Declared, NodeRewriter
 
 _FACTOR, _INVERSE, _DICE = "modelkiln factor", "modelkiln inverse", "modelkiln dice"
 _DICE_COUNT = 8191  # a prime, so that the numbers do not repeat along any side of a tensor
@@ -130,7 +130,7 @@ class Roundings:
         """
         graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (_FACTOR, _INVERSE))
         graph.input.append(helper.make_tensor_value_info(_DICE, TensorProto.FLOAT, [_DICE_COUNT]))
-        writer = Writer(graph, "noisy")
+        writer = NodeRewriter(graph, "noisy")
 
         def precision(name: str) -> int | None:
             if rounding in (Rounding.NONE, Rounding.SINGLE):
@@ -168,7 +168,7 @@ class Roundings:
                     rounded(value, to, name)
 
 
-def _gain(writer: Writer, value: str, reach: float, seed: int, opset: int) -> str:
+def _gain(writer: NodeRewriter, value: str, reach: float, seed: int, opset: int) -> str:
     """Random numbers within `reach` of 1. In the newer opsets onnxruntime has no operator that draws them."""
     if opset <= SURE_OPSET:
         return writer.add("RandomUniformLike", value, low=1 - reach, high=1 + reach, seed=float(seed))
@@ -182,7 +182,7 @@ def _gain(writer: Writer, value: str, reach: float, seed: int, opset: int) -> st
     return writer.add("Add", moves, writer.constant(np.float32(1)))
 
 
-def _reflect(writer: Writer, clamp: NodeProto, value: str) -> None:
+def _reflect(writer: NodeRewriter, clamp: NodeProto, value: str) -> None:
     """Keeps a clamp from hiding errors: a value that a Relu holds at 0 shows none, however near to 0 it was.
 
     So what lies just past the limit is mirrored back inside it, and brings its error along.
@@ -196,7 +196,7 @@ def _reflect(writer: Writer, clamp: NodeProto, value: str) -> None:
     writer.add("Add", clamp.output[0], mirrored, output=output)
 
 
-def _offset(writer: Writer, node: NodeProto, precision: int) -> str | None:
+def _offset(writer: NodeRewriter, node: NodeProto, precision: int) -> str | None:
     """Returns the number that an operator in effect adds to its result while rounding it, if there is one."""
     if node.op_type in _GATED:
         return str(node.input[0])

@@ -30,7 +30,7 @@ class Declared:
     shape: tuple[int | None, ...]
 
 
-class Writer:
+class NodeRewriter:
     """Takes a graph's nodes out, so that they can be put back one by one with others between them."""
 
     def __init__(self, graph: GraphProto, prefix: str) -> None:
@@ -57,7 +57,7 @@ def widen(graph: GraphProto) -> None:
     """Makes the graph compute in float32. Each weight is cast just before its first use, to save memory."""
     del graph.value_info[:]
     weights = {tensor.name for tensor in graph.initializer if tensor.data_type in HALVES}
-    writer = Writer(graph, "wide")
+    writer = NodeRewriter(graph, "wide")
     stored = {name: writer.name() for name in sorted(weights)}
     for each in (*graph.initializer, *graph.input):
         each.name = stored.get(each.name, each.name)
@@ -103,7 +103,7 @@ def disguise_bfloat16(graph: GraphProto) -> dict[int, int]:
 
 
 def avoid_faults(graph: GraphProto, declared: Mapping[str, Declared]) -> None:
-    writer = Writer(graph, "sound")
+    writer = NodeRewriter(graph, "sound")
     for node in writer.nodes:
         if node.op_type in _WINDOWS:
             _spell_out_padding(node, declared)
@@ -116,7 +116,7 @@ def avoid_faults(graph: GraphProto, declared: Mapping[str, Declared]) -> None:
 
 def spell_out_sigmoids(graph: GraphProto) -> None:
     """Replaces Sigmoid in a float32 graph. onnxruntime's is off by up to 1e-7, which swamps a small probability."""
-    writer = Writer(graph, "sigmoid")
+    writer = NodeRewriter(graph, "sigmoid")
     for node in writer.nodes:
         if node.op_type == "Sigmoid":
             odds = writer.add("Exp", writer.add("Neg", node.input[0]))
@@ -125,7 +125,7 @@ def spell_out_sigmoids(graph: GraphProto) -> None:
             writer.keep(node)
 
 
-def _make_weights_unsigned(writer: Writer, node: NodeProto, declared: Mapping[str, Declared]) -> None:
+def _make_weights_unsigned(writer: NodeRewriter, node: NodeProto, declared: Mapping[str, Declared]) -> None:
     """On a processor without VNNI, onnxruntime's products of uint8 and int8 saturate. Those of two uint8 never do."""
     weights, zero_point = _INTEGER_PRODUCTS[node.op_type]
     if [declared[node.input[index]].type for index in (0, weights)] != [TensorProto.UINT8, TensorProto.INT8]:
