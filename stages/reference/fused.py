@@ -23,7 +23,7 @@ def unpacked(signature: Signature, inputs: Mapping[str, Array]) -> Arrays:
     return {name: inputs[name] for name in inputs if name != PACKED} | dict(zip(signature.packed, parts, strict=True))
 
 
-class FusedStep:
+class FusedModelReference:
     """Computes one frame. The result holds each component's output, each state and the queue of features, by name."""
 
     def __init__(self, wiring: Wiring, references: Mapping[str, Reference]) -> None:

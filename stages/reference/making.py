@@ -12,7 +12,7 @@ from modelkiln_runtime.format.signature import Signature, fused_signature
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.samples import Array
 from stages.reference.expected import Arrays, Expectations, Expected, Response, Slip
-from stages.reference.fused import FusedStep, unpacked, unpacked_arguments
+from stages.reference.fused import FusedModelReference, unpacked, unpacked_arguments
 from stages.reference.inputs import Inputs, Ranges, Sample
 from stages.reference.network import Reference
 from stages.reference.noise import Jumps
@@ -78,7 +78,7 @@ def features_of(vision: Interface, expectations: Expectations) -> Array:
 
 
 def for_fused(references: Mapping[str, Reference], wiring: Wiring, ranges: Ranges, seed: int = 0) -> Expectations:
-    model, signature = FusedStep(wiring, references), fused_signature(wiring)
+    model, signature = FusedModelReference(wiring, references), fused_signature(wiring)
     first, interface = next(iter(wiring.interfaces.items()))
     arguments = unpacked_arguments(signature)
     inputs = Inputs(arguments, ranges=ranges)
@@ -93,7 +93,7 @@ def for_fused(references: Mapping[str, Reference], wiring: Wiring, ranges: Range
     return replace(made, slips=list(_slips(model, wiring, last.inputs)))
 
 
-def _slips(model: FusedStep, wiring: Wiring, inputs: Arrays) -> Iterator[Slip]:
+def _slips(model: FusedModelReference, wiring: Wiring, inputs: Arrays) -> Iterator[Slip]:
     for queue in wiring.queues:
         for late, word in ((-1, "new"), (1, "old")):
             outputs = model(inputs, slip={str(model.series_of(queue.feeds)): late})
