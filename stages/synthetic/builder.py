@@ -35,7 +35,7 @@ class Value:
         return math.prod(self.shape)
 
 
-class Graph:
+class GraphBuilder:
     """An ONNX graph that is being written. It computes in the dtype of the blueprint's first output."""
 
     def __init__(self, blueprint: Blueprint, seed: int, spool: IO[bytes]) -> None:
@@ -143,7 +143,7 @@ class Graph:
 
 
 @contextmanager
-def writing(path: Path, blueprint: Blueprint, seed: int = 0) -> Iterator[Graph]:
+def writing(path: Path, blueprint: Blueprint, seed: int = 0) -> Iterator[GraphBuilder]:
     """Yields a graph to fill, then writes it as a model that is marked synthetic.
 
     Protobuf messages that are laid end to end read as one, so the graph is spooled in pieces. Its length must
@@ -152,7 +152,7 @@ def writing(path: Path, blueprint: Blueprint, seed: int = 0) -> Iterator[Graph]:
     with tempfile.TemporaryFile(dir=path.parent) as spool:
         ports = onnx.GraphProto(name="synthetic", input=_declare(blueprint.inputs), output=_declare(blueprint.outputs))
         spool.write(ports.SerializeToString())
-        yield Graph(blueprint, seed, spool)
+        yield GraphBuilder(blueprint, seed, spool)
         with path.open("wb") as file:
             file.write(_header(blueprint).SerializeToString() + _GRAPH_FIELD + _varint(spool.tell()))
             spool.seek(0)

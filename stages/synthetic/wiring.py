@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stages.synthetic import magnitudes
-from stages.synthetic.builder import Graph, Value
+from stages.synthetic.builder import GraphBuilder, Value
 
 _NARROWEST_FEATURES = 32
 
@@ -18,7 +18,7 @@ class Sources:
     vectors: dict[str, Value]  # every other input by name, as (1, n)
 
 
-def read_inputs(graph: Graph) -> Sources:
+def read_inputs(graph: GraphBuilder) -> Sources:
     images, histories, vectors = [], [], {}
     for name, port in graph.inputs.items():
         value = graph.cast(port)
@@ -46,7 +46,7 @@ def input_deviation(name: str, width: int) -> magnitudes.Values:
     )
 
 
-def write_outputs(graph: Graph, vector: Value) -> None:
+def write_outputs(graph: GraphBuilder, vector: Value) -> None:
     """Writes the outputs. Each `next_<state>` drops its oldest row, and gains the new frames, desire or features."""
     graph.output(graph.output_name, vector)
     for name, state in graph.inputs.items():
@@ -62,7 +62,7 @@ def write_outputs(graph: Graph, vector: Value) -> None:
         graph.output(f"next_{name}", graph.concat([graph.cut(state, axis, 1, None), row], axis))
 
 
-def _as_planes(graph: Graph, image: Value) -> Value:
+def _as_planes(graph: GraphBuilder, image: Value) -> Value:
     if len(image.shape) > 2:
         return graph.reshape(image, 1, -1, *image.shape[-2:])
     height = math.isqrt(image.size * 2 // 3)  # driver monitoring flattens a 3:2 image
