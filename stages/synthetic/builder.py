@@ -25,7 +25,7 @@ _GRAPH_FIELD = b"\x3a"  # the protobuf tag of ModelProto.graph
 
 
 @dataclass(frozen=True)
-class Value:
+class GraphValue:
     name: str
     shape: Shape
     dtype: str
@@ -40,7 +40,7 @@ class GraphBuilder:
 
     def __init__(self, blueprint: Blueprint, seed: int, spool: IO[bytes]) -> None:
         self.blueprint = blueprint
-        self.inputs = {name: Value(name, tuple(shape), dtype) for name, (shape, dtype) in blueprint.inputs.items()}
+        self.inputs = {name: GraphValue(name, tuple(shape), dtype) for name, (shape, dtype) in blueprint.inputs.items()}
         self.output_name, (self.output_shape, self.dtype) = next(iter(blueprint.outputs.items()))
         # Two components of one model get unrelated weights.
         self._bits = np.random.PCG64([seed, zlib.crc32(repr(blueprint).encode())])
@@ -57,64 +57,66 @@ class GraphBuilder:
         values *= deviation * math.sqrt(3) / 2**15
         return values.reshape(shape)
 
-    def constant(self, values: Any, dtype: str | None = None) -> Value:
+    def constant(self, values: Any, dtype: str | None = None) -> GraphValue:
         array = np.asarray(values, dtype or self.dtype)
-        value = Value(self._fresh_name("constant"), array.shape, array.dtype.name)
+        value = GraphValue(self._fresh_name("constant"), array.shape, array.dtype.name)
         part = onnx.GraphProto()
         part.initializer.add(name=value.name, dims=value.shape, data_type=_code(value.dtype), raw_data=array.tobytes())
         self._spool.write(part.SerializeToString())
         return value
 
-    def op(self, kind: str, *operands: Value, shape: Shape | None = None, **attributes: Any) -> Value:
+    def op(self, kind: str, *operands: GraphValue, shape: Shape | None = None, **attributes: Any) -> GraphValue:
         """Adds a node, whose result is like its first operand unless a shape is given."""
-        result = Value(self._fresh_name(kind), shape or operands[0].shape, operands[0].dtype)
+        result = GraphValue(self._fresh_name(kind), shape or operands[0].shape, operands[0].dtype)
         self._node(kind, operands, result.name, **attributes)
         return result
 
-    def cast(self, value: Value, dtype: str | None = None) -> Value:
+    def cast(self, value: GraphValue, dtype: str | None = None) -> GraphValue:
         dtype = dtype or self.dtype
         if value.dtype == dtype:
             return value
-        return Value(self.op("Cast", value, to=_code(dtype)).name, value.shape, dtype)
+        return GraphValue(self.op("Cast", value, to=_code(dtype)).name, value.shape, dtype)
 
-    def reshape(self, value: Value, *shape: int) -> Value:
+    def reshape(self, value: GraphValue, *shape: int) -> GraphValue:
         """One dimension may be -1."""
         shape = tuple(value.size // -math.prod(shape) if length == -1 else length for length in shape)
         return value if shape == value.shape else self.op("Reshape", value, self.constant(shape, "int64"), shape=shape)
 
-    def concat(self, values: list[Value], axis: int) -> Value:
+    def concat(self, values: list[GraphValue], axis: int) -> GraphValue:
         if len(values) == 1:
             return values[0]
         length = sum(value.shape[axis] for value in values)
         return self.op("Concat", *values, shape=_resized(values[0].shape, axis, length), axis=axis)
 
-    def cut(self, value: Value, axis: int, start: int, stop: int | None) -> Value:
+    def cut(self, value: GraphValue, axis: int, start: int, stop: int | None) -> GraphValue:
         start, stop, _ = slice(start, stop).indices(value.shape[axis])
         shape = _resized(value.shape, axis, stop - start)
         if self.blueprint.opset < 10:
             return self.op("Slice", value, shape=shape, starts=[start], ends=[stop], axes=[axis])
         return self.op("Slice", value, *(self.constant([bound], "int64") for bound in (start, stop, axis)), shape=shape)
 
-    def split(self, value: Value, axis: int, count: int) -> list[Value]:
+    def split(self, value: GraphValue, axis: int, count: int) -> list[GraphValue]:
         shape = _resized(value.shape, axis, value.shape[axis] // count)
-        parts = [Value(self._fresh_name("Split"), shape, value.dtype) for _ in range(count)]
+        parts = [GraphValue(self._fresh_name("Split"), shape, value.dtype) for _ in range(count)]
         self._node("Split", (value,), *(part.name for part in parts), axis=axis)
         return parts
 
-    def linear(self, value: Value, weights: NDArray[Any], bias: float = 0.1) -> Value:
+    def linear(self, value: GraphValue, weights: NDArray[Any], bias: float = 0.1) -> GraphValue:
         """Adds a dense layer with a random bias. `weights` is (outputs, inputs), and `bias` is the bias's deviation."""
         return self.affine(value, weights, self.random((len(weights),), bias))
 
-    def affine(self, value: Value, weights: NDArray[Any], bias: NDArray[Any]) -> Value:
+    def affine(self, value: GraphValue, weights: NDArray[Any], bias: NDArray[Any]) -> GraphValue:
         shape, offsets = (*value.shape[:-1], len(weights)), self.constant(bias)
         if len(shape) == 2:
             return self.op("Gemm", value, self.constant(weights), offsets, shape=shape, transB=1)
         return self.op("Add", self.op("MatMul", value, self.constant(weights.T), shape=shape), offsets)
 
-    def dense(self, value: Value, width: int, gain: float = 1.0) -> Value:
+    def dense(self, value: GraphValue, width: int, gain: float = 1.0) -> GraphValue:
         return self.linear(value, self.random((width, value.shape[-1]), gain / math.sqrt(value.shape[-1])))
 
-    def convolve(self, image: Value, weights: NDArray[Any], strides: Shape, pad: int = 0, bias: float = 0.1) -> Value:
+    def convolve(
+        self, image: GraphValue, weights: NDArray[Any], strides: Shape, pad: int = 0, bias: float = 0.1
+    ) -> GraphValue:
         """The weights' shape tells the channels, the groups and the window."""
         channels, per_group, *window = weights.shape
         spans = zip(image.shape[2:], window, strides, strict=True)
@@ -125,15 +127,15 @@ class GraphBuilder:
             "Conv", *operands, shape=shape, kernel_shape=window, strides=strides, pads=[pad] * 4, group=groups
         )
 
-    def boundary(self, value: Value) -> Value:
+    def boundary(self, value: GraphValue) -> GraphValue:
         """Adds a `Contiguous` node, if the blueprint uses that operator."""
         return self.op("Contiguous", value, domain=_TINYGRAD_DOMAIN) if self.blueprint.contiguous else value
 
-    def output(self, name: str, value: Value) -> None:
+    def output(self, name: str, value: GraphValue) -> None:
         shape, dtype = self.blueprint.outputs[name]
         self._node("Identity", (self.cast(self.reshape(value, *shape), dtype),), name)
 
-    def _node(self, kind: str, operands: tuple[Value, ...], *results: str, **attributes: Any) -> None:
+    def _node(self, kind: str, operands: tuple[GraphValue, ...], *results: str, **attributes: Any) -> None:
         node = onnx.helper.make_node(kind, [operand.name for operand in operands], results, results[0], **attributes)
         self._spool.write(onnx.GraphProto(node=[node]).SerializeToString())
 

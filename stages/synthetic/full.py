@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from stages.synthetic import layers, magnitudes
-from stages.synthetic.builder import GraphBuilder, Value
+from stages.synthetic.builder import GraphBuilder, GraphValue
 from stages.synthetic.layers import gelu, layer_norm, residual_mlp
 from stages.synthetic.wiring import input_deviation, read_inputs
 
@@ -30,7 +30,7 @@ _FEATURES_GAIN = math.sqrt(_WIDTH)  # features have a length of 1
 _BALLAST_BLOCK_BYTES = 2**25
 
 
-def network(graph: GraphBuilder, ballast_bytes: int = 0) -> Value:
+def network(graph: GraphBuilder, ballast_bytes: int = 0) -> GraphValue:
     """Builds the network, with extra residual MLPs of about `ballast_bytes` to make the file larger."""
     sources = read_inputs(graph)
     trunk = _summary(graph, _backbone(graph, sources.image)) if sources.image else None
@@ -53,7 +53,7 @@ def network(graph: GraphBuilder, ballast_bytes: int = 0) -> Value:
     return _heads(graph, trunk, features)
 
 
-def _backbone(graph: GraphBuilder, image: Value) -> Value:
+def _backbone(graph: GraphBuilder, image: GraphValue) -> GraphValue:
     first = _STAGES[0][0]
     image = gelu(graph, _conv(graph, image, first, window=3, stride=2, gain=_GELU_GAIN))
     image = gelu(graph, _conv(graph, image, first, window=3, stride=2, depthwise=True, gain=_GELU_GAIN))
@@ -70,7 +70,7 @@ def _backbone(graph: GraphBuilder, image: Value) -> Value:
     return graph.reshape(layers.reduce(graph, "ReduceMean", image, 2, 3), 1, -1)
 
 
-def _block(graph: GraphBuilder, image: Value) -> Value:
+def _block(graph: GraphBuilder, image: GraphValue) -> GraphValue:
     channels = image.shape[1]
     mixer = graph.random((channels, 1, 3, 3), 0.08)
     mixer[:, :, 1, 1] += 0.95  # FastViT exports this convolution with its skip connection inside
@@ -82,7 +82,7 @@ def _block(graph: GraphBuilder, image: Value) -> Value:
     return graph.op("Add", image, graph.op("Mul", branch, layer_scale))
 
 
-def _squeeze_excite(graph: GraphBuilder, image: Value) -> Value:
+def _squeeze_excite(graph: GraphBuilder, image: GraphValue) -> GraphValue:
     channels = image.shape[1]
     squeezed = _conv(graph, layers.reduce(graph, "ReduceMean", image, 2, 3), channels // _SQUEEZE)
     return graph.op("Mul", image, graph.op("Sigmoid", _conv(graph, graph.op("Relu", squeezed), channels)))
@@ -90,13 +90,13 @@ def _squeeze_excite(graph: GraphBuilder, image: Value) -> Value:
 
 def _conv(
     graph: GraphBuilder,
-    image: Value,
+    image: GraphValue,
     channels: int,
     window: int = 1,
     stride: int = 1,
     depthwise: bool = False,
     gain: float = 1,
-) -> Value:
+) -> GraphValue:
     reach = (1 if depthwise else image.shape[1], window, window)
     weights = graph.random((channels, *reach), gain / math.sqrt(math.prod(reach)))
     if window == 1:  # weights that sum to 0 cancel Gelu's mean, which would otherwise pile up and drown the image
@@ -104,7 +104,7 @@ def _conv(
     return graph.convolve(image, weights, (stride, stride), pad=window // 2, bias=0.02)
 
 
-def _summary(graph: GraphBuilder, pooled: Value) -> Value:
+def _summary(graph: GraphBuilder, pooled: GraphValue) -> GraphValue:
     weights = graph.random((_SUMMARY_WIDTH, pooled.size), _POOLING_GAIN / math.sqrt(pooled.size))
     weights -= weights.mean(axis=1, keepdims=True, dtype=np.float64)
     summary = residual_mlp(graph, graph.linear(pooled, weights, bias=0.02), _SUMMARY_WIDTH)
@@ -114,12 +114,12 @@ def _summary(graph: GraphBuilder, pooled: Value) -> Value:
     return summary
 
 
-def _encoding(graph: GraphBuilder, name: str, vector: Value) -> Value:
+def _encoding(graph: GraphBuilder, name: str, vector: GraphValue) -> GraphValue:
     weights = graph.random((_WIDTH, vector.size), 1) * input_deviation(name, vector.size)
     return graph.dense(layers.silu(graph, graph.linear(vector, weights)), _WIDTH, gain=1.5)
 
 
-def _transformer(graph: GraphBuilder, history: Value, encodings: list[Value]) -> Value:
+def _transformer(graph: GraphBuilder, history: GraphValue, encodings: list[GraphValue]) -> GraphValue:
     stride = _FULL_RATE_STRIDE if history.shape[1] >= _FULL_RATE_ROWS else 1
     rows = graph.constant(-1 - stride * np.arange(_ATTENDED_ROWS)[::-1], "int64")
     tokens = graph.op("Gather", history, rows, shape=(1, _ATTENDED_ROWS, history.shape[2]), axis=1)
@@ -133,7 +133,7 @@ def _transformer(graph: GraphBuilder, history: Value, encodings: list[Value]) ->
     return layer_norm(graph, last)
 
 
-def _heads(graph: GraphBuilder, trunk: Value, features: Value | None) -> Value:
+def _heads(graph: GraphBuilder, trunk: GraphValue, features: GraphValue | None) -> GraphValue:
     width, sizes = math.prod(graph.output_shape), magnitudes.of_outputs(graph.blueprint)
     names = {slice(*bounds).indices(width)[:2]: name for name, bounds in graph.blueprint.layout.items()}
     heads = []
@@ -148,7 +148,7 @@ def _heads(graph: GraphBuilder, trunk: Value, features: Value | None) -> Value:
     return graph.concat(heads, axis=1)
 
 
-def _head(graph: GraphBuilder, trunk: Value, means: magnitudes.Values, spreads: magnitudes.Values) -> Value:
+def _head(graph: GraphBuilder, trunk: GraphValue, means: magnitudes.Values, spreads: magnitudes.Values) -> GraphValue:
     hidden = graph.op("Relu", graph.dense(trunk, _HEAD_WIDTH))
     weights = graph.random((len(means), _HEAD_WIDTH), 1.2 / math.sqrt(_HEAD_WIDTH))
     offsets = np.divide(means, spreads, out=np.zeros_like(means), where=spreads > 0)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from stages.synthetic.builder import GraphBuilder, Value
+from stages.synthetic.builder import GraphBuilder, GraphValue
 
 _FIRST_WITH_LAYER_NORMALIZATION, _FIRST_WITH_AXES_AS_AN_INPUT, _FIRST_WITH_GELU = 17, 18, 20
 
@@ -13,7 +13,7 @@ def is_old(graph: GraphBuilder) -> bool:
     return graph.blueprint.opset < _FIRST_WITH_LAYER_NORMALIZATION
 
 
-def gelu(graph: GraphBuilder, value: Value) -> Value:
+def gelu(graph: GraphBuilder, value: GraphValue) -> GraphValue:
     if graph.blueprint.opset >= _FIRST_WITH_GELU:
         return graph.op("Gelu", value, approximate="tanh")
     cubed = graph.op("Mul", value, graph.op("Mul", value, value))
@@ -22,11 +22,11 @@ def gelu(graph: GraphBuilder, value: Value) -> Value:
     return graph.op("Mul", graph.op("Mul", value, graph.op("Add", tanh, graph.constant(1))), graph.constant(0.5))
 
 
-def silu(graph: GraphBuilder, value: Value) -> Value:
+def silu(graph: GraphBuilder, value: GraphValue) -> GraphValue:
     return graph.op("Mul", value, graph.op("Sigmoid", value))
 
 
-def reduce(graph: GraphBuilder, kind: str, value: Value, *axes: int) -> Value:
+def reduce(graph: GraphBuilder, kind: str, value: GraphValue, *axes: int) -> GraphValue:
     """Adds a reduction that keeps its axes, with a length of 1."""
     reduced = {axis % len(value.shape) for axis in axes}
     shape = tuple(1 if axis in reduced else length for axis, length in enumerate(value.shape))
@@ -35,7 +35,7 @@ def reduce(graph: GraphBuilder, kind: str, value: Value, *axes: int) -> Value:
     return graph.op(kind, value, graph.constant(axes, "int64"), shape=shape)
 
 
-def layer_norm(graph: GraphBuilder, value: Value) -> Value:
+def layer_norm(graph: GraphBuilder, value: GraphValue) -> GraphValue:
     scale, offset = (graph.constant(graph.random(value.shape[-1:], 0.05) + centre) for centre in (1, 0))
     if not is_old(graph):
         return graph.op("LayerNormalization", value, scale, offset, axis=-1)
@@ -45,14 +45,14 @@ def layer_norm(graph: GraphBuilder, value: Value) -> Value:
     return graph.op("Add", graph.op("Mul", graph.op("Div", centred, deviation), scale), offset)
 
 
-def unit_length(graph: GraphBuilder, vector: Value) -> Value:
+def unit_length(graph: GraphBuilder, vector: GraphValue) -> GraphValue:
     length = graph.op("Clip", reduce(graph, "ReduceL2", vector, -1), graph.constant(1e-4))
     return graph.op(
         "Div", vector, graph.op("Expand", length, graph.constant(vector.shape, "int64"), shape=vector.shape)
     )
 
 
-def residual_mlp(graph: GraphBuilder, vector: Value, hidden: int, gain: float = 0.7) -> Value:
+def residual_mlp(graph: GraphBuilder, vector: GraphValue, hidden: int, gain: float = 0.7) -> GraphValue:
     branch = graph.op("Relu", graph.dense(vector, hidden))
     weights = graph.random((vector.size, hidden), gain / math.sqrt(hidden))
     # Otherwise Relu's mean would pile up and drown the inputs.
@@ -60,7 +60,7 @@ def residual_mlp(graph: GraphBuilder, vector: Value, hidden: int, gain: float = 
     return graph.op("Add", vector, graph.linear(branch, weights, bias=0.02))
 
 
-def causal_attention(graph: GraphBuilder, tokens: Value, heads: int) -> Value:
+def causal_attention(graph: GraphBuilder, tokens: GraphValue, heads: int) -> GraphValue:
     _, rows, width = tokens.shape
     packed, depth = graph.dense(tokens, 3 * width), width // heads
     if is_old(graph):
@@ -73,10 +73,10 @@ def causal_attention(graph: GraphBuilder, tokens: Value, heads: int) -> Value:
     scores = graph.op("Mul", scores, graph.constant(1 / math.sqrt(depth)))
     future = graph.constant(~np.tri(rows, dtype=bool), "bool")
     masked = graph.op("Where", future, graph.constant(-math.inf), scores)
-    shares = graph.op("Softmax", Value(masked.name, scores.shape, scores.dtype), axis=-1)
+    shares = graph.op("Softmax", GraphValue(masked.name, scores.shape, scores.dtype), axis=-1)
     mixed = graph.op("MatMul", shares, _transpose(graph, values, 0, 2, 1, 3), shape=(1, heads, rows, depth))
     return graph.dense(graph.reshape(_transpose(graph, mixed, 0, 2, 1, 3), *tokens.shape), width, gain=1.5)
 
 
-def _transpose(graph: GraphBuilder, value: Value, *order: int) -> Value:
+def _transpose(graph: GraphBuilder, value: GraphValue, *order: int) -> GraphValue:
     return graph.op("Transpose", value, shape=tuple(value.shape[axis] for axis in order), perm=order)

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from stages.synthetic import magnitudes
-from stages.synthetic.builder import GraphBuilder, Value
+from stages.synthetic.builder import GraphBuilder, GraphValue
 from stages.synthetic.wiring import input_deviation, read_inputs
 
 _GRID = (16, 32)
@@ -19,7 +19,7 @@ _IMAGE_GAIN = 2.0
 _OUTPUT_GAIN = 1.5
 
 
-def network(graph: GraphBuilder) -> Value:
+def network(graph: GraphBuilder) -> GraphValue:
     sources = read_inputs(graph)
     pieces = [(vector, input_deviation(name, vector.size)) for name, vector in sources.vectors.items()]
     for history in sources.histories:
@@ -34,14 +34,14 @@ def network(graph: GraphBuilder) -> Value:
     return _head(graph, graph.boundary(trunk))
 
 
-def _head(graph: GraphBuilder, trunk: Value) -> Value:
+def _head(graph: GraphBuilder, trunk: GraphValue) -> GraphValue:
     """Adds the output layer. The outputs' magnitudes are folded into its weights, where they cost no kernel."""
     sizes = magnitudes.of_outputs(graph.blueprint)
     weights = graph.random((len(sizes.means), _TRUNK), _OUTPUT_GAIN / math.sqrt(_TRUNK)) * sizes.spreads[:, None]
     return graph.affine(trunk, weights, sizes.means + graph.random(sizes.means.shape, 0.1) * sizes.spreads)
 
 
-def _patches(graph: GraphBuilder, image: Value) -> Value:
+def _patches(graph: GraphBuilder, image: GraphValue) -> GraphValue:
     window = tuple(max(1, length // cells) for length, cells in zip(image.shape[2:], _GRID, strict=True))
     reach = (image.shape[1], *window)
     weights = graph.random((_CHANNELS, *reach), 1 / math.sqrt(math.prod(reach)))

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from stages.synthetic import magnitudes
-from stages.synthetic.builder import GraphBuilder, Value
+from stages.synthetic.builder import GraphBuilder, GraphValue
 
 _NARROWEST_FEATURES = 32
 
 
 @dataclass(frozen=True)
 class Sources:
-    image: Value | None  # (1, channels, height, width): every image input, about 0 with a deviation of about 1
-    histories: list[Value]  # each (1, rows, features)
-    vectors: dict[str, Value]  # every other input by name, as (1, n)
+    image: GraphValue | None  # (1, channels, height, width): every image input, about 0 with a deviation of about 1
+    histories: list[GraphValue]  # each (1, rows, features)
+    vectors: dict[str, GraphValue]  # every other input by name, as (1, n)
 
 
 def read_inputs(graph: GraphBuilder) -> Sources:
@@ -46,7 +46,7 @@ def input_deviation(name: str, width: int) -> magnitudes.Values:
     )
 
 
-def write_outputs(graph: GraphBuilder, vector: Value) -> None:
+def write_outputs(graph: GraphBuilder, vector: GraphValue) -> None:
     """Writes the outputs. Each `next_<state>` drops its oldest row, and gains the new frames, desire or features."""
     graph.output(graph.output_name, vector)
     for name, state in graph.inputs.items():
@@ -62,7 +62,7 @@ def write_outputs(graph: GraphBuilder, vector: Value) -> None:
         graph.output(f"next_{name}", graph.concat([graph.cut(state, axis, 1, None), row], axis))
 
 
-def _as_planes(graph: GraphBuilder, image: Value) -> Value:
+def _as_planes(graph: GraphBuilder, image: GraphValue) -> GraphValue:
     if len(image.shape) > 2:
         return graph.reshape(image, 1, -1, *image.shape[-2:])
     height = math.isqrt(image.size * 2 // 3)  # driver monitoring flattens a 3:2 image
