@@ -7,7 +7,7 @@ from stages.protocol.params import File, Out, Params, Record, Uses
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelTime:
     name: str
     launches: int
     ms: float  # the time of all its launches together
@@ -30,7 +30,7 @@ class View:
 
 @dataclass(frozen=True)
 class Findings:
-    kernels: tuple[Kernel, ...]  # the slowest first
+    kernels: tuple[KernelTime, ...]  # the slowest first
     untimed: str | None  # the reason, if no kernel could be timed
     views: tuple[View, ...]
 

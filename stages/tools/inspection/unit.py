@@ -8,7 +8,7 @@ from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.process.channel import channel
-from stages.protocol.inspection import Findings, Inspect, Kernel
+from stages.protocol.inspection import Findings, Inspect, KernelTime
 from stages.protocol.messages import Context
 from stages.toolchain.device import open_toolchain
 from stages.tools.inspection import scene
@@ -22,7 +22,7 @@ def run(params: Inspect, context: Context) -> None:
         jit = containers.load(parts.joined(pieces), params.container, tools.device)
     unit = Unit(jit, params.signature, tools)
     views = tuple(scene.views(unit, nv12_layout(*params.camera), params.model_size)) if params.camera else ()
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[KernelTime, ...]
     if tools.cross:
         kernels, untimed = (), "it was cross-built, so its kernels cannot run here"
     else:
@@ -36,9 +36,9 @@ def run(params: Inspect, context: Context) -> None:
     params.findings.write(Findings(kernels, untimed, views))
 
 
-def _slowest_first(unit: Unit) -> tuple[Kernel, ...]:
+def _slowest_first(unit: Unit) -> tuple[KernelTime, ...]:
     unit.run(samples.sample(unit.signature))
     with channel.alone():
         times = capabilities.time_kernels(unit)
-    kernels = (Kernel(name, len(seconds), sum(seconds) * 1e3) for name, seconds in times.items())
+    kernels = (KernelTime(name, len(seconds), sum(seconds) * 1e3) for name, seconds in times.items())
     return tuple(sorted(kernels, key=lambda kernel: -kernel.ms))
