@@ -16,7 +16,7 @@ from stages.protocol.diagnosis import CutGraph, Failure, Survey, SurveyGraph, fi
 from stages.protocol.failures import StageFailure, failure_of
 from stages.protocol.footage import Drive, FindFailedFrames
 from stages.protocol.params import File
-from stages.protocol.validate import Limits, Measurements, NetworkValidation, Report, Validate
+from stages.protocol.validate import Measurements, NetworkValidation, Report, UnitLimits, Validate
 
 _WITHOUT_IT = "export the model without that node"
 _ANOTHER_WAY = f"{_WITHOUT_IT}, or give the target another `tinygrad`"
@@ -45,7 +45,7 @@ class _Component:
             run(replace(self.compile, unit=unit, optimize=tuning, network=network))
             if expected:
                 validation = NetworkValidation(
-                    unit, Limits(), None, interface, expected, self.validation.tolerance, False
+                    unit, UnitLimits(), None, interface, expected, self.validation.tolerance, False
                 )
                 records = files.record("part", "report", Report), files.record("part", "measurements", Measurements)
                 run(Validate(validation, *records))

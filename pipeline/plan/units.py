@@ -18,9 +18,9 @@ from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetw
 from stages.protocol.params import File, Record
 from stages.protocol.validate import (
     FusedValidation,
-    Limits,
     NetworkValidation,
     OwnTolerance,
+    UnitLimits,
     Validation,
     WarpValidation,
 )
@@ -51,7 +51,7 @@ class ModelUnits:
         self.wiring = files.record("family", "wiring", Wiring)
         self.capabilities = files.record("probe", "capabilities", Capabilities)
         limits, tolerance = model.entry.limits, model.entry.tolerance
-        self._limits = Limits(limits.kernels, limits.step_ms, timed_on() if limits.step_ms else None)
+        self._limits = UnitLimits(limits.kernels, limits.step_ms, timed_on() if limits.step_ms else None)
         self.tolerance = OwnTolerance(tolerance.atol, tolerance.rtol)
 
     def task(self, kind: str, *subject: str) -> str:
@@ -82,7 +82,7 @@ class ModelUnits:
     def validation(self, like: str, unit: Compiled, for_the_device: File | None) -> Validation:
         """How the unit `like` is validated, whether or not the model releases it."""
         if warp := self.warps.get(like):
-            return WarpValidation(unit, Limits(), for_the_device, warp.camera, warp.model_size)
+            return WarpValidation(unit, UnitLimits(), for_the_device, warp.camera, warp.model_size)
         common = unit, self._limits, for_the_device
         expected = self.files.expected(like)
         if like == FUSED:

@@ -64,7 +64,7 @@ class Measurements:
 
 
 @dataclass(frozen=True)
-class Limits:
+class UnitLimits:
     kernels: int | None = None
     step_ms: float | None = None
     timed_on: str | None = None  # a time that passed on one processor says nothing of another
@@ -85,7 +85,7 @@ class Validation:
     stage: ClassVar[str]
 
     unit: Compiled
-    limits: Limits
+    limits: UnitLimits
     for_the_device: Out[File | None]  # the expected outputs that a cross-build carries
 
 
