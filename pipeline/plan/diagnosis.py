@@ -11,7 +11,7 @@ from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.paths import BuildPaths
 from pipeline.plan.step import RunStage
-from stages.protocol.compile import Capture, Compiled, CompileNetwork, Network
+from stages.protocol.compile import Capture, Compiled, CompileNetwork, NetworkFiles
 from stages.protocol.diagnosis import CutGraph, Failure, Survey, SurveyGraph, first_wrong
 from stages.protocol.failures import StageFailure, failure_of
 from stages.protocol.footage import Drive, FindFailedFrames
@@ -35,7 +35,9 @@ class _Component:
 
     def _try(self, value: str, failure: Failure | None, files: BuildPaths, run: RunStage) -> StageFailure | None:
         """Why the part that ends in this value fails, if it does."""
-        network = Network(files.onnx("part"), files.graph_parts("part"), files.record("part", "signature", Signature))
+        network = NetworkFiles(
+            files.onnx("part"), files.graph_parts("part"), files.record("part", "signature", Signature)
+        )
         unit = Compiled(files.artifact("part"), files.record("part", "capture", Capture))
         interface, expected = files.record("part", "interface", Interface), files.expected("part") if failure else None
         whole, tuning = (self.source, self.compile.network, self.validation.interface), self.compile.optimize

@@ -10,7 +10,7 @@ from pipeline.target import environment
 from pipeline.target.target import Target
 from stages.protocol import tuning_file
 from stages.protocol.capabilities import Capabilities
-from stages.protocol.compile import Network, Prepare, Tune, Warp
+from stages.protocol.compile import NetworkFiles, Prepare, Tune, Warp
 from stages.protocol.metadata import Normalized
 from stages.protocol.params import File, Record, Tuning
 
@@ -41,7 +41,7 @@ class Optimizing:
         tuning = {key: options for key, options in entries.items() if options != tuning_file.DEFAULT}
         return cls(target, is_on, root / tuning_file.NAME, tuning, minutes)
 
-    def prepare(self, source: File, normalized: Normalized, network: Network) -> Prepare:
+    def prepare(self, source: File, normalized: Normalized, network: NetworkFiles) -> Prepare:
         float64 = facts_of(self.target.device).float64
         if not self.is_on:
             return Prepare(source, normalized, network.signature, None, float64, None, network.parts)
@@ -52,7 +52,7 @@ class Optimizing:
         return Tuning(self.tuning, kernels) if self.is_on else None
 
     def tune(
-        self, name: str, networks: dict[str, Network], warps: tuple[Warp, ...], capabilities: Record[Capabilities]
+        self, name: str, networks: dict[str, NetworkFiles], warps: tuple[Warp, ...], capabilities: Record[Capabilities]
     ) -> Step:
         target, refusal = self.target, None
         if target.entry.cross:

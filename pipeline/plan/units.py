@@ -14,7 +14,7 @@ from pipeline.plan.step import Step
 from pipeline.registry.load import RegistryModel
 from pipeline.target.target import Target
 from stages.protocol.capabilities import Capabilities
-from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, Network, Warp
+from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, NetworkFiles, Warp
 from stages.protocol.params import File, Record
 from stages.protocol.validate import (
     FusedValidation,
@@ -57,10 +57,12 @@ class ModelUnits:
     def task(self, kind: str, *subject: str) -> str:
         return ":".join((kind, self.model.name, *subject))
 
-    def _network(self, component: str) -> Network:
+    def _network(self, component: str) -> NetworkFiles:
         """The graph that is compiled. Validation compares with the source, which `prepare` has not touched."""
         folder = self.files.prepared(component) if self.optimizing.is_on else self.sources[component]
-        return Network(folder, self.files.graph_parts(component), self.files.record(component, "signature", Signature))
+        return NetworkFiles(
+            folder, self.files.graph_parts(component), self.files.record(component, "signature", Signature)
+        )
 
     def compiled(self, subject: str) -> Compiled:
         return Compiled(self.files.artifact(subject), self.files.record(subject, "capture", Capture))

@@ -11,7 +11,7 @@ from tinygrad import Tensor, dtypes
 
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.signature import Signature
-from stages.protocol.compile import ARCHITECTURE, WHOLE, Architecture, Network
+from stages.protocol.compile import ARCHITECTURE, WHOLE, Architecture, NetworkFiles
 from stages.toolchain import operators
 from stages.toolchain.onnx_reader import onnx
 
@@ -27,7 +27,7 @@ class PreparedNetwork:
     sha256: dict[str, str]  # by name, for each file in `folder`
 
     @classmethod
-    def read(cls, network: Network) -> Self:
+    def read(cls, network: NetworkFiles) -> Self:
         architecture = records.read(Architecture, network.parts.path / ARCHITECTURE)
         return cls(
             network.onnx.path, network.parts.path, architecture, network.signature.read(), dict(network.onnx.files)

@@ -9,7 +9,7 @@ import onnx
 
 from stages.onnx_io import onnx_graph
 from stages.onnx_io.onnx_wire import MODEL_NAME
-from stages.protocol.compile import WHOLE, Network
+from stages.protocol.compile import WHOLE, NetworkFiles
 from stages.protocol.diagnosis import Failure
 from stages.reference import expected
 from stages.reference.expected import Expected
@@ -18,7 +18,7 @@ from stages.reference.network import Reference
 from stages.reference.tolerance import expect_of_few
 
 
-def compiled_model(network: Network) -> onnx.ModelProto:
+def compiled_model(network: NetworkFiles) -> onnx.ModelProto:
     """As `prepare` left it, which is more than its folder's model.onnx where it was only normalised."""
     model = onnx.load_model_from_string((network.parts.path / WHOLE).read_bytes())
     for node in model.graph.node:

@@ -66,7 +66,7 @@ class Compiled:
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkFiles:
     """The files from which a component is compiled."""
 
     onnx: File
@@ -108,7 +108,7 @@ class Compile(Params):
 class CompileNetwork(Compile):
     stage = "compile.network"
 
-    network: Network
+    network: NetworkFiles
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class CompileFused(Compile):
     stage = "compile.fused"
 
     wiring: Record[Wiring]
-    networks: dict[str, Network]  # by component
+    networks: dict[str, NetworkFiles]  # by component
     signature: Record[Signature] | None = None  # an export gives its own signature in place of the runtime's
 
 
@@ -132,7 +132,7 @@ class CompileFused(Compile):
 class Tune(Params):
     stage, uses, cached, memory, journal = "tune", Uses.DEVICE, False, 4, "file"
 
-    networks: dict[str, Network]
+    networks: dict[str, NetworkFiles]
     warps: tuple[Warp, ...]
     file: str  # the user's tuning file, which is added to and never replaced
     target: str

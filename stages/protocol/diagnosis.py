@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from modelkiln_runtime.format.interface import Interface
-from stages.protocol.compile import Network
+from stages.protocol.compile import NetworkFiles
 from stages.protocol.params import File, Out, Params, Record, Uses
 
 
@@ -34,7 +34,7 @@ class SurveyGraph(Params):
     stage, uses, cached, memory = "diagnosis.survey", Uses.LIBRARIES, False, 4
 
     source: File
-    prepared: Network
+    prepared: NetworkFiles
     failure: Failure | None  # None after a compile failed
     survey: Out[Record[Survey]]
 
@@ -46,11 +46,11 @@ class CutGraph(Params):
     stage, uses, cached, memory = "diagnosis.cut", Uses.LIBRARIES, False, 4
 
     source: File
-    whole: Network
+    whole: NetworkFiles
     whole_interface: Record[Interface]
     failure: Failure | None
     value: str
-    network: Out[Network]
+    network: Out[NetworkFiles]
     interface: Out[Record[Interface]]
     expected: Out[File | None]
 

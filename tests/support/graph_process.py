@@ -25,7 +25,7 @@ from stages.compile.runner import PreparedNetwork
 from stages.metadata import component
 from stages.prepare import stage
 from stages.protocol.capabilities import Capabilities, Capability
-from stages.protocol.compile import Network, Prepare
+from stages.protocol.compile import NetworkFiles, Prepare
 from stages.protocol.messages import Context
 from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly
 from stages.protocol.params import File, Record
@@ -72,7 +72,7 @@ def is_right(ours, right):
 def verdict(folder, optimized):
     source, at = File(folder), "metadata"
     interface, signature = Record(folder / "interface", Interface), Record(folder / "signature", Signature)
-    network = Network(File(folder / "prepared") if optimized else source, File(folder / "parts"), signature)
+    network = NetworkFiles(File(folder / "prepared") if optimized else source, File(folder / "parts"), signature)
     normalized = Normalized(File(folder / "normalized"), Record(folder / "read_early", ReadEarly))
     try:
         outputs = File(folder / "metadata"), interface, signature, normalized
