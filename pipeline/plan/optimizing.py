@@ -10,7 +10,7 @@ from pipeline.target import environment
 from pipeline.target.target import Target
 from stages.protocol import tuning_file
 from stages.protocol.capabilities import Capabilities
-from stages.protocol.compile import NetworkFiles, Prepare, Tune, Warp
+from stages.protocol.compile import NetworkFiles, Prepare, Tune, WarpSpec
 from stages.protocol.metadata import Normalized
 from stages.protocol.params import File, Record, Tuning
 
@@ -52,7 +52,11 @@ class Optimizing:
         return Tuning(self.tuning, kernels) if self.is_on else None
 
     def tune(
-        self, name: str, networks: dict[str, NetworkFiles], warps: tuple[Warp, ...], capabilities: Record[Capabilities]
+        self,
+        name: str,
+        networks: dict[str, NetworkFiles],
+        warps: tuple[WarpSpec, ...],
+        capabilities: Record[Capabilities],
     ) -> Step:
         target, refusal = self.target, None
         if target.entry.cross:

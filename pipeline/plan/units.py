@@ -14,7 +14,7 @@ from pipeline.plan.step import Step
 from pipeline.registry.load import RegistryModel
 from pipeline.target.target import Target
 from stages.protocol.capabilities import Capabilities
-from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, NetworkFiles, Warp
+from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, NetworkFiles, WarpSpec
 from stages.protocol.params import File, Record
 from stages.protocol.validate import (
     FusedValidation,
@@ -46,7 +46,7 @@ class ModelUnits:
         self.interfaces = {name: files.record(name, "interface", Interface) for name in model.sources}
         self.networks = {name: self._network(name) for name in model.sources}
         kind = "monitoring_warp" if "dmonitoring" in model.sources else "driving_warp"
-        self.warps = {warp_unit(camera): Warp(kind, camera, model.model_size) for camera in model.cameras}
+        self.warps = {warp_unit(camera): WarpSpec(kind, camera, model.model_size) for camera in model.cameras}
         self.names = [*self.networks, *self.warps, *([FUSED] if model.entry.fused else [])]
         self.wiring = files.record("family", "wiring", Wiring)
         self.capabilities = files.record("probe", "capabilities", Capabilities)

@@ -14,7 +14,7 @@ from stages.compile.compiler import Recipe
 from stages.compile.convention import Function, as_called
 from stages.compile.unit import compile_unit
 from stages.protocol.capabilities import Capability
-from stages.protocol.compile import CompileWarp, Warp
+from stages.protocol.compile import CompileWarp, WarpSpec
 from stages.protocol.messages import Context
 
 Size = tuple[int, int]  # width, height
@@ -96,7 +96,7 @@ def monitoring_warp(
     return warp
 
 
-def warp_function(warp: Warp, device: str, optimize: bool) -> Callable[..., Any]:
+def warp_function(warp: WarpSpec, device: str, optimize: bool) -> Callable[..., Any]:
     if warp.kind == "driving_warp":
         return driving_warp(warp.camera, warp.model_size, device, optimize)
     return monitoring_warp(warp.camera, warp.model_size, device, optimize, clamped=warp.kind == CLAMPED_WARP)

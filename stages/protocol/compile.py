@@ -75,7 +75,7 @@ class NetworkFiles:
 
 
 @dataclass(frozen=True)
-class Warp:
+class WarpSpec:
     kind: str  # driving_warp or monitoring_warp
     camera: tuple[int, int]
     model_size: tuple[int, int]
@@ -115,7 +115,7 @@ class CompileNetwork(Compile):
 class CompileWarp(Compile):
     stage = "compile.warp"
 
-    warp: Warp
+    warp: WarpSpec
     signature: Record[Signature] | None = None  # an export gives its own signature in place of the runtime's
 
 
@@ -133,7 +133,7 @@ class Tune(Params):
     stage, uses, cached, memory, journal = "tune", Uses.DEVICE, False, 4, "file"
 
     networks: dict[str, NetworkFiles]
-    warps: tuple[Warp, ...]
+    warps: tuple[WarpSpec, ...]
     file: str  # the user's tuning file, which is added to and never replaced
     target: str
     seconds: float

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from modelkiln_runtime.format.families import Wiring
-from stages.protocol.compile import Compiled, Warp
+from stages.protocol.compile import Compiled, WarpSpec
 from stages.protocol.params import File, Out, Params, Record, Uses
 from stages.protocol.validate import OwnTolerance
 
@@ -17,7 +17,7 @@ class DecodeFootage(Params):
 
     footage: File
     name: str  # the file's name, which tells its kind and its camera
-    warps: tuple[Warp, ...]  # the model's warps, of which one is chosen
+    warps: tuple[WarpSpec, ...]  # the model's warps, of which one is chosen
     clip: Out[File]
 
 
