@@ -7,10 +7,10 @@ from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.manifest import Blob, FileEntry
 from stages.protocol.messages import Context
 from stages.protocol.params import File
-from stages.protocol.release import Split
+from stages.protocol.release import SplitFiles
 
 
-def run(params: Split, context: Context) -> None:
+def run(params: SplitFiles, context: Context) -> None:
     folder = params.parts.path
     folder.mkdir()
     listing = {}

@@ -17,7 +17,7 @@ from stages.protocol.compile import CompileNetwork
 from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly, WireFamily
 from stages.protocol.params import File, Record
 from stages.protocol.reference import FusedReference, NetworkReference, Vision
-from stages.protocol.release import AssembleRelease, RunSelftest, SelftestResult, Split, ValidatedUnit
+from stages.protocol.release import AssembleRelease, RunSelftest, SelftestResult, SplitFiles, ValidatedUnit
 from stages.protocol.validate import (
     Measurements,
     NetworkValidation,
@@ -148,7 +148,7 @@ class ModelSteps:
     def _ship(self, together: Record[dict[str, str]] | None, driven: Record[dict[str, str]] | None) -> Iterator[Step]:
         model, shipped = self.model, self._shipped()
         listing = self.files.record("split", "listing", dict[str, FileEntry])
-        split = Split(shipped, model.split, model.export_splits, self.files.parts, listing)
+        split = SplitFiles(shipped, model.split, model.export_splits, self.files.parts, listing)
         yield Step(self.task("split"), split, tuple(self.task("validate", unit) for unit in self.units.names))
         compiled = [*self.units.names, *(subject for export in self.exports for subject in export.compiled_as.values())]
         release = AssembleRelease(

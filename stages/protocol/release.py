@@ -42,7 +42,7 @@ class SplitRule:
 
 
 @dataclass(frozen=True)
-class Split(Params):
+class SplitFiles(Params):
     stage, cached = "split", False
 
     shipped: dict[str, File]  # by name in the release; an export is a folder
