@@ -46,7 +46,7 @@ from stages.protocol.validate import OwnTolerance
 from stages.reference import expected, making
 from stages.reference.expected import Expected
 from stages.reference.network import Reference
-from stages.validate.parity import Tolerance
+from stages.validate.parity import ParityTolerance
 
 Unseen = dict[tuple[str, str], list[Expected]]  # by model and component
 
@@ -162,7 +162,9 @@ def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Uns
         if cause := build.update(Step(step.name, relocated(step.params, paths | step.outputs))).cause:
             return FaultResult(fault.kind, f"{where}, which did not compile ({cause})", np.inf, None)
     cause = build.update(replace(steps["validate"], diagnosis=None)).cause
-    tolerance = Tolerance.of(records.decode(Toolchain, project.toolchains[Uses.DEVICE]), OwnTolerance(), interface.half)
+    tolerance = ParityTolerance.of(
+        records.decode(Toolchain, project.toolchains[Uses.DEVICE]), OwnTolerance(), interface.half
+    )
     if (fault.model, fault.component) not in unseen:
         unseen[fault.model, fault.component] = _unseen(reference)
     effect = _effect(Reference(folder), tolerance.judged(unseen[fault.model, fault.component]), tolerance)
@@ -181,7 +183,7 @@ def _unseen(params: NetworkReference) -> list[Expected]:
     return [*made.samples, *(replace(each, inputs=samples.sample(signature)) for each in made.selftest)]
 
 
-def _effect(faulty: Reference, unseen: Sequence[Expected], tolerance: Tolerance) -> float:
+def _effect(faulty: Reference, unseen: Sequence[Expected], tolerance: ParityTolerance) -> float:
     effect = 0.0
     for sample in unseen:
         outputs = faulty(sample.inputs)

@@ -10,7 +10,7 @@ from stages.protocol.diagnosis import Node, Survey, SurveyGraph, first_wrong
 from stages.protocol.messages import Context
 from stages.reference.expected import Expected
 from stages.reference.network import Reference
-from stages.validate.parity import Tolerance, compare
+from stages.validate.parity import ParityTolerance, compare
 
 
 def run(params: SurveyGraph, context: Context) -> None:
@@ -42,8 +42,8 @@ def run(params: SurveyGraph, context: Context) -> None:
 def _differs(prepared: Path, samples: list[Expected]) -> bool | None:
     """onnxruntime computes the prepared graph in float32, so the tolerance of any precision is wide enough."""
     try:
-        samples, reference = Tolerance().judged(samples), Reference(prepared)
-        compare({}, [reference(sample.inputs) for sample in samples], samples, Tolerance())
+        samples, reference = ParityTolerance().judged(samples), Reference(prepared)
+        compare({}, [reference(sample.inputs) for sample in samples], samples, ParityTolerance())
     except KilnError as error:
         return isinstance(error, ParityError) or None
     return False

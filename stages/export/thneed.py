@@ -32,7 +32,7 @@ def validate(context: ExportContext, component: str, path: Path) -> dict[str, fl
 
     validation = cast(NetworkValidation, context.validations[component])
     interface, expectations = validation.interface.read(), expected.read(validation.expected.path)
-    tolerance = parity.Tolerance.of(context.tools, validation.tolerance, interface.half)
+    tolerance = parity.ParityTolerance.of(context.tools, validation.tolerance, interface.half)
     _check_output(thneed_file.decode(path.read_bytes(), path), interface)
     replay, inputs = Uncleared(path), expectations.samples[0].inputs
 

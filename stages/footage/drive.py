@@ -15,7 +15,7 @@ from stages.footage.clip import CALIBRATION, Clip, DriveLog, judged_frames
 from stages.process.channel import channel
 from stages.protocol.footage import DriveFootage
 from stages.protocol.messages import Context
-from stages.validate.parity import Tolerance
+from stages.validate.parity import ParityTolerance
 
 # Footage holds only pictures. Whatever else a model takes is zero.
 _GIVEN = {
@@ -43,7 +43,7 @@ def run(params: DriveFootage, context: Context) -> None:
     units = {name: np.array(params.units[name].artifact.sha256) for name in driven}
     DriveLog(units, **tables).write(params.log.path)
     half = any(interface.half for interface in wiring.interfaces.values())
-    records.write(params.tolerance.path, Tolerance.of(context.tools, params.own_tolerance, half))
+    records.write(params.tolerance.path, ParityTolerance.of(context.tools, params.own_tolerance, half))
 
 
 def _load(

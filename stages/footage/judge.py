@@ -26,7 +26,7 @@ from stages.reference.history import History
 from stages.reference.inputs import Sample
 from stages.reference.network import Reference
 from stages.reference.tolerance import expect_of_few
-from stages.validate.parity import Tolerance, compare
+from stages.validate.parity import ParityTolerance, compare
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Judged:
     interface: Interface
     actual: list[dict[str, Array]]
     expected: list[Expected]
-    tolerance: Tolerance
+    tolerance: ParityTolerance
 
     def errors(self) -> list[SliceError]:
         sliced = {self.interface.main_output: self.interface}
@@ -69,7 +69,7 @@ def _check_warps(clip: Clip, log: DriveLog, wiring: Wiring) -> None:
 
 
 def components(drive: Drive, log: DriveLog) -> Iterator[tuple[str, Judged]]:
-    wiring, tolerance = drive.wiring.read(), records.read(Tolerance, drive.tolerance.path)
+    wiring, tolerance = drive.wiring.read(), records.read(ParityTolerance, drive.tolerance.path)
     frames = judged_frames(len(next(iter(log.outputs.values()))))
     samples = list(_samples(log, wiring, frames))
     for done, (name, interface) in enumerate(wiring.interfaces.items()):

@@ -24,7 +24,7 @@ from stages.protocol.messages import Context
 from stages.protocol.validate import Excerpt, Measurements, Report, V, Validate, Validation
 from stages.reference.expected import Arrays, Expectations, Expected
 from stages.validate import host_code, parity
-from stages.validate.parity import Tolerance
+from stages.validate.parity import ParityTolerance
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
 _LONG_MS = 50  # a call that takes longer is timed only once, unless there is a limit to judge
@@ -121,7 +121,7 @@ class UnitChecks:
             )
         self.passed += ["shape", "finite", "replay", "varies"]
 
-    def check_parity(self, sliced: Sliced, expectations: Expectations, tolerance: Tolerance) -> None:
+    def check_parity(self, sliced: Sliced, expectations: Expectations, tolerance: ParityTolerance) -> None:
         """Compares the unit with the reference, including the arguments that a call updates in place."""
         updated = [name for name in expectations.samples[0].outputs if name not in self.signature.outputs]
 
@@ -141,7 +141,7 @@ class UnitChecks:
         if self._validation.for_the_device:
             self._cases = [self._case(each, tolerance) for each in tolerance.judged(expectations.samples)]
 
-    def _case(self, sample: Expected, tolerance: Tolerance) -> Case:
+    def _case(self, sample: Expected, tolerance: ParityTolerance) -> Case:
         """Makes a sample for the device to check.
 
         An updated argument that the reference lacks is a queue, and must come out there exactly as it does here.

@@ -14,7 +14,7 @@ from stages.reference.expected import Arrays, Expectations, Expected, Response
 from stages.validate import history
 from stages.validate.arguments import Arguments
 from stages.validate.checks import Passed, UnitChecks
-from stages.validate.parity import Tolerance
+from stages.validate.parity import ParityTolerance
 
 _FEATURES = "feat_q"
 
@@ -30,7 +30,7 @@ def check(validation: FusedValidation, context: Context, bundled: Unit | None = 
     checks.check_replay([sample.inputs for sample in expectations.samples])
     history.check_rows_read(checks, expectations)
     half = any(interface.half for interface in wiring.interfaces.values())
-    checks.check_parity(wiring.interfaces, expectations, Tolerance.of(context.tools, validation.tolerance, half))
+    checks.check_parity(wiring.interfaces, expectations, ParityTolerance.of(context.tools, validation.tolerance, half))
     checks.passed.append("history")
     return checks.finish()
 

@@ -9,7 +9,7 @@ from stages.protocol.validate import NetworkValidation, Validate
 from stages.reference import expected
 from stages.validate import pose
 from stages.validate.checks import Passed, UnitChecks
-from stages.validate.parity import Tolerance
+from stages.validate.parity import ParityTolerance
 
 
 def run(params: Validate[NetworkValidation], context: Context) -> None:
@@ -20,7 +20,7 @@ def check(validation: NetworkValidation, context: Context, bundled: Unit | None 
     interface, expectations = validation.interface.read(), expected.read(validation.expected.path)
     checks = UnitChecks(validation, context, bundled)
     checks.check_replay([sample.inputs for sample in expectations.samples])
-    tolerance = Tolerance.of(context.tools, validation.tolerance, interface.half)
+    tolerance = ParityTolerance.of(context.tools, validation.tolerance, interface.half)
     checks.check_parity({interface.main_output: interface}, expectations, tolerance)
     if validation.driving:
         _check_pose(checks, interface)

@@ -18,7 +18,7 @@ _HALF_SETTINGS = ("FLOAT16", "ALLOW_TF32")  # TF32 has float16's digits
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class ParityTolerance:
     """A value may be off by what the reference allows it, plus `rtol` of its size. `atol` replaces the former."""
 
     precision: str = DECLARED
@@ -52,7 +52,7 @@ class Tolerance:
         return allowed
 
 
-def check(run: Run, sliced: Sliced, expectations: Expectations, tolerance: Tolerance) -> dict[str, SliceError]:
+def check(run: Run, sliced: Sliced, expectations: Expectations, tolerance: ParityTolerance) -> dict[str, SliceError]:
     """Runs every sample, and then each change that the reference responds to."""
     samples = tolerance.judged(expectations.samples)
     actual = [run(sample.inputs) for sample in samples]
@@ -68,7 +68,7 @@ def check(run: Run, sliced: Sliced, expectations: Expectations, tolerance: Toler
 
 
 def compare(
-    sliced: Sliced, actual: Sequence[Arrays], samples: Sequence[Expected], tolerance: Tolerance
+    sliced: Sliced, actual: Sequence[Arrays], samples: Sequence[Expected], tolerance: ParityTolerance
 ) -> dict[str, SliceError]:
     advice = ". If the model never gets such inputs, say so with `input_ranges`"
     cases = (
@@ -77,7 +77,7 @@ def compare(
     return compare_cases(sliced, actual, cases)
 
 
-def too_noisy(sliced: Sliced, samples: Sequence[Expected], tolerance: Tolerance) -> list[str]:
+def too_noisy(sliced: Sliced, samples: Sequence[Expected], tolerance: ParityTolerance) -> list[str]:
     """The slices that parity can say little about, since most of their values may always be off by half their size."""
     held: Arrays = {}
     for sample in samples:

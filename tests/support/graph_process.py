@@ -85,7 +85,7 @@ def verdict(folder, optimized):
         stage.run(Prepare(source, normalized, signature, kind, True, network.onnx, network.parts), None)
         run = compiled(network, optimized).run
         at = "validate"
-        parity.check(run, {}, expectations, parity.Tolerance())
+        parity.check(run, {}, expectations, parity.ParityTolerance())
         inputs = {name: np.asarray(inputs[name], spec.dtype) for name, spec in signature.read().arguments.items()}
         wrong = [name for name, ours in run(inputs).items() if not is_right(ours, right[name])]
     except KilnError as error:

@@ -13,7 +13,7 @@ from stages.reference import expected, making
 from stages.reference.expected import DECLARED, HALF
 from stages.reference.network import Reference
 from stages.validate import parity
-from stages.validate.parity import Tolerance
+from stages.validate.parity import ParityTolerance
 from tests.support.small_onnx import write_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the planted faults overflow
@@ -38,10 +38,10 @@ class Judge:
         expected.write(folder / "expected.npz", made)
         self.expectations = expected.read(folder / "expected.npz")
 
-    def passes(self, function, tolerance=Tolerance()):  # noqa: B008
+    def passes(self, function, tolerance=ParityTolerance()):  # noqa: B008
         parity.check(lambda inputs: {"y": np.asarray(function(**inputs))}, {}, self.expectations, tolerance)
 
-    def refuses(self, function, words="parity", tolerance=Tolerance()):  # noqa: B008
+    def refuses(self, function, words="parity", tolerance=ParityTolerance()):  # noqa: B008
         with pytest.raises(KilnError, match=words):
             self.passes(function, tolerance)
 
@@ -80,9 +80,9 @@ def test_float32_has_no_absolute_floor_that_hides_small_outputs(tmp_path):
 def test_a_float32_file_has_the_floors_of_both_precisions(tmp_path):
     w = normal(64, 8)
     judge = Judge(tmp_path, "g (float[1,64] x) => (float[1,8] y) { y = MatMul(x, w) }", {"w": w})
-    judge.passes(lambda x: half_product(x, w), Tolerance(HALF))
-    judge.refuses(lambda x: half_product(x, w), tolerance=Tolerance(DECLARED))
-    judge.refuses(lambda x: half_product(x, w) * 1.1, tolerance=Tolerance(HALF))
+    judge.passes(lambda x: half_product(x, w), ParityTolerance(HALF))
+    judge.refuses(lambda x: half_product(x, w), tolerance=ParityTolerance(DECLARED))
+    judge.refuses(lambda x: half_product(x, w) * 1.1, tolerance=ParityTolerance(HALF))
 
 
 def test_the_float32_part_of_a_mixed_file_is_not_judged_as_float16(tmp_path):
@@ -191,7 +191,7 @@ def test_samples_that_the_model_cannot_take_are_left_out_in_just_that_precision(
     assert precisions["zeros"] == {DECLARED, HALF}
     judge = Judge(tmp_path, "g (float[1,64] x) => (float[1,64] y) { a = Mul(x, x)  y = Mul(a, a) }")
     assert {each.label: set(each.allowed) for each in judge.expectations.samples}["values from 90 to 100"] == {DECLARED}
-    judge.passes(lambda x: x.astype("f2") ** 4, Tolerance(HALF))
+    judge.passes(lambda x: x.astype("f2") ** 4, ParityTolerance(HALF))
 
 
 def test_a_response_within_the_tolerance_must_still_be_there(tmp_path):
@@ -205,9 +205,9 @@ def test_a_models_own_tolerance_loosens_or_tightens(tmp_path):
     w = normal(16, 8)
     judge = Judge(tmp_path, "g (float[1,16] x) => (float[1,8] y) { y = MatMul(x, w) }", {"w": w})
     judge.refuses(lambda x: x @ w * 1.02)
-    judge.passes(lambda x: x @ w * 1.02, Tolerance(rtol=0.03))
-    judge.passes(lambda x: x @ w + 0.5, Tolerance(atol=0.6))
-    judge.refuses(lambda x: np.nextafter(x @ w, 1e9), tolerance=Tolerance(atol=0, rtol=0))
+    judge.passes(lambda x: x @ w * 1.02, ParityTolerance(rtol=0.03))
+    judge.passes(lambda x: x @ w + 0.5, ParityTolerance(atol=0.6))
+    judge.refuses(lambda x: np.nextafter(x @ w, 1e9), tolerance=ParityTolerance(atol=0, rtol=0))
 
 
 def test_integer_products_do_not_saturate(tmp_path):
