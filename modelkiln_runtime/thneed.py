@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .errors import InputError, KilnError, ReleaseError
 from .format import thneed_file
-from .format.thneed_file import Launch, Memory, Port
+from .format.thneed_file import KernelLaunch, Memory, Port
 from .lock import LOCK
 
 try:
@@ -76,7 +76,7 @@ class Thneed:
             return cl.Program(self._context, [self._device], [program]).build()
         return cl.Program(self._context, program).build()
 
-    def _bind(self, program: Any, launch: Launch) -> Any:
+    def _bind(self, program: Any, launch: KernelLaunch) -> Any:
         kernel, objects = cl.Kernel(program, launch.name), {thneed_file.NULL_ID: None} | self._objects
         for index, argument in enumerate(launch.arguments):
             kernel.set_arg(index, objects.get(argument, argument))

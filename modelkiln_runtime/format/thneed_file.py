@@ -36,7 +36,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
     name: str
     global_size: tuple[int, ...]  # in work items
     local_size: tuple[int, ...]
@@ -58,7 +58,7 @@ class Port:
 class Queue:
     objects: dict[bytes, Memory]
     programs: dict[str, str | bytes]  # a source or a binary
-    launches: tuple[Launch, ...]
+    launches: tuple[KernelLaunch, ...]
     inputs: tuple[Port, ...]  # openpilot binds these by position, last to first
     outputs: tuple[Port, ...]  # and reads only the last of these
 
@@ -68,7 +68,7 @@ def _describe_object(object_id: bytes, memory: Memory) -> dict[str, Any]:
     return {"id": object_id.decode("latin-1"), "size": memory.size, "needs_load": memory.contents is not None, **kind}
 
 
-def _describe_launch(launch: Launch) -> dict[str, Any]:
+def _describe_launch(launch: KernelLaunch) -> dict[str, Any]:
     return {
         "name": launch.name,
         "work_dim": len(launch.global_size),
@@ -142,7 +142,7 @@ class _Reader:
             _require(fits and pitch % PITCH_MULTIPLE == 0, "an image's rows do not fit its size")
         self.objects[object_id] = Memory(size, image, self.take(size) if _field(entry, "needs_load", bool) else None)
 
-    def launch(self, entry: Any) -> Launch:
+    def launch(self, entry: Any) -> KernelLaunch:
         name, axes = _field(entry, "name", str), _field(entry, "work_dim", int)
         _require(name in self.programs, f"kernel {name!r} has no program")
         sizes = [_items(entry, key, int)[:axes] for key in ("global_work_size", "local_work_size")]
@@ -152,7 +152,7 @@ class _Reader:
         sized = tuple(map(len, arguments)) == _items(entry, "args_size", int)
         known = all(len(argument) < ID_SIZE or argument in (NULL_ID, *self.objects) for argument in arguments)
         _require(counted and sized and known, f"kernel {name!r} has bad arguments")
-        return Launch(name, sizes[0], sizes[1], arguments)
+        return KernelLaunch(name, sizes[0], sizes[1], arguments)
 
     def port(self, entry: Any) -> Port:
         name, size = _field(entry, "name", str), _field(entry, "size", int)

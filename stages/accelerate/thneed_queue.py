@@ -20,7 +20,16 @@ from tinygrad.uop.ops import UOp
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import Interface
-from modelkiln_runtime.format.thneed_file import ID_SIZE, PITCH_MULTIPLE, Image, Launch, Memory, Port, Queue, encode
+from modelkiln_runtime.format.thneed_file import (
+    ID_SIZE,
+    PITCH_MULTIPLE,
+    Image,
+    KernelLaunch,
+    Memory,
+    Port,
+    Queue,
+    encode,
+)
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
 
@@ -80,7 +89,7 @@ class _Recorder:
         self.current: dict[Buffer, list[Form]] = {}  # the forms that hold a buffer's latest write
         self.names: dict[tuple[str, str], str] = {}
         self.programs: dict[str, str] = {}
-        self.launches: list[Launch] = []
+        self.launches: list[KernelLaunch] = []
 
     def launch(self, name: str, source: str, items: list[int], local: list[int], arguments: list[bytes]) -> None:
         # tinygrad names kernels by their shape, so different programs can share a name.
@@ -88,7 +97,7 @@ class _Recorder:
         self.programs[unique] = source.replace(f"void {name}(", f"void {unique}(", 1)
         # Groups that do not divide the work need OpenCL 2.
         whole = tuple(map(math.gcd, items, local))
-        self.launches.append(Launch(unique, tuple(items), whole, tuple(arguments)))
+        self.launches.append(KernelLaunch(unique, tuple(items), whole, tuple(arguments)))
 
     def _id(self, owner: Buffer | str, form: Form) -> bytes:
         return self.ids.setdefault((owner, form), (len(self.ids) + 1).to_bytes(ID_SIZE, "little"))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from modelkiln_runtime.errors import InputError, ReleaseError
-from modelkiln_runtime.format.thneed_file import Image, Launch, Memory, Port, Queue, decode, encode
+from modelkiln_runtime.format.thneed_file import Image, KernelLaunch, Memory, Port, Queue, decode, encode
 from tests.support.devices import needs_opencl
 
 SOURCE = """__kernel void scale(__global float4 *out, __global float4 *x, read_only image2d_t weights, int bias) {
@@ -22,7 +22,7 @@ ROWS = np.pad(np.arange(8, dtype=np.float16).reshape(2, 4), ((0, 0), (0, 28)))
 QUEUE = Queue(
     objects={X: Memory(32), WEIGHTS: Memory(128, Image(1, 2, 64, False), ROWS.tobytes()), OUT: Memory(32)},
     programs={"scale": SOURCE},
-    launches=(Launch("scale", (2,), (1,), (OUT, X, WEIGHTS, (5).to_bytes(4, "little"))),),
+    launches=(KernelLaunch("scale", (2,), (1,), (OUT, X, WEIGHTS, (5).to_bytes(4, "little"))),),
     inputs=(Port("x", X, 32, "float32", (2, 4)),),
     outputs=(Port("outputs", OUT, 32, "float32", (8,)),),
 )
