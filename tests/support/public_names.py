@@ -17,7 +17,7 @@ _BY_SOURCE = {
         PatternMatcher UPat graph_rewrite target""",
     "openpilot's modeld.py at d15bb479": "DType itemsize UOp from_buffer _buffer CapturedJit export compile round_up",
     "the names of `as_memoryview` and `copy_from` in the trees that older forks pin": "as_buffer copyin",
-    "tinygrad's docs/dtypes.md": """
+    "tinygrad's manual, on dtypes": """
         bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64
         char uchar short ushort int uint long ulong half float double""",
     "tinygrad's docs/tensor/": """
