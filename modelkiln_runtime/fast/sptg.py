@@ -71,10 +71,10 @@ def _made(kind: Any, **fields: Any) -> Any:
     return kind(**{field.name: fields[field.name] for field in dataclasses.fields(kind) if field.name in fields})
 
 
-def _node_of(buffer: Any, dtype: Any) -> Any:
-    if hasattr(buffer, "dtype"):  # up to tinygrad 0.14
-        return UOp.from_buffer(buffer.view(buffer.nbytes // dtype.itemsize, dtype, 0).ensure_allocated())
-    return UOp.from_buffer(buffer, dtype)
+def _allocated(device: str, size: int, dtype: Any) -> Any:
+    """A node with memory of its own, for `size` values."""
+    (node := UOp.new_buffer(device, size, dtype)).buffer.ensure_allocated()
+    return node
 
 
 def _parameter(slot: int, dtype: Any, shape: tuple[int, ...], name: str | None) -> Any:
@@ -92,10 +92,10 @@ class Rebuilt:
         self._inputs = {each["slot"]: each for each in header["inputs"]}
         self._buffers = []
         for each in header["buffers"]:
-            buffer = memory.allocate(each["device"], each["nbytes"])
+            dtype = _dtype(each["dtype"])
+            self._buffers.append(node := _allocated(each["device"], each["nbytes"] // dtype.itemsize, dtype))
             if "init" in each:
-                memory.write(buffer, blob[each["init"]])
-            self._buffers.append(_node_of(buffer, _dtype(each["dtype"])))
+                memory.write(node.buffer, blob[each["init"]])
         linear = self._compiled(
             UOp(Ops.LINEAR, src=tuple(self._call(each, blob, programs) for each in header["calls"]))
         )
@@ -127,9 +127,7 @@ class Rebuilt:
         if not {"input_uops", "cache"} <= inspect.signature(compile_linear).parameters.keys():
             return compile_linear(linear, beam=0)
         inputs = [self._inputs.get(slot, self._inputs[max(self._inputs)]) for slot in range(max(self._inputs) + 1)]
-        stand_ins = [UOp.new_buffer(each["device"], each["numel"], _dtype(each["dtype"])) for each in inputs]
-        for node in stand_ins:
-            node.buffer.ensure_allocated()
+        stand_ins = [_allocated(each["device"], each["numel"], _dtype(each["dtype"])) for each in inputs]
         return compile_linear(linear, beam=0, input_uops=tuple(stand_ins), cache=False)
 
     def _node(self, argument: Mapping[str, Any]) -> Any:

@@ -15,6 +15,7 @@ from modelkiln_runtime.files import place
 from modelkiln_runtime.format import manifest
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.run import host
+from modelkiln_runtime.verify import verify
 from tests.support.echo_releases import drive
 from tests.support.kiln import TINY, edit_manifest
 from tests.support.trees import released
@@ -69,9 +70,6 @@ FAULTS = {
     "built with another tinygrad .*: rebuild .* or pass check_tinygrad=False": set_toolchain(tinygrad="0" * 64),
     r"built for another device, QCOM \(a630\).*build it for": set_toolchain(device="QCOM", arch="a630"),
     "built for another device.*this processor is": set_toolchain(arch="riscv64,generic"),
-    "code for the processor riscv64,generic, and this processor is": set_toolchain(
-        device="CL", env={"DEV": "CL;CPU:CLANG:riscv64,generic"}
-    ),
     "built for another device.*NOSUCH cannot be opened here": set_toolchain(warp_device="NOSUCH"),
 }
 if host.cpu_features():
@@ -86,6 +84,14 @@ def test_a_faulty_release_is_refused_before_anything_is_unpickled(copy_of, tmp_p
     with pytest.raises(ReleaseError, match=message):
         load(folder)
     assert not (tmp_path / "unpickled").exists()
+
+
+def test_a_gpus_release_is_refused_beside_another_processor_than_its_host_codes(copy_of, monkeypatch):
+    set_toolchain(device="CL", env={"DEV": "CL;CPU:CLANG:riscv64,generic"})(folder := copy_of("network"))
+    monkeypatch.setenv("DEV", "CL")
+    with pytest.raises(ReleaseError, match=(why := "code for the processor riscv64,generic, and this processor is")):
+        load(folder)
+    assert why in verify(folder).not_run
 
 
 def test_a_pickle_that_is_no_model_is_refused_once_the_checks_have_passed(copy_of, tmp_path):
