@@ -51,7 +51,7 @@ def is_comma_device() -> bool:
 
 def has_openpilot() -> bool:
     """A fork may also run on other hardware, where only its params show it."""
-    return is_comma_device() or os.path.lexists(param("").parent)
+    return is_comma_device() or "PARAMS_ROOT" in os.environ or os.path.lexists(path("data/params"))
 
 
 def why_not_parked(machine: str) -> str | None:

@@ -57,6 +57,7 @@ class Device(Server):
         else:
             self.without_sshd()
         self.install_clang()
+        self.drive(False)
 
     def install_clang(self, version=None):
         """It waits for as long as the file `hold` is there, which lets a test catch a compile in the middle."""
