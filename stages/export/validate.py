@@ -16,6 +16,7 @@ from modelkiln_runtime.format.signature import COMPUTE, Signature
 from modelkiln_runtime.run import buffers, samples
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
+from stages.compile import host_code
 from stages.compile.artifact import load_unit, open_device_for
 from stages.export.conventions import with_warp
 from stages.export.format import (
@@ -39,7 +40,7 @@ from stages.protocol.validate import (
     Validation,
     WarpValidation,
 )
-from stages.validate import fused, host_code, network, warp
+from stages.validate import fused, network, warp
 from stages.validate.checks import Passed
 
 

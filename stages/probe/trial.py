@@ -21,6 +21,7 @@ from modelkiln_runtime.format import containers
 from modelkiln_runtime.run import buffers, samples
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
+from stages.compile import host_code
 from stages.compile.compiler import Compiler, dump
 from stages.probe import network
 from stages.process.channel import channel
@@ -28,7 +29,6 @@ from stages.process.child import Child, Ended
 from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.messages import Context
 from stages.toolchain.device import open_toolchain
-from stages.validate import host_code
 
 T = TypeVar("T")
 # These shape the build itself, so a failure does not tell which of them is at fault.

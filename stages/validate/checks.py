@@ -17,13 +17,14 @@ from modelkiln_runtime.run import buffers, host, samples
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
+from stages.compile import host_code
 from stages.compile.artifact import load_unit, open_device_for
 from stages.process.channel import channel
 from stages.protocol.capabilities import Capability
 from stages.protocol.messages import Context
 from stages.protocol.validate import Excerpt, Measurements, Report, V, Validate, Validation
 from stages.reference.expected import Arrays, Expectations, Expected
-from stages.validate import host_code, parity
+from stages.validate import parity
 from stages.validate.parity import ParityTolerance
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15

@@ -25,7 +25,7 @@ from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import HOST, Argument, Signature
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
-from stages.validate import host_code
+from stages.compile import host_code
 
 signature = Signature("step", {"x": Argument((4, 4), "float32", HOST)}, {"y": TensorSpec((4,), "float32")})
 tools, ones = SimpleNamespace(device="CPU", warp_device="CPU"), {"x": np.ones((4, 4), "f4")}

@@ -7,7 +7,7 @@ from tinygrad import Tensor, TinyJit
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.toolchain import Toolchain
-from stages.validate import host_code
+from stages.compile import host_code
 
 
 def test_a_gpus_jit_with_unstated_host_code_is_refused(monkeypatch, plain_tinygrad):
