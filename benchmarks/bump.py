@@ -102,5 +102,6 @@ def _stock(bench: Bench, source: Path, adreno_renderer: str, tinygrad: Path | No
     env |= {"PARALLEL": str(cores()), "OPENBLAS_NUM_THREADS": "1"}
     if bench.target == "qcom":
         env |= {"DEV": f"NULL:{adreno_renderer}:{_ADRENO}", "NULL_ALLOW_COPYOUT": "1"}
-    command = ["stages.tools.matrix.stock", source / "model.onnx", bench.folder / "stock.pkl"]
+    recipe = "benchmarks.stock_without_device" if bench.target == "qcom" else "stages.tools.matrix.stock"
+    command = [recipe, source / "model.onnx", bench.folder / "stock.pkl"]
     return run_module(command, bench.folder, env, tinygrad)

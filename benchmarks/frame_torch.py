@@ -17,7 +17,7 @@ from modelkiln_runtime import nv12_layout
 from modelkiln_runtime.fast.cropping import as_rows, windows
 from modelkiln_runtime.format.families import FEATURES, PULSE, ROAD, WIDE, Wiring, wire
 from modelkiln_runtime.format.release import Release
-from modelkiln_runtime.run.outputs import Parsed, Parser
+from modelkiln_runtime.run.outputs import OutputParser, Parsed
 from modelkiln_runtime.run.samples import Array
 
 _LAYOUT = nv12_layout(*CAMERA)
@@ -45,7 +45,7 @@ class _Warp:
 
 class TorchModel:
     def __init__(self, wiring: Wiring, paths: tuple[str, ...], channels_last: bool) -> None:
-        self._wiring, self._channels_last, self._parse = wiring, channels_last, Parser(wiring.interfaces)
+        self._wiring, self._channels_last, self._parse = wiring, channels_last, OutputParser(wiring.interfaces)
         self._networks = [torch_peer.network(Path(path), channels_last) for path in paths]
         self._warp = _Warp(*wiring.model_size)
         self._staging = torch.zeros((2, _LAYOUT.size), dtype=torch.uint8).pin_memory()

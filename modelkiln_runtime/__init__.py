@@ -6,7 +6,7 @@ The names in `__all__` are the public ones. They are imported on first use, so r
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import lock as lock  # which watches for forks from here on
+from . import lock as lock  # importing it starts the watch for child processes
 from .errors import InputError, ReleaseError
 from .format.camera import nv12_layout
 from .format.tinygrad_tree import Tree

@@ -44,7 +44,7 @@ def write_atomically(path: StrPath, data: bytes) -> None:
 
 @contextmanager
 def replacing_durably(path: StrPath) -> Iterator[str]:
-    """As `replacing`, for a file that cannot simply be made again: it outlasts a power cut, and a link to it stays."""
+    """Replaces a file that cannot simply be made again. The result outlasts a power cut, and a link to it stays."""
     if os.path.exists(path) and not os.path.isfile(path):  # such as a pipe or a device
         raise FileExistsError(errno.EEXIST, "It is not a plain file", os.fspath(path))
     with replacing(real := os.path.realpath(path)) as temporary:
@@ -67,7 +67,7 @@ def sync(path: StrPath) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # which say that this file system has no such thing
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # these mean that the file system cannot sync
             raise
     finally:
         os.close(descriptor)
@@ -173,7 +173,7 @@ def write_sealed(path: StrPath, name: str, body: bytes) -> None:
 
 
 def read_sealed(path: StrPath, name: str) -> bytes | None:
-    """None for a file that is missing or damaged, or that has another name or format."""
+    """Gives None for a file that is missing or damaged, or that has another name or format."""
     with contextlib.suppress(OSError, BrokenSeal), open(path, "rb") as file:
         return unseal(name, file.read())
     return None

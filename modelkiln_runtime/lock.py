@@ -17,7 +17,7 @@ _STATELESS_DEVICES = ("NPY", "PYTHON", "DISK")
 class _DeviceLock:
     def __init__(self) -> None:
         self._lock, self._inherited = threading.RLock(), False
-        self.guards_opencl = False  # which has been opened without tinygrad
+        self.guards_opencl = False  # true once OpenCL has been opened without tinygrad
 
     def __enter__(self) -> None:
         if self._inherited:

@@ -30,7 +30,7 @@ def _default_device() -> Any:
 class Thneed:
     """Loads the file onto a pyopencl device. Call it with each input by name, and get each output by name."""
 
-    _FILLER = b"\0"  # of an object that the file has no contents for
+    _FILLER = b"\0"  # fills an object that the file has no contents for
 
     def __init__(self, path: str | os.PathLike[str], device: Any = None) -> None:
         self._path = Path(path)

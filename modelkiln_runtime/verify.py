@@ -26,7 +26,7 @@ class Verdict:
     problems: tuple[str, ...] = ()
     selftests: int = 0  # how many passed
     not_run: str | None = None  # why no selftest could run, on a machine that lacks the device
-    step_ms: dict[str, float] = field(default_factory=dict)  # by unit, of a cross-build that has just passed
+    step_ms: dict[str, float] = field(default_factory=dict)  # each unit's time, after a cross-build has passed
 
     def requiring_device(self) -> "Verdict":
         if self.problems or self.selftests:
@@ -56,7 +56,7 @@ def releases_in(folder: Path) -> list[Path]:
 
 
 def verifiable_in(path: Path) -> list[Path]:
-    """Releases, or else the manifests of exports: in the folder, and in each folder of it."""
+    """Finds the releases in a folder, or else the manifests of exports in it and in its subfolders."""
     releases = releases_in(path)
     if releases != [path] or (path / manifest.NAME).exists():
         return releases
@@ -64,7 +64,7 @@ def verifiable_in(path: Path) -> list[Path]:
 
 
 def verify(folder: Path) -> Verdict:
-    """Of a release, or of an export if given its manifest."""
+    """Checks a release, or an export if `folder` is the export's manifest."""
     try:
         with export_manifest.opened(folder) as release:
             damaged = file_problems(release, release.manifest.files)

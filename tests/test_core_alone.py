@@ -121,7 +121,10 @@ def test_a_feature_that_needs_the_fast_folder_says_so(kiln, core_only, plain_tin
                 print(error)
     """
     said = kiln.python(script, core_only.get("tinygrad", "nowhere"), **plain_tinygrad)
-    assert said.count("needs private names" if core_only else "needs the folder modelkiln_runtime/fast") == 2
+    if core_only:  # the sptg reader meets private names only after a file's header
+        assert "--tune needs private names" in said
+    else:
+        assert said.count("needs the folder modelkiln_runtime/fast") == 2
 
 
 # Trees from before April 2026 no longer change, so their private names are safe.
@@ -142,7 +145,8 @@ def private_uses(path, root=ROOT):
     found, tree = set(), ast.parse(path.read_bytes())
     for name in imports_of(path, root):
         module, _, last = name.rpartition(".")
-        is_public = name in public_names.MODULES or (module in public_names.MODULES and last in public_names.NAMES)
+        is_member = name not in renamed_tree.modules() and module in public_names.MODULES
+        is_public = last in public_names.NAMES if is_member else name in public_names.MODULES
         found |= {name} if name.partition(".")[0] == "tinygrad" and not is_public else set()
     imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
     theirs = {alias.name for node in imports if str(node.module).startswith("tinygrad") for alias in node.names}

@@ -12,7 +12,7 @@ from ..run.samples import Array
 from ..run.unit import Unit
 from . import warp_reference as reference
 
-# From the unit square of the model's picture to the unit square of the frame; the road camera's, then the wide one's.
+# These map the unit square of the model's picture to that of the frame: the road camera's, then the wide one's.
 _VIEWS = {
     "perspective terms": (
         ((0.83, 0.04, 0.06), (-0.03, 0.79, 0.11), (0.09, -0.13, 1.0)),

@@ -8,7 +8,7 @@ from ..run.samples import Array
 _MARGIN = 4  # pixels. Rounding to the nearest chroma sample moves a point by one.
 _ROUNDING = 1e-6  # several times what float32 loses of a sum of three products
 
-Span = tuple[int, int]  # of luma pixels: the first, and one past the last. Both are even.
+Span = tuple[int, int]  # the first luma pixel, and one past the last. Both are even.
 
 
 def as_rows(frame: Array, layout: Nv12Layout) -> Array:

@@ -32,7 +32,7 @@ class Stream:
         self._check(self._driver.cuMemcpyHtoDAsync_v2(target, source, size, None))
 
     def upload_rows(self, target: Any, offset: int, stride: int, rows: Array) -> None:
-        """Rows of bytes, to a buffer in which they start `stride` apart."""
+        """Copies rows of bytes to a buffer in which they start `stride` apart."""
         driver, (height, width) = self._driver, rows.shape
         copy = driver.CUDA_MEMCPY2D_v2(WidthInBytes=width, Height=height)
         copy.srcMemoryType, copy.srcHost, copy.srcPitch = driver.CU_MEMORYTYPE_HOST, rows.ctypes.data, rows.strides[0]
@@ -47,7 +47,7 @@ class Stream:
         self._check(self._driver.cuMemcpyDtoHAsync_v2(target, source, size, None))
 
     def copy(self, target: Any, source: Any) -> None:
-        """From one of the device's buffers to another."""
+        """Copies one of the device's buffers to another."""
         if (source.device, source.nbytes) != (self.device, target.nbytes):
             raise ValueError(f"{source} cannot be copied to {target}")
         self._check(self._driver.cuMemcpyDtoDAsync_v2(_address(target), _address(source), target.nbytes, None))

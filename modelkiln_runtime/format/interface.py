@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..errors import KilnError
 
-MAX_ELEMENTS = 1 << 28  # of one input or output
+MAX_ELEMENTS = 1 << 28  # the limit for one input or output
 Bounds = tuple[int | None, int | None]
 
 
@@ -30,7 +30,7 @@ class TensorSpec:
 class Interface:
     inputs: dict[str, TensorSpec]  # in the file's order, as are the outputs
     outputs: dict[str, TensorSpec]
-    slices: dict[str, Bounds] = field(default_factory=dict)  # of the main output, with bounds as the file has them
+    slices: dict[str, Bounds] = field(default_factory=dict)  # they divide the main output; bounds are the file's
     checkpoint: str | None = None
     synthetic: bool = False
     half: bool = False  # it holds or computes float16 values

@@ -14,7 +14,7 @@ FLAT_NETWORK = "flat_network"  # a network that returns a tuple of flat tensors
 PACKED = "packed_npy_inputs"
 PREVIOUS = "previous hidden_state"  # a part of the packed tensor; no ONNX input is named with a space
 CLAMPED_WARP = "clamped_monitoring_warp"  # it repeats the frame's border, where the usual one gives a constant
-IMAGE_QUEUES = {"img_q": "img", "big_img_q": "big_img"}  # which a warp may keep, and what it then gives of each
+IMAGE_QUEUES = {"img_q": "img", "big_img_q": "big_img"}  # a warp may keep these queues, and give these images
 # How a JIT gives its outputs: in a tuple, as one bare tensor, or by assigning the caller's OUTPUT_BUFFERS.
 TUPLE, TENSOR, BUFFERS = "tuple", "tensor", "buffers"
 OUTPUT_BUFFERS = "output_buffers"
@@ -43,12 +43,12 @@ class Convention:
     """
 
     names: dict[str, str] = field(default_factory=dict)  # the fork's, for arguments and outputs
-    order: tuple[str, ...] = ()  # of the arguments, if they go by position
+    order: tuple[str, ...] = ()  # the arguments' names, if they go by position
     blocks: dict[str, Block] = field(default_factory=dict)  # by keyword
     views: tuple[str, ...] = ()  # the arguments and blocks that are views at offsets into one buffer
     results: str = TUPLE
     returns: tuple[str, ...] = ()  # the tuple's order, if it also has states, which the caller then passes again
-    # By state, the name of the tensor that gets its next value. Among the output buffers, that is the state's own
+    # Each state maps to the tensor that gets its next value. Among the output buffers, that is the state's own
     # memory. Otherwise it is one more keyword, and the caller swaps the two after each call.
     successors: dict[str, str] = field(default_factory=dict)
 
@@ -63,7 +63,7 @@ class Signature:
     outputs: dict[str, TensorSpec]
     packed: dict[str, int] = field(default_factory=dict)  # the parts of the packed tensor, and their sizes
     convention: Convention | None = None
-    camera: tuple[int, int] | None = None  # of a step that warps too
+    camera: tuple[int, int] | None = None  # the frames' size, for a fused model that also warps
 
     @property
     def is_warp(self) -> bool:

@@ -16,7 +16,7 @@ from .devices import Dev, DeviceSpec, facts_of
 
 FLOOR = "commit d2bb1bcb of August 2025, which openpilot 0.10.0 pins"
 HOST_SETTING = "HCQ_RUNTIME_DEV"  # names the device that runs the programs which submit a GPU's kernels
-OUTSIDE_READER = "../extra/onnx.py"  # from the package, in trees from before 14 August 2025
+OUTSIDE_READER = "../extra/onnx.py"  # relative to the package; it lay there until 14 August 2025
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Tree:
             settings[HOST_SETTING] = str(host) if is_newest else "CPU"
         has_textures = facts_of(Dev.parse(env["DEV"]).default.name).textures
         if env.get("IMAGE") == "1" and has_textures and self._says("tensor.py", "IMAGE >= 2"):
-            settings["IMAGE"] = "2"  # which is what gave textures until March 2026
+            settings["IMAGE"] = "2"  # that value gave textures until March 2026
         return settings
 
     def _spec(self, spec: DeviceSpec, settings: dict[str, str]) -> DeviceSpec:

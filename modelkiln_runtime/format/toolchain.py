@@ -25,7 +25,7 @@ class Toolchain:
     libraries: dict[str, str]
     cpu_features: tuple[str, ...] = ()  # what a processor needs in order to run its machine code
     cross: bool = False  # built without the device, so only host emulators of its kernels have run
-    device_needs: tuple[str, ...] = ()  # of a cross-build, besides numpy and this tinygrad
+    device_needs: tuple[str, ...] = ()  # what a cross-build's device needs besides NumPy and this tinygrad
 
     @property
     def dev(self) -> Dev:

@@ -21,7 +21,7 @@ from ..format.interface import TensorSpec
 from ..format.memory import PATTERN
 from .samples import Array
 
-_VIEW_ALIGNMENT = 128  # as openpilot has it
+_VIEW_ALIGNMENT = 128  # openpilot aligns its views so
 
 
 @optional.way("shared memory")
@@ -92,7 +92,7 @@ class Slot:
             self._memory.reshape(np.shape(value))[...] = value
 
     def read(self) -> Array:
-        """Valid until the next write or call. No call that takes this tensor may be under way."""
+        """The array is valid until the next write or call. No call that takes this tensor may be under way."""
         return read(self.tensor) if self._memory is None else self._memory
 
     def alias(self) -> "Slot":

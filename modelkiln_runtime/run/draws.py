@@ -17,7 +17,7 @@ class Draws:
         self._spare = np.empty(0, "<u4")  # the upper half of a word whose lower one was used
 
     def fractions(self, count: int) -> NDArray[np.float64]:
-        """From 0 up to 1."""
+        """Draws numbers from 0 up to 1."""
         return (self._source.random_raw(count) >> np.uint64(11)) * 2.0**-53
 
     def below(self, bound: int, count: int) -> NDArray[np.int64]:

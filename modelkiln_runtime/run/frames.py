@@ -19,7 +19,7 @@ _BORROWED_FRAMES = 128  # a camera server cycles through fewer buffers than this
 _MATRIX = TensorSpec((3, 3), "float32")
 
 
-class Warp:
+class FrameWarper:
     """A warp unit that takes frames as arrays, buffers or tensors."""
 
     def __init__(self, unit: Unit) -> None:

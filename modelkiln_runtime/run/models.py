@@ -15,9 +15,9 @@ from ..format.manifest import Manifest
 from ..format.signature import PACKED
 from ..lock import LOCK
 from . import arguments, buffers
-from .frames import Warp
+from .frames import FrameWarper
 from .history import HostQueue
-from .outputs import Parsed, Parser
+from .outputs import OutputParser, Parsed
 from .samples import Array
 from .unit import Unit
 
@@ -47,15 +47,15 @@ class Component:
             return {name: buffers.read(tensor) for name, tensor in unit.call(buffers.distinct(tensors)).items()}
 
 
-class Model:
+class LoadedModel:
     def __init__(
         self, manifest: Manifest, wiring: Wiring, units: Mapping[str, Unit], warp: Unit | None, zeros: Collection[str]
     ) -> None:
         zeros = (zeros,) if isinstance(zeros, str) else tuple(zeros)
         arguments.check_names(zeros, wiring.inputs)
         self._wiring, self._units, self._zeros = wiring, units, zeros
-        self._given, self._parse = wiring.given, Parser(wiring.interfaces)
-        self._bound_warp = Warp(warp) if warp else None
+        self._given, self._parse = wiring.given, OutputParser(wiring.interfaces)
+        self._bound_warp = FrameWarper(warp) if warp else None
         self._cameras = manifest.cameras
         self.name, self.family, self.synthetic = manifest.model, manifest.family, manifest.synthetic
         self.behavior_version, self.frame_skip = manifest.behavior_version, manifest.frame_skip
@@ -80,7 +80,7 @@ class Model:
         return self._parse({name: outputs[interfaces[name].main_output] for name, outputs in raw.items()})
 
     @property
-    def _warp(self) -> Warp:
+    def _warp(self) -> FrameWarper:
         if self._bound_warp is None:
             if not self._cameras:
                 raise InputError(f"{self.name} was released with no warp: give it `cameras` and build")
@@ -88,7 +88,7 @@ class Model:
         return self._bound_warp
 
 
-class Network(Model):
+class Network(LoadedModel):
     def run(self, /, **inputs: Any) -> Parsed:
         """The outputs by their ONNX names, and parsed slices where the network has any."""
         ((name, component),) = self.components.items()
@@ -96,7 +96,7 @@ class Network(Model):
         return outputs | self.parse({name: outputs}) if component.output_slices else outputs
 
 
-class MonitoringModel(Model):
+class MonitoringModel(LoadedModel):
     def warp(self, frame: Any, tfm: Any) -> Array:
         """What the model sees."""
         with LOCK, self._warp({"frame": frame}, {"tfm": tfm}) as warped:
@@ -106,7 +106,7 @@ class MonitoringModel(Model):
         return self._parse(self.raw_step(frame, tfm, **inputs))
 
     def raw_step(self, frame: Any, tfm: Any, **inputs: Any) -> dict[str, Array]:
-        """For validation: the main output as it is, by component."""
+        """Gives the main output unparsed, under the component's name. Validation uses this."""
         given = arguments.checked(inputs, self._given, self._zeros)
         unit = self._units["dmonitoring"]
         with LOCK, self._warp({"frame": frame}, {"tfm": tfm}) as warped:
@@ -116,7 +116,7 @@ class MonitoringModel(Model):
             return {"dmonitoring": buffers.read(outputs[self._wiring.interfaces["dmonitoring"].main_output])}
 
 
-class DrivingModel(Model):
+class DrivingModel(LoadedModel):
     def reset(self) -> None:
         wiring = self._wiring
         self._desire = TensorSpec(wiring.inputs[wiring.desire].shape[-1:] if wiring.desire else (8,), "float32")
@@ -146,7 +146,7 @@ class DrivingModel(Model):
         return self._parse(self.raw_step(frame, big_frame, tfm, big_tfm, desire, **inputs))
 
     def states(self) -> dict[str, Array]:
-        """For validation: what a stateful model carries to its next step."""
+        """Gives what a stateful model carries to its next step. Validation uses this."""
         with LOCK:
             unit = next(iter(self._stepped.values()))
             return {name: buffers.read(unit.slots[name].tensor) for name in self._wiring.states}
@@ -154,7 +154,7 @@ class DrivingModel(Model):
     def raw_step(
         self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any, desire: Any = None, **inputs: Any
     ) -> dict[str, Array]:
-        """For validation: each component's main output as it is."""
+        """Gives each component's main output unparsed. Validation uses this."""
         if made := [name for name in inputs if name in self.input_shapes and name not in self._given]:
             raise InputError(f"`step` makes {made[0]} itself: leave it out, or run the components with your own")
         given = arguments.checked(inputs, self._given, self._zeros)

@@ -19,7 +19,7 @@ _SOFTMAXES: dict[str, tuple[int, ...]] = {"desire_state": (8,), "desire_pred": (
 _SIGMOIDS = ("meta", "lane_lines_prob", "lead_prob", "wheel_on_right")
 
 
-class Parser:
+class OutputParser:
     """Works out once how each slice is read. One with an unknown name or width comes back raw."""
 
     def __init__(self, interfaces: Mapping[str, Interface]) -> None:

@@ -14,7 +14,7 @@ from ..format.signature import Argument, Signature
 from .draws import Draws
 
 Array = NDArray[Any]
-_SEED = 20260817  # with the matrices below, what IQ.Pilot recomputes on the device
+_SEED = 20260817  # IQ.Pilot repeats the selftest on the device, with this seed and the matrices below
 _MATRICES = {
     "tfm": ((0.7, 0.02, 300), (0.01, 0.7, 240), (0, 0, 1)),
     "big_tfm": ((0.5, 0.01, 380), (0.02, 0.5, 300), (0, 0, 1)),

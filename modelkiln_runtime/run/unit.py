@@ -65,7 +65,7 @@ class Unit:
         return dict(zip(self.signature.outputs, results, strict=True))
 
     def wait(self) -> None:
-        """Until the last call has ended."""
+        """Waits until the last call has ended."""
         if self._under_way:
             Device[self._device].synchronize()
             self._under_way = False
@@ -88,7 +88,7 @@ class Unit:
         for _ in range(runs):
             start = time.perf_counter()
             for tensor in self.call().values():
-                buffers.read(tensor)  # which waits for the device
+                buffers.read(tensor)  # this waits for the device
             times.append((time.perf_counter() - start) * 1e3)
         return statistics.median(times)
 

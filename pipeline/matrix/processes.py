@@ -19,7 +19,7 @@ class Run:
     output: str
     seconds: float
     peak_bytes: int  # the resident memory of the largest single process
-    cpu_seconds: float  # of all its processes
+    cpu_seconds: float  # the sum over all its processes
 
 
 class ModuleFailed(KilnError):
@@ -29,7 +29,7 @@ class ModuleFailed(KilnError):
 
 
 def isolated(env: Mapping[str, str], tinygrad: Path | None = None) -> dict[str, str]:
-    """For this copy of modelkiln, and without the user's remote cache, which would restore what is to be built."""
+    """An environment that uses this copy of modelkiln. It omits the remote cache, which would restore the builds."""
     paths = os.pathsep.join(map(str, filter(None, [tinygrad, ROOT, os.environ.get("PYTHONPATH")])))
     unwanted = (*remote_settings.VARIABLES, "PYTHONDONTWRITEBYTECODE")  # an installed package has its bytecode
     return {name: value for name, value in env.items() if name not in unwanted} | {"PYTHONPATH": paths}

@@ -13,7 +13,7 @@ import pytest
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import Interface, TensorSpec
-from modelkiln_runtime.run.outputs import Parser
+from modelkiln_runtime.run.outputs import OutputParser
 from stages.protocol.fetch import Synthesize
 from stages.protocol.messages import Context
 from stages.protocol.params import File
@@ -259,7 +259,7 @@ def test_full_size_models_use_the_operators_of_real_ones(write):
 def test_outputs_have_the_magnitudes_of_a_drive(write, family):
     blueprint = FAMILIES[family]["supercombo"]
     run, specs = runner(write(blueprint)), {"outputs": TensorSpec(*blueprint.outputs["outputs"])}
-    parse = Parser({"supercombo": Interface({}, specs, blueprint.slices)})
+    parse = OutputParser({"supercombo": Interface({}, specs, blueprint.slices)})
     frames = [parse({"supercombo": run(draw(blueprint, seed))["outputs"].astype(float)}) for seed in range(20)]
     plan, lanes, lead, pose, stds = (
         np.concatenate([frame[name] for frame in frames])

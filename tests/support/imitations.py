@@ -1,7 +1,7 @@
 """Trees that are made by altering a copy of the installed tinygrad 0.14.0.
 
-The tinygrads that forks run today are newer than any release, and CI cannot have them. Two of these imitate what
-their sources show of their interfaces. They do not imitate their schedulers, their kernels or their drivers.
+The tinygrads that forks run today are newer than any release, and CI cannot have them. `bytes_only` imitates what
+their sources show of their interfaces. It does not imitate their schedulers, their kernels or their drivers.
 """
 
 import importlib.util
@@ -63,12 +63,6 @@ def patched(folder):
     assert count
     heuristic.write_text(source)
     append(folder / "tinygrad/helpers.py", "FORK = 'ours'")
-    return folder
-
-
-def without_copies(folder):
-    """As StarPilot's: an allocator cannot copy, and some settings are gone."""
-    append(copy_renaming(folder, _GONE_SOON_AFTER) / "device.py", _COPIES_REFUSE)
     return folder
 
 
@@ -137,4 +131,4 @@ def _rename_axis_types(package):
     _edit(package / "uop/ops.py", rf"\b({_AXIS_TYPES_GONE}) = auto", r"FORMER_\1 = auto")
 
 
-ALTERED = {"patched": patched, "without-copies": without_copies, "bytes-only": bytes_only}
+ALTERED = {"patched": patched, "bytes-only": bytes_only}

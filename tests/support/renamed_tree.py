@@ -78,6 +78,16 @@ def _sources():
     return {file: path for file, path in files.items() if not file.startswith(("viz/", "llm/"))}
 
 
+def _dotted(file):
+    return f"tinygrad/{file}".removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+@functools.cache
+def modules():
+    """The names of all the installed tinygrad's modules."""
+    return frozenset(map(_dotted, _sources()))
+
+
 def _defined_in(body):
     for node in body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
@@ -252,14 +262,12 @@ def _keeping_names(line, modules):
 
 def renamed(folder):
     """Writes the package into `folder`, and returns that."""
-    sources = _sources()
-    names = {file: "tinygrad." + file.removesuffix(".py").replace("/", ".") for file in sources}
-    modules = {name.removesuffix(".__init__") for name in names.values()}
-    for file, path in sources.items():
-        module = _module(names[file].removesuffix(".__init__")).replace(".", "/")
+    known = modules()
+    for file, path in _sources().items():
+        module = _module(_dotted(file)).replace(".", "/")
         copy = folder / (f"{module}/__init__.py" if path.stem == "__init__" else f"{module}.py")
         copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(_renamed_source(file, path.read_text(), modules))
+        copy.write_text(_renamed_source(file, path.read_text(), known))
     (folder / "tinygrad/lookups.py").write_text(f"RENAMED = set({sorted(private_names())})\n{_LOOKUPS}")
     return folder
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.imitations import ALTERED
+from tests.support.renamed_tree import renamed
 
 RELEASES = ("0.11.0", "0.12.0", "0.13.0", "0.14.0")
 NAMES = (*RELEASES, *ALTERED)
@@ -23,5 +24,7 @@ def released(version):
 
 
 def tree(name, scratch):
-    """One of `NAMES`. An altered copy is made in `scratch`."""
+    """`name` is in `NAMES`, or is "renamed". An altered copy is made in `scratch`."""
+    if name == "renamed":
+        return renamed(scratch / name)
     return ALTERED[name](scratch / name) if name in ALTERED else released(name)

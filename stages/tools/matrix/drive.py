@@ -38,7 +38,7 @@ def _bare(release: Path) -> Any:
 
 
 def _as_a_fork(release: Path, feed: dict[str, Array]) -> Array | None:
-    """Not in the runtime's process: under older trees, a second copy of a pickle returns the first one's result."""
+    """This needs its own process: under older trees, a second copy of a pickle returns the first one's result."""
     jit = _bare(release)
     return jit(**{name: Tensor(array).realize() for name, array in feed.items()}).numpy() if jit else None
 

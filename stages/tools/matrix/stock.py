@@ -3,20 +3,21 @@
 import hashlib
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tinygrad import Context, Device, Tensor, TinyJit
+from tinygrad import Device, Tensor, TinyJit
+from tinygrad.dtype import _to_np_dtype
 
 from stages.compile.numbering import number_buffers_from
 from stages.toolchain.onnx_reader import onnx
 
 
 def arguments(feed: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:
-    """As forks pass them: images on the device, all else in host memory, and no float16."""
+    """Makes tensors as forks pass them: images on the device, all else in host memory, and no float16."""
     return {
         name: Tensor(
             array.astype(np.float32) if array.dtype == np.float16 else array, device=None if "img" in name else "NPY"
@@ -25,27 +26,17 @@ def arguments(feed: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:
     }
 
 
-def _runner(source: Path) -> Any:
-    if Device.DEFAULT != "NULL":
-        return onnx.OnnxRunner(source)
-    with Context(DEV="CPU"):  # the null device forgets all values, and the graph's shapes are among them
-        runner = onnx.OnnxRunner(source)
-    values = {name: value for name, value in runner.graph_values.items() if name}
-    runner._python_const_cache |= {name: each.tolist() for name, each in values.items() if not each.is_floating_point()}
-    runner.graph_values |= {name: value.to("NULL") for name, value in values.items()}
-    return runner
-
-
-def main(source: Path, destination: Path) -> None:
+def main(source: Path, destination: Path, read: Callable[[Path], Any] = onnx.OnnxRunner) -> None:
     number_buffers_from(hashlib.sha256(bytes(destination)).hexdigest())  # so that it can be loaded beside another
-    runner = _runner(source)
+    runner = read(source)
 
     def network(**inputs: Tensor) -> Tensor:
         feed = {name: value.to(Device.DEFAULT).cast(runner.graph_inputs[name].dtype) for name, value in inputs.items()}
         return next(iter(runner(feed).values())).cast("float32").contiguous().realize()  # type: ignore[no-any-return]
 
     jit = TinyJit(network, prune=True)
-    inputs = arguments({name: np.ones(spec.shape, spec.dtype.fmt) for name, spec in runner.graph_inputs.items()})
+    specs = runner.graph_inputs
+    inputs = arguments({name: np.ones(spec.shape, _to_np_dtype(spec.dtype)) for name, spec in specs.items()})
     for _ in range(2):
         jit(**inputs)
     destination.write_bytes(pickle.dumps(jit))

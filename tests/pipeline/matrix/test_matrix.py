@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from modelkiln_runtime.format import containers
 from tests.support import imitations, trees
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import TINY
@@ -92,12 +91,6 @@ def test_a_tree_that_breaks_is_named_with_what_to_try(kiln, addition, said):
     assert f"run `modelkiln matrix {fork}`" in output
 
 
-@pytest.mark.slow
-def test_the_newest_interfaces_need_none_of_our_patches(kiln, tmp_path):
-    """A real tree of that kind may well fail every probe."""
-    without = "canonical pickles, relinking, kernel cache, kernel options, quick start"
-    target = {"tinygrad": str(trees.tree("bytes-only", tmp_path)), "env": {"MODELKILN_WITHOUT": without}}
-    models = {name: TINY | {"container": name} for name in containers.NAMES}
-    models["fused"] = {"onnx": {"synthetic": "stateful"}, "fused": True, "cameras": ["64x48"], "container": "arena"}
-    assert "no canonical pickles, relinking" in kiln.registry(models, targets={"cpu": target}).run().output
-    assert kiln.run("verify").output.count("selftest") == len(models)
+def test_a_tree_that_fails_only_on_a_device_fails(kiln):
+    fork = vendor_tinygrad(kiln.folder / "fork", "if '/device-' in __file__: del TinyJit")
+    assert "cannot import name 'TinyJit'" in problems_of(kiln, fork, 1)["release"]

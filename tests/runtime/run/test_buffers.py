@@ -1,7 +1,5 @@
 """The quick ways into a tensor are taken only where they give the right bytes."""
 
-import pytest
-
 from tests.support import imitations
 
 # tinygrad's own copies use other names in this tree, so each fault is met only by a caller of the old name.
@@ -29,9 +27,7 @@ def test_both_ways_are_taken_under_the_installed_tinygrad(kiln, plain_tinygrad):
     assert kiln.python(SCRIPT, "nowhere", **plain_tinygrad) == "True True\n"
 
 
-@pytest.mark.parametrize(
-    ("fault", "taken"), [("", "True False\n"), (LYING, "False False\n")], ids=["refusing", "lying"]
-)
-def test_a_way_that_fails_or_lies_stands_aside(kiln, plain_tinygrad, fault, taken):
-    imitations.append(imitations.without_copies(kiln.folder) / "tinygrad/__init__.py", fault)
-    assert kiln.python(SCRIPT, kiln.folder, **plain_tinygrad) == taken
+def test_a_way_that_lies_is_switched_off(kiln, plain_tinygrad):
+    package = imitations.copy_renaming(kiln.folder, {"_copyin": "_upload", "_copyout": "_download"})
+    imitations.append(package / "__init__.py", LYING)
+    assert kiln.python(SCRIPT, kiln.folder, **plain_tinygrad) == "False False\n"

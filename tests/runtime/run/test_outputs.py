@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from modelkiln_runtime.format.interface import Interface, TensorSpec
-from modelkiln_runtime.run.outputs import Parser
+from modelkiln_runtime.run.outputs import OutputParser
 from stages.protocol.synthetic import consecutive
 
 LN2, LN3 = math.log(2), math.log(3)
@@ -23,7 +23,7 @@ def parse(**components):
         )
         for name, table in components.items()
     }
-    return Parser(interfaces)(raw)
+    return OutputParser(interfaces)(raw)
 
 
 @pytest.mark.parametrize(
@@ -123,6 +123,6 @@ def test_planplus_is_added_once_to_the_plan_that_wins():
 
 def test_negative_bounds_count_from_the_end_and_a_file_without_slices_is_whole():
     outputs, raw = {"outputs": TensorSpec((1, 5), "float32")}, {"supercombo": np.arange(5.0)[None]}
-    sliced = Parser({"supercombo": Interface({}, outputs, {"hidden_state": (1, -2), "pad": (-2, None)})})(raw)
+    sliced = OutputParser({"supercombo": Interface({}, outputs, {"hidden_state": (1, -2), "pad": (-2, None)})})(raw)
     assert sliced["hidden_state"].tolist() == [[1, 2]]
-    assert Parser({"supercombo": Interface({}, outputs)})(raw)["outputs"].tolist() == [[0, 1, 2, 3, 4]]
+    assert OutputParser({"supercombo": Interface({}, outputs)})(raw)["outputs"].tolist() == [[0, 1, 2, 3, 4]]
