@@ -1,7 +1,9 @@
 """The core needs no wing, and only tinygrad's public names."""
 
 import ast
+import shlex
 import shutil
+import sys
 
 import pytest
 
@@ -70,7 +72,9 @@ def _target(kind, kiln, folder):
     if kind == "opencl":
         return {"extends": "opencl"}
     if kind == "python":
-        return {"extends": "cpu", "python": bare_python(folder, "numpy", "tinygrad", "ziglang")}
+        kiln.write("other-python", f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+        (python := kiln.folder / "other-python").chmod(0o755)
+        return {"extends": "cpu", "python": str(python)}
     device = Device(folder, bare_python(folder / "python", "numpy"), has_sshd=False)
     kiln.env |= device.env
     return {"extends": "cpu", "ssh": device.ssh}
