@@ -2,13 +2,17 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from .errors import ReleaseError, first_line
 
 Result = TypeVar("Result")
-DISABLED: dict[str, str] = {}  # the reason, for each way that was tried in this process and failed
+
+
+def report(name: str, error: Exception) -> None:
+    logging.getLogger(__package__).info("running without %s: %s", name, first_line(error))
 
 
 def way(name: str) -> Callable[[Callable[..., Result]], Callable[..., Result | None]]:
@@ -23,7 +27,7 @@ def way(name: str) -> Callable[[Callable[..., Result]], Callable[..., Result | N
             try:
                 return attempt(*arguments)
             except Exception as error:
-                DISABLED[" on ".join((name, *arguments))] = first_line(error)
+                report(" on ".join((name, *arguments)), error)
                 return None
 
         return once

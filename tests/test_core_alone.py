@@ -32,11 +32,12 @@ NEED_A_WING = {"sptg": SPTG, "retargeting": openpilot("generic", retargetable=Tr
 
 # A frame gives the same outputs as an array and as a tensor, and another frame gives others.
 DRIVES = """
-    import sys
+    import logging, sys
     sys.path.insert(0, sys.argv[1])
     import numpy as np
     from tinygrad import Tensor
-    from modelkiln_runtime import load, nv12_layout, optional
+    from modelkiln_runtime import load, nv12_layout
+    logging.basicConfig(level="INFO", stream=sys.stdout)
     for folder in sys.argv[2:]:
         model, matrix = load(folder), np.diag([0.2, 0.2, 1])
         frames = np.random.default_rng(0).integers(0, 256, (2, nv12_layout(128, 64).size), np.uint8)
@@ -46,7 +47,6 @@ DRIVES = """
             pictures = (frame, matrix) if model.family == "dmonitoring" else (frame, frame, matrix, matrix)
             return [raw.tolist() for raw in model.raw_step(*pictures, **given).values()]
         assert outputs(frames[0]) == outputs(Tensor(frames[0])) != outputs(frames[1])
-    print(*optional.DISABLED)
 """
 
 
@@ -99,7 +99,8 @@ def test_exports_are_released_and_run(kiln, core_only, kind, tmp_path, plain_tin
     assert kiln.run("verify", "--require-device").output.count("selftest") == len(models)
     releases = [kiln.release(name, "car") for name in models]
     env = plain_tinygrad | ({"DEV": "CL"} if kind == "opencl" else {})
-    assert "direct copies" in kiln.python(DRIVES, core_only.get("tinygrad", "nowhere"), *releases, **env)
+    said = kiln.python(DRIVES, core_only.get("tinygrad", "nowhere"), *releases, **env)
+    assert "running without reading tensors in place" in said
 
 
 @pytest.mark.slow

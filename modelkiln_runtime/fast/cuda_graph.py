@@ -12,7 +12,6 @@ import numpy as np
 from tinygrad import Tensor
 
 from .. import optional
-from ..errors import first_line
 from ..format import memory
 from ..format.camera import nv12_layout
 from ..format.devices import device_name
@@ -115,7 +114,7 @@ def quickest(plain: Unit, warp_sizes: tuple[Size, Size] | None = None) -> Unit:
             if _agree(plain, unit := kind()):
                 return unit
         except Exception as error:  # another tinygrad fails in any way
-            optional.DISABLED["CUDA graphs"] = first_line(error)
+            optional.report("a CUDA graph", error)
     return plain
 
 
