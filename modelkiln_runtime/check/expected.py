@@ -24,7 +24,7 @@ def write(path: Path, cases: Sequence[Case], limit_ms: float | None) -> None:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    """As `np.savez_compressed` does, but at the quickest level: most of the bytes are pictures."""
+    """Writes what `np.savez_compressed` does, but at the quickest level, since most of the bytes are pictures."""
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 # What a stage needs from the machine, and which shapes no artifact.
 PASSED_THROUGH = (
@@ -14,6 +15,8 @@ PASSED_THROUGH = (
     *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "CUDA_PATH", "OCL_ICD_VENDORS", "RUSTICL_ENABLE"),
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES"),
 )
+# A target's own Python takes these from ours, so it need not install them. None is built for one version of Python.
+_LENT = ("ziglang", "onnx_ir", "typing_extensions")
 _FIXED = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "OPENBLAS_NUM_THREADS": "1", "PARALLEL": "0"}
 
 
@@ -30,8 +33,9 @@ def server_launch(python: str, packages: Mapping[str, str], settings: Mapping[st
 
 
 def server_command(python: str, packages: Mapping[str, str]) -> tuple[str, ...]:
-    if ziglang := package_folder("ziglang"):
-        packages = {**packages, "ziglang": os.path.dirname(ziglang)}
+    for name in _LENT:
+        if (found := importlib.util.find_spec(name)) and found.origin:
+            packages = {**packages, name: str(Path(found.origin).parents[bool(found.submodule_search_locations)])}
     # -P, or a user's own stages.py could shadow the package.
     return (python, "-P", f"{packages['stages']}/stages/process/boot.py", json.dumps(packages))
 

@@ -25,7 +25,8 @@ from stages.protocol.describe import DescribeToolchain, ToolchainFacts
 from stages.protocol.failures import StageFailed
 from stages.protocol.params import Uses
 
-LIBRARIES = ("numpy", "onnx", "onnxruntime")
+_TARGETS_LIBRARIES = ("numpy", "onnx", "onnxruntime")  # a target with its own Python has its own of these
+LIBRARIES = (*_TARGETS_LIBRARIES, "onnx_ir")
 _DESCRIBE_TIMEOUT_S = 300
 _BASELINE_FEATURES = {"x86_64,x86-64-v3": ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"), "arm64,generic": ()}
 
@@ -86,7 +87,7 @@ class Toolchains:
                     raise KilnError(problem)
                 tree.settings(self._target.env)  # this refuses what this tinygrad cannot be told
                 found = self._target_python
-                libraries = found.libraries if found else self._own_libraries
+                libraries = self._own_libraries | (found.libraries if found else {})
                 return {"tinygrad": fingerprint(self.keyed_tinygrad_files), "libraries": libraries}
             case Uses.DEVICE:
                 return self._with_devices(self._pin)
@@ -128,7 +129,7 @@ class Toolchains:
 
     @cached_property
     def _target_python(self) -> ToolchainFacts | None:
-        return self._describe(DescribeToolchain(LIBRARIES)) if self._target.python else None
+        return self._describe(DescribeToolchain(_TARGETS_LIBRARIES)) if self._target.python else None
 
     @cached_property
     def package(self) -> str:

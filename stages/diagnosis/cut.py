@@ -16,7 +16,7 @@ def run(params: CutGraph, context: Context) -> None:
     spec = TensorSpec((), "float32")  # only validation looks at the shape
     source, whole = params.source.path, params.whole
     if params.failure and params.expected:
-        part = cutting.cut(onnx_graph.read_flat(source), source, [params.value], context.scratch / "source")
+        part = cutting.cut(cutting.source_model(source), source, [params.value], context.scratch / "source")
         samples = cutting.expect_of(part, cutting.failed_samples(params.failure))
         expected.write(params.expected.path, expected.Expectations(samples, [], [], []))
         output = samples[0].outputs[params.value]

@@ -14,7 +14,7 @@ from stages.validate.parity import ParityTolerance, compare
 
 
 def run(params: SurveyGraph, context: Context) -> None:
-    source, prepared = onnx_graph.read_flat(params.source.path), cutting.compiled_model(params.prepared)
+    source, prepared = cutting.source_model(params.source.path), cutting.compiled_model(params.prepared)
     kept = {name for node in prepared.graph.node for name in node.output}
     nodes = {
         name: Node(
@@ -32,7 +32,7 @@ def run(params: SurveyGraph, context: Context) -> None:
         try:
             part = cutting.cut(source, params.source.path, [value], context.scratch / "source")
             return differs([value], cutting.expect_of(part, failed))
-        except KilnError:  # as for a mask's minus infinity
+        except KilnError:  # the value cannot be judged, as when a mask holds minus infinity
             return None
 
     is_ours = failed and differs([value.name for value in source.graph.output], failed)

@@ -5,6 +5,7 @@ import itertools
 import math
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import onnx
 
@@ -15,6 +16,7 @@ from modelkiln_runtime.run import samples
 from stages.metadata import slices
 from stages.onnx_io import onnx_graph
 from stages.onnx_io.shape_analysis import shaping_values
+from stages.prepare import editing
 from stages.prepare.normalize.graph import normalized
 from stages.prepare.normalize.number_types import TINYGRADS_TYPES
 from stages.process.channel import channel
@@ -41,9 +43,9 @@ def run(params: ReadComponent, context: Context) -> None:
         half=_uses_half(model.graph),
     )
     fixed = {name: spec.shape for name, spec in interface.inputs.items()}
-    restated = normalized(params.onnx.path, fixed, copy.deepcopy(model))
+    restated = normalized(params.onnx.path, fixed)
     read_early = operators.read_early(node.op_type for node in onnx_graph.nodes(restated.graph))
-    _check_inputs(restated.graph, model.graph, read_early)
+    _check_inputs(restated.graph, params.onnx.path, read_early)
     bounds = _index_bounds(model.graph)
     reference = Reference(params.onnx.path, copy.deepcopy(model))
     interface = replace(interface, outputs=_outputs(model.graph, reference, interface, bounds))
@@ -57,7 +59,7 @@ def run(params: ReadComponent, context: Context) -> None:
     params.metadata.path.write_bytes(pickle.dumps(interface.metadata, protocol=4))
 
 
-def _check_inputs(graph: onnx.GraphProto, source: onnx.GraphProto, read_early: ReadEarly) -> None:
+def _check_inputs(graph: onnx.GraphProto, folder: Path, read_early: ReadEarly) -> None:
     """A JIT would keep what the first value decided, and validation's few samples might never show it."""
     shaping, read = shaping_values(graph, read_early), {value.name for value in graph.output}
     for node in reversed(graph.node):
@@ -69,15 +71,16 @@ def _check_inputs(graph: onnx.GraphProto, source: onnx.GraphProto, read_early: R
         if value.name in shaping:
             raise KilnError(
                 f"the values of the input {value.name} decide a shape, a range or a branch of the "
-                f"{onnx_graph.describe(_as_in(source, shaping[value.name], graph))}, which a compiled model "
+                f"{onnx_graph.describe(_source_node(folder, shaping[value.name], graph))}, which a compiled model "
                 "fixes once and for all: export the model with a constant there"
             )
         if value.name == "self":
             raise KilnError("tinygrad cannot pass an input named self: export the model with another name for it")
 
 
-def _as_in(source: onnx.GraphProto, node: onnx.NodeProto, graph: onnx.GraphProto) -> onnx.NodeProto:
-    """The file's own node, for one of the normalised graph: the next whose result has kept its name."""
+def _source_node(folder: Path, node: onnx.NodeProto, graph: onnx.GraphProto) -> onnx.NodeProto:
+    """Finds the file's node that a normalised one came from: the next whose result has kept its name."""
+    source = editing.serialize(editing.read(folder)).graph
     writers = {name: each for each in source.node for name in each.output}
     later = itertools.dropwhile(lambda each: each != node, graph.node)
     return next((writers[name] for each in later for name in each.output if name in writers), node)
@@ -149,7 +152,7 @@ def _uses_half(graph: onnx.GraphProto) -> bool:
 
 
 def _index_bounds(graph: onnx.GraphProto) -> dict[str, int]:
-    """For each input that indexes a table of weights, as token ids do, the rows of the smallest such table."""
+    """Maps each input that indexes a table of weights, as token ids do, to the rows of the smallest such table."""
     tables = {tensor.name: tensor.dims for tensor in graph.initializer}
     origins = {value.name: value.name for value in onnx_graph.inputs(graph)}
     bounds: dict[str, int] = {}

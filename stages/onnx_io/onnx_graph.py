@@ -13,7 +13,7 @@ from modelkiln_runtime.errors import KilnError, first_line
 from stages.onnx_io import onnx_wire
 
 TINYGRAD_DOMAIN = "org.tinygrad"
-_OLDEST_OPSET = 7  # that onnxruntime runs
+OLDEST_OPSET = 7  # onnxruntime runs no older one
 _USUAL_OPSET = 17
 _LONGEST_ATTRIBUTE = 60  # characters
 
@@ -26,17 +26,17 @@ def read(folder: Path) -> onnx.ModelProto:
 
 
 def read_flat(folder: Path) -> onnx.ModelProto:
-    """With its own functions inlined, and its nodes in running order."""
+    """Inlines the functions and sorts the nodes, for the reference. What is compiled goes through onnx-ir instead."""
     model = read(folder)
     for each in (*model.opset_import, *nodes(model.graph)):
         if each.domain == "ai.onnx":
             each.domain = ""
     if all(each.domain for each in model.opset_import):  # whatever restates a node needs ONNX's own operators
-        model.opset_import.add(domain="", version=_USUAL_OPSET)
+        model.opset_import.add(domain="", version=opset(model))
     if model.functions:
         model = _inlined(model)
     sort(model.graph)
-    return converted(model, _OLDEST_OPSET) if opset(model) < _OLDEST_OPSET else model
+    return converted(model, OLDEST_OPSET) if opset(model) < OLDEST_OPSET else model
 
 
 def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -55,7 +55,7 @@ def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def opset(model: onnx.ModelProto) -> int:
-    return max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=_OLDEST_OPSET)
+    return max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=_USUAL_OPSET)
 
 
 def since(operator: str, version: int) -> int:
@@ -83,7 +83,7 @@ def nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProt
 
 
 def inner_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    """Those of its subgraphs."""
+    """The nodes of its subgraphs."""
     for attribute in node.attribute:
         if attribute.HasField("g") or attribute.graphs:
             for subgraph in (attribute.g, *attribute.graphs):
@@ -91,7 +91,7 @@ def inner_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
-    """With what its subgraphs take from outside."""
+    """The names of its inputs, and of all that its subgraphs read."""
     return [name for each in (node, *inner_nodes(node)) for name in each.input if name]
 
 
@@ -121,18 +121,8 @@ def sort(graph: onnx.GraphProto) -> None:
     arrange(graph.node, list(placed.values()))
 
 
-def leading_to(needed: set[str], ordered: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """The nodes that these values depend on. `needed` gains all that they read."""
-    found = []
-    for node in reversed(ordered):
-        if needed.intersection(node.output):
-            needed.update(reads(node))
-            found.append(node)
-    return found[::-1]
-
-
 def describe(node: onnx.NodeProto) -> str:
-    """As in "Conv (group=1, strides=[2, 2]) named stem"."""
+    """Gives words such as "Conv (group=1, strides=[2, 2]) named stem"."""
     attributes = f" ({', '.join(map(_describe_attribute, node.attribute))})" if node.attribute else ""
     return f"{node.op_type}{attributes} " + (f"named {node.name}" if node.name else f"that gives {node.output[0]}")
 

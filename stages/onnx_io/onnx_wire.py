@@ -51,8 +51,8 @@ class _Overrun(_Malformed):
 class _Field:
     number: int
     wire: int
-    value: int  # of a varint
-    start: int  # of the tag
+    value: int  # a varint's value, or the length of a sized field
+    start: int  # where its tag begins
     body: int
     end: int
 

@@ -9,14 +9,13 @@ _READS_ONLY_A_SHAPE = ("Shape", "Size")
 
 
 def shaping_values(graph: GraphProto, read_early: ReadEarly) -> dict[str, NodeProto]:
-    """With all that they are made of, and for each a node that it shapes.
+    """Maps those values, and all that they are computed from, to a node that they shape.
 
     An operator that `read_early` lacks was added by a rewrite of ours, which gives it shapes as int64 constants.
     """
     integers = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.INT64}
     shaping: dict[str, NodeProto] = {}
     constants = {tensor.name for tensor in graph.initializer}
-    constants.update(node.output[0] for node in graph.node if node.op_type == "Constant")
     for node in reversed(list(onnx_graph.nodes(graph))):
         early = read_early.get(node.op_type, [index for index, name in enumerate(node.input) if name in integers])
         shaping.update((name, node) for index, name in enumerate(node.input) if index in early)

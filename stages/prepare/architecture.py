@@ -2,18 +2,18 @@
 
 import hashlib
 import json
-import math
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx
+import onnx_ir as ir
 from onnx import GraphProto, TensorProto, numpy_helper
 
-from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import Signature
 from stages.onnx_io import onnx_graph
 from stages.onnx_io.shape_analysis import shaping_values
+from stages.prepare.editing import Tensor, array_of, shape_of
 from stages.prepare.normalize.number_types import TINYGRADS_TYPES
 from stages.protocol.compile import ARCHITECTURE, SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, Weight
 from stages.protocol.metadata import ReadEarly
@@ -21,10 +21,9 @@ from stages.protocol.metadata import ReadEarly
 
 def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, read_early: ReadEarly, parts: Path) -> None:
     """The model is normalised, and its large weights stay in the files of `folder`."""
-    graph, inputs = model.graph, {}
+    graph, given = model.graph, signature.arguments
+    inputs = {value.name: TensorSpec(given[value.name].shape, onnx_graph.dtype_of(value)) for value in graph.input}
     onnx_graph.rename_contiguous(model, "Contiguous")
-    for value in onnx_graph.inputs(graph):
-        inputs[value.name] = TensorSpec(signature.arguments[value.name].shape, onnx_graph.dtype_of(value))
     parts.mkdir(parents=True)
     (parts / WHOLE).write_bytes(model.SerializeToString())
     architecture = Architecture(inputs)
@@ -33,72 +32,45 @@ def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, read_
         tensors = _take_weights(graph, kept, folder)
         (parts / WEIGHTLESS).write_bytes(model.SerializeToString())
         with (parts / SMALL_WEIGHTS).open("wb") as small:
-            weights = tuple(_located(tensor, small, folder) for tensor in tensors)
+            weights = tuple(_located(tensor, small) for tensor in tensors)
         integers = (tensor for tensor in graph.initializer if tensor.data_type == TensorProto.INT64)
         values = {tensor.name: numpy_helper.to_array(tensor).tolist() for tensor in integers}
-        architecture = Architecture(inputs, _digest(model, tensors), weights, values)
+        architecture = Architecture(inputs, _digest(model, weights), weights, values)
     (parts / ARCHITECTURE).write_text(json.dumps(architecture, default=vars), "ascii")  # far quicker without indents
 
 
 def _is_flat(model: onnx.ModelProto) -> bool:
-    """All of its values are the top graph's, and all that lies outside the file is an initializer."""
+    """Whether it has no subgraph, and only initializers of types that tinygrad knows lie outside the file."""
     attributes = [attribute for node in model.graph.node for attribute in node.attribute]
     nested = any(attribute.HasField("g") or attribute.graphs or attribute.t.external_data for attribute in attributes)
     sized = all(tensor.data_type in TINYGRADS_TYPES for tensor in model.graph.initializer)
-    return sized and not (nested or model.functions or model.graph.sparse_initializer)
+    return sized and not nested
 
 
-def _take_weights(graph: GraphProto, kept: set[str], folder: Path) -> tuple[TensorProto, ...]:
-    """Scalars are no weights, for they become part of kernels. What stays is brought into the graph itself."""
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    for node in [node for node in graph.node if node.op_type == "Constant" and node.attribute[0].name == "value"]:
-        (tensor := TensorProto()).CopyFrom(node.attribute[0].t)
-        if tensor.data_type in TINYGRADS_TYPES:
-            tensor.name, tensors[node.output[0]] = node.output[0], tensor
-            graph.node.remove(node)
-    inputs = onnx_graph.inputs(graph)
+def _take_weights(graph: GraphProto, kept: set[str], folder: Path) -> list[Tensor]:
+    """Removes the weights and returns them. Scalars become part of kernels, so they stay, and are stored inline."""
+    tensors = {tensor.name: ir.serde.deserialize_tensor(tensor, folder) for tensor in graph.initializer}
     used = dict.fromkeys([*(name for node in graph.node for name in node.input), *(out.name for out in graph.output)])
     weights, constants = [], []
-    for tensor in (tensors[name] for name in used if name in tensors):
-        if tensor.dims and math.prod(tensor.dims) and tensor.name not in kept:
+    for name in filter(tensors.__contains__, used):
+        if shape_of(tensor := tensors[name]) and tensor.size and name not in kept:
             weights.append(tensor)
         else:
-            content = _content(tensor, folder)
-            constants.append(
-                TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
-            )
-    graph.CopyFrom(GraphProto(node=graph.node, input=inputs, output=graph.output, initializer=constants))
-    return tuple(weights)
+            constants.append(ir.serde.serialize_tensor(ir.Tensor(array_of(tensor), name=name)))
+    graph.CopyFrom(GraphProto(node=graph.node, input=graph.input, output=graph.output, initializer=constants))
+    return weights
 
 
-def _extent(tensor: TensorProto) -> tuple[str, int, int]:
-    """The file, offset and length of a tensor that lies outside the graph."""
-    where = {entry.key: entry.value for entry in tensor.external_data}
-    length = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-    return where["location"], int(where.get("offset") or 0), length
+def _located(tensor: Tensor, small: BinaryIO) -> Weight:
+    """Says where a weight's bytes are. Those that lie in no file yet are written to `small`."""
+    described = shape_of(tensor), tensor.dtype.numpy().name, str(tensor.name)
+    if isinstance(tensor, ir.ExternalTensor):
+        return Weight(*described, str(tensor.location), tensor.offset or 0, tensor.nbytes)
+    return Weight(*described, None, small.tell(), small.write(tensor.tobytes()))
 
 
-def _content(tensor: TensorProto, folder: Path) -> bytes:
-    if tensor.data_location != TensorProto.EXTERNAL:
-        return tensor.raw_data or numpy_helper.to_array(tensor).tobytes()
-    name, offset, length = _extent(tensor)
-    with (folder / name).open("rb") as file:
-        file.seek(offset)
-        if len(content := file.read(length)) != length:
-            raise KilnError(f"the ONNX file ends within the weight {tensor.name}: fetch or export it again")
-    return content
-
-
-def _located(tensor: TensorProto, small: BinaryIO, folder: Path) -> Weight:
-    """Writes it to `small`, unless its bytes lie in a file as they are."""
-    described = tuple(tensor.dims), onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name, tensor.name
-    if tensor.data_location == TensorProto.EXTERNAL:
-        return Weight(*described, *_extent(tensor))
-    return Weight(*described, None, small.tell(), small.write(_content(tensor, folder)))
-
-
-def _digest(model: onnx.ModelProto, weights: tuple[TensorProto, ...]) -> str:
-    """Values go by number, because an exporter names them anew each time."""
+def _digest(model: onnx.ModelProto, weights: tuple[Weight, ...]) -> str:
+    """Values are hashed by number, because an exporter names them anew each time."""
     graph, numbers = model.graph, {"": 0}
 
     def numbered(*names: str) -> list[int]:
@@ -107,9 +79,9 @@ def _digest(model: onnx.ModelProto, weights: tuple[TensorProto, ...]) -> str:
     parts = [
         [(opset.domain, opset.version) for opset in model.opset_import],
         [(numbered(value.name), value.name, value.type.SerializeToString()) for value in (*graph.input, *graph.output)],
-        [(numbered(tensor.name), list(tensor.dims), tensor.data_type) for tensor in weights],
+        [(numbered(weight.name), weight.shape, weight.dtype) for weight in weights],
         [(numbered(tensor.name), list(tensor.dims), tensor.data_type, tensor.raw_data) for tensor in graph.initializer],
         [(node.domain, node.op_type, numbered(*node.input), numbered(*node.output)) for node in graph.node],
-        [[attribute.SerializeToString() for attribute in node.attribute] for node in graph.node],
+        [sorted(attribute.SerializeToString() for attribute in node.attribute) for node in graph.node],
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()

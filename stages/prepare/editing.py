@@ -1,193 +1,136 @@
-"""An ONNX graph held for rewriting. Weights stay on disk, and are read and changed one at a time when it is saved."""
+"""Reads a model into onnx-ir and writes it out again. Weights stay on disk, and are read one at a time."""
 
-import math
-from collections import defaultdict
+import itertools
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
+from modelkiln_runtime.errors import KilnError, first_line
 from stages.onnx_io import onnx_graph
-from stages.onnx_io.onnx_graph import TINYGRAD_DOMAIN
 from stages.onnx_io.onnx_wire import MODEL_NAME
+from stages.prepare.nodes import detach, subgraphs
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+Tensor = ir.TensorProtocol
 
-WEIGHTS_FILE = "weights.bin"
-
+_WEIGHTS_FILE = "weights.bin"
 _INLINE_BYTES = 1024
 _ALIGNMENT = 64
-_NUMPY_TYPES = set(range(TensorProto.FLOAT, TensorProto.UINT64 + 1)) - {TensorProto.STRING}
 
 
-@dataclass(frozen=True)
-class Constant:
-    shape: Shape
-    dtype: np.dtype[Any]
-    read: Callable[[], Array]
-
-    @classmethod
-    def of(cls, array: Array) -> "Constant":
-        return cls(array.shape, array.dtype, lambda: array)
-
-    @classmethod
-    def read_from(cls, tensor: TensorProto, folder: Path) -> "Constant":
-        if tensor.data_location != TensorProto.EXTERNAL:
-            return cls.of(numpy_helper.to_array(tensor))
-        where = {entry.key: entry.value for entry in tensor.external_data}
-        shape, dtype = tuple(tensor.dims), np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
-        path, offset = folder / where["location"], int(where.get("offset") or 0)
-        return cls(shape, dtype, lambda: np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape))
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def reshape(self, shape: Sequence[int]) -> "Constant":
-        return Constant(tuple(shape), self.dtype, lambda: self.read().reshape(shape))
-
-    def transpose(self, order: Sequence[int]) -> "Constant":
-        return Constant(tuple(self.shape[axis] for axis in order), self.dtype, lambda: self.read().transpose(order))
-
-    def astype(self, dtype: Any) -> "Constant":
-        return Constant(self.shape, np.dtype(dtype), lambda: self.read().astype(dtype))
+def load(proto: onnx.ModelProto, folder: Path) -> ir.Model:
+    """`folder` holds the files that the model refers to."""
+    model = ir.serde.deserialize_model(proto)
+    graph = model.graph
+    for body in (graph, *(function.graph for function in model.functions.values())):
+        ir.external_data.set_base_dir(body, folder)
+    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]  # old files list weights there
+    graph.opset_imports[""], graph.opset_imports[onnx_graph.TINYGRAD_DOMAIN] = onnx_graph.opset(proto), 1
+    graph.opset_imports.pop("ai.onnx", None)
+    return model
 
 
-def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(entry) for entry in node.attribute if entry.name == name), default)
-
-
-def set_attribute(node: NodeProto, name: str, value: Any) -> None:
-    kept = [entry for entry in node.attribute if entry.name != name]
-    del node.attribute[:]
-    node.attribute.extend([*kept, helper.make_attribute(name, value)])
-
-
-def _is_plain(model: onnx.ModelProto) -> bool:
-    attributes = [entry for node in model.graph.node for entry in node.attribute]
-    tensors = [*model.graph.initializer, *(entry.t for entry in attributes if entry.HasField("t"))]
-    return (
-        not model.functions
-        and not model.graph.sparse_initializer
-        and not any(entry.HasField("g") or entry.graphs for entry in attributes)
-        and all(tensor.data_type in _NUMPY_TYPES for tensor in tensors)
-    )
-
-
-def _inferred_shapes(model: onnx.ModelProto) -> dict[str, tuple[int | None, ...]]:
-    twin = onnx.ModelProto()
-    twin.CopyFrom(model)
-    onnx_graph.rename_contiguous(twin, "Identity")
+def read(folder: Path) -> ir.Model:
+    """Reads a user's file, inlines its functions, and puts its nodes in running order."""
+    proto = onnx_graph.read(folder)
+    if proto.graph.sparse_initializer:
+        name = proto.graph.sparse_initializer[0].values.name
+        raise KilnError(f"tinygrad lacks sparse weights, such as {name}: export the model with dense ones")
     try:
-        graph = onnx.shape_inference.infer_shapes(twin, data_prop=True).graph
-    except onnx.shape_inference.InferenceError:
-        graph = twin.graph
-    return {
-        value.name: tuple(dimension.dim_value or None for dimension in value.type.tensor_type.shape.dim)
-        for value in (*graph.input, *graph.value_info, *graph.output)
-        if value.type.tensor_type.HasField("shape")
-    }
+        model = load(proto, folder)
+        _inline_functions(model)
+        model.graph.sort()
+    except (RuntimeError, ValueError) as error:
+        while isinstance(error.__cause__, RuntimeError | ValueError):  # onnx-ir wraps an error at every level
+            error = error.__cause__
+        raise KilnError(f"the graph cannot be read ({first_line(error)}): export the model again") from None
+    if model.opset_imports[""] < onnx_graph.OLDEST_OPSET:
+        return load(onnx_graph.converted(serialize(model), onnx_graph.OLDEST_OPSET), folder)
+    return model
 
 
-class Graph:
-    """`nodes` stay in running order. A rewrite that keeps a value's name keeps its shape."""
+def _inline_functions(model: ir.Model) -> None:
+    for function in model.functions.values():  # ONNX lets their opsets differ from the model's where no operator does
+        for domain, version in function.opset_imports.items():
+            function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
+    InlinePass()(model)
+    model.functions.clear()
+    for node in model.graph:  # the inliner invents names, which would mean nothing in a message
+        node.name = re.sub(r"^node(_\d+)?$", "", node.name or "")
 
-    def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
-        self.model = model
-        self.opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
-        self.shapes = _inferred_shapes(model)
-        self.constants = {tensor.name: Constant.read_from(tensor, folder) for tensor in model.graph.initializer}
-        self.outputs = [value.name for value in model.graph.output]
-        self.nodes: list[NodeProto] = []
-        for node in model.graph.node:
-            if node.op_type == "Constant" and (tensor := attribute(node, "value")) is not None:
-                self.constants[node.output[0]] = Constant.read_from(tensor, folder)
-            else:
-                self.nodes.append(node)
-        self._names = {*self.constants, *self.shapes, *(name for node in self.nodes for name in node.output)}
 
-    @classmethod
-    def load(cls, folder: Path, model: onnx.ModelProto | None = None) -> "Graph | None":
-        """None for a model with subgraphs, or types that NumPy lacks. `model` stands in for the folder's."""
-        model = model or onnx_graph.read(folder)
-        return cls(model, folder) if _is_plain(model) else None
+def prune(model: ir.Model) -> None:
+    """Removes the nodes and weights that no output needs."""
+    # If it knows the opset, the pass drops unused outputs too, and takes a BatchNormalization out of training mode.
+    opset, with_subgraphs = model.opset_imports.pop(""), list(filter(subgraphs, model.graph))
+    RemoveUnusedNodesPass()(model)
+    model.opset_imports[""] = opset
+    if removed := [node for node in with_subgraphs if node.graph is None]:
+        detach(*removed)
+        prune(model)
 
-    def fresh_name(self) -> str:
-        name = f"prepared_{len(self._names)}"
-        while name in self._names:
-            name += "_"
-        self._names.add(name)
-        return name
 
-    def add_constant(self, constant: Constant) -> str:
-        self.constants[name := self.fresh_name()] = constant
-        return name
+def serialize(model: ir.Model, inner_types: bool = False) -> onnx.ModelProto:
+    """The types of inner values are left out unless they are asked for, since a pass may have outdated them."""
+    graph = model.graph
+    for value in itertools.chain(graph.initializers.values(), *(node.outputs for node in graph if not inner_types)):
+        if not value.is_graph_output():
+            value.type = value.shape = None
+    RemoveUnusedOpsetsPass()(model)
+    return ir.serde.serialize_model(model)
 
-    def integers(self, values: Sequence[int]) -> str:
-        return self.add_constant(Constant.of(np.array(values, np.int64)))
 
-    def append(self, op: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
-        """Adds a node after all others, and gives the name of its result."""
-        output = output or self.fresh_name()
-        domain = TINYGRAD_DOMAIN if op == "Contiguous" else None
-        self.nodes.append(helper.make_node(op, inputs, [output], domain=domain, **attributes))
-        return output
+def save(model: ir.Model, folder: Path) -> onnx.ModelProto:
+    """Writes the model, with its large weights in a file of their own."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / _WEIGHTS_FILE).open("wb") as file:
+        for name, value in model.graph.initializers.items():
+            if (tensor := value.const_value) and (
+                tensor.nbytes > _INLINE_BYTES or isinstance(tensor, ir.ExternalTensor)
+            ):
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                place = file.tell(), file.write(np.ascontiguousarray(array_of(tensor)).data)
+                value.const_value = ir.ExternalTensor(
+                    _WEIGHTS_FILE, *place, tensor.dtype, shape=ir.Shape(shape_of(tensor)), name=name, base_dir=folder
+                )
+    (folder / MODEL_NAME).write_bytes((proto := serialize(model)).SerializeToString(deterministic=True))
+    return proto
 
-    def take_nodes(self) -> list[NodeProto]:
-        """Empties the graph, for a rewrite to fill it again in order."""
-        nodes, self.nodes = self.nodes, []
-        return nodes
 
-    def readers(self) -> defaultdict[str, list[NodeProto]]:
-        readers = defaultdict(list)
-        for node in self.nodes:
-            for name in node.input:
-                readers[name].append(node)
-        return readers
+def shape_of(tensor: Tensor) -> Shape:
+    return tuple(tensor.shape.numpy())
 
-    def only_readers(self) -> dict[str, NodeProto]:
-        """The values that one node reads, once, and that are no output."""
-        return {
-            name: nodes[0] for name, nodes in self.readers().items() if len(nodes) == 1 and name not in self.outputs
-        }
 
-    def save(self, folder: Path) -> None:
-        """Writes what the outputs need, with the weights in a file of their own."""
-        needed, nodes = set(self.outputs), []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.output):
-                needed.update(node.input)
-                nodes.append(node)
-        source = self.model.graph
-        inputs = [value for value in source.input if value.name not in self.constants]
-        folder.mkdir(parents=True, exist_ok=True)
-        graph = helper.make_graph(nodes[::-1], source.name, inputs, source.output)
-        with (folder / WEIGHTS_FILE).open("wb") as weights:
-            for name, constant in self.constants.items():
-                if name not in needed:
-                    continue
-                array = constant.read()
-                if array.nbytes <= _INLINE_BYTES:
-                    graph.initializer.append(numpy_helper.from_array(array, name))
-                    continue
-                weights.write(bytes(-weights.tell() % _ALIGNMENT))
-                code = helper.np_dtype_to_tensor_dtype(array.dtype)
-                tensor = graph.initializer.add(name=name, dims=array.shape, data_type=code)
-                tensor.data_location = TensorProto.EXTERNAL
-                for key, value in {"location": WEIGHTS_FILE, "offset": weights.tell(), "length": array.nbytes}.items():
-                    tensor.external_data.add(key=key, value=str(value))
-                weights.write(np.ascontiguousarray(array).data)
-        opsets = [entry for entry in self.model.opset_import if entry.domain != TINYGRAD_DOMAIN]
-        model = onnx.ModelProto(
-            ir_version=max(self.model.ir_version, 4),  # before 4, every initializer had to be an input too
-            graph=graph,
-            opset_import=[*opsets, helper.make_opsetid(TINYGRAD_DOMAIN, 1)],
-            metadata_props=self.model.metadata_props,
-        )
-        (folder / MODEL_NAME).write_bytes(model.SerializeToString(deterministic=True))
+def array_of(tensor: Tensor) -> Array:
+    """onnx-ir would map an external file and keep it, so that memory would grow with every weight that is read."""
+    if isinstance(tensor, ir.ExternalTensor):
+        values = np.fromfile(tensor.path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
+        if values.size != tensor.size:
+            raise KilnError(f"the ONNX file ends within the weight {tensor.name}: fetch or export it again")
+        return values.reshape(shape_of(tensor))
+    return tensor.numpy()
+
+
+def lazy(shape: Sequence[int], dtype: ir.DataType, compute: Callable[[], Array]) -> Tensor:
+    """A weight that is computed only when it is saved."""
+    return ir.LazyTensor(lambda: ir.Tensor(np.asarray(compute())), dtype, ir.Shape(shape))
+
+
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return lazy(shape, tensor.dtype, lambda: array_of(tensor).reshape(shape))
+
+
+def transposed(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return lazy([shape_of(tensor)[axis] for axis in order], tensor.dtype, lambda: array_of(tensor).transpose(order))
+
+
+def converted(tensor: Tensor, dtype: ir.DataType) -> Tensor:
+    return lazy(shape_of(tensor), dtype, np.errstate(over="ignore")(lambda: array_of(tensor).astype(dtype.numpy())))

@@ -1,63 +1,65 @@
 """Joins dense layers that read the same input, such as a model's heads, so that one kernel runs in place of many."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
-from stages.prepare.editing import Constant, Graph, attribute
+from stages.prepare.editing import Tensor, array_of, lazy, shape_of, transposed
+from stages.prepare.nodes import attribute, constants, known_shape, only_reader
 from stages.prepare.operators import ACTIVATIONS
+from stages.prepare.writer import Results, Writer, rewrite
 
-_LARGEST_JOINED = 1 << 22  # elements of one layer; a larger one dwarfs its launch
+_LARGEST_JOINED = 1 << 22  # elements of one layer; a larger one takes far longer than its launch
 
 
-def _rows(graph: Graph, node: NodeProto) -> Constant | None:
-    """The weights of a plain dense layer with a bias, a row for each output."""
-    if node.op_type != "Gemm" or len(node.input) != 3 or not all(name in graph.constants for name in node.input[1:]):
+class _Dense(NamedTuple):
+    node: ir.Node
+    last: ir.Node  # its activation, or else the node itself
+    rows: Tensor  # its weights, with a row for each output
+    bias: Tensor
+
+
+def join_siblings(model: ir.Model) -> None:
+    """Layers join when they end in the same activation, or in none."""
+    groups = defaultdict(list)
+    for layer in filter(None, map(_dense, model.graph)):
+        settings = () if layer.last is layer.node else map(str, layer.last.attributes.items())
+        groups[layer.node.inputs[0], layer.last.op_type, *settings].append(layer)
+    by_first = {group[0].node: group for group in groups.values() if len(group) > 1}
+    slices: dict[ir.Node, ir.Value] = {}
+
+    def rule(write: Writer, node: ir.Node) -> Results:
+        if node in by_first:
+            slices.update(_join(write, by_first[node]))
+        return slices.get(node)
+
+    rewrite(model, rule)
+
+
+def _dense(node: ir.Node) -> _Dense | None:
+    if node.op_type != "Gemm" or len(parameters := constants(node.inputs[1:])) != 2:
         return None
     if attribute(node, "transA") or attribute(node, "alpha", 1) != 1 or attribute(node, "beta", 1) != 1:
         return None
-    weights, bias = (graph.constants[name] for name in node.input[1:])
-    weights = weights if attribute(node, "transB") else weights.transpose((1, 0))
-    return weights if bias.shape == weights.shape[:1] and weights.size <= _LARGEST_JOINED else None
+    (weights, bias), reader = parameters, only_reader(node.outputs[0])
+    rows = weights if attribute(node, "transB") else transposed(weights, (1, 0))
+    if shape_of(bias) != shape_of(rows)[:1] or rows.size > _LARGEST_JOINED:
+        return None
+    return _Dense(node, reader if reader and reader.op_type in ACTIVATIONS else node, rows, bias)
 
 
-def _stacked(parts: list[Constant]) -> Constant:
-    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return Constant(shape, parts[0].dtype, lambda: np.concatenate([part.read() for part in parts]))
+def _stacked(parts: Sequence[Tensor]) -> Tensor:
+    shape = (sum(shape_of(part)[0] for part in parts), *shape_of(parts[0])[1:])
+    return lazy(shape, parts[0].dtype, lambda: np.concatenate(list(map(array_of, parts))))
 
 
-def _join(graph: Graph, family: list[tuple[NodeProto, NodeProto, Constant]]) -> None:
-    first, first_end, _ = family[0]
-    weights = _stacked([rows for _, _, rows in family])
-    bias = _stacked([graph.constants[layer.input[2]] for layer, _, _ in family])
-    joined = graph.append("Gemm", first.input[0], graph.add_constant(weights), graph.add_constant(bias), transB=1)
-    graph.shapes[joined] = (graph.shapes.get(first.output[0], (None,))[0], weights.shape[0])
-    if first_end is not first:
-        joined = graph.append(first_end.op_type, joined)
-        graph.nodes[-1].attribute.extend(first_end.attribute)
-    joined, start = graph.append("Contiguous", joined), 0
-    for _, end, rows in family:
-        bounds = {"starts": [start], "ends": [start := start + rows.shape[0]], "axes": [1]}
-        if graph.opset < 10:
-            graph.append("Slice", joined, output=end.output[0], **bounds)
-        else:
-            graph.append("Slice", joined, *map(graph.integers, bounds.values()), output=end.output[0])
-
-
-def join_siblings(graph: Graph) -> None:
-    """Layers join when they end in the same activation, or in none."""
-    only_readers, families = graph.only_readers(), defaultdict(list)
-    for node in graph.nodes:
-        if rows := _rows(graph, node):
-            end = only_readers.get(node.output[0], node)
-            end = end if end.op_type in ACTIVATIONS else node
-            settings = () if end is node else tuple(entry.SerializeToString() for entry in end.attribute)
-            families[node.input[0], end.op_type, settings].append((node, end, rows))
-    joinable = {family[0][0].output[0]: family for family in families.values() if len(family) > 1}
-    replaced = {node.output[0] for family in joinable.values() for layer, end, _ in family for node in (layer, end)}
-    for node in graph.take_nodes():
-        if node.output[0] in joinable:
-            _join(graph, joinable[node.output[0]])
-        elif node.output[0] not in replaced:
-            graph.nodes.append(node)
+def _join(write: Writer, group: list[_Dense]) -> dict[ir.Node, ir.Value]:
+    """Returns, for each layer's last node, its slice of the joined result."""
+    first, rows, start = group[0], _stacked([layer.rows for layer in group]), 0
+    joined = write("Gemm", first.node.inputs[0], rows, _stacked([layer.bias for layer in group]), transB=1)
+    joined.shape = ir.Shape([(known_shape(first.node.outputs[0]) or [0])[0], shape_of(rows)[0]])
+    joined = write("Contiguous", joined if first.last is first.node else write.copy(first.last, joined)[0])
+    return {layer.last: write.cut(joined, 1, start, start := start + layer.bias.size) for layer in group}

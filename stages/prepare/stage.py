@@ -1,52 +1,70 @@
 """prepare:<model>:<component>: rewrites a normalised graph for the kind of device, and takes it apart."""
 
+import copy
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
 from stages.onnx_io import onnx_graph
+from stages.prepare import editing
 from stages.prepare.activations import pad_ahead, store_images, store_operands
 from stages.prepare.architecture import take_apart
-from stages.prepare.editing import Graph
 from stages.prepare.fold import fold_constants, fold_scales
-from stages.prepare.normalize.number_types import narrow
-from stages.prepare.precision import widen
+from stages.prepare.precision import narrow, widen
 from stages.prepare.siblings import join_siblings
 from stages.prepare.weights import for_vectors, for_warps, pack_weights
 from stages.process.channel import channel
 from stages.protocol.compile import Prepare
 from stages.protocol.messages import Context
 
+_NUMPY_TYPES = set(range(onnx.TensorProto.FLOAT, onnx.TensorProto.UINT64 + 1)) - {onnx.TensorProto.STRING}
 _FOLDS = (fold_constants, fold_scales, join_siblings)
 _STORES = (pad_ahead, store_images, store_operands)
 _GPU_STORES = (partial(pad_ahead, on_gpu=True), store_images, partial(store_operands, on_gpu=True))
-REWRITES: dict[str, tuple[Callable[[Graph], None], ...]] = {
+PASSES: dict[str, tuple[Callable[[ir.Model], None], ...]] = {
     "cpu": (*_FOLDS, *_STORES, partial(pack_weights, layout=for_vectors), widen),
     "gpu": (*_FOLDS, *_GPU_STORES, partial(pack_weights, layout=for_warps)),
 }
 
 
-def prepare(source: Path, destination: Path, kind: str, model: onnx.ModelProto | None = None) -> onnx.ModelProto:
-    """Both are folders, and `model` stands in for the source's. Inputs and outputs keep their names and shapes."""
-    model = model or onnx_graph.read(source)
-    if (graph := Graph.load(source, model)) is None:
+def load_with_shapes(proto: onnx.ModelProto, folder: Path) -> ir.Model:
+    """The passes choose layouts by the shapes that onnx infers for the whole graph."""
+    twin = copy.deepcopy(proto)
+    onnx_graph.rename_contiguous(twin, "Identity")
+    with suppress(onnx.shape_inference.InferenceError):
+        twin = onnx.shape_inference.infer_shapes(twin, data_prop=True)
+    for own, inferred in ((proto.graph.value_info, twin.graph.value_info), (proto.graph.output, twin.graph.output)):
+        del own[:]
+        own.extend(inferred)
+    return editing.load(proto, folder)
+
+
+def prepare(model: ir.Model, source: Path, destination: Path, kind: str) -> onnx.ModelProto:
+    """Rewrites a normalised model, whose weights are in `source`. Inputs and outputs keep their names and shapes."""
+    types = {value.const_value.dtype for value in model.graph.initializers.values() if value.const_value}
+    if list(model.graph.subgraphs()) or not types <= _NUMPY_TYPES:
         channel.note("the graph is not optimised, because it has subgraphs or unusual number types")
         shutil.copytree(source, destination, copy_function=shutil.copyfile)
-        return model
-    for rewrite in REWRITES[kind]:
-        rewrite(graph)
-    graph.save(destination)
-    return onnx_graph.read(destination)
+        return editing.serialize(model)
+    for each in PASSES[kind]:
+        each(model)
+    return editing.save(model, destination)
 
 
 def run(params: Prepare, context: Context) -> None:
     folder, signature = params.source.path, params.signature.read()
-    model = onnx.load_model_from_string(params.normalized.graph.path.read_bytes())
+    load = load_with_shapes if params.kind else editing.load
+    model = load(onnx.load_model_from_string(params.normalized.graph.path.read_bytes()), folder)
     if not params.float64:
-        narrow(model.graph, folder)
+        narrow(model)
     if params.prepared and params.kind:
-        model = prepare(folder, folder := params.prepared.path, params.kind, model)
-    take_apart(model, folder, signature, params.normalized.read_early.read(), params.parts.path)
+        proto = prepare(model, folder, folder := params.prepared.path, params.kind)
+    else:
+        proto = editing.serialize(model)
+    del model  # it may hold weights
+    take_apart(proto, folder, signature, params.normalized.read_early.read(), params.parts.path)

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
-from stages.prepare.editing import Constant, Graph, attribute
+from stages.prepare.editing import reshaped, shape_of, transposed
+from stages.prepare.nodes import attribute, constant, known_shape, only_reader, set_input
 from stages.prepare.operators import PRODUCTS
+from stages.prepare.writer import Writer, rewrite
 
 _LARGEST_PACKED = 1 << 27  # elements; packing holds a weight twice
 _PANELS = (16, 8)
@@ -22,9 +24,9 @@ _INPUTS_INNERMOST = (0, 1, 2, 4, 3)
 @dataclass(frozen=True)
 class Layer:
     groups: int
-    outputs: int  # of one group
+    outputs: int  # in each group
     is_half: bool
-    rows: int | None  # how many pixels or tokens it is applied to, where that is known
+    rows: int  # how many pixels or tokens it is applied to, or 0 if that is not known
 
 
 Layout = Callable[[Layer], tuple[int, tuple[int, ...]]]  # gives the outputs in a panel, and the order
@@ -44,34 +46,23 @@ def for_warps(layer: Layer) -> tuple[int, tuple[int, ...]]:
     return layer.outputs, _INPUTS_INNERMOST if layer.is_half or layer.rows == 1 else _OUTPUTS_INNERMOST
 
 
-def _rows(graph: Graph, node: NodeProto, channels: int) -> int | None:
-    shape = graph.shapes.get(node.output[0], (None,))
-    return None if None in shape else math.prod(size or 0 for size in shape) // channels
-
-
-def _pack(graph: Graph, node: NodeProto, layout: Layout) -> None:
-    weights = graph.constants[node.input[1]]
-    inputs_first = node.op_type in PRODUCTS and not attribute(node, "transB")
-    rows = weights.transpose((1, 0)) if inputs_first else weights
-    groups, inputs = attribute(node, "group", 1), rows.shape[1]
-    outputs, window = rows.shape[0] // groups, rows.size // (rows.shape[0] * inputs)
-    panel, order = layout(Layer(groups, outputs, rows.dtype == np.float16, _rows(graph, node, rows.shape[0])))
-    packed = rows.reshape((groups, outputs // panel, panel, inputs, window)).transpose(order)
-    view = graph.append("Transpose", graph.add_constant(packed), perm=np.argsort(order).tolist())
-    view = graph.append("Reshape", view, graph.integers(rows.shape))
-    node.input[1] = graph.append("Transpose", view, perm=[1, 0]) if inputs_first else view
-
-
-def _is_packable(node: NodeProto, weights: Constant) -> bool:
-    is_layer = node.op_type == "Conv" or (node.op_type in PRODUCTS and len(weights.shape) == 2)
-    return is_layer and 0 < weights.size <= _LARGEST_PACKED
-
-
-def pack_weights(graph: Graph, layout: Layout) -> None:
+def pack_weights(model: ir.Model, layout: Layout) -> None:
     """A weight that several nodes share stays as it is, since each would need its own copy."""
-    only_readers = graph.only_readers()
-    for node in graph.take_nodes():
-        name = node.input[1] if len(node.input) > 1 else ""
-        if name in graph.constants and name in only_readers and _is_packable(node, graph.constants[name]):
-            _pack(graph, node, layout)
-        graph.nodes.append(node)
+    rewrite(model, lambda write, node: _pack(write, node, layout))
+
+
+def _pack(write: Writer, node: ir.Node, layout: Layout) -> None:
+    is_product = node.op_type in PRODUCTS
+    weights = (
+        constant(node.inputs[1]) if (is_product or node.op_type == "Conv") and only_reader(node.inputs[1]) else None
+    )
+    if not weights or not 0 < weights.size <= _LARGEST_PACKED or (is_product and len(shape_of(weights)) != 2):
+        return
+    inputs_first = is_product and not attribute(node, "transB")
+    rows, groups = transposed(weights, (1, 0)) if inputs_first else weights, attribute(node, "group", 1)
+    channels, inputs, *window = shape = shape_of(rows)
+    outputs, applied = channels // groups, math.prod(known_shape(node.outputs[0]) or [0]) // channels
+    panel, order = layout(Layer(groups, outputs, rows.dtype == ir.DataType.FLOAT16, applied))
+    packed = transposed(reshaped(rows, (groups, outputs // panel, panel, inputs, math.prod(window))), order)
+    view = write.reshape(write("Transpose", packed, perm=np.argsort(order).tolist()), shape)
+    set_input(node, 1, write("Transpose", view, perm=[1, 0]) if inputs_first else view)

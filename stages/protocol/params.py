@@ -58,7 +58,7 @@ class Uses(enum.Enum):
     """How much of the toolchain a stage uses."""
 
     NOTHING = enum.auto()
-    LIBRARIES = enum.auto()  # numpy, onnx and onnxruntime
+    LIBRARIES = enum.auto()  # numpy, onnx, onnx-ir and onnxruntime
     TINYGRAD = enum.auto()  # the target's Python and tinygrad, but no device
     DEVICE = enum.auto()  # all of the toolchain
     DESCRIPTION = enum.auto()  # it writes the toolchain down, and runs none of it

@@ -3,23 +3,23 @@
 import functools
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
-from stages.prepare.editing import attribute
-from stages.prepare.normalize.writer import Results, Writer, attributes_of, inputs_of
+from stages.prepare.nodes import attribute, attributes_of, constant, inputs_of, set_input
+from stages.prepare.writer import Results, Writer
 
 
-def argmin(write: Writer, node: NodeProto) -> Results:
+def argmin(write: Writer, node: ir.Node) -> Results:
     """tinygrad negates and looks for the largest, but the least integer of a type is its own negative."""
-    if (dtype := write.dtype(value := node.input[0])).kind not in "iu":
+    if (dtype := write.dtype(value := node.inputs[0])).kind not in "iu":
         return None
     value = write.cast(value, np.int32 if dtype.itemsize < 4 else np.int64 if dtype == np.uint32 else dtype)
     all_ones = write.like(value, -1)
     return write("ArgMax", write("Sub", all_ones, value), **attributes_of(node))
 
 
-def log_sum_exp(write: Writer, node: NodeProto) -> Results:
-    """With the largest value taken out first, since its exponential may overflow."""
+def log_sum_exp(write: Writer, node: ir.Node) -> Results:
+    """The largest value is taken out first, since its exponential may overflow."""
     value, given = inputs_of(node, 2)
     axes, keepdims = (
         write.value(given).tolist() if given else attribute(node, "axes", []),
@@ -31,51 +31,53 @@ def log_sum_exp(write: Writer, node: NodeProto) -> Results:
     most = write("Clip", write.reduce("ReduceMax", value, axes), write.like(value, -limit), write.like(value, limit))
     total = write.reduce("ReduceSum", write("Exp", write("Sub", value, most)), axes)
     result = write("Add", write("Log", total), most)
-    return result if keepdims else write("Squeeze", result, axes or "")
+    return result if keepdims else write("Squeeze", result, axes or None)
 
 
-def asinh(write: Writer, node: NodeProto) -> Results:
-    """By symmetry, since the usual formula cancels below zero."""
-    size = write("Abs", value := node.input[0])
+def asinh(write: Writer, node: ir.Node) -> Results:
+    """It is computed from the absolute value, since the usual formula cancels below zero."""
+    size = write("Abs", value := node.inputs[0])
     root = write("Sqrt", write("Add", write("Mul", size, size), write.like(value, 1)))
     return write("Mul", write("Sign", value), write("Log", write("Add", size, root)))
 
 
-def divide(write: Writer, node: NodeProto) -> Results:
-    """An integer division by zero kills the process, and older trees run a capture, in which weights are zeros."""
-    divisor = node.input[1]
-    if write.dtype(divisor).kind in "iu" and (divisor not in write.constants or write.rank(divisor)):
-        node.input[1] = write("Where", write("Equal", divisor, write.like(divisor, 0)), write.like(divisor, 1), divisor)
+def divide(write: Writer, node: ir.Node) -> Results:
+    """An integer division by zero kills the process, and older tinygrads run a capture with weights of zero."""
+    divisor = node.inputs[1]
+    if write.dtype(divisor).kind in "iu" and (not constant(divisor) or write.rank(divisor)):
+        set_input(
+            node, 1, write("Where", write("Equal", divisor, write.like(divisor, 0)), write.like(divisor, 1), divisor)
+        )
     return None
 
 
-def wrap_around(write: Writer, node: NodeProto) -> Results:
+def wrap_around(write: Writer, node: ir.Node) -> Results:
     """C computes with small integers as larger ones, and tinygrad does not always cut the result back."""
-    if (dtype := write.dtype(node.input[0])).kind not in "iu" or dtype.itemsize >= 4:
+    if (dtype := write.dtype(node.inputs[0])).kind not in "iu" or dtype.itemsize >= 4:
         return None
     wide, limits = np.int32 if dtype.itemsize == 1 else np.int64, np.iinfo(dtype)
-    result = write("Sub", write(node.op_type, *(write.cast(each, wide) for each in node.input)), wide(limits.min))
+    result = write("Sub", write(node.op_type, *(write.cast(each, wide) for each in node.inputs)), wide(limits.min))
     return write.cast(write("Add", write("Mod", result, wide(1 << limits.bits)), wide(limits.min)), dtype)
 
 
-def power(write: Writer, node: NodeProto) -> Results:
-    """Older trees raise only floats."""
-    base, exponent = node.input
+def power(write: Writer, node: ir.Node) -> Results:
+    """Older tinygrads raise only floats."""
+    base, exponent = node.inputs
     if (dtype := write.dtype(base)).kind not in "iu":
         return None
-    if exponent in write.constants and not write.rank(exponent) and (times := write.value(exponent)) in range(1, 9):
-        return functools.reduce(functools.partial(write, "Mul"), [str(base)] * int(times))
+    if constant(exponent) and not write.rank(exponent) and (times := write.value(exponent)) in range(1, 9):
+        return functools.reduce(lambda product, _: write("Mul", product, base), range(1, int(times)), base)
     result = write("Pow", write.cast(base, np.float32), write.cast(exponent, np.float32))
     return write.cast(write("Round", result), dtype)
 
 
-def reduce_in_float32(write: Writer, node: NodeProto) -> Results:
-    """tinygrad leaves the mean or length of integers a float, and older trees overflow in squaring float16."""
-    dtype = write.dtype(node.input[0])
+def reduce_in_float32(write: Writer, node: ir.Node) -> Results:
+    """tinygrad leaves the mean or length of integers a float, and older ones overflow in squaring float16."""
+    dtype = write.dtype(node.inputs[0])
     if dtype.kind not in "iu" and (dtype.name, node.op_type) != ("float16", "ReduceL2"):
         return None
-    wide = write.cast(node.input[0], np.float32)
-    return write.cast(write(node.op_type, wide, *node.input[1:], **attributes_of(node)), dtype)
+    wide = write.cast(node.inputs[0], np.float32)
+    return write.cast(write(node.op_type, wide, *node.inputs[1:], **attributes_of(node)), dtype)
 
 
 RULES = {

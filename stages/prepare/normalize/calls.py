@@ -1,43 +1,43 @@
-"""Holds a node against the function that the target's tinygrad has for its operator."""
+"""Checks a node against the function that the target's tinygrad has for its operator."""
 
 import numpy as np
 import onnx
-from onnx import NodeProto, helper
+import onnx_ir as ir
+from onnx import helper
 
 from stages.onnx_io.onnx_graph import TINYGRAD_DOMAIN
-from stages.prepare.normalize.writer import drop_attributes
+from stages.prepare.nodes import attribute, drop_attributes, operator_of
 from stages.toolchain import operators
 
-_NAMESAKES = ("com.microsoft.RotaryEmbedding",)  # which tinygrad would take for ONNX's own, whose inputs differ
+_NAMESAKES = ("com.microsoft.RotaryEmbedding",)  # tinygrad would take it for ONNX's own, whose inputs differ
 _GIVEN_BY_THE_RUNNER = {"If": {"intermediate_tensors": None}}
 
 
-def fit(node: NodeProto, schema: onnx.defs.OpSchema | None, opset: int) -> str | None:
-    """Spells out the defaults that tinygrad has otherwise, and drops those that it does not know.
+def fit(node: ir.Node, schema: onnx.defs.OpSchema | None, opset: int) -> str | None:
+    """Spells out the defaults that differ from tinygrad's, and drops default attributes that it does not know.
 
     Says what tinygrad lacks, if it still cannot take the node.
     """
-    operator = f"{node.domain}.{node.op_type}".lstrip(".")
+    operator = operator_of(node)
     if operator == f"{TINYGRAD_DOMAIN}.Contiguous":
         return None
     if operator in _NAMESAKES or not (signature := operators.signature(node.op_type, node.domain, opset)):
         return f"the operator {operator}"
-    parameters, given = signature.parameters, {each.name: each for each in node.attribute}
+    parameters, given = signature.parameters, node.attributes
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     for name, declared in schema.attributes.items() if schema else ():
         if not (default := declared.default_value).name:
             continue
         if name in parameters and name not in given and not _is_same(parameters[name].default, default):
-            node.attribute.append(default)
-        elif name in given and name not in parameters and _is_same(helper.get_attribute_value(given[name]), default):
+            given[name] = ir.serde.deserialize_attribute(default)
+        elif name in given and name not in parameters and _is_same(attribute(node, name), default):
             drop_attributes(node, name)
-    names = [each.name for each in node.attribute]
-    if unknown := [name for name in names if name not in parameters and not takes_any]:
+    if unknown := [name for name in given if name not in parameters and not takes_any]:
         return f"the attribute {unknown[0]} of {operator}"
     try:
-        signature.bind(*node.input, **dict.fromkeys(names), **_GIVEN_BY_THE_RUNNER.get(operator, {}))
+        signature.bind(*node.inputs, **dict.fromkeys(given), **_GIVEN_BY_THE_RUNNER.get(operator, {}))
     except TypeError:
-        return f"a {operator} with {len(node.input)} inputs"
+        return f"a {operator} with {len(node.inputs)} inputs"
     return None
 
 

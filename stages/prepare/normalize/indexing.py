@@ -4,20 +4,21 @@ import math
 from contextlib import suppress
 
 import numpy as np
-from onnx import NodeProto, numpy_helper
+import onnx_ir as ir
 
-from stages.prepare.editing import Array, attribute, set_attribute
-from stages.prepare.normalize.values import Unknown
-from stages.prepare.normalize.writer import Refused, Results, Writer, attributes_of, drop_attributes, inputs_of
+from stages.prepare.editing import Array
+from stages.prepare.nodes import Input, attribute, attributes_of, constant, inputs_of, set_attribute, set_input
+from stages.prepare.values import Unknown
+from stages.prepare.writer import Refused, Results, Writer
 
 _MOST_SLICES = 64  # tinygrad makes a slice of each constant index, and joins them
-_FEWEST_LOOKED_UP = 9  # older trees read fewer indices than this while they compile, even an input's
-_REDUCTIONS = {b"add": "Add", b"mul": "Mul", b"max": "Max", b"min": "Min"}
+_FEWEST_LOOKED_UP = 9  # older tinygrads read fewer indices than this while they compile, even an input's
+_REDUCTIONS = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
-def gather(write: Writer, node: NodeProto) -> Results:
+def gather(write: Writer, node: ir.Node) -> Results:
     """tinygrad takes constant indices only as a scalar or a flat list."""
-    (value, indices), axis = node.input, attribute(node, "axis", 0)
+    (value, indices), axis = node.inputs, attribute(node, "axis", 0)
     depth, count = write.rank(indices), math.prod(write.shape(indices))
     if count <= _MOST_SLICES:
         with suppress(Unknown):
@@ -25,7 +26,7 @@ def gather(write: Writer, node: NodeProto) -> Results:
             if not count:
                 return write.cut(value, axis, 0, 0) if depth == 1 else None
             if depth < 2:
-                node.input[1] = indices if indices in write.constants else write.operand(known)
+                set_input(node, 1, indices if constant(indices) else write.operand(known))
                 return None
             shape, axis = write.shape(value), axis % write.rank(value)
             flat = write("Gather", value, known.reshape(-1), axis=axis)
@@ -35,15 +36,15 @@ def gather(write: Writer, node: NodeProto) -> Results:
     return None
 
 
-def scatter(write: Writer, node: NodeProto) -> Results:
-    """ScatterND, which is how an assignment to a slice is exported. tinygrad's own writes into its input."""
-    data, indices, updates = node.input
-    shape, reduction = write.shape(data), attribute(node, "reduction", b"none")
-    if reduction not in (b"none", *_REDUCTIONS):
+def scatter(write: Writer, node: ir.Node) -> Results:
+    """An assignment to a slice is exported as ScatterND, and tinygrad's writes into its input."""
+    data, indices, updates = node.inputs
+    shape, reduction = write.shape(data), attribute(node, "reduction", "none")
+    if reduction not in ("none", *_REDUCTIONS):
         raise Refused("has a reduction that tinygrad lacks: export the model without it")
     *leading, depth = write.shape(indices)
     if not (count := math.prod(leading)):
-        return str(data)
+        return data
     sides, rest = np.array(shape[:depth]), shape[depth:]
     cells, strides = math.prod(shape[:depth]), np.array([math.prod(shape[at + 1 : depth]) for at in range(depth)])
     known = None
@@ -56,10 +57,11 @@ def scatter(write: Writer, node: NodeProto) -> Results:
     flat = write.reduce(
         "ReduceSum", write("Mul", write("Mod", write.reshape(indices, [count, depth]), sides), strides), [1]
     )
-    if reduction != b"none":
+    if reduction != "none":
         targets = write("Expand", flat, [count, math.prod(rest)])
         return write.reshape(write("ScatterElements", rows, targets, updates, reduction=reduction), shape)
-    if known is None:  # for each cell, the last update that names it, or -1
+    last: Input
+    if known is None:  # `last` gives each cell the last update that names it, or -1
         named = write("Equal", flat, np.arange(cells))
         last = write.reduce("ReduceMax", write("Where", named, np.arange(count)[:, None], np.int64(-1)), [0], 0)
     else:
@@ -78,7 +80,9 @@ def _box(indices: Array) -> list[tuple[int, int]] | None:
     return list(zip(starts.tolist(), (starts + sides).tolist(), strict=True)) if is_box else None
 
 
-def _assign(write: Writer, data: str, block: str, box: list[tuple[int, int]], join: str | None, axis: int = 0) -> str:
+def _assign(
+    write: Writer, data: Input, block: Input, box: list[tuple[int, int]], join: str | None, axis: int = 0
+) -> Input:
     if axis == len(box):
         return write(join, data, block) if join else block
     (start, stop), side = box[axis], write.shape(data)[axis]
@@ -89,72 +93,72 @@ def _assign(write: Writer, data: str, block: str, box: list[tuple[int, int]], jo
     return write("Concat", *before, inner, *after, axis=axis)
 
 
-def pad(write: Writer, node: NodeProto) -> Results:
+def pad(write: Writer, node: ir.Node) -> Results:
     """tinygrad cannot always cut where a pad is negative, and may misread a filler that is not a wide scalar."""
     value, given, filler, axes = inputs_of(node, 4)
     if filler and (dtype := write.dtype(filler)).name in ("uint8", "float16", "bfloat16"):
         if not write.value(filler).any():
-            return write("Pad", value, given, "", axes, **attributes_of(node))
+            return write("Pad", value, given, None, axes, **attributes_of(node))
         wide = (write.cast(value, np.float32), given, write.cast(filler, np.float32), axes)
         return write.cast(write("Pad", *wide, **attributes_of(node)), dtype)
     if filler and write.rank(filler):
-        node.input[2] = write.reshape(filler, []) if math.prod(write.shape(filler)) else ""
+        set_input(node, 2, write.reshape(filler, []) if math.prod(write.shape(filler)) else None)
     if (pads := write.value(given)).min(initial=0) >= 0:
         return None
     before, after = np.minimum(pads, 0).reshape(2, -1)
-    cuts = -before, np.where(after, after, np.iinfo(np.int64).max), write.cast(axes, np.int64) if axes else ""
-    if attribute(node, "mode", b"constant") == b"constant":
-        return write("Slice", write("Pad", value, np.maximum(pads, 0), *node.input[2:]), *cuts)
-    return write("Pad", write("Slice", value, *cuts), np.maximum(pads, 0), "", axes, **attributes_of(node))
+    cuts = -before, np.where(after, after, np.iinfo(np.int64).max), write.cast(axes, np.int64) if axes else None
+    if attribute(node, "mode", "constant") == "constant":
+        return write("Slice", write("Pad", value, np.maximum(pads, 0), *node.inputs[2:]), *cuts)
+    return write("Pad", write("Slice", value, *cuts), np.maximum(pads, 0), None, axes, **attributes_of(node))
 
 
-def name_sliced_axes(write: Writer, node: NodeProto) -> Results:
-    """Without them, tinygrad wants a start for every axis."""
+def name_sliced_axes(write: Writer, node: ir.Node) -> Results:
+    """If a Slice names no axes, tinygrad wants a start for every axis."""
     value, starts, ends, axes, steps = inputs_of(node, 5)
     return None if axes else write("Slice", value, starts, ends, np.arange(write.shape(starts)[0]), steps)
 
 
-def count_axes_from_the_front(write: Writer, node: NodeProto) -> Results:
+def count_axes_from_the_front(write: Writer, node: ir.Node) -> Results:
     """tinygrad squeezes and unsqueezes one axis after another, so those from the back shift."""
     if (axes := inputs_of(node, 2)[1]) and (known := write.value(axes)).size > 1 and known.min() < 0:
-        rank = write.rank(node.input[0]) + known.size * (node.op_type == "Unsqueeze")
-        node.input[1] = write.operand(known % rank)
+        rank = write.rank(node.inputs[0]) + known.size * (node.op_type == "Unsqueeze")
+        set_input(node, 1, write.operand(known % rank))
     return None
 
 
-def split(write: Writer, node: NodeProto) -> Results:
-    """Of uneven parts only the last is smaller, where tinygrad spreads the shortfall."""
-    if len(node.input) == 1 and (count := attribute(node, "num_outputs", 0)) > 2:
-        side = write.shape(node.input[0])[attribute(node, "axis", 0)]
+def split(write: Writer, node: ir.Node) -> Results:
+    """In an uneven split, ONNX makes only the last part smaller, but tinygrad spreads the shortfall."""
+    if len(node.inputs) == 1 and (count := attribute(node, "num_outputs", 0)) > 2:
+        side = write.shape(node.inputs[0])[attribute(node, "axis", 0)]
         if side % count:
             ends = np.minimum(np.arange(count + 1) * -(-side // count), side)
-            node.input.append(write.operand(np.diff(ends)))
-            drop_attributes(node, "num_outputs")
+            set_input(node, 1, write.operand(np.diff(ends)))
+            del node.attributes["num_outputs"]
     return None
 
 
-def size(write: Writer, node: NodeProto) -> Results:
-    """tinygrad's is a Python number, which no other operator takes."""
+def size(write: Writer, node: ir.Node) -> Results:
+    """tinygrad's Size gives a Python number, which no other operator takes."""
     with suppress(Unknown):
-        return write.operand(np.int64(math.prod(write.shape(node.input[0]))))
-    return write.reduce("ReduceProd", write("Shape", node.input[0]), [], 0)
+        return write.operand(np.int64(math.prod(write.shape(node.inputs[0]))))
+    return write.reduce("ReduceProd", write("Shape", node.inputs[0]), [], 0)
 
 
-def fill(write: Writer, node: NodeProto) -> Results:
+def fill(write: Writer, node: ir.Node) -> Results:
     """tinygrad cannot fill a scalar."""
-    if (value := attribute(node, "value")) is not None and write.shape(node.input[0]) == (0,):
-        return write.operand(numpy_helper.to_array(value).reshape(()))
+    if (value := attribute(node, "value")) is not None and write.shape(node.inputs[0]) == (0,):
+        return write.operand(value.numpy().reshape(()))
     return None
 
 
-def eye(write: Writer, node: NodeProto) -> Results:
-    """tinygrad's leaves out `k` for a square."""
-    rows, columns = write.shape(node.input[0])
+def eye(write: Writer, node: ir.Node) -> Results:
+    """tinygrad's EyeLike ignores `k` for a square."""
+    rows, columns = write.shape(node.inputs[0])
     ones = write("Equal", np.arange(rows)[:, None] + attribute(node, "k", 0), np.arange(columns))
-    return write("Cast", ones, to=attribute(node, "dtype") or write.type(node.input[0]).tensor_type.elem_type)
+    return write("Cast", ones, to=attribute(node, "dtype") or write.type(node.inputs[0]).tensor_type.elem_type)
 
 
-def top(write: Writer, node: NodeProto) -> Results:
+def top(write: Writer, node: ir.Node) -> Results:
     """Unsorted results may come in any order, and tinygrad gives only sorted ones."""
     if attribute(node, "sorted") == 0:
         set_attribute(node, "sorted", 1)

@@ -6,14 +6,14 @@ onnx's version converter does not serve here: it changes what Upsample and Resiz
 from contextlib import suppress
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
-from stages.prepare.editing import attribute, set_attribute
-from stages.prepare.normalize.values import Unknown
-from stages.prepare.normalize.writer import Results, Writer, drop_attributes
+from stages.prepare.nodes import Input, attribute, drop_attributes, set_attribute, set_input
+from stages.prepare.values import Unknown
+from stages.prepare.writer import Results, Writer
 
 OLDEST_KEPT = 13
-# The attributes that became inputs, in their order.
+# These attributes became inputs, in this order.
 _INTEGERS = {
     "Pad": ("pads",),
     "ReduceSum": ("axes",),
@@ -26,7 +26,7 @@ _INTEGERS = {
 _NUMBERS = {"Clip": ("min", "max"), "Dropout": ("ratio",), "Pad": ("value",)}
 
 
-def upgrade(write: Writer, node: NodeProto, opset: int) -> Results:
+def upgrade(write: Writer, node: ir.Node, opset: int) -> Results:
     operator = node.op_type
     if operator in ("Softmax", "LogSoftmax", "Hardmax"):
         return _over_the_last_axes(write, node)
@@ -38,28 +38,27 @@ def upgrade(write: Writer, node: NodeProto, opset: int) -> Results:
         drop_attributes(node, "spatial")
     integers, numbers = _INTEGERS.get(operator, ()), _NUMBERS.get(operator, ())
     given = {name: value for name in (*integers, *numbers) if (value := attribute(node, name)) not in (None, [])}
-    if given:
-        operands = [
-            write.operand(np.array(given[name], np.int64, ndmin=1)) if name in given else "" for name in integers
-        ]
-        operands += [_number(write, node.input[0], given[name]) if name in given else "" for name in numbers]
-        node.input.extend(operands)
+    for index, name in enumerate((*integers, *numbers), 1):
+        if name in given and name in integers:
+            set_input(node, index, write.operand(np.array(given[name], np.int64, ndmin=1)))
+        elif name in given:
+            set_input(node, index, _number(write, node.inputs[0], given[name]))
     drop_attributes(node, *integers, *numbers)
     return None
 
 
-def _number(write: Writer, like: str, number: float) -> str:
+def _number(write: Writer, like: Input, number: float) -> Input:
     with suppress(Unknown):
         return write.like(like, number)
     return write.operand(np.float32(number))
 
 
-def _over_the_last_axes(write: Writer, node: NodeProto) -> Results:
+def _over_the_last_axes(write: Writer, node: ir.Node) -> Results:
     """Before opset 13, these take `axis` and all that follow it as one."""
-    value, axis = node.input[0], attribute(node, "axis", 1)
+    value, axis = node.inputs[0], attribute(node, "axis", 1)
     try:
         is_last = axis == -1 or axis == write.rank(value) - 1
-        shape = "" if is_last else write.operand(write.shape(value))
+        shape = None if is_last else write.operand(write.shape(value))
     except Unknown:
         is_last, shape = False, write("Shape", value)
     if is_last:
@@ -68,15 +67,15 @@ def _over_the_last_axes(write: Writer, node: NodeProto) -> Results:
     return write("Reshape", write(node.op_type, write("Flatten", value, axis=axis), axis=1), shape)
 
 
-def _resize(write: Writer, node: NodeProto) -> Results:
-    scales = node.input[1] if len(node.input) > 1 else write.operand(np.float32(attribute(node, "scales")))
+def _resize(write: Writer, node: ir.Node) -> Results:
+    scales = node.inputs[1] if len(node.inputs) > 1 else write.operand(np.float32(attribute(node, "scales")))
     shrinks = False
     with suppress(Unknown):
         shrinks = bool((write.value(scales) < 1).any())
     return write(
         "Resize",
-        *(node.input[0], "", scales),
-        mode="nearest" if attribute(node, "mode", b"nearest") == b"nearest" else "linear",
+        *(node.inputs[0], None, scales),
+        mode="nearest" if attribute(node, "mode", "nearest") == "nearest" else "linear",
         coordinate_transformation_mode="asymmetric",
         nearest_mode="ceil" if shrinks else "floor",
     )

@@ -1,23 +1,23 @@
 """Quantised networks, in both of the forms that onnxruntime's quantiser writes."""
 
 import math
-from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+import onnx_ir as ir
+from onnx import TensorProto, helper
 
-from stages.prepare.editing import attribute
-from stages.prepare.normalize.number_types import PACKED, unpack
-from stages.prepare.normalize.writer import Refused, Results, Writer, attributes_of, inputs_of
+from stages.prepare.nodes import Input, attribute, attributes_of, inputs_of, set_input
+from stages.prepare.normalize.number_types import PACKED, PACKED_TYPE, unpack
+from stages.prepare.writer import Refused, Results, Writer
 
 CONTRIB = "com.microsoft"
 
 
-def _spread(write: Writer, node: NodeProto, parameter: str) -> str:
+def _spread(write: Writer, node: ir.Node, parameter: Input) -> Input:
     """A scale or a zero point, shaped so that it broadcasts against the node's first input."""
     if math.prod(sides := write.shape(parameter)) == 1:
-        return write.reshape(parameter, []) if sides and len(sides) > write.rank(node.input[0]) else parameter
-    shape = write.shape(node.input[0])
+        return write.reshape(parameter, []) if sides and len(sides) > write.rank(node.inputs[0]) else parameter
+    shape = write.shape(node.inputs[0])
     axis, block = attribute(node, "axis", 1) % len(shape), attribute(node, "block_size", 0)
     if not block:
         return write.reshape(parameter, [-1, *[1] * (len(shape) - 1 - axis)])
@@ -25,12 +25,12 @@ def _spread(write: Writer, node: NodeProto, parameter: str) -> str:
     return write.cut(write.reshape(blocks, [*sides[:axis], -1, *sides[axis + 1 :]]), axis, 0, shape[axis])
 
 
-def quantize(write: Writer, node: NodeProto) -> Results:
+def quantize(write: Writer, node: ir.Node) -> Results:
     """tinygrad rounds a uint8's ties down, and ONNX to the even neighbour."""
     value, scale, zero = inputs_of(node, 3)
-    code = write.packed.get(zero) or (zero and write.type(zero).tensor_type.elem_type)
-    code = code or attribute(node, "output_dtype") or TensorProto.UINT8
-    dtype = np.dtype(PACKED[code].held_as if code in PACKED else helper.tensor_dtype_to_np_dtype(code))
+    code = zero and (zero.meta.get(PACKED_TYPE) or write.type(zero).tensor_type.elem_type)
+    kind = ir.DataType(code or attribute(node, "output_dtype") or TensorProto.UINT8)
+    dtype = np.dtype(PACKED.get(kind, kind.numpy()))
     if dtype.kind not in "iu":
         raise Refused(f"gives {dtype.name}, which tinygrad lacks: quantise the model to integers")
     steps = write(
@@ -38,12 +38,11 @@ def quantize(write: Writer, node: NodeProto) -> Results:
     )
     if zero:
         steps = write("Add", steps, write.cast(_spread(write, node, zero), np.float32))
-    limits = PACKED[code].limits if code in PACKED else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return write("Contiguous", write.cast(write("Clip", steps, *map(np.float32, limits)), dtype))
+    return write("Contiguous", write.cast(write("Clip", steps, np.float32(kind.min), np.float32(kind.max)), dtype))
 
 
-def dequantize(write: Writer, node: NodeProto) -> Results:
-    """In float32, since an integer may be past what float16 holds."""
+def dequantize(write: Writer, node: ir.Node) -> Results:
+    """It computes in float32, since an integer may be past what float16 holds."""
     value, scale, zero = inputs_of(node, 3)
     if write.dtype(value).kind not in "iu":
         raise Refused(f"reads {write.dtype(value).name}, which tinygrad lacks: quantise the model to integers")
@@ -55,9 +54,9 @@ def dequantize(write: Writer, node: NodeProto) -> Results:
     return write.cast(scaled, helper.tensor_dtype_to_np_dtype(code))
 
 
-def quantize_by_range(write: Writer, node: NodeProto) -> Results:
-    """DynamicQuantizeLinear. tinygrad divides by zero where all values are zero."""
-    value, nothing = node.input[0], np.float32(0)
+def quantize_by_range(write: Writer, node: ir.Node) -> Results:
+    """tinygrad's DynamicQuantizeLinear divides by zero where all values are zero."""
+    value, nothing = node.inputs[0], np.float32(0)
     least = write("Min", write.reduce("ReduceMin", value, [], 0), nothing)
     span = write("Sub", write("Max", write.reduce("ReduceMax", value, [], 0), nothing), least)
     scale = write("Where", write("Equal", span, nothing), np.float32(1), write("Div", span, np.float32(255)))
@@ -65,21 +64,21 @@ def quantize_by_range(write: Writer, node: NodeProto) -> Results:
     return write("QuantizeLinear", value, scale, zero), scale, zero
 
 
-def _requantized(write: Writer, result: str, like: str, scale: str, zero: str) -> str:
+def _requantized(write: Writer, result: Input, like: Input, scale: Input, zero: Input) -> Input:
     return write("QuantizeLinear", result, scale, zero or write.like(like, 0))
 
 
-def convolve_integers(write: Writer, node: NodeProto) -> Results:
+def convolve_integers(write: Writer, node: ir.Node) -> Results:
     """tinygrad would spread the weights' zero points along their last axis, and they are for the first."""
     value, weights, zero, weights_zero = inputs_of(node, 4)
     if weights_zero and not zero:
-        node.input[2] = write.like(value, 0)
+        set_input(node, 2, write.like(value, 0))
     if weights_zero and write.shape(weights_zero) not in ((), (1,)):
-        node.input[3] = write.reshape(weights_zero, [-1, *[1] * (write.rank(weights) - 1)])
+        set_input(node, 3, write.reshape(weights_zero, [-1, *[1] * (write.rank(weights) - 1)]))
     return None
 
 
-def convolve(write: Writer, node: NodeProto) -> Results:
+def convolve(write: Writer, node: ir.Node) -> Results:
     """tinygrad's QLinearConv takes only images."""
     value, scale, zero, weights, weights_scale, weights_zero, out_scale, out_zero, bias = inputs_of(node, 9)
     channels = [-1, *[1] * (write.rank(weights) - 2)]
@@ -91,30 +90,31 @@ def convolve(write: Writer, node: NodeProto) -> Results:
     return _requantized(write, result, value, out_scale, out_zero)
 
 
-def multiply_integers(write: Writer, node: NodeProto) -> Results:
+def multiply_integers(write: Writer, node: ir.Node) -> Results:
     """MatMulInteger's first zero point, if it is a vector, has a value for each row."""
     value, _, zero, other_zero = inputs_of(node, 4)
     if other_zero and not zero:
-        node.input[2] = write.like(value, 0)
+        set_input(node, 2, write.like(value, 0))
     elif zero and write.rank(zero) == 1 and write.shape(zero) != (1,):
-        node.input[2] = write("Unsqueeze", zero, [1])
+        set_input(node, 2, write("Unsqueeze", zero, [1]))
     return None
 
 
-def between_quantizers(write: Writer, node: NodeProto) -> Results:
+def between_quantizers(write: Writer, node: ir.Node) -> Results:
     """onnxruntime's QLinearAdd, QLinearSigmoid and the like: each is the plain operator, on dequantised values."""
-    operator, inputs = node.op_type.removeprefix("QLinear"), list(node.input)
-    settings: dict[str, Any] = attributes_of(node, "channels_last", "opset")
+    operator, inputs = node.op_type.removeprefix("QLinear"), list(node.inputs)
+    settings = attributes_of(node, "channels_last", "opset")
     if operator == "Concat":
         inputs = inputs[2:] + inputs[:2]
     condition = [inputs.pop(0)] if operator == "Where" else []
-    count, inputs = len(inputs) // 3, [*inputs, ""]
+    count, inputs = len(inputs) // 3, [*inputs, None]
     operands = [write("DequantizeLinear", *inputs[3 * at : 3 * at + 3]) for at in range(count)]
     order = (
         [0, write.rank(inputs[0]) - 1, *range(1, write.rank(inputs[0]) - 1)] if attribute(node, "channels_last") else []
     )
+    result: Input
     if operator == "Softmax" and attribute(node, "opset", 13) < 13:
-        rows = write("Softmax", write("Flatten", operands[0], axis=settings.get("axis", -1)), axis=1)
+        rows = write("Softmax", write("Flatten", operands[0], axis=attribute(node, "axis", -1)), axis=1)
         result = write.reshape(rows, write.shape(operands[0]))
     else:
         result = write(operator, *condition, *(write.transpose(each, order) for each in operands), **settings)
@@ -122,7 +122,7 @@ def between_quantizers(write: Writer, node: NodeProto) -> Results:
     return _requantized(write, result, inputs[0], *inputs[3 * count : 3 * count + 2])
 
 
-def gemm(write: Writer, node: NodeProto) -> Results:
+def gemm(write: Writer, node: ir.Node) -> Results:
     value, scale, zero, weights, weights_scale, weights_zero, bias, out_scale, out_zero = inputs_of(node, 9)
     left = write("Transpose", value) if attribute(node, "transA") else value
     right = write("Transpose", weights) if attribute(node, "transB") else weights
@@ -134,7 +134,7 @@ def gemm(write: Writer, node: NodeProto) -> Results:
     return _requantized(write, result, value, out_scale, out_zero) if out_scale else result
 
 
-def multiply_by_blocks(write: Writer, node: NodeProto) -> Results:
+def multiply_by_blocks(write: Writer, node: ir.Node) -> Results:
     """MatMulNBits: each output's weights are packed into bytes, with a scale and a zero point for each block."""
     value, weights, scales, zeros, groups, bias = inputs_of(node, 6)
     bits, block, outputs = attribute(node, "bits", 4), attribute(node, "block_size"), attribute(node, "N")

@@ -9,17 +9,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
-from stages.prepare.editing import Array, attribute
-from stages.prepare.normalize.writer import Refused, Results, Writer, inputs_of
+from stages.prepare.editing import Array
+from stages.prepare.nodes import Input, attribute, inputs_of
+from stages.prepare.writer import Refused, Results, Writer
 
 _HALF = np.float32(0.5)
-_NEAREST: dict[bytes, Callable[[Array], Array]] = {
-    b"round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    b"round_prefer_ceil": lambda places: np.floor(places + 0.5),
-    b"floor": np.floor,
-    b"ceil": np.ceil,
+_NEAREST: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
+    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
 }
 
 
@@ -32,10 +33,10 @@ class _Side:
     region: tuple[np.float32, np.float32]
 
 
-def resize(write: Writer, node: NodeProto) -> Results:
-    value, dtype = str(node.input[0]), write.dtype(node.input[0])
-    is_nearest, sides = attribute(node, "mode", b"nearest") == b"nearest", _sides(write, node)
-    crops = attribute(node, "coordinate_transformation_mode") == b"tf_crop_and_resize"
+def resize(write: Writer, node: ir.Node) -> Results:
+    value, dtype = node.inputs[0], write.dtype(node.inputs[0])
+    is_nearest, sides = attribute(node, "mode", "nearest") == "nearest", _sides(write, node)
+    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
     if all(side.new == side.old for side in sides) and not crops:
         return value
     value = value if is_nearest or dtype.kind not in "iu" else write.cast(value, np.float32)
@@ -44,7 +45,7 @@ def resize(write: Writer, node: NodeProto) -> Results:
             continue
         places, spread = _places(node, side), [side.new, *[1] * (write.rank(value) - 1 - side.axis)]
         if is_nearest:
-            nearest = _NEAREST[attribute(node, "nearest_mode", b"round_prefer_floor")](places)
+            nearest = _NEAREST[attribute(node, "nearest_mode", "round_prefer_floor")](places)
             value = _pick(write, value, side, nearest)
         else:
             terms = [
@@ -62,21 +63,21 @@ def resize(write: Writer, node: NodeProto) -> Results:
     return value
 
 
-def _sides(write: Writer, node: NodeProto) -> list[_Side]:
-    shape = write.shape(node.input[0])
+def _sides(write: Writer, node: ir.Node) -> list[_Side]:
+    shape = write.shape(node.inputs[0])
     axes = [axis % len(shape) for axis in attribute(node, "axes") or range(len(shape))]
     _, region, scales, sizes = inputs_of(node, 4)
     old = np.array([shape[axis] for axis in axes], np.float32)
     if sizes and (new := write.value(sizes)).size:
         factors = new.astype(np.float32) / old
-        if (policy := attribute(node, "keep_aspect_ratio_policy", b"stretch")) != b"stretch":
-            factors[:] = factors.min() if policy == b"not_larger" else factors.max()
+        if (policy := attribute(node, "keep_aspect_ratio_policy", "stretch")) != "stretch":
+            factors[:] = factors.min() if policy == "not_larger" else factors.max()
             new = np.floor(factors * old + _HALF)
     else:
         factors = write.value(scales).astype(np.float32)
         new = factors * old
     corners = np.repeat(np.array([0, 1], np.float32), len(axes))
-    if attribute(node, "coordinate_transformation_mode") == b"tf_crop_and_resize":
+    if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         corners = write.value(region).astype(np.float32)
     return [
         _Side(axis, shape[axis], int(new[at]), factors[at], (corners[at], corners[at + len(axes)]))
@@ -84,29 +85,29 @@ def _sides(write: Writer, node: NodeProto) -> list[_Side]:
     ]
 
 
-def _places(node: NodeProto, side: _Side) -> Array:
+def _places(node: ir.Node, side: _Side) -> Array:
     """Where each output position lies in the input."""
     steps, (start, end) = np.arange(side.new, dtype=np.float32), side.region
     last, gaps = np.float32(side.old - 1), np.float32(max(1, side.new - 1))
     centred = (steps + _HALF) / side.scale - _HALF
     places = {
-        b"half_pixel": centred,
-        b"pytorch_half_pixel": centred * (side.new > 1),
-        b"half_pixel_symmetric": centred + side.old / 2 * (1 - side.new / (side.scale * side.old)),
-        b"asymmetric": steps / side.scale,
-        b"tf_half_pixel_for_nn": (steps + _HALF) / side.scale,
-        b"align_corners": steps * last / gaps,
-        b"tf_crop_and_resize": start * last + (steps + _HALF * (side.new == 1)) * (end - start) * last / gaps,
+        "half_pixel": centred,
+        "pytorch_half_pixel": centred * (side.new > 1),
+        "half_pixel_symmetric": centred + side.old / 2 * (1 - side.new / (side.scale * side.old)),
+        "asymmetric": steps / side.scale,
+        "tf_half_pixel_for_nn": (steps + _HALF) / side.scale,
+        "align_corners": steps * last / gaps,
+        "tf_crop_and_resize": start * last + (steps + _HALF * (side.new == 1)) * (end - start) * last / gaps,
     }
-    if (mode := attribute(node, "coordinate_transformation_mode", b"half_pixel")) not in places:
+    if (mode := attribute(node, "coordinate_transformation_mode", "half_pixel")) not in places:
         raise Refused("has a coordinate_transformation_mode that ONNX does not define: export the model again")
     return np.asarray(places[mode], np.float64)
 
 
-def _taps(node: NodeProto, side: _Side, places: Array) -> tuple[Array, Array]:
+def _taps(node: ir.Node, side: _Side, places: Array) -> tuple[Array, Array]:
     """Positions and their weights, with a row for each term of the sum."""
     is_cubic, narrowing = (
-        attribute(node, "mode") == b"cubic",
+        attribute(node, "mode") == "cubic",
         min(1, float(side.scale)) if attribute(node, "antialias") else 1,
     )
     reach = math.ceil((2 if is_cubic else 1) / narrowing)
@@ -124,8 +125,8 @@ def _taps(node: NodeProto, side: _Side, places: Array) -> tuple[Array, Array]:
     return taps, weights / np.where(totals == 0, 1, totals)
 
 
-def _pick(write: Writer, value: str, side: _Side, positions: Array) -> str:
-    """As a view, where they only step through the input or repeat each position."""
+def _pick(write: Writer, value: Input, side: _Side, positions: Array) -> Input:
+    """Takes these positions along one axis. Even steps and plain repeats become views, which cost nothing."""
     indices = np.clip(positions, 0, side.old - 1).astype(np.int64)
     shape, axis, steps = list(write.shape(value)), side.axis, np.unique(np.diff(indices))
     if len(steps) == 1 and steps[0] > 0:

@@ -1,54 +1,43 @@
 """Flattens what holds other nodes or tensors: branches, sequences, and operators that ONNX defines by a function."""
 
-import copy
 import itertools
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, GraphProto, NodeProto
+import onnx_ir as ir
 
-from stages.onnx_io import onnx_graph
-from stages.prepare.editing import attribute
+from stages.prepare.nodes import Input, attribute, attributes_of, drop_attributes, inputs_of, set_attribute, set_input
 from stages.prepare.normalize.number_types import admit
-from stages.prepare.normalize.values import Unknown
-from stages.prepare.normalize.writer import Results, Writer, inputs_of
+from stages.prepare.values import Unknown
+from stages.prepare.writer import Results, Writer
+
+_ITEMS = "items"  # the key in a sequence's `meta` for its tensors, since tinygrad has no sequences
 
 
-def _splice(
-    write: Writer, nodes: Iterable[NodeProto], names: dict[str, str], settings: Mapping[str, AttributeProto] | None
-) -> None:
-    """Adds copies of the nodes. `names` says what their inputs are called out here, and gains their results.
-
-    `settings` are the attributes that a function is called with, and None for a branch.
-    """
-    for node in map(copy.deepcopy, nodes):
-        names.update((name, write.name()) for name in node.output if name)
-        for each in (node, *onnx_graph.inner_nodes(node)):
-            each.input[:] = [names.get(name, name) for name in each.input]
-            for place, item in reversed(list(enumerate(each.attribute))):
-                if settings and item.ref_attr_name in settings:
-                    name = item.name
-                    item.CopyFrom(settings[item.ref_attr_name])
-                    item.name = name
-                elif item.ref_attr_name:
-                    del each.attribute[place]
-        node.output[:] = [names.get(name, name) for name in node.output]
-        write.visit(node, from_file=settings is None)
+def _splice(write: Writer, graph: ir.Graph) -> list[Input]:
+    """Moves all of a graph into the one that is being written, and returns its results."""
+    outputs, moved = list(graph.outputs), dict[ir.Value, Input]()
+    graph.outputs.clear()
+    for value in graph.initializers.values():
+        moved[value] = admit(write, write.operand(value.const_value))
+        value.replace_all_uses_with(cast(ir.Value, moved[value]))
+    graph.remove(nodes := list(graph))
+    for node in nodes:
+        for value in node.outputs:
+            value.name, value.type, value.shape = value.name and write.name(), None, None
+        moved.update(zip(node.outputs, write.visit(node), strict=False))
+    return [moved.get(value, value) for value in outputs]
 
 
-def _inline(write: Writer, branch: GraphProto) -> list[str]:
-    names = {tensor.name: admit(write, write.initializer(tensor)) for tensor in branch.initializer}
-    onnx_graph.sort(branch)
-    _splice(write, branch.node, names, None)
-    return [names.get(value.name, value.name) for value in branch.output]
+def _inline(write: Writer, branch: ir.Graph) -> list[Input]:
+    return _splice(write, branch.clone(allow_outer_scope_values=True))
 
 
-def branch(write: Writer, node: NodeProto) -> Results:
+def branch(write: Writer, node: ir.Node) -> Results:
     """Exporters branch on shapes, which are known here. On any other condition, both branches are computed."""
-    condition, branches = node.input[0], (attribute(node, "then_branch"), attribute(node, "else_branch"))
+    condition, branches = node.inputs[0], (attribute(node, "then_branch"), attribute(node, "else_branch"))
     with suppress(Unknown):
         return _inline(write, branches[not write.value(condition).item()])
     pairs = list(zip(*(_inline(write, each) for each in branches), strict=True))
@@ -57,16 +46,16 @@ def branch(write: Writer, node: NodeProto) -> Results:
     return [write("Where", write.reshape(condition, []), *pair) for pair in pairs]
 
 
-def expand(write: Writer, node: NodeProto) -> Results:
-    """Into the nodes by which ONNX defines it, if it does."""
+def expand(write: Writer, node: ir.Node) -> Results:
+    """Replaces a node with those by which ONNX defines its operator, if it does."""
     schema: Any = write.schema(node)  # onnx's stubs lack what is used here
     if not schema:
         return None
     if versions := [each for each in schema.context_dependent_function_opset_versions if each <= write.opset]:
-        types = [write.type(name).SerializeToString() for name in node.input]
+        types = [write.type(value).SerializeToString() for value in node.inputs]
         try:
             body = schema.get_context_dependent_function_with_opset_version(
-                max(versions), node.SerializeToString(), types
+                max(versions), ir.serde.serialize_node(node).SerializeToString(), types
             )
         except ValueError:
             return None
@@ -74,54 +63,67 @@ def expand(write: Writer, node: NodeProto) -> Results:
         body = schema.get_function_with_opset_version(max(versions))
     else:
         return None
-    function = onnx.FunctionProto.FromString(body)
-    if not function.node:
+    if not (proto := onnx.FunctionProto.FromString(body)).node:
         return None
-    settings = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.name}
-    names = dict(zip(function.input, inputs_of(node, len(function.input)), strict=True))
-    _splice(write, function.node, names, settings | {each.name: each for each in node.attribute})
-    return [names.get(name, "") for name in function.output[: len(node.output)]]
+    # The body leaves out the optional results that the node does not ask for, but still lists them.
+    listed, made = proto.output[: len(node.outputs)], {name for each in proto.node for name in each.output}
+    proto.output[:] = [name for name in listed if name in made]
+    function = ir.serde.deserialize_function(proto)
+    defaults = (each.default_value for each in schema.attributes.values() if each.default_value.name)
+    settings = {each.name: ir.serde.deserialize_attribute(each) for each in defaults} | attributes_of(node)
+    for inner in function.all_nodes():
+        inner.version = write.opset
+        for name, each in list(inner.attributes.items()):
+            if each.ref_attr_name in settings:
+                set_attribute(inner, name, ir.Attr(name, each.type, settings[each.ref_attr_name].value))
+            elif each.is_ref():
+                drop_attributes(inner, name)
+    for parameter, argument in zip(function.inputs, inputs_of(node, len(function.inputs)), strict=True):
+        for reader, index in parameter.uses():
+            set_input(reader, index, argument)
+    results = dict(zip(proto.output, _splice(write, function.graph), strict=True))
+    return [results.get(name) for name in listed]
 
 
-def fold(write: Writer, node: NodeProto) -> Results:
-    """Into constants, if it reads nothing else."""
+def fold(write: Writer, node: ir.Node) -> Results:
+    """Replaces a node with constants, if it reads nothing else."""
     return [write.operand(result) for result in write.results(node)]
 
 
-def _items(write: Writer, sequence: str) -> list[str]:
-    if sequence not in write.sequences:
+def _items(sequence: Input) -> list[Input]:
+    if not sequence or _ITEMS not in sequence.meta:
         raise Unknown
-    return write.sequences[sequence]
+    return list(sequence.meta[_ITEMS])
 
 
-def note_sequence(write: Writer, node: NodeProto) -> Results:
+def note_sequence(write: Writer, node: ir.Node) -> Results:
     """The node stays, and is dropped at the end if only the two rules below read it."""
     if node.op_type == "SplitToSequence":
         items = _parts(write, node)
     elif node.op_type == "SequenceInsert":
         sequence, item, place = inputs_of(node, 3)
-        items = list(_items(write, sequence))
+        items = _items(sequence)
         items.insert(write.value(place).item() if place else len(items), item)
     else:
-        items = list(node.input)
-    write.sequences[node.output[0]] = items
+        items = list(node.inputs)
+    node.outputs[0].meta[_ITEMS] = items
     return None
 
 
-def _parts(write: Writer, node: NodeProto) -> list[str]:
+def _parts(write: Writer, node: ir.Node) -> list[Input]:
     (value, given), axis = inputs_of(node, 2), attribute(node, "axis", 0)
     side, lengths = write.shape(value)[axis], write.value(given) if given else np.array(1)
     ends = [0, *np.cumsum(lengths).tolist()] if lengths.ndim else [*range(0, side, lengths.item()), side]
-    parts = [write.cut(value, axis, *span) for span in itertools.pairwise(ends)]
+    parts: list[Input] = [write.cut(value, axis, *span) for span in itertools.pairwise(ends)]
     return parts if given or attribute(node, "keepdims", 1) else [write("Squeeze", part, [axis]) for part in parts]
 
 
-def item_at(write: Writer, node: NodeProto) -> Results:
-    return _items(write, node.input[0])[int(write.value(node.input[1]).item())]
+def item_at(write: Writer, node: ir.Node) -> Results:
+    return _items(node.inputs[0])[int(write.value(node.inputs[1]).item())]
 
 
-def join(write: Writer, node: NodeProto) -> Results:
-    items, axis = _items(write, node.input[0]), attribute(node, "axis")
+def join(write: Writer, node: ir.Node) -> Results:
+    items, axis = _items(node.inputs[0]), attribute(node, "axis")
     if attribute(node, "new_axis"):
         items = [write("Unsqueeze", item, [axis]) for item in items]
     return write("Concat", *items, axis=axis)
@@ -129,7 +131,7 @@ def join(write: Writer, node: NodeProto) -> Results:
 
 RULES = {
     "If": branch,
-    "NonZero": fold,  # which old exporters count with
+    "NonZero": fold,  # old exporters count with it
     **dict.fromkeys(("SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SplitToSequence"), note_sequence),
     "SequenceAt": item_at,
     "ConcatFromSequence": join,

@@ -3,41 +3,41 @@
 import math
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
-from stages.prepare.editing import attribute, set_attribute
-from stages.prepare.normalize.writer import Refused, Results, Writer, attributes_of, drop_attributes, inputs_of
+from stages.prepare.nodes import attribute, attributes_of, drop_attributes, inputs_of, set_attribute
+from stages.prepare.writer import Refused, Results, Writer
 
 
-def _halves(totals: list[int], mode: bytes) -> list[int]:
+def _halves(totals: list[int], mode: str) -> list[int]:
     less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
-    return less + more if mode == b"SAME_UPPER" else more + less
+    return less + more if mode == "SAME_UPPER" else more + less
 
 
-def _geometry(write: Writer, node: NodeProto) -> list[tuple[int, int, int]]:
-    """For each side: its length, the stride along it, and how far the window reaches."""
-    sides = write.shape(node.input[0])[2:]
-    kernel = attribute(node, "kernel_shape") or write.shape(node.input[1])[2:]
+def _geometry(write: Writer, node: ir.Node) -> list[tuple[int, int, int]]:
+    """Returns each side's length, the stride along it, and how far the window reaches."""
+    sides = write.shape(node.inputs[0])[2:]
+    kernel = attribute(node, "kernel_shape") or write.shape(node.inputs[1])[2:]
     strides, dilations = (attribute(node, name) or [1] * len(sides) for name in ("strides", "dilations"))
     reaches = [(width - 1) * dilation + 1 for width, dilation in zip(kernel, dilations, strict=True)]
     return list(zip(sides, strides, reaches, strict=True))
 
 
-def pad_window(write: Writer, node: NodeProto) -> Results:
-    mode = attribute(node, "auto_pad", b"NOTSET")
-    if mode.startswith(b"SAME"):
+def pad_window(write: Writer, node: ir.Node) -> Results:
+    mode = attribute(node, "auto_pad", "NOTSET")
+    if mode.startswith("SAME"):
         totals = [max(0, reach - 1 - (side - 1) % stride) for side, stride, reach in _geometry(write, node)]
         set_attribute(node, "pads", _halves(totals, mode))
         drop_attributes(node, "auto_pad", "ceil_mode")
-    elif mode == b"VALID":
+    elif mode == "VALID":
         drop_attributes(node, "auto_pad", "pads")
-    elif not mode:  # as some exporters spell the default
+    elif not mode:  # some exporters spell the default as an empty string
         drop_attributes(node, "auto_pad")
     return None
 
 
-def average_pool(write: Writer, node: NodeProto) -> Results:
-    """For a last window that reaches past the padding, PyTorch settles the divisor. But it cannot dilate."""
+def average_pool(write: Writer, node: ir.Node) -> Results:
+    """Runtimes follow PyTorch where the last window reaches past the padding, but PyTorch has no dilated pools."""
     pad_window(write, node)
     if (
         attribute(node, "ceil_mode")
@@ -48,12 +48,12 @@ def average_pool(write: Writer, node: NodeProto) -> Results:
     return None
 
 
-def max_pool(write: Writer, node: NodeProto) -> Results:
+def max_pool(write: Writer, node: ir.Node) -> Results:
     """Works its indices out from a table of each window's places. tinygrad's start anew in every channel."""
     pad_window(write, node)
-    if len(node.output) == 1:
+    if len(node.outputs) == 1:
         return None
-    shape = write.shape(value := node.input[0])
+    shape = write.shape(value := node.inputs[0])
     pooled = write("MaxPool", value, **attributes_of(node, "storage_order"))
     channels, sides, count = math.prod(shape[:2]), shape[2:], len(shape) - 2
     strides, dilations = (np.array(attribute(node, name) or [1] * count) for name in ("strides", "dilations"))
@@ -70,7 +70,7 @@ def max_pool(write: Writer, node: NodeProto) -> Results:
     return pooled, write.reshape(indices, write.shape(pooled))
 
 
-def max_unpool(write: Writer, node: NodeProto) -> Results:
+def max_unpool(write: Writer, node: ir.Node) -> Results:
     """Its indices count through the whole result too, and tinygrad takes them for places in a channel."""
     value, indices, given = inputs_of(node, 3)
     shape, pads = write.shape(value), np.reshape(attribute(node, "pads", [0, 0]), (2, -1))
@@ -80,9 +80,9 @@ def max_unpool(write: Writer, node: NodeProto) -> Results:
     return write.reshape(write("ScatterND", zeros, write.reshape(indices, [-1, 1]), write.reshape(value, [-1])), whole)
 
 
-def pad_transposed(write: Writer, node: NodeProto) -> Results:
-    mode, wanted = attribute(node, "auto_pad", b"NOTSET"), attribute(node, "output_shape")
-    if not wanted and not mode.startswith(b"SAME"):
+def pad_transposed(write: Writer, node: ir.Node) -> Results:
+    mode, wanted = attribute(node, "auto_pad", "NOTSET"), attribute(node, "output_shape")
+    if not wanted and not mode.startswith("SAME"):
         return pad_window(write, node)
     geometry = _geometry(write, node)
     extras = attribute(node, "output_padding") or [0] * len(geometry)

@@ -143,8 +143,9 @@ def test_a_release_of_onnxruntime_or_a_patch_of_numpy_recompiles_nothing(built):
 
 
 def test_a_release_of_a_library_repeats_the_steps_that_use_it(built):
-    pretend(built, onnx="99.0.0")
-    assert built.run("compile").built == {"metadata:m:network", "prepare:m:network"}  # which give the same files
+    for library in ("onnx", "onnx_ir"):
+        pretend(built, **{library: "99.0.0"})
+        assert built.run("compile").built == {"metadata:m:network", "prepare:m:network"}  # which give the same files
     pretend(built, numpy="99.0.0")
     assert COMPILE in built.run("compile").built
     assert not is_relinked(built, "m")

@@ -158,6 +158,12 @@ def test_new_weights_keep_the_architecture(tmp_path, name, kind):
     assert digest(0) == digest(1) is not None
 
 
+def test_what_only_an_unused_loop_reads_is_not_refused(tmp_path):
+    body = "b (int64 i, bool c, float[2,2] v) => (bool d, float[2,2] u) { d = Identity(c) u = Add(v, t) }"
+    save(tmp_path, 17, "float[2,2] x, int64 w", f't = Det(x) z = Loop<body = {body}>(w, "", x) y = Neg(x)')
+    assert [node.op_type for node in normalized(tmp_path, {"x": (2, 2)}).graph.node] == ["Neg"]
+
+
 def test_a_driving_model_keeps_its_operators_and_its_weights_stay_on_disk(tmp_path):
     write_model(tmp_path / "model.onnx", blueprint := FAMILIES["split"]["policy"], 0, "full")
     before = onnx_graph.read(tmp_path)

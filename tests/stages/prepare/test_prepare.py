@@ -8,13 +8,18 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+from stages.onnx_io import onnx_graph
+from stages.prepare import editing
 from stages.prepare.activations import pad_ahead, store_images, store_operands
-from stages.prepare.editing import Graph, attribute
 from stages.prepare.fold import fold_constants, fold_scales
+from stages.prepare.nodes import attribute
+from stages.prepare.normalize.graph import normalized
 from stages.prepare.precision import widen
 from stages.prepare.siblings import join_siblings
-from stages.prepare.stage import REWRITES, prepare
+from stages.prepare.stage import PASSES, load_with_shapes, prepare
 from stages.prepare.weights import for_vectors, for_warps, pack_weights
+from stages.prepare.writer import rewrite
+from tests.support.exported_graphs import model_of
 from tests.support.layer_builder import Builder, odd_network, run_model
 
 
@@ -24,27 +29,60 @@ def assert_same_function(source, prepared, tolerance=1e-5):
         np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
-def rewritten(source, rewrite, tolerance=1e-5):
-    """The graph that a rewrite saves, once it is seen to compute the same."""
-    graph = Graph.load(source)
-    rewrite(graph)
-    graph.save(source / "prepared")
+def loaded(source):
+    """As `prepare` gets it from `metadata`."""
+    (port,) = onnx_graph.inputs(onnx_graph.read(source).graph)
+    shape = tuple(side.dim_value for side in port.type.tensor_type.shape.dim)
+    return load_with_shapes(normalized(source, {port.name: shape}), source)
+
+
+def rewritten(source, run_pass, tolerance=1e-5):
+    """The graph that a pass saves, once it is seen to compute the same."""
+    run_pass(model := loaded(source))
+    editing.save(model, source / "prepared")
     assert_same_function(source, source / "prepared", tolerance)
-    return Graph.load(source / "prepared")
+    return editing.read(source / "prepared").graph
+
+
+def prepared(source, destination, kind):
+    return prepare(loaded(source), source, destination, kind)
 
 
 def operators(graph):
-    return [node.op_type for node in graph.nodes]
+    return [node.op_type for node in graph]
+
+
+def weight_shapes(graph, dtype):
+    return [value.shape.numpy() for value in graph.initializers.values() if value.dtype.numpy() == dtype]
 
 
 def stored(graph):
     """The operators whose results go through memory, each with whether its channels come last."""
-    writers = {node.output[0]: node for node in graph.nodes}
-    found = [writers[node.input[0]] for node in graph.nodes if node.op_type == "Contiguous"]
+    found = [node.inputs[0].producer() for node in graph if node.op_type == "Contiguous"]
     return [
-        (writers[node.input[0]].op_type, True) if node.op_type == "Transpose" else (node.op_type, False)
+        (node.inputs[0].producer().op_type, True) if node.op_type == "Transpose" else (node.op_type, False)
         for node in found
     ]
+
+
+@pytest.mark.parametrize("source_is", ["the input", "an output", "read elsewhere"])
+def test_a_rule_may_return_a_value_whose_own_name_is_still_needed(tmp_path, source_is):
+    build = Builder((2, 3))
+    value = "x" if source_is == "the input" else build.op("Tanh", "x")
+    outputs = [build.op("Sum", value), value if source_is == "an output" else build.op("Neg", value)]
+    drop_sums = partial(rewrite, rule=lambda write, node: node.inputs[0] if node.op_type == "Sum" else None)
+    graph = rewritten(build.save(tmp_path, *outputs), drop_sums)
+    assert [each.name for each in (*graph.inputs, *graph.outputs)] == ["x", *outputs]
+    assert "Sum" not in operators(graph)
+
+
+def test_pruning_keeps_a_batch_norm_in_training_mode(tmp_path):
+    nodes = "y, mean, variance = BatchNormalization<training_mode = 1>(x, w, w2, w3, w4)"
+    model = editing.load(
+        model_of(17, "float[2,2] x, float[2] w, float[2] w2, float[2] w3, float[2] w4", nodes)[0], tmp_path
+    )
+    editing.prune(model)
+    assert (attribute(model.graph[0], "training_mode"), model.graph[0].outputs[2].name) == (1, "variance")
 
 
 def test_views_and_arithmetic_of_weights_become_weights(tmp_path):
@@ -92,7 +130,7 @@ def test_widening_computes_in_float32_and_keeps_large_weights_small(tmp_path):
     halves = build.op("ConstantOfShape", build.constant([1, 128]), value=fill)
     graph = rewritten(build.save(tmp_path, build.op("Add", vector, halves)), widen, tolerance=2e-3)
     assert run_model(tmp_path / "prepared")[0].dtype == np.float32
-    assert [constant.shape for constant in graph.constants.values() if constant.dtype == np.float16] == [(128, 256)]
+    assert weight_shapes(graph, "float16") == [(128, 256)]
 
 
 @pytest.mark.parametrize("opset", [9, 17])
@@ -101,7 +139,7 @@ def test_heads_with_equal_activations_become_one_layer(tmp_path, opset):
     heads = [build.op("LeakyRelu", build.dense("x", 8, width), alpha=alpha) for width, alpha in ((3, 0.1), (5, 0.5))]
     heads.append(build.op("LeakyRelu", build.op("Gemm", "x", build.weight(8, 4), build.weight(4)), alpha=0.1))
     graph = rewritten(build.save(tmp_path, *heads), join_siblings)
-    assert sorted(graph.constants[node.input[1]].shape for node in graph.nodes if node.op_type == "Gemm") == [
+    assert sorted(node.inputs[1].shape.numpy() for node in graph if node.op_type == "Gemm") == [
         (5, 8),
         (7, 8),
     ]
@@ -113,7 +151,7 @@ def test_only_dense_convolutions_are_padded_ahead(tmp_path, opset):
     lopsided = build.op("Conv", "x", build.weight(4, 4, 3, 3), pads=[0, 1, 2, 0])
     graph = rewritten(build.save(tmp_path, build.conv(lopsided, 4, 4, window=3, groups=4)), pad_ahead)
     assert operators(graph) == ["Pad", "Conv", "Conv"]
-    assert [attribute(node, "pads") for node in graph.nodes[1:]] == [[0] * 4, [1] * 4]
+    assert [attribute(node, "pads") for node in graph[1:]] == [[0] * 4, [1] * 4]
 
 
 @pytest.mark.parametrize(("dtype", "pads"), [("float16", 1), ("float32", 2)])
@@ -174,30 +212,37 @@ def test_weights_are_stored_as_kernels_read_them(tmp_path, layout, dtype, groups
     build = Builder((1, 8, 4, 4), dtype)
     source = build.save(tmp_path, build.conv("x", 8, 32, window=3, groups=groups, bias=False))
     graph = rewritten(source, partial(pack_weights, layout=layout))
-    assert [constant.shape for constant in graph.constants.values() if constant.dtype == dtype] == [stored_shape]
+    assert weight_shapes(graph, dtype) == [stored_shape]
 
 
 def test_a_shared_weight_is_not_copied(tmp_path):
     build = Builder((2, 16))
     weights = build.weight(16, 16)
     source = build.save(tmp_path, build.op("MatMul", build.op("MatMul", "x", weights), weights))
-    assert list(rewritten(source, partial(pack_weights, layout=for_vectors)).constants) == [weights]
+    assert list(rewritten(source, partial(pack_weights, layout=for_vectors)).initializers) == [weights]
 
 
-@pytest.mark.parametrize("kind", REWRITES)
+@pytest.mark.parametrize("kind", PASSES)
 @pytest.mark.parametrize(("dtype", "opset", "tolerance"), [("float32", 9, 1e-5), ("float16", 17, 5e-3)])
 def test_all_rewrites_together_keep_the_function(tmp_path, kind, dtype, opset, tolerance):
-    prepare(source := odd_network(tmp_path / "source", dtype, opset), tmp_path / "prepared", kind)
+    prepared(source := odd_network(tmp_path / "source", dtype, opset), tmp_path / "prepared", kind)
     assert_same_function(source, tmp_path / "prepared", tolerance)
 
 
 def test_equal_sources_give_equal_bytes_and_new_weights_give_the_same_graph(tmp_path):
     for name, seed in (("first", 0), ("again", 0), ("other", 1)):
-        prepare(odd_network(tmp_path / name, seed=seed), tmp_path / name / "prepared", "cpu")
+        prepared(odd_network(tmp_path / name, seed=seed), tmp_path / name / "prepared", "cpu")
     first, again, other = (tmp_path / name / "prepared" for name in ("first", "again", "other"))
     for file in ("model.onnx", "weights.bin"):
         assert (first / file).read_bytes() == (again / file).read_bytes() != (other / file).read_bytes()
-    assert Graph.load(first).nodes == Graph.load(other).nodes
+    assert onnx_graph.read(first).graph.node == onnx_graph.read(other).graph.node
+
+
+def test_a_small_weight_in_an_external_file_reaches_the_prepared_folder(tmp_path):
+    build = Builder((2, 3))
+    path = build.save(tmp_path, build.op("Mul", "x", build.weight(3))) / "model.onnx"
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="small", size_threshold=0)
+    assert operators(rewritten(tmp_path, fold_constants)) == ["Mul"]
 
 
 def test_a_model_with_a_subgraph_is_left_as_it_is(tmp_path):
@@ -207,14 +252,14 @@ def test_a_model_with_a_subgraph_is_left_as_it_is(tmp_path):
     source = build.save(
         tmp_path / "source", build.op("If", build.constant(True), then_branch=branch, else_branch=branch)
     )
-    prepare(source, tmp_path / "prepared", "cpu")
+    prepare(editing.read(source), source, tmp_path / "prepared", "cpu")
     assert (tmp_path / "prepared/model.onnx").read_bytes() == (source / "model.onnx").read_bytes()
 
 
 def test_the_real_monitoring_model_loses_its_batch_norms(tmp_path, data):
     onnx.save(onnx.load(data / "dmonitoring_0.8.9.onnx"), tmp_path / "model.onnx")
-    prepare(tmp_path, tmp_path / "prepared", "cpu")
+    graph = prepared(tmp_path, tmp_path / "prepared", "cpu").graph
     assert_same_function(tmp_path, tmp_path / "prepared")
-    counts = Counter(operators(Graph.load(tmp_path / "prepared")))
+    counts = Counter(node.op_type for node in graph.node)
     assert (counts["BatchNormalization"], counts["Conv"]) == (0, 35)
     assert counts["Gemm"] < 23

@@ -1,12 +1,12 @@
 """Building with a fork's own tinygrad, and its own Python."""
 
 import subprocess
-import sys
 
 import pytest
 
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import TINY
+from tests.support.ssh_device import bare_python
 from tests.support.trees import released
 
 
@@ -39,7 +39,8 @@ def test_a_tinygrad_or_python_that_is_not_there_is_named(kiln):
 
 @pytest.mark.slow
 def test_a_targets_python_builds_with_the_tinygrad_that_it_has(kiln):
-    kiln.write("python", f'#!/bin/sh\nPYTHONPATH="{released("0.13.0")}" exec "{sys.executable}" "$@"\n')
+    python = bare_python(kiln.folder / "bare", "numpy", "onnx", "ml_dtypes", "protobuf", "onnxruntime", "packaging")
+    kiln.write("python", f'#!/bin/sh\nPYTHONPATH="{released("0.13.0")}" exec "{python}" "$@"\n')
     (kiln.folder / "python").chmod(0o755)
     kiln.registry({"m": TINY}, targets={"cpu": {"python": "./python"}}).run()
     assert "1 selftest" in kiln.run("verify").output
