@@ -78,6 +78,7 @@ def _write_output_to(path: str) -> None:
 def _shrunk_size() -> int:
     """Frees what the last request left behind, and returns the bytes that are still resident."""
     gc.collect()
+    gc.freeze()  # what is left is tinygrad's caches, which every later collection would search in vain
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS tells only the peak, in bytes
     with contextlib.suppress(AttributeError):  # only glibc has it
