@@ -19,7 +19,7 @@ def _with_parents(paths: Iterable[str]) -> set[str]:
 
 
 def _local_sources(project: Project) -> list[Local]:
-    sources = (source for model in project.registry.models.values() for source in model.sources.values())
+    sources = (source for model in project.registry.all_models.values() for source in model.sources.values())
     return [source for source in sources if isinstance(source, Local)]
 
 

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import msgspec
+
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.toolchain import fingerprint
@@ -39,14 +41,14 @@ if TYPE_CHECKING:
 
 class Project:
     def __init__(self, registry: Registry, variables: Variables) -> None:
-        self.registry, self.variables = registry, variables
         self.target = Target.of(registry, variables.target).with_cross(variables.cross)
+        self.registry, self.variables = registry.for_target(self.target.name), variables
         self.paths = Paths(registry.root, self.target.name)
         self.digests = Digests(self.paths.digests, lambda: self.cache.digests_path())
         self.servers = ForkServers()
         self.toolchains = Toolchains(self.target, self.digests, self.servers)
         self.device = self._ssh_device(self.target.ssh) if self.target.ssh else None
-        self.plan = make_plan(registry, self.target, variables)
+        self.plan = make_plan(self.registry, self.target, variables)
 
     def _ssh_device(self, ssh: Ssh) -> "SshDevice":
         from pipeline.ssh.device import SshDevice  # only a target that has `ssh` pays for these imports
@@ -155,3 +157,18 @@ class Project:
         if uses is Uses.DEVICE:
             return self.toolchains.device_launch()
         return environment.launch(self.target, own_python=uses is not Uses.TINYGRAD)
+
+
+def projects(registry: Registry, variables: Variables) -> list[Project]:
+    """Returns a project for each chosen target, with only that target's models. The caller closes each, by `with`."""
+    names = registry.target_names(variables.target)
+    if len(names) == 1:
+        return [Project(registry, variables)]
+    return [Project(registry, msgspec.structs.replace(variables, target=name)) for name in names]
+
+
+@contextlib.contextmanager
+def projects_here(variables: Variables) -> Iterator[list[Project]]:
+    """Opens the projects of the registry in this folder, and closes them afterwards."""
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(project) for project in projects(load(Path.cwd()), variables)]

@@ -28,7 +28,7 @@ class Variables(msgspec.Struct, frozen=True):
 
 # The help shows each variable with an example of a value, and what it does.
 MEANINGS = {
-    "target": ("NAME", "build for another target"),
+    "target": ("NAME", "build for another target, or for several: car,egpu"),
     "all": ("true", "also build the models that are on demand"),
     "cross": ("true", "build without the target's device"),
     "cluster": ("ADDRESS", "compile and validate on the workers of a dask scheduler"),

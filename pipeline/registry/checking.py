@@ -54,8 +54,9 @@ def _checked(document: Document, where: Where, value: Any, kind: Any) -> Any:
                 _checked(document, (*where, key), key, key_kind): _checked(document, (*where, key), item, item_kind)
                 for key, item in value.items()
             }
-        if get_origin(option) is tuple and isinstance(value, list):
-            return [_checked(document, (*where, i), item, get_args(option)[0]) for i, item in enumerate(value)]
+        inner = get_args(option)[0] if get_origin(option) is Annotated else option
+        if get_origin(inner) is tuple and get_args(inner)[-1] is ... and isinstance(value, list) and value:
+            return [_checked(document, (*where, i), item, get_args(inner)[0]) for i, item in enumerate(value)]
     raise _mismatch(document, where, value, kind)
 
 

@@ -3,6 +3,8 @@
 Numbers stay text until the schema says what they are: YAML would read the id 010 as 8, and a hash of digits as a float.
 """
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ MAX_BYTES = 4 << 20
 MAX_VALUES = 500_000  # with every alias written out
 MAX_DEPTH = 20
 _NO_BREAK_SPACE = "\u00a0"
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+([eE][-+]?[0-9]{1,2})?)?")
 _WORDS = {
     "": None,
     "~": None,
@@ -36,6 +39,7 @@ class Document:
         """`text` stands in for the file's own content."""
         self.path = path
         self._lines: dict[int, dict[Any, int]] = {}  # by the id of a mapping or list, then by key
+        self._unquoted: set[tuple[int, Any]] = set()  # the id of a mapping or list, and a key
         self._kept: list[Any] = []  # the containers are kept alive, so that no id is used twice
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._count = 0
@@ -61,6 +65,21 @@ class Document:
             line, value = lines[key], value[key]
         path = ".".join(quotable(key)[:80] for key in where if isinstance(key, str))
         return self._error_at(line, f"{path}: {text}" if path else text)
+
+    def with_numbers(self, value: Any) -> Any:
+        """Copies a part of the data for which there is no schema. A number that has no quotes becomes a number."""
+
+        def item(key: Any) -> Any:
+            is_number = (id(value), key) in self._unquoted and _NUMBER.fullmatch(str(value[key]))
+            return json.loads(value[key]) if is_number else self.with_numbers(value[key])
+
+        if isinstance(value, dict):
+            return {key: item(key) for key in value}
+        return [*map(item, range(len(value)))] if isinstance(value, list) else value
+
+    def _note_quoting(self, container: Any, key: Any, event: Any) -> None:
+        if isinstance(event, yaml.ScalarEvent) and not event.style and not event.tag:
+            self._unquoted.add((id(container), key))
 
     def _error_at(self, line: int, text: str) -> KilnError:
         return KilnError(f"{self.path.name}:{line}: {text}")
@@ -113,6 +132,7 @@ class Document:
         lines = self._lines_of(items)
         while not isinstance(event := next(events), yaml.SequenceEndEvent):
             lines[len(items)] = _line(event)
+            self._note_quoting(items, len(items), event)
             items.append(self._value(event, events, depth + 1))
         return items
 
@@ -124,7 +144,8 @@ class Document:
             key = event.value if isinstance(event, yaml.ScalarEvent) else key  # a model may be called `off`
             if not isinstance(key, str):
                 raise self._error_at(_line(event), "a key must be a plain name")
-            value = self._value(next(events), events, depth + 1)
+            self._note_quoting(mapping, key, first := next(events))
+            value = self._value(first, events, depth + 1)
             if key == "<<":
                 merged += value if isinstance(value, list) else [value]
                 if not all(isinstance(source, dict) for source in merged):
@@ -138,6 +159,8 @@ class Document:
         for source in merged:
             for key in (key for key in source if key not in mapping):
                 mapping[key], lines[key] = source[key], self._lines[id(source)][key]
+                if (id(source), key) in self._unquoted:
+                    self._unquoted.add((id(mapping), key))
         return mapping
 
 

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from modelkiln_runtime.errors import InputError, KilnError
 from modelkiln_runtime.format.camera import MODEL_SIZES, nv12_layout
@@ -36,6 +36,7 @@ class RegistryModel:
     exports: dict[str, Export]  # by format
     export_splits: dict[str, SplitRule]
     footage: Path | None
+    targets: tuple[str, ...]  # none means all
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,38 @@ class Registry:
     root: Path
     settings: schema.Root
     targets: dict[str, schema.TargetEntry]  # each entry includes what it inherits
-    models: dict[str, RegistryModel]
+    models: dict[str, RegistryModel]  # in a project, only those of its target
+    all_models: dict[str, RegistryModel]
 
-    def target_name(self, name: str | None) -> str:
-        """Checks that the target exists and returns its name. None means the default target."""
-        name = self.settings.target if name is None else name
-        if name not in self.targets:
-            raise KilnError(f"there is no target {name!r}: {suggest(name, self.targets)}")
-        return name
+    def target_names(self, given: str | None = None) -> list[str]:
+        """Checks the value of the variable `target`, and returns its names. None means the registry's own."""
+        names = _listed(self.settings.target) if given is None else [name.strip() for name in given.split(",")]
+        for name in names:
+            if name not in self.targets:
+                raise KilnError(f"there is no target {name!r}: {suggest(name, self.targets)}")
+        return list(dict.fromkeys(names))
+
+    def target_name(self, given: str | None) -> str:
+        """As `target_names`, for a command that works on one target."""
+        first, *others = self.target_names(given)
+        if others:
+            raise KilnError(f"this command works on one target: add target={' or target='.join((first, *others))}")
+        return first
+
+    def for_target(self, name: str) -> Self:
+        """Keeps only the models that are for this target.
+
+        A target that neither `target` nor a model lists is one to try things on. It has the models of the target that
+        it extends, or else all of them.
+        """
+        listed = {*self.target_names(), *(each for model in self.all_models.values() for each in model.targets)}
+        while name not in listed:
+            entry = self.settings.targets.get(name)
+            if not entry or not entry.extends or entry.extends == name:
+                return replace(self, models=self.all_models)
+            name = entry.extends
+        models = {key: model for key, model in self.all_models.items() if name in model.targets or not model.targets}
+        return replace(self, models=models)
 
 
 def load(folder: Path) -> Registry:
@@ -66,13 +91,13 @@ def resolve(document: Document) -> Registry:
             raise document.error(["version"], f"this modelkiln reads version {schema.FORMAT_VERSION}: update it")
         # Such keys only hold YAML anchors.
         data = {key: value for key, value in data.items() if not key.startswith("x-")}
+        _type_extras(document)
     settings = convert(document, (), data, schema.Root)
     found = staged.resolve(document, settings)
     _check_case(document, "models", found | settings.models)
     _check_case(document, "targets", targets.BUILT_IN | settings.targets)
     resolved = targets.resolve(document, settings.targets)
-    if settings.target not in resolved:
-        raise document.error(["target"], f"there is no target {settings.target}: {suggest(settings.target, resolved)}")
+    _target_names(document, ["target"], settings.target, settings)
     cameras = _cameras(document, ["cameras"], settings.cameras)
     models = {}
     for name in settings.models | found:
@@ -81,7 +106,33 @@ def resolve(document: Document) -> Registry:
             document, ("models", name, "onnx"), entry.onnx, settings.openpilot_url
         )
         models[name] = _model(document, name, entry, components, cameras, settings)
-    return Registry(document.path.parent, settings, resolved, models)
+    return Registry(document.path.parent, settings, resolved, models, models)
+
+
+def _type_extras(document: Document) -> None:
+    """No schema tells which values of `catalog.extra` are numbers, so their quotes do."""
+
+    def inside(value: Any, *keys: str) -> dict[str, Any]:
+        for key in keys:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value if isinstance(value, dict) else {}
+
+    data = document.data
+    for entry in (*inside(data, "models").values(), inside(data, "staged", "each"), inside(data, "defaults")):
+        if extra := inside(entry, "catalog", "extra"):
+            entry["catalog"]["extra"] = document.with_numbers(extra)
+
+
+def _listed(names: str | tuple[str, ...]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _target_names(document: Document, where: Where, names: schema.Names, settings: schema.Root) -> tuple[str, ...]:
+    known = targets.BUILT_IN | settings.targets
+    for index, name in enumerate(_listed(names)):
+        if name not in known:
+            raise document.error((*where, index), f"there is no target {name}: {suggest(name, known)}")
+    return tuple(_listed(names))
 
 
 def _check_case(document: Document, section: str, names: Iterable[str]) -> None:
@@ -121,7 +172,8 @@ def _model(
         raise document.error((*where, "footage"), "only a model with `cameras` has a warp to take it, and no `network`")
     footage = (entry.footage or settings.footage) if cameras else None
     path = sources.resolve_path(document.path.parent, footage) if footage else None
-    return RegistryModel(name, entry, components, cameras, model_size, rule, slices, formats, rules, path)
+    only_for = _target_names(document, (*where, "targets"), entry.targets or (), settings)
+    return RegistryModel(name, entry, components, cameras, model_size, rule, slices, formats, rules, path, only_for)
 
 
 def _size(document: Document, where: Where, text: str) -> Size:

@@ -41,6 +41,7 @@ Error = Annotated[float, Meta(ge=0, le=1e12, description="a number of 0 or more"
 Number = Annotated[float, Meta(ge=-1e30, le=1e30, description="a number")]
 Range = Annotated[tuple[Number, Number], Meta(description="the least and the most, as in [0.1, 80]")]
 Bounds = Annotated[tuple[int | None, int | None], Meta(description="a start and a stop, as in [0, 990] or [-2, null]")]
+Names = Name | Annotated[tuple[Name, ...], Meta(min_length=1, description="a list of one or more names")]
 Exports = Name | dict[Name, Any] | tuple[Name | dict[Name, Any], ...]  # each format has a schema of its own
 
 
@@ -99,17 +100,20 @@ class Listing(Entry, frozen=True):
     artifact_format: Text | None = None
     generation: Count | None = None  # this and the overrides are sunnypilot's
     overrides: dict[Text, Text] = {}
+    extra: dict[Text, Any] = {}  # any other key of the fork's entry; loading gives these values their JSON types
 
 
 class ModelEntry(Entry, frozen=True):
     onnx: Text | Onnx | None = None  # only a staged model may leave this out
     catalog: Listing = Listing()
+    targets: Names | None = None
     on_demand: bool = False
     cameras: Size | tuple[Size, ...] | None = None
     model_size: Size | None = None
     split: Split = Split()
     container: Container = "plain"
     exports: Exports = ()
+    exports_only: bool = False
     behavior_version: Text | None = None
     fused: bool = False
     limits: Limits = Limits()
@@ -164,7 +168,7 @@ class Catalog(Entry, frozen=True):
 
 class Root(Entry, frozen=True):
     version: Count
-    target: Name = "cpu"
+    target: Names = "cpu"
     cameras: Size | tuple[Size, ...] = ("1928x1208", "1344x760")
     split: Split = Split()
     cache: Cache = Cache()

@@ -42,7 +42,7 @@ class Verifier(contextlib.ExitStack):
 
     def verdict(self, folder: Path, model: RegistryModel | None) -> Verdict:
         if model and not folder.exists():
-            is_other = self._registry and self._target and self._target.name != self._registry.target_name(None)
+            is_other = self._registry and self._target and [self._target.name] != self._registry.target_names()
             variables = Variables(target=self._target.name if self._target and is_other else None)
             return Verdict((f"it has no release: run {variables.command(f'release:{model.name}')}",))
         problems: list[str] = []
