@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from modelkiln_runtime.format.manifest import unit_file
 from stages.protocol.capabilities import PROVIDERS, WITHOUT
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.sharing import Cluster, key_of, machine
@@ -39,7 +40,7 @@ def test_provisional_outputs_are_not_cached_pushed_or_fresh(tmp_path, place):
             (cluster := stack.enter_context(Cluster(tmp_path))).join(kiln, arguments=("target=car", "-n", "1"))
             arguments.append(cluster.variable)
         assert "the compiler timed out; the next build runs this step again" in kiln.run(*arguments).output
-        assert (kiln.build("m", "car") / "network.pkl").stat().st_size
+        assert (kiln.build("m", "car") / unit_file("network")).stat().st_size
         assert "the compiler timed out" in kiln.run("why", COMPILE).output
         assert kiln.run(*arguments).built == {COMPILE}
     assert len([*tmp_path.rglob(f"steps/{key_of(kiln, 'prepare:m:network', 'car')}")]) == 2
