@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import WrongValues
 from ..format.interface import Interface
-from ..format.quantities import Quantity, SliceError, quantity
+from ..format.quantities import REST, Quantity, SliceError, quantity
 from ..run.samples import Array
 
 Sliced = Mapping[str, Interface]  # for each output, the component whose slices divide it
@@ -78,4 +78,4 @@ def slices_of(output: str, interface: Interface | None, size: int) -> Iterator[t
         rest[span] = False
         yield prefix + name, places[span]
     if rest.any():
-        yield prefix + (whole if rest.all() else f"the rest of {whole}"), places[rest]
+        yield prefix + (whole if rest.all() else REST + whole), places[rest]

@@ -12,6 +12,7 @@ from ..files import file_sha256
 from . import records
 from .families import MAX_FRAME_SKIP, FamilyTraits, wire
 from .interface import MAX_ELEMENTS, Interface, TensorSpec, check_slices
+from .quantities import is_control
 from .signature import Signature, fused_signature, network_signature, warp_signature
 from .toolchain import Toolchain
 
@@ -20,6 +21,7 @@ MEASUREMENTS = "measurements.json"
 ON_DEVICE = "on_device"  # its key for the passes of a cross-build
 FORMAT_VERSION = 1
 MAX_BYTES = 4 << 20
+PARITY_OF = "parity of "  # with a slice's name, the check in `not_made` for values that parity says little about
 _MAX_RANK = 32
 
 
@@ -113,6 +115,17 @@ class Manifest(FamilyTraits):
             for name, entry in self.files.items()
             for piece, blob in (entry.pieces(name) | entry.index).items()
         }
+
+
+def unchecked_controls(manifest: Manifest) -> list[str]:
+    """Names the values that steer or brake and could not be checked. Only a driving model has any."""
+    entries: list[UnitEntry | ExportEntry] = [*manifest.every_unit().values(), *manifest.exports.values()]
+    checks = [check for entry in entries for check in entry.checks.not_made]
+    names = [check.removeprefix(PARITY_OF) for check in checks if check.startswith(PARITY_OF)]
+    # An earlier release let one tolerance for the whole model loosen the controls too.
+    if any(entry.checks.tolerance.keys() & {"atol", "rtol"} for entry in entries):
+        names += [name for each in manifest.interfaces.values() for name in each.spans() or [each.main_output]]
+    return sorted({name.rpartition("/")[2] for name in names if is_control(name)}) if manifest.driving else []
 
 
 def bundled_name(export: str, unit: str) -> str:

@@ -25,6 +25,10 @@ DISTRIBUTIONS: dict[str, tuple[int, ...]] = {
 MIXTURES = {("plan", 4955): (5, 1), ("lead", 102): (2, 3)}  # by name and width: hypotheses, selections
 PLAN_SECONDS = tuple(10 * (point / 32) ** 2 for point in range(33))
 LINE_METRES = tuple(192 * (point / 32) ** 2 for point in range(33))
+# These slices are only drawn or logged. All else that a driving model gives may steer or brake, now or through its
+# history, so a slice that we have never met counts as a control.
+_ONLY_SHOWN = ("lane_lines", "lane_lines_prob", "road_edges", "desire_pred", "sim_pose")
+REST = "the rest of "  # begins the name of those values of an output that no slice covers
 
 Meaning = tuple[str, str]  # a name and a unit
 
@@ -80,6 +84,15 @@ class Quantity:
 
     def amount(self, value: float, digits: int = 3) -> str:
         return f"{value:.{digits}g} {self.unit}".rstrip()
+
+
+def is_control(name: str) -> bool:
+    """Whether a driving model's slice, or its output that has no slices, may steer or brake.
+
+    The name may begin with its component, as in `policy/plan`.
+    """
+    name = name.rpartition("/")[2]
+    return name not in _ONLY_SHOWN and not name.startswith(REST)
 
 
 def quantity(interface: Interface, output: str, index: int) -> Quantity:

@@ -10,8 +10,8 @@ from modelkiln_runtime.check.expected import write
 from modelkiln_runtime.check.parity import Case, Sliced
 from modelkiln_runtime.comma import state as comma
 from modelkiln_runtime.errors import KilnError, WrongValues, first_line
-from modelkiln_runtime.format.manifest import Checks
-from modelkiln_runtime.format.quantities import SliceError
+from modelkiln_runtime.format.manifest import PARITY_OF, Checks
+from modelkiln_runtime.format.quantities import SliceError, is_control
 from modelkiln_runtime.format.toolchain import STAND_IN
 from modelkiln_runtime.run import buffers, host, samples
 from modelkiln_runtime.run.samples import Array
@@ -131,9 +131,10 @@ class UnitChecks:
             return call.outputs | {name: call.changed.get(name, inputs[name]) for name in updated}
 
         self._errors = parity.check(run, sliced, expectations, tolerance)
-        self.passed += ["parity", "responds"]
-        if names := parity.too_noisy(sliced, tolerance.judged(expectations.samples), tolerance):
-            self.not_made |= {f"parity of {name}": _TOO_NOISY for name in names}
+        names = parity.too_noisy(sliced, tolerance.judged(expectations.samples), tolerance)
+        self.passed += ["responds"] if any(map(is_control, names)) else ["parity", "responds"]
+        if names:
+            self.not_made |= {PARITY_OF + name: _TOO_NOISY for name in names}
             channel.note(f"parity says little about {', '.join(names)}: {_TOO_NOISY}")
         self._sources, self._overrides = expectations.sources, tolerance.overrides
         for sample in tolerance.judged(expectations.selftest):

@@ -161,4 +161,5 @@ def test_a_model_whose_own_rounding_drowns_a_slice_is_released_with_that_said(ki
     write_graph(kiln.folder / "m.onnx", text, {"large": np.float16(1000)}, slices)
     result = kiln.registry({"m": {"onnx": "m.onnx", "input_ranges": {"x": [-1, 1]}}}).run()
     assert "parity says little about drowned: " in result.output
-    assert list(kiln.manifest("m")["units"]["network"]["checks"]["not_made"]) == ["parity of drowned"]
+    checks = kiln.manifest("m")["units"]["network"]["checks"]
+    assert list(checks["not_made"]) == ["parity of drowned"] and "parity" not in checks["passed"]
