@@ -34,6 +34,6 @@ def test_a_plain_network_has_no_controls():
 
 
 def test_a_tolerance_that_loosened_the_whole_model_left_its_controls_unchecked():
-    names = manifest.unchecked_controls(stored("cpu/echo", "policy", tolerance={"atol": 0.05, "rtol": 0.03}))
+    names = manifest.unchecked_controls(stored("cpu/iqwarp", "policy", tolerance={"atol": 0.05, "rtol": 0.03}))
     assert "plan" in names and "lane_lines" not in names
-    assert not manifest.unchecked_controls(stored("cpu/echo", "policy", tolerance={"lane_lines.atol": 0.05}))
+    assert not manifest.unchecked_controls(stored("cpu/iqwarp", "policy", tolerance={"lane_lines.atol": 0.05}))
