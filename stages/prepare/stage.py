@@ -1,6 +1,7 @@
 """prepare:<model>:<component>: rewrites a normalised graph for the kind of device, and takes it apart."""
 
 import copy
+import gc
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -66,5 +67,6 @@ def run(params: Prepare, context: Context) -> None:
         proto = prepare(model, folder, folder := params.prepared.path, params.kind)
     else:
         proto = editing.serialize(model)
-    del model  # it may hold weights
+    del model
+    gc.collect()  # its nodes refer to each other, and it holds any weights that the file had in Constant nodes
     take_apart(proto, folder, signature, params.normalized.read_early.read(), params.parts.path)
