@@ -11,7 +11,7 @@ from .format.passes import read_passes
 from .format.release import Release
 from .lock import LOCK
 from .run import compatibility
-from .run.models import DrivingModel, MonitoringModel, Network
+from .run.models import DrivingModel, MonitoringModel, NetworkModel
 from .run.unit import Unit
 from .run.unpacking import units_in
 
@@ -23,7 +23,7 @@ def load(
     check_tinygrad: bool = True,
     zeros: tuple[str, ...] = (),
     allow_unverified: bool = False,
-) -> DrivingModel | MonitoringModel | Network:
+) -> DrivingModel | MonitoringModel | NetworkModel:
     """Loads the release in `folder`, for frames of the size `camera`.
 
     `check_tinygrad=False` accepts a tinygrad with another fingerprint, and relies on the selftest alone.
@@ -48,7 +48,7 @@ def load(
         sizes = {warp_unit(size): (size, wiring.model_size) for size in manifest.cameras}
         if quickest := _cuda_graphs():
             units = {name: quickest(unit, sizes.get(name)) for name, unit in units.items()}
-    kind = DrivingModel if wiring.driving else MonitoringModel if wiring.monitoring else Network
+    kind = DrivingModel if wiring.driving else MonitoringModel if wiring.monitoring else NetworkModel
     return kind(manifest, wiring, units, units.get(warp or ""), zeros)
 
 

@@ -88,7 +88,7 @@ class LoadedModel:
         return self._bound_warp
 
 
-class Network(LoadedModel):
+class NetworkModel(LoadedModel):
     def run(self, /, **inputs: Any) -> Parsed:
         """The outputs by their ONNX names, and parsed slices where the network has any."""
         ((name, component),) = self.components.items()

@@ -7,7 +7,7 @@ import msgspec
 
 from pipeline.commands.parser import JSON, CommandArgument, Options, UsageError, command, flag
 from pipeline.display.as_json import print_json
-from pipeline.matrix.checks import CHECKS, Findings, Trial
+from pipeline.matrix.checks import CHECKS, MatrixRow, Trial
 from pipeline.registry.targets import BUILT_IN
 from pipeline.target.target import Target
 from pipeline.text import suggest
@@ -40,7 +40,7 @@ def _line(first: str, width: int, cells: list[str]) -> str:
     return "  ".join([first.ljust(width), *(cell.ljust(max(map(len, CHECKS))) for cell in cells)]).rstrip()
 
 
-def _cells(row: Findings) -> list[str]:
+def _cells(row: MatrixRow) -> list[str]:
     cells = ["-" if check not in row.problems else "no" if row.problems[check] else "yes" for check in CHECKS]
     if (stock := row.stock) and (ours := row.new_weights):
         ratios = stock.seconds / ours.seconds, stock.cpu_seconds / ours.cpu_seconds
@@ -48,5 +48,5 @@ def _cells(row: Findings) -> list[str]:
     return cells
 
 
-def _reasons(row: Findings) -> list[str]:
+def _reasons(row: MatrixRow) -> list[str]:
     return [f"  {check}: {problem}" for check, problem in row.problems.items() if problem]

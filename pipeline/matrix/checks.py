@@ -54,7 +54,7 @@ class Cost:
 
 
 @dataclass
-class Findings:
+class MatrixRow:
     tinygrad: str
     problems: dict[str, str | None] = field(default_factory=dict)  # a check that could not run is left out
     stock: Cost | None = None  # the cost of compiling a full-size vision model
@@ -72,8 +72,8 @@ class Trial:
         self._target, self._folder, self._tinygrad = target, folder, target.tinygrad
         self._paths = Paths(folder / "first", target.name)
 
-    def row(self, speed: bool) -> Findings:
-        row = Findings(str(self._tinygrad))
+    def row(self, speed: bool) -> MatrixRow:
+        row = MatrixRow(str(self._tinygrad))
         row.problems["release"] = _problem_of(self._release)
         if row.works:
             checks = (self._runtime, self._relinking, self._kernel_cache, self._repeatable)
@@ -120,7 +120,7 @@ class Trial:
             if not filecmp.cmp(self._paths.build("arena").artifact(unit).path, again.path, shallow=False):
                 raise KilnError(f"compile:arena:{unit} gave other bytes the second time")
 
-    def _speed(self, row: Findings) -> None:
+    def _speed(self, row: MatrixRow) -> None:
         """The timed build starts from a plain file in a new project, with the template of another in the cache."""
         seeds = {"old": 0, "new": 1}
         models = {name: {"onnx": {"synthetic": "split", "size": "full", "seed": seed}} for name, seed in seeds.items()}

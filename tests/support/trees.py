@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.imitations import ALTERED
-from tests.support.renamed_tree import renamed
 
 RELEASES = ("0.11.0", "0.12.0", "0.13.0", "0.14.0")
 NAMES = (*RELEASES, *ALTERED)
@@ -24,7 +23,5 @@ def released(version):
 
 
 def tree(name, scratch):
-    """`name` is in `NAMES`, or is "renamed". An altered copy is made in `scratch`."""
-    if name == "renamed":
-        return renamed(scratch / name)
+    """`name` is one of `NAMES`. An altered copy is made in `scratch`."""
     return ALTERED[name](scratch / name) if name in ALTERED else released(name)
