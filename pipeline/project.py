@@ -165,10 +165,3 @@ def projects(registry: Registry, variables: Variables) -> list[Project]:
     if len(names) == 1:
         return [Project(registry, variables)]
     return [Project(registry, msgspec.structs.replace(variables, target=name)) for name in names]
-
-
-@contextlib.contextmanager
-def projects_here(variables: Variables) -> Iterator[list[Project]]:
-    """Opens the projects of the registry in this folder, and closes them afterwards."""
-    with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(project) for project in projects(load(Path.cwd()), variables)]

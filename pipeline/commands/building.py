@@ -1,14 +1,20 @@
 """The commands that doit carries out: run and list. They take doit's own options."""
 
+import contextlib
 import re
+import sys
 from argparse import SUPPRESS
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
+
 from modelkiln_runtime.errors import KilnError
 from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, command, flag, tasks
 from pipeline.commands.table import COMMANDS
+from pipeline.commands.targets import ChosenTargets
 from pipeline.commands.users_tasks import chosen_words, users_tasks
+from pipeline.display.choice import progress_span
 from pipeline.project import Project
 from pipeline.tasks.listing import print_tasks
 from pipeline.tasks.run import run_steps
@@ -80,14 +86,44 @@ def run(options: Options) -> int:
         return users.run(words, options.task_words, settings)
     if dodo:
         settings = {name: value for name, value in dodo.settings().items() if name in _FOR_STEPS} | settings
-    with Project.here(options.variables) as project:
-        _refuse_misspelt_command(project, words, dodo.tasks if dodo else ())
+    with ChosenTargets(options.variables) as targets:
+        _refuse_misspelt_command(targets.projects, words, dodo.tasks if dodo else ())
+        if targets.are_several:
+            return _run_each(targets, words, settings)
+        ((project, words),) = targets.shares(words)
         return run_steps(project, words, settings)
 
 
-def _refuse_misspelt_command(project: Project, names: Sequence[str], users: Iterable[str]) -> None:
-    if names and re.fullmatch(r"[\w-]+", word := names[0]) and word not in project.registry.models:
-        kinds = dict.fromkeys(step.kind for step in project.plan.steps.values())
+def _run_each(targets: ChosenTargets, words: Sequence[str], settings: dict[str, Any]) -> int:
+    """Builds the targets in turn. With `--continue`, one that fails or has no device does not hold up the next."""
+    count, span, status = len(targets.shares(words)), progress_span(targets.projects[0].variables), 0
+    if settings.get("reporter") == "json":  # doit would print a document for each target
+        targets.only(words)
+    with contextlib.ExitStack() as stack:
+        file = settings.get("outfile")
+        stream = stack.enter_context(open(file, "w", encoding="utf-8")) if file else sys.stdout
+        for index, (project, own) in enumerate(targets.each(words)):
+            if span:  # each target has its part of the range, and after a failure the last stops short of the end
+                low, high = (span[0] + (span[1] - span[0]) * at / count for at in (index, index + 1 - 0.01 * status))
+                part = f"{low}:{span[1] if index + 1 == count and not status else high}"
+                project.variables = msgspec.structs.replace(project.variables, progress_range=part)
+            elif settings.get("reporter", "console") in ("console", "executed-only"):
+                print(f"[{project.target.name}]", file=stream, flush=True)
+            try:
+                status |= run_steps(project, own, settings | {"outfile": stream})
+            except KilnError as error:
+                if not settings.get("continue"):
+                    raise
+                print(f"error: {error}", file=sys.stderr, flush=True)
+                status = 1
+            if status and not settings.get("continue"):
+                break
+    return status
+
+
+def _refuse_misspelt_command(projects: Sequence[Project], names: Sequence[str], users: Iterable[str]) -> None:
+    if names and re.fullmatch(r"[\w-]+", word := names[0]) and word not in projects[0].registry.all_models:
+        kinds = dict.fromkeys(step.kind for project in projects for step in project.plan.steps.values())
         if word in COMMANDS:
             raise KilnError(f"{word} is a command, so it comes before any option")
         if kinds and word not in kinds:
@@ -97,5 +133,5 @@ def _refuse_misspelt_command(project: Project, names: Sequence[str], users: Iter
 @command(tasks("the groups"), *_LIST, variables=ALL_VARIABLES)
 def list_tasks(options: Options) -> int:
     users_tasks(options, ["*"])  # refuses a task that has one of our names
-    with Project.here(options.variables) as project:
-        return print_tasks(project, options.tasks, _given(options, _LIST), options.dodo)
+    with ChosenTargets(options.variables) as targets:
+        return print_tasks(targets.projects, options.tasks, _given(options, _LIST), options.dodo)

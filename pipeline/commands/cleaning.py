@@ -5,13 +5,15 @@ import io
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from pipeline import dead_outputs, own_files
 from pipeline.cache import eviction
 from pipeline.cache.local import default_folder
 from pipeline.commands.parser import ALL_VARIABLES, JSON, CommandArgument, Options, UsageError, command, flag, tasks
+from pipeline.commands.targets import ChosenTargets
 from pipeline.commands.users_tasks import users_tasks
 from pipeline.dead_outputs import Written
 from pipeline.display.as_json import print_json
@@ -53,18 +55,26 @@ def clean(options: Options) -> int:
         if theirs:
             with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
                 users.execute("clean", theirs, settings)
-    cleaned = _clean_steps(options, names) if names or not options.tasks else []
-    if options.json:
-        print_json(cleaned=cleaned, dry_run=options.dry_run)
-    elif cleaned or not users:
-        verb = "would clean" if options.dry_run else "cleaned"
-        print("\n".join(f"{verb} {inert(name)}" for name in cleaned) or "nothing to clean")
+    if options.tasks and not names:  # only the user's own tasks were named
+        if options.json:
+            print_json(cleaned=[], dry_run=options.dry_run)
+        return 0
+    with ChosenTargets(options.variables) as targets:
+        # A target that has no model left may still have outputs to prune.
+        shares = targets.shares(names, everything=True) if names else [(each, []) for each in targets.projects]
+        for project, words in targets.in_turn(shares, headings=not options.json):
+            cleaned = _clean_steps(options, project, words)
+            if options.json:
+                targets.answer(project, cleaned=cleaned, dry_run=options.dry_run)
+            elif cleaned or not users:
+                verb = "would clean" if options.dry_run else "cleaned"
+                print("\n".join(f"{verb} {inert(name)}" for name in cleaned) or "nothing to clean")
     return 0
 
 
-def _clean_steps(options: Options, names: Sequence[str]) -> list[str]:
+def _clean_steps(options: Options, project: Project, names: Sequence[str]) -> list[str]:
     cleaned = []
-    with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
+    with exclusive(project, Lines(project.paths, sys.stderr)):
         staged = dead_outputs.StagedFiles(project)
         for name, written in list(_dead(project) if options.prune else _chosen(project, names, options.clean_dep)):
             if held := next((path for path, _ in written if staged.is_within(path)), None):
@@ -113,16 +123,24 @@ def forget(options: Options) -> int:
         users.ours_behind(words)
         with contextlib.redirect_stdout(io.StringIO()):
             users.execute("forget", theirs, {})
-    names = [*(_forget_steps(options, words) if words else ()), *theirs]
-    if options.json:
-        print_json(forgotten=names)
-    else:
-        print(*(f"forgot {name}" for name in names), sep="\n")
+
+    def say(names: list[str], as_json: Callable[..., None]) -> None:
+        if options.json:
+            as_json(forgotten=names)
+        else:
+            print(*(f"forgot {name}" for name in names), sep="\n")
+
+    if not words:
+        say(theirs, print_json)
+        return 0
+    with ChosenTargets(options.variables) as targets:
+        for project, own in targets.in_turn(targets.shares(words, everything=True), headings=not options.json):
+            say([*_forget_steps(project, own), *theirs], partial(targets.answer, project))
     return 0
 
 
-def _forget_steps(options: Options, words: Sequence[str]) -> list[str]:
-    with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stderr)):
+def _forget_steps(project: Project, words: Sequence[str]) -> list[str]:
+    with exclusive(project, Lines(project.paths, sys.stderr)):
         names = [step.name for step in project.plan.select(words, everything=True).steps]
         for path in map(project.paths.receipt, names):
             past = receipts.read(path)

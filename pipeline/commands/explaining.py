@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pipeline.cache import settings
 from pipeline.commands.parser import ALL_VARIABLES, JSON, CommandArgument, Options, UsageError, command, flag, tasks
+from pipeline.commands.targets import ChosenTargets
 from pipeline.commands.users_tasks import chosen_steps, chosen_words, users_tasks
 from pipeline.display import terminal
 from pipeline.display.as_json import print_json
@@ -27,9 +28,15 @@ _SHORT_WIDTH = 6
 
 @command(tasks(), JSON, flag("--check", help="exit with 1 unless every step is fresh"), variables=ALL_VARIABLES)
 def status(options: Options) -> int:
-    with Project.here(options.variables) as project:
-        selection = project.plan.select(chosen_steps(options, options.tasks), options.variables.all)
-        statuses = survey(project, selection.steps)
+    with ChosenTargets(options.variables) as targets:
+        fresh = [_status(options, targets, *each) for each in targets.each(chosen_steps(options, options.tasks))]
+    return int(options.check and not all(fresh))
+
+
+def _status(options: Options, targets: ChosenTargets, project: Project, words: Sequence[str]) -> bool:
+    """Shows one target, and returns whether all of it is fresh."""
+    selection, target = project.plan.select(words, options.variables.all), project.target.name
+    statuses = survey(project, selection.steps)
     cells: dict[str, dict[str, list[Status]]] = {}
     for name, status in statuses.items():
         step = project.plan.steps[name]
@@ -38,14 +45,14 @@ def status(options: Options) -> int:
     counts = collections.Counter(status.state for status in statuses.values())
     fresh = counts.keys() <= {Status.FRESH}
     if options.json:
-        print_json(target=project.target.name, fresh=fresh, models=rows, on_demand=selection.skipped, steps=statuses)
+        targets.answer(project, target=target, fresh=fresh, models=rows, on_demand=selection.skipped, steps=statuses)
     else:
-        print(*_table(project.target.name, rows, selection.skipped), sep="\n")
+        print(*_table(target, rows, selection.skipped), sep="\n")
         tally = ", ".join(f"{counts[state]} {state}" for state in Status if counts[state])
         advice = f" ({options.variables.command('why')} gives the causes)" if counts[Status.STALE] else ""
         print(f"steps: {tally or 'none'}{advice}")
         print_causes({name: each for name, each in statuses.items() if each.state is Status.FAILED})
-    return int(options.check and not fresh)
+    return fresh
 
 
 def _kinds(rows: Iterable[Row]) -> list[str]:
@@ -87,19 +94,23 @@ def why(options: Options) -> int:
     if users and len(options.tasks) == 1 and options.tasks[0] in options.dodo.tasks and not options.json:
         users.execute("info", options.tasks, {})
         return 0
-    with Project.here(options.variables) as project:
-        statuses = survey(
-            project, project.plan.select(chosen_steps(options, options.tasks), options.variables.all).steps
-        )
+    with ChosenTargets(options.variables) as targets:
+        for project, words in targets.each(chosen_steps(options, options.tasks), headings=not options.json):
+            _why(options, targets, project, words)
+    return 0
+
+
+def _why(options: Options, targets: ChosenTargets, project: Project, words: Sequence[str]) -> None:
+    statuses = survey(project, project.plan.select(words, options.variables.all).steps)
     state = worst([Status.FRESH, *(each.state for each in statuses.values())])
     if options.json:
-        print_json(state=state, steps={name: each for name, each in statuses.items() if each.state is not Status.FRESH})
-        return 0
+        not_fresh = {name: each for name, each in statuses.items() if each.state is not Status.FRESH}
+        targets.answer(project, state=state, steps=not_fresh)
+        return
     print(f"{' '.join(options.tasks) or 'release'}: {paint(state, state)}")
     print_causes(statuses)
     if waiting := sum(each.state is Status.WAITING for each in statuses.values()):
         print(f"  {counted(waiting, 'more step waits', 'more steps wait')} for the above")
-    return 0
 
 
 def print_causes(statuses: Mapping[str, StepStatus]) -> None:
@@ -130,16 +141,24 @@ _LABELS = {Action.RUN: "would run", Action.RESTORE: "would restore", Action.MAYB
 def dry_run(options: Options) -> int:
     if (jobs := options.process or cores()) < 0:
         raise UsageError("-n takes the number of steps to run at once")
-    with Project.here(options.variables) as project:
-        selection = project.plan.select(chosen_steps(options, chosen_words(options)), options.variables.all)
-        steps = project.plan.with_needs(selection.steps)
-        with _remote(project) as remote:
-            expected = forecast(project, steps, options.always_execute, remote)
+    with ChosenTargets(options.variables) as targets:
+        for project, words in targets.each(chosen_steps(options, chosen_words(options)), headings=not options.json):
+            _dry_run(options, targets, project, words, jobs)
+    return 0
+
+
+def _dry_run(options: Options, targets: ChosenTargets, project: Project, words: Sequence[str], jobs: int) -> None:
+    selection = project.plan.select(words, options.variables.all)
+    steps = project.plan.with_needs(selection.steps)
+    with _remote(project) as remote:
+        expected = forecast(project, steps, options.always_execute, remote)
     untimed, fresh = sum(each.seconds is None for each in expected.values()), len(steps) - len(expected)
     seconds = wall_seconds(project, expected, jobs)
     if options.json:
-        print_json(steps=expected, fresh=fresh, seconds=seconds, untimed=untimed, on_demand=selection.skipped)
-        return 0
+        targets.answer(
+            project, steps=expected, fresh=fresh, seconds=seconds, untimed=untimed, on_demand=selection.skipped
+        )
+        return
     for name, each in expected.items():
         took = f"  {duration(each.seconds)}" if each.seconds else ""
         print(f"{paint(_LABELS[each.action].ljust(13), each.action)} {name}{took}")
@@ -153,7 +172,6 @@ def dry_run(options: Options) -> int:
         print("no estimate: no such step has been timed for this target yet")
     if selection.skipped:
         print(wrapped(f"on demand, left out: {some_of(selection.skipped, 8)}"))
-    return 0
 
 
 @contextlib.contextmanager
@@ -185,8 +203,9 @@ _FILLS = {
     variables=ALL_VARIABLES,
 )
 def graph(options: Options) -> int:
-    with Project.here(options.variables) as project:
-        selection = project.plan.select(chosen_steps(options, options.tasks), options.variables.all)
+    with ChosenTargets(options.variables) as targets:
+        project = targets.only(words := chosen_steps(options, options.tasks))
+        selection = project.plan.select(words, options.variables.all)
         states = {name: each.state for name, each in survey(project, selection.steps).items()}
     edges = list(_direct_edges(project.plan, list(states)))
     if not options.tasks:

@@ -19,7 +19,7 @@ from pipeline.commands.parser import (
 )
 from pipeline.commands.table import COMMANDS, DODO
 from pipeline.commands.users_tasks import find_dodo
-from pipeline.plan.plan import make_plan
+from pipeline.plan.plan import make_plan, merged
 from pipeline.registry.load import load
 from pipeline.target.target import Target
 from pipeline.text import suggest
@@ -134,5 +134,6 @@ def _task_names(words: list[str]) -> Iterator[str]:
         yield from (name for name in dodo.tasks if not name.startswith("_"))
     registry = load(Path.cwd())
     variables = read_variables(words)
-    plan = make_plan(registry, Target.of(registry, variables.target), variables)
+    names = registry.target_names(variables.target)
+    plan = merged([make_plan(registry.for_target(name), Target.of(registry, name), variables) for name in names])
     yield from (*plan.groups(), *plan.steps)

@@ -36,7 +36,7 @@ from stages.protocol.params import Uses
 def doctor(options: Options) -> int:
     with contextlib.ExitStack() as stack:
         registry, servers = _registry(stack), stack.enter_context(contextlib.closing(ForkServers()))
-        names = [registry.target_name(options.variables.target)] if options.variables.target else registry.targets
+        names = registry.target_names(options.variables.target) if options.variables.target else registry.targets
         width = max(map(len, names))
         for target in (Target.of(registry, name) for name in names):
             if target.ssh:
@@ -121,7 +121,7 @@ def _registry(stack: contextlib.ExitStack) -> Registry:
 def _projects(registry: Registry, variables: Variables) -> list[Project]:
     """Opens a project for each target that this machine can build. A target that the user named must be one."""
     projects = []
-    for name in dict.fromkeys(variables.target.split(",") if variables.target else registry.targets):
+    for name in registry.target_names(variables.target) if variables.target else registry.targets:
         try:
             with Project(registry, msgspec.structs.replace(variables, target=name)) as project:
                 _say(f"{name}: {_describe(project)}")

@@ -181,7 +181,7 @@ def _pin(registry: Registry, query: Pin) -> Sources:
         if isinstance(update, Note):
             print(f"note: {update.text}", file=sys.stderr, flush=True)
 
-    launch = environment.launch(Target.of(registry), own_python=True)
+    launch = environment.launch(Target.of(registry, registry.target_names()[0]), own_python=True)
     with contextlib.closing(ForkServers()) as servers:
         pins = call(servers, launch, query, registry.settings.timeout_s, str(default_folder()), listen)
     return {component: {key: value for key, value in vars(pin).items() if value} for component, pin in pins.items()}

@@ -5,7 +5,8 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
@@ -14,6 +15,7 @@ from modelkiln_runtime.format import manifest
 from modelkiln_runtime.verify import releases_in
 from pipeline import own_files
 from pipeline.commands.parser import ALL_VARIABLES, JSON, CommandArgument, Options, UsageError, command, flag
+from pipeline.commands.targets import ChosenTargets
 from pipeline.display.as_json import print_json
 from pipeline.display.terminal import columns, wrapped
 from pipeline.display.timeline import read_timeline
@@ -31,6 +33,8 @@ from stages.protocol.messages import Note, Update
 from stages.protocol.params import File, Uses
 from stages.protocol.tools import Infer
 
+Releases = dict[str, ReleaseReader]  # by model
+
 
 @command(
     JSON,
@@ -44,15 +48,28 @@ from stages.protocol.tools import Infer
 def diff(options: Options) -> int:
     if options.old and not options.new:
         raise UsageError("give both OLD and NEW, or neither")
-    old, new = _given(options.old, options.new) if options.old else _replaced(options)
+    if options.old:
+        old, new = _given(options.old, options.new)
+        return _diff(options, old, new, [], print_json)
+    with ChosenTargets(options.variables) as targets:
+        sides = {project: _replaced(project) for project in targets.projects}
+        if not any(old for old, _ in sides.values()):
+            names = " or ".join(project.target.name for project in sides)
+            raise KilnError(f"no release of the target {names} has replaced another: name two releases to compare")
+        return max(
+            _diff(options, *sides[project], list(_stale(project, sides[project][1])), partial(targets.answer, project))
+            for project, _ in targets.each(headings=not options.json)
+        )
+
+
+def _diff(options: Options, old: Releases, new: Releases, stale: list[str], as_json: Callable[..., None]) -> int:
     models = {name: compare(old[name], new[name]) for name in old if name in new}
     removed, added = [name for name in old if name not in new], [name for name in new if name not in old]
     problems = [f"{name} {problem}" for name, comparison in models.items() for problem in comparison.problems]
     problems += [f"{name} has no new release" for name in removed]
-    stale = [] if options.old else list(_stale(options, new))
     problems += stale
     if options.json:
-        print_json(models=models, removed=removed, added=added, problems=problems)
+        as_json(models=models, removed=removed, added=added, problems=problems)
     else:
         for name, comparison in models.items():
             print(wrapped(f"{name}: {_verdict(comparison)}"), *_details(comparison), sep="\n")
@@ -68,7 +85,7 @@ def diff(options: Options) -> int:
     return int(options.check and bool(problems))
 
 
-def _given(*sides: Path) -> list[dict[str, ReleaseReader]]:
+def _given(*sides: Path) -> list[Releases]:
     old, new = ({each.name: ReleaseReader.read(each) for each in releases_in(side)} for side in sides)
     single = [(side / manifest.NAME).exists() for side in sides]
     if single[0] != single[1]:
@@ -79,20 +96,18 @@ def _given(*sides: Path) -> list[dict[str, ReleaseReader]]:
     return [old, new]
 
 
-def _replaced(options: Options) -> list[dict[str, ReleaseReader]]:
-    with Project.here(options.variables) as project:
-        paths = project.paths
-        released = [name for name in project.registry.models if os.path.isdir(paths.release(name))]
-    if not (replacing := [name for name in released if os.path.isdir(paths.replaced(name))]):
-        raise KilnError(f"no release of the target {paths.target} has replaced another: name two releases to compare")
+def _replaced(project: Project) -> tuple[Releases, Releases]:
+    paths = project.paths
+    released = [name for name in project.registry.models if os.path.isdir(paths.release(name))]
+    replacing = [name for name in released if os.path.isdir(paths.replaced(name))]
     old = {name: ReleaseReader.read(Path(paths.replaced(name))) for name in replacing}
-    return [old, {name: ReleaseReader.read(Path(paths.release(name))) for name in released}]
+    return old, {name: ReleaseReader.read(Path(paths.release(name))) for name in released}
 
 
-def _stale(options: Options, releases: dict[str, ReleaseReader]) -> Iterator[str]:
+def _stale(chosen: Project, releases: Releases) -> Iterator[str]:
     """Yields a problem for each stale release, which would otherwise pass because its newest change is not built."""
     for cross in sorted({release.manifest.toolchain.cross for release in releases.values()}):
-        with Project.here(Variables(target=options.variables.target, cross=cross)) as project:
+        with Project(chosen.registry, Variables(target=chosen.variables.target, cross=cross)) as project:
             for name, release in releases.items():
                 if release.manifest.toolchain.cross == cross and (cause := staleness(project, release.manifest)):
                     yield f"{name} is stale, so its newest change is not compared ({cause}): build it first"
@@ -168,22 +183,27 @@ def _either(old: str, new: str) -> str:
 def report(options: Options) -> int:
     if options.markdown and options.json:
         raise UsageError("give --markdown or --json, not both")
-    with Project.here(options.variables) as project:
-        target, timeline = project.target.name, read_timeline(project.paths)
-        models, releases = gather(project)
-        if options.markdown:
-            print(markdown.render(target, models), end="")
-            return 0
-        inspected = {} if options.quick else inspect(project, releases)
+    with ChosenTargets(options.variables) as targets:
+        for project, _ in targets.each():
+            _report(options, targets, project)
+    return 0
+
+
+def _report(options: Options, targets: ChosenTargets, project: Project) -> None:
+    target, timeline = project.target.name, read_timeline(project.paths)
+    models, releases = gather(project)
+    if options.markdown:
+        print(markdown.render(target, models), end="\n" * targets.are_several)
+        return
+    inspected = {} if options.quick else inspect(project, releases)
     if options.json:
         kernels = {model: {unit: each.kernels for unit, each in units.items()} for model, units in inspected.items()}
-        print_json(target=target, models=models, kernels=kernels, timeline=timeline)
-        return 0
+        targets.answer(project, target=target, models=models, kernels=kernels, timeline=timeline)
+        return
     texts = {"html": page.render(target, models, inspected, timeline), "md": markdown.render(target, models)}
     for suffix, text in texts.items():
         write_durably(path := project.paths.report(suffix), text.encode(errors="replace"))
         print(f"wrote {os.path.relpath(path)}")
-    return 0
 
 
 @command(
@@ -200,10 +220,11 @@ def report(options: Options) -> int:
 )
 def infer(options: Options) -> int:
     inputs = {name: _numbers(name, words) for name, *words in options.input}
-    with Project.here(options.variables) as project:
-        model, paths = options.model, project.paths
-        if model not in project.registry.models:
-            raise KilnError(f"there is no model {model}: {suggest(model, project.registry.models)}")
+    with ChosenTargets(options.variables) as targets:
+        if (model := options.model) not in (known := targets.projects[0].registry.all_models):
+            raise KilnError(f"there is no model {model}: {suggest(model, known)}")
+        project = targets.only([f"release:{model}"])
+        paths = project.paths
         if not os.path.exists(options.footage):
             raise KilnError(f"{options.footage} is not there: name a video, a picture or a folder")
         if not os.path.isdir(paths.release(model)):

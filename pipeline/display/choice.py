@@ -8,14 +8,12 @@ from pipeline.display import terminal
 from pipeline.display.lines import Lines
 from pipeline.execute.outcome import Observer
 from pipeline.project import Project
+from pipeline.variables import Variables
 
 
 def display_for(project: Project, stream: TextIO, jobs: int, force: bool = False) -> Observer:
-    kind, span = project.variables.progress, project.variables.progress_range
-    if span is not None and kind == "plain":
-        raise KilnError("progress_range is for JSON lines: use progress=json with it")
-    as_json = kind == "json" or span is not None
-    if not as_json and (kind == "plain" or os.environ.get("CI") or not terminal.is_terminal(stream)):
+    kind, span = project.variables.progress, progress_span(project.variables)
+    if not span and (kind == "plain" or os.environ.get("CI") or not terminal.is_terminal(stream)):
         return Lines(project.paths, stream)
     # A plain run with nothing to do is spared these imports.
     from pipeline.display.events import Events
@@ -23,12 +21,17 @@ def display_for(project: Project, stream: TextIO, jobs: int, force: bool = False
     from pipeline.display.progress import Estimate
 
     progress = Estimate(project, jobs, force)
-    if as_json:
-        return Events(project.paths, stream, progress, (0.0, 1.0) if span is None else _span(span))
+    if span:
+        return Events(project.paths, stream, progress, span)
     return Live(project.paths, stream, progress)
 
 
-def _span(text: str) -> tuple[float, float]:
+def progress_span(variables: Variables) -> tuple[float, float] | None:
+    """Returns the range of the fraction in JSON progress, or None if the progress is for people."""
+    if (text := variables.progress_range) is None:
+        return (0.0, 1.0) if variables.progress == "json" else None
+    if variables.progress == "plain":
+        raise KilnError("progress_range is for JSON lines: use progress=json with it")
     try:
         low, high = map(float, text.split(":"))
     except ValueError:

@@ -110,6 +110,13 @@ def make_plan(registry: Registry, target: Target, variables: Variables) -> Plan:
     return Plan(steps, needs, on_demand, None if variables.shard is None else Shard.parse(variables.shard))
 
 
+def merged(plans: Sequence[Plan]) -> Plan:
+    """Returns one plan with the names of all these, for listing and choosing. Its steps are not to be run."""
+    steps = {name: step for plan in plans for name, step in plan.steps.items()}
+    needs = {name: list(dict.fromkeys(need for plan in plans for need in plan.needs.get(name, ()))) for name in steps}
+    return Plan(steps, needs, frozenset().union(*(plan.on_demand for plan in plans)), plans[0].shard)
+
+
 def _matching(pattern: str, names: dict[str, list[str]]) -> list[str]:
     if not names:
         raise KilnError(f"there is nothing to do for {pattern}: the registry has no models")

@@ -8,6 +8,7 @@ from typing import Any
 from doit.cmd_list import List
 from doit.task import Task
 
+from pipeline.plan.plan import merged
 from pipeline.project import Project
 from pipeline.tasks.dodo import Dodo
 from pipeline.tasks.loader import NO_DATABASE, Loader, params_of
@@ -29,10 +30,14 @@ _PURPOSES = {
 }
 
 
-def print_tasks(project: Project, names: Sequence[str], settings: Mapping[str, Any], dodo: Dodo | None) -> int:
+def print_tasks(
+    projects: Sequence[Project], names: Sequence[str], settings: Mapping[str, Any], dodo: Dodo | None
+) -> int:
     """`settings` are those of doit's `list`, under doit's names."""
-    plan, groups = project.plan, project.plan.groups()
-    fresh = {name for name, step in plan.steps.items() if settings.get("status") and project.is_fresh(step)}
+    plan = merged([project.plan for project in projects])
+    groups, fresh = plan.groups(), set(plan.steps)
+    for project in projects if settings.get("status") else ():
+        fresh -= {name for name, step in project.plan.steps.items() if not project.is_fresh(step)}
 
     def task_of(name: str) -> Task:
         members, kind = groups.get(name, [name]), name.partition(":")[0]

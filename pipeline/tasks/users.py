@@ -21,9 +21,9 @@ from doit.task import Task
 
 from modelkiln import packages
 from modelkiln_runtime.errors import KilnError
-from pipeline.plan.plan import Plan
-from pipeline.project import Project
-from pipeline.registry.load import NAME
+from pipeline.plan.plan import Plan, merged
+from pipeline.project import projects
+from pipeline.registry.load import NAME, load
 from pipeline.tasks.dodo import Dodo
 from pipeline.tasks.loader import Loader, params_of
 from pipeline.variables import Variables
@@ -37,14 +37,15 @@ _COMMANDS = {command.get_name(): command for command in DoitMain.DOIT_CMDS}
 class UserTasks:
     def __init__(self, dodo: Dodo, variables: Variables) -> None:
         self._dodo, self._variables, self._folder = dodo, variables, os.getcwd()
-        self._plan = Plan({}, {}, frozenset())
-        if os.path.exists(NAME):  # one of the tasks may be there to write it
-            with Project.here(variables) as project:
-                self._plan = project.plan
+        plans = []
+        for project in projects(load(Path.cwd()), variables) if os.path.exists(NAME) else ():  # a task may write it
+            with project:
+                plans.append(project.plan)
+        self._plan = merged(plans or [Plan({}, {}, frozenset())])
         self._names = dict.fromkeys([*self._plan.groups(), *self._plan.steps])
         if taken := next((name for name in dodo.tasks if name in self._names), None):
             raise KilnError(f"dodo.py has a task {taken}, and so has modelkiln: rename yours")
-        steps = [step for step in self._plan.steps.values() if not step.on_request]
+        steps = [step for plan in plans for step in plan.steps.values() if not step.on_request]
         makers = {path: step.name for step in steps for path in step.outputs.values()}
         self._needs = {name: list(self._needs_of(task, makers)) for name, task in dodo.tasks.items()}
 
