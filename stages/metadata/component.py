@@ -45,7 +45,7 @@ def run(params: ReadComponent, context: Context) -> None:
     )
     fixed = {name: spec.shape for name, spec in interface.inputs.items()}
     restated = normalized(params.onnx.path, fixed)
-    gc.collect()  # the graph that was edited holds any weights that the file has in Constant nodes
+    gc.collect(1)  # the graph that was edited holds any weights that the file has in Constant nodes
     read_early = operators.read_early(node.op_type for node in onnx_graph.nodes(restated.graph))
     _check_inputs(restated.graph, params.onnx.path, read_early)
     bounds = _index_bounds(model.graph)

@@ -68,5 +68,5 @@ def run(params: Prepare, context: Context) -> None:
     else:
         proto = editing.serialize(model)
     del model
-    gc.collect()  # its nodes refer to each other, and it holds any weights that the file had in Constant nodes
+    gc.collect(1)  # its nodes refer to each other, and it holds any weights that the file had in Constant nodes
     take_apart(proto, folder, signature, params.normalized.read_early.read(), params.parts.path)
