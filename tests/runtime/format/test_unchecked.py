@@ -7,7 +7,7 @@ import pytest
 
 from modelkiln_runtime.format import manifest
 
-STORED = Path(__file__).parents[2] / "format_1_project/releases"
+STORED = Path(__file__).parents[2] / "format_1_published"
 
 
 def stored(model, unit, **checks):
@@ -26,14 +26,17 @@ def stored(model, unit, **checks):
     ],
 )
 def test_only_what_steers_or_brakes_is_named(not_made, controls):
-    assert manifest.unchecked_controls(stored("cpu/echo", "policy", not_made=dict.fromkeys(not_made, ""))) == controls
+    assert (
+        manifest.unchecked_controls(stored("releases/v26", "supercombo", not_made=dict.fromkeys(not_made, "")))
+        == controls
+    )
 
 
 def test_a_plain_network_has_no_controls():
-    assert not manifest.unchecked_controls(stored("opencl/conv", "network", not_made={"parity of plan": ""}))
+    assert not manifest.unchecked_controls(stored("cross/release/crossed", "network", not_made={"parity of plan": ""}))
 
 
 def test_a_tolerance_that_loosened_the_whole_model_left_its_controls_unchecked():
-    names = manifest.unchecked_controls(stored("cpu/iqwarp", "policy", tolerance={"atol": 0.05, "rtol": 0.03}))
+    names = manifest.unchecked_controls(stored("releases/v26", "supercombo", tolerance={"atol": 0.05, "rtol": 0.03}))
     assert "plan" in names and "lane_lines" not in names
-    assert not manifest.unchecked_controls(stored("cpu/iqwarp", "policy", tolerance={"lane_lines.atol": 0.05}))
+    assert not manifest.unchecked_controls(stored("releases/v26", "supercombo", tolerance={"lane_lines.atol": 0.05}))
