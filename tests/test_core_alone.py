@@ -11,7 +11,7 @@ from stages.protocol.code import PACKAGES, WINGS
 from tests.support import public_names, renamed_tree
 from tests.support.devices import needs_opencl
 from tests.support.exporting import echo_entry
-from tests.support.kiln import ROOT
+from tests.support.kiln import ROOT, TINY
 from tests.support.layouts import SPTG, openpilot
 from tests.support.ssh_device import Device, bare_python
 from tests.test_layers import imports_of
@@ -110,6 +110,14 @@ def test_an_export_that_needs_a_wing_is_refused_before_any_compile(kiln, core_on
     assert result.failed == {f"metadata:{name}:capabilities" for name in models}
     assert all(f"needs the capability `{name}`" in result.output for name in models)
     assert not [task for task in result.ran if task.startswith("compile")]
+
+
+@pytest.mark.slow
+@needs_opencl
+def test_thneed_is_refused_too(kiln, core_only):
+    kiln.registry({"m": TINY | {"exports": ["thneed"]}}, target="opencl", targets={"opencl": core_only})
+    result = kiln.fail("export")
+    assert result.failed == {"metadata:m:capabilities"} and "needs the capability `thneed`" in result.output
 
 
 def test_a_feature_that_needs_the_fast_folder_says_so(kiln, core_only, plain_tinygrad):
