@@ -31,6 +31,8 @@ def main(arguments: Sequence[str] | None = None, dodo: str | None = DODO) -> int
     try:
         given = list(sys.argv[1:] if arguments is None else arguments)
         words = enter_directory(given)
+        if words == ["--version"]:
+            return _print_versions()
         return _dispatch(words, dodo if words == given else DODO)
     except KilnError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -44,6 +46,17 @@ def main(arguments: Sequence[str] | None = None, dodo: str | None = DODO) -> int
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return INTERRUPTED
+
+
+def _print_versions() -> int:
+    from importlib import metadata  # it is slow to import
+
+    for package in ("modelkiln", "tinygrad"):
+        try:
+            print(package, metadata.version(package))
+        except metadata.PackageNotFoundError:
+            print(package, "is not installed")
+    return 0
 
 
 def _dispatch(words: list[str], dodo_file: str | None) -> int:

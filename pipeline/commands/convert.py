@@ -2,10 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import export_manifest, manifest, parts, records
@@ -14,19 +13,15 @@ from modelkiln_runtime.format.manifest import Blob, FileEntry
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline.commands import one_model
+from pipeline.commands.pairs import SET, pairs, texts_of, values_of
 from pipeline.commands.parser import CommandArgument, Options, UsageError, command, flag
 from pipeline.project import Project
 from pipeline.registry import schema, staging
 from pipeline.registry.checking import require
-from pipeline.registry.document import Document
 from stages.protocol.params import Uses
 from stages.protocol.release import AssembleRelease
 
 _OWN = "modelkiln"  # this format stands for a whole release
-
-
-def _pairs(name: str, help: str) -> CommandArgument:
-    return CommandArgument(name, action="append", default=[], metavar="KEY=VALUE", help=help)
 
 
 @command(
@@ -44,9 +39,9 @@ def _pairs(name: str, help: str) -> CommandArgument:
         choices=COMPONENTS,
         help="once for each file, where their names do not tell",
     ),
-    _pairs("--option", "an option of the format, such as layout=supercombo"),
-    _pairs("--set", "a model's key of the registry, such as behavior_version=v15"),
-    _pairs("--env", "a setting of tinygrad, in place of the target's own"),
+    pairs("--option", "an option of the format, such as layout=supercombo"),
+    SET,
+    pairs("--env", "a setting of tinygrad, in place of the target's own"),
     CommandArgument("--target", help="a built-in target, as target= takes (default: cpu)"),
     one_model.TINYGRAD,
     flag("--force", help="run every step, even those that are cached"),
@@ -59,13 +54,13 @@ def convert(options: Options) -> int:
     if len(targets := {options.target, options.variables.target} - {None}) > 1:
         raise UsageError("--target and target= contradict each other")
     name = require(options.id, schema.Name, "--id") if options.id else _default_id(options.onnx[0])
-    entry = _values("--set", options.set)
+    entry = values_of("--set", options.set)
     if taken := entry.keys() & {"onnx", "exports"}:
         raise UsageError(f"--set cannot give `{min(taken)}`, which follows from the other arguments")
     entry["onnx"] = {component: os.path.abspath(file) for component, file in _sources(options).items()}
-    entry["exports"] = {export: _values("--option", options.option)} if export else {}
+    entry["exports"] = {export: values_of("--option", options.option)} if export else {}
     with one_model.prose(options):
-        env = _split("--env", options.env)
+        env = texts_of("--env", options.env)
         document = one_model.target_keys(min(targets, default="cpu"), options.tinygrad, env=env)
 
     def hand_over(project: Project) -> None:
@@ -81,19 +76,6 @@ def convert(options: Options) -> int:
 def _default_id(path: Path) -> str:
     stem = os.path.basename(os.path.abspath(path)).removesuffix(".onnx")
     return re.sub("[^a-z0-9_-]+", "_", stem.lower()).strip("_-")[:64] or "model"
-
-
-def _split(option: str, words: Sequence[str]) -> dict[str, str]:
-    pairs = [word.partition("=") for word in words]
-    if bad := [key for key, sign, _ in pairs if not sign or not key]:
-        raise UsageError(f"{option} takes KEY=VALUE, not {bad[0]!r}")
-    return {key: value for key, _, value in pairs}
-
-
-def _values(option: str, words: Sequence[str]) -> dict[str, Any]:
-    """Each value is read as YAML, as it would be in a registry."""
-    pairs = _split(option, words).items()
-    return {key: Document(Path(f"{option} {key}"), os.fsencode(value)).data for key, value in pairs}
 
 
 def _sources(options: Options) -> dict[str, Path]:

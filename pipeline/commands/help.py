@@ -28,6 +28,7 @@ from pipeline.variables import MEANINGS, assignment, choices, read_variables
 _INTRODUCTION = """\
 usage: modelkiln [OPTION...] [NAME=VALUE...] [TASK...]    (or doit, beside a dodo.py)
        modelkiln COMMAND [--help]
+       modelkiln --version
 
 With no task, it releases every model of ./models.yaml. Only stale steps run.
 A task is <stage>:<model>:<unit>, any level of that, or a quoted pattern:

@@ -42,7 +42,7 @@ COMMANDS = {
     ),
     "split-file": CommandRow("shipping:split_file", "cut any file into parts", "split-file big.pkl --scheme chunks"),
     "join-file": CommandRow("shipping:join_file", "join a file's parts, and check them", "join-file big.pkl"),
-    "add": CommandRow("registry:add", "pin a model's files and append its entry", "add mine --ref v0.11.1"),
+    "add": CommandRow("add:add", "pin a model, or a fork's catalog, and append the entries", "add mine --ref v0.11.1"),
     "catalog": CommandRow(
         "publish:catalog", "write an index of the releases", "catalog --base-url https://example.org"
     ),

@@ -18,7 +18,7 @@ MAX_BYTES = 4 << 20
 MAX_VALUES = 500_000  # with every alias written out
 MAX_DEPTH = 20
 _NO_BREAK_SPACE = "\u00a0"
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+([eE][-+]?[0-9]{1,2})?)?")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+([eE][-+]?[0-9]{1,3})?)?")
 _WORDS = {
     "": None,
     "~": None,
@@ -66,12 +66,19 @@ class Document:
         path = ".".join(quotable(key)[:80] for key in where if isinstance(key, str))
         return self._error_at(line, f"{path}: {text}" if path else text)
 
-    def with_numbers(self, value: Any) -> Any:
-        """Copies a part of the data for which there is no schema. A number that has no quotes becomes a number."""
+    def at(self, *keys: str) -> dict[str, Any]:
+        """Returns the mapping that these keys lead to, or an empty one."""
+        return _inside(self.data, *keys)
 
+    def type_extra(self, entry: Any) -> None:
+        """No schema tells which values of a model's `catalog.extra` are numbers, so those without quotes become so."""
+        if extra := _inside(entry, "catalog", "extra"):
+            entry["catalog"]["extra"] = self._with_numbers(extra)
+
+    def _with_numbers(self, value: Any) -> Any:
         def item(key: Any) -> Any:
             is_number = (id(value), key) in self._unquoted and _NUMBER.fullmatch(str(value[key]))
-            return json.loads(value[key]) if is_number else self.with_numbers(value[key])
+            return json.loads(value[key]) if is_number else self._with_numbers(value[key])
 
         if isinstance(value, dict):
             return {key: item(key) for key in value}
@@ -162,6 +169,17 @@ class Document:
                 if (id(source), key) in self._unquoted:
                     self._unquoted.add((id(mapping), key))
         return mapping
+
+
+def _inside(value: Any, *keys: str) -> dict[str, Any]:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def needs_quotes(text: str) -> bool:
+    """Whether a Document could take the text for something else, if it had no quotes."""
+    return text.lower() in _WORDS or bool(_NUMBER.fullmatch(text))
 
 
 def _hint(text: bytes, index: int) -> str:

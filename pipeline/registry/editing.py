@@ -1,4 +1,4 @@
-"""Adds a model to the text of a registry. All that is there stays byte for byte, which no YAML writer promises."""
+"""Adds models to the text of a registry. All that is there stays byte for byte, which no YAML writer promises."""
 
 import codecs
 import itertools
@@ -9,27 +9,27 @@ from typing import Any
 import yaml
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.registry.document import Document
+from pipeline.registry.document import Document, needs_quotes
 from pipeline.registry.load import resolve
 
 Span = list[Any]  # the events of one key or value
 
 
-def with_model(path: Path, name: str, entry: dict[str, Any]) -> bytes:
-    """Returns the file's content with one more model, after checking that nothing else in it has changed."""
-    old = path.read_bytes()
+def with_models(path: Path, entries: dict[str, dict[str, Any]]) -> bytes:
+    """Returns the file's content with these models added, after checking that nothing else in it has changed."""
+    old, entries = path.read_bytes(), {name: _on_one_line_each(entry) for name, entry in entries.items()}
     try:
         text = old.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise KilnError(f"{path.name} is not UTF-8 text: save it as UTF-8") from None
-    before, added = Document(path, old).data, Document(path, _dump({name: entry}).encode()).data
-    new = codecs.BOM_UTF8 * old.startswith(codecs.BOM_UTF8) + _inserted(text, {name: entry}).encode()
+    before, added = Document(path, old).data, Document(path, _dump(entries).encode()).data
+    new = codecs.BOM_UTF8 * old.startswith(codecs.BOM_UTF8) + _inserted(text, entries).encode()
     try:
         after = Document(path, new)
     except KilnError:
         after = None
     if not after or after.data != before | {"models": (before.get("models") or {}) | added}:
-        raise KilnError(f"cannot extend `models` as {path.name} writes it. Add this by hand:\n{_dump({name: entry})}")
+        raise KilnError(f"cannot extend `models` as {path.name} writes it. Add this by hand:\n{_dump(entries)}")
     resolve(after)
     return new
 
@@ -80,7 +80,33 @@ def _as_block(lines: list[str], following: Any, value: Any, indent: int, step: i
     return head + newline * (not head.endswith(("\r", "\n"))) + block + "".join(lines[at:])
 
 
+class _OneLine(dict[str, Any]):
+    """A mapping that is written in braces."""
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_data(self, data: Any) -> Any:
+        if isinstance(data, _OneLine):
+            return self.represent_mapping("tag:yaml.org,2002:map", data.items(), flow_style=True)
+        if isinstance(data, list):
+            return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
+        if isinstance(data, str) and (needs_quotes(data) or not data.isprintable()):
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
+        return super().represent_data(data)
+
+
+def _on_one_line_each(entry: dict[str, Any]) -> dict[str, Any]:
+    """Each key of an entry takes one line, but for an `onnx` of components, where each of those does."""
+    lines = {key: _OneLine(value) if isinstance(value, dict) else value for key, value in entry.items()}
+    if isinstance(onnx := entry.get("onnx"), dict) and "ref" not in onnx:
+        lines["onnx"] = _on_one_line_each(onnx)
+    return lines
+
+
 def _dump(value: Any, step: int = 2, flow: bool = False) -> str:
-    return yaml.safe_dump(
-        value, indent=step, default_flow_style=flow, sort_keys=False, allow_unicode=True, width=float("inf")
+    return yaml.dump(
+        value, None, _Dumper, indent=step, default_flow_style=flow, sort_keys=False, allow_unicode=True, width=2**30
     )

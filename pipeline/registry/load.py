@@ -1,7 +1,7 @@
 """Loads a registry: fills in its defaults, and checks the rules that involve several keys."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +12,7 @@ from modelkiln_runtime.format.interface import Bounds
 from modelkiln_runtime.format.parts import DEFAULT_PART_MIB
 from pipeline.registry import exports, schema, sources, staged, targets
 from pipeline.registry.checking import convert
+from pipeline.registry.defaults import Keys, given, with_defaults
 from pipeline.registry.document import Document, Where
 from pipeline.text import suggest
 from stages.export.format import Export
@@ -46,18 +47,19 @@ class Registry:
     targets: dict[str, schema.TargetEntry]  # each entry includes what it inherits
     models: dict[str, RegistryModel]  # in a project, only those of its target
     all_models: dict[str, RegistryModel]
+    default_exports: dict[str, Export]  # by format
 
-    def target_names(self, given: str | None = None) -> list[str]:
+    def target_names(self, value: str | None = None) -> list[str]:
         """Checks the value of the variable `target`, and returns its names. None means the registry's own."""
-        names = _listed(self.settings.target) if given is None else [name.strip() for name in given.split(",")]
+        names = names_in(self.settings.target) if value is None else [name.strip() for name in value.split(",")]
         for name in names:
             if name not in self.targets:
                 raise KilnError(f"there is no target {name!r}: {suggest(name, self.targets)}")
         return list(dict.fromkeys(names))
 
-    def target_name(self, given: str | None) -> str:
+    def target_name(self, value: str | None) -> str:
         """As `target_names`, for a command that works on one target."""
-        first, *others = self.target_names(given)
+        first, *others = self.target_names(value)
         if others:
             raise KilnError(f"this command works on one target: add target={' or target='.join((first, *others))}")
         return first
@@ -91,7 +93,8 @@ def resolve(document: Document) -> Registry:
             raise document.error(["version"], f"this modelkiln reads version {schema.FORMAT_VERSION}: update it")
         # Such keys only hold YAML anchors.
         data = {key: value for key, value in data.items() if not key.startswith("x-")}
-        _type_extras(document)
+        for keys in (*document.at("models").values(), document.at("staged", "each"), document.at("defaults")):
+            document.type_extra(keys)
     settings = convert(document, (), data, schema.Root)
     found = staged.resolve(document, settings)
     _check_case(document, "models", found | settings.models)
@@ -99,40 +102,47 @@ def resolve(document: Document) -> Registry:
     resolved = targets.resolve(document, settings.targets)
     _target_names(document, ["target"], settings.target, settings)
     cameras = _cameras(document, ["cameras"], settings.cameras)
+    defaults, default_exports = given(document.at("defaults")), _default_exports(document, settings)
     models = {}
     for name in settings.models | found:
-        entry, components = found.get(name) or (settings.models[name], {})
-        components = components or sources.resolve(
-            document, ("models", name, "onnx"), entry.onnx, settings.openpilot_url
-        )
-        models[name] = _model(document, name, entry, components, cameras, settings)
-    return Registry(document.path.parent, settings, resolved, models, models)
+        own, components = found.get(name) or (given(document.at("models", name)), {})
+        if not components:
+            onnx = settings.models[name].onnx
+            components = sources.resolve(document, ("models", name, "onnx"), onnx, settings.openpilot_url)
+        if defaults or name in found:
+            keys = with_defaults(own, defaults, settings, components) if defaults else own
+            entry = convert(document, ("models", name), keys, schema.ModelEntry)
+        else:
+            entry = settings.models[name]
+        models[name] = _model(document, name, entry, components, cameras, settings, defaults.keys() - own)
+    return Registry(document.path.parent, settings, resolved, models, models, default_exports)
 
 
-def _type_extras(document: Document) -> None:
-    """No schema tells which values of `catalog.extra` are numbers, so their quotes do."""
-
-    def inside(value: Any, *keys: str) -> dict[str, Any]:
-        for key in keys:
-            value = value.get(key) if isinstance(value, dict) else None
-        return value if isinstance(value, dict) else {}
-
-    data = document.data
-    for entry in (*inside(data, "models").values(), inside(data, "staged", "each"), inside(data, "defaults")):
-        if extra := inside(entry, "catalog", "extra"):
-            entry["catalog"]["extra"] = document.with_numbers(extra)
+def checked_keys(keys: Keys, what: str) -> None:
+    """Checks a model's keys that come from elsewhere than the registry. `what` says from where."""
+    try:
+        convert(Document(Path(NAME), b""), (), keys, schema.ModelEntry)
+    except KilnError as error:
+        raise KilnError(f"{what}: {str(error).removeprefix(f'{NAME}:1: ')}") from None
 
 
-def _listed(names: str | tuple[str, ...]) -> list[str]:
+def _default_exports(document: Document, settings: schema.Root) -> dict[str, Export]:
+    if settings.defaults.onnx:
+        raise document.error(("defaults", "onnx"), "each model has its own: remove this")
+    wanted = exports.resolve(document, ("defaults", "exports"), settings.defaults.exports)
+    return {form: each.export for form, each in wanted.items()}
+
+
+def names_in(names: str | tuple[str, ...]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
 def _target_names(document: Document, where: Where, names: schema.Names, settings: schema.Root) -> tuple[str, ...]:
     known = targets.BUILT_IN | settings.targets
-    for index, name in enumerate(_listed(names)):
+    for index, name in enumerate(names_in(names)):
         if name not in known:
             raise document.error((*where, index), f"there is no target {name}: {suggest(name, known)}")
-    return tuple(_listed(names))
+    return tuple(names_in(names))
 
 
 def _check_case(document: Document, section: str, names: Iterable[str]) -> None:
@@ -149,18 +159,22 @@ def _model(
     components: dict[str, sources.Source],
     cameras: tuple[Size, ...],
     settings: schema.Root,
+    defaulted: Collection[str],
 ) -> RegistryModel:
-    where, split = ("models", name), settings.split
+    def at(key: str) -> Where:
+        return ("defaults", key) if key in defaulted else ("models", name, key)
+
+    split = settings.split
     if entry.cameras is not None:
-        cameras = _cameras(document, (*where, "cameras"), entry.cameras)
+        cameras = _cameras(document, at("cameras"), entry.cameras)
     model_size = MODEL_SIZES["driver" if "dmonitoring" in components else "road"]
     if entry.model_size:
-        model_size = _size(document, (*where, "model_size"), entry.model_size)
+        model_size = _size(document, at("model_size"), entry.model_size)
     if entry.fused and components.keys() & {"network", "dmonitoring"}:
-        raise document.error((*where, "fused"), "only a driving model has a history to fuse")
-    rule = _split_rule(document, (*where, "split"), entry.split, split)
-    slices = _slices(document, (*where, "output_slices"), entry, components)
-    wanted = exports.resolve(document, (*where, "exports"), entry.exports)
+        raise document.error(at("fused"), "only a driving model has a history to fuse")
+    rule = _split_rule(document, at("split"), entry.split, split)
+    slices = _slices(document, at("output_slices"), entry, components)
+    wanted = exports.resolve(document, at("exports"), entry.exports)
     formats = {form: each.export for form, each in wanted.items()}
     rules = {
         form: _chunk_rule(each, list(components))
@@ -169,10 +183,10 @@ def _model(
     }
     cameras = () if "network" in components else cameras
     if entry.footage and not cameras:
-        raise document.error((*where, "footage"), "only a model with `cameras` has a warp to take it, and no `network`")
+        raise document.error(at("footage"), "only a model with `cameras` has a warp to take it, and no `network`")
     footage = (entry.footage or settings.footage) if cameras else None
     path = sources.resolve_path(document.path.parent, footage) if footage else None
-    only_for = _target_names(document, (*where, "targets"), entry.targets or (), settings)
+    only_for = _target_names(document, at("targets"), entry.targets or (), settings)
     return RegistryModel(name, entry, components, cameras, model_size, rule, slices, formats, rules, path, only_for)
 
 

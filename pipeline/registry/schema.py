@@ -20,6 +20,13 @@ Text = Annotated[str, Meta(pattern=r"^[^\x00]{1,4000}$", description="text")]
 Sha256 = Annotated[str, Meta(pattern=r"^\s*[0-9a-fA-F]{64}\s*$", description="a sha256 of 64 hexadecimal digits")]
 Url = Annotated[str, Meta(pattern=r"^[hH][tT][tT][pP][sS]?://\S", description="an http:// or https:// URL")]
 Ref = Annotated[str, Meta(pattern=r"^(?!.*\.\.)\w[\w./+-]{0,200}$(?!\n)", description="a commit, tag or branch")]
+Repo = Annotated[
+    str,
+    Meta(
+        pattern=r"^([hH][tT][tT][pP][sS]?://\S+|\w[\w.-]*/\w[\w.-]*)$(?!\n)",
+        description="a repository's URL, or its owner and name on GitHub, as in commaai/openpilot",
+    ),
+]
 Size = Annotated[
     str,
     Meta(pattern=r"^\s*[0-9]{1,6}\s*[xX\u00d7]\s*[0-9]{1,6}\s*$", description="a width and height, as in 1928x1208"),
@@ -53,6 +60,7 @@ class Source(Entry, frozen=True):
     path: Text | None = None
     url: Url | None = None
     ref: Ref | None = None
+    repo: Repo | None = None
     mirrors: tuple[Url, ...] = ()
     sha256: Sha256 | None = None
     size: Count | None = None
@@ -67,6 +75,9 @@ class Onnx(Entry, frozen=True):
     supercombo: Text | Source | None = None
     dmonitoring: Text | Source | None = None
     network: Text | Source | None = None
+    ref: Ref | None = None
+    repo: Repo | None = None
+    sha256: dict[Text, Sha256] = {}  # the components at the `ref`
     folder: Text | None = None
     prefer: Literal["supercombo", "split", "dmonitoring", "big"] | None = None
     synthetic: Text | None = None
@@ -178,4 +189,5 @@ class Root(Entry, frozen=True):
     staged: Text | Staged | None = None
     openpilot_url: Url | None = None
     catalog: Catalog = Catalog()
+    defaults: ModelEntry = ModelEntry()
     models: dict[Name, ModelEntry] = {}

@@ -64,16 +64,32 @@ def resolve(
         else:
             onnx = schema.Onnx(**{staging.component_of(Path(onnx)) or "network": onnx})  # type: ignore[arg-type]
     named = {name: value for name in COMPONENTS if (value := getattr(onnx, name))}
-    if sum(map(bool, (named, onnx.folder, onnx.synthetic))) != 1:
-        raise document.error(where, "give exactly one of: the components, a `folder`, or `synthetic`")
-    for key, partner in (("seed", "synthetic"), ("size", "synthetic"), ("prefer", "folder")):
-        if getattr(onnx, key) is not None and not getattr(onnx, partner):
+    if sum(map(bool, (named, onnx.ref, onnx.folder, onnx.synthetic))) != 1:
+        raise document.error(where, "give exactly one of: the components, a `ref`, a `folder`, or `synthetic`")
+    partners = {"seed": "synthetic", "size": "synthetic", "sha256": "ref", "repo": "ref"}
+    partners["prefer"] = "ref" if onnx.ref and onnx.prefer == staging.BIG else "folder"
+    for key, partner in partners.items():
+        if getattr(onnx, key) not in (None, {}) and not getattr(onnx, partner):
             raise document.error((*where, key), f"it goes only with `{partner}`")
+    if onnx.ref:
+        return _at_ref(document, where, onnx, refs_url)
     if onnx.synthetic:
         return _synthetic(document, where, onnx.synthetic, onnx)
     if onnx.folder:
         return _staged(resolve_path(document.path.parent, onnx.folder), onnx.folder, onnx.prefer)
     return canonical({name: _one(document, (*where, name), value, refs_url) for name, value in named.items()})
+
+
+def _at_ref(document: Document, where: Where, onnx: schema.Onnx, refs_url: str | None) -> dict[str, Source]:
+    if not onnx.sha256:
+        raise document.error(where, "a ref needs each component's sha256: `modelkiln add NAME --ref REF` writes them")
+    found = {}
+    for name, sha256 in onnx.sha256.items():
+        if name not in refs.FILES:
+            raise document.error((*where, "sha256", name), f"openpilot has no such file: {suggest(name, refs.FILES)}")
+        source = schema.Source(ref=onnx.ref, repo=onnx.repo, sha256=sha256)
+        found[name] = _one(document, (*where, "sha256", name), source, refs_url, onnx.prefer == staging.BIG)
+    return canonical(found)
 
 
 def missing(problem: str) -> dict[str, Source]:
@@ -106,12 +122,16 @@ def _staged(folder: Path, label: str, prefer: str | None) -> dict[str, Source]:
     return canonical({name: Local(file, os.path.join(label, file.name)) for name, file in files.items()})
 
 
-def _one(document: Document, where: Where, source: str | schema.Source, refs_url: str | None) -> Source:
+def _one(
+    document: Document, where: Where, source: str | schema.Source, refs_url: str | None, is_big: bool = False
+) -> Source:
     if isinstance(source, str):
         source = schema.Source(url=source) if "://" in source else schema.Source(path=source)
     sha256 = source.sha256 and source.sha256.strip().lower()
     if sum(map(bool, (source.path, source.url, source.ref))) != 1:
         raise document.error(where, "give exactly one of `path`, `url` and `ref`")
+    if source.repo and not source.ref:
+        raise document.error((*where, "repo"), "it goes only with `ref`")
     if source.path:
         if source.mirrors or source.size or source.external_data:
             raise document.error(where, "`mirrors`, `size` and `external_data` go only with `url` or `ref`")
@@ -122,6 +142,7 @@ def _one(document: Document, where: Where, source: str | schema.Source, refs_url
         raise document.error(where, "a URL needs a sha256, as in {url: ..., sha256: ...}")
     if source.ref and where[-1] not in refs.FILES:
         raise document.error(where, "openpilot has no file for this component: give its `url`")
-    urls = [source.url] if source.url else refs.mirrors(refs_url, source.ref or "", str(where[-1]), sha256)
+    bases = refs.bases(source.repo, refs_url)
+    urls = [source.url] if source.url else refs.mirrors(bases, source.ref or "", str(where[-1]), sha256, is_big)
     external = {location: digest.strip().lower() for location, digest in source.external_data.items()}
     return Remote((*urls, *source.mirrors), sha256, source.size, external)

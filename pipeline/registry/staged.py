@@ -3,14 +3,13 @@
 import os
 from pathlib import Path
 
-import msgspec
-
 from modelkiln_runtime.errors import KilnError
 from pipeline.registry import schema, sources, staging
 from pipeline.registry.checking import require
+from pipeline.registry.defaults import Keys, given
 from pipeline.registry.document import Document
 
-Found = tuple[schema.ModelEntry, dict[str, sources.Source]]
+Found = tuple[Keys, dict[str, sources.Source]]
 
 
 def resolve(document: Document, settings: schema.Root) -> dict[str, Found]:
@@ -24,12 +23,10 @@ def resolve(document: Document, settings: schema.Root) -> dict[str, Found]:
         raise document.error(("staged", "each", "onnx"), "the staged files are the source")
     found = {}
     for name, (files, prefer) in _models(document, staged).items():
-        entry = schema.ModelEntry() if prefer == "dmonitoring" else staged.each
-        if own := settings.models.get(name):
-            given = [key for key, value in (document.data["models"][name] or {}).items() if value is not None]
-            entry = msgspec.structs.replace(entry, **{key: getattr(own, key) for key in given})
-        if not entry.onnx:
-            found[name] = (entry, _sources(document.path.parent, name, files, prefer))
+        keys = {} if prefer == "dmonitoring" else given(document.at("staged", "each"))
+        keys |= given(document.at("models", name))
+        if "onnx" not in keys:
+            found[name] = (keys, _sources(document.path.parent, name, files, prefer))
     return found
 
 

@@ -79,7 +79,7 @@ def choose(files: Files, prefer: str | None = None) -> dict[str, Path]:
     If there is a small and a big one, it picks the small unless `prefer` is big.
     """
     held = ", ".join(file.name for each in files.values() for file in each)
-    small, big = _of_size(files, is_big=False), _of_size(files, is_big=True)
+    small, big = of_size(files, is_big=False), of_size(files, is_big=True)
     files = big if prefer == BIG else small if small.keys() & big.keys() else files
     kinds = {kind: [name for name in components if name in files] for kind, components in KINDS.items()}
     if not (chosen := kinds[prefer] if prefer in kinds else next(filter(None, kinds.values()), [])):
@@ -92,12 +92,12 @@ def choose(files: Files, prefer: str | None = None) -> dict[str, Path]:
     return {component: files[component][0] for component in chosen}
 
 
-def _of_size(files: Files, is_big: bool) -> Files:
-    of_size = {
+def of_size(files: Files, is_big: bool) -> Files:
+    sized = {
         component: [file for file in each if file.name.lower().startswith(BIG_PREFIX) == is_big]
         for component, each in files.items()
     }
-    return {component: each for component, each in of_size.items() if each}
+    return {component: each for component, each in sized.items() if each}
 
 
 def lacking(components: Collection[str]) -> str | None:

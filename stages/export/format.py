@@ -22,6 +22,7 @@ from stages.protocol.params import File
 from stages.protocol.validate import Validation
 
 MODEL = "{model}"  # a file's name holds this in place of the model's id, so models of any id share the cached bytes
+ModelKind = Literal["driving", "dmonitoring", "network"]
 OWN = "model"  # the name of the unit that is compiled for the export alone
 
 
@@ -63,6 +64,7 @@ class Export:
     """The base of every format. A subclass's fields are its options in the registry, and each needs a default."""
 
     holds_name: ClassVar[bool] = False  # whether the model's name is in the files' bytes
+    takes: ClassVar[tuple[ModelKind, ...]] = ("driving",)  # the models that get it from the registry's `defaults`
 
     def variant(self, components: Sequence[str]) -> "Export":
         """The export that does the work. A format returns another class where its options or the model need one."""

@@ -24,6 +24,15 @@ class Pin(Query[dict[str, Pinned]]):
 
 
 @dataclass(frozen=True)
+class Download(Query[None]):
+    stage = "tools.download"
+
+    url: str
+    most_bytes: int
+    file: Out[File]
+
+
+@dataclass(frozen=True)
 class Verify(Query[Verdict]):
     stage = "tools.verify"
 

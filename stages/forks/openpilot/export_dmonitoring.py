@@ -8,6 +8,8 @@ from stages.export.format import Jit, Pickle, PickleExport, Subject, need_camera
 
 
 class DriverMonitoring(PickleExport):
+    takes = ("dmonitoring",)
+
     def units(self, components: Sequence[str], warps: Sequence[str]) -> Sequence[str]:
         return (*components, *warps)
 

@@ -24,6 +24,8 @@ _LAYOUTS: dict[Name, type[OpenpilotLayout]] = {
 
 @dataclass(frozen=True)
 class Openpilot(Export):
+    takes = ("driving", "dmonitoring")
+
     layout: Name = "generic"
     container: Literal["plain", "oob", "arena"] | None = None
     big: bool | None = None  # the eGPU's model; if not set, the target tells

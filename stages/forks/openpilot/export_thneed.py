@@ -18,6 +18,8 @@ def _files(subject: Subject, folder: Path) -> dict[str, Path]:
 
 @dataclass(frozen=True)
 class ThneedExport(CustomExport):
+    takes = ("driving", "dmonitoring", "network")
+
     binaries: bool = False  # whether to store this driver's binaries in place of the kernels' sources
 
     def needs(self) -> Sequence[Capability]:

@@ -10,7 +10,7 @@ import yaml
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from pipeline.registry import sources, staging
-from pipeline.registry.editing import with_model
+from pipeline.registry.editing import with_models
 from pipeline.registry.load import load
 from tests.runtime.format.test_parts import as_openpilot_chunks
 from tests.stages.fetch.test_logins import add_store, pointer_to
@@ -126,10 +126,40 @@ def test_add_pins_a_ref_and_the_entry_fetches_from_an_empty_cache(lone_kiln, ech
         server.add(f"0123456/{NEW_FOLDER}/driving_{name}.onnx", path.read_bytes())
     lone_kiln.registry({}, openpilot_url=server.url("")).run("add", "010", "--ref", "0123456")
     assert yaml.safe_load((lone_kiln.folder / "models.yaml").read_text())["models"]["010"]["onnx"] == {
-        name: {"ref": "0123456", "sha256": sha256(path), "size": path.stat().st_size} for name, path in echo.items()
+        "ref": "0123456",
+        "sha256": {name: sha256(path) for name, path in echo.items()},
     }
     shutil.rmtree(lone_kiln.cache)
     assert lone_kiln.run("fetch").built == {"fetch:010:vision", "fetch:010:policy"}
+
+
+def test_a_ref_may_be_in_another_repository_and_add_sets_keys(lone_kiln, echo, server):
+    for name, path in echo.items():
+        server.add(f"me/fork/raw/v1/{OLD_FOLDER}/driving_{name}.onnx", path.read_bytes())
+    keys = ["--set", "behavior_version=1.10", "--set", "catalog={extra: {rank: 3, code: '3'}}"]
+    lone_kiln.registry({}).run("add", "m", "--ref", "v1", "--repo", server.url("me/fork.git"), *keys)
+    entry = load(lone_kiln.folder).models["m"].entry
+    assert (entry.behavior_version, entry.catalog.extra) == ("1.10", {"rank": 3, "code": "3"})
+    shutil.rmtree(lone_kiln.cache)
+    assert lone_kiln.run("fetch").built == {"fetch:m:vision", "fetch:m:policy"}
+    onnx = {"ref": "v1", "repo": "me/fork", "sha256": {"supercombo": "a" * 64}}
+    urls = load(lone_kiln.registry({"m": {"onnx": onnx}}).folder).models["m"].sources["supercombo"].urls
+    assert all(url.startswith("https://github.com/me/fork/raw/v1/") for url in urls)
+
+
+@pytest.mark.parametrize(
+    ("onnx", "complaint"),
+    [
+        ({"ref": "v1"}, "needs each component's sha256"),
+        ({"ref": "v1", "sha256": {"visoin": "a" * 64}}, "sha256.visoin: .* did you mean vision"),
+        ({"ref": "v1", "sha256": {"vision": "a" * 64}, "policy": "p.onnx"}, "exactly one of"),
+        ({"folder": "f", "repo": "me/fork"}, "repo: it goes only with `ref`"),
+        ({"ref": "v1", "repo": "fork", "sha256": {"vision": "a" * 64}}, "repo: must be a repository's URL"),
+    ],
+)
+def test_an_unclear_ref_is_refused(kiln, onnx, complaint):
+    with pytest.raises(KilnError, match=complaint):
+        load(kiln.registry({"m": {"onnx": onnx}}).folder)
 
 
 def test_add_finds_old_folders_big_files_and_pointers_and_all_of_them_fetch(lone_kiln, server):
@@ -146,7 +176,7 @@ def test_add_finds_old_folders_big_files_and_pointers_and_all_of_them_fetch(lone
     for name, words in zip(contents, ("v0.8.9", "both", "both --prefer big", "egpu", "lfs"), strict=True):
         lone_kiln.run("add", name, "--ref", *words.split())
         source, data = load(lone_kiln.folder).models[name].sources["supercombo"], contents[name]
-        assert (source.sha256, source.size) == (hashlib.sha256(data).hexdigest(), len(data))
+        assert source.sha256 == hashlib.sha256(data).hexdigest()
     shutil.rmtree(lone_kiln.cache)
     assert "404" not in lone_kiln.run("fetch").output
     for name, data in contents.items():
@@ -199,11 +229,13 @@ def test_a_failed_add_leaves_the_registry_as_it_was(kiln, echo, server):
         "Taken lfs": "has a model taken already",
         "../m lfs": "a model's id must be",
         "m lfs --ref half": "exactly one of",
+        "m --ref half --set fsued=true": "--set: fsued: unknown key",
     }.items():
         assert complaint in kiln.fail("add", *arguments.split()).output
     assert (kiln.folder / "models.yaml").read_bytes() == before
 
 
+NEW = {"new": {"onnx": "n.onnx"}}
 ENTRY = "  new:\n    onnx: n.onnx\n"
 
 
@@ -221,12 +253,12 @@ ENTRY = "  new:\n    onnx: n.onnx\n"
 )
 def test_appending_changes_no_byte_that_was_there(tmp_path, newline, mark, head, added, tail):
     (path := tmp_path / "models.yaml").write_bytes(mark + (head + tail).replace("\n", newline).encode())
-    assert with_model(path, "new", {"onnx": "n.onnx"}) == mark + (head + added + tail).replace("\n", newline).encode()
+    assert with_models(path, NEW) == mark + (head + added + tail).replace("\n", newline).encode()
 
 
 def test_appending_fills_an_empty_mapping_and_refuses_what_it_cannot_extend(tmp_path):
     (path := tmp_path / "models.yaml").write_text("models: {}  # none\nversion: 1\n")
-    assert with_model(path, "new", {"onnx": "n.onnx"}).decode() == f"models:  # none\n{ENTRY}version: 1\n"
+    assert with_models(path, NEW).decode() == f"models:  # none\n{ENTRY}version: 1\n"
     path.write_text("version: 1\nx-all: &all {a: {onnx: a.onnx}}\nmodels: *all\n")
     with pytest.raises(KilnError, match="Add this by hand:\nnew:"):
-        with_model(path, "new", {"onnx": "n.onnx"})
+        with_models(path, NEW)

@@ -1,0 +1,175 @@
+"""`add`: appends one model to the registry, or all the models of a fork's catalog."""
+
+import contextlib
+import os
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import locked, write_durably
+from pipeline.commands import pinning
+from pipeline.commands.pairs import SET, values_of
+from pipeline.commands.parser import CommandArgument, Options, UsageError, command
+from pipeline.commands.pinning import Downloader, NotAtRef
+from pipeline.display.terminal import inert, wrapped
+from pipeline.plan.paths import REGISTRY_LOCK
+from pipeline.registry import importing, schema, staging
+from pipeline.registry.checking import require
+from pipeline.registry.defaults import Keys
+from pipeline.registry.editing import with_models
+from pipeline.registry.load import NAME, Registry, checked_keys, load
+from pipeline.text import counted
+from stages.forks.imported import ImportedModel
+from stages.protocol.params import File
+from stages.protocol.tools import Download
+from stages.protocol.urls import public
+
+_MAX_CATALOG_BYTES = 16 << 20
+_MOST_FAILURES = 3  # after this many downloads fail in a row, the fault is the server's and no model's
+
+
+@command(
+    CommandArgument("name", nargs="?", help="the model's id"),
+    CommandArgument("folder", nargs="?", type=Path, help="a folder of ONNX files, or one file"),
+    CommandArgument("--ref", help="a commit or tag of openpilot"),
+    CommandArgument("--repo", help="where the refs are, if not in openpilot: OWNER/NAME on GitHub, or a URL"),
+    CommandArgument(
+        "--url", action="extend", nargs="+", metavar="[COMPONENT=]URL", help="by default, its name tells the component"
+    ),
+    CommandArgument(
+        "--prefer",
+        choices=(*staging.KINDS, staging.BIG),
+        help="the model to take from a ref or folder with several; big is the eGPU's",
+    ),
+    CommandArgument("--catalog", metavar="FILE", help="add each model of this catalog of a fork's; it may be a URL"),
+    CommandArgument("--format", choices=importing.FORMATS, help="the fork whose catalog it is"),
+    SET,
+)
+def add(options: Options) -> int:
+    _check_arguments(options)
+    if "onnx" in (keys := values_of("--set", options.set)):
+        raise UsageError("--set cannot give `onnx`, which follows from the other arguments")
+    checked_keys(keys, "--set")
+    registry = load(Path.cwd())
+    with contextlib.closing(Downloader(registry)) as downloader:
+        if options.catalog:
+            return _add_catalog(options, registry, downloader, keys)
+        _check_room(registry, require(options.name, schema.Name, "a model's id"))
+        if options.folder:
+            sources = pinning.from_files(_files_in(options.folder, options.prefer))
+        elif options.url:
+            sources = downloader.from_urls(options.url)
+        else:
+            sources = downloader.from_ref(options.ref, options.repo, options.prefer)
+    _append({options.name: {"onnx": pinning.as_onnx(sources, options.prefer == staging.BIG), **keys}})
+    for component, source in sources.items():
+        print(f"pinned {component}: {source['sha256']}" + (f" ({source['path']})" if "path" in source else ""))
+    print(f"added {options.name} to {NAME}: build it with `modelkiln release:{options.name}`")
+    return 0
+
+
+def _check_arguments(options: Options) -> None:
+    if bool(options.catalog) != bool(options.format):
+        raise UsageError("--catalog and --format go together")
+    if bool(options.catalog) == bool(options.name):
+        raise UsageError("give either a model's id or --catalog")
+    if sum(given is not None for given in (options.folder, options.ref, options.url, options.catalog)) != 1:
+        raise UsageError("give exactly one of a folder, --ref, --url and --catalog")
+    if options.prefer and (options.url or options.catalog):
+        raise UsageError("--prefer goes only with a folder or --ref")
+    if options.repo is not None:
+        require(options.repo, schema.Repo, "--repo")
+        if not (options.ref or options.catalog):
+            raise UsageError("--repo goes only with --ref or --catalog")
+
+
+def _files_in(place: Path, prefer: str | None) -> dict[str, Path]:
+    if not place.is_dir() and place.suffix.lower() == ".onnx":
+        return {staging.component_of(place) or "network": place}
+    return staging.in_folder(place, str(place), prefer)
+
+
+def _check_room(registry: Registry, name: str) -> None:
+    if taken := next((other for other in registry.settings.models if other.lower() == name.lower()), None):
+        raise KilnError(f"{NAME} has a model {taken} already: choose another id, or remove that entry")
+
+
+def _append(entries: dict[str, Keys]) -> None:
+    with locked(REGISTRY_LOCK):
+        registry = load(Path.cwd())  # the file may have been edited during a long download
+        for name in entries:
+            _check_room(registry, name)
+        content, real = with_models(Path.cwd() / NAME, entries), os.path.realpath(NAME)
+        if not os.access(real, os.W_OK):
+            raise KilnError(f"{NAME} is read-only: make it writable")
+        mode = os.stat(real).st_mode
+        write_durably(real, content)
+        os.chmod(real, mode)
+
+
+def _add_catalog(options: Options, registry: Registry, downloader: Downloader, keys: Keys) -> int:
+    """Adds the models that the registry lacks. Those that it has stay as they are, so this can be run again."""
+    importer = importing.Importer(registry, options.format)
+    listed = _read_catalog(options.catalog, options.format, downloader)
+    new = [model for model in listed if not importer.is_present(model)]
+    entries: dict[str, Keys] = {}
+    sourceless, failed, failures_in_a_row = list[str](), defaultdict(list), 0
+    try:
+        for model in new:
+            try:
+                if next(each for each in listed if each.id == model.id) is not model:
+                    raise KilnError("an earlier entry of the catalog has the same id")
+                staged_as, files = importer.staged_files(model)
+                if files:
+                    name = importer.new_name(model, staged_as)
+                    source = {} if importer.is_staged_as(name, files) else {"onnx": pinning.from_files(files)}
+                elif not model.ref:
+                    raise NotAtRef
+                elif failures_in_a_row == _MOST_FAILURES:
+                    raise KilnError("it was not tried, since the downloads before it failed")
+                else:
+                    failures_in_a_row += 1
+                    source = {"onnx": _from_ref(downloader, model, options.repo)}
+                    name, failures_in_a_row = importer.new_name(model, None), 0
+                    print(f"pinned {name}", flush=True)
+                entries[name] = source | importer.entry(model, name, keys)
+            except NotAtRef:
+                sourceless.append(model.id)
+                failures_in_a_row = 0 if model.ref else failures_in_a_row
+            except KilnError as error:
+                failed[str(error)].append(model.id)
+    finally:  # an interrupt keeps what has been downloaded so far
+        if entries:
+            _append(entries)
+    print(f"added {counted(len(entries), 'model')} to {NAME}, which had {len(listed) - len(new)} of them already")
+    added = load(Path.cwd()).models
+    if unlisted := sorted({target for name in entries for target in added[name].targets} - {*registry.target_names()}):
+        print(f"some are for {' or '.join(unlisted)}: to build them by default, add that to `target`")
+    if sourceless:
+        print(wrapped(inert(f"found no ONNX files, at a ref or in the staging root, for: {', '.join(sourceless)}")))
+        print("put each one's files in a folder of that name in the registry's `staged` folder, and run this again")
+    for cause, names in failed.items():
+        print(wrapped(inert(f"could not add {', '.join(names)}: {cause}")))
+    return int(bool(failed))
+
+
+def _from_ref(downloader: Downloader, model: ImportedModel, repo: str | None) -> Keys:
+    sources = downloader.from_ref(model.ref or "", repo, staging.BIG if model.is_big else None, may_be_big=False)
+    return pinning.as_onnx(sources, model.is_big)
+
+
+def _read_catalog(place: str, form: str, downloader: Downloader) -> list[ImportedModel]:
+    with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
+        path, label = Path(place), place
+        if place.lower().startswith(("http://", "https://")):
+            path, label = Path(folder, "catalog"), public(place)
+            downloader.ask(Download(place, _MAX_CATALOG_BYTES, File(path)))
+        try:
+            with path.open("rb") as file:
+                content = file.read(_MAX_CATALOG_BYTES + 1)
+        except OSError as error:
+            raise KilnError(f"cannot read the catalog {label}: {error.strerror}") from None
+    if len(content) > _MAX_CATALOG_BYTES:
+        raise KilnError(f"{label} is over {_MAX_CATALOG_BYTES >> 20} MiB, so it is no catalog")
+    return importing.read_catalog(content, form, label)
