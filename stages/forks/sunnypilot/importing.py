@@ -27,8 +27,9 @@ def _model(bundle: _ListedBundle, others: dict[str, Any]) -> ImportedModel:
     for key, number in (("generation", bundle.generation), ("minimum_selector_version", selector)):
         if not str(number).isdecimal():
             raise ValueError(f"the `{key}` of {bundle.short_name!r:.70} must be a whole number, but is {number!r:.40}")
-    if not isinstance(ref, str | None):
-        raise ValueError(f"the `ref` of {bundle.short_name!r:.70} must be text, but is {ref!r:.40}")
+    for key, kind, rule in (("ref", str, "text"), ("index", int, "a whole number")):
+        if key in others and type(others[key]) is not kind:
+            raise ValueError(f"the `{key}` of {bundle.short_name!r:.70} must be {rule}, but is {others[key]!r:.40}")
     listing = {
         "name": bundle.display_name or None,
         "generation": int(bundle.generation),

@@ -113,6 +113,7 @@ def test_sunnypilots_two_catalogs_come_from_their_refs(lone_kiln):
         ("sunnypilot", {"bundles": [bundle("A", "a", generation="new")]}, "`generation` of 'A' must be a whole number"),
         ("sunnypilot", {"bundles": [bundle("A", "a", generation="0")]}, "entry 'A': catalog.generation: must be"),
         ("sunnypilot", {"bundles": [bundle("A", 5)]}, "`ref` of 'A' must be text"),
+        ("sunnypilot", {"bundles": [bundle("A", "a", index="7")]}, "`index` of 'A' must be a whole number"),
     ],
     ids=lambda value: str(value)[:20],
 )
