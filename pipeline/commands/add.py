@@ -110,16 +110,14 @@ def _append(entries: dict[str, Keys]) -> None:
 
 def _add_catalog(options: Options, registry: Registry, downloader: Downloader, keys: Keys) -> int:
     """Adds the models that the registry lacks. Those that it has stay as they are, so this can be run again."""
-    importer = importing.Importer(registry, options.format)
     listed = _read_catalog(options.catalog, options.format, downloader)
+    importer = importing.Importer(registry, options.format, listed)
     new = [model for model in listed if not importer.is_present(model)]
     entries: dict[str, Keys] = {}
     sourceless, failed, failures_in_a_row = list[str](), defaultdict(list), 0
     try:
         for model in new:
             try:
-                if next(each for each in listed if each.id == model.id) is not model:
-                    raise KilnError("an earlier entry of the catalog has the same id")
                 staged_as, files = importer.staged_files(model)
                 if files:
                     name = importer.new_name(model, staged_as)
@@ -135,7 +133,7 @@ def _add_catalog(options: Options, registry: Registry, downloader: Downloader, k
                     print(f"pinned {name}", flush=True)
                 entries[name] = source | importer.entry(model, name, keys)
             except NotAtRef:
-                sourceless.append(model.id)
+                sourceless.append(importer.staged_name(model))
                 failures_in_a_row = 0 if model.ref else failures_in_a_row
             except KilnError as error:
                 failed[str(error)].append(model.id)

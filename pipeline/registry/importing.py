@@ -45,8 +45,8 @@ def read_catalog(content: bytes, form: str, label: str) -> list[ImportedModel]:
 class Importer:
     """Decides what each model of a catalog is called, which targets it is for, and what its entry must say."""
 
-    def __init__(self, registry: Registry, form: str) -> None:
-        self._registry, self._form, settings = registry, form, registry.settings
+    def __init__(self, registry: Registry, form: str, listed: Sequence[ImportedModel]) -> None:
+        self._registry, self._form, self._listed, settings = registry, form, listed, registry.settings
         self._taken = {name.lower() for name in settings.models}
         self._staged: dict[str, staging.Files] = {}
         if staged := settings.staged:
@@ -68,12 +68,13 @@ class Importer:
         return fitting(registry.target_names()) or fitting([*registry.settings.targets])[:1] or [fallback]
 
     def is_present(self, model: ImportedModel) -> bool:
-        """Whether the registry has an entry for it. Two catalogs may give one id to a big model and a small one."""
+        """Whether the registry has an entry for it. Models with one id are told apart by their refs and targets."""
         if not model.id_key:
             return model.id.lower() in self._taken
+        others_refs = [each.ref for each in self._listed if each.id == model.id and each.ref != model.ref]
         for known in map(self._registry.all_models.__getitem__, self._registry.settings.models):
             extra = known.entry.catalog.extra
-            if extra.get(model.id_key, known.name) == model.id:
+            if extra.get(model.id_key, known.name) == model.id and extra.get("ref") not in others_refs:
                 shares_target = not known.targets or {*known.targets} & {*self._targets_of(model)}
                 if shares_target or model.keys["catalog"]["extra"].items() <= extra.items():
                     return True
@@ -83,17 +84,24 @@ class Importer:
         """Keeps the catalog's id where it can. A model that is staged takes the name that it has there."""
         if not model.id_key:
             return model.id
-        plain = re.sub(r"[^A-Za-z0-9._+-]+", "-", model.id).strip("._+-")[:56] or "model"
         others = {name.lower() for name in self._staged if name != staged_as}
-        plain = staged_as if staged_as and staged_as.lower() == plain.lower() else plain
-        names = (plain, f"{plain}-{'big' if model.is_big else 'small'}", *(f"{plain}-{n}" for n in range(2, 10_000)))
+        plain = staged_as or self._plain(model)
+        names = (plain, *[f"{plain}-big"] * model.is_big, *(f"{plain}-{number}" for number in range(2, 10_000)))
         name = next(name for name in names if name.lower() not in self._taken | others)
         self._taken.add(name.lower())
         return name
 
+    def staged_name(self, model: ImportedModel) -> str:
+        """Returns the name to stage the model under: its id, or its ref if the id would not tell it from another."""
+        is_shared = sum(each.id.lower() == model.id.lower() for each in self._listed) > 1
+        return model.ref if is_shared and model.ref else self._plain(model)
+
+    def _plain(self, model: ImportedModel) -> str:
+        return re.sub(r"[^A-Za-z0-9._+-]+", "-", model.id).strip("._+-")[:56] or "model" if model.id_key else model.id
+
     def staged_files(self, model: ImportedModel) -> tuple[str | None, dict[str, Path]]:
         """Returns the name under which the model is staged, and its files. These are empty if it is not staged."""
-        name = next((name for name in self._staged if name.lower() == model.id.lower()), None)
+        name = next((name for name in self._staged if name.lower() == self.staged_name(model).lower()), None)
         files = {key: each for key, each in self._staged.get(name or "/", {}).items() if key != "dmonitoring"}
         # Files that are staged under a big model's own id need no prefix, unless a small model may have that id too.
         files = staging.of_size(files, model.is_big) or (files if model.is_big and not model.id_key else {})

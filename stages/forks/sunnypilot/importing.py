@@ -1,12 +1,13 @@
 """Reads sunnypilot's catalog for `add --catalog`. A bundle's `ref` is the commit that has its ONNX files."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from stages.forks.imported import ImportedModel, entries
 
 _FIRST_SPTG_SELECTOR = 21
-_KEYS_OF_BUILD = ("models", "build_time", "runner", "is_20hz")  # `publish` takes these from what was built
+_KEYS_OF_BUILD = ("models", "build_time", "runner")  # `publish` takes these from what was built
 
 
 @dataclass
@@ -19,7 +20,11 @@ class _ListedBundle:
 
 
 def read(content: Any) -> list[ImportedModel]:
-    return [_model(bundle, others) for bundle, others in entries(content, "bundles", _ListedBundle)]
+    models = [_model(bundle, others) for bundle, others in entries(content, "bundles", _ListedBundle)]
+    for (name, _), count in Counter((model.id, model.ref) for model in models).items():
+        if count > 1:  # short names alone are not distinct
+            raise ValueError(f"it lists {name!r:.70} twice, with one `ref`")
+    return models
 
 
 def _model(bundle: _ListedBundle, others: dict[str, Any]) -> ImportedModel:

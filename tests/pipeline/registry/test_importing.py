@@ -84,7 +84,7 @@ def test_sunnypilots_two_catalogs_come_from_their_refs(lone_kiln):
         big = [bundle("D", "d"), bundle("A", "a", is_big=True, index=0), bundle("C", "c", is_big=True)]
         output = add(lone_kiln, "sunnypilot", {"bundles": big}, "fail")
         assert "could not add D" in output and "for: C\n" in output and "some are for amd-egpu" in output
-        assert "added 0 models" in add(lone_kiln, "sunnypilot", {"bundles": [small[0], big[1]]})
+        assert "added 0 models" in add(lone_kiln, "sunnypilot", {"bundles": [big[1]]})
     found = load(lone_kiln.folder).models
     assert {
         name: (each.targets, each.exports["sunnypilot"].container, each.entry.catalog.extra.get("short_name"))
@@ -95,6 +95,17 @@ def test_sunnypilots_two_catalogs_come_from_their_refs(lone_kiln):
     listing = found["A"].entry.catalog
     assert (listing.generation, listing.overrides) == (12, {"folder": "Mine", "lat": ".1"})
     assert listing.extra == {"ref": "a", "environment": "release", "index": 7, "minimum_selector_version": "20"}
+
+
+def test_bundles_with_one_short_name_are_staged_under_their_refs(kiln):
+    catalog = {"bundles": [bundle("NM", "abc"), bundle("NM", "def"), bundle("WD40", "123")]}
+    with serve() as server:
+        kiln.write("staged/def_supercombo.onnx", "").write("staged/wd40_supercombo.onnx", "")
+        kiln.registry({}, staged="staged", openpilot_url=server.url(""))
+        assert "for: abc\n" in add(kiln, "sunnypilot", catalog)
+        assert "added 1 model " in add(kiln.write("staged/abc_supercombo.onnx", ""), "sunnypilot", catalog)
+    names = {name: each.entry.catalog.extra["short_name"] for name, each in load(kiln.folder).models.items()}
+    assert names == {"def": "NM", "wd40": "WD40", "abc": "NM"}
 
 
 @pytest.mark.parametrize(
@@ -113,6 +124,7 @@ def test_sunnypilots_two_catalogs_come_from_their_refs(lone_kiln):
         ("sunnypilot", {"bundles": [bundle("A", "a", generation="new")]}, "`generation` of 'A' must be a whole number"),
         ("sunnypilot", {"bundles": [bundle("A", "a", generation="0")]}, "entry 'A': catalog.generation: must be"),
         ("sunnypilot", {"bundles": [bundle("A", 5)]}, "`ref` of 'A' must be text"),
+        ("sunnypilot", {"bundles": [bundle("A", "a"), bundle("A", "a")]}, "lists 'A' twice"),
         ("sunnypilot", {"bundles": [bundle("A", "a", index="7")]}, "`index` of 'A' must be a whole number"),
     ],
     ids=lambda value: str(value)[:20],
