@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.bench import Bench, NothingToMeasure
-from pipeline.execute.scheduling import cores
 from pipeline.matrix.processes import Run, run_module
 from pipeline.plan.paths import Paths
 from stages.protocol.capabilities import PROVIDERS, WITHOUT
+from stages.protocol.machine import cores
 
 _COMPONENTS = ("vision", "policy")
 ModelSettings = dict[str, dict[str, str]]

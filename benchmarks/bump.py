@@ -12,11 +12,11 @@ from benchmarks.bench import Bench
 from benchmarks.build_time import in_turn, show
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import host
-from pipeline.execute.scheduling import cores
 from pipeline.matrix.processes import Run, run_module
 from pipeline.plan.paths import Paths
 from pipeline.registry.targets import BUILT_IN, env_of
 from pipeline.target.launch import PASSED_THROUGH
+from stages.protocol.machine import cores
 from stages.protocol.synthetic import FAMILIES
 
 _OLD, _NEW = "0.12.0", "0.13.0"

@@ -32,13 +32,13 @@ from modelkiln_runtime.run import samples
 from pipeline.display.lines import Lines
 from pipeline.execute.build import Build, BuildOptions
 from pipeline.execute.executors import Executors
-from pipeline.execute.scheduling import cores
 from pipeline.matrix.processes import isolated
 from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.registry.load import load
 from pipeline.variables import Variables
 from stages.onnx_io.onnx_wire import MODEL_NAME
+from stages.protocol.machine import cores
 from stages.protocol.params import Uses, relocated
 from stages.protocol.reference import NetworkReference
 from stages.protocol.synthetic import FAMILIES

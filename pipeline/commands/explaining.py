@@ -14,12 +14,12 @@ from pipeline.display import terminal
 from pipeline.display.as_json import print_json
 from pipeline.display.lines import Lines
 from pipeline.display.terminal import paint, wrapped
-from pipeline.execute.scheduling import cores
 from pipeline.explain.forecast import Action, Finder, forecast, wall_seconds
 from pipeline.explain.status import Status, StepStatus, survey, worst
 from pipeline.plan.plan import Plan
 from pipeline.project import Project
 from pipeline.text import counted, duration, some_of
+from stages.protocol.machine import cores
 
 Row = Mapping[str, Status]  # by kind of step
 _SHORT = {Status.WAITING: "wait", Status.FAILED: "fail"}

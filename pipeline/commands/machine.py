@@ -18,7 +18,6 @@ from pipeline.cache.local import default_folder
 from pipeline.cluster.orders import OrderRunner
 from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, command, flag
 from pipeline.digests import Digests
-from pipeline.execute.scheduling import cores
 from pipeline.project import Project
 from pipeline.registry.load import NAME, Registry, load
 from pipeline.target import cross
@@ -29,6 +28,7 @@ from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
 from stages.protocol.capabilities import Capabilities, FindCapabilities
 from stages.protocol.code import ROOT
+from stages.protocol.machine import cores
 from stages.protocol.params import Uses
 
 

@@ -1,20 +1,15 @@
 """When a stale step may run: within the cores, the memory and the GPU, and after the step whose work it can reuse."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from pipeline.target.fork_servers import WARM_WAIT_S, ForkServers
-from pipeline.target.memory import available_memory
+from stages.protocol.machine import available_memory
 
 _PROCESS_BYTES = 300 << 20  # a stage with its libraries loaded
 _GPU_JOBS, _GPU_BYTES = 12, 4 << 30  # what steps may take of a shared GPU, which may be a small one
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Capacity:

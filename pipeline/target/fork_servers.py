@@ -14,8 +14,8 @@ from typing import Any
 from modelkiln_runtime.comma.guard import Guard
 from modelkiln_runtime.files import remove
 from pipeline.target.launch import Launch
-from pipeline.target.memory import available_memory
 from stages.protocol.failures import StageFailed, StageFailure
+from stages.protocol.machine import available_memory
 from stages.protocol.messages import (
     END_WARM,
     Alone,

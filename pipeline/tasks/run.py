@@ -21,10 +21,10 @@ from pipeline.execute.batches import batches
 from pipeline.execute.build import Build, BuildOptions, exclusive
 from pipeline.execute.executors import Executors
 from pipeline.execute.outcome import Observer, Outcome, State
-from pipeline.execute.scheduling import cores
 from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.tasks.loader import NO_DATABASE, Loader, StepAction, params_of
+from stages.protocol.machine import cores
 from stages.protocol.params import Uses
 
 _THREADS_PER_JOB = 4  # so that steps which wait for a lock or for memory leave no core idle

@@ -1,8 +1,12 @@
-"""How much memory this machine has for stages."""
+"""How many cores and how much memory this machine has for stages."""
 
 import contextlib
 import os
 from pathlib import Path
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def available_memory() -> int:
