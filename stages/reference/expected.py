@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Expected:
     outputs: Arrays
     allowed: dict[str, Arrays]  # how far each value may be off, in each precision that can hold this sample
     optional: bool = False  # the model may not be meant for such inputs
+    overflows: dict[str, str] = field(default_factory=dict)  # by precision, where an overflow would spoil the outputs
 
 
 @dataclass(frozen=True)

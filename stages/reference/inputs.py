@@ -68,6 +68,7 @@ class Inputs:
     plain: bool = False  # the unit is a plain network, whose numbers may mean anything
     ranges: Ranges = field(default_factory=dict)
     features: Array | None = None  # rows that the model's own vision gives
+    largest_integer: int | None = None  # set if the graph turns integers into floats, which hold no larger ones
 
     def without_features(self) -> "Inputs":
         widths = (_feature_width(spec) for name, spec in self.arguments.items() if name in _FEATURES)
@@ -84,7 +85,7 @@ class Inputs:
             samples.append(Sample(" and ".join(parts) or f"sample {number}", self._fitted(values)))
         usual = samples[0].inputs
         zeros = {name: usual[name] if "mask" in name else np.zeros(spec.size) for name, spec in self.arguments.items()}
-        samples.append(Sample("zeros", self._fitted(zeros), optional=self.plain))
+        samples.append(Sample("zeros", self._fitted(zeros), optional=self.plain or pictured))  # no camera gives it
         return samples + list(self._extremes(usual, random))
 
     def changes(self, samples: list[Sample]) -> Iterator[Sample]:
@@ -113,7 +114,7 @@ class Inputs:
             values = {name: draw(random, spec.size) for name, spec in floats.items()}
             yield Sample(label, {**usual, **self._fitted(values)}, optional=True)
         if integers := {name: spec for name, spec in free.items() if "int" in spec.dtype}:
-            values = {name: _large_integers(spec, random) for name, spec in integers.items()}
+            values = {name: _large_integers(spec, self.largest_integer, random) for name, spec in integers.items()}
             yield Sample("large integers", {**usual, **self._fitted(values)}, optional=True)
 
     def _range(self, name: str) -> tuple[float, float] | None:
@@ -204,9 +205,11 @@ def _within(span: tuple[float, float], spec: Argument, number: int, random: np.r
     return random.uniform(low, high, spec.size)
 
 
-def _large_integers(spec: Argument, random: np.random.Generator) -> Array:
-    """Draws integers that are too large for float32 to hold exactly, but leave room for a few products."""
+def _large_integers(spec: Argument, largest: int | None, random: np.random.Generator) -> Array:
+    """Without `largest`, they are too large for float32 to hold exactly, but leave room for a few products."""
     limits = np.iinfo(spec.dtype)
+    if largest and limits.max > largest:
+        return random.integers(-largest * (limits.dtype == np.int16), largest, spec.size)
     if limits.bits <= 16:
         return random.integers(limits.min, limits.max, spec.size, endpoint=True)
     return random.integers(0, 1 << 27, spec.size) | 1

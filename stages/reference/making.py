@@ -1,7 +1,8 @@
 """Makes the samples and expected outputs that a network or a fused model is checked against."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.signature import Signature, fused_signature
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.samples import Array
+from stages.reference import cores, untouched
 from stages.reference.expected import Arrays, Expectations, Expected, Response, Slip
 from stages.reference.fused import FusedModelReference, unpacked, unpacked_arguments
 from stages.reference.inputs import Inputs, Ranges, Sample
@@ -36,16 +38,19 @@ def for_network(
 
     A policy's inputs use `features` from its own vision model, since it may behave well only on those.
     """
-    inputs = Inputs(signature.arguments, plain, ranges or {}, features)
+    inputs = Inputs(signature.arguments, plain, ranges or {}, features, reference.largest_integer)
     if features is None and not plain and (span := _fed_back(interface)):
         inputs = _with_own_features(reference, inputs, interface.main_output, span, seed)
+    drawn = inputs.samples(seed)
+    by_itself = cores.begun(partial(untouched.outputs, reference, drawn[0].inputs), reference.traits.size)
     try:
-        made = _expectations(reference, inputs, inputs.samples(seed), samples.sample(signature))
+        made = _expectations(reference, inputs, drawn, samples.sample(signature))
     except NotFinite as error:
-        origin = reference.origin_of_overflow(error.sample.inputs, error.output)
+        origin = reference.origin_of_nan(error.sample.inputs, error.output)
         raise NotFinite(error.sample, error.output, f", beginning with {origin}") from None
     _check_shapes(reference, signature, made.samples)
     _check_integers(reference, signature, made.samples)
+    untouched.check(reference, made.samples[0], by_itself())
     return made
 
 
@@ -94,10 +99,13 @@ def for_fused(references: Mapping[str, Reference], wiring: Wiring, ranges: Range
 
 
 def _slips(model: FusedModelReference, wiring: Wiring, inputs: Arrays) -> Iterator[Slip]:
-    for queue in wiring.queues:
-        for late, word in ((-1, "new"), (1, "old")):
-            outputs = model(inputs, slip={str(model.series_of(queue.feeds)): late})
-            yield Slip(f"{queue.feeds} one frame too {word}", {name: outputs[name] for name in wiring.interfaces})
+    runs = {
+        f"{queue.feeds} one frame too {word}": partial(model, inputs, slip={str(model.series_of(queue.feeds)): late})
+        for queue in wiring.queues
+        for late, word in ((-1, "new"), (1, "old"))
+    }
+    for label, outputs in zip(runs, cores.results([*runs.values()], model.traits.size, "exact runs"), strict=True):
+        yield Slip(label, {name: outputs[name] for name in wiring.interfaces})
 
 
 def _fed_back(interface: Interface) -> slice | None:
@@ -110,26 +118,29 @@ def _fed_back(interface: Interface) -> slice | None:
 
 def _with_own_features(model: ReferenceModel, inputs: Inputs, output: str, span: slice, seed: int) -> Inputs:
     """Gives `inputs` the features that the model itself makes at the start of a drive, when its past ones are zeros."""
-    rows = [model(each.inputs)[output] for each in inputs.without_features().samples(seed)[:_OWN_FEATURES]]
+    runs = [partial(model, each.inputs) for each in inputs.without_features().samples(seed)[:_OWN_FEATURES]]
+    rows = [outputs[output] for outputs in cores.results(runs, model.traits.size, "exact runs")]
     return replace(
         inputs, features=np.nan_to_num(np.stack([row.reshape(-1)[span] for row in rows]), posinf=0, neginf=0)
     )
 
 
 def _expectations(model: ReferenceModel, inputs: Inputs, drawn: list[Sample], selftest: Arrays) -> Expectations:
+    changes = list(inputs.changes(drawn))  # they are begun first, for the cores that the samples leave idle
+    runs = [cores.begun(partial(model, drawn[0].inputs | each.inputs), model.traits.size) for each in changes]
     expected = expect(model, [*drawn, Sample(_SELFTEST, selftest, optional=True)])
     judged = [each for each in expected if each.label != _SELFTEST]
-    responses = [each for change in inputs.changes(drawn) if (each := _response(model, judged[0], change))]
+    responses = [each for run in zip(changes, runs, strict=True) if (each := _response(model, judged[0], *run))]
     return Expectations(judged, responses, [], [replace(each, inputs={}) for each in expected[len(judged) :]])
 
 
-def _response(model: ReferenceModel, base: Expected, change: Sample) -> Response | None:
+def _response(model: ReferenceModel, base: Expected, change: Sample, run: Callable[[], Arrays]) -> Response | None:
     """Finds the outputs that a change clearly moves.
 
     A quarter of the tolerance is too little for parity to notice, but too much for rounding to hide.
     """
     try:
-        outputs = model(base.inputs | change.inputs)
+        outputs = run()
     except KilnError:  # the inputs of two samples need not fit together
         return None
     if not all(np.isfinite(output).all() for output in outputs.values()):

@@ -4,9 +4,10 @@ import copy
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from onnx import TensorProto
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
-from stages.reference import noise, opsets, rewriting
+from stages.reference import noise, opsets, overflow, rewriting
 from stages.reference.noise import Jumps, Rounding
 from stages.reference.rewriting import HALVES, Declared
 
@@ -29,9 +30,24 @@ _IN_THE_SOURCE = re.compile(
 
 
 @dataclass(frozen=True)
+class Peak:
+    """The largest size that a tensor reached in one run."""
+
+    reference: "Reference"
+    value: str
+    size: float
+    is_half: bool  # the file declares it as float16
+
+
+@dataclass(frozen=True)
 class Noise:
+    """What is added to a run."""
+
     rounding: Rounding
-    shake: float = 0  # see `Roundings.insert`
+    shake: float = 0  # see `Roundings.insert`, for this and the next
+    large: frozenset[str] | None = None
+    overflowing: frozenset[str] = frozenset()  # with Rounding.EXACT, the values that get float16's range
+    peaks: list[Peak] = field(default_factory=list, compare=False)  # Rounding.WATCHED adds those that reach LARGE
 
 
 @dataclass(frozen=True)
@@ -45,22 +61,35 @@ class Traits:
     size: int  # the number of its weights and input values
 
 
+def session_options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # `widen` relies on the graph's own order
+    options.intra_op_num_threads = 1  # results could depend on this number, so runs go side by side instead
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.disable_prepacking", "1")  # prepacking would copy the weights
+    return options
+
+
 class Reference:
     """Runs a source model in onnxruntime.
 
-    Creating one refuses a graph that it cannot load, but reads no weights yet.
+    Creating one refuses a graph that it cannot load, but reads no weights yet. Several threads may call it at once.
     """
 
     def __init__(self, folder: Path, flat: onnx.ModelProto | None = None) -> None:
-        self._folder, source = folder, flat or onnx_graph.read_flat(folder)
+        self.folder, source = folder, flat or onnx_graph.read_flat(folder)
         self._dtypes = {value.name: onnx_graph.dtype_of(value) for value in onnx_graph.inputs(source.graph)}
         self._outputs = [value.name for value in source.graph.output]
         onnx_graph.rename_contiguous(source, "Identity")
         self._numbered: list[str] = []  # each node's first result
         self._model, self._declared = self._first_loadable(opsets.equals(source))
-        rewriting.avoid_faults(self._model.graph, self._declared)
+        self.avoids_faults = rewriting.avoid_faults(self._model.graph, self._declared)
         rewriting.widen(self._model.graph)
+        overflow.keep_where_tested(self._model.graph, self._declared)
         self._noisy: dict[Noise, onnxruntime.InferenceSession] = {}
+        self._watched: list[str] = []  # the values whose peaks follow the outputs of a watched run
+        self._loading = threading.Lock()
 
     def _first_loadable(self, models: Iterator[onnx.ModelProto]) -> tuple[onnx.ModelProto, dict[str, Declared]]:
         model = next(models)
@@ -80,26 +109,48 @@ class Reference:
 
     def __call__(self, inputs: Mapping[str, Array], added: Noise | None = None, draw: int = 0) -> dict[str, Array]:
         """Runs the model, with rounding errors if `added` is given. Each `draw` gives different errors."""
-        session, feed = self._with(added) if added else self._exact, self._feed(inputs)
+        with self._loading:
+            session = self._with(added) if added else self._exact
+        rounds = added and added.rounding not in (Rounding.WATCHED, Rounding.EXACT)
+        feed = self._feed(inputs) | (noise.factors(draw) if rounds else {})
         try:
-            results = session.run(None, feed | (noise.factors(draw) if added else {}))
+            results = session.run(None, feed)
         except Exception as error:  # onnxruntime's errors share no base class
             subject, cause = self._explained(error)
             raise KilnError(
                 f"onnxruntime cannot run {subject} (are its `input_shapes` and `input_ranges` right?): {cause}"
             ) from None
-        return dict(zip(self._outputs, results, strict=True))
+        if added and added.rounding is Rounding.WATCHED:
+            for name, size in zip(self._watched, map(float, results[len(self._outputs) :]), strict=True):
+                if size >= noise.LARGE:
+                    added.peaks.append(Peak(self, name, size, self._declared[name].type == TensorProto.FLOAT16))
+        return dict(zip(self._outputs, results, strict=False))
+
+    def as_declared(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: np.asarray(inputs[name], dtype) for name, dtype in self._dtypes.items()}
 
     def _feed(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        feed = {name: np.asarray(inputs[name], dtype) for name, dtype in self._dtypes.items()}
+        feed = self.as_declared(inputs)
         return feed | {name: feed[name].astype(np.float32) for name in feed if self._declared[name].type in HALVES}
 
     def writer_of(self, value: str) -> str:
         """Describes the node that writes a value, as in "the Log that gives y"."""
-        nodes = onnx_graph.nodes(onnx_graph.read_flat(self._folder).graph)
-        return next((f"the {onnx_graph.describe(node)}" for node in nodes if value in node.output), value)
+        return next((f"the {onnx_graph.describe(node)}" for node in self._file_nodes if value in node.output), value)
 
-    def origin_of_overflow(self, inputs: Mapping[str, Array], output: str) -> str:
+    @cached_property
+    def _file_nodes(self) -> list[onnx.NodeProto]:
+        return list(onnx_graph.nodes(onnx_graph.read_flat(self.folder).graph))
+
+    def origins(self, overflowing: Collection[str]) -> list[str]:
+        """Those of the values at which an overflow begins."""
+        return list(overflow.origins(self._model.graph, overflowing, self._roundings.may_overflow))
+
+    @property
+    def largest_integer(self) -> int | None:
+        """If the graph turns integers into floats, the limit up to which its narrowest floats hold every one."""
+        return (1 << 11 if self.traits.half else 1 << 24) if self._roundings.casts_integers else None
+
+    def origin_of_nan(self, inputs: Mapping[str, Array], output: str) -> str:
         """The node at which the values that lead to this output cease to be finite."""
         model = self._copy()
         reads = {name: node.input for node in model.graph.node for name in node.output}
@@ -132,7 +183,12 @@ class Reference:
         if added not in self._noisy:
             self._noisy.clear()  # each session has its own working memory
             model = self._copy()
-            self._roundings.insert(model.graph, added.rounding, added.shake, onnx_graph.opset(model))
+            if added.rounding is Rounding.WATCHED:
+                self._watched = overflow.watch(model.graph, self._roundings.may_overflow)
+            elif added.rounding is Rounding.EXACT:
+                overflow.let_overflow(model.graph, added.overflowing)
+            else:
+                self._roundings.insert(model.graph, added.rounding, added.shake, added.large, onnx_graph.opset(model))
             self._noisy[added] = self._widened_session(model)
         return self._noisy[added]
 
@@ -164,13 +220,8 @@ class Reference:
         return self._session(model)
 
     def _session(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # `widen` relies on the graph's own order
-        options.intra_op_num_threads = 1  # other steps have the other cores
-        options.log_severity_level = 4
-        options.add_session_config_entry("session.disable_prepacking", "1")  # prepacking would copy the weights
-        folder = os.fsencode(self._folder)  # the folder's name need not be UTF-8
+        options = session_options()
+        folder = os.fsencode(self.folder)  # the folder's name need not be UTF-8
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         try:
             return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

@@ -2,22 +2,25 @@
 
 A tensor is rounded as `round(x * k) / k`. Each choice of `k` gives other errors of the same size. Equal values get
 equal errors, as on a device, where the errors of a flat picture add up instead of averaging out.
+
+Only digits are lost here. Nothing overflows, for the error of that would widen the tolerance that should catch it.
 """
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
-from stages.reference.opsets import SURE_OPSET
 from stages.reference.rewriting import HALVES, Declared, NodeRewriter
 
 _FACTOR, _INVERSE, _DICE = "modelkiln factor", "modelkiln inverse", "modelkiln dice"
 _DICE_COUNT = 8191  # a prime, so that the numbers do not repeat along any side of a tensor
+LARGE = 2.0**14  # a tensor with values of this size could overflow on its way through float16
+_SPLITTER, _LARGEST_SPLIT = 2.0**13 + 1, 1e38  # Veltkamp's splitting keeps 11 of float32's 24 bits
 
 # A small error in these operators' inputs can cause a large one in their outputs.
 _CHOICES = {
@@ -28,6 +31,7 @@ _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "Round", "Floor", "Cei
 _REQUANTISERS = ("QLinear", "QGemm")  # these are prefixes of operators' names
 _CLAMPS = {"Relu", "Clip", "Max", "Min"}
 _NEAR_A_LIMIT = 2.0**-5  # a share of the mean size of the values that are clamped
+_WIDE_INTEGERS = {getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (16, 32, 64)}
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 # These move or pick values, and round none.
 _EXACT = {
@@ -48,6 +52,8 @@ _SIGMOID_UNDERFLOW = 2.0**-8  # in float16, 1 / (1 + e^-x) is 0 where e^-x overf
 
 
 class Rounding(enum.Enum):
+    EXACT = enum.auto()
+    WATCHED = enum.auto()  # exact too, and the peak of each tensor is noted
     NONE = enum.auto()  # the baseline for the others, which differs from the exact run if there are `Roundings.clamps`
     SINGLE = enum.auto()  # every result is rounded to float32
     DECLARED = enum.auto()  # results that the file declares as float16 are rounded to that
@@ -78,11 +84,12 @@ class Roundings:
         self._results: set[str] = set()
         self._powers_of_two = {each.name for each in graph.initializer if _is_power_of_two(each)}
         varying, inexact = {value.name for value in onnx_graph.inputs(graph)}, set[str]()
-        jumping = {Jumps.NONE}
+        jumping, casts = {Jumps.NONE}, list[NodeProto]()
         for number, node in enumerate(graph.node):
             if node.op_type in ("Shape", "Size") or varying.isdisjoint(onnx_graph.reads(node)):
                 continue
             varying.update(node.output)
+            casts += [node] * (node.op_type in ("Cast", "CastLike") and self._is_float(node.output[0]))
             if rounds := self._rounds(node):
                 self._results.update(filter(self._is_float, node.output))
             if rounds and node.op_type not in _ONE_ROUNDING and not self._divides_exactly(node):
@@ -99,6 +106,8 @@ class Roundings:
         self.jumps = max(jumping, key=lambda jumps: jumps.value)
         rounded = (*self._results, *(graph.node[number].input[place] for number, place in self._operands))
         self.types = {declared[name].type for name in rounded}
+        self.may_overflow = {*rounded, *(node.output[0] for node in casts)}
+        self.casts_integers = any(self._type(node.input[0]) in _WIDE_INTEGERS for node in casts)
 
     def _type(self, name: str) -> int:
         return self._declared[name].type if name in self._declared else TensorProto.UNDEFINED
@@ -123,10 +132,13 @@ class Roundings:
             return Jumps.STEPS
         return Jumps.CHOICES if node.op_type in _CHOICES else Jumps.NONE
 
-    def insert(self, graph: GraphProto, rounding: Rounding, shake: float, opset: int) -> None:
+    def insert(
+        self, graph: GraphProto, rounding: Rounding, shake: float, large: Collection[str] | None, opset: int
+    ) -> None:
         """Adds rounding to `graph`, a copy of the one that was analysed. It gains the inputs that `factors` gives.
 
         With `shake`, each value is not rounded but moved at random, by up to that many times what rounding could.
+        `large` names the values that may reach LARGE, which are slower to round. None stands for all.
         """
         graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (_FACTOR, _INVERSE))
         graph.input.append(helper.make_tensor_value_info(_DICE, TensorProto.FLOAT, [_DICE_COUNT]))
@@ -139,19 +151,22 @@ class Roundings:
                 return self._type(name)
             return TensorProto.FLOAT16 if rounding is Rounding.HALF else None
 
-        def rounded(value: str, to: int, output: str = "") -> str:
+        def rounded(value: str, to: int, is_large: bool, output: str = "") -> str:
             if shake:
                 reach = shake * 2.0 ** -{TensorProto.FLOAT16: 11, TensorProto.BFLOAT16: 8}.get(to, 24)  # type: ignore[call-overload]
                 return writer.add("Mul", value, _gain(writer, value, reach, len(graph.node), opset), output=output)
             value = writer.add("Mul", value, _FACTOR)
-            if to in HALVES:
-                value = writer.add("Cast", writer.add("Cast", value, to=to), to=TensorProto.FLOAT)
+            if to == TensorProto.FLOAT16 and is_large:
+                value = _to_11_bits(writer, value)
+            elif to in HALVES:
+                value = _through(writer, value, to)
             return writer.add("Mul", value, _INVERSE, output=output)
 
         for number, node in enumerate(writer.nodes):
+            is_large = large is None or any(name in large for name in (*node.input, *node.output))
             for place, name in enumerate(node.input):
                 if (number, place) in self._operands and (to := precision(name)):
-                    node.input[place] = rounded(name, to)
+                    node.input[place] = rounded(name, to, is_large)
             results = []
             for place, name in enumerate(node.output):
                 if name in self._results and (to := precision(name)):
@@ -163,19 +178,35 @@ class Roundings:
                 writer.keep(node)
             for value, to, name in results:
                 if offset := _offset(writer, node, to):
-                    writer.add("Sub", rounded(writer.add("Add", value, offset), to), offset, output=name)
+                    writer.add("Sub", rounded(writer.add("Add", value, offset), to, is_large), offset, output=name)
                 else:
-                    rounded(value, to, name)
+                    rounded(value, to, is_large, name)
+
+
+def _through(writer: NodeRewriter, value: str, to: int) -> str:
+    return writer.add("Cast", writer.add("Cast", value, to=to), to=TensorProto.FLOAT)
+
+
+def _within(writer: NodeRewriter, value: str, limit: float) -> str:
+    return writer.add(
+        "Max", writer.add("Min", value, writer.constant(np.float32(limit))), writer.constant(np.float32(-limit))
+    )
+
+
+def _to_11_bits(writer: NodeRewriter, value: str) -> str:
+    """Rounds about as float16 would if it had no largest number."""
+    excess = writer.add("Sub", value, held := _within(writer, value, LARGE))
+    split = _within(writer, writer.add("Mul", excess, writer.constant(np.float32(_SPLITTER))), _LARGEST_SPLIT)
+    rounded = writer.add("Sub", split, writer.add("Sub", split, excess))
+    return writer.add("Add", _through(writer, held, TensorProto.FLOAT16), rounded)
 
 
 def _gain(writer: NodeRewriter, value: str, reach: float, seed: int, opset: int) -> str:
-    """Random numbers within `reach` of 1. In the newer opsets onnxruntime has no operator that draws them."""
-    if opset <= SURE_OPSET:
-        return writer.add("RandomUniformLike", value, low=1 - reach, high=1 + reach, seed=float(seed))
+    """Random numbers within `reach` of 1. onnxruntime's own would depend on the order of the runs."""
     start = writer.constant([seed * 1009 % _DICE_COUNT])
     stop = writer.add("Add", start, writer.add("Size", value))
     times = writer.add("Add", writer.add("Div", stop, writer.constant(_DICE_COUNT)), writer.constant(1))
-    dice = writer.add("Slice", writer.add("Tile", _DICE, times), start, stop)
+    dice = writer.add("Slice" if opset >= 10 else "DynamicSlice", writer.add("Tile", _DICE, times), start, stop)
     moves = writer.add(
         "Mul", writer.add("Reshape", dice, writer.add("Shape", value)), writer.constant(np.float32(reach))
     )

@@ -102,8 +102,9 @@ def disguise_bfloat16(graph: GraphProto) -> dict[int, int]:
     return {TensorProto.FLOAT16: TensorProto.BFLOAT16}
 
 
-def avoid_faults(graph: GraphProto, declared: Mapping[str, Declared]) -> None:
-    writer = NodeRewriter(graph, "sound")
+def avoid_faults(graph: GraphProto, declared: Mapping[str, Declared]) -> bool:
+    """Returns whether the graph had any of onnxruntime's known faults."""
+    before, writer = [node.SerializeToString() for node in graph.node], NodeRewriter(graph, "sound")
     for node in writer.nodes:
         if node.op_type in _WINDOWS:
             _spell_out_padding(node, declared)
@@ -112,6 +113,7 @@ def avoid_faults(graph: GraphProto, declared: Mapping[str, Declared]) -> None:
         elif node.op_type == "TopK":  # `sorted=0` allows any order, and only a sorted one can be compared
             onnx_graph.arrange(node.attribute, [item for item in node.attribute if item.name != "sorted"])
         writer.keep(node)
+    return before != [node.SerializeToString() for node in graph.node]
 
 
 def spell_out_sigmoids(graph: GraphProto) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import replace
 
+from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.reference import FusedReference, NetworkReference
 from stages.reference import expected, making
@@ -22,4 +23,14 @@ def run(params: NetworkReference | FusedReference, context: Context) -> None:
         features = making.features_of(vision.interface.read(), expected.read(vision.expected.path)) if vision else None
         reference, interface, signature = Reference(params.onnx.path), params.interface.read(), params.signature.read()
         made = making.for_network(reference, interface, signature, not params.driving, ranges, features, seed)
+        _note_overflow(made.samples)
     expected.write(params.expected.path, replace(made, sources=sources))
+
+
+def _note_overflow(samples: list[expected.Expected]) -> None:
+    """Whether a target overflows too is for its validation to find."""
+    if spoiled := [each for each in samples if expected.DECLARED in each.overflows and not each.optional]:
+        channel.note(
+            f"with {spoiled[0].label}, the file's float16 overflows in {spoiled[0].overflows[expected.DECLARED]}. "
+            "A build passes only where that part is computed in float32"
+        )

@@ -51,7 +51,7 @@ def fitted(expectations: Expectations, signature: Signature, wiring: Wiring) -> 
     def sample(each: Expected) -> Expected:
         outputs = {name: value for name, value in each.outputs.items() if is_given(name)}
         allowed = {precision: {name: bounds[name] for name in outputs} for precision, bounds in each.allowed.items()}
-        return Expected(each.label, arguments(each.inputs), outputs, allowed)
+        return replace(each, inputs=arguments(each.inputs), outputs=outputs, allowed=allowed)
 
     def response(each: Response) -> Response:
         moved = {precision: list(filter(is_given, names)) for precision, names in each.moved.items()}

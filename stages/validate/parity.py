@@ -70,11 +70,17 @@ def check(run: Run, sliced: Sliced, expectations: Expectations, tolerance: Parit
 def compare(
     sliced: Sliced, actual: Sequence[Arrays], samples: Sequence[Expected], tolerance: ParityTolerance
 ) -> dict[str, SliceError]:
-    advice = ". If the model never gets such inputs, say so with `input_ranges`"
     cases = (
-        Case(each.inputs, each.outputs, tolerance.allowed(each), each.label, advice * each.optional) for each in samples
+        Case(each.inputs, each.outputs, tolerance.allowed(each), each.label, _advice(each, tolerance))
+        for each in samples
     )
     return compare_cases(sliced, actual, cases)
+
+
+def _advice(sample: Expected, tolerance: ParityTolerance) -> str:
+    if where := sample.overflows.get(tolerance.precision):
+        return f". With that input float16 overflows in {where}: export the model with smaller values there"
+    return ". If the model never gets such inputs, say so with `input_ranges`" * sample.optional
 
 
 def too_noisy(sliced: Sliced, samples: Sequence[Expected], tolerance: ParityTolerance) -> list[str]:

@@ -24,7 +24,7 @@ DEPTH = "g (float[1,64] x) => (float[1,64] y) { y = Log(x) }"
 def test_nine_samples_hold_all_that_a_drive_can_bring(seed):
     samples = Inputs(DRIVING).samples(seed)
     values = {name: np.concatenate([sample.inputs[name] for sample in samples]) for name in DRIVING}
-    assert len(samples) == 9 and not any(sample.optional for sample in samples)
+    assert len(samples) == 9 and [sample.label for sample in samples if sample.optional] == ["zeros"]
     assert (values["desire_pulse"].max(axis=0) == [0, 1, 1, 1, 1, 1, 1, 1]).all()
     assert {tuple(row) for row in values["traffic_convention"]} == {(1, 0), (0, 1), (0, 0)}
     assert values["lateral_control_params"][:, 0].max() >= 40
