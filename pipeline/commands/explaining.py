@@ -72,20 +72,26 @@ def _table(target: str, rows: Mapping[str, Row], on_demand: Sequence[str]) -> It
     first = max(map(len, [corner, *rows, *on_demand])) + 2
     widths = [max(len(kind), *(len(row.get(kind, "")) for row in rows.values())) + 2 for kind in kinds]
     if narrow := first + sum(widths) - 2 > terminal.width():  # the headings then alternate between two lines
-        first, widths = first - 1, [_SHORT_WIDTH] * len(kinds)
+        widths = [_SHORT_WIDTH] * len(kinds)
+        first = max(len(corner) + 1, min(first - 1, terminal.width() - sum(widths) - 1))
         yield " " * (first + _SHORT_WIDTH) + "".join(kind.ljust(2 * _SHORT_WIDTH) for kind in kinds[1::2]).rstrip()
         yield corner.ljust(first) + "".join(kind.ljust(2 * _SHORT_WIDTH) for kind in kinds[::2]).rstrip()
     else:
         yield (corner.ljust(first) + "".join(map(str.ljust, kinds, widths))).rstrip()
     for model, row in rows.items():
-        line = model.ljust(first)
+        line = _row_name(model, first)
         for kind, width in zip(kinds, widths, strict=True):
             state = row.get(kind)
             text = "-" if state is None else _SHORT.get(state, state) if narrow else state
             line += terminal.paint(text, state or "") + " " * (width - len(text))
         yield line.rstrip()
     for model in on_demand:
-        yield model.ljust(first) + terminal.paint(Status.ON_DEMAND, Status.ON_DEMAND)
+        yield _row_name(model, first) + terminal.paint(Status.ON_DEMAND, Status.ON_DEMAND)
+
+
+def _row_name(model: str, width: int) -> str:
+    """A name that is too long for its column gets a line of its own."""
+    return model.ljust(width) if len(model) < width else f"{model}\n{' ' * width}"
 
 
 @command(tasks(), JSON, variables=ALL_VARIABLES)

@@ -142,7 +142,7 @@ def test_stored_releases_are_cleaned_and_pruned_whole(kiln):
 def test_skipping_a_stale_step_releases_nothing(built):
     before = files_below(built.release("m"))
     assert built.run("-a", "-s", "release:m").built == {"release:m"}
-    built.registry({"m": TINY | {"limits": {"kernels": 1}}})
+    built.registry({"m": TINY | {"limits": {"step_ms": 1e-6}}})
     assert "validate:m:network is stale" in built.fail("-s", "release:m").output
     built.registry({"m": TINY}, targets={"cpu": {"env": {"NOOPT": "1"}}})
     assert "is stale: build again" in " ".join(built.fail("-s", "release:m").output.split())

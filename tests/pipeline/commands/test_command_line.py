@@ -126,6 +126,6 @@ def test_a_registrys_text_never_reaches_a_shell(kiln):
 
 def test_a_warp_of_the_real_sc2_builds_with_no_onnx_at_hand(kiln):
     shutil.copy(ROOT / "models.yaml", kiln.folder)
-    assert kiln.run("compile:sc2:warp_1928x1208").ran == {"compile:sc2:warp_1928x1208"}
+    assert kiln.run("compile:sc2:warp_1928x1208").ran == {"probe:sc2", "compile:sc2:warp_1928x1208"}
     kiln.run("selftest:sc2:warp_1928x1208")
     assert '"622d4616c582' in (kiln.build("sc2") / "records/warp_1928x1208.selftest.json").read_text()

@@ -29,7 +29,7 @@ FOLDERS = ("--input-dir", "in", "--output-dir", "out")
     ],
 )
 def test_a_model_is_named_in_any_of_the_old_ways(words, model):
-    starpilot._settle(options := CommandParser("models").options(words.split()))
+    starpilot._check_flags(options := CommandParser("models").options(words.split()))
     assert options.model == model
 
 

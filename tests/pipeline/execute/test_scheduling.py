@@ -28,8 +28,8 @@ def gated(tmp_path_factory, shared_cache):
     emulated = {"DEV": "PYTHON", "GATED_OUTPUT": "y"}  # the probe's, which would take minutes on this device
     targets = {"cpu": cpu, "emulated": {"extends": "cpu", "env": emulated}}
     kiln.registry({name: {"onnx": f"{name}.onnx"} for name in ("one", "two", "timed")}, targets=targets)
-    for target in targets:
-        kiln.run("prepare", f"target={target}")
+    kiln.run("prepare", "probe", "target=cpu")
+    kiln.run("prepare", "target=emulated")
     return kiln
 
 

@@ -54,7 +54,8 @@ def test_status_of_a_new_model_builds_nothing(kiln):
     result = kiln.registry({"m": TINY, "later": LATER}).fail("status", "--check")
     heading, row, skipped = (line.split() for line in result.output.splitlines()[:3])
     cells = dict(zip(heading[1:], row[1:], strict=True))
-    assert (cells.pop("fetch"), set(cells.values()), heading[-1]) == ("stale", {"waiting"}, "release")
+    assert cells.pop("fetch") == cells.pop("probe") == "stale"
+    assert (set(cells.values()), heading[-1]) == ({"waiting"}, "release")
     assert (result.status, skipped) == (1, ["later", "on", "demand"])
     assert not kiln.build("m").exists()
 

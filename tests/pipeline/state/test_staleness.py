@@ -26,7 +26,7 @@ def original(tmp_path_factory, shared_cache):
     kiln = Kiln(tmp_path_factory.mktemp("original"), shared_cache).registry(MODELS)
     for seed, name in enumerate(MODELS):
         write_dense(kiln.folder / f"{name}.onnx", seed)
-    assert kinds(kiln.run().ran) == all_of("a") | all_of("b")
+    assert kinds(kiln.run().ran) == all_of("a") | all_of("b") | {"probe:a", "probe:b"}
     return kiln
 
 
@@ -79,12 +79,12 @@ def test_a_changed_key_reruns_just_what_reads_it(built):
     built.registry(MODELS | {"a": MODELS["a"] | {"behavior_version": "v15"}})
     assert built.run().ran == {"release:a"}
     built.registry(MODELS | {"b": MODELS["b"] | {"limits": {"kernels": 9}}})
-    assert built.run().ran == {"release:a", "validate:b:network", "release:b"}
+    assert built.run().ran == {"release:a", "metadata:b:capabilities", "validate:b:network", "release:b"}
 
 
 def test_a_changed_flag_recompiles_and_leaves_fetch_and_metadata(built):
     built.registry(MODELS, targets={"cpu": {"env": {"NOOPT": 1}}})
-    assert kinds(built.run("compile:a").ran) == {"compile:a"}
+    assert kinds(built.run("compile:a").ran) == {"probe:a", "compile:a"}
 
 
 def test_each_target_keeps_its_own_state(built):
@@ -104,7 +104,7 @@ def test_changed_stage_code_reruns_the_stages_that_use_it(built, tmp_path):
     assert built.run("validate:a").ran == {"validate:a:network"}
     with (built.code / "modelkiln_runtime/format/containers.py").open("a") as file:
         file.write("assert True\n")
-    assert kinds(built.run("compile:a").ran) == {"compile:a"}
+    assert kinds(built.run("compile:a").ran) == {"probe:a", "compile:a"}
 
 
 def test_a_new_camera_builds_just_its_warp_and_every_camera_is_released(kiln):

@@ -55,7 +55,8 @@ def test_in_april_2026_dev_holds_only_some_parts(tmp_path, parts, given, told):
 
 
 def test_a_tree_with_no_known_sign_is_taken_for_a_new_one(tmp_path):
-    assert sketch(tmp_path, {"nn/onnx.py": ""}).settings({"DEV": f"{EGPU};{CPU}"}) == {"DEV": f"{EGPU};{CPU}"}
+    given = {"DEV": f"{EGPU};{CPU}"}
+    assert sketch(tmp_path, {"nn/onnx.py": ""}).settings(given) == given | {"HCQ_RUNTIME_DEV": CPU}
 
 
 def test_a_renderer_that_would_be_ignored_is_refused():

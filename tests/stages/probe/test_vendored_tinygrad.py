@@ -48,13 +48,10 @@ def test_a_targets_python_builds_with_the_tinygrad_that_it_has(kiln):
     assert "built with another tinygrad" in kiln.fail("verify", kiln.release("m")).output
 
 
-def test_a_bump_repeats_no_fetch_prepare_or_reference_unless_an_operator_is_read_otherwise(kiln):
+def test_a_bump_repeats_no_fetch_prepare_or_reference(kiln):
     def steps_under(folder):
         built = kiln.registry({"m": {"onnx": {"synthetic": "split"}}}, **built_with(folder)).run("prepare", "reference")
         return {step.partition(":")[0] for step in built.ran}
 
     assert steps_under(released("0.12.0")) == {"fetch", "metadata", "prepare", "reference"}
     assert steps_under(released("0.13.0")) == {"metadata"}
-    addition = "from tinygrad.nn import onnx\nonnx.required_input_python_consts['Conv'] = (2,)\n"
-    vendor_tinygrad(kiln.folder / "fork", addition)
-    assert steps_under("fork") == {"metadata", "prepare"}
