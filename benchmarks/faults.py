@@ -163,7 +163,7 @@ def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Uns
             return FaultResult(fault.kind, f"{where}, which did not compile ({cause})", np.inf, None)
     cause = build.update(replace(steps["validate"], diagnosis=None)).cause
     tolerance = ParityTolerance.of(
-        records.decode(Toolchain, project.toolchains[Uses.DEVICE]), OwnTolerance(), interface.half
+        records.decode(Toolchain, project.toolchains[Uses.DEVICE]), OwnTolerance(), {interface.main_output: interface}
     )
     if (fault.model, fault.component) not in unseen:
         unseen[fault.model, fault.component] = _unseen(reference)

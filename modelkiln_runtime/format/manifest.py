@@ -22,6 +22,7 @@ ON_DEVICE = "on_device"  # its key for the passes of a cross-build
 FORMAT_VERSION = 1
 MAX_BYTES = 4 << 20
 PARITY_OF = "parity of "  # with a slice's name, the check in `not_made` for values that parity says little about
+SPARES_CONTROLS = "spares_controls"  # it is 1 in a `tolerance` whose `atol` and `rtol` loosened no control
 _MAX_RANK = 32
 
 
@@ -52,7 +53,7 @@ class Checks:
     passed: tuple[str, ...]
     not_made: dict[str, str]  # check -> why
     validated_on: str
-    tolerance: dict[str, float] = field(default_factory=dict)  # `atol` and `rtol`, where the model set its own
+    tolerance: dict[str, float] = field(default_factory=dict)  # the model's own, such as `rtol` and `lead.atol`
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ def unchecked_controls(manifest: Manifest) -> list[str]:
     checks = [check for entry in entries for check in entry.checks.not_made]
     names = [check.removeprefix(PARITY_OF) for check in checks if check.startswith(PARITY_OF)]
     # An earlier release let one tolerance for the whole model loosen the controls too.
-    if any(entry.checks.tolerance.keys() & {"atol", "rtol"} for entry in entries):
+    tolerances = (entry.checks.tolerance for entry in entries)
+    if any(each.keys() & {"atol", "rtol"} and SPARES_CONTROLS not in each for each in tolerances):
         names += [name for each in manifest.interfaces.values() for name in each.spans() or [each.main_output]]
     return sorted({name.rpartition("/")[2] for name in names if is_control(name)}) if manifest.driving else []
 

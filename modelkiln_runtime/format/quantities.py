@@ -28,6 +28,7 @@ LINE_METRES = tuple(192 * (point / 32) ** 2 for point in range(33))
 # These slices are only drawn or logged. All else that a driving model gives may steer or brake, now or through its
 # history, so a slice that we have never met counts as a control.
 _ONLY_SHOWN = ("lane_lines", "lane_lines_prob", "road_edges", "desire_pred", "sim_pose")
+_STEERED_BY = ("plan", "lead", "action", "desired_curvature", "pose")  # the controls whose quantities we know
 REST = "the rest of "  # begins the name of those values of an output that no slice covers
 
 Meaning = tuple[str, str]  # a name and a unit
@@ -93,6 +94,16 @@ def is_control(name: str) -> bool:
     """
     name = name.rpartition("/")[2]
     return name not in _ONLY_SHOWN and not name.startswith(REST)
+
+
+def controls_in(name: str, width: int) -> dict[str, list[int]]:
+    """The places in a slice of each quantity that steers or brakes, such as the yaw rate at all of a plan's times."""
+    places: dict[str, list[int]] = {}
+    for index in range(width if name in _STEERED_BY else 0):
+        meaning = in_slice(name, width, index).name
+        if meaning and not any(word in meaning for word in ("the log", "vertical", "roll", "pitch")):
+            places.setdefault(meaning.partition(" at ")[0], []).append(index)
+    return places
 
 
 def quantity(interface: Interface, output: str, index: int) -> Quantity:

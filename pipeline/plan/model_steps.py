@@ -91,8 +91,15 @@ class ModelSteps:
             outputs = self.files.metadata(name), self.units.interfaces[name], self.units.networks[name].signature
             reading = ReadComponent(name, folder, slices, shapes, *outputs, self._normalized(name))
             yield Step(self.task("metadata", name), reading)
+        tolerated = () if "tolerance" in model.defaulted else tuple(self.units.tolerance.slices)
         family = WireFamily(
-            self.units.interfaces, model.model_size, model.entry.frame_skip, shapes, ranges, self.units.wiring
+            self.units.interfaces,
+            model.model_size,
+            model.entry.frame_skip,
+            shapes,
+            ranges,
+            tolerated,
+            self.units.wiring,
         )
         yield Step(self.task("metadata", "family"), family)
         yield from (export.fitting() for export in self.exports)

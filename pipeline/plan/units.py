@@ -12,12 +12,14 @@ from pipeline.plan.optimizing import Optimizing
 from pipeline.plan.paths import Paths
 from pipeline.plan.step import Step
 from pipeline.registry.load import RegistryModel
+from pipeline.registry.schema import Tolerance
 from pipeline.target.target import Target
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, NetworkFiles, WarpSpec
 from stages.protocol.params import File, Record
 from stages.protocol.validate import (
     FusedValidation,
+    Margins,
     NetworkValidation,
     OwnTolerance,
     UnitLimits,
@@ -52,7 +54,9 @@ class ModelUnits:
         self.capabilities = files.record("probe", "capabilities", Capabilities)
         limits, tolerance = model.entry.limits, model.entry.tolerance
         self._limits = UnitLimits(limits.kernels, limits.step_ms, timed_on() if limits.step_ms else None)
-        self.tolerance = OwnTolerance(tolerance.atol, tolerance.rtol)
+        whole = {key: value for key, value in tolerance.items() if isinstance(value, float)}
+        slices = {key: Margins(each.atol, each.rtol) for key, each in tolerance.items() if isinstance(each, Tolerance)}
+        self.tolerance = OwnTolerance(Margins(**whole), slices, any(name in DRIVING for name in model.sources))
 
     def task(self, kind: str, *subject: str) -> str:
         return ":".join((kind, self.model.name, *subject))

@@ -38,6 +38,7 @@ class RegistryModel:
     export_splits: dict[str, SplitRule]
     footage: Path | None
     targets: tuple[str, ...]  # none means all
+    defaulted: Collection[str]  # the keys that it has only from `defaults`
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,7 @@ def _model(
     if entry.fused and components.keys() & {"network", "dmonitoring"}:
         raise document.error(at("fused"), "only a driving model has a history to fuse")
     rule = _split_rule(document, at("split"), entry.split, split)
+    _check_tolerance(document, at("tolerance"), entry)
     slices = _slices(document, at("output_slices"), entry, components)
     wanted = exports.resolve(document, at("exports"), entry.exports)
     formats = {form: each.export for form, each in wanted.items()}
@@ -187,7 +189,9 @@ def _model(
     footage = (entry.footage or settings.footage) if cameras else None
     path = sources.resolve_path(document.path.parent, footage) if footage else None
     only_for = _target_names(document, at("targets"), entry.targets or (), settings)
-    return RegistryModel(name, entry, components, cameras, model_size, rule, slices, formats, rules, path, only_for)
+    return RegistryModel(
+        name, entry, components, cameras, model_size, rule, slices, formats, rules, path, only_for, defaulted
+    )
 
 
 def _size(document: Document, where: Where, text: str) -> Size:
@@ -235,6 +239,16 @@ def _split_rule(document: Document, where: Where, *layers: schema.Split) -> Spli
     if part > limit:
         raise document.error(where, f"parts of {part} MiB would themselves be over the limit of {limit:g} MiB")
     return SplitRule(scheme, int(limit * _MIB), part * _MIB)
+
+
+def _check_tolerance(document: Document, where: Where, entry: schema.ModelEntry) -> None:
+    own_keys = schema.Tolerance.__struct_fields__
+    for name, value in entry.tolerance.items():
+        if name in own_keys and isinstance(value, schema.Tolerance):
+            raise document.error((*where, name), "must be a number of 0 or more, but is a mapping")
+        if name not in own_keys and isinstance(value, float):
+            by_slice = f"a slice takes a mapping, as in {name}: {{atol: {value:g}}}"
+            raise document.error((*where, name), f"unknown key: {suggest(name, own_keys)} ({by_slice})")
 
 
 def _slices(

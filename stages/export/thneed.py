@@ -32,7 +32,7 @@ def validate(context: ExportContext, component: str, path: Path) -> dict[str, fl
 
     validation = cast(NetworkValidation, context.validations[component])
     interface, expectations = validation.interface.read(), expected.read(validation.expected.path)
-    tolerance = parity.ParityTolerance.of(context.tools, validation.tolerance, interface.half)
+    tolerance = parity.ParityTolerance.of(context.tools, validation.tolerance, {interface.main_output: interface})
     _check_output(thneed_file.decode(path.read_bytes(), path), interface)
     replay, inputs = Uncleared(path), expectations.samples[0].inputs
 
@@ -40,7 +40,7 @@ def validate(context: ExportContext, component: str, path: Path) -> dict[str, fl
         return replay(**_bound(replay.inputs, interface, inputs))
 
     first = samples.digest(run(inputs))
-    parity.check(run, {interface.main_output: interface}, expectations, tolerance)
+    parity.check(run, tolerance.sliced, expectations, tolerance)
     if samples.digest(run(inputs)) != first:
         raise KilnError(f"replay: the thneed file of {component} gives other outputs once other inputs have run")
     return tolerance.overrides

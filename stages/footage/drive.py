@@ -42,8 +42,7 @@ def run(params: DriveFootage, context: Context) -> None:
     driven = [name for name in ran if "step" not in ran or name not in wiring.interfaces] if rows else []
     units = {name: np.array(params.units[name].artifact.sha256) for name in driven}
     DriveLog(units, **tables).write(params.log.path)
-    half = any(interface.half for interface in wiring.interfaces.values())
-    records.write(params.tolerance.path, ParityTolerance.of(context.tools, params.own_tolerance, half))
+    records.write(params.tolerance.path, ParityTolerance.of(context.tools, params.own_tolerance, wiring.interfaces))
 
 
 def _load(

@@ -21,6 +21,10 @@ def run(params: WireFamily, context: Context) -> None:
                 f"`input_ranges` leaves {name}, of {wiring.inputs[name].dtype}, no value from {least:g} to {most:g}: "
                 "give the least and then the most"
             )
+    parts = [name for each in interfaces.values() for name in each.spans() or [each.main_output]]
+    parts += [name for each in interfaces.values() for name in each.outputs if name != each.main_output]
+    if unknown := [name for name in params.tolerated if name not in parts]:
+        raise KilnError(f"`tolerance` names {unknown[0]}, but the model gives {', '.join(dict.fromkeys(parts))}")
     if not wiring.has_warp and "dmonitoring" in interfaces:
         channel.note("its image is not the luma warp's, so it is released as a plain network, with no warp")
     params.wiring.write(wiring)

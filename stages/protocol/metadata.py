@@ -44,4 +44,5 @@ class WireFamily(Params):
     frame_skip: int | None
     input_shapes: dict[str, tuple[int, ...]]
     input_ranges: dict[str, tuple[float, float]]
+    tolerated: tuple[str, ...]  # the slices that have a tolerance of their own
     wiring: Out[Record[Wiring]]

@@ -71,11 +71,20 @@ class UnitLimits:
 
 
 @dataclass(frozen=True)
-class OwnTolerance:
-    """The tolerance that a model's entry in the registry sets."""
+class Margins:
+    """A value may be off by what the reference allows it, plus `rtol` of its size. `atol` replaces the former."""
 
     atol: float | None = None
     rtol: float | None = None
+
+
+@dataclass(frozen=True)
+class OwnTolerance:
+    """The tolerance that a model's entry in the registry sets."""
+
+    whole: Margins = Margins()
+    slices: dict[str, Margins] = field(default_factory=dict)  # an output that has no slices goes by its own name
+    driving: bool = False  # then `whole` does not loosen what steers or brakes
 
 
 @dataclass(frozen=True)

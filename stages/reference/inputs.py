@@ -76,7 +76,7 @@ class Inputs:
 
     def samples(self, seed: int = 0) -> list[Sample]:
         random, samples = np.random.default_rng(seed), []
-        pictured = any(_is_picture(name, spec) for name, spec in self.arguments.items())
+        pictured = any(is_picture(name, spec) for name, spec in self.arguments.items())
         for number, situation in enumerate(_SITUATIONS):
             values = {name: self._values(name, number, random) for name in self.arguments}
             parts = [situation.picture] * pictured
@@ -130,7 +130,7 @@ class Inputs:
     def _is_free(self, name: str) -> bool:
         """Whether nothing, neither its name nor the registry, tells which values the input takes."""
         spec, known = self.arguments[name], (*self.ranges, *_SPANS, *_ONE_HOT)
-        return not (name in known or spec.bound or "mask" in name or _is_picture(name, spec) or _is_desire(name, spec))
+        return not (name in known or spec.bound or "mask" in name or is_picture(name, spec) or _is_desire(name, spec))
 
     def _fitted(self, values: Mapping[str, Array]) -> dict[str, Array]:
         """Gives values their inputs' shapes, types and ranges.
@@ -152,7 +152,7 @@ class Inputs:
     def _values(self, name: str, number: int, random: np.random.Generator) -> Array:
         spec, situation = self.arguments[name], _SITUATIONS[number]
         size, width, span = spec.size, (spec.shape or (1,))[-1], self._range(name)
-        if _is_picture(name, spec):
+        if is_picture(name, spec):
             low, high = span or ((0, 255) if spec.dtype == "uint8" else (-1, 1))
             return low + _picture(spec.shape, situation.picture, random) * float(high - low) / 255
         if span:
@@ -188,7 +188,7 @@ def _is_desire(name: str, spec: Argument) -> bool:
     return "desire" in name and spec.shape[-1:] == (_DESIRES,)
 
 
-def _is_picture(name: str, spec: Argument) -> bool:
+def is_picture(name: str, spec: Argument) -> bool:
     if spec.dtype == "uint8":
         return spec.bound is None and "mask" not in name
     return "float" in spec.dtype and "img" in name

@@ -29,8 +29,9 @@ def check(validation: FusedValidation, context: Context, bundled: Unit | None = 
     expectations = fitted(expected.read(validation.expected.path), checks.signature, wiring)
     checks.check_replay([sample.inputs for sample in expectations.samples])
     history.check_rows_read(checks, expectations)
-    half = any(interface.half for interface in wiring.interfaces.values())
-    checks.check_parity(wiring.interfaces, expectations, ParityTolerance.of(context.tools, validation.tolerance, half))
+    checks.check_parity(
+        wiring.interfaces, expectations, ParityTolerance.of(context.tools, validation.tolerance, wiring.interfaces)
+    )
     checks.passed.append("history")
     return checks.finish()
 

@@ -1,16 +1,19 @@
 """Runs the reference's samples through a unit, and chooses the tolerance by which its outputs are judged."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from modelkiln_runtime.check.parity import Case, Sliced, compare_cases, slices_of
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.quantities import SliceError
+from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.manifest import SPARES_CONTROLS
+from modelkiln_runtime.format.quantities import SliceError, controls_in, is_control
 from modelkiln_runtime.format.toolchain import Toolchain
-from stages.protocol.validate import OwnTolerance
+from modelkiln_runtime.run.samples import Array
+from stages.protocol.validate import Margins, OwnTolerance
 from stages.reference.expected import DECLARED, HALF, Arrays, Expectations, Expected
 
 Run = Callable[[Arrays], Arrays]
@@ -19,22 +22,31 @@ _HALF_SETTINGS = ("FLOAT16", "ALLOW_TF32")  # TF32 has float16's digits
 
 @dataclass(frozen=True)
 class ParityTolerance:
-    """A value may be off by what the reference allows it, plus `rtol` of its size. `atol` replaces the former."""
+    """The reference's tolerances in the target's precision, as the model's own entry changes them."""
 
     precision: str = DECLARED
-    atol: float | None = None
-    rtol: float | None = None
+    own: OwnTolerance = field(default_factory=OwnTolerance)
+    sliced: dict[str, Interface] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, tools: Toolchain, own: OwnTolerance, half: bool) -> Self:
-        """`half` says whether the model's own files use float16."""
+    def of(cls, tools: Toolchain, own: OwnTolerance, sliced: Sliced) -> Self:
         rounds = any(tools.env.get(setting, "0") not in ("", "0") for setting in _HALF_SETTINGS)
-        usual_rtol = None if own.atol is None else 0.03 if half or rounds else 0.01
-        return cls(HALF if rounds else DECLARED, own.atol, usual_rtol if own.rtol is None else own.rtol)
+        usual_rtol = 0.03 if rounds or any(interface.half for interface in sliced.values()) else 0.01
+
+        def filled(given: Margins) -> Margins:
+            return replace(given, rtol=usual_rtol) if given.atol is not None and given.rtol is None else given
+
+        own = replace(own, whole=filled(own.whole), slices={name: filled(each) for name, each in own.slices.items()})
+        return cls(HALF if rounds else DECLARED, own, dict(sliced))
 
     @property
     def overrides(self) -> dict[str, float]:
-        return {name: value for name, value in (("atol", self.atol), ("rtol", self.rtol)) if value is not None}
+        """The model's own tolerance, as the manifest shows it."""
+        own = self.own
+        named = {"": own.whole} | {f"{name}.": each for name, each in own.slices.items()}
+        shown = {prefix + key: value for prefix, each in named.items() for key, value in vars(each).items()}
+        shown[SPARES_CONTROLS] = 1 if own.driving and own.whole != Margins() else None
+        return {key: value for key, value in shown.items() if value is not None}
 
     def judged(self, samples: Sequence[Expected]) -> list[Expected]:
         """Returns the samples that count in this precision.
@@ -45,11 +57,19 @@ class ParityTolerance:
 
     def allowed(self, sample: Expected) -> Arrays:
         allowed = dict(sample.allowed[self.precision])
-        for name, output in sample.outputs.items() if self.overrides else ():
-            if output.dtype.kind == "f":
-                absolute = allowed[name] if self.atol is None else self.atol
-                allowed[name] = np.asarray(absolute + (self.rtol or 0) * np.abs(output), np.float32)
+        for output, values in sample.outputs.items() if self.overrides else ():
+            if values.dtype.kind == "f":
+                bounds, sizes = allowed[output].astype(np.float32).reshape(-1), np.abs(values).reshape(-1)
+                for name, places in slices_of(output, self.sliced.get(output), values.size):
+                    bounds[places] = self._changed(name, bounds[places], sizes[places])
+                allowed[output] = bounds.reshape(values.shape)
         return allowed
+
+    def _changed(self, name: str, bounds: Array, sizes: Array) -> Array:
+        by_slice = self.own.slices.get(name) or self.own.slices.get(name.rpartition("/")[2])
+        margins = by_slice or self.own.whole
+        changed: Array = (bounds if margins.atol is None else margins.atol) + (margins.rtol or 0) * sizes
+        return np.minimum(bounds, changed) if self.own.driving and is_control(name) and not by_slice else changed
 
 
 def check(run: Run, sliced: Sliced, expectations: Expectations, tolerance: ParityTolerance) -> dict[str, SliceError]:
@@ -70,6 +90,7 @@ def check(run: Run, sliced: Sliced, expectations: Expectations, tolerance: Parit
 def compare(
     sliced: Sliced, actual: Sequence[Arrays], samples: Sequence[Expected], tolerance: ParityTolerance
 ) -> dict[str, SliceError]:
+    tolerance = replace(tolerance, sliced=dict(sliced))
     cases = (
         Case(each.inputs, each.outputs, tolerance.allowed(each), each.label, _advice(each, tolerance))
         for each in samples
@@ -80,20 +101,28 @@ def compare(
 def _advice(sample: Expected, tolerance: ParityTolerance) -> str:
     if where := sample.overflows.get(tolerance.precision):
         return f". With that input float16 overflows in {where}: export the model with smaller values there"
-    return ". If the model never gets such inputs, say so with `input_ranges`" * sample.optional
+    return ". If the model never gets such inputs, say so with `input_ranges`" * (
+        sample.optional and not tolerance.own.driving
+    )
 
 
 def too_noisy(sliced: Sliced, samples: Sequence[Expected], tolerance: ParityTolerance) -> list[str]:
-    """The slices that parity can say little about, since most of their values may always be off by half their size."""
-    held: Arrays = {}
+    """The slices that parity can say little about, since most of their values may always be off by half their size.
+
+    A control is only a small part of its slice, so it is named by itself if most of its values could as well be zero.
+    """
+    least: Arrays = {}  # each value's smallest tolerance, as a share of its size; NaN if it is always zero
     for sample in samples:
         for output, allowed in tolerance.allowed(sample).items():
-            size = np.abs(sample.outputs[output].astype(np.float32))
-            score = np.where(allowed <= size / 2, 2, size > 0).astype(np.uint8).reshape(-1)  # 0 while it is only zero
-            held[output] = np.maximum(held.get(output, score), score)
-    return [
-        name
-        for output, scores in held.items()
-        for name, places in slices_of(output, sliced.get(output), scores.size)
-        if np.mean(scores[places] == 1) > 0.5
-    ]
+            size = np.abs(sample.outputs[output].astype(np.float64))
+            shares = np.where(allowed == 0, 0, allowed / np.where(size > 0, size, np.nan)).reshape(-1)
+            least[output] = np.fmin(least.get(output, shares), shares)
+    names = []
+    for output, shares in least.items():
+        for name, places in slices_of(output, sliced.get(output), shares.size):
+            if np.mean(shares[places] > 0.5) > 0.5:
+                names.append(name)
+            elif tolerance.own.driving:
+                controls = controls_in(name.rpartition("/")[2], len(places))
+                names += [f"{name} ({what})" for what, at in controls.items() if np.mean(shares[places[at]] > 1) > 0.5]
+    return names

@@ -1,4 +1,4 @@
-"""Whether a driving model, given all zeros, reports odometry that openpilot's locationd would accept."""
+"""Whether a driving model reports odometry that openpilot's locationd would accept."""
 
 from collections.abc import Mapping
 
@@ -7,6 +7,11 @@ import numpy as np
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run.samples import Array
 
+ZEROS = "all inputs zero"
+ONLY_ON_ZEROS = (
+    "its odometry is sound on every picture that a camera could give, but not on zeros, which are a bright green. "
+    "IQ.Pilot's own check uses zeros, and would refuse it"
+)
 _MIN_STD = 1e-5
 _TRANSLATION, _ROTATION = (
     ("translation", 200, 2000),
@@ -19,7 +24,7 @@ SLICES = {
 }
 
 
-def check(slices: Mapping[str, Array]) -> None:
+def check(slices: Mapping[str, Array], label: str = ZEROS) -> None:
     """Checks raw slices, whose names must be in SLICES."""
     for name, values in slices.items():
         if values.size != 6 * len(SLICES[name]):
@@ -27,7 +32,7 @@ def check(slices: Mapping[str, Array]) -> None:
         all_means, log_stds = values.astype(np.float64).reshape(2, -1, 3)
         all_stds = np.exp(np.minimum(log_stds, 11))
         for (part, max_mean, max_std), means, stds in zip(SLICES[name], all_means, all_stds, strict=True):
-            where = f"pose: with all inputs zero, {name}'s {part}"
+            where = f"pose: with {label}, {name}'s {part}"
             if not stds.min() > _MIN_STD:
                 raise KilnError(f"{where} has a deviation of {stds.min():.3g}, and it must exceed {_MIN_STD}")
             if not (norm := np.linalg.norm(means)) <= max_mean:

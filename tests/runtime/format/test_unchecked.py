@@ -39,4 +39,5 @@ def test_a_plain_network_has_no_controls():
 def test_a_tolerance_that_loosened_the_whole_model_left_its_controls_unchecked():
     names = manifest.unchecked_controls(stored("releases/v26", "supercombo", tolerance={"atol": 0.05, "rtol": 0.03}))
     assert "plan" in names and "lane_lines" not in names
-    assert not manifest.unchecked_controls(stored("releases/v26", "supercombo", tolerance={"lane_lines.atol": 0.05}))
+    for tolerance in ({"lead.atol": 0.05}, {"atol": 0.05, manifest.SPARES_CONTROLS: 1}):
+        assert not manifest.unchecked_controls(stored("releases/v26", "supercombo", tolerance=tolerance))

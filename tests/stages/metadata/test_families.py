@@ -87,7 +87,7 @@ def test_every_interface_that_openpilot_shipped_gets_its_family_and_slices(data,
         members = {kind: index} | {partner: kinds.index(partner) for partner in partners.get(kind, ())}
         inputs = {name: Record(tmp_path / str(member) / "interface", Interface) for name, member in members.items()}
         size = [1440, 960] if kind == "dmonitoring" else [512, 256]
-        params = WireFamily(inputs, tuple(size), None, {}, {}, Record(tmp_path / "wiring", Wiring))
+        params = WireFamily(inputs, tuple(size), None, {}, {}, (), Record(tmp_path / "wiring", Wiring))
         family_stage.run(params, Context({}, tmp_path, tmp_path))
         wiring = records.read(Wiring, tmp_path / "wiring")
         rows = {queue.name: queue.spec.shape[0] for queue in wiring.queues}

@@ -9,6 +9,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import Interface, TensorSpec
 from modelkiln_runtime.format.signature import network_signature
 from stages.onnx_io import onnx_graph
+from stages.protocol.validate import Margins, OwnTolerance
 from stages.reference import expected, making
 from stages.reference.expected import DECLARED, HALF
 from stages.reference.network import Reference
@@ -203,13 +204,17 @@ def test_a_response_within_the_tolerance_must_still_be_there(tmp_path):
     judge.refuses(lambda x, hint: x, "responds: y stays the same when hint changes")
 
 
+def own(**margins):
+    return ParityTolerance(own=OwnTolerance(Margins(**margins)))
+
+
 def test_a_models_own_tolerance_loosens_or_tightens(tmp_path):
     w = normal(16, 8)
     judge = Judge(tmp_path, "g (float[1,16] x) => (float[1,8] y) { y = MatMul(x, w) }", {"w": w})
     judge.refuses(lambda x: x @ w * 1.02)
-    judge.passes(lambda x: x @ w * 1.02, ParityTolerance(rtol=0.03))
-    judge.passes(lambda x: x @ w + 0.5, ParityTolerance(atol=0.6))
-    judge.refuses(lambda x: np.nextafter(x @ w, 1e9), tolerance=ParityTolerance(atol=0, rtol=0))
+    judge.passes(lambda x: x @ w * 1.02, own(rtol=0.03))
+    judge.passes(lambda x: x @ w + 0.5, own(atol=0.6))
+    judge.refuses(lambda x: np.nextafter(x @ w, 1e9), tolerance=own(atol=0, rtol=0))
 
 
 def test_integer_products_do_not_saturate(tmp_path):
