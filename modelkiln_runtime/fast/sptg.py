@@ -19,10 +19,10 @@ from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, UOp
 
 from ..errors import ReleaseError
-from ..format import memory
+from ..format import containers, memory
 from . import compiling
 
-MAGIC, LENGTH, ALIGNMENT = b"SPTGPLN1", struct.Struct("<Q"), 256
+MAGIC, LENGTH, ALIGNMENT = containers.SPTG_MAGIC, struct.Struct("<Q"), 256
 _BUILTINS = ("slice", "tuple", "list", "dict", "set", "frozenset", "complex")
 _CHECK_TOLERANCE = 1e-3  # the fork's
 

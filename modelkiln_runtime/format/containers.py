@@ -13,6 +13,7 @@ from ..errors import KilnError, ReleaseError
 Container = Literal["plain", "oob", "iq", "arena"]
 NAMES = get_args(Container)
 SPTG: Final = "sptg"  # sunnypilot's, which holds no pickled JIT. Only an export has it.
+SPTG_MAGIC = b"SPTGPLN1"
 
 PROTOCOL = 5
 _IQ_MAGIC = b"IQEGPUOOB1"

@@ -2,6 +2,7 @@
 
 import contextlib
 import ftplib
+import hashlib
 import os
 import threading
 import time
@@ -40,9 +41,14 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 
 class Files:
-    def __init__(self, settings: Settings, on_lost: Callable[[str], None], durable: bool = False) -> None:
-        """What is `durable` outlasts a power cut, if the files are on this machine."""
-        self._settings, self._on_lost = settings, on_lost
+    def __init__(
+        self, settings: Settings, on_lost: Callable[[str], None], durable: bool = False, temporary_folder: str = ""
+    ) -> None:
+        """What is `durable` outlasts a power cut, if the files are on this machine.
+
+        A file is first written under another name: in `temporary_folder`, or else beside its own place.
+        """
+        self._settings, self._on_lost, self._temporary_folder = settings, on_lost, temporary_folder
         self._protocol = settings.url.partition("://")[0].lower() if "://" in settings.url else "file"
         self._sync = sync if durable and self._protocol == "file" else lambda path: None
         self._timeouts = Timeouts(settings.timeout_s)
@@ -90,21 +96,62 @@ class Files:
     def upload(self, name: str, path: str) -> None:
         self._put(name, os.path.getsize(path), lambda system, remote: system.put_file(path, remote))
 
+    def listing(self, folder: str) -> dict[str, dict[str, Any]]:
+        """The `info` of all that a folder holds, by name."""
+        with self._reading():
+            found = self._timeouts.ask(lambda: _unless_missing(lambda: self._system().ls(self._path(folder), True)))
+        return {each["name"].rpartition("/")[2]: each for each in found or ()}
+
+    def sha256(self, name: str) -> str:
+        """Reads the file without keeping it."""
+        digest, moved = hashlib.sha256(), threading.Event()
+
+        def is_moving() -> bool:
+            has_moved = moved.is_set()
+            moved.clear()
+            return has_moved
+
+        def work() -> None:
+            with self._system().open(self._path(name), "rb") as file:
+                while block := file.read(_LEAST_BYTES):
+                    digest.update(block)
+                    moved.set()
+
+        with self._reading():
+            self._timeouts.wait(lambda: _unless_missing(work), is_moving)
+        return digest.hexdigest()
+
+    def copy(self, source: str, name: str, size: int) -> None:
+        def send(system: Any, remote: str) -> None:
+            try:
+                system.cp_file(self._path(source), remote)
+            except NotImplementedError:
+                system.pipe_file(remote, system.cat_file(self._path(source)))
+
+        self._put(name, size, send)
+
+    def move(self, source: str, name: str, size: int) -> None:
+        self._write(size, lambda: self._rename(self._system(), self._path(source), self._path(name)))
+
+    def remove(self, name: str) -> None:
+        self._write(0, lambda: _unless_missing(lambda: self._system().rm_file(self._path(name))))
+
     def answers(self) -> bool:
         with contextlib.suppress(Unusable):
             self.read("ping")
         return not self._timeouts.lost
 
     def _put(self, name: str, size: int, send: Callable[[Any, str], None]) -> None:
+        self._write(size, lambda: self._whole(name, send))
+
+    def _write(self, size: int, work: Callable[[], object]) -> None:
         if self._protocol in _HTTP:
             raise Unusable("a cache over HTTP is read-only")
         # Uploads tell of no progress, so the cache must keep answering, and the time is that of the slowest download.
         deadline = time.monotonic() + self._settings.timeout_s * size / _LEAST_BYTES
         with self._reading():
             try:
-                self._timeouts.wait(
-                    lambda: self._whole(name, send), lambda: time.monotonic() < deadline and self.answers()
-                )
+                self._timeouts.wait(work, lambda: time.monotonic() < deadline and self.answers())
                 return
             except Unusable:
                 raise
@@ -118,18 +165,30 @@ class Files:
         if system.async_impl:  # an object store, which shows an object only once it is complete
             send(system, path)
             return
-        with self._making_folders:  # over FTP, the slower of two would fail
-            system.makedirs(path.rpartition("/")[0], exist_ok=True)
-        temporary = f"{path}.{uuid.uuid4().hex}.tmp"
+        stem = self._path(f"{self._temporary_folder}/file") if self._temporary_folder else path
+        self._make_folder(system, temporary := f"{stem}.{uuid.uuid4().hex}.tmp")
         try:
             send(system, temporary)
             self._sync(temporary)
-            system.mv(temporary, path)
-            self._sync(os.path.dirname(path))
+            self._rename(system, temporary, path)
         except Exception:
             with contextlib.suppress(Exception):
                 system.rm_file(temporary)
             raise
+
+    def _rename(self, system: Any, old: str, path: str) -> None:
+        if system.async_impl:  # its `mv` would read a name as a pattern
+            system.cp_file(old, path)
+            system.rm_file(old)
+            return
+        if os.path.dirname(old) != os.path.dirname(path):
+            self._make_folder(system, path)
+        system.mv(old, path)
+        self._sync(os.path.dirname(path))
+
+    def _make_folder(self, system: Any, path: str) -> None:
+        with self._making_folders:  # over FTP, the slower of two would fail
+            system.makedirs(path.rpartition("/")[0], exist_ok=True)
 
     def _system(self) -> Any:
         assert self._connect

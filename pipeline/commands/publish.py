@@ -3,23 +3,26 @@
 import contextlib
 import dataclasses
 import sys
+from collections.abc import Iterator
+
+from msgspec import structs
 
 from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, UsageError, command, flag
 from pipeline.display.lines import Lines
 from pipeline.execute.build import exclusive
-from pipeline.project import Project
+from pipeline.project import Project, projects_here
 from pipeline.registry import schema
 from pipeline.registry.checking import require
 from pipeline.releases.publish.choosing import choose
-from pipeline.releases.publish.destination import Destination
+from pipeline.releases.publish.destinations.opening import open_destination
 from pipeline.releases.publish.formats import CATALOG_FORMATS
 from pipeline.releases.publish.indexing import write_indexes
-from pipeline.releases.publish.laying_out import lay_out
+from pipeline.releases.publish.laying_out import begin, lay_out, name_strangers
 from pipeline.releases.publish.objections import REASONS
-from pipeline.releases.publish.sending import send
+from pipeline.releases.publish.published import Published, own_folder_of
+from pipeline.releases.publish.sending import roll_back, send
 from pipeline.text import suggest
 from stages.forks.catalog_format import CatalogFormat
-from stages.forks.publication import Publication
 
 # These are the flags that catalog formats add, each paired with its format's name.
 _FORMAT_FLAGS = [(name, field) for name, kind in CATALOG_FORMATS.items() for field in dataclasses.fields(kind)]
@@ -30,7 +33,7 @@ def _flag_name(field_name: str) -> str:
 
 
 @command(
-    CommandArgument("destination", help="a folder, or an fsspec URL such as s3://bucket/prefix"),
+    CommandArgument("destination", help="a folder, or a URL such as s3://bucket/prefix or hf://buckets/me/models"),
     CommandArgument("models", nargs="*", metavar="MODEL", help="default: every model that has the format"),
     CommandArgument("--format", required=True, choices=CATALOG_FORMATS, help="whose downloader it is for"),
     CommandArgument(
@@ -41,7 +44,8 @@ def _flag_name(field_name: str) -> str:
         help=f"let through what would be refused as {', '.join(REASONS)}",
     ),
     flag("--dry-run", help="say what would be sent"),
-    CommandArgument("--remove", action="append", default=[], metavar="ID", help="take an entry out of the catalog"),
+    CommandArgument("--remove", action="append", default=[], metavar="ID", help="take an entry out; ID:egpu takes its eGPU build"),
+    flag("--rollback", help="put back the catalog, and its files, that the last publish replaced"),
     CommandArgument("--base-url", metavar="URL", help="where the destination is served (default: the registry's)"),
     *(CommandArgument(_flag_name(field.name), **field.metadata) for _, field in _FORMAT_FLAGS),
     variables=ALL_VARIABLES,
@@ -51,15 +55,20 @@ def publish(options: Options) -> int:
     if unknown := [reason for reason in allowed if reason not in REASONS]:
         raise UsageError(f"there is no reason {unknown[0]!r}: {suggest(unknown[0], REASONS)}")
     format, base_url = _format(options), _base_url(options)
-    with (
-        Project.here(options.variables) as project,
-        exclusive(project, Lines(project.paths, sys.stdout)),
-        contextlib.closing(Destination(options.destination, project.paths.published)) as destination,
-    ):
-        publication = Publication(destination.read, base_url or project.registry.settings.catalog.base_url)
-        releases = choose(project, options.models, options.remove, format.export, allowed, publication)
-        lay_out(format, releases, options.remove, destination, publication)
-        send(publication, destination, options.dry_run)
+    if options.rollback:
+        if options.models or options.remove:
+            raise UsageError("--rollback undoes a whole publish, and takes no model")
+        with _published(options, format, None) as published:
+            roll_back(published, begin(published, published.journal.base_url), options.dry_run)
+        return 0
+    with _locked_projects(options) as projects, _published(options, format, projects[0].paths.published) as published:
+        registry = projects[0].registry
+        publication = begin(published, base_url or registry.settings.catalog.base_url)
+        choose(projects, options.models, options.remove, format, allowed, publication)
+        lay_out(published, publication, options.remove, allowed)
+        models = [model for model in registry.all_models.values() if format.export in (None, *model.exports)]
+        name_strangers(published, publication, {model.name: structs.asdict(model.entry.catalog) for model in models})
+        send(published, publication, options.dry_run)
     return 0
 
 
@@ -69,8 +78,24 @@ def publish(options: Options) -> int:
 )
 def catalog(options: Options) -> int:
     base_url = _base_url(options)
-    with Project.here(options.variables) as project, exclusive(project, Lines(project.paths, sys.stdout)):
-        return int(not write_indexes(project, base_url))
+    with _locked_projects(options) as projects:
+        listed = [write_indexes(project, base_url) for project in projects]
+    return int(not any(listed))
+
+
+@contextlib.contextmanager
+def _locked_projects(options: Options) -> Iterator[list[Project]]:
+    with projects_here(options.variables) as projects, contextlib.ExitStack() as stack:
+        for project in sorted(projects, key=lambda project: project.target.name):  # so that no two commands deadlock
+            stack.enter_context(exclusive(project, Lines(project.paths, sys.stdout)))
+        yield projects
+
+
+@contextlib.contextmanager
+def _published(options: Options, format: CatalogFormat, memory_file: str | None) -> Iterator[Published]:
+    destination = open_destination(options.destination, own_folder_of(options.format), memory_file)
+    with contextlib.closing(destination):
+        yield Published(format, destination)
 
 
 def _format(options: Options) -> CatalogFormat:

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.manifest import Blob, Manifest
@@ -25,6 +26,10 @@ class ListedRelease:
     manifest: Manifest
     folder: Path
     listing: Mapping[str, Any]  # the keys of the model's `catalog` in the registry
+
+    @property
+    def is_egpu(self) -> bool:
+        return self.manifest.toolchain.dev.is_external
 
     def display_name(self, default: str | None = None) -> str:
         name: str = self.listing["name"] or default or self.manifest.model
@@ -46,10 +51,10 @@ class CatalogFile:
     """A JSON file at the destination, with a list of entries. What is not changed here is written back as it was."""
 
     def __init__(self, name: str, published: bytes | None, list_key: str, id_key: str) -> None:
-        """`published` is what the destination holds now, or None if it has no such file."""
+        """`published` is the file before this publish, or None if the destination has none."""
         self.name, self.published, self._list_key, self._id_key = name, published, list_key, id_key
         self.content: dict[str, Any] = {list_key: []} if published is None else json.loads(published)
-        self._written: set[str] = set()
+        self.written: dict[tuple[str, str], ListedRelease] = {}  # by the label and the sha256 of each new artifact
 
     @property
     def entries(self) -> list[CatalogEntry]:
@@ -57,46 +62,77 @@ class CatalogFile:
         return entries
 
     @property
-    def untouched(self) -> list[CatalogEntry]:
-        """The entries that this publish did not write."""
-        return [entry for entry in self.entries if entry[self._id_key] not in self._written]
+    def ids(self) -> list[str]:
+        return [entry[self._id_key] for entry in self.entries]
 
     @property
     def has_changed(self) -> bool:
-        return self.encode() != CatalogFile(self.name, self.published, self._list_key, self._id_key).encode()
+        return self.content != self.with_bytes(self.published).content
+
+    def with_bytes(self, published: bytes | None) -> "CatalogFile":
+        return CatalogFile(self.name, published, self._list_key, self._id_key)
 
     def find(self, model: str) -> CatalogEntry:
         """The result is empty if the model is not listed."""
         return next((entry for entry in self.entries if entry[self._id_key] == model), {})
 
-    def put(self, entry: CatalogEntry) -> None:
-        self._written.add(model := entry[self._id_key])
-        if old := self.find(model):
-            self.entries[self.entries.index(old)] = entry
+    def put(self, old: CatalogEntry, new: CatalogEntry) -> None:
+        """Puts an entry in the place of `old`, or last if that is empty."""
+        if old:
+            self.entries[self.entries.index(old)] = new
         else:
-            self.entries.append(entry)
+            self.entries.append(new)
 
     def remove(self, models: Collection[str]) -> list[str]:
         """Returns those of the models that were listed."""
-        found = [entry[self._id_key] for entry in self.entries if entry[self._id_key] in models]
+        found = [model for model in self.ids if model in models]
         self.entries[:] = [entry for entry in self.entries if entry[self._id_key] not in models]
         return found
 
     def encode(self) -> bytes:
-        head = {key: value for key, value in self.content.items() if key != self._list_key}
-        return json.dumps(head | {self._list_key: self.entries}, indent=1).encode() + b"\n"
+        """It keeps the published file's indent and its way with accents, so that a diff shows only what changed."""
+        content, old = dict(self.content), self.published or b""
+        if self.published is None:
+            content[self._list_key] = content.pop(self._list_key)
+        indent = match[1].decode() if (match := re.search(rb"\n([ \t]+)", old)) else " "
+        text = json.dumps(content, indent=indent, ensure_ascii=old.isascii())
+        return text.encode(errors="backslashreplace") + b"\n"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A destination, as a format sees it."""
+
+    base_url: str | None  # where it is served
+    has: Callable[[str], bool]  # whether it holds a file
 
 
 @dataclass
 class Publication:
-    read: Callable[[str], bytes | None]  # gives a file of the destination, or None if there is none
-    base_url: str | None  # where the destination is served
+    site: Site
+    read: Callable[[str], CatalogFile]  # gives a catalog as it was before this publish
+    recent: Sequence[str]  # the catalogs that the last publish wrote
 
-    catalogs: list[CatalogFile] = field(default_factory=list)
+    releases: list[ListedRelease] = field(default_factory=list)
+    catalogs: dict[str, CatalogFile] = field(default_factory=dict)  # those that this publish works on, by path
     uploads: list[Upload] = field(default_factory=list)
-    removed: list[str] = field(default_factory=list)  # the ids whose entries are taken out
+    removed: list[str] = field(default_factory=list)  # the labels of what is taken out
     refusals: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def current(self, path: str) -> CatalogFile:
+        """A catalog as this publish would leave it."""
+        return self.catalogs.get(path) or self.read(path)
+
+    def extra_keys(self, release: ListedRelease, facts: CatalogEntry, prefixes: tuple[str, ...] = ()) -> CatalogEntry:
+        """The model's `catalog.extra`, less the keys that only the build may set: `facts`, and those with a prefix."""
+        extra: CatalogEntry = release.listing["extra"]
+        taken = [key for key in extra if key in facts or key.startswith(prefixes)]
+        if ignored := [key for key in taken if extra[key] != facts.get(key)]:
+            self.notes.append(
+                f"{release.manifest.model}: its `catalog.extra` cannot set {', '.join(ignored)}, which the build decides"
+            )
+        return {key: value for key, value in extra.items() if key not in taken}
 
     def add_file(self, release: ListedRelease, file: str, name: str, in_chunks: bool) -> list[Upload]:
         """Has one of a release's files sent as `name`. Returns its chunks, or nothing if it goes whole.
@@ -118,9 +154,23 @@ class Publication:
         return chunks
 
 
+def label_of(model: str, is_egpu: bool) -> str:
+    """What messages and `--remove` call one build of an entry."""
+    return f"{model}:egpu" if is_egpu else model
+
+
 def url_of(path: str, base_url: str | None) -> str:
-    """With no base, the URL is relative."""
-    return (f"{base_url.rstrip('/')}/" if base_url else "") + quote(path)
+    """With no base, the URL is relative. A base's query goes after the path."""
+    folder, mark, query = (base_url or "").partition("#")[0].partition("?")
+    return (f"{folder.rstrip('/')}/" if folder else "") + quote(path) + mark + query
+
+
+def path_at(address: str, base_url: str | None) -> str | None:
+    """The path within the destination that an address stands for, or None if it is a URL of another place."""
+    if "://" not in address:
+        return address
+    folder, url = (each.partition("?")[0] for each in (url_of("", base_url), address))
+    return unquote(url.removeprefix(folder)) if folder and url.startswith(folder) else None
 
 
 def _blob(content: bytes) -> Blob:

@@ -7,63 +7,61 @@ from pathlib import Path
 from modelkiln_runtime.errors import KilnError
 from pipeline.project import Project
 from pipeline.registry.load import RegistryModel
-from pipeline.releases.publish.objections import examine
+from pipeline.releases.publish.objections import examine, raise_objection
 from pipeline.text import suggest
-from stages.forks.publication import ListedRelease, Publication
+from stages.forks.catalog_format import CatalogFormat
+from stages.forks.publication import Publication, label_of
 from stages.protocol.params import Uses
 
 
 def choose(
-    project: Project,
+    projects: Sequence[Project],
     names: Sequence[str],
     removing: Collection[str],
-    export: str | None,
+    format: CatalogFormat,
     allowed: Collection[str],
     publication: Publication,
-) -> list[ListedRelease]:
-    """Returns the releases to publish, and adds notes and refusals to `publication`.
-
-    With no `export`, whole releases are published, which may be for any device.
-    """
-    chosen = []
-    for model in _models(project, names, export, removing):
+) -> None:
+    """Adds to `publication` the releases of all the targets, and the notes and refusals that they bring."""
+    known, export = projects[0].registry.all_models, format.export
+    for name in names:
+        if name not in known:
+            raise KilnError(f"there is no model {name}: {suggest(name, known)}")
+        if not any(name in project.registry.models for project in projects):
+            raise KilnError(f"{name} is not for this target: add target={','.join(known[name].targets)}")
+    wanted = [(project, model) for project in projects for model in _models(project, names, export, removing)]
+    if not wanted and not removing:
+        raise KilnError(
+            f"there is nothing to publish: {f'give a model `exports: [{export}]`' if export else 'build a model'}"
+        )
+    for project, model in wanted:
+        name = f"{model.name} for {project.target.name}" if len(projects) > 1 else model.name
         try:
-            release, objections = examine(project, model, export)
+            release, objections = examine(project, model, format)
         except KilnError as error:
-            publication.refusals.append(f"{model.name}: {error}")
+            publication.refusals.append(f"{name}: {error}")
             continue
-        chosen.append(release)
+        publication.releases.append(release)
         for objection in objections:
-            if objection.reason in allowed:
-                publication.notes.append(f"{model.name}: {objection.text}")
-            else:
-                publication.refusals.append(f"{model.name}: {objection.text}, or --allow {objection.reason}")
+            raise_objection(publication, name, objection, allowed)
         if export and release.manifest.toolchain.dev.names_mesa:
-            publication.notes.append(
-                f"{model.name}: its kernels are Mesa's, so a fork that sets DEV=QCOM cannot run it"
-            )
-    with contextlib.suppress(KilnError):  # if the toolchain cannot be found, every release is already stale
-        if export and project.toolchains[Uses.DESCRIPTION].get("tinygrad_is_edited"):
-            publication.notes.append("the target's tinygrad has edits, so it is not the commit that a catalog states")
-    return chosen
+            publication.notes.append(f"{name}: its kernels are Mesa's, so a fork that sets DEV=QCOM cannot run it")
+    for project in projects:
+        with contextlib.suppress(KilnError):  # if the toolchain cannot be found, every release is already stale
+            if export and project.toolchains[Uses.DESCRIPTION].get("tinygrad_is_edited"):
+                publication.notes.append("the target's tinygrad has edits, so it is not the commit that a catalog states")
 
 
 def _models(
     project: Project, names: Sequence[str], export: str | None, removing: Collection[str]
 ) -> list[RegistryModel]:
     known = project.registry.models
-    if unknown := [name for name in names if name not in known]:
-        raise KilnError(f"there is no model {unknown[0]}: {suggest(unknown[0], known)}")
     if names:
-        return [known[name] for name in dict.fromkeys(names)]
-    models = [
+        return [known[name] for name in dict.fromkeys(names) if name in known]
+    return [
         model
         for name, model in known.items()
-        if (not export or export in model.exports) and name not in removing
+        if not export or export in model.exports
+        if name not in removing and label_of(name, project.target.dev.is_external) not in removing
         if not model.entry.on_demand or project.variables.all or Path(project.paths.release(name)).exists()
     ]
-    if not models and not removing:
-        raise KilnError(
-            f"there is nothing to publish: {f'give a model `exports: [{export}]`' if export else 'build a model'}"
-        )
-    return models

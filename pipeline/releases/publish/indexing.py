@@ -13,6 +13,7 @@ from pipeline.project import Project
 from pipeline.registry.load import RegistryModel
 from pipeline.releases.publish.formats import CATALOG_FORMATS
 from pipeline.releases.publish.objections import examine
+from pipeline.releases.publish.own import OwnCatalog
 from stages.forks.publication import ListedRelease
 
 
@@ -39,7 +40,7 @@ def write_indexes(project: Project, base_url: str | None) -> bool:
 
 def _listed(project: Project, model: RegistryModel) -> ListedRelease | None:
     try:
-        release, objections = examine(project, model, None)
+        release, objections = examine(project, model, OwnCatalog())
     except KilnError as error:
         _leave_out(model.name, str(error))
         return None

@@ -1,7 +1,7 @@
 """Finds the reasons not to list a release in a catalog. `publish` and `catalog` both use them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from msgspec import structs
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
-from modelkiln_runtime.format.manifest import Manifest
+from modelkiln_runtime.format.manifest import Manifest, unchecked_controls
 from modelkiln_runtime.format.passes import read_passes
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.verify import file_problems
@@ -19,10 +19,11 @@ from pipeline.registry.load import RegistryModel
 from pipeline.releases.verify import camera_problems
 from pipeline.state import receipts
 from pipeline.variables import Variables
-from stages.forks.publication import ListedRelease
+from stages.forks.catalog_format import CatalogFormat
+from stages.forks.publication import ListedRelease, Publication
 from stages.protocol.params import Uses
 
-REASONS = ("stale", "unverified", "synthetic", "device")
+REASONS = ("stale", "unverified", "synthetic", "device", "camera", "unchecked", "moved")
 _CAR_CAMERAS = {(1928, 1208), (1344, 760)}
 
 
@@ -33,9 +34,16 @@ class Objection:
     remark: str | None = None  # what `catalog` says as it lists the release; with None, it leaves the release out
 
 
-def examine(project: Project, model: RegistryModel, export: str | None) -> tuple[ListedRelease, list[Objection]]:
-    """Examines one export, or the whole release if `export` is None. A fault that `--allow` cannot excuse is raised."""
-    failed = _failed_step(project, model.name)
+def raise_objection(publication: Publication, name: str, objection: Objection, allowed: Collection[str]) -> None:
+    if objection.reason in allowed:
+        publication.notes.append(f"{name}: {objection.text}")
+    else:
+        publication.refusals.append(f"{name}: {objection.text}, or --allow {objection.reason}")
+
+
+def examine(project: Project, model: RegistryModel, format: CatalogFormat) -> tuple[ListedRelease, list[Objection]]:
+    """Examines what the format lists of a release. A fault that `--allow` cannot excuse is raised."""
+    failed, export = _failed_step(project, model.name), format.export
     if not (folder := Path(project.paths.release(model.name))).exists():
         cause = f", since its last build failed, at {failed}" if failed else ""
         raise KilnError(f"it has no release{cause}: run {project.variables.command(f'release:{model.name}')}")
@@ -50,8 +58,8 @@ def examine(project: Project, model: RegistryModel, export: str | None) -> tuple
             if name in listed or parts.shadowed_by(name, listed):
                 raise KilnError(problems[0])
     stale = _why_stale(project, model, manifest, failed)
-    objections = [*filter(None, [stale]), *_other_objections(project, folder, manifest, export)]
-    return ListedRelease(manifest, folder, structs.asdict(model.entry.catalog)), objections
+    chosen = ListedRelease(manifest, folder, structs.asdict(model.entry.catalog))
+    return chosen, [*filter(None, [stale]), *_other_objections(project, chosen, format)]
 
 
 def staleness(project: Project, manifest: Manifest) -> str | None:
@@ -86,9 +94,9 @@ def _why_stale(project: Project, model: RegistryModel, manifest: Manifest, faile
     return None
 
 
-def _other_objections(project: Project, folder: Path, manifest: Manifest, export: str | None) -> Iterator[Objection]:
-    tools = manifest.toolchain
-    if tools.cross and not read_passes(folder, manifest):
+def _other_objections(project: Project, release: ListedRelease, format: CatalogFormat) -> Iterator[Objection]:
+    manifest, tools, export = release.manifest, release.manifest.toolchain, format.export
+    if tools.cross and not read_passes(release.folder, manifest):
         verify = Variables(target=project.variables.target).command("verify")
         text = f"it was cross-built, and no {tools.hardware} has passed it: run {verify} on one"
         yield Objection("unverified", text, "cross-built")
@@ -98,3 +106,10 @@ def _other_objections(project: Project, folder: Path, manifest: Manifest, export
         yield Objection("device", f"it is built for {tools.hardware}, which no car has: choose another target=")
     elif export and manifest.cameras and _CAR_CAMERAS.isdisjoint(manifest.cameras):
         yield Objection("device", "it has a warp for no camera that a car has: change its `cameras`")
+    if format.holds_warps(release) and len(lacking := _CAR_CAMERAS - set(manifest.cameras)) == 1:
+        size = "{}x{}".format(*lacking.pop())
+        text = f"cars whose camera is {size} would be shown it, and it has no warp for them: add that to its `cameras`"
+        yield Objection("camera", text, f"no warp for {size}")
+    if controls := unchecked_controls(manifest):
+        text = f"validation could not check {', '.join(controls)}, which steer or brake: see its build's notes"
+        yield Objection("unchecked", text, "unchecked")

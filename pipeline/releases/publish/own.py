@@ -1,30 +1,54 @@
 """Our own catalog: whole releases, each in a folder that is named by its content, so none is ever overwritten."""
 
+import posixpath
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from modelkiln_runtime.format.manifest import MEASUREMENTS, NAME, Blob
-from stages.forks.catalog_format import CatalogFormat
-from stages.forks.publication import CatalogEntry, CatalogFile, ListedRelease, Publication, Upload, url_of
+from stages.forks.catalog_format import Artifact, Build, CatalogFormat, ListedFile
+from stages.forks.publication import CatalogEntry, CatalogFile, ListedRelease, Publication, Site, Upload, url_of
 
 FORMAT_VERSION = 1
 _PATH = "catalog.json"
+_HASH_DIGITS = 16
+
+
+@dataclass
+class _OwnFile:
+    size: int
+    sha256: str
+    url: str | None
+    parts: list["_OwnFile"] = field(default_factory=list)
+    index: "_OwnFile | None" = None
 
 
 @dataclass
 class _OwnEntry:
     id: str
+    tinygrad: str
+    manifest_url: str
+    files: list[_OwnFile]
 
 
 class OwnCatalog(CatalogFormat):
     export, list_key, entry_type = None, "models", _OwnEntry
 
-    def path_of(self, release: ListedRelease) -> str:
-        return _PATH
-
-    def paths_to_remove_from(self, releases: Sequence[ListedRelease]) -> Sequence[str]:
+    def paths(self, site: Site) -> Sequence[str]:
         return (_PATH,)
+
+    def paths_of(self, release: ListedRelease, publication: Publication) -> Sequence[str]:
+        """A catalog is of one target, and catalog.json belongs to the first that was published."""
+        target = release.manifest.target
+        first = publication.read(_PATH).content.get("target", publication.releases[0].manifest.target)
+        return (_PATH if target == first else f"catalog_{target}.json",)
+
+    def holds_warps(self, release: ListedRelease) -> bool:
+        return super().holds_warps(release) and release.manifest.toolchain.dev.fits_a_car
+
+    def artifacts(self, catalog: CatalogFile) -> list[Artifact]:
+        return list(map(_artifact, catalog.entries))
 
     def head_problems(self, catalog: CatalogFile) -> list[str]:
         if (version := catalog.content.get("format_version", FORMAT_VERSION)) == FORMAT_VERSION:
@@ -37,23 +61,38 @@ class OwnCatalog(CatalogFormat):
             files = manifest.on_disk() | {
                 name: Blob.of(path) for name in (MEASUREMENTS, NAME) if (path := release.folder / name).exists()
             }
-            folder = f"{manifest.model}/{files[NAME].sha256[:16]}"
+            folder = f"{manifest.model}/{files[NAME].sha256[:_HASH_DIGITS]}"
             publication.uploads += [
                 Upload(f"{folder}/{name}", blob, release.folder / name) for name, blob in files.items()
             ]
-            url = url_of(folder, publication.base_url)
+            url = url_of(folder, publication.site.base_url)
             measured = url_of(MEASUREMENTS, url) if MEASUREMENTS in files else None
-            catalog.put(_entry(release, url) | {"measurements_url": measured})
-        target = releases[0].manifest.target
-        if (other := catalog.content.get("target", target)) != target:
-            publication.refusals.append(f"{catalog.name} is of the target {other}: give {target} a folder of its own")
-        catalog.content |= {"format_version": FORMAT_VERSION, "target": target}
+            facts = _entry(release, url) | {"measurements_url": measured}
+            old = catalog.find(manifest.model)
+            catalog.put(old, old | facts | publication.extra_keys(release, facts))
+            catalog.written[manifest.model, files[NAME].sha256[:_HASH_DIGITS]] = release
+        catalog.content |= {"format_version": FORMAT_VERSION, "target": releases[0].manifest.target}
 
     def index(
         self, releases: Sequence[ListedRelease], settings: Mapping[str, Any], leave_out: Callable[[str, str], None]
     ) -> dict[str, Any]:
         entries = [_entry(release, url_of(release.manifest.model, settings["base_url"])) for release in releases]
         return {"format_version": FORMAT_VERSION, "target": settings["target"], "models": entries}
+
+
+def _artifact(entry: CatalogEntry) -> Artifact:
+    def address(url: str | None) -> str:
+        return url if url and "://" in url else unquote(url or "")
+
+    def listed(file: CatalogEntry) -> ListedFile:
+        pieces = {address(piece["url"]): piece["sha256"] for piece in file.get("parts") or [file]}
+        return ListedFile(file["sha256"], file["size"], pieces)
+
+    manifest = address(entry["manifest_url"])
+    name = posixpath.basename(posixpath.dirname(manifest.partition("?")[0]))
+    files = [*entry["files"], *filter(None, (file.get("index") for file in entry["files"]))]
+    build = Build((entry["tinygrad"],), None, f"{entry['id']}/{name}")
+    return Artifact(entry["id"], False, [ListedFile(name, None, {manifest: None}), *map(listed, files)], build=build)
 
 
 def _entry(release: ListedRelease, folder_url: str) -> CatalogEntry:

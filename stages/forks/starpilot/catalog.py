@@ -1,45 +1,103 @@
 """StarPilot's catalogs. An export with `catalog: v26` goes into that generation's, and any other into v25's."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import PurePosixPath
+from typing import Any, Literal
 
 from modelkiln_runtime.format import parts
-from stages.forks.catalog_format import CatalogFormat
-from stages.forks.publication import CatalogEntry, CatalogFile, ListedRelease, Publication
+from stages.forks.catalog_format import Artifact, CatalogFormat, ListedFile
+from stages.forks.publication import CatalogEntry, CatalogFile, ListedRelease, Publication, Site, label_of
 from stages.forks.starpilot import rules
 from stages.forks.starpilot.export_starpilot import StarPilot
-from stages.forks.starpilot.rules import V25, V26
+from stages.forks.starpilot.rules import EGPU_BUILDS, V25, V26
 
-_MAX_ARTIFACT_BYTES = 2 << 30
-_MAX_CATALOG_BYTES = 2 << 20
-_EGPU_BUILDS = "accelerator_artifacts"
+_V26_PATH = "manifests/model_names_v26.json"
+# A v25 car asks a Hugging Face bucket for the first, and any other host for the second.
+_V25_BUCKET_PATH, _V25_PATH = "manifests/model_names_v25.json", "Models/model_names_v25.json"
+_BUCKET_URL = re.compile(r"huggingface\.co/buckets/|/buckets/[^/]+/[^/]+/resolve")
 # These keys describe the file that is replaced, and a downloader may prefer them to the keys that we write.
 _KEYS_OF_OLD_FILE = ("artifact_", "download_", "runtime_artifacts", "conversion_provenance", "validation")
+_RUNNER_REVISION = 2  # a v26 car takes the newest of an entry's `runtime_artifacts` that needs no later runner
+
+
+@dataclass
+class _StarPilotFile:
+    artifact_sha256: str | None = None
+    artifact_size: int | None = None
+    artifact_chunk_count: int | None = None
+    min_runner_revision: int = 0
 
 
 @dataclass
 class _StarPilotEntry:
     id: str
     name: str = ""
-    accelerator_artifacts: dict[str, CatalogEntry] = field(default_factory=dict)
+    artifact_sha256: str | None = None
+    artifact_size: int | None = None
+    artifact_chunk_count: int | None = None
+    accelerator_artifacts: dict[str, _StarPilotFile] = field(default_factory=dict)
+    runtime_artifacts: list[_StarPilotFile] = field(default_factory=list)
 
 
 class StarPilotCatalog(CatalogFormat):
     export, list_key, entry_type = "starpilot", "models", _StarPilotEntry
 
-    def path_of(self, release: ListedRelease) -> str:
-        return _export(release).generation.catalog_path
+    def paths(self, site: Site) -> Sequence[str]:
+        return _V26_PATH, _V25_BUCKET_PATH if _BUCKET_URL.search(site.base_url or "") else _V25_PATH
 
-    def paths_to_remove_from(self, releases: Sequence[ListedRelease]) -> Sequence[str]:
-        return V25.catalog_path, V26.catalog_path
+    def paths_to_remove_from(self, site: Site) -> Sequence[str]:
+        """A v25 catalog in the other layout may be copied to where cars ask for that, so it is kept up to date."""
+        asked = self.paths(site)
+        return [*asked, *(path for path in (_V25_BUCKET_PATH, _V25_PATH) if path not in asked and site.has(path))]
+
+    def paths_of(self, release: ListedRelease, publication: Publication) -> Sequence[str]:
+        paths = self.paths_to_remove_from(publication.site)
+        return [path for path in paths if _generation(path) == _export(release).generation]
+
+    def commit_of(self, release: ListedRelease) -> str | None:
+        return _revision(release)
+
+    def artifacts(self, catalog: CatalogFile) -> list[Artifact]:
+        return [artifact for artifact, _ in _described(catalog)]
+
+    def problems(self, catalog: CatalogFile) -> list[str]:
+        size = len(catalog.encode() if catalog.has_changed else catalog.published or b"")
+        return rules.catalog_problems(_generation(catalog.name), catalog.content, size)
 
     def update(self, catalog: CatalogFile, releases: Sequence[ListedRelease], publication: Publication) -> None:
         for release in releases:
             _add(release, catalog, publication)
-        if catalog.name == V26.catalog_path:
-            _state_revision(releases, catalog, publication)
+        if _generation(catalog.name) == V26:
+            revision = _revision(releases[0])
+            if (before := catalog.content.get("compiler_revision", revision)) != revision:
+                publication.notes.append(f"cars that still run the compiler revision {before} will refuse the new catalog")
+            head = {"generation": V26.name, "compiler_revision": revision, "artifact_abi": V26.artifact_format}
+            catalog.content |= head
+
+    def remove(self, catalog: CatalogFile, labels: Collection[str]) -> list[str]:
+        removed = catalog.remove(labels)
+        for entry in list(catalog.entries):
+            if (label := label_of(entry["id"], True)) in labels and (
+                entry.pop(EGPU_BUILDS, None) or (entry.get("uses_external_gpu") and catalog.remove([entry["id"]]))
+            ):
+                removed.append(label)
+        return removed
+
+    def interim(
+        self, old: CatalogFile, new: CatalogFile, replaced: Collection[str], copies: Mapping[str, str]
+    ) -> CatalogFile:
+        # A v25 car deletes a model that is not listed, but an entry can give it another name to download.
+        if _generation(old.name) == V25:
+            for artifact, keys in list(_described(old)):
+                if copy := copies.get(artifact.addresses[0]):
+                    keys["artifact_filename"] = PurePosixPath(parts.whole_of(copy) or copy).name
+            return old
+        # v26 can only leave entries out. It has the new revision, so a car with the old one keeps its own catalog.
+        self.remove(new, [each.label for each in self.artifacts(new) if any(a in replaced for a in each.addresses)])
+        return new
 
     def index(
         self, releases: Sequence[ListedRelease], settings: Mapping[str, Any], leave_out: Callable[[str, str], None]
@@ -67,6 +125,52 @@ class StarPilotCatalog(CatalogFormat):
         return {"generation": generation, "compiler_revision": revision, "artifact_abi": abi, "models": entries}
 
 
+def _generation(path: str) -> rules.Generation:
+    return V26 if path == _V26_PATH else V25
+
+
+def _file_path(catalog: CatalogFile, model: str, accelerator: str | None = None, file_name: str | None = None) -> str:
+    top = "Models" if catalog.name == _V25_PATH else "models"
+    usual = f"{model}_driving_{f'{accelerator}_' if accelerator else ''}tinygrad.pkl"
+    return f"{top}/{_generation(catalog.name).name}/{model}/{file_name or usual}"
+
+
+def _described(catalog: CatalogFile) -> Iterator[tuple[Artifact, CatalogEntry]]:
+    """Each artifact that a car would download, and the part of its entry that describes it."""
+    generation = _generation(catalog.name)
+    for entry in catalog.entries:
+        own = entry
+        if generation == V26:
+            variants = {each.get("min_runner_revision", 0): each for each in entry.get("runtime_artifacts", [])}
+            own = variants.get(max((each for each in variants if each <= _RUNNER_REVISION), default=None), entry)
+        builds = entry.get(EGPU_BUILDS, {})
+        for accelerator, keys in ((None, own), (generation.accelerator, builds.get(generation.accelerator))):
+            if keys and (artifact := _artifact(catalog, entry, accelerator, keys)):
+                yield artifact, keys
+
+
+def _artifact(catalog: CatalogFile, entry: CatalogEntry, accelerator: str | None, keys: CatalogEntry) -> Artifact | None:
+    model, is_v25 = entry["id"], _generation(catalog.name) == V25
+    address = _file_path(catalog, model, accelerator)
+    noticed_by: Literal["hash", "size", "nothing"] = "hash"
+    if is_v25:
+        if (keys.get("artifact_format") or V25.artifact_format) != V25.artifact_format:
+            return None
+        named = _file_path(catalog, model, accelerator, keys.get("artifact_filename"))
+        address = str(keys.get("artifact_url") or keys.get("download_url") or named)
+        is_built_in = model == rules.BUILT_INTO_V25 and not accelerator
+        noticed_by = "nothing" if is_built_in else "size"
+    elif not keys.get("artifact_sha256"):
+        return None
+    count = min(keys.get("artifact_chunk_count") or 0, rules.MAX_CHUNKS)
+    pieces = dict.fromkeys(parts.part_names(address, "chunks", count) or [address])
+    index = parts.index_name(address, "chunks") if count > 0 and is_v25 else None
+    file = ListedFile((keys.get("artifact_sha256") or "").lower(), keys.get("artifact_size"), pieces, index)
+    commit = None if is_v25 else (keys if accelerator else catalog.content).get("compiler_revision")
+    is_egpu = bool(accelerator or entry.get("uses_external_gpu"))
+    return Artifact(model, is_egpu, [file], commit=commit, is_bound_to_commit=not is_v25, noticed_by=noticed_by)
+
+
 def _export(release: ListedRelease) -> StarPilot:
     return StarPilot(**release.manifest.exports["starpilot"].options)
 
@@ -90,7 +194,7 @@ def _entry(release: ListedRelease, default_name: str | None = None) -> CatalogEn
         "series": listing["series"] or "",
         "released": listing["released"] or "",
         "community_favorite": listing["community_favorite"],
-        "uses_external_gpu": manifest.toolchain.dev.is_external,
+        "uses_external_gpu": release.is_egpu,
         "artifact_format": listing["artifact_format"] or _export(release).generation.artifact_format,
         "artifact_sha256": bundle.sha256,
         "artifact_size": bundle.size,
@@ -109,40 +213,36 @@ def _add(release: ListedRelease, catalog: CatalogFile, publication: Publication)
         publication.notes.append(f"{name}: nothing shows that its tinygrad is the `compiler_revision` that it states")
 
     # An eGPU build of an id that is published for the comma device joins that entry.
-    accelerator = generation.accelerator
-    joins = bool(old and new["uses_external_gpu"] and not old.get("uses_external_gpu"))
-    replaced = old.get(_EGPU_BUILDS, {}).get(accelerator, {}) if joins else old
-    remote = f"models/{generation.name}/{name}/{name}_driving_{f'{accelerator}_' * joins}tinygrad.pkl"
+    accelerator = generation.accelerator if old and release.is_egpu and not old.get("uses_external_gpu") else None
+    replaced = old.get(EGPU_BUILDS, {}).get(accelerator, {}) if accelerator else old
+    remote, sha256 = _file_path(catalog, name, accelerator), new["artifact_sha256"]
+    is_new = replaced.get("artifact_sha256") != sha256
     # Given no chunk count, v25 falls back on any chunks that it finds, and does not check them.
-    index = parts.index_name(remote, "chunks")
-    in_chunks = generation == V25 and bool(replaced.get("artifact_chunk_count") or publication.read(index))
+    in_chunks = generation == V25 and bool(
+        replaced.get("artifact_chunk_count") or (is_new and publication.site.has(parts.index_name(remote, "chunks")))
+    )
     new["artifact_chunk_count"] = len(publication.add_file(release, file, remote, in_chunks))
-    if replaced.get("artifact_sha256") not in (None, new["artifact_sha256"]):
-        publication.notes.append(
-            f"{name}: StarPilot fixes its file's name, so downloads of it fail from when that is replaced "
-            "until the catalog is"
-        )
-        if generation == V25 and replaced.get("artifact_size") == new["artifact_size"]:
-            publication.notes.append(f"{name}: cars that have it will keep the old file, since v25 compares only sizes")
-        if not joins and old.get(_EGPU_BUILDS):
-            publication.notes.append(f"{name}: its eGPU build stays as it was, until you publish that target too")
+    catalog.written[label_of(name, release.is_egpu), sha256] = release
 
-    if joins:
-        build = {key: value for key, value in new.items() if key.startswith("artifact_")}
-        build |= {"execution_device": "AMD", "compiler_revision": _revision(release)}
-        catalog.put(old | {"model_lab_eligible": True, _EGPU_BUILDS: old.get(_EGPU_BUILDS, {}) | {accelerator: build}})
+    kept = {key: value for key, value in replaced.items() if not key.startswith(_KEYS_OF_OLD_FILE) or key in new}
+    facts = {key: value for key, value in new.items() if key.startswith("artifact_")}
+    if accelerator:
+        build = kept | facts | {"execution_device": "AMD", "compiler_revision": _revision(release)}
+        is_eligible = release.listing["extra"].get("model_lab_eligible", True)
+        builds = old.get(EGPU_BUILDS, {}) | {accelerator: build}
+        catalog.put(old, old | {"model_lab_eligible": is_eligible, EGPU_BUILDS: builds})
         return
-    kept = {key: value for key, value in old.items() if not key.startswith(_KEYS_OF_OLD_FILE) or key in new}
-    unset = [key for key in ("series", "released", "community_favorite") if not new[key]]
-    catalog.put(kept | new | {key: old[key] for key in unset if key in old})
+    facts |= {key: new[key] for key in ("id", "version", "uses_external_gpu")}
+    extra = publication.extra_keys(release, facts, (*_KEYS_OF_OLD_FILE, EGPU_BUILDS))
+    # What the registry leaves unset neither changes a published entry nor adds to it.
+    said = {key: value for key, value in new.items() if value or not old or key.startswith("artifact_")}
+    catalog.put(old, kept | said | extra)
 
 
 def _entry_problems(release: ListedRelease, entry: CatalogEntry) -> list[str]:
     manifest, export = release.manifest, _export(release)
     problems = export.listing_problems(manifest.model, entry) + export.option_problems(manifest.tinygrad_commit)
-    if entry["artifact_size"] > _MAX_ARTIFACT_BYTES:
-        problems.append(f"its file has {entry['artifact_size']} bytes, and StarPilot takes at most 2 GiB")
-    return problems
+    return problems + rules.size_problems(entry["artifact_size"])
 
 
 def _model_problems(release: ListedRelease) -> list[str]:
@@ -159,35 +259,6 @@ def _change_problems(old: CatalogEntry, new: CatalogEntry) -> list[str]:
     if old.get("uses_external_gpu") and not new["uses_external_gpu"]:
         problems.append("it is published for the eGPU, and an id may not change its hardware: give it a new id")
     return problems
-
-
-def _state_revision(releases: Sequence[ListedRelease], catalog: CatalogFile, publication: Publication) -> None:
-    """The catalog states one compiler revision for all its files, and the runner refuses a file that has another."""
-    revision, *others = dict.fromkeys(map(_revision, releases))
-    if others:
-        publication.refusals.append(
-            f"a catalog has one compiler revision, and the models have {revision} and {others[0]}"
-        )
-    before = catalog.content.get("compiler_revision", revision)
-    # An eGPU build leaves the file of the entry that it joins as it was.
-    joined = {release.manifest.model for release in releases if release.manifest.toolchain.dev.is_external}
-    older = [*catalog.untouched, *(each for each in catalog.entries if each["id"] in joined and _EGPU_BUILDS in each)]
-    behind = [entry["id"] for entry in older if "artifact_sha256" in entry and before != revision]
-    behind += [
-        entry["id"]
-        for entry in catalog.entries
-        if any(build.get("compiler_revision") != revision for build in entry.get(_EGPU_BUILDS, {}).values())
-    ]
-    if behind:
-        publication.refusals.append(
-            f"{catalog.name} would state the compiler revision {revision}, and still list files of {before} for "
-            f"{', '.join(dict.fromkeys(behind))}: publish those too, or --remove them"
-        )
-    elif before != revision:
-        publication.notes.append(f"cars that still run the compiler revision {before} will refuse the new catalog")
-    catalog.content |= {"generation": V26.name, "compiler_revision": revision, "artifact_abi": V26.artifact_format}
-    if len(catalog.encode()) > _MAX_CATALOG_BYTES:
-        publication.refusals.append(f"{catalog.name} would be over the 2 MiB that StarPilot reads")
 
 
 CATALOG = StarPilotCatalog

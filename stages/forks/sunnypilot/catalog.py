@@ -2,22 +2,45 @@
 
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+from typing import Any
 
 from modelkiln_runtime.errors import KilnError
-from stages.forks.catalog_format import CatalogFormat
-from stages.forks.publication import CatalogEntry, CatalogFile, ListedRelease, Publication, url_of
+from modelkiln_runtime.format import parts
+from modelkiln_runtime.format.containers import SPTG, SPTG_MAGIC
+from stages.forks.catalog_format import Artifact, CatalogFormat, ListedFile
+from stages.forks.publication import CatalogEntry, CatalogFile, ListedRelease, Publication, Site, label_of, url_of
 
-_PATH, _EGPU_PATH = "docs/driving_models_v26.json", "docs/driving_models_chestnut_v32.json"
-_SELECTOR_VERSIONS = {"sptg": 21, "oob": 20}  # the newest that were seen to take each container
+_PATHS = ("docs/driving_models_v26.json", "docs/driving_models_chestnut_v32.json")  # the second is the eGPU's
 _SELECTOR = "minimum_selector_version"
+_FIRST_SPTG_SELECTOR = 21  # earlier selectors load only `oob`, and later ones only `sptg`
+_TEXT_KEYS = ("display_name", "environment", "ref")
+_NUMBER_KEYS = ("index", "generation", _SELECTOR)
+
+
+@dataclass
+class _DownloadUri:
+    url: str
+    sha256: str
+
+
+@dataclass
+class _Chunk:
+    sha256: str
+
+
+@dataclass
+class _BundleFile:
+    file_name: str
+    download_uri: _DownloadUri
+    chunks: list[_Chunk] = field(default_factory=list)
 
 
 @dataclass
 class _BundleModel:
-    artifact: CatalogEntry = field(default_factory=dict)
+    artifact: _BundleFile
 
 
 @dataclass
@@ -34,118 +57,202 @@ class SunnypilotCatalog(CatalogFormat):
     export, list_key, entry_type = "sunnypilot", "bundles", _SunnypilotBundle
 
     catalog: str | None = field(
-        default=None, metadata={"metavar": "PATH", "help": "sunnypilot's catalog, within the destination"}
+        default=None,
+        metadata={"metavar": "PATH", "help": "sunnypilot's catalog within the destination; after a comma, the eGPU's"},
     )
     selector_version: int | None = field(
         default=None, metadata={"type": int, "metavar": "N", "help": "sunnypilot's REQUIRED_JSON_VERSION"}
     )
 
     def __post_init__(self) -> None:
-        if self.catalog and {"/", ".."} & set(PurePosixPath(self.catalog).parts):
-            raise ValueError("--catalog is a path within the destination")
+        if len(self._paths) > 2 or any(path == "." or {"/", ".."} & set(PurePosixPath(path).parts) for path in self._paths):
+            raise ValueError("--catalog is a path within the destination, or two with a comma between")
 
-    def path_of(self, release: ListedRelease) -> str:
-        return self.catalog or (_EGPU_PATH if release.manifest.toolchain.dev.is_external else _PATH)
+    @property
+    def _paths(self) -> Sequence[str]:
+        return [str(PurePosixPath(path)) for path in self.catalog.split(",")] if self.catalog else _PATHS
 
-    def paths_to_remove_from(self, releases: Sequence[ListedRelease]) -> Sequence[str]:
-        return list(map(self.path_of, releases)) or [self.catalog or _PATH]
+    def paths(self, site: Site) -> Sequence[str]:
+        return self._paths
+
+    def paths_of(self, release: ListedRelease, publication: Publication) -> Sequence[str]:
+        return (self._paths[-1 if release.is_egpu else 0],)
+
+    def shown_together(self, path: str) -> Sequence[str]:
+        return _PATHS if {*self._paths} <= {*_PATHS} else self._paths
+
+    def id_of(self, model: str, listing: Mapping[str, Any]) -> str:
+        return str(listing["extra"].get("short_name", model))
+
+    def holds_warps(self, release: ListedRelease) -> bool:
+        return not release.manifest.stateful  # the fork has warps of its own for those
+
+    def artifacts(self, catalog: CatalogFile) -> list[Artifact]:
+        return [
+            Artifact(
+                bundle["short_name"],
+                bool(bundle.get("is_big")),
+                [_listed_file(model["artifact"]) for model in bundle["models"]],
+                audience=str(bundle.get(_SELECTOR)),
+                is_portable=_container_for(bundle.get(_SELECTOR)) == SPTG,
+                commit=catalog.content.get("tinygrad_ref") or None,
+            )
+            for bundle in catalog.entries
+            if bundle.get("models")
+        ]
+
+    def problems(self, catalog: CatalogFile) -> list[str]:
+        """A car parses every bundle before it chooses its own, and gives up on the catalog if one fails."""
+        problems = []
+        for bundle in catalog.entries:
+            wrong = [key for key in _TEXT_KEYS if not isinstance(bundle.get(key), str)]
+            wrong += [key for key in _NUMBER_KEYS if not str(bundle.get(key)).isdecimal()]
+            problems += [f"{bundle['short_name']}: a car cannot read {bundle.get(key)!r} as its `{key}`" for key in wrong]
+        return problems
+
+    def content_problem(self, artifact: Artifact, head: bytes) -> str | None:
+        return _container_problem(SPTG if head.startswith(SPTG_MAGIC) else "oob", artifact.audience)
+
+    def remove(self, catalog: CatalogFile, labels: Collection[str]) -> list[str]:
+        removed = []
+        for bundle in list(catalog.entries):
+            names = (bundle["short_name"], label_of(bundle["short_name"], bool(bundle.get("is_big"))))
+            if found := [label for label in labels if label in names]:
+                catalog.entries.remove(bundle)
+                removed += found
+        return removed
 
     def update(self, catalog: CatalogFile, releases: Sequence[ListedRelease], publication: Publication) -> None:
-        if not publication.base_url:
+        if not publication.site.base_url:
             raise KilnError("sunnypilot's catalog holds whole URLs: give the destination's with --base-url")
-        containers = {each for release in releases for each in release.manifest.exports["sunnypilot"].files.values()}
-        container = "sptg" if containers == {"sptg"} else "oob"
-        selector = self._selector(catalog, container, publication)
+        selectors = {str(bundle.get(_SELECTOR)) for bundle in catalog.entries}
+        ours = []
         for release in releases:
-            is_big = release.manifest.toolchain.dev.is_external
-            catalog.put(_bundle(release, catalog, publication) | {"is_big": is_big, _SELECTOR: selector})
+            old = self._find(release, catalog)
+            bundle = self._bundle(release, old, catalog, publication)
+            bundle[_SELECTOR] = self._selector(release, bundle, selectors, publication)
+            catalog.put(old, bundle)
+            sha256 = bundle["models"][0]["artifact"]["download_uri"]["sha256"]
+            catalog.written[label_of(bundle["short_name"], release.is_egpu), sha256] = release
+            ours.append(bundle)
 
-        others = catalog.untouched
-        ours = {name for entry in catalog.entries if entry not in others for name in _file_names(entry)}
-        for entry in others:
-            if shared := ours & _file_names(entry):  # a car keeps all of its models in one folder
+        others = [bundle for bundle in catalog.entries if bundle not in ours]
+        names = {name for bundle in ours for name in _file_names(bundle)}
+        for bundle in others:
+            if shared := names & _file_names(bundle):  # a car keeps all of its models in one folder
                 publication.refusals.append(
-                    f"the bundle {entry['short_name']} has a file {min(shared)} too: --remove it"
+                    f"the bundle {bundle['short_name']} has a file {min(shared)} too: --remove it"
                 )
-        _state_tinygrad(releases[0].manifest.tinygrad_commit, container, catalog, publication)
+        before, commit = catalog.content.get("tinygrad_ref"), releases[0].manifest.tinygrad_commit
+        if before and not commit:
+            publication.notes.append(f"nothing shows that the target's tinygrad is the catalog's, {before}")
+        catalog.content["tinygrad_ref"] = (before if others else None) or commit or before or ""
 
-    def _selector(self, catalog: CatalogFile, container: str, publication: Publication) -> str:
-        """A car shows only the bundles whose selector version is exactly its own."""
-        if self.selector_version is not None:
-            return str(self.selector_version)
-        if len(used := {str(entry.get(_SELECTOR)) for entry in catalog.entries}) > 1:
-            raise KilnError(f"{catalog.name} has bundles for several selectors: choose one with --selector-version")
-        if not used:
-            publication.notes.append(
-                f"the bundles are for selector {_SELECTOR_VERSIONS[container]}: if your fork's REQUIRED_JSON_VERSION "
-                "is another, give it with --selector-version"
+    def _find(self, release: ListedRelease, catalog: CatalogFile) -> CatalogEntry:
+        """The fork writes its short names in capitals, and does not keep them distinct."""
+        name, ref = self.id_of(release.manifest.model, release.listing), release.listing["extra"].get("ref")
+        alike = [bundle for bundle in catalog.entries if bundle["short_name"].lower() == name.lower()]
+        return max(alike, key=lambda bundle: (bundle.get("ref") == ref, bundle["short_name"] == name), default={})
+
+    def _bundle(
+        self, release: ListedRelease, old: CatalogEntry, catalog: CatalogFile, publication: Publication
+    ) -> CatalogEntry:
+        manifest, listing, name = release.manifest, release.listing, release.manifest.model
+        if len(self._paths) == 1 and old.get("is_big", release.is_egpu) != release.is_egpu:
+            publication.refusals.append(
+                f"{name}: {catalog.name} lists it for other hardware: give the eGPU a catalog of its own, "
+                "as in --catalog PATH,EGPU_PATH"
             )
-        return min(used, default=str(_SELECTOR_VERSIONS[container]))
+        files = [{"type": "chunked", "artifact": _artifact(release, publication)}]
+        facts = {"runner": "tinygrad", "models": files, "is_big": release.is_egpu}
+        extra = publication.extra_keys(release, facts)
+        if not (generation := listing["generation"] or extra.get("generation") or old.get("generation")):
+            publication.refusals.append(
+                f"{name}: sunnypilot reads a model's outputs by its generation, which is never guessed: "
+                "give the model `catalog: {generation: N}`"
+            )
+        folder = {"folder": listing["series"]} if listing["series"] else {}
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        return {
+            **(old or self._new_bundle(release, catalog, publication)),
+            "display_name": release.display_name(old.get("display_name")),
+            "is_20hz": manifest.frame_skip > 1 or manifest.stateful,
+            "runner": "tinygrad",
+            "generation": str(generation or 0),
+            "build_time": old.get("build_time", now) if old.get("models") == files else now,
+            "overrides": old.get("overrides", {}) | folder | listing["overrides"],
+            **facts,
+            **extra,
+        }
+
+    def _new_bundle(self, release: ListedRelease, catalog: CatalogFile, publication: Publication) -> CatalogEntry:
+        """Cars know their chosen model by its `ref`, so that must outlast the start of a new catalog."""
+        name, usual_path = release.manifest.model, _PATHS[release.is_egpu]
+        found = (self._find(release, publication.read(path)) for path in (*publication.recent, usual_path))
+        earlier = next((each for each in found if each and bool(each.get("is_big")) == release.is_egpu), {})
+        identity = {
+            "short_name": name,
+            "ref": hashlib.sha256(f"{usual_path} {name}".encode()).hexdigest()[:40],
+            "environment": "development",
+        }
+        index = 1 + max((int(bundle.get("index", 0)) for bundle in catalog.entries), default=-1)
+        return {key: earlier.get(key, value) for key, value in identity.items()} | {"index": index}
+
+    def _selector(
+        self, release: ListedRelease, bundle: CatalogEntry, used: Collection[str], publication: Publication
+    ) -> str:
+        """A car shows only the bundles whose selector version is exactly its own."""
+        (container,) = release.manifest.exports["sunnypilot"].files.values()
+        if (selector := bundle.get(_SELECTOR) if self.selector_version is None else self.selector_version) is None:
+            if len(used) > 1:
+                raise KilnError("the catalog has bundles for several selectors: choose one with --selector-version")
+            selector = min(used, default=_FIRST_SPTG_SELECTOR - (container != SPTG))
+            if not used:
+                publication.notes.append(
+                    f"the bundles are for selector {selector}: if your fork's REQUIRED_JSON_VERSION is another, "
+                    "give it with --selector-version"
+                )
+        if problem := _container_problem(container, selector):
+            publication.refusals.append(
+                f"{release.manifest.model}: {problem}: change the export's `container`, or --selector-version"
+            )
+        return str(selector)
 
 
-def _state_tinygrad(commit: str | None, container: str, catalog: CatalogFile, publication: Publication) -> None:
-    """The catalog states one commit of tinygrad. Only an `sptg` file loads under another."""
-    before, others = catalog.content.get("tinygrad_ref"), catalog.untouched
-    if before and commit and before != commit and others and container != "sptg":
-        publication.refusals.append(
-            f"{catalog.name} lists pickles of tinygrad {before}, and these are of {commit}: "
-            "publish all of its models, --remove the others, or start another --catalog"
-        )
-    if before and not commit:
-        publication.notes.append(f"nothing shows that the target's tinygrad is the catalog's, {before}")
-    catalog.content["tinygrad_ref"] = (before if others else None) or commit or before or ""
+def _container_for(selector: object) -> str:
+    return SPTG if str(selector).isdecimal() and int(str(selector)) >= _FIRST_SPTG_SELECTOR else "oob"
 
 
-def _bundle(release: ListedRelease, catalog: CatalogFile, publication: Publication) -> CatalogEntry:
-    manifest, listing, name = release.manifest, release.listing, release.manifest.model
-    old = catalog.find(name)
-    if not (generation := listing["generation"] or old.get("generation")):
-        publication.refusals.append(
-            f"{name}: sunnypilot reads a model's outputs by its generation, which is never guessed: "
-            "give the model `catalog: {generation: N}`"
-        )
-    files = [{"type": "chunked", "artifact": _artifact(release, publication)}]
-    overrides = (
-        old.get("overrides", {}) | ({"folder": listing["series"]} if listing["series"] else {}) | listing["overrides"]
-    )
-    # A car chooses a bundle by its `ref`, from both catalogs at once.
-    defaults = {
-        "short_name": name,
-        "ref": hashlib.sha256(f"{catalog.name} {name}".encode()).hexdigest()[:40],
-        "environment": "development",
-        "index": 1 + max((entry.get("index", 0) for entry in catalog.entries), default=-1),
-    }
-    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    return {
-        **defaults,
-        **old,
-        "display_name": release.display_name(old.get("display_name")),
-        "is_20hz": manifest.frame_skip > 1 or manifest.stateful,
-        "runner": "tinygrad",
-        "generation": str(generation),
-        "build_time": old.get("build_time", now) if old.get("models") == files else now,
-        "overrides": overrides,
-        "models": files,
-    }
+def _container_problem(container: str | None, selector: object) -> str | None:
+    wanted = _container_for(selector)
+    return None if container == wanted else f"its file is {container}, and selector {selector} loads only {wanted}"
 
 
 def _artifact(release: ListedRelease, publication: Publication) -> CatalogEntry:
     (file,) = release.manifest.exports["sunnypilot"].files
     name, sha256 = PurePosixPath(file).name, release.manifest.files[file].sha256
+    if release.is_egpu:  # a car keeps both builds of a model in one folder
+        name = name.removesuffix("_tinygrad.pkl") + "_egpu_tinygrad.pkl"
     remote = f"models/{release.manifest.model}/{sha256[:16]}/{name}"
-    artifact: CatalogEntry = {
-        "file_name": name,
-        "download_uri": {"url": url_of(remote, publication.base_url), "sha256": sha256},
-    }
+    url = url_of(remote, publication.site.base_url)
+    artifact: CatalogEntry = {"file_name": name, "download_uri": {"url": url, "sha256": sha256}}
     if chunks := publication.add_file(release, file, remote, in_chunks=False):
+        if "?" in url:
+            raise KilnError("a car adds each chunk's suffix to the very end of a URL, so the base URL can have no query")
         artifact["chunks"] = [
             {"file_name": PurePosixPath(each.name).name, "sha256": each.blob.sha256} for each in chunks
         ]
     return artifact
 
 
+def _listed_file(artifact: CatalogEntry) -> ListedFile:
+    url, hashes = artifact["download_uri"]["url"], [chunk["sha256"].lower() for chunk in artifact.get("chunks", [])]
+    pieces = dict(zip(parts.part_names(url, "chunks", len(hashes)), hashes, strict=True))
+    return ListedFile(artifact["download_uri"]["sha256"].lower(), None, pieces or {url: None})
+
+
 def _file_names(bundle: CatalogEntry) -> set[str]:
-    return {each.get("artifact", {}).get("file_name") for each in bundle.get("models", [])}
+    return {each["artifact"]["file_name"] for each in bundle.get("models", [])}
 
 
 CATALOG = SunnypilotCatalog

@@ -1,0 +1,92 @@
+"""Holds each release against the build that is published, and keeps what the next publish will need for that."""
+
+import hashlib
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.manifest import MEASUREMENTS, NAME, Blob, Manifest
+from pipeline.releases.diff import compare
+from pipeline.releases.publish.objections import Objection, raise_objection
+from pipeline.releases.publish.published import Published
+from pipeline.releases.reader import ReleaseReader
+from stages.forks.catalog_format import Artifact, Build
+from stages.forks.publication import ListedRelease, Publication, Upload
+
+
+def weights_of(manifest: Manifest) -> str:
+    hashes = sorted(blob.sha256 for files in manifest.sources.values() for blob in files.values())
+    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+
+
+def check(published: Published, publication: Publication, allowed: Collection[str]) -> None:
+    # A fork may start a new catalog at a bump, which is just when outputs move.
+    others = [*publication.recent, *published.format.paths(publication.site)] if published.format.export else []
+    unknown = []
+    for path, catalog in publication.catalogs.items():
+        if not catalog.written:
+            continue
+        before = {each.label: each for source in reversed([path, *others]) for each in published.artifacts(source)}
+        for (label, sha256), release in catalog.written.items():
+            if not (old := before.get(label)) or old.sha256 == sha256:
+                continue
+            if old.build and old.build.weights not in (None, weights_of(release.manifest)):
+                continue
+            if (objections := _objections(published, old, release)) is None:
+                unknown.append(label)
+            for objection in objections or ():
+                raise_objection(publication, label, objection, allowed)
+    if unknown:
+        publication.notes.append(
+            f"no measurements were published with {', '.join(dict.fromkeys(unknown))}, so it cannot be known whether "
+            "the outputs moved"
+        )
+
+
+def _objections(published: Published, old: Artifact, release: ListedRelease) -> list[Objection] | None:
+    """Returns None if there is nothing to compare with."""
+    if not old.build:
+        return None
+    files = {name: published.destination.read(f"{old.build.baseline}/{name}") for name in (NAME, MEASUREMENTS)}
+    if files[NAME] is None:
+        return None
+    with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
+        for name, content in files.items():
+            if content is not None:
+                Path(scratch, name).write_bytes(content)
+        try:
+            earlier = ReleaseReader.read(Path(scratch))
+        except KilnError:
+            place = f"{published.destination.shown}/{old.build.baseline}"
+            return [Objection("moved", f"it cannot be compared with {place}, which is damaged: mend that")]
+    if weights_of(earlier.manifest) != weights_of(release.manifest):
+        return []
+    comparison = compare(earlier, ReleaseReader.read(release.folder))
+    return [
+        Objection("moved", f"it has the published weights, and other outputs ({problem}): find out why")
+        for problem in comparison.problems[:1]
+    ]
+
+
+def records(published: Published, publication: Publication) -> Iterator[Upload]:
+    """The records that change: each new build's baseline, and the builds of each catalog as it is and as it was."""
+    format = published.format
+    for path, catalog in publication.catalogs.items():
+        known = published.builds.of(path)
+        builds, artifacts = dict(known), format.artifacts(catalog)
+        unstated = {artifact.sha256 for artifact in artifacts if not artifact.build}
+        for (_, sha256), release in catalog.written.items():
+            tinygrad, earlier = release.manifest.toolchain.tinygrad, builds[sha256].tinygrads if sha256 in builds else ()
+            if sha256 not in unstated or tinygrad in earlier:
+                continue
+            folder = f"{published.destination.own_folder}/baselines/{sha256[:16]}"
+            builds[sha256] = Build((*earlier, tinygrad), weights_of(release.manifest), folder)
+            for name in (NAME, MEASUREMENTS):
+                if (file := release.folder / name).exists():
+                    yield Upload(f"{folder}/{name}", Blob.of(file), file)
+        if builds != known:
+            # The last publish's own earlier builds go only when a change of the catalog ends its rollback.
+            listed = {artifact.sha256 for artifact in (*artifacts, *published.artifacts(path))}
+            is_changing = catalog.has_changed
+            yield published.builds.upload(path, {key: builds[key] for key in builds if key in listed or not is_changing})

@@ -1,0 +1,1 @@
+"""The places that can be published to: a folder or an fsspec URL, and Hugging Face."""

@@ -1,0 +1,110 @@
+"""The one rule of every format: each car can load each entry that it is shown.
+
+Nothing tells us which tinygrad the cars have, except that the releases that are being published were built for it.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from pipeline.releases.publish.baseline import weights_of
+from pipeline.releases.publish.published import Published
+from stages.forks.catalog_format import Artifact
+from stages.forks.publication import ListedRelease, Publication
+
+_Fresh = tuple[Artifact, ListedRelease]
+
+
+def check(published: Published, publication: Publication) -> None:
+    format = published.format
+    for path, catalog in publication.catalogs.items():
+        if catalog.written:  # an entry may be removed from a catalog that has other faults
+            publication.refusals += [f"{path}: {problem}" for problem in format.problems(catalog)]
+    for paths in dict.fromkeys(tuple(format.shown_together(path)) for path in publication.catalogs):
+        fresh: list[_Fresh] = []
+        old: list[Artifact] = []
+        kept: list[Artifact] = []
+        for path in paths:
+            catalog, before = publication.current(path), published.artifacts(path)
+            now = {(each.label, each.sha256): each for each in format.artifacts(catalog)}
+            fresh += (own := [(now[key], release) for key, release in catalog.written.items() if key in now])
+            old += before
+            kept += [each for each in before if (key := (each.label, each.sha256)) in now and key not in catalog.written]
+            publication.refusals += [*_listed_twice(path, [*catalog.written]), *_not_downloaded(own, before, publication)]
+        for audience in dict.fromkeys(artifact.audience for artifact, _ in fresh if not artifact.is_portable):
+            _check_tinygrad(
+                published,
+                publication,
+                " with ".join(path for path in paths if publication.current(path).entries),
+                [each for each in fresh if each[0].audience == audience],
+                [each for each in old if each.audience == audience],
+                [each for each in kept if each.audience == audience],
+            )
+
+
+def _listed_twice(path: str, written: Sequence[tuple[str, str]]) -> Iterator[str]:
+    labels = [label for label, _ in written]
+    for label in dict.fromkeys(label for label in labels if labels.count(label) > 1):
+        yield f"{label}: {path} has room for one build of it, and there are several: choose one with target="
+
+
+def _check_tinygrad(
+    published: Published,
+    publication: Publication,
+    where: str,
+    fresh: Sequence[_Fresh],
+    old: Sequence[Artifact],
+    kept: Sequence[Artifact],
+) -> None:
+    """All of these artifacts are shown to the same cars."""
+    commit_of = published.format.commit_of
+    (first, release), *others = fresh
+    tinygrad, commit = release.manifest.toolchain.tinygrad, commit_of(release)
+    for artifact, other in others:
+        if other.manifest.toolchain.tinygrad != tinygrad or (first.is_bound_to_commit and commit_of(other) != commit):
+            publication.refusals.append(
+                f"a car has one tinygrad, and {where} would list {first.label} and {artifact.label}, which are of two: "
+                "build them with the same"
+            )
+            return
+    # What has no record was published beside the others, so it is taken to need their tinygrad.
+    is_bump = any(each.build and tinygrad not in each.build.tinygrads for each in old)
+    behind, unknown = [], []
+    for each in kept:
+        is_other_commit = bool(each.commit and commit and each.commit != commit)
+        is_other = tinygrad not in each.build.tinygrads if each.build else is_bump or is_other_commit
+        if is_other or (is_other_commit and each.is_bound_to_commit):
+            behind.append(each.label)
+        elif not each.build:
+            unknown.append(each.label)
+    if behind:
+        publication.refusals.append(
+            f"{where} would still list files of another tinygrad for {', '.join(behind)}, and no car could load both "
+            "those and the new ones: publish them too, or --remove them"
+        )
+    elif unknown:
+        stated = "beyond the commit that it states, " if commit and all(each.commit for each in kept) else ""
+        publication.notes.append(
+            f"{where} has no fingerprint for {', '.join(unknown)}, so {stated}it cannot be known whether cars with "
+            "this tinygrad can load those: publish them too, to be sure"
+        )
+
+
+def _not_downloaded(fresh: Sequence[_Fresh], before: Sequence[Artifact], publication: Publication) -> Iterator[str]:
+    """Refuses a new file where cars would go on with their old one, unless that is known to be as good."""
+    replaced = {artifact.label: artifact for artifact in before}
+    for new, release in fresh:
+        old, manifest = replaced.get(new.label), release.manifest
+        if new.noticed_by == "nothing":
+            if old and old.build and old.build.weights != weights_of(manifest):
+                yield f"{new.label}: cars have it built in, and would not download its new weights: give it a new id"
+            else:
+                publication.notes.append(f"{new.label}: cars have it built in, and never download it")
+        if new.noticed_by != "size" or not old or old.sha256 == new.sha256:
+            continue
+        if old.files[0].size != new.files[0].size:
+            continue
+        why = "its new file has the old one's size, which is all that cars compare"
+        build = old.build
+        if build and build.weights == weights_of(manifest) and manifest.toolchain.tinygrad in build.tinygrads:
+            publication.notes.append(f"{new.label}: {why}, so they keep their build of the same weights")
+        else:
+            yield f"{new.label}: {why}, so they would not download it: give the model a new id"
