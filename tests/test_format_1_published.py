@@ -35,6 +35,7 @@ PUBLISHED = [
     ("sunnypilot", "combo", "combo"),
     ("sunnypilot", "split --catalog docs/sptg.json", "split"),
 ]
+BASE_URLS = {"starpilot": "https://example.org/buckets/me/site/resolve"}  # its v25 has the layout of a bucket
 
 
 @pytest.fixture
@@ -48,8 +49,9 @@ def publish(kiln, monkeypatch, capsys):
     monkeypatch.chdir(kiln.folder)
     monkeypatch.setenv("MODELKILN_CACHE", str(kiln.cache))
 
-    def run(form, words):
-        always = f"--format {form} --base-url https://example.org/site --allow stale,synthetic,device"
+    def run(form, words, base_url=None):
+        base_url = base_url or BASE_URLS.get(form, "https://example.org/site")
+        always = f"--format {form} --base-url {base_url} --allow stale,synthetic,device"
         assert CommandParser("publish").run(f"sites/{form} {words} {always}".split()) == 0
         return capsys.readouterr().out
 
@@ -83,11 +85,23 @@ def test_each_still_passes_its_selftests(kiln):
 def test_publishing_over_a_site_changes_only_what_is_asked(kiln, publish, form, words, entry):
     site, before = kiln.folder / "sites" / form, files_in(STORED / "sites" / form)
     assert "is up to date" in publish(form, words)
-    assert files_in(site) == before
+    assert _for_cars(site) == before
     publish(form, f"{words} --remove {entry}")  # which writes that entry afresh
-    assert files_in(site).keys() == before.keys()
-    for name, content in files_in(site).items():
+    assert _for_cars(site).keys() == before.keys()
+    for name, content in _for_cars(site).items():
         assert _without_build_time(content) == _without_build_time(before[name]), name
+
+
+def _for_cars(site):
+    return {name: content for name, content in files_in(site).items() if not name.startswith(".modelkiln/")}
+
+
+def test_a_stored_v25_catalog_stays_up_to_date_beside_the_layout_of_other_hosts(kiln, publish):
+    site = kiln.folder / "sites/starpilot"
+    publish("starpilot", "v25", "https://example.org/site")
+    assert (site / "Models/model_names_v25.json").read_text() == (site / "manifests/model_names_v25.json").read_text()
+    publish("starpilot", "v26 --remove v25", "https://example.org/site")
+    assert [json.loads(path.read_text())["models"] for path in site.glob("[mM]*/*_v25.json")] == [[], []]
 
 
 def _without_build_time(content):
@@ -97,7 +111,7 @@ def _without_build_time(content):
 def test_starpilots_downloaders_get_the_stored_files():
     files = {name: (RELEASES[name] / f"starpilot/{name}_driving_tinygrad.pkl").read_bytes() for name in ("v25", "v26")}
     with downloaders.served(STORED / "sites/starpilot") as base:
-        assert downloaders.starpilot_v25(base) | downloaders.starpilot_v26(base, REVISION) == files
+        assert downloaders.starpilot_v25(base, is_bucket=True) | downloaders.starpilot_v26(base, REVISION) == files
 
 
 def test_the_pass_is_found_for_its_release_and_lets_it_be_published(kiln, publish):

@@ -112,7 +112,7 @@ class Files:
             return has_moved
 
         def work() -> None:
-            with self._system().open(self._path(name), "rb") as file:
+            with self._system().open(self._path(name), "rb", block_size=8 * _LEAST_BYTES) as file:
                 while block := file.read(_LEAST_BYTES):
                     digest.update(block)
                     moved.set()

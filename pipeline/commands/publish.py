@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, UsageError, command, flag
+from pipeline.commands.targets import ChosenTargets
 from pipeline.display.lines import Lines
 from pipeline.execute.build import exclusive
-from pipeline.project import Project, projects_here
+from pipeline.project import Project
 from pipeline.registry import schema
 from pipeline.registry.checking import require
 from pipeline.releases.publish.choosing import choose
@@ -44,7 +45,9 @@ def _flag_name(field_name: str) -> str:
         help=f"let through what would be refused as {', '.join(REASONS)}",
     ),
     flag("--dry-run", help="say what would be sent"),
-    CommandArgument("--remove", action="append", default=[], metavar="ID", help="take an entry out; ID:egpu takes its eGPU build"),
+    CommandArgument(
+        "--remove", action="append", default=[], metavar="ID", help="take an entry out; ID:egpu takes its eGPU build"
+    ),
     flag("--rollback", help="put back the catalog, and its files, that the last publish replaced"),
     CommandArgument("--base-url", metavar="URL", help="where the destination is served (default: the registry's)"),
     *(CommandArgument(_flag_name(field.name), **field.metadata) for _, field in _FORMAT_FLAGS),
@@ -59,7 +62,7 @@ def publish(options: Options) -> int:
         if options.models or options.remove:
             raise UsageError("--rollback undoes a whole publish, and takes no model")
         with _published(options, format, None) as published:
-            roll_back(published, begin(published, published.journal.base_url), options.dry_run)
+            roll_back(published, begin(published, None), options.dry_run)
         return 0
     with _locked_projects(options) as projects, _published(options, format, projects[0].paths.published) as published:
         registry = projects[0].registry
@@ -85,10 +88,11 @@ def catalog(options: Options) -> int:
 
 @contextlib.contextmanager
 def _locked_projects(options: Options) -> Iterator[list[Project]]:
-    with projects_here(options.variables) as projects, contextlib.ExitStack() as stack:
-        for project in sorted(projects, key=lambda project: project.target.name):  # so that no two commands deadlock
+    with ChosenTargets(options.variables) as chosen, contextlib.ExitStack() as stack:
+        # The locks are taken in one order, so that no two commands wait for each other.
+        for project in sorted(chosen.projects, key=lambda project: project.target.name):
             stack.enter_context(exclusive(project, Lines(project.paths, sys.stdout)))
-        yield projects
+        yield chosen.projects
 
 
 @contextlib.contextmanager

@@ -1,56 +1,82 @@
 """The commands that take releases to a device: verify, split-file and join-file."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.verify import FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in
-from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, command, flag
+from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, UsageError, command, flag
 from pipeline.plan.paths import Paths
 from pipeline.registry.load import NAME, Registry, RegistryModel, load
+from pipeline.releases.publish.formats import CATALOG_FORMATS
+from pipeline.releases.publish.published import own_folder_of
 from pipeline.releases.verify import Verifier
 from pipeline.target.target import Target
 
 
 @command(
-    CommandArgument("folder", nargs="?", type=Path, help=f"{FOLDER_HELP} (default: the registry's)"),
+    CommandArgument("folder", nargs="?", help=f"{FOLDER_HELP} (default: the registry's); with --format, a URL"),
+    CommandArgument("--format", choices=CATALOG_FORMATS, help="fetch a published catalog as this downloader does"),
     CommandArgument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP),
     flag("--require-device", help=REQUIRE_HELP),
     variables=ALL_VARIABLES,
 )
 def verify(options: Options) -> int:
-    folder = options.folder
+    if options.format or _is_url(options.folder):
+        return _verify_published(options)
+    folder, given = Path(options.folder) if options.folder else None, options.variables.target
     if options.tune and not folder:
         raise KilnError("--tune copies one release: name its folder")
-    registry = load(Path.cwd()) if not folder or options.variables.target or Path(NAME).exists() else None
-    target = (
-        Target.of(registry, options.variables.target) if registry and (options.variables.target or not folder) else None
-    )
-    wanted: dict[Path, RegistryModel | None] = dict.fromkeys(verifiable_in(folder)) if folder else {}
-    if registry and target and not folder:
-        wanted |= _of_registry(registry, target, options.variables.all)
-    failed = False
-    with Verifier(registry, target) as verifier:
-        if options.tune:
-            print(f"tuned   {options.tune}: {verifier.tune(folder, options.tune)} kernels", flush=True)
-            wanted = {options.tune: None}
-        for release, model in wanted.items():
-            found = verifier.verdict(release, model)
-            found = found.requiring_device() if options.require_device else found
-            print(found.report(model.name if model else str(release)), flush=True)
-            failed |= bool(found.problems)
-    return int(failed)
+    if folder:
+        registry = load(Path.cwd()) if given or Path(NAME).exists() else None
+        wanted = dict.fromkeys(verifiable_in(folder))
+        with Verifier(registry, Target.of(registry, given) if registry and given else None) as verifier:
+            if options.tune:
+                print(f"tuned   {options.tune}: {verifier.tune(folder, options.tune)} kernels", flush=True)
+                wanted = {options.tune: None}
+            return int(not _verify_each(verifier, wanted, options.require_device))
+    registry = load(Path.cwd())
+    targets = {name: _of_registry(registry, name, options.variables.all) for name in registry.target_names(given)}
+    if not any(targets.values()):
+        raise KilnError(f"there is no release to verify for the target {', '.join(targets)}: build one")
+    passed = []
+    for name, releases in targets.items():
+        if len(targets) > 1:
+            print(f"[{name}]", flush=True)
+        with Verifier(registry, Target.of(registry, name)) as verifier:
+            passed.append(_verify_each(verifier, releases, options.require_device))
+    return int(not all(passed))
 
 
-def _of_registry(registry: Registry, target: Target, everything: bool) -> dict[Path, RegistryModel]:
-    paths = Paths(registry.root, target.name)
-    releases = {Path(paths.release(name)): model for name, model in registry.models.items()}
-    wanted = {
-        path: model for path, model in releases.items() if everything or path.exists() or not model.entry.on_demand
-    }
-    if not wanted:
-        raise KilnError(f"there is no release to verify for the target {target.name}: build one")
-    return wanted
+def _verify_each(verifier: Verifier, releases: Mapping[Path, RegistryModel | None], require_device: bool) -> bool:
+    passed = True
+    for release, model in releases.items():
+        found = verifier.verdict(release, model)
+        found = found.requiring_device() if require_device else found
+        print(found.report(model.name if model else str(release)), flush=True)
+        passed &= not found.problems
+    return passed
+
+
+def _verify_published(options: Options) -> int:
+    from pipeline.releases.publish.downloading import verify_site  # importing requests is slow
+
+    if not options.format or not _is_url(options.folder):
+        raise UsageError("a published catalog takes both its http:// or https:// URL and --format")
+    if options.tune or options.require_device:
+        raise UsageError("--tune and --require-device are for a release's folder, and not for a URL")
+    return int(not verify_site(options.folder, CATALOG_FORMATS[options.format](), own_folder_of(options.format)))
+
+
+def _is_url(place: str | None) -> bool:
+    return (place or "").lower().startswith(("http://", "https://"))
+
+
+def _of_registry(registry: Registry, target: str, everything: bool) -> dict[Path, RegistryModel]:
+    paths = Paths(registry.root, target)
+    releases = {Path(paths.release(name)): model for name, model in registry.for_target(target).models.items()}
+    return {path: model for path, model in releases.items() if everything or path.exists() or not model.entry.on_demand}
 
 
 @command(

@@ -12,6 +12,8 @@ from stages.forks.publication import CatalogFile, ListedRelease, Publication, Si
 class Build:
     """How a published artifact was made. A fork's catalog has no place for this, so it is kept beside the catalog."""
 
+    label: str
+    size: int | None
     tinygrads: tuple[str, ...]  # the fingerprint of each tinygrad that has built these very bytes
     weights: str | None  # a hash of its ONNX files
     baseline: str  # the folder of the destination that has its release's manifest and measurements

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Self
 from urllib.parse import quote, unquote
 
@@ -130,7 +130,7 @@ class Publication:
         taken = [key for key in extra if key in facts or key.startswith(prefixes)]
         if ignored := [key for key in taken if extra[key] != facts.get(key)]:
             self.notes.append(
-                f"{release.manifest.model}: its `catalog.extra` cannot set {', '.join(ignored)}, which the build decides"
+                f"{release.manifest.model}: its `catalog.extra` cannot set what the build decides: {ignored[0]}"
             )
         return {key: value for key, value in extra.items() if key not in taken}
 
@@ -167,10 +167,17 @@ def url_of(path: str, base_url: str | None) -> str:
 
 def path_at(address: str, base_url: str | None) -> str | None:
     """The path within the destination that an address stands for, or None if it is a URL of another place."""
-    if "://" not in address:
-        return address
-    folder, url = (each.partition("?")[0] for each in (url_of("", base_url), address))
-    return unquote(url.removeprefix(folder)) if folder and url.startswith(folder) else None
+    if "://" in address:
+        folder, url = (each.partition("?")[0] for each in (url_of("", base_url), address))
+        if not folder or not url.startswith(folder):
+            return None
+        address = unquote(url.removeprefix(folder))
+    return address if is_inside(address) else None
+
+
+def is_inside(path: str) -> bool:
+    """Whether a path stays within the destination."""
+    return bool(names := PurePosixPath(path).parts) and not path.startswith("/") and ".." not in names
 
 
 def _blob(content: bytes) -> Blob:

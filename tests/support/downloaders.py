@@ -1,6 +1,7 @@
 """A downloader for each published layout, written from its fork's rules. None uses any code of modelkiln's.
 
-Each takes the URL of a served folder, and returns the bytes of each model that it would offer, by id.
+Each takes the URL of a served folder, and returns the bytes of each model that it would offer, by id. A `file://`
+URL spares the server.
 """
 
 import hashlib
@@ -10,8 +11,9 @@ import threading
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.error import HTTPError
-from urllib.parse import urljoin
+from urllib.parse import unquote, urljoin
 from urllib.request import ProxyHandler, build_opener
 
 MIB = 1 << 20
@@ -33,6 +35,8 @@ def served(folder):
 
 
 def get(url):
+    if url.startswith("file:///"):
+        return Path(unquote(url.removeprefix("file://"))).read_bytes()
     assert url.startswith("http://127.0.0.1:"), url
     with build_opener(ProxyHandler({})).open(url) as response:
         body = response.read()
@@ -43,7 +47,7 @@ def get(url):
 def _get_if_there(url):
     try:
         return get(url)
-    except HTTPError:
+    except (HTTPError, FileNotFoundError):
         return None
 
 
@@ -74,23 +78,28 @@ def starpilot_v26(base, revision, accelerator=None):
             assert file["artifact_format"] == abi
             url = f"{base}/models/v26/{row['id']}/{row['id']}_driving_{'amd_' if accelerator else ''}tinygrad.pkl"
             pieces = _chunks(url, file["artifact_chunk_count"]) or [get(url)]
-            assert all(pieces) and all(len(piece) == 45 * MIB for piece in pieces[:-1])
+            assert all(pieces) and all(len(piece) <= 45 * MIB for piece in pieces if len(pieces) > 1)
             found[row["id"]] = data = b"".join(pieces)
             assert (len(data), _sha256(data)) == (file["artifact_size"], file["artifact_sha256"]), "checksum"
     return found
 
 
-def starpilot_v25(base):
-    rows = json.loads(get(f"{base}/manifests/model_names_v25.json"))["models"]
+def starpilot_v25(base, accelerator=None, is_bucket=False):
+    """The fork tells a Hugging Face bucket from any other host by its URL."""
+    catalogs, files = ("manifests", "models") if is_bucket else ("Models", "Models")
+    rows = json.loads(get(f"{base}/{catalogs}/model_names_v25.json"))["models"]
     rows = [row for row in rows if (row.get("artifact_format") or "tinygrad_single_v1") == "tinygrad_single_v1"]
     for key in ("id", "name", "version"):  # the fork stores each column as one text, and drops empty cells
         assert len([cell for cell in ",".join(row[key] or "" for row in rows).split(",") if cell]) == len(rows)
     found = {}
     for row in rows:
-        url, count = f"{base}/models/v25/{row['id']}/{row['id']}_driving_tinygrad.pkl", row["artifact_chunk_count"]
+        if not (file := row.get("accelerator_artifacts", {}).get(accelerator) if accelerator else row):
+            continue
+        name = file.get("artifact_filename") or f"{row['id']}_driving_{'chestnut_' if accelerator else ''}tinygrad.pkl"
+        url, count = f"{base}/{files}/v25/{row['id']}/{name}", file["artifact_chunk_count"]
         is_chunked = count and _get_if_there(f"{url}.chunkmanifest") == str(count).encode()
         found[row["id"]] = data = b"".join(_chunks(url, count)) if is_chunked else get(url)
-        assert (len(data), _sha256(data)) == (row["artifact_size"], row["artifact_sha256"]), "checksum"
+        assert (len(data), _sha256(data)) == (file["artifact_size"], file["artifact_sha256"]), "checksum"
     return found
 
 

@@ -75,13 +75,16 @@ def records(published: Published, publication: Publication) -> Iterator[Upload]:
     for path, catalog in publication.catalogs.items():
         known = published.builds.of(path)
         builds, artifacts = dict(known), format.artifacts(catalog)
-        unstated = {artifact.sha256 for artifact in artifacts if not artifact.build}
-        for (_, sha256), release in catalog.written.items():
-            tinygrad, earlier = release.manifest.toolchain.tinygrad, builds[sha256].tinygrads if sha256 in builds else ()
-            if sha256 not in unstated or tinygrad in earlier:
+        sizes = {artifact.sha256: artifact.files[0].size for artifact in artifacts if not artifact.build}
+        for (label, sha256), release in catalog.written.items():
+            tinygrad, earlier = (
+                release.manifest.toolchain.tinygrad,
+                builds[sha256].tinygrads if sha256 in builds else (),
+            )
+            if sha256 not in sizes or tinygrad in earlier:
                 continue
             folder = f"{published.destination.own_folder}/baselines/{sha256[:16]}"
-            builds[sha256] = Build((*earlier, tinygrad), weights_of(release.manifest), folder)
+            builds[sha256] = Build(label, sizes[sha256], (*earlier, tinygrad), weights_of(release.manifest), folder)
             for name in (NAME, MEASUREMENTS):
                 if (file := release.folder / name).exists():
                     yield Upload(f"{folder}/{name}", Blob.of(file), file)
@@ -89,4 +92,6 @@ def records(published: Published, publication: Publication) -> Iterator[Upload]:
             # The last publish's own earlier builds go only when a change of the catalog ends its rollback.
             listed = {artifact.sha256 for artifact in (*artifacts, *published.artifacts(path))}
             is_changing = catalog.has_changed
-            yield published.builds.upload(path, {key: builds[key] for key in builds if key in listed or not is_changing})
+            yield published.builds.upload(
+                path, {key: builds[key] for key in builds if key in listed or not is_changing}
+            )

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from msgspec import structs
+
 from modelkiln_runtime.errors import KilnError
 from pipeline.project import Project
 from pipeline.registry.load import RegistryModel
@@ -29,7 +31,7 @@ def choose(
             raise KilnError(f"there is no model {name}: {suggest(name, known)}")
         if not any(name in project.registry.models for project in projects):
             raise KilnError(f"{name} is not for this target: add target={','.join(known[name].targets)}")
-    wanted = [(project, model) for project in projects for model in _models(project, names, export, removing)]
+    wanted = [(project, model) for project in projects for model in _models(project, names, format, removing)]
     if not wanted and not removing:
         raise KilnError(
             f"there is nothing to publish: {f'give a model `exports: [{export}]`' if export else 'build a model'}"
@@ -49,11 +51,13 @@ def choose(
     for project in projects:
         with contextlib.suppress(KilnError):  # if the toolchain cannot be found, every release is already stale
             if export and project.toolchains[Uses.DESCRIPTION].get("tinygrad_is_edited"):
-                publication.notes.append("the target's tinygrad has edits, so it is not the commit that a catalog states")
+                publication.notes.append(
+                    "the target's tinygrad has edits, so it is not the commit that a catalog states"
+                )
 
 
 def _models(
-    project: Project, names: Sequence[str], export: str | None, removing: Collection[str]
+    project: Project, names: Sequence[str], format: CatalogFormat, removing: Collection[str]
 ) -> list[RegistryModel]:
     known = project.registry.models
     if names:
@@ -61,7 +65,8 @@ def _models(
     return [
         model
         for name, model in known.items()
-        if not export or export in model.exports
-        if name not in removing and label_of(name, project.target.dev.is_external) not in removing
+        if format.export in (None, *model.exports)
+        if (entry := format.id_of(name, structs.asdict(model.entry.catalog))) not in removing
+        if label_of(entry, project.target.dev.is_external) not in removing
         if not model.entry.on_demand or project.variables.all or Path(project.paths.release(name)).exists()
     ]

@@ -70,7 +70,9 @@ def _checked(artifact: Artifact) -> str:
         files = "cars have it built in"
     if artifact.is_portable:
         return files
-    return f"{files}; its tinygrad " + (f"is {artifact.build.tinygrads[-1][:12]}" if artifact.build else "cannot be known")
+    return f"{files}; its tinygrad " + (
+        f"is {artifact.build.tinygrads[-1][:12]}" if artifact.build else "cannot be known"
+    )
 
 
 def _mixed_tinygrads(artifacts: Sequence[Artifact]) -> Iterator[str]:

@@ -11,6 +11,7 @@ import msgspec
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.releases.publish.destinations.destination import Destination
+from stages.forks.publication import is_inside
 
 FORMAT_VERSION = 1
 Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
@@ -24,11 +25,11 @@ class Change(msgspec.Struct):
     after: Sha256 | None
     between: list[Sha256 | None]  # the other states in which a kill may have left it
     backups: dict[str, str]  # the copy of each file that `before` lists, and whose name was needed for another
+    dropped: list[str]  # the files that only `before` lists, which a rollback needs too
 
 
 class Journal(msgspec.Struct):
     format_version: int = FORMAT_VERSION
-    base_url: str | None = None
     changes: dict[str, Change] = {}  # by the catalog's path
     obsolete: list[str] = []  # an earlier publish's backups, which are removed last
 
@@ -43,7 +44,8 @@ class Journal(msgspec.Struct):
             backups = [name for change in journal.changes.values() for name in change.backups.items()]
             copies = [*journal.obsolete, *(copy for _, copy in backups)]
             paths = [*journal.changes, *copies, *(name for name, _ in backups)]
-            if any({"/", ".."} & set(PurePosixPath(path).parts) for path in paths):
+            paths += [name for change in journal.changes.values() for name in change.dropped]
+            if not all(map(is_inside, paths)):
                 raise ValueError("it names a file outside the destination")
             if not all(_BACKUP_MARK in copy for copy in copies):
                 raise ValueError("it takes a file for a backup that is none")

@@ -16,7 +16,9 @@ def begin(published: Published, base_url: str | None) -> Publication:
     return Publication(site, functools.cache(published.catalog), list(published.journal.changes))
 
 
-def lay_out(published: Published, publication: Publication, removing: Collection[str], allowed: Collection[str]) -> None:
+def lay_out(
+    published: Published, publication: Publication, removing: Collection[str], allowed: Collection[str]
+) -> None:
     format = published.format
     by_path: dict[str, list[ListedRelease]] = {}
     # An eGPU's build comes last, since it may join the entry of the other.

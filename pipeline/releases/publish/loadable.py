@@ -3,11 +3,11 @@
 Nothing tells us which tinygrad the cars have, except that the releases that are being published were built for it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from pipeline.releases.publish.baseline import weights_of
 from pipeline.releases.publish.published import Published
-from stages.forks.catalog_format import Artifact
+from stages.forks.catalog_format import Artifact, Build
 from stages.forks.publication import ListedRelease, Publication
 
 _Fresh = tuple[Artifact, ListedRelease]
@@ -27,8 +27,14 @@ def check(published: Published, publication: Publication) -> None:
             now = {(each.label, each.sha256): each for each in format.artifacts(catalog)}
             fresh += (own := [(now[key], release) for key, release in catalog.written.items() if key in now])
             old += before
-            kept += [each for each in before if (key := (each.label, each.sha256)) in now and key not in catalog.written]
-            publication.refusals += [*_listed_twice(path, [*catalog.written]), *_not_downloaded(own, before, publication)]
+            kept += [
+                each for each in before if (key := (each.label, each.sha256)) in now and key not in catalog.written
+            ]
+            publication.refusals += _listed_twice(path, [*catalog.written])
+            replaced, builds = {each.label: each for each in before}, published.builds.of(path)
+            for artifact, release in own:
+                if artifact.label in replaced:
+                    _check_download(publication, artifact, release, replaced[artifact.label], builds)
         for audience in dict.fromkeys(artifact.audience for artifact, _ in fresh if not artifact.is_portable):
             _check_tinygrad(
                 published,
@@ -88,23 +94,23 @@ def _check_tinygrad(
         )
 
 
-def _not_downloaded(fresh: Sequence[_Fresh], before: Sequence[Artifact], publication: Publication) -> Iterator[str]:
-    """Refuses a new file where cars would go on with their old one, unless that is known to be as good."""
-    replaced = {artifact.label: artifact for artifact in before}
-    for new, release in fresh:
-        old, manifest = replaced.get(new.label), release.manifest
-        if new.noticed_by == "nothing":
-            if old and old.build and old.build.weights != weights_of(manifest):
-                yield f"{new.label}: cars have it built in, and would not download its new weights: give it a new id"
-            else:
-                publication.notes.append(f"{new.label}: cars have it built in, and never download it")
-        if new.noticed_by != "size" or not old or old.sha256 == new.sha256:
-            continue
-        if old.files[0].size != new.files[0].size:
-            continue
-        why = "its new file has the old one's size, which is all that cars compare"
-        build = old.build
-        if build and build.weights == weights_of(manifest) and manifest.toolchain.tinygrad in build.tinygrads:
-            publication.notes.append(f"{new.label}: {why}, so they keep their build of the same weights")
-        else:
-            yield f"{new.label}: {why}, so they would not download it: give the model a new id"
+def _check_download(
+    publication: Publication, new: Artifact, release: ListedRelease, old: Artifact, builds: Mapping[str, Build]
+) -> None:
+    """Refuses a new file where cars would go on with an old one, unless that is known to be as good."""
+    weights, tinygrad = weights_of(release.manifest), release.manifest.toolchain.tinygrad
+    if new.noticed_by == "nothing" and old.build and old.build.weights != weights:
+        publication.refusals.append(f"{new.label}: cars have it built in, and never download it: give it a new id")
+    if new.noticed_by != "size" or new.sha256 == old.sha256:
+        return
+    # A car may also still have the file before the present one, or one that was rolled back.
+    size = new.files[0].size
+    alike = [old.build] if old.files[0].size == size else []
+    alike += [
+        each for key, each in builds.items() if (each.label, each.size) == (new.label, size) and key != new.sha256
+    ]
+    why = f"{new.label}: its new file has the size of an earlier one, which is all that cars compare"
+    if not all(build and build.weights == weights and tinygrad in build.tinygrads for build in alike):
+        publication.refusals.append(f"{why}, so they would not download it: give the model a new id")
+    elif alike:
+        publication.notes.append(f"{why}, so they keep their build of the same weights")

@@ -91,7 +91,7 @@ def _artifact(entry: CatalogEntry) -> Artifact:
     manifest = address(entry["manifest_url"])
     name = posixpath.basename(posixpath.dirname(manifest.partition("?")[0]))
     files = [*entry["files"], *filter(None, (file.get("index") for file in entry["files"]))]
-    build = Build((entry["tinygrad"],), None, f"{entry['id']}/{name}")
+    build = Build(entry["id"], None, (entry["tinygrad"],), None, f"{entry['id']}/{name}")
     return Artifact(entry["id"], False, [ListedFile(name, None, {manifest: None}), *map(listed, files)], build=build)
 
 

@@ -30,7 +30,9 @@ class Published:
         changes = self.journal.changes
         states = {path: state_of(self.actual(path)) for path in changes}
         # A catalog in any other state has since been edited by hand, and is taken as it is.
-        ours = {path: each for path, each in changes.items() if states[path] in (each.before, each.after, *each.between)}
+        ours = {
+            path: each for path, each in changes.items() if states[path] in (each.before, each.after, *each.between)
+        }
         self.edited = [path for path in changes if path not in ours]
         self.undone: Mapping[str, Change] = ours if any(states[path] != ours[path].after for path in ours) else {}
 

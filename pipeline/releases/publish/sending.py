@@ -47,23 +47,15 @@ def roll_back(published: Published, publication: Publication, dry_run: bool) -> 
         )
     if not published.undone:
         if not any(change.before and change.before != change.after for change in journal.changes.values()):
-            raise KilnError(f"there is nothing to roll back: {shown} has no record of a catalog that a publish replaced")
+            raise KilnError(
+                f"there is nothing to roll back: {shown} has no record of a catalog that a publish replaced"
+            )
         published.undone = journal.changes
-        if lacking := _lacking(published):
+        needed = {name for change in journal.changes.values() for name in (*change.dropped, *change.backups.values())}
+        if lacking := needed - published.destination.existing(needed):
             raise KilnError(f"nothing was rolled back: the last catalog needs {shown}/{min(lacking)}, which is gone")
     _write(published, publication, dry_run)
     print(f"{shown} {'is unchanged' if dry_run else 'is rolled back'}")
-
-
-def _lacking(published: Published) -> set[str]:
-    """The files that the earlier catalogs list and the present ones do not, and that have been deleted since."""
-    needed = set()
-    for path, change in published.undone.items():
-        old = published.catalog(path)
-        present = _addresses(published, old.with_bytes(published.actual(path)))
-        names = (path_at(address, published.journal.base_url) for address in _addresses(published, old) - present)
-        needed |= {*filter(None, names), *change.backups.values()}
-    return needed - published.destination.existing(needed)
 
 
 def _write(published: Published, publication: Publication, dry_run: bool) -> tuple[int, bool]:
@@ -79,11 +71,12 @@ def _write(published: Published, publication: Publication, dry_run: bool) -> tup
     restored = {name: Copy(copy) for name, copy in earlier_backups.items() if copy in there and name not in uploads}
     replaced: dict[str, Source] = {**restored, **differing}
 
-    changed = {path: catalog for path, catalog in publication.catalogs.items() if catalog.has_changed}
-    switches = {path: _switch(published, path, changed.get(path), replaced) for path in sorted({*changed, *undone})}
-    journal = _journal(published, publication, switches) if switches else published.journal
+    changed = [path for path, catalog in publication.catalogs.items() if catalog.has_changed]
+    switches = {path: _switch(published, publication, path, replaced) for path in sorted({*changed, *undone})}
+    journal = _journal(published, switches) if switches else published.journal
     backups = dict(_backups(published, switches))
-    listed = {address for catalog in changed.values() for address in _addresses(published, catalog)}
+    # An interim catalog that was edited by hand still sends cars to backups.
+    listed = {name for path in published.edited for name in _addresses(published, publication.current(path))}
     garbage = destination.existing(_garbage(published, journal) - listed)
     catalogs = {path: each.new for path, each in switches.items() if each.interim or each.new != published.actual(path)}
     entry = Upload.of_bytes(journal_name(destination), msgspec.json.format(msgspec.json.encode(journal), indent=1))
@@ -113,9 +106,9 @@ def _write(published: Published, publication: Publication, dry_run: bool) -> tup
     return len(uploads) - len(new) - len(differing), bool(new or replaced or catalogs)
 
 
-def _switch(published: Published, path: str, changed: CatalogFile | None, replaced: Collection[str]) -> _Switch:
+def _switch(published: Published, publication: Publication, path: str, replaced: Collection[str]) -> _Switch:
     format, old = published.format, published.catalog(path)
-    content = changed.encode() if changed else old.published
+    content = catalog.encode() if (catalog := publication.current(path)).has_changed else old.published
     new = old.with_bytes(content)
     backups = dict(published.undone[path].backups) if path in published.undone else {}
     staying = {(each.label, each.sha256) for each in format.artifacts(new)}
@@ -123,19 +116,23 @@ def _switch(published: Published, path: str, changed: CatalogFile | None, replac
         if (artifact.label, artifact.sha256) not in staying and any(name in replaced for name in artifact.addresses):
             names = published.destination.existing(artifact.addresses)
             backups |= {name: file_backup(name, artifact.sha256) for name in sorted(names)}
+    unlisted = (
+        path_at(each, publication.site.base_url) for each in _addresses(published, old) - _addresses(published, new)
+    )
+    dropped = sorted(published.destination.existing([name for name in unlisted if name]))
     interim = None
     if any(name in replaced for name in (*backups, *_addresses(published, new))):
         between = format.interim(old, new, replaced, backups)
         interim = between.encode() if between else None
     states = [state_of(published.actual(path)), *([state_of(interim)] if interim else [])]
-    return _Switch(Change(state_of(old.published), state_of(content), states, backups), old.published, interim, content)
+    change = Change(state_of(old.published), state_of(content), states, backups, dropped)
+    return _Switch(change, old.published, interim, content)
 
 
-def _journal(published: Published, publication: Publication, switches: Mapping[str, _Switch]) -> Journal:
+def _journal(published: Published, switches: Mapping[str, _Switch]) -> Journal:
     earlier, changes = published.journal, {path: switch.change for path, switch in switches.items()}
     unneeded = {*earlier.obsolete, *_copies(published, earlier.changes.values())} - _copies(published, changes.values())
-    base_url = publication.site.base_url and publication.site.base_url.partition("?")[0]
-    return Journal(base_url=base_url, changes=changes, obsolete=sorted(published.destination.existing(unneeded)))
+    return Journal(changes=changes, obsolete=sorted(published.destination.existing(unneeded)))
 
 
 def _backups(published: Published, switches: Mapping[str, _Switch]) -> Iterator[tuple[str, Source]]:

@@ -19,7 +19,7 @@ _V26_PATH = "manifests/model_names_v26.json"
 _V25_BUCKET_PATH, _V25_PATH = "manifests/model_names_v25.json", "Models/model_names_v25.json"
 _BUCKET_URL = re.compile(r"huggingface\.co/buckets/|/buckets/[^/]+/[^/]+/resolve")
 # These keys describe the file that is replaced, and a downloader may prefer them to the keys that we write.
-_KEYS_OF_OLD_FILE = ("artifact_", "download_", "runtime_artifacts", "conversion_provenance", "validation")
+KEYS_OF_FILE = ("artifact_", "download_", "runtime_artifacts", "conversion_provenance", "validation")
 _RUNNER_REVISION = 2  # a v26 car takes the newest of an entry's `runtime_artifacts` that needs no later runner
 
 
@@ -73,7 +73,9 @@ class StarPilotCatalog(CatalogFormat):
         if _generation(catalog.name) == V26:
             revision = _revision(releases[0])
             if (before := catalog.content.get("compiler_revision", revision)) != revision:
-                publication.notes.append(f"cars that still run the compiler revision {before} will refuse the new catalog")
+                publication.notes.append(
+                    f"cars that still run the compiler revision {before} will refuse the new catalog"
+                )
             head = {"generation": V26.name, "compiler_revision": revision, "artifact_abi": V26.artifact_format}
             catalog.content |= head
 
@@ -149,7 +151,9 @@ def _described(catalog: CatalogFile) -> Iterator[tuple[Artifact, CatalogEntry]]:
                 yield artifact, keys
 
 
-def _artifact(catalog: CatalogFile, entry: CatalogEntry, accelerator: str | None, keys: CatalogEntry) -> Artifact | None:
+def _artifact(
+    catalog: CatalogFile, entry: CatalogEntry, accelerator: str | None, keys: CatalogEntry
+) -> Artifact | None:
     model, is_v25 = entry["id"], _generation(catalog.name) == V25
     address = _file_path(catalog, model, accelerator)
     noticed_by: Literal["hash", "size", "nothing"] = "hash"
@@ -209,6 +213,8 @@ def _add(release: ListedRelease, catalog: CatalogFile, publication: Publication)
     new = _entry(release, old.get("name"))
     problems = _entry_problems(release, new) + _model_problems(release) + _change_problems(old, new)
     publication.refusals += [f"{name}: {problem}" for problem in problems]
+    if generation == V25 and name == rules.BUILT_INTO_V25:
+        publication.notes.append(f"{name}: cars have it built in, and never download it")
     if generation == V26 and not manifest.tinygrad_commit:
         publication.notes.append(f"{name}: nothing shows that its tinygrad is the `compiler_revision` that it states")
 
@@ -222,9 +228,13 @@ def _add(release: ListedRelease, catalog: CatalogFile, publication: Publication)
         replaced.get("artifact_chunk_count") or (is_new and publication.site.has(parts.index_name(remote, "chunks")))
     )
     new["artifact_chunk_count"] = len(publication.add_file(release, file, remote, in_chunks))
+    if is_new and not accelerator and old.get(EGPU_BUILDS):
+        built = (each.manifest.model for each in publication.releases if each.is_egpu)
+        if name not in built:
+            publication.notes.append(f"{name}: its eGPU build stays as it was, until you publish that target too")
     catalog.written[label_of(name, release.is_egpu), sha256] = release
 
-    kept = {key: value for key, value in replaced.items() if not key.startswith(_KEYS_OF_OLD_FILE) or key in new}
+    kept = {key: value for key, value in replaced.items() if not key.startswith(KEYS_OF_FILE) or key in new}
     facts = {key: value for key, value in new.items() if key.startswith("artifact_")}
     if accelerator:
         build = kept | facts | {"execution_device": "AMD", "compiler_revision": _revision(release)}
@@ -233,7 +243,7 @@ def _add(release: ListedRelease, catalog: CatalogFile, publication: Publication)
         catalog.put(old, old | {"model_lab_eligible": is_eligible, EGPU_BUILDS: builds})
         return
     facts |= {key: new[key] for key in ("id", "version", "uses_external_gpu")}
-    extra = publication.extra_keys(release, facts, (*_KEYS_OF_OLD_FILE, EGPU_BUILDS))
+    extra = publication.extra_keys(release, facts, (*KEYS_OF_FILE, EGPU_BUILDS))
     # What the registry leaves unset neither changes a published entry nor adds to it.
     said = {key: value for key, value in new.items() if value or not old or key.startswith("artifact_")}
     catalog.put(old, kept | said | extra)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stages.forks.imported import ImportedModel, entries
-from stages.forks.starpilot.catalog import _KEYS_OF_OLD_FILE as KEYS_OF_FILE
+from stages.forks.starpilot.catalog import KEYS_OF_FILE
 from stages.forks.starpilot.rules import V25, V26
 
 

@@ -11,11 +11,20 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.containers import SPTG, SPTG_MAGIC
 from stages.forks.catalog_format import Artifact, CatalogFormat, ListedFile
-from stages.forks.publication import CatalogEntry, CatalogFile, ListedRelease, Publication, Site, label_of, url_of
+from stages.forks.publication import (
+    CatalogEntry,
+    CatalogFile,
+    ListedRelease,
+    Publication,
+    Site,
+    is_inside,
+    label_of,
+    url_of,
+)
 
 _PATHS = ("docs/driving_models_v26.json", "docs/driving_models_chestnut_v32.json")  # the second is the eGPU's
 _SELECTOR = "minimum_selector_version"
-_FIRST_SPTG_SELECTOR = 21  # earlier selectors load only `oob`, and later ones only `sptg`
+FIRST_SPTG_SELECTOR = 21  # earlier selectors load only `oob`, and later ones only `sptg`
 _TEXT_KEYS = ("display_name", "environment", "ref")
 _NUMBER_KEYS = ("index", "generation", _SELECTOR)
 
@@ -65,7 +74,7 @@ class SunnypilotCatalog(CatalogFormat):
     )
 
     def __post_init__(self) -> None:
-        if len(self._paths) > 2 or any(path == "." or {"/", ".."} & set(PurePosixPath(path).parts) for path in self._paths):
+        if len(self._paths) > 2 or not all(map(is_inside, self._paths)):
             raise ValueError("--catalog is a path within the destination, or two with a comma between")
 
     @property
@@ -107,7 +116,9 @@ class SunnypilotCatalog(CatalogFormat):
         for bundle in catalog.entries:
             wrong = [key for key in _TEXT_KEYS if not isinstance(bundle.get(key), str)]
             wrong += [key for key in _NUMBER_KEYS if not str(bundle.get(key)).isdecimal()]
-            problems += [f"{bundle['short_name']}: a car cannot read {bundle.get(key)!r} as its `{key}`" for key in wrong]
+            problems += [
+                f"{bundle['short_name']}: a car cannot read {bundle.get(key)!r} as its `{key}`" for key in wrong
+            ]
         return problems
 
     def content_problem(self, artifact: Artifact, head: bytes) -> str | None:
@@ -206,7 +217,7 @@ class SunnypilotCatalog(CatalogFormat):
         if (selector := bundle.get(_SELECTOR) if self.selector_version is None else self.selector_version) is None:
             if len(used) > 1:
                 raise KilnError("the catalog has bundles for several selectors: choose one with --selector-version")
-            selector = min(used, default=_FIRST_SPTG_SELECTOR - (container != SPTG))
+            selector = min(used, default=FIRST_SPTG_SELECTOR - (container != SPTG))
             if not used:
                 publication.notes.append(
                     f"the bundles are for selector {selector}: if your fork's REQUIRED_JSON_VERSION is another, "
@@ -220,7 +231,7 @@ class SunnypilotCatalog(CatalogFormat):
 
 
 def _container_for(selector: object) -> str:
-    return SPTG if str(selector).isdecimal() and int(str(selector)) >= _FIRST_SPTG_SELECTOR else "oob"
+    return SPTG if str(selector).isdecimal() and int(str(selector)) >= FIRST_SPTG_SELECTOR else "oob"
 
 
 def _container_problem(container: str | None, selector: object) -> str | None:
@@ -238,7 +249,9 @@ def _artifact(release: ListedRelease, publication: Publication) -> CatalogEntry:
     artifact: CatalogEntry = {"file_name": name, "download_uri": {"url": url, "sha256": sha256}}
     if chunks := publication.add_file(release, file, remote, in_chunks=False):
         if "?" in url:
-            raise KilnError("a car adds each chunk's suffix to the very end of a URL, so the base URL can have no query")
+            raise KilnError(
+                "a car adds each chunk's suffix to the very end of a URL, so the base URL can have no query"
+            )
         artifact["chunks"] = [
             {"file_name": PurePosixPath(each.name).name, "sha256": each.blob.sha256} for each in chunks
         ]

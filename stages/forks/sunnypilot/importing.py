@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stages.forks.imported import ImportedModel, entries
+from stages.forks.sunnypilot.catalog import FIRST_SPTG_SELECTOR
 
-_FIRST_SPTG_SELECTOR = 21
 _KEYS_OF_BUILD = ("models", "build_time", "runner")  # `publish` takes these from what was built
 
 
@@ -41,5 +41,5 @@ def _model(bundle: _ListedBundle, others: dict[str, Any]) -> ImportedModel:
         "overrides": bundle.overrides,
         "extra": {key: value for key, value in others.items() if key not in _KEYS_OF_BUILD},
     }
-    options = {"container": "sptg" if int(selector) >= _FIRST_SPTG_SELECTOR else None}
+    options = {"container": "sptg" if int(selector) >= FIRST_SPTG_SELECTOR else None}
     return ImportedModel(bundle.short_name, {"catalog": listing}, options, bundle.is_big, ref=ref, id_key="short_name")

@@ -77,7 +77,7 @@ def sent(output):
 def test_starpilots_downloaders_get_each_its_generation_and_only_changes_are_sent(project, publish, site):
     assert f"would send {FILE}" in publish("starpilot", *ON_CPU, "--dry-run") and not site.exists()
     first = sent(project.run("publish", site, "--format", "starpilot", *ON_CPU).output)
-    assert [name.partition("/")[0] for name in first] == ["models", "models", "manifests", "manifests"]
+    assert [name.partition("/")[0] for name in first] == ["Models", "models", "Models", "manifests"]
     with served(site) as base:
         assert downloaders.starpilot_v26(base, REVISION) == {"new": exported(project, "new", "starpilot")}
         assert downloaders.starpilot_v25(base) == {"old": exported(project, "old", "starpilot")}
@@ -87,7 +87,7 @@ def test_starpilots_downloaders_get_each_its_generation_and_only_changes_are_sen
 
 
 def test_nothing_at_the_destination_is_lost_or_left_to_shadow_a_file(project, publish, site, monkeypatch):
-    (theirs := site / "models/v25/old").mkdir(parents=True)
+    (theirs := site / "Models/v25/old").mkdir(parents=True)
     for suffix, content in {"chunk01of02": "a", "chunk02of02": "b", "chunkmanifest": "2"}.items():
         (theirs / f"old_driving_tinygrad.pkl.{suffix}").write_text(content)
     synced = set()
@@ -128,7 +128,7 @@ def test_entries_of_others_stay_until_they_are_removed(project, publish, site):
             lambda catalog: catalog.update(
                 compiler_revision="f" * 40, models=[catalog["models"][0] | {"id": "theirs"}]
             ),
-            "still list files of f+ for theirs",
+            "still list files of another tinygrad for theirs",
         ),
         (lambda catalog: catalog.update(models={}), "is not a catalog of this format"),
         (lambda catalog: catalog["models"][0].update(accelerator_artifacts=[]), r"models\[0\].accelerator_artifacts"),
@@ -224,7 +224,7 @@ def test_a_publish_that_fails_half_way_leaves_the_old_catalog(project, publish, 
             patched.setattr(Files, "upload", fault)
             publish("starpilot", *ON_CPU)
         assert (site / CATALOG).read_bytes().strip() == before.strip()
-    assert "StarPilot fixes its file's name" in publish("starpilot", *ON_CPU)
+    assert sent(publish("starpilot", *ON_CPU)) == [CATALOG]
 
 
 def test_sunnypilots_downloader_gets_a_bundle_that_keeps_its_place_in_the_catalog(project, publish, site):
@@ -253,7 +253,10 @@ def test_our_own_catalog_gives_releases_that_verify_and_overwrites_none(project,
     before = files_in(site)
     edit_manifest(project.release("old"), lambda manifest: manifest.update(tinygrad_commit=REVISION))
     publish("modelkiln", "--allow", "stale")
-    assert [name for name, content in before.items() if (site / name).read_bytes() != content] == ["catalog.json"]
+    assert [name for name, content in sorted(before.items()) if (site / name).read_bytes() != content] == [
+        ".modelkiln/modelkiln/journal.json",
+        "catalog.json",
+    ]
     with served(site) as base:
         assert downloaders.modelkiln(base, tmp_path / "car") == ["new", "old"]
     assert files_in(tmp_path / "car") == files_in(project.release("new").parent)

@@ -80,7 +80,7 @@ class StagedDestination(Destination):
 
     @abstractmethod
     def _put(self, files: Sequence[tuple[str, str, Source]]) -> None:
-        """Writes each file whole or not at all. It comes as its place, the name that it is meant for, and its source."""
+        """Writes each file whole or not at all. Each is given as its place, its final name and its source."""
 
     @abstractmethod
     def _move(self, files: Sequence[tuple[str, str, Source]]) -> None:

@@ -20,9 +20,10 @@ from huggingface_hub import (
     HfApi,
     RepoFile,
     get_session,
+    hf_raise_for_status,
     parse_hf_uri,
 )
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.releases.publish.destinations.destination import Copy, Destination, Source, StagedDestination, Step
@@ -104,7 +105,8 @@ class _Repository(_Hub):
 
     @cached_property
     def _parent(self) -> str:
-        info = self._api.repo_info(self._uri.id, repo_type=self._uri.type, revision=self._uri.revision, expand=["sha"])
+        only: Any = ["sha"]  # or it would list every file
+        info = self._api.repo_info(self._uri.id, repo_type=self._uri.type, revision=self._uri.revision, expand=only)
         return str(info.sha)
 
     def _describe(self, paths: list[str]) -> list[Any]:
@@ -150,7 +152,9 @@ class _Repository(_Hub):
         del self._parent
         self._found.clear()
         if lost := (sent := {name for name, source in final.items() if source}) - self.existing(sent):
-            raise KilnError(f"{self.shown} has left out {min(lost)}: take it off the .gitignore there, and publish again")
+            raise KilnError(
+                f"{self.shown} has left out {min(lost)}: take it off the .gitignore there, and publish again"
+            )
 
 
 class _Bucket(_Hub, StagedDestination):
