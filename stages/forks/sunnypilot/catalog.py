@@ -199,7 +199,8 @@ class SunnypilotCatalog(CatalogFormat):
     def _new_bundle(self, release: ListedRelease, catalog: CatalogFile, publication: Publication) -> CatalogEntry:
         """Cars know their chosen model by its `ref`, so that must outlast the start of a new catalog."""
         name, usual_path = release.manifest.model, _PATHS[release.is_egpu]
-        found = (self._find(release, publication.read(path)) for path in (*publication.recent, usual_path))
+        paths = (catalog.name, *publication.recent, usual_path)
+        found = (self._find(release, publication.read(path)) for path in paths)
         earlier = next((each for each in found if each and bool(each.get("is_big")) == release.is_egpu), {})
         identity = {
             "short_name": name,
