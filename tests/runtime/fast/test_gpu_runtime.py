@@ -99,7 +99,7 @@ _DRIVES = """
         return outputs
 
     def plainly(*arguments):
-        with patch.object(cuda_graph, "quickest", lambda unit, *_: unit):
+        with patch("modelkiln_runtime.loading._cuda_graphs", lambda: None):
             return drive(*arguments)
 """
 
