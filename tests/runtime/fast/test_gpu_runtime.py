@@ -74,7 +74,6 @@ _DRIVES = """
     from modelkiln_runtime import load, nv12_layout, warp_matrix
     from modelkiln_runtime.fast import cropping
     from modelkiln_runtime.fast import cuda
-    from modelkiln_runtime.fast import cuda_graph
 
     camera, random = (1344, 760), np.random.default_rng(0)
     arrays = random.integers(0, 256, (7, nv12_layout(*camera).size), dtype=np.uint8)
