@@ -60,7 +60,10 @@ class Compiler:
         number_buffers_from(hashlib.sha256(identity.encode()).hexdigest())
         with self.lowering():
             device = self.context.tools.device
-            unit = self.uncaptured(recipe, {name: Runner(each, device) for name, each in recipe.networks.items()})
+            runners = {name: Runner(network, device) for name, network in recipe.networks.items()}
+            for runner in runners.values():
+                runner.load_weights()
+            unit = self.uncaptured(recipe, runners)
             for _ in range(2):  # a JIT captures its second call
                 unit.run(samples.sample(recipe.signature, 1))
         return unit.jit

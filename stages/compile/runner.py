@@ -46,6 +46,16 @@ class Runner:
     def __init__(self, network: PreparedNetwork, device: str, graph: str = WHOLE) -> None:
         self.network, self.device, self.onnx_runner = network, device, network.onnx_runner(graph)
 
+    def load_weights(self) -> None:
+        """Puts them on the device, so that no schedule holds their file's path and the next model can reuse it."""
+        tensors = (value for table in self._tables() for value in table.values() if isinstance(value, Tensor))
+        if weights := [tensor for tensor in tensors if tensor.numel() > 1]:
+            Tensor.realize(*weights)
+
+    def _tables(self) -> list[dict[str, Any]]:
+        """An OnnxRunner keeps its weights and its nodes' results in one of these, which has no public name."""
+        return [table for table in vars(self.onnx_runner).values() if isinstance(table, dict)]
+
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Runs the graph. Its inputs may be on any device, and in any shape of the right size."""
         feed = {
@@ -63,7 +73,7 @@ class Runner:
 
         A JIT reuses the memory only of tensors that nobody holds, and reused memory stays in a processor's caches.
         """
-        tables = [(table, {*table, *feed}) for table in vars(self.onnx_runner).values() if isinstance(table, dict)]
+        tables = [(table, {*table, *feed}) for table in self._tables()]
         outputs = self.onnx_runner(feed)
         for table, earlier in tables:
             for name in [name for name in table.keys() - earlier if isinstance(table[name], Tensor)]:
