@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_collections() -> Iterator[None]:
-    """For making many small objects and no garbage, as a pickle or a syntax tree does. It holds for every thread."""
+    """Speeds up work that makes many small objects and no garbage, such as unpickling. It affects every thread."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

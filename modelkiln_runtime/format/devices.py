@@ -83,7 +83,7 @@ def device_name(device: str) -> str:
 
 
 def asks_for_mesa(env: Mapping[str, str]) -> bool:
-    """For an Adreno, in place of Qualcomm's compiler. Older tinygrads are told in a variable of its own."""
+    """Whether Mesa compiles for the Adreno in place of Qualcomm's compiler. Older tinygrads have a variable for it."""
     return Dev.parse(env.get("DEV", "")).names_mesa or env.get("QCOM_IR3") == "1" or env.get("QCOM_CC") == _MESA
 
 
@@ -99,7 +99,7 @@ class CrossFacts:
 
 @dataclass(frozen=True)
 class DeviceFacts:
-    needs: str = "that device and its compiler"  # of a machine that builds natively
+    needs: str = "that device and its compiler"  # what a machine must have to build natively
     cross: CrossFacts | None = None
     optimized: bool = False  # our kernel options were measured to beat tinygrad's on it
     needs_firmware: bool = False

@@ -59,7 +59,7 @@ class ExportFiles(Release):
         return replace(record, files=files)
 
     def _as_stored(self, name: str, entry: FileEntry) -> FileEntry:
-        """As in forks' loaders, chunks win over a whole file."""
+        """Chunks win over a whole file, as they do in forks' loaders."""
         path = self.path_of(name)
         if path.exists() and not os.path.exists(parts.index_name(str(path), "chunks")):
             return entry

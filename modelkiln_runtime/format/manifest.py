@@ -151,7 +151,7 @@ def warp_unit(camera: tuple[int, int]) -> str:
 
 
 def _wiring_sha256(data: Mapping[str, Any]) -> str:
-    """Of what says how a model is driven and read. Damage there would pass every file's hash and every selftest."""
+    """Hashes the fields that say how a model is driven and read. Damage there would pass every other check."""
     keys = ("behavior_version", "frame_skip", "model_size", "interfaces")
     return hashlib.sha256(json.dumps([data[key] for key in keys]).encode()).hexdigest()
 

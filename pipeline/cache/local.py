@@ -27,7 +27,7 @@ def default_folder() -> Path:
 class CacheEntry(msgspec.Struct, frozen=True):
     version: int
     key: str
-    outputs: dict[str, str]  # as a receipt has them
+    outputs: dict[str, str]  # their hashes, in a receipt's form
     seconds: float
 
     def encode(self) -> bytes:

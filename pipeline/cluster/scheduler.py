@@ -48,7 +48,7 @@ class Scheduler:
         self._workers: dict[str, Any] = {}
         self._asked = float("-inf")
         self._closed = False
-        # Of all the versions that dask compares, only its own have to agree.
+        # dask compares many versions, but only its own have to agree.
         warnings.filterwarnings("ignore", r"(?s)(?!.*\| (dask|distributed) )", VersionMismatchWarning)
         with connecting(address, "client"):
             self._client = distributed.Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)

@@ -26,7 +26,7 @@ def _stated_cpu(target: Target) -> DeviceSpec:
 
 
 def cpu_arch(target: Target) -> str:
-    """As tinygrad spells it. Its own default is the builder's processor, whose code can crash another."""
+    """Spelt as tinygrad does. tinygrad's default is the builder's processor, whose code can crash another."""
     arch = (target.entry.arch if target.device == "CPU" else "") or _stated_cpu(target).arch
     arch = arch or BASELINES.get(target.machine, "native")
     return arch if arch.split(",")[0] in (*BASELINES, "riscv64") and "," in arch else f"{target.machine},{arch}"
@@ -59,5 +59,5 @@ def launch(target: Target, own_python: bool) -> Launch:
 
 
 def launch_as_caller(defaults: dict[str, str]) -> Launch:
-    """For want of a target: this Python's tinygrad, and the caller's own settings."""
+    """Serves where there is no target, with this Python's tinygrad and the caller's own settings."""
     return Launch(server_command(sys.executable, _OURS), tuple((defaults | dict(os.environ)).items()))

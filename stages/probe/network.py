@@ -70,7 +70,7 @@ def recipe(folder: Path, seed: int) -> Recipe:
 def _build(runners: Mapping[str, Runner]) -> Callable[..., Tensor]:
     def step(x: Tensor, total: Tensor) -> Tensor:
         y = runners["probe"]({"x": x})["y"].realize()
-        total.assign((total + y).contiguous().realize()).realize()  # through a copy, as a fused step does it
+        total.assign((total + y).contiguous().realize()).realize()  # through a copy, as a fused model does it
         return y
 
     return step

@@ -1,4 +1,4 @@
-"""For `modelkiln add`, finds a model's files on a server, and stores and hashes them."""
+"""Finds a model's files on a server, and stores and hashes them for `modelkiln add`."""
 
 from stages.fetch.download import download, download_unpinned
 from stages.fetch.mirrors import RetryPolicy, try_mirrors

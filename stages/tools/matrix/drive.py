@@ -24,7 +24,7 @@ from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.run.samples import Array
 
 _FRAMES = 6  # more than the image history is long
-_TOLERANCE = 0.03  # of the outputs' root mean square; another frame's outputs are off by about 1
+_TOLERANCE = 0.03  # a share of the outputs' root mean square; another frame's outputs are off by about 1
 _CAMERA = (64, 48)
 _MATRIX = np.array([[0.91, 0.01, 2.3], [0.005, 1.37, 1.7], [0, 0, 1]], np.float32)
 _GIVEN = {"traffic_convention": [[1.0, 0.0]], "action_t": [[0.2, 0.4]]}
