@@ -139,7 +139,7 @@ class SunnypilotCatalog(CatalogFormat):
         selectors = {str(bundle.get(_SELECTOR)) for bundle in catalog.entries}
         ours = []
         for release in releases:
-            old = self._find(release, catalog)
+            old = self._find(release, catalog, publication)
             bundle = self._bundle(release, old, catalog, publication)
             bundle[_SELECTOR] = self._selector(release, bundle, selectors, publication)
             catalog.put(old, bundle)
@@ -159,10 +159,12 @@ class SunnypilotCatalog(CatalogFormat):
             publication.notes.append(f"nothing shows that the target's tinygrad is the catalog's, {before}")
         catalog.content["tinygrad_ref"] = (before if others else None) or commit or before or ""
 
-    def _find(self, release: ListedRelease, catalog: CatalogFile) -> CatalogEntry:
+    def _find(self, release: ListedRelease, catalog: CatalogFile, publication: Publication) -> CatalogEntry:
         """The fork writes its short names in capitals, and does not keep them distinct."""
         name, ref = self.id_of(release.manifest.model, release.listing), release.listing["extra"].get("ref")
         alike = [bundle for bundle in catalog.entries if bundle["short_name"].lower() == name.lower()]
+        claimed = [each.listing["extra"].get("ref") or "" for each in publication.releases]
+        alike = [bundle for bundle in alike if bundle.get("ref") == ref or bundle.get("ref") not in claimed]
         return max(alike, key=lambda bundle: (bundle.get("ref") == ref, bundle["short_name"] == name), default={})
 
     def _bundle(
@@ -200,7 +202,7 @@ class SunnypilotCatalog(CatalogFormat):
         """Cars know their chosen model by its `ref`, so that must outlast the start of a new catalog."""
         name, usual_path = release.manifest.model, _PATHS[release.is_egpu]
         paths = (catalog.name, *publication.recent, usual_path)
-        found = (self._find(release, publication.read(path)) for path in paths)
+        found = (self._find(release, publication.read(path), publication) for path in paths)
         earlier = next((each for each in found if each and bool(each.get("is_big")) == release.is_egpu), {})
         identity = {
             "short_name": name,
