@@ -3,7 +3,6 @@
 import contextlib
 import os
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
@@ -26,7 +25,6 @@ from stages.protocol.tools import Download
 from stages.protocol.urls import public
 
 _MAX_CATALOG_BYTES = 16 << 20
-_MOST_FAILURES = 3  # after this many downloads fail in a row, the fault is the server's and no model's
 
 
 @command(
@@ -114,29 +112,16 @@ def _add_catalog(options: Options, registry: Registry, downloader: Downloader, k
     importer = importing.Importer(registry, options.format, listed)
     new = [model for model in listed if not importer.is_present(model)]
     entries: dict[str, Keys] = {}
-    sourceless, failed, failures_in_a_row = list[str](), defaultdict(list), 0
+    sourceless, failed = [], {}
     try:
         for model in new:
             try:
-                staged_as, files = importer.staged_files(model)
-                if files:
-                    name = importer.new_name(model, staged_as)
-                    source = {} if importer.is_staged_as(name, files) else {"onnx": pinning.from_files(files)}
-                elif not model.ref:
-                    raise NotAtRef
-                elif failures_in_a_row == _MOST_FAILURES:
-                    raise KilnError("it was not tried, since the downloads before it failed")
-                else:
-                    failures_in_a_row += 1
-                    source = {"onnx": _from_ref(downloader, model, options.repo)}
-                    name, failures_in_a_row = importer.new_name(model, None), 0
-                    print(f"pinned {name}", flush=True)
+                name, source = _with_source(model, importer, downloader, options.repo)
                 entries[name] = source | importer.entry(model, name, keys)
             except NotAtRef:
                 sourceless.append(importer.staged_name(model))
-                failures_in_a_row = 0 if model.ref else failures_in_a_row
             except KilnError as error:
-                failed[str(error)].append(model.id)
+                failed[importer.staged_name(model)] = error
     finally:  # an interrupt keeps what has been downloaded so far
         if entries:
             _append(entries)
@@ -147,14 +132,24 @@ def _add_catalog(options: Options, registry: Registry, downloader: Downloader, k
     if sourceless:
         print(wrapped(inert(f"found no ONNX files, at a ref or in the staging root, for: {', '.join(sourceless)}")))
         print("put each one's files in a folder of that name in the registry's `staged` folder, and run this again")
-    for cause, names in failed.items():
-        print(wrapped(inert(f"could not add {', '.join(names)}: {cause}")))
+    for name, cause in failed.items():
+        print(wrapped(inert(f"could not add {name}: {cause}")))
     return int(bool(failed))
 
 
-def _from_ref(downloader: Downloader, model: ImportedModel, repo: str | None) -> Keys:
-    sources = downloader.from_ref(model.ref or "", repo, staging.BIG if model.is_big else None, may_be_big=False)
-    return pinning.as_onnx(sources, model.is_big)
+def _with_source(
+    model: ImportedModel, importer: importing.Importer, downloader: Downloader, repo: str | None
+) -> tuple[str, Keys]:
+    """Returns the model's name in the registry, and its `onnx` if it needs one. Staged files win over a ref."""
+    staged_as, files = importer.staged_files(model)
+    if files:
+        name = importer.new_name(model, staged_as)
+        return name, {} if importer.is_staged_as(name, files) else {"onnx": pinning.from_files(files)}
+    if not model.ref:
+        raise NotAtRef(f"the catalog gives {model.id} no ref")
+    print(f"looking for {inert(model.id)} at its ref", flush=True)
+    sources = downloader.from_ref(model.ref, repo, staging.BIG if model.is_big else None, may_be_big=False)
+    return importer.new_name(model, None), {"onnx": pinning.as_onnx(sources, model.is_big)}
 
 
 def _read_catalog(place: str, form: str, downloader: Downloader) -> list[ImportedModel]:

@@ -27,7 +27,7 @@ Sources = dict[str, dict[str, Any]]  # by component, as the registry spells them
 
 
 class NotAtRef(KilnError):
-    """The server answered, and has no such model at the ref."""
+    """There is no such model at the ref. A server that fails to answer raises another error."""
 
 
 def from_files(files: dict[str, Path]) -> Sources:

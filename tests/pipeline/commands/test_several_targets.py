@@ -1,5 +1,6 @@
 """One registry with a list of targets."""
 
+import importlib.metadata
 import json
 
 import pytest
@@ -74,6 +75,17 @@ def test_a_failed_target_stops_the_next_unless_it_is_to_continue(kiln):
     assert "[egpu]" not in kiln.fail("fetch").output
     last = json.loads(kiln.fail("--continue", "fetch", "progress=json").output.splitlines()[-1])
     assert last["ok"] and last["fraction"] < 1 and kiln.build("big", "egpu").exists()
+
+
+def test_a_target_that_cannot_build_does_not_hold_up_the_next_with_continue(kiln):
+    kiln.registry(MODELS, target=["car", "cpu"], targets={"car": {"extends": "cpu", "tinygrad": "nowhere"}})
+    result = kiln.fail("--continue", "probe:both", "-o", "out.txt")
+    assert (result.status, "nowhere" in result.output) == (1, True)
+    assert (kiln.folder / "out.txt").read_text().startswith("[car]\n[cpu]\n") and kiln.receipt("probe:both")
+
+
+def test_the_version_names_tinygrads_too(kiln):
+    assert kiln.run("--version").output.split()[2:] == ["tinygrad", importlib.metadata.version("tinygrad")]
 
 
 def test_a_users_task_waits_for_every_target(kiln):
