@@ -14,6 +14,7 @@ from contextlib import contextmanager
 
 StrPath = str | os.PathLike[str]
 _AT_FDCWD, _EXCHANGE = -100, 2  # the flag has the same value on Linux and on macOS
+_FICLONE = 0x40049409
 
 
 def file_sha256(path: StrPath) -> str:
@@ -24,6 +25,23 @@ def file_sha256(path: StrPath) -> str:
 def signature(status: os.stat_result) -> tuple[int, ...]:
     """Differs after any write. It includes the change time, which no `cp -p`, tar or `touch` can set back."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def reflink(source: StrPath, new: StrPath) -> bool:
+    """Makes a copy that shares the source's blocks until either is written to, if the file system can."""
+    if sys.platform == "darwin":
+        return not ctypes.CDLL(None).clonefile(os.fsencode(source), os.fsencode(new), 0)
+    with open(source, "rb") as original, open(new, "xb") as file, contextlib.suppress(OSError):
+        fcntl.ioctl(file, _FICLONE, original.fileno())
+        return True
+    os.unlink(new)
+    return False
+
+
+def copy(source: StrPath, new: StrPath) -> None:
+    """Makes a file of its own, which anyone may edit. It refuses to write into one that exists, which may be a link."""
+    if not reflink(source, new):
+        shutil.copyfile(source, new)
 
 
 @contextmanager

@@ -86,7 +86,7 @@ def dead_records(project: Project) -> Iterator[str]:
 
 def _dead_receipts(project: Project) -> Iterator[str]:
     live, unknown = set(map(project.paths.receipt, project.plan.steps)), _unknown_models(project)
-    for path in sorted(Path(project.paths.receipt("task:model")).parents[1].glob("*/*.json")):
+    for path in project.paths.receipts():
         if str(path) not in live and path.parent.name not in unknown and receipts.written(str(path)) is not None:
             yield str(path)
 

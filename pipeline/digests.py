@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from modelkiln_runtime.files import file_sha256, read_sealed, signature, write_sealed
+from pipeline import deltas
 
 T = TypeVar("T")
 FOLDER, ABSENT = "folder", "absent"  # in place of a digest
-_Files = dict[str, tuple[tuple[int, ...], str]]  # by path: its signature and its digest
+_Files = dict[str, tuple[tuple[int, ...], str]]  # by path: its signature, and what `_identity` gave
 _Facts = dict[str, tuple[str, Any]]  # by subject: the digest of the content, and what was derived from it
 _FORMAT = "digests 2"
 _SETTLED_NS, _SETTLED_ON_COARSE_CLOCKS_NS = 20_000_000, 2_000_000_000
@@ -48,17 +49,35 @@ class Digests:
         own = _load(path)
         self._shared = shared() if shared and not own else None
         self._files, self._facts = own or (self._shared and _load(self._shared)) or ({}, {})
+        # A new link moves the change time under all of a file's names, and what is learnt under one holds for all.
+        self._by_signature = dict(self._files.values())
 
     def file(self, path: str, status: os.stat_result | None = None) -> str:
-        status = status or os.stat(path)
+        """A delta has the digest of the file that it stands for, for as long as its base is unchanged."""
+        digest, *base = self._identity(path, status or os.stat(path)).split(" ", 2)
+        if base:
+            base_digest, base_path = base
+            is_there = os.path.isfile(base_path) and self._identity(base_path, os.stat(base_path)) == base_digest
+            return digest if is_there else ABSENT
+        return digest
+
+    def last_seen_at(self, digest: str) -> list[str]:
+        """Returns the paths that had this content when they were last looked at."""
+        return [path for path, known in list(self._files.items()) if known[1] == digest]
+
+    def _identity(self, path: str, status: os.stat_result) -> str:
         known = self._files.get(path)
         if known and known[0] == signature(status):
             return known[1]
+        if status.st_nlink > 1 and (digest := self._by_signature.get(signature(status))) and " " not in digest:
+            self._remember(path, status, digest)
+            return digest
         # A second write within one tick of the file system's clock would not change the file's times, so the hash of a
         # very new file is not remembered.
         margin = _SETTLED_NS if status.st_ctime_ns % 1_000_000_000 else _SETTLED_ON_COARSE_CLOCKS_NS
         settled = time.time_ns() - status.st_ctime_ns > margin
-        digest = file_sha256(path)
+        delta = deltas.read(path) if path.startswith(f"{os.path.dirname(self._path)}/") else None
+        digest = f"{delta.digest} {delta.base_digest} {delta.base_of(path)}" if delta else file_sha256(path)
         if settled:
             self._remember(path, status, digest)
         return digest
@@ -102,6 +121,7 @@ class Digests:
 
     def _remember(self, path: str, status: os.stat_result, digest: str) -> None:
         self._files[path], self._changed = (signature(status), digest), True
+        self._by_signature[signature(status)] = digest
 
 
 def _load(path: str) -> tuple[_Files, _Facts] | None:

@@ -2,10 +2,10 @@
 
 import contextlib
 import json
-import shutil
 from dataclasses import replace
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import copy
 from modelkiln_runtime.format import export_manifest, manifest, records
 from modelkiln_runtime.format.manifest import Blob, ExportEntry, FileEntry, UnitEntry
 from modelkiln_runtime.format.release import Release
@@ -29,7 +29,7 @@ def run(params: AssembleRelease, context: Context) -> None:
     whole = {name: file.path for name, file in single_files(params.shipped).items()}
     for name in record.on_disk():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(whole.get(name) or params.parts.path / name, folder / name)
+        copy(whole.get(name) or params.parts.path / name, folder / name)
     record = export_manifest.write_all(record, folder)
     records.write(folder / manifest.NAME, manifest.sealed(record))
     measured = {name: params.units[name].measurements.read() for name in units}

@@ -4,9 +4,11 @@ Only files that modelkiln names are touched, so that a MODELKILN_CACHE which poi
 """
 
 import contextlib
+import math
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -77,6 +79,14 @@ class Collection:
     files: int  # how many were removed
 
 
+@dataclass(frozen=True)
+class Spared:
+    """What stays even if the cache is then over its limit."""
+
+    names: Callable[[], set[str]] = set  # gives paths in the cache, and is called only if something must go
+    used_since: float = math.inf
+
+
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     with contextlib.suppress(OSError):
         return list(os.scandir(folder))
@@ -119,13 +129,20 @@ def _survey(cache: Path) -> tuple[list[_Item], list[_Item]]:
     return list(useful.values()), litter
 
 
-def collect(cache: Path, max_gib: float, dry_run: bool = False) -> Collection:
+def collect(cache: Path, max_gib: float, dry_run: bool = False, spared: Spared | None = None) -> Collection:
     useful, litter = _survey(cache)
     removed = [item for item in litter if dry_run or item.remove()]
     excess = sum(item.size for item in useful) - max_gib * 2**30
     remaining = dict.fromkeys(FOLDERS, 0)
+    spared = spared or Spared()
+    names = spared.names() if excess > 0 else set()
+
+    def may_go(item: _Item) -> bool:
+        own = (f"{item.folder}/{os.path.basename(path)}" for path in item.paths)
+        return item.used < spared.used_since and names.isdisjoint(own)
+
     for item in sorted(useful, key=lambda item: item.used):
-        if excess > 0 and (dry_run or item.remove()):
+        if excess > 0 and may_go(item) and (dry_run or item.remove()):
             removed.append(item)
             excess -= item.size
         else:

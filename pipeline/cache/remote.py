@@ -10,8 +10,9 @@ A sealed file is the same as in the local cache, but for its signature.
 import contextlib
 import os
 import re
+import tempfile
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from modelkiln_runtime.files import (
     unseal,
     write_sealed,
 )
+from pipeline import deltas
 from pipeline.cache.local import CacheEntry, entry_name, lay_out
 from pipeline.cache.remote_files import Files
 from pipeline.cache.settings import Settings
@@ -57,7 +59,7 @@ class RemoteCache:
         """Whether the step can be restored, as far as sizes tell. A blob may expire before its entry."""
         if (entry := self.find(key)) is None:
             return False
-        sizes = {digests[role]: os.path.getsize(path) for role, path in files_in(paths, digests)}
+        sizes = {digests[role]: deltas.whole_size(path) for role, path in files_in(paths, digests)}
         for digest in set(entry.outputs.values()) - {FOLDER}:  # another machine's outputs may differ from ours
             if f"blobs/{digest}" not in self._known_intact:
                 size = self.files.size(f"{_VERSION}/blobs/{digest}")
@@ -107,9 +109,10 @@ class RemoteCache:
                     trust_size and self.files.size(f"{_VERSION}/{name}") == os.path.getsize(path)
                 ):
                     continue
-                if file_sha256(path) != digests[role]:
-                    raise OSError(f"{path} was changed during the build: run again")
-                self.files.upload(f"{_VERSION}/{name}", path)
+                with _whole(path) as whole:
+                    if file_sha256(whole) != digests[role]:
+                        raise OSError(f"{path} was changed during the build: run again")
+                    self.files.upload(f"{_VERSION}/{name}", whole)
                 self._known_intact.add(name)
 
     def distrust(self, digests: Iterable[str]) -> None:
@@ -141,6 +144,17 @@ class RemoteCache:
     def _write(self, name: str, body: bytes) -> None:
         self.files.write(f"{_VERSION}/{name}", seal(name, body, self.settings.signing_key))
         self._known_intact.add(name)
+
+
+@contextlib.contextmanager
+def _whole(path: str) -> Iterator[str]:
+    """A step that an earlier build ran may have been packed since, and a remote cache holds only whole files."""
+    if not (delta := deltas.read(path)):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile(prefix="modelkiln-") as file:
+        delta.expand(delta.base_of(path), file.name)
+        yield file.name
 
 
 def _fits(digests: Mapping[str, str], outputs: Mapping[str, str]) -> bool:

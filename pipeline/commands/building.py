@@ -15,7 +15,9 @@ from pipeline.commands.table import COMMANDS
 from pipeline.commands.targets import ChosenTargets
 from pipeline.commands.users_tasks import chosen_words, users_tasks
 from pipeline.display.choice import progress_span
+from pipeline.execute.evicting import evict
 from pipeline.project import Project
+from pipeline.registry.load import Registry
 from pipeline.tasks.listing import print_tasks
 from pipeline.tasks.run import run_steps
 from pipeline.text import suggest
@@ -99,7 +101,10 @@ def _run_each(targets: ChosenTargets, words: Sequence[str], settings: dict[str, 
     count, span, status = len(targets.shares(words)), progress_span(targets.projects[0].variables), 0
     if settings.get("reporter") == "json":  # doit would print a document for each target
         targets.only(words)
+    worked: list[Registry] = []
     with contextlib.ExitStack() as stack:
+        # Any sooner, a later target could lose what it was about to restore.
+        stack.callback(lambda: evict(worked[0]) if worked else None)
         file = settings.get("outfile")
         stream = stack.enter_context(open(file, "w", encoding="utf-8")) if file else sys.stdout
         for index, (project, own) in enumerate(targets.each(words)):
@@ -110,7 +115,7 @@ def _run_each(targets: ChosenTargets, words: Sequence[str], settings: dict[str, 
             elif settings.get("reporter", "console") in ("console", "executed-only"):
                 print(f"[{project.target.name}]", file=stream, flush=True)
             try:
-                status |= run_steps(project, own, settings | {"outfile": stream})
+                status |= run_steps(project, own, settings | {"outfile": stream}, worked.append)
             except KilnError as error:
                 if not settings.get("continue"):
                     raise

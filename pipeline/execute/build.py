@@ -2,18 +2,20 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 from modelkiln_runtime.comma import state as comma
-from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.errors import DISK_FULL, KilnError
 from modelkiln_runtime.files import locked, remove
 from pipeline.execute.caching import StepCaching
+from pipeline.execute.compacting import Compactor
 from pipeline.execute.diagnosing import Diagnoser
 from pipeline.execute.executors import Executors
 from pipeline.execute.interrupts import UninterruptedWrites
-from pipeline.execute.job import Job, JobResult, first_result, scratch_folder
+from pipeline.execute.job import Job, JobResult, first_result, no_room_in, scratch_folder
 from pipeline.execute.outcome import Observer, Outcome, State
 from pipeline.execute.placing import OutputPlacer
 from pipeline.execute.scheduling import AffinityGates
@@ -47,6 +49,7 @@ class Build:
     def __init__(self, project: Project, observer: Observer, options: BuildOptions, executors: Executors) -> None:
         self._project, self._observer, self._options, self._executors = project, observer, options, executors
         self._caching = StepCaching(project, executors, observer.warn)
+        self.compactor = Compactor(project)
         self._placer = OutputPlacer(project, skips_dependencies=options.single)
         self._diagnoser = Diagnoser(project, observer, self._run)
         self._gates, self._writes = AffinityGates(project.servers), UninterruptedWrites()
@@ -64,6 +67,8 @@ class Build:
     def update(self, step: Step) -> Outcome:
         key = None
         try:
+            if step.name in self._project.plan.steps:
+                self.compactor.unpack(step.model)
             key = self._project.key(step)
             with scratch_folder(self._project) as folder:
                 return self._update(self._job(step, key, folder))
@@ -93,14 +98,14 @@ class Build:
             result = (None if self._options.force else self._caching.restore(job)) or self._run(job)
             key = job.final_key()
             with self._writes.writing():
+                self.compactor.link_equals(job, result)
                 self._caching.store(job, result)
         with self._writes.writing():
             self._placer.place(job)
             project.digests.placed(step.outputs, result.digests)
             receipt = project.paths.receipt(step.name)
-            receipts.write(
-                receipt, key=key, outputs=result.digests, seconds=result.seconds, provisional=result.provisional
-            )
+            how = {"seconds": result.seconds, "provisional": result.provisional, "cache_files": result.cache_files}
+            receipts.write(receipt, key=key, outputs=result.digests, **how)
         if result.provisional:
             job.on_update(Note(f"{result.provisional}; the next build runs this step again"))
         self._caching.push(step, result)
@@ -113,6 +118,8 @@ class Build:
 
     def _fail(self, step: Step, key: Key | None, cause: str) -> Outcome:
         paths = self._project.paths
+        if cause == DISK_FULL:
+            cause = no_room_in(paths.folder, self._project.cache.folder, tempfile.gettempdir())
         with contextlib.suppress(OSError):
             self._placer.discard(step)
             receipts.write(paths.receipt(step.name), key=key, failure=cause)

@@ -38,7 +38,7 @@ class StepCaching:
     def store(self, job: Job, result: JobResult) -> None:
         if not job.step.params.cached or result.is_cached or result.provisional:
             return
-        cache, entries = self._project.cache, _entries(job.step, job.final_key(), result.digests, result.seconds)
+        cache, entries = self._project.cache, _entries(job.step, job.final_key(), result.digests, result)
         try:
             for entry in entries:
                 cache.store(entry, job.outputs)
@@ -50,12 +50,13 @@ class StepCaching:
         pushes = self._executors.pushes
         receipt = receipts.read(self._project.paths.receipt(step.name)) if pushes and step.params.cached else None
         if pushes and receipt and receipt.key and not receipt.provisional:
-            is_new, cache_files = (result.state is State.BUILT, result.cache_files) if result else (False, ())
-            pushes.add(_entries(step, receipt.key, receipt.outputs, receipt.seconds), step.outputs, is_new, cache_files)
+            is_new = bool(result and result.state is State.BUILT)
+            cache_files = receipt.cache_files if is_new else ()
+            pushes.add(_entries(step, receipt.key, receipt.outputs, receipt), step.outputs, is_new, cache_files)
 
 
-def _entries(step: Step, key: Key, digests: dict[str, str], seconds: float) -> list[CacheEntry]:
-    entries = [CacheEntry(FORMAT_VERSION, key.digest, digests, seconds)]
+def _entries(step: Step, key: Key, digests: dict[str, str], run: JobResult | receipts.Receipt) -> list[CacheEntry]:
+    entries = [CacheEntry(FORMAT_VERSION, key.digest, digests, run.seconds, run.cache_files)]
     if output := step.kernel_list:
         entries.append(CacheEntry(FORMAT_VERSION, key.of_kernel_list().digest, {output: digests[output]}, 0.0))
     return entries

@@ -24,7 +24,7 @@ class FromCache:
 
     def execute(self, job: Job) -> JobResult | None:
         entry = self.project.cache.restore(job.key.digest, job.outputs)
-        return JobResult(State.RESTORED, entry.outputs, entry.seconds, is_cached=True) if entry else None
+        return JobResult(State.RESTORED, entry.outputs, entry.seconds, True, entry.cache_files) if entry else None
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class FromRemote:
 
     def execute(self, job: Job) -> JobResult | None:
         entry = self.remote.restore(job.key.digest, job.outputs)
-        return JobResult(State.RESTORED, entry.outputs, entry.seconds) if entry else None
+        return JobResult(State.RESTORED, entry.outputs, entry.seconds, False, entry.cache_files) if entry else None
 
 
 class Executors:

@@ -1,12 +1,14 @@
 """One request for a step's outputs, and what every executor gives back."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-from modelkiln_runtime.errors import full_disk
+from modelkiln_runtime.errors import DISK_FULL, full_disk
+from modelkiln_runtime.files import StrPath
 from pipeline.digests import files_in
 from pipeline.execute.outcome import State
 from pipeline.plan.step import Step
@@ -79,6 +81,12 @@ def scratch_folder(project: Project) -> tempfile.TemporaryDirectory[str]:
     """It is on the same disk as the outputs' places, so that they can be renamed into them."""
     os.makedirs(project.paths.scratch, exist_ok=True)
     return tempfile.TemporaryDirectory(dir=project.paths.scratch, ignore_cleanup_errors=True)
+
+
+def no_room_in(*folders: StrPath) -> str:
+    """A failed write seldom tells its file, and a failed copy tells its source, so this names the fullest folder."""
+    fullest = min(filter(os.path.isdir, folders), key=lambda folder: shutil.disk_usage(folder).free, default=folders[0])
+    return f"{fullest}: {DISK_FULL}"
 
 
 def cause_of(error: Exception) -> str:

@@ -80,6 +80,10 @@ class Paths:
     def receipt(self, task: str) -> str:
         return self._of_task("receipts", task, "json")
 
+    def receipts(self) -> list[Path]:
+        """All that are on disk, each in a folder with its model's name."""
+        return sorted(Path(self.folder).glob("receipts/*/*.json"))
+
     def log(self, task: str) -> str:
         return self._of_task("logs", task, "log")
 

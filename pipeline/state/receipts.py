@@ -19,6 +19,7 @@ class Receipt(msgspec.Struct, frozen=True):
     failure: str | None = None
     forgotten: bool = False  # the next run may not even restore it
     provisional: str | None = None  # why the outputs served only the build that made them
+    cache_files: tuple[str, ...] = ()  # the kernels and templates that its stage used, which eviction spares
 
 
 _decoder = msgspec.json.Decoder(Receipt)

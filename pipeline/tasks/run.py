@@ -1,9 +1,10 @@
 """Brings the chosen steps up to date, with doit as the scheduler."""
 
+import collections
 import contextlib
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TextIO
 
 from doit.cmd_run import Run
@@ -11,7 +12,6 @@ from doit.reporter import ZeroReporter
 from doit.task import Task
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.cache import eviction
 from pipeline.cluster import needing_dask
 from pipeline.dead_outputs import refuse_overwriting
 from pipeline.display import junit
@@ -19,10 +19,12 @@ from pipeline.display.choice import display_for
 from pipeline.display.timeline import Recorder
 from pipeline.execute.batches import batches
 from pipeline.execute.build import Build, BuildOptions, exclusive
+from pipeline.execute.evicting import evict
 from pipeline.execute.executors import Executors
 from pipeline.execute.outcome import Observer, Outcome, State
 from pipeline.plan.step import Step
 from pipeline.project import Project
+from pipeline.registry.load import Registry
 from pipeline.tasks.loader import NO_DATABASE, Loader, StepAction, params_of
 from stages.protocol.machine import cores
 from stages.protocol.params import Uses
@@ -30,17 +32,21 @@ from stages.protocol.params import Uses
 _THREADS_PER_JOB = 4  # so that steps which wait for a lock or for memory leave no core idle
 
 
-def run_steps(project: Project, names: Sequence[str], settings: Mapping[str, Any]) -> int:
+def run_steps(
+    project: Project, names: Sequence[str], settings: Mapping[str, Any], after_work: Callable[[Registry], None] = evict
+) -> int:
     """Returns the exit status. `settings` are those of doit's `run`, under doit's names."""
-    status = _run_steps(project, names, settings)
+    status = _run_steps(project, names, settings, after_work)
     if project.device and project.device.change:  # the steps that it found fresh, or restored, are stale after all
         print(f"{project.device.change}: starting again", file=sys.stderr, flush=True)
         with Project(project.registry, project.variables) as updated:
-            return _run_steps(updated, names, settings)
+            return _run_steps(updated, names, settings, after_work)
     return status
 
 
-def _run_steps(project: Project, names: Sequence[str], settings: Mapping[str, Any]) -> int:
+def _run_steps(
+    project: Project, names: Sequence[str], settings: Mapping[str, Any], after_work: Callable[[Registry], None]
+) -> int:
     params = params_of(Run, {**settings, **NO_DATABASE})
     selection = project.plan.select(names, project.variables.all)
     steps = selection.steps if params["single"] else project.plan.with_needs(selection.steps)
@@ -68,7 +74,7 @@ def _run_steps(project: Project, names: Sequence[str], settings: Mapping[str, An
                 observer.warn(f"the shard {project.variables.shard} holds none of these models")
             outcomes = _execute(project, steps, build, executors, observer, params)
     if any(outcome.state not in (State.FRESH, State.SKIPPED) for outcome in outcomes.values()):
-        eviction.collect(project.cache.folder, project.registry.settings.cache.max_gib)
+        after_work(project.registry)
     return int(any(outcome.state in (State.FAILED, State.SKIPPED) for outcome in outcomes.values()))
 
 
@@ -81,10 +87,17 @@ def _execute(
     params: Any,
 ) -> dict[str, Outcome]:
     outcomes = dict.fromkeys((step.name for step in steps), Outcome(State.SKIPPED))
+    unfinished = collections.defaultdict[str, set[str]](set)  # by model
+    for step in steps:
+        unfinished[step.model].add(step.name)
 
     def record(step: Step, outcome: Outcome) -> Outcome:
         outcomes[step.name] = outcome
         observer.finished(step, outcome)
+        if outcome.state not in (State.FAILED, State.SKIPPED):
+            unfinished[step.model].discard(step.name)
+        if not unfinished[step.model] and not executors.pushes:  # a push may still be reading the model's files
+            build.compactor.pack(step.model)
         return outcome
 
     def is_fresh(step: Step) -> bool:
@@ -111,6 +124,8 @@ def _execute(
                 if not executors.stopping.is_set():
                     Run(task_loader=Loader([task_of(step, batch) for step in batch.values()])).execute(params, [])
         executors.finish()
+        for model in (model for model, names in unfinished.items() if not names):
+            build.compactor.pack(model)
     finally:
         executors.close()
         observer.end(outcomes)

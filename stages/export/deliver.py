@@ -1,8 +1,8 @@
 """export:<model>:<format>: gives the validated files the names that their fork expects."""
 
-import shutil
 from dataclasses import replace
 
+from modelkiln_runtime.files import copy
 from stages.export.format import MODEL
 from stages.protocol.export import DeliverExport
 from stages.protocol.messages import Context
@@ -13,7 +13,7 @@ def run(params: DeliverExport, context: Context) -> None:
     names = {name: name.replace(MODEL, params.model) for name in verdict.files}
     folder.mkdir()
     for name, final in names.items():
-        shutil.copyfile(params.bundle.path / name, folder / final)
+        copy(params.bundle.path / name, folder / final)
     released = {name: f"{params.format}/{final}" for name, final in names.items()}
     entry = replace(
         verdict.entry,

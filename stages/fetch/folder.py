@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.errors import KilnError, full_disk
 from stages.onnx_io.onnx_wire import MODEL_NAME, external_sizes
 from stages.onnx_io.sniffing import HEAD_BYTES, wrong_content
 
@@ -15,7 +15,7 @@ def filling(folder: Path, label: str) -> Iterator[None]:
         folder.mkdir(parents=True)
         yield
     except OSError as error:
-        raise KilnError(f"cannot fetch {label}: {error}") from error
+        raise KilnError(full_disk(error) or f"cannot fetch {label}: {error}") from error
 
 
 def external_needs(folder: Path, label: str) -> dict[str, int]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import file_sha256, reflink
 from stages.fetch.download import wrong_hash
 from stages.fetch.folder import check_external, external_needs, filling
 from stages.onnx_io.onnx_wire import MODEL_NAME
@@ -32,9 +33,13 @@ def run(params: FetchLocal, context: Context) -> None:
 
 
 def _copy(pieces: Sequence[File | None], name: str, destination: Path) -> str:
-    """Joins the pieces and returns their sha256. A link would let a later edit of the user's file into the build."""
+    """Joins the pieces and returns their sha256. A hard link would let the user's later edits into the build."""
     whole = hashlib.sha256()
     destination.parent.mkdir(parents=True, exist_ok=True)
+    if len(pieces) == 1 and (only := pieces[0]) and only.path.is_file() and reflink(only.path, destination):
+        if only.sha256 not in ("", found := file_sha256(destination)):
+            raise KilnError(f"{name} changed during the build: run again")
+        return found
     with destination.open("xb") as output:
         for piece in pieces:
             if not piece or not piece.path.is_file():

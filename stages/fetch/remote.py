@@ -2,10 +2,10 @@
 
 import json
 import os
-import shutil
 from pathlib import Path, PurePosixPath
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import copy
 from stages.fetch.download import download, download_unpinned
 from stages.fetch.folder import check_external, external_needs, filling
 from stages.onnx_io.onnx_wire import MODEL_NAME
@@ -47,4 +47,4 @@ def _link(stored: Path, destination: Path) -> None:
     try:
         os.link(stored, destination)
     except OSError:
-        shutil.copyfile(stored, destination)
+        copy(stored, destination)

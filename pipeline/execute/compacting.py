@@ -1,0 +1,123 @@
+"""Keeps the bytes of large files once under build/: equal files are links, and those that no release holds are deltas.
+
+A release and a user's source are never linked to anything, since people edit those in place.
+"""
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import cast
+
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import remove, replacing
+from pipeline import deltas
+from pipeline.cache.local import is_large, link
+from pipeline.digests import files_in
+from pipeline.execute.job import Job, JobResult
+from pipeline.plan.release_step import ReleaseStep
+from pipeline.plan.step import Step
+from pipeline.project import Project
+from pipeline.state import receipts
+
+_PACKED_KINDS = ("prepare", "compile", "split")
+
+
+class Compactor:
+    """A model is unpacked whole before any of its steps is updated, so no step meets a delta or replaces its base."""
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._locks: dict[str, threading.Lock] = {}
+        self._unpacked: set[str] = set()
+
+    @cached_property
+    def _steps(self) -> dict[str, list[Step]]:
+        """The steps that write under build/, by model."""
+        steps = collections.defaultdict[str, list[Step]](list)
+        for step in self._project.plan.steps.values():
+            steps[step.model] += [] if isinstance(step, ReleaseStep) else [step]
+        return steps
+
+    @cached_property
+    def _outputs(self) -> set[str]:
+        return {path for steps in self._steps.values() for step in steps for path in step.outputs.values()}
+
+    def link_equals(self, job: Job, result: JobResult) -> None:
+        """Replaces each new output by a link to an equal one, in the cache or of another step."""
+        project, digests = self._project, result.digests
+        if result.is_cached or isinstance(job.step, ReleaseStep):
+            return
+        for name, path in files_in(job.outputs, digests):
+            if not is_large(path) or os.stat(path).st_nlink > 1:
+                continue
+            known = project.digests.last_seen_at(digests[name])
+            ours = (each for each in known if not self._outputs.isdisjoint([each, *map(str, Path(each).parents)]))
+            for other in (project.cache.blob_path(digests[name]), *ours):
+                with contextlib.suppress(OSError):  # it is gone, or on another disk
+                    if self._is_whole(other, digests[name]) and os.stat(other).st_dev == os.stat(path).st_dev:
+                        with replacing(path) as temporary:
+                            link(other, temporary)
+                        break
+
+    def _is_whole(self, path: str, digest: str) -> bool:
+        return not os.path.islink(path) and not deltas.read(path) and self._project.digests.file(path) == digest
+
+    def _written(self, steps: Iterable[Step]) -> Iterator[tuple[str, str]]:
+        """Yields the path and the digest of each file that these steps' receipts list."""
+        for step in steps:
+            written = receipts.written(self._project.paths.receipt(step.name)) or {}
+            written = {name: digest for name, digest in written.items() if name.partition("/")[0] in step.outputs}
+            yield from ((path, written[name]) for name, path in files_in(step.outputs, written))
+
+    def _packable(self, model: str) -> Iterator[tuple[str, str]]:
+        return self._written(step for step in self._steps[model] if step.kind in _PACKED_KINDS)
+
+    def unpack(self, model: str) -> None:
+        with self._locks.setdefault(model, threading.Lock()):
+            for path, _ in () if model in self._unpacked else self._packable(model):
+                if delta := deltas.read(path):
+                    self._expand(path, delta)
+            self._unpacked.add(model)
+
+    def _expand(self, path: str, delta: deltas.Delta) -> None:
+        if self._project.digests.file(path) != delta.digest:  # its base has changed, so its step is stale already
+            remove(path)
+            return
+        with replacing(path) as temporary:
+            if not delta.expand(delta.base_of(path), temporary):
+                remove(path)
+                raise KilnError(f"{delta.base_of(path)} was changed during the build: run it again")
+        self._project.digests.placed({"": path}, {"": delta.digest})
+
+    def pack(self, model: str) -> None:
+        """Call it when none of the model's steps is running or being pushed. If it fails, only space is lost."""
+        with self._locks.setdefault(model, threading.Lock()):
+            if model not in self._unpacked:
+                return
+            self._unpacked.remove(model)
+        release = cast(ReleaseStep, self._project.plan.steps[f"release:{model}"])
+        shipped = tuple(f"{path}/" for path in release.shipped)
+
+        def large(files: Iterable[tuple[str, str]], is_shipped: bool) -> dict[str, str]:
+            chosen = ((path, digest) for path, digest in files if f"{path}/".startswith(shipped) == is_shipped)
+            return {path: digest for path, digest in chosen if is_large(path) and self._is_whole(path, digest)}
+
+        with contextlib.suppress(OSError):
+            bases = large(self._written(self._steps[model]), is_shipped=True)
+            left = large(self._packable(model), is_shipped=False)
+            left = {path: each for path, each in left.items() if each not in bases.values()}  # those are links
+            for base_path in sorted(bases, key=os.path.getsize, reverse=True):
+                if left:
+                    with deltas.Base(base_path, bases[base_path]) as base:
+                        left = {path: each for path, each in left.items() if not self._shrink(path, each, base)}
+
+    def _shrink(self, path: str, digest: str, base: deltas.Base) -> bool:
+        if delta := base.delta_of(path, digest):
+            with replacing(path) as temporary:
+                delta.write(temporary)
+            self._project.cache.shrink(delta)
+        return delta is not None
