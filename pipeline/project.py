@@ -52,10 +52,10 @@ class Project:
 
     def _ssh_device(self, ssh: Ssh) -> "SshDevice":
         from pipeline.ssh.device import SshDevice  # only a target that has `ssh` pays for these imports
-        from pipeline.ssh.toolchain_cache import ToolchainCache
+        from pipeline.ssh.toolchain_lock import ToolchainLock
 
-        toolchain_cache = ToolchainCache(self.target, ssh, self.paths.device, str(self.cache.folder))
-        device = SshDevice(self.target, ssh, self.digests, self.toolchains, toolchain_cache)
+        lock = ToolchainLock(self.target, ssh, str(self.cache.folder))
+        device = SshDevice(self.target, ssh, self.digests, self.toolchains, lock)
         if not self.target.cross:
             self.toolchains.remote = device.system
             if self.target.device == "CPU":  # its plan depends on the kind of processor

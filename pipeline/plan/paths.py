@@ -30,7 +30,7 @@ class Paths:
 
     @property
     def device(self) -> str:
-        """What the device behind `ssh` last told of its toolchain."""
+        """Where an earlier release kept the device's toolchain, which now moves to toolchains.lock."""
         return f"{self.folder}/.device"
 
     @property

@@ -1,11 +1,12 @@
 """A target's device: one connection, made when it is first needed and again if it drops, and one job at a time."""
 
+import contextlib
 import os
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TypeVar
@@ -15,7 +16,8 @@ from pipeline.digests import Digests
 from pipeline.registry.schema import Ssh
 from pipeline.ssh.connection import Connection, DeviceError, DeviceUnreachable
 from pipeline.ssh.exchange import Exchange, Package, RemoteRun
-from pipeline.ssh.toolchain_cache import ToolchainCache
+from pipeline.ssh.toolchain_lock import NAME as LOCK_NAME
+from pipeline.ssh.toolchain_lock import ToolchainLock
 from pipeline.ssh.wire import DeviceRefused, Finished, Hello, LinkDropped, Wire
 from pipeline.target import environment
 from pipeline.target.calls import answer_of
@@ -37,12 +39,10 @@ _DESCRIBE_TIMEOUT_S = 300
 class SshDevice:
     """Its methods may be called from many threads."""
 
-    def __init__(
-        self, target: Target, ssh: Ssh, digests: Digests, toolchains: Toolchains, toolchain_cache: ToolchainCache
-    ) -> None:
+    def __init__(self, target: Target, ssh: Ssh, digests: Digests, toolchains: Toolchains, lock: ToolchainLock) -> None:
         self._target, self._ssh, self._digests = target, ssh, digests
-        self._toolchains, self._toolchain_cache = toolchains, toolchain_cache
-        self._system = toolchain_cache.load()
+        self._toolchains, self._lock = toolchains, lock
+        self._system = None if target.cross else lock.load()
         self._connection: Connection | None = None
         self._hello: Hello | None = None  # set once the connection is ready for jobs
         self._wires: list[Wire] = []  # one for each connection so far, to count the traffic
@@ -56,8 +56,22 @@ class SshDevice:
 
     def refresh(self) -> System:
         """Connects, and from then on answers with what it found."""
-        self._system, self.change = self._connected(lambda: self._found, _print_notes), None
+        with self._saying_change():
+            self._system = self._connected(lambda: self._found, _print_notes)
+        self.change = None
         return self._system
+
+    def confirm(self) -> list[str]:
+        """Asks the device before any key is made. If it does not answer, this returns a note on what is relied on."""
+        if self._target.cross:
+            return []
+        try:
+            self.refresh()
+        except DeviceError as error:
+            if day := self._system and self._lock.last_seen(self._system):
+                relied = f"the toolchain of {self._target.name} is taken from {LOCK_NAME}"
+                return [f"{relied}, and as far as this machine knows it was last seen on {day}; {error}"]
+        return []
 
     def run(self, run: RemoteRun) -> Finished:
         """Raises Cancelled if the keys were made for a toolchain that the device no longer has."""
@@ -78,13 +92,24 @@ class SshDevice:
         return finished
 
     def call(self, query: Query[T], timeout_s: float = 3600, on_event: Listener | None = None) -> T:
-        return self._call(self.run, query, timeout_s, on_event or _print_notes)
+        with self._saying_change():
+            return self._call(self.run, query, timeout_s, on_event or _print_notes)
 
     def close(self) -> None:
         """Ends the job that is running."""
         self._closed.set()
         if connection := self._connection:
             connection.close()
+
+    @contextlib.contextmanager
+    def _saying_change(self) -> Iterator[None]:
+        """Surrounds work outside a build. A build reports the change itself, as it starts again."""
+        known = self.change
+        try:
+            yield
+        finally:
+            if self.change and self.change != known:
+                _print_notes(Note(self.change))
 
     def _traffic(self) -> tuple[int, int]:
         return sum(link.bytes_sent for link in self._wires), sum(link.bytes_received for link in self._wires)
@@ -163,9 +188,9 @@ class SshDevice:
             raise DeviceError(f"on {host}: {error}") from None
         clang, features = (hello.clang, hello.cpu_features) if "CPU" in self._target.devices else (None, ())
         self._found = System(hello.machine, features, clang, libraries, devices)
-        self._toolchain_cache.save(self._found)
+        self._lock.save(self._found)
         if self._system and (change := mismatch(asdict(self._system), asdict(self._found))):
-            self.change = f"the toolchain of {host} has changed ({change})"
+            self.change = f"the toolchain of {host} has changed ({change}), and {LOCK_NAME} now says so"
 
     def _exchange(self, run: RemoteRun) -> Finished:
         assert self._connection and self._hello
