@@ -8,7 +8,8 @@ import msgspec
 
 from modelkiln import OVERRIDDEN
 from modelkiln_runtime.errors import KilnError
-from pipeline.commands.parser import JSON, Options, command
+from pipeline.commands import github_workflow
+from pipeline.commands.parser import JSON, CommandArgument, Options, command
 from pipeline.registry import formats, schema
 from pipeline.registry.exports import options_of
 from pipeline.registry.load import NAME
@@ -43,9 +44,13 @@ hand_over()  # `doit` is now the same program as `modelkiln`
 }
 
 
-@command()
+@command(CommandArgument("--ci", choices=("github",), help="also write a workflow; in a project, only that"))
 def init(options: Options) -> int:
+    if options.ci:
+        github_workflow.write()
     if Path(NAME).exists():
+        if options.ci:
+            return 0
         raise KilnError(f"there is a {NAME} here already: edit it, or run `modelkiln` to build it")
     for name, text in _FILES.items():
         if not (path := Path(name)).exists():

@@ -36,6 +36,7 @@ COMMANDS = {
     "verify": CommandRow(
         "shipping:verify", "check releases, here or where they were copied", "verify /data/models/sc2"
     ),
+    "install": CommandRow("install:install", "put one export on the target's device", "install mine --to /data/models"),
     "doctor": CommandRow("machine:doctor", "say which targets this machine can build, and what each lacks", "doctor"),
     "matrix": CommandRow(
         "matrix:matrix", "try a tinygrad: build small models with it, and run them", "matrix tinygrad_repo"

@@ -48,7 +48,7 @@ def test_a_week_with_a_device(lone_kiln, device, tmp_path):
     assert not kiln.run().ran
     assert "fresh" in kiln.run("status").output
     assert HOST not in kiln.run("why", "release:m").output
-    elsewhere = Kiln(tmp_path / "checkout", kiln.cache)
+    elsewhere = Kiln(tmp_path / "checkout", kiln.cache)  # it has no toolchains.lock, but this machine saw the device
     assert "compile:m:network" in device.registry(elsewhere, {"m": seeded(1)}).run().restored
     assert elsewhere.released("m", "car") == kiln.released("m", "car")
 
