@@ -26,7 +26,7 @@ _SETUP = """\
     python-version: ${{ env.PYTHON_VERSION }}
 - name: Install modelkiln
   run: |
-    extras='[amd,http,qcom,s3]'
+    extras='[amd,hf,http,qcom,s3]'
     case "${SOURCE:?say where modelkiln is, in SOURCE}" in
       git+*) wanted="modelkiln$extras @ $SOURCE" ;;
       *) wanted="./$SOURCE$extras" ;;

@@ -36,6 +36,8 @@ def choose(
         raise KilnError(
             f"there is nothing to publish: {f'give a model `exports: [{export}]`' if export else 'build a model'}"
         )
+    for device in dict.fromkeys(project.device for project, _ in wanted if project.device):
+        publication.notes += device.confirm()  # if its toolchain has changed, its releases are stale
     for project, model in wanted:
         name = f"{model.name} for {project.target.name}" if len(projects) > 1 else model.name
         try:

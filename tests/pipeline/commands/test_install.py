@@ -93,7 +93,7 @@ def test_installs_replace_each_other_and_are_undone_in_turn(kiln, tmp_path):
 @needs_sshd
 def test_over_ssh_a_cross_build_is_checked_on_the_device_and_its_parts_are_joined(kiln, tmp_path):
     device = Device(tmp_path / "device", bare_python(tmp_path / "python", "numpy"))
-    write_supercombo(kiln.folder / "m/driving_supercombo.onnx", padding_mib=2)
+    write_supercombo(kiln.folder / "m/driving_supercombo.onnx", padding_mib=3)
     entry = KEYS | {"onnx": "m", "exports": ["starpilot"], "split": {"limit_mib": 1, "part_mib": 1}}
     cross = {"cross": True, "arch": f"{host.machine()},{BASELINES[host.machine()]}"}
     device.registry(kiln, {"m": entry}, cross).run()
