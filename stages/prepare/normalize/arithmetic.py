@@ -5,8 +5,10 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from stages.prepare.nodes import attribute, attributes_of, constant, inputs_of, set_input
+from stages.prepare.nodes import attribute, attributes_of, constant, inputs_of, producer, set_input
 from stages.prepare.writer import Results, Writer
+
+_LAST_FINITE = np.nextafter(np.float32(65520), np.float32(0))  # float16 rounds any larger number to infinity
 
 
 def argmin(write: Writer, node: ir.Node) -> Results:
@@ -80,12 +82,26 @@ def reduce_in_float32(write: Writer, node: ir.Node) -> Results:
     return write.cast(write(node.op_type, wide, *node.inputs[1:], **attributes_of(node)), dtype)
 
 
+def is_infinite(write: Writer, node: ir.Node) -> Results:
+    """A graph that asks this of a float16 value counts on its overflow, but tinygrad may keep the value in float32."""
+    origin = node.inputs[0]
+    while write.dtype(origin) != np.float16:
+        if not (source := producer(origin)) or source.op_type not in ("Cast", "Identity"):
+            return None
+        origin = source.inputs[0]
+    value = write.cast(node.inputs[0], np.float32)
+    above, below = write("Greater", value, _LAST_FINITE), write("Less", value, -_LAST_FINITE)
+    tests = [test for side, test in (("positive", above), ("negative", below)) if attribute(node, f"detect_{side}", 1)]
+    return write("Or", tests[0], tests[-1]) if tests else None
+
+
 RULES = {
     **dict.fromkeys(("Abs", "Add", "Mul", "Neg", "Sub"), wrap_around),
     **dict.fromkeys(("Div", "Mod"), divide),
     **dict.fromkeys(("ReduceL2", "ReduceMean"), reduce_in_float32),
     "ArgMin": argmin,
     "Asinh": asinh,
+    "IsInf": is_infinite,
     "Pow": power,
     "ReduceLogSumExp": log_sum_exp,
 }

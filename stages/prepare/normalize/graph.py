@@ -23,6 +23,7 @@ from stages.prepare.normalize import (
     structure,
     windows,
 )
+from stages.prepare.normalize.squares import keep_squares_wide
 from stages.prepare.values import Unknown
 from stages.prepare.writer import Refused, Results, Rule, Writer
 
@@ -45,6 +46,7 @@ def normalized(folder: Path, shapes: Mapping[str, editing.Shape]) -> onnx.ModelP
     for value in model.graph.inputs:
         value.shape = ir.Shape(shapes[str(value.name)])
     _Normalizer(model).run()
+    keep_squares_wide(model)
     return editing.serialize(model, inner_types=True)
 
 
