@@ -78,7 +78,7 @@ def test_a_failed_target_stops_the_next_unless_it_is_to_continue(kiln):
 
 
 def test_a_target_that_cannot_build_does_not_hold_up_the_next_with_continue(kiln):
-    kiln.registry(MODELS, target=["car", "cpu"], targets={"car": {"extends": "cpu", "tinygrad": "nowhere"}})
+    kiln.registry({"both": TINY}, target=["car", "cpu"], targets={"car": {"extends": "cpu", "tinygrad": "nowhere"}})
     result = kiln.fail("--continue", "probe:both", "-o", "out.txt")
     assert (result.status, "nowhere" in result.output) == (1, True)
     assert (kiln.folder / "out.txt").read_text().startswith("[car]\n[cpu]\n") and kiln.receipt("probe:both")
