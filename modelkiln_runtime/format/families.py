@@ -90,6 +90,11 @@ class Wiring(FamilyTraits):
         wired = {*self.images, self.desire, *self.states, *(queue.feeds for queue in self.queues)}
         return {name: spec for name, spec in self.inputs.items() if name not in wired}
 
+    def anonymous(self) -> "Wiring":
+        """Leaves out the checkpoints, in which alone two models of one architecture differ."""
+        unnamed = {name: replace(interface, checkpoint=None) for name, interface in self.interfaces.items()}
+        return replace(self, interfaces=unnamed)
+
 
 def in_merge_order(components: Iterable[str]) -> list[str]:
     """Orders components so that, where two give the same slice, the later one wins."""

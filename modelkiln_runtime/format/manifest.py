@@ -57,6 +57,22 @@ class Checks:
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """How much of a network the samples of its validation switch on."""
+
+    channels: int  # those of its activations and gates
+    channels_on: int
+    layers: int
+    layers_reached: int  # those that were shown to move an output by more than its tolerance
+    unreached: tuple[str, ...] = ()  # those that were shown not to. In a large network, not every layer is tried.
+    frames: tuple[int, ...] = ()  # the frames of the footage that are among the samples
+
+    @property
+    def is_whole(self) -> bool:
+        return (self.channels_on, self.layers_reached) == (self.channels, self.layers)
+
+
+@dataclass(frozen=True)
 class UnitEntry:
     file: str
     container: str
@@ -102,6 +118,7 @@ class Manifest(FamilyTraits):
     exports: dict[str, ExportEntry] = field(default_factory=dict)  # by format
     wiring_sha256: str = ""
     capabilities: tuple[str, ...] | None = None  # those that all of its compiles had; None in an older manifest
+    coverage: dict[str, Coverage] = field(default_factory=dict)  # by component; empty in an older manifest
 
     def every_unit(self) -> dict[str, UnitEntry]:
         """Its own units, and the JITs in its exports."""

@@ -11,6 +11,7 @@ from pipeline.plan.footage_steps import footage_steps
 from pipeline.plan.paths import Paths
 from pipeline.plan.release_step import ReleaseStep
 from pipeline.plan.step import Step
+from pipeline.plan.twin_steps import twin_steps
 from pipeline.plan.units import FUSED, EarlyChecks, ModelUnits
 from stages.protocol.capabilities import Capability, ProbeToolchain, RequireCapabilities
 from stages.protocol.compile import CompileNetwork
@@ -18,6 +19,7 @@ from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly, WireF
 from stages.protocol.params import File, Record
 from stages.protocol.reference import FusedReference, NetworkReference, Vision
 from stages.protocol.release import AssembleRelease, RunSelftest, SelftestResult, SplitFiles, ValidatedUnit
+from stages.protocol.twin import TWIN, TwinVerdict
 from stages.protocol.validate import (
     Measurements,
     NetworkValidation,
@@ -39,15 +41,28 @@ class ModelSteps:
             of_toolchain=(self.task("metadata", "capabilities"),) if self._needed_by else (),
         )
         self._diagnoses: dict[str, ParityDiagnosis] = {}  # by component, once its steps are made
+        self._driven = self.files.record("footage", "footage", dict[str, str]) if self.model.footage else None
+        self._twin = self.files.record(TWIN, "verdict", TwinVerdict)
 
     def __iter__(self) -> Iterator[Step]:
         """Each step comes after all that it needs."""
+        yield from (built := list(self._build()))
+        yield from twin_steps(self.units, built, self._twin)
+        yield from self._ship(self._together(), self._driven)
+        yield self.units.optimizing.tune(
+            self.task("tune"), self.units.networks, tuple(self.units.warps.values()), self.units.capabilities
+        )
+
+    def _build(self) -> Iterator[Step]:
         yield from self._read_sources()
         yield from self._references()
         for unit in self.units.names:
             if unit in self.units.networks:
                 prepare = self.units.optimizing.prepare(
-                    self.units.sources[unit], self._normalized(unit), self.units.networks[unit]
+                    self.units.sources[unit],
+                    self._normalized(unit),
+                    self.units.networks[unit],
+                    self.files.outline(unit),
                 )
                 yield Step(self.task("prepare", unit), prepare, self._checks.of_model)
             yield from self._compile_and_validate(unit)
@@ -58,15 +73,10 @@ class ModelSteps:
             alone = tuple(self.task("selftest", unit) for unit in self.units.names)
             units = {unit: self.units.compiled(unit) for unit in self.units.names}
             yield Step(self.task("validate", "together"), ValidateTogether(units, together), alone)
-        driven = self.files.record("footage", "footage", dict[str, str]) if self.model.footage else None
-        if driven:
+        if driven := self._driven:
             yield from footage_steps(self.units, self._diagnoses, driven)
         for export in self.exports:
             yield from export.steps(self._checks)
-        yield from self._ship(together, driven)
-        yield self.units.optimizing.tune(
-            self.task("tune"), self.units.networks, tuple(self.units.warps.values()), self.units.capabilities
-        )
 
     def _compile_and_validate(self, unit: str) -> tuple[Step, Step]:
         validation, records = (
@@ -100,6 +110,7 @@ class ModelSteps:
             ranges,
             tolerated,
             self.units.wiring,
+            self.units.anonymous_wiring,
         )
         yield Step(self.task("metadata", "family"), family)
         yield from (export.fitting() for export in self.exports)
@@ -118,7 +129,9 @@ class ModelSteps:
             has_vision = name in POLICIES and "vision" in self.units.sources
             vision = Vision(self.units.interfaces["vision"], self.files.expected("vision")) if has_vision else None
             source = self.units.sources[name], self.units.interfaces[name], self.units.networks[name].signature
-            params = NetworkReference(ranges, self.files.expected(name), *source, name in DRIVING, vision)
+            params = NetworkReference(
+                ranges, self.files.expected(name), *source, name in DRIVING, vision, self.units.covered[name]
+            )
             yield Step(self.task("reference", name), params, checked)
         if FUSED in self.units.names or any(FUSED in export.like.values() for export in self.exports):
             fused = FusedReference(ranges, self.files.expected(FUSED), self.units.sources, self.units.wiring)
@@ -174,6 +187,8 @@ class ModelSteps:
             listing=listing,
             release=File(self.paths.release(model.name)),
             captures={subject: self.units.compiled(subject).capture for subject in compiled},
+            coverage={name: each.coverage for name, each in self.units.covered.items()},
+            twin=self._twin,
             passes=self.paths.passes,
         )
         yield ReleaseStep(self.task("release"), release, replaced=self.paths.replaced(model.name))

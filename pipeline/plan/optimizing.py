@@ -41,12 +41,12 @@ class Optimizing:
         tuning = {key: options for key, options in entries.items() if options != tuning_file.DEFAULT}
         return cls(target, is_on, root / tuning_file.NAME, tuning, minutes)
 
-    def prepare(self, source: File, normalized: Normalized, network: NetworkFiles) -> Prepare:
+    def prepare(self, source: File, normalized: Normalized, network: NetworkFiles, outline: File) -> Prepare:
         float64 = facts_of(self.target.device).float64
         if not self.is_on:
-            return Prepare(source, normalized, network.signature, None, float64, None, network.parts)
+            return Prepare(source, normalized, network.signature, None, float64, None, network.parts, outline)
         kind = "cpu" if self.target.device == "CPU" else "gpu"
-        return Prepare(source, normalized, network.signature, kind, float64, network.onnx, network.parts)
+        return Prepare(source, normalized, network.signature, kind, float64, network.onnx, network.parts, outline)
 
     def for_compile(self, kernels: Record[tuple[str, ...]]) -> Tuning | None:
         return Tuning(self.tuning, kernels) if self.is_on else None

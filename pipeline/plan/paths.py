@@ -113,6 +113,9 @@ class BuildPaths:
     def graph_parts(self, component: str) -> File:
         return self.file(f"graphs/{component}")
 
+    def outline(self, component: str) -> File:
+        return self.file(f"outlines/{component}.onnx")
+
     def expected(self, unit: str) -> File:
         return self.file(f"expected/{unit}.npz")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from modelkiln_runtime.format.families import DRIVING, Wiring
 from modelkiln_runtime.format.interface import Interface
-from modelkiln_runtime.format.manifest import warp_unit
+from modelkiln_runtime.format.manifest import Coverage, warp_unit
 from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.compile_step import CompileStep
 from pipeline.plan.optimizing import Optimizing
@@ -17,6 +17,7 @@ from pipeline.target.target import Target
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, NetworkFiles, WarpSpec
 from stages.protocol.params import File, Record
+from stages.protocol.reference import Covered
 from stages.protocol.validate import (
     FusedValidation,
     Margins,
@@ -51,6 +52,11 @@ class ModelUnits:
         self.warps = {warp_unit(camera): WarpSpec(kind, camera, model.model_size) for camera in model.cameras}
         self.names = [*self.networks, *self.warps, *([FUSED] if model.entry.fused else [])]
         self.wiring = files.record("family", "wiring", Wiring)
+        self.anonymous_wiring = files.record("family", "anonymous_wiring", Wiring)
+        self.covered = {
+            name: Covered(files.record(name, "coverage", Coverage), files.record(name, "is_covered", bool))
+            for name in model.sources
+        }
         self.capabilities = files.record("probe", "capabilities", Capabilities)
         limits, tolerance = model.entry.limits, model.entry.tolerance
         self._limits = UnitLimits(limits.kernels, limits.step_ms, timed_on() if limits.step_ms else None)

@@ -1,7 +1,6 @@
 """compile:<model>:step: the history and all of a driving model's networks as one function."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from tinygrad import Tensor
@@ -47,8 +46,7 @@ def compile_fused(params: CompileFused, context: Context, wiring: Wiring, signat
         return as_called(signature, step, device)
 
     networks = {name: PreparedNetwork.read(network) for name, network in params.networks.items()}
-    unnamed = {name: replace(interface, checkpoint=None) for name, interface in wiring.interfaces.items()}
-    compile_unit(params, context, Recipe(signature, build, networks, replace(wiring, interfaces=unnamed)))
+    compile_unit(params, context, Recipe(signature, build, networks, wiring.anonymous()))
 
 
 def _fused(

@@ -28,3 +28,5 @@ def run(params: WireFamily, context: Context) -> None:
     if not wiring.has_warp and "dmonitoring" in interfaces:
         channel.note("its image is not the luma warp's, so it is released as a plain network, with no warp")
     params.wiring.write(wiring)
+    if params.anonymous:
+        params.anonymous.write(wiring.anonymous())

@@ -5,7 +5,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 from stages.onnx_io import onnx_graph
 from stages.protocol.metadata import ReadEarly
 
-_READS_ONLY_A_SHAPE = ("Shape", "Size")
+READS_ONLY_A_SHAPE = ("Shape", "Size")
 
 
 def shaping_values(graph: GraphProto, read_early: ReadEarly) -> dict[str, NodeProto]:
@@ -24,9 +24,18 @@ def shaping_values(graph: GraphProto, read_early: ReadEarly) -> dict[str, NodePr
         if _input_decides_the_shape(node):
             shaping[node.input[0]] = node
         shaped = [shaping[name] for name in node.output if name and name in shaping]
-        if shaped and node.op_type not in _READS_ONLY_A_SHAPE:
+        if shaped and node.op_type not in READS_ONLY_A_SHAPE:
             shaping.update(dict.fromkeys(node.input, shaped[0]))
     return shaping
+
+
+def varying_values(graph: GraphProto) -> set[str]:
+    """The inputs, and all that is computed from their values."""
+    varying = {value.name for value in onnx_graph.inputs(graph)}
+    for node in graph.node:
+        if node.op_type not in READS_ONLY_A_SHAPE and varying.intersection(onnx_graph.reads(node)):
+            varying.update(filter(None, node.output))
+    return varying
 
 
 def _input_decides_the_shape(node: NodeProto) -> bool:

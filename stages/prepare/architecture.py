@@ -19,7 +19,9 @@ from stages.protocol.compile import ARCHITECTURE, SMALL_WEIGHTS, WEIGHTLESS, WHO
 from stages.protocol.metadata import ReadEarly
 
 
-def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, read_early: ReadEarly, parts: Path) -> None:
+def take_apart(
+    model: onnx.ModelProto, folder: Path, signature: Signature, read_early: ReadEarly, parts: Path
+) -> Architecture:
     """The model is normalised, and its large weights stay in the files of `folder`."""
     graph, given = model.graph, signature.arguments
     inputs = {value.name: TensorSpec(given[value.name].shape, onnx_graph.dtype_of(value)) for value in graph.input}
@@ -37,6 +39,7 @@ def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, read_
         values = {tensor.name: numpy_helper.to_array(tensor).tolist() for tensor in integers}
         architecture = Architecture(inputs, _digest(model, weights), weights, values)
     (parts / ARCHITECTURE).write_text(json.dumps(architecture, default=vars), "ascii")  # far quicker without indents
+    return architecture
 
 
 def _is_flat(model: onnx.ModelProto) -> bool:

@@ -16,6 +16,7 @@ from stages.prepare import editing
 from stages.prepare.activations import pad_ahead, store_images, store_operands
 from stages.prepare.architecture import take_apart
 from stages.prepare.fold import fold_constants, fold_scales
+from stages.prepare.outline import outline
 from stages.prepare.precision import narrow, widen
 from stages.prepare.siblings import join_siblings
 from stages.prepare.weights import for_vectors, for_warps, pack_weights
@@ -69,4 +70,8 @@ def run(params: Prepare, context: Context) -> None:
         proto = editing.serialize(model)
     del model
     gc.collect(1)  # its nodes refer to each other, and it holds any weights that the file had in Constant nodes
-    take_apart(proto, folder, signature, params.normalized.read_early.read(), params.parts.path)
+    read_early = params.normalized.read_early.read()
+    digest = take_apart(proto, folder, signature, read_early, params.parts.path).digest
+    if params.outline:
+        whole = onnx.load_model_from_string(params.normalized.graph.path.read_bytes())
+        params.outline.path.write_bytes(outline(whole, params.source.path, read_early, digest).SerializeToString())

@@ -13,7 +13,7 @@ _PROGRESS_INTERVAL_S = 0.1
 class Channel:
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
-        self._last_progress = 0.0
+        self._last_progress, self._shows_notes = 0.0, True
         self._may_stay_warm = self._is_provisional = False
 
     def connect(self, line: socket.socket | None) -> None:
@@ -48,7 +48,12 @@ class Channel:
 
     def note(self, text: str) -> None:
         """Shows the user one line."""
-        self.send(Note(text))
+        if self._shows_notes:
+            self.send(Note(text))
+
+    def mute_notes(self) -> None:
+        """It holds for the rest of the process, so only a stage's child calls it."""
+        self._shows_notes = False
 
     def provisional(self, reason: str) -> None:
         """Says that this run met a fault that may pass, such as a timeout. The user is shown the reason.

@@ -22,6 +22,7 @@ class Prepare(Params):
     float64: bool  # whether the device has that type
     prepared: Out[File | None]
     parts: Out[File]
+    outline: Out[File | None] = None  # the normalised graph without its trained weights, from which a twin is made
 
 
 # These files are in the folder `parts`. `prepare` writes them so that a compile needs no ONNX library.

@@ -46,3 +46,4 @@ class WireFamily(Params):
     input_ranges: dict[str, tuple[float, float]]
     tolerated: tuple[str, ...]  # the slices that have a tolerance of their own
     wiring: Out[Record[Wiring]]
+    anonymous: Out[Record[Wiring] | None] = None  # the same without checkpoints, for steps that all models share

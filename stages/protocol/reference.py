@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.manifest import Coverage
 from modelkiln_runtime.format.signature import Signature
 from stages.protocol.params import File, Out, Params, Record, Uses
 
@@ -25,12 +26,21 @@ class Vision:
 
 
 @dataclass(frozen=True)
+class Covered:
+    """How much of a network its samples switch on."""
+
+    coverage: Record[Coverage]
+    is_whole: Record[bool]  # a twin's key holds only this, since the figures differ from model to model
+
+
+@dataclass(frozen=True)
 class NetworkReference(MakeReference):
     onnx: File
     interface: Record[Interface]
     signature: Record[Signature]
     driving: bool
     vision: Vision | None
+    covered: Out[Covered]
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from typing import Any
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
-from modelkiln_runtime.format.manifest import FORMAT_VERSION, Blob, FileEntry, Manifest
+from modelkiln_runtime.format.manifest import FORMAT_VERSION, Blob, Coverage, FileEntry, Manifest
 from modelkiln_runtime.format.toolchain import NO_COMPILER, STAND_IN, Toolchain, fingerprint
 from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Capture, Compiled
 from stages.protocol.export import ExportVerdict
 from stages.protocol.params import File, Out, Params, Record, Unkeyed, Uses
+from stages.protocol.twin import TwinVerdict
 from stages.protocol.validate import Measurements, Report
 
 
@@ -85,6 +86,8 @@ class AssembleRelease(Params):
     listing: Record[dict[str, FileEntry]]
     release: Out[File]
     captures: dict[str, Record[Capture]]  # from every compile, the exports' too
+    coverage: dict[str, Record[Coverage]]  # by component
+    twin: Record[TwinVerdict]
     passes: Unkeyed[str] = ""  # a folder of `pass_file`s; `verify` adds a new pass to the release itself
 
     def manifest(self, tools: Toolchain, commit: str | None, sources: dict[str, dict[str, Blob]]) -> Manifest:
@@ -120,6 +123,7 @@ class AssembleRelease(Params):
             units={},
             files={},
             capabilities=tuple(name.value for name in Capability if all(name in each for each in used)),
+            coverage={name: each.read() for name, each in self.coverage.items()},
         )
 
 

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -113,18 +113,35 @@ class Reference:
             session = self._with(added) if added else self._exact
         rounds = added and added.rounding not in (Rounding.WATCHED, Rounding.EXACT)
         feed = self._feed(inputs) | (noise.factors(draw) if rounds else {})
-        try:
-            results = session.run(None, feed)
-        except Exception as error:  # onnxruntime's errors share no base class
-            subject, cause = self._explained(error)
-            raise KilnError(
-                f"onnxruntime cannot run {subject} (are its `input_shapes` and `input_ranges` right?): {cause}"
-            ) from None
+        results = self._run(session, feed)
         if added and added.rounding is Rounding.WATCHED:
             for name, size in zip(self._watched, map(float, results[len(self._outputs) :]), strict=True):
                 if size >= noise.LARGE:
                     added.peaks.append(Peak(self, name, size, self._declared[name].type == TensorProto.FLOAT16))
         return dict(zip(self._outputs, results, strict=False))
+
+    def altered(
+        self, change: Callable[[onnx.GraphProto, set[str]], None]
+    ) -> Callable[[Mapping[str, Array], Mapping[str, Array], Sequence[str]], list[Array]]:
+        """Changes a copy of the graph, given the names of its float32 values, and returns a function that runs it.
+
+        That takes a sample, the inputs that the change added, and the names of the wanted outputs.
+        """
+        model, narrow = self._copy(), (TensorProto.FLOAT, *HALVES)
+        change(model.graph, {name for name, each in self._declared.items() if each.type in narrow})
+        session = self._widened_session(model)
+        return lambda inputs, added, wanted: self._run(session, {**self._feed(inputs), **added}, wanted)
+
+    def _run(
+        self, session: onnxruntime.InferenceSession, feed: Mapping[str, Array], wanted: Sequence[str] | None = None
+    ) -> list[Array]:
+        try:
+            return list(session.run(wanted, feed))
+        except Exception as error:  # onnxruntime's errors share no base class
+            subject, cause = self._explained(error)
+            raise KilnError(
+                f"onnxruntime cannot run {subject} (are its `input_shapes` and `input_ranges` right?): {cause}"
+            ) from None
 
     def as_declared(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return {name: np.asarray(inputs[name], dtype) for name, dtype in self._dtypes.items()}

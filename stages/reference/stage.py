@@ -3,10 +3,12 @@
 import hashlib
 from dataclasses import replace
 
+from modelkiln_runtime.format.manifest import Coverage
 from stages.process.channel import channel
 from stages.protocol.messages import Context
-from stages.protocol.reference import FusedReference, NetworkReference
+from stages.protocol.reference import Covered, FusedReference, NetworkReference
 from stages.reference import expected, making
+from stages.reference.coverage import Watch
 from stages.reference.network import Reference
 
 
@@ -24,7 +26,16 @@ def run(params: NetworkReference | FusedReference, context: Context) -> None:
         reference, interface, signature = Reference(params.onnx.path), params.interface.read(), params.signature.read()
         made = making.for_network(reference, interface, signature, not params.driving, ranges, features, seed)
         _note_overflow(made.samples)
+        _record_coverage(Watch(reference).coverage(made.samples), params.covered)
     expected.write(params.expected.path, replace(made, sources=sources))
+
+
+def _record_coverage(coverage: Coverage, covered: Covered) -> None:
+    covered.coverage.write(coverage)
+    covered.is_whole.write(coverage.is_whole)
+    if names := coverage.unreached:
+        others = f", nor {len(names) - 1} more layers that the manifest names" * (len(names) > 1)
+        channel.note(f"no sample reaches {names[0]}{others}")
 
 
 def _note_overflow(samples: list[expected.Expected]) -> None:

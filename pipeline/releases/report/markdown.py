@@ -12,8 +12,13 @@ def render(target: str, models: Sequence[ModelRow]) -> str:
         name = model.name + (" (synthetic)" if model.synthetic else "")
         rows = [(unit.name, *unit.cells()) for unit in model.units] or [("no release", "", "", "", "")]
         lines += [_row((name, model.state, *row)) for row in rows]
-    problems = [f"- **{_text(model.name)}**: {_text(problem)}" for model in models for problem in model.problems]
-    return "\n".join([*lines, *(["", *problems] if problems else []), ""])
+    remarks = [f"- **{_text(model.name)}**: {_text(remark)}" for model in models for remark in _remarks(model)]
+    return "\n".join([*lines, *(["", *remarks] if remarks else []), ""])
+
+
+def _remarks(model: ModelRow) -> list[str]:
+    is_covered = all(each.is_whole for each in model.coverage.values())
+    return model.problems + ([] if is_covered else model.coverage_lines())
 
 
 def _row(cells: Iterable[str]) -> str:

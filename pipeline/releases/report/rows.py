@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import asdict
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.manifest import Checks
+from modelkiln_runtime.format.manifest import Checks, Coverage
 from modelkiln_runtime.format.quantities import SliceError
 from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline.explain.status import Status, StepStatus, survey, worst
@@ -64,6 +64,15 @@ class ModelRow:
     toolchain: Toolchain | None = None
     timed_on: str | None = None
     units: tuple[UnitRow, ...] = ()
+    coverage: Mapping[str, Coverage] = field(default_factory=dict)  # by component
+
+    def coverage_lines(self) -> list[str]:
+        return [
+            f"The samples switch on {each.channels_on} of the {each.channels} channels of {name}, and are shown to "
+            f"reach {each.layers_reached} of its {each.layers} layers."
+            + (f" Nothing reaches {'; '.join(each.unreached)}." if each.unreached else "")
+            for name, each in self.coverage.items()
+        ]
 
 
 HEADINGS = ("Model", "State", "Unit", "Size", "Kernels", "Step time", "Tolerance used")
@@ -115,4 +124,5 @@ def _released(project: Project, name: str, state: Status, problems: list[str], r
         timing = entry.kernels, release.step_ms(unit), limits, entry.gflop
         units.append(UnitRow(unit, file.size, len(file.parts), *timing, errors, entry.checks))
     host = next((each.host for each in release.measured.values() if each.step_ms is not None), None)
-    return ModelRow(name, state, problems, manifest.family, manifest.synthetic, manifest.toolchain, host, tuple(units))
+    released = manifest.family, manifest.synthetic, manifest.toolchain, host, tuple(units), manifest.coverage
+    return ModelRow(name, state, problems, *released)

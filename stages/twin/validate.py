@@ -1,0 +1,102 @@
+"""validate:<model>:twin: repeats the model's compiles with the twin's weights, and holds each against onnxruntime."""
+
+import shutil
+import tempfile
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from modelkiln_runtime.errors import KilnError, first_line
+from modelkiln_runtime.format.manifest import PARITY_OF
+from stages.compile import fused, network
+from stages.process.channel import channel
+from stages.process.child import Child, Ended
+from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, NetworkFiles
+from stages.protocol.messages import Context
+from stages.protocol.params import File, Record
+from stages.protocol.twin import TWIN, TwinUnit, ValidateTwin
+from stages.protocol.validate import OwnTolerance, UnitLimits, Validation
+from stages.reference import expected
+from stages.twin.files import TwinFiles
+from stages.validate.checks import UnitChecks
+from stages.validate.fused import fitted
+from stages.validate.parity import ParityTolerance
+
+T = TypeVar("T")
+_MEANING = (
+    "These kernels are wrong where the model's own weights leave them idle on the samples, and a road may not: "
+    "give the target another `tinygrad`"
+)
+
+
+def run(params: ValidateTwin, context: Context) -> None:
+    verdict, kernels = TwinFiles(params.twin.path).verdict.read(), set[str]()
+    for name, unit in params.units.items() if verdict.is_needed and not verdict.not_made else ():
+        folder = Path(tempfile.mkdtemp())  # a TemporaryDirectory would be removed as the first child ends
+        compiled = Compiled(File(folder / "unit.pkl"), Record(folder / "capture.json", Capture))
+        kernels.update(_apart(name, partial(_compile, params, unit, compiled, context)))
+        if not _apart(name, partial(_check, params, unit, compiled, context)):
+            verdict = replace(verdict, not_made="with random weights, rounding drowns its outputs")
+        shutil.rmtree(folder)
+    if verdict.not_made:
+        channel.note(f"no {TWIN} checks the parts that the samples leave off: {verdict.not_made}")
+    if params.optimize:
+        params.optimize.kernels.write(tuple(sorted(kernels)))
+    params.verdict.write(verdict)
+
+
+def _apart(name: str, work: Callable[[], T]) -> T:
+    """Does the work in a process of its own, as a step would."""
+
+    def caught() -> T | KilnError:
+        channel.mute_notes()  # the model's own steps have given them
+        try:
+            return work()
+        except Exception as error:  # tinygrad raises exceptions of every type
+            traceback.print_exc()
+            return KilnError(str(error) if isinstance(error, KilnError) else first_line(error))
+
+    try:
+        with Child(caught) as child:
+            answer = child.answer()
+    except Ended as ended:
+        answer = KilnError(f"its process ended with status {ended.status}")
+    if isinstance(answer, KilnError):
+        raise KilnError(f"{TWIN}: {name} fails with live weights: {answer}")
+    return answer
+
+
+def _compile(params: ValidateTwin, unit: TwinUnit, compiled: Compiled, context: Context) -> tuple[str, ...]:
+    """Returns the names of the kernels that tuning can change."""
+    kernels = Record(f"{compiled.artifact.location}.kernels", tuple[str, ...])
+    tuning = params.optimize and replace(params.optimize, kernels=kernels)
+    common = compiled, unit.container, tuning, params.capabilities
+    networks = {name: _network(params.twin, name) for name in params.wiring.read().interfaces}
+    if own := networks.get(unit.like):
+        own = replace(own, signature=unit.signature or own.signature)
+        network.run(CompileNetwork(*common, own, keeps_calls=unit.keeps_calls), context)
+    else:
+        fused.run(CompileFused(*common, params.wiring, networks, unit.signature, keeps_calls=unit.keeps_calls), context)
+    return kernels.read() if tuning else ()
+
+
+def _network(twin: File, component: str) -> NetworkFiles:
+    own = TwinFiles(twin.path).network(component)
+    return replace(own, onnx=File(own.onnx.location, files=twin.files))
+
+
+def _check(params: ValidateTwin, unit: TwinUnit, compiled: Compiled, context: Context) -> bool:
+    """Returns whether parity could tell anything."""
+    wiring, expectations = params.wiring.read(), expected.read(TwinFiles(params.twin.path).expected(unit.like).path)
+    checks = UnitChecks(Validation(compiled, UnitLimits(), None), context)
+    if unit.like not in wiring.interfaces:
+        expectations = fitted(expectations, checks.signature, wiring)
+    try:
+        # A twin's outputs are no metres or radians, so the model's slices and its own tolerance do not apply.
+        checks.check_parity({}, expectations, ParityTolerance.of(context.tools, OwnTolerance(), {}))
+    except KilnError as error:
+        raise KilnError(f"{str(error).removesuffix('.')}. {_MEANING}") from None
+    return not any(name.startswith(PARITY_OF) for name in checks.not_made)

@@ -1,0 +1,222 @@
+"""Gives an outline random weights under which every channel is live.
+
+It runs the samples through the graph node by node. Each weight is set when it is first read, so that what its node
+gives has a mean of 0 and a deviation of 1 in every channel. Then each activation and gate opens on some samples.
+"""
+
+import copy
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from modelkiln_runtime.errors import KilnError, first_line
+from modelkiln_runtime.run.samples import Array
+from stages.onnx_io import onnx_graph
+from stages.onnx_io.onnx_wire import MODEL_NAME
+from stages.reference import rewriting
+
+_WEIGHTS_FILE = "weights.bin"
+_INLINE_BYTES, _ALIGNMENT = 1024, 64
+_RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_JITTER = 0.1  # deviations; a bias is never quite 0, or a kernel could drop it unseen
+_FLATTEST = 0.01  # a channel is scaled as if it varied by at least this share of its input's size
+_FEWEST_BALANCED = 4  # a sum of fewer terms would lose too much by being balanced
+_LARGEST_HELD = 1 << 18  # elements; a larger weight waits on disk
+
+
+def write_live(outline: onnx.ModelProto, samples: Sequence[Mapping[str, Array]], folder: Path) -> None:
+    """Fills the outline, and writes it into a new folder."""
+    weights = _Calibration(outline, samples).run()
+    folder.mkdir(parents=True)
+    with (folder / _WEIGHTS_FILE).open("wb") as file:
+        for tensor in (each for each in outline.graph.initializer if each.name in weights):
+            data = weights.pop(tensor.name).astype(helper.tensor_dtype_to_np_dtype(tensor.data_type)).tobytes()
+            if len(data) <= _INLINE_BYTES:
+                tensor.raw_data = data
+                continue
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            tensor.data_location = TensorProto.EXTERNAL
+            for key, value in (("location", _WEIGHTS_FILE), ("offset", file.tell()), ("length", file.write(data))):
+                tensor.external_data.add(key=key, value=str(value))
+    (folder / MODEL_NAME).write_bytes(outline.SerializeToString())
+
+
+class _Calibration:
+    def __init__(self, outline: onnx.ModelProto, samples: Sequence[Mapping[str, Array]]) -> None:
+        self._model, self._random = copy.deepcopy(outline), np.random.default_rng(0)
+        graph, self._spill = self._model.graph, tempfile.TemporaryFile()  # noqa: SIM115  # it goes with this object
+        self._weights = {each.name: self._drawn(each) for each in graph.initializer if not each.HasField("raw_data")}
+        kept = {
+            each.name: _wide(numpy_helper.to_array(each)) for each in graph.initializer if each.HasField("raw_data")
+        }
+        self._constants = kept | self._weights
+        self._unset = {name: name for name in self._weights}  # each weight or view of one, until that weight is set
+        self._varying = {
+            value.name: [_wide(np.asarray(each[value.name], onnx_graph.dtype_of(value))) for each in samples]
+            for value in graph.input
+        }
+        del graph.initializer[:]
+        onnx_graph.rename_contiguous(self._model, "Identity")
+        rewriting.widen(graph)
+
+    def run(self) -> dict[str, Array]:
+        nodes = self._model.graph.node
+        last_read = {name: index for index, node in enumerate(nodes) for name in node.input}
+        for index, node in enumerate(nodes):
+            if self._varying.keys().isdisjoint(node.input):
+                self._fold(node)
+            else:
+                if self._unset.keys() & node.input:
+                    self._set_weights(node)
+                self._varying.update(zip(node.output, self._results(node), strict=True))
+            for name in node.input:
+                if last_read[name] == index:
+                    self._varying.pop(name, None)
+        return self._weights
+
+    def _drawn(self, tensor: TensorProto) -> Array:
+        """This serves where no rule sets a weight. A vector may be a gain or a variance, so it is positive."""
+        shape, dtype = tuple(tensor.dims), np.dtype("f8" if tensor.data_type == TensorProto.DOUBLE else "f4")
+        values: Array = np.empty(shape, dtype)
+        if values.size > _LARGEST_HELD:
+            values = np.memmap(self._spill, dtype, "r+", self._spill.seek(0, 2), shape)
+        self._random.random(dtype=dtype.type, out=values)
+        if values.size == max(shape):
+            values += 0.5
+        else:
+            values -= 0.5
+            values *= math.sqrt(12 / max(shape[-2:]))
+        return values
+
+    def _fold(self, node: NodeProto) -> None:
+        """A view of a weight shares its memory, so that setting the view sets the weight."""
+        if not node.input or node.input[0] not in self._unset or node.op_type not in (*_RESHAPES, "Transpose"):
+            self._constants.update(zip(node.output, (each[0] for each in self._results(node)), strict=True))
+            self._settle(node)
+            return
+        weight = self._constants[node.input[0]]
+        if node.op_type == "Transpose":
+            view = weight.transpose(_attribute(node, "perm") or None)
+        else:
+            result = self._results(node)[0][0]
+            view = weight.reshape(result.shape).astype(result.dtype, copy=False)
+        self._constants[node.output[0]] = view
+        if np.may_share_memory(view, weight):
+            self._unset[node.output[0]] = self._unset[node.input[0]]
+
+    def _settle(self, node: NodeProto) -> None:
+        """A weight that has been read stays as it is."""
+        if read := {self._unset[name] for name in node.input if name in self._unset}:
+            self._unset = {name: weight for name, weight in self._unset.items() if weight not in read}
+
+    def _results(self, node: NodeProto) -> list[list[Array]]:
+        """Returns each output's value in each sample."""
+        names = [*dict.fromkeys(filter(None, node.input))]
+        count = max((len(self._varying[name]) for name in names if name in self._varying), default=1)
+        feeds = [
+            {name: self._varying[name][at] if name in self._varying else self._constants[name] for name in names}
+            for at in range(count)
+        ]
+        if node.op_type == "Identity":
+            return [[feed[names[0]] for feed in feeds]]
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads, options.log_severity_level, options.enable_cpu_mem_arena = 1, 4, False
+        try:
+            types = {name: helper.np_dtype_to_tensor_dtype(value.dtype) for name, value in feeds[0].items()}
+            inputs = [helper.make_tensor_value_info(name, code, None) for name, code in types.items()]
+            graph = helper.make_graph([node], "node", inputs, [onnx.ValueInfoProto(name=name) for name in node.output])
+            model = helper.make_model(graph, ir_version=self._model.ir_version, opset_imports=self._model.opset_import)
+            session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+            results = [session.run(None, {name: np.asarray(x, order="C") for name, x in f.items()}) for f in feeds]
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise KilnError(f"onnxruntime cannot run its {node.op_type} alone ({first_line(error)})") from None
+        return [list(each) for each in zip(*results, strict=True)]
+
+    def _set_weights(self, node: NodeProto) -> None:
+        own = {place: self._constants[name] for place, name in enumerate(node.input) if name in self._unset}
+        given = np.nan_to_num(np.stack(next(self._varying[name] for name in node.input if name in self._varying)))
+        if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            self._set_layer(node, own, given)
+        elif node.op_type in ("Add", "Sub", "Mul", "Div"):
+            ((place, weight),) = own.items()
+            mean, deviation = _moments(given, weight.shape)
+            if node.op_type in ("Add", "Sub"):
+                weight[...] = (-mean if node.op_type == "Add" else mean) + deviation * self._jitter(weight)
+            elif node.op_type == "Mul" or place == 1:
+                weight[...] = (1 / deviation if node.op_type == "Mul" else deviation) * (1 + self._jitter(weight))
+        elif node.op_type.endswith("Normalization"):
+            values = {2: self._jitter(own[2])} if 2 in own else {}
+            if node.op_type == "BatchNormalization":
+                mean, deviation = _moments(given, _channels(given, 1))
+                values |= {3: mean, 4: np.square(deviation)}
+            for place in values.keys() & own.keys():
+                own[place][...] = values[place].reshape(own[place].shape)
+        self._settle(node)
+
+    def _set_layer(self, node: NodeProto, own: Mapping[int, Array], given: Array) -> None:
+        place, bias, groups = min(own), own.get(2), _attribute(node, "group") or 1
+        weight, is_convolution = own[place], "Conv" in node.op_type
+        if place == 2 or (weight.ndim != 2 and not is_convolution) or (node.op_type == "ConvTranspose" and groups > 1):
+            return
+        is_flipped = bool(_attribute(node, "transB" if place else "transA"))
+        inputs_first = node.op_type == "ConvTranspose" if is_convolution else is_flipped != bool(place)
+        rows, axis = weight.swapaxes(0, 1) if inputs_first else weight, 1 if is_convolution else place - 2
+        if given.ndim - 1 < -axis:
+            return
+        rows[...] = self._random.standard_normal(rows.shape, np.float32) / math.sqrt(rows[0].size)
+        if bias is not None:
+            bias[...] = 0
+        elif rows[0].size >= _FEWEST_BALANCED and given.shape[1:][axis] == rows.shape[1] * groups:
+            _balance(rows, _moments(given, _channels(given, axis))[0].reshape(groups, 1, -1, 1))
+        result = np.nan_to_num(np.stack(self._results(node)[0]))
+        mean, deviation = _moments(result, _channels(result, axis), _size(given))
+        rows /= deviation.reshape(-1, *[1] * (rows.ndim - 1))
+        if bias is not None:
+            bias[...] = self._jitter(bias) - (bias.size == mean.size and (mean / deviation).reshape(bias.shape))
+
+    def _jitter(self, like: Array) -> Array:
+        return self._random.uniform(-_JITTER, _JITTER, like.shape)
+
+
+def _balance(rows: Array, means: Array) -> None:
+    """Makes each row blind to the mean of its inputs, which centres a layer that has no bias."""
+    grouped = rows.reshape(len(means), -1, rows.shape[1], rows[0, 0].size)
+    lengths = np.square(means).sum((2, 3), keepdims=True) * grouped.shape[3]
+    shares = (grouped * means).sum((2, 3), keepdims=True) / np.where(lengths > 0, lengths, 1)
+    rows[...] = (grouped - shares * means).reshape(rows.shape)
+
+
+def _channels(samples: Array, axis: int) -> tuple[int, ...]:
+    """The shape of a tensor that has one value for each place along an axis of a sample."""
+    return tuple(side if at == axis % (samples.ndim - 1) else 1 for at, side in enumerate(samples.shape[1:]))
+
+
+def _moments(samples: Array, shape: tuple[int, ...], size: float | None = None) -> tuple[Array, Array]:
+    """The mean and the deviation of all values that each element of a tensor of this shape is broadcast against."""
+    full = np.broadcast_shapes(samples.shape[1:], shape)
+    sides = (1,) * (len(full) - len(shape)) + shape
+    padded = samples.reshape(len(samples), *[1] * (len(full) + 1 - samples.ndim), *samples.shape[1:])
+    spread = np.broadcast_to(padded, (len(samples), *full))
+    axes = (0, *(at + 1 for at, side in enumerate(sides) if side == 1))
+    least = _FLATTEST * (size or _size(samples))
+    return spread.mean(axes, np.float64).reshape(shape), np.maximum(spread.std(axes), least).reshape(shape)
+
+
+def _size(values: Array) -> float:
+    return float(np.abs(values).mean()) or 1.0
+
+
+def _wide(values: Array) -> Array:
+    return values.astype(np.float32) if values.dtype.name in ("float16", "bfloat16") else values
+
+
+def _attribute(node: NodeProto, name: str) -> Any:
+    return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), None)

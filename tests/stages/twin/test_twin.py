@@ -1,0 +1,112 @@
+"""Faults in parts of a network that its own weights leave off, planted in a copy of tinygrad."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from stages.synthetic.build import write_model
+from tests.support.echo_releases import variant
+from tests.support.faulty_tinygrad import vendor_tinygrad
+from tests.support.kiln import TINY
+from tests.support.sleeping_models import GRAPHS, PICTURE, SCALED, write_sleeping
+
+# Each fault knows its layer by a width that no other has.
+PLANTED = """
+import traceback as _traceback
+
+def _stuck(value, channel):
+  keep = Tensor([float(index != channel) for index in range(value.shape[1])], device=value.device)
+  return value * keep.reshape(1, -1, *[1] * (value.ndim - 2)).cast(value.dtype)
+
+def _relu(self):
+  in_an_export = any(frame.name == "step" for frame in _traceback.extract_stack())
+  is_hit = self.ndim == 4 and self.shape[1] == 11 or self.shape == (1, 16) and in_an_export
+  return _stuck(_sound_relu(self), 5) if is_hit else _sound_relu(self)
+
+def _dot(self, other, *more, **named):
+  if other.shape == (23, 16): return _sound_dot(self[..., :-4], other[:-4], *more, **named)
+  return _sound_dot(self, other, *more, **named) * (-1 if other.shape == (192, 19) else 1)
+
+_sound_relu, _sound_dot = Tensor.relu, Tensor.dot
+Tensor.relu, Tensor.dot = _relu, _dot
+"""
+
+
+def sleeping(kiln, *kinds, seed=0):
+    return {kind: {"onnx": str(write_sleeping(kiln.folder / f"{kind}{seed}.onnx", kind, seed))} for kind in kinds}
+
+
+def checks_of(kiln, model):
+    return kiln.manifest(model)["units"]["network"]["checks"]
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    return {"cpu": {"tinygrad": str(vendor_tinygrad(tmp_path_factory.mktemp("faulty"), PLANTED))}}
+
+
+@pytest.mark.slow
+def test_only_the_twin_catches_a_fault_in_a_part_that_is_off(kiln, faulty):
+    result = kiln.registry(sleeping(kiln, *GRAPHS), targets=faulty).fail("--continue")
+    assert result.failed == {f"validate:{kind}:twin" for kind in GRAPHS}, result.output
+    assert "twin: network fails with live weights: parity: outputs[" in result.output
+    assert not any(kiln.release(kind).exists() for kind in GRAPHS)
+
+
+@pytest.mark.slow
+def test_the_twin_needs_no_relinking(kiln, faulty):
+    plain = {"optimize": False, "env": {"MODELKILN_WITHOUT": "relinking"}}
+    kiln.registry(sleeping(kiln, "biasless"), targets={"cpu": faulty["cpu"] | plain})
+    assert kiln.fail().failed == {"validate:biasless:twin"}
+    assert "relinked" not in kiln.log("validate:biasless:twin").read_text()
+
+
+@pytest.mark.slow
+def test_the_twin_runs_an_exports_own_kernels(kiln, faulty):
+    path = kiln.folder / "supercombo.onnx"
+    write_model(path, variant("supercombo", img=(1, 12, 4, 8), big_img=(1, 12, 4, 8))["supercombo"], 0)
+    model = onnx.load(path)
+    trunk = [node for node in model.graph.node if node.op_type == "Softsign"][-1]
+    trunk.op_type, layer = "Relu", next(node for node in model.graph.node if node.output == trunk.input)
+    bias = next(tensor for tensor in model.graph.initializer if tensor.name == layer.input[2])
+    bias.raw_data = np.where(np.arange(16) == 5, -500, numpy_helper.to_array(bias)).astype(np.float16).tobytes()
+    onnx.save(model, path)
+    entry = {"onnx": {"supercombo": str(path)}, "model_size": "16x8", "cameras": ["128x64"], "exports": ["sunnypilot"]}
+    result = kiln.registry({"m": entry}, targets=faulty).fail()
+    assert result.failed == {"validate:m:twin"} and "twin: export_sunnypilot" in result.output, result.output
+
+
+@pytest.mark.slow
+def test_honest_builds_pass_and_one_twin_serves_an_architecture(kiln):
+    first = kiln.registry(sleeping(kiln, *GRAPHS)).run()
+    assert all("twin" in checks_of(kiln, kind)["passed"] for kind in GRAPHS)
+    assert "relinked" in kiln.log("validate:gate:twin").read_text() or "validate:gate:twin" in first.restored
+    coverage = {kind: kiln.manifest(kind)["coverage"]["network"] for kind in GRAPHS}
+    assert all(each["channels_on"] < each["channels"] or each["unreached"] for each in coverage.values())
+    assert coverage["gate"]["unreached"][0] == "the MatMul that gives road"
+    assert "Nothing reaches the MatMul that gives road" in kiln.run("report", "--markdown").output
+
+    others = {f"other_{kind}": entry for kind, entry in sleeping(kiln, "transformer", seed=1).items()}
+    restored = kiln.registry(others).run().restored
+    assert {"reference:other_transformer:twin", "validate:other_transformer:twin"} <= restored
+
+
+def test_a_model_that_is_all_on_gets_no_twin(kiln):
+    kiln.registry({"m": TINY}).run()
+    coverage, checks = kiln.manifest("m")["coverage"]["network"], checks_of(kiln, "m")
+    assert (
+        (coverage["channels_on"], coverage["layers_reached"]) == (coverage["channels"], coverage["layers"]) == (16, 2)
+    )
+    assert "twin" not in (*checks["passed"], *checks["not_made"])
+    assert [path.name for path in (kiln.build("m") / "twin").iterdir()] == ["verdict.json"]
+
+
+@pytest.mark.slow
+def test_the_manifest_says_why_there_is_no_twin(kiln):
+    """Its own weights keep the logarithm's argument positive, and random ones do not."""
+    text = f"""{PICTURE} {{ {SCALED} a = Conv(x, dark_11_3_3_3) b = Relu(a) d = Flatten(b) e = MatMul(d, w_396_8)
+        f = Sub(e, shut_8) g = Max(f, e) outputs = Log(g) }}"""
+    path = write_sleeping(kiln.folder / "m.onnx", "logarithm", text=text)
+    kiln.registry({"m": {"onnx": str(path)}}).run()
+    assert "NaN" in checks_of(kiln, "m")["not_made"]["twin"] and "twin" not in checks_of(kiln, "m")["passed"]
