@@ -77,6 +77,7 @@ def test_a_failed_target_stops_the_next_unless_it_is_to_continue(kiln):
     assert last["ok"] and last["fraction"] < 1 and kiln.build("big", "egpu").exists()
 
 
+@pytest.mark.slow
 def test_a_target_that_cannot_build_does_not_hold_up_the_next_with_continue(kiln):
     kiln.registry({"both": TINY}, target=["car", "cpu"], targets={"car": {"extends": "cpu", "tinygrad": "nowhere"}})
     result = kiln.fail("--continue", "probe:both", "-o", "out.txt")
