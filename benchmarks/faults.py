@@ -25,6 +25,7 @@ import onnx
 
 from benchmarks.bench import Bench
 from benchmarks.mutants import KNOWN, NETWORKS, SEEDED, Mutant
+from benchmarks.tinygrad_faults import FAULTS
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.toolchain import Toolchain
@@ -56,16 +57,7 @@ _QUICK_COMPONENTS = (("split", "policy"), ("network", "network"))
 _CHECKS = ("parity", "finite", "responds", "varies", "replay", "pose")
 _UNSEEN_SEED = 1234
 _WAYS = {"relinked": {}, "plain": {"MODELKILN_WITHOUT": "relinking"}}  # each a target, with its settings
-_FROZEN = "the output frozen after the 20th call"
-_FREEZING = """
-_Jit = type(TinyJit(lambda: None))
-_call, _calls = _Jit.__call__, {}
-def _frozen(self, *args, **kwargs):
-  _, count, last = _calls.get(id(self), (self, 0, None))
-  _calls[id(self)] = self, count + 1, last if count >= 20 else _call(self, *args, **kwargs)
-  return _calls[id(self)][2]
-_Jit.__call__ = _frozen
-"""
+_FROZEN = FAULTS["frozen"]
 
 
 @dataclass(frozen=True)
@@ -131,7 +123,7 @@ def _project(bench: Bench, names: set[str]) -> Path:
     if not bench.quick and (installed := importlib.util.find_spec("tinygrad")):
         package = shutil.copytree(Path(installed.origin or "").parent, folder / "frozen/tinygrad")
         with (package / "__init__.py").open("a") as file:
-            file.write(_FREEZING)
+            file.write(_FROZEN.code)
     return folder
 
 
@@ -203,7 +195,7 @@ def _try_freezing(bench: Bench, folder: Path, way: str) -> FaultResult:
         if "replay" not in str(error):
             raise
         caught_by = "replay"
-    return FaultResult(_FROZEN, f"network network, {way}", np.inf, caught_by)
+    return FaultResult(_FROZEN.kind, f"network network, {way}", np.inf, caught_by)
 
 
 def _report(bench: Bench, results: list[FaultResult]) -> None:

@@ -133,9 +133,15 @@ def _on_this_machine(release: Release, damaged: dict[str, list[str]]) -> Verdict
     references = {manifest.reference_file(name) for name, entry in entries.items() if not entry.signature.is_warp}
     if toolchain.cross and isinstance(release, export_manifest.ExportFiles) and references - {*release.manifest.files}:
         return Verdict(tuple(problems), not_run="it was cross-built, and its expected outputs are not beside it")
-    sound = [name for name in entries if damaged.keys().isdisjoint((entries[name].file, manifest.reference_file(name)))]
+    sound = [name for name in entries if damaged.keys().isdisjoint(_files_for(name, entries[name].file))]
     verdict = _run_units(release, sound)
     return replace(verdict, problems=(*problems, *verdict.problems))
+
+
+def _files_for(unit: str, file: str) -> tuple[str, ...]:
+    """The files without which a unit cannot pass: its own, its reference outputs and its drive."""
+    export, dot, _ = unit.rpartition(".")
+    return file, manifest.reference_file(unit), manifest.reference_file(export + dot + manifest.DRIVE)
 
 
 def _run_units(release: Release, names: list[str]) -> Verdict:
@@ -154,6 +160,8 @@ def _run_units(release: Release, names: list[str]) -> Verdict:
             problems.append(str(error))
     if release.manifest.toolchain.cross:
         passes, failures = device_check.attempt(release, units)
+        if passes and (failures := device_check.drive_problems(release, units)):
+            passes = {}
         if not isinstance(release, export_manifest.ExportFiles):  # only our own loader asks for a pass
             write_passes(release.folder, passes)
         return Verdict(
@@ -162,4 +170,5 @@ def _run_units(release: Release, names: list[str]) -> Verdict:
     failures = list(
         filter(None, (selftest_problem(name, unit, entries[name].selftest) for name, unit in units.items()))
     )
-    return Verdict((*problems, *failures), len(units) - len(failures))
+    passed = len(units) - len(failures)
+    return Verdict((*problems, *(failures or device_check.drive_problems(release, units))), passed)

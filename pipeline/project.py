@@ -103,7 +103,9 @@ class Project:
             raise KilnError(step.refusal)
         inputs, toolchain = self.digests.of(self.inputs(step)), self.used_by(step, self.toolchains[step.params.uses])
         tuning = step.params.tuning.entries if step.params.tuning else {}
-        key = Key(step.params.stage, self._code(step).fingerprint, inputs, step.values, toolchain, tuning)
+        key = Key(
+            step.params.stage, self._code(step).fingerprint, inputs, step.values, toolchain, tuning, step.params.example
+        )
         return self._narrowed(step, key, step.kernel_list) if step.kernel_list else key
 
     def _narrowed(self, step: Step, key: Key, output: str) -> Key:

@@ -37,6 +37,8 @@ def run(params: AssembleRelease, context: Context) -> None:
     record = export_manifest.write_all(record, folder)
     records.write(folder / manifest.NAME, manifest.sealed(record))
     measured = {name: params.units[name].measurements.read() for name in units}
+    for name, answers in params.driven.read().answers.items() if params.driven else ():
+        measured[name].answers.update(answers)
     exported = {name: params.exports[name].measurements.read() for name in record.exports}
     measurements = {"format_version": manifest.FORMAT_VERSION, "units": measured, "exports": exported}
     if record.toolchain.cross:
@@ -61,14 +63,10 @@ def _unit(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> Un
     if not report.artifact == selftest.artifact == files[file].sha256 or not sources.issuperset(report.sources):
         raise KilnError(f"{name} has changed since it was validated: build again, without skipping steps")
     checks = report.checks
-    if params.together:
-        if params.together.read().get(name) != files[file].sha256:
-            raise KilnError(f"{name} has changed since it ran with the others: build again, without skipping steps")
-        checks = replace(checks, passed=(*checks.passed, "together"))
-    if params.driven and (driven := params.driven.read().get(name)):
-        if driven != files[file].sha256:
-            raise KilnError(f"{name} has changed since it ran on the footage: build again, without skipping steps")
-        checks = replace(checks, passed=(*checks.passed, "footage"))
+    if driven := params.driven and params.driven.read():
+        if driven.artifacts.get(name) != files[file].sha256:
+            raise KilnError(f"{name} has changed since it was driven: build again, without skipping steps")
+        checks = replace(checks, passed=(*checks.passed, *driven.passed[name]))
     entry = UnitEntry(file, report.container, report.signature, selftest.digest, checks, report.kernels, report.gflop)
     return _with_twin(entry, params.twin.read())
 

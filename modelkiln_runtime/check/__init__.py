@@ -1,1 +1,1 @@
-"""The checks that a device makes for itself, with only NumPy and tinygrad."""
+"""The checks that a build and a device both make, with only NumPy and tinygrad."""

@@ -1,26 +1,53 @@
-"""What a cross-build must pass on its device before it may load: the checks that its builder could not make."""
+"""What `verify` runs on a device: the drive, and for a cross-build the checks that its builder could not make."""
 
 from collections.abc import Mapping
 
 from ..comma import state as comma
 from ..errors import KilnError, first_line
 from ..format import manifest
-from ..format.camera import nv12_layout
+from ..format.families import Wiring, wire
 from ..format.passes import Pass
 from ..format.release import Release
-from ..run import buffers
 from ..run.unit import Unit
-from . import replay
+from . import drive, replay
+from .consumers import Shipped
 from .expected import read
 from .parity import compare_cases
-from .warp_check import check_warp, warped_by
+from .route import Route
+from .warp_check import check_warp
+from .watched import Watched
 
 _TIMED_RUNS = 15
-_REPLAY_GFLOP = 1000
+_REPLAY_GFLOP, _UNCOUNTED_GFLOP = 1000, 0.25  # for a whole replay; assumed for a call that could not be counted
 
 
 class _NotTimed(KilnError):
     """A unit has a time limit, which could be neither met nor missed."""
+
+
+def drive_problems(release: Release, units: Mapping[str, Unit]) -> list[str]:
+    """Drives the release's own units, and each export. Older releases and plain networks carry no drive."""
+    record, problems = release.manifest, []
+    groups: dict[str, Mapping[str, manifest.UnitEntry]] = {name: each.units for name, each in record.exports.items()}
+    for export, entries in {"": record.units, **groups}.items():
+        prefix = manifest.bundled_name(export, "") if export else ""
+        file = manifest.reference_file(prefix + manifest.DRIVE)
+        if file not in record.files or release.problems(file) or any(prefix + name not in units for name in entries):
+            continue
+        shipped = Shipped({name: units[prefix + name] for name in entries}, _wiring(record), None if export else record)
+        size = sum(record.files[name].size for name in {entry.file for entry in entries.values()})
+        try:
+            drive.drive(shipped, route := Route.read(release.read(file)))
+            if record.toolchain.cross and route.legs and not drive.is_slight(size):  # a native build has done this
+                drive.drive_long(shipped, route, is_emulated=False)
+        except Exception as error:  # drivers raise anything
+            cause = error if isinstance(error, KilnError) else first_line(error)
+            problems.append(f"{export or record.model} fails its drive on this device: {cause}")
+    return problems
+
+
+def _wiring(record: manifest.Manifest) -> Wiring:
+    return wire(record.interfaces, record.model_size, record.frame_skip)
 
 
 def attempt(release: Release, units: Mapping[str, Unit]) -> tuple[dict[str, Pass], list[str]]:
@@ -33,9 +60,10 @@ def attempt(release: Release, units: Mapping[str, Unit]) -> tuple[dict[str, Pass
     lightest = min(units, key=lambda name: entries[name].gflop or 0, default=None)
     for name, unit in units.items():
         try:
-            result = _try_unit(release, name, unit)
-            calls = replay.affordable_calls(entries[name].gflop, _REPLAY_GFLOP, replay.LONG) if name == lightest else 0
-            if problem := replay.replay_problem(unit, calls):  # the builder's long replay ran on the emulator
+            result, gflop = _try_unit(release, name, Watched(unit, _wiring(release.manifest))), entries[name].gflop
+            calls = min(drive.SEGMENT, int(_REPLAY_GFLOP / max(_UNCOUNTED_GFLOP if gflop is None else gflop, 1e-9)))
+            # The builder's long replay ran on the emulator.
+            if name == lightest and (problem := replay.replay_problem(unit, calls)):
                 raise KilnError(f"replay: {problem}")
             passed[name] = result
         except _NotTimed as error:
@@ -49,22 +77,22 @@ def attempt(release: Release, units: Mapping[str, Unit]) -> tuple[dict[str, Pass
     return passed if len(passed) == len(entries) else {}, problems
 
 
-def _try_unit(release: Release, name: str, unit: Unit) -> Pass:
+def _try_unit(release: Release, name: str, unit: Watched) -> Pass:
     entry, selftest, limit_ms = release.manifest.every_unit()[name], unit.selftest(), float("inf")
     if unit.signature.is_warp:
         camera = next(size for size in release.manifest.cameras if name.endswith(manifest.warp_unit(size)))
-        layout, size = nv12_layout(*camera), release.manifest.model_size
-        check_warp(lambda inputs: warped_by(unit, inputs), unit.signature, layout, size)
+        check_warp(unit, camera, release.manifest.model_size)
     else:
         known, limit_ms = read(release.read(manifest.reference_file(name)))
         interfaces = release.manifest.interfaces  # a fused model names its outputs by component
         own = interfaces.get(name.rpartition(".")[2])
         for case in known:
             outputs = unit.run(case.arguments)
-            updated = {key: buffers.read(unit.slots[key].tensor) for key in case.expected if key not in outputs}
+            updated = unit.read(*(key for key in case.expected if key not in outputs))
             compare_cases({own.main_output: own} if own else interfaces, [outputs | updated], [case])
     if unit.selftest() != selftest:
         raise KilnError("replay: equal inputs give different outputs")
+    unit.is_strict = False
     step_ms, is_full_speed = comma.timed_as_in_a_drive(lambda: unit.median_ms(_TIMED_RUNS))
     if is_full_speed and step_ms > limit_ms:
         raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")

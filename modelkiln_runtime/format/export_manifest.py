@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from . import manifest, parts, records
-from .manifest import Blob, FileEntry, Manifest, bundled_name, reference_file
+from .manifest import DRIVE, Blob, FileEntry, Manifest, bundled_name, reference_file
 from .release import Release
 
 SUFFIX = f".{manifest.NAME}"
@@ -25,7 +25,7 @@ def flat_name(model: str, name: str) -> str:
 
 def of_export(record: Manifest, export: str) -> Manifest:
     entry = record.exports[export]
-    names = {*entry.files, *(reference_file(bundled_name(export, unit)) for unit in entry.units)}
+    names = {*entry.files, *(reference_file(bundled_name(export, unit)) for unit in (*entry.units, DRIVE))}
     files = {name: FileEntry(each.size, each.sha256) for name, each in record.files.items() if name in names}
     return manifest.sealed(replace(record, units={}, files=files, exports={export: entry}))
 
@@ -54,7 +54,7 @@ class ExportFiles(Release):
         files = {
             name: self._as_stored(name, entry)
             for name, entry in record.files.items()
-            if name in needed or self.path_of(name).exists()  # a fork has no use for a cross-build's references
+            if name in needed or self.path_of(name).exists()  # a fork has no use for the reference outputs
         }
         return replace(record, files=files)
 

@@ -19,6 +19,7 @@ from .toolchain import Toolchain
 NAME = "manifest.json"
 MEASUREMENTS = "measurements.json"
 ON_DEVICE = "on_device"  # its key for the passes of a cross-build
+DRIVE = "drive"  # stands in place of a unit's name in that of the drive's file
 FORMAT_VERSION = 1
 MAX_BYTES = 4 << 20
 PARITY_OF = "parity of "  # with a slice's name, the check in `not_made` for values that parity says little about

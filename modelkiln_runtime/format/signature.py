@@ -14,6 +14,10 @@ FLAT_NETWORK = "flat_network"  # a network that returns a tuple of flat tensors
 PACKED = "packed_npy_inputs"
 PREVIOUS = "previous hidden_state"  # a part of the packed tensor; no ONNX input is named with a space
 CLAMPED_WARP = "clamped_monitoring_warp"  # it repeats the frame's border, where the usual one gives a constant
+FRAMES, MATRICES = (
+    ("frame", "big_frame"),
+    ("tfm", "big_tfm"),
+)  # a warp's arguments, the road camera's first
 IMAGE_QUEUES = {"img_q": "img", "big_img_q": "big_img"}  # a warp may keep these queues, and give these images
 # How a JIT gives its outputs: in a tuple, as one bare tensor, or by assigning the caller's OUTPUT_BUFFERS.
 TUPLE, TENSOR, BUFFERS = "tuple", "tensor", "buffers"

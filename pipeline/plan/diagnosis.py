@@ -13,8 +13,8 @@ from pipeline.plan.paths import BuildPaths
 from pipeline.plan.step import RunStage
 from stages.protocol.compile import Capture, Compiled, CompileNetwork, NetworkFiles
 from stages.protocol.diagnosis import CutGraph, Failure, Survey, SurveyGraph, first_wrong
+from stages.protocol.drive import FindFailedFrames, Itinerary
 from stages.protocol.failures import StageFailure, failure_of
-from stages.protocol.footage import Drive, FindFailedFrames
 from stages.protocol.params import File
 from stages.protocol.validate import Measurements, NetworkValidation, Report, UnitLimits, Validate
 
@@ -90,8 +90,8 @@ class ParityDiagnosis(_Component):
 
 
 @dataclass(frozen=True)
-class FootageDiagnosis:
-    drive: Drive
+class DriveDiagnosis:
+    itinerary: Itinerary
     components: Mapping[str, ParityDiagnosis]
 
     def applies_to(self, failure: StageFailure) -> bool:
@@ -99,12 +99,11 @@ class FootageDiagnosis:
 
     def find(self, failure: StageFailure, folder: str, run: RunStage) -> str:
         files = BuildPaths(folder)
-        failed = FindFailedFrames(self.drive, files.record("failed", "component", str), files.expected("failed"))
-        run(failed)
-        found = self.components[name := failed.component.read()].search(
-            Failure(failed.expected, failure.cause), files, run
-        )
-        return found or f"No node of {name} diverges on the inputs that it should have had, so suspect its history"
+        for name in sorted(self.components, key=lambda name: name != "vision"):  # its errors reach the policies
+            run(failed := FindFailedFrames(self.itinerary, failure.cause, name, files.expected("failed")))
+            if found := self.components[name].search(Failure(failed.expected, failure.cause), files, run):
+                return found
+        return "No node diverges on the inputs that it should have had, so suspect the history"
 
 
 class CompileDiagnosis(_Component):

@@ -6,18 +6,28 @@ from typing import cast
 
 from msgspec import structs
 
-from modelkiln_runtime.format.manifest import bundled_name, reference_file, warp_unit
+from modelkiln_runtime.format.manifest import DRIVE, bundled_name, reference_file, warp_unit
 from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.step import Step
 from pipeline.plan.units import EarlyChecks, ModelUnits
 from pipeline.registry import formats
-from stages.export.format import OWN, Own
+from stages.export.format import OWN, Own, PickleExport
 from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Compile
-from stages.protocol.export import BundleExport, DeliverExport, ExportVerdict, FitExport, Subject, ValidateExport
+from stages.protocol.drive import DriveOutputs
+from stages.protocol.export import (
+    Bundle,
+    BundleExport,
+    DeliverExport,
+    DriveExportLong,
+    ExportVerdict,
+    FitExport,
+    Subject,
+    ValidateExport,
+)
 from stages.protocol.params import File
 from stages.protocol.release import ValidatedExport
-from stages.protocol.validate import Measurements
+from stages.protocol.validate import Measurements, UnitLimits
 
 
 class ExportSteps:
@@ -25,6 +35,7 @@ class ExportSteps:
         self._units, self.name, self._own = units, name, f"export_{name}"
         chosen, components, record = units.model.exports[name], tuple(units.sources), units.files.record
         self._export = chosen.variant(components)
+        self.is_driven = isinstance(self._export, PickleExport) and "network" not in components
         self.needs = self._export.needs()
         self.fit = units.task("metadata", self._own)
         self.validated = ValidatedExport(
@@ -84,12 +95,24 @@ class ExportSteps:
             unit: units.validation(like, compiled[unit], expected.get(unit)) for unit, like in self.like.items()
         }
         verdict = units.files.record(self._own, "verdict", ExportVerdict)
-        validate = ValidateExport(*common, bundle, validations, verdict, results.measurements)
+        checked = Bundle(self._subject, bundle, validations, units.course if self.is_driven else None)
+        architecture = units.files.record(self._own, "architecture", str)
+        drive = DriveOutputs(expected[DRIVE], architecture) if self.is_driven else None
+        validate = ValidateExport(*self._format, units.sources, checked, drive, verdict, results.measurements)
         yield Step(units.task("validate", self._own), validate)
+        long = (units.task("validate", f"long_{self.name}"),) if self.is_driven else ()
+        for name in long:
+            only_read = {
+                unit: replace(each, for_the_device=None, limits=UnitLimits()) for unit, each in validations.items()
+            }
+            frames = units.files.record(self._own, "frames", int)
+            yield Step(
+                name, DriveExportLong(*self._format, replace(checked, validations=only_read), architecture, frames)
+            )
 
         folder = units.files.export(self.name)
         deliver = DeliverExport(units.model.name, self.name, bundle, verdict, folder, results.delivery)
-        yield Step(units.task("export", self.name), deliver)
+        yield Step(units.task("export", self.name), deliver, long)
 
     def shipped(self) -> dict[str, File]:
         """The files that it adds to the release, by their names there."""
@@ -97,6 +120,7 @@ class ExportSteps:
         return {self.name: files.export(self.name)} | {name: files.file(name) for name in self._expected().values()}
 
     def _expected(self) -> dict[str, str]:
-        """For each unit, the file against which a device checks the cross-built unit."""
-        carrying = (unit for unit, like in self.like.items() if self._units.carries_expected(like))
+        """The files against which a device checks the drive, and each unit of a cross-build."""
+        carrying = [unit for unit, like in self.like.items() if self._units.carries_expected(like)]
+        carrying += [DRIVE] * self.is_driven
         return {unit: reference_file(bundled_name(self.name, unit)) for unit in carrying}

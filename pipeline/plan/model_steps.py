@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from modelkiln_runtime.format.families import DRIVING, POLICIES
 from modelkiln_runtime.format.manifest import FileEntry, metadata_file, reference_file, unit_file
 from pipeline.plan.diagnosis import CompileDiagnosis, ParityDiagnosis
+from pipeline.plan.drive_steps import DriveSteps
 from pipeline.plan.export_steps import ExportSteps
 from pipeline.plan.fetch_steps import fetch_step
-from pipeline.plan.footage_steps import footage_steps
 from pipeline.plan.paths import Paths
 from pipeline.plan.release_step import ReleaseStep
 from pipeline.plan.step import Step
@@ -16,7 +16,7 @@ from pipeline.plan.units import FUSED, EarlyChecks, ModelUnits
 from stages.protocol.capabilities import Capability, ProbeToolchain, RequireCapabilities
 from stages.protocol.compile import CompileNetwork
 from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly, WireFamily
-from stages.protocol.params import File, Record
+from stages.protocol.params import File
 from stages.protocol.reference import FusedReference, NetworkReference, Vision
 from stages.protocol.release import AssembleRelease, RunSelftest, SelftestResult, SplitFiles, ValidatedUnit
 from stages.protocol.twin import TWIN, TwinVerdict
@@ -25,7 +25,6 @@ from stages.protocol.validate import (
     NetworkValidation,
     Report,
     Validate,
-    ValidateTogether,
 )
 
 
@@ -34,6 +33,7 @@ class ModelSteps:
         self.units, self.paths = units, paths
         self.model, self.files, self.task = units.model, units.files, units.task
         self.exports = [ExportSteps(units, name) for name in self.model.exports]
+        self._drive = DriveSteps(units)
         self._needed_by = {need: f"the export {each.name}" for each in self.exports for need in each.needs}
         self._needed_by |= {Capability.KERNEL_COUNTS: "`limits.kernels`"} if self.model.entry.limits.kernels else {}
         self._checks = EarlyChecks(
@@ -41,14 +41,13 @@ class ModelSteps:
             of_toolchain=(self.task("metadata", "capabilities"),) if self._needed_by else (),
         )
         self._diagnoses: dict[str, ParityDiagnosis] = {}  # by component, once its steps are made
-        self._driven = self.files.record("footage", "footage", dict[str, str]) if self.model.footage else None
         self._twin = self.files.record(TWIN, "verdict", TwinVerdict)
 
     def __iter__(self) -> Iterator[Step]:
         """Each step comes after all that it needs."""
         yield from (built := list(self._build()))
         yield from twin_steps(self.units, built, self._twin)
-        yield from self._ship(self._together(), self._driven)
+        yield from self._ship()
         yield self.units.optimizing.tune(
             self.task("tune"), self.units.networks, tuple(self.units.warps.values()), self.units.capabilities
         )
@@ -69,12 +68,7 @@ class ModelSteps:
         for unit in self.units.names:
             selftest = RunSelftest(self.units.compiled(unit), self._validated(unit).selftest)
             yield Step(self.task("selftest", unit), selftest, (self.task("validate", unit),))
-        if together := self._together():
-            alone = tuple(self.task("selftest", unit) for unit in self.units.names)
-            units = {unit: self.units.compiled(unit) for unit in self.units.names}
-            yield Step(self.task("validate", "together"), ValidateTogether(units, together), alone)
-        if driven := self._driven:
-            yield from footage_steps(self.units, self._diagnoses, driven)
+        yield from self._drive.steps(self._diagnoses)
         for export in self.exports:
             yield from export.steps(self._checks)
 
@@ -136,6 +130,8 @@ class ModelSteps:
         if FUSED in self.units.names or any(FUSED in export.like.values() for export in self.exports):
             fused = FusedReference(ranges, self.files.expected(FUSED), self.units.sources, self.units.wiring)
             yield Step(self.task("reference", FUSED), fused, self._checks.of_model)
+        if self._drive.driven or any(export.is_driven for export in self.exports):
+            yield from self._drive.references(self._checks.of_model)
 
     def _normalized(self, component: str) -> Normalized:
         return Normalized(self.files.normalized(component), self.files.record(component, "read_early", ReadEarly))
@@ -151,11 +147,6 @@ class ModelSteps:
             record(unit, "selftest", SelftestResult),
         )
 
-    def _together(self) -> Record[dict[str, str]] | None:
-        """The probe loads small pickles side by side. Under a fork's own tinygrad, the real ones are tried too."""
-        is_wanted = len(self.units.names) > 1 and (self.units.target.tinygrad or self.units.target.python)
-        return self.files.record("together", "together", dict[str, str]) if is_wanted else None
-
     def _shipped(self) -> dict[str, File]:
         """The files of the release, by their names there."""
         shipped = {unit_file(unit): self.files.artifact(unit) for unit in self.units.names}
@@ -163,9 +154,9 @@ class ModelSteps:
         shipped |= {reference_file(unit): file for unit in self.units.names if (file := self._for_the_device(unit))}
         for export in self.exports:
             shipped |= export.shipped()
-        return shipped
+        return shipped | self._drive.shipped
 
-    def _ship(self, together: Record[dict[str, str]] | None, driven: Record[dict[str, str]] | None) -> Iterator[Step]:
+    def _ship(self) -> Iterator[Step]:
         model, shipped = self.model, self._shipped()
         listing = self.files.record("split", "listing", dict[str, FileEntry])
         split = SplitFiles(shipped, model.split, model.export_splits, self.files.parts, listing)
@@ -180,8 +171,7 @@ class ModelSteps:
             sources=self.units.sources,
             units={unit: self._validated(unit) for unit in self.units.names},
             exports={export.name: export.validated for export in self.exports},
-            together=together,
-            driven=driven,
+            driven=self._drive.driven,
             shipped=shipped,
             parts=self.files.parts,
             listing=listing,
@@ -191,4 +181,4 @@ class ModelSteps:
             twin=self._twin,
             passes=self.paths.passes,
         )
-        yield ReleaseStep(self.task("release"), release, replaced=self.paths.replaced(model.name))
+        yield ReleaseStep(self.task("release"), release, self._drive.long, replaced=self.paths.replaced(model.name))

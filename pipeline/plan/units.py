@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from modelkiln_runtime.format.families import DRIVING, Wiring
 from modelkiln_runtime.format.interface import Interface
-from modelkiln_runtime.format.manifest import Coverage, warp_unit
+from modelkiln_runtime.format.manifest import DRIVE, Coverage, warp_unit
 from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.compile_step import CompileStep
 from pipeline.plan.optimizing import Optimizing
@@ -16,6 +16,7 @@ from pipeline.registry.schema import Tolerance
 from pipeline.target.target import Target
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, NetworkFiles, WarpSpec
+from stages.protocol.drive import Course
 from stages.protocol.params import File, Record
 from stages.protocol.reference import Covered
 from stages.protocol.validate import (
@@ -63,6 +64,7 @@ class ModelUnits:
         whole = {key: value for key, value in tolerance.items() if isinstance(value, float)}
         slices = {key: Margins(each.atol, each.rtol) for key, each in tolerance.items() if isinstance(each, Tolerance)}
         self.tolerance = OwnTolerance(Margins(**whole), slices, any(name in DRIVING for name in model.sources))
+        self.course = Course(self.wiring, files.file("expected/route.npz"), files.expected(DRIVE), self.tolerance)
 
     def task(self, kind: str, *subject: str) -> str:
         return ":".join((kind, self.model.name, *subject))

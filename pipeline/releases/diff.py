@@ -11,7 +11,7 @@ from modelkiln_runtime.format.manifest import Manifest
 from modelkiln_runtime.format.quantities import Quantity, in_slice
 from pipeline.releases.reader import ReleaseReader
 from pipeline.state.receipts import changes
-from stages.protocol.validate import Excerpt
+from stages.protocol.validate import Answer, Excerpt
 
 Pair = tuple[Any, Any]  # old, new
 _LEAST_TOLERANCE = 1e-45  # a tolerance of 0 would give an infinite share, which JSON cannot hold
@@ -29,7 +29,7 @@ class Movement:
 
 @dataclass(frozen=True)
 class UnitChange:
-    identical: bool  # whether its whole output on the selftest's inputs is the same, bit for bit
+    identical: bool  # whether its outputs are the same, bit for bit, for every input that both releases tried
     kernels: Pair
     step_ms: Pair
     slices: dict[str, Movement]
@@ -113,22 +113,48 @@ def _interface(manifest: Manifest) -> dict[str, Any]:
 
 def _unit(name: str, old: ReleaseReader, new: ReleaseReader) -> UnitChange:
     before, after = old.manifest.every_unit()[name], new.manifest.every_unit()[name]
-    slices, not_compared = {}, None
+    slices: dict[str, Movement] = {}
+    not_compared = None
     if list(before.signature.arguments.items()) != list(after.signature.arguments.items()):
         not_compared = "it takes other inputs"
     elif not all(name in release.measured and release.measured[name].outputs for release in (old, new)):
         not_compared = "a release lacks its measurements.json"
     else:
-        earlier, later = dict(_slices(name, old)), dict(_slices(name, new))
-        shared = [key for key in earlier if key in later and earlier[key].values.keys() & later[key].values.keys()]
-        slices = {key[0]: _movement(earlier[key], later[key]) for key in shared}
+        for answers in _common_answers(name, old, new):
+            earlier, later = dict(_slices(name, old, answers[0])), dict(_slices(name, new, answers[1]))
+            for key in (
+                key for key in earlier if key in later and earlier[key].values.keys() & later[key].values.keys()
+            ):
+                slices[key[0]] = _joined(slices.get(key[0]), _movement(earlier[key], later[key]))
         not_compared = None if slices else "it gives other outputs"
     kernels, step_ms = (before.kernels, after.kernels), (old.step_ms(name), new.step_ms(name))
-    identical = before.selftest == after.selftest
+    identical = before.selftest == after.selftest and not any(move.moved for move in slices.values())
     # A warp has no tolerance: validation checks every pixel, and allows a difference only where two are equally near.
     is_exempt = identical or (after.signature.is_warp and before.signature == after.signature)
     problem = None if is_exempt else _problem(slices, not_compared)
     return UnitChange(identical, kernels, step_ms, slices, not_compared, problem)
+
+
+def _common_answers(unit: str, old: ReleaseReader, new: ReleaseReader) -> list[tuple[Answer, Answer]]:
+    """Pairs what both releases gave for the same inputs: samples, the frames of the drive, and the selftest's.
+
+    A JIT with arguments of a fork's own has no tolerances for its selftest, so the other inputs speak for it.
+    """
+    before, after = old.measured[unit], new.measured[unit]
+    pairs = [(answer, after.answers[inputs]) for inputs, answer in before.answers.items() if inputs in after.answers]
+    if before.allowed or after.allowed or not pairs:
+        pairs.append((Answer(before.outputs, before.allowed), Answer(after.outputs, after.allowed)))
+    return pairs
+
+
+def _joined(earlier: Movement | None, later: Movement) -> Movement:
+    """Sums the counts of two inputs' movements, and keeps the worse of the rest. An unjudged move is the worst."""
+    if earlier is None:
+        return later
+    worse = max(earlier, later, key=lambda move: (math.inf if move.share is None else move.share) if move.moved else -1)
+    widest = max(earlier, later, key=lambda move: move.largest)
+    moved, compared = earlier.moved + later.moved, earlier.compared + later.compared
+    return Movement(widest.largest, widest.relative, moved, compared, worse.worst, worse.share)
 
 
 def _problem(slices: dict[str, Movement], not_compared: str | None) -> str | None:
@@ -136,24 +162,24 @@ def _problem(slices: dict[str, Movement], not_compared: str | None) -> str | Non
         return f"it cannot be judged, because {not_compared}"
     moves = [move for move in slices.values() if move.moved]
     if any(move.share is None for move in moves):
-        return "its outputs moved, and neither release has tolerances to judge that by: build one of them again"
+        return "its outputs moved, and neither release has tolerances for the same inputs: build both again"
     worst = max(moves, key=lambda move: move.share or 0, default=None)
     return worst.worst if worst and (worst.share or 0) > 1 else None
 
 
-def _slices(unit: str, release: ReleaseReader) -> Iterator[tuple[tuple[str, int], _Slice]]:
+def _slices(unit: str, release: ReleaseReader, answer: Answer) -> Iterator[tuple[tuple[str, int], _Slice]]:
     """A slice's key is its name and width, so one that only changed its place is still compared with itself."""
     interfaces, component = release.manifest.interfaces, unit.rpartition(".")[2]  # an export's unit has a prefix
-    measured, specs = release.measured[unit], release.manifest.every_unit()[unit].signature.outputs
-    for output, excerpt in measured.outputs.items():
-        if interface := interfaces.get(component):
-            prefix, spans = "", interface.spans() if output == interface.main_output else {}
-        else:  # the fused model names its outputs by component
+    own, specs = interfaces.get(component), release.manifest.every_unit()[unit].signature.outputs
+    for output, excerpt in answer.outputs.items():
+        if own and output in (own.main_output, component):
+            prefix, spans = "", own.spans()
+        else:  # the fused model and a drive name their outputs by component
             prefix, spans = f"{output}/", interfaces[output].spans() if output in interfaces else {}
         if not spans:
-            prefix, spans = "", {output: slice(0, specs[output].size)}
+            prefix, spans = "", {output: slice(0, specs[output].size if output in specs else interfaces[output].width)}
         for name, span in spans.items():
-            width, allowed = span.stop - span.start, _by_place(measured.allowed.get(output), span)
+            width, allowed = span.stop - span.start, _by_place(answer.allowed.get(output), span)
             yield (prefix + name, width), _Slice(_by_place(excerpt, span), allowed, partial(in_slice, name, width))
 
 

@@ -22,10 +22,12 @@ class Key(msgspec.Struct, frozen=True):
     params: dict[str, Any]
     toolchain: dict[str, Any]
     tuning: dict[str, str] = {}
+    example: str = ""  # as in `Params`
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()
+        inputs = {name: each for name, each in self.inputs.items() if name.partition(".")[0] != self.example}
+        return hashlib.sha256(msgspec.json.encode(replace(self, inputs=inputs), order="sorted")).hexdigest()
 
     def untuned(self) -> Self:
         return replace(self, tuning={})

@@ -1,6 +1,7 @@
 """What every compile step does: it compiles a recipe, writes the JIT, and notes its output for the selftest."""
 
 import gc
+import hashlib
 import traceback
 from typing import Any
 
@@ -29,7 +30,11 @@ def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
     open_toolchain(context, allowed)
     compiler, jit = _write_jit(params, context, recipe, allowed)
     digest = Unit(jit, recipe.signature, context.tools).selftest()
-    params.unit.capture.write(Capture(recipe.signature, params.container, digest, compiler.allowed))
+    graphs = {name: each.architecture.digest or each.sha256 for name, each in recipe.networks.items()}
+    tuning = [(name, (compiler.tuning or {}).get(name)) for name in sorted(compiler.tally.names)]
+    traits = recipe.signature, recipe.relevant, graphs, tuning, params.container, sorted(compiler.allowed.disabled)
+    architecture = hashlib.sha256(repr(traits).encode()).hexdigest()
+    params.unit.capture.write(Capture(recipe.signature, params.container, digest, compiler.allowed, architecture))
     if params.optimize:  # from this list the pipeline learns which tuning entries the artifact depends on
         params.optimize.kernels.write(tuple(sorted(compiler.tally.names)))
     for line in Capabilities(dict(compiler.allowed.disabled.items() - allowed.disabled.items())).explained():

@@ -23,10 +23,11 @@ from modelkiln_runtime.format.signature import (
     fused_signature,
     warp_signature,
 )
+from modelkiln_runtime.format.signature import FRAMES as FRAMES
+from modelkiln_runtime.format.signature import MATRICES as MATRICES
 from stages.protocol.export import Camera, Subject
 
-FRAMES, MATRICES = ("frame", "big_frame"), ("tfm", "big_tfm")
-_LEAST_ZOOM = 1.5  # stages/validate/frames.py says why a smaller camera cannot be checked
+_LEAST_ZOOM = 1.5  # in a smaller camera's frame, two pixels of a sample's picture would have to share a byte
 
 
 def called(signature: Signature, **choices: Any) -> Signature:

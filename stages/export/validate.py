@@ -1,19 +1,19 @@
-"""validate:<model>:export_<format>: loads a format's files as its fork does, and checks every JIT in them.
+"""validate:<model>:export_<format>: loads a format's files as its fork does, drives them, and checks every JIT in them.
 
-Each JIT gets all the checks of its kind of unit, with the others loaded beside it.
+Each JIT gets all the checks of its kind of unit, with the others loaded beside it. The long drive is a step of its
+own, validate:<model>:long_<format>, which runs once for each architecture.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
-
+from modelkiln_runtime.check.consumers import Shipped
+from modelkiln_runtime.check.drive import is_slight
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.format.manifest import BundledUnit, Checks, ExportEntry
-from modelkiln_runtime.format.signature import COMPUTE, Signature
-from modelkiln_runtime.run import buffers, samples
+from modelkiln_runtime.format.signature import Signature
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.compile import host_code
@@ -30,7 +30,8 @@ from stages.export.format import (
     export_of,
 )
 from stages.protocol.compile import Capture
-from stages.protocol.export import ExportVerdict, ValidateExport
+from stages.protocol.drive import Course
+from stages.protocol.export import Bundle, DriveExportLong, ExportVerdict, ValidateExport
 from stages.protocol.messages import Context
 from stages.protocol.params import File
 from stages.protocol.validate import (
@@ -40,36 +41,42 @@ from stages.protocol.validate import (
     Validation,
     WarpValidation,
 )
-from stages.validate import fused, network, warp
+from stages.validate import drive, fused, network, warp
 from stages.validate.checks import Passed
 
 
-def run(params: ValidateExport, context: Context) -> None:
-    export, folder = export_of(params), params.bundle.path
-    subject = params.subject.read()
-    open_device_for(context, (each.unit for each in params.validations.values()))
-    files = dict(params.bundle.files)
+def run(params: ValidateExport | DriveExportLong, context: Context) -> None:
+    export, bundle = export_of(params), params.bundle
+    subject, files = bundle.subject.read(), dict(bundle.folder.files)
+    if isinstance(params, DriveExportLong):
+        frames = 0
+        if not is_slight(sum((bundle.folder.path / name).stat().st_size for name in files)):
+            shipped = Shipped(_load_units(params, context, cast(PickleExport, export), subject)[0], subject.wiring)
+            frames = drive.long(shipped, cast(Course, bundle.course), context.tools)
+        params.frames.write(frames)
+        return
     measured: dict[str, Measurements] = {}
     if isinstance(export, CustomExport):
-        units = {name: validation.unit for name, validation in params.validations.items()}
-        given = ExportContext(**vars(context), sources=params.sources, units=units, validations=params.validations)
-        entry = ExportEntry(dict.fromkeys(files), {}, export.validate(given, subject, folder))
+        units = {name: validation.unit for name, validation in bundle.validations.items()}
+        open_device_for(context, units.values())
+        given = ExportContext(**vars(context), sources=params.sources, units=units, validations=bundle.validations)
+        entry = ExportEntry(dict.fromkeys(files), {}, export.validate(given, subject, bundle.folder.path))
     elif isinstance(export, PickleExport):
         entry, measured = _check_pickles(params, context, export, subject)
     params.verdict.write(ExportVerdict(entry, files, subject.sources))
     params.measurements.write(measured)
 
 
-def _check_pickles(
-    params: ValidateExport, context: Context, export: PickleExport, subject: Subject
-) -> tuple[ExportEntry, dict[str, Measurements]]:
-    files = export.files(subject)
-    captures = {name: validation.unit.capture.read() for name, validation in params.validations.items()}
-    units: dict[str, Unit] = {}
-    places: dict[str, tuple[str, str | None]] = {}
-    own = export.own_units(params.components, subject.cameras)
-    for file, described in files.items():
-        content = _load(params, context, file, described)
+def _load_units(
+    params: ValidateExport | DriveExportLong, context: Context, export: PickleExport, subject: Subject
+) -> tuple[dict[str, Unit], dict[str, tuple[str, str | None]]]:
+    """Returns each unit, and its file and its key in that."""
+    validations = params.bundle.validations
+    open_device_for(context, (each.unit for each in validations.values()))
+    captures = {name: validation.unit.capture.read() for name, validation in validations.items()}
+    units, places, own = {}, {}, export.own_units(params.components, subject.cameras)
+    for file, described in export.files(subject).items():
+        content = _load(params.bundle, context, file, described)
         for key, name, jit in _jits(captures, file, described.content, content):
             signature = captures[name].signature
             if name in own and not signature.is_warp and (consumer := export.consumer(content)):
@@ -80,29 +87,39 @@ def _check_pickles(
                 host_code.check_retargetable(jit)
                 capabilities.retarget(jit)
             units[name], places[name] = Unit(jit, signature, context.tools), (file, key)
+    return units, places
+
+
+def _check_pickles(
+    params: ValidateExport, context: Context, export: PickleExport, subject: Subject
+) -> tuple[ExportEntry, dict[str, Measurements]]:
+    """The drive comes first, so that each JIT must still pass its selftest after the others have run."""
+    bundle, files, driven = params.bundle, export.files(subject), drive.DriveResults({}, {})
+    units, places = _load_units(params, context, export, subject)
+    if bundle.course and params.drive:
+        compiled = (each.unit for each in bundle.validations.values())
+        driven = drive.short(Shipped(units, subject.wiring), bundle.course, compiled, params.drive, context.tools)
     entries, measured = {}, {}
     for name, unit in units.items():
         file, key = places[name]
-        found = _check_unit(params.validations[name], context, unit, File(params.bundle.path / file))
+        found = _check_unit(bundle.validations[name], context, unit, File(bundle.folder.path / file))
         report, measured[name] = found.report, found.measurements
+        measured[name].answers.update(driven.answers.get(name, {}))
         entries[name] = BundledUnit(
             file=file,
             container=files[file].container,
             signature=unit.signature,
-            selftest=captures[name].digest,
-            checks=report.checks,
+            selftest=bundle.validations[name].unit.capture.read().digest,
+            checks=replace(report.checks, passed=(*report.checks.passed, *driven.passed.get(name, ()))),
             kernels=report.kernels,
             gflop=report.gflop,
             key=key,
             holds_selftest=Selftest(name) in files[file].entries().values(),
             retargetable=files[file].retargetable,
         )
-    passed = ["contents", *_check_chains(units)]
-    for name, unit in units.items():
-        if unit.selftest() != entries[name].selftest:
-            raise KilnError(f"together: {name} computes differently once the export's other JITs have run")
+    passed = dict.fromkeys(("contents", "together", *(check for each in driven.passed.values() for check in each)))
     validated_on = (entry.checks.validated_on for entry in entries.values())
-    checks = Checks((*passed, "together"), _not_made(entries), next(validated_on, context.tools.hardware))
+    checks = Checks(tuple(passed), _not_made(entries), next(validated_on, context.tools.hardware))
     return ExportEntry({file: described.container for file, described in files.items()}, entries, checks), measured
 
 
@@ -110,11 +127,11 @@ def _not_made(entries: Mapping[str, BundledUnit]) -> dict[str, str]:
     return {check: why for entry in entries.values() for check, why in entry.checks.not_made.items()}
 
 
-def _load(params: ValidateExport, context: Context, name: str, described: Pickle) -> Any:
+def _load(bundle: Bundle, context: Context, name: str, described: Pickle) -> Any:
     try:
-        with (params.bundle.path / name).open("rb") as file:
+        with (bundle.folder.path / name).open("rb") as file:
             if described.container == containers.SPTG and context.tools.cross:
-                jits = [load_unit(each.unit, context.tools).jit for each in params.validations.values()]
+                jits = [load_unit(each.unit, context.tools).jit for each in bundle.validations.values()]
                 return capabilities.load_sptg_for_emulator(file, jits)
             return containers.load(file, described.container)
     except KilnError as error:
@@ -162,41 +179,3 @@ def _check_unit(validation: Validation, context: Context, unit: Unit, file: File
         case WarpValidation():
             return warp.check(validation, context, unit)
     raise TypeError(f"no stage checks a {type(validation).__name__}")
-
-
-def _check_chains(units: Mapping[str, Unit]) -> list[str]:
-    """Passes each warp's results straight to the next JIT, as a fork does.
-
-    A JIT refuses a tensor that is laid out differently from the one that it was captured with.
-    """
-    warps = {name: unit for name, unit in units.items() if unit.signature.is_warp}
-    takers = [unit for unit in units.values() if not unit.signature.is_warp]
-    chains = [(name, taker, handed) for name in warps for taker in takers if (handed := _handed(warps[name], taker))]
-    for name, taker, handed in chains:
-        source, inputs = warps[name], samples.sample(taker.signature, 2)
-        pictures = source.run(samples.sample(source.signature, 2))
-        copied = taker.run(inputs | {argument: pictures[output] for argument, output in handed.items()})
-        taker.write(inputs)
-        source.write(samples.sample(source.signature, 2))
-        try:
-            results = source.call()
-            chained = taker.call({argument: results[output] for argument, output in handed.items()})
-        except Exception as error:  # its type differs between tinygrads
-            raise KilnError(f"chain: the result of {name} is refused ({first_line(error)})") from error
-        if not all(np.array_equal(buffers.read(tensor), copied[output]) for output, tensor in chained.items()):
-            raise KilnError(f"chain: the result of {name} gives other outputs than a copy of it does")
-    return ["chain"] if chains else []
-
-
-def _handed(warp: Unit, taker: Unit) -> dict[str, str]:
-    """Maps the taker's arguments to the warp's outputs that a fork passes without a copy, which are those on one
-    device.
-    """
-    device = warp.devices[warp.signature.place if "warped" in warp.signature.outputs else COMPUTE]
-    outputs = {"input_img": "warped"} | {name: name for name in warp.signature.outputs}
-    arguments = taker.signature.arguments.items()
-    return {
-        name: outputs[name]
-        for name, spec in arguments
-        if outputs.get(name) in warp.signature.outputs and taker.devices[spec.place] == device
-    }

@@ -26,6 +26,8 @@ SIGNATURE = Signature(
     {"x": Argument(_IMAGE, "float32", HOST), "total": Argument(_RESULT, "float32", COMPUTE)},
     {"y": TensorSpec(_RESULT, "float32")},
 )
+CHAIN = Signature("network", {"x": Argument((4,), "int32", HOST, 1 << 16)}, {"y": TensorSpec((4,), "int32")})
+_LAUNCHES = 104  # in a segment's calls, that passes 2**17
 _NODES = (  # the operator, its output, and its inputs
     "Conv mixed x filters",
     "Relu active mixed",
@@ -74,6 +76,18 @@ def _build(runners: Mapping[str, Runner]) -> Callable[..., Tensor]:
         return y
 
     return step
+
+
+def chain(device: str) -> Recipe:
+    """Many launches of one tiny kernel. Each needs the one before, so none can be lost unseen."""
+
+    def step(x: Tensor) -> Tensor:
+        x = x.to(device)
+        for _ in range(_LAUNCHES):
+            x = ((x * 5 + 3) & 0xFFFFFF).contiguous().realize()
+        return x
+
+    return Recipe(CHAIN, lambda runners: step)
 
 
 def _message(*fields: tuple[int, int | str | bytes]) -> bytes:

@@ -2,11 +2,13 @@
 
 from modelkiln_runtime.errors import KilnError
 from stages import capabilities
-from stages.probe.trial import TRIED_IN_A_BUILD, TrialFailed, trial
+from stages.probe.trial import TRIED_IN_A_BUILD, TrialFailed, long_replay, trial
 from stages.process.channel import channel
 from stages.protocol.capabilities import PROVIDERS, WITHOUT, Capabilities, Capability, ProbeToolchain
 from stages.protocol.messages import Context
 
+_NO_BUILD = "even a plain build fails"  # then the model's own compile tells the user why, and no result is kept
+_FOR_NETWORKS = (Capability.RELINKING, Capability.KERNEL_CACHE, Capability.KERNEL_OPTIONS)
 _NO_DEVICE = "it needs the device itself"
 
 
@@ -14,6 +16,14 @@ def run(params: ProbeToolchain, context: Context) -> None:
     found = probe(context)
     if why := found.disabled.get(Capability.SIDE_BY_SIDE):
         raise KilnError(f"this tinygrad lets separate pickles share buffers ({why}): build with another commit of it")
+    try:
+        long_replay(context, found.without(dict.fromkeys(_FOR_NETWORKS, "the chain is no network")))
+    except TrialFailed as failure:
+        if not found.disabled.get(Capability.REPEATABLE, "").startswith(_NO_BUILD):
+            advice = "run it again" if failure.is_passing else "build with another commit of tinygrad"
+            raise KilnError(
+                f"replay: a chain of small kernels could not be run for long ({failure}): {advice}"
+            ) from None
     params.capabilities.write(found)
     for line in found.explained():
         if not line.endswith(_NO_DEVICE):  # no cross-build expects those
@@ -33,7 +43,7 @@ def probe(context: Context) -> Capabilities:
     except TrialFailed as failure:
         if failure.is_passing:
             raise KilnError(f"a small network could not be built ({failure}): run it again") from None
-        channel.provisional(why := f"even a plain build fails: {failure}")
+        channel.provisional(why := f"{_NO_BUILD}: {failure}")
         return hoped.without(dict.fromkeys((*PROVIDERS, Capability.NO_SCRATCH, Capability.REPEATABLE), why))
     for capability in list(untried):
         del untried[capability]

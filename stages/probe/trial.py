@@ -16,6 +16,7 @@ from typing import TypeVar
 import numpy as np
 
 from modelkiln_runtime.check import replay
+from modelkiln_runtime.check.drive import SEGMENT
 from modelkiln_runtime.errors import KilnError, full_disk
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.run import buffers, samples
@@ -44,6 +45,7 @@ TRIED_IN_A_BUILD = (
 )
 _SEEDS = {"first": 1, "relinked": 2, "afresh": 2}  # by file. The last is compiled in another process than the others.
 _PATIENCE_S = 180
+_SHORT_REPLAY = 30  # calls
 _TOLERANCE = 0.01  # a share of the largest value: a texture holds float16, and other weights are off by a half
 
 
@@ -101,8 +103,7 @@ def _load(context: Context, allowed: Capabilities, folder: Path) -> dict[str, st
 
     for file in _SEEDS:
         _check_values(load(file), file)
-    if problem := replay.replay_problem(load("first"), replay.LONG):
-        raise _Refusal(f"replay: with this tinygrad and a small network, {problem}: build with another commit of it")
+    _replay(load("first"), _SHORT_REPLAY)
     lacking = _failed_inspections(allowed, partial(load, "first"))
     alone = load("first").run(inputs)["y"]
     other, unit = load("afresh"), load("first")
@@ -112,6 +113,27 @@ def _load(context: Context, allowed: Capabilities, folder: Path) -> dict[str, st
     if not np.array_equal(buffers.read(result), alone):
         lacking[Capability.SIDE_BY_SIDE] = "a small network computed differently once another was loaded"
     return lacking
+
+
+def long_replay(context: Context, allowed: Capabilities) -> None:
+    """Refuses a toolchain under which a JIT goes wrong after many calls, or after many launches of its kernels."""
+
+    def work() -> None:
+        open_toolchain(context, allowed)
+        jit = Compiler(context, allowed).compile(network.chain(context.tools.device), "plain")
+        dump(jit, file := context.scratch / "chain", "plain", allowed)
+        del jit
+        gc.collect()
+        with file.open("rb") as opened:
+            unit = Unit(containers.load(opened, "plain"), network.CHAIN, context.tools)
+        _replay(unit, SEGMENT // 10 if context.tools.cross else SEGMENT)  # an emulator has none of a device's counters
+
+    _in_a_child(work)
+
+
+def _replay(unit: Unit, calls: int) -> None:
+    if problem := replay.replay_problem(unit, calls):
+        raise _Refusal(f"replay: with this tinygrad and a small network, {problem}: build with another commit of it")
 
 
 def _check_values(unit: Unit, file: str) -> None:

@@ -58,6 +58,7 @@ class Capture:
     container: str
     digest: str  # the hash of the output on the selftest's inputs, right after the compile
     capabilities: Capabilities  # those that the compile had
+    architecture: str = ""  # a hash that is equal for pickles which differ only in their weights
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from modelkiln_runtime.format.manifest import ExportEntry
 from modelkiln_runtime.format.signature import Signature
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import Compiled
+from stages.protocol.drive import COMPILERS, Course, DriveOutputs
 from stages.protocol.params import File, Out, Params, Record, Uses
 from stages.protocol.validate import Measurements, Validation
 
@@ -103,15 +104,39 @@ class BundleExport(OfFormat):
 
 
 @dataclass(frozen=True)
+class Bundle:
+    """An export's files, and what they are checked against."""
+
+    subject: Record[Subject]
+    folder: File
+    validations: dict[str, Validation]  # by unit
+    course: Course | None  # None for a format that checks itself, and for a plain network
+
+
+@dataclass(frozen=True)
 class ValidateExport(OfFormat):
     stage, uses, memory, typical_s = "export.validate", Uses.DEVICE, 3, 3
 
-    subject: Record[Subject]
     sources: dict[str, File]
-    bundle: File
-    validations: dict[str, Validation]  # by unit
+    bundle: Bundle
+    drive: Out[DriveOutputs | None]
     verdict: Out[Record[ExportVerdict]]
     measurements: Out[Record[dict[str, Measurements]]]
+
+
+@dataclass(frozen=True)
+class DriveExportLong(OfFormat):
+    """The first model of an architecture is driven, and the cache then answers for all the others."""
+
+    stage, uses, memory, typical_s, example = "export.validate", Uses.DEVICE, 3, 10, "bundle"
+
+    bundle: Bundle
+    architecture: Record[str]
+    frames: Out[Record[int]]
+
+    @property
+    def plugins(self) -> tuple[str, ...]:
+        return (*super().plugins, *COMPILERS, "stages.export.bundle")
 
 
 @dataclass(frozen=True)

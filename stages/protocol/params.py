@@ -82,6 +82,7 @@ class Params:
     memory = 0.0  # the stage's peak memory, as a multiple of its inputs' size
     typical_s = 1.0  # the expected time, which the progress display uses until the step has been timed
     journal = ""  # the field, if any, that names a file of the user's to which the stage appends lines
+    example = ""  # the field, if any, whose files are one of many that would do: a cache entry serves them all
 
     @property
     def stage(self) -> str:

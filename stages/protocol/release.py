@@ -11,6 +11,7 @@ from modelkiln_runtime.format.manifest import FORMAT_VERSION, Blob, Coverage, Fi
 from modelkiln_runtime.format.toolchain import NO_COMPILER, STAND_IN, Toolchain, fingerprint
 from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Capture, Compiled
+from stages.protocol.drive import Driven
 from stages.protocol.export import ExportVerdict
 from stages.protocol.params import File, Out, Params, Record, Unkeyed, Uses
 from stages.protocol.twin import TwinVerdict
@@ -79,8 +80,7 @@ class AssembleRelease(Params):
     sources: dict[str, File]  # by component
     units: dict[str, ValidatedUnit]
     exports: dict[str, ValidatedExport]
-    together: Record[dict[str, str]] | None
-    driven: Record[dict[str, str]] | None  # the sha256 of each unit that passed on the footage
+    driven: Record[Driven] | None
     shipped: dict[str, File]
     parts: File
     listing: Record[dict[str, FileEntry]]

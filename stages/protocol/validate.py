@@ -2,6 +2,7 @@
 
 import array
 import base64
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Generic, Self, TypeVar
 
@@ -41,6 +42,19 @@ class Excerpt:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """What a unit gave for one input, and how far each value may be off. `diff` compares these."""
+
+    outputs: dict[str, Excerpt]
+    allowed: dict[str, Excerpt]
+
+    @classmethod
+    def of(cls, outputs: Mapping[str, "Array"], allowed: Mapping[str, "Array"]) -> Self:
+        bounds = {name: Excerpt.of(allowed[name].astype("float32")) for name in outputs if name in allowed}
+        return cls({name: Excerpt.of(output) for name, output in outputs.items()}, bounds)
+
+
+@dataclass(frozen=True)
 class Report:
     """The results of a validation that equal builds have in common. What varies between them is in Measurements."""
 
@@ -61,6 +75,7 @@ class Measurements:
     errors: dict[str, SliceError]
     outputs: dict[str, Excerpt] = field(default_factory=dict)  # the outputs on the selftest's inputs, for `diff`
     allowed: dict[str, Excerpt] = field(default_factory=dict)  # how far each of those values may be off, where known
+    answers: dict[str, Answer] = field(default_factory=dict)  # for samples and frames, by a hash of their inputs
 
 
 @dataclass(frozen=True)
@@ -139,11 +154,3 @@ class Validate(Params, Generic[V]):
     @property
     def stage(self) -> str:
         return self.validation.stage
-
-
-@dataclass(frozen=True)
-class ValidateTogether(Params):
-    stage, uses, memory, typical_s = "validate.together", Uses.DEVICE, 2, 3
-
-    units: dict[str, Compiled]
-    passed: Out[Record[dict[str, str]]]  # the sha256 of each unit's file

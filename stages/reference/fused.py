@@ -47,39 +47,40 @@ class FusedModelReference:
         draw: int = 0,
         slip: Mapping[str, int] | None = None,
     ) -> Arrays:
-        wiring, history = self._wiring, self._history(inputs)
-        given = {name: inputs[name].reshape(spec.shape) for name, spec in wiring.inputs.items() if self._is_given(name)}
-        outputs = {}
-        for name, interface in wiring.interfaces.items():
-            results = self._references[name](
-                {"new_img": inputs["warped"], **given, **history.inputs(slip)}, added, draw
-            )
-            outputs[name] = results[interface.main_output].reshape(1, -1)
-            if len(outputs) == 1 and wiring.features:
-                history.past["features"][-1] = outputs[name][0, slice(*wiring.features)]
-            outputs |= {state: results[successor] for state, successor in wiring.states.items()}
+        wiring, history = self._wiring, History.of(self._wiring)
+        history.past |= {str(history.series_of(queue.feeds)): [*inputs[queue.name]] for queue in wiring.queues}
+        outputs = self.advance(history, inputs, added, draw, slip)[1]
         feeds = {queue.name: queue.feeds for queue in wiring.queues}
         return outputs | ({"feat_q": history.queue(feeds["feat_q"])} if wiring.features else {})
+
+    def advance(
+        self,
+        history: History,
+        inputs: Mapping[str, Array],
+        added: Noise | None = None,
+        draw: int = 0,
+        slip: Mapping[str, int] | None = None,
+    ) -> tuple[Arrays, Arrays]:
+        """Adds a frame to the history. Returns what the networks were given, and their outputs and next states."""
+        wiring, past = self._wiring, history.past
+        given = {name: inputs[name].reshape(spec.shape) for name, spec in wiring.inputs.items() if self._is_given(name)}
+        for series, picture in zip(("road", "wide"), inputs["warped"], strict=False):
+            past[series].append(picture)
+        past["pulse"].append(inputs.get(wiring.desire or "", np.zeros(0)))
+        span = slice(*wiring.features or (0, 0))
+        past["features"].append(np.zeros(span.stop - span.start, np.float32))  # until they are computed
+        outputs, fed = {}, {}
+        for name, interface in wiring.interfaces.items():
+            fed = {"new_img": inputs["warped"], **given, **history.inputs(slip)}
+            results = self._references[name](fed, added, draw)
+            outputs[name] = results[interface.main_output].reshape(1, -1)
+            if len(outputs) == 1:
+                past["features"][-1] = outputs[name][0, span]
+            outputs |= {state: results[successor] for state, successor in wiring.states.items()}
+        return fed, outputs
 
     def series_of(self, name: str) -> str | None:
         return History.of(self._wiring).series_of(name)
 
     def _is_given(self, name: str) -> bool:
         return name != "new_img" and not self.series_of(name)
-
-    def _history(self, inputs: Mapping[str, Array]) -> History:
-        """Builds the history from the queues' rows and this frame.
-
-        This frame's features are zeros until they are computed.
-        """
-        history = History.of(self._wiring)
-        newest = {
-            "road": inputs["warped"][0],
-            "wide": inputs["warped"][1],
-            "pulse": inputs.get(self._wiring.desire or ""),
-        }
-        for queue in self._wiring.queues:
-            series, rows = str(history.series_of(queue.feeds)), inputs[queue.name]
-            row = newest.get(series)
-            history.past[series] = [*rows, np.zeros_like(rows[0]) if row is None else row]
-        return history

@@ -1,19 +1,20 @@
 """The checks that every unit gets, and the record of what was checked."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from modelkiln_runtime.check import replay
 from modelkiln_runtime.check.expected import write
 from modelkiln_runtime.check.parity import Case, Sliced
+from modelkiln_runtime.check.watched import Watched
 from modelkiln_runtime.comma import state as comma
 from modelkiln_runtime.errors import KilnError, WrongValues, first_line
+from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import PARITY_OF, Checks
 from modelkiln_runtime.format.quantities import SliceError, is_control
 from modelkiln_runtime.format.toolchain import STAND_IN
-from modelkiln_runtime.run import buffers, host, samples
+from modelkiln_runtime.run import host, samples
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
@@ -22,14 +23,14 @@ from stages.compile.artifact import load_unit, open_device_for
 from stages.process.channel import channel
 from stages.protocol.capabilities import Capability
 from stages.protocol.messages import Context
-from stages.protocol.validate import Excerpt, Measurements, Report, V, Validate, Validation
+from stages.protocol.validate import Answer, Excerpt, Measurements, Report, V, Validate, Validation
 from stages.reference.expected import Arrays, Expectations, Expected
 from stages.validate import parity
 from stages.validate.parity import ParityTolerance
 
 _TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
 _LONG_MS = 50  # a call that takes longer is timed only once, unless there is a limit to judge
-_REPLAY = 1, 24  # GFLOP and calls, at most. The probe makes a long replay once for each toolchain.
+_ANSWERS = 4  # the samples whose outputs are kept for `diff`
 _TOO_NOISY = "most of its values have a tolerance of over half their size"
 _LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
 
@@ -53,13 +54,15 @@ class _Call:
 class UnitChecks:
     """Runs the checks on one unit. A failed check raises, so a unit gets a report only if it passed them all."""
 
-    def __init__(self, validation: Validation, context: Context, bundled: Unit | None = None) -> None:
+    def __init__(
+        self, validation: Validation, context: Context, bundled: Unit | None = None, wiring: Wiring | None = None
+    ) -> None:
         """Loads the unit, unless it comes as `bundled`, already loaded from an export's file."""
         open_device_for(context, [validation.unit])
         self._validation, self._tools = validation, context.tools
         self._capture = validation.unit.capture.read()
         try:
-            self.unit = bundled or load_unit(validation.unit, self._tools)
+            self.unit = Watched(bundled or load_unit(validation.unit, self._tools), wiring)
         except Exception as error:
             raise KilnError(f"load: the artifact does not load ({first_line(error)})") from error
         self.signature = self.unit.signature
@@ -68,24 +71,20 @@ class UnitChecks:
         self._errors: dict[str, SliceError] = {}
         self._excerpts: dict[str, Excerpt] = {}
         self._allowed: dict[str, Excerpt] = {}
+        self._answers: dict[str, Answer] = {}
         self._overrides: dict[str, float] = {}
         self._sources: tuple[str, ...] = ()
         self._cases: list[Case] = []
         self._calls: dict[str, _Call] = {}  # by the hash of all the arguments
 
-    def run(self, inputs: Mapping[str, Array]) -> Arrays:
-        return _finite(self._shaped(inputs))
-
     def answer(self, inputs: Mapping[str, Array]) -> Arrays:
-        """Like `run`, but needs every argument, and remembers the result, so that checks with equal inputs share a
-        call.
-        """
+        """Needs every argument, and remembers the result, so that checks with equal inputs share a call."""
         return _finite(self._call(inputs).outputs)
 
     def _call(self, inputs: Mapping[str, Array]) -> _Call:
         given = {name: np.asarray(inputs[name], slot.spec.dtype) for name, slot in self.unit.slots.items()}
         if (key := samples.digest(given)) not in self._calls:
-            outputs, after = self._shaped(inputs), self._arguments(given)
+            outputs, after = self._shaped(inputs), self.unit.read(*given)
             changed = {name: value for name, value in after.items() if value.tobytes() != given[name].tobytes()}
             self._calls[key] = _Call(outputs, changed)
         return self._calls[key]
@@ -97,9 +96,6 @@ class UnitChecks:
             if (output.shape, output.dtype.name) != (spec.shape, spec.dtype):
                 raise KilnError(f"shape: {name} is {output.dtype} {output.shape}, not {spec.dtype} {spec.shape}")
         return outputs
-
-    def _arguments(self, names: Iterable[str]) -> Arrays:
-        return {name: buffers.read(self.unit.slots[name].tensor) for name in names}
 
     def check_replay(self, others: Sequence[Arrays]) -> None:
         """Checks that the unit repeats its selftest's output, and gives another for other inputs.
@@ -116,7 +112,7 @@ class UnitChecks:
                 "varies: another input gave the same output, so the unit ignores its inputs. "
                 "If the model is meant for other values, say so with `input_ranges`"
             )
-        if not first == samples.digest(self._shaped(selftest)) == self._capture.digest:
+        if first != self._capture.digest:
             raise KilnError(
                 "replay: the loaded unit does not repeat, bit for bit, the output that it gave when compiled"
             )
@@ -140,6 +136,9 @@ class UnitChecks:
         for sample in tolerance.judged(expectations.selftest):
             allowed = tolerance.allowed(sample)
             self._allowed = {name: Excerpt.of(allowed[name].astype(np.float32)) for name in self.signature.outputs}
+        for sample in tolerance.judged(expectations.samples)[:_ANSWERS]:
+            answer = Answer.of(self._call(sample.inputs).outputs, tolerance.allowed(sample))
+            self._answers[f"{sample.label} {samples.digest(sample.inputs):.16}"] = answer
         if self._validation.for_the_device:
             self._cases = [self._case(each, tolerance) for each in tolerance.judged(expectations.samples)]
 
@@ -156,6 +155,7 @@ class UnitChecks:
     def finish(self) -> Passed:
         """Measures the unit, and checks the model's limits."""
         validation, limits = self._validation, self._validation.limits
+        self.unit.is_strict = False
         host_code.check(self.unit.jit, self._tools)
         kernels, gflop = self._count()
         if limits.kernels:
@@ -164,8 +164,6 @@ class UnitChecks:
             if kernels > limits.kernels:
                 raise KilnError(f"kernels: it has {kernels}, and the model's limit is {limits.kernels}")
             self.passed.append("kernels")
-        if problem := replay.replay_problem(self.unit, replay.affordable_calls(gflop, *_REPLAY)):
-            raise KilnError(f"replay: {problem}")
         if self.unit.selftest() != self._capture.digest:
             raise KilnError("replay: after the other checks, the unit no longer gives its selftest's output")
         tools, limit_ms = self._tools, limits.step_ms
@@ -186,7 +184,7 @@ class UnitChecks:
         size = artifact.path.stat().st_size
         return Passed(
             Report(artifact.sha256, self._sources, self.signature, self._capture.container, checks, kernels, gflop),
-            Measurements(size, step_ms, host.cpu_name(), self._errors, self._excerpts, self._allowed),
+            Measurements(size, step_ms, host.cpu_name(), self._errors, self._excerpts, self._allowed, self._answers),
         )
 
     def _count(self) -> tuple[int | None, float | None]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.signature import PREVIOUS, Signature, fused_signature
 from modelkiln_runtime.run.unit import Unit
@@ -11,7 +12,7 @@ from stages.protocol.messages import Context
 from stages.protocol.validate import FusedValidation, Validate
 from stages.reference import expected
 from stages.reference.expected import Arrays, Expectations, Expected, Response
-from stages.validate import history
+from stages.reference.history import History
 from stages.validate.arguments import Arguments
 from stages.validate.checks import Passed, UnitChecks
 from stages.validate.parity import ParityTolerance
@@ -24,16 +25,44 @@ def run(params: Validate[FusedValidation], context: Context) -> None:
 
 
 def check(validation: FusedValidation, context: Context, bundled: Unit | None = None) -> Passed:
-    checks, wiring = UnitChecks(validation, context, bundled), validation.wiring.read()
-    history.check_queues(checks, wiring)  # this comes first, since no sample fits a queue of the wrong length
+    wiring = validation.wiring.read()
+    checks = UnitChecks(validation, context, bundled, wiring)
+    _check_lengths(checks.signature, wiring)  # this comes first, since no sample fits a queue of the wrong length
     expectations = fitted(expected.read(validation.expected.path), checks.signature, wiring)
     checks.check_replay([sample.inputs for sample in expectations.samples])
-    history.check_rows_read(checks, expectations)
+    _check_rows_read(checks, expectations)
     checks.check_parity(
         wiring.interfaces, expectations, ParityTolerance.of(context.tools, validation.tolerance, wiring.interfaces)
     )
     checks.passed.append("history")
     return checks.finish()
+
+
+def _check_lengths(signature: Signature, wiring: Wiring) -> None:
+    for queue in (queue for queue in wiring.queues if queue.name in signature.arguments):
+        shape, right = signature.arguments[queue.name].shape, History.of(wiring).queue(queue.feeds).shape
+        if shape != right:
+            raise KilnError(f"history: {queue.name} is {shape}, and the model's inputs call for {right}")
+
+
+def _check_rows_read(checks: UnitChecks, expectations: Expectations) -> None:
+    """Checks that no queue is read one row off. Real features would hide that, since nearby frames' look alike.
+
+    So the last sample's rows differ strongly, and the unit must lie nearer to its true outputs than to those of a
+    history in which any series has slipped by a frame.
+    """
+    loud = expectations.samples[-1]
+    actual = checks.answer(loud.inputs)
+    for slip in expectations.slips:
+        if _distance(actual, slip.outputs) < _distance(actual, loud.outputs) / 2:
+            raise KilnError(f"history: the model gets {slip.label}")
+
+
+def _distance(actual: Arrays, expected: Arrays) -> float:
+    differences = [
+        output.astype(np.float64).reshape(-1) - expected[name].reshape(-1) for name, output in actual.items()
+    ]
+    return float(np.linalg.norm(np.concatenate(differences)))
 
 
 def fitted(expectations: Expectations, signature: Signature, wiring: Wiring) -> Expectations:

@@ -90,12 +90,14 @@ def check(run: Run, sliced: Sliced, expectations: Expectations, tolerance: Parit
 def compare(
     sliced: Sliced, actual: Sequence[Arrays], samples: Sequence[Expected], tolerance: ParityTolerance
 ) -> dict[str, SliceError]:
-    tolerance = replace(tolerance, sliced=dict(sliced))
-    cases = (
+    return compare_cases(sliced, actual, cases_of(samples, replace(tolerance, sliced=dict(sliced))))
+
+
+def cases_of(samples: Sequence[Expected], tolerance: ParityTolerance) -> list[Case]:
+    return [
         Case(each.inputs, each.outputs, tolerance.allowed(each), each.label, _advice(each, tolerance))
         for each in samples
-    )
-    return compare_cases(sliced, actual, cases)
+    ]
 
 
 def _advice(sample: Expected, tolerance: ParityTolerance) -> str:

@@ -1,9 +1,6 @@
 """validate:<model>:warp_<W>x<H>: compares a warp with the NumPy reference, pixel by pixel."""
 
-from functools import partial
-
-from modelkiln_runtime.check.warp_check import check_warp, warped_by
-from modelkiln_runtime.format.camera import nv12_layout
+from modelkiln_runtime.check.warp_check import check_warp
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
 from stages.protocol.messages import Context
@@ -18,7 +15,6 @@ def run(params: Validate[WarpValidation], context: Context) -> None:
 def check(validation: WarpValidation, context: Context, bundled: Unit | None = None) -> Passed:
     checks = UnitChecks(validation, context, bundled)
     checks.check_replay([samples.sample(checks.signature, 2)])
-    layout = nv12_layout(*validation.camera)
-    check_warp(partial(warped_by, checks.unit), checks.signature, layout, validation.model_size)
+    check_warp(checks.unit, validation.camera, validation.model_size)
     checks.passed.append("reference")
     return checks.finish()

@@ -127,7 +127,8 @@ class Kiln:
 
     def released(self, model, target="cpu"):
         """All of a release that equal builds must agree on."""
-        files = {path.name: path.read_bytes() for path in self.release(model, target).iterdir()}
+        folder = self.release(model, target)
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         del files["measurements.json"]
         return files
 

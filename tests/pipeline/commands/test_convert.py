@@ -33,7 +33,7 @@ def test_an_export_is_built_with_no_registry_and_verifies_among_other_files(kiln
     assert "validate:m:export_starpilot" in kiln.run(*words, "--option", "container=oob").ran
     assert sorted(os.listdir(kiln.folder)) == ["in", "out"]
     out, name = kiln.folder / "out", "m_driving_tinygrad.pkl"
-    assert sorted(os.listdir(out)) == ["m.starpilot.manifest.json", name, "other.onnx"]
+    assert sorted(os.listdir(out)) == ["m.starpilot.drive.npz", "m.starpilot.manifest.json", name, "other.onnx"]
     for component, path in paths.items():
         (folder := kiln.folder / "sources" / component).mkdir(parents=True)
         shutil.copyfile(path, folder / "model.onnx")
@@ -50,7 +50,7 @@ def test_an_export_is_built_with_no_registry_and_verifies_among_other_files(kiln
     first.write_bytes(ours)
     again = kiln.run(*words, "--option", "container=oob")
     assert not [step for step in again.built if step.startswith(("compile", "validate"))]
-    assert len(os.listdir(out)) == 3  # the chunks would have won over the new file
+    assert len(os.listdir(out)) == 4  # the chunks would have won over the new file
 
 
 @pytest.mark.slow

@@ -112,6 +112,9 @@ def test_a_new_camera_builds_just_its_warp_and_every_camera_is_released(kiln):
     kiln.registry(model, cameras=["64x48"]).run()
     result = kiln.registry(model, cameras=["64x48", "130x98"]).run()
     assert result.ran == {f"{kind}:m:warp_130x98" for kind in ("compile", "validate", "selftest")} | {
+        "reference:m:drive",
+        "validate:m:drive",
+        "validate:m:long",
         "split:m",
         "release:m",
     }
@@ -119,7 +122,9 @@ def test_a_new_camera_builds_just_its_warp_and_every_camera_is_released(kiln):
         "warp_130x98_tinygrad.pkl",
         "warp_64x48_tinygrad.pkl",
     ]
-    assert kiln.registry(model, cameras=["130x98"]).run().ran == {"split:m", "release:m"}
+    assert kiln.registry(model, cameras=["130x98"]).run().ran == result.ran - {
+        f"{kind}:m:warp_130x98" for kind in ("compile", "validate", "selftest")
+    }
     assert not (kiln.release("m") / "warp_64x48_tinygrad.pkl").exists()
 
 

@@ -72,7 +72,7 @@ def test_a_node_that_goes_wrong_only_on_the_footage_is_named(kiln, fork):
     road().save(kiln.folder / "road.png")
     model = {"onnx": "dmonitoring.onnx", "model_size": "12x8", "cameras": ["64x48"], "footage": "road.png"}
     result = kiln.registry({"m": model}, targets={"cpu": {"tinygrad": fork}}).fail(MODELKILN_DIAGNOSE="1")
-    assert result.failed == {"validate:m:footage"}
+    assert result.failed == {"validate:m:drive"}
     assert "diverges is the Elu (alpha=2) that gives angles. tinygrad did it" in " ".join(result.output.split())
 
 

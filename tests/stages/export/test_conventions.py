@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from tinygrad import Tensor, TinyJit
 
-from modelkiln_runtime.check.warp_check import warped_by
-from modelkiln_runtime.check.warp_reference import wrong_driving_pixels
+from modelkiln_runtime.check.warp_check import newest_pictures
+from modelkiln_runtime.check.warp_reference import Painter, spanning, wrong_driving_pixels
+from modelkiln_runtime.check.watched import Watched
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.format.camera import nv12_layout
@@ -19,7 +20,7 @@ from modelkiln_runtime.run.unit import Unit
 from stages.accelerate import sptg_writer
 from stages.compile.convention import as_called
 from stages.export.conventions import copy_size
-from stages.validate.frames import Frames
+from stages.validate.arguments import VIEWS
 
 CPU = SimpleNamespace(device="CPU", warp_device="CPU")
 VECTOR = Argument((4,), "float32", COMPUTE)
@@ -59,7 +60,7 @@ def test_a_jit_that_writes_a_state_early_shows_it_when_called_as_openpilot_does(
     ("moved", "given", "message"),
     [
         ([1, 2, 3, 4, 0], [1, 0], None),
-        ([0, 2, 3, 4, 0], [0, 0], "img_q does not drop its oldest frame"),
+        ([0, 2, 3, 4, 0], [0, 0], "img_q does not drop its oldest row"),
         ([1, 2, 3, 4, 0], [2, 0], "img is not the oldest and the newest"),
     ],
 )
@@ -72,23 +73,21 @@ def test_a_warp_s_queues_are_checked(moved, given, message):
         Tensor(rows[picked].reshape(spec.shape)).realize() for picked, spec in [(moved, queue), (given, image)] * 2
     ]
     signature = Signature("driving_warp", arguments, {"img": image, "big_img": image}, convention=convention)
-    unit, inputs = Unit(lambda **_: results, signature, CPU), {"img_q": rows, "big_img_q": rows}
+    unit, inputs = Watched(Unit(lambda **_: results, signature, CPU)), {"img_q": rows, "big_img_q": rows}
     if message:
         with pytest.raises(KilnError, match=message):
-            warped_by(unit, inputs)
+            unit.run(inputs)
     else:
-        assert np.array_equal(warped_by(unit, inputs), rows[[0, 0]])
+        assert np.array_equal(newest_pictures(unit.run(inputs)), rows[[0, 0]])
 
 
 @pytest.mark.parametrize(
     ("camera", "size"), [((768, 384), (512, 256)), ((1928, 1208), (512, 256)), ((24, 12), (16, 8))]
 )
 def test_frames_show_a_picture_to_a_right_warp_only(camera, size):
-    signature = Signature("step", {"frame": Argument((copy_size(camera),), "uint8", COMPUTE)}, {})
     pictures = np.random.default_rng(0).integers(1, 256, (2, 6, size[1] // 2, size[0] // 2), np.uint8)
-    shown = Frames(signature, camera, size).showing(pictures)
-    for picture, prefix in zip(pictures, ("", "big_"), strict=True):
-        frame, matrix = shown[f"{prefix}frame"], shown[f"{prefix}tfm"]
+    for picture, matrix in zip(pictures, spanning(VIEWS, camera, size), strict=True):
+        frame = Painter(matrix, picture.shape, nv12_layout(*camera)).frame(picture)[: copy_size(camera)]
         assert wrong_driving_pixels(picture, frame, matrix, nv12_layout(*camera)) == 0
         assert wrong_driving_pixels(picture, frame, matrix * [[1, 1, 1], [1, 1, 1], [0, 0, 1]], nv12_layout(*camera))
 

@@ -111,6 +111,7 @@ def test_a_format_is_one_new_file_and_its_edits_are_seen(kiln, add_format):
         "metadata:m:export_mine",
         "bundle:m:mine",
         "validate:m:export_mine",
+        "validate:m:long_mine",
         "export:m:mine",
     }
     assert (kiln.build("m") / "mine/bundle.pkl").read_bytes() != before
@@ -137,7 +138,7 @@ FAULTS = {
         def consumer(self, content):
             return None
         """,
-        "chain: the result of warp_128x64 is refused",
+        "drive: model refuses the result of the warp",
     ),
     "disturbed": (
         """
@@ -155,7 +156,7 @@ FAULTS = {
 
             warp.__class__ = Disturbing
         """,
-        "together: model computes differently",
+        "history: feat_q does not drop its oldest row and add the newest",
     ),
 }
 

@@ -70,7 +70,7 @@ def test_an_export_is_released_verified_and_renamed_without_a_compile(kiln, plai
     assert (error, found["model_type"], found["policy_order"]) == (0, "vision_policy", ["policy"])
     export = kiln.manifest("m")["exports"]["starpilot"]
     assert export["files"] == {"starpilot/m_driving_tinygrad.pkl": "plain"}
-    assert export["checks"]["passed"] == ["contents", "chain", "together"]
+    assert export["checks"]["passed"] == ["contents", "together", "drive"]
     assert {"replay", "parity", "history"} <= set(export["units"]["model"]["checks"]["passed"])
     assert "7 selftests" in kiln.run("verify", kiln.release("m")).output
     assert not kiln.run().ran

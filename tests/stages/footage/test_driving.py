@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
+from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.check.warp_reference import wrong_driving_pixels
 from modelkiln_runtime.format.camera import nv12_layout
 from stages.footage.cameras import shots
-from stages.footage.clip import Clip, DriveLog
 from tests.support.clips import approach, road, write_clip
 from tests.support.echo_models import ECHO_FAMILIES, write_echo_models
 from tests.support.kiln import ROOT, TINY, Kiln
@@ -30,7 +30,7 @@ def segment(tmp_path_factory):
 def driven(tmp_path_factory, shared_cache, segment):
     kiln = Kiln(tmp_path_factory.mktemp("driven"), shared_cache)
     write_echo_models(kiln.folder / "staged", "split")
-    kiln.registry({"m": ECHO, "plain": TINY}, footage=str(segment)).run()
+    kiln.registry({"m": ECHO | {"exports": "starpilot"}, "plain": TINY}, footage=str(segment)).run()
     return kiln
 
 
@@ -54,19 +54,18 @@ def test_the_manifest_says_which_units_passed_on_footage(driven):
     for unit in driven.manifest("m")["units"].values():
         assert "footage" in unit["checks"]["passed"]
     assert "footage" not in driven.manifest("plain")["units"]["network"]["checks"]["passed"]
-    log = DriveLog.read(driven.build("m") / "footage/drive.npz")
-    assert len(log.outputs["policy"]) == 140 and log.inputs["desire"].any(axis=0).all()
-    assert not np.array_equal(log.seen["road"][0], log.seen["road"][-1])
+    assert "footage" in driven.manifest("m")["exports"]["starpilot"]["checks"]["passed"]
+    leg = Route.read(driven.build("m") / "expected/route.npz").legs[-1]
+    assert leg.length == 140 and leg.desires.any(axis=0).all()
+    assert not np.array_equal(leg.pictures(0), leg.pictures(139))
+    assert [each.length for each in Route.read(driven.release("m") / "reference/drive.npz").legs] == [6]
 
 
 def test_a_clip_keeps_all_that_a_warp_reads_and_the_drive_saw_the_real_frames(driven, segment):
-    clip, log = (
-        Clip.read(driven.build("m") / "footage/clip.npz"),
-        DriveLog.read(driven.build("m") / "footage/drive.npz"),
-    )
-    for view, shot in list(shots(segment, ("road", "wide")))[77].items():
-        whole = shot.frame((64, 48))
-        assert wrong_driving_pixels(log.seen[view][77], whole, clip.matrices[view], nv12_layout(64, 48)) == 0
+    (leg,) = Route.read(driven.build("m") / "footage/clip.npz").legs
+    shown = list(shots(segment, ("road", "wide")))[77].values()
+    for shot, picture, matrix in zip(shown, leg.pictures(77), leg.matrices[0], strict=True):
+        assert wrong_driving_pixels(picture, shot.frame((64, 48)), matrix, nv12_layout(64, 48)) == 0
 
 
 @pytest.mark.parametrize(
@@ -74,21 +73,22 @@ def test_a_clip_keeps_all_that_a_warp_reads_and_the_drive_saw_the_real_frames(dr
     [
         ("{ROAD: pictures[0], WIDE: pictures[1]", "{ROAD: pictures[1], WIDE: pictures[0]", "parity: echo_"),
         ("current - self._last_desire > 0.99", "current > 0.99", "parity: echo_desire_pulse"),
-        ('"big_tfm": big_tfm}', '"big_tfm": tfm}', "of the wide view are wrong"),
+        ('"big_tfm": big_tfm}', '"big_tfm": tfm}', "warp: on frame 0"),
     ],
 )
 def test_a_fault_that_only_a_drive_shows_stops_the_release(again, tmp_path, right, wrong, message):
     shutil.rmtree(again.release("m"))
     result = with_a_fault(again, tmp_path, "modelkiln_runtime/run/models.py", right, wrong).fail("release:m")
-    assert result.failed == {"validate:m:footage"} and message in result.output and "of the footage" in result.output
+    assert result.failed == {"validate:m:drive"} and message in result.output
     assert not again.release("m").exists()
 
 
 def test_other_footage_compiles_nothing_again_and_bad_footage_keeps_the_release(again):
     (again.folder / "frames").mkdir()
     road().save(again.folder / "frames/1.png")
-    ran = again.registry({"m": {**ECHO, "footage": "frames"}}).run().ran
-    assert ran == {"fetch:m:footage", "validate:m:drive", "validate:m:footage"}
+    ran = again.registry({"m": {**ECHO, "exports": "starpilot", "footage": "frames"}}).run().ran
+    assert {"fetch:m:footage", "validate:m:drive", "validate:m:export_starpilot"} <= ran
+    assert not [task for task in ran if task.startswith("compile")]
     clip = write_clip(again.folder / "qcamera.ts", approach((526, 330), 20))
     clip.write_bytes(clip.read_bytes()[:-100])
     assert "qcamera.ts is truncated" in again.registry({"m": {**ECHO, "footage": "qcamera.ts"}}).fail().output
@@ -98,7 +98,7 @@ def test_other_footage_compiles_nothing_again_and_bad_footage_keeps_the_release(
 
 
 def test_the_step_on_the_device_needs_only_numpy_and_tinygrad(kiln):
-    loaded = kiln.python("import sys, stages.footage.drive; print(*sys.modules)", DEV="CPU").split()
+    loaded = kiln.python("import sys, stages.validate.drive; print(*sys.modules)", DEV="CPU").split()
     assert not {"av", "PIL", "onnx", "onnxruntime"}.intersection(loaded)
 
 

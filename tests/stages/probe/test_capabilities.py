@@ -180,7 +180,7 @@ _Runner.__init__ = _init
     vendor_tinygrad(kiln.folder / "fork", fault)
     targets = {"cpu": {"tinygrad": "fork", "env": {"MODELKILN_WITHOUT": "canonical pickles"}}}
     result = kiln.registry({"m": {"onnx": {"synthetic": "multi_policy"}, "cameras": []}}, targets=targets).fail()
-    assert result.failed == {"validate:m:together"}
+    assert result.failed == {"validate:m:drive"}
     assert "is right alone, but computes differently once loaded with" in result.output
     assert not kiln.release("m").exists()
 

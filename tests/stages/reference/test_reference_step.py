@@ -58,7 +58,7 @@ def test_nothing_that_runs_an_artifact_imports_onnx(kiln):
     script = """
         import sys
         import modelkiln_runtime.check.device_check, stages.selftest, stages.export.validate, stages.export.thneed
-        import stages.validate.together
+        import stages.validate.drive
         print(sorted({"onnx", "onnxruntime"} & sys.modules.keys()))
     """
     assert kiln.python(script, DEV="CPU") == "[]\n"

@@ -127,7 +127,7 @@ def test_every_other_fault_in_a_queue_or_state_is_caught(kiln):
             "supercombo.features_row_off": "parity|history",
             "supercombo_20hz.features_row_off": "parity|history",
             "supercombo.three_rows_off": "parity|history",
-            "supercombo.kept_after_wrap": "history: after frame 99, feat_q does not hold the last 96 rows",
+            "supercombo.kept_after_wrap": "history: feat_q does not drop its oldest row and add the newest",
             "supercombo.wide_row_off": "parity",
             "supercombo.pulse_row_off": "history: the model gets desire_pulse one frame too new",
             "stateful.raced_state": "parity: state_feat_q",

@@ -1,0 +1,167 @@
+"""Steps a model through camera frames as its consumer does: by our own runtime, or by a fork's convention."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from tinygrad import Tensor
+
+from ..errors import KilnError, first_line
+from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
+from ..format.manifest import Manifest, warp_unit
+from ..format.signature import FRAMES, IMAGE_QUEUES, MATRICES, PACKED, PREVIOUS, Signature
+from ..run import buffers
+from ..run.history import HostQueue
+from ..run.models import DrivingModel, MonitoringModel
+from ..run.samples import Array
+from ..run.unit import Unit
+from .warp_check import newest_pictures
+from .watched import POISON, Arrays, Watched
+
+
+@dataclass(frozen=True)
+class Moment:
+    """All that a consumer has for one frame."""
+
+    frames: list[Array]  # by view
+    matrices: Array
+    desire: Array | None
+    given: Arrays
+    pictures: Array  # what a correct warp gives, for a fork that warps by its own code
+
+
+class Consumer(Protocol):
+    """It begins with no history."""
+
+    units: Mapping[str, Watched]  # those that it calls, in the order in which it does
+
+    def step(self, moment: Moment) -> Arrays:
+        """Returns each component's main output."""
+
+    def seen(self, moment: Moment) -> Array | None:
+        """Returns the pictures of the last step, if one of the units warped them and they can be read."""
+
+
+@dataclass(frozen=True)
+class Shipped:
+    """The units of a release, or those of one export."""
+
+    units: Mapping[str, Unit]
+    wiring: Wiring
+    manifest: Manifest | None = None  # only for a release's own units, which the runtime drives
+
+    def called(self, camera: tuple[int, int]) -> list[str]:
+        """The units that a frame from this camera goes through, in order."""
+        kinds = {name: unit.signature for name, unit in self.units.items()}
+        fused = [name for name, each in kinds.items() if each.kind == "step" and each.camera in (None, camera)]
+        networks = [name for name, each in kinds.items() if "network" in each.kind]
+        networks.sort(key=lambda name: [*self.wiring.interfaces, name].index(name))
+        return [*(name for name in kinds if name == warp_unit(camera)), *(fused or networks)]
+
+    def consumer(self, camera: tuple[int, int]) -> Consumer:
+        """Gives the units new buffers. Without a warp the runtime cannot step, so its caller keeps the history."""
+        units = {name: Watched(self.units[name], self.wiring) for name in self.called(camera)}
+        if self.manifest and warp_unit(camera) in units:
+            return _Runtime(self.manifest, self.wiring, {**self.units, **units}, units)
+        return _Fork(self.wiring, units)
+
+
+class _Runtime:
+    def __init__(self, manifest: Manifest, wiring: Wiring, every: Mapping[str, Unit], units: Mapping[str, Watched]):
+        self.units = units
+        kind = DrivingModel if wiring.driving else MonitoringModel
+        self._model = kind(manifest, wiring, every, next(iter(units.values())), ())
+        self._frames: list[list[Array]] = []  # on a CPU the warp reads these in place, so they rotate too
+
+    def step(self, moment: Moment) -> Arrays:
+        self._frames = self._frames[::-1] or [[np.empty_like(each) for each in moment.frames] for _ in range(2)]
+        for new, old, frame in zip(*self._frames, moment.frames, strict=True):
+            new[:], old[:] = frame, POISON
+        desire = {} if moment.desire is None else {"desire": moment.desire}
+        step: Callable[..., Arrays] = self._model.raw_step
+        return step(*self._frames[0], *moment.matrices, **desire, **moment.given)
+
+    def seen(self, moment: Moment) -> Array:
+        return self._model.warp(*self._frames[0], *moment.matrices)
+
+
+class _Fork:
+    """Gives each JIT what its signature asks for, and keeps on the host whatever history no JIT keeps."""
+
+    def __init__(self, wiring: Wiring, units: Mapping[str, Watched]) -> None:
+        self.units, self._wiring = units, wiring
+        self._warp = next((unit for unit in units.values() if unit.signature.is_warp), None)
+        held = {name for unit in units.values() for name in unit.slots}
+        self._queues = [HostQueue(queue) for queue in wiring.queues if queue.name not in held]
+        self._desire: Array = np.zeros(1, np.float32)
+        self._carried = {PREVIOUS: np.zeros(len(range(*wiring.features or (0,))), np.float32)}
+        self._seen: Array | None = None
+        for slot in (slot for unit in units.values() for slot in unit.slots.values()):
+            slot.clear()
+
+    def step(self, moment: Moment) -> Arrays:
+        wiring, values, tensors = self._wiring, moment.given | self._carried, {}
+        values |= dict(zip(FRAMES, moment.frames, strict=False)) | dict(zip(MATRICES, moment.matrices, strict=False))
+        if self._warp:
+            self._warp.write(arguments(self._warp.signature, values))
+            tensors = self._warp.call()
+            self._seen = newest_pictures({name: buffers.read(tensor) for name, tensor in tensors.items()})
+        pictures = moment.pictures if self._seen is None else self._seen
+        values |= dict.fromkeys(("warped", "new_img", "input_img"), pictures)
+        rows = dict(zip((ROAD, WIDE), pictures, strict=False))
+        if moment.desire is not None and wiring.desire:
+            rises, self._desire = moment.desire - self._desire > 0.99, moment.desire
+            rows[PULSE] = values[wiring.desire] = moment.desire * rises * (np.arange(len(rises)) > 0)
+        self._advance(rows, values)
+        outputs: Arrays = {}
+        for name, unit in self.units.items():
+            if unit is not self._warp:
+                is_first, outputs = not outputs, outputs | self._run(name, unit, values, tensors)
+                if is_first and wiring.features:
+                    self._carried[PREVIOUS] = next(iter(outputs.values())).reshape(-1)[slice(*wiring.features)]
+                    self._advance({FEATURES: self._carried[PREVIOUS]}, values)
+        return outputs
+
+    def _advance(self, rows: Arrays, values: Arrays) -> None:
+        for history in self._queues:
+            if history.queue.source in rows:
+                history.append(rows[history.queue.source])
+            values[history.queue.feeds] = history.sample()
+
+    def _run(self, name: str, unit: Watched, values: Arrays, warped: Mapping[str, Tensor]) -> Arrays:
+        """A warp's results go straight in where both are on one device. A JIT refuses them if their layout differs."""
+        warped = {**warped, "input_img": warped["warped"]} if "warped" in warped else warped
+        warped = {key: tensor for key, tensor in warped.items() if key in unit.slots}
+        handed = {key: tensor for key, tensor in warped.items() if tensor.device == unit.slots[key].tensor.device}
+        copied = values | {key: buffers.read(tensor) for key, tensor in warped.items() if key not in handed}
+        unit.write(arguments(unit.signature, {key: value for key, value in copied.items() if key not in handed}))
+        try:
+            results = {key: buffers.read(tensor) for key, tensor in unit.call(handed).items()}
+        except Exception as error:  # its type differs between tinygrads
+            if isinstance(error, KilnError) or not handed:
+                raise
+            raise KilnError(f"drive: {name} refuses the result of the warp ({first_line(error)})") from error
+        wiring = self._wiring
+        if unit.signature.kind == "step":
+            return dict(zip(wiring.interfaces, results.values(), strict=True))
+        component = name if name in wiring.interfaces else next(iter(wiring.interfaces))
+        self._carried |= {state: results[successor] for state, successor in wiring.states.items()}
+        return {component: results[wiring.interfaces[component].main_output]}
+
+    def seen(self, moment: Moment) -> Array | None:
+        for unit in self.units.values():
+            if unit.signature.camera and IMAGE_QUEUES.keys() <= unit.slots.keys():
+                return np.stack([rows[-1] for rows in unit.read(*IMAGE_QUEUES).values()])
+        return self._seen
+
+
+def arguments(signature: Signature, values: Mapping[str, Array]) -> Arrays:
+    """Picks, packs and shapes a JIT's arguments. Those that are not among the values are left out."""
+    values = dict(values)
+    if signature.packed:
+        values[PACKED] = np.concatenate([values[name].reshape(-1) for name in signature.packed])
+    taken = {name: spec for name, spec in signature.arguments.items() if name in values}
+    # Some forks copy only a frame's two planes.
+    values |= {name: values[name][: taken[name].size] for name in FRAMES if name in taken and "tfm" in taken}
+    return {name: values[name].reshape(spec.shape) for name, spec in taken.items()}

@@ -1,0 +1,113 @@
+"""A unit that is called as a car calls it, and watched from one call to the next.
+
+A camera's buffers rotate, so each new input goes into another buffer than the last, and that one is poisoned. Queues
+and states stay in their own memory, where nothing but the unit may change them.
+"""
+
+from collections.abc import Mapping
+from typing import Self
+
+import numpy as np
+from tinygrad import Tensor
+
+from ..errors import KilnError
+from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
+from ..format.signature import IMAGE_QUEUES, PACKED, PREVIOUS, Convention
+from ..run import buffers
+from ..run.samples import Array
+from ..run.unit import Unit
+
+Arrays = dict[str, Array]
+POISON = 0xFF  # a byte that makes NaN in every float type
+
+
+class Watched(Unit):
+    """A fused model needs its `wiring`, which says what its queues and states are."""
+
+    def __init__(self, unit: Unit, wiring: Wiring | None = None) -> None:
+        super().__init__(unit.jit, unit.signature, unit.toolchain)
+        self._wiring = wiring = wiring if unit.signature.kind == "step" else None
+        self.is_strict = True  # whether each call's queues and states are read back and checked
+        self.repeats = False  # whether a strict call is made twice, the second time from a state that the host wrote
+        arguments, convention = self.signature.arguments, self.signature.convention or Convention()
+        held = [*(queue.name for queue in wiring.queues), *wiring.states] if wiring else [*IMAGE_QUEUES]
+        self._held = [name for name in held if name in arguments and (wiring or self.signature.is_warp)]
+        # A fork copies its inputs into a block or a view, and never moves that.
+        fixed = {*self._held, *convention.views, *(part for each in convention.blocks.values() for part in each.parts)}
+        self._spares: dict[str, buffers.Slot | None] = {name: None for name in arguments if name not in fixed}
+        self._left: Arrays = {}  # the queues and states, as the last call left them
+
+    def twin(self) -> Self:
+        return type(self)(self, self._wiring)
+
+    def write(self, inputs: Mapping[str, Array]) -> None:
+        self.wait()
+        for name in inputs.keys() & self._spares.keys():
+            old = self.slots[name]
+            self.slots[name] = self._spares[name] or buffers.Slot(old.spec, str(old.tensor.device))
+            self._spares[name] = old
+            old.write(np.full(old.spec.nbytes, POISON, np.uint8).view(old.spec.dtype))
+        self._left = {name: value for name, value in self._left.items() if name not in inputs}
+        super().write(inputs)
+
+    def call(self, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        if not self.is_strict or not self._held:
+            self._left = {}
+            return super().call(tensors)
+        before = self.read(*self._held)
+        if changed := _differing(self._left, before):
+            raise KilnError(f"history: {changed} was overwritten between two calls")
+        results = super().call(tensors)
+        outputs, after = _values(results), self.read(*self._held)
+        self._check_queues(before, after, outputs, tensors or {})
+        if self.repeats:
+            super().write(before)
+            results = super().call(tensors)
+            if changed := _differing(outputs | after, _values(results) | self.read(*self._held)):
+                raise KilnError(
+                    f"history: a call does not read the state that the last one wrote: {changed} comes out otherwise "
+                    "once the same state is written again"
+                )
+        self._left = after
+        return results
+
+    def read(self, *names: str) -> Arrays:
+        """Returns copies of these arguments."""
+        self.wait()
+        return {name: np.array(self.slots[name].read()).reshape(self.slots[name].spec.shape) for name in names}
+
+    def _check_queues(self, before: Arrays, after: Arrays, outputs: Arrays, tensors: Mapping[str, Tensor]) -> None:
+        newest = self._newest_rows(outputs, tensors)
+        sources = {queue.name: queue.source for queue in self._wiring.queues} if self._wiring else {}
+        for name in (name for name in after if name in sources or self.signature.is_warp):
+            row = (-1, 6, *after[name].shape[-2:]) if name in IMAGE_QUEUES else after[name].shape
+            old, new = before[name].reshape(row), after[name].reshape(row)
+            added = newest.get(sources.get(name, ""), new[-1]).astype(new.dtype)
+            if new.tobytes() != old[1:].tobytes() + added.tobytes():
+                raise KilnError(f"history: {name} does not drop its oldest row and add the newest, in order")
+            if (image := IMAGE_QUEUES.get(name, "")) in outputs and outputs[image].tobytes() != new[[0, -1]].tobytes():
+                raise KilnError(f"history: {image} is not the oldest and the newest frame of {name}")
+
+    def _newest_rows(self, outputs: Arrays, tensors: Mapping[str, Tensor]) -> Arrays:
+        """Returns the row that each kind of queue should have gained, but for a picture that the JIT warps."""
+        wiring, signature = self._wiring, self.signature
+        if not wiring:
+            return {}
+        wanted = [name for name in ("warped", PACKED, wiring.desire or "") if name in signature.arguments]
+        given = self.read(*wanted) | _values({name: tensors[name] for name in wanted if name in tensors})
+        if signature.packed:
+            parts = np.split(given[PACKED].reshape(-1), np.cumsum(list(signature.packed.values()))[:-1])
+            given |= zip(signature.packed, parts, strict=True)
+        rows = dict(zip((ROAD, WIDE), given["warped"].reshape(2, -1), strict=True)) if "warped" in given else {}
+        features = next(iter(outputs.values())).reshape(-1)[slice(*wiring.features or (0, 0))]
+        return (
+            rows | {FEATURES: given.get(PREVIOUS, features)} | ({PULSE: given[wiring.desire]} if wiring.desire else {})
+        )
+
+
+def _values(tensors: Mapping[str, Tensor]) -> Arrays:
+    return {name: buffers.read(tensor) for name, tensor in tensors.items()}
+
+
+def _differing(old: Arrays, new: Arrays) -> str | None:
+    return next((name for name, value in old.items() if value.tobytes() != new[name].tobytes()), None)

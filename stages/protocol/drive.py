@@ -1,0 +1,98 @@
+"""The parameters of the stages that drive what ships, frame after frame."""
+
+from dataclasses import dataclass
+
+from modelkiln_runtime.format.families import Wiring
+from stages.protocol.compile import Compiled
+from stages.protocol.params import File, Out, Params, Record, Uses
+from stages.protocol.validate import Answer, OwnTolerance
+
+# A long drive's files are not in its key, so the code that made them is.
+COMPILERS = ("stages.compile.fused", "stages.compile.network", "stages.compile.warp")
+
+
+@dataclass(frozen=True)
+class Itinerary:
+    """All that decides a model's drive, and what it should give."""
+
+    sources: dict[str, File]  # by component
+    wiring: Record[Wiring]
+    cameras: tuple[tuple[int, int], ...]
+    input_ranges: dict[str, tuple[float, float]]
+    footage: File | None  # from `fetch:<model>:footage`
+
+
+@dataclass(frozen=True)
+class DriveReference(Params):
+    stage, uses, memory, typical_s = "reference.drive", Uses.LIBRARIES, 3, 3
+
+    itinerary: Itinerary
+    route: Out[File]
+    expected: Out[File]
+
+
+@dataclass(frozen=True)
+class FindFailedFrames(Params):
+    """Writes the judged frames as one component's samples, for the search for a node."""
+
+    stage, uses, cached, memory = "diagnosis.failed_frames", Uses.LIBRARIES, False, 4
+
+    reference: Itinerary
+    cause: str  # the failure's message, which names a frame
+    component: str
+    expected: Out[File]
+
+
+@dataclass(frozen=True)
+class Course:
+    """A drive, and what it is judged by. It serves the model's own units and each of its exports."""
+
+    wiring: Record[Wiring]
+    route: File
+    expected: File
+    tolerance: OwnTolerance
+
+
+@dataclass(frozen=True)
+class DriveOutputs:
+    for_the_device: File  # the drive that the release carries, for `verify`
+    architecture: Record[str]  # a hash of all that was driven, but for its weights
+
+
+@dataclass(frozen=True)
+class Driven:
+    """What the drive of a model's own units leaves for the release. Each table is by unit."""
+
+    artifacts: dict[str, str]  # the sha256 of each file that was loaded
+    passed: dict[str, tuple[str, ...]]
+    answers: dict[str, dict[str, Answer]]
+
+
+@dataclass(frozen=True)
+class OwnUnits:
+    units: dict[str, Compiled]
+    course: Course
+
+
+@dataclass(frozen=True)
+class DriveUnits(Params):
+    stage, uses, memory, typical_s = "validate.drive", Uses.DEVICE, 2, 3
+
+    own: OwnUnits
+    outputs: Out[DriveOutputs]
+    driven: Out[Record[Driven]]
+
+
+@dataclass(frozen=True)
+class DriveLong(Params):
+    """The first model of an architecture is driven, and the cache then answers for all the others."""
+
+    stage, uses, memory, typical_s, example = "validate.drive", Uses.DEVICE, 2, 10, "own"
+
+    own: OwnUnits
+    architecture: Record[str]
+    frames: Out[Record[int]]
+
+    @property
+    def plugins(self) -> tuple[str, ...]:
+        return COMPILERS

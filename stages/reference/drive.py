@@ -1,0 +1,185 @@
+"""reference:<model>:drive: plans a model's drive, and runs the source files through it with their state running freely.
+
+The runs with rounding errors are free too. So a frame's noise floor holds all the error that has built up before it.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from modelkiln_runtime.check.route import Leg, Route, row_of
+from modelkiln_runtime.check.warp_reference import spanning
+from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.signature import COMPUTE, Argument, network_signature
+from modelkiln_runtime.run.samples import Array
+from stages.protocol.drive import DriveReference, Itinerary
+from stages.protocol.footage import FOOTAGE
+from stages.protocol.messages import Context
+from stages.reference import expected
+from stages.reference.expected import Arrays, Expectations, Expected
+from stages.reference.fused import FusedModelReference
+from stages.reference.history import History
+from stages.reference.inputs import Inputs, Ranges, Sample
+from stages.reference.network import Noise, Peak, Reference, Traits
+from stages.reference.tolerance import expect
+
+# Two calibrations, each for the road camera and the wide one. All have perspective, and reach past edges of the frame.
+_VIEWS = (
+    (
+        ((1.13, 0.04, -0.09), (-0.03, 1.17, -0.08), (0.05, -0.04, 1)),
+        ((1.2, -0.05, -0.06), (0.04, 1.14, -0.1), (-0.03, 0.06, 1)),
+    ),
+    (
+        ((0.93, -0.03, 0.13), (0.02, 0.91, -0.11), (-0.04, 0.03, 1)),
+        ((0.89, 0.05, -0.1), (-0.04, 0.95, 0.14), (0.04, -0.02, 1)),
+    ),
+)
+_DESIRES = (1, 1, 2, 0, 3, 4, 4, 5, 6, 7, 0)
+_FIRST_LEG, _OTHER_LEGS = 6, 2  # frames. By the sixth, a model that sees every fourth frame has had two in its history.
+# An error in a state that averages 128 frames has all but reached its height by then. Larger models get fewer.
+_ACCUMULATING, _ACCUMULATING_SIZE = 384, 1 << 25
+_JUDGED_LATER, _LATE = 8, 100
+_RUNS, _SHAKEN_RUNS = 4, 32
+
+
+def run(params: DriveReference, context: Context) -> None:
+    model = FreeRun(params.itinerary)
+    Route(model.legs).write(params.route.path)
+    frames = [Sample(leg.label(frame), {"at": np.array(at)}) for at, (leg, frame) in enumerate(model.judged)]
+    judged = [replace(each, inputs={}) for each in expect(model, frames)] if frames else []
+    judged = _tightened(judged, [frame for _, frame in model.judged])
+    expected.write(params.expected.path, Expectations(judged, [], [], []))
+
+
+def _tightened(judged: list[Expected], numbers: Sequence[int]) -> list[Expected]:
+    """Halves what a late frame is allowed beyond the early ones.
+
+    The usual margin is for one frame's few roundings. What has built up is the sum of hundreds, which strays less from
+    its floor, and a back end that always rounds one way would hide in that margin.
+    """
+    early = [each.allowed for each in judged[:_FIRST_LEG]]
+
+    def tighter(precision: str, name: str, bound: Array) -> Array:
+        usual = np.max([each[precision][name] for each in early if precision in each], axis=0, initial=0)
+        return np.asarray(np.minimum(bound, usual + bound / 2), np.float32)
+
+    return [
+        replace(each, allowed={p: {n: tighter(p, n, b) for n, b in own.items()} for p, own in each.allowed.items()})
+        if number >= _LATE and not each.label.endswith(FOOTAGE)
+        else each
+        for each, number in zip(judged, numbers, strict=True)
+    ]
+
+
+class FreeRun:
+    """A reference model whose one input is the number of a judged frame. It drives once for each set of errors."""
+
+    def __init__(self, itinerary: Itinerary) -> None:
+        self.wiring = wiring = itinerary.wiring.read()
+        self.references = {name: Reference(folder.path) for name, folder in itinerary.sources.items()}
+        self._model = FusedModelReference(wiring, self.references)
+        self.legs = list(self._legs(itinerary)) if wiring.has_warp else []
+        self.judged = [(leg, frame) for leg in self.legs for frame in _judged_frames(leg)]
+        self._runs: dict[tuple[Noise | None, int], list[tuple[Arrays, list[Peak]]]] = {}
+        self._locks: dict[tuple[Noise | None, int], threading.Lock] = {}
+
+    @property
+    def traits(self) -> Traits:
+        return self._model.traits
+
+    def __call__(self, inputs: Mapping[str, Array], added: Noise | None = None, draw: int = 0) -> Arrays:
+        key = added, draw % (_SHAKEN_RUNS if added and added.shake else _RUNS)
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._runs:
+                self._runs[key] = list(self._run(added and replace(added, peaks=[]), key[1]))
+        outputs, peaks = self._runs[key][int(inputs["at"])]
+        if added:
+            added.peaks.extend(peaks)
+        return outputs
+
+    def _run(self, added: Noise | None, draw: int) -> Iterator[tuple[Arrays, list[Peak]]]:
+        """Gives each judged frame the large values that were met since the last one."""
+        peaks = added.peaks if added else []
+        for _, outputs in self.drive(added, draw):
+            yield (
+                outputs,
+                list({(peak.reference, peak.value): peak for peak in sorted(peaks, key=lambda p: p.size)}.values()),
+            )
+            peaks.clear()
+
+    def drive(self, added: Noise | None = None, draw: int = 0) -> Iterator[tuple[Arrays, Arrays]]:
+        """Yields all that the networks were given on each judged frame, and each one's main output."""
+        wiring = self.wiring
+        for leg in self.legs:
+            history, judged = History.of(wiring), _judged_frames(leg)
+            states = {name: np.zeros(wiring.inputs[name].shape, np.float32) for name in wiring.states}
+            for frame in range(leg.length):
+                pictures = leg.pictures(frame)
+                inputs = {name: row_of(rows, frame) for name, rows in leg.given.items()} | states
+                inputs |= {"warped": pictures, "input_img": pictures}
+                if wiring.desire and leg.desires is not None:
+                    is_new = row_of(leg.desires, frame) > (row_of(leg.desires, frame - 1) if frame else 0)
+                    inputs[wiring.desire] = is_new * (np.arange(len(is_new)) > 0).astype(np.float32)
+                draw += _SHAKEN_RUNS  # so that no two frames of any run have the same errors
+                fed, outputs = self._model.advance(history, inputs, added, draw)
+                states = {name: outputs.pop(name) for name in states}
+                if frame in judged:
+                    yield fed, outputs
+
+    def _legs(self, itinerary: Itinerary) -> Iterator[Leg]:
+        """A model with no cameras is given one, so that its pictures are made as any other's."""
+        wiring, (width, height) = self.wiring, self.wiring.model_size
+        drawn = _samples(wiring, itinerary.input_ranges)
+        scenes = np.stack([each.inputs["warped"] for each in drawn if "scene" in each.label][:3])
+        scenes[0, ..., :2, -2:] = 255  # every drive has the brightest byte, and so the sign bit, somewhere
+        given = {name: np.stack([each.inputs[name] for each in drawn]) for name in wiring.given}
+        kinds = wiring.inputs[wiring.desire].shape[-1] if wiring.desire else 8
+        desires = np.eye(kinds, dtype=np.float32)[np.array(_DESIRES) % kinds] if wiring.driving else None
+        length = _FIRST_LEG
+        if self._accumulates(drawn[1].inputs):
+            length = max(length, _ACCUMULATING * _ACCUMULATING_SIZE // max(self.traits.size, _ACCUMULATING_SIZE))
+        matrices = slice(None)
+        for camera in itinerary.cameras or ((2 * width, 2 * height),):
+            name = f"a drive with the {camera[0]}x{camera[1]} camera" if itinerary.cameras else "a drive"
+            views = spanning(_VIEWS, camera, wiring.model_size)[matrices, : scenes.shape[1]]
+            yield Leg(name, camera, length, views, scenes, desires, given)
+            length, matrices = _OTHER_LEGS, slice(1)
+        for leg in Route.read(itinerary.footage.path).legs if itinerary.footage else ():
+            own = {
+                name: np.resize(leg.given.get(name, 0), rows[:1].shape).astype(rows.dtype)
+                for name, rows in given.items()
+            }
+            yield replace(leg, desires=None if desires is None else np.repeat(desires, 12, axis=0), given=own)
+
+    def _accumulates(self, inputs: Arrays) -> bool:
+        """Whether errors can build up in a state, because it does more than shift its rows along."""
+        wiring = self.wiring
+        if not wiring.states:
+            return "initial_state" in wiring.inputs
+        after = self._model.advance(History.of(wiring), inputs)[1]
+        return not all(_is_shifted(inputs[name], after[name]) for name in wiring.states)
+
+
+def _is_shifted(before: Array, after: Array) -> bool:
+    sides = (axis for axis, side in enumerate(before.shape) if side > 1)
+    return any(np.array_equal(np.delete(before, 0, axis), np.delete(after, -1, axis)) for axis in sides)
+
+
+def _samples(wiring: Wiring, ranges: Ranges) -> Sequence[Sample]:
+    """The seed is the same for all models, so that `diff` can compare any two."""
+    width, height = wiring.model_size
+    shape = (2, 6, height // 2, width // 2) if wiring.driving else (1, height, width)
+    arguments = {"warped": Argument(shape, "uint8", COMPUTE)}
+    wanted = (*wiring.given, *wiring.states, wiring.desire if wiring.stateful else None)
+    for component, interface in wiring.interfaces.items():
+        arguments |= {
+            key: each for key, each in network_signature(component, interface).arguments.items() if key in wanted
+        }
+    return Inputs(arguments, ranges=ranges).samples(0)
+
+
+def _judged_frames(leg: Leg) -> list[int]:
+    later = np.linspace(0, leg.length - 1, _JUDGED_LATER).round().astype(int).tolist()
+    return sorted({*range(min(leg.length, _FIRST_LEG)), *later})

@@ -1,0 +1,188 @@
+"""Faults that only a drive shows, each planted in a copy of tinygrad."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from benchmarks.tinygrad_faults import FAULTS
+from modelkiln_runtime.check.route import Route
+from modelkiln_runtime.check.warp_reference import Painter, spanning, wrong_monitoring_pixels
+from modelkiln_runtime.format.camera import nv12_layout
+from stages.protocol.validate import Excerpt
+from tests.support.exporting import echo_entry
+from tests.support.faulty_tinygrad import vendor_tinygrad
+from tests.support.kiln import TINY, Kiln
+from tests.support.small_onnx import write_graph
+
+AVERAGING = """averaging (uint8[2,6,4,8] new_img, float16[1,384] state_mean)
+        => (float[1,384] outputs, float16[1,384] next_state_mean) {
+    flat = Flatten<axis = 0>(new_img)
+    pixels = Cast<to = 1>(flat)
+    mean = Cast<to = 1>(state_mean)
+    apart = Sub(pixels, mean)
+    move = Mul(apart, rate)
+    outputs = Add(mean, move)
+    next_state_mean = Cast<to = 10>(outputs)
+}"""
+HEAVY = """heavy (uint8[1,96] input_img) => (float[1,4] outputs) {
+    pixels = Cast<to = 1>(input_img)
+    wide = MatMul(pixels, first)
+    active = Relu(wide)
+    outputs = MatMul(active, second)
+}"""
+OUTSIDE = ((1.3, 0.1, -0.2), (-0.1, 1.4, -0.15), (0.07, -0.05, 1))
+
+
+def averaging(kiln):
+    write_graph(kiln.folder / "averaging.onnx", AVERAGING, {"rate": np.full(1, 1 / 128, np.float32)})
+    return {"onnx": {"supercombo": "averaging.onnx"}, "model_size": "16x8", "fused": True}
+
+
+def heavy(kiln, seed):
+    """Driver monitoring that is quick, but has too many weights to be taken for a toy."""
+    random = np.random.default_rng(seed)
+    weights = {
+        "first": random.normal(size=(96, 12000)).astype("f"),
+        "second": random.normal(size=(12000, 4)).astype("f"),
+    }
+    write_graph(kiln.folder / f"{seed}.onnx", HEAVY, weights)
+    return {
+        "onnx": {"dmonitoring": f"{seed}.onnx"},
+        "model_size": "12x8",
+        "cameras": ["64x48"],
+        "exports": "dmonitoring",
+    }
+
+
+def under(kiln, code, models):
+    vendor_tinygrad(kiln.folder / "fork", code)
+    return kiln.registry(models, targets={"cpu": {"tinygrad": "fork", "optimize": False}})
+
+
+CAUGHT = {
+    "stale_state": (
+        lambda kiln: echo_entry(kiln, "stateful", ["starpilot"], cameras=["64x48"]),
+        "validate:m:export_starpilot",
+        "history: a call does not read the state that the last one wrote",
+    ),
+    "first_address": (
+        lambda kiln: echo_entry(kiln, "split", ["starpilot"], cameras=["64x48"]),
+        "validate:m:export_starpilot",
+        "warp: on frame 1 of a drive with the 64x48 camera",
+    ),
+    "lost_clamp": (
+        lambda kiln: echo_entry(kiln, "supercombo", {"iq_egpu": {"format": 3}}, cameras=["64x48"]),
+        "validate:m:export_iq_egpu",
+        "warp: on frame 0 of a drive with the 64x48 camera",
+    ),
+    "command_ring": (
+        lambda kiln: TINY,
+        "probe:m",
+        r"replay: .* after 1\d\d calls, the same input gives another output",
+    ),
+    "toward_zero": (averaging, "validate:m:drive", r"parity: .* With frame \d\d\d of a drive"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", CAUGHT)
+def test_a_fault_of_the_back_end_is_caught(kiln, fault):
+    model, task, cause = CAUGHT[fault]
+    result = under(kiln, FAULTS[fault].code, {"m": model(kiln)}).fail(task)
+    assert result.failed == {task}
+    assert re.match(cause, kiln.receipt(task)["failure"])
+
+
+@pytest.mark.slow
+def test_a_state_that_averages_passes_with_honest_rounding(kiln):
+    kiln.registry({"m": averaging(kiln)}).run()
+    assert "drive" in kiln.manifest("m")["units"]["step"]["checks"]["passed"]
+    assert Route.read(kiln.release("m") / "reference/drive.npz").legs[0].length == 384
+
+
+@pytest.mark.slow
+def test_the_long_drive_runs_once_for_an_architecture_and_fills_a_segment(lone_kiln):
+    kiln = lone_kiln.registry({"a": heavy(lone_kiln, 1), "b": heavy(lone_kiln, 2)})
+    assert {"validate:a:long", "validate:a:long_dmonitoring"} <= kiln.run("release:a").built
+    assert json.loads((kiln.build("a") / "records/export_dmonitoring.frames.json").read_text()) == 1300
+    result = kiln.run("release:b")
+    assert {"validate:b:long", "validate:b:long_dmonitoring"} <= result.restored
+    assert {"validate:b:drive", "validate:b:export_dmonitoring"} <= result.built
+
+
+@pytest.mark.slow
+def test_the_long_drive_catches_one_wrong_frame_late_in_a_segment(kiln):
+    skips_once = FAULTS["frozen"].code.replace("count >= 20", 'count == 1100 and "input_img" in kwargs')
+    result = under(kiln, skips_once, {"m": heavy(kiln, 1)}).fail("export:m")
+    assert result.failed == {"validate:m:long_dmonitoring"} and "replay: after 1100 frames" in result.output
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory, shared_cache):
+    kiln = Kiln(tmp_path_factory.mktemp("exported"), shared_cache)
+    kiln.registry({"m": echo_entry(kiln, "stateful", ["starpilot"], cameras=["64x48"], fused=True)}).run()
+    return kiln
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("stale_state", "history: a call"), ("first_address", "warp: on frame 1")]
+)
+def test_verify_catches_a_fault_that_only_the_device_of_a_native_build_has(exported, fault, cause):
+    """It acts once the selftests are over, so nothing but the drive can see it."""
+    script = f"""
+import pathlib, sys
+from tinygrad import Tensor, TinyJit
+from modelkiln_runtime.check import device_check
+from modelkiln_runtime.verify import verify
+def faulty(*arguments, sound=device_check.drive_problems):
+    exec({FAULTS[fault].code!r}, globals())
+    return sound(*arguments)
+device_check.drive_problems = faulty
+print(*verify(pathlib.Path(sys.argv[1])).problems, sep="\\n")
+"""
+    own, export = exported.python(script, exported.release("m"), DEV="CPU").splitlines()
+    assert own.startswith(f"m fails its drive on this device: {cause}")
+    assert export.startswith(f"starpilot fails its drive on this device: {cause}")
+
+
+@pytest.mark.slow
+def test_check_judges_an_export_by_its_samples_and_frames(exported, tmp_path):
+    """The export's JIT takes arguments of the fork's own, so its selftest has no tolerances."""
+    old = exported.release("m")
+    new = shutil.copytree(old, tmp_path / "m")
+    manifest = exported.manifest("m")
+    digest = manifest["exports"]["starpilot"]["units"]["model"]["selftest"]
+    (new / "manifest.json").write_text((old / "manifest.json").read_text().replace(digest, "0" * 64))
+    for share, outcome in ((0.5, exported.run), (2, exported.fail)):
+        measured = json.loads((old / "measurements.json").read_text())
+        unit = measured["exports"]["starpilot"]["model"]
+        unit["allowed"] = {}
+        late = next(answer for inputs, answer in unit["answers"].items() if inputs.startswith("frame 5"))
+        values, allowed = (np.float32(Excerpt(**late[part]["supercombo"]).values(slice(None))) for part in late)
+        late["outputs"]["supercombo"] = vars(Excerpt.of(values + np.float32(share) * allowed))
+        (new / "measurements.json").write_text(json.dumps(measured))
+        assert "outputs moved" in outcome("diff", old, new, "--check").output
+
+
+@pytest.mark.parametrize(
+    ("shape", "camera"), [((6, 16, 32), (192, 96)), ((6, 128, 256), (320, 200)), ((96, 144), (134, 76))]
+)
+def test_every_correct_warp_gives_the_painted_picture_where_it_reaches_outside_the_frame(shape, camera):
+    size, layout = [side * (len(shape) - 1) for side in shape[:-3:-1]], nv12_layout(*camera)
+    matrix, scene = spanning(OUTSIDE, camera, size), np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    painter = Painter(matrix, shape, layout)
+    frame, picture = painter.frame(scene), painter.picture(scene)
+    for clamped in {True, len(shape) == 3}:
+        assert wrong_monitoring_pixels(picture, frame, matrix, layout, clamped) == 0
+    assert 0.1 < np.mean(picture == scene) < 0.9
+
+
+def test_either_neighbour_of_a_tie_is_painted_alike():
+    layout, scene = nv12_layout(64, 48), np.arange(64, dtype=np.uint8).reshape(8, 8)
+    painter = Painter(np.array([[4, 0, 0.5], [0, 4, 0], [0, 0, 1]], np.float32), scene.shape, layout)
+    luma = painter.frame(scene)[: 48 * 128].reshape(48, 128)
+    assert np.array_equal(luma[:32:4, 0:32:4], scene) and np.array_equal(luma[:32:4, 1:32:4], scene)
