@@ -66,6 +66,7 @@ def session_options() -> onnxruntime.SessionOptions:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # `widen` relies on the graph's own order
     options.intra_op_num_threads = 1  # results could depend on this number, so runs go side by side instead
+    options.enable_mem_pattern = options.enable_mem_reuse = False  # they double each run's memory, and gain no time
     options.log_severity_level = 4
     options.add_session_config_entry("session.disable_prepacking", "1")  # prepacking would copy the weights
     return options
