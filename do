@@ -27,7 +27,7 @@ case "${1:-}" in
 test)
   shift
   install dev '.[dev]'
-  exec "$python" -m pytest -n auto --dist loadfile "$@"
+  exec "$python" -m pytest -n auto --dist loadfile --no-loadscope-reorder "$@"
   ;;
 lint)
   install dev '.[dev]'

@@ -1,5 +1,6 @@
 import compileall
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from modelkiln_runtime.comma.state import ROOT_VARIABLE
 from modelkiln_runtime.run.host import write_clang_shim
 from pipeline.cache import settings
+from stages.protocol.machine import cores
 from stages.protocol.tokens import TOKENS
 from tests.support.kiln import ROOT, Kiln
 
@@ -16,6 +18,27 @@ os.environ[ROOT_VARIABLE] = os.devnull  # so that no test takes this machine for
 os.environ.pop("PARAMS_ROOT", None)
 for name in (*settings.VARIABLES, TOKENS):  # or the tests would push to the developer's own remote cache
     os.environ.pop(name, None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="run all of onnx's operator cases, and not every fifth")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """The spare worker uses a core while another one waits, for a server, a timeout or the disk."""
+    return cores() + 1
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left with one at the end.
+
+    Those directly in this folder follow whole stories. Of the others, the slow tests tell the length.
+    """
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    size = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.parent != ROOT / "tests", -slow[item.path], -size[item.path], item.path))
 
 
 def pytest_configure():
@@ -46,9 +69,15 @@ def kiln(tmp_path, shared_cache):
 
 
 @pytest.fixture
-def lone_kiln(tmp_path):
+def cold_kiln(tmp_path):
     """With an empty cache of its own."""
     return Kiln(tmp_path / "project", tmp_path / "cache")
+
+
+@pytest.fixture
+def lone_kiln(cold_kiln):
+    """With a cache of its own, which holds nothing of any model."""
+    return cold_kiln.probed()
 
 
 @pytest.fixture(scope="session")

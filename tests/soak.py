@@ -29,7 +29,7 @@ class Soak:
 
     def __init__(self, folder):
         self.folder = Path(folder)
-        self.old = Kiln(self.folder / "old", self.folder / "old-cache").registry(registry(1))
+        self.old = Kiln(self.folder / "old", self.folder / "old-cache").probed().registry(registry(1))
         self.old.run()
         clean = self.changed("clean")
         lines = [line.split() for line in clean.run().output.splitlines() if line.startswith("built ")]
@@ -40,7 +40,9 @@ class Soak:
     def changed(self, name):
         shutil.copytree(self.old.folder, self.folder / name, ignore=shutil.ignore_patterns("logs"))
         shutil.copytree(self.old.cache, self.folder / f"{name}-cache")
-        return Kiln(self.folder / name, self.folder / f"{name}-cache").registry(registry(2))
+        kiln = Kiln(self.folder / name, self.folder / f"{name}-cache").registry(registry(2))
+        kiln.uses_all_cores = True
+        return kiln
 
     def round(self, number, task=None):
         """Returns the stage and the signal, or None if the build ended first."""

@@ -6,6 +6,8 @@ from pathlib import Path
 
 
 def cores() -> int:
+    with contextlib.suppress(ValueError):
+        return max(1, int(os.environ.get("MODELKILN_CORES", "")))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

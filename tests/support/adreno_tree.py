@@ -17,7 +17,7 @@ _INSTALL = "\nfrom tinygrad.runtime.support.adreno_driver import Driver as FileI
 
 def with_fake_adreno(original, folder):
     """Returns `folder`, which then holds the package."""
-    shutil.copytree(original / "tinygrad", folder / "tinygrad", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(original / "tinygrad", folder / "tinygrad")
     support = folder / "tinygrad/runtime/support"
     for name in ("adreno_driver.py", "qualcomm_stand_in.py"):
         source = Path(__file__).with_name(name).read_text()

@@ -5,6 +5,7 @@ and then folders with a model.onnx and a case.pkl: some inputs, and their right 
 It prints a verdict on each, as JSON.
 """
 
+import gc
 import json
 import pickle
 import sys
@@ -97,5 +98,6 @@ def verdict(folder, optimized):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    gc.set_threshold(100_000)  # as in a stage's process
     for folder in map(Path, sys.argv[2:]):
         print(json.dumps([folder.name, verdict(folder, sys.argv[1] == "optimized")]), flush=True)

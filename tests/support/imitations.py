@@ -44,10 +44,12 @@ realize.lower_calls = lambda linear: lower_and_compile(linear, verbose=False)
 
 def copy_renaming(folder, renamed):
     installed = Path(importlib.util.find_spec("tinygrad").origin).parent
-    package = shutil.copytree(installed, folder / "tinygrad", ignore=shutil.ignore_patterns("__pycache__", "assets"))
+    package = shutil.copytree(installed, folder / "tinygrad", ignore=shutil.ignore_patterns("assets"))
     for file in package.rglob("*.py") if renamed else ():
         if "autogen" not in file.parts:
-            file.write_text(re.sub(rf"\b({'|'.join(renamed)})\b", lambda name: renamed[name[0]], file.read_text()))
+            source, count = re.subn(rf"\b({'|'.join(renamed)})\b", lambda name: renamed[name[0]], file.read_text())
+            if count:  # the others keep their bytecode
+                file.write_text(source)
     return package
 
 

@@ -1,11 +1,15 @@
 """Runs the real command in a folder of its own."""
 
+import atexit
+import functools
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,11 +64,19 @@ class Kiln:
         self.command = [sys.executable, "-P", "-m", "pipeline"]
         self.code = ROOT
         self.env = {}
+        # Each core costs a server's imports, and other tests keep the cores busy. Several models still get all cores.
+        self.uses_all_cores = False
 
     def registry(self, models, **settings):
         """Writes models.yaml. There are no cameras unless the test asks for some."""
+        self.uses_all_cores |= len(models or ()) > 1
         document = {"version": 1, "cameras": [], **settings, "models": models}
         return self.write("models.yaml", yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+
+    def probed(self):
+        """Gives its cache what a probe of the target `cpu` leaves there, which is most of the cost of a first build."""
+        shutil.copytree(Path(_probed_project().name, "cache"), self.cache, dirs_exist_ok=True)
+        return self
 
     def write(self, name, text):
         path = self.folder / name
@@ -78,6 +90,7 @@ class Kiln:
         return (
             own
             | {"MODELKILN_CACHE": str(self.cache), "PYTHONPATH": paths, "MODELKILN_DIAGNOSE": "0"}
+            | {"MODELKILN_CORES": "" if self.uses_all_cores else "1"}
             | self.env
             | extra
         )
@@ -141,3 +154,11 @@ class Kiln:
     def _of_task(self, kind, task, target, suffix):
         stage, model, *subject = task.split(":")
         return self.folder / "artifacts" / target / kind / model / ".".join([stage, *subject, suffix])
+
+
+@functools.cache
+def _probed_project():
+    folder = tempfile.TemporaryDirectory(prefix="probed-")
+    atexit.register(folder.cleanup)
+    Kiln(folder.name, Path(folder.name, "cache")).registry({"m": TINY}).run("probe")
+    return folder

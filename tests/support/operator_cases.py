@@ -1,6 +1,7 @@
 """The onnx package's own test of each operator, as a network: the first operand is its input, the rest weights."""
 
 import warnings
+from collections import defaultdict
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
@@ -10,14 +11,18 @@ def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else value
 
 
-def operator_cases():
-    """By name: the model, an input, and its right outputs."""
+def operator_cases(stride):
+    """By name: the model, an input, and its right outputs. Each operator gives its first case, and one per `stride`."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from onnx.backend.test.case.node import collect_testcases  # which works out every case as it is imported
 
         collected = collect_testcases(None)
-    return dict(map(as_network, (case for case in collected if "expanded" not in case.name)))
+    by_operator = defaultdict(list)
+    for case in collected:
+        if "expanded" not in case.name:
+            by_operator[case.model.graph.node[0].op_type].append(case)
+    return dict(as_network(case) for cases in by_operator.values() for case in cases[::stride])
 
 
 def as_network(case):

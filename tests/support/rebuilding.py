@@ -20,11 +20,11 @@ def artifact(kiln, model, unit="network", target="cpu"):
 
 
 def checkout(kiln, folder, *kept):
-    """The same registry and models in another folder. Its cache has only these folders of the first one's."""
-    other = Kiln(folder / "elsewhere", folder / "other-cache")
+    """The same registry and models in another folder. Of the first one's cache, it gets only these folders."""
+    other = Kiln(folder / "elsewhere", folder / "other-cache").probed()
     shutil.copytree(kiln.folder, other.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("artifacts"))
     for name in kept:
-        shutil.copytree(kiln.cache / name, other.cache / name)
+        shutil.copytree(kiln.cache / name, other.cache / name, dirs_exist_ok=True)
     return other
 
 

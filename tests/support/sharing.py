@@ -22,8 +22,8 @@ SIGNED = {"MODELKILN_SIGNING_KEY": "s3cr3t-of-the-signer"}
 
 
 def machine(folder, models=(("m", 0),), **env):
-    """A checkout with an empty local cache. `models` are names, with the seeds of their weights."""
-    kiln = Kiln(folder / "checkout", folder / "cache")
+    """A checkout whose local cache holds no model. `models` are names, with the seeds of their weights."""
+    kiln = Kiln(folder / "checkout", folder / "cache").probed()
     for name, seed in models:
         write_dense(kiln.folder / f"{name}.onnx", seed)
     kiln.registry({name: {"onnx": {"network": f"{name}.onnx"}} for name, _ in models})

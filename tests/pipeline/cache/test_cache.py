@@ -26,16 +26,16 @@ def costly(steps):
 def original(tmp_path_factory):
     """Two models of one file, built at the same moment."""
     folder = tmp_path_factory.mktemp("cached")
-    kiln = Kiln(folder / "project", folder / "cache").registry({name: {"onnx": "m.onnx"} for name in "ab"})
+    kiln = Kiln(folder / "project", folder / "cache").probed().registry({name: {"onnx": "m.onnx"} for name in "ab"})
     write_dense(kiln.folder / "m.onnx")
     return kiln, kiln.run("-n", 4)
 
 
 @pytest.fixture
-def built(original, lone_kiln):
-    shutil.copytree(original[0].folder, lone_kiln.folder, dirs_exist_ok=True)
-    shutil.copytree(original[0].cache, lone_kiln.cache)
-    return lone_kiln.registry({"a": {"onnx": "m.onnx"}})
+def built(original, cold_kiln):
+    shutil.copytree(original[0].folder, cold_kiln.folder, dirs_exist_ok=True)
+    shutil.copytree(original[0].cache, cold_kiln.cache)
+    return cold_kiln.registry({"a": {"onnx": "m.onnx"}})
 
 
 def test_what_models_share_is_compiled_and_validated_once(original):
@@ -102,9 +102,9 @@ def test_gc_can_empty_the_cache_of_a_real_build(built):
 
 
 @pytest.mark.parametrize("limit", ["-1", "nan", "big"])
-def test_gc_refuses_what_is_no_size(lone_kiln, limit):
-    kept = plant(lone_kiln.cache, f"blobs/{'a' * 64}")
-    assert "--max-gib" in lone_kiln.fail("gc", f"--max-gib={limit}").output
+def test_gc_refuses_what_is_no_size(cold_kiln, limit):
+    kept = plant(cold_kiln.cache, f"blobs/{'a' * 64}")
+    assert "--max-gib" in cold_kiln.fail("gc", f"--max-gib={limit}").output
     assert kept.exists()
 
 

@@ -67,8 +67,8 @@ def test_a_pinned_target_has_keys_without_its_gpu_and_is_built_by_no_other(kiln)
     pinned = {"cuda": {"arch": "sm_00", "compiler": "NVRTCCompiler 0.0"}}
     kiln.registry({"m": {"onnx": {"network": "m.onnx"}}}, target="cuda", targets=pinned)
     assert "cannot open" not in kiln.run("why", COMPILE).output
-    assert kiln.fail(COMPILE).failed == {COMPILE}
-    assert kiln.receipt(COMPILE, "cuda")["key"]["toolchain"]["arch"] == "sm_00"
+    assert kiln.fail(COMPILE).failed == {"probe:m"}  # the first step on the device
+    assert kiln.receipt("probe:m", "cuda")["key"]["toolchain"]["arch"] == "sm_00"
     assert "failed" in kiln.run("status").output
 
 

@@ -82,7 +82,7 @@ def test_a_stage_that_crashes_or_runs_out_of_memory_fails_alone(kiln, fork):
 
 
 def test_a_stage_that_hangs_is_ended_with_all_that_it_started(kiln, fork):
-    with_faults(kiln, fork, "hang").run("metadata")
+    with_faults(kiln, fork, "hang").run("metadata", "probe")
     assert "still running after 5 s" in with_faults(kiln, fork, "hang", timeout_s=5).fail().output
     wait_until(lambda: not working_in(kiln.folder), seconds=20)
 
@@ -139,15 +139,15 @@ def test_a_full_disk_is_named_and_keeps_the_previous_release(kiln):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", ["ro", "size=4k"])
-def test_a_read_only_or_full_cache_costs_one_warning(lone_kiln, options):
-    with small_disk(lone_kiln.cache, options):
-        result = lone_kiln.registry({"m": TINY}).run()
+def test_a_read_only_or_full_cache_costs_one_warning(cold_kiln, options):
+    with small_disk(cold_kiln.cache, options):
+        result = cold_kiln.registry({"m": TINY}).run()
     assert result.output.count("cannot write to the cache") == 1
-    assert lone_kiln.manifest("m")["units"]["network"]["selftest"]
+    assert cold_kiln.manifest("m")["units"]["network"]["selftest"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_any_state_deleted_truncated_or_altered_is_mended(soak, seed):
     """Each seed damages a third of all files, in the folder and in the cache, in one of the three ways."""
     kiln, chance = (

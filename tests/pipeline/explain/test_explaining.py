@@ -84,7 +84,7 @@ def test_why_names_a_setting_with_both_values(built):
 
 def test_why_counts_the_files_in_which_tinygrad_differs(built):
     package = built.folder / "fork/tinygrad"
-    shutil.copytree(Path(tinygrad.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(Path(tinygrad.__file__).parent, package)
     (package / "added.py").touch()
     (package / "dtype.py").unlink()
     (package / "tensor.py").write_text("# edited")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -105,9 +106,11 @@ def test_a_driving_car_is_left_alone(lone_kiln, new_device):
 
 
 def seen(kiln, device, models=("m",)):
-    """A project whose device is known, and has compiled nothing."""
+    """A project whose device is known, has our code, and has compiled no model."""
     entries = {name: {"onnx": {"synthetic": "network", "seed": seed}} for seed, name in enumerate(models)}
-    device.registry(kiln, entries).run("doctor", "target=car")
+    device.registry(kiln, entries).run(
+        *([] if (device.folder / "packages").exists() else ["--always-execute"]), "probe"
+    )
     return kiln
 
 
@@ -234,7 +237,8 @@ def test_a_disk_that_fills_during_a_build(lone_kiln, new_device):
 
 
 def test_two_laptops_take_turns(lone_kiln, device, tmp_path):
-    first, second = seen(lone_kiln, device), seen(Kiln(tmp_path / "other", tmp_path / "other-cache"), device)
+    other = Kiln(tmp_path / "other", shutil.copytree(lone_kiln.cache, tmp_path / "other-cache"))
+    first, second = seen(lone_kiln, device), seen(other, device)
     with first.start() as build:
         with device.holding() as until_held:
             until_held()

@@ -28,27 +28,27 @@ from tests.support.small_onnx import write_dense
 
 pytestmark = pytest.mark.slow
 
-COMPILE = "compile:m:network"
+PROBE, COMPILE = "probe:m", "compile:m:network"
 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
-    kiln = Kiln(folder / "project", folder / "cache").registry({"m": {"onnx": "m.onnx"}})
+    kiln = Kiln(folder / "project", folder / "cache").probed().registry({"m": {"onnx": "m.onnx"}})
     write_dense(kiln.folder / "m.onnx")
     kiln.run()
     return kiln
 
 
 @pytest.fixture
-def built(original, lone_kiln, tmp_path):
+def built(original, cold_kiln, tmp_path):
     """With its own copy of the cache and of modelkiln."""
-    shutil.copytree(original.folder, lone_kiln.folder, dirs_exist_ok=True)
-    shutil.copytree(original.cache, lone_kiln.cache)
-    lone_kiln.code = tmp_path / "code"
+    shutil.copytree(original.folder, cold_kiln.folder, dirs_exist_ok=True)
+    shutil.copytree(original.cache, cold_kiln.cache)
+    cold_kiln.code = tmp_path / "code"
     for package in ("pipeline", "stages", "modelkiln_runtime"):
-        shutil.copytree(ROOT / package, lone_kiln.code / package)
-    return lone_kiln
+        shutil.copytree(ROOT / package, cold_kiln.code / package)
+    return cold_kiln
 
 
 def edit(kiln, *patterns):
@@ -97,14 +97,14 @@ def test_code_for_cross_building_is_in_a_cross_compile(built):
     crossing = ("target=qcom", "cross=true", "compile")
     built.run(*crossing)
     edit(built, "stages/emulate/emulator.py")
-    assert built.run(*crossing).built == {COMPILE}
+    assert built.run(*crossing).built == {PROBE, COMPILE}
     assert how(built, "m", target="qcom").endswith("took 0 from the cache")
 
 
 def test_the_optimiser_shapes_kernels_but_not_what_a_compiler_makes_of_a_source(built):
     binaries = os.listdir(built.cache / "binaries")
     edit(built, "stages/accelerate/kernels/cpu/vector_source.py")
-    assert built.run().ran == {COMPILE}
+    assert built.run().ran == {PROBE, COMPILE}
     assert how(built, "m").endswith("took 0 from the cache")
     assert binaries and sorted(os.listdir(built.cache / "binaries")) == sorted(binaries)
 
@@ -170,8 +170,8 @@ _Runner.__call__ = lambda self, *args: {name: value / 2 for name, value in _call
 """
 
 
-def test_a_tinygrad_edited_while_a_build_waits_leaves_nothing_under_the_old_key(lone_kiln, tmp_path):
-    kiln, file = lone_kiln, with_a_fork(lone_kiln, tmp_path / "fork", "")
+def test_a_tinygrad_edited_while_a_build_waits_leaves_nothing_under_the_old_key(cold_kiln, tmp_path):
+    kiln, file = cold_kiln, with_a_fork(cold_kiln, tmp_path / "fork", "")
     kiln.run("compile")
     good, text = artifact(kiln, "m"), file.read_text()
     locks = [kiln.cache / "locks" / name for name in os.listdir(kiln.cache / "steps")]
@@ -208,8 +208,8 @@ def test_nothing_runs_with_a_library_or_a_compiler_that_was_upgraded_while_the_b
     assert not (built.cache / "steps").exists() and not (built.cache / "templates").exists()
 
 
-def test_an_edit_that_is_undone_before_the_step_ends_is_noticed(lone_kiln, tmp_path):
-    kiln, file = lone_kiln, with_a_fork(lone_kiln, tmp_path / "fork", output="waits")
+def test_an_edit_that_is_undone_before_the_step_ends_is_noticed(cold_kiln, tmp_path):
+    kiln, file = cold_kiln, with_a_fork(cold_kiln, tmp_path / "fork", output="waits")
     with kiln.start("compile") as build:
         wait_until((kiln.folder / "gate.reached").exists)
         text = file.read_text()

@@ -104,7 +104,7 @@ PAIRS = {pair.__name__: pair for pair in (*RELINKED, *COMPILED)}
 def pairs(tmp_path_factory):
     """Two models of each kind, <kind>0 and then <kind>1."""
     folder = tmp_path_factory.mktemp("pairs")
-    kiln = Kiln(folder / "project", folder / "cache")
+    kiln = Kiln(folder / "project", folder / "cache").probed()
     for name, write in PAIRS.items():
         for second in (0, 1):
             write(kiln.folder / f"{name}{second}.onnx", second)

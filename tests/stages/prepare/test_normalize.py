@@ -100,8 +100,9 @@ def test_the_others_are_too_and_under_every_tinygrad(tmp_path, plain_tinygrad, r
 
 
 @pytest.mark.slow
-def test_none_of_onnxs_operator_cases_passes_wrong_or_ends_in_an_exception(tmp_path, plain_tinygrad):
-    folders = [write_case(tmp_path / name, *case) for name, case in operator_cases().items()]
+def test_none_of_onnxs_operator_cases_passes_wrong_or_ends_in_an_exception(tmp_path, plain_tinygrad, pytestconfig):
+    cases = operator_cases(stride=1 if pytestconfig.getoption("--all-cases") else 5)
+    folders = [write_case(tmp_path / name, *case) for name, case in cases.items()]
     found = verdicts(folders, plain_tinygrad, trees.released(trees.RELEASES[-1]), optimized=True)
     assert {name: verdict for name, verdict in found.items() if not verdict.startswith(("right", "refused"))} == {}
     counts = Counter(verdict.partition(":")[0] for verdict in found.values())
