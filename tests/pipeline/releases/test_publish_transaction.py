@@ -1,0 +1,303 @@
+"""What a publish refuses, keeps and can take back, on releases that were never compiled."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from modelkiln_runtime.errors import KilnError
+from pipeline.cache.remote_files import Files
+from pipeline.commands.parser import CommandParser
+from pipeline.releases.publish.destinations.fsspec_store import FsspecStore
+from tests.support import downloaders
+from tests.support.disks import small_disk
+from tests.support.downloaders import served
+from tests.support.fabricated import FORMAT_OF, Made, Publisher, commit_of
+from tests.support.kiln import TINY, edit_manifest
+from tests.support.sharing import files_in
+
+V25, V26 = "Models/model_names_v25.json", "manifests/model_names_v26.json"
+SUNNY, SUNNY_EGPU = "docs/driving_models_v26.json", "docs/driving_models_chestnut_v32.json"
+CAMERAS = ((1928, 1208), (1344, 760))
+
+
+@pytest.fixture
+def site(tmp_path):
+    return tmp_path / "site"
+
+
+@pytest.fixture
+def to(site, tmp_path):
+    return lambda kind, base_url=None: Publisher(site, tmp_path, FORMAT_OF[kind], base_url or site.as_uri())
+
+
+def bumped(*made):
+    return [replace(each, tinygrad=each.tinygrad + 1, size=each.size + 1) for each in made]
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def refused(site, cause, publish, *made, **flags):
+    before = files_in(site)
+    with pytest.raises(KilnError, match=cause):
+        publish(*made, **flags)
+    assert files_in(site) == before
+
+
+@pytest.mark.parametrize("kind", ["v25", "v26", "oob", "own"])
+def test_after_a_bump_no_entry_of_the_old_tinygrad_may_stay(site, to, kind):
+    a, b = (Made(name, kind, in_git=kind == "v26") for name in "ab")
+    to(kind).publish(a, b)
+    refused(site, "still list files of another tinygrad for b,", to(kind).publish, *bumped(a))
+    refused(site, "a and b, which are of two", to(kind).publish, *bumped(a), b)
+    to(kind).publish(*bumped(a), remove=["b"])
+
+
+def test_a_file_that_holds_no_pickled_jit_outlasts_a_bump(site, to):
+    a, b = Made("a", "sptg"), Made("b", "sptg")
+    to("sptg").publish(a, b)
+    to("sptg").publish(*bumped(a))
+    assert downloaders.sunnypilot(site.as_uri(), 21) == {"a": bumped(a)[0].content, "b": b.content}
+
+
+def test_what_cannot_be_known_of_entries_without_a_fingerprint_is_said(site, to):
+    a, b = Made("a", "v25"), Made("b", "v25")
+    to("v25").publish(a, b)
+    shutil.rmtree(site / ".modelkiln")
+    notes = to("v25").publish(*bumped(a))
+    assert "no fingerprint for b, so it cannot be known" in notes and "no measurements were published with a" in notes
+    refused(site, "another tinygrad for b,", to("v25").publish, *bumped(*bumped(a)))
+
+
+@pytest.mark.parametrize("kind", ["v26", "oob"])
+def test_a_commit_that_a_catalog_states_counts_where_there_is_no_fingerprint(site, to, kind):
+    to(kind).publish(a := Made("a", kind), Made("b", kind))
+    shutil.rmtree(site / ".modelkiln")
+    assert "beyond the commit that it states" in to(kind).publish(a)
+    shutil.rmtree(site / ".modelkiln")
+    refused(site, "another tinygrad for b,", to(kind).publish, *bumped(a))
+
+
+@pytest.mark.parametrize("kind", ["v26", "oob"])
+def test_comma_and_egpu_builds_are_bumped_together_or_not_at_all(site, to, kind):
+    made = [Made("a", kind, egpu=True), Made("a", kind), Made("big", kind, egpu=True)]
+    to(kind).publish(*made)
+    refused(site, "another tinygrad for a:egpu, big:egpu,", to(kind).publish, *bumped(made[1]))
+    to(kind).publish(*bumped(*made))
+    if kind == "oob":  # a car keeps the files of both catalogs in one folder
+        bundles = [bundle for path in (SUNNY, SUNNY_EGPU) for bundle in read(site / path)["bundles"]]
+        assert len({bundle["models"][0]["artifact"]["file_name"] for bundle in bundles}) == 3
+    else:
+        assert downloaders.starpilot_v26(site.as_uri(), commit_of(1), "amd") == {"a": bumped(made[0])[0].content}
+    to(kind).publish(*bumped(*bumped(made[1])), remove=["a:egpu", "big"])
+
+
+@pytest.mark.parametrize(("listed", "kind"), [("sptg", "oob"), ("oob", "sptg")])
+def test_a_container_that_the_selector_cannot_load_is_refused(site, to, listed, kind):
+    to(listed).publish(Made("a", listed))
+    refused(site, rf"b: its file is {kind}, and selector 2\d loads only {listed}", to(kind).publish, Made("b", kind))
+
+
+def test_v25_takes_no_new_file_that_a_car_would_mistake_for_its_own(site, to):
+    publisher, a = to("v25"), Made("a", "v25")
+    publisher.publish(a, Made("rdf43", "v25"))
+    refused(site, "a: .* they would not download it", publisher.publish, replace(a, weights=1))
+    refused(site, "a: .* they would not download it", publisher.publish, replace(a, weights=1), remove=["a"])
+    refused(site, "rdf43: cars have it built in", publisher.publish, Made("rdf43", "v25", weights=1, size=301))
+    refused(site, "takes sc for an old name", publisher.publish, Made("sc", "v25"))
+    assert "they keep their build of the same weights" in publisher.publish(replace(a, chunks=2))
+    publisher.publish(replace(a, weights=1, size=301))
+    publisher.roll_back()
+    refused(site, "a: .* they would not download it", publisher.publish, replace(a, weights=2, size=301))
+
+
+def test_publishing_over_a_starpilot_entry_changes_only_its_artifact(site, to):
+    file = {"artifact_format": "tinygrad_single_v1_arena", "artifact_sha256": "0" * 64, "artifact_size": 5}
+    entry = {"id": "a", "name": "Étoile 👀", "model_lab_eligible": False, "version": "v15", "of_theirs": [1]}
+    head = {"generation": "v26", "compiler_revision": commit_of(0), "artifact_abi": file["artifact_format"]}
+    write(site / V26, {"models": [entry | file | {"artifact_chunk_count": 0}], **head})
+    before = (site / V26).read_text().splitlines()
+    to("v26").publish(Made("a", "v26"))
+    changed = [new for old, new in zip(before, (site / V26).read_text().splitlines(), strict=True) if old != new]
+    assert [line.split('"')[1] for line in changed] == ["artifact_sha256", "artifact_size"]
+    notes = to("v26").publish(Made("a", "v26", listing={"extra": {"of_theirs": 2, "artifact_size": 1}}))
+    assert (
+        read(site / V26)["models"][0]["of_theirs"] == 2 and "cannot set what the build decides: artifact_size" in notes
+    )
+    wrong = Made("a", "v26", listing={"extra": {"model_lab_eligible": "yes"}})
+    refused(site, "a: its `model_lab_eligible` cannot be 'yes'", to("v26").publish, wrong)
+
+
+def test_a_sunnypilot_bundle_keeps_its_ref_also_in_a_new_catalog(site, to):
+    theirs = {"short_name": "WD40", "display_name": "WD 40", "is_20hz": True, "is_big": False, "ref": "f" * 40}
+    theirs |= {"environment": "release", "runner": "tinygrad", "index": 5, "minimum_selector_version": "20"}
+    theirs |= {"generation": "12", "overrides": {"folder": "Old"}, "of_theirs": 1}
+    write(site / SUNNY, {"tinygrad_ref": commit_of(0), "bundles": [theirs | {"models": []}]})
+    to("oob").publish(made := Made("wd40", "oob"), other := Made("other", "oob"))
+    first = read(site / SUNNY)["bundles"]
+    assert {key: value for key, value in first[0].items() if key not in ("models", "build_time")} == theirs
+    moved = replace(bumped(made)[0], moved=True)
+    refused(site, "WD40: .* other outputs", to("oob").publish, moved, catalog="docs/next.json")
+    to("oob").publish(*bumped(made, other), Made("big", "oob", 1, egpu=True), catalog="docs/next.json,docs/big.json")
+    identities = [(each["ref"], each["environment"]) for each in read(site / "docs/next.json")["bundles"]]
+    assert identities == [(each["ref"], each["environment"]) for each in first] and (site / "docs/big.json").exists()
+
+
+@pytest.mark.parametrize("kind", ["v26", "own"])
+def test_outputs_that_moved_from_the_published_ones_are_refused_from_any_clone(site, to, tmp_path, kind):
+    to(kind).publish(a := Made("a", kind))
+    moved = replace(bumped(a)[0], moved=True)
+    clone = Publisher(site, tmp_path / "clone", FORMAT_OF[kind])
+    refused(
+        site, "a: it has the published weights, and other outputs .* moved by .*--allow moved", clone.publish, moved
+    )
+    assert "other outputs" in clone.publish(moved, allow=["moved"])
+    assert "other outputs" not in clone.publish(replace(moved, moved=False, weights=1))
+
+
+def test_a_rollback_needs_only_the_destination_and_happens_once(site, to, tmp_path, monkeypatch):
+    made = [Made("a", "v26"), Made("b", "v26", chunks=2), Made("a", "v26", egpu=True)]
+    to("v26").publish(*made)
+    refused(site, "nothing to roll back", to("v26").roll_back)
+    before = files_in(site)
+    to("v26").publish(*bumped(*made))
+    to("v26").publish(*bumped(*made))  # it changes nothing, and so is not what is undone
+    monkeypatch.chdir(site)
+    words = [str(site), "--format", "starpilot", "--rollback"]
+    published = files_in(site)
+    assert CommandParser("publish").run([*words, "--dry-run"]) == 0 and files_in(site) == published
+    assert CommandParser("publish").run(words) == 0
+    assert {name: each for name, each in files_in(site).items() if not name.startswith(".")} == {
+        name: each for name, each in before.items() if not name.startswith(".")
+    }
+    refused(site, "nothing to roll back", to("v26").roll_back)
+    refused(site, "another tinygrad for a:egpu, b,", to("v26").publish, *bumped(made[0]))
+
+
+def test_a_rollback_that_would_lose_an_edit_or_list_a_lost_file_is_refused(site, to):
+    to("oob").publish(a := Made("a", "oob"))
+    (old,) = site.glob("models/a/*/*")
+    to("oob").publish(*bumped(a))
+    old.unlink()
+    refused(site, f"needs {old}, which is gone", to("oob").roll_back)
+    write(site / SUNNY, read(site / SUNNY) | {"comment": "by hand"})
+    refused(site, "has been changed since the last publish", to("oob").roll_back)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "text"),
+    [
+        ("v26", V26, "<html>"),
+        ("v26", V26, "[]"),
+        ("v25", V25, '{"models": [{"id": "b", "artifact_chunk_count": "two"}]}'),
+        ("oob", SUNNY, '{"bundles": [{"short_name": "b", "models": [{"artifact": {}}]}]}'),
+        ("own", "catalog.json", '{"models": [{"id": "b"}]}'),
+        ("v26", ".modelkiln/starpilot/journal.json", '{"obsolete": ["models/v26/a/a_driving_tinygrad.pkl"]}'),
+        ("v26", ".modelkiln/starpilot/journal.json", '{"obsolete": ["../a.replaced-0.pkl"]}'),
+        ("v26", f".modelkiln/starpilot/builds/{V26}", "{"),
+    ],
+)
+def test_a_malformed_file_is_named_and_nothing_changes(site, to, kind, name, text):
+    to(kind).publish(a := Made("a", kind))
+    (site / name).write_text(text)
+    refused(site, f"{site}/{name} is (not a catalog|damaged)", to(kind).publish, *bumped(a))
+
+
+def test_a_full_destination_is_named_and_stays_as_it_was(site, to):
+    with small_disk(site, "size=600k"):
+        to("v26").publish(a := Made("a", "v26", size=200_000))
+        cause = f"cannot write {site}/models/v26/a/a_driving_tinygrad.*pkl: No space left"
+        refused(site, cause, to("v26").publish, *bumped(a, Made("b", "v26")))
+        assert not (site / "models/v26/b").exists() and not (site / ".modelkiln/starpilot/staging").exists()
+
+
+def test_nothing_is_read_again_or_left_behind(site, to, monkeypatch):
+    to("v26").publish(a := Made("a", "v26"))
+    before = files_in(site)
+    (site / f"models/v26/a/a_driving_tinygrad.pkl.{'0' * 32}.tmp").touch()
+    monkeypatch.setattr(Files, "sha256", None)
+    monkeypatch.setattr(FsspecStore, "_prune", lambda *_: None)
+    to("v26").publish(a)
+    assert files_in(site) == before
+
+
+def test_a_query_of_the_base_url_stays_at_the_end(site, to):
+    to("own", "https://example.org/site/?key=1").publish(Made("a", "own"))
+    (entry,) = read(site / "catalog.json")["models"]
+    assert entry["manifest_url"].startswith("https://example.org/site/a/")
+    assert entry["manifest_url"].endswith("/manifest.json?key=1")
+    refused(site, "no query", to("oob", "https://example.org/?key=1").publish, Made("a", "oob", chunks=2))
+
+
+def verify(capsys, url, kind):
+    capsys.readouterr()
+    return CommandParser("verify").run([url, "--format", FORMAT_OF[kind]]), capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", FORMAT_OF)
+def test_verify_downloads_every_entry_and_finds_a_damaged_or_missing_file(site, to, capsys, kind):
+    with served(site) as base:
+        to(kind, base).publish(Made("a", kind), Made("b", kind, chunks=2), Made("c", kind))
+        status, output = verify(capsys, base, kind)
+        assert (status, output.count("ok  ")) == (0, 4) and "cannot be known" not in output
+        (chunk,) = site.rglob("*.chunk02of02")
+        chunk.write_bytes(chunk.read_bytes()[::-1] + b"!")
+        next(site.rglob("c/**/*.pkl")).unlink()
+        status, output = verify(capsys, base, kind)
+    assert status == 1 and "ok      a: " in output
+    assert "failed  b\n" in output and "hash" in output and "failed  c\n" in output and "HTTP status 404" in output
+
+
+def test_verify_finds_what_no_car_could_load(site, to, capsys):
+    with served(site) as base:
+        with pytest.raises(KilnError, match=f"has no {V26} and no {V25}"):
+            verify(capsys, base, "v25")
+        to("oob", base).publish(Made("a", "oob"), Made("b", "oob"))
+        first = read(site / SUNNY)
+        to("oob", base).publish(*bumped(Made("a", "oob"), Made("b", "oob")))
+        write(site / SUNNY, first | {"bundles": [first["bundles"][0], read(site / SUNNY)["bundles"][1]]})
+        assert "a is of another tinygrad than b" in verify(capsys, base, "oob")[1]
+        first["bundles"][0] |= {"minimum_selector_version": "21", "generation": "twelve"}
+        write(site / "docs/other.json", first)
+        status, output = verify(capsys, f"{base}/docs/other.json", "oob")
+    assert status == 1 and "selector 21 loads only sptg" in output and "'twelve' as its `generation`" in output
+
+
+def test_the_command_covers_every_target_and_names_what_is_amiss(kiln, site, monkeypatch, capsys):
+    monkeypatch.chdir(kiln.folder)
+    monkeypatch.setenv("MODELKILN_CACHE", str(kiln.cache))
+    entry = TINY | {"exports": {"starpilot": {"catalog": "v26"}}}
+    models = {"a": entry, "gone": entry | {"targets": ["car"]}, "big": entry | {"targets": ["egpu"]}}
+    settings = {"target": ["car", "egpu"], "targets": {"car": {"extends": "cpu"}, "egpu": {"extends": "cpu"}}}
+    kiln.registry(models, **settings)
+
+    def publish(*words, form="starpilot"):
+        assert CommandParser("publish").run([str(site), "--format", form, "--allow", "stale", *words]) == 0
+        return capsys.readouterr().out
+
+    for name, target in (("a", "car"), ("gone", "car"), ("a", "egpu"), ("big", "egpu")):
+        cameras = CAMERAS[: 1 if name == "big" else 2]
+        Made(name, "v26", egpu=target == "egpu", cameras=cameras).write(kiln.release(name, target))
+    unchecked = {"not_made": {"parity of plan": "its tolerance is too wide"}}
+    edit_manifest(kiln.release("gone", "car"), lambda each: each["exports"]["starpilot"]["checks"].update(unchecked))
+    cause = (
+        r"gone for car: .* plan, .*--allow unchecked\n  big for egpu: cars whose camera is 1344x760 .*--allow camera"
+    )
+    with pytest.raises(KilnError, match=cause):
+        publish()
+    assert not site.exists()
+    publish("--allow", "camera,unchecked")
+    assert downloaders.starpilot_v26(site.as_uri(), commit_of(0)).keys() == {"a", "gone", "big"}
+    assert downloaders.starpilot_v26(site.as_uri(), commit_of(0), "amd").keys() == {"a"}
+    kiln.registry({name: models[name] for name in ("a", "big")}, **settings)
+    assert f"{V26} still lists gone, which the registry does not" in publish("--allow", "camera")
+    publish("--allow", "camera", form="modelkiln")
+    assert [len(read(site / name)["models"]) for name in ("catalog.json", "catalog_egpu.json")] == [1, 2]
