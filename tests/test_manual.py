@@ -23,7 +23,9 @@ REFERENCE = PAGES[ROOT / "docs/reference.md"]
 PACKAGES = ("modelkiln", "pipeline", "stages", "modelkiln_runtime")
 LONG_OPTION = re.compile(r"--[a-z][a-z_-]*")
 # Examples that need a network, a device, another machine or the reader's own files. Their options are still checked.
-ELSEWHERE = re.compile(r"--ref|--url|tcp:|init|target=|tune|mine|/data/|FOLDER|verify demo|bench|tinygrad_repo")
+ELSEWHERE = re.compile(
+    r"--ref|--url|--rollback|verify http|tcp:|init|target=|tune|mine|/data/|FOLDER|verify demo|bench|tinygrad_repo"
+)
 IN_THE_WEEK = re.compile(r"artifacts/car|diff --check|publish \.\./site --format starpilot$")  # see test_week.py
 
 

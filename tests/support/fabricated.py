@@ -45,7 +45,7 @@ class Made:
     egpu: bool = False
     size: int = 300
     chunks: int = 0
-    moved: bool = False
+    moved: float = 0  # how far its outputs are from the stored ones
     in_git: bool = True
     cameras: tuple = ((64, 48),)
     listing: dict = field(default_factory=dict)
@@ -68,6 +68,7 @@ class Made:
         record["files"] = {file: self._write_file(folder, file)}
 
         entry, units = record["exports"]["starpilot"], measured["exports"]["starpilot"]
+        units["model"]["allowed"] = {"supercombo": measured["units"]["supercombo"]["allowed"]["outputs"]}
         entry["files"] = {file: {"v25": "plain", "v26": "arena", "own": "arena"}.get(self.kind, self.kind)}
         entry["options"] = {"catalog": "v26"} if self.kind == "v26" else {}
         warp = record["units"].pop("warp_64x48")
@@ -78,7 +79,9 @@ class Made:
             unit.update(file=file, selftest=sha256((unit["selftest"], self.moved)))
         for excerpt in (each for unit in units.values() for each in unit["outputs"].values() if self.moved):
             if excerpt["typecode"] == "f":
-                values = array.array("f", (value + 5 for value in array.array("f", base64.b64decode(excerpt["data"]))))
+                values = array.array(
+                    "f", (value + self.moved for value in array.array("f", base64.b64decode(excerpt["data"])))
+                )
                 excerpt["data"] = base64.b64encode(values.tobytes()).decode()
         record["exports"], measured["exports"] = {export: entry}, {export: units}
         record["sources"]["supercombo"] = {"model.onnx": {"size": 1, "sha256": sha256(self.weights)}}

@@ -27,9 +27,9 @@ def check(published: Published, publication: Publication) -> None:
             now = {(each.label, each.sha256): each for each in format.artifacts(catalog)}
             fresh += (own := [(now[key], release) for key, release in catalog.written.items() if key in now])
             old += before
-            kept += [
-                each for each in before if (key := (each.label, each.sha256)) in now and key not in catalog.written
-            ]
+            # An entry's label may change when a namesake comes or goes, and an old entry may have no hash.
+            hashes = {sha256 for _, sha256 in now} - {sha256 for _, sha256 in catalog.written}
+            kept += [each for each in before if each.sha256 in hashes and (each.sha256 or (each.label, "") in now)]
             publication.refusals += _listed_twice(path, [*catalog.written])
             replaced, builds = {each.label: each for each in before}, published.builds.of(path)
             for artifact, release in own:

@@ -99,7 +99,7 @@ class SunnypilotCatalog(CatalogFormat):
     def artifacts(self, catalog: CatalogFile) -> list[Artifact]:
         return [
             Artifact(
-                bundle["short_name"],
+                _distinct_name(bundle, catalog),
                 bool(bundle.get("is_big")),
                 [_listed_file(model["artifact"]) for model in bundle["models"]],
                 audience=str(bundle.get(_SELECTOR)),
@@ -126,8 +126,8 @@ class SunnypilotCatalog(CatalogFormat):
 
     def remove(self, catalog: CatalogFile, labels: Collection[str]) -> list[str]:
         removed = []
-        for bundle in list(catalog.entries):
-            names = (bundle["short_name"], label_of(bundle["short_name"], bool(bundle.get("is_big"))))
+        for bundle, name in [(bundle, _distinct_name(bundle, catalog)) for bundle in catalog.entries]:
+            names = (bundle["short_name"], name, label_of(name, bool(bundle.get("is_big"))))
             if found := [label for label in labels if label in names]:
                 catalog.entries.remove(bundle)
                 removed += found
@@ -143,9 +143,10 @@ class SunnypilotCatalog(CatalogFormat):
             bundle = self._bundle(release, old, catalog, publication)
             bundle[_SELECTOR] = self._selector(release, bundle, selectors, publication)
             catalog.put(old, bundle)
-            sha256 = bundle["models"][0]["artifact"]["download_uri"]["sha256"]
-            catalog.written[label_of(bundle["short_name"], release.is_egpu), sha256] = release
             ours.append(bundle)
+        for bundle, release in zip(ours, releases, strict=True):
+            sha256 = bundle["models"][0]["artifact"]["download_uri"]["sha256"]
+            catalog.written[label_of(_distinct_name(bundle, catalog), release.is_egpu), sha256] = release
 
         others = [bundle for bundle in catalog.entries if bundle not in ours]
         names = {name for bundle in ours for name in _file_names(bundle)}
@@ -160,11 +161,16 @@ class SunnypilotCatalog(CatalogFormat):
         catalog.content["tinygrad_ref"] = (before if others else None) or commit or before or ""
 
     def _find(self, release: ListedRelease, catalog: CatalogFile, publication: Publication) -> CatalogEntry:
-        """The fork writes its short names in capitals, and does not keep them distinct."""
+        """The fork writes its short names in capitals, and bundles that share one differ in their `ref`."""
         name, ref = self.id_of(release.manifest.model, release.listing), release.listing["extra"].get("ref")
-        alike = [bundle for bundle in catalog.entries if bundle["short_name"].lower() == name.lower()]
         claimed = [each.listing["extra"].get("ref") or "" for each in publication.releases]
-        alike = [bundle for bundle in alike if bundle.get("ref") == ref or bundle.get("ref") not in claimed]
+        alike = [
+            bundle
+            for bundle in catalog.entries
+            if bundle["short_name"].lower() == name.lower()
+            if (bundle.get("ref") == ref if ref else bundle.get("ref") not in claimed)
+            or _file_name(release) in _file_names(bundle)
+        ]
         return max(alike, key=lambda bundle: (bundle.get("ref") == ref, bundle["short_name"] == name), default={})
 
     def _bundle(
@@ -242,11 +248,21 @@ def _container_problem(container: str | None, selector: object) -> str | None:
     return None if container == wanted else f"its file is {container}, and selector {selector} loads only {wanted}"
 
 
+def _distinct_name(bundle: CatalogEntry, catalog: CatalogFile) -> str:
+    name: str = bundle["short_name"]
+    is_shared = len({str(each.get("ref")) for each in catalog.entries if each["short_name"] == name}) > 1
+    return f"{name}@{bundle.get('ref')!s:.8}" if is_shared else name
+
+
+def _file_name(release: ListedRelease) -> str:
+    """A car keeps both builds of a model in one folder, so the eGPU's needs a name of its own."""
+    (file,) = release.manifest.exports["sunnypilot"].files
+    return PurePosixPath(file).name.removesuffix("_tinygrad.pkl") + "_egpu" * release.is_egpu + "_tinygrad.pkl"
+
+
 def _artifact(release: ListedRelease, publication: Publication) -> CatalogEntry:
     (file,) = release.manifest.exports["sunnypilot"].files
-    name, sha256 = PurePosixPath(file).name, release.manifest.files[file].sha256
-    if release.is_egpu:  # a car keeps both builds of a model in one folder
-        name = name.removesuffix("_tinygrad.pkl") + "_egpu_tinygrad.pkl"
+    name, sha256 = _file_name(release), release.manifest.files[file].sha256
     remote = f"models/{release.manifest.model}/{sha256[:16]}/{name}"
     url = url_of(remote, publication.site.base_url)
     artifact: CatalogEntry = {"file_name": name, "download_uri": {"url": url, "sha256": sha256}}

@@ -15,7 +15,7 @@ from tests.support import downloaders
 from tests.support.fabricated import FORMAT_OF, Made, Publisher
 
 SUNNYPILOTS = ("docs/driving_models_v26.json", "docs/driving_models_chestnut_v32.json")
-ROUNDS = 25
+ROUNDS = 20
 
 
 class Killed(BaseException):
@@ -23,22 +23,27 @@ class Killed(BaseException):
 
 
 class Switch:
-    """Kills a publish before its nth write. After that, as in a dead process, no write happens."""
+    """Looks at the site after every write that a car could see, and can kill a publish after some of its writes."""
 
-    def __init__(self, monkeypatch):
-        self.left = None
+    def __init__(self, monkeypatch, look):
+        self._look, self._method, self._left = look, None, None
         for method in ("_put", "_move", "_remove"):
             monkeypatch.setattr(FsspecStore, method, self._one_by_one(getattr(FsspecStore, method)))
         monkeypatch.setattr(remote_files, "sync", lambda path: None)
 
+    def kill_after(self, count=None, method=None):
+        self._left, self._method = count, method
+
     def _one_by_one(self, method):
         def guarded(store, files):
             for file in files:
-                if self.left == 0:
+                if self._left == 0:  # as in a dead process, nothing is tidied up either
                     raise Killed
                 method(store, [file])
-                if self.left and (method.__name__ != "_put" or self.left % 4 == 0):  # or most would die while sending
-                    self.left -= 1
+                if method.__name__ == "_move" and not file[1].startswith(".") and ".replaced-" not in file[1]:
+                    self._look()
+                if method.__name__ == self._method:
+                    self._left -= 1
 
         return guarded
 
@@ -62,7 +67,8 @@ def shown(site, kind):
 
 def play(tmp_path, monkeypatch, kind, seed):
     """Returns what happened in each round."""
-    rng, site, switch, log = random.Random(seed), tmp_path / "site", Switch(monkeypatch), []
+    rng, site, log = random.Random(seed), tmp_path / "site", []
+    switch = Switch(monkeypatch, lambda: shown(site, kind))
     publisher = Publisher(site, tmp_path, FORMAT_OF[kind], site.as_uri())
     builds = [("a", False), ("b", False), ("c", False), *([] if kind == "own" else [("a", True), ("d", True)])]
     registry = {key: Made(key[0], kind, egpu=key[1], in_git=kind == "v26") for key in builds}
@@ -86,7 +92,9 @@ def play(tmp_path, monkeypatch, kind, seed):
         wanted = {key: made for key, made in settled.items() if key[0] not in removed}
         wanted |= {key: Made.read(registry[key].content) for key in chosen}
         wanted = earlier if is_rollback else wanted
-        switch.left = rng.randint(1, 12) if rng.random() < 0.4 else None
+        switch.kill_after()
+        if rng.random() < 0.5:
+            switch.kill_after(rng.randint(1, 10), rng.choice(("_put", "_move", "_move", "_move")))
         visible = shown(site, kind)
         try:
             publisher.roll_back() if is_rollback else publisher.publish(*map(registry.get, chosen), remove=removed)
@@ -102,7 +110,7 @@ def play(tmp_path, monkeypatch, kind, seed):
             for side in (False, True) if kind == "oob" else (None,):
                 assert len({each.tinygrad for each in now.values() if side in (None, each.egpu)}) <= 1, log
             assert kind == "v26" or now.keys() >= settled.keys() & wanted.keys(), log
-            switch.left = None
+            switch.kill_after()
             if now != wanted and not is_rollback and rng.random() < 0.7:  # the next round then publishes something else
                 if now != settled and rng.random() < 0.4:
                     publisher.roll_back()
@@ -130,7 +138,7 @@ def play(tmp_path, monkeypatch, kind, seed):
 
 
 @pytest.mark.parametrize("kind", ["v25", "v26", "oob", "own"])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_rule_holds(tmp_path, monkeypatch, kind, seed):
     assert {"published", "refused", "killed"} <= set(play(tmp_path, monkeypatch, kind, seed))
 

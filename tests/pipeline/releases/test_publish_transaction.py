@@ -144,23 +144,41 @@ def test_a_sunnypilot_bundle_keeps_its_ref_also_in_a_new_catalog(site, to):
     to("oob").publish(made := Made("wd40", "oob"), other := Made("other", "oob"))
     first = read(site / SUNNY)["bundles"]
     assert {key: value for key, value in first[0].items() if key not in ("models", "build_time")} == theirs
-    moved = replace(bumped(made)[0], moved=True)
+    moved = replace(bumped(made)[0], moved=5)
     refused(site, "WD40: .* other outputs", to("oob").publish, moved, catalog="docs/next.json")
     to("oob").publish(*bumped(made, other), Made("big", "oob", 1, egpu=True), catalog="docs/next.json,docs/big.json")
     identities = [(each["ref"], each["environment"]) for each in read(site / "docs/next.json")["bundles"]]
     assert identities == [(each["ref"], each["environment"]) for each in first] and (site / "docs/big.json").exists()
 
 
+def test_bundles_that_share_a_short_name_stay_apart(site, to):
+    a, b = (Made(name, "oob", listing={"extra": {"short_name": "SAME", "ref": name * 40}}) for name in "ab")
+    to("oob").publish(a)
+    refused(site, "another tinygrad for SAME", to("oob").publish, *bumped(b))
+    to("oob").publish(b)
+    refused(site, "another tinygrad for SAME@bbbbbbbb,", to("oob").publish, *bumped(a))
+    refused(
+        site,
+        "another tinygrad for SAME@aaaaaaaa,",
+        to("oob").publish,
+        *bumped(replace(a, model="c", listing={})),
+        remove=["SAME@bbbbbbbb"],
+    )
+    to("oob").publish(*bumped(a, b))
+    assert [bundle["ref"] for bundle in read(site / SUNNY)["bundles"]] == ["a" * 40, "b" * 40]
+
+
 @pytest.mark.parametrize("kind", ["v26", "own"])
 def test_outputs_that_moved_from_the_published_ones_are_refused_from_any_clone(site, to, tmp_path, kind):
     to(kind).publish(a := Made("a", kind))
-    moved = replace(bumped(a)[0], moved=True)
+    to(kind).publish(replace(a, moved=1e-7))  # which is within the tolerance
+    moved = replace(bumped(a)[0], moved=5)
     clone = Publisher(site, tmp_path / "clone", FORMAT_OF[kind])
     refused(
         site, "a: it has the published weights, and other outputs .* moved by .*--allow moved", clone.publish, moved
     )
     assert "other outputs" in clone.publish(moved, allow=["moved"])
-    assert "other outputs" not in clone.publish(replace(moved, moved=False, weights=1))
+    assert "other outputs" not in clone.publish(replace(moved, moved=0, weights=1))
 
 
 def test_a_rollback_needs_only_the_destination_and_happens_once(site, to, tmp_path, monkeypatch):
