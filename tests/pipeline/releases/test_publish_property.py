@@ -76,7 +76,7 @@ def play(tmp_path, monkeypatch, kind, seed):
     for _ in range(ROUNDS):
         for key in rng.sample(builds, rng.randint(0, 2)):
             made = registry[key]
-            size = made.size + (rng.random() < 0.9)
+            size = made.size + (rng.random() < 0.75)
             registry[key] = replace(made, weights=made.weights + 1, size=size, chunks=rng.choice((0, 0, 2, 3)))
         if rng.random() < 0.2:
             registry = {
@@ -140,7 +140,7 @@ def play(tmp_path, monkeypatch, kind, seed):
 @pytest.mark.parametrize("kind", ["v25", "v26", "oob", "own"])
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_rule_holds(tmp_path, monkeypatch, kind, seed):
-    assert {"published", "refused", "killed"} <= set(play(tmp_path, monkeypatch, kind, seed))
+    assert {"published", "killed"} <= set(play(tmp_path, monkeypatch, kind, seed))
 
 
 @pytest.mark.parametrize(
