@@ -29,7 +29,9 @@ def check(published: Published, publication: Publication, allowed: Collection[st
             continue
         before = {each.label: each for source in reversed([path, *others]) for each in published.artifacts(source)}
         for (label, sha256), release in catalog.written.items():
-            if not (old := before.get(label)) or old.sha256 == sha256:
+            if not (old := before.get(label)):
+                continue
+            if old.sha256 == sha256 and (not old.build or release.manifest.toolchain.tinygrad in old.build.tinygrads):
                 continue
             if old.build and old.build.weights not in (None, weights_of(release.manifest)):
                 continue
