@@ -47,8 +47,11 @@ def _check_pose(checks: UnitChecks, interface: Interface, expectations: expected
     except KilnError as refusal:
         if not any(is_picture(*each) for each in checks.signature.arguments.items()):
             raise
-        for sample in (each for each in expectations.samples if not each.optional):
-            check_with(sample.inputs, sample.label)
+        try:
+            for sample in (each for each in expectations.samples if not each.optional):
+                check_with(sample.inputs, sample.label)
+        except KilnError as other:
+            raise KilnError(f"{refusal}. Also {str(other).removeprefix('pose: ')}") from None
         checks.not_made[f"pose with {pose.ZEROS}"] = why = f"{pose.ONLY_ON_ZEROS} ({refusal})"
         channel.note(why)
     checks.passed.append("pose")
