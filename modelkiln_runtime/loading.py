@@ -6,7 +6,7 @@ from collections.abc import Callable
 from . import optional
 from .errors import InputError, ReleaseError, first_line
 from .format.families import wire
-from .format.manifest import Manifest, warp_unit
+from .format.manifest import Manifest, need_own_units, warp_unit
 from .format.passes import read_passes
 from .format.release import Release
 from .lock import LOCK
@@ -32,6 +32,7 @@ def load(
     """
     with Release(folder) as release, LOCK:
         manifest = release.manifest
+        need_own_units(manifest)
         warp = _warp_for(manifest, camera)
         wanted = [name for name in manifest.units if name == warp or not name.startswith("warp_")]
         problems = [problem for name in manifest.files for problem in release.problems(name)]

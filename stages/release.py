@@ -3,7 +3,6 @@
 import contextlib
 import json
 from dataclasses import replace
-from typing import TypeVar
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import copy
@@ -15,10 +14,7 @@ from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.params import File
 from stages.protocol.release import AssembleRelease, pass_file
-from stages.protocol.twin import TWIN, TwinVerdict
 from stages.split import single_files
-
-U = TypeVar("U", bound=UnitEntry)
 
 
 def run(params: AssembleRelease, context: Context) -> None:
@@ -68,7 +64,7 @@ def _unit(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> Un
             raise KilnError(f"{name} has changed since it was driven: build again, without skipping steps")
         checks = replace(checks, passed=(*checks.passed, *driven.passed[name]))
     entry = UnitEntry(file, report.container, report.signature, selftest.digest, checks, report.kernels, report.gflop)
-    return _with_twin(entry, params.twin.read())
+    return params.with_twin(entry)
 
 
 def _export(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> ExportEntry:
@@ -77,17 +73,7 @@ def _export(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> 
     sources = {component: folder.files[MODEL_NAME] for component, folder in params.sources.items()}
     if (verdict.files, verdict.sources) != (listed, sources):
         raise KilnError(f"the export {name} has changed since it was validated: build again, without skipping steps")
-    units = {unit: _with_twin(entry, params.twin.read()) for unit, entry in verdict.entry.units.items()}
-    return replace(verdict.entry, units=units, options=params.exports[name].options)
-
-
-def _with_twin(entry: U, twin: TwinVerdict) -> U:
-    checks = entry.checks
-    if entry.signature.is_warp or not twin.is_needed:
-        return entry
-    if twin.not_made:
-        return replace(entry, checks=replace(checks, not_made=checks.not_made | {TWIN: twin.not_made}))
-    return replace(entry, checks=replace(checks, passed=(*checks.passed, TWIN)))
+    return params.export_entry(name)
 
 
 def _blobs(folder: File) -> dict[str, Blob]:

@@ -148,6 +148,14 @@ def unchecked_controls(manifest: Manifest) -> list[str]:
     return sorted({name.rpartition("/")[2] for name in names if is_control(name)}) if manifest.driving else []
 
 
+def need_own_units(manifest: Manifest) -> None:
+    if not manifest.units:
+        raise ReleaseError(
+            f"{manifest.model} holds only exports ({', '.join(manifest.exports)}), which are for a fork to load, "
+            "and no unit for our runtime: build it without `exports_only`"
+        )
+
+
 def bundled_name(export: str, unit: str) -> str:
     return f"{export}.{unit}"
 
@@ -192,7 +200,7 @@ def parse(text: bytes, where: str, has_units: bool = True) -> Manifest:
         manifest = records.decode(Manifest, data)
         _check_references(manifest)
         _check_tensors(manifest)
-        if has_units:
+        if has_units and (manifest.units or not manifest.exports):
             _check_signatures(manifest)
         if manifest.wiring_sha256 != _wiring_sha256(data):
             raise ValueError("its interfaces, frame_skip, model_size or behavior_version were changed after the build")

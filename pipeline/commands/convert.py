@@ -11,14 +11,12 @@ from modelkiln_runtime.format import export_manifest, manifest, parts, records
 from modelkiln_runtime.format.families import COMPONENTS
 from modelkiln_runtime.format.manifest import Blob, FileEntry
 from modelkiln_runtime.format.release import Release
-from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline.commands import one_model
 from pipeline.commands.pairs import SET, pairs, texts_of, values_of
 from pipeline.commands.parser import CommandArgument, Options, UsageError, command, flag
 from pipeline.project import Project
 from pipeline.registry import schema, staging
 from pipeline.registry.checking import require
-from stages.protocol.params import Uses
 from stages.protocol.release import AssembleRelease
 
 _OWN = "modelkiln"  # this format stands for a whole release
@@ -44,6 +42,7 @@ _OWN = "modelkiln"  # this format stands for a whole release
     pairs("--env", "a setting of tinygrad, in place of the target's own"),
     CommandArgument("--target", help="a built-in target, as target= takes (default: cpu)"),
     one_model.TINYGRAD,
+    one_model.ALLOW,
     flag("--force", help="run every step, even those that are cached"),
     variables=("target", "cross", "progress", "progress_range"),
 )
@@ -55,19 +54,20 @@ def convert(options: Options) -> int:
         raise UsageError("--target and target= contradict each other")
     name = require(options.id, schema.Name, "--id") if options.id else _default_id(options.onnx[0])
     entry = values_of("--set", options.set)
-    if taken := entry.keys() & {"onnx", "exports"}:
+    if taken := entry.keys() & {"onnx", "exports", "exports_only"}:
         raise UsageError(f"--set cannot give `{min(taken)}`, which follows from the other arguments")
     entry["onnx"] = {component: os.path.abspath(file) for component, file in _sources(options).items()}
     entry["exports"] = {export: values_of("--option", options.option)} if export else {}
+    entry["exports_only"] = bool(export)
     with one_model.prose(options):
         env = texts_of("--env", options.env)
         document = one_model.target_keys(min(targets, default="cpu"), options.tinygrad, env=env)
 
     def hand_over(project: Project) -> None:
         if export:
-            _deliver_export(project, name, export, options.output_dir)
+            _deliver_export(options, project, name, export)
         else:
-            _deliver_release(Path(project.paths.release(name)), options.output_dir)
+            _deliver_release(options, Path(project.paths.release(name)))
 
     task = f"export:{name}:{export}" if export else f"release:{name}"
     return one_model.build(options, document | {"models": {name: entry}}, task, hand_over)
@@ -93,35 +93,28 @@ def _sources(options: Options) -> dict[str, Path]:
     return dict(zip(components, files, strict=True))
 
 
-def _deliver_release(release: Path, folder: Path) -> None:
+def _deliver_release(options: Options, release: Path) -> None:
     with Release(release) as opened:
+        one_model.refuse_unchecked(options, opened.manifest)
         names = [*opened.manifest.on_disk(), manifest.MEASUREMENTS, manifest.NAME]
-    one_model.deliver({name: release / name for name in names}, folder, None)
+    one_model.deliver({name: release / name for name in names}, options.output_dir, None)
 
 
-def _deliver_export(project: Project, model: str, export: str, folder: Path) -> None:
+def _deliver_export(options: Options, project: Project, model: str, export: str) -> None:
     """Copies an export into the folder. Its manifest is written last, so a build rule can take that for its target."""
     params, built = cast(AssembleRelease, project.plan.steps[f"release:{model}"].params), project.paths.build(model)
-    verdict, described = params.exports[export].delivery.read(), project.toolchains[Uses.DESCRIPTION]
+    record = one_model.export_record(project, model, export)
+    one_model.refuse_unchecked(options, record)
+    own = record.exports[export].files
     references = [name for name in params.shipped if name.startswith(f"reference/{export}.")]
-    paths = {name: built.file(name).path for name in (*verdict.files, *references)}
-    sources = {
-        component: {
-            path.relative_to(each.path).as_posix(): Blob.of(path) for path in each.path.rglob("*") if path.is_file()
-        }
-        for component, each in params.sources.items()
-    }
-    record = replace(
-        params.manifest(records.decode(Toolchain, described), described["tinygrad_commit"], sources),
-        files={name: FileEntry(**vars(Blob.of(path))) for name, path in paths.items()},
-        exports={export: replace(verdict.entry, options=params.exports[export].options)},
-    )
+    blobs = {name: Blob.of(built.file(name).path) for name in (*own, *references)}
+    record = replace(record, files={name: FileEntry(**vars(blob)) for name, blob in blobs.items()})
     name = export_manifest.name_of(model, export)
     records.write(built.file(name).path, export_manifest.of_export(record, export))
     files, ours = (
         {export_manifest.flat_name(model, file): built.file(file).path for file in names}
-        for names in (verdict.files, (*references, name))
+        for names in (own, (*references, name))
     )
-    one_model.deliver(files, folder, project.registry.models[model].export_splits[export], ours)
+    one_model.deliver(files, options.output_dir, project.registry.models[model].export_splits[export], ours)
     if project.target.cross:
         print(f"cross-built, and has not run on its device: run `python -m modelkiln_runtime verify {name}` there")

@@ -4,16 +4,18 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import locked, remove, sync, sync_tree
-from modelkiln_runtime.format import export_manifest, manifest, parts
+from modelkiln_runtime.errors import KilnError, full_disk
+from modelkiln_runtime.files import copy, locked, remove, sync, sync_tree
+from modelkiln_runtime.format import export_manifest, manifest, parts, records
+from modelkiln_runtime.format.manifest import Blob, Manifest, unchecked_controls
+from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline import own_files
 from pipeline.cache.local import default_folder
 from pipeline.commands.parser import CommandArgument, Options
@@ -24,12 +26,17 @@ from pipeline.registry.document import Document
 from pipeline.registry.targets import BUILT_IN
 from pipeline.tasks.run import run_steps
 from pipeline.text import suggest
-from stages.protocol.release import SplitRule
+from stages.protocol.params import Uses
+from stages.protocol.release import AssembleRelease, SplitRule
+from stages.protocol.twin import TWIN
 
 _VENDORED = Path("tinygrad_repo")
 TINYGRAD = CommandArgument(
     "--tinygrad", type=Path, metavar="FOLDER", help="default: ./tinygrad_repo if it exists, else the installed one"
 )
+
+
+ALLOW = CommandArgument("--allow", choices=["unchecked"], help="deliver a model whose controls could not be checked")
 
 
 def prose(options: Options) -> contextlib.AbstractContextManager[Any]:
@@ -48,7 +55,7 @@ def target_keys(name: str, folder: Path | None, **keys: Any) -> dict[str, Any]:
 
 
 def build(options: Options, document: dict[str, Any], task: str, hand_over: Callable[[Project], None]) -> int:
-    """Builds one task, and calls `hand_over` with the result.
+    """Builds one task and validates the model's twin, as a release would. It then calls `hand_over` with the result.
 
     The build folder is removed after a success, because a device is short of space. After a failure it stays, for its
     logs.
@@ -63,7 +70,7 @@ def build(options: Options, document: dict[str, Any], task: str, hand_over: Call
     options.output_dir.mkdir(parents=True, exist_ok=True)  # a bad folder should fail before the build, not after it
     with locked(f"{root}.lock"):
         with Project(registry, options.variables) as project:
-            if status := run_steps(project, [task], {"always": options.force}):
+            if status := run_steps(project, [task, f"validate:{model}:{TWIN}"], {"always": options.force}):
                 return status
             with prose(options):
                 hand_over(project)
@@ -77,18 +84,40 @@ def build(options: Options, document: dict[str, Any], task: str, hand_over: Call
     return 0
 
 
+def export_record(project: Project, model: str, export: str) -> Manifest:
+    """Returns the manifest of a release with only this export, but for its files."""
+    params = cast(AssembleRelease, project.plan.steps[f"release:{model}"].params)
+    described = project.toolchains[Uses.DESCRIPTION]
+    sources = {
+        component: {
+            path.relative_to(each.path).as_posix(): Blob.of(path) for path in each.path.rglob("*") if path.is_file()
+        }
+        for component, each in params.sources.items()
+    }
+    record = params.manifest(records.decode(Toolchain, described), described["tinygrad_commit"], sources)
+    return replace(record, exports={export: params.export_entry(export)})
+
+
+def refuse_unchecked(options: Options, record: Manifest) -> None:
+    if controls := ", ".join(unchecked_controls(record)):
+        text = f"validation could not check {controls}, which steer or brake"
+        if not options.allow:
+            raise KilnError(f"{text}, so nothing was written: see the notes above, or give --allow unchecked")
+        print(f"note: {text}")
+
+
 def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, last: Mapping[str, Path] = {}) -> None:
     """Copies files into the folder, touching nothing there until all are written. `last` comes last, and is not cut.
 
     Chunks stand in for their file. Parts lie beside it, since they are only for its upload.
     """
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".new-") as temporary:
+    with _naming_a_full_disk(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".new-") as temporary:
         new: list[str] = []
         for name, source in {**files, **last}.items():
             scheme = rule.scheme if rule and name in files and rule.cuts(name, source.stat().st_size) else None
             if scheme != "chunks":
                 Path(temporary, name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(source, Path(temporary, name))
+                copy(source, Path(temporary, name))
                 new.append(name)
             if rule and scheme:
                 new += [part.name for part in parts.split(source, Path(temporary), name, scheme, rule.part)]
@@ -102,6 +131,17 @@ def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, las
             print(f"wrote {folder / name}")
         for each in {(folder / name).parent for name in new}:
             sync(each)
+
+
+@contextlib.contextmanager
+def _naming_a_full_disk(folder: Path) -> Iterator[None]:
+    """The system's own error would name the file that was being read."""
+    try:
+        yield
+    except (OSError, KilnError) as error:
+        if full := full_disk(error) or full_disk(error.__cause__ or error):
+            raise KilnError(f"{folder}: {full}") from None
+        raise
 
 
 def _outdated(folder: Path, new: list[str]) -> list[Path]:

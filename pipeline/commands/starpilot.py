@@ -18,12 +18,12 @@ from pipeline.text import suggest
 
 VERSIONS = Path("/data/models/.model_versions.json")
 MONITORING = "dmonitoring"  # the id of driver monitoring, whichever of its names was given
-_BUILD_FLAGS = ("input_format", "version", "force", "target", "tinygrad")
+_BUILD_FLAGS = ("input_format", "version", "force", "target", "tinygrad", "allow")
 # Each of these actions refuses the flags listed with it.
 _REFUSED_WITH = {
     "--dm": ("input_format", "version"),
     "--list": (*_BUILD_FLAGS, "chunk_size_mib"),
-    "--split-artifact": ("input_format", "version", "target", "tinygrad"),
+    "--split-artifact": ("input_format", "version", "target", "tinygrad", "allow"),
 }
 
 
@@ -50,6 +50,7 @@ def _folder(name: str, default: str) -> CommandArgument:
     CommandArgument("--chunk-size-mib", type=int, metavar="1..99", help="the size of a part (default: 95)"),
     CommandArgument("--target", help="a built-in target (default: qcom)"),
     one_model.TINYGRAD,
+    one_model.ALLOW,
     variables=("progress", "progress_range"),
     takes_any_flag=True,
 )
@@ -73,11 +74,12 @@ def models(options: Options) -> int:
     (export,) = entry["exports"]
 
     def hand_over(project: Project) -> None:
+        one_model.refuse_unchecked(options, one_model.export_record(project, options.model, export))
         files = {path.name: path for path in sorted(project.paths.build(options.model).export(export).path.iterdir())}
         one_model.deliver(files, options.output_dir, project.registry.models[options.model].split)
         remove_older(options.output_dir, options.model)
 
-    document |= {"split": {"part_mib": part_mib}, "models": {options.model: entry}}
+    document |= {"split": {"part_mib": part_mib}, "models": {options.model: entry | {"exports_only": True}}}
     return one_model.build(options, document, f"export:{options.model}:{export}", hand_over)
 
 

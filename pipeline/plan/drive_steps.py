@@ -16,7 +16,7 @@ class DriveSteps:
     def __init__(self, units: ModelUnits) -> None:
         self._units, files, target = units, units.files, units.target
         clip = files.file("footage/clip.npz") if units.model.footage else None
-        self._itinerary = Itinerary(
+        self.itinerary = Itinerary(
             units.sources, units.wiring, units.model.cameras, units.model.entry.input_ranges, clip
         )
         # With neither a warp nor a fused model, a caller runs each network alone, as its own validation does. The
@@ -29,16 +29,14 @@ class DriveSteps:
 
     def references(self, after: tuple[str, ...]) -> Iterator[Step]:
         units, course = self._units, self._units.course
-        if clip := self._itinerary.footage:
+        if clip := self.itinerary.footage:
             footage = File(units.model.footage or "")
             absent = f"the footage {footage.location} is not there: bring it, or change `footage`"
             decode = DecodeFootage(footage, footage.path.name, tuple(units.warps.values()), clip)
             yield Step(
                 units.task("fetch", "footage"), decode, refusal=None if os.path.exists(footage.location) else absent
             )
-        yield Step(
-            units.task("reference", DRIVE), DriveReference(self._itinerary, course.route, course.expected), after
-        )
+        yield Step(units.task("reference", DRIVE), DriveReference(self.itinerary, course.route, course.expected), after)
 
     def steps(self, diagnoses: Mapping[str, ParityDiagnosis]) -> Iterator[Step]:
         if not self.driven:
@@ -50,6 +48,6 @@ class DriveSteps:
             units.task("validate", DRIVE),
             DriveUnits(own, outputs, self.driven),
             tuple(units.task("validate", unit) for unit in units.names),
-            diagnosis=DriveDiagnosis(self._itinerary, diagnoses),
+            diagnosis=DriveDiagnosis(self.itinerary, diagnoses),
         )
         yield Step(units.task("validate", "long"), DriveLong(own, outputs.architecture, record("long", "frames", int)))

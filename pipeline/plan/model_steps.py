@@ -7,6 +7,7 @@ from modelkiln_runtime.format.manifest import FileEntry, metadata_file, referenc
 from pipeline.plan.diagnosis import CompileDiagnosis, ParityDiagnosis
 from pipeline.plan.drive_steps import DriveSteps
 from pipeline.plan.export_steps import ExportSteps
+from pipeline.plan.exports_only import exports_only_steps
 from pipeline.plan.fetch_steps import fetch_step
 from pipeline.plan.paths import Paths
 from pipeline.plan.release_step import ReleaseStep
@@ -55,7 +56,7 @@ class ModelSteps:
     def _build(self) -> Iterator[Step]:
         yield from self._read_sources()
         yield from self._references()
-        for unit in self.units.names:
+        for unit in self.units.names or self.units.networks:
             if unit in self.units.networks:
                 prepare = self.units.optimizing.prepare(
                     self.units.sources[unit],
@@ -64,13 +65,18 @@ class ModelSteps:
                     self.files.outline(unit),
                 )
                 yield Step(self.task("prepare", unit), prepare, self._checks.of_model)
-            yield from self._compile_and_validate(unit)
+            if unit in self.units.names:
+                yield from self._compile_and_validate(unit)
         for unit in self.units.names:
             selftest = RunSelftest(self.units.compiled(unit), self._validated(unit).selftest)
             yield Step(self.task("selftest", unit), selftest, (self.task("validate", unit),))
         yield from self._drive.steps(self._diagnoses)
-        for export in self.exports:
-            yield from export.steps(self._checks)
+        yield from self._export_steps()
+
+    def _export_steps(self) -> Iterator[Step]:
+        if self.model.entry.exports_only:
+            return exports_only_steps(self.units, self.exports, self._checks, self._drive.itinerary)
+        return (step for export in self.exports for step in export.steps(self._checks))
 
     def _compile_and_validate(self, unit: str) -> tuple[Step, Step]:
         validation, records = (
@@ -150,7 +156,7 @@ class ModelSteps:
     def _shipped(self) -> dict[str, File]:
         """The files of the release, by their names there."""
         shipped = {unit_file(unit): self.files.artifact(unit) for unit in self.units.names}
-        shipped |= {metadata_file(name): self.files.metadata(name) for name in self.units.sources}
+        shipped |= {metadata_file(name): self.files.metadata(name) for name in self.units.sources if self.units.names}
         shipped |= {reference_file(unit): file for unit in self.units.names if (file := self._for_the_device(unit))}
         for export in self.exports:
             shipped |= export.shipped()
@@ -161,7 +167,10 @@ class ModelSteps:
         listing = self.files.record("split", "listing", dict[str, FileEntry])
         split = SplitFiles(shipped, model.split, model.export_splits, self.files.parts, listing)
         yield Step(self.task("split"), split, tuple(self.task("validate", unit) for unit in self.units.names))
-        compiled = [*self.units.names, *(subject for export in self.exports for subject in export.compiled_as.values())]
+        compiled = [
+            *self.units.names,
+            *(each.compiled_as.get(unit, unit) for each in self.exports for unit in each.like),
+        ]
         release = AssembleRelease(
             model=model.name,
             target=self.units.target.name,

@@ -51,7 +51,8 @@ class ModelUnits:
         self.networks = {name: self._network(name) for name in model.sources}
         kind = "monitoring_warp" if "dmonitoring" in model.sources else "driving_warp"
         self.warps = {warp_unit(camera): WarpSpec(kind, camera, model.model_size) for camera in model.cameras}
-        self.names = [*self.networks, *self.warps, *([FUSED] if model.entry.fused else [])]
+        own = [*self.networks, *self.warps, *([FUSED] if model.entry.fused else [])]
+        self.names = [] if model.entry.exports_only else own  # the units that its release has for our runtime
         self.wiring = files.record("family", "wiring", Wiring)
         self.anonymous_wiring = files.record("family", "anonymous_wiring", Wiring)
         self.covered = {
@@ -100,7 +101,7 @@ class ModelUnits:
         common = unit, self._limits, for_the_device
         expected = self.files.expected(like)
         if like == FUSED:
-            return FusedValidation(*common, self.wiring, expected, self.tolerance)
+            return FusedValidation(*common, self.wiring, expected, self.tolerance, self.model.entry.exports_only)
         return NetworkValidation(*common, self.interfaces[like], expected, self.tolerance, like in DRIVING)
 
     def carries_expected(self, unit: str) -> bool:

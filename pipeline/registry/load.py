@@ -1,7 +1,7 @@
 """Loads a registry: fills in its defaults, and checks the rules that involve several keys."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,7 @@ from pipeline.registry.checking import convert
 from pipeline.registry.defaults import Keys, given, with_defaults
 from pipeline.registry.document import Document, Where
 from pipeline.text import suggest
-from stages.export.format import Export
+from stages.export.format import CustomExport, Export
 from stages.protocol.release import SplitRule
 
 NAME = "models.yaml"
@@ -188,10 +188,32 @@ def _model(
         raise document.error(at("footage"), "only a model with `cameras` has a warp to take it, and no `network`")
     footage = (entry.footage or settings.footage) if cameras else None
     path = sources.resolve_path(document.path.parent, footage) if footage else None
+    if entry.exports_only:
+        _check_exports_only(document, at("exports_only"), entry, formats, list(components), bool(path))
     only_for = _target_names(document, at("targets"), entry.targets or (), settings)
     return RegistryModel(
         name, entry, components, cameras, model_size, rule, slices, formats, rules, path, only_for, defaulted
     )
+
+
+def _check_exports_only(
+    document: Document,
+    where: Where,
+    entry: schema.ModelEntry,
+    formats: Mapping[str, Export],
+    components: list[str],
+    has_footage: bool,
+) -> None:
+    """Refuses it where a check that the model asks for would be made on nothing."""
+    if not formats:
+        raise document.error(where, "the model has no `exports`, so nothing would be built")
+    for name, export in ((name, each.variant(components)) for name, each in formats.items()):
+        if not isinstance(export, CustomExport):
+            continue
+        if has_footage:
+            raise document.error(where, f"footage cannot be driven through the export {name}: leave one of them out")
+        if entry.limits != schema.Limits() and not (export.units(components, []) or export.own_units(components, [])):
+            raise document.error(where, f"the export {name} has no unit to hold to `limits`: leave one of them out")
 
 
 def _size(document: Document, where: Where, text: str) -> Size:

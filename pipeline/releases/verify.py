@@ -58,15 +58,16 @@ class Verifier(contextlib.ExitStack):
 
     def tune(self, folder: Path, copy: Path) -> int:
         """Returns the number of kernels that were tuned."""
-        return self._call(_manifest(folder), CopyTuned(File(os.path.abspath(folder)), File(os.path.abspath(copy))))
+        query = CopyTuned(File(os.path.abspath(folder)), File(os.path.abspath(copy)))
+        return self._call(folder, _manifest(folder), query)
 
     def _verify(self, folder: Path, manifest: Manifest) -> Verdict:
         release, measured = File(os.path.abspath(folder)), folder / MEASUREMENTS
-        if not (manifest.toolchain.cross and manifest.units):
-            return self._call(manifest, Verify(release))
+        if not manifest.toolchain.cross or export_manifest.is_one(folder):
+            return self._call(folder, manifest, Verify(release))
         before = _content(measured)
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
-            found = self._call(manifest, Verify(release, copy := File(f"{scratch}/{MEASUREMENTS}")))
+            found = self._call(folder, manifest, Verify(release, copy := File(f"{scratch}/{MEASUREMENTS}")))
             after = _content(copy.path)
         if after != _content(measured):  # the pass was written into a copy, so bring it back
             write_durably(measured, after)
@@ -74,14 +75,14 @@ class Verifier(contextlib.ExitStack):
             passes.keep(Paths(self._registry.root, manifest.target), folder, manifest)
         return found
 
-    def _call(self, manifest: Manifest, query: Query[T]) -> T:
+    def _call(self, folder: Path, manifest: Manifest, query: Query[T]) -> T:
         registry, target, tools = self._registry, self._target, manifest.toolchain
         if not target and registry and manifest.target in registry.targets:
             target = Target.of(registry, manifest.target)
         if not target:
             launch = environment.launch_as_caller(tools.env if tools.cross else {"DEV": str(tools.dev)})
             return call(self._servers, launch, query)
-        if registry and target.ssh and manifest.units:  # an export is checked where it lies
+        if registry and target.ssh and not export_manifest.is_one(folder):  # an export is checked where it lies
             if (variables := Variables(target=target.name, cross=tools.cross)) not in self._projects:
                 self._projects[variables] = self.enter_context(Project(registry, variables))
             if device := self._projects[variables].device:

@@ -15,8 +15,12 @@ def run(params: DeliverExport, context: Context) -> None:
     for name, final in names.items():
         copy(params.bundle.path / name, folder / final)
     released = {name: f"{params.format}/{final}" for name, final in names.items()}
+    checks = verdict.entry.checks
+    for other in (report.read().checks for report in params.reports):
+        checks = replace(checks, not_made=other.not_made | checks.not_made)
     entry = replace(
         verdict.entry,
+        checks=checks,
         files={released[name]: container for name, container in verdict.entry.files.items()},
         units={name: replace(unit, file=released[unit.file]) for name, unit in verdict.entry.units.items()},
     )

@@ -12,7 +12,7 @@ from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import Compiled
 from stages.protocol.drive import COMPILERS, Course, DriveOutputs
 from stages.protocol.params import File, Out, Params, Record, Uses
-from stages.protocol.validate import Measurements, Validation
+from stages.protocol.validate import Measurements, Report, Validation
 
 Camera = tuple[int, int]
 
@@ -149,3 +149,4 @@ class DeliverExport(Params):
     verdict: Record[ExportVerdict]
     folder: Out[File]
     delivery: Out[Record[ExportVerdict]]  # the verdict, with the files' final names
+    reports: tuple[Record[Report], ...] = ()  # on units that its files were made from, and that no manifest lists

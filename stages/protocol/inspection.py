@@ -42,6 +42,8 @@ class Inspect(Params):
     pieces: tuple[File, ...]  # the unit's file, or its parts
     container: str
     signature: Signature
+    key: str | None  # this and the next are as a BundledUnit has them
+    retargetable: bool
     camera: tuple[int, int] | None  # only a warp has one
     model_size: tuple[int, int]
     timed_on: str

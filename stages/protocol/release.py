@@ -1,21 +1,31 @@
 """The parameters of the stages that lead from validated units to a release."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
-from modelkiln_runtime.format.manifest import FORMAT_VERSION, Blob, Coverage, FileEntry, Manifest
+from modelkiln_runtime.format.manifest import (
+    FORMAT_VERSION,
+    Blob,
+    Coverage,
+    ExportEntry,
+    FileEntry,
+    Manifest,
+    UnitEntry,
+)
 from modelkiln_runtime.format.toolchain import NO_COMPILER, STAND_IN, Toolchain, fingerprint
 from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Capture, Compiled
 from stages.protocol.drive import Driven
 from stages.protocol.export import ExportVerdict
 from stages.protocol.params import File, Out, Params, Record, Unkeyed, Uses
-from stages.protocol.twin import TwinVerdict
+from stages.protocol.twin import TWIN, TwinVerdict
 from stages.protocol.validate import Measurements, Report
+
+U = TypeVar("U", bound=UnitEntry)
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,19 @@ class AssembleRelease(Params):
     coverage: dict[str, Record[Coverage]]  # by component
     twin: Record[TwinVerdict]
     passes: Unkeyed[str] = ""  # a folder of `pass_file`s; `verify` adds a new pass to the release itself
+
+    def with_twin(self, entry: U) -> U:
+        checks, twin = entry.checks, self.twin.read()
+        if entry.signature.is_warp or not twin.is_needed:
+            return entry
+        if twin.not_made:
+            return replace(entry, checks=replace(checks, not_made=checks.not_made | {TWIN: twin.not_made}))
+        return replace(entry, checks=replace(checks, passed=(*checks.passed, TWIN)))
+
+    def export_entry(self, name: str) -> ExportEntry:
+        entry = self.exports[name].delivery.read().entry
+        units = {unit: self.with_twin(each) for unit, each in entry.units.items()}
+        return replace(entry, units=units, options=self.exports[name].options)
 
     def manifest(self, tools: Toolchain, commit: str | None, sources: dict[str, dict[str, Blob]]) -> Manifest:
         """Returns the release's manifest, without its units, files and exports."""

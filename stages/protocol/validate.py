@@ -138,6 +138,7 @@ class FusedValidation(Validation):
     wiring: Record[Wiring]
     expected: File
     tolerance: OwnTolerance
+    pose: bool = False  # whether to check the pose, since no network is validated alone
 
 
 V = TypeVar("V", bound=Validation)

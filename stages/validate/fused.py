@@ -15,6 +15,7 @@ from stages.reference.expected import Arrays, Expectations, Expected, Response
 from stages.reference.history import History
 from stages.validate.arguments import Arguments
 from stages.validate.checks import Passed, UnitChecks
+from stages.validate.network import check_pose
 from stages.validate.parity import ParityTolerance
 
 _FEATURES = "feat_q"
@@ -35,6 +36,8 @@ def check(validation: FusedValidation, context: Context, bundled: Unit | None = 
         wiring.interfaces, expectations, ParityTolerance.of(context.tools, validation.tolerance, wiring.interfaces)
     )
     checks.passed.append("history")
+    if validation.pose:
+        check_pose(checks, wiring.interfaces, expectations, _zeros(validation, checks.signature, wiring), True)
     return checks.finish()
 
 
@@ -63,6 +66,13 @@ def _distance(actual: Arrays, expected: Arrays) -> float:
         output.astype(np.float64).reshape(-1) - expected[name].reshape(-1) for name, output in actual.items()
     ]
     return float(np.linalg.norm(np.concatenate(differences)))
+
+
+def _zeros(validation: FusedValidation, signature: Signature, wiring: Wiring) -> Arrays:
+    """The arguments for a history and pictures of zeros. A JIT that warps still needs real matrices."""
+    first = (reference := expected.read(validation.expected.path)).samples[0]
+    blank = replace(first, inputs={name: np.zeros_like(each) for name, each in first.inputs.items()})
+    return fitted(replace(reference, samples=[blank], responses=[]), signature, wiring).samples[0].inputs
 
 
 def fitted(expectations: Expectations, signature: Signature, wiring: Wiring) -> Expectations:

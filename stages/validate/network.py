@@ -1,5 +1,7 @@
 """validate:<model>:<component>: compares a network with its reference, and checks a driving model's pose."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from modelkiln_runtime.errors import KilnError
@@ -26,26 +28,34 @@ def check(validation: NetworkValidation, context: Context, bundled: Unit | None 
     tolerance = ParityTolerance.of(context.tools, validation.tolerance, {interface.main_output: interface})
     checks.check_parity(tolerance.sliced, expectations, tolerance)
     if validation.driving:
-        _check_pose(checks, interface, expectations)
+        zeros = {name: np.zeros(spec.shape, spec.dtype) for name, spec in checks.signature.arguments.items()}
+        has_pictures = any(is_picture(*each) for each in checks.signature.arguments.items())
+        check_pose(checks, tolerance.sliced, expectations, zeros, has_pictures)
     return checks.finish()
 
 
-def _check_pose(checks: UnitChecks, interface: Interface, expectations: expected.Expectations) -> None:
-    spans = {name: span for name, span in interface.spans().items() if name in pose.SLICES}
+def check_pose(
+    checks: UnitChecks,
+    sliced: Mapping[str, Interface],
+    expectations: expected.Expectations,
+    zeros: expected.Arrays,
+    has_pictures: bool,
+) -> None:
+    """`sliced` describes each output, and `zeros` are the arguments with which the networks see only zeros."""
+    spans = [(output, *each) for output in sliced for each in sliced[output].spans().items() if each[0] in pose.SLICES]
     if not spans:
         checks.not_made["pose"] = "it has no pose slices"
         return
 
     def check_with(inputs: expected.Arrays, label: str) -> None:
-        output = checks.answer(inputs)[interface.main_output].reshape(-1)
-        pose.check({name: output[span] for name, span in spans.items()}, label)
+        outputs = checks.answer(inputs)
+        for output, name, span in spans:
+            pose.check({name: outputs[output].reshape(-1)[span]}, label)
 
     try:
-        check_with(
-            {name: np.zeros(spec.shape, spec.dtype) for name, spec in checks.signature.arguments.items()}, pose.ZEROS
-        )
+        check_with(zeros, pose.ZEROS)
     except KilnError as refusal:
-        if not any(is_picture(*each) for each in checks.signature.arguments.items()):
+        if not has_pictures:
             raise
         try:
             for sample in (each for each in expectations.samples if not each.optional):

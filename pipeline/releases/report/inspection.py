@@ -8,7 +8,7 @@ from pathlib import Path
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import remove
 from modelkiln_runtime.format import records
-from modelkiln_runtime.format.manifest import warp_unit
+from modelkiln_runtime.format.manifest import BundledUnit, Manifest, warp_unit
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import host
 from pipeline.display.lines import Lines
@@ -18,6 +18,7 @@ from pipeline.execute.outcome import State
 from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.releases.reader import ReleaseReader
+from stages.protocol.compile import WarpSpec
 from stages.protocol.inspection import Findings, Inspect
 from stages.protocol.params import File, Record, Uses
 
@@ -32,7 +33,7 @@ def inspect(project: Project, releases: Mapping[str, ReleaseReader]) -> Inspecte
     found: Inspected = {model: {} for model in releases}
     with contextlib.closing(executors), exclusive(project, display):
         for model, release in releases.items():
-            for unit in release.manifest.units:
+            for unit in release.manifest.units or release.manifest.every_unit():
                 step = _step(project, model, release, unit)
                 if not (obstacle := _obstacle(project, release, unit, step)):
                     if (outcome := build.update(step)).state is not State.RESTORED:
@@ -45,13 +46,15 @@ def inspect(project: Project, releases: Mapping[str, ReleaseReader]) -> Inspecte
 
 
 def _step(project: Project, model: str, release: ReleaseReader, unit: str) -> Step:
-    manifest, entry = release.manifest, release.manifest.units[unit]
+    manifest, entry = release.manifest, release.manifest.every_unit()[unit]
     pieces = manifest.files[entry.file].pieces(entry.file)
     params = Inspect(
         pieces=tuple(File(release.folder / name) for name in pieces),
         container=entry.container,
         signature=entry.signature,
-        camera=next((camera for camera in manifest.cameras if warp_unit(camera) == unit), None),
+        key=entry.key if isinstance(entry, BundledUnit) else None,
+        retargetable=isinstance(entry, BundledUnit) and entry.retargetable,
+        camera=next((camera for camera in manifest.cameras if _is_our_warp(manifest, unit, camera)), None),
         model_size=manifest.model_size,
         timed_on=host.cpu_name(),
         findings=Record(f"{project.paths.scratch}/findings.json", Findings),
@@ -59,12 +62,18 @@ def _step(project: Project, model: str, release: ReleaseReader, unit: str) -> St
     return Step(f"inspect:{model}:{unit}", params)
 
 
+def _is_our_warp(manifest: Manifest, unit: str, camera: tuple[int, int]) -> bool:
+    """An export's warp can be shown a picture only if it is called as ours is."""
+    ours = WarpSpec("driving_warp" if manifest.driving else "monitoring_warp", camera, manifest.model_size).signature
+    return unit.rpartition(".")[2] == warp_unit(camera) and manifest.every_unit()[unit].signature == ours
+
+
 def _obstacle(project: Project, release: ReleaseReader, unit: str, step: Step) -> str | None:
     """Returns why the unit cannot be run, if so.
 
     A pickle is loaded only if it is the one that was validated, and only under the toolchain that made it.
     """
-    file = release.manifest.units[unit].file
+    file = release.manifest.every_unit()[unit].file
     recorded = [blob.sha256 for blob in release.manifest.files[file].pieces(file).values()]
     if list(project.digests.of(step.inputs).values()) != recorded:
         return f"{file} is not the file that was released"

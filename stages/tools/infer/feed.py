@@ -12,7 +12,7 @@ from PIL import Image
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring, wire
-from modelkiln_runtime.format.manifest import Manifest
+from modelkiln_runtime.format.manifest import Manifest, need_own_units
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.loading import load
 from modelkiln_runtime.run import arguments
@@ -32,6 +32,7 @@ _LEAD_IN = 4  # extra calls on the first picture, so that the model's earlier fr
 def run(params: Infer, context: Context) -> None:
     with Release(params.release.path) as release:
         manifest = release.manifest
+    need_own_units(manifest)
     if not manifest.cameras:
         advice = "give it `cameras` and build" if manifest.has_warp else "call `run` from Python"
         raise KilnError(f"{manifest.model} has no warp, so it cannot take pictures: {advice}")

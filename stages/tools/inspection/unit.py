@@ -6,6 +6,7 @@ from modelkiln_runtime.format import containers, parts
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
+from modelkiln_runtime.run.unpacking import keyed
 from stages import capabilities
 from stages.process.channel import channel
 from stages.protocol.inspection import Findings, Inspect, KernelTime
@@ -20,6 +21,9 @@ def run(params: Inspect, context: Context) -> None:
     with ExitStack() as stack:
         pieces = [stack.enter_context(piece.path.open("rb")) for piece in params.pieces]
         jit = containers.load(parts.joined(pieces), params.container, tools.device)
+    jit = keyed(jit)[params.key] if params.key else jit
+    if params.retargetable:
+        capabilities.retarget(jit)
     unit = Unit(jit, params.signature, tools)
     views = tuple(scene.views(unit, nv12_layout(*params.camera), params.model_size)) if params.camera else ()
     kernels: tuple[KernelTime, ...]

@@ -62,7 +62,10 @@ def test_the_node_that_tinygrad_gets_wrong_is_named(kiln, fork, alpha, cause, fi
     assert not kiln.release("m").exists()
 
 
-def test_a_node_that_goes_wrong_only_on_the_footage_is_named(kiln, fork):
+@pytest.mark.parametrize(
+    ("keys", "task"), [({}, "drive"), ({"exports": ["dmonitoring"], "exports_only": True}, "export_dmonitoring")]
+)
+def test_a_node_that_goes_wrong_only_on_the_footage_is_named(kiln, fork, keys, task):
     text = """driver (uint8[1,96] input_img, float[1,3] calib) => (float[1,99] outputs) {
         pixels = Cast<to = 1>(input_img)
         angles = Elu<alpha = 2.0>(calib)
@@ -71,8 +74,8 @@ def test_a_node_that_goes_wrong_only_on_the_footage_is_named(kiln, fork):
     write_graph(kiln.folder / "dmonitoring.onnx", text)
     road().save(kiln.folder / "road.png")
     model = {"onnx": "dmonitoring.onnx", "model_size": "12x8", "cameras": ["64x48"], "footage": "road.png"}
-    result = kiln.registry({"m": model}, targets={"cpu": {"tinygrad": fork}}).fail(MODELKILN_DIAGNOSE="1")
-    assert result.failed == {"validate:m:drive"}
+    result = kiln.registry({"m": model | keys}, targets={"cpu": {"tinygrad": fork}}).fail(MODELKILN_DIAGNOSE="1")
+    assert result.failed == {f"validate:m:{task}"}
     assert "diverges is the Elu (alpha=2) that gives angles. tinygrad did it" in " ".join(result.output.split())
 
 
