@@ -40,6 +40,7 @@ _DESIRES = (1, 1, 2, 0, 3, 4, 4, 5, 6, 7, 0)
 _FIRST_LEG, _OTHER_LEGS = 6, 2  # frames. By the sixth, a model that sees every fourth frame has had two in its history.
 # An error in a state that averages 128 frames has all but reached its height by then. Larger models get fewer.
 _ACCUMULATING, _ACCUMULATING_SIZE = 384, 1 << 25
+_NUDGE, _NUDGED_FRAMES, _FORGOTTEN = 0.25, 12, 0.5  # a state that halves it by then averages under 20 frames
 _JUDGED_LATER, _LATE = 8, 100
 _RUNS, _SHAKEN_RUNS = 4, 32
 
@@ -154,12 +155,22 @@ class FreeRun:
             yield replace(leg, desires=None if desires is None else np.repeat(desires, 12, axis=0), given=own)
 
     def _accumulates(self, inputs: Arrays) -> bool:
-        """Whether errors can build up in a state, because it does more than shift its rows along."""
+        """Whether errors can build up: a state that does more than shift its rows along keeps a nudge for long."""
         wiring = self.wiring
-        if not wiring.states:
-            return "initial_state" in wiring.inputs
-        after = self._model.advance(History.of(wiring), inputs)[1]
-        return not all(_is_shifted(inputs[name], after[name]) for name in wiring.states)
+        after = self._model.advance(History.of(wiring), inputs)[1] if wiring.states else {}
+        mixed = [name for name in wiring.states if not _is_shifted(inputs[name], after[name])]
+        if not mixed and "initial_state" not in wiring.inputs:
+            return False
+
+        def later(nudge: float) -> Array:
+            history, given = History.of(wiring), inputs | {name: inputs[name] + np.float32(nudge) for name in mixed}
+            history.past["features"].append(np.full(len(range(*wiring.features or (0,))), nudge, np.float32))
+            for _ in range(_NUDGED_FRAMES):
+                outputs = self._model.advance(history, given)[1]
+                given |= {name: outputs[name] for name in wiring.states}
+            return np.concatenate([history.past["features"][-1], *(given[name].ravel() for name in mixed)])
+
+        return not np.abs(later(_NUDGE) - later(0)).max() < _FORGOTTEN * _NUDGE
 
 
 def _is_shifted(before: Array, after: Array) -> bool:
@@ -172,7 +183,7 @@ def _samples(wiring: Wiring, ranges: Ranges) -> Sequence[Sample]:
     width, height = wiring.model_size
     shape = (2, 6, height // 2, width // 2) if wiring.driving else (1, height, width)
     arguments = {"warped": Argument(shape, "uint8", COMPUTE)}
-    wanted = (*wiring.given, *wiring.states, wiring.desire if wiring.stateful else None)
+    wanted = (*wiring.given, *wiring.states, wiring.desire)
     for component, interface in wiring.interfaces.items():
         arguments |= {
             key: each for key, each in network_signature(component, interface).arguments.items() if key in wanted
