@@ -120,5 +120,4 @@ def test_a_hundred_models_with_nothing_to_send_move_under_a_megabyte(hub, tmp_pa
     Publisher(REPOSITORY, tmp_path / "first", "sunnypilot").publish(*models)
     hub.bytes_moved = 0
     Publisher(REPOSITORY, tmp_path / "a new clone", "sunnypilot").publish(*models)
-    print(hub.bytes_moved)
     assert hub.bytes_moved < 1_000_000 and len(hub.commits) == 2 and not downloads(hub)
