@@ -126,7 +126,8 @@ def test_entries_of_others_stay_until_they_are_removed(project, publish, site):
         (lambda catalog: catalog["models"][0].update(uses_external_gpu=True), "may not change its hardware"),
         (
             lambda catalog: catalog.update(
-                compiler_revision="f" * 40, models=[catalog["models"][0] | {"id": "theirs"}]
+                compiler_revision="f" * 40,
+                models=[catalog["models"][0] | {"id": "theirs", "artifact_sha256": "0" * 64}],
             ),
             "still list files of another tinygrad for theirs",
         ),

@@ -230,8 +230,8 @@ def test_a_malformed_file_is_named_and_nothing_changes(site, to, kind, name, tex
 
 
 def test_a_full_destination_is_named_and_stays_as_it_was(site, to):
-    with small_disk(site, "size=600k"):
-        to("v26").publish(a := Made("a", "v26", size=200_000))
+    with small_disk(site, "size=1700k"):
+        to("v26").publish(a := Made("a", "v26", size=1_000_000))
         cause = f"cannot write {site}/models/v26/a/a_driving_tinygrad.*pkl: No space left"
         refused(site, cause, to("v26").publish, *bumped(a, Made("b", "v26")))
         assert not (site / "models/v26/b").exists() and not (site / ".modelkiln/starpilot/staging").exists()
