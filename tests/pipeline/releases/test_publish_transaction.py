@@ -319,3 +319,8 @@ def test_the_command_covers_every_target_and_names_what_is_amiss(kiln, site, mon
     assert f"{V26} still lists gone, which the registry does not" in publish("--allow", "camera")
     publish("--allow", "camera", form="modelkiln")
     assert [len(read(site / name)["models"]) for name in ("catalog.json", "catalog_egpu.json")] == [1, 2]
+    assert CommandParser("catalog").run([]) == 1 and capsys.readouterr().out.count("wrote    artifacts/") == 4
+    shutil.rmtree(kiln.folder / "artifacts")
+    assert CommandParser("verify").run([]) == 1
+    headings = [line for line in capsys.readouterr().out.splitlines() if not line.startswith(" ")]
+    assert headings == ["[car]", "failed  a", "[egpu]", "failed  a", "failed  big"]
