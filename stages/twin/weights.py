@@ -1,7 +1,7 @@
 """Gives an outline random weights under which every channel is live.
 
 It runs the samples through the graph node by node. Each weight is set when it is first read, so that what its node
-gives has a mean of 0 and a deviation of 1 in every channel. Then each activation and gate opens on some samples.
+gives has a deviation of 1 in every channel, and a mean near 0. Then each activation and gate opens on some samples.
 """
 
 import copy
@@ -25,6 +25,11 @@ from stages.reference import rewriting
 _WEIGHTS_FILE = "weights.bin"
 _INLINE_BYTES, _ALIGNMENT = 1024, 64
 _RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+# A rectifier that cuts off half of its values amplifies rounding errors by a fifth, and thirty in a row drown the
+# outputs. So what it reads has this mean, at which it cuts off a sixth.
+_RAISED = 1.0
+_RECTIFIERS = ("Clip", "Elu", "Gelu", "HardSwish", "LeakyRelu", "Mul", "Relu")  # Mul ends a written-out Gelu or SiLU
+_CENTRE = 2.0  # in a grouped convolution, the centre of a window weighs about this much more than all the rest
 _JITTER = 0.1  # deviations; a bias is never quite 0, or a kernel could drop it unseen
 _FLATTEST = 0.01  # a channel is scaled as if it varied by at least this share of its input's size
 _FEWEST_BALANCED = 4  # a sum of fewer terms would lose too much by being balanced
@@ -65,6 +70,10 @@ class _Calibration:
         del graph.initializer[:]
         onnx_graph.rename_contiguous(self._model, "Identity")
         rewriting.widen(graph)
+        self._rectified = set[str]()
+        for node in reversed(graph.node):
+            passes_on = node.op_type in (*_RESHAPES, "Add") and node.output[0] in self._rectified
+            self._rectified.update(node.input if passes_on or node.op_type in _RECTIFIERS else ())
 
     def run(self) -> dict[str, Array]:
         nodes = self._model.graph.node
@@ -149,11 +158,11 @@ class _Calibration:
             ((place, weight),) = own.items()
             mean, deviation = _moments(given, weight.shape)
             if node.op_type in ("Add", "Sub"):
-                weight[...] = (-mean if node.op_type == "Add" else mean) + deviation * self._jitter(weight)
+                weight[...] = (-mean if node.op_type == "Add" else mean) + deviation * self._offset(node, weight)
             elif node.op_type == "Mul" or place == 1:
                 weight[...] = (1 / deviation if node.op_type == "Mul" else deviation) * (1 + self._jitter(weight))
         elif node.op_type.endswith("Normalization"):
-            values = {2: self._jitter(own[2])} if 2 in own else {}
+            values = {2: self._offset(node, own[2])} if 2 in own else {}
             if node.op_type == "BatchNormalization":
                 mean, deviation = _moments(given, _channels(given, 1))
                 values |= {3: mean, 4: np.square(deviation)}
@@ -171,7 +180,12 @@ class _Calibration:
         rows, axis = weight.swapaxes(0, 1) if inputs_first else weight, 1 if is_convolution else place - 2
         if given.ndim - 1 < -axis:
             return
-        rows[...] = self._random.standard_normal(rows.shape, np.float32) / math.sqrt(rows[0].size)
+        drawn = self._random.random(rows.shape, np.float32) - 0.5
+        rows[...] = (2 * drawn + np.copysign(np.float32(0.5), drawn)) / math.sqrt(rows[0].size)  # no term is near 0
+        if (
+            groups > 1
+        ):  # a filter on few channels could cancel the picture, and leave only errors and padding to scale up
+            rows[(..., *(side // 2 for side in rows.shape[2:]))] *= _CENTRE * math.sqrt(rows[0, 0].size)
         if bias is not None:
             bias[...] = 0
         elif rows[0].size >= _FEWEST_BALANCED and given.shape[1:][axis] == rows.shape[1] * groups:
@@ -180,7 +194,10 @@ class _Calibration:
         mean, deviation = _moments(result, _channels(result, axis), _size(given))
         rows /= deviation.reshape(-1, *[1] * (rows.ndim - 1))
         if bias is not None:
-            bias[...] = self._jitter(bias) - (bias.size == mean.size and (mean / deviation).reshape(bias.shape))
+            bias[...] = self._offset(node, bias) - (bias.size == mean.size and (mean / deviation).reshape(bias.shape))
+
+    def _offset(self, node: NodeProto, bias: Array) -> Array:
+        return self._jitter(bias) + _RAISED * (node.output[0] in self._rectified and node.op_type != "Sub")
 
     def _jitter(self, like: Array) -> Array:
         return self._random.uniform(-_JITTER, _JITTER, like.shape)
