@@ -27,8 +27,8 @@ class DriveSteps:
         self.shipped = {name: files.file(name) for name in [reference_file(DRIVE)] if is_driven}
         self.long = (units.task("validate", "long"),) if is_driven else ()
 
-    def references(self, after: tuple[str, ...]) -> Iterator[Step]:
-        units, course = self._units, self._units.course
+    def decoding(self) -> Iterator[Step]:
+        units = self._units
         if clip := self.itinerary.footage:
             footage = File(units.model.footage or "")
             absent = f"the footage {footage.location} is not there: bring it, or change `footage`"
@@ -36,6 +36,9 @@ class DriveSteps:
             yield Step(
                 units.task("fetch", "footage"), decode, refusal=None if os.path.exists(footage.location) else absent
             )
+
+    def references(self, after: tuple[str, ...]) -> Iterator[Step]:
+        units, course = self._units, self._units.course
         yield Step(units.task("reference", DRIVE), DriveReference(self.itinerary, course.route, course.expected), after)
 
     def steps(self, diagnoses: Mapping[str, ParityDiagnosis]) -> Iterator[Step]:

@@ -125,16 +125,25 @@ class ModelSteps:
     def _references(self) -> Iterator[Step]:
         """A policy's reference inputs use the features from the vision model's reference."""
         ranges, checked = self.model.entry.input_ranges, (self.task("metadata", "family"),)
-        for name in sorted(self.units.sources, key=lambda name: name != "vision"):
+        clip, names = self._drive.itinerary.footage, sorted(self.units.sources, key=lambda name: name != "vision")
+        yield from self._drive.decoding()
+        for name in names:
             has_vision = name in POLICIES and "vision" in self.units.sources
             vision = Vision(self.units.interfaces["vision"], self.files.expected("vision")) if has_vision else None
             source = self.units.sources[name], self.units.interfaces[name], self.units.networks[name].signature
             params = NetworkReference(
-                ranges, self.files.expected(name), *source, name in DRIVING, vision, self.units.covered[name]
+                ranges,
+                self.files.expected(name),
+                *source,
+                name in DRIVING,
+                vision,
+                self.units.covered[name],
+                footage=None if has_vision else clip,
             )
             yield Step(self.task("reference", name), params, checked)
         if FUSED in self.units.names or any(FUSED in export.like.values() for export in self.exports):
-            fused = FusedReference(ranges, self.files.expected(FUSED), self.units.sources, self.units.wiring)
+            given = self.units.sources, self.units.wiring, self.units.covered[names[0]].coverage if clip else None
+            fused = FusedReference(ranges, self.files.expected(FUSED), *given, footage=clip)
             yield Step(self.task("reference", FUSED), fused, self._checks.of_model)
         if self._drive.driven or any(export.is_driven for export in self.exports):
             yield from self._drive.references(self._checks.of_model)

@@ -1,6 +1,6 @@
 """The parameters of the stages that make validation's inputs and expected outputs. They hold nothing of a target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import Interface
@@ -15,6 +15,7 @@ class MakeReference(Params):
 
     input_ranges: dict[str, tuple[float, float]]
     expected: Out[File]
+    footage: File | None = field(default=None, kw_only=True)  # the decoded clip, from which samples are taken
 
 
 @dataclass(frozen=True)
@@ -47,3 +48,4 @@ class NetworkReference(MakeReference):
 class FusedReference(MakeReference):
     sources: dict[str, File]  # by component
     wiring: Record[Wiring]
+    vision_coverage: Record[Coverage] | None = None  # it tells which frames of the footage were chosen

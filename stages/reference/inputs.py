@@ -82,10 +82,10 @@ class Inputs:
             parts = [situation.picture] * pictured
             if any(_is_desire(*each) for each in self.arguments.items()):
                 parts.append(f"desire {situation.desire}" if situation.desire else "no desire")
-            samples.append(Sample(" and ".join(parts) or f"sample {number}", self._fitted(values)))
+            samples.append(Sample(" and ".join(parts) or f"sample {number}", self.fitted(values)))
         usual = samples[0].inputs
         zeros = {name: usual[name] if "mask" in name else np.zeros(spec.size) for name, spec in self.arguments.items()}
-        samples.append(Sample("zeros", self._fitted(zeros), optional=self.plain or pictured))  # no camera gives it
+        samples.append(Sample("zeros", self.fitted(zeros), optional=self.plain or pictured))  # no camera gives it
         return samples + list(self._extremes(usual, random))
 
     def changes(self, samples: list[Sample]) -> Iterator[Sample]:
@@ -101,21 +101,21 @@ class Inputs:
                 for desire in range(1, spec.shape[-1]):
                     pulses = np.zeros((rows, spec.shape[-1]))
                     pulses[place, desire] = 1
-                    yield Sample(f"desire {desire}{words}", self._fitted({name: pulses}))
+                    yield Sample(f"desire {desire}{words}", self.fitted({name: pulses}))
 
     def _extremes(self, usual: Mapping[str, Array], random: np.random.Generator) -> Iterator[Sample]:
         ranges = {name: span for name in self.arguments if (span := self._range(name))}
         for end, label in enumerate(("the least of `input_ranges`", "the most of `input_ranges`") * bool(ranges)):
             ends = {name: np.full(self.arguments[name].size, span[end]) for name, span in ranges.items()}
-            yield Sample(label, {**usual, **self._fitted(ends)})
+            yield Sample(label, {**usual, **self.fitted(ends)})
         free = {name: spec for name, spec in self.arguments.items() if self.plain and self._is_free(name)}
         floats = {name: spec for name, spec in free.items() if "float" in spec.dtype}
         for label, draw in _EXTREMES.items() if floats else ():
             values = {name: draw(random, spec.size) for name, spec in floats.items()}
-            yield Sample(label, {**usual, **self._fitted(values)}, optional=True)
+            yield Sample(label, {**usual, **self.fitted(values)}, optional=True)
         if integers := {name: spec for name, spec in free.items() if "int" in spec.dtype}:
             values = {name: _large_integers(spec, self.largest_integer, random) for name, spec in integers.items()}
-            yield Sample("large integers", {**usual, **self._fitted(values)}, optional=True)
+            yield Sample("large integers", {**usual, **self.fitted(values)}, optional=True)
 
     def _range(self, name: str) -> tuple[float, float] | None:
         """Returns the input's declared range, clipped to what its type can hold."""
@@ -132,7 +132,7 @@ class Inputs:
         spec, known = self.arguments[name], (*self.ranges, *_SPANS, *_ONE_HOT)
         return not (name in known or spec.bound or "mask" in name or is_picture(name, spec) or _is_desire(name, spec))
 
-    def _fitted(self, values: Mapping[str, Array]) -> dict[str, Array]:
+    def fitted(self, values: Mapping[str, Array]) -> dict[str, Array]:
         """Gives values their inputs' shapes, types and ranges.
 
         Floats are rounded to float16, so that they mean the same whichever type a graph takes.

@@ -14,6 +14,7 @@ from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.samples import Array
 from stages.reference import cores, untouched
 from stages.reference.expected import Arrays, Expectations, Expected, Response, Slip
+from stages.reference.footage import FootageSamples
 from stages.reference.fused import FusedModelReference, unpacked, unpacked_arguments
 from stages.reference.inputs import Inputs, Ranges, Sample
 from stages.reference.network import Reference
@@ -33,6 +34,7 @@ def for_network(
     ranges: Ranges | None = None,
     features: Array | None = None,
     seed: int = 0,
+    footage: FootageSamples | None = None,
 ) -> Expectations:
     """Makes a network's expectations.
 
@@ -42,6 +44,7 @@ def for_network(
     if features is None and not plain and (span := _fed_back(interface)):
         inputs = _with_own_features(reference, inputs, interface.main_output, span, seed)
     drawn = inputs.samples(seed)
+    drawn += footage(inputs, drawn) if footage else []
     by_itself = cores.begun(partial(untouched.outputs, reference, drawn[0].inputs), reference.traits.size)
     try:
         made = _expectations(reference, inputs, drawn, samples.sample(signature))
@@ -82,7 +85,13 @@ def features_of(vision: Interface, expectations: Expectations) -> Array:
     return np.stack([each.outputs[vision.main_output].reshape(-1)[span] for each in expectations.samples])
 
 
-def for_fused(references: Mapping[str, Reference], wiring: Wiring, ranges: Ranges, seed: int = 0) -> Expectations:
+def for_fused(
+    references: Mapping[str, Reference],
+    wiring: Wiring,
+    ranges: Ranges,
+    seed: int = 0,
+    footage: FootageSamples | None = None,
+) -> Expectations:
     model, signature = FusedModelReference(wiring, references), fused_signature(wiring)
     first, interface = next(iter(wiring.interfaces.items()))
     arguments = unpacked_arguments(signature)
@@ -90,6 +99,7 @@ def for_fused(references: Mapping[str, Reference], wiring: Wiring, ranges: Range
     if span := slice(*wiring.features) if wiring.features else _fed_back(interface):
         inputs = _with_own_features(model, inputs, first, span, seed)
     drawn = inputs.samples(seed)
+    drawn += footage(inputs, drawn) if footage else []
     empty = {name: np.zeros_like(drawn[0].inputs[name]) for name in (*(q.name for q in wiring.queues), *wiring.states)}
     drawn.append(Sample("the first frame of a drive", drawn[6].inputs | empty))
     loud = {name: value * np.float32(_LOUD) for name, value in drawn[7].inputs.items() if name == "feat_q"}

@@ -3,12 +3,14 @@
 import hashlib
 from dataclasses import replace
 
+from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.format.manifest import Coverage
 from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.reference import Covered, FusedReference, NetworkReference
 from stages.reference import expected, making
 from stages.reference.coverage import Watch
+from stages.reference.footage import FootageSamples
 from stages.reference.network import Reference
 
 
@@ -17,16 +19,23 @@ def run(params: NetworkReference | FusedReference, context: Context) -> None:
     sources = tuple(sha256 for folder in folders for sha256 in folder.files.values())
     # The seed depends on the files, so that a fault which one model's inputs miss is not missed by a whole catalog.
     seed, ranges = int(hashlib.sha256("".join(sources).encode()).hexdigest(), 16), params.input_ranges
+    scenes = Route.read(params.footage.path).legs[0].scenes if params.footage else None
     if isinstance(params, FusedReference):
+        chosen = params.vision_coverage.read().frames if params.vision_coverage else ()
+        footage = None if scenes is None else FootageSamples(scenes, chosen)
         references = {name: Reference(folder.path) for name, folder in params.sources.items()}
-        made = making.for_fused(references, params.wiring.read(), ranges, seed)
+        made = making.for_fused(references, params.wiring.read(), ranges, seed, footage)
     else:
         vision = params.vision
         features = making.features_of(vision.interface.read(), expected.read(vision.expected.path)) if vision else None
         reference, interface, signature = Reference(params.onnx.path), params.interface.read(), params.signature.read()
-        made = making.for_network(reference, interface, signature, not params.driving, ranges, features, seed)
+        watch = Watch(reference)
+        footage = None if scenes is None else FootageSamples(scenes, watch=watch)
+        made = making.for_network(reference, interface, signature, not params.driving, ranges, features, seed, footage)
         _note_overflow(made.samples)
-        _record_coverage(Watch(reference).coverage(made.samples), params.covered)
+        _record_coverage(
+            replace(watch.coverage(made.samples), frames=footage.frames if footage else ()), params.covered
+        )
     expected.write(params.expected.path, replace(made, sources=sources))
 
 

@@ -22,6 +22,7 @@ from stages.compile import host_code
 from stages.compile.artifact import load_unit, open_device_for
 from stages.process.channel import channel
 from stages.protocol.capabilities import Capability
+from stages.protocol.footage import FOOTAGE
 from stages.protocol.messages import Context
 from stages.protocol.validate import Answer, Excerpt, Measurements, Report, V, Validate, Validation
 from stages.reference.expected import Arrays, Expectations, Expected
@@ -140,7 +141,10 @@ class UnitChecks:
             answer = Answer.of(self._call(sample.inputs).outputs, tolerance.allowed(sample))
             self._answers[f"{sample.label} {samples.digest(sample.inputs):.16}"] = answer
         if self._validation.for_the_device:
-            self._cases = [self._case(each, tolerance) for each in tolerance.judged(expectations.samples)]
+            drawn = [
+                each for each in expectations.samples if not each.label.endswith(FOOTAGE)
+            ]  # footage may be private
+            self._cases = [self._case(each, tolerance) for each in tolerance.judged(drawn)]
 
     def _case(self, sample: Expected, tolerance: ParityTolerance) -> Case:
         """Makes a sample for the device to check.

@@ -9,6 +9,7 @@ from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.check.warp_reference import wrong_driving_pixels
 from modelkiln_runtime.format.camera import nv12_layout
 from stages.footage.cameras import shots
+from stages.reference import expected
 from tests.support.clips import approach, road, write_clip
 from tests.support.echo_models import ECHO_FAMILIES, write_echo_models
 from tests.support.kiln import ROOT, TINY, Kiln
@@ -59,6 +60,17 @@ def test_the_manifest_says_which_units_passed_on_footage(driven):
     assert leg.length == 140 and leg.desires.any(axis=0).all()
     assert not np.array_equal(leg.pictures(0), leg.pictures(139))
     assert [each.length for each in Route.read(driven.release("m") / "reference/drive.npz").legs] == [6]
+
+
+def test_frames_of_the_footage_are_among_the_samples_of_the_vision_and_the_fused_model(driven):
+    (leg,) = Route.read(driven.build("m") / "footage/clip.npz").legs
+    frame = driven.manifest("m")["coverage"]["vision"]["frames"][0]
+    vision, step = (
+        next(each.inputs for each in expected.read(path).samples if each.label == f"frame {frame} of the footage")
+        for path in (driven.build("m") / f"expected/{unit}.npz" for unit in ("vision", "step"))
+    )
+    assert np.array_equal(step["warped"], leg.scenes[frame])
+    assert np.array_equal([vision["img"][0, 6:], vision["big_img"][0, 6:]], leg.scenes[frame])
 
 
 def test_a_clip_keeps_all_that_a_warp_reads_and_the_drive_saw_the_real_frames(driven, segment):

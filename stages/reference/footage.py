@@ -1,0 +1,54 @@
+"""Takes samples from footage, choosing the frames that wake what the other samples leave off."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelkiln_runtime.run.samples import Array
+from stages.protocol.footage import FOOTAGE
+from stages.reference.coverage import Watch, awake
+from stages.reference.inputs import Inputs, Sample, is_picture
+
+_TRIED, _MOST_CHOSEN = 32, 8  # frames. Trying one costs one run, and a chosen one costs about ten.
+_BOTH_VIEWS = ("warped", "new_img", "state_img_q")
+_PAIR_STRIDE = 4  # the frames between the two pictures that a vision model takes
+_BASES = 7  # a frame takes its other inputs from one of the first samples
+
+
+@dataclass
+class FootageSamples:
+    scenes: Array  # (frames, views, *a picture's shape), as the warp gives them
+    frames: tuple[int, ...] = ()
+    watch: Watch | None = None  # if it is given, the frames are chosen with it
+
+    def __call__(self, inputs: Inputs, drawn: Sequence[Sample]) -> list[Sample]:
+        if self.watch and self._pictures(inputs, 0):
+            self.frames = self._choose(self.watch, inputs, drawn)
+        return [self._sample(inputs, drawn, frame) for frame in self.frames]
+
+    def _choose(self, watch: Watch, inputs: Inputs, drawn: Sequence[Sample]) -> tuple[int, ...]:
+        """Each next frame is the one that wakes the most. One is taken even if it wakes nothing."""
+        tried = np.unique(np.linspace(0, len(self.scenes) - 1, _TRIED).astype(int)).tolist()
+        usual = [each for each in drawn if not each.optional]
+        wakes = awake([watch.activity(each.inputs) for each in usual + [self._sample(inputs, drawn, x) for x in tried]])
+        off, wakes, chosen = ~wakes[: len(usual)].any(0), wakes[len(usual) :], list[int]()
+        while len(chosen) < _MOST_CHOSEN and ((gains := (wakes & off).sum(1)).any() or not chosen):
+            chosen.append(tried[best := gains.argmax()])
+            off &= ~wakes[best]
+        return tuple(sorted(chosen))
+
+    def _sample(self, inputs: Inputs, drawn: Sequence[Sample], frame: int) -> Sample:
+        pictures = inputs.fitted(self._pictures(inputs, frame))
+        return Sample(f"frame {frame} of {FOOTAGE}", drawn[frame % _BASES].inputs | pictures)
+
+    def _pictures(self, inputs: Inputs, frame: int) -> dict[str, Array]:
+        """An input that holds several pictures gets earlier frames too, and a queue only those."""
+        pictures = {}
+        for name, spec in inputs.arguments.items():
+            views = self.scenes if name in _BOTH_VIEWS else self.scenes[:, -1:] if "big" in name else self.scenes[:, :1]
+            if is_picture(name, spec) and spec.dtype == "uint8" and spec.size % views[0].size == 0:
+                ages = np.arange(spec.size // views[0].size)[::-1]
+                ages = ages + 1 if name.endswith("_q") else ages * _PAIR_STRIDE
+                pictures[name] = views[np.maximum(frame - ages, 0)].swapaxes(0, 1)
+        return pictures
