@@ -1,7 +1,7 @@
 """Gives an outline random weights under which every channel is live.
 
 It runs the samples through the graph node by node. Each weight is set when it is first read, so that what its node
-gives has a deviation of 1 in every channel, and a mean near 0. Then each activation and gate opens on some samples.
+gives has a deviation of 1 in every channel, and a small mean. Then each activation and gate opens on some samples.
 """
 
 import copy
@@ -26,8 +26,8 @@ _WEIGHTS_FILE = "weights.bin"
 _INLINE_BYTES, _ALIGNMENT = 1024, 64
 _RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # A rectifier that cuts off half of its values amplifies rounding errors by a fifth, and thirty in a row drown the
-# outputs. So what it reads has this mean, at which it cuts off a sixth.
-_RAISED = 1.0
+# outputs. So what it reads has this mean, at which it cuts off one in fifteen.
+_RAISED = 1.5
 _RECTIFIERS = ("Clip", "Elu", "Gelu", "HardSwish", "LeakyRelu", "Mul", "Relu")  # Mul ends a written-out Gelu or SiLU
 _CENTRE = 2.0  # in a grouped convolution, the centre of a window weighs about this much more than all the rest
 _JITTER = 0.1  # deviations; a bias is never quite 0, or a kernel could drop it unseen
