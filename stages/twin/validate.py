@@ -91,7 +91,7 @@ def _network(twin: File, component: str) -> NetworkFiles:
 def _check(params: ValidateTwin, unit: TwinUnit, compiled: Compiled, context: Context) -> bool:
     """Returns whether parity could tell anything."""
     wiring, expectations = params.wiring.read(), expected.read(TwinFiles(params.twin.path).expected(unit.like).path)
-    checks = UnitChecks(Validation(compiled, UnitLimits(), None), context)
+    checks = UnitChecks(Validation(compiled, UnitLimits(), None), context, wiring=wiring)
     if unit.like not in wiring.interfaces:
         expectations = fitted(expectations, checks.signature, wiring)
     try:

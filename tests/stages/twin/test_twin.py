@@ -1,5 +1,7 @@
 """Faults in parts of a network that its own weights leave off, planted in a copy of tinygrad."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -37,6 +39,20 @@ def sleeping(kiln, *kinds, seed=0):
     return {kind: {"onnx": str(write_sleeping(kiln.folder / f"{kind}{seed}.onnx", kind, seed))} for kind in kinds}
 
 
+def with_a_dead_unit(kiln, family, export, **shapes):
+    """A small driving model, in whose trunk unit 5 never fires."""
+    path, blueprint = kiln.folder / "supercombo.onnx", variant(family, **shapes)["supercombo"]
+    states = {f"next_{name}": port for name, port in blueprint.inputs.items() if name.startswith("state_")}
+    write_model(path, replace(blueprint, outputs=blueprint.outputs | states), 0)
+    model = onnx.load(path)
+    trunk = [node for node in model.graph.node if node.op_type == "Softsign"][-1]
+    trunk.op_type, layer = "Relu", next(node for node in model.graph.node if node.output == trunk.input)
+    bias = next(tensor for tensor in model.graph.initializer if tensor.name == layer.input[2])
+    bias.raw_data = np.where(np.arange(16) == 5, -500, numpy_helper.to_array(bias)).astype(np.float16).tobytes()
+    onnx.save(model, path)
+    return {"onnx": {"supercombo": str(path)}, "model_size": "16x8", "cameras": ["128x64"], "exports": [export]}
+
+
 def checks_of(kiln, model):
     return kiln.manifest(model)["units"]["network"]["checks"]
 
@@ -64,17 +80,17 @@ def test_the_twin_needs_no_relinking(kiln, faulty):
 
 @pytest.mark.slow
 def test_the_twin_runs_an_exports_own_kernels(kiln, faulty):
-    path = kiln.folder / "supercombo.onnx"
-    write_model(path, variant("supercombo", img=(1, 12, 4, 8), big_img=(1, 12, 4, 8))["supercombo"], 0)
-    model = onnx.load(path)
-    trunk = [node for node in model.graph.node if node.op_type == "Softsign"][-1]
-    trunk.op_type, layer = "Relu", next(node for node in model.graph.node if node.output == trunk.input)
-    bias = next(tensor for tensor in model.graph.initializer if tensor.name == layer.input[2])
-    bias.raw_data = np.where(np.arange(16) == 5, -500, numpy_helper.to_array(bias)).astype(np.float16).tobytes()
-    onnx.save(model, path)
-    entry = {"onnx": {"supercombo": str(path)}, "model_size": "16x8", "cameras": ["128x64"], "exports": ["sunnypilot"]}
+    entry = with_a_dead_unit(kiln, "supercombo", "sunnypilot", img=(1, 12, 4, 8), big_img=(1, 12, 4, 8))
     result = kiln.registry({"m": entry}, targets=faulty).fail()
     assert result.failed == {"validate:m:twin"} and "twin: export_sunnypilot" in result.output, result.output
+
+
+@pytest.mark.slow
+def test_an_honest_export_with_states_passes(kiln):
+    entry = with_a_dead_unit(kiln, "stateful", "openpilot", new_img=(2, 6, 4, 8), state_img_q=(2, 5, 6, 4, 8))
+    kiln.registry({"m": entry | {"exports_only": True}}).run()
+    units = kiln.manifest("m")["exports"]["openpilot"]["units"].values()
+    assert ["twin" in unit["checks"]["passed"] for unit in units].count(True) == 1
 
 
 @pytest.mark.slow
