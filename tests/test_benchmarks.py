@@ -51,6 +51,7 @@ def test_a_bump_and_a_cross_compile_are_timed_beside_the_stock_recipe(kiln):
 
 @pytest.mark.slow
 def test_no_planted_fault_that_matters_survives(kiln):
+    kiln.probes_in_full = True
     output = kiln.run("bench", "--quick", "faults").output
     assert "| acceleration off by 0.05 | 1 | 1 | 1 by parity | 0 |" in output
     assert "of 16 faults survived, 0 of them over 5 tolerances" in output

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.kiln import SHORT_PROBE
+
 ARM64 = Path("/opt/modelkiln/arm64")
 PYTHON_3_13 = Path("/opt/modelkiln/python3.13")
 RUSTICL = Path("/opt/modelkiln/rusticl/usr/lib/x86_64-linux-gnu")
@@ -44,7 +46,7 @@ def foreign_python(root, path):
     """Makes `path` an executable that runs the Python unpacked in `root`, and that is also its `sys.executable`."""
     if root == ARM64:
         qemu, *arguments = arm64_python()
-        command = [qemu, "-0", path, *arguments]
+        command = [f"PYTHONPATH={SHORT_PROBE}", qemu, "-0", path, *arguments]
     else:  # under its own, newer C library
         libraries = root / "usr/lib" / sysconfig.get_config_var("MULTIARCH")
         loader = [next(libraries.glob("ld-linux*")), "--library-path", libraries, "--argv0", path]
@@ -62,6 +64,7 @@ def foreign_python(root, path):
 def rusticl_python(folder):
     """This Python under the newer C library that Rusticl needs, as an executable that stages are also started with."""
     settings = {
+        "PYTHONPATH": SHORT_PROBE,
         "RUSTICL_ENABLE": "llvmpipe",
         "OCL_ICD_VENDORS": RUSTICL / "libRusticlOpenCL.so.1",
         "LIBC_PATH": RUSTICL / "libc.so.6",

@@ -17,6 +17,7 @@ from pathlib import Path
 import yaml
 
 ROOT = Path(__file__).parents[2]
+SHORT_PROBE = ROOT / "tests/support/short_probe"
 TINY = {"onnx": {"synthetic": "network"}}  # the cheapest model to build
 
 # Under `&` or nohup these are ignored, and every build would inherit that. A handler is not inherited.
@@ -66,6 +67,7 @@ class Kiln:
         self.env = {}
         # Each core costs a server's imports, and other tests keep the cores busy. Several models still get all cores.
         self.uses_all_cores = False
+        self.probes_in_full = False
 
     def registry(self, models, **settings):
         """Writes models.yaml. There are no cameras unless the test asks for some."""
@@ -85,7 +87,8 @@ class Kiln:
         return self
 
     def environment(self, **extra):
-        paths = os.pathsep.join(filter(None, [str(self.code), os.environ.get("PYTHONPATH")]))
+        site = None if self.probes_in_full else str(SHORT_PROBE)
+        paths = os.pathsep.join(filter(None, [str(self.code), os.environ.get("PYTHONPATH"), site]))
         own = {name: value for name, value in os.environ.items() if name != "DEV"}
         return (
             own

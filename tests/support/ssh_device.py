@@ -20,6 +20,7 @@ from modelkiln_runtime.comma.state import ROOT_VARIABLE
 from modelkiln_runtime.files import file_sha256
 from modelkiln_runtime.run import host
 from tests.support.fake_comma import FakeComma
+from tests.support.kiln import SHORT_PROBE
 from tests.support.processes import wait_until
 
 needs_sshd = pytest.mark.skipif(not os.path.exists(SSHD), reason="needs OpenSSH's server")
@@ -32,6 +33,7 @@ def bare_python(folder, *kept):
     for installed in map(importlib.metadata.distribution, kept):
         for name in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
             (packages / name).symlink_to(installed.locate_file(name))
+    (packages / "sitecustomize.py").symlink_to(SHORT_PROBE / "sitecustomize.py")
     return str(Path(folder, "bin/python"))
 
 

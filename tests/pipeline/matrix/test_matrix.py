@@ -31,6 +31,7 @@ def problems_of(kiln, tree, status):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", trees.NAMES)
 def test_every_tinygrad_releases_runs_relinks_and_repeats(kiln, tmp_path, name):
+    kiln.probes_in_full = True
     problems = problems_of(kiln, trees.tree(name, tmp_path), 0)
     assert problems == dict.fromkeys(["release", "runtime", "relinking", "kernel cache", "repeatable"])
 

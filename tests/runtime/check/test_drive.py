@@ -91,6 +91,7 @@ CAUGHT = {
 @pytest.mark.parametrize("fault", CAUGHT)
 def test_a_fault_of_the_back_end_is_caught(kiln, fault):
     model, task, cause = CAUGHT[fault]
+    kiln.probes_in_full = task == "probe:m"
     result = under(kiln, FAULTS[fault].code, {"m": model(kiln)}).fail(task)
     assert result.failed == {task}
     assert re.match(cause, kiln.receipt(task)["failure"])

@@ -38,7 +38,7 @@ def test_with_the_wings_deleted_opencl_validates_with_textures_and_makes_no_rele
     for package in (*PACKAGES, "pipeline", "modelkiln"):
         ignored = shutil.ignore_patterns("emulate", "accelerate")
         shutil.copytree(ROOT / package, tmp_path / "code" / package, ignore=ignored)
-    kiln.code, kiln.env = tmp_path / "code", {"PYTHONPATH": str(tmp_path / "code")}
+    kiln.code = tmp_path / "code"
     result = for_the_car(kiln, "", python=rusticl_python(tmp_path / "rusticl")).fail("release")
     assert "validate:m:network" in result.ran
     assert "standing in for QCOM" in result.output
