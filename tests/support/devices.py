@@ -13,6 +13,8 @@ import pytest
 
 from tests.support.kiln import SHORT_PROBE
 
+_SCRIPT = f'#!/bin/sh\nexport PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(str(SHORT_PROBE))}\n'
+
 ARM64 = Path("/opt/modelkiln/arm64")
 PYTHON_3_13 = Path("/opt/modelkiln/python3.13")
 RUSTICL = Path("/opt/modelkiln/rusticl/usr/lib/x86_64-linux-gnu")
@@ -46,7 +48,7 @@ def foreign_python(root, path):
     """Makes `path` an executable that runs the Python unpacked in `root`, and that is also its `sys.executable`."""
     if root == ARM64:
         qemu, *arguments = arm64_python()
-        command = [f"PYTHONPATH={SHORT_PROBE}", qemu, "-0", path, *arguments]
+        command = [qemu, "-0", path, *arguments]
     else:  # under its own, newer C library
         libraries = root / "usr/lib" / sysconfig.get_config_var("MULTIARCH")
         loader = [next(libraries.glob("ld-linux*")), "--library-path", libraries, "--argv0", path]
@@ -56,7 +58,7 @@ def foreign_python(root, path):
             *loader,
             root / "usr/bin/python3",
         ]
-    path.write_text(f'#!/bin/sh\nexec env PYTHONHOME={root}/usr {shlex.join(map(str, command))} "$@"\n')
+    path.write_text(f'{_SCRIPT}exec env PYTHONHOME={root}/usr {shlex.join(map(str, command))} "$@"\n')
     path.chmod(0o755)
     return str(path)
 
@@ -64,7 +66,6 @@ def foreign_python(root, path):
 def rusticl_python(folder):
     """This Python under the newer C library that Rusticl needs, as an executable that stages are also started with."""
     settings = {
-        "PYTHONPATH": SHORT_PROBE,
         "RUSTICL_ENABLE": "llvmpipe",
         "OCL_ICD_VENDORS": RUSTICL / "libRusticlOpenCL.so.1",
         "LIBC_PATH": RUSTICL / "libc.so.6",
@@ -79,6 +80,6 @@ def rusticl_python(folder):
         *(RUSTICL / "ld-linux-x86-64.so.2", "--library-path", RUSTICL, "--argv0", python),
         os.path.realpath(sys.executable),
     ]
-    python.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
+    python.write_text(f'{_SCRIPT}exec {shlex.join(map(str, command))} "$@"\n')
     python.chmod(0o755)
     return str(python)

@@ -104,7 +104,7 @@ def test_code_for_cross_building_is_in_a_cross_compile(built):
 def test_the_optimiser_shapes_kernels_but_not_what_a_compiler_makes_of_a_source(built):
     binaries = os.listdir(built.cache / "binaries")
     edit(built, "stages/accelerate/kernels/cpu/vector_source.py")
-    assert built.run().ran == {PROBE, COMPILE}
+    assert built.run().ran == {PROBE, COMPILE, "validate:m:twin"}
     assert how(built, "m").endswith("took 0 from the cache")
     assert binaries and sorted(os.listdir(built.cache / "binaries")) == sorted(binaries)
 
@@ -224,6 +224,7 @@ def test_an_edit_that_is_undone_before_the_step_ends_is_noticed(cold_kiln, tmp_p
 TRACER = """
 import atexit, os, sys
 called = set()
+exec(open(ROOT + "tests/support/short_probe/sitecustomize.py").read())
 os.register_at_fork(after_in_child=lambda: sys.settrace(lambda frame, *_: called.add(frame.f_code)))
 
 @atexit.register
