@@ -64,7 +64,8 @@ class ModelUnits:
         self._limits = UnitLimits(limits.kernels, limits.step_ms, timed_on() if limits.step_ms else None)
         whole = {key: value for key, value in tolerance.items() if isinstance(value, float)}
         slices = {key: Margins(each.atol, each.rtol) for key, each in tolerance.items() if isinstance(each, Tolerance)}
-        self.tolerance = OwnTolerance(Margins(**whole), slices, any(name in DRIVING for name in model.sources))
+        driving, widened = any(name in DRIVING for name in model.sources), optimizing.is_on and target.device == "CPU"
+        self.tolerance = OwnTolerance(Margins(**whole), slices, driving, widened)
         self.course = Course(self.wiring, files.file("expected/route.npz"), files.expected(DRIVE), self.tolerance)
 
     def task(self, kind: str, *subject: str) -> str:

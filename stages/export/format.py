@@ -64,6 +64,7 @@ class Export:
     """The base of every format. A subclass's fields are its options in the registry, and each needs a default."""
 
     holds_name: ClassVar[bool] = False  # whether the model's name is in the files' bytes
+    checks_zeros: ClassVar[bool] = False  # whether the fork refuses a model whose pose is unsound on all-zero inputs
     takes: ClassVar[tuple[ModelKind, ...]] = ("driving",)  # the models that get it from the registry's `defaults`
 
     def variant(self, components: Sequence[str]) -> "Export":

@@ -41,7 +41,7 @@ from stages.protocol.validate import (
     Validation,
     WarpValidation,
 )
-from stages.validate import drive, fused, network, warp
+from stages.validate import drive, fused, network, pose, warp
 from stages.validate.checks import Passed
 
 
@@ -103,6 +103,8 @@ def _check_pickles(
     for name, unit in units.items():
         file, key = places[name]
         found = _check_unit(bundle.validations[name], context, unit, File(bundle.folder.path / file))
+        if export.checks_zeros:
+            pose.check_as_the_fork_does(unit, subject.wiring.interfaces["supercombo"])
         report, measured[name] = found.report, found.measurements
         measured[name].answers.update(driven.answers.get(name, {}))
         entries[name] = BundledUnit(

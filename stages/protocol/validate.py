@@ -100,6 +100,7 @@ class OwnTolerance:
     whole: Margins = Margins()
     slices: dict[str, Margins] = field(default_factory=dict)  # an output that has no slices goes by its own name
     driving: bool = False  # then `whole` does not loosen what steers or brakes
+    widened: bool = False  # the target computes all of the model in float32, so nothing overflows
 
 
 @dataclass(frozen=True)

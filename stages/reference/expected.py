@@ -26,6 +26,7 @@ class Expected:
     allowed: dict[str, Arrays]  # how far each value may be off, in each precision that can hold this sample
     optional: bool = False  # the model may not be meant for such inputs
     overflows: dict[str, str] = field(default_factory=dict)  # by precision, where an overflow would spoil the outputs
+    unmended: dict[str, str] = field(default_factory=dict)  # the same, once sums of squares are kept in float32
 
 
 @dataclass(frozen=True)

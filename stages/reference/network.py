@@ -37,6 +37,7 @@ class Peak:
     value: str
     size: float
     is_half: bool  # the file declares it as float16
+    is_in_a_norm: bool  # it is part of a sum of squares, which a build keeps in float32
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,8 @@ class Reference:
         if added and added.rounding is Rounding.WATCHED:
             for name, size in zip(self._watched, map(float, results[len(self._outputs) :]), strict=True):
                 if size >= noise.LARGE:
-                    added.peaks.append(Peak(self, name, size, self._declared[name].type == TensorProto.FLOAT16))
+                    is_half = self._declared[name].type == TensorProto.FLOAT16
+                    added.peaks.append(Peak(self, name, size, is_half, name in self._in_norms))
         return dict(zip(self._outputs, results, strict=False))
 
     def altered(
@@ -196,6 +198,10 @@ class Reference:
     @cached_property
     def _roundings(self) -> noise.Roundings:
         return noise.Roundings(self._model.graph, self._declared)
+
+    @cached_property
+    def _in_norms(self) -> set[str]:
+        return overflow.in_norms(self._model.graph)
 
     def _with(self, added: Noise) -> onnxruntime.InferenceSession:
         if added not in self._noisy:

@@ -3,13 +3,20 @@
 from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
-from onnx import GraphProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from stages.onnx_io import onnx_graph
 from stages.reference.rewriting import Declared, NodeRewriter
 
 LARGEST_HALF = 65504.0
 _HEADROOM = np.float32(2.0**112)  # a number overflows float16 if this many times it overflows float32
+_ROOTS = {"Sqrt", "Log", "Reciprocal", "Pow"}
+_SCALINGS = {"Mul", "Div", "MatMul", "Gemm", "Conv"}  # with a constant, these leave a sum of squares one
+_KEEPING = {  # these always do
+    *("Abs", "Add", "AveragePool", "Cast", "Clip", "Concat", "Expand", "Flatten", "GlobalAveragePool", "Identity"),
+    *("Max", "MaxPool", "Mean", "Min", "Pad", "ReduceMax", "ReduceMean", "ReduceSum", "Relu", "Reshape", "Squeeze"),
+    *("Slice", "Split", "Sub", "Sum", "Transpose", "Unsqueeze"),
+}
 
 
 def watch(graph: GraphProto, values: Collection[str]) -> list[str]:
@@ -52,6 +59,35 @@ def keep_where_tested(graph: GraphProto, declared: Mapping[str, Declared]) -> No
             half = writer.add("Cast", node.input[0], to=TensorProto.FLOAT16)
             node.input[0] = writer.add("Cast", half, to=TensorProto.FLOAT)
         writer.keep(node)
+
+
+def in_norms(graph: GraphProto) -> set[str]:
+    """Finds the squares, their sums and the lengths which nothing reads but on the way to a root or a division."""
+    varying, large = {value.name for value in onnx_graph.inputs(graph)}, set[str]()
+    copied: dict[str, str] = {}
+    passing: list[NodeProto] = []
+    escaping = {value.name for value in graph.output}
+    for node in graph.node:
+        kind, moving = node.op_type, [copied.get(name, name) for name in node.input if name in varying]
+        if not moving or kind in ("Shape", "Size"):
+            continue
+        varying.update(node.output)
+        if kind in ("Identity", "Cast"):
+            copied[node.output[0]] = moving[0]
+        reads_large = not large.isdisjoint(node.input)
+        if (kind in _ROOTS and node.input[0] in large) or (kind == "Div" and node.input[1] in large):
+            continue
+        if kind in ("Pow", "ReduceSumSquare", "ReduceL2") or (kind == "Mul" and moving == moving[:1] * 2):
+            large.update(node.output)
+        elif reads_large and (kind in _KEEPING or (kind in _SCALINGS and len(moving) == 1)):
+            large.update(node.output)
+            passing.append(node)
+            continue
+        escaping.update(node.input)
+    for node in reversed(passing):
+        if not escaping.isdisjoint(node.output):
+            escaping.update(node.input)
+    return large - escaping
 
 
 def origins(graph: GraphProto, overflowing: Collection[str], watched: Collection[str]) -> Iterator[str]:

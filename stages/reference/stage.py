@@ -48,7 +48,7 @@ def _record_coverage(coverage: Coverage, covered: Covered) -> None:
 
 
 def _note_overflow(samples: list[expected.Expected]) -> None:
-    """Whether a target overflows too is for its validation to find."""
+    """Whether that matters on a target is for its validation to say."""
     if spoiled := [each for each in samples if expected.DECLARED in each.overflows and not each.optional]:
         channel.note(
             f"with {spoiled[0].label}, the file's float16 overflows in {spoiled[0].overflows[expected.DECLARED]}. "

@@ -1,7 +1,7 @@
 """A tolerance for each output value, from the error that rounding causes in that very value: its noise floor."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Protocol
@@ -23,6 +23,7 @@ _SUMMING = 8
 _HALF_ERROR, _SINGLE_ERROR = 0.43 * 2.0**-11, 0.43 * 2.0**-24  # the mean relative error of one rounding
 _SMALLEST_HALF, _SMALLEST_SINGLE = 2.0**-25, 2.0**-126  # many devices take a subnormal float32 for 0
 _SHAKE, _PAST_THE_SHAKE = 8, 1.25
+_CLEARLY = 2  # a value has jumped if it moved this many times as far as its own rounding is allowed to
 _SHAKES = {Jumps.NONE: 0, Jumps.CHOICES: 32, Jumps.STEPS: 32}
 _MOST_NAMED = 3  # nodes that overflow
 _FEWEST_POOLED = 6  # noise floors are pooled over at least this many samples
@@ -70,12 +71,19 @@ def expect(
             for own, half in zip(runs.allowed(Rounding.DECLARED), allowed[HALF], strict=True)
         ]
     spoiled = {precision: _overflows(model, taken, precision, allowed[precision]) for precision in precisions}
+    lasting = spoiled
+    if any(spoiled.values()) and any(peak.is_in_a_norm for each in taken for peak in each.peaks):
+        apart = [replace(each, peaks=[peak for peak in each.peaks if not peak.is_in_a_norm]) for each in taken]
+        lasting = {precision: _overflows(model, apart, precision, allowed[precision]) for precision in precisions}
     expected = []
     for at, each in enumerate(taken):
         sample, overflows = each.sample, {precision: found[at] for precision, found in spoiled.items() if at in found}
         held = [precision for precision in precisions if not (sample.optional and precision in overflows)]
         bounds = {precision: own for precision in held if (own := allowed[precision][at])}
-        expected.append(Expected(sample.label, sample.inputs, each.outputs, bounds, sample.optional, overflows))
+        unmended = {precision: found[at] for precision, found in lasting.items() if at in found}
+        expected.append(
+            Expected(sample.label, sample.inputs, each.outputs, bounds, sample.optional, overflows, unmended)
+        )
     return expected
 
 
@@ -174,7 +182,8 @@ class _NoisyRuns:
             if any(shaken):
                 jumps = np.stack([(shaken[at] or floors[at] or {})[name] for at in held])
                 if traits.jumps is Jumps.STEPS:  # one value that is quantised differently can change many others
-                    jumps = np.maximum(jumps, np.median(jumps, axis=0))
+                    rounded = _CLEARLY * FLOORS * margin * error * np.abs(exact.astype(np.float32))
+                    jumps = np.maximum(_with_whole_rows(jumps, jumps > rounded), np.median(jumps, axis=0))
                 bounds = np.maximum(bounds, _PAST_THE_SHAKE * jumps)
             for at, bound in zip(held, bounds, strict=True):
                 allowed[at][name] = np.asarray(bound, np.float32 if bound.any() else np.uint8)
@@ -199,6 +208,19 @@ class _NoisyRuns:
                         join = np.maximum if largest else np.hypot
                         totals[name] = join(totals[name], error if largest else error / draws**0.5).astype(np.float32)
             yield totals if finite or not taken.sample.optional else None
+
+
+def _with_whole_rows(jumps: Array, has_jumped: Array) -> Array:
+    """Where over a quarter of a row jumped, its other values get the row's least jump.
+
+    Such a row hangs on several ties, which can fall in more ways than the shaken runs try. Its other values moved too,
+    and the last quantiser hid that only because they happened to stay within their steps.
+    """
+    if jumps.ndim == 1:  # the first axis is that of the samples
+        return jumps
+    least = np.min(jumps, axis=-1, keepdims=True, initial=np.inf, where=has_jumped)
+    is_upset = 4 * has_jumped.sum(axis=-1, keepdims=True) > jumps.shape[-1]
+    return np.asarray(np.maximum(jumps, np.where(is_upset, least, 0)))
 
 
 def _pooled(own: Array) -> Array:

@@ -17,7 +17,6 @@ from stages.protocol.validate import Margins, OwnTolerance
 from stages.reference.expected import DECLARED, HALF, Arrays, Expectations, Expected
 
 Run = Callable[[Arrays], Arrays]
-_HALF_SETTINGS = ("FLOAT16", "ALLOW_TF32")  # TF32 has float16's digits
 
 
 @dataclass(frozen=True)
@@ -27,17 +26,19 @@ class ParityTolerance:
     precision: str = DECLARED
     own: OwnTolerance = field(default_factory=OwnTolerance)
     sliced: dict[str, Interface] = field(default_factory=dict)
+    half_range: bool = False  # the target may hold any value in float16, whatever the file declares
 
     @classmethod
     def of(cls, tools: Toolchain, own: OwnTolerance, sliced: Sliced) -> Self:
-        rounds = any(tools.env.get(setting, "0") not in ("", "0") for setting in _HALF_SETTINGS)
+        half, tf32 = (tools.env.get(setting, "0") not in ("", "0") for setting in ("FLOAT16", "ALLOW_TF32"))
+        rounds = half or tf32  # TF32 has float16's digits, and float32's range
         usual_rtol = 0.03 if rounds or any(interface.half for interface in sliced.values()) else 0.01
 
         def filled(given: Margins) -> Margins:
             return replace(given, rtol=usual_rtol) if given.atol is not None and given.rtol is None else given
 
         own = replace(own, whole=filled(own.whole), slices={name: filled(each) for name, each in own.slices.items()})
-        return cls(HALF if rounds else DECLARED, own, dict(sliced))
+        return cls(HALF if rounds else DECLARED, own, dict(sliced), half)
 
     @property
     def overrides(self) -> dict[str, float]:
@@ -94,10 +95,23 @@ def compare(
 
 
 def cases_of(samples: Sequence[Expected], tolerance: ParityTolerance) -> list[Case]:
+    _refuse_overflow(samples, tolerance)
     return [
         Case(each.inputs, each.outputs, tolerance.allowed(each), each.label, _advice(each, tolerance))
         for each in samples
     ]
+
+
+def _refuse_overflow(samples: Sequence[Expected], tolerance: ParityTolerance) -> None:
+    """The unit's outputs cannot clear a driving model: a kernel here may keep in float32 what the car's does not."""
+    if not tolerance.own.driving or (tolerance.own.widened and not tolerance.half_range):
+        return
+    for sample in (each for each in samples if not each.optional):
+        if where := sample.unmended.get(HALF if tolerance.half_range else DECLARED):
+            raise KilnError(
+                f"overflow: with {sample.label}, float16 overflows in {where}. A device may then steer by wrong "
+                "values: export the model with smaller values there"
+            )
 
 
 def _advice(sample: Expected, tolerance: ParityTolerance) -> str:

@@ -5,12 +5,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.signature import MATRICES
 from modelkiln_runtime.run.samples import Array
+from modelkiln_runtime.run.unit import Unit
 
 ZEROS = "all inputs zero"
 ONLY_ON_ZEROS = (
     "its odometry is sound on every picture that a camera could give, but not on zeros, which are a bright green. "
-    "IQ.Pilot's own check uses zeros, and would refuse it"
+    "IQ.Pilot's own check uses zeros, so it cannot be exported as iq_egpu"
 )
 _MIN_STD = 1e-5
 _TRANSLATION, _ROTATION = (
@@ -22,6 +25,16 @@ SLICES = {
     "road_transform": (_TRANSLATION, _ROTATION),
     "wide_from_device_euler": (_ROTATION,),
 }
+
+
+def check_as_the_fork_does(unit: Unit, interface: Interface) -> None:
+    """Checks an export's model on zeros, for a fork that makes no allowance for them."""
+    zeros = {name: np.zeros(spec.shape, spec.dtype) for name, spec in unit.signature.arguments.items()}
+    output = next(iter(unit.run(zeros | dict.fromkeys(MATRICES, np.eye(3, dtype=np.float32))).values())).reshape(-1)
+    try:
+        check({name: output[span] for name, span in interface.spans().items() if name in SLICES})
+    except KilnError as refusal:
+        raise KilnError(f"{refusal}. The fork makes this check too, so take the export off this model") from None
 
 
 def check(slices: Mapping[str, Array], label: str = ZEROS) -> None:

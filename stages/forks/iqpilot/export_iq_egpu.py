@@ -23,7 +23,7 @@ _WITH_WARP, _STATEFUL = (3, 5), (4, 5)
 class IqEgpu(PickleExport):
     format: Literal[1, 2, 3, 4, 5] = 2
 
-    holds_name = True
+    holds_name = checks_zeros = True
 
     def own_units(self, components: Sequence[str], cameras: Sequence[Camera]) -> dict[str, Own]:
         return (

@@ -6,7 +6,9 @@ import pytest
 
 from stages.prepare.normalize.graph import normalized
 from stages.reference import expected
+from stages.reference.inputs import Sample
 from stages.reference.network import Reference
+from stages.reference.tolerance import expect_of_few
 from tests.support import trees
 from tests.support.devices import needs_mesa
 from tests.support.graph_verdicts import verdicts, write_case
@@ -79,6 +81,13 @@ def test_an_overflow_that_the_graph_tests_for_still_happens(tmp_path, plain_tiny
     np.testing.assert_allclose(Reference(case)({"x": x})["y"], right)
 
 
+@pytest.mark.parametrize("name", NORMS)
+def test_the_reference_knows_that_a_build_mends_it(tmp_path, name):
+    onnx.save(write(tmp_path / "model.onnx", NORMS[name][0]), tmp_path / "model.onnx")
+    (sample,) = expect_of_few(Reference(tmp_path), [Sample("large values", {"x": X})])
+    assert not sample.unmended
+
+
 def test_squares_that_reach_no_root_are_left_alone(tmp_path):
     write(tmp_path / "model.onnx", "a = Relu(x)  s = Mul(a, a)  m = MatMul(s, mix)  y = Add(x, m)")
     assert [node.op_type for node in normalized(tmp_path, {"x": (4, 32)}).graph.node] == [
@@ -118,5 +127,5 @@ def test_a_driving_model_that_overflows_in_glare_is_refused_unless_a_norm_does_i
     result = kiln.registry(models, targets={"cpu": {"optimize": False}}).fail("--continue")
     assert result.failed == {"validate:glare:supercombo"}
     cause = kiln.receipt("validate:glare:supercombo")["failure"]
-    assert "With a white frame" in cause and "float16 overflows in the ReduceSum named total" in cause
+    assert cause.startswith("overflow: with a") and "float16 overflows in the ReduceSum named total" in cause
     assert "parity" in kiln.manifest("norm")["units"]["supercombo"]["checks"]["passed"]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from stages.protocol.validate import OwnTolerance
 from stages.reference.expected import DECLARED, HALF
 from stages.validate.parity import ParityTolerance
 from tests.stages.reference.test_tolerances import Judge, normal
@@ -25,6 +26,27 @@ def test_zeros_from_an_overflow_are_refused_by_the_name_of_its_node(tmp_path, de
     judge.passes(lambda x: unit_length(x, "f4").astype("f2"), tolerance)
     judge.refuses(lambda x: unit_length(x, "f4") * 1.05, tolerance=tolerance)
     judge.refuses(lambda x: unit_length(x, "f2"), rf"float16 overflows in {node}, which reaches [\d.e+]+:", tolerance)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "right"),
+    [
+        ("[total] t = ReduceSum(x)  y = Div(x, t)", lambda x: x / x.sum()),
+        ("[total] t = ReduceSum(x)  s = Mul(t, t)  r = Sqrt(s)  y = Div(x, r)", lambda x: x / x.sum()),
+        ("[total] s = Mul(x, x)  r = Sqrt(s)  q = Min(s, r)  u = Mul(s, x)  y = Div(q, u)", lambda x: 1 / x / x),
+    ],
+)
+@pytest.mark.parametrize("declared", ["float16", "float"])
+def test_a_driving_model_that_overflows_is_refused_though_the_unit_hides_it(tmp_path, declared, nodes, right):
+    judge = Judge(tmp_path, f"g ({declared}[1,32] x) => ({declared}[1,32] y) {{ {nodes} }}", ranges={"x": (3e3, 4e3)})
+    driving, words = OwnTolerance(driving=True), r"overflow: with .* float16 overflows in the \w+ named total"
+    judge.refuses(right, words, ParityTolerance(HALF, driving, half_range=True))
+    judge.passes(right, ParityTolerance(HALF, half_range=True))
+    judge.passes(right, ParityTolerance(HALF, OwnTolerance(driving=True, widened=True)))
+    if declared == "float16":
+        judge.refuses(right, words, ParityTolerance(DECLARED, driving))
+    else:
+        judge.passes(right, ParityTolerance(HALF, driving))  # as with TF32
 
 
 def test_values_that_float16_only_just_holds_have_their_usual_tolerance(tmp_path):

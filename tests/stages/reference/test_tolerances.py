@@ -143,9 +143,7 @@ def test_rows_that_topk_picks_may_swap_but_not_change(tmp_path, seed):
     judge.refuses(lambda x: detect(x)[::-1])
 
 
-# With this many exact ties, half of all seeds hold a combination of steps that no shaken run meets. That is a known
-# limit, which docs/validation.md states.
-@pytest.mark.parametrize("seed", [3, 5, 6])
+@pytest.mark.parametrize("seed", range(3))
 def test_a_quantised_network_may_round_a_step_the_other_way(tmp_path, seed):
     layers = " ".join(
         f"p{n} = MatMul(x{n}, w{n})  q{n} = QuantizeLinear(p{n}, s, z)  x{n + 1} = DequantizeLinear(q{n}, s, z)"

@@ -1,5 +1,7 @@
 """A model's own tolerance loosens what it names, and never lets steering pass unchecked."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,10 @@ from modelkiln_runtime.format.interface import Interface, TensorSpec
 from modelkiln_runtime.format.toolchain import Toolchain
 from stages.protocol.validate import Margins, OwnTolerance
 from stages.reference.expected import DECLARED, Expected
+from stages.synthetic.builder import writing
+from stages.synthetic.wiring import write_outputs
 from stages.validate import parity
+from tests.support.echo_models import echo_blueprint
 from tests.support.small_onnx import write_dense, write_graph
 
 SLICES = {"plan": (0, 990), "lead": (990, 1134), "lane_lines": (1134, 1662)}
@@ -87,3 +92,26 @@ def test_a_release_says_what_it_left_unchecked_and_that_only_zeros_upset_its_pos
     assert manifest.unchecked_controls(record) == ["desired_curvature"]
     assert "pose" in checks.passed and "parity" not in checks.passed
     assert "has the norm 300" in checks.not_made["pose with all inputs zero"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [1, 3])
+def test_an_export_for_iqpilot_is_refused_if_zeros_upset_its_pose(kiln, form):
+    models = {}
+    for name, speed in (("sound", 100), ("wild", 300)):
+        blueprint = replace(
+            echo_blueprint("supercombo", "supercombo"), slices={"pose": (0, 12), "hidden_state": (12, 16)}
+        )
+        with writing(
+            kiln.folder / f"{name}.onnx", replace(blueprint, outputs={"outputs": ((1, 16), "float32")})
+        ) as graph:
+            pixels = graph.cast(graph.reshape(graph.inputs["img"], 1, -1))
+            lit = graph.op("Min", graph.op("ReduceMax", pixels, shape=(1, 1)), graph.constant([1]))
+            wild = graph.op("Mul", graph.constant(speed * np.eye(1, 16)), graph.op("Sub", graph.constant([[1]]), lit))
+            write_outputs(
+                graph, graph.op("Add", graph.op("Mul", graph.cut(pixels, 1, 0, 16), graph.constant([1e-3])), wild)
+            )
+        entry = {"onnx": {"supercombo": f"{name}.onnx"}, "model_size": "16x8", "cameras": ["64x48"]}
+        models[name] = entry | {"exports": {"iq_egpu": {"format": form}}}
+    assert kiln.registry(models).fail("--continue", "export").failed == {"validate:wild:export_iq_egpu"}
+    assert "the norm 300, and the limit is 200. The fork" in kiln.receipt("validate:wild:export_iq_egpu")["failure"]
