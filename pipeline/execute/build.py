@@ -53,6 +53,7 @@ class Build:
         self._placer = OutputPlacer(project, skips_dependencies=options.single)
         self._diagnoser = Diagnoser(project, observer, self._run)
         self._gates, self._writes = AffinityGates(project.servers), UninterruptedWrites()
+        self._first_said_by: dict[str, str] = {}  # the step, for each shortfall, so that a build says it once
 
     def close(self) -> None:
         self._writes.close()
@@ -106,6 +107,9 @@ class Build:
             receipt = project.paths.receipt(step.name)
             how = {"seconds": result.seconds, "provisional": result.provisional, "cache_files": result.cache_files}
             receipts.write(receipt, key=key, outputs=result.digests, **how)
+        for line in step.params.shortfalls():
+            if self._first_said_by.setdefault(line, step.name) == step.name:
+                job.on_update(Note(line))
         if result.provisional:
             job.on_update(Note(f"{result.provisional}; the next build runs this step again"))
         self._caching.push(step, result)

@@ -5,7 +5,7 @@ import hashlib
 import traceback
 from typing import Any
 
-from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.errors import KilnError, full_disk
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.compile.compiler import Compiler, Recipe, dump
@@ -17,6 +17,7 @@ from stages.toolchain.device import expect_no_timing, open_toolchain
 
 # A compile can retry without these. The others patch tinygrad for the whole process, so only the probe drops them.
 _OPTIONAL = (Capability.CANONICAL_PICKLES, Capability.RELINKING, Capability.KERNEL_CACHE, Capability.KERNEL_OPTIONS)
+_first_allowed: list[Capabilities] = []  # what the first compile of this process was allowed
 
 
 def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
@@ -26,6 +27,9 @@ def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
     without computing.
     """
     allowed = params.allowed()
+    if _first_allowed and _first_allowed != [allowed]:  # patches stay as they are, so a new process must take this one
+        raise KilnError("this warm process was set up with other capabilities")
+    _first_allowed[:] = [allowed]
     expect_no_timing()
     open_toolchain(context, allowed)
     compiler, jit = _write_jit(params, context, recipe, allowed)
@@ -37,8 +41,6 @@ def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
     params.unit.capture.write(Capture(recipe.signature, params.container, digest, compiler.allowed, architecture))
     if params.optimize:  # from this list the pipeline learns which tuning entries the artifact depends on
         params.optimize.kernels.write(tuple(sorted(compiler.tally.names)))
-    for line in Capabilities(dict(compiler.allowed.disabled.items() - allowed.disabled.items())).explained():
-        channel.note(line)
     if Capability.RELINKING not in allowed and compiler.allowed == allowed:
         channel.stay_warm()  # tinygrad's own caches then serve the next model of this architecture
 
@@ -54,8 +56,12 @@ def _write_jit(params: Compile, context: Context, recipe: Recipe, allowed: Capab
             dump(jit, params.unit.artifact.path, params.container, allowed)
         except Exception as error:  # tinygrad raises exceptions of every type
             suspects = [each for each in capabilities.suspects(error) if each in _OPTIONAL and each in allowed]
-            if not suspects or isinstance(error, KilnError) or capabilities.is_passing_fault(error):
+            if not suspects or isinstance(error, KilnError):
                 raise
+            if capabilities.is_passing_fault(error):
+                if not isinstance(error, OSError) or full_disk(error):  # no wing is to blame for a lack of room
+                    raise
+                channel.provisional(f"{suspects[0]} failed with {type(error).__name__}")
             traceback.print_exc()
             allowed, jit = allowed.without({suspects[0]: capabilities.reason_of(error)}), None
         else:

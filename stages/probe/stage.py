@@ -4,12 +4,11 @@ from modelkiln_runtime.errors import KilnError
 from stages import capabilities
 from stages.probe.trial import TRIED_IN_A_BUILD, TrialFailed, long_replay, trial
 from stages.process.channel import channel
-from stages.protocol.capabilities import PROVIDERS, WITHOUT, Capabilities, Capability, ProbeToolchain
+from stages.protocol.capabilities import NO_DEVICE, PROVIDERS, WITHOUT, Capabilities, Capability, ProbeToolchain
 from stages.protocol.messages import Context
 
 _NO_BUILD = "even a plain build fails"  # then the model's own compile tells the user why, and no result is kept
 _FOR_NETWORKS = (Capability.RELINKING, Capability.KERNEL_CACHE, Capability.KERNEL_OPTIONS)
-_NO_DEVICE = "it needs the device itself"
 
 
 def run(params: ProbeToolchain, context: Context) -> None:
@@ -25,9 +24,6 @@ def run(params: ProbeToolchain, context: Context) -> None:
                 f"replay: a chain of small kernels could not be run for long ({failure}): {advice}"
             ) from None
     params.capabilities.write(found)
-    for line in found.explained():
-        if not line.endswith(_NO_DEVICE):  # no cross-build expects those
-            channel.note(line)
 
 
 def probe(context: Context) -> Capabilities:
@@ -60,7 +56,7 @@ def _after_a_look(context: Context) -> Capabilities:
     """Leaves out what the target switches off, and what cannot work since a wing or a name in tinygrad is missing."""
     hoped = Capabilities({}).without(_switched_off(context))
     if context.tools.cross:
-        hoped = hoped.without(dict.fromkeys((Capability.TUNING, Capability.KERNEL_TIMES), _NO_DEVICE))
+        hoped = hoped.without(dict.fromkeys((Capability.TUNING, Capability.KERNEL_TIMES), NO_DEVICE))
     for capability in PROVIDERS:
         try:
             if capability in hoped:

@@ -32,7 +32,7 @@ from stages.protocol.messages import Context
 from stages.toolchain.device import open_toolchain
 
 T = TypeVar("T")
-# These shape the build itself, so a failure does not tell which of them is at fault.
+# A failed trial does not tell which of these is at fault. Even one that only looks into a JIT may crash or hang.
 TRIED_IN_A_BUILD = (
     Capability.KERNEL_REPAIRS,
     Capability.BINARY_CACHE,
@@ -42,6 +42,9 @@ TRIED_IN_A_BUILD = (
     Capability.KERNEL_OPTIONS,
     Capability.QUICK_START,
     Capability.SPTG,
+    Capability.KERNEL_COUNTS,
+    Capability.KERNEL_TIMES,
+    Capability.RETARGETING,
 )
 _SEEDS = {"first": 1, "relinked": 2, "afresh": 2}  # by file. The last is compiled in another process than the others.
 _PATIENCE_S = 180

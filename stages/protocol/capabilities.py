@@ -53,6 +53,7 @@ PROVIDERS = {
     Capability.THNEED: Provider("stages.accelerate.thneed_queue"),
 }
 WITHOUT = "MODELKILN_WITHOUT"  # a setting in a target's `env`, which names capabilities to switch off
+NO_DEVICE = "it needs the device itself"
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,11 @@ class Capabilities:
         names = {why: ", ".join(name for name in self.disabled if self.disabled[name] == why) for why in reasons}
         return [f"no {names[why]}: {why}" for why in reasons]
 
+    def shortfalls(self, known: Mapping[str, str] = {}) -> list[str]:
+        """Explains all but the `known` losses, and those that every cross-build has."""
+        lost = {name: why for name, why in self.disabled.items() if name not in known and why != NO_DEVICE}
+        return Capabilities(lost).explained()
+
 
 CORE_ONLY = Capabilities(dict.fromkeys(PROVIDERS, "it was not asked for"))
 
@@ -95,6 +101,9 @@ class ProbeToolchain(Params):
     @property
     def plugins(self) -> tuple[str, ...]:
         return _INSTALLED
+
+    def shortfalls(self) -> list[str]:
+        return self.capabilities.read().shortfalls()
 
 
 @dataclass(frozen=True)

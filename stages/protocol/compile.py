@@ -101,6 +101,10 @@ class Compile(Params):
         unwanted = {} if self.optimize else {Capability.KERNEL_OPTIONS: "the target's `optimize` is off"}
         return self.capabilities.read().without(unwanted)
 
+    def shortfalls(self) -> list[str]:
+        had = self.unit.capture.read().capabilities
+        return [*self.capabilities.read().shortfalls(), *had.shortfalls(known=self.allowed().disabled)]
+
     @property
     def tuning(self) -> Tuning | None:
         return self.optimize

@@ -102,6 +102,10 @@ class Params:
     def tuning(self) -> Tuning | None:
         return None
 
+    def shortfalls(self) -> list[str]:
+        """Reads from the finished outputs what they had to do without. A build that restores them says so too."""
+        return []
+
 
 class Query(Params, Generic[T]):
     """The parameters of a one-off call, outside any step. Its `run` returns a T."""

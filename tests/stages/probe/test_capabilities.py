@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from stages.protocol.capabilities import Capability
+from stages.protocol.capabilities import PROVIDERS, Capability
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.imitations import append
 from tests.support.kiln import ROOT
@@ -126,6 +126,10 @@ def test_a_target_can_go_without_a_capability(kiln):
     kiln.run()
     assert set(Capability) - {*kiln.manifest("m")["capabilities"]} >= {Capability.RELINKING}
     assert disabled(kiln, "m")[Capability.RELINKING] == "the target's MODELKILN_WITHOUT says so"
+    shutil.rmtree(kiln.folder / "artifacts")
+    assert Capability.RELINKING in reported_off((restoring := kiln.run("probe")).output) and not restoring.built
+    later = kiln.run("compile")
+    assert "probe:m" not in later.ran and later.output.count("no relinking: ") == 1
     kiln.registry({"m": {"onnx": "m.onnx"}}, targets={"cpu": {"env": {"MODELKILN_WITHOUT": "linking"}}})
     assert "names 'linking': choose among kernel repairs, binary cache" in kiln.fail("validate:m").output
 
@@ -240,6 +244,49 @@ def test_wings_that_break_in_other_ways_cost_only_their_own_capabilities(kiln):
     assert found.keys() == expected.keys()
     assert all(words in found[name] for name, words in expected.items()), found
     assert set(Capability) - {*kiln.manifest("m")["capabilities"]} == expected.keys()
+
+
+@pytest.mark.slow
+def test_a_wing_that_crashes_or_lacks_a_file_costs_only_its_own_capability(kiln):
+    """One crashes as it looks into the probe's JIT, and one passes the probe but lacks a file for the model."""
+    wing = with_own_code(kiln).code / "stages/accelerate"
+    append(wing / "retargeting.py", "def strip(jit):\n    __import__('os').abort()")
+    append(
+        wing / "kernel_cache.py",
+        "def _lower_all(self, *arguments, theirs=_Cache.lower_all):\n"
+        "    channel._socket and open('planted')\n"
+        "    return theirs(self, *arguments)\n"
+        "_Cache.lower_all = _lower_all",
+    )
+    without = ("quick start", "binary cache", "kernel repairs", "kernel options", "tuning", "sptg", "kernel times")
+    kiln.registry({"m": {"onnx": "m.onnx"}}, targets={"cpu": {"env": {"MODELKILN_WITHOUT": ",".join(without)}}})
+    found = reported_off(kiln.run("compile").output)
+    assert found.keys() - {*without} == {Capability.RETARGETING, Capability.KERNEL_CACHE}
+    assert "SIGABRT" in found[Capability.RETARGETING] and "planted" in found[Capability.KERNEL_CACHE]
+    assert kiln.receipt("compile:m:network")["provisional"]
+
+
+@pytest.mark.slow
+def test_a_warm_process_serves_no_model_whose_probe_found_other_capabilities(kiln):
+    """The first probe meets a passing fault, so only the second model has the repairs."""
+    append(
+        with_own_code(kiln).code / "stages/accelerate/repairs.py",
+        "def look():\n"
+        f"    with open({str(kiln.folder / 'looked')!r}, 'a') as file:\n"
+        "        is_first = not file.tell()\n"
+        "        file.write('.')\n"
+        "    if is_first:\n"
+        "        raise OSError('planted')\n"
+        "def install():\n"
+        "    print('repaired')",
+    )
+    write_dense(kiln.folder / "n.onnx", 1)
+    without = ",".join(name for name in PROVIDERS if name is not Capability.KERNEL_REPAIRS)
+    models = {name: {"onnx": f"{name}.onnx"} for name in "mn"}
+    kiln.registry(models, targets={"cpu": {"env": {"MODELKILN_WITHOUT": without}}}).run("-n1", "compile")
+    has_repairs = {name: Capability.KERNEL_REPAIRS not in disabled(kiln, name) for name in models}
+    assert has_repairs == {"m": False, "n": True}
+    assert has_repairs == {name: "repaired" in kiln.log(f"compile:{name}:network").read_text() for name in models}
 
 
 @pytest.mark.slow
