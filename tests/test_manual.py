@@ -26,7 +26,7 @@ LONG_OPTION = re.compile(r"--[a-z][a-z_-]*")
 ELSEWHERE = re.compile(
     r"--ref|--url|--rollback|verify http|tcp:|init|target=|tune|mine|/data/|FOLDER|verify demo|bench|tinygrad_repo"
 )
-IN_THE_WEEK = re.compile(r"artifacts/car|diff --check|publish \.\./site --format starpilot$")  # see test_week.py
+IN_THE_WEEK = re.compile(r"artifacts/car|diff --check|\$SITE|\$URL|add --catalog|add new")  # see test_week.py
 
 
 def blocks(language):

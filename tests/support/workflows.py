@@ -25,7 +25,7 @@ def run_step(kiln, repository, job, name, given={}, before="", **env):  # noqa: 
     stated = {key: evaluated(value) for key, value in (workflow["env"] | step.get("env", {})).items()}
     (summary := repository / "summary.md").write_text("")
     environment = kiln.environment(**(stated | env), GITHUB_STEP_SUMMARY=str(summary), CI="true")
-    environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
+    environment["PATH"] = kiln.env.get("PATH") or f"{Path(sys.executable).parent}:{environment['PATH']}"
     program = f'modelkiln() {{ {shlex.join([sys.executable, "-P", "-m", "pipeline"])} "$@"; }}\n'
     done = subprocess.run(
         ["bash", "-e", "-c", program + before + step["run"]],
