@@ -128,10 +128,11 @@ def _find(folder: Path, model: str | None, swaps: list[Swap]) -> int:
 def _undo(params: Undo, swaps: list[Swap]) -> tuple[str, ...]:
     if not (swap := next((swap for swap in swaps if swap.number == params.number), None)):
         return ("it has been undone",)  # the link dropped after an earlier try had finished
-    model = swap.record().model
-    if not swap.is_unfinished and (changed := swap.changed_since()):
+    record, later = swap.record(), swaps[swaps.index(swap) + 1 :]
+    model, shared = record.model, [name for each in later for name in each.record().files if name in record.files]
+    if not swap.is_unfinished and (changed := shared or swap.changed_since()):
         raise KilnError(
-            f"{params.folder}/{changed[0]} has changed since {model} was installed: "
+            f"{params.folder}/{changed[0]} has been replaced since {model} was installed: "
             "undo any later install first, or else move that file away"
         )
     comma.check_parked(_DEVICE)

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from modelkiln_runtime.errors import KilnError
 from stages.protocol.install import FindInstall, Undo
 from stages.tools.install import history, run
 
@@ -38,8 +39,8 @@ def loaded(files, names=("model.pkl", "warp.pkl")):
 
 
 def install(folder, files):
-    with history.opened(folder):
-        write((swap := history.Swap(folder, 1)).new, files)
+    with history.opened(folder) as earlier:
+        write((swap := history.Swap(folder, len(earlier) + 1)).new, files)
         record = history.InstallRecord(1, "m", {name: history.file_sha256(swap.new / name) for name in files})
         swap.put_in(record, history.forms_of(["model.pkl", "warp.pkl"], folder))
 
@@ -102,3 +103,14 @@ def test_an_undo_that_is_repeated_after_a_dropped_link_undoes_nothing_more(tmp_p
     for _ in range(2):
         run.run(Undo(str(tmp_path), 1), None)
     assert os.listdir(tmp_path) == ["model.pkl"]
+
+
+def test_an_undo_spares_what_a_later_install_or_the_fork_has_put_there(tmp_path):
+    install(tmp_path, FORMS["whole"])
+    install(tmp_path, FORMS["whole"])
+    with pytest.raises(KilnError, match="undo any later install first"):
+        run.run(Undo(str(tmp_path), 1), None)
+    write(tmp_path, CHUNKS)
+    with pytest.raises(KilnError, match="chunk01of02 has been replaced"):
+        undo(tmp_path)
+    assert files_in(tmp_path) == FORMS["whole"] | CHUNKS
