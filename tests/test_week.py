@@ -160,7 +160,7 @@ def test_both_forks_catalogs_are_brought_in_bumped_published_by_a_clone_and_roll
     follow(kiln, 'doit report --markdown >> "$GITHUB_STEP_SUMMARY"', changes={"$GITHUB_STEP_SUMMARY": "summary.md"})
     assert not device.processes() and not git(tinygrad, "status", "--porcelain")
 
-    (fork / ".gitignore").write_text("tinygrad_repo\nbefore\n")
+    (fork / ".gitignore").write_text("tinygrad_repo\nbefore\n__pycache__\n")
     git(fork, "init")
     follow(kiln, "modelkiln init --ci github")
     commit(fork, "Bump tinygrad")
