@@ -122,6 +122,7 @@ def long_replay(context: Context, allowed: Capabilities) -> None:
     """Refuses a toolchain under which a JIT goes wrong after many calls, or after many launches of its kernels."""
 
     def work() -> None:
+        signal.alarm(10 * _PATIENCE_S)  # a slow processor takes minutes over so many launches
         open_toolchain(context, allowed)
         jit = Compiler(context, allowed).compile(network.chain(context.tools.device), "plain")
         dump(jit, file := context.scratch / "chain", "plain", allowed)
