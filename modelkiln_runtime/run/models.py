@@ -146,7 +146,7 @@ class DrivingModel(LoadedModel):
         return self._parse(self.raw_step(frame, big_frame, tfm, big_tfm, desire, **inputs))
 
     def states(self) -> dict[str, Array]:
-        """Gives what a stateful model carries to its next step. Validation uses this."""
+        """Gives what a stateful model carries to its next step."""
         with LOCK:
             unit = next(iter(self._stepped.values()))
             return {name: buffers.read(unit.slots[name].tensor) for name in self._wiring.states}
