@@ -159,7 +159,7 @@ class _Agent:
         lacking = self._folder.blobs.lacking(needed)
         if lacking or comma.has_openpilot():
             self._folder.make_room(sum(lacking.values()), needed, input_bytes)
-        self._folder.blobs.receive(self._link, lacking)
+        self._folder.blobs.receive(self._link, lacking, lambda done, total: comma.check_parked(self._host))
 
     def _relay(self, update: Update) -> None:
         self._link.send(wire.StageEvent(encode_event(update).decode()))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -103,6 +104,37 @@ def test_a_driving_car_is_left_alone(lone_kiln, new_device):
     new_device.drive(True)
     assert f"openpilot is driving on {HOST}" in the_sentence(new_device.registry(lone_kiln, {"m": TINY}).fail())
     assert os.listdir(new_device.folder) == [".modelkiln"]
+
+
+# It stands between modelkiln and ssh, and starts the car once the first file is arriving.
+STARTS_THE_CAR = """
+import glob, os, select, subprocess, sys
+files, param, *command = sys.argv[1:]
+ssh = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+try:
+    while ssh.poll() is None:
+        if not select.select([0], [], [], 0.1)[0]:
+            continue
+        if not (data := os.read(0, 4096)):
+            break
+        if not os.path.exists(f"{param}.started") and glob.glob(f"{files}/*.partial"):
+            with open(f"{param}.started", "w"), open(param, "w") as file:
+                file.write("0")
+        ssh.stdin.write(data)
+    ssh.stdin.close()
+except BrokenPipeError:
+    pass
+sys.exit(ssh.wait())
+"""
+
+
+def test_a_drive_that_begins_ends_an_upload(kiln, new_device):
+    new_device.registry(kiln, {"m": TINY})
+    files = new_device.folder / "files"
+    relay = [sys.executable, "-c", STARTS_THE_CAR, str(files), str(new_device.root / "data/params/d/IsOffroad")]
+    kiln.env["MODELKILN_SSH"] = f"{shlex.join(relay)} {kiln.env['MODELKILN_SSH']}"
+    assert f"openpilot is driving on {HOST}" in the_sentence(kiln.fail())
+    assert 0 < len(os.listdir(files)) < 10
 
 
 def seen(kiln, device, models=("m",)):
