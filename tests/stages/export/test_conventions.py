@@ -79,6 +79,9 @@ def test_a_warp_s_queues_are_checked(moved, given, message):
             unit.run(inputs)
     else:
         assert np.array_equal(newest_pictures(unit.run(inputs)), rows[[0, 0]])
+        unit.slots["img_q"].clear()  # as another JIT would, if it shared that memory
+        with pytest.raises(KilnError, match="img_q was overwritten between two calls"):
+            unit.call()
 
 
 @pytest.mark.parametrize(
