@@ -15,6 +15,7 @@ from tinygrad import codegen
 
 from stages.accelerate import patches
 from stages.accelerate.store import Store
+from stages.protocol.capabilities import Capability
 from stages.protocol.messages import Context
 
 _USES_THE_CPU = "CPU" in os.environ.get("DEV", "")
@@ -68,7 +69,7 @@ def _cache_patterns(context: Context, checking: bool) -> None:
         if len(known) > count:
             store.put(key, marshal.dumps(known))
 
-    patches.PATTERN_CODE.set(cached_code)
+    patches.PATTERN_CODE.set_until_it_fails(cached_code, Capability.QUICK_START)
 
 
 def _decoded(entry: tuple[bytes, bytes] | None) -> Any:
@@ -85,4 +86,4 @@ def _cache_device_programs(context: Context) -> None:
         store.put(key, pickle.dumps(program := original(tree, renderer)))
         return program
 
-    patches.CPU_PROGRAMS.set(lower)
+    patches.CPU_PROGRAMS.set_until_it_fails(lower, Capability.QUICK_START)

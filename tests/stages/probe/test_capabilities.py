@@ -228,7 +228,7 @@ def with_own_code(kiln):
 
 @pytest.mark.slow
 def test_wings_that_break_in_other_ways_cost_only_their_own_capabilities(kiln):
-    """One cannot be parsed, one cannot be imported, and one passes the probe but fails on the model."""
+    """One cannot be parsed, one cannot be imported, and two pass the probe but fail on the model."""
     wing = with_own_code(kiln).code / "stages/accelerate"
     append(wing / "thneed_queue.py", "def (")
     append(wing / "quick_start.py", "1 / 0")
@@ -239,7 +239,15 @@ def test_wings_that_break_in_other_ways_cost_only_their_own_capabilities(kiln):
         "    return theirs(self, *arguments)\n"
         "_Cache.lower_all = _lower_all",
     )
+    append(
+        wing / "disk_cache.py",
+        "class Store(Store):\n"
+        "    def get(self, key):\n"
+        "        assert not patches.channel.is_connected, 'planted too'\n"
+        "        return super().get(key)",
+    )
     found = reported_off(kiln.run().output)
+    assert "planted too" in found.pop(Capability.BINARY_CACHE)  # it shapes no artifact, so the manifest keeps it
     expected = {Capability.THNEED: "Syntax", Capability.QUICK_START: "ZeroDivision", Capability.KERNEL_CACHE: "planted"}
     assert found.keys() == expected.keys()
     assert all(words in found[name] for name, words in expected.items()), found
