@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +12,23 @@ import yaml
 
 from modelkiln_runtime.run import host
 from pipeline.matrix.processes import Run, run_module
+from pipeline.plan.paths import Paths
 from pipeline.registry.load import NAME, load
+from pipeline.state import receipts
 from pipeline.target import environment
 from pipeline.target.target import Target
+
+Entry = dict[str, Any]  # of a model or a target, in a registry
 
 
 class NothingToMeasure(Exception):
     """Says what a benchmark lacks here."""
+
+
+def failures(paths: Paths, model: str) -> dict[str, str]:
+    """Why each of the model's steps failed, by its receipt's name."""
+    found = {path.stem: receipts.read(str(path)) for path in paths.receipts() if path.parent.name == model}
+    return {name: receipt.failure for name, receipt in found.items() if receipt and receipt.failure}
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,12 @@ class Bench:
     minutes: float  # for each search by our tuner
     beam: bool  # whether to compare with tinygrad's own search
     quick: bool  # small models and few repeats: shows that a benchmark works, and measures nothing
+    seeds: int | None = None  # how many a sweep takes, in place of its usual number
+    only: Sequence[str] = ()
+
+    def wants(self, label: str) -> bool:
+        """Whether `--only` leaves this case in."""
+        return not self.only or any(words in label for words in self.only)
 
     def project(self, name: str, **registry: Any) -> Path:
         """A folder with a models.yaml of these keys."""
@@ -47,7 +64,7 @@ class Bench:
 
     def timed_python(self, module: str, *arguments: object, **settings: str) -> Run:
         """Runs a module with the environment and compiler that the target's stages get."""
-        target = Target.of(load(self.project("environment")), self.target)
+        target = Target.of(load(self.project(f"environment {threading.get_ident()}")), self.target)
         env = dict(environment.launch(target, own_python=True).env) | {"CACHEDB": str(self.folder / "tinygrad.db")}
         if target.device == "CPU":
             env["CC"] = host.write_clang_shim(self.folder)

@@ -9,22 +9,21 @@ from typing import Any
 
 import onnx
 
-from benchmarks.bench import Bench, NothingToMeasure
+from benchmarks import trained
+from benchmarks.bench import Bench, Entry, NothingToMeasure, failures
 from modelkiln_runtime.errors import KilnError
 from pipeline.matrix.processes import ModuleFailed
 from pipeline.plan.paths import Paths
-from pipeline.state import receipts
 from stages.protocol.synthetic import FAMILIES
 from stages.protocol.validate import Measurements
 
 _SEEDS = 20
 _QUICK_FAMILIES = ("supercombo", "network")
-_REAL = {"dmonitoring_0.8.9": "network", "dmonitoring_2022": "dmonitoring"}
+_TRAINED = ("old_monitoring", "monitoring", *trained.BACKBONES)
 _MINILM = {
     "url": "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx",
     "sha256": "759c3cd2b7fe7e93933ad23c4c9181b7396442a2ed746ec7c1d46192c469c46e",
 }
-Entry = dict[str, Any]
 Seeded = dict[str, Callable[[int], Entry]]  # by name, what gives the model's entry for a seed
 
 
@@ -39,7 +38,8 @@ def full_size(bench: Bench) -> None:
 
 
 def real(bench: Bench) -> None:
-    sweep(bench, {name: _copies(bench, bench.data(f"{name}.onnx"), component) for name, component in _REAL.items()})
+    names = [name for name in _TRAINED if any(bench.wants(f"{name} {target}") for target in _targets(bench))]
+    sweep(bench, {name: _copies(bench, *trained.model(bench, name)) for name in names})
 
 
 def minilm(bench: Bench) -> None:
@@ -50,7 +50,7 @@ def minilm(bench: Bench) -> None:
         raise NothingToMeasure(f"MiniLM cannot be fetched: {failure.output.strip().splitlines()[-1]}") from None
     source = Paths(project, bench.target).build("minilm").onnx("network").path / "model.onnx"
     shapes = {name: [1, 32] for name in ("input_ids", "attention_mask", "token_type_ids")}
-    sweep(bench, {"minilm": _copies(bench, source, "network", input_shapes=shapes)})
+    sweep(bench, {"minilm": _copies(bench, "network", source, input_shapes=shapes)})
 
 
 def _made_up(family: str, size: str, fused: bool) -> Callable[[int], Entry]:
@@ -58,7 +58,7 @@ def _made_up(family: str, size: str, fused: bool) -> Callable[[int], Entry]:
     return lambda seed: {"onnx": {"synthetic": family, "size": size, "seed": seed}, "fused": fused}
 
 
-def _copies(bench: Bench, source: Path, component: str, **more: Any) -> Callable[[int], Entry]:
+def _copies(bench: Bench, component: str, source: Path, **more: Any) -> Callable[[int], Entry]:
     """A file's hash seeds its inputs, so a copy with another description is validated on others."""
 
     def entry(seed: int) -> Entry:
@@ -78,11 +78,15 @@ def _targets(bench: Bench) -> dict[str, Entry]:
 
 
 def sweep(bench: Bench, models: Seeded, seeds: Iterable[int] | None = None) -> None:
-    seeds = list(range(1 if bench.quick else _SEEDS) if seeds is None else seeds)
-    entries = {f"{name}.{seed}": entry(seed) for seed in seeds for name, entry in models.items()}
-    project = bench.project("sweep", cameras=[], targets=_targets(bench), models=entries)
-    rows, alarms = [], list[str]()
+    """All seeds are one build, which uses every core. A camera gives each model its drive too."""
+    seeds = list(range(bench.seeds or (1 if bench.quick else _SEEDS)) if seeds is None else seeds)
+    rows, alarms, cameras = [], list[str](), [] if bench.quick else [trained.CAMERA]
     for target in _targets(bench):
+        names = [name for name in models if bench.wants(f"{name} {target}")]
+        entries = {f"{name}.{seed}": models[name](seed) for seed in seeds for name in names}
+        if not entries:
+            continue
+        project = bench.project("sweep", cameras=cameras, targets=_targets(bench), models=entries)
         bench.say(f"{len(entries)} models for {target}")
         with contextlib.suppress(ModuleFailed):  # the receipts tell which
             bench.kiln(project, f"target={target}", "--continue", "validate")
@@ -93,8 +97,8 @@ def sweep(bench: Bench, models: Seeded, seeds: Iterable[int] | None = None) -> N
         )
         for model in entries:
             shares[name := model.rpartition(".")[0]] += _shares(paths, model)
-            failed[name] += _failures(paths, model)
-        for name in models:
+            failed[name] += [f"{model}, {step}: {cause}" for step, cause in failures(paths, model).items()]
+        for name in names:
             used = f"{max(shares[name]):.0%}" if shares[name] else "none ran"
             rows.append([name, target, len(seeds), len(shares[name]), len(failed[name]), used])
             alarms += failed[name] or ([] if shares[name] else [f"nothing of {name} was validated for {target}"])
@@ -107,9 +111,3 @@ def _shares(paths: Paths, model: str) -> Iterator[float]:
     for unit in (*{name for family in FAMILIES.values() for name in family}, "step"):
         if (record := paths.build(model).record(unit, "measurements", Measurements)).path.exists():
             yield max(error.share for error in record.read().errors.values())
-
-
-def _failures(paths: Paths, model: str) -> Iterator[str]:
-    for path in sorted(Path(paths.receipt(f"release:{model}")).parent.glob("*.json")):
-        if (receipt := receipts.read(str(path))) and receipt.failure:
-            yield f"{model}, {path.stem}: {receipt.failure}"

@@ -6,13 +6,10 @@ value in onnxruntime, on inputs that validation has not seen, as a multiple of t
 """
 
 import contextlib
-import importlib.util
 import io
 import itertools
 import os
-import shutil
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -23,10 +20,10 @@ from unittest.mock import patch
 import numpy as np
 import onnx
 
+from benchmarks import back_end_faults
 from benchmarks.bench import Bench
+from benchmarks.fault_results import FaultResult, check_in, report
 from benchmarks.mutants import KNOWN, NETWORKS, SEEDED, Mutant
-from benchmarks.tinygrad_faults import FAULTS
-from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import samples
@@ -51,13 +48,10 @@ from stages.validate.parity import ParityTolerance
 
 Unseen = dict[tuple[str, str], list[Expected]]  # by model and component
 
-_INTOLERABLE = 5  # tolerances
 _ROUNDS = 2  # how often each seeded kind is planted, in each component and each way
 _QUICK_COMPONENTS = (("split", "policy"), ("network", "network"))
-_CHECKS = ("parity", "finite", "responds", "varies", "replay", "pose")
 _UNSEEN_SEED = 1234
 _WAYS = {"relinked": {}, "plain": {"MODELKILN_WITHOUT": "relinking"}}  # each a target, with its settings
-_FROZEN = FAULTS["frozen"]
 
 
 @dataclass(frozen=True)
@@ -68,16 +62,11 @@ class Fault:
     plant: Callable[[Mutant], str | None]  # a seeded one says what it did
 
 
-@dataclass(frozen=True)
-class FaultResult:
-    kind: str
-    where: str
-    effect: float
-    caught_by: str | None  # the check
-
-
 def faults(bench: Bench) -> None:
-    """Fails if a fault that matters survives."""
+    report(bench, (_in_graphs(bench) if bench.wants("graphs") else []) + back_end_faults.results(bench))
+
+
+def _in_graphs(bench: Bench) -> list[FaultResult]:
     planted = {way: list(_faults(number, bench.quick)) for number, way in enumerate(_WAYS)}
     folder, results = _project(bench, {fault.model for own in planted.values() for fault in own}), list[FaultResult]()
     unseen: Unseen = {}
@@ -88,9 +77,7 @@ def faults(bench: Bench) -> None:
         groups = [[fault for fault in own if (fault.model, fault.component) == each] for each in components]
         with _building(bench, folder, way) as (project, build), ThreadPoolExecutor(cores()) as threads:
             results += itertools.chain(*threads.map(partial(_try_each, bench, project, build, unseen), groups))
-        if not bench.quick:
-            results.append(_try_freezing(bench, folder, way))
-    _report(bench, results)
+    return sorted(results, key=lambda each: each.kind in SEEDED)
 
 
 def _try_each(bench: Bench, project: Project, build: Build, unseen: Unseen, group: list[Fault]) -> list[FaultResult]:
@@ -98,7 +85,7 @@ def _try_each(bench: Bench, project: Project, build: Build, unseen: Unseen, grou
     with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
         for fault in group:
             results.append(result := _try(fault, project, build, Path(folder), unseen))
-            bench.say(f"{result.where}: {result.caught_by or 'survived'}, {result.effect:.2g}")
+            bench.say(str(result))
     return results
 
 
@@ -116,14 +103,9 @@ def _faults(way: int, quick: bool) -> Iterator[Fault]:
 def _project(bench: Bench, names: set[str]) -> Path:
     models = {name: {"onnx": f"{name}.onnx" if name in NETWORKS else {"synthetic": name}} for name in sorted(names)}
     targets: dict[str, object] = {way: {"extends": bench.target, "env": env} for way, env in _WAYS.items()}
-    targets |= {f"{way}-frozen": {"extends": way, "tinygrad": "frozen"} for way in _WAYS if not bench.quick}
     folder = bench.project("faults", cameras=[], models=models, targets=targets)
     for name, text in NETWORKS.items():
         onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> {text}'), folder / f"{name}.onnx")
-    if not bench.quick and (installed := importlib.util.find_spec("tinygrad")):
-        package = shutil.copytree(Path(installed.origin or "").parent, folder / "frozen/tinygrad")
-        with (package / "__init__.py").open("a") as file:
-            file.write(_FROZEN.code)
     return folder
 
 
@@ -160,9 +142,8 @@ def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Uns
     if (fault.model, fault.component) not in unseen:
         unseen[fault.model, fault.component] = _unseen(reference)
     effect = _effect(Reference(folder), tolerance.judged(unseen[fault.model, fault.component]), tolerance)
-    if cause and (check := cause.partition(":")[0]) in _CHECKS:
+    if cause and (check := check_in(cause)):
         return FaultResult(fault.kind, where, effect, check)
-    # A step that fails for any other reason has caught nothing.
     return FaultResult(fault.kind, f"{where}, which failed otherwise ({cause})" if cause else where, effect, None)
 
 
@@ -184,36 +165,3 @@ def _effect(faulty: Reference, unseen: Sequence[Expected], tolerance: ParityTole
             moves[np.isnan(moves)] = np.inf
             effect = max(effect, float((moves / np.maximum(allowed, np.float64(1e-200))).max()))
     return effect
-
-
-def _try_freezing(bench: Bench, folder: Path, way: str) -> FaultResult:
-    """No graph can have this fault, so it is planted in a copy of tinygrad."""
-    caught_by = None
-    try:
-        bench.kiln(folder, f"target={way}-frozen", "release:network")
-    except KilnError as error:
-        if "replay" not in str(error):
-            raise
-        caught_by = "replay"
-    return FaultResult(_FROZEN.kind, f"network network, {way}", np.inf, caught_by)
-
-
-def _report(bench: Bench, results: list[FaultResult]) -> None:
-    rows = []
-    for kind in dict.fromkeys([*(each.kind for each in results if each.kind not in SEEDED), *SEEDED]):
-        own = [each for each in results if each.kind == kind]
-        checks = Counter(each.caught_by for each in own if each.caught_by)
-        caught = ", ".join(f"{count} by {check}" for check, count in checks.most_common())
-        large = sum(each.effect > _INTOLERABLE for each in own)
-        rows.append((kind, len(own), large, caught or 0, len(own) - checks.total()))
-    bench.table(("Fault", "Planted", f"Over {_INTOLERABLE} tolerances", "Caught", "Survived"), rows)
-    survivors = sorted((each for each in results if not each.caught_by), key=lambda each: -each.effect)
-    print()
-    bench.table(("Survivor", "Effect, in tolerances"), [(each.where, f"{each.effect:.2g}") for each in survivors])
-    intolerable = sum(each.effect > _INTOLERABLE for each in survivors)
-    verdict = (
-        f"{len(survivors)} of {len(results)} faults survived, {intolerable} of them over {_INTOLERABLE} tolerances"
-    )
-    if intolerable:
-        raise KilnError(verdict)
-    print(f"\n{verdict}")

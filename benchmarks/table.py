@@ -29,7 +29,7 @@ BENCHMARKS = {
     "size": Benchmark("scale", "size", "time and memory of each stage, up to a 1.8 GB supercombo"),
     "alarms": Benchmark("false_alarms", "synthetic", "false alarms of validation: every family, with 20 seeds"),
     "alarms-full": Benchmark("false_alarms", "full_size", "the same for a full-size split model"),
-    "alarms-real": Benchmark("false_alarms", "real", "the same for both real driver-monitoring models"),
+    "alarms-real": Benchmark("false_alarms", "real", "the same for real driver monitoring, a ResNet-18 and a ViT"),
     "alarms-minilm": Benchmark("false_alarms", "minilm", "the same for MiniLM, which it downloads"),
     "count": Benchmark("scale", "count", "releasing 10 and 100 small models"),
 }

@@ -1,10 +1,16 @@
-"""Faults of a back end that only a drive shows. Each is code to append to the `__init__.py` of a copy of tinygrad."""
+"""Faults of a back end. Each is code to append to the `__init__.py` of a copy of tinygrad."""
 
 from dataclasses import dataclass
 
 _JIT = """
 _Jit = type(TinyJit(lambda: None))
 _call, _known = _Jit.__call__, {}
+"""
+_OPERATORS = """
+from functools import partial as _partial
+from tinygrad.nn.onnx import OnnxRunner as _Runner
+_select = _Runner._select_op
+_Runner._select_op = lambda self, op, *more: _partial(_faulty, self, op, _select(self, op, *more))
 """
 
 
@@ -94,4 +100,57 @@ def _faulty(self, dtype):
 Tensor.cast = _faulty
 """,
     ),
+    "early_reuse": TinygradFault(
+        "memory is used again one kernel early",
+        "any",
+        """
+import inspect as _inspect
+from tinygrad.schedule import memory as _memory
+_text, _made = _inspect.getsource(_memory.memory_plan_rewrite), {}
+assert "last_appearance[b] + 1 +" in _text
+_text = _text.replace("last_appearance[b] + 1 +", "max(last_appearance[b], first_appearance[b] + 1) +")
+exec(_text, vars(_memory), _made)
+_memory.memory_plan_rewrite.__code__ = _made["memory_plan_rewrite"].__code__
+""",
+    ),
+    "short_sum": TinygradFault(
+        "an unrolled sum drops its last term",
+        "one with a product of 128 terms or more",
+        """
+_sum = Tensor.sum
+def _faulty(self, axis=None, *args, **kwargs):
+  return _sum(self[..., :-1] if axis == -1 and self.shape[-1] >= 128 else self, axis, *args, **kwargs)
+Tensor.sum = _faulty
+""",
+    ),
+    "short_product": TinygradFault(
+        "a head's product drops its last four terms",
+        "a trained one, since the lengths are those of their heads",
+        _OPERATORS
+        + """
+def _faulty(runner, op, run, *args, **kwargs):
+  if op in ("Gemm", "MatMul") and (count := args[0].shape[-1]) in (384, 512, 2760) and args[0].numel() == count:
+    args = args[0] * (Tensor.arange(count).to(args[0].device) < count - 4), *args[1:]
+  return run(*args, **kwargs)
+""",
+    ),
 }
+FAULTS["first_small_inputs"] = TinygradFault(
+    "a JIT keeps the address of its first desire",
+    "an export",
+    FAULTS["first_address"].code.replace('"frame"', '"packed_npy_inputs"'),
+)
+# Its user first sets the operator, its result's shape, the shape of a mask of its channels, and the channel.
+DEAD_CHANNEL = TinygradFault(
+    "the quietest channel of the last activation stays 0",
+    "a trained one",
+    _OPERATORS
+    + """
+def _faulty(runner, op, run, *args, **kwargs):
+  result = run(*args, **kwargs)
+  if op != _OP: return result
+  runner._seen = getattr(runner, "_seen", 0) + 1
+  if runner._seen % sum(node.op == op for node in runner.graph_nodes) or result.shape != _SHAPE: return result
+  return result * (Tensor.arange(_SHAPE[_MASK.index(-1)]).to(result.device) != _DEAD).reshape(_MASK)
+""",
+)

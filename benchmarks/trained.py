@@ -9,16 +9,16 @@ is scaled so that its outputs have a drive's spreads over road pictures.
 import argparse
 import itertools
 import math
+import os
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import av
 import numpy as np
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
 
+from benchmarks.bench import Bench, NothingToMeasure
+from modelkiln_runtime.files import write_atomically
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io.onnx_wire import MODEL_NAME
 from stages.protocol.synthetic import FAMILIES
@@ -34,6 +34,11 @@ _FRAME_SHARES = (0.1, 0.6, 0.1, 0.2)  # the road camera's older and newer frame,
 _OTHER_INPUTS = 0.2  # the share of an output's spread that each input but the pictures causes
 _PICTURES, _FRAME_STRIDE = 24, 40
 _PATCH, _HEADS = 14, 6
+FOOTAGE, CAMERA = "segment/qcamera.ts", "526x330"  # among the test data, and the size of its frames
+_REAL = {
+    "monitoring": ("dmonitoring", "dmonitoring_2022.onnx"),
+    "old_monitoring": ("network", "dmonitoring_0.8.9.onnx"),
+}
 
 
 def _resnet(graph: GraphBuilder, image: GraphValue, weights: Weights) -> GraphValue:
@@ -117,6 +122,8 @@ def _as_rgb(graph: GraphBuilder) -> GraphValue:
 
 def road_pictures(footage: Path, count: int = _PICTURES, seed: int = 0) -> list[dict[str, Array]]:
     """Returns the pictures for `count` calls: random crops of a video's frames, or of one picture."""
+    import av  # models that are read from a folder need none of the libraries that make them
+
     with av.open(str(footage)) as video:
         frames = itertools.islice(video.decode(video=0), 0, count * _FRAME_STRIDE, _FRAME_STRIDE)
         images = [frame.to_image().convert("YCbCr") for frame in frames]  # type: ignore[no-untyped-call]
@@ -133,6 +140,9 @@ def road_pictures(footage: Path, count: int = _PICTURES, seed: int = 0) -> list[
 
 def write_trained(path: Path, backbone: str, footage: Path, seed: int = 0) -> None:
     """Writes a supercombo model. Another seed gives it another head."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
     repository, network, width = BACKBONES[backbone]
     weights = load_file(hf_hub_download(repository, "model.safetensors"))
     cameras = {name: BLUEPRINT.inputs[name] for name in ("img", "big_img")}
@@ -146,6 +156,21 @@ def write_trained(path: Path, backbone: str, footage: Path, seed: int = 0) -> No
         head = head * (sizes.spreads / (features @ head.T).std(0))[:, None]
         outputs = graph.affine(network(graph, _as_rgb(graph), weights), head, sizes.means - head @ features.mean(0))
         write_outputs(graph, graph.op("Add", outputs, _other_inputs(graph, sizes.spreads)))
+
+
+def model(bench: Bench, name: str) -> tuple[str, Path]:
+    """Returns a trained model's component and file. One that MODELKILN_TEST_MODELS lacks is made, and kept there."""
+    if name in _REAL:
+        return _REAL[name][0], bench.data(_REAL[name][1])
+    path = Path(os.environ.get("MODELKILN_TEST_MODELS") or bench.lasting, f"{name}.onnx").absolute()
+    if not path.is_file():
+        try:
+            write_trained(made := bench.folder / path.name, name, bench.data(FOOTAGE))
+        except OSError as error:
+            raise NothingToMeasure(f"{path} is not there, and cannot be made: {error}") from None
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, made.read_bytes())
+    return "supercombo", path
 
 
 def _other_inputs(graph: GraphBuilder, spreads: Array) -> GraphValue:

@@ -152,6 +152,10 @@ def _describe(project: Project) -> str:
     CommandArgument("names", nargs="*", metavar="NAME", help="those of docs/benchmarks.md (default: all)"),
     flag("--no-beam", help="leave out tinygrad's own search, which is very slow"),
     flag("--quick", help="only show that they work, with small models"),
+    CommandArgument(
+        "--seeds", type=int, metavar="N", help="how many seeds a sweep for false alarms takes (default: 20)"
+    ),
+    CommandArgument("--only", action="append", default=[], metavar="WORDS", help="only the faults or sweeps so named"),
     variables=ALL_VARIABLES,
 )
 def bench(options: Options) -> int:
