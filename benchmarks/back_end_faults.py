@@ -17,12 +17,14 @@ from unittest.mock import patch
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 from PIL import Image
 
 from benchmarks import trained
 from benchmarks.bench import Bench, Entry, NothingToMeasure, failures
 from benchmarks.fault_results import FaultResult, check_in
 from benchmarks.tinygrad_faults import DEAD_CHANNEL, FAULTS, TinygradFault
+from modelkiln_runtime.errors import KilnError
 from pipeline.matrix.processes import ModuleFailed
 from pipeline.plan.paths import Paths
 from stages.protocol.machine import cores
@@ -46,7 +48,7 @@ _AVERAGING = """<ir_version: 9, opset_import: ["": 17]>
         next_state_mean = Cast<to = 10>(outputs)
     }"""
 _ACTIVATIONS = ("Relu", "Gelu", "Elu")
-_UNSEEN_FRAMES = 140
+_UNSEEN_FRAMES, _HEAVY_WIDTH = 140, 512
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,23 @@ def _small(family: str, bench: Bench, folder: Path, **keys: object) -> Entry:
     return {"onnx": {"supercombo": "m.onnx"}, **_SMALL, **keys}
 
 
+def _heavy(bench: Bench, folder: Path) -> Entry:
+    """A layer of over 4 MiB keeps it from being taken for a toy, which gets no long drive."""
+    entry, random = _small("stateful", bench, folder, exports=["starpilot"]), np.random.default_rng(0)
+    model = onnx.load(folder / "m.onnx")
+    graph, kind = model.graph, model.graph.output[0].type.tensor_type
+    width, dtype = kind.shape.dim[-1].dim_value, helper.tensor_dtype_to_np_dtype(kind.elem_type)
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = ["light" if name == graph.output[0].name else name for name in names]
+    for name, shape in (("down", (width, _HEAVY_WIDTH)), ("up", (_HEAVY_WIDTH, width))):
+        graph.initializer.append(numpy_helper.from_array(random.normal(0, 1e-3, shape).astype(dtype), name))
+    graph.node.append(helper.make_node("MatMul", ["light", "down"], ["narrow"]))
+    graph.node.append(helper.make_node("Gemm", ["narrow", "up", "light"], [graph.output[0].name]))
+    onnx.save(model, folder / "m.onnx")
+    return entry
+
+
 def _averaging(bench: Bench, folder: Path) -> Entry:
     onnx.save(onnx.parser.parse_model(_AVERAGING), folder / "m.onnx")
     return {"onnx": {"supercombo": "m.onnx"}, "fused": True, **_SMALL}
@@ -79,6 +98,7 @@ def _trained(name: str, bench: Bench, folder: Path) -> Entry:
 _PLAIN = Subject("a supercombo", partial(_small, "supercombo"))
 _STATEFUL = Subject("a fused stateful model", partial(_small, "stateful", fused=True))
 _EXPORT = Subject("a stateful starpilot export", partial(_small, "stateful", exports=["starpilot"]))
+_HEAVY = Subject("a heavier stateful export", _heavy)
 _WITH_WARP = Subject("an iq_egpu export", partial(_small, "supercombo", exports={"iq_egpu": {"format": 3}}))
 _AVERAGE = Subject("a state that averages", _averaging)
 _TRAINED = [Subject(f"the trained {name}", partial(_trained, name), True) for name in ("monitoring", "resnet", "vit")]
@@ -94,7 +114,7 @@ _ON_THE_DEVICE = ("frozen", "stale_state", "first_address", "first_small_inputs"
 
 def results(bench: Bench) -> list[FaultResult]:
     """A quick run has none of these faults, unless it asks for some by name."""
-    planted = [(*each, False) for each in _IN_THE_BUILD] + [(name, _EXPORT, True) for name in _ON_THE_DEVICE]
+    planted = [(*each, False) for each in _IN_THE_BUILD] + [(name, _HEAVY, True) for name in _ON_THE_DEVICE]
     wanted = [each for each in planted if bench.wants(_label(*each)) and (bench.only or not bench.quick)]
     with patch.dict(os.environ, MODELKILN_DIAGNOSE="0"), ThreadPoolExecutor(cores()) as threads:
         # The faults of one model take turns, so that they share its references, and its honest build.
@@ -142,6 +162,7 @@ class _Trial:
         self._start = Path((installed and installed.origin) or "")
         shutil.copytree(self._start.parent, self._folder / "fork/tinygrad")
         self._honest, self._faulty = Paths(self._folder, "honest"), Paths(self._folder, "faulty")
+        self._has_control = False
 
     def in_the_build(self, fault: TinygradFault) -> tuple[str | None, float | None]:
         """Returns why the build failed, or else the effect."""
@@ -156,6 +177,13 @@ class _Trial:
     def on_the_device(self, fault: TinygradFault) -> tuple[str | None, float]:
         """Returns what `verify` found in an honest release, and the effect."""
         self._bench.kiln(self._folder, "release:m")
+        if not self._has_control:
+            self._has_control, none = True, TinygradFault("none", "any", "")
+            if (found := self._run(none, self._honest, "verify"), self._effect(none, self._honest) > 1) != (
+                "passed",
+                False,
+            ):
+                raise KilnError(f"with no fault, the effect is over 1 or `verify` fails ({found})")
         problem = self._run(fault, self._honest, "verify")
         cause = "selftest" if "selftest" in problem and "no selftest" not in problem else problem
         return None if problem == "passed" else cause.split("on this device: ")[-1], self._effect(fault, self._honest)

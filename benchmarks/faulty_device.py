@@ -38,8 +38,8 @@ def _shipped(release: Release) -> Iterator[Shipped]:
         yield Shipped({name: units[bundled_name(export, name)] for name in entry.units}, wiring)
 
 
-def effect(release: Release, unseen: BuildPaths) -> float:
-    """Drives the footage again and again for a segment's frames, or until the effect is intolerable."""
+def effect(release: Release, unseen: BuildPaths, frames_wanted: int) -> float:
+    """Drives the footage again and again for that many frames, or until the effect is intolerable."""
     leg, most = Route.read(unseen.file("expected/route.npz").path).legs[-1], 0.0
     tolerance = ParityTolerance.of(release.manifest.toolchain, OwnTolerance(), {})
     cases = {each.label: each for each in cases_of(expected.read(unseen.expected(DRIVE).path).samples, tolerance)}
@@ -49,10 +49,11 @@ def effect(release: Release, unseen: BuildPaths) -> float:
         for each in cases.values()
     ]
     for shipped in list(_shipped(release)):
-        for _ in range(0, drive.SEGMENT, leg.length):
+        for _ in range(0, frames_wanted, leg.length):
             try:
                 frames = drive.drive(shipped, Route([leg], lenient))
-            except KilnError:  # a picture or a history is wrong, and those have no tolerance
+            except KilnError as error:  # a picture or a history is wrong, and those have no tolerance
+                print(error)
                 return np.inf
             for frame, _case in frames:
                 for name, values in frame.outputs.items():
@@ -66,9 +67,9 @@ def effect(release: Release, unseen: BuildPaths) -> float:
 
 if __name__ == "__main__":
     code, folder, task = sys.argv[1:]
-    exec(Path(code).read_text(encoding="utf-8"), vars(tinygrad))
+    exec(fault := Path(code).read_text(encoding="utf-8"), vars(tinygrad))
     if task == "verify":
         print("\n" + next(iter(verify(Path(folder)).requiring_device().problems), "passed").splitlines()[0])
     else:
         with export_manifest.opened(Path(folder)) as opened:
-            print(effect(opened, BuildPaths(task)))
+            print(effect(opened, BuildPaths(task), drive.SEGMENT if fault else 1))

@@ -38,7 +38,7 @@ def drive_problems(release: Release, units: Mapping[str, Unit]) -> list[str]:
         size = sum(record.files[name].size for name in {entry.file for entry in entries.values()})
         try:
             drive.drive(shipped, route := Route.read(release.read(file)))
-            if record.toolchain.cross and route.legs and not drive.is_slight(size):  # a native build has done this
+            if route.legs and not drive.is_slight(size):  # this device may not be the one that built it
                 drive.drive_long(shipped, route, is_emulated=False)
         except Exception as error:  # drivers raise anything
             cause = error if isinstance(error, KilnError) else first_line(error)
