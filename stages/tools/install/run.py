@@ -94,7 +94,8 @@ def _outdated(folder: Path, new_manifest: Path) -> set[str]:
     earlier = listed.pop(new_manifest.name, {})
     replaced = {name for name, files in listed.items() if any(new[file] != files[file] for file in files.keys() & new)}
     still_needed = {file for name in listed.keys() - replaced for file in listed[name]}
-    wholes = {*new, new_manifest.name, *(earlier.keys() - still_needed)}
+    expected_outputs = {file for name in replaced for file in listed[name] if file.endswith(".npz")}
+    wholes = {*new, new_manifest.name, *((earlier.keys() | expected_outputs) - still_needed)}
     leaving = history.forms_of(wholes, folder) | replaced
     for path in (folder / name for name in sorted(leaving)):
         if path.is_dir() and not path.is_symlink():

@@ -62,7 +62,8 @@ def test_installs_replace_each_other_and_are_undone_in_turn(kiln, tmp_path):
     stock, car, to = content(folder), FakeComma(tmp_path / "car"), ("--to", folder)
 
     def exported(model):
-        return content(kiln.release(model) / "openpilot") | {name: stock[name] for name in OTHERS}
+        expected = {f"{model}.{path.name}": path.read_bytes() for path in kiln.release(model).rglob("openpilot.*.npz")}
+        return content(kiln.release(model) / "openpilot") | expected | {name: stock[name] for name in OTHERS}
 
     assert "openpilot is driving" in kiln.fail("install", "a", *to, **car.drive(True).env).output
     (tmp_path / "fork/tinygrad_repo/tinygrad").mkdir(parents=True)
