@@ -95,18 +95,21 @@ class ModelSteps:
     def _read_sources(self) -> Iterator[Step]:
         """These refuse in seconds what could not be built, before anything is compiled."""
         model, shapes, ranges = self.model, self.model.entry.input_shapes, self.model.entry.input_ranges
+        named = {key: model.insists_on(key, getattr(model.entry, key)) for key in ("input_shapes", "input_ranges")}
+        default_shapes = tuple(name for name in shapes if name not in named["input_shapes"])
         for name, folder in self.units.sources.items():
             yield fetch_step(self.task("fetch", name), model.sources[name], folder)
             slices = tuple(model.output_slices.get(name, {}).items())
             outputs = self.files.metadata(name), self.units.interfaces[name], self.units.networks[name].signature
-            reading = ReadComponent(name, folder, slices, shapes, *outputs, self._normalized(name))
+            defaults = default_shapes, "output_slices" not in model.own
+            reading = ReadComponent(name, folder, slices, shapes, *outputs, self._normalized(name), *defaults)
             yield Step(self.task("metadata", name), reading)
-        tolerated = () if "tolerance" in model.defaulted else tuple(self.units.tolerance.slices)
+        tolerated = tuple(model.insists_on("tolerance", self.units.tolerance.slices))
         family = WireFamily(
             self.units.interfaces,
             model.model_size,
             model.entry.frame_skip,
-            shapes,
+            named,
             ranges,
             tolerated,
             self.units.wiring,

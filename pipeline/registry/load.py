@@ -1,7 +1,7 @@
 """Loads a registry: fills in its defaults, and checks the rules that involve several keys."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -38,7 +38,11 @@ class RegistryModel:
     export_splits: dict[str, SplitRule]
     footage: Path | None
     targets: tuple[str, ...]  # none means all
-    defaulted: Collection[str]  # the keys that it has only from `defaults`
+    own: Keys  # those of its keys that it does not have from `defaults`
+
+    def insists_on(self, key: str, names: Iterable[str]) -> list[str]:
+        """Those of the names under a key that the model gives itself. The others are defaults, and need not fit it."""
+        return [name for name in names if name in given(self.own.get(key))]
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,7 @@ def resolve(document: Document) -> Registry:
             entry = convert(document, ("models", name), keys, schema.ModelEntry)
         else:
             entry = settings.models[name]
-        models[name] = _model(document, name, entry, components, cameras, settings, defaults.keys() - own)
+        models[name] = _model(document, name, entry, components, cameras, settings, own)
     return Registry(document.path.parent, settings, resolved, models, models, default_exports)
 
 
@@ -160,10 +164,10 @@ def _model(
     components: dict[str, sources.Source],
     cameras: tuple[Size, ...],
     settings: schema.Root,
-    defaulted: Collection[str],
+    own: Keys,
 ) -> RegistryModel:
     def at(key: str) -> Where:
-        return ("defaults", key) if key in defaulted else ("models", name, key)
+        return ("defaults", key) if key not in own and key in given(document.at("defaults")) else ("models", name, key)
 
     split = settings.split
     if entry.cameras is not None:
@@ -192,7 +196,7 @@ def _model(
         _check_exports_only(document, at("exports_only"), entry, formats, list(components), bool(path))
     only_for = _target_names(document, at("targets"), entry.targets or (), settings)
     return RegistryModel(
-        name, entry, components, cameras, model_size, rule, slices, formats, rules, path, only_for, defaulted
+        name, entry, components, cameras, model_size, rule, slices, formats, rules, path, only_for, own
     )
 
 

@@ -34,11 +34,16 @@ def run(params: ReadComponent, context: Context) -> None:
     component = params.component
     model = onnx_graph.read_flat(params.onnx.path)
     properties = {entry.key: entry.value for entry in model.metadata_props}
-    shapes = params.input_shapes
+    shapes = {
+        value.name: shape
+        for value in onnx_graph.inputs(model.graph)
+        if (shape := params.input_shapes.get(value.name)) is not None
+        if value.name not in params.default_shapes or _fits(value, shape)
+    }
     interface = Interface(
         inputs={value.name: _input(value, shapes.get(value.name)) for value in onnx_graph.inputs(model.graph)},
         outputs={},
-        slices=_slices(properties.get("output_slices"), params.output_slices),
+        slices=_slices(properties.get("output_slices"), params.output_slices, params.has_default_slices),
         checkpoint=properties.get("model_checkpoint"),
         synthetic="modelkiln_synthetic" in properties,
         half=_uses_half(model.graph),
@@ -88,17 +93,24 @@ def _source_node(folder: Path, node: onnx.NodeProto, graph: onnx.GraphProto) -> 
     return next((writers[name] for each in later for name in each.output if name in writers), node)
 
 
-def _slices(own: str | None, declared: tuple[tuple[str, Bounds], ...]) -> dict[str, Bounds]:
+def _slices(own: str | None, declared: tuple[tuple[str, Bounds], ...], is_default: bool) -> dict[str, Bounds]:
     table = {name: (start, stop) for name, (start, stop) in declared}
     if own is None:
         return table
-    if (carried := slices.decode(own)) and table and carried != table:
+    if (carried := slices.decode(own)) and table and carried != table and not is_default:
         raise KilnError("the file carries slices that differ from the registry's: remove `output_slices` there")
     return carried or table
 
 
 def _dimensions(value: onnx.ValueInfoProto) -> list[int | None]:
     return [dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim]
+
+
+def _fits(value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> bool:
+    if not value.type.tensor_type.HasField("shape"):
+        return True
+    own = _dimensions(value)
+    return len(shape) == len(own) and all(side in (None, wanted) for side, wanted in zip(own, shape, strict=True))
 
 
 def _spec(value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> TensorSpec:
@@ -125,7 +137,7 @@ def _input(value: onnx.ValueInfoProto, declared: tuple[int, ...] | None) -> Tens
         if None in own[1:]:  # the first is the batch
             channel.note(f"{value.name} is [{shown}], and is built as {list(shape)}: give its sides in `input_shapes`")
         return _spec(value, shape)
-    if len(declared) != len(own) or any(side not in (None, wanted) for side, wanted in zip(own, declared, strict=True)):
+    if not _fits(value, declared):
         raise KilnError(f"`input_shapes` gives {value.name} as {list(declared)}, but the file has [{shown}]")
     return _spec(value, declared)
 

@@ -12,10 +12,12 @@ from stages.protocol.metadata import WireFamily
 def run(params: WireFamily, context: Context) -> None:
     interfaces = {name: record.read() for name, record in params.interfaces.items()}
     wiring = wire(interfaces, params.model_size, params.frame_skip)
-    for key, given in (("input_shapes", params.input_shapes), ("input_ranges", params.input_ranges)):
+    for key, given in params.named_inputs.items():
         if unknown := [name for name in given if name not in wiring.inputs]:
             raise KilnError(f"`{key}` names {unknown[0]}, but the model takes {', '.join(wiring.inputs)}")
     for name, (least, most) in params.input_ranges.items():
+        if name not in wiring.inputs:
+            continue
         if least > most or ("float" not in wiring.inputs[name].dtype and math.ceil(least) > most):
             raise KilnError(
                 f"`input_ranges` leaves {name}, of {wiring.inputs[name].dtype}, no value from {least:g} to {most:g}: "

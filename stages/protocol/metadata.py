@@ -33,6 +33,8 @@ class ReadComponent(Params):
     interface: Out[Record[Interface]]
     signature: Out[Record[Signature]]
     normalized: Out[Normalized]
+    default_shapes: tuple[str, ...] = ()  # those of `input_shapes` that count only if they fit the file
+    has_default_slices: bool = False  # if so, the file's own slices win
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class WireFamily(Params):
     interfaces: dict[str, Record[Interface]]  # by component
     model_size: tuple[int, int]
     frame_skip: int | None
-    input_shapes: dict[str, tuple[int, ...]]
+    named_inputs: dict[str, list[str]]  # the inputs that the model must have, by the registry's key that names them
     input_ranges: dict[str, tuple[float, float]]
     tolerated: tuple[str, ...]  # the slices that have a tolerance of their own
     wiring: Out[Record[Wiring]]

@@ -1,6 +1,9 @@
 """The registry's `defaults`, and `catalog.extra`."""
 
+import pickle
+
 import pytest
+from onnx import TensorProto, helper, save
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.registry.load import load
@@ -69,3 +72,22 @@ def test_the_quotes_tell_an_extra_keys_type(kiln):
     """
     extra = load(kiln.write("models.yaml", text).folder).models["m"].entry.catalog.extra
     assert extra == {"index": 3, "text": "3", "id": "010", "deep": [{"a": -1.5, "b": False}]}
+
+
+def test_a_default_for_an_input_or_a_slice_counts_only_where_the_file_has_room_for_it(kiln):
+    for name, sides in (("free", [1, "n"]), ("fixed", [1, 3])):
+        x, y = (helper.make_tensor_value_info(each, TensorProto.FLOAT, sides) for each in ("x", "outputs"))
+        graph = helper.make_graph([helper.make_node("Relu", ["x"], ["outputs"])], name, [x], [y])
+        save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), kiln.folder / name)
+    defaults = {"input_shapes": {"x": [1, 5]}, "input_ranges": {"x": [0, 1]}, "tolerance": {"plan": {"atol": 1}}}
+    models = {name: {"onnx": {"network": name}, "tolerance": {"rtol": 0.1}} for name in ("free", "fixed")}
+    models["dm"] = {"onnx": {"synthetic": "dmonitoring"}}
+    models["wrong"] = models["free"] | {"input_ranges": {"z": [0, 1]}}
+    kiln.registry(models, defaults=defaults | {"output_slices": {"all": [0, 2]}})
+    run = kiln.fail("--continue", *(f"metadata:{name}:family" for name in models))
+    assert run.failed == {"metadata:wrong:family"} and "`input_ranges` names z" in run.output
+    read = [
+        pickle.loads(next(kiln.build(name).rglob("*metadata.pkl")).read_bytes()) for name in ("free", "fixed", "dm")
+    ]
+    assert [each["input_shapes"].get("x") for each in read] == [(1, 5), (1, 3), None]
+    assert ["all" in each["output_slices"] for each in read] == [True, True, False]
