@@ -7,6 +7,7 @@ tests/format_1_published holds a registry with its staged files, and these:
 """
 
 import json
+import re
 import shutil
 
 import pytest
@@ -89,7 +90,7 @@ def test_publishing_over_a_site_changes_only_what_is_asked(kiln, publish, form, 
     publish(form, f"{words} --remove {entry}")  # which writes that entry afresh
     assert _for_cars(site).keys() == before.keys()
     for name, content in _for_cars(site).items():
-        assert _without_build_time(content) == _without_build_time(before[name]), name
+        assert _said(content) == _said(before[name]), name
 
 
 def _for_cars(site):
@@ -99,13 +100,17 @@ def _for_cars(site):
 def test_a_stored_v25_catalog_stays_up_to_date_beside_the_layout_of_other_hosts(kiln, publish):
     site = kiln.folder / "sites/starpilot"
     publish("starpilot", "v25", "https://example.org/site")
-    assert (site / "Models/model_names_v25.json").read_text() == (site / "manifests/model_names_v25.json").read_text()
+    assert _said((site / "Models/model_names_v25.json").read_bytes()) == _said(
+        (site / "manifests/model_names_v25.json").read_bytes()
+    )
     publish("starpilot", "v26 --remove v25", "https://example.org/site")
     assert [json.loads(path.read_text())["models"] for path in site.glob("[mM]*/*_v25.json")] == [[], []]
 
 
-def _without_build_time(content):
-    return [line for line in content.splitlines() if b'"build_time"' not in line]
+def _said(content):
+    """Leaves out the time, and the keys that StarPilot's entries then had also where the registry did not set them."""
+    unsaid = rb'"build_time"|"(series|released)": ""|"(community_favorite|uses_external_gpu)": false'
+    return [line for line in content.splitlines() if not re.search(unsaid, line)]
 
 
 def test_starpilots_downloaders_get_the_stored_files():

@@ -119,6 +119,10 @@ class CatalogFormat(ABC):
         """Takes entries out, or with a label of the eGPU only that build. Returns the labels that were listed."""
         return catalog.remove(labels)
 
+    def finish(self, publication: Publication) -> None:
+        """Makes the catalogs agree with each other, once each has its entries."""
+        return
+
     def interim(
         self, old: CatalogFile, new: CatalogFile, replaced: Collection[str], copies: Mapping[str, str]
     ) -> CatalogFile | None:

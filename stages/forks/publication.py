@@ -67,7 +67,9 @@ class CatalogFile:
 
     @property
     def has_changed(self) -> bool:
-        return self.content != self.with_bytes(self.published).content
+        """It compares them as JSON, which has no tuples, and tells 1 from true."""
+        now, before = (json.dumps(each.content, sort_keys=True) for each in (self, self.with_bytes(self.published)))
+        return now != before
 
     def with_bytes(self, published: bytes | None) -> "CatalogFile":
         return CatalogFile(self.name, published, self._list_key, self._id_key)
@@ -105,15 +107,16 @@ class Site:
 
     base_url: str | None  # where it is served
     has: Callable[[str], bool]  # whether it holds a file
+    read: Callable[[str], CatalogFile]  # gives a catalog as it was before this publish
 
 
 @dataclass
 class Publication:
     site: Site
-    read: Callable[[str], CatalogFile]  # gives a catalog as it was before this publish
     recent: Sequence[str]  # the catalogs that the last publish wrote
 
     releases: list[ListedRelease] = field(default_factory=list)
+    also_on_comma: set[str] = field(default_factory=set)  # the eGPU's models that the registry builds for both
     catalogs: dict[str, CatalogFile] = field(default_factory=dict)  # those that this publish works on, by path
     uploads: list[Upload] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)  # the labels of what is taken out
@@ -122,17 +125,17 @@ class Publication:
 
     def current(self, path: str) -> CatalogFile:
         """A catalog as this publish would leave it."""
-        return self.catalogs.get(path) or self.read(path)
+        return self.catalogs.get(path) or self.site.read(path)
 
     def extra_keys(self, release: ListedRelease, facts: CatalogEntry, prefixes: tuple[str, ...] = ()) -> CatalogEntry:
-        """The model's `catalog.extra`, less the keys that only the build may set: `facts`, and those with a prefix."""
+        """The model's `catalog.extra`, less what only the build may decide: `facts`, and the keys with a prefix."""
         extra: CatalogEntry = release.listing["extra"]
-        taken = [key for key in extra if key in facts or key.startswith(prefixes)]
-        if ignored := [key for key in taken if extra[key] != facts.get(key)]:
+        ignored = [key for key in extra if (extra[key] != facts[key] if key in facts else key.startswith(prefixes))]
+        if ignored:
             self.notes.append(
                 f"{release.manifest.model}: its `catalog.extra` cannot set what the build decides: {ignored[0]}"
             )
-        return {key: value for key, value in extra.items() if key not in taken}
+        return {key: facts.get(key, value) for key, value in extra.items() if key not in ignored}
 
     def add_file(self, release: ListedRelease, file: str, name: str, in_chunks: bool) -> list[Upload]:
         """Has one of a release's files sent as `name`. Returns its chunks, or nothing if it goes whole.

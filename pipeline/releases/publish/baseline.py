@@ -93,7 +93,6 @@ def records(published: Published, publication: Publication) -> Iterator[Upload]:
         if builds != known:
             # The last publish's own earlier builds go only when a change of the catalog ends its rollback.
             listed = {artifact.sha256 for artifact in (*artifacts, *published.artifacts(path))}
-            is_changing = catalog.has_changed
-            yield published.builds.upload(
-                path, {key: builds[key] for key in builds if key in listed or not is_changing}
-            )
+            # A car that compares only sizes may have been parked through any number of publishes.
+            keeps_all = not catalog.has_changed or any(artifact.noticed_by == "size" for artifact in artifacts)
+            yield published.builds.upload(path, {key: builds[key] for key in builds if key in listed or keeps_all})

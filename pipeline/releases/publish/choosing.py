@@ -7,8 +7,10 @@ from pathlib import Path
 from msgspec import structs
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.devices import Dev
 from pipeline.project import Project
 from pipeline.registry.load import RegistryModel
+from pipeline.registry.targets import env_of
 from pipeline.releases.publish.objections import examine, raise_objection
 from pipeline.text import suggest
 from stages.forks.catalog_format import CatalogFormat
@@ -46,6 +48,8 @@ def choose(
             publication.refusals.append(f"{name}: {error}")
             continue
         publication.releases.append(release)
+        if _is_for_both(project, model):
+            publication.also_on_comma.add(model.name)
         for objection in objections:
             raise_objection(publication, name, objection, allowed)
         if export and release.manifest.toolchain.dev.names_mesa:
@@ -56,6 +60,12 @@ def choose(
                 publication.notes.append(
                     "the target's tinygrad has edits, so it is not the commit that a catalog states"
                 )
+
+
+def _is_for_both(project: Project, model: RegistryModel) -> bool:
+    registry = project.registry
+    devs = [Dev.parse(env_of(registry.targets[name])["DEV"]) for name in model.targets or registry.target_names()]
+    return {dev.is_external for dev in devs if dev.fits_a_car} == {False, True}
 
 
 def _models(

@@ -12,7 +12,7 @@ import requests
 from modelkiln_runtime.errors import KilnError
 from pipeline.releases.publish.published import Builds, parse_catalog
 from stages.forks.catalog_format import Artifact, CatalogFormat, ListedFile
-from stages.forks.publication import Site, url_of
+from stages.forks.publication import CatalogFile, Site, url_of
 from stages.protocol.urls import public
 
 _TIMEOUT_S = 30
@@ -27,16 +27,21 @@ class _Missing(KilnError):
 
 def verify_site(url: str, format: CatalogFormat, own_folder: str) -> bool:
     """`url` is the address of a site, or of one catalog in it. Returns whether all is well."""
-    base_url, paths = _locate(url, format)
+    base_url, chosen = _locate(url, format)
     with requests.Session() as session:
         server = _Server(session, base_url)
         read = functools.cache(server.read)
         builds = Builds(own_folder, public(base_url), functools.partial(_if_served, server))
+
+        def parsed(path: str) -> CatalogFile:
+            return parse_catalog(format, path, read(path), public(url_of(path, base_url)))
+
+        paths = [chosen] if chosen else format.paths(Site(url, lambda name: False, parsed))
         if not (found := [path for path in paths if read(path) is not None]):
             raise KilnError(f"{public(base_url)} has no {' and no '.join(paths)}, which is what cars ask it for")
         is_sound, listed = True, {}
         for path in found:
-            catalog = parse_catalog(format, path, read(path), public(url_of(path, base_url)))
+            catalog = parsed(path)
             listed[path] = builds.attach(path, format.artifacts(catalog))
             together = [each for other in format.shown_together(path) for each in listed.get(other, ())]
             problems = [*format.head_problems(catalog), *format.problems(catalog), *_mixed_tinygrads(together)]
@@ -46,16 +51,17 @@ def verify_site(url: str, format: CatalogFormat, own_folder: str) -> bool:
     return is_sound
 
 
-def _locate(url: str, format: CatalogFormat) -> tuple[str, Sequence[str]]:
+def _locate(url: str, format: CatalogFormat) -> tuple[str, str | None]:
+    """Returns the site's URL, and the catalog in it if `url` is that of one."""
     address = urlsplit(url)
     if not address.path.endswith(".json"):
-        return url, format.paths(Site(url, lambda name: False))
+        return url, None
     # Every catalog of a fork lies one folder deep, and ours lies at the top.
     folder, path = posixpath.split(address.path)
     if format.export and folder != "/":
         folder, inner = posixpath.split(folder)
         path = f"{inner}/{path}"
-    return urlunsplit(address._replace(path=folder)), [unquote(path)]
+    return urlunsplit(address._replace(path=folder)), unquote(path)
 
 
 def _report(name: str, problems: Sequence[str], checked: str) -> bool:
@@ -88,11 +94,13 @@ def _mixed_tinygrads(artifacts: Sequence[Artifact]) -> Iterator[str]:
 class _Server:
     def __init__(self, session: requests.Session, base_url: str) -> None:
         self._session, self._base_url = session, base_url
+        session.trust_env = False  # or it would log in from .netrc, which no car can
 
     def blocks(self, address: str, most_bytes: int) -> Iterator[bytes]:
         url = address if "://" in address else url_of(address, self._base_url)
         try:
-            with self._session.get(url, stream=True, timeout=_TIMEOUT_S) as response:
+            network = requests.Session().merge_environment_settings(url, {}, True, None, None)  # proxies, certificates
+            with self._session.get(url, timeout=_TIMEOUT_S, **network) as response:
                 if not response.ok:
                     kind = _Missing if response.status_code == requests.codes.not_found else KilnError
                     raise kind(f"cannot fetch {public(url)}: HTTP status {response.status_code}")

@@ -11,9 +11,10 @@ from stages.forks.publication import ListedRelease, Publication, Site
 
 def begin(published: Published, base_url: str | None) -> Publication:
     destination = published.destination
-    site = Site(base_url or destination.base_url, lambda name: bool(destination.existing([name])))
     # A format alters only what is in `catalogs`, so the others need be parsed only once.
-    return Publication(site, functools.cache(published.catalog), list(published.journal.changes))
+    read = functools.cache(published.catalog)
+    site = Site(base_url or destination.base_url, lambda name: bool(destination.existing([name])), read)
+    return Publication(site, list(published.journal.changes))
 
 
 def lay_out(
@@ -33,6 +34,7 @@ def lay_out(
             format.update(catalog, by_path[path], publication)
         elif not removed:
             del publication.catalogs[path]
+    format.finish(publication)
     unlisted = [name for name in removing if name not in publication.removed]
     publication.refusals += [f"{name} cannot be removed, for no catalog lists it" for name in unlisted]
     loadable.check(published, publication)

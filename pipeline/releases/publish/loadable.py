@@ -33,8 +33,7 @@ def check(published: Published, publication: Publication) -> None:
             publication.refusals += _listed_twice(path, [*catalog.written])
             replaced, builds = {each.label: each for each in before}, published.builds.of(path)
             for artifact, release in own:
-                if artifact.label in replaced:
-                    _check_download(publication, artifact, release, replaced[artifact.label], builds)
+                _check_download(publication, artifact, release, replaced.get(artifact.label), builds)
         for audience in dict.fromkeys(artifact.audience for artifact, _ in fresh if not artifact.is_portable):
             _check_tinygrad(
                 published,
@@ -95,17 +94,17 @@ def _check_tinygrad(
 
 
 def _check_download(
-    publication: Publication, new: Artifact, release: ListedRelease, old: Artifact, builds: Mapping[str, Build]
+    publication: Publication, new: Artifact, release: ListedRelease, old: Artifact | None, builds: Mapping[str, Build]
 ) -> None:
     """Refuses a new file where cars would go on with an old one, unless that is known to be as good."""
     weights, tinygrad = weights_of(release.manifest), release.manifest.toolchain.tinygrad
-    if new.noticed_by == "nothing" and old.build and old.build.weights != weights:
+    if new.noticed_by == "nothing" and old and old.build and old.build.weights != weights:
         publication.refusals.append(f"{new.label}: cars have it built in, and never download it: give it a new id")
-    if new.noticed_by != "size" or new.sha256 == old.sha256:
+    if new.noticed_by != "size" or (old and new.sha256 == old.sha256):
         return
-    # A car may also still have the file before the present one, or one that was rolled back.
+    # A car may also still have any earlier file, also one that was removed or rolled back.
     size = new.files[0].size
-    alike = [old.build] if old.files[0].size == size else []
+    alike = [old.build] if old and old.files[0].size == size else []
     alike += [
         each for key, each in builds.items() if (each.label, each.size) == (new.label, size) and key != new.sha256
     ]

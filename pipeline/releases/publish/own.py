@@ -1,17 +1,20 @@
 """Our own catalog: whole releases, each in a folder that is named by its content, so none is ever overwritten."""
 
 import posixpath
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
+from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import MEASUREMENTS, NAME, Blob
 from stages.forks.catalog_format import Artifact, Build, CatalogFormat, ListedFile
 from stages.forks.publication import CatalogEntry, CatalogFile, ListedRelease, Publication, Site, Upload, url_of
 
 FORMAT_VERSION = 1
 _PATH = "catalog.json"
+_OTHERS = "other_catalogs"
 _HASH_DIGITS = 16
 
 
@@ -36,12 +39,17 @@ class OwnCatalog(CatalogFormat):
     export, list_key, entry_type = None, "models", _OwnEntry
 
     def paths(self, site: Site) -> Sequence[str]:
-        return (_PATH,)
+        others = site.read(_PATH).content.get(_OTHERS, [])
+        if not isinstance(others, list) or not all(
+            re.fullmatch(r"catalog_[\w.+-]+\.json", str(name)) for name in others
+        ):
+            raise KilnError(f"`{_OTHERS}` of {_PATH} must be a list of names such as catalog_egpu.json: mend it")
+        return (_PATH, *others)
 
     def paths_of(self, release: ListedRelease, publication: Publication) -> Sequence[str]:
         """A catalog is of one target, and catalog.json belongs to the first that was published."""
         target = release.manifest.target
-        first = publication.read(_PATH).content.get("target", publication.releases[0].manifest.target)
+        first = publication.site.read(_PATH).content.get("target", publication.releases[0].manifest.target)
         return (_PATH if target == first else f"catalog_{target}.json",)
 
     def holds_warps(self, release: ListedRelease) -> bool:
@@ -72,6 +80,13 @@ class OwnCatalog(CatalogFormat):
             catalog.put(old, old | facts | publication.extra_keys(release, facts))
             catalog.written[manifest.model, files[NAME].sha256[:_HASH_DIGITS]] = release
         catalog.content |= {"format_version": FORMAT_VERSION, "target": releases[0].manifest.target}
+
+    def finish(self, publication: Publication) -> None:
+        """A web server lists no folder, so catalog.json names the other targets' catalogs."""
+        if (paths := {*self.paths(publication.site), *publication.catalogs}) != {*self.paths(publication.site)}:
+            first = publication.catalogs.get(_PATH) or (old := publication.site.read(_PATH)).with_bytes(old.published)
+            first.content[_OTHERS] = sorted(paths - {_PATH})
+            publication.catalogs[_PATH] = first
 
     def index(
         self, releases: Sequence[ListedRelease], settings: Mapping[str, Any], leave_out: Callable[[str, str], None]

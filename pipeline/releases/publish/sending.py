@@ -47,6 +47,10 @@ def roll_back(published: Published, publication: Publication, dry_run: bool) -> 
         )
     if not published.undone:
         if not any(change.before and change.before != change.after for change in journal.changes.values()):
+            if published.destination.existing(_garbage(published, journal)):  # a rollback was killed as it tidied up
+                _write(published, publication, dry_run)
+                print(f"{shown} was rolled back already")
+                return
             raise KilnError(
                 f"there is nothing to roll back: {shown} has no record of a catalog that a publish replaced"
             )

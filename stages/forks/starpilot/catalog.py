@@ -197,7 +197,7 @@ def _entry(release: ListedRelease, default_name: str | None = None) -> CatalogEn
         "version": manifest.behavior_version,
         "series": listing["series"] or "",
         "released": listing["released"] or "",
-        "community_favorite": listing["community_favorite"],
+        "community_favorite": bool(listing["community_favorite"]),
         "uses_external_gpu": release.is_egpu,
         "artifact_format": listing["artifact_format"] or _export(release).generation.artifact_format,
         "artifact_sha256": bundle.sha256,
@@ -212,6 +212,10 @@ def _add(release: ListedRelease, catalog: CatalogFile, publication: Publication)
     old = catalog.find(name)
     new = _entry(release, old.get("name"))
     problems = _entry_problems(release, new) + _model_problems(release) + _change_problems(old, new)
+    if release.is_egpu and not old and name in publication.also_on_comma:
+        problems.append(
+            "it would be listed for the eGPU alone, which an id can never undo: publish both of its targets"
+        )
     publication.refusals += [f"{name}: {problem}" for problem in problems]
     if generation == V25 and name == rules.BUILT_INTO_V25:
         publication.notes.append(f"{name}: cars have it built in, and never download it")
@@ -238,15 +242,18 @@ def _add(release: ListedRelease, catalog: CatalogFile, publication: Publication)
     facts = {key: value for key, value in new.items() if key.startswith("artifact_")}
     if accelerator:
         build = kept | facts | {"execution_device": "AMD", "compiler_revision": _revision(release)}
-        is_eligible = release.listing["extra"].get("model_lab_eligible", True)
-        builds = old.get(EGPU_BUILDS, {}) | {accelerator: build}
-        catalog.put(old, old | {"model_lab_eligible": is_eligible, EGPU_BUILDS: builds})
+        if generation == V25 and not (build["compiler_revision"] and "compiler_revision" in kept):
+            del build["compiler_revision"]  # only v26 reads it
+        if generation == V26 or not replaced:
+            old["model_lab_eligible"] = release.listing["extra"].get("model_lab_eligible", True)
+        old[EGPU_BUILDS] = old.get(EGPU_BUILDS, {}) | {accelerator: build}
         return
     facts |= {key: new[key] for key in ("id", "version", "uses_external_gpu")}
     extra = publication.extra_keys(release, facts, (*KEYS_OF_FILE, EGPU_BUILDS))
-    # What the registry leaves unset neither changes a published entry nor adds to it.
-    said = {key: value for key, value in new.items() if value or not old or key.startswith("artifact_")}
-    catalog.put(old, kept | said | extra)
+    # What the registry leaves unset neither changes an entry nor adds to it.
+    told = {key for key in new if release.listing.get(key) is not None}
+    said = {key: value for key, value in new.items() if value or key in told or key.startswith("artifact_")}
+    catalog.put(old, kept | said | {key: value for key, value in extra.items() if key not in told})
 
 
 def _entry_problems(release: ListedRelease, entry: CatalogEntry) -> list[str]:

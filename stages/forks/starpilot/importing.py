@@ -15,7 +15,7 @@ class _ListedModel:
     name: str | None = None
     series: str | None = None
     released: str | None = None
-    community_favorite: bool = False
+    community_favorite: bool | None = None
     uses_external_gpu: bool = False
     accelerator_artifacts: dict[str, Any] | None = None
 
@@ -25,9 +25,11 @@ def read(content: Any) -> list[ImportedModel]:
     if (generation := content.get("generation") or V25.name) not in (V25.name, V26.name):
         raise ValueError(f"its generation is {generation!r:.40}, and modelkiln knows {V25.name} and {V26.name}")
     models: dict[str, ImportedModel] = {}
-    for entry, others in listed:
+    for (entry, others), given in zip(listed, content["models"], strict=True):
         if entry.id in models:
             raise ValueError(f"it lists the id {entry.id!r:.70} twice")
+        # No other key of the registry can say that an entry has such a key with nothing in it.
+        others |= {key: given[key] for key in ("series", "released", "uses_external_gpu") if not given.get(key, True)}
         listing = {
             "name": entry.name or None,
             "series": entry.series or None,

@@ -2,7 +2,8 @@
 
 import hashlib
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
@@ -148,6 +149,7 @@ class SunnypilotCatalog(CatalogFormat):
             sha256 = bundle["models"][0]["artifact"]["download_uri"]["sha256"]
             catalog.written[label_of(_distinct_name(bundle, catalog), release.is_egpu), sha256] = release
 
+        publication.refusals += _shared_indexes(catalog, publication.site.read(catalog.name))
         others = [bundle for bundle in catalog.entries if bundle not in ours]
         names = {name for bundle in ours for name in _file_names(bundle)}
         for bundle in others:
@@ -185,6 +187,7 @@ class SunnypilotCatalog(CatalogFormat):
         files = [{"type": "chunked", "artifact": _artifact(release, publication)}]
         facts = {"runner": "tinygrad", "models": files, "is_big": release.is_egpu}
         extra = publication.extra_keys(release, facts)
+        is_new, old = not old, old or self._new_bundle(release, catalog, publication)
         if not (generation := listing["generation"] or extra.get("generation") or old.get("generation")):
             publication.refusals.append(
                 f"{name}: sunnypilot reads a model's outputs by its generation, which is never guessed: "
@@ -192,8 +195,8 @@ class SunnypilotCatalog(CatalogFormat):
             )
         folder = {"folder": listing["series"]} if listing["series"] else {}
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        return {
-            **(old or self._new_bundle(release, catalog, publication)),
+        bundle = {
+            **old,
             "display_name": release.display_name(old.get("display_name")),
             "is_20hz": manifest.frame_skip > 1 or manifest.stateful,
             "runner": "tinygrad",
@@ -203,20 +206,26 @@ class SunnypilotCatalog(CatalogFormat):
             **facts,
             **extra,
         }
+        # A car takes a key that is missing for one that is empty, so a published bundle does not gain those.
+        return {key: value for key, value in bundle.items() if value or is_new or key in old or key in extra}
 
     def _new_bundle(self, release: ListedRelease, catalog: CatalogFile, publication: Publication) -> CatalogEntry:
-        """Cars know their chosen model by its `ref`, so that must outlast the start of a new catalog."""
+        """Cars know their chosen model by its `ref`, and steer by its `overrides`, so those outlast a catalog."""
         name, usual_path = release.manifest.model, _PATHS[release.is_egpu]
         paths = (catalog.name, *publication.recent, usual_path)
-        found = (self._find(release, publication.read(path), publication) for path in paths)
+        found = (self._find(release, publication.site.read(path), publication) for path in paths)
         earlier = next((each for each in found if each and bool(each.get("is_big")) == release.is_egpu), {})
         identity = {
             "short_name": name,
             "ref": hashlib.sha256(f"{usual_path} {name}".encode()).hexdigest()[:40],
             "environment": "development",
         }
-        index = 1 + max((int(bundle.get("index", 0)) for bundle in catalog.entries), default=-1)
-        return {key: earlier.get(key, value) for key, value in identity.items()} | {"index": index}
+        taken = [
+            each.get("index") for each in (*catalog.entries, *(each.listing["extra"] for each in publication.releases))
+        ]
+        index = 1 + max((each for each in taken if isinstance(each, int)), default=-1)
+        kept = {key: value for key, value in earlier.items() if key != _SELECTOR}
+        return identity | kept | {"index": index}
 
     def _selector(
         self, release: ListedRelease, bundle: CatalogEntry, used: Collection[str], publication: Publication
@@ -237,6 +246,20 @@ class SunnypilotCatalog(CatalogFormat):
                 f"{release.manifest.model}: {problem}: change the export's `container`, or --selector-version"
             )
         return str(selector)
+
+
+def _shared_indexes(catalog: CatalogFile, before: CatalogFile) -> Iterator[str]:
+    """A car may ask for a download by its index. What the published catalog has twice already is not ours to refuse."""
+
+    def place(bundle: CatalogEntry) -> tuple[str, str]:
+        return str(bundle.get(_SELECTOR)), str(bundle.get("index"))
+
+    published = {(bundle["short_name"], str(bundle.get("index"))) for bundle in before.entries}
+    for shared, count in Counter(map(place, catalog.entries)).items():
+        bundles = [bundle for bundle in catalog.entries if place(bundle) == shared] if count > 1 else []
+        if any((bundle["short_name"], shared[1]) not in published for bundle in bundles):
+            names = " and ".join(bundle["short_name"] for bundle in bundles)
+            yield f"{names} would share the index {shared[1]}, and a car could mix them up: change `extra.index`"
 
 
 def _container_for(selector: object) -> str:

@@ -57,6 +57,4 @@ def test_publishing_it_again_changes_only_the_artifacts(kiln, path):
         kiln.run("publish", site, "--format", form, "--allow", "device,camera", "--base-url", "https://example.org")
         published = json.loads((kiln.folder / site / path).read_text())
         assert published[key] != catalog[key] and published | {key: []} == catalog | {key: []}
-        # A new entry of StarPilot's also says that it is not for the eGPU.
-        added = {"uses_external_gpu": False} if (form, site) == ("starpilot", "empty") else {}
-        assert without_artifacts(published[key]) == without_artifacts(added | entry for entry in catalog[key])
+        assert without_artifacts(published[key]) == without_artifacts(catalog[key])

@@ -9,7 +9,7 @@ from modelkiln_runtime.errors import KilnError
 from pipeline.releases.publish.downloading import verify_site
 from pipeline.releases.publish.formats import CATALOG_FORMATS
 from tests.support import downloaders
-from tests.support.fabricated import Made, Publisher, commit_of
+from tests.support.fabricated import FORMAT_OF, Made, Publisher, commit_of
 from tests.support.hub import NAME, serve_hub
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:httpx2")  # from how the library calls it
@@ -106,6 +106,13 @@ def test_a_refusal_of_the_hubs_is_named(hub, tmp_path, place, word, status, caus
     assert hub.commits == [{}] and not hub.bucket
 
 
+@pytest.mark.parametrize("place", [f"hf://me:secret@datasets/{NAME}", f"{BUCKET}/site?token=secret"])
+def test_a_token_in_the_address_is_neither_shown_nor_taken_for_a_folder(hub, tmp_path, place):
+    with pytest.raises(KilnError, match="give the token in HF_TOKEN") as caught:
+        Publisher(place, tmp_path, "starpilot").publish(Made("a", "v26"))
+    assert "secret" not in str(caught.value) and not hub.seen
+
+
 def test_the_extra_is_named_where_it_is_missing(hub, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "pipeline.releases.publish.destinations.hugging_face", raising=False)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
@@ -114,10 +121,11 @@ def test_the_extra_is_named_where_it_is_missing(hub, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_hundred_models_with_nothing_to_send_move_under_a_megabyte(hub, tmp_path):
+@pytest.mark.parametrize("kind", ["oob", "v26", "own"])
+def test_a_hundred_models_with_nothing_to_send_move_under_a_megabyte(hub, tmp_path, kind):
     """What moves depends on how many files there are, so the models have a real one's chunks and not its bytes."""
-    models = [Made(f"model{n}", "oob", egpu=n < 14, chunks=38 if n < 14 else 3, size=38 * 9) for n in range(100)]
-    Publisher(REPOSITORY, tmp_path / "first", "sunnypilot").publish(*models)
+    models = [Made(f"model{n}", kind, egpu=n < 14, chunks=38 if n < 14 else 3, size=38 * 9) for n in range(100)]
+    Publisher(REPOSITORY, tmp_path / "first", FORMAT_OF[kind]).publish(*models)
     hub.bytes_moved = 0
-    Publisher(REPOSITORY, tmp_path / "a new clone", "sunnypilot").publish(*models)
+    Publisher(REPOSITORY, tmp_path / "a new clone", FORMAT_OF[kind]).publish(*models)
     assert hub.bytes_moved < 1_000_000 and len(hub.commits) == 2 and not downloads(hub)

@@ -10,6 +10,7 @@ from modelkiln_runtime.errors import KilnError
 from pipeline.cache.remote_files import Files
 from pipeline.commands.parser import CommandParser
 from pipeline.releases.publish.destinations.fsspec_store import FsspecStore
+from stages.forks.starpilot import importing
 from tests.support import downloaders
 from tests.support.disks import small_disk
 from tests.support.downloaders import served
@@ -312,6 +313,10 @@ def test_the_command_covers_every_target_and_names_what_is_amiss(kiln, site, mon
     with pytest.raises(KilnError, match=cause):
         publish()
     assert not site.exists()
+    kiln.registry(models, **settings | {"targets": {"car": {"extends": "qcom"}, "egpu": {"extends": "amd-egpu"}}})
+    with pytest.raises(KilnError, match="\n  a: it would be listed for the eGPU alone"):
+        publish("a", "target=egpu")
+    kiln.registry(models, **settings)
     publish("--allow", "camera,unchecked")
     assert downloaders.starpilot_v26(site.as_uri(), commit_of(0)).keys() == {"a", "gone", "big"}
     assert downloaders.starpilot_v26(site.as_uri(), commit_of(0), "amd").keys() == {"a"}
@@ -324,3 +329,94 @@ def test_the_command_covers_every_target_and_names_what_is_amiss(kiln, site, mon
     assert CommandParser("verify").run([]) == 1
     headings = [line for line in capsys.readouterr().out.splitlines() if not line.startswith(" ")]
     assert headings == ["[car]", "failed  a", "[egpu]", "failed  a", "failed  big"]
+
+
+@pytest.mark.parametrize("kind", FORMAT_OF)
+def test_a_publish_with_nothing_to_send_writes_nothing_and_keeps_the_rollback(site, to, kind):
+    made = [Made("a", kind), Made("a", kind, egpu=True)]
+    to(kind).publish(*made)
+    to(kind).publish(*bumped(*made))
+    before = files_in(site)
+    to(kind).publish(*bumped(*made))
+    assert files_in(site) == before
+    to(kind).roll_back()
+
+
+def test_v25_remembers_every_size_that_a_parked_car_may_still_have(site, to):
+    a = Made("a", "v25")
+    for number in range(3):
+        to("v25").publish(replace(a, weights=number, size=a.size + number))
+    refused(site, "would not download it", to("v25").publish, replace(a, weights=9))
+    to("v25").publish(remove=["a"])
+    refused(site, "would not download it", to("v25").publish, replace(a, weights=9))
+
+
+def test_an_imported_starpilot_entry_gains_and_loses_no_key(site, to):
+    entries = [
+        {"id": "a", "name": "A", "version": "v15", "accelerator_artifacts": {"chestnut": {"execution_device": "AMD"}}},
+        {
+            "id": "b",
+            "name": "B",
+            "version": "v15",
+            "series": "",
+            "community_favorite": False,
+            "uses_external_gpu": False,
+        },
+    ]
+    a, b = (
+        Made(each.id, "v25", in_git=False, listing=each.keys["catalog"]) for each in importing.read({"models": entries})
+    )
+    write(site / V25, {"models": entries[:1]})
+    to("v25").publish(a, replace(a, egpu=True), b)
+
+    def of_no_file(pairs):
+        return {key: value for key, value in pairs if not key.startswith("artifact_")}
+
+    assert json.loads((site / V25).read_text(), object_pairs_hook=of_no_file)["models"] == entries
+    for said, wanted in ((True, True), (None, True), (False, False)):
+        to("v25").publish(replace(a, listing={"community_favorite": said}))
+        assert read(site / V25)["models"][0]["community_favorite"] is wanted
+
+
+def test_a_bundle_takes_its_keys_into_a_new_catalog_and_shares_no_index(site, to):
+    mine, theirs = Made("mine", "oob"), Made("theirs", "oob", listing={"extra": {"index": 0}})
+    to("oob").publish(mine, theirs)
+    refused(site, "and late would share the index 0", to("oob").publish, replace(theirs, model="late"))
+    (catalog := read(site / SUNNY))["bundles"][0] |= {"display_name": "Mine", "overrides": {"lat": ".2"}, "odd": 1}
+    write(site / SUNNY, catalog)
+    to("oob").publish(*bumped(mine, theirs), catalog="docs/next.json")
+    first = read(site / "docs/next.json")["bundles"][0]
+    assert [first[key] for key in ("index", "display_name", "overrides", "odd")] == [1, "Mine", {"lat": ".2"}, 1]
+
+
+def test_our_catalog_of_a_second_target_is_verified_and_can_be_emptied(site, to, capsys):
+    with served(site) as base:
+        to("own", base).publish(Made("a", "own"))
+        to("own", base).publish(Made("big", "own", egpu=True))
+        next(site.rglob("big/**/*.pkl")).unlink()
+        assert "failed  big\n" in verify(capsys, base, "own")[1]
+        to("own", base).publish(remove=["big"])
+        assert verify(capsys, base, "own")[0] == 0
+
+
+def test_verify_has_no_login_that_a_car_lacks(tmp_path, monkeypatch, capsys):
+    (netrc := tmp_path / "netrc").write_text("machine 127.0.0.1 login me password secret\n")
+    monkeypatch.setenv("NETRC", str(netrc))
+    logins = []
+    monkeypatch.setattr(
+        downloaders._Quiet, "log_message", lambda self, *_: logins.append(self.headers["Authorization"])
+    )
+    with served(tmp_path) as base, pytest.raises(KilnError, match="has no"):
+        verify(capsys, base, "v26")
+    assert set(logins) == {None}
+
+
+def test_a_rollback_that_was_killed_as_it_tidied_up_can_be_run_again(site, to, monkeypatch):
+    to("v26").publish(a := Made("a", "v26"))
+    to("v26").publish(*bumped(a))
+    with monkeypatch.context() as patched:
+        patched.setattr(FsspecStore, "_remove", lambda *_: None)
+        to("v26").roll_back()
+    assert list(site.rglob("*.replaced-*"))
+    to("v26").roll_back()
+    assert not list(site.rglob("*.replaced-*"))

@@ -28,6 +28,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from modelkiln_runtime.errors import KilnError
 from pipeline.releases.publish.destinations.destination import Copy, Destination, Source, StagedDestination, Step
 from stages.forks.publication import Upload
+from stages.protocol.urls import public
 
 _NAMES_PER_REQUEST = 500
 _TIMEOUT_S = 60
@@ -41,6 +42,8 @@ _ADVICE = {
 
 
 def open_hub(place: str, own_folder: str) -> Destination:
+    if public(place) != place:
+        raise KilnError(f"{public(place)} can have no login and no query: give the token in HF_TOKEN")
     try:
         uri = parse_hf_uri(place.rstrip("/"))
     except ValueError:
