@@ -42,6 +42,7 @@ class Artifact:
     is_bound_to_commit: bool = False  # whether a car refuses it under another commit, even of the same code
     noticed_by: Literal["hash", "size", "nothing"] = "hash"  # what tells a car that its copy is out of date
     build: Build | None = None  # if the catalog itself tells it
+    served_from: Sequence[str] = ()  # the paths within the destination that its URLs may stand for
 
     @property
     def sha256(self) -> str:
@@ -53,7 +54,8 @@ class Artifact:
 
     @property
     def addresses(self) -> list[str]:
-        return [address for file in self.files for address in (*file.pieces, file.index) if address]
+        listed = (address for file in self.files for address in (*file.pieces, file.index) if address)
+        return [*self.served_from, *listed]
 
 
 @dataclass(frozen=True)

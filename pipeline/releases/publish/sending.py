@@ -47,8 +47,9 @@ def roll_back(published: Published, publication: Publication, dry_run: bool) -> 
         )
     if not published.undone:
         if not any(change.before and change.before != change.after for change in journal.changes.values()):
-            if published.destination.existing(_garbage(published, journal)):  # a rollback was killed as it tidied up
-                _write(published, publication, dry_run)
+            was_killed = published.destination.existing(_garbage(published, journal))
+            _write(published, publication, dry_run)  # this only removes what a kill has left
+            if was_killed:
                 print(f"{shown} was rolled back already")
                 return
             raise KilnError(
@@ -81,7 +82,8 @@ def _write(published: Published, publication: Publication, dry_run: bool) -> tup
     backups = dict(_backups(published, switches))
     # An interim catalog that was edited by hand still sends cars to backups.
     listed = {name for path in published.edited for name in _addresses(published, publication.current(path))}
-    garbage = destination.existing(_garbage(published, journal) - listed)
+    unneeded = _garbage(published, journal) - listed
+    garbage = destination.existing(unneeded) | (unneeded & backups.keys())
     catalogs = {path: each.new for path, each in switches.items() if each.interim or each.new != published.actual(path)}
     entry = Upload.of_bytes(journal_name(destination), msgspec.json.format(msgspec.json.encode(journal), indent=1))
     steps: list[Step] = [

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ _V25_BUCKET_PATH, _V25_PATH = "manifests/model_names_v25.json", "Models/model_na
 _BUCKET_URL = re.compile(r"huggingface\.co/buckets/|/buckets/[^/]+/[^/]+/resolve")
 # These keys describe the file that is replaced, and a downloader may prefer them to the keys that we write.
 KEYS_OF_FILE = ("artifact_", "download_", "runtime_artifacts", "conversion_provenance", "validation")
+_URL_KEYS = ("artifact_url", "download_url")  # v25 prefers these to a file's name
 _RUNNER_REVISION = 2  # a v26 car takes the newest of an entry's `runtime_artifacts` that needs no later runner
 
 
@@ -96,6 +97,8 @@ class StarPilotCatalog(CatalogFormat):
             for artifact, keys in list(_described(old)):
                 if copy := copies.get(artifact.addresses[0]):
                     keys["artifact_filename"] = PurePosixPath(parts.whole_of(copy) or copy).name
+                    for key in _URL_KEYS:
+                        keys.pop(key, None)
             return old
         # v26 can only leave entries out. It has the new revision, so a car with the old one keeps its own catalog.
         self.remove(new, [each.label for each in self.artifacts(new) if any(a in replaced for a in each.addresses)])
@@ -155,13 +158,13 @@ def _artifact(
     catalog: CatalogFile, entry: CatalogEntry, accelerator: str | None, keys: CatalogEntry
 ) -> Artifact | None:
     model, is_v25 = entry["id"], _generation(catalog.name) == V25
-    address = _file_path(catalog, model, accelerator)
+    address = usual = _file_path(catalog, model, accelerator)
     noticed_by: Literal["hash", "size", "nothing"] = "hash"
     if is_v25:
         if (keys.get("artifact_format") or V25.artifact_format) != V25.artifact_format:
             return None
         named = _file_path(catalog, model, accelerator, keys.get("artifact_filename"))
-        address = str(keys.get("artifact_url") or keys.get("download_url") or named)
+        address = str(next(filter(None, map(keys.get, _URL_KEYS)), named))
         is_built_in = model == rules.BUILT_INTO_V25 and not accelerator
         noticed_by = "nothing" if is_built_in else "size"
     elif not keys.get("artifact_sha256"):
@@ -172,7 +175,10 @@ def _artifact(
     file = ListedFile((keys.get("artifact_sha256") or "").lower(), keys.get("artifact_size"), pieces, index)
     commit = None if is_v25 else (keys if accelerator else catalog.content).get("compiler_revision")
     is_egpu = bool(accelerator or entry.get("uses_external_gpu"))
-    return Artifact(model, is_egpu, [file], commit=commit, is_bound_to_commit=not is_v25, noticed_by=noticed_by)
+    artifact = Artifact(model, is_egpu, [file], commit=commit, is_bound_to_commit=not is_v25, noticed_by=noticed_by)
+    if not address.endswith(f"/{usual}"):
+        return artifact
+    return replace(artifact, served_from=[usual + each.removeprefix(address) for each in artifact.addresses])
 
 
 def _export(release: ListedRelease) -> StarPilot:

@@ -1,5 +1,6 @@
 """What a publish refuses, keeps and can take back, on releases that were never compiled."""
 
+import contextlib
 import json
 import shutil
 from dataclasses import replace
@@ -409,6 +410,38 @@ def test_verify_has_no_login_that_a_car_lacks(tmp_path, monkeypatch, capsys):
     with served(tmp_path) as base, pytest.raises(KilnError, match="has no"):
         verify(capsys, base, "v26")
     assert set(logins) == {None}
+
+
+def test_a_v25_file_that_is_listed_by_its_url_comes_back_in_a_rollback(site, to):
+    to("v25").publish(a := Made("a", "v25"))
+    (catalog := read(site / V25))["models"][0]["artifact_url"] = (
+        "https://example.org/Models/v25/a/a_driving_tinygrad.pkl"
+    )
+    write(site / V25, catalog)
+    to("v25").publish(*bumped(a))
+    to("v25").roll_back()
+    assert read(site / V25) == catalog and (site / "Models/v25/a/a_driving_tinygrad.pkl").read_bytes() == a.content
+
+
+@pytest.mark.parametrize("moves", [0, 1, 2])
+def test_a_rollback_tidies_up_after_a_publish_that_was_killed_early(site, to, monkeypatch, moves):
+    to("v26").publish(a := Made("a", "v26"))
+    move = FsspecStore._move
+
+    def killed(store, files):
+        for file in files:
+            if file[0].endswith(f"/{moves}"):
+                patched.setattr(FsspecStore, "_clear", lambda *_: None)
+                raise KeyboardInterrupt
+            move(store, [file])
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(FsspecStore, "_move", killed)
+        to("v26").publish(*bumped(a))
+    with contextlib.suppress(KilnError):  # the first kill leaves nothing to roll back
+        to("v26").roll_back()
+    assert not [*site.rglob("*.replaced-*"), *site.rglob("staging")]
+    assert downloaders.starpilot_v26(site.as_uri(), commit_of(0)) == {"a": a.content}
 
 
 def test_a_rollback_that_was_killed_as_it_tidied_up_can_be_run_again(site, to, monkeypatch):
