@@ -15,7 +15,7 @@ from modelkiln_runtime.format import containers, memory
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.compile.compiler import dump
-from stages.export.format import CustomExport, ExportContext, Jit, Pickle, PickleExport, Selftest, export_of
+from stages.export.format import CustomExport, ExportContext, Jit, Padding, Pickle, PickleExport, Selftest, export_of
 from stages.protocol.export import BundleExport
 from stages.protocol.messages import Context
 from stages.toolchain.device import open_toolchain
@@ -55,6 +55,8 @@ def _write(params: BundleExport, context: Context, described: Pickle, path: Path
     def filled(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: filled(item) for key, item in value.items()}
+        if isinstance(value, Padding):
+            return value.under(context.tools.tinygrad)
         if isinstance(value, Selftest):
             return params.units[value.unit].capture.read().digest
         return unit(value).jit if isinstance(value, Jit) else value

@@ -137,8 +137,17 @@ class Selftest:
 
 
 @dataclass(frozen=True)
+class Padding:
+    """Stands for zeros whose count depends on the tinygrad, for a fork that notices a new file only by its size."""
+
+    def under(self, tinygrad: str) -> bytes:
+        """Takes the tinygrad's fingerprint."""
+        return bytes(int(tinygrad[:3], 16))
+
+
+@dataclass(frozen=True)
 class Pickle:
-    content: Jit | dict[Any, Any]  # a Jit or a Selftest may be a value of this dict, and a Jit of a dict in it
+    content: Jit | dict[Any, Any]  # a Jit, Selftest or Padding may be a value of it, and a Jit of a dict in it
     container: Container | Literal["sptg"] = "plain"
     retargetable: bool = False  # whether the fork compiles the JITs' programs for its processor as it loads them
 

@@ -23,6 +23,7 @@ from stages.export.format import (
     CustomExport,
     ExportContext,
     Jit,
+    Padding,
     Pickle,
     PickleExport,
     Selftest,
@@ -151,6 +152,8 @@ def _jits(
             raise KilnError(f"contents: {file} has the keys {list(found)}, not {list(wanted)}")
         for key, value in wanted.items():
             yield from _jits(captures, file, value, found[key], (*path, key))
+    elif isinstance(wanted, Padding):
+        return  # no fork reads it
     elif found != (captures[wanted.unit].digest if isinstance(wanted, Selftest) else wanted):
         raise KilnError(f"contents: {', '.join(map(str, path)) or 'all'} in {file} is not what was to be written")
 

@@ -255,7 +255,7 @@ def drive_stateful(bundle, frames, model):
 
 def starpilot(folder, sources, container="plain"):
     (bundle,) = (unpickle(data, container) for data in read(folder, "*_driving_tinygrad.pkl"))
-    print({key: value for key, value in bundle.items() if key != "metadata" and not callable(value)})
+    print({key: value for key, value in bundle.items() if key not in ("metadata", "padding") and not callable(value)})
     parts = ["model"] if bundle["model_type"] == "supercombo" else ["vision", *bundle["policy_order"]]
     assert set(parts) == set(bundle["metadata"])
     models = [Onnx(sources, "supercombo" if part == "model" else part) for part in parts]

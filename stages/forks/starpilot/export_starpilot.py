@@ -9,7 +9,7 @@ from modelkiln_runtime.format.containers import Container
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.signature import PACKED, WARP, Signature
 from stages.export import policy
-from stages.export.format import MODEL, OWN, Jit, Pickle, PickleExport, Subject, need_cameras
+from stages.export.format import MODEL, OWN, Jit, Padding, Pickle, PickleExport, Subject, need_cameras
 from stages.forks.starpilot import rules
 
 _MODEL_TYPES = {"split": "vision_policy", "multi_policy": "vision_multi_policy"}
@@ -95,6 +95,8 @@ class StarPilot(PickleExport):
         if self.catalog:
             revision = self.compiler_revision or subject.tinygrad_commit
             content |= {"artifact_abi": self.generation.artifact_format, "compiler_revision": revision}
+        else:  # a bump often changes a few bytes and no size, and v25 would then keep the old file
+            content["padding"] = Padding()
         container = self.container or self.generation.containers[0]
         return {f"{MODEL}_driving_tinygrad.pkl": Pickle(content, container)}
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickletools
 import shutil
 from pathlib import Path
 
@@ -84,6 +85,12 @@ def test_starpilots_downloaders_get_each_its_generation_and_only_changes_are_sen
     assert "is up to date" in publish("starpilot", *ON_CPU)
     (site / FILE).write_bytes(bytes((site / FILE).stat().st_size))
     assert sent(publish("starpilot", *ON_CPU)) == [FILE]
+
+
+def test_a_v25_file_takes_its_size_from_the_tinygrad_so_that_cars_download_a_bump(built):
+    count = int(built.manifest("old")["toolchain"]["tinygrad"][:3], 16)
+    values = [value for _, value, _ in pickletools.genops(exported(built, "old", "starpilot")) if value is not None]
+    assert values[values.index("padding") + 1] == bytes(count)
 
 
 def test_nothing_at_the_destination_is_lost_or_left_to_shadow_a_file(project, publish, site, monkeypatch):
