@@ -143,6 +143,14 @@ class SunnypilotCatalog(CatalogFormat):
             old = self._find(release, catalog, publication)
             bundle = self._bundle(release, old, catalog, publication)
             bundle[_SELECTOR] = self._selector(release, bundle, selectors, publication)
+            if (
+                self.selector_version is None
+                and (was := str(old.get(_SELECTOR, bundle[_SELECTOR]))) != bundle[_SELECTOR]
+            ):
+                publication.refusals.append(
+                    f"{release.manifest.model}: it is published for selector {was}, whose cars would lose it, since its "
+                    f"`catalog.extra` says {bundle[_SELECTOR]}: correct that, or give --selector-version"
+                )
             catalog.put(old, bundle)
             ours.append(bundle)
         for bundle, release in zip(ours, releases, strict=True):

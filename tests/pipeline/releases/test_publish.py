@@ -253,7 +253,7 @@ def test_sunnypilots_downloader_gets_a_bundle_that_keeps_its_place_in_the_catalo
         assert (theirs | {"generation": "11"}).items() <= json.loads(path.read_text())["bundles"][0].items()
         assert downloaders.sunnypilot(base, 19).keys() == {"new"}
         with pytest.raises(KilnError, match="generation, which is never guessed"):
-            publish(*words, "--catalog", "another.json")
+            publish(*words, to=site / "empty")
 
 
 def test_our_own_catalog_gives_releases_that_verify_and_overwrites_none(project, publish, site, tmp_path):

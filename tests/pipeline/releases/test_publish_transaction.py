@@ -390,6 +390,12 @@ def test_a_bundle_takes_its_keys_into_a_new_catalog_and_shares_no_index(site, to
     assert [first[key] for key in ("index", "display_name", "overrides", "odd")] == [1, "Mine", {"lat": ".2"}, 1]
 
 
+def test_an_imported_selector_does_not_undo_a_later_one(site, to):
+    made = Made("a", "sptg", listing={"extra": {"minimum_selector_version": "21"}})
+    to("sptg").publish(made, selector_version=22)
+    refused(site, "published for selector 22, whose cars would lose it", to("sptg").publish, made)
+
+
 def test_our_catalog_of_a_second_target_is_verified_and_can_be_emptied(site, to, capsys):
     with served(site) as base:
         to("own", base).publish(Made("a", "own"))
