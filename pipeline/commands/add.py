@@ -78,6 +78,8 @@ def _check_arguments(options: Options) -> None:
         raise UsageError("--prefer goes only with a folder or --ref")
     if options.repo is not None:
         require(options.repo, schema.Repo, "--repo")
+        if public(options.repo) != options.repo.partition("?")[0]:
+            raise UsageError(f"--repo goes into {NAME}, so give its login in .netrc or MODELKILN_TOKENS instead")
         if not (options.ref or options.catalog):
             raise UsageError("--repo goes only with --ref or --catalog")
 

@@ -24,7 +24,7 @@ def convert(document: Document, where: Where, value: Any, kind: type[T]) -> T:
 def require(word: str, kind: Any, what: str) -> str:
     """Checks a word that will become part of a registry, such as a flag's value or a folder's name."""
     if not _fits(word, kind):
-        raise KilnError(f"{what} must be {_rule(kind)}, but is {word!r:.80}")
+        raise KilnError(f"{what} must be {_rule(kind)}, but is {quotable(word)!r:.80}")
     return word
 
 

@@ -17,6 +17,7 @@ Name = Annotated[
     ),
 ]
 Text = Annotated[str, Meta(pattern=r"^[^\x00]{1,4000}$", description="text")]
+MaybeEmpty = Annotated[str, Meta(pattern=r"^[^\x00]*$", description="text")]
 Sha256 = Annotated[str, Meta(pattern=r"^\s*[0-9a-fA-F]{64}\s*$", description="a sha256 of 64 hexadecimal digits")]
 Url = Annotated[str, Meta(pattern=r"^[hH][tT][tT][pP][sS]?://\S", description="an http:// or https:// URL")]
 Ref = Annotated[str, Meta(pattern=r"^(?!.*\.\.)\w[\w./+-]{0,200}$(?!\n)", description="a commit, tag or branch")]
@@ -110,7 +111,7 @@ class Listing(Entry, frozen=True):
     community_favorite: bool | None = None
     artifact_format: Text | None = None
     generation: Count | None = None  # this and the overrides are sunnypilot's
-    overrides: dict[Text, Text] = {}
+    overrides: dict[Text, MaybeEmpty] = {}
     extra: dict[Text, Any] = {}  # any other key of the fork's entry; loading gives these values their JSON types
 
 
@@ -157,7 +158,7 @@ class TargetEntry(Entry, frozen=True):
     warp_device: Annotated[str, Meta(pattern=r"^[A-Za-z]+(:[0-9]+)?$", description="a device, such as QCOM")] | None = (
         None
     )
-    env: dict[Variable, Annotated[str, Meta(pattern=r"^[^\x00]*$", description="text")] | bool | None] = {}
+    env: dict[Variable, MaybeEmpty | bool | None] = {}
 
 
 class Cache(Entry, frozen=True):

@@ -148,8 +148,8 @@ class SunnypilotCatalog(CatalogFormat):
                 and (was := str(old.get(_SELECTOR, bundle[_SELECTOR]))) != bundle[_SELECTOR]
             ):
                 publication.refusals.append(
-                    f"{release.manifest.model}: it is published for selector {was}, whose cars would lose it, since its "
-                    f"`catalog.extra` says {bundle[_SELECTOR]}: correct that, or give --selector-version"
+                    f"{release.manifest.model}: it is published for selector {was}, whose cars would lose it, since "
+                    f"its `catalog.extra` says {bundle[_SELECTOR]}: correct that, or give --selector-version"
                 )
             catalog.put(old, bundle)
             ours.append(bundle)

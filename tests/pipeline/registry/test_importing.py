@@ -6,6 +6,7 @@ import json
 import pytest
 
 from modelkiln_runtime.errors import KilnError
+from pipeline.commands.parser import CommandParser
 from pipeline.registry.importing import read_catalog
 from pipeline.registry.load import load
 from tests.stages.onnx_io.test_onnx_wire import model_bytes, weights
@@ -139,3 +140,16 @@ def test_a_catalog_with_one_bad_entry_changes_nothing(kiln):
     before = (kiln.folder / "models.yaml").read_bytes()
     assert "entry 2" in add(kiln, "starpilot", {"models": [listed("a"), listed("b", version=15)]}, "fail")
     assert (kiln.folder / "models.yaml").read_bytes() == before
+
+
+def test_an_override_may_be_empty(kiln):
+    kiln.write("staged/a/driving_supercombo.onnx", "").registry({}, staged="staged")
+    add(kiln, "sunnypilot", {"bundles": [bundle("a", "abc", overrides={"folder": ""})]})
+    assert load(kiln.folder).models["a"].entry.catalog.overrides == {"folder": ""}
+
+
+@pytest.mark.parametrize("repo", ["http://me:secret@127.0.0.1:9/fork", "me:secret@127.0.0.1:9/fork"])
+def test_a_login_in_the_repository_reaches_neither_the_registry_nor_a_message(repo):
+    with pytest.raises(KilnError, match="--repo") as caught:
+        CommandParser("add").run(["m", "--ref", "abc", "--repo", repo])
+    assert "secret" not in str(caught.value)
