@@ -58,6 +58,12 @@ def test_no_planted_fault_that_matters_survives(kiln):
 
 
 @pytest.mark.slow
+def test_a_fault_is_planted_in_a_copy_of_tinygrad(kiln):
+    output = kiln.run("bench", "faults", "--only", "early_reuse").output
+    assert "| memory is used again one kernel early | 1 | not measured | 1 by parity | 0 |" in output
+
+
+@pytest.mark.slow
 @needs_sshd
 def test_each_step_over_ssh_has_its_bytes_and_its_overhead(kiln):
     output = kiln.run("bench", "--quick", "ssh").output
