@@ -106,6 +106,7 @@ def test_a_state_that_averages_passes_with_honest_rounding(kiln):
 
 @pytest.mark.slow
 def test_the_long_drive_runs_once_for_an_architecture_and_fills_a_segment(lone_kiln):
+    lone_kiln.probes_in_full = True
     kiln = lone_kiln.registry({"a": heavy(lone_kiln, 1), "b": heavy(lone_kiln, 2)})
     assert {"validate:a:long", "validate:a:long_dmonitoring"} <= kiln.run("release:a").built
     assert json.loads((kiln.build("a") / "records/export_dmonitoring.frames.json").read_text()) == 1300
@@ -116,6 +117,7 @@ def test_the_long_drive_runs_once_for_an_architecture_and_fills_a_segment(lone_k
 
 @pytest.mark.slow
 def test_the_long_drive_catches_one_wrong_frame_late_in_a_segment(kiln):
+    kiln.probes_in_full = True
     skips_once = FAULTS["frozen"].code.replace("count >= 20", 'count == 1100 and "input_img" in kwargs')
     result = under(kiln, skips_once, {"m": heavy(kiln, 1)}).fail("export:m")
     assert result.failed == {"validate:m:long_dmonitoring"} and "replay: after 1100 frames" in result.output
