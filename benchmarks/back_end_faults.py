@@ -106,10 +106,14 @@ _TRAINED = [Subject(f"the trained {name}", partial(_trained, name), True) for na
 _IN_THE_BUILD = (
     *((name, _PLAIN) for name in ("frozen", "first_address", "command_ring", "early_reuse", "short_sum")),
     *(("stale_state", _STATEFUL), ("toward_zero", _AVERAGE)),
-    *(("stale_state", _EXPORT), ("first_small_inputs", _EXPORT), ("lost_clamp", _WITH_WARP)),
+    *(("stale_state", _EXPORT), ("first_small_inputs", _EXPORT), ("skipped_copy", _EXPORT)),
+    ("lost_clamp", _WITH_WARP),
     *((name, subject) for subject in _TRAINED for name in ("dead_channel", "short_product")),
 )
-_ON_THE_DEVICE = ("frozen", "stale_state", "first_address", "first_small_inputs", "command_ring")
+_ON_THE_DEVICE = (
+    *("frozen", "stale_state", "first_address", "first_small_inputs", "command_ring", "skipped_copy", "few_addresses"),
+    *("late_stale_state", "worn_buffer", "short_shift", "every_20th", "glare"),
+)
 
 
 def results(bench: Bench) -> list[FaultResult]:

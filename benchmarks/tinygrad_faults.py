@@ -6,6 +6,18 @@ _JIT = """
 _Jit = type(TinyJit(lambda: None))
 _call, _known = _Jit.__call__, {}
 """
+# `_wrong` takes the place of each call of a loaded JIT that has the argument `_NAME`.
+_LOADED = (
+    _JIT
+    + """
+from modelkiln_runtime.format import memory as _bytes
+def _faulty(self, *args, **kwargs):
+  if self.fxn is not None or _NAME not in kwargs: return _call(self, *args, **kwargs)
+  run = lambda **other: _call(self, *args, **kwargs | other)
+  return _wrong(_known.setdefault(self, {}), _bytes.buffer_of(kwargs[_NAME]), kwargs[_NAME], run)
+_Jit.__call__ = _faulty
+"""
+)
 _OPERATORS = """
 from functools import partial as _partial
 from tinygrad.nn.onnx import OnnxRunner as _Runner
@@ -19,6 +31,11 @@ class TinygradFault:
     kind: str
     needs: str  # the kind of model in which it shows
     code: str
+
+
+def _in_calls(kind: str, needs: str, argument: str, body: str) -> TinygradFault:
+    """`body` sees what the JIT has `kept`, that argument's `buffer` and `tensor`, and `run`, the honest call."""
+    return TinygradFault(kind, needs, f"{_LOADED}_NAME = {argument!r}\ndef _wrong(kept, buffer, tensor, run):{body}")
 
 
 FAULTS = {
@@ -132,6 +149,104 @@ def _faulty(runner, op, run, *args, **kwargs):
   if op in ("Gemm", "MatMul") and (count := args[0].shape[-1]) in (384, 512, 2760) and args[0].numel() == count:
     args = args[0] * (Tensor.arange(count).to(args[0].device) < count - 4), *args[1:]
   return run(*args, **kwargs)
+""",
+    ),
+    "skipped_copy": _in_calls(
+        "a desire is not copied if it lies where the last one did",
+        "an export",
+        "packed_npy_inputs",
+        """
+  if kept.get("buffer") is buffer: _bytes.write(buffer, kept["bytes"])
+  kept.update(buffer=buffer, bytes=bytes(_bytes.read(buffer)))
+  return run()
+""",
+    ),
+    "few_addresses": _in_calls(
+        "a table of eight addresses gives another frame for one that it has dropped",
+        "one with a camera",
+        "frame",
+        """
+  seen = kept.setdefault("tensors", {})
+  seen.setdefault(id(buffer), tensor)
+  return run() if id(buffer) in list(seen)[-8:] else run(frame=list(seen.values())[-1])
+""",
+    ),
+    "second_camera": _in_calls(
+        "the second camera's picture freezes after 200 calls",
+        "one with two cameras, the first 64x48",
+        "frame",
+        """
+  kept["calls"] = kept.get("calls", 0) + 1
+  if kept["calls"] <= 200 or buffer.nbytes <= 294912: kept["result"] = run()
+  return kept["result"]
+""",
+    ),
+    "late_stale_state": _in_calls(
+        "after 16 calls in a row, a call reads the state as it was before the last call wrote it",
+        "stateful, in an export or fused",
+        "state_feat_q",
+        """
+  before = bytes(_bytes.read(buffer))
+  kept["calls"] = kept["calls"] + 1 if before == kept.get("written") else 0
+  if kept["calls"] >= 16: _bytes.write(buffer, kept["stale"])
+  result = run()
+  kept.update(stale=before, written=bytes(_bytes.read(buffer)))
+  return result
+""",
+    ),
+    "late_nan": _in_calls(
+        "a state turns to NaN after 40 calls",
+        "stateful, in an export or fused",
+        "state_feat_q",
+        """
+  kept["calls"] = kept.get("calls", 0) + 1
+  if kept["calls"] > 40: _bytes.write(buffer, bytes([255]) * buffer.nbytes)
+  return run()
+""",
+    ),
+    "worn_buffer": _in_calls(
+        "a buffer's count of writes has 8 bits, and then its state is no longer written",
+        "stateful, in an export or fused",
+        "state_feat_q",
+        """
+  kept[buffer] = kept.get(buffer, 0) + 1
+  before, result = bytes(_bytes.read(buffer)), run()
+  if kept[buffer] > 255: _bytes.write(buffer, before)
+  return result
+""",
+    ),
+    "short_shift": _in_calls(
+        "a state's shift moves only its newest 16 rows",
+        "stateful, on the device only",
+        "state_feat_q",
+        """
+  before, result = bytes(_bytes.read(buffer)), run()
+  old = len(before) // tensor.shape[0] * (tensor.shape[0] - 16)
+  _bytes.write(buffer, before[:old] + bytes(_bytes.read(buffer))[old:])
+  return result
+""",
+    ),
+    "every_20th": _in_calls(
+        "every 20th call is lost",
+        "a fused model, on the device only",
+        "warped",
+        """
+  kept["calls"] = kept.get("calls", 0) + 1
+  if kept["calls"] % 20: kept["result"] = run()
+  return kept["result"]
+""",
+    ),
+    "glare": _in_calls(
+        "a picture that is mostly white is read as signed bytes",
+        "a fused model, on the device only",
+        "warped",
+        """
+  picture = bytes(_bytes.read(buffer))
+  if picture.count(255) < len(picture) * 0.4: return run()
+  _bytes.write(buffer, bytes(each & 127 for each in picture))
+  result = run()
+  _bytes.write(buffer, picture)
+  return result
 """,
     ),
 }

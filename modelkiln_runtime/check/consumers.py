@@ -16,8 +16,11 @@ from ..run.history import HostQueue
 from ..run.models import DrivingModel, MonitoringModel
 from ..run.samples import Array
 from ..run.unit import Unit
+from .route import Leg
 from .warp_check import newest_pictures
 from .watched import POISON, Arrays, Watched
+
+_CAMERA_BUFFERS = 20  # about as many as a camera's frames rotate through
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,9 @@ class Consumer(Protocol):
     """It begins with no history."""
 
     units: Mapping[str, Watched]  # those that it calls, in the order in which it does
+
+    def reset(self) -> None:
+        """Clears the history, and keeps the buffers."""
 
     def step(self, moment: Moment) -> Arrays:
         """Returns each component's main output."""
@@ -59,12 +65,14 @@ class Shipped:
         networks.sort(key=lambda name: [*self.wiring.interfaces, name].index(name))
         return [*(name for name in kinds if name == warp_unit(camera)), *(fused or networks)]
 
-    def consumer(self, camera: tuple[int, int]) -> Consumer:
+    def consumer(self, leg: Leg) -> Consumer:
         """Gives the units new buffers. Without a warp the runtime cannot step, so its caller keeps the history."""
-        units = {name: Watched(self.units[name], self.wiring) for name in self.called(camera)}
-        if self.manifest and warp_unit(camera) in units:
+        units = {name: Watched(self.units[name], self.wiring, _CAMERA_BUFFERS) for name in self.called(leg.camera)}
+        for unit in units.values():
+            unit.shifts = leg.shifts
+        if self.manifest and warp_unit(leg.camera) in units:
             return _Runtime(self.manifest, self.wiring, {**self.units, **units}, units)
-        return _Fork(self.wiring, units)
+        return _Fork(self.wiring, units, leg.shown)
 
 
 class _Runtime:
@@ -74,10 +82,16 @@ class _Runtime:
         self._model = kind(manifest, wiring, every, next(iter(units.values())), ())
         self._frames: list[list[Array]] = []  # on a CPU the warp reads these in place, so they rotate too
 
+    def reset(self) -> None:
+        self._model.reset()
+
     def step(self, moment: Moment) -> Arrays:
-        self._frames = self._frames[::-1] or [[np.empty_like(each) for each in moment.frames] for _ in range(2)]
-        for new, old, frame in zip(*self._frames, moment.frames, strict=True):
-            new[:], old[:] = frame, POISON
+        for old in self._frames[0] if self._frames else ():
+            old[:] = POISON
+        has_all = len(self._frames) == _CAMERA_BUFFERS
+        self._frames.insert(0, self._frames.pop() if has_all else [np.empty_like(each) for each in moment.frames])
+        for new, frame in zip(self._frames[0], moment.frames, strict=True):
+            new[:] = frame
         desire = {} if moment.desire is None else {"desire": moment.desire}
         step: Callable[..., Arrays] = self._model.raw_step
         return step(*self._frames[0], *moment.matrices, **desire, **moment.given)
@@ -89,16 +103,22 @@ class _Runtime:
 class _Fork:
     """Gives each JIT what its signature asks for, and keeps on the host whatever history no JIT keeps."""
 
-    def __init__(self, wiring: Wiring, units: Mapping[str, Watched]) -> None:
-        self.units, self._wiring = units, wiring
+    def __init__(self, wiring: Wiring, units: Mapping[str, Watched], shown: str | None) -> None:
+        self.units, self._wiring, self._shown = units, wiring, shown
         self._warp = next((unit for unit in units.values() if unit.signature.is_warp), None)
+        self.reset()
+
+    def reset(self) -> None:
+        wiring, units = self._wiring, self.units
         held = {name for unit in units.values() for name in unit.slots}
         self._queues = [HostQueue(queue) for queue in wiring.queues if queue.name not in held]
         self._desire: Array = np.zeros(1, np.float32)
         self._carried = {PREVIOUS: np.zeros(len(range(*wiring.features or (0,))), np.float32)}
         self._seen: Array | None = None
-        for slot in (slot for unit in units.values() for slot in unit.slots.values()):
-            slot.clear()
+        for unit in units.values():
+            unit.wait()
+            for slot in unit.slots.values():
+                slot.clear()
 
     def step(self, moment: Moment) -> Arrays:
         wiring, values, tensors = self._wiring, moment.given | self._carried, {}
@@ -153,6 +173,8 @@ class _Fork:
         for unit in self.units.values():
             if unit.signature.camera and IMAGE_QUEUES.keys() <= unit.slots.keys():
                 return np.stack([rows[-1] for rows in unit.read(*IMAGE_QUEUES).values()])
+            if unit.signature.camera and self._shown in unit.slots:
+                return np.asarray(unit.read(self._shown)[self._shown].take(-1, unit.shifts[self._shown]))
         return self._seen
 
 

@@ -8,11 +8,14 @@ import time
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..errors import InputError, KilnError, WrongValues
 from ..run import buffers, samples
 from ..run.unit import Unit
-from .consumers import Moment, Shipped
+from .consumers import Consumer, Moment, Shipped
 from .parity import Case, compare_cases
+from .replay import replay_problem
 from .route import Leg, Route, row_of
 from .watched import Arrays
 
@@ -21,6 +24,7 @@ _QUICK_S = 0.06  # a frame that takes longer is not driven for a whole segment
 _SLIGHT_BYTES = 4 << 20
 _REPEATED = 1  # the first frame that follows another
 _PAST_THE_WRAP = 8
+_LONG_LAP = 599  # a prime, so that a fault which comes every so many calls meets other frames in each lap
 
 Progress = Callable[[int, int, str], None]
 
@@ -50,7 +54,7 @@ def drive(shipped: Shipped, route: Route, progress: Progress = lambda *_: None) 
     done, total = 0, sum(leg.length for leg in route.legs)
     for leg in route.legs:
         watched = {_REPEATED} | {number for number in range(leg.length) if leg.label(number) in cases}
-        for frame in _frames(shipped, leg, leg.length, watched):
+        for frame in _frames(shipped.consumer(leg), leg, leg.length, watched, {_REPEATED}):
             progress(done := done + 1, total, "frames")
             if frame.outputs and frame.label in cases:
                 judged.append((frame, cases[frame.label]))
@@ -59,34 +63,57 @@ def drive(shipped: Shipped, route: Route, progress: Progress = lambda *_: None) 
 
 
 def drive_long(shipped: Shipped, route: Route, is_emulated: bool, progress: Progress = lambda *_: None) -> int:
-    """Drives laps of the first leg, each until all history has been replaced. Returns the number of frames.
+    """Drives every camera's units long, and returns the number of frames that the first camera's had."""
+    totals: list[int] = []
+    driven: set[str] = set()
+    for leg in route.legs:
+        new = [name for name in shipped.called(leg.camera) if name not in driven]
+        driven.update(new)
+        if not totals or not all(shipped.units[name].signature.is_warp for name in new):
+            totals.append(_drive_laps(shipped, leg, is_emulated, progress))
+        elif new and (problem := replay_problem(shipped.units[new[0]], totals[0])):  # the networks have had their laps
+            raise KilnError(f"replay: with {new[0]}, {problem}")
+    return totals[0]
 
-    Every frame must repeat the first lap's, bit for bit. Where frames are quick the laps fill a segment. Otherwise,
-    and on an emulator, which has none of a device's counters, the second lap ends after the leg's own frames.
+
+def _drive_laps(shipped: Shipped, leg: Leg, is_emulated: bool, progress: Progress) -> int:
+    """Every lap uses the same buffers, and every frame must repeat the first lap's, bit for bit.
+
+    Where frames are quick, the laps are long and fill a segment. Otherwise, and on an emulator, which has none of a
+    device's counters, the first lap ends once all history has been replaced, and the second after the leg's own frames.
     """
-    leg, wiring = route.legs[0], shipped.wiring
+    consumer, wiring = shipped.consumer(leg), shipped.wiring
     shapes = [*(queue.spec.shape for queue in wiring.queues), *(wiring.inputs[name].shape for name in wiring.states)]
-    lap = min(max((max(shape[:2]) for shape in shapes), default=0) + _PAST_THE_WRAP, SEGMENT // 2)
-    first, seconds = [], []
-    for frame in _frames(shipped, leg, lap, range(lap - _PAST_THE_WRAP, lap)):
-        progress(frame.number, lap, "frames")
+    replaced = min(max((max(shape[:2]) for shape in shapes), default=0) + _PAST_THE_WRAP, _LONG_LAP)
+    first, seconds, total, ends = [], [], SEGMENT, {replaced - 1, _LONG_LAP - 1}
+    for frame in _frames(consumer, leg, _LONG_LAP, ends.union(range(replaced - _PAST_THE_WRAP, replaced)), ends):
+        progress(frame.number, replaced if frame.number < replaced else total, "frames")
+        if not all(np.isfinite(output).all() for output in frame.outputs.values()):
+            raise WrongValues(f"finite: with {frame.label}, an output is NaN or infinite")
         first.append(samples.digest(frame.outputs))
         seconds.append(frame.seconds)
-    total = lap + min(leg.length, lap) if is_emulated or statistics.median(seconds) > _QUICK_S else SEGMENT
-    for start in range(lap, total, lap):
-        for frame in _frames(shipped, leg, min(lap, total - start), ()):
+        if len(first) == replaced and (is_emulated or statistics.median(seconds) > _QUICK_S):
+            total = replaced + min(leg.length, replaced)
+            break
+    for start in range(len(first), total, len(first)):
+        consumer.reset()
+        for frame in _frames(consumer, leg, min(len(first), total - start), (), ()):
             progress(start + frame.number, total, "frames")
             if samples.digest(frame.outputs) != first[frame.number]:
                 raise KilnError(f"replay: after {start + frame.number} frames, the same drive gives other outputs")
     return total
 
 
-def _frames(shipped: Shipped, leg: Leg, count: int, watched: Container[int]) -> Iterator[Frame]:
-    """On the `watched` frames, the pictures, queues and states are read back and must be exactly right."""
-    consumer = shipped.consumer(leg.camera)
+def _frames(
+    consumer: Consumer, leg: Leg, count: int, watched: Container[int], repeated: Container[int]
+) -> Iterator[Frame]:
+    """On the `watched` frames, the pictures, queues and states are read back and must be exactly right.
+
+    Those of them that are `repeated` are run again from a copy of their state.
+    """
     for number in range(count):
         for unit in consumer.units.values():
-            unit.is_strict, unit.repeats = number in watched, number == _REPEATED
+            unit.is_strict, unit.repeats = number in watched, number in repeated
         desire = None if leg.desires is None else row_of(leg.desires, number)
         given = {name: row_of(rows, number) for name, rows in leg.given.items()}
         moment = Moment(leg.frames(number), row_of(leg.matrices, number), desire, given, leg.pictures(number))
@@ -104,14 +131,15 @@ def _frames(shipped: Shipped, leg: Leg, count: int, watched: Container[int]) -> 
 
 def check_together(units: Mapping[str, Unit], digests: Mapping[str, str]) -> None:
     """Pickles from separate processes can silently share buffers once they are loaded into one."""
-    results = {}
-    for name, unit in units.items():
-        unit.write(samples.sample(unit.signature))
-        results[name] = unit.call()
-    for name, tensors in results.items():  # results are read last, to catch one that another unit overwrote
-        if samples.digest({output: buffers.read(tensor) for output, tensor in tensors.items()}) != digests[name]:
-            others = ", ".join(other for other in units if other != name)
-            raise KilnError(
-                f"together: {name} is right alone, but computes differently once loaded with {others}. "
-                "This tinygrad lets separate pickles share buffers: build with another commit of it"
-            )
+    for order in dict.fromkeys([tuple(units), tuple(units)[::-1]]):
+        results = {}
+        for name in order:
+            units[name].write(samples.sample(units[name].signature))
+            results[name] = units[name].call()
+        for name, tensors in results.items():  # results are read last, to catch one that another unit overwrote
+            if samples.digest({output: buffers.read(tensor) for output, tensor in tensors.items()}) != digests[name]:
+                others = ", ".join(other for other in units if other != name)
+                raise KilnError(
+                    f"together: {name} is right alone, but computes differently once loaded with {others}. "
+                    "This tinygrad lets separate pickles share buffers: build with another commit of it"
+                )

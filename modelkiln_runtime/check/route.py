@@ -34,6 +34,8 @@ class Leg:
     scenes: Array  # (rows, views, *the picture's shape)
     desires: Array | None = None  # one-hot, and held for as long as the driver wants it
     given: Mapping[str, Array] = field(default_factory=dict)  # the inputs that only the caller can know
+    shifts: Mapping[str, int] = field(default_factory=dict)  # each state that is a queue, and the axis of its rows
+    shown: str | None = None  # the one of those whose newest row is the pictures themselves
 
     def label(self, frame: int) -> str:
         return f"frame {frame} of {self.name}"

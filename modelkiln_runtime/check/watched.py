@@ -1,9 +1,11 @@
 """A unit that is called as a car calls it, and watched from one call to the next.
 
-A camera's buffers rotate, so each new input goes into another buffer than the last, and that one is poisoned. Queues
-and states stay in their own memory, where nothing but the unit may change them.
+A camera's buffers rotate, so a new input goes into another buffer than the last, and that one is poisoned. A fork
+writes its other inputs in place, so now and then an input stays where it is. Queues and states stay in their own
+memory, where nothing but the unit may change them.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Self
 
@@ -12,29 +14,33 @@ from tinygrad import Tensor
 
 from ..errors import KilnError
 from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
-from ..format.signature import IMAGE_QUEUES, PACKED, PREVIOUS, Convention
+from ..format.signature import FRAMES, IMAGE_QUEUES, PACKED, PREVIOUS, Convention
 from ..run import buffers
 from ..run.samples import Array
 from ..run.unit import Unit
 
 Arrays = dict[str, Array]
 POISON = 0xFF  # a byte that makes NaN in every float type
+_IN_PLACE = (False, False, True, False)  # for an input's writes, in turn
+_HALF_ROUNDING = 2.0**-10, 2.0**-14  # relative and absolute: a state may pass through float16 as it shifts
 
 
 class Watched(Unit):
     """A fused model needs its `wiring`, which says what its queues and states are."""
 
-    def __init__(self, unit: Unit, wiring: Wiring | None = None) -> None:
+    def __init__(self, unit: Unit, wiring: Wiring | None = None, frame_buffers: int = 2) -> None:
         super().__init__(unit.jit, unit.signature, unit.toolchain)
         self._wiring = wiring = wiring if unit.signature.kind == "step" else None
         self.is_strict = True  # whether each call's queues and states are read back and checked
         self.repeats = False  # whether a strict call is made twice, the second time from a state that the host wrote
+        self.shifts: Mapping[str, int] = {}  # as a Leg has them
         arguments, convention = self.signature.arguments, self.signature.convention or Convention()
         held = [*(queue.name for queue in wiring.queues), *wiring.states] if wiring else [*IMAGE_QUEUES]
         self._held = [name for name in held if name in arguments and (wiring or self.signature.is_warp)]
         # A fork copies its inputs into a block or a view, and never moves that.
         fixed = {*self._held, *convention.views, *(part for each in convention.blocks.values() for part in each.parts)}
-        self._spares: dict[str, buffers.Slot | None] = {name: None for name in arguments if name not in fixed}
+        self._spares: dict[str, list[buffers.Slot]] = {name: [] for name in arguments if name not in fixed}
+        self._frame_buffers, self._writes = frame_buffers, Counter[str]()
         self._left: Arrays = {}  # the queues and states, as the last call left them
 
     def twin(self) -> Self:
@@ -43,12 +49,18 @@ class Watched(Unit):
     def write(self, inputs: Mapping[str, Array]) -> None:
         self.wait()
         for name in inputs.keys() & self._spares.keys():
-            old = self.slots[name]
-            self.slots[name] = self._spares[name] or buffers.Slot(old.spec, str(old.tensor.device))
-            self._spares[name] = old
-            old.write(np.full(old.spec.nbytes, POISON, np.uint8).view(old.spec.dtype))
+            if not _IN_PLACE[self._writes[name] % len(_IN_PLACE)]:
+                self._rotate(name)
+            self._writes[name] += 1
         self._left = {name: value for name, value in self._left.items() if name not in inputs}
         super().write(inputs)
+
+    def _rotate(self, name: str) -> None:
+        old, spares = self.slots[name], self._spares[name]
+        spares.append(old)
+        has_all = len(spares) == (self._frame_buffers if name in FRAMES else 2)
+        self.slots[name] = spares.pop(0) if has_all else buffers.Slot(old.spec, str(old.tensor.device))
+        old.write(np.full(old.spec.nbytes, POISON, np.uint8).view(old.spec.dtype))
 
     def call(self, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         if not self.is_strict or not self._held:
@@ -68,6 +80,7 @@ class Watched(Unit):
                     f"history: a call does not read the state that the last one wrote: {changed} comes out otherwise "
                     "once the same state is written again"
                 )
+        self._check_shifts(before, after)
         self._left = after
         return results
 
@@ -87,6 +100,12 @@ class Watched(Unit):
                 raise KilnError(f"history: {name} does not drop its oldest row and add the newest, in order")
             if (image := IMAGE_QUEUES.get(name, "")) in outputs and outputs[image].tobytes() != new[[0, -1]].tobytes():
                 raise KilnError(f"history: {image} is not the oldest and the newest frame of {name}")
+
+    def _check_shifts(self, before: Arrays, after: Arrays) -> None:
+        for name, axis in (each for each in self.shifts.items() if each[0] in after):
+            kept, moved = np.delete(before[name], 0, axis), np.delete(after[name], -1, axis)
+            if not np.allclose(moved, kept.astype(np.float32), *_HALF_ROUNDING, equal_nan=True):
+                raise KilnError(f"history: {name} does not drop its oldest row and keep the others, in order")
 
     def _newest_rows(self, outputs: Arrays, tensors: Mapping[str, Tensor]) -> Arrays:
         """Returns the row that each kind of queue should have gained, but for a picture that the JIT warps."""

@@ -41,6 +41,8 @@ _FIRST_LEG, _OTHER_LEGS = 6, 2  # frames. By the sixth, a model that sees every 
 # An error in a state that averages 128 frames has all but reached its height by then. Larger models get fewer.
 _ACCUMULATING, _ACCUMULATING_SIZE = 384, 1 << 25
 _NUDGE, _NUDGED_FRAMES, _FORGOTTEN = 0.25, 12, 0.5  # a state that halves it by then averages under 20 frames
+_GONE, _STRIDE = 0.125, 4  # a queue has lost a nudge if so little of it comes back in that many frames
+_GLARE = ("a white frame", "a saturated frame")
 _JUDGED_LATER, _LATE = 8, 100
 _RUNS, _SHAKEN_RUNS = 4, 32
 
@@ -133,49 +135,74 @@ class FreeRun:
         """A model with no cameras is given one, so that its pictures are made as any other's."""
         wiring, (width, height) = self.wiring, self.wiring.model_size
         drawn = _samples(wiring, itinerary.input_ranges)
-        scenes = np.stack([each.inputs["warped"] for each in drawn if "scene" in each.label][:3])
+        usual = [each for each in drawn if "scene" in each.label][:3]
+        scenes = np.stack([each.inputs["warped"] for each in usual + [x for x in drawn if x.label.startswith(_GLARE)]])
         scenes[0, ..., :2, -2:] = 255  # every drive has the brightest byte, and so the sign bit, somewhere
         given = {name: np.stack([each.inputs[name] for each in drawn]) for name in wiring.given}
         kinds = wiring.inputs[wiring.desire].shape[-1] if wiring.desire else 8
         desires = np.eye(kinds, dtype=np.float32)[np.array(_DESIRES) % kinds] if wiring.driving else None
         length = _FIRST_LEG
-        if self._accumulates(drawn[1].inputs):
+        frames = [dict(each.inputs) for each in drawn if not each.optional]
+        for inputs in frames if wiring.desire else ():  # a frame brings only the newest desire
+            inputs[str(wiring.desire)] = inputs[str(wiring.desire)].ravel()[-kinds:]
+        shifts, shown = self._queues_among_states(frames)
+        if self._accumulates(frames[1], shifts):
             length = max(length, _ACCUMULATING * _ACCUMULATING_SIZE // max(self.traits.size, _ACCUMULATING_SIZE))
         matrices = slice(None)
         for camera in itinerary.cameras or ((2 * width, 2 * height),):
             name = f"a drive with the {camera[0]}x{camera[1]} camera" if itinerary.cameras else "a drive"
             views = spanning(_VIEWS, camera, wiring.model_size)[matrices, : scenes.shape[1]]
-            yield Leg(name, camera, length, views, scenes, desires, given)
+            yield Leg(name, camera, length, views, scenes, desires, given, shifts, shown)
             length, matrices = _OTHER_LEGS, slice(1)
         for leg in Route.read(itinerary.footage.path).legs if itinerary.footage else ():
             own = {
                 name: np.resize(leg.given.get(name, 0), rows[:1].shape).astype(rows.dtype)
                 for name, rows in given.items()
             }
-            yield replace(leg, desires=None if desires is None else np.repeat(desires, 12, axis=0), given=own)
+            held = None if desires is None else np.repeat(desires, 12, axis=0)
+            yield replace(leg, desires=held, given=own, shifts=shifts, shown=shown)
 
-    def _accumulates(self, inputs: Arrays) -> bool:
-        """Whether errors can build up: a state that does more than shift its rows along keeps a nudge for long."""
-        wiring = self.wiring
-        after = self._model.advance(History.of(wiring), inputs)[1] if wiring.states else {}
-        mixed = [name for name in wiring.states if not _is_shifted(inputs[name], after[name])]
-        if not mixed and "initial_state" not in wiring.inputs:
+    def _queues_among_states(self, samples: Sequence[Arrays]) -> tuple[dict[str, int], str | None]:
+        """Returns a Leg's `shifts` and `shown`. Each must hold on every sample."""
+        states = self.wiring.states
+        steps = [(each, self._model.advance(History.of(self.wiring), each)[1]) for each in samples if states]
+        shifts, shown = {}, None
+        for name in states:
+            for axis in (axis for axis, side in enumerate(samples[0][name].shape) if side > 1):
+                if all(np.array_equal(np.delete(a[name], 0, axis), np.delete(b[name], -1, axis)) for a, b in steps):
+                    shifts[name] = axis
+                    if all(a["warped"].tobytes() == b[name].take(-1, axis).tobytes() for a, b in steps):
+                        shown = name
+                    break
+        return shifts, shown
+
+    def _accumulates(self, inputs: Arrays, shifts: Mapping[str, int]) -> bool:
+        """Whether errors can build up: a nudge stays for long in a state, or keeps coming back to a queue's end."""
+        wiring, width = self.wiring, len(range(*self.wiring.features or (0,)))
+        mixes = "initial_state" in wiring.inputs or any(name not in shifts for name in wiring.states)
+        if not wiring.states and (not width or len(wiring.interfaces) > 1):  # a vision network has no memory
             return False
+        newest = {name: (slice(None),) * shifts[name] + (-1,) if name in shifts else (...,) for name in wiring.states}
+        newest = {name: at for name, at in newest.items() if name not in shifts or inputs[name].dtype.kind == "f"}
 
-        def later(nudge: float) -> Array:
-            history, given = History.of(wiring), inputs | {name: inputs[name] + np.float32(nudge) for name in mixed}
-            history.past["features"].append(np.full(len(range(*wiring.features or (0,))), nudge, np.float32))
+        def later(nudge: float) -> Iterator[Array]:
+            history, given = History.of(wiring), inputs | {name: inputs[name].astype(np.float32) for name in newest}
+            history.past["features"].append(np.full(width, nudge, np.float32))
+            for name, at in newest.items():
+                given[name][at] += nudge
             for _ in range(_NUDGED_FRAMES):
                 outputs = self._model.advance(history, given)[1]
                 given |= {name: outputs[name] for name in wiring.states}
-            return np.concatenate([history.past["features"][-1], *(given[name].ravel() for name in mixed)])
+                yield np.concatenate(
+                    [history.past["features"][-1], *(given[n][at].ravel() for n, at in newest.items())]
+                )
 
-        return not np.abs(later(_NUDGE) - later(0)).max() < _FORGOTTEN * _NUDGE
-
-
-def _is_shifted(before: Array, after: Array) -> bool:
-    sides = (axis for axis, side in enumerate(before.shape) if side > 1)
-    return any(np.array_equal(np.delete(before, 0, axis), np.delete(after, -1, axis)) for axis in sides)
+        left = []
+        for nudged, plain in zip(later(_NUDGE), later(0), strict=True):
+            left.append(np.abs(nudged - plain).max(initial=0) / _NUDGE)
+            if not mixes and len(left) == _STRIDE and max(left) < _GONE:
+                return False
+        return not np.max(left[-1 if mixes else -_STRIDE :]) < _FORGOTTEN
 
 
 def _samples(wiring: Wiring, ranges: Ranges) -> Sequence[Sample]:

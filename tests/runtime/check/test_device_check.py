@@ -99,10 +99,10 @@ def test_a_device_whose_replays_freeze_after_many_calls_fails(kiln, release):
         from modelkiln_runtime.verify import verify
         from modelkiln_runtime.run import buffers
         writes, write = itertools.count(), buffers.Slot.write
-        buffers.Slot.write = lambda slot, value: write(slot, value) if next(writes) < 1000 else None  # two a call
+        buffers.Slot.write = lambda slot, value: write(slot, value) if next(writes) < 1000 else None
         print(verify(pathlib.Path(sys.argv[1])).problems)
     """
-    assert "network fails on this device: replay: after 4" in kiln.python(script, release, DEV="CPU")
+    assert "network fails on this device: replay: after 5" in kiln.python(script, release, DEV="CPU")
 
 
 def test_the_step_time_limit_is_held_on_the_device_and_only_on_fast_cores(kiln, release, tmp_path):

@@ -27,6 +27,29 @@ AVERAGING = """averaging (uint8[2,6,4,8] new_img, float16[1,384] state_mean)
     outputs = Add(mean, move)
     next_state_mean = Cast<to = 10>(outputs)
 }"""
+# The same average, as the newest row of a state that shifts, and as features that are fed back.
+SHIFTING = """shifting (uint8[2,6,4,8] new_img, float16[2,384] state_mean)
+        => (float[1,384] outputs, float16[2,384] next_state_mean) <int64[1] one = {1}, int64[1] two = {2}> {
+    flat = Flatten<axis = 0>(new_img)
+    pixels = Cast<to = 1>(flat)
+    last = Slice(state_mean, one, two)
+    mean = Cast<to = 1>(last)
+    apart = Sub(pixels, mean)
+    move = Mul(apart, rate)
+    outputs = Add(mean, move)
+    row = Cast<to = 10>(outputs)
+    next_state_mean = Concat<axis = 0>(last, row)
+}"""
+FED_BACK = """fed_back (uint8[1,12,4,8] img, uint8[1,12,4,8] big_img, float16[1,25,8] desire_pulse,
+        float16[1,24,384] features_buffer) => (float[1,384] outputs) <int64 newest = {23}> {
+    flat = Flatten(img)
+    pixels = Cast<to = 1>(flat)
+    last = Gather<axis = 1>(features_buffer, newest)
+    mean = Cast<to = 1>(last)
+    apart = Sub(pixels, mean)
+    move = Mul(apart, rate)
+    outputs = Add(mean, move)
+}"""
 HEAVY = """heavy (uint8[1,96] input_img) => (float[1,4] outputs) {
     pixels = Cast<to = 1>(input_img)
     wide = MatMul(pixels, first)
@@ -36,8 +59,8 @@ HEAVY = """heavy (uint8[1,96] input_img) => (float[1,4] outputs) {
 OUTSIDE = ((1.3, 0.1, -0.2), (-0.1, 1.4, -0.15), (0.07, -0.05, 1))
 
 
-def averaging(kiln):
-    write_graph(kiln.folder / "averaging.onnx", AVERAGING, {"rate": np.full(1, 1 / 128, np.float32)})
+def averaging(kiln, graph=AVERAGING, slices=None):
+    write_graph(kiln.folder / "averaging.onnx", graph, {"rate": np.full(1, 1 / 128, np.float32)}, slices)
     return {"onnx": {"supercombo": "averaging.onnx"}, "model_size": "16x8", "fused": True}
 
 
@@ -84,6 +107,16 @@ CAUGHT = {
         r"replay: .* after 1\d\d calls, the same input gives another output",
     ),
     "toward_zero": (averaging, "validate:m:drive", r"parity: .* With frame \d\d\d of a drive"),
+    "toward_zero, in a state that shifts": (
+        lambda kiln: averaging(kiln, SHIFTING),
+        "validate:m:drive",
+        r"parity: .* With frame \d\d\d of a drive",
+    ),
+    "lost_clamp, in a stateful model": (
+        lambda kiln: echo_entry(kiln, "stateful", {"iq_egpu": {"format": 5}}, cameras=["64x48"]),
+        "validate:m:export_iq_egpu",
+        "warp: on frame 0 of a drive with the 64x48 camera",
+    ),
 }
 
 
@@ -92,7 +125,7 @@ CAUGHT = {
 def test_a_fault_of_the_back_end_is_caught(kiln, fault):
     model, task, cause = CAUGHT[fault]
     kiln.probes_in_full = task == "probe:m"
-    result = under(kiln, FAULTS[fault].code, {"m": model(kiln)}).fail(task)
+    result = under(kiln, FAULTS[fault.partition(",")[0]].code, {"m": model(kiln)}).fail(task)
     assert result.failed == {task}
     assert re.match(cause, kiln.receipt(task)["failure"])
 
@@ -102,6 +135,12 @@ def test_a_state_that_averages_passes_with_honest_rounding(kiln):
     kiln.registry({"m": averaging(kiln)}).run()
     assert "drive" in kiln.manifest("m")["units"]["step"]["checks"]["passed"]
     assert Route.read(kiln.release("m") / "reference/drive.npz").legs[0].length == 384
+
+
+@pytest.mark.slow
+def test_features_that_average_their_own_past_get_the_longer_drive(kiln):
+    kiln.registry({"m": averaging(kiln, FED_BACK, {"hidden_state": slice(0, 384)})}).run("reference:m:drive")
+    assert Route.read(kiln.build("m") / "expected/route.npz").legs[0].length == 384
 
 
 @pytest.mark.slow
@@ -126,30 +165,44 @@ def test_the_long_drive_catches_one_wrong_frame_late_in_a_segment(kiln):
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory, shared_cache):
     kiln = Kiln(tmp_path_factory.mktemp("exported"), shared_cache)
-    kiln.registry({"m": echo_entry(kiln, "stateful", ["starpilot"], cameras=["64x48"], fused=True)}).run()
+    kiln.registry({"m": echo_entry(kiln, "stateful", ["starpilot"], cameras=["64x48", "320x200"], fused=True)}).run()
     return kiln
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("stale_state", "history: a call"), ("first_address", "warp: on frame 1")]
+    ("fault", "cause"),
+    {
+        "stale_state": "history: a call",
+        "first_address": "warp: on frame 1",
+        "skipped_copy": "parity: ",
+        "glare": "parity: ",
+        "few_addresses": "(warp|replay): ",
+        "second_camera": "replay: with warp_320x200, after",
+        "late_stale_state": "history: ",
+        "late_nan": "finite: ",
+        "worn_buffer": "history: state_feat_q",
+        "short_shift": "history: state_feat_q",
+        "every_20th": "(replay|history): ",
+    }.items(),
 )
 def test_verify_catches_a_fault_that_only_the_device_of_a_native_build_has(exported, fault, cause):
     """It acts once the selftests are over, so nothing but the drive can see it."""
     script = f"""
 import pathlib, sys
 from tinygrad import Tensor, TinyJit
-from modelkiln_runtime.check import device_check
+from modelkiln_runtime.check import device_check, drive
 from modelkiln_runtime.verify import verify
 def faulty(*arguments, sound=device_check.drive_problems):
     exec({FAULTS[fault].code!r}, globals())
     return sound(*arguments)
-device_check.drive_problems = faulty
+device_check.drive_problems, drive.is_slight = faulty, lambda size: False
+drive.SEGMENT, drive._LONG_LAP = 320, 293
 print(*verify(pathlib.Path(sys.argv[1])).problems, sep="\\n")
 """
     own, export = exported.python(script, exported.release("m"), DEV="CPU").splitlines()
-    assert own.startswith(f"m fails its drive on this device: {cause}")
-    assert export.startswith(f"starpilot fails its drive on this device: {cause}")
+    assert re.match(f"m fails its drive on this device: {cause}", own)
+    assert re.match(f"starpilot fails its drive on this device: {cause}", export)
 
 
 @pytest.mark.slow
