@@ -8,13 +8,17 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.manifest import Checks, Coverage
+from modelkiln_runtime.format.manifest import Checks, Coverage, UnitEntry, bundled_name
 from modelkiln_runtime.format.quantities import SliceError
+from modelkiln_runtime.format.signature import Signature
 from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline.explain.status import Status, StepStatus, survey, worst
 from pipeline.project import Project
 from pipeline.releases.reader import ReleaseReader
+from pipeline.state.receipts import NEVER_BUILT
 from pipeline.text import milliseconds, size
+from stages.protocol.export import ValidateExport
+from stages.protocol.validate import Measurements, Report, Validate
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class ModelRow:
     name: str
     state: Status
     problems: list[str]  # why it is not fresh
-    family: str | None = None  # this and the later fields come from its release, if it has one
+    family: str | None = None  # this and the later fields come from its release; `units` needs none
     synthetic: bool = False
     toolchain: Toolchain | None = None
     timed_on: str | None = None
@@ -101,11 +105,15 @@ def gather(project: Project) -> tuple[list[ModelRow], dict[str, ReleaseReader]]:
                 releases[name] = ReleaseReader.read(Path(paths.release(name)))
         except KilnError as error:
             problems.append(str(error).replace(f"{project.registry.root}/", ""))
-        models.append(
-            _released(project, name, state, problems, releases[name])
-            if name in releases
-            else ModelRow(name, state, problems)
-        )
+        if name in releases:
+            models.append(_released(project, name, state, problems, releases[name]))
+        elif units := tuple(_validated(project, name, own)):
+            unreleased = [problem for problem in problems if problem != NEVER_BUILT.name]
+            models.append(
+                ModelRow(name, state, [*unreleased, "it is validated as shown, and has no release"], units=units)
+            )
+        else:
+            models.append(ModelRow(name, state, problems))
     return models, releases
 
 
@@ -114,14 +122,32 @@ def _problems(statuses: Mapping[str, StepStatus]) -> Iterator[str]:
         yield from (f"{task}: {cause}" if status.state is Status.FAILED else cause for cause in status.causes)
 
 
+def _limits(project: Project, model: str, signature: Signature) -> dict[str, float]:
+    declared = asdict(project.registry.models[model].entry.limits)
+    return {} if signature.is_warp else {key: limit for key, limit in declared.items() if limit}
+
+
+def _validated(project: Project, model: str, statuses: Mapping[str, StepStatus]) -> Iterator[UnitRow]:
+    """The units whose validation is up to date. That is all that a pull request's build leaves."""
+    for task in (task for task, status in statuses.items() if status.state is Status.FRESH):
+        found: list[tuple[str, Report | UnitEntry, Measurements]] = []
+        match project.plan.steps[task].params:
+            case Validate(report=report, measurements=measurements):
+                found = [(task.rpartition(":")[2], report.read(), measurements.read())]
+            case ValidateExport(format=export, verdict=verdict, measurements=by_unit):
+                entries = verdict.read().entry.units
+                found = [(bundled_name(export, unit), entries[unit], each) for unit, each in by_unit.read().items()]
+        for unit, entry, measured in found:
+            timing = entry.kernels, measured.step_ms, _limits(project, model, entry.signature), entry.gflop
+            yield UnitRow(unit, measured.size, 0, *timing, measured.errors, entry.checks)
+
+
 def _released(project: Project, name: str, state: Status, problems: list[str], release: ReleaseReader) -> ModelRow:
     manifest, units = release.manifest, []
-    declared = {key: limit for key, limit in asdict(project.registry.models[name].entry.limits).items() if limit}
     for unit, entry in manifest.every_unit().items():
         file = manifest.files[entry.file]
-        limits = {} if entry.signature.is_warp else declared
         errors = release.measured[unit].errors if unit in release.measured else {}
-        timing = entry.kernels, release.step_ms(unit), limits, entry.gflop
+        timing = entry.kernels, release.step_ms(unit), _limits(project, name, entry.signature), entry.gflop
         units.append(UnitRow(unit, file.size, len(file.parts), *timing, errors, entry.checks))
     host = next((each.host for each in release.measured.values() if each.step_ms is not None), None)
     released = manifest.family, manifest.synthetic, manifest.toolchain, host, tuple(units), manifest.coverage

@@ -16,6 +16,7 @@ from PIL import Image
 
 from stages.protocol.validate import Excerpt
 from tests.support.echo_models import write_echo_models
+from tests.support.exporting import echo_entry
 from tests.support.kiln import Kiln
 from tests.support.small_onnx import write_graph
 
@@ -189,3 +190,12 @@ def test_a_browser_shows_each_warps_input_beside_its_output(kiln):
     subprocess.run([chromium, *options, *files], cwd=kiln.folder, check=True, capture_output=True, timeout=120)
     shot = np.asarray(Image.open(kiln.folder / "shot.png").convert("RGB"), int)
     assert (np.abs(shot - pictures[1].getpixel((4, 2))).max(-1) < 8).sum() > 5000, "the page shows no sky"
+
+
+def test_a_model_that_is_only_validated_has_its_units_in_the_report(kiln):
+    kiln.registry({"m": echo_entry(kiln, "supercombo", ["starpilot"], cameras=["64x48"])}).run("validate")
+    report = kiln.run("report", "--markdown").output
+    assert "| supercombo |" in report and "| starpilot.model |" in report
+    assert "validated as shown" in report and "not been built" not in report
+    kiln.run("report")
+    assert "validated as shown" in (kiln.folder / "artifacts/cpu/report.html").read_text()
