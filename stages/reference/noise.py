@@ -21,6 +21,7 @@ _FACTOR, _INVERSE, _DICE = "modelkiln factor", "modelkiln inverse", "modelkiln d
 _DICE_COUNT = 8191  # a prime, so that the numbers do not repeat along any side of a tensor
 LARGE = 2.0**14  # a tensor with values of this size could overflow on its way through float16
 _SPLITTER, _LARGEST_SPLIT = 2.0**13 + 1, 1e38  # Veltkamp's splitting keeps 11 of float32's 24 bits
+_LEAST_NORMAL = 2.0**-14  # below this, float16's steps shrink no further
 
 # A small error in these operators' inputs can cause a large one in their outputs.
 _CHOICES = {
@@ -102,7 +103,13 @@ class Roundings:
                 jumping.add(self._jumps(node))
             if rounds or not inexact.isdisjoint(node.input):
                 inexact.update(filter(self._is_float, node.output))
-        self.clamps = _last_clamps(graph, inexact)
+        last = _last_nodes(graph)
+        self.clamps = {
+            number: clamped
+            for number, node in last.items()
+            if node.op_type in _CLAMPS and (clamped := next((name for name in node.input if name in inexact), None))
+        }
+        self._sums = {number: self._terms(node) for number, node in last.items() if node.op_type in _PRODUCTS}
         self.jumps = max(jumping, key=lambda jumps: jumps.value)
         rounded = (*self._results, *(graph.node[number].input[place] for number, place in self._operands))
         self.types = {declared[name].type for name in rounded}
@@ -120,6 +127,17 @@ class Roundings:
             source, result = self._type(node.input[0]), self._type(node.output[0])
             return source != result and source in (TensorProto.FLOAT, TensorProto.DOUBLE)
         return node.op_type not in _EXACT
+
+    def _terms(self, product: NodeProto) -> int:
+        """How many products, at the least, are added up for each value of the result."""
+        weights = self._declared.get(product.input[1])
+        sides = [side or 1 for side in weights.shape] if weights else []
+        given = {each.name: each.i for each in product.attribute}
+        if len(sides) < 2 or product.op_type == "Conv":
+            return math.prod(sides[1:] or sides)
+        if product.op_type == "ConvTranspose":
+            return max(1, sides[0] // given.get("group", 1))
+        return sides[-1 if given.get("transB") else -2]
 
     def _divides_exactly(self, node: NodeProto) -> bool:
         """Whether the node quantises by a power of two. A tie is then exact on every device, so no noise is allowed."""
@@ -176,7 +194,9 @@ class Roundings:
                 _reflect(writer, node, self.clamps[number])
             else:
                 writer.keep(node)
-            for value, to, name in results:
+            for exact, to, name in results:
+                underflows = number in self._sums and to == TensorProto.FLOAT16 and not shake
+                value = _with_subnormal_terms(writer, exact, self._sums[number]) if underflows else exact
                 if offset := _offset(writer, node, to):
                     writer.add("Sub", rounded(writer.add("Add", value, offset), to, is_large), offset, output=name)
                 else:
@@ -199,6 +219,20 @@ def _to_11_bits(writer: NodeRewriter, value: str) -> str:
     split = _within(writer, writer.add("Mul", excess, writer.constant(np.float32(_SPLITTER))), _LARGEST_SPLIT)
     rounded = writer.add("Sub", split, writer.add("Sub", split, excess))
     return writer.add("Add", _through(writer, held, TensorProto.FLOAT16), rounded)
+
+
+def _with_subnormal_terms(writer: NodeRewriter, total: str, terms: int) -> str:
+    """Gives a subnormal sum of products the errors of its terms, and leaves any other sum as it is.
+
+    A device may round each product to float16 before it adds them up. A subnormal one is then off by up to half a
+    fixed step, however small it is, and n such errors add up to that of a step √n times as wide.
+    """
+    wider, held = writer.constant(np.float32(math.sqrt(terms))), _within(writer, total, _LEAST_NORMAL)
+    coarse = _through(writer, writer.add("Mul", held, writer.add("Div", _FACTOR, wider)), TensorProto.FLOAT16)
+    error = writer.add("Sub", writer.add("Mul", coarse, writer.add("Mul", _INVERSE, wider)), held)
+    is_subnormal = writer.add("Less", writer.add("Abs", total), writer.constant(np.float32(_LEAST_NORMAL)))
+    mask = writer.add("Cast", is_subnormal, to=TensorProto.FLOAT)  # the oldest opsets have no Where
+    return writer.add("Add", total, writer.add("Mul", error, mask))
 
 
 def _gain(writer: NodeRewriter, value: str, reach: float, seed: int, opset: int) -> str:
@@ -243,15 +277,11 @@ def _is_power_of_two(tensor: TensorProto) -> bool:
     return is_scale and math.frexp(numpy_helper.to_array(tensor).item())[0] == 0.5
 
 
-def _last_clamps(graph: GraphProto, inexact: set[str]) -> dict[int, str]:
-    """Finds the clamps that reach an output with no product after them.
-
-    Returns each one's input, by its node's number.
-    """
-    unmixed, clamps = {value.name for value in graph.output}, {}
+def _last_nodes(graph: GraphProto) -> dict[int, NodeProto]:
+    """Finds, by their numbers, the nodes that reach an output with no product after them to mix their errors."""
+    unmixed, last = {value.name for value in graph.output}, {}
     for number, node in reversed(list(enumerate(graph.node))):
-        if node.op_type not in _PRODUCTS and not unmixed.isdisjoint(node.output):
-            unmixed.update(node.input)
-            if node.op_type in _CLAMPS and (rounded := [name for name in node.input if name in inexact]):
-                clamps[number] = rounded[0]
-    return clamps
+        if not unmixed.isdisjoint(node.output):
+            last[number] = node
+            unmixed.update(() if node.op_type in _PRODUCTS else node.input)
+    return last

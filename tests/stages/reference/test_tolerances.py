@@ -71,6 +71,19 @@ def test_in_half_precision_a_small_value_is_not_excused_by_its_large_neighbours(
         judge.refuses(lambda x, at=column: with_column(half_product(x, w), at, lambda y: y * 1.05), rf"y\[{column}\]")
 
 
+@pytest.mark.parametrize("product", ["MatMul(x, w)", "Gemm<transB = 1>(x, turned)"])
+def test_a_subnormal_sum_has_the_errors_of_all_its_products_and_no_other_sum_does(tmp_path, product):
+    w = (normal(1024, 40) * 3e-7).astype("f2")
+    w[:, :2] = 0
+    w[0, 1] = 2e-4
+    weights = {"w": w} if "MatMul" in product else {"turned": w.T.copy()}
+    judge = Judge(tmp_path, f"g (float16[1,1024] x) => (float16[1,40] y) {{ y = {product} }}", weights, {"x": (0.5, 1)})
+    judge.passes(lambda x: half_product(x, w))
+    judge.refuses(lambda x: half_product(x, w) * (np.arange(40) < 2))
+    for column in (0, 1):  # a sum of zeros, and one that is only just normal
+        judge.refuses(lambda x, at=column: with_column(half_product(x, w), at, lambda y: y + 2e-6), rf"y\[{column}\]")
+
+
 def test_float32_has_no_absolute_floor_that_hides_small_outputs(tmp_path):
     text = "g (float[1,32] x) => (float[1,32] y) { a = Sub(x, bias)  y = Sigmoid(a) }"
     judge = Judge(tmp_path, text, {"bias": np.float32([11])}, {"x": (-1, 1)})
