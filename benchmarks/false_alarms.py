@@ -28,7 +28,7 @@ Seeded = dict[str, Callable[[int], Entry]]  # by name, what gives the model's en
 
 
 def synthetic(bench: Bench) -> None:
-    """Each seed gives other weights and other inputs."""
+    """Each seed gives other weights and other samples."""
     families = _QUICK_FAMILIES if bench.quick else FAMILIES
     sweep(bench, {family: _made_up(family, "small", fused=not bench.quick) for family in families})
 
@@ -59,7 +59,7 @@ def _made_up(family: str, size: str, fused: bool) -> Callable[[int], Entry]:
 
 
 def _copies(bench: Bench, component: str, source: Path, **more: Any) -> Callable[[int], Entry]:
-    """A file's hash seeds its inputs, so a copy with another description is validated on others."""
+    """A file's hash seeds its samples, so a copy with another description gets others. Its drive stays the same."""
 
     def entry(seed: int) -> Entry:
         model, path = onnx.load(source), bench.folder / f"{source.stem}.{seed}.onnx"
