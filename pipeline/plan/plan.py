@@ -85,6 +85,11 @@ class Plan:
             [model for model in skipped if model not in models and is_ours(model)],
         )
 
+    def with_implied(self, steps: Sequence[Step]) -> list[Step]:
+        """These steps, after those that even `--single` does not skip."""
+        needs = {need for step in steps for need in self.needs[step.name]} - {step.name for step in steps}
+        return [*(self.steps[need] for need in sorted(needs) if self.steps[need].params.is_implied), *steps]
+
     def with_needs(self, steps: Iterable[Step]) -> list[Step]:
         """These steps and all that they need, in an order in which they can run."""
         wanted = {step.name for step in steps}

@@ -49,7 +49,7 @@ def _run_steps(
 ) -> int:
     params = params_of(Run, {**settings, **NO_DATABASE})
     selection = project.plan.select(names, project.variables.all)
-    steps = selection.steps if params["single"] else project.plan.with_needs(selection.steps)
+    steps = (project.plan.with_implied if params["single"] else project.plan.with_needs)(selection.steps)
     if params["num_process"] < 0:
         raise KilnError("-n takes the number of steps to run at once")
     options = BuildOptions(params["num_process"] or cores(), params["continue"], params["always"], params["single"])

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tinygrad import helpers
 from tinygrad.uop.ops import UOp
@@ -13,9 +13,11 @@ from stages.accelerate import generations, patches, rewrites
 from stages.accelerate.spare_cores import working_ahead
 from stages.accelerate.store import Store
 from stages.collector import no_collections
-from stages.compile.compiler import KernelTally
 from stages.process.channel import channel
 from stages.protocol.messages import Context
+
+if TYPE_CHECKING:  # a real import would put the ONNX runner's code into every kernel's key
+    from stages.compile.compiler import KernelTally
 
 EntryOf = Callable[[UOp, Any], str]  # a kernel's entry in the tuning file, given its renderer; empty if it has none
 _DEVICE_GUARD = "ALLOW_DEVICE_USAGE"  # a setting that shapes no program, and that `Tensor.compile` changes for a while
@@ -28,7 +30,7 @@ def look() -> None:
 class _Cache:
     """A kernel's key is made from its tree as the scheduler wrote it, before any options are applied."""
 
-    def __init__(self, context: Context, entry_of: EntryOf | None, tally: KernelTally) -> None:
+    def __init__(self, context: Context, entry_of: EntryOf | None, tally: "KernelTally") -> None:
         self._tools, self._entry_of, self._tally = context.tools, entry_of, tally
         self._store = Store(context, "kernels", __name__, *(["stages.accelerate.kernels.hook"] if entry_of else []))
         self._programs: dict[str, Any] = {}
@@ -98,7 +100,7 @@ class _Cache:
 _loads = no_collections()(pickle.loads)
 
 
-def keeping_kernels(context: Context, entry_of: EntryOf | None, tally: KernelTally) -> AbstractContextManager[None]:
+def keeping_kernels(context: Context, entry_of: EntryOf | None, tally: "KernelTally") -> AbstractContextManager[None]:
     cache = _Cache(context, entry_of, tally)
     if patches.LOWER_ALL.exists():
         return patches.LOWER_ALL.wrapped(cache.lower_all)

@@ -106,16 +106,16 @@ def _load(context: Context, allowed: Capabilities, folder: Path) -> dict[str, st
 
     for file in _SEEDS:
         _check_values(load(file), file)
-    _replay(load("first"), _SHORT_REPLAY)
-    lacking = _failed_inspections(allowed, partial(load, "first"))
     alone = load("first").run(inputs)["y"]
     other, unit = load("afresh"), load("first")
     unit.write(inputs)
     result = unit.call()["y"]
     other.run(inputs)
     if not np.array_equal(buffers.read(result), alone):
-        lacking[Capability.SIDE_BY_SIDE] = "a small network computed differently once another was loaded"
-    return lacking
+        return {Capability.SIDE_BY_SIDE: "a small network computed differently once another was loaded"}
+    del other, unit, result
+    _replay(load("first"), _SHORT_REPLAY)
+    return _failed_inspections(allowed, partial(load, "first"))
 
 
 def long_replay(context: Context, allowed: Capabilities) -> None:

@@ -94,7 +94,7 @@ CORE_ONLY = Capabilities(dict.fromkeys(PROVIDERS, "it was not asked for"))
 class ProbeToolchain(Params):
     """Finds which capabilities work. No field depends on the model, so it runs once and other models restore it."""
 
-    stage, uses, typical_s = "probe.stage", Uses.DEVICE, 5
+    stage, uses, typical_s, is_implied = "probe.stage", Uses.DEVICE, 5, True
 
     capabilities: Out[Record[Capabilities]]
 

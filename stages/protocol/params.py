@@ -79,6 +79,7 @@ class Params:
     """
 
     cached = True  # False if making the outputs costs no more than restoring them
+    is_implied = False  # True where it runs with the steps that need it even under `--single`
     memory = 0.0  # the stage's peak memory, as a multiple of its inputs' size
     typical_s = 1.0  # the expected time, which the progress display uses until the step has been timed
     journal = ""  # the field, if any, that names a file of the user's to which the stage appends lines

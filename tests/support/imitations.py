@@ -121,6 +121,7 @@ def _move_binary_cache(package):
 
 
 def _move_scheduler(package):
+    shutil.rmtree(package / "schedule/__pycache__", ignore_errors=True)
     for file in (package / "schedule").iterdir():
         file.rename(package / "codegen" / file.name.replace("__init__", "scheduling"))
     (package / "schedule").rmdir()

@@ -233,9 +233,9 @@ def test_a_full_size_model_has_the_same_bytes_cold_and_relinked(lone_kiln, tmp_p
 @pytest.mark.slow
 def test_compiling_and_validating_never_hold_a_second_copy_of_the_weights(lone_kiln):
     random = np.random.default_rng(0)
-    weights = {name: random.standard_normal((4096, 4096), np.float32) / 64 for name in "pqrs"}
+    weights = {name: random.standard_normal((4096, 4096), np.float32) / 64 for name in "pqrst"}
     text = "g (float[1,4096] x) => (float[1,4096] y) "
-    text += "{ a = MatMul(x, p) b = MatMul(a, q) c = MatMul(b, r) y = MatMul(c, s) }"
+    text += "{ a = MatMul(x, p) b = MatMul(a, q) c = MatMul(b, r) d = MatMul(c, s) y = MatMul(d, t) }"
     size = write_graph(lone_kiln.folder / "m.onnx", text, weights).stat().st_size
     lone_kiln.registry({"m": {"onnx": "m.onnx", "container": "oob"}})
     # From a small process: a child's peak begins at its parent's size.

@@ -156,7 +156,7 @@ def test_a_supercombo_cross_builds_for_the_egpu_with_its_warp_on_the_adreno(kiln
 def test_doctor_tells_native_from_cross_and_names_what_is_lacking(kiln):
     lines = [line for name in ("qcom", "metal") for line in kiln.run("doctor", f"target={name}").output.splitlines()]
     rows = {tuple(line.split()[:2]): line.split(None, 2)[2] for line in lines}
-    assert any("has canonical pickles, relinking" in line for line in lines)
+    assert any(line.strip().startswith("has ") and "canonical pickles, relinking" in line for line in lines)
     assert rows["qcom", "cross"].startswith("yes  a630")
     assert rows["qcom", "native"].startswith("no   cannot open the device QCOM")
     assert ("metal", "cross") not in rows
