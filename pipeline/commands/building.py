@@ -45,7 +45,7 @@ _RUN = (
     _switch("continue", "-c", "--continue", help="go on with other models after a failure"),
     _setting("continue", "--no-continue", action="store_false", help="stop at the first failure, as by default"),
     _switch("always", "-a", "--always-execute", help="run steps even if they are fresh or cached"),
-    _switch("single", "-s", "--single", help="run only these tasks, and nothing that they need"),
+    _switch("single", "-s", "--single", help="run only these tasks, and nothing that they need but the probe"),
     _setting(
         "reporter",
         *("-r", "--reporter"),

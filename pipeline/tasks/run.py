@@ -67,6 +67,7 @@ def _run_steps(
         # doit's process mode hangs when a worker is killed, so it uses threads. Stages have processes of their own.
         params.update(par_type="thread", num_process=executors.slots * _THREADS_PER_JOB if executors.slots > 1 else 0)
         params.update({"reporter": _Silent, "outfile": sys.stdout} if plain else {})
+        params.update(single=False)  # the steps are chosen already, and doit would drop the order among them
         build = Build(project, observer, options, executors)
         with contextlib.closing(executors), exclusive(project, observer), contextlib.closing(build):
             observer.begin(steps, selection.skipped)
