@@ -16,8 +16,8 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import remove, replacing
 from pipeline import deltas
 from pipeline.cache.local import is_large, link
-from pipeline.digests import files_in
-from pipeline.execute.job import Job, JobResult
+from pipeline.digests import files_in, files_of
+from pipeline.execute.job import Job, JobResult, scratch_folder
 from pipeline.plan.release_step import ReleaseStep
 from pipeline.plan.step import Step
 from pipeline.project import Project
@@ -73,25 +73,39 @@ class Compactor:
             written = {name: digest for name, digest in written.items() if name.partition("/")[0] in step.outputs}
             yield from ((path, written[name]) for name, path in files_in(step.outputs, written))
 
-    def _packable(self, model: str) -> Iterator[tuple[str, str]]:
-        return self._written(step for step in self._steps[model] if step.kind in _PACKED_KINDS)
+    def _packable(self, model: str) -> list[Step]:
+        return [step for step in self._steps[model] if step.kind in _PACKED_KINDS]
+
+    @contextlib.contextmanager
+    def _replacing(self, path: str) -> Iterator[str]:
+        """A temporary file that a kill left inside a step's output folder would be taken for the user's own."""
+        with scratch_folder(self._project) as folder:
+            yield (temporary := f"{folder}/new")
+            if os.path.exists(temporary):
+                os.replace(temporary, path)
 
     def unpack(self, model: str) -> None:
+        """It goes by the disk, because a delta stands for its file in a key even when its receipt is gone."""
         with self._locks.setdefault(model, threading.Lock()):
-            for path, _ in () if model in self._unpacked else self._packable(model):
-                if delta := deltas.read(path):
-                    self._expand(path, delta)
+            steps = () if model in self._unpacked else self._packable(model)
+            for output in (path for step in steps for path in step.outputs.values()):
+                for path in [file for _, file in files_of("", output)] if os.path.isdir(output) else [output]:
+                    if delta := deltas.read(path):
+                        self._expand(path, delta)
             self._unpacked.add(model)
 
     def _expand(self, path: str, delta: deltas.Delta) -> None:
-        if self._project.digests.file(path) != delta.digest:  # its base has changed, so its step is stale already
-            remove(path)
-            return
-        with replacing(path) as temporary:
-            if not delta.expand(delta.base_of(path), temporary):
+        project = self._project
+        with self._replacing(path) as temporary:
+            if project.digests.file(path) == delta.digest:
+                if not delta.expand(delta.base_of(path), temporary):
+                    remove(path)
+                    raise KilnError(f"{delta.base_of(path)} was changed during the build: run it again")
+            elif not project.cache.copy_out(delta.digest, temporary):  # its base has changed, so its step is stale
+                remove(temporary)
                 remove(path)
-                raise KilnError(f"{delta.base_of(path)} was changed during the build: run it again")
-        self._project.digests.placed({"": path}, {"": delta.digest})
+                return
+        project.digests.placed({"": path}, {"": delta.digest})
 
     def pack(self, model: str) -> None:
         """Call it when none of the model's steps is running or being pushed. If it fails, only space is lost."""
@@ -108,7 +122,7 @@ class Compactor:
 
         with contextlib.suppress(OSError):
             bases = large(self._written(self._steps[model]), is_shipped=True)
-            left = large(self._packable(model), is_shipped=False)
+            left = large(self._written(self._packable(model)), is_shipped=False)
             left = {path: each for path, each in left.items() if each not in bases.values()}  # those are links
             for base_path in sorted(bases, key=os.path.getsize, reverse=True):
                 if left:
@@ -117,7 +131,7 @@ class Compactor:
 
     def _shrink(self, path: str, digest: str, base: deltas.Base) -> bool:
         if delta := base.delta_of(path, digest):
-            with replacing(path) as temporary:
+            with self._replacing(path) as temporary:
                 delta.write(temporary)
             self._project.cache.shrink(delta)
         return delta is not None

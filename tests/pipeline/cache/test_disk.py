@@ -97,6 +97,33 @@ def test_an_edit_of_a_linked_file_is_found_by_all_who_share_it(kiln, tmp_path):
         assert each.released("m") == good
 
 
+@pytest.mark.slow
+def test_a_build_that_is_killed_while_it_unpacks_is_finished_by_the_next(kiln):
+    kiln.run()
+    shutil.rmtree(kiln.release("m"))
+    script = """
+        import os, runpy
+        from pipeline.deltas import Delta
+        Delta._pieces = lambda *_: os._exit(0)
+        runpy.run_module("pipeline", run_name="__main__")
+    """
+    kiln.python(script)
+    assert not kiln.release("m").exists()
+    assert kiln.run().ran == {"release:m"}
+
+
+@pytest.mark.slow
+def test_a_single_step_gets_a_packed_input_whose_base_or_receipt_is_gone(kiln):
+    kiln.run()
+    kiln.run("clean", "compile")
+    assert kiln.run("--single", "compile").ran == {"compile:m:network"}
+    kiln.run()
+    assert deltas.read(kiln.build("m") / "prepared/network/weights.bin")
+    kiln.run("forget", "compile")
+    (kiln.folder / "artifacts/cpu/receipts/m/prepare.network.json").unlink()
+    assert kiln.run("--single", "compile").built == {"compile:m:network"}
+
+
 def test_the_cache_may_be_on_another_disk(kiln, tmp_path):
     with small_disk(kiln.folder / "artifacts", "size=64m"):
         assert not compiled(kiln.run()) and not kiln.run().ran
