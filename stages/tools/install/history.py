@@ -67,7 +67,9 @@ class Swap:
         """Replaces the files `leaving` with those in `new`."""
         self._old.mkdir()
         for name in leaving:
-            _duplicate(self._folder / name, self._old / name)
+            # A file that is equal in both stays where it is, and a later edit of it would reach a link too.
+            keep = _copy if _are_same(self._folder / name, self.new / name) else _duplicate
+            keep(self._folder / name, self._old / name)
         self._unfinished.write_bytes(_UNFINISHED_TEXT)
         sync_tree(self._own)
         sync(self._own.parent)
@@ -162,6 +164,10 @@ def _duplicate(source: Path, copy: Path) -> None:
     try:
         os.link(source, copy, follow_symlinks=False)
     except OSError:  # the disk has no hard links, or the file is another user's
-        shutil.copy2(source, copy, follow_symlinks=False)
-        if not copy.is_symlink():
-            sync(copy)
+        _copy(source, copy)
+
+
+def _copy(source: Path, copy: Path) -> None:
+    shutil.copy2(source, copy, follow_symlinks=False)
+    if not copy.is_symlink():
+        sync(copy)

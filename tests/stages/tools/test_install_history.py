@@ -114,3 +114,12 @@ def test_an_undo_spares_what_a_later_install_or_the_fork_has_put_there(tmp_path)
     with pytest.raises(KilnError, match="chunk01of02 has been replaced"):
         undo(tmp_path)
     assert files_in(tmp_path) == FORMS["whole"] | CHUNKS
+
+
+def test_a_file_that_the_install_left_in_place_is_kept_from_a_later_edit(tmp_path):
+    write(tmp_path, stock := FORMS["two files"])
+    install(tmp_path, stock | {"model.pkl": "new"})
+    write(tmp_path, {"warp.pkl": "rebuilt in place"})
+    (tmp_path / "warp.pkl").unlink()
+    undo(tmp_path)
+    assert files_in(tmp_path) == stock
