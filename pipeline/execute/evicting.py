@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 
+from pipeline import deltas
 from pipeline.cache import eviction
 from pipeline.cache.local import default_folder, entry_name
 from pipeline.plan.paths import Paths
@@ -14,8 +15,16 @@ _COMMAND_BEGAN = time.time()
 
 def evict(registry: Registry) -> None:
     """What this command has used stays too, since no receipt names a probe's results or tinygrad's own database."""
-    spared = eviction.Spared(lambda: set(_needed(registry)), _COMMAND_BEGAN)
+    spared = eviction.Spared(lambda: _with_bases(set(_needed(registry))), _COMMAND_BEGAN)
     eviction.collect(default_folder(), registry.settings.cache.max_gib, spared=spared)
+
+
+def _with_bases(names: set[str]) -> set[str]:
+    """Another project or model may have packed one of these blobs against a file that only it ships."""
+    new, cache = names, default_folder()
+    while new := {f"blobs/{delta.base_digest}" for name in new if (delta := deltas.read(f"{cache}/{name}"))} - names:
+        names = names | new
+    return names
 
 
 def _needed(registry: Registry) -> Iterator[str]:

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from pipeline import deltas
 from tests.support.disks import small_disk
-from tests.support.kiln import Kiln
+from tests.support.kiln import TINY, Kiln
 
 MIB = 1 << 20
 MODEL = {"onnx": "m.onnx", "split": {"limit_mib": 3, "part_mib": 3}}  # its weights are in the parts too
@@ -139,3 +139,13 @@ def test_a_build_evicts_nothing_that_any_of_its_targets_needs(kiln):
         shutil.rmtree(kiln.folder / "artifacts" / "cpu" if words else kiln.folder / "artifacts")
         assert not compiled(kiln.run(*words)) and not foreign.exists()
     assert list(kiln.cache.glob("templates/*"))
+
+
+@pytest.mark.slow
+def test_a_build_spares_the_base_on_which_another_project_packed_a_file_of_its_own(kiln, tmp_path):
+    kiln.run()
+    targets, other = {"cpu": {"optimize": True}}, heavy(Kiln(tmp_path / "other", kiln.cache))
+    other.registry({"m": MODEL | {"container": "oob"}}, targets=targets).run("compile")
+    kiln.registry({"m": MODEL, "tiny": TINY}, targets=targets, cache={"max_gib": 1e-6}).run("fetch:tiny")
+    shutil.rmtree(kiln.folder / "artifacts")
+    assert not compiled(kiln.run("release:m"))
