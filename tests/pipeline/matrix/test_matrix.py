@@ -10,12 +10,13 @@ from tests.support.kiln import TINY
 
 FLOOR = "is older than the oldest that modelkiln works with, commit d2bb1bcb of August 2025"
 
-# Validation meets neither: a borrowed frame is lost, and a pickle holds the time.
+# Validation meets neither: outside a build a borrowed frame is lost, and a pickle holds the time.
 UNSEEN_FAULTS = """
-import time as _time
+import sys as _sys, time as _time
 import numpy as _numpy
 from tinygrad.engine import jit as _jit
-Tensor.from_blob = staticmethod(lambda ptr, shape, dtype, device: Tensor(_numpy.zeros(shape, "u1"), device).realize())
+if "stages.process.fork_server" not in _sys.modules:
+  Tensor.from_blob = staticmethod(lambda ptr, shape, dtype, device: Tensor(_numpy.zeros(shape, "u1"), device).realize())
 _reduce = _jit.CapturedJit.__reduce__
 _jit.CapturedJit.__reduce__ = lambda self: (*_reduce(self), {"made": _time.time()})
 """
