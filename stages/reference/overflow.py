@@ -76,6 +76,7 @@ def in_norms(graph: GraphProto) -> set[str]:
             copied[node.output[0]] = moving[0]
         reads_large = not large.isdisjoint(node.input)
         if (kind in _ROOTS and node.input[0] in large) or (kind == "Div" and node.input[1] in large):
+            large.update(node.output if kind == "Sqrt" else ())  # a length can still be too large for float16
             continue
         if kind in ("Pow", "ReduceSumSquare", "ReduceL2") or (kind == "Mul" and moving == moving[:1] * 2):
             large.update(node.output)
