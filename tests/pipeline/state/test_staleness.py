@@ -101,7 +101,7 @@ def test_changed_stage_code_reruns_the_stages_that_use_it(built, tmp_path):
     assert built.run().ran == set()
     with (built.code / "stages/validate/pose.py").open("a") as file:
         file.write("assert True\n")
-    assert built.run("validate:a").ran == {"validate:a:network"}
+    assert built.run("validate:a").ran == {"validate:a:network", "validate:a:twin"}
     with (built.code / "modelkiln_runtime/format/containers.py").open("a") as file:
         file.write("assert True\n")
     assert kinds(built.run("compile:a").ran) == {"probe:a", "compile:a"}
