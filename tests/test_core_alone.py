@@ -11,7 +11,7 @@ from stages.protocol.code import PACKAGES, WINGS
 from tests.support import public_names, renamed_tree
 from tests.support.devices import needs_opencl
 from tests.support.exporting import echo_entry
-from tests.support.kiln import ROOT, TINY
+from tests.support.kiln import ROOT, SHORT_PROBE, TINY
 from tests.support.layouts import SPTG, openpilot
 from tests.support.ssh_device import Device, bare_python
 from tests.test_layers import imports_of
@@ -72,9 +72,10 @@ def _target(kind, kiln, folder):
     if kind == "opencl":
         return {"extends": "opencl"}
     if kind == "python":
-        kiln.write("other-python", f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+        command = shlex.join(["env", f"PYTHONPATH={SHORT_PROBE}", sys.executable])
+        kiln.write("other-python", f'#!/bin/sh\nexec {command} "$@"\n')
         (python := kiln.folder / "other-python").chmod(0o755)
-        return {"extends": "cpu", "python": str(python)}
+        return {"extends": "cpu", "python": str(python), "env": {"VERIFIES_ONE_LAP": 1}}
     device = Device(folder, bare_python(folder / "python", "numpy"), has_sshd=False)
     kiln.env |= device.env
     return {"extends": "cpu", "ssh": device.ssh}
