@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.camera import nv12_layout
-from modelkiln_runtime.run.calibration import known_focal_length, warp_matrix
+from modelkiln_runtime.run.calibration import camera_matrix, known_focal_length, warp_matrix
 from modelkiln_runtime.run.samples import Array
 from stages.footage.frames import for_model_size, nv12_frame
 from stages.process.channel import channel
@@ -33,6 +33,18 @@ class Shot:
     picture: Image.Image  # in YCbCr
     focal_length: float  # in its pixels
     file: Path | None  # this is None for a frame of a video
+
+    @property
+    def size(self) -> Size:
+        return self.picture.size
+
+    def rgb(self, size: Size | None = None) -> Image.Image:
+        """Returns the picture to show, at its own size or another."""
+        return self.picture.resize(size or self.size).convert("RGB")
+
+    def projection(self, calibration: Sequence[float]) -> Array:
+        """Maps a point, in metres forward, right and down, to its pixel at the picture's own size, times its depth."""
+        return camera_matrix(self.size, self.focal_length, calibration)
 
     def frame(self, camera: Size) -> Array:
         """Returns the picture as an NV12 frame of that camera: centred on black, and shrunk only if it does not fit."""
