@@ -13,6 +13,7 @@ from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import NetworkFiles, Prepare, Tune, WarpSpec
 from stages.protocol.metadata import Normalized
 from stages.protocol.params import File, Record, Tuning
+from stages.protocol.rewriting import PORTABLE, Rewriting
 
 
 def _has_measured_gain(target: Target) -> bool:
@@ -41,12 +42,17 @@ class Optimizing:
         tuning = {key: options for key, options in entries.items() if options != tuning_file.DEFAULT}
         return cls(target, is_on, root / tuning_file.NAME, tuning, minutes)
 
+    @property
+    def rewriting(self) -> Rewriting:
+        target, facts = self.target, facts_of(self.target.device)
+        plain = Rewriting((), target.device != "CPU", facts.float64, facts.textures and target.is_on("IMAGE"))
+        if self.is_on:
+            return plain.switched(*plain.choices, on=True)
+        return plain.switched(*PORTABLE, on=target.entry.optimize is None)
+
     def prepare(self, source: File, normalized: Normalized, network: NetworkFiles, outline: File) -> Prepare:
-        float64 = facts_of(self.target.device).float64
-        if not self.is_on:
-            return Prepare(source, normalized, network.signature, None, float64, None, network.parts, outline)
-        kind = "cpu" if self.target.device == "CPU" else "gpu"
-        return Prepare(source, normalized, network.signature, kind, float64, network.onnx, network.parts, outline)
+        prepared = network.onnx if self.rewriting.changes_weights else None
+        return Prepare(source, normalized, network.signature, self.rewriting, prepared, network.parts, outline)
 
     def for_compile(self, kernels: Record[tuple[str, ...]]) -> Tuning | None:
         return Tuning(self.tuning, kernels) if self.is_on else None

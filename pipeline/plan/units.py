@@ -19,6 +19,7 @@ from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetw
 from stages.protocol.drive import Course
 from stages.protocol.params import File, Record
 from stages.protocol.reference import Covered
+from stages.protocol.rewriting import Rewrite
 from stages.protocol.validate import (
     FusedValidation,
     Margins,
@@ -64,7 +65,10 @@ class ModelUnits:
         self._limits = UnitLimits(limits.kernels, limits.step_ms, timed_on() if limits.step_ms else None)
         whole = {key: value for key, value in tolerance.items() if isinstance(value, float)}
         slices = {key: Margins(each.atol, each.rtol) for key, each in tolerance.items() if isinstance(each, Tolerance)}
-        driving, widened = any(name in DRIVING for name in model.sources), optimizing.is_on and target.device == "CPU"
+        driving, widened = (
+            any(name in DRIVING for name in model.sources),
+            Rewrite.WIDEN in optimizing.rewriting.rewrites,
+        )
         self.tolerance = OwnTolerance(Margins(**whole), slices, driving, widened)
         self.course = Course(self.wiring, files.file("expected/route.npz"), files.expected(DRIVE), self.tolerance)
 
@@ -73,7 +77,9 @@ class ModelUnits:
 
     def _network(self, component: str) -> NetworkFiles:
         """The graph that is compiled. Validation compares with the source, which `prepare` has not touched."""
-        folder = self.files.prepared(component) if self.optimizing.is_on else self.sources[component]
+        folder = (
+            self.files.prepared(component) if self.optimizing.rewriting.changes_weights else self.sources[component]
+        )
         return NetworkFiles(
             folder, self.files.graph_parts(component), self.files.record(component, "signature", Signature)
         )

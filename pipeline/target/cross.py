@@ -21,10 +21,6 @@ def _refusal(target: Target, reason: str) -> KilnError:
     return KilnError(f"the target {target.name} cannot be cross-built: {reason}")
 
 
-def _is_on(target: Target, setting: str) -> bool:
-    return target.env.get(setting, "0") not in ("", "0")
-
-
 def arch(target: Target) -> str:
     if not supports(target):
         raise _refusal(target, f"only {', '.join(_CROSS)} can, so build it where its hardware is")
@@ -43,7 +39,7 @@ def settings(target: Target) -> dict[str, str]:
     archs.setdefault(target.warp_device, _CROSS[target.warp_device].arch)
     if target.warp_device == "CPU" != target.device:
         raise _refusal(target, "the processor beside its GPU is not known, so remove `warp_device`")
-    if searches := [setting for setting in ("BEAM", "JITBEAM") if _is_on(target, setting)]:
+    if searches := [setting for setting in ("BEAM", "JITBEAM") if target.is_on(setting)]:
         raise _refusal(target, f"{searches[0]} times kernels on the device, so remove it from `env`")
     specs = (_spec(target, name, _CROSS[name], chosen) for name, chosen in archs.items())
     return target.env | {"DEV": str(Dev(tuple(specs)))}
@@ -75,7 +71,7 @@ def no_stand_in(target: Target, why_no_emulator: str, why_no_opencl: str) -> Kil
 
 
 def _spec(target: Target, name: str, facts: CrossFacts, arch: str) -> DeviceSpec:
-    images = facts.image_arch if _is_on(target, "IMAGE") else ""
+    images = facts.image_arch if target.is_on("IMAGE") else ""
     return replace(target.dev.of(name), renderer=_renderer(target, name, facts), arch=arch + images)
 
 

@@ -39,6 +39,9 @@ class Target:
         """The settings that the registry gives. `environment.settings` adds modelkiln's own."""
         return env_of(self.entry)
 
+    def is_on(self, setting: str) -> bool:
+        return self.env.get(setting, "0") not in ("", "0")
+
     @cached_property
     def dev(self) -> Dev:
         return Dev.parse(self.env["DEV"])

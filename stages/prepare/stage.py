@@ -23,15 +23,24 @@ from stages.prepare.weights import for_vectors, for_warps, pack_weights
 from stages.process.channel import channel
 from stages.protocol.compile import Prepare
 from stages.protocol.messages import Context
+from stages.protocol.rewriting import Rewrite, Rewriting
 
 _NUMPY_TYPES = set(range(onnx.TensorProto.FLOAT, onnx.TensorProto.UINT64 + 1)) - {onnx.TensorProto.STRING}
-_FOLDS = (fold_constants, fold_scales, join_siblings)
-_STORES = (pad_ahead, store_images, store_operands)
-_GPU_STORES = (partial(pad_ahead, on_gpu=True), store_images, partial(store_operands, on_gpu=True))
-PASSES: dict[str, tuple[Callable[[ir.Model], None], ...]] = {
-    "cpu": (*_FOLDS, *_STORES, partial(pack_weights, layout=for_vectors), widen),
-    "gpu": (*_FOLDS, *_GPU_STORES, partial(pack_weights, layout=for_warps)),
-}
+
+
+def _passes(rewriting: Rewriting) -> list[Callable[[ir.Model], None]]:
+    on_gpu = rewriting.is_gpu
+    table: dict[Rewrite, Callable[[ir.Model], None]] = {
+        Rewrite.FOLD_CONSTANTS: fold_constants,
+        Rewrite.FOLD_SCALES: fold_scales,
+        Rewrite.JOIN_SIBLINGS: join_siblings,
+        Rewrite.PAD_AHEAD: partial(pad_ahead, on_gpu=on_gpu),
+        Rewrite.STORE_IMAGES: store_images,
+        Rewrite.STORE_OPERANDS: partial(store_operands, on_gpu=on_gpu),
+        Rewrite.PACK_WEIGHTS: partial(pack_weights, layout=for_warps if on_gpu else for_vectors),
+        Rewrite.WIDEN: widen,
+    }
+    return [table[each] for each in Rewrite if each in rewriting.rewrites and each in table]
 
 
 def load_with_shapes(proto: onnx.ModelProto, folder: Path) -> ir.Model:
@@ -46,28 +55,27 @@ def load_with_shapes(proto: onnx.ModelProto, folder: Path) -> ir.Model:
     return editing.load(proto, folder)
 
 
-def prepare(model: ir.Model, source: Path, destination: Path, kind: str) -> onnx.ModelProto:
+def prepare(model: ir.Model, source: Path, destination: Path | None, rewriting: Rewriting) -> onnx.ModelProto:
     """Rewrites a normalised model, whose weights are in `source`. Inputs and outputs keep their names and shapes."""
+    if not rewriting.float64:
+        narrow(model)
     types = {value.const_value.dtype for value in model.graph.initializers.values() if value.const_value}
     if list(model.graph.subgraphs()) or not types <= _NUMPY_TYPES:
-        channel.note("the graph is not optimised, because it has subgraphs or unusual number types")
-        shutil.copytree(source, destination, copy_function=shutil.copyfile)
+        if destination:
+            channel.note("the graph is not optimised, because it has subgraphs or unusual number types")
+            shutil.copytree(source, destination, copy_function=shutil.copyfile)
         return editing.serialize(model)
-    for each in PASSES[kind]:
+    for each in _passes(rewriting):
         each(model)
-    return editing.save(model, destination)
+    return editing.save(model, destination) if destination else editing.serialize(model)
 
 
 def run(params: Prepare, context: Context) -> None:
-    folder, signature = params.source.path, params.signature.read()
-    load = load_with_shapes if params.kind else editing.load
-    model = load(onnx.load_model_from_string(params.normalized.graph.path.read_bytes()), folder)
-    if not params.float64:
-        narrow(model)
-    if params.prepared and params.kind:
-        proto = prepare(model, folder, folder := params.prepared.path, params.kind)
-    else:
-        proto = editing.serialize(model)
+    source, signature = params.source.path, params.signature.read()
+    destination = params.prepared.path if params.prepared else None
+    load = load_with_shapes if params.rewriting.rewrites else editing.load
+    model = load(onnx.load_model_from_string(params.normalized.graph.path.read_bytes()), source)
+    proto, folder = prepare(model, source, destination, params.rewriting), destination or source
     del model
     gc.collect(1)  # its nodes refer to each other, and it holds any weights that the file had in Constant nodes
     read_early = params.normalized.read_early.read()

@@ -9,6 +9,7 @@ from modelkiln_runtime.format.signature import Signature, warp_signature
 from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.metadata import Normalized
 from stages.protocol.params import File, Out, Params, Record, Tuning, Uses
+from stages.protocol.rewriting import Rewriting
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,8 @@ class Prepare(Params):
     source: File
     normalized: Normalized
     signature: Record[Signature]
-    kind: str | None  # the kind of device to rewrite the graph for: cpu or gpu. With None, no rewritten copy is made.
-    float64: bool  # whether the device has that type
-    prepared: Out[File | None]
+    rewriting: Rewriting
+    prepared: Out[File | None]  # needed only if the rewriting changes weights
     parts: Out[File]
     outline: Out[File | None] = None  # the normalised graph without its trained weights, from which a twin is made
 

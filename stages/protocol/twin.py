@@ -7,6 +7,7 @@ from modelkiln_runtime.format.signature import Signature
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.metadata import ReadEarly
 from stages.protocol.params import File, Out, Params, Record, Tuning, Uses
+from stages.protocol.rewriting import Rewriting
 
 TWIN = "twin"  # the check's name in a manifest
 # An outline is an ONNX file whose trained weights have no values. It has one of these two properties.
@@ -35,8 +36,7 @@ class MakeTwin(Params):
     components: dict[str, TwinComponent]
     wiring: Record[Wiring]
     input_ranges: dict[str, tuple[float, float]]
-    kind: str | None  # this and the next are those of `Prepare`
-    float64: bool
+    rewriting: Rewriting
     likes: tuple[str, ...]  # the kinds of unit that need expected outputs: components, and the fused model
     twin: Out[File]
 

@@ -79,9 +79,9 @@ def _prepare(
 ) -> str | None:
     """Returns the digest of the twin's architecture."""
     normalized = Normalized(File(source / MODEL_NAME), component.read_early)
-    outputs = network.onnx if params.kind else None, network.parts
-    prepare.run(Prepare(File(source), normalized, component.signature, params.kind, params.float64, *outputs), context)
-    if not params.kind:
+    outputs = network.onnx if params.rewriting.changes_weights else None, network.parts
+    prepare.run(Prepare(File(source), normalized, component.signature, params.rewriting, *outputs), context)
+    if not params.rewriting.changes_weights:
         shutil.copytree(source, network.onnx.path)
     network.signature.write(component.signature.read())
     return records.read(Architecture, network.parts.path / ARCHITECTURE).digest

@@ -30,6 +30,7 @@ from stages.protocol.compile import NetworkFiles, Prepare
 from stages.protocol.messages import Context
 from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly
 from stages.protocol.params import File, Record
+from stages.protocol.rewriting import Rewrite, Rewriting
 from stages.reference import making
 from stages.reference.network import Reference
 from stages.validate import parity
@@ -82,8 +83,8 @@ def verdict(folder, optimized):
         inputs, right = pickle.loads((folder / "case.pkl").read_bytes())
         expectations = expected_of(folder, interface.read(), signature.read(), inputs)
         at = "compile"
-        kind = "cpu" if optimized else None
-        stage.run(Prepare(source, normalized, signature, kind, True, network.onnx, network.parts), None)
+        rewriting, prepared = Rewriting(tuple(Rewrite) if optimized else ()), network.onnx if optimized else None
+        stage.run(Prepare(source, normalized, signature, rewriting, prepared, network.parts), None)
         run = compiled(network, optimized).run
         at = "validate"
         parity.check(run, {}, expectations, parity.ParityTolerance())

@@ -19,6 +19,7 @@ from stages.prepare.normalize.graph import normalized
 from stages.protocol.compile import ARCHITECTURE, Architecture, Prepare
 from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly
 from stages.protocol.params import File, Record
+from stages.protocol.rewriting import Rewrite, Rewriting
 from stages.protocol.synthetic import FAMILIES
 from stages.reference.network import Reference
 from stages.synthetic.build import write_model
@@ -148,12 +149,14 @@ def test_what_can_be_known_ahead_is_refused_by_metadata(tmp_path, opset, inputs,
 
 
 @pytest.mark.parametrize("name", ["position_ids", "int4_weights", "blocks_of_4_bits", "every_other_row", "detector"])
-@pytest.mark.parametrize("kind", [None, "cpu"])
-def test_new_weights_keep_the_architecture(tmp_path, name, kind):
+@pytest.mark.parametrize("rewrites", [(), tuple(Rewrite)], ids=["plain", "optimized"])
+def test_new_weights_keep_the_architecture(tmp_path, name, rewrites):
     def digest(seed):
         folder = write_case(tmp_path / str(seed), *case_of(*GRAPHS[name], seed=seed))
         parts = File(folder / "parts")
-        stage.run(Prepare(File(folder), *read_metadata(folder), kind, True, File(folder / "prepared"), parts), None)
+        stage.run(
+            Prepare(File(folder), *read_metadata(folder), Rewriting(rewrites), File(folder / "prepared"), parts), None
+        )
         return records.read(Architecture, parts.path / ARCHITECTURE).digest
 
     assert digest(0) == digest(1) is not None

@@ -16,9 +16,10 @@ from stages.prepare.nodes import attribute
 from stages.prepare.normalize.graph import normalized
 from stages.prepare.precision import widen
 from stages.prepare.siblings import join_siblings
-from stages.prepare.stage import PASSES, load_with_shapes, prepare
+from stages.prepare.stage import load_with_shapes, prepare
 from stages.prepare.weights import for_vectors, for_warps, pack_weights
 from stages.prepare.writer import rewrite
+from stages.protocol.rewriting import Rewrite, Rewriting
 from tests.support.exported_graphs import model_of
 from tests.support.layer_builder import Builder, odd_network, run_model
 
@@ -45,7 +46,8 @@ def rewritten(source, run_pass, tolerance=1e-5):
 
 
 def prepared(source, destination, kind):
-    return prepare(loaded(source), source, destination, kind)
+    plain = Rewriting(is_gpu=kind == "gpu")
+    return prepare(loaded(source), source, destination, plain.switched(*plain.choices, on=True))
 
 
 def operators(graph):
@@ -222,7 +224,7 @@ def test_a_shared_weight_is_not_copied(tmp_path):
     assert list(rewritten(source, partial(pack_weights, layout=for_vectors)).initializers) == [weights]
 
 
-@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
 @pytest.mark.parametrize(("dtype", "opset", "tolerance"), [("float32", 9, 1e-5), ("float16", 17, 5e-3)])
 def test_all_rewrites_together_keep_the_function(tmp_path, kind, dtype, opset, tolerance):
     prepared(source := odd_network(tmp_path / "source", dtype, opset), tmp_path / "prepared", kind)
@@ -252,7 +254,7 @@ def test_a_model_with_a_subgraph_is_left_as_it_is(tmp_path):
     source = build.save(
         tmp_path / "source", build.op("If", build.constant(True), then_branch=branch, else_branch=branch)
     )
-    prepare(editing.read(source), source, tmp_path / "prepared", "cpu")
+    prepare(editing.read(source), source, tmp_path / "prepared", Rewriting(tuple(Rewrite)))
     assert (tmp_path / "prepared/model.onnx").read_bytes() == (source / "model.onnx").read_bytes()
 
 
