@@ -1,11 +1,7 @@
-"""The commands that show what is in a release: diff, report and infer."""
+"""The commands that show what is in a release: diff and report."""
 
-import math
 import os
-import re
-import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +9,6 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import write_durably
 from modelkiln_runtime.format import manifest
 from modelkiln_runtime.verify import releases_in
-from pipeline import own_files
 from pipeline.commands.parser import ALL_VARIABLES, JSON, CommandArgument, Options, UsageError, command, flag
 from pipeline.commands.targets import ChosenTargets
 from pipeline.display.as_json import print_json
@@ -26,12 +21,8 @@ from pipeline.releases.reader import ReleaseReader
 from pipeline.releases.report import markdown, page
 from pipeline.releases.report.inspection import inspect
 from pipeline.releases.report.rows import gather
-from pipeline.target.calls import call
-from pipeline.text import amount, change, milliseconds, size, suggest
+from pipeline.text import change, milliseconds, size
 from pipeline.variables import Variables
-from stages.protocol.messages import Note, Update
-from stages.protocol.params import File, Uses
-from stages.protocol.tools import Infer
 
 Releases = dict[str, ReleaseReader]  # by model
 
@@ -204,62 +195,3 @@ def _report(options: Options, targets: ChosenTargets, project: Project) -> None:
     for suffix, text in texts.items():
         write_durably(path := project.paths.report(suffix), text.encode(errors="replace"))
         print(f"wrote {os.path.relpath(path)}")
-
-
-@command(
-    CommandArgument("model", metavar="MODEL"),
-    CommandArgument("footage", metavar="FOOTAGE", help="a video, a segment's folder, a picture or a folder of them"),
-    CommandArgument("--focal-length", type=float, metavar="PIXELS", help="of the camera that took them"),
-    CommandArgument(
-        "--calibration", type=float, nargs=3, default=[0, 0, 0], metavar=("ROLL", "PITCH", "YAW"), help="in radians"
-    ),
-    CommandArgument(
-        "--input", action="append", nargs="+", default=[], metavar=("NAME", "VALUE"), help="another input of the model"
-    ),
-    variables=ALL_VARIABLES,
-)
-def infer(options: Options) -> int:
-    inputs = {name: _numbers(name, words) for name, *words in options.input}
-    with ChosenTargets(options.variables) as targets:
-        if (model := options.model) not in (known := targets.projects[0].registry.all_models):
-            raise KilnError(f"there is no model {model}: {suggest(model, known)}")
-        project = targets.only([f"release:{model}"])
-        paths = project.paths
-        if not os.path.exists(options.footage):
-            raise KilnError(f"{options.footage} is not there: name a video, a picture or a folder")
-        if not os.path.isdir(paths.release(model)):
-            raise KilnError(f"{model} has no release yet: run {project.variables.command(f'release:{model}')}")
-        results = paths.inferred(model)
-        if os.path.commonpath([real := os.path.realpath(results), os.path.realpath(options.footage)]) == real:
-            raise KilnError(f"{options.footage} would be replaced by the results: move it out of {results}")
-        files = File(paths.release(model)), File(os.path.abspath(options.footage))
-        with tempfile.TemporaryDirectory(prefix=".infer-", dir=paths.folder) as scratch:
-            query = Infer(*files, options.focal_length, options.calibration, inputs, File(f"{scratch}/results"))
-            call(project.servers, project.launch(Uses.DEVICE), query, math.inf, listen=_show)
-            kept = own_files.to_keep(f"{scratch}/results", results, _earlier_results(results))
-            own_files.swap_in(f"{scratch}/results", results, kept)
-    print(f"outputs and pictures are in {os.path.relpath(results)}")
-    return 0
-
-
-def _earlier_results(folder: str) -> set[str]:
-    names = own_files.names_in(folder)
-    pictures = (name.removesuffix(".seen.png") for name in names if name.endswith(".seen.png") and "/" not in name)
-    own = {picture + suffix for picture in pictures for suffix in (".seen.png", ".above.png", ".json")}
-    return own | {name for name in names if re.fullmatch(r"drive\.mp4|frame[0-9]{5,}\.json", name)}
-
-
-def _numbers(name: str, words: Sequence[str]) -> list[float]:
-    try:
-        if numbers := [float(word) for word in words]:
-            return numbers
-    except ValueError:
-        pass
-    raise KilnError(f"--input {name} needs numbers after it, as in `--input traffic_convention 0 1`")
-
-
-def _show(update: Update) -> None:
-    if isinstance(update, Note):
-        print(update.text, file=sys.stderr)
-    elif sys.stderr.isatty():
-        print(amount(update), end="\r", file=sys.stderr)
