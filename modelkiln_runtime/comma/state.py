@@ -4,10 +4,12 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from ..errors import KilnError
 from ..files import StrPath
 
+T = TypeVar("T")
 ROOT_VARIABLE = "MODELKILN_DEVICE_ROOT"  # names a folder that stands in for `/`, as in the tests
 CPUS = "sys/devices/system/cpu"
 # openpilot writes these, in this order, when it stops saving power.
@@ -117,7 +119,7 @@ def move_to(cores: set[int]) -> bool:
     return False
 
 
-def timed_as_in_a_drive(measure: Callable[[], float]) -> tuple[float, bool]:
+def timed_as_in_a_drive(measure: Callable[[], T]) -> tuple[T, bool]:
     """Returns the measured time, and whether it may be held against a limit.
 
     A comma device measures on its last core, where modeld runs. That core must be at full speed before and after.

@@ -1,0 +1,153 @@
+"""Times whole frames of what ships, with none of the drive's checks in the way."""
+
+import contextlib
+import gc
+import glob
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from tinygrad import Tensor
+
+from ..comma import state as comma
+from ..format.families import Wiring
+from ..format.signature import FRAMES, HOST, IMAGE_QUEUES
+from ..format.times import Times
+from ..run import buffers, host, samples
+from ..run.unit import Unit
+
+_ENOUGH_FRAMES, _MOST_FRAMES = 60, 400  # the frames of a quiet machine, and those of a busy one
+_QUIET = 0.04  # the noise, as a share of the time, at which more frames would tell no more
+_WARM_UP = 2  # a JIT prepares its graph in the first call
+_CALLS_FOR_A_LIMIT = 15
+
+
+def time_frames(
+    units: Mapping[str, Unit], wiring: Wiring | None = None, seconds: float = 2, least: int = 5
+) -> tuple[Times, bool]:
+    """Times at least `least` frames, and more for up to `seconds`. `units` are those that a frame calls, in order.
+
+    The flag says whether the times may be held against a limit, which those of a comma device's slow cores may not.
+    """
+    frame = whole_frame(list(units.values()), wiring)
+    for _ in range(_WARM_UP):
+        frame()
+    times, is_full_speed = comma.timed_as_in_a_drive(lambda: measure(frame, seconds, least))
+    return replace(times, units=tuple(units)), is_full_speed
+
+
+def time_step(unit: Unit, has_limit: bool) -> tuple[float, bool]:
+    """Gives the median time of one call on the inputs that the unit has, and the flag that `time_frames` gives."""
+
+    def call() -> None:
+        for tensor in unit.call().values():
+            buffers.read(tensor)
+
+    return comma.timed_as_in_a_drive(lambda: measure(call, 0.02, _CALLS_FOR_A_LIMIT if has_limit else 1).median_ms)
+
+
+def measure(frame: Callable[[], None], seconds: float, least: int) -> Times:
+    """On a busy machine it goes on for longer, until enough frames have got through undisturbed."""
+    frames: list[tuple[float, float]] = []  # each one's time, and how long our threads waited for a core meanwhile
+    yardsticks, threads, end = [], glob.glob("/proc/self/task/*/schedstat"), time.monotonic() + seconds
+    was_collecting = gc.isenabled()
+    gc.disable()  # as in modeld
+    try:
+        while len(frames) < least or (len(frames) < _MOST_FRAMES and time.monotonic() < end and not _is_enough(frames)):
+            waited = _waited_ms(threads)
+            frames.append((_milliseconds(frame), max(0, _waited_ms(threads) - waited)))
+            yardsticks.append(_milliseconds(_yardstick))
+    finally:
+        if was_collecting:
+            gc.enable()
+    times = sorted(each for each, _ in frames)
+    return Times(
+        mean_ms=statistics.fmean(times),
+        p95_ms=times[math.ceil(0.95 * len(times)) - 1],
+        worst_ms=times[-1],
+        median_ms=statistics.median(times),
+        fastest_ms=times[0],
+        noise_ms=_noise_ms(frames),
+        yardstick_ms=min(yardsticks),
+        frames=len(times),
+        host=host.cpu_name(),
+    )
+
+
+def _is_enough(frames: Sequence[tuple[float, float]]) -> bool:
+    return len(frames) >= _ENOUGH_FRAMES and _noise_ms(frames) < _QUIET * min(frames)[0]
+
+
+def _noise_ms(frames: Sequence[tuple[float, float]]) -> float:
+    """The spread of the fastest tenth of the frames, and the time that even the fastest had to wait for a core."""
+    fastest = sorted(frames)[: max(3, len(frames) // 10)]
+    return fastest[-1][0] - fastest[0][0] + min(fastest[0][1], fastest[0][0])
+
+
+def _milliseconds(work: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    work()
+    return (time.perf_counter() - start) * 1e3
+
+
+def _yardstick() -> None:
+    """Releases store its time, so it must never change."""
+    table = {}
+    for number in range(2000):
+        table[number & 255] = number, str(number)
+
+
+def _waited_ms(threads: Sequence[str]) -> float:
+    """Linux counts how long each thread was ready to run and had no core. Elsewhere this is 0."""
+    nanoseconds = 0
+    for path in threads:
+        with contextlib.suppress(OSError, IndexError), open(path, "rb", buffering=0) as file:
+            nanoseconds += int(file.read().split()[1])
+    return nanoseconds / 1e6
+
+
+def whole_frame(units: Sequence[Unit], wiring: Wiring | None = None) -> Callable[[], None]:
+    """Gives a function that does a consumer's work for one frame. `units` are those that it calls, in order.
+
+    That work is to write the inputs, call each unit, and read the outputs. The camera's frames already lie on the
+    warp's device, as they do in a car, and the history that a JIT keeps stays where it is.
+    """
+    units = [Unit(unit.jit, unit.signature, unit.toolchain) for unit in units]
+    written = []
+    for unit in units:
+        unit.write(inputs := samples.sample(unit.signature))
+        written.append({name: value for name, value in inputs.items() if not _stays(name, unit, wiring)})
+
+    def frame() -> None:
+        warped: dict[str, Tensor] = {}
+        for unit, inputs in zip(units, written, strict=True):
+            handed = {name: tensor for name, tensor in warped.items() if _can_take(unit, name, tensor)}
+            for tensor in () if handed else {id(each): each for each in warped.values()}.values():
+                buffers.read(tensor)
+            unit.write({name: value for name, value in inputs.items() if name not in handed})
+            results, warped = unit.call(handed), {}
+            if unit.signature.is_warp and unit is not units[-1]:
+                warped = results | ({"input_img": results["warped"]} if "warped" in results else {})
+            else:
+                for tensor in results.values():
+                    buffers.read(tensor)  # this waits for the device
+
+    return frame
+
+
+def _can_take(unit: Unit, name: str, tensor: Tensor) -> bool:
+    return name in unit.slots and unit.slots[name].takes(tensor)
+
+
+def _stays(name: str, unit: Unit, wiring: Wiring | None) -> bool:
+    """Whether a consumer leaves this argument alone from one frame to the next."""
+    signature = unit.signature
+    if name in FRAMES:  # one on the host is copied by the call itself
+        place = signature.arguments[name].place
+        return place == HOST or unit.devices[place] == unit.toolchain.warp_device
+    if signature.is_warp or not wiring:
+        return name in IMAGE_QUEUES
+    keeps_history = signature.kind == "step" or signature.convention is not None
+    return keeps_history and (name in wiring.states or any(name == queue.name for queue in wiring.queues))
