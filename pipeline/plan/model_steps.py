@@ -16,7 +16,7 @@ from pipeline.plan.twin_steps import twin_steps
 from pipeline.plan.units import FUSED, EarlyChecks, ModelUnits
 from stages.protocol.capabilities import Capability, ProbeToolchain, RequireCapabilities
 from stages.protocol.compile import CompileNetwork
-from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly, WireFamily
+from stages.protocol.metadata import ReadComponent, WireFamily
 from stages.protocol.params import File
 from stages.protocol.reference import FusedReference, NetworkReference, Vision
 from stages.protocol.release import AssembleRelease, RunSelftest, SelftestResult, SplitFiles, ValidatedUnit
@@ -60,7 +60,7 @@ class ModelSteps:
             if unit in self.units.networks:
                 prepare = self.units.optimizing.prepare(
                     self.units.sources[unit],
-                    self._normalized(unit),
+                    self.files.normalized(unit),
                     self.units.networks[unit],
                     self.files.outline(unit),
                 )
@@ -102,7 +102,7 @@ class ModelSteps:
             slices = tuple(model.output_slices.get(name, {}).items())
             outputs = self.files.metadata(name), self.units.interfaces[name], self.units.networks[name].signature
             defaults = default_shapes, "output_slices" not in model.own
-            reading = ReadComponent(name, folder, slices, shapes, *outputs, self._normalized(name), *defaults)
+            reading = ReadComponent(name, folder, slices, shapes, *outputs, self.files.normalized(name), *defaults)
             yield Step(self.task("metadata", name), reading)
         tolerated = tuple(model.insists_on("tolerance", self.units.tolerance.slices))
         family = WireFamily(
@@ -150,9 +150,6 @@ class ModelSteps:
             yield Step(self.task("reference", FUSED), fused, self._checks.of_model)
         if self._drive.driven or any(export.is_driven for export in self.exports):
             yield from self._drive.references(self._checks.of_model)
-
-    def _normalized(self, component: str) -> Normalized:
-        return Normalized(self.files.normalized(component), self.files.record(component, "read_early", ReadEarly))
 
     def _for_the_device(self, unit: str) -> File | None:
         return self.files.file(reference_file(unit)) if self.units.carries_expected(unit) else None

@@ -11,7 +11,6 @@ from pipeline.target.target import Target
 from stages.protocol import tuning_file
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import NetworkFiles, Prepare, Tune, WarpSpec
-from stages.protocol.metadata import Normalized
 from stages.protocol.params import File, Record, Tuning
 from stages.protocol.rewriting import PORTABLE, Rewriting
 
@@ -50,7 +49,7 @@ class Optimizing:
             return plain.switched(*plain.choices, on=True)
         return plain.switched(*PORTABLE, on=target.entry.optimize is None)
 
-    def prepare(self, source: File, normalized: Normalized, network: NetworkFiles, outline: File) -> Prepare:
+    def prepare(self, source: File, normalized: File, network: NetworkFiles, outline: File) -> Prepare:
         prepared = network.onnx if self.rewriting.changes_weights else None
         return Prepare(source, normalized, network.signature, self.rewriting, prepared, network.parts, outline)
 

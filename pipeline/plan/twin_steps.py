@@ -22,7 +22,7 @@ def twin_steps(units: ModelUnits, earlier: Sequence[Step], verdict: Record[TwinV
         elif isinstance(own, CompileFused):
             compiles[subject] = TwinUnit(FUSED, own.signature, own.container, own.keeps_calls)
     components = {
-        name: TwinComponent(files.outline(name), own.normalized.read_early, own.signature, units.covered[name].is_whole)
+        name: TwinComponent(files.outline(name), own.signature, units.covered[name].is_whole)
         for name, own in prepares.items()
     }
     first, likes = next(iter(prepares.values())), tuple(sorted({unit.like for unit in compiles.values()}))

@@ -9,7 +9,6 @@ from stages.prepare.architecture import take_apart
 from stages.protocol.diagnosis import CutGraph
 from stages.protocol.messages import Context
 from stages.reference import expected
-from stages.toolchain import operators
 
 
 def run(params: CutGraph, context: Context) -> None:
@@ -26,5 +25,4 @@ def run(params: CutGraph, context: Context) -> None:
     params.interface.write(replace(params.whole_interface.read(), outputs=outputs, slices={}))
     part = cutting.cut(cutting.compiled_model(whole), whole.onnx.path, [params.value], network.onnx.path)
     model = onnx_graph.read(part)
-    read_early = operators.read_early(node.op_type for node in onnx_graph.nodes(model.graph))
-    take_apart(model, part, signature, read_early, network.parts.path)
+    take_apart(model, part, signature, network.parts.path)

@@ -22,9 +22,8 @@ from stages.prepare.normalize.graph import normalized
 from stages.prepare.normalize.number_types import TINYGRADS_TYPES
 from stages.process.channel import channel
 from stages.protocol.messages import Context
-from stages.protocol.metadata import ReadComponent, ReadEarly
+from stages.protocol.metadata import ReadComponent
 from stages.reference.network import Reference
-from stages.toolchain import operators
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -51,24 +50,22 @@ def run(params: ReadComponent, context: Context) -> None:
     fixed = {name: spec.shape for name, spec in interface.inputs.items()}
     restated = normalized(params.onnx.path, fixed)
     gc.collect(1)  # the graph that was edited holds any weights that the file has in Constant nodes
-    read_early = operators.read_early(node.op_type for node in onnx_graph.nodes(restated.graph))
-    _check_inputs(restated.graph, params.onnx.path, read_early)
+    _check_inputs(restated.graph, params.onnx.path)
     bounds = _index_bounds(model.graph)
     reference = Reference(params.onnx.path, copy.deepcopy(model))
     interface = replace(interface, outputs=_outputs(model.graph, reference, interface, bounds))
     if not interface.inputs or not interface.outputs:
         raise KilnError("the graph has no inputs or no outputs, so there is nothing to compile")
     check_slices(interface)
-    params.normalized.graph.path.write_bytes(restated.SerializeToString())
-    params.normalized.read_early.write(read_early)
+    params.normalized.path.write_bytes(restated.SerializeToString())
     params.interface.write(interface)
     params.signature.write(network_signature(component, interface, bounds))
     params.metadata.path.write_bytes(pickle.dumps(interface.metadata, protocol=4))
 
 
-def _check_inputs(graph: onnx.GraphProto, folder: Path, read_early: ReadEarly) -> None:
+def _check_inputs(graph: onnx.GraphProto, folder: Path) -> None:
     """A JIT would keep what the first value decided, and validation's few samples might never show it."""
-    shaping, read = shaping_values(graph, read_early), {value.name for value in graph.output}
+    shaping, read = shaping_values(graph), {value.name for value in graph.output}
     for node in reversed(graph.node):
         if node.op_type != "Shape" and read.intersection(node.output):
             read.update(onnx_graph.reads(node))

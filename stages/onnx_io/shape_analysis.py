@@ -1,23 +1,31 @@
 """The values that tinygrad reads while it builds a program, such as a Resize's scales. No later call reads them."""
 
-from onnx import GraphProto, NodeProto, TensorProto
+from onnx import GraphProto, NodeProto
 
 from stages.onnx_io import onnx_graph
-from stages.protocol.metadata import ReadEarly
 
 READS_ONLY_A_SHAPE = ("Shape", "Size")
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+# For each set of input positions, the operators for which those inputs decide a shape or a mode.
+_OPERATORS = {
+    (0,): "BlackmanWindow ConstantOfShape HammingWindow HannWindow ImageDecoder",
+    (1,): "Adagrad Adam AffineGrid CenterCropPad Compress CumSum Expand Momentum OneHot Reshape Split Squeeze Tile "
+    "TopK Trilu Unsqueeze Upsample " + " ".join(f"Reduce{name}" for name in _REDUCTIONS),
+    (2,): "MaxUnpool",
+    (1, 2): "Dropout",
+    (0, 1, 2): "Range",
+    (1, 2, 3): "Pad Resize",
+    (1, 2, 3, 4): "Slice",
+}
+READ_EARLY = {operator: inputs for inputs, names in _OPERATORS.items() for operator in names.split()}
 
 
-def shaping_values(graph: GraphProto, read_early: ReadEarly) -> dict[str, NodeProto]:
-    """Maps those values, and all that they are computed from, to a node that they shape.
-
-    An operator that `read_early` lacks was added by a rewrite of ours, which gives it shapes as int64 constants.
-    """
-    integers = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.INT64}
+def shaping_values(graph: GraphProto) -> dict[str, NodeProto]:
+    """Maps those values, and all that they are computed from, to a node that they shape."""
     shaping: dict[str, NodeProto] = {}
     constants = {tensor.name for tensor in graph.initializer}
     for node in reversed(list(onnx_graph.nodes(graph))):
-        early = read_early.get(node.op_type, [index for index, name in enumerate(node.input) if name in integers])
+        early = READ_EARLY.get(node.op_type, ())
         shaping.update((name, node) for index, name in enumerate(node.input) if index in early)
         if node.op_type == "Gather" and node.input[1] in constants:
             shaping[node.input[1]] = node

@@ -16,12 +16,9 @@ from stages.onnx_io.shape_analysis import shaping_values
 from stages.prepare.editing import Tensor, array_of, shape_of
 from stages.prepare.normalize.number_types import TINYGRADS_TYPES
 from stages.protocol.compile import ARCHITECTURE, SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, Weight
-from stages.protocol.metadata import ReadEarly
 
 
-def take_apart(
-    model: onnx.ModelProto, folder: Path, signature: Signature, read_early: ReadEarly, parts: Path
-) -> Architecture:
+def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, parts: Path) -> Architecture:
     """The model is normalised, and its large weights stay in the files of `folder`."""
     graph, given = model.graph, signature.arguments
     inputs = {value.name: TensorSpec(given[value.name].shape, onnx_graph.dtype_of(value)) for value in graph.input}
@@ -30,7 +27,7 @@ def take_apart(
     (parts / WHOLE).write_bytes(model.SerializeToString())
     architecture = Architecture(inputs)
     if _is_flat(model):
-        kept = {*shaping_values(graph, read_early), *(value.name for value in graph.output)}
+        kept = {*shaping_values(graph), *(value.name for value in graph.output)}
         tensors = _take_weights(graph, kept, folder)
         (parts / WEIGHTLESS).write_bytes(model.SerializeToString())
         with (parts / SMALL_WEIGHTS).open("wb") as small:

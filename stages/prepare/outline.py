@@ -12,7 +12,6 @@ from onnx import GraphProto, TensorProto
 from stages.onnx_io.shape_analysis import READS_ONLY_A_SHAPE, shaping_values, varying_values
 from stages.prepare.editing import Array, array_of
 from stages.prepare.operators import PRODUCTS, VIEWS
-from stages.protocol.metadata import ReadEarly
 from stages.protocol.twin import DIGEST, OBSTACLE
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
@@ -28,12 +27,12 @@ _NARROW_DOMAIN = ("GridSample", "Log", "Reciprocal", "Sqrt")
 _MASKED = -1e4  # an attention mask adds this, or less
 
 
-def outline(model: onnx.ModelProto, folder: Path, read_early: ReadEarly, digest: str | None) -> onnx.ModelProto:
+def outline(model: onnx.ModelProto, folder: Path, digest: str | None) -> onnx.ModelProto:
     """`digest` is that of the model's prepared graph, which a twin must have too."""
     graph = model.graph
     if obstacle := _obstacle(graph, digest):
         return onnx.ModelProto(metadata_props=[onnx.StringStringEntryProto(key=OBSTACLE, value=obstacle)])
-    settings, combined = _uses(graph, read_early)
+    settings, combined = _uses(graph)
     tensors, constants = {tensor.name: tensor for tensor in graph.initializer}, []
     ports = [value.name for value in (*graph.input, *graph.output)]
     numbers = (name for number in itertools.count() if (name := f"value_{number}") not in ports)
@@ -78,10 +77,10 @@ def _obstacle(graph: GraphProto, digest: str | None) -> str | None:
     return None
 
 
-def _uses(graph: GraphProto, read_early: ReadEarly) -> tuple[set[str], set[str]]:
+def _uses(graph: GraphProto) -> tuple[set[str], set[str]]:
     """Returns the constants that must keep their values, and those that arithmetic reads, which may be masks."""
     varying = varying_values(graph)
-    settings, combined = {*shaping_values(graph, read_early), *(value.name for value in graph.output)}, set[str]()
+    settings, combined = {*shaping_values(graph), *(value.name for value in graph.output)}, set[str]()
     narrow = set[str]()  # values that must stay within some bounds, such as a variance or an index
     for node in reversed(graph.node):
         operator, is_constant = node.op_type, varying.isdisjoint(node.output)

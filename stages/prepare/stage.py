@@ -74,12 +74,11 @@ def run(params: Prepare, context: Context) -> None:
     source, signature = params.source.path, params.signature.read()
     destination = params.prepared.path if params.prepared else None
     load = load_with_shapes if params.rewriting.rewrites else editing.load
-    model = load(onnx.load_model_from_string(params.normalized.graph.path.read_bytes()), source)
+    model = load(onnx.load_model_from_string(params.normalized.path.read_bytes()), source)
     proto, folder = prepare(model, source, destination, params.rewriting), destination or source
     del model
     gc.collect(1)  # its nodes refer to each other, and it holds any weights that the file had in Constant nodes
-    read_early = params.normalized.read_early.read()
-    digest = take_apart(proto, folder, signature, read_early, params.parts.path).digest
+    digest = take_apart(proto, folder, signature, params.parts.path).digest
     if params.outline:
-        whole = onnx.load_model_from_string(params.normalized.graph.path.read_bytes())
-        params.outline.path.write_bytes(outline(whole, params.source.path, read_early, digest).SerializeToString())
+        whole = onnx.load_model_from_string(params.normalized.path.read_bytes())
+        params.outline.path.write_bytes(outline(whole, params.source.path, digest).SerializeToString())

@@ -7,7 +7,6 @@ from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import Signature, warp_signature
 from stages.protocol.capabilities import Capabilities, Capability
-from stages.protocol.metadata import Normalized
 from stages.protocol.params import File, Out, Params, Record, Tuning, Uses
 from stages.protocol.rewriting import Rewriting
 
@@ -17,7 +16,7 @@ class Prepare(Params):
     stage, uses, memory = "prepare.stage", Uses.LIBRARIES, 1
 
     source: File
-    normalized: Normalized
+    normalized: File
     signature: Record[Signature]
     rewriting: Rewriting
     prepared: Out[File | None]  # needed only if the rewriting changes weights

@@ -7,19 +7,6 @@ from modelkiln_runtime.format.interface import Bounds, Interface
 from modelkiln_runtime.format.signature import Signature
 from stages.protocol.params import File, Out, Params, Record, Uses
 
-ReadEarly = dict[str, tuple[int, ...]]  # by operator, the inputs whose values tinygrad reads as it builds a program
-
-
-@dataclass(frozen=True)
-class Normalized:
-    """The normalised graph.
-
-    `prepare` needs nothing else from tinygrad, so it stays fresh if a new one changes none of it.
-    """
-
-    graph: File  # its large weights are references into the source's folder
-    read_early: Record[ReadEarly]
-
 
 @dataclass(frozen=True)
 class ReadComponent(Params):
@@ -32,7 +19,7 @@ class ReadComponent(Params):
     metadata: Out[File]
     interface: Out[Record[Interface]]
     signature: Out[Record[Signature]]
-    normalized: Out[Normalized]
+    normalized: Out[File]  # the graph, whose large weights are references into the source's folder
     default_shapes: tuple[str, ...] = ()  # those of `input_shapes` that count only if they fit the file
     has_default_slices: bool = False  # if so, the file's own slices win
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.signature import Signature
 from stages.protocol.capabilities import Capabilities
-from stages.protocol.metadata import ReadEarly
 from stages.protocol.params import File, Out, Params, Record, Tuning, Uses
 from stages.protocol.rewriting import Rewriting
 
@@ -24,7 +23,6 @@ class TwinVerdict:
 @dataclass(frozen=True)
 class TwinComponent:
     outline: File
-    read_early: Record[ReadEarly]
     signature: Record[Signature]
     is_covered: Record[bool]  # whether the model's own samples switch all of it on
 

@@ -7,30 +7,16 @@ Where no such table is found, nodes go to the compile unchecked, and `Contiguous
 import enum
 import functools
 import inspect
-from collections.abc import Iterable
 from typing import Any
 
 from tinygrad import Tensor
 
 from stages.onnx_io.onnx_wire import sized_field
-from stages.protocol.metadata import ReadEarly
 from stages.toolchain.onnx_reader import onnx
 
 _STANDARD = "ai.onnx"  # the domain that a file may also leave empty
 _OP_TYPE, _DOC_STRING = 4, 6  # fields of a node in onnx.proto
 _TAKES_ANYTHING = inspect.signature(lambda *inputs, **attributes: None)
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
-# For each set of input positions, the operators for which those inputs decide a shape or a mode.
-_READ_EARLY = {
-    (0,): "BlackmanWindow ConstantOfShape HammingWindow HannWindow ImageDecoder",
-    (1,): "Adagrad Adam AffineGrid CenterCropPad Compress CumSum Expand Momentum OneHot Reshape Split Squeeze Tile "
-    "TopK Trilu Unsqueeze Upsample " + " ".join(f"Reduce{name}" for name in _REDUCTIONS),
-    (2,): "MaxUnpool",
-    (1, 2): "Dropout",
-    (0, 1, 2): "Range",
-    (1, 2, 3): "Pad Resize",
-    (1, 2, 3, 4): "Slice",
-}
 
 
 def _contiguous(value: Tensor) -> Tensor:
@@ -75,8 +61,3 @@ def signature(operator: str, domain: str, version: int) -> inspect.Signature | N
         }
         function = by_version.get(max(by_version, default=None))
     return inspect.signature(function) if function else None
-
-
-def read_early(operators: Iterable[str]) -> ReadEarly:
-    known = {operator: inputs for inputs, names in _READ_EARLY.items() for operator in names.split()}
-    return {operator: known.get(operator, ()) for operator in sorted(set(operators))}

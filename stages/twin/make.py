@@ -16,7 +16,6 @@ from stages.onnx_io.onnx_wire import MODEL_NAME
 from stages.prepare import stage as prepare
 from stages.protocol.compile import ARCHITECTURE, Architecture, NetworkFiles, Prepare
 from stages.protocol.messages import Context
-from stages.protocol.metadata import Normalized
 from stages.protocol.params import File
 from stages.protocol.twin import DIGEST, OBSTACLE, MakeTwin, TwinComponent, TwinVerdict
 from stages.reference import expected
@@ -78,7 +77,7 @@ def _prepare(
     params: MakeTwin, component: TwinComponent, source: Path, network: NetworkFiles, context: Context
 ) -> str | None:
     """Returns the digest of the twin's architecture."""
-    normalized = Normalized(File(source / MODEL_NAME), component.read_early)
+    normalized = File(source / MODEL_NAME)
     outputs = network.onnx if params.rewriting.changes_weights else None, network.parts
     prepare.run(Prepare(File(source), normalized, component.signature, params.rewriting, *outputs), context)
     if not params.rewriting.changes_weights:

@@ -28,7 +28,7 @@ from stages.prepare import stage
 from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.compile import NetworkFiles, Prepare
 from stages.protocol.messages import Context
-from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly
+from stages.protocol.metadata import ReadComponent
 from stages.protocol.params import File, Record
 from stages.protocol.rewriting import Rewrite, Rewriting
 from stages.reference import making
@@ -75,7 +75,7 @@ def verdict(folder, optimized):
     source, at = File(folder), "metadata"
     interface, signature = Record(folder / "interface", Interface), Record(folder / "signature", Signature)
     network = NetworkFiles(File(folder / "prepared") if optimized else source, File(folder / "parts"), signature)
-    normalized = Normalized(File(folder / "normalized"), Record(folder / "read_early", ReadEarly))
+    normalized = File(folder / "normalized")
     try:
         outputs = File(folder / "metadata"), interface, signature, normalized
         component.run(ReadComponent("network", source, (), {}, *outputs), None)

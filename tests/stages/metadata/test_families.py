@@ -16,7 +16,7 @@ from modelkiln_runtime.format.signature import Signature
 from stages.metadata import component as component_stage
 from stages.metadata import family as family_stage
 from stages.protocol.messages import Context
-from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly, WireFamily
+from stages.protocol.metadata import ReadComponent, WireFamily
 from stages.protocol.params import File, Record
 from stages.protocol.synthetic import FAMILIES, Blueprint
 from stages.synthetic.build import write_model
@@ -35,7 +35,7 @@ def read_metadata(folder, component, blueprint, checkpoint=None):
         onnx.helper.set_model_props(model, properties | {"model_checkpoint": checkpoint})
         onnx.save(model, folder / "model.onnx")
     records = Record(folder / "interface", Interface), Record(folder / "signature", Signature)
-    normalized = Normalized(File(folder / "normalized"), Record(folder / "read_early", ReadEarly))
+    normalized = File(folder / "normalized")
     params = ReadComponent(component, File(folder), (), {}, File(folder / "metadata"), *records, normalized)
     component_stage.run(params, Context({}, folder, folder))
     return pickle.loads((folder / "metadata").read_bytes())

@@ -17,7 +17,7 @@ from stages.onnx_io import onnx_graph
 from stages.prepare import stage
 from stages.prepare.normalize.graph import normalized
 from stages.protocol.compile import ARCHITECTURE, Architecture, Prepare
-from stages.protocol.metadata import Normalized, ReadComponent, ReadEarly
+from stages.protocol.metadata import ReadComponent
 from stages.protocol.params import File, Record
 from stages.protocol.rewriting import Rewrite, Rewriting
 from stages.protocol.synthetic import FAMILIES
@@ -46,7 +46,7 @@ def read_metadata(folder):
         File(folder / "metadata"),
         Record(folder / "interface", Interface),
         Record(folder / "signature", Signature),
-        Normalized(File(folder / "normalized"), Record(folder / "read_early", ReadEarly)),
+        File(folder / "normalized"),
     )
     component.run(ReadComponent("network", File(folder), (), {}, *written), None)
     return written[3], written[2]

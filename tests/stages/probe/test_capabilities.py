@@ -319,9 +319,9 @@ def test_a_reader_whose_operators_cannot_be_found_still_builds(kiln):
 
 def test_the_inputs_that_decide_shapes_are_those_that_tinygrad_reads(kiln):
     script = """
-        from tinygrad.nn.onnx import onnx_ops, required_input_python_consts as theirs
-        from stages.toolchain.operators import read_early
-        print({name: inputs for name, inputs in read_early(onnx_ops).items() if inputs} == theirs)
+        from tinygrad.nn.onnx import required_input_python_consts as theirs
+        from stages.onnx_io.shape_analysis import READ_EARLY
+        print(READ_EARLY == theirs)
     """
     assert kiln.python(script, DEV="CPU").strip() == "True"
 
