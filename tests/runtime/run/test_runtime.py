@@ -255,7 +255,7 @@ def test_a_vendored_copy_needs_only_numpy_tinygrad_and_a_clang(echoes, kiln):
     shutil.copytree(ROOT / "modelkiln_runtime", kiln.folder / "fork/runner")
     host.write_clang_shim(kiln.folder)
     script = """
-        import os, sys
+        import os, sys, sysconfig
 
         class OnlyThese:
             def find_spec(self, name, path=None, target=None):
@@ -263,8 +263,8 @@ def test_a_vendored_copy_needs_only_numpy_tinygrad_and_a_clang(echoes, kiln):
                     return None
                 return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
 
+        sysconfig.get_config_vars()  # this imports a module whose name differs between Pythons
         finders, sys.meta_path[:] = sys.meta_path[:], [OnlyThese()]
-        sys.stdlib_module_names |= {f"_sysconfigdata_{sys.abiflags}_{sys.platform}_{sys.implementation._multiarch}"}
         os.environ["PATH"] = os.getcwd() + os.pathsep + os.environ["PATH"]
         import numpy, tinygrad
         tinygrad.Device.get_available_devices = lambda: sys.exit("tinygrad went looking for a device")
