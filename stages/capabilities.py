@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from modelkiln_runtime.run.unit import Unit
     from stages.compile.compiler import Compiler, Recipe
     from stages.protocol.compile import Tune
+    from stages.protocol.validate import Launch
 
 SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM, signal.SIGXCPU)
 
@@ -165,11 +166,18 @@ def count_operations(call: Callable[[], object]) -> int:
     return counting.count_operations(call)
 
 
-def time_kernels(unit: "Unit") -> dict[str, list[float]]:
-    """The seconds of each launch, by the kernel's name."""
+def list_launches(jit: Any) -> list["Launch"]:
+    """Each kernel that one call launches, in order, with what can be counted of its work."""
+    from stages.accelerate import counting
+
+    return counting.launches_of(jit)
+
+
+def time_kernels(unit: "Unit") -> list[float]:
+    """The milliseconds of each of those launches, on the inputs that the unit has."""
     from stages.accelerate import kernel_times
 
-    return kernel_times.kernel_times(unit.jit, unit.arguments, unit.signature.positional)
+    return kernel_times.kernel_times(unit)
 
 
 def write_sptg(units: Mapping[Any, "Unit"], extras: Mapping[Any, Any], file: BinaryIO, is_emulated: bool) -> None:

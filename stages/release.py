@@ -13,7 +13,7 @@ from stages.onnx_io.onnx_wire import MODEL_NAME
 from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.params import File
-from stages.protocol.release import AssembleRelease, pass_file
+from stages.protocol.release import AssembleRelease, pass_file, with_frame_check, with_frames
 from stages.split import single_files
 
 
@@ -32,10 +32,10 @@ def run(params: AssembleRelease, context: Context) -> None:
         copy(whole.get(name) or params.parts.path / name, folder / name)
     record = export_manifest.write_all(record, folder)
     records.write(folder / manifest.NAME, manifest.sealed(record))
-    measured = {name: params.units[name].measurements.read() for name in units}
+    measured = with_frames({name: params.units[name].measurements.read() for name in units}, params.timed)
     for name, answers in params.driven.read().answers.items() if params.driven else ():
         measured[name].answers.update(answers)
-    exported = {name: params.exports[name].measurements.read() for name in record.exports}
+    exported = {name: with_frames(each.measurements.read(), each.timed) for name, each in params.exports.items()}
     measurements = {"format_version": manifest.FORMAT_VERSION, "units": measured, "exports": exported}
     if record.toolchain.cross:
         with contextlib.suppress(OSError, ValueError):
@@ -64,7 +64,7 @@ def _unit(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> Un
             raise KilnError(f"{name} has changed since it was driven: build again, without skipping steps")
         checks = replace(checks, passed=(*checks.passed, *driven.passed[name]))
     entry = UnitEntry(file, report.container, report.signature, selftest.digest, checks, report.kernels, report.gflop)
-    return params.with_twin(entry)
+    return with_frame_check(params.with_twin(entry), name, params.timed)
 
 
 def _export(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> ExportEntry:

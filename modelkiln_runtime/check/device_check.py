@@ -1,6 +1,7 @@
 """What `verify` runs on a device: the drive, and for a cross-build the checks that its builder could not make."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from ..comma import state as comma
 from ..errors import KilnError, first_line
@@ -8,21 +9,27 @@ from ..format import manifest
 from ..format.families import Wiring, wire
 from ..format.passes import Pass
 from ..format.release import Release
+from ..format.times import NO_CAMERA, Times, camera_name
 from ..run.unit import Unit
-from . import drive, replay
+from . import drive, replay, timing
 from .consumers import Shipped
-from .expected import read
+from .expected import frame_limit, read
 from .parity import compare_cases
 from .route import Route
 from .warp_check import check_warp
 from .watched import Watched
 
-_TIMED_RUNS = 15
 _REPLAY_GFLOP, _UNCOUNTED_GFLOP = 1000, 0.25  # for a whole replay; assumed for a call that could not be counted
 
 
 class _NotTimed(KilnError):
     """A unit has a time limit, which could be neither met nor missed."""
+
+    def __init__(self, limit: str) -> None:
+        super().__init__(
+            f"{limit} was not checked, since {comma.SLOW_CORES}, so no pass is recorded: "
+            "verify again while its screen is on"
+        )
 
 
 def drive_problems(release: Release, units: Mapping[str, Unit]) -> list[str]:
@@ -72,9 +79,36 @@ def attempt(release: Release, units: Mapping[str, Unit]) -> tuple[dict[str, Pass
             problems.append(f"{name} fails on this device: {error}")
         except Exception as error:  # drivers raise anything
             problems.append(f"{name} does not run on this device ({first_line(error)}): build it natively")
+    for name in passed if len(passed) == len(entries) else ():
+        try:
+            passed[name] = replace(passed[name], frames=dict(_time_frames(release, units, name)))
+        except _NotTimed as error:
+            not_timed = error
+        except KilnError as error:
+            return {}, [f"{name} fails on this device: {error}"]
     if not_timed and not problems:
         raise not_timed
     return passed if len(passed) == len(entries) else {}, problems
+
+
+def _time_frames(release: Release, units: Mapping[str, Unit], last: str) -> Iterator[tuple[str, Times]]:
+    """Times the frames that end with this unit, and holds them to the limit that its builder could not check."""
+    if units[last].signature.is_warp:
+        return
+    record, own = release.manifest, last.rpartition(".")[2]
+    prefix = last.removesuffix(own)
+    group = {name.removeprefix(prefix): unit for name, unit in units.items() if name.startswith(prefix)}
+    shipped = Shipped({name: unit for name, unit in group.items() if "." not in name}, _wiring(record))
+    frames = {camera_name(camera): timing.frame_units(shipped, camera) for camera in record.cameras}
+    limit_ms = frame_limit(release.read(manifest.reference_file(last)))
+    for camera, called in (frames or {NO_CAMERA: {own: units[last]}}).items():
+        if list(called)[-1:] == [own]:
+            times, is_full_speed = timing.time_frames(called, shipped.wiring, least=timing.fewest_frames(limit_ms))
+            if is_full_speed:
+                times.hold(limit_ms, camera)
+                yield camera, times
+            elif limit_ms:
+                raise _NotTimed("frame_ms")
 
 
 def _try_unit(release: Release, name: str, unit: Watched) -> Pass:
@@ -93,17 +127,14 @@ def _try_unit(release: Release, name: str, unit: Watched) -> Pass:
     if unit.selftest() != selftest:
         raise KilnError("replay: equal inputs give different outputs")
     unit.is_strict = False
-    step_ms, is_full_speed = comma.timed_as_in_a_drive(lambda: unit.median_ms(_TIMED_RUNS))
-    if is_full_speed and step_ms > limit_ms:
-        raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")
+    step_ms, is_full_speed = timing.time_step(unit, has_limit=True)
+    if is_full_speed:
+        timing.hold_step(step_ms, limit_ms)
     if isinstance(entry, manifest.BundledUnit) and entry.holds_selftest and selftest != entry.selftest:
         raise KilnError(
             f"it rounds ties unlike the emulator, whose digest is in {entry.file}, so the fork would discard it: "
             "`verify --tune` writes a copy with this device's"
         )
     if not is_full_speed and limit_ms < float("inf"):
-        raise _NotTimed(
-            f"step_ms was not checked, since {comma.SLOW_CORES}, so no pass is recorded: "
-            "verify again while its screen is on"
-        )
+        raise _NotTimed("step_ms")
     return Pass(release.manifest.files[entry.file].sha256, selftest, step_ms)

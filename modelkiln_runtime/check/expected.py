@@ -16,8 +16,9 @@ _VERSION = 1
 _PARTS = ("arguments", "expected", "allowed")
 
 
-def write(path: Path, cases: Sequence[Case], limit_ms: float | None) -> None:
+def write(path: Path, cases: Sequence[Case], limit_ms: float | None, frame_ms: float | None = None) -> None:
     arrays: dict[str, Any] = {"version": _VERSION, "count": len(cases), "limit_ms": limit_ms or math.inf}
+    arrays |= {"frame_ms": frame_ms} if frame_ms else {}
     for number, case in enumerate(cases):
         arrays |= {f"{number} {part} {name}": array for part in _PARTS for name, array in getattr(case, part).items()}
     write_arrays(path, arrays)
@@ -29,6 +30,12 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(file, array, allow_pickle=False)
+
+
+def frame_limit(file: BinaryIO) -> float | None:
+    """The time that a frame may take, in a file that `read` has accepted."""
+    with np.load(file, allow_pickle=False) as arrays:
+        return float(arrays["frame_ms"]) if "frame_ms" in arrays else None
 
 
 def read(file: BinaryIO) -> tuple[list[Case], float]:

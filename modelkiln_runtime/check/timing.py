@@ -12,16 +12,29 @@ from dataclasses import replace
 from tinygrad import Tensor
 
 from ..comma import state as comma
+from ..errors import KilnError
 from ..format.families import Wiring
 from ..format.signature import FRAMES, HOST, IMAGE_QUEUES
 from ..format.times import Times
 from ..run import buffers, host, samples
 from ..run.unit import Unit
+from .consumers import Shipped
 
 _ENOUGH_FRAMES, _MOST_FRAMES = 60, 400  # the frames of a quiet machine, and those of a busy one
 _QUIET = 0.04  # the noise, as a share of the time, at which more frames would tell no more
 _WARM_UP = 2  # a JIT prepares its graph in the first call
-_CALLS_FOR_A_LIMIT = 15
+_CALLS_FOR_A_LIMIT, _FRAMES_FOR_A_LIMIT = 15, 40
+
+
+def frame_units(shipped: Shipped, camera: tuple[int, int]) -> dict[str, Unit]:
+    """Old driver monitoring is built with warps that it has no use for."""
+    units = {name: shipped.units[name] for name in shipped.called(camera)}
+    return {name: unit for name, unit in units.items() if shipped.wiring.has_warp or not unit.signature.is_warp}
+
+
+def fewest_frames(limit_ms: float | None) -> int:
+    """With 40 frames, the 95th percentile forgives two that were disturbed."""
+    return _FRAMES_FOR_A_LIMIT if limit_ms else 3
 
 
 def time_frames(
@@ -46,6 +59,11 @@ def time_step(unit: Unit, has_limit: bool) -> tuple[float, bool]:
             buffers.read(tensor)
 
     return comma.timed_as_in_a_drive(lambda: measure(call, 0.02, _CALLS_FOR_A_LIMIT if has_limit else 1).median_ms)
+
+
+def hold_step(step_ms: float, limit_ms: float | None) -> None:
+    if limit_ms and step_ms > limit_ms:
+        raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")
 
 
 def measure(frame: Callable[[], None], seconds: float, least: int) -> Times:

@@ -4,13 +4,14 @@ A pass is written into measurements.json with the hash of each file that it is a
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import ReleaseError
 from ..files import write_durably
 from . import manifest, records
+from .times import Times
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Pass:
     sha256: str
     selftest: str  # the device's own digest: its rounding is not the emulator's
     step_ms: float
+    frames: dict[str, Times] = field(default_factory=dict)  # by camera, for the frames that end with this unit
 
 
 def _measurements(folder: Path) -> dict[str, Any]:

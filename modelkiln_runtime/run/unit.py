@@ -1,7 +1,5 @@
 """A TinyJit together with the tensors that it is called with."""
 
-import statistics
-import time
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -82,15 +80,6 @@ class Unit:
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         self.write({name: value for name, value in inputs.items() if name in self.slots})
         return {name: buffers.read(tensor) for name, tensor in self.call().items()}
-
-    def median_ms(self, runs: int) -> float:
-        times = []
-        for _ in range(runs):
-            start = time.perf_counter()
-            for tensor in self.call().values():
-                buffers.read(tensor)  # this waits for the device
-            times.append((time.perf_counter() - start) * 1e3)
-        return statistics.median(times)
 
     def selftest(self) -> str:
         return samples.digest(self.run(samples.sample(self.signature)))

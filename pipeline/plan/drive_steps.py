@@ -26,6 +26,7 @@ class DriveSteps:
         self.driven = files.record(DRIVE, "driven", Driven) if is_driven else None
         self.shipped = {name: files.file(name) for name in [reference_file(DRIVE)] if is_driven}
         self.long = (units.task("validate", "long"),) if is_driven else ()
+        self.timing = units.frame_timing("long") if is_driven else None
 
     def decoding(self) -> Iterator[Step]:
         units = self._units
@@ -53,4 +54,5 @@ class DriveSteps:
             tuple(units.task("validate", unit) for unit in units.names),
             diagnosis=DriveDiagnosis(self.itinerary, diagnoses),
         )
-        yield Step(units.task("validate", "long"), DriveLong(own, outputs.architecture, record("long", "frames", int)))
+        long = DriveLong(own, outputs.architecture, record("long", "frames", int), self.timing)
+        yield Step(units.task("validate", "long"), long)

@@ -38,10 +38,12 @@ class ExportSteps:
         self.is_driven = isinstance(self._export, PickleExport) and "network" not in components
         self.needs = self._export.needs()
         self.fit = units.task("metadata", self._own)
+        self._timing = units.frame_timing(self._own) if self.is_driven else None
         self.validated = ValidatedExport(
             asdict(chosen),
             record(self._own, "delivery", ExportVerdict),
             record(self._own, "measurements", dict[str, Measurements]),
+            self._timing.timed if self._timing else None,
         )
         self._format = name, self.validated.options, components, formats.plugin_of(name)
         self._subject = record(self._own, "subject", Subject)
@@ -107,7 +109,10 @@ class ExportSteps:
             }
             frames = units.files.record(self._own, "frames", int)
             yield Step(
-                name, DriveExportLong(*self._format, replace(checked, validations=only_read), architecture, frames)
+                name,
+                DriveExportLong(
+                    *self._format, replace(checked, validations=only_read), architecture, frames, self._timing
+                ),
             )
 
         folder = units.files.export(self.name)

@@ -197,6 +197,7 @@ class ModelSteps:
             captures={subject: self.units.compiled(subject).capture for subject in compiled},
             coverage={name: each.coverage for name, each in self.units.covered.items()},
             twin=self._twin,
+            timed=self._drive.timing.timed if self._drive.timing else None,
             passes=self.paths.passes,
         )
         yield ReleaseStep(self.task("release"), release, self._drive.long, replaced=self.paths.replaced(model.name))

@@ -16,7 +16,7 @@ from pipeline.registry.schema import Tolerance
 from pipeline.target.target import Target
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, CompileWarp, NetworkFiles, WarpSpec
-from stages.protocol.drive import Course
+from stages.protocol.drive import Course, FrameTiming, Timed
 from stages.protocol.params import File, Record
 from stages.protocol.reference import Covered
 from stages.protocol.rewriting import Rewrite
@@ -31,6 +31,13 @@ from stages.protocol.validate import (
 )
 
 FUSED = "step"  # the unit that holds a driving model's history and all of its networks
+_CAR_FRAME_MS = 50  # openpilot's cameras run at 20 Hz, and its own test allows a frame no more
+
+
+def frame_limit(model: RegistryModel, target: Target) -> float | None:
+    """What runs in a car has a limit by default."""
+    runs_in_a_car = target.dev.fits_a_car and "network" not in model.sources
+    return model.entry.limits.frame_ms or (_CAR_FRAME_MS if runs_in_a_car else None)
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,9 @@ class ModelUnits:
         }
         self.capabilities = files.record("probe", "capabilities", Capabilities)
         limits, tolerance = model.entry.limits, model.entry.tolerance
-        self._limits = UnitLimits(limits.kernels, limits.step_ms, timed_on() if limits.step_ms else None)
+        frame_ms = frame_limit(model, target)
+        host = timed_on() if limits.step_ms or frame_ms else None
+        self._limits = UnitLimits(limits.kernels, limits.step_ms, host, frame_ms, is_a_frame=not self.warps)
         whole = {key: value for key, value in tolerance.items() if isinstance(value, float)}
         slices = {key: Margins(each.atol, each.rtol) for key, each in tolerance.items() if isinstance(each, Tolerance)}
         driving, widened = (
@@ -110,6 +119,12 @@ class ModelUnits:
         if like == FUSED:
             return FusedValidation(*common, self.wiring, expected, self.tolerance, self.model.entry.exports_only)
         return NetworkValidation(*common, self.interfaces[like], expected, self.tolerance, like in DRIVING)
+
+    def frame_timing(self, subject: str) -> FrameTiming | None:
+        """What the long drive of its own units, or of an export, is to time."""
+        limits, timed = self._limits, self.files.record(subject, "timed", Timed)
+        host = limits.timed_on if limits.frame_ms else None
+        return FrameTiming(self.model.cameras, limits.frame_ms, host, timed) if self.warps else None
 
     def carries_expected(self, unit: str) -> bool:
         """Whether the release holds outputs for the device of a cross-build to check. It checks a warp with NumPy."""

@@ -95,6 +95,7 @@ class Split(Entry, frozen=True):
 class Limits(Entry, frozen=True):
     kernels: Count | None = None
     step_ms: Positive | None = None
+    frame_ms: Positive | None = None
 
 
 class Tolerance(Entry, frozen=True):

@@ -1,15 +1,18 @@
-"""Counts the kernels and the arithmetic of one call of a JIT."""
+"""Counts the work of one call of a JIT: its kernels, and what each computes, moves and reads from textures."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tinygrad.helpers import GlobalCounters, ansistrip
 
 from modelkiln_runtime.errors import KilnError
-from stages.accelerate.jit_calls import COPIES, calls_of, linear_of, name_of, submission_of
+from stages.accelerate.jit_calls import COPIES, calls_of, items_of, linear_of, name_of, submission_of
+from stages.protocol.validate import Launch
 
 _KERNELS = ("PROGRAM", "SINK")  # the second is a kernel that is compiled as it first runs
 _VIEWS = ("BUFFER_VIEW", "SLICE")
+_TEXTURE_READ = re.compile(r"\b(\w+) *= *read_imagef\(")
 
 
 def look() -> None:
@@ -23,38 +26,68 @@ def count_operations(call: Callable[[], object]) -> int:
 
 
 def count_kernels(jit: Any) -> int:
+    return len(launches_of(jit))
+
+
+def launches_of(jit: Any) -> list[Launch]:
     """Any call that is not understood raises an error, since it could stand for any number of kernels."""
     if hasattr(jit.captured, "jit_cache"):  # until April 2026
-        return sum(map(_count_item, jit.captured.jit_cache))
+        return [_of_runner(item.prg) for item in items_of(jit.captured.jit_cache) if _is_runner(item.prg)]
     calls = list(calls_of(linear_of(jit)))
     submissions = list(filter(None, map(submission_of, calls)))
     if submissions and not any(getattr(each, "kernels", None) for each in submissions):
         raise _not_understood("a host program that does not list its kernels")
-    submitted = (_is_kernel(entry[1]) for each in submissions for entry in each.kernels)
-    return sum(submitted) + sum(_count_call(call) for call in calls if not submission_of(call))
+    return [launch for call in calls for launch in _of_call(call)]
 
 
-def _count_item(item: Any) -> int:
-    if batch := getattr(item.prg, "jit_cache", None):
-        return sum(map(_count_item, batch))
-    if (kind := type(item.prg).__name__) not in ("CompiledRunner", "BufferCopy", "BufferXfer", "ViewOp"):
+def _is_runner(program: Any) -> bool:
+    if (kind := type(program).__name__) not in ("CompiledRunner", "BufferCopy", "BufferXfer", "ViewOp"):
         raise _not_understood(f"a {kind}")
     return kind == "CompiledRunner"
 
 
-def _count_call(call: Any) -> int:
+def _of_runner(runner: Any) -> Launch:
+    return _launch(runner.p.name, runner.estimates, _gated_in_source(runner.p.src))
+
+
+def _of_call(call: Any) -> Iterator[Launch]:
+    if submission := submission_of(call):
+        # Release 0.14.0 lists a call for each submitted kernel or copy, and later trees only its name.
+        names = (entry[1] if isinstance(entry[1], str) else entry[1].arg.name for entry in submission.kernels)
+        yield from (_launch(name, None, None) for name in names if not ansistrip(name).startswith("copy "))
+        return
     kind = (work := call.src[0]).op.name
     if kind == "PROGRAM" and name_of(work).startswith("hcq"):
         raise _not_understood("a host program that does not list its kernels")
     if kind not in (*_KERNELS, *COPIES, *_VIEWS):
         raise _not_understood(f"a call of {kind}")
-    return kind in _KERNELS
+    if kind == "PROGRAM":
+        yield _launch(name_of(work), getattr(work.src[0].arg, "estimates", None), _gated_in_program(work))
+    elif kind == "SINK":
+        yield Launch("a kernel that is not compiled yet")
 
 
-def _is_kernel(submitted: Any) -> bool:
-    """Release 0.14.0 lists a call for each submitted kernel or copy, and later trees only its name."""
-    name = submitted if isinstance(submitted, str) else submitted.arg.name
-    return not ansistrip(name).startswith("copy ")
+def _launch(name: str, estimates: Any, gated_reads: int | None) -> Launch:
+    """A kernel that was written by hand may have no estimates, or only zeros."""
+    counts = getattr(estimates, "ops", None), getattr(estimates, "mem", None)
+    is_counted = all(isinstance(count, int) for count in counts) and any(counts)
+    return Launch(ansistrip(name), *(counts if is_counted else (None, None)), gated_reads)
+
+
+def _gated_in_program(program: Any) -> int | None:
+    """Mesa's compiler takes no text, so there the instructions tell, if the pickle has kept them."""
+    parts = {part.op.name: part for part in program.src}
+    if "SOURCE" in parts and "(" in parts["SOURCE"].arg:
+        return _gated_in_source(parts["SOURCE"].arg)
+    loads = [node for node in parts["LINEAR"].src if node.op.name == "LOAD"] if "LINEAR" in parts else []
+    # A gated load also has a gate and a value to fall back on, and a texture has two coordinates.
+    return sum(len(load.src) == 3 and len(load.src[0].src) == 3 for load in loads) if loads else None
+
+
+def _gated_in_source(source: str) -> int:
+    """The reads that depend on a condition, or whose result does. Each costs an Adreno a branch."""
+    chosen = set(re.findall(r"[?:](\w+)\.[xyzw]", source)) if "read_image" in source else set()
+    return source.count("?read_image") + len(chosen.intersection(_TEXTURE_READ.findall(source) if chosen else ()))
 
 
 def _not_understood(what: str) -> KilnError:

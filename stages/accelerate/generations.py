@@ -18,6 +18,7 @@ from tinygrad.engine import realize
 from tinygrad.uop.ops import Ops, UOp
 
 from stages.accelerate import patches
+from stages.accelerate.jit_calls import items_of
 from stages.accelerate.patches import Patch
 
 _UNIQUE = getattr(Ops, "UNIQUE", None)
@@ -92,7 +93,7 @@ class _ListJit:
             item.run({})
 
     def free_scratch(self, jit: Any, kept: set[Buffer]) -> list[Buffer]:
-        items = list(self._unbatched(jit.captured.jit_cache))
+        items = list(items_of(jit.captured.jit_cache))
         scratch = dict.fromkeys(buffer for item in items for buffer in self._written(item) if buffer not in kept)
         if batches := [item.prg for item in jit.captured.jit_cache if hasattr(item.prg, "jit_cache")]:
             # In April 2026 a batch is pickled whole, with the capture's arguments, and needs addresses as it loads.
@@ -103,10 +104,6 @@ class _ListJit:
             if hasattr(buffer, "_buf"):
                 buffer.deallocate()
         return []
-
-    def _unbatched(self, items: Sequence[Any]) -> Iterator[Any]:
-        for item in items:
-            yield from getattr(item.prg, "jit_cache", [item])
 
     def _written(self, item: Any) -> list[Buffer]:
         """Gives the buffers that the item writes. It leaves out the JIT's own arguments, which are None."""

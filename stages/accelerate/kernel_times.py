@@ -1,36 +1,47 @@
-"""Times each kernel of a loaded TinyJit, in the order and with the buffers of a real call."""
+"""Times each kernel of a loaded TinyJit, from the lines that tinygrad prints under DEBUG=2."""
 
-import collections
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+import io
+import re
+import time
 
-from tinygrad import Tensor
-from tinygrad.engine import jit, realize
-from tinygrad.helpers import ansistrip
+from tinygrad import Context
 
 from modelkiln_runtime.errors import KilnError
-from stages.accelerate.jit_calls import calls_of, linear_of, name_of, submission_of
+from modelkiln_runtime.run.unit import Unit
+from stages.accelerate.counting import launches_of
+from stages.accelerate.jit_calls import unbatched
 
-_ROUNDS = 3
+_ROUNDS, _ENOUGH_S = 3, 0.05
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_LINE = re.compile(r"^\*\*\* \S+ +\d+ (.*?) +arg +\d+ .* tm +([\d.]+)(us|ms|s)", re.MULTILINE)
+_MS_IN = {"us": 1e-3, "ms": 1, "s": 1e3}
 
 
-def kernel_times(function: Any, arguments: Mapping[str, Tensor], positional: bool) -> dict[str, list[float]]:
-    """The seconds of each launch, by kernel name: the least of a few rounds, since noise only ever adds."""
-    calls = list(calls_of(linear_of(function)))
-    if any(map(submission_of, calls)):
-        raise KilnError("a host program submits the kernels all at once (HCQ2)")
-    if hasattr(function.captured, "_externs"):
-        raise KilnError("the JIT's kernels get their buffers only as it is called")
-    inputs = jit._prepare_jit_inputs(*((tuple(arguments.values()), {}) if positional else ((), arguments)))[0]
-    context = realize.ExecContext(input_uops=tuple(inputs), update_stats=False, wait=True)
-    rounds = [
-        [sum(filter(None, realize.pm_exec.rewrite(call, context) or ())) for call in calls] for _ in range(_ROUNDS)
-    ]
-    times = collections.defaultdict(list)
-    for call, seconds in zip(calls, zip(*rounds, strict=True), strict=True):
-        if call.src[0].op.name == "PROGRAM":
-            times[ansistrip(name_of(call.src[0]))].append(float(min(seconds)))
-    return times
+def kernel_times(unit: Unit) -> list[float]:
+    """The milliseconds of each launch, in order: the least of a few rounds, since noise only ever adds."""
+    names = [launch.name for launch in launches_of(unit.jit)]
+    rounds: list[list[float]] = []
+    unit.wait()
+    whole, unit.jit = unit.jit, unbatched(unit.jit)
+    try:
+        _one_round(unit, names)  # this loads the programs
+        end = time.monotonic() + _ENOUGH_S
+        while len(rounds) < _ROUNDS and (not rounds or time.monotonic() < end):
+            rounds.append(_one_round(unit, names))
+    finally:
+        unit.jit = whole
+    return list(map(min, zip(*rounds, strict=True)))
+
+
+def _one_round(unit: Unit, names: list[str]) -> list[float]:
+    with contextlib.redirect_stdout(printed := io.StringIO()), Context(DEBUG=2, JIT=2):  # JIT=2 makes no batches
+        unit.call()
+        unit.wait()
+    lines = [line for line in _LINE.findall(_COLOUR.sub("", printed.getvalue())) if line[0] in names]
+    if [name for name, _, _ in lines] != names:
+        raise KilnError("DEBUG=2 does not print a time for each kernel")
+    return [float(number) * _MS_IN[suffix] for _, number, suffix in lines]
 
 
 def look() -> None:

@@ -6,6 +6,7 @@ own, validate:<model>:long_<format>, which runs once for each architecture.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any, cast
 
 from modelkiln_runtime.check.consumers import Shipped
@@ -42,7 +43,7 @@ from stages.protocol.validate import (
     Validation,
     WarpValidation,
 )
-from stages.validate import drive, fused, network, pose, warp
+from stages.validate import drive, fused, network, pose, timing, warp
 from stages.validate.checks import Passed
 
 
@@ -50,10 +51,11 @@ def run(params: ValidateExport | DriveExportLong, context: Context) -> None:
     export, bundle = export_of(params), params.bundle
     subject, files = bundle.subject.read(), dict(bundle.folder.files)
     if isinstance(params, DriveExportLong):
-        frames = 0
+        pickled, frames = cast(PickleExport, export), 0
+        load = cache(lambda: Shipped(_load_units(params, context, pickled, subject)[0], subject.wiring))
+        timing.whole_frames(load, params.timing, context.tools)
         if not is_slight(sum((bundle.folder.path / name).stat().st_size for name in files)):
-            shipped = Shipped(_load_units(params, context, cast(PickleExport, export), subject)[0], subject.wiring)
-            frames = drive.long(shipped, cast(Course, bundle.course), context.tools)
+            frames = drive.long(load(), cast(Course, bundle.course), context.tools)
         params.frames.write(frames)
         return
     measured: dict[str, Measurements] = {}

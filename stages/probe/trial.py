@@ -170,7 +170,7 @@ def _count(unit: Unit) -> None:
 
 def _time(unit: Unit) -> None:
     unit.run(samples.sample(unit.signature))
-    if sum(map(len, capabilities.time_kernels(unit).values())) < network.FEWEST_KERNELS:
+    if len(capabilities.time_kernels(unit)) < network.FEWEST_KERNELS:
         raise KilnError("not every kernel of a small network could be timed")
 
 

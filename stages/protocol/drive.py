@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.times import Times
 from stages.protocol.compile import Compiled
 from stages.protocol.params import File, Out, Params, Record, Uses
 from stages.protocol.validate import Answer, OwnTolerance
@@ -69,6 +70,24 @@ class Driven:
 
 
 @dataclass(frozen=True)
+class Timed:
+    """What the timing of whole frames leaves for the release. Both tables are by unit."""
+
+    frames: dict[str, dict[str, Times]]  # by camera, under a frame's last unit
+    checked: dict[str, bool]  # where there is a limit: whether the unit's frames could be held to it
+
+
+@dataclass(frozen=True)
+class FrameTiming:
+    """Weights do not change a frame's time, so the long drive takes it once for an architecture."""
+
+    cameras: tuple[tuple[int, int], ...]
+    limit_ms: float | None
+    timed_on: str | None  # as in UnitLimits
+    timed: Out[Record[Timed]]
+
+
+@dataclass(frozen=True)
 class OwnUnits:
     units: dict[str, Compiled]
     course: Course
@@ -92,6 +111,7 @@ class DriveLong(Params):
     own: OwnUnits
     architecture: Record[str]
     frames: Out[Record[int]]
+    timing: FrameTiming | None
 
     @property
     def plugins(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from modelkiln_runtime.format.manifest import ExportEntry
 from modelkiln_runtime.format.signature import Signature
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import Compiled
-from stages.protocol.drive import COMPILERS, Course, DriveOutputs
+from stages.protocol.drive import COMPILERS, Course, DriveOutputs, FrameTiming
 from stages.protocol.params import File, Out, Params, Record, Uses
 from stages.protocol.validate import Measurements, Report, Validation
 
@@ -133,6 +133,7 @@ class DriveExportLong(OfFormat):
     bundle: Bundle
     architecture: Record[str]
     frames: Out[Record[int]]
+    timing: FrameTiming | None
 
     @property
     def plugins(self) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
+from modelkiln_runtime.comma.state import SLOW_CORES
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import (
@@ -19,7 +20,7 @@ from modelkiln_runtime.format.manifest import (
 from modelkiln_runtime.format.toolchain import NO_COMPILER, STAND_IN, Toolchain, fingerprint
 from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Capture, Compiled
-from stages.protocol.drive import Driven
+from stages.protocol.drive import Driven, Timed
 from stages.protocol.export import ExportVerdict
 from stages.protocol.params import File, Out, Params, Record, Unkeyed, Uses
 from stages.protocol.twin import TWIN, TwinVerdict
@@ -76,6 +77,7 @@ class ValidatedExport:
     options: dict[str, Any]
     delivery: Record[ExportVerdict]
     measurements: Record[dict[str, Measurements]]
+    timed: Record[Timed] | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class AssembleRelease(Params):
     captures: dict[str, Record[Capture]]  # from every compile, the exports' too
     coverage: dict[str, Record[Coverage]]  # by component
     twin: Record[TwinVerdict]
+    timed: Record[Timed] | None = None
     passes: Unkeyed[str] = ""  # a folder of `pass_file`s; `verify` adds a new pass to the release itself
 
     def with_twin(self, entry: U) -> U:
@@ -110,7 +113,8 @@ class AssembleRelease(Params):
 
     def export_entry(self, name: str) -> ExportEntry:
         entry = self.exports[name].delivery.read().entry
-        units = {unit: self.with_twin(each) for unit, each in entry.units.items()}
+        timed = self.exports[name].timed
+        units = {unit: with_frame_check(self.with_twin(each), unit, timed) for unit, each in entry.units.items()}
         return replace(entry, units=units, options=self.exports[name].options)
 
     def manifest(self, tools: Toolchain, commit: str | None, sources: dict[str, dict[str, Blob]]) -> Manifest:
@@ -148,6 +152,20 @@ class AssembleRelease(Params):
             capabilities=tuple(name.value for name in Capability if all(name in each for each in used)),
             coverage={name: each.read() for name, each in self.coverage.items()},
         )
+
+
+def with_frame_check(entry: U, unit: str, timed: Record[Timed] | None) -> U:
+    checks, is_checked = entry.checks, timed.read().checked.get(unit) if timed else None
+    if is_checked is None:
+        return entry
+    if is_checked:
+        return replace(entry, checks=replace(checks, passed=(*checks.passed, "frame_ms")))
+    return replace(entry, checks=replace(checks, not_made=checks.not_made | {"frame_ms": SLOW_CORES}))
+
+
+def with_frames(measured: dict[str, Measurements], timed: Record[Timed] | None) -> dict[str, Measurements]:
+    frames = timed.read().frames if timed else {}
+    return {unit: replace(each, frames=frames.get(unit, each.frames)) for unit, each in measured.items()}
 
 
 def pass_file(folder: str, manifest: Manifest) -> Path:

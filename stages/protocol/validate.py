@@ -2,15 +2,17 @@
 
 import array
 import base64
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Generic, Self, TypeVar
+from itertools import starmap
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.manifest import Checks
 from modelkiln_runtime.format.quantities import SliceError
 from modelkiln_runtime.format.signature import Signature
+from modelkiln_runtime.format.times import Times
 from stages.protocol.compile import Compiled
 from stages.protocol.params import File, Out, Params, Record, Uses
 
@@ -68,6 +70,32 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """One launch of a kernel, or the sum of several. A figure is None where it could not be had."""
+
+    name: str
+    operations: int | None = None  # this and the next are tinygrad's estimates
+    bytes_moved: int | None = None
+    gated_reads: int | None = None  # the reads of a texture that depend on a condition
+    ms: float | None = None
+    launches: int = 1
+
+
+def summed(name: str, launches: Iterable[Launch]) -> Launch:
+    columns = zip(*(list(vars(each).values())[1:] for each in launches), strict=True)
+    sums: list[Any] = [None if None in column else sum(column) for column in columns]
+    return Launch(name, *(sums or (0, 0, 0, 0, 0)))
+
+
+def by_kernel(launches: Iterable[Launch]) -> list[Launch]:
+    """Sums the launches that have one name. The slowest come first, or without times those that compute most."""
+    groups: dict[str, list[Launch]] = {}
+    for launch in launches:
+        groups.setdefault(launch.name, []).append(launch)
+    return sorted(starmap(summed, groups.items()), key=lambda each: (each.ms or 0, each.operations or 0), reverse=True)
+
+
+@dataclass(frozen=True)
 class Measurements:
     size: int
     step_ms: float | None
@@ -76,6 +104,8 @@ class Measurements:
     outputs: dict[str, Excerpt] = field(default_factory=dict)  # the outputs on the selftest's inputs, for `diff`
     allowed: dict[str, Excerpt] = field(default_factory=dict)  # how far each of those values may be off, where known
     answers: dict[str, Answer] = field(default_factory=dict)  # for samples and frames, by a hash of their inputs
+    launches: tuple[Launch, ...] = ()  # the kernels of one call, in order
+    frames: dict[str, Times] = field(default_factory=dict)  # by camera, for the frames that end with this unit
 
 
 @dataclass(frozen=True)
@@ -83,6 +113,8 @@ class UnitLimits:
     kernels: int | None = None
     step_ms: float | None = None
     timed_on: str | None = None  # a time that passed on one processor says nothing of another
+    frame_ms: float | None = None
+    is_a_frame: bool = False  # the model has no warp, so no drive times its frames, and each call counts as one
 
 
 @dataclass(frozen=True)

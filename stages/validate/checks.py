@@ -1,7 +1,8 @@
 """The checks that every unit gets, and the record of what was checked."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from modelkiln_runtime.errors import KilnError, WrongValues, first_line
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import PARITY_OF, Checks
 from modelkiln_runtime.format.quantities import SliceError, is_control
-from modelkiln_runtime.format.toolchain import STAND_IN
+from modelkiln_runtime.format.times import Times
 from modelkiln_runtime.run import host, samples
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
@@ -24,16 +25,14 @@ from stages.process.channel import channel
 from stages.protocol.capabilities import Capability
 from stages.protocol.footage import FOOTAGE
 from stages.protocol.messages import Context
-from stages.protocol.validate import Answer, Excerpt, Measurements, Report, V, Validate, Validation
+from stages.protocol.validate import Answer, Excerpt, Launch, Measurements, Report, V, Validate, Validation
 from stages.reference.expected import Arrays, Expectations, Expected
-from stages.validate import parity
+from stages.validate import parity, timing
 from stages.validate.parity import ParityTolerance
 
-_TIMED_RUNS, _TIMED_RUNS_FOR_A_LIMIT = 3, 15
-_LONG_MS = 50  # a call that takes longer is timed only once, unless there is a limit to judge
+T = TypeVar("T")
 _ANSWERS = 4  # the samples whose outputs are kept for `diff`
 _TOO_NOISY = "most of its values have a tolerance of over half their size"
-_LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
 
 
 @dataclass(frozen=True)
@@ -161,7 +160,7 @@ class UnitChecks:
         validation, limits = self._validation, self._validation.limits
         self.unit.is_strict = False
         host_code.check(self.unit.jit, self._tools)
-        kernels, gflop = self._count()
+        kernels, gflop, launches = self._with(Capability.KERNEL_COUNTS, self._count) or (None, None, [])
         if limits.kernels:
             if kernels is None:
                 raise KilnError("kernels: they cannot be counted with this tinygrad, so remove `limits.kernels`")
@@ -170,58 +169,56 @@ class UnitChecks:
             self.passed.append("kernels")
         if self.unit.selftest() != self._capture.digest:
             raise KilnError("replay: after the other checks, the unit no longer gives its selftest's output")
-        tools, limit_ms = self._tools, limits.step_ms
-        validated_on, step_ms = tools.hardware, None
-        if tools.cross:
-            self.not_made |= dict.fromkeys(("hardware", "step_ms"), _LEFT_TO_THE_DEVICE)
-            validated_on = f"a host emulator, and never on {validated_on}"
-        elif STAND_IN in tools.compiler:
-            self.not_made |= dict.fromkeys(("hardware", "step_ms"), "another device stood in for the target's")
-            validated_on = tools.compiler
-            channel.note(f"validated on {validated_on}: a QCOM's own kernels need {'; '.join(tools.device_needs)}")
+        tools, step_ms, frames = self._tools, None, dict[str, Times]()
+        validated_on = tools.hardware
+        if why := timing.why_untimed(tools):
+            self.not_made |= dict.fromkeys(("hardware", "step_ms", *["frame_ms"] * bool(limits.frame_ms)), why)
+            validated_on = f"a host emulator, and never on {validated_on}" if tools.cross else tools.compiler
+            if not tools.cross:
+                channel.note(f"validated on {validated_on}: a QCOM's own kernels need {'; '.join(tools.device_needs)}")
         else:
-            step_ms = self._time(limit_ms)
+            self._record("step_ms", limits.step_ms, step_ms := timing.step_ms(self.unit, limits.step_ms))
+            if limits.is_a_frame:
+                self._record("frame_ms", limits.frame_ms, frames := timing.lone_frames(self.unit, limits))
+            if launches and (times := self._with(Capability.KERNEL_TIMES, self._time_kernels)):
+                launches = [replace(launch, ms=ms) for launch, ms in zip(launches, times, strict=True)]
+                timing.note_heaviest(launches if not self.signature.is_warp else ())
         if validation.for_the_device:
-            write(validation.for_the_device.path, self._cases, limit_ms)
+            write(validation.for_the_device.path, self._cases, limits.step_ms, limits.frame_ms)
         checks = Checks(tuple(self.passed), self.not_made, validated_on, self._overrides)
         artifact = validation.unit.artifact
-        size = artifact.path.stat().st_size
+        size, compared = artifact.path.stat().st_size, (self._errors, self._excerpts, self._allowed, self._answers)
         return Passed(
             Report(artifact.sha256, self._sources, self.signature, self._capture.container, checks, kernels, gflop),
-            Measurements(size, step_ms, host.cpu_name(), self._errors, self._excerpts, self._allowed, self._answers),
+            Measurements(size, step_ms, host.cpu_name(), *compared, tuple(launches), frames),
         )
 
-    def _count(self) -> tuple[int | None, float | None]:
-        """The kernels and the GFLOP of one call, where they can be counted."""
-        if Capability.KERNEL_COUNTS not in self._capture.capabilities:
-            return None, None
+    def _with(self, capability: Capability, look: Callable[[], T]) -> T | None:
+        """Looks into the JIT, if the capability is on and works for this unit."""
+        if capability not in self._capture.capabilities:
+            return None
         try:
-            return capabilities.count_kernels(self.unit.jit), capabilities.count_operations(self.unit.call) / 1e9
+            return look()
         except Exception as error:  # a wing can fail in any way
             if capabilities.is_passing_fault(error):
                 raise
-            channel.note(f"no {Capability.KERNEL_COUNTS}: {capabilities.reason_of(error)}")
-            return None, None
-
-    def _time(self, limit_ms: float | None) -> float | None:
-        """Returns None where the time would say nothing about a drive."""
-
-        def measure() -> float:
-            step_ms = self.unit.median_ms(_TIMED_RUNS_FOR_A_LIMIT if limit_ms else 1)
-            return self.unit.median_ms(_TIMED_RUNS) if not limit_ms and step_ms < _LONG_MS else step_ms
-
-        with channel.alone():
-            step_ms, is_full_speed = comma.timed_as_in_a_drive(measure)
-        if not is_full_speed:
-            if limit_ms:
-                self.not_made["step_ms"] = comma.SLOW_CORES
-                channel.provisional(f"step_ms was not checked, since {comma.SLOW_CORES}")
+            channel.note(f"no {capability}: {capabilities.reason_of(error)}")
             return None
-        if limit_ms:
-            if step_ms > limit_ms:
-                raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")
-            self.passed.append("step_ms")
-        return step_ms
+
+    def _count(self) -> tuple[int, float, list[Launch]]:
+        """The kernels and the GFLOP of one call, and its launches."""
+        jit, gflop = self.unit.jit, capabilities.count_operations(self.unit.call) / 1e9
+        return capabilities.count_kernels(jit), gflop, capabilities.list_launches(jit)
+
+    def _time_kernels(self) -> list[float]:
+        with channel.alone():
+            return capabilities.time_kernels(self.unit)
+
+    def _record(self, check: str, limit_ms: float | None, measured: object) -> None:
+        if limit_ms and measured:
+            self.passed.append(check)
+        elif limit_ms:
+            self.not_made[check] = comma.SLOW_CORES
 
 
 def _finite(outputs: Arrays) -> Arrays:

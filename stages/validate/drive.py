@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 from modelkiln_runtime.check import drive
 from modelkiln_runtime.check.consumers import Shipped
@@ -19,6 +20,7 @@ from stages.protocol.footage import FOOTAGE
 from stages.protocol.messages import Context
 from stages.protocol.validate import Answer
 from stages.reference import expected
+from stages.validate import timing
 from stages.validate.parity import ParityTolerance, cases_of
 
 
@@ -34,7 +36,9 @@ def run(params: DriveUnits | DriveLong, context: Context) -> None:
     own = params.own
     if isinstance(params, DriveLong):
         is_slight = drive.is_slight(sum(each.artifact.path.stat().st_size for each in own.units.values()))
-        params.frames.write(0 if is_slight else long(_load(own, context), own.course, context.tools))
+        load = cache(lambda: _load(own, context))
+        timing.whole_frames(load, params.timing, context.tools)
+        params.frames.write(0 if is_slight else long(load(), own.course, context.tools))
         return
     shipped = _load(own, context)
     drive.check_together(shipped.units, {name: each.capture.read().digest for name, each in own.units.items()})

@@ -1,6 +1,7 @@
 """Loads one unit of a release, times its kernels and, for a warp, shows it a picture."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 from modelkiln_runtime.format import containers, parts
 from modelkiln_runtime.format.camera import nv12_layout
@@ -11,6 +12,7 @@ from stages import capabilities
 from stages.process.channel import channel
 from stages.protocol.inspection import Findings, Inspect, KernelTime
 from stages.protocol.messages import Context
+from stages.protocol.validate import by_kernel
 from stages.toolchain.device import open_toolchain
 from stages.tools.inspection import scene
 
@@ -44,5 +46,9 @@ def _slowest_first(unit: Unit) -> tuple[KernelTime, ...]:
     unit.run(samples.sample(unit.signature))
     with channel.alone():
         times = capabilities.time_kernels(unit)
-    kernels = (KernelTime(name, len(seconds), sum(seconds) * 1e3) for name, seconds in times.items())
+    launches = zip(capabilities.list_launches(unit.jit), times, strict=True)
+    kernels = (
+        KernelTime(each.name, each.launches, each.ms or 0)
+        for each in by_kernel(replace(one, ms=ms) for one, ms in launches)
+    )
     return tuple(sorted(kernels, key=lambda kernel: -kernel.ms))

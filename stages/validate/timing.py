@@ -1,0 +1,79 @@
+"""Times a unit or the whole frames of a model, with the build's other steps paused, and holds them to the limits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from modelkiln_runtime.check import timing
+from modelkiln_runtime.check.consumers import Shipped
+from modelkiln_runtime.comma import state as comma
+from modelkiln_runtime.format.times import NO_CAMERA, Times, camera_name
+from modelkiln_runtime.format.toolchain import STAND_IN, Toolchain
+from modelkiln_runtime.run.unit import Unit
+from stages.process.channel import channel
+from stages.protocol.drive import FrameTiming, Timed
+from stages.protocol.validate import Launch, UnitLimits, by_kernel
+
+T = TypeVar("T")
+LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
+_LONE_CALL_S = 0.3  # a lone network is timed for every model, and whole frames only once for an architecture
+_WORTH_A_NOTE_MS = 1
+
+
+def why_untimed(tools: Toolchain) -> str | None:
+    if tools.cross:
+        return LEFT_TO_THE_DEVICE
+    return "another device stood in for the target's" if STAND_IN in tools.compiler else None
+
+
+def _alone(measure: Callable[[], tuple[T, bool]], limit: str | None) -> T | None:
+    """Returns None where the time would say nothing about a drive. `limit` names the one that waits for it."""
+    with channel.alone():
+        result, is_full_speed = measure()
+    if limit and not is_full_speed:
+        channel.provisional(f"{limit} was not checked, since {comma.SLOW_CORES}")
+    return result if is_full_speed else None
+
+
+def step_ms(unit: Unit, limit_ms: float | None) -> float | None:
+    found = _alone(partial(timing.time_step, unit, bool(limit_ms)), "step_ms" if limit_ms else None)
+    if found:
+        timing.hold_step(found, limit_ms)
+    return found
+
+
+def lone_frames(unit: Unit, limits: UnitLimits) -> dict[str, Times]:
+    """A model with no warp has no camera, so a frame is one call of the unit."""
+    measure = partial(timing.time_frames, {"": unit}, None, _LONE_CALL_S, timing.fewest_frames(limits.frame_ms))
+    if not (times := _alone(measure, "frame_ms" if limits.frame_ms else None)):
+        return {}
+    times.hold(limits.frame_ms, NO_CAMERA)
+    return {NO_CAMERA: replace(times, units=())}
+
+
+def whole_frames(load: Callable[[], Shipped], asked: FrameTiming | None, tools: Toolchain) -> None:
+    """Writes the times of each camera's frames. It loads the units only if they can be timed."""
+    if not asked:
+        return
+    frames: dict[str, dict[str, Times]] = {}
+    checked: dict[str, bool] = {}
+    for camera in () if why_untimed(tools) else asked.cameras:
+        shipped = load()
+        units = timing.frame_units(shipped, camera)
+        measure = partial(timing.time_frames, units, shipped.wiring, least=timing.fewest_frames(asked.limit_ms))
+        if times := _alone(measure, "frame_ms" if asked.limit_ms else None):
+            times.hold(asked.limit_ms, camera_name(camera))
+            frames.setdefault(times.units[-1], {})[camera_name(camera)] = times
+        checked |= {name: checked.get(name, True) and bool(times) for name in units if asked.limit_ms}
+    asked.timed.write(Timed(frames, checked))
+
+
+def note_heaviest(launches: Sequence[Launch]) -> None:
+    kernels: Mapping[str, float] = {kernel.name: kernel.ms or 0 for kernel in by_kernel(launches)}
+    name, total = max(kernels, key=kernels.__getitem__, default=""), sum(kernels.values())
+    if len(kernels) > 1 and kernels[name] > max(total / 2, _WORTH_A_NOTE_MS):
+        channel.note(
+            f"one kernel takes most of a call: {name}, with {kernels[name]:.3g} of {total:.3g} ms. "
+            "`modelkiln report` names its layer, and `tune` may speed it up"
+        )
