@@ -1,7 +1,7 @@
 """Opens a release: every check first, and only then the pickles."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from . import optional
 from .errors import InputError, ReleaseError, first_line
@@ -35,22 +35,31 @@ def load(
         need_own_units(manifest)
         warp = _warp_for(manifest, camera)
         wanted = [name for name in manifest.units if name == warp or not name.startswith("warp_")]
-        problems = [problem for name in manifest.files for problem in release.problems(name)]
-        if not problems and check_tinygrad and (problem := compatibility.tinygrad_problem(manifest.toolchain)):
-            problems = [f"{problem}, or pass check_tinygrad=False to rely on the selftest"]
-        if problem := problems[0] if problems else compatibility.device_problem(manifest.toolchain):
-            raise ReleaseError(f"cannot load {manifest.model}: {problem}")
-        digests = _selftest_digests(release, allow_unverified)
-        units = {name: units_in(release, manifest.units[name].file)[name] for name in wanted}
-        for name, unit in units.items():  # once all are in, so that one that disturbs another is found
-            if digests and (problem := selftest_problem(name, unit, digests[name])):
-                raise ReleaseError(f"cannot load {manifest.model}: {problem}")
+        units = checked_units(release, wanted, check_tinygrad, allow_unverified)
         wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
         sizes = {warp_unit(size): (size, wiring.model_size) for size in manifest.cameras}
         if quickest := _cuda_graphs():
             units = {name: quickest(unit, sizes.get(name)) for name, unit in units.items()}
     kind = DrivingModel if wiring.driving else MonitoringModel if wiring.monitoring else NetworkModel
     return kind(manifest, wiring, units, units.get(warp or ""), zeros)
+
+
+def checked_units(
+    release: Release, names: Collection[str], check_tinygrad: bool = True, allow_unverified: bool = False
+) -> dict[str, Unit]:
+    """Loads these of the release's units, or of its exports', once the files and this machine are found right."""
+    manifest, entries = release.manifest, release.manifest.every_unit()
+    problems = [problem for name in manifest.files for problem in release.problems(name)]
+    if not problems and check_tinygrad and (problem := compatibility.tinygrad_problem(manifest.toolchain)):
+        problems = [f"{problem}, or pass check_tinygrad=False to rely on the selftest"]
+    if problem := problems[0] if problems else compatibility.device_problem(manifest.toolchain):
+        raise ReleaseError(f"cannot load {manifest.model}: {problem}")
+    digests, files = _selftest_digests(release, allow_unverified), dict.fromkeys(entries[name].file for name in names)
+    units = {name: unit for file in files for name, unit in units_in(release, file).items() if name in names}
+    for name, unit in units.items():  # once all are in, so that one that disturbs another is found
+        if digests and (problem := selftest_problem(name, unit, digests[name])):
+            raise ReleaseError(f"cannot load {manifest.model}: {problem}")
+    return units
 
 
 @optional.way("CUDA graphs")
@@ -63,7 +72,7 @@ def _cuda_graphs() -> Callable[..., Unit]:
 def _selftest_digests(release: Release, allow_unverified: bool) -> dict[str, str]:
     manifest = release.manifest
     if not manifest.toolchain.cross:
-        return {name: entry.selftest for name, entry in manifest.units.items()}
+        return {name: entry.selftest for name, entry in manifest.every_unit().items()}
     if not (passes := read_passes(release.folder, manifest)) and not allow_unverified:
         raise ReleaseError(
             f"cannot load {manifest.model}: it was cross-built and has not passed on its hardware: "

@@ -60,3 +60,12 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name.casefold()[:200], by_folded, 1):
         return f"did you mean {by_folded[nearest[0]]}?"
     return f"use one of {', '.join(names[:12])}{', ...' if len(names) > 12 else ''}" if names else "there are none"
+
+
+def markdown_row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(map(markdown_text, cells))} |"
+
+
+def markdown_text(text: str) -> str:
+    """Escapes Markdown. An underscore inside a word means nothing there, so it is left alone to keep names readable."""
+    return re.sub(r"[\\`*~\[\]<>|&$@#!]|(?<!\w)_|_(?![^\W_])|:(?=//)", r"\\\g<0>", " ".join(text.split()))

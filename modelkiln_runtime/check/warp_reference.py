@@ -17,7 +17,7 @@ from ..run.samples import Array
 
 _ROUNDING = 2.0**-24
 _LUMA_CHANNELS = ((0, 0), (1, 0), (0, 1), (1, 1))  # the parity of the row and the column
-_BORDER = 16  # what driver monitoring sees outside the frame
+BORDER = 16  # what driver monitoring sees outside the frame
 _NEAR_A_TIE = 0.05  # pixels. Rounding errors are far smaller, so only such coordinates need theirs worked out.
 
 
@@ -80,7 +80,7 @@ def wrong_monitoring_pixels(
     actual: Array, frame: Array, matrix: Array, layout: Nv12Layout, clamped: bool = False
 ) -> int:
     def read(offsets: Array, outside: Array) -> Array:
-        return frame[offsets] if clamped else np.where(outside, _BORDER, frame[offsets])
+        return frame[offsets] if clamped else np.where(outside, BORDER, frame[offsets])
 
     found, values = sources(matrix, actual.shape, layout), actual.ravel()
     is_right = values == read(found.offsets, found.outside)
@@ -117,7 +117,7 @@ class Painter:
         return frame
 
     def _values(self, scene: Array) -> Array:
-        values: Array = np.append(scene, np.uint8(_BORDER))[self._owners]
+        values: Array = np.append(scene, np.uint8(BORDER))[self._owners]
         return values
 
 

@@ -80,8 +80,7 @@ class Verifier(contextlib.ExitStack):
         if not target and registry and manifest.target in registry.targets:
             target = Target.of(registry, manifest.target)
         if not target:
-            launch = environment.launch_as_caller(tools.env if tools.cross else {"DEV": str(tools.dev)})
-            return call(self._servers, launch, query)
+            return call(self._servers, environment.launch_for(tools), query)
         if registry and target.ssh and not export_manifest.is_one(folder):  # an export is checked where it lies
             if (variables := Variables(target=target.name, cross=tools.cross)) not in self._projects:
                 self._projects[variables] = self.enter_context(Project(registry, variables))

@@ -6,6 +6,7 @@ import sys
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.devices import Dev, DeviceSpec
 from modelkiln_runtime.format.tinygrad_tree import HOST_SETTING
+from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline.target import cross
 from pipeline.target.launch import Launch, server_command, server_launch
 from pipeline.target.target import Target
@@ -56,6 +57,11 @@ def launch(target: Target, own_python: bool) -> Launch:
         raise KilnError(f"the target {target.name} names the Python {python}, which is not there: correct its `python`")
     tinygrad = {"tinygrad": str(target.tinygrad)} if target.tinygrad else {}
     return server_launch(python, _OURS | tinygrad, env | settings(target))
+
+
+def launch_for(tools: Toolchain) -> Launch:
+    """Serves a release that has no target here."""
+    return launch_as_caller(tools.env if tools.cross else {"DEV": str(tools.dev)})
 
 
 def launch_as_caller(defaults: dict[str, str]) -> Launch:
