@@ -23,8 +23,9 @@ from stages.protocol.messages import Context
 if TYPE_CHECKING:
     from modelkiln_runtime.format.interface import Interface
     from modelkiln_runtime.run.unit import Unit
+    from stages.accelerate.beam import Search
     from stages.compile.compiler import Compiler, Recipe
-    from stages.protocol.compile import Tune
+    from stages.protocol.tune import Tune
     from stages.protocol.validate import Launch
 
 SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM, signal.SIGXCPU)
@@ -122,6 +123,13 @@ def caching_kernels(compiler: "Compiler", entry_of: Callable[[Any, Any], str] | 
     return kernel_cache.keeping_kernels(compiler.context, entry_of, compiler.tally)
 
 
+def replaying_search(found: Mapping[str, str]) -> AbstractContextManager[None]:
+    """Meanwhile, kernels get the options that tinygrad's search found for them."""
+    from stages.accelerate import beam
+
+    return beam.replaying(found)
+
+
 def keeping_calls() -> AbstractContextManager[None]:
     """Meanwhile, a JIT that is captured keeps the plain calls from which `write_sptg` describes it."""
     from stages.accelerate import sptg_writer
@@ -147,6 +155,12 @@ def tune(params: "Tune", context: Context) -> None:
     from stages.accelerate import tuner
 
     tuner.tune(params, context)
+
+
+def kernel_search(context: Context) -> "Search":
+    from stages.accelerate import beam
+
+    return beam.Search(context)
 
 
 # These look into a finished JIT.

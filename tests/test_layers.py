@@ -12,8 +12,8 @@ LAYERS = {
     "modelkiln_runtime": """errors; optional; lock; files; comma; format; run; check; fast; thneed; loading; verify;
         __init__ __main__""",
     "stages": """__init__; collector; protocol; process; onnx_io; capabilities; toolchain; synthetic; fetch; prepare;
-        reference; metadata; compile; accelerate emulate; probe; tune; validate; twin; diagnosis; footage; selftest;
-        export forks; split; release; tools""",
+        reference; metadata; compile; accelerate emulate; probe; validate; twin; diagnosis; footage; selftest;
+        export forks; tune; split; release; tools""",
     "pipeline": """__init__; text; deltas; digests; own_files; variables; registry; target; plan; state; cache; ssh;
         project; dead_outputs; execute; cluster; explain; display; releases; tasks; matrix; commands; cli; __main__""",
 }

@@ -19,6 +19,7 @@ from pipeline.execute.job import Job, JobResult, first_result, no_room_in, scrat
 from pipeline.execute.outcome import Observer, Outcome, State
 from pipeline.execute.placing import OutputPlacer
 from pipeline.execute.scheduling import AffinityGates
+from pipeline.execute.tuning import Tuner
 from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.state import receipts
@@ -52,6 +53,7 @@ class Build:
         self.compactor = Compactor(project)
         self._placer = OutputPlacer(project, skips_dependencies=options.single)
         self._diagnoser = Diagnoser(project, observer, self._run)
+        self._tuner = Tuner(project, self._produce)
         self._gates, self._writes = AffinityGates(project.servers), UninterruptedWrites()
         self._first_said_by: dict[str, str] = {}  # the step, for each shortfall, so that a build says it once
 
@@ -115,10 +117,18 @@ class Build:
         self._caching.push(step, result)
         return Outcome(result.state, result.seconds)
 
+    def _produce(self, job: Job) -> JobResult:
+        """Serves a job that is no task, and so gets no receipt."""
+        with self._caching.holding(job):
+            result = self._caching.restore(job) or self._run(job)
+            with self._writes.writing():
+                self._caching.store(job, result)
+        return result
+
     def _run(self, job: Job) -> JobResult:
         job = replace(job, affinity=job.step.affinity())
         with self._gates.passed(job.affinity):
-            return first_result(self._executors.elsewhere, job) or self._executors.here.execute(job)
+            return first_result((self._tuner, *self._executors.elsewhere), job) or self._executors.here.execute(job)
 
     def _fail(self, step: Step, key: Key | None, cause: str) -> Outcome:
         paths = self._project.paths

@@ -12,6 +12,7 @@ from pipeline.plan.fetch_steps import fetch_step
 from pipeline.plan.paths import Paths
 from pipeline.plan.release_step import ReleaseStep
 from pipeline.plan.step import Step
+from pipeline.plan.tune_step import choose_variant, tune_step
 from pipeline.plan.twin_steps import twin_steps
 from pipeline.plan.units import FUSED, EarlyChecks, ModelUnits
 from stages.protocol.capabilities import Capability, ProbeToolchain, RequireCapabilities
@@ -49,12 +50,17 @@ class ModelSteps:
         yield from (built := list(self._build()))
         yield from twin_steps(self.units, built, self._twin)
         yield from self._ship()
-        yield self.units.optimizing.tune(
-            self.task("tune"), self.units.networks, tuple(self.units.warps.values()), self.units.capabilities
-        )
+        yield tune_step(self.units, built, self._checked)
+
+    def _checked(self, units: ModelUnits) -> list[Step]:
+        """The steps that build and check these units of the model, and ship nothing."""
+        other = ModelSteps(units, self.paths)
+        return [*(built := list(other._build())), *twin_steps(units, built, other._twin)]
 
     def _build(self) -> Iterator[Step]:
         yield from self._read_sources()
+        if self.units.optimizing.variants:
+            yield Step(self.task("metadata", "variant"), choose_variant(self.units, self.files))
         yield from self._references()
         for unit in self.units.names or self.units.networks:
             if unit in self.units.networks:
@@ -63,6 +69,7 @@ class ModelSteps:
                     self.files.normalized(unit),
                     self.units.networks[unit],
                     self.files.outline(unit),
+                    self.units.variant.graph,
                 )
                 yield Step(self.task("prepare", unit), prepare, self._checks.of_model)
             if unit in self.units.names:

@@ -1,18 +1,20 @@
-"""What a target's `optimize` adds to a plan: a rewritten graph, options for the compile steps, and the tuner."""
+"""What a target's `optimize` and its tuning add to a plan: a rewritten graph, and options for the compile steps."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from modelkiln_runtime.format.devices import facts_of
-from pipeline.plan.step import Step
 from pipeline.target import environment
 from pipeline.target.target import Target
+from pipeline.text import counted
 from stages.protocol import tuning_file
-from stages.protocol.capabilities import Capabilities
-from stages.protocol.compile import NetworkFiles, Prepare, Tune, WarpSpec
+from stages.protocol.compile import NetworkFiles, Prepare
 from stages.protocol.params import File, Record, Tuning
 from stages.protocol.rewriting import PORTABLE, Rewriting
+from stages.protocol.variant import GraphVariant, Variant
 
 
 def _has_measured_gain(target: Target) -> bool:
@@ -22,24 +24,40 @@ def _has_measured_gain(target: Target) -> bool:
     return not target.cross and cpu.renderer == "CLANG" and cpu.arch.startswith("x86_64,")
 
 
-class _TuneStep(Step):
-    on_request = True
-
-
 @dataclass(frozen=True)
 class Optimizing:
     target: Target
     is_on: bool
     file: Path
     tuning: dict[str, str]  # the entries that change a kernel
+    variants: dict[str, Variant]  # by subject; it is empty unless one differs from the default
+    notes: tuple[str, ...]
     minutes: float  # how long a search may take
 
     @classmethod
     def of(cls, target: Target, root: Path, minutes: float) -> Self:
         is_on = _has_measured_gain(target) if target.entry.optimize is None else target.entry.optimize
-        entries = tuning_file.read_entries(root / tuning_file.NAME, target.name) if is_on else {}
-        tuning = {key: options for key, options in entries.items() if options != tuning_file.DEFAULT}
-        return cls(target, is_on, root / tuning_file.NAME, tuning, minutes)
+        stored = tuning_file.read(file := root / tuning_file.NAME, target.name, target.entry.optimize is not False)
+        tuning = {key: options for key, options in stored.kernels.items() if is_on and options != tuning_file.DEFAULT}
+        variants = {subject: history.variant for subject, history in stored.subjects.items()}
+        notes = []
+        if tuning and target.device != "CPU":
+            notes.append(
+                f"{file.name} has options for {counted(len(tuning), 'kernel')} of {target.name}, which are unused, "
+                "since only a CPU takes them now: delete those lines, and run `tune` again"
+            )
+            tuning = {}
+        is_tuned = any(variant != Variant() for variant in variants.values())
+        return cls(target, is_on, file, tuning, variants if is_tuned else {}, tuple(notes), minutes)
+
+    @cached_property
+    def variants_text(self) -> str:
+        return json.dumps({key: {} if each == Variant() else asdict(each) for key, each in self.variants.items()})
+
+    @cached_property
+    def may_change_weights(self) -> bool:
+        graphs = (GraphVariant(), *(variant.graph for variant in self.variants.values()))
+        return any(graph.applied(self.rewriting).changes_weights for graph in graphs)
 
     @property
     def rewriting(self) -> Rewriting:
@@ -49,24 +67,11 @@ class Optimizing:
             return plain.switched(*plain.choices, on=True)
         return plain.switched(*PORTABLE, on=target.entry.optimize is None)
 
-    def prepare(self, source: File, normalized: File, network: NetworkFiles, outline: File) -> Prepare:
-        prepared = network.onnx if self.rewriting.changes_weights else None
-        return Prepare(source, normalized, network.signature, self.rewriting, prepared, network.parts, outline)
+    def prepare(
+        self, source: File, normalized: File, network: NetworkFiles, outline: File, variant: Record[GraphVariant]
+    ) -> Prepare:
+        prepared = network.onnx if self.may_change_weights else None
+        return Prepare(source, normalized, network.signature, self.rewriting, prepared, network.parts, outline, variant)
 
     def for_compile(self, kernels: Record[tuple[str, ...]]) -> Tuning | None:
         return Tuning(self.tuning, kernels) if self.is_on else None
-
-    def tune(
-        self,
-        name: str,
-        networks: dict[str, NetworkFiles],
-        warps: tuple[WarpSpec, ...],
-        capabilities: Record[Capabilities],
-    ) -> Step:
-        target, refusal = self.target, None
-        if target.entry.cross:
-            refusal = "tuning times kernels on the device itself: run it there, without `cross`"
-        elif not self.is_on:
-            refusal = f"the target {target.name} would not use a tuning: give it `optimize: true` in the registry"
-        params = Tune({} if refusal else networks, warps, str(self.file), target.name, 60 * self.minutes, capabilities)
-        return _TuneStep(name, params, refusal=refusal)

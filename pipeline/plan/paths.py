@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from modelkiln_runtime.format.manifest import metadata_file, unit_file
 from stages.protocol.params import File, Record
+from stages.protocol.variant import GraphVariant, KernelVariant, VariantFiles
 
 T = TypeVar("T")
 REGISTRY_LOCK = "artifacts/.registry.lock"  # relative to the registry's folder, and shared by all targets
@@ -134,6 +135,12 @@ class BuildPaths:
 
     def record(self, subject: str, name: str, kind: type[T]) -> Record[T]:
         return Record(f"{self.folder}/records/{subject}.{name}.json", kind)
+
+    @property
+    def variant(self) -> VariantFiles:
+        return VariantFiles(
+            self.record("variant", "graph", GraphVariant), self.record("variant", "kernels", KernelVariant)
+        )
 
     @property
     def parts(self) -> File:

@@ -51,6 +51,7 @@ class Plan:
     needs: dict[str, list[str]]
     on_demand: frozenset[str]
     shard: Shard | None = None  # only its models are ever selected
+    notes: tuple[str, ...] = ()  # what a build tells the user before it begins
 
     def groups(self) -> dict[str, list[str]]:
         """Every level of a name is a group: `compile` and `compile:sc2` both hold `compile:sc2:vision`."""
@@ -112,7 +113,8 @@ def make_plan(registry: Registry, target: Target, variables: Variables) -> Plan:
         for name, step in steps.items()
     }
     on_demand = frozenset(name for name, model in registry.models.items() if model.entry.on_demand)
-    return Plan(steps, needs, on_demand, None if variables.shard is None else Shard.parse(variables.shard))
+    shard = None if variables.shard is None else Shard.parse(variables.shard)
+    return Plan(steps, needs, on_demand, shard, optimizing.notes)
 
 
 def merged(plans: Sequence[Plan]) -> Plan:

@@ -29,6 +29,7 @@ from stages.protocol.validate import (
     Validation,
     WarpValidation,
 )
+from stages.protocol.variant import UNTUNED
 
 FUSED = "step"  # the unit that holds a driving model's history and all of its networks
 _CAR_FRAME_MS = 50  # openpilot's cameras run at 20 Hz, and its own test allows a frame no more
@@ -52,8 +53,9 @@ class ModelUnits:
     def __init__(
         self, model: RegistryModel, target: Target, paths: Paths, optimizing: Optimizing, timed_on: Callable[[], str]
     ) -> None:
-        self.model, self.target, self.optimizing = model, target, optimizing
+        self.model, self.target, self.paths, self.optimizing = model, target, paths, optimizing
         self.files = files = paths.build(model.name)
+        self.variant = files.variant if optimizing.variants else UNTUNED  # then no step has to choose one
         self.sources = {name: files.onnx(name) for name in model.sources}
         self.interfaces = {name: files.record(name, "interface", Interface) for name in model.sources}
         self.networks = {name: self._network(name) for name in model.sources}
@@ -86,9 +88,7 @@ class ModelUnits:
 
     def _network(self, component: str) -> NetworkFiles:
         """The graph that is compiled. Validation compares with the source, which `prepare` has not touched."""
-        folder = (
-            self.files.prepared(component) if self.optimizing.rewriting.changes_weights else self.sources[component]
-        )
+        folder = self.files.prepared(component) if self.optimizing.may_change_weights else self.sources[component]
         return NetworkFiles(
             folder, self.files.graph_parts(component), self.files.record(component, "signature", Signature)
         )
@@ -102,13 +102,16 @@ class ModelUnits:
         """Compiles the unit `like` under the name `subject`. An export does so with a signature of its own."""
         name, kernels = self.task("compile", subject), self.files.record(subject, "kernels", tuple[str, ...])
         common = self.compiled(subject), container, self.optimizing.for_compile(kernels), self.capabilities
+        variant = self.variant.kernels
         if like in self.warps:
-            return Step(name, CompileWarp(*common, self.warps[like], signature), checks.of_toolchain)
+            return Step(name, CompileWarp(*common, self.warps[like], signature, variant=variant), checks.of_toolchain)
         after = (*checks.of_model, *checks.of_toolchain)
         if like == FUSED:
-            return CompileStep(name, CompileFused(*common, self.wiring, self.networks, signature), after)
+            return CompileStep(
+                name, CompileFused(*common, self.wiring, self.networks, signature, variant=variant), after
+            )
         network = replace(self.networks[like], signature=signature or self.networks[like].signature)
-        return CompileStep(name, CompileNetwork(*common, network), after)
+        return CompileStep(name, CompileNetwork(*common, network, variant=variant), after)
 
     def validation(self, like: str, unit: Compiled, for_the_device: File | None) -> Validation:
         """How the unit `like` is validated, whether or not the model releases it."""

@@ -26,7 +26,7 @@ _PURPOSES = {
     "export": "write and validate each fork's own format",
     "split": "cut oversized files into parts",
     "release": "replace each release folder, whole or not at all",
-    "tune": "search kernel options on the device, for minutes=5",
+    "tune": "search for a faster build on the device, for minutes=5",
 }
 
 

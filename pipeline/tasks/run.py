@@ -71,6 +71,8 @@ def _run_steps(
         build = Build(project, observer, options, executors)
         with contextlib.closing(executors), exclusive(project, observer), contextlib.closing(build):
             observer.begin(steps, selection.skipped)
+            for note in project.plan.notes:
+                observer.warn(note)
             if project.plan.shard and not steps:  # no failure: one job of a matrix may well be left with nothing
                 observer.warn(f"the shard {project.variables.shard} holds none of these models")
             outcomes = _execute(project, steps, build, executors, observer, params)

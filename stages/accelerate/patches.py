@@ -108,6 +108,12 @@ REWRITE = Patch("tinygrad.uop.ops:RewriteContext.unified_rewrite")
 OPERATORS = Patch(f"{_READER}.onnx_ops")  # kernels/cuda/row_kernels.py wraps three of them
 LOAD_SETTINGS = Patch("tinygrad.codegen.late.coalesce:getenv")  # lets CUDA load eight float16 values at once
 
+# tinygrad's own search.
+NEXT_OPTIONS = Patch("tinygrad.codegen.opt.search:get_kernel_actions")
+TIME_CANDIDATE = Patch("tinygrad.codegen.opt.search:_time_program")
+OPTION = Patch("tinygrad.codegen.opt.search:Opt")
+OPTION_KINDS = Patch("tinygrad.codegen.opt.search:OptOps")
+
 # sptg: a JIT's calls are kept as they were before HCQ2 packed them into a device's commands.
 LOWER_JIT = Patch("tinygrad.engine.jit:jit_lower")
 PACK_CALLS = Patch("tinygrad.codegen.compile:hcq_compile", "tinygrad.engine.realize:hcq_compile")

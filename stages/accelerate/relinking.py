@@ -89,7 +89,7 @@ class _Templates:
         self._compiler, self._is_reusable = compiler, bool(recipe.networks) and _is_weightless(recipe)
         self._store = Store(compiler.context, "templates", f"stages.{compiler.stage or 'compile.compiler'}")
         networks = {name: (each.signature, each.architecture.digest) for name, each in recipe.networks.items()}
-        how = compiler.stage, compiler.allowed.names, compiler.keeps_calls
+        how = compiler.stage, compiler.allowed.names, compiler.keeps_calls, compiler.variant
         self.key = self._store.key(*how, recipe.signature, recipe.relevant, networks)
 
     def _tuned_key(self, kernels: list[str]) -> str:

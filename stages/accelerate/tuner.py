@@ -16,8 +16,8 @@ from stages.compile.runner import PreparedNetwork
 from stages.compile.warp import warp_function
 from stages.process.channel import channel
 from stages.protocol import tuning_file
-from stages.protocol.compile import Tune
 from stages.protocol.messages import Context
+from stages.protocol.tune import Tune
 
 
 def _units(params: Tune, tools: Toolchain) -> Iterator[tuple[Callable[..., Any], Signature]]:

@@ -18,6 +18,7 @@ from stages.compile.numbering import number_buffers_from
 from stages.compile.runner import PreparedNetwork, Runner
 from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.messages import Context
+from stages.protocol.variant import KernelVariant
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Compiler:
     tuning: Mapping[str, str] | None = None  # the options that the tuner chose for some kernels
     stage: str | None = None  # the stage whose code makes the recipes. With None, no later process relinks them.
     keeps_calls: bool = False  # whether the JITs are for the sptg container
+    variant: KernelVariant = field(default_factory=KernelVariant)  # tinygrad must have its settings already
     tally: KernelTally = field(default_factory=KernelTally)
 
     def compile(self, recipe: Recipe, container: str) -> Any:
@@ -56,7 +58,7 @@ class Compiler:
         if Capability.RELINKING in self.allowed:
             return capabilities.relink(self, recipe)
         weights = {name: network.sha256 for name, network in recipe.networks.items()}
-        identity = repr((recipe.signature, recipe.relevant, weights, container, self.keeps_calls))
+        identity = repr((recipe.signature, recipe.relevant, weights, container, self.keeps_calls, self.variant))
         number_buffers_from(hashlib.sha256(identity.encode()).hexdigest())
         with self.lowering():
             device = self.context.tools.device
@@ -82,6 +84,8 @@ class Compiler:
                 entry_of = stack.enter_context(capabilities.choosing_kernel_options(self))
             if Capability.KERNEL_CACHE in self.allowed:
                 stack.enter_context(capabilities.caching_kernels(self, entry_of))
+            if Capability.KERNEL_SEARCH in self.allowed:
+                stack.enter_context(capabilities.replaying_search(self.variant.options))
             yield
         if Capability.KERNEL_CACHE in self.allowed:
             print(f"lowered {self.tally.lowered} kernels, and took {self.tally.from_cache} from the cache")

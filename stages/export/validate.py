@@ -36,6 +36,7 @@ from stages.protocol.drive import Course
 from stages.protocol.export import Bundle, DriveExportLong, ExportVerdict, ValidateExport
 from stages.protocol.messages import Context
 from stages.protocol.params import File
+from stages.protocol.tune import ShippedExport
 from stages.protocol.validate import (
     FusedValidation,
     Measurements,
@@ -52,7 +53,7 @@ def run(params: ValidateExport | DriveExportLong, context: Context) -> None:
     subject, files = bundle.subject.read(), dict(bundle.folder.files)
     if isinstance(params, DriveExportLong):
         pickled, frames = cast(PickleExport, export), 0
-        load = cache(lambda: Shipped(_load_units(params, context, pickled, subject)[0], subject.wiring))
+        load = cache(lambda: Shipped(load_units(params, context, pickled, subject)[0], subject.wiring))
         timing.whole_frames(load, params.timing, context.tools)
         if not is_slight(sum((bundle.folder.path / name).stat().st_size for name in files)):
             frames = drive.long(load(), cast(Course, bundle.course), context.tools)
@@ -70,8 +71,8 @@ def run(params: ValidateExport | DriveExportLong, context: Context) -> None:
     params.measurements.write(measured)
 
 
-def _load_units(
-    params: ValidateExport | DriveExportLong, context: Context, export: PickleExport, subject: Subject
+def load_units(
+    params: ValidateExport | DriveExportLong | ShippedExport, context: Context, export: PickleExport, subject: Subject
 ) -> tuple[dict[str, Unit], dict[str, tuple[str, str | None]]]:
     """Returns each unit, and its file and its key in that."""
     validations = params.bundle.validations
@@ -98,7 +99,7 @@ def _check_pickles(
 ) -> tuple[ExportEntry, dict[str, Measurements]]:
     """The drive comes first, so that each JIT must still pass its selftest after the others have run."""
     bundle, files, driven = params.bundle, export.files(subject), drive.DriveResults({}, {})
-    units, places = _load_units(params, context, export, subject)
+    units, places = load_units(params, context, export, subject)
     if bundle.course and params.drive:
         compiled = (each.unit for each in bundle.validations.values())
         driven = drive.short(Shipped(units, subject.wiring), bundle.course, compiled, params.drive, context.tools)

@@ -73,9 +73,13 @@ def prepare(model: ir.Model, source: Path, destination: Path | None, rewriting: 
 def run(params: Prepare, context: Context) -> None:
     source, signature = params.source.path, params.signature.read()
     destination = params.prepared.path if params.prepared else None
-    load = load_with_shapes if params.rewriting.rewrites else editing.load
+    rewriting = params.variant.read().applied(params.rewriting)
+    if destination and not rewriting.changes_weights:  # the plan could not know that, before the variant was chosen
+        shutil.copytree(source, destination, copy_function=shutil.copyfile)
+        destination = None
+    load = load_with_shapes if rewriting.rewrites else editing.load
     model = load(onnx.load_model_from_string(params.normalized.path.read_bytes()), source)
-    proto, folder = prepare(model, source, destination, params.rewriting), destination or source
+    proto, folder = prepare(model, source, destination, rewriting), destination or source
     del model
     gc.collect(1)  # its nodes refer to each other, and it holds any weights that the file had in Constant nodes
     digest = take_apart(proto, folder, signature, params.parts.path).digest

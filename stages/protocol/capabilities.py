@@ -20,6 +20,7 @@ class Capability(enum.StrEnum):
     KERNEL_CACHE = "kernel cache"
     KERNEL_OPTIONS = "kernel options"
     TUNING = "tuning"
+    KERNEL_SEARCH = "kernel search"
     KERNEL_COUNTS = "kernel counts"
     KERNEL_TIMES = "kernel times"
     SPTG = "sptg"
@@ -46,12 +47,14 @@ PROVIDERS = {
     Capability.KERNEL_CACHE: Provider("stages.accelerate.kernel_cache"),
     Capability.KERNEL_OPTIONS: Provider("stages.accelerate.kernels.hook"),
     Capability.TUNING: Provider("stages.accelerate.tuner", needs=Capability.KERNEL_OPTIONS),
+    Capability.KERNEL_SEARCH: Provider("stages.accelerate.beam"),
     Capability.KERNEL_COUNTS: Provider("stages.accelerate.counting"),
     Capability.KERNEL_TIMES: Provider("stages.accelerate.kernel_times"),
     Capability.SPTG: Provider("stages.accelerate.sptg_writer"),
     Capability.RETARGETING: Provider("stages.accelerate.retargeting"),
     Capability.THNEED: Provider("stages.accelerate.thneed_queue"),
 }
+OWN_KERNELS = (Capability.KERNEL_OPTIONS,)  # what a target's `optimize` switches, and so does a variant
 WITHOUT = "MODELKILN_WITHOUT"  # a setting in a target's `env`, which names capabilities to switch off
 NO_DEVICE = "it needs the device itself"
 

@@ -1,4 +1,4 @@
-"""The parameters of the stages that prepare, compile and tune, and what a compile leaves."""
+"""The parameters of the stages that prepare and compile, and what a compile leaves."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import Signature, warp_signature
-from stages.protocol.capabilities import Capabilities, Capability
+from stages.protocol.capabilities import OWN_KERNELS, Capabilities
 from stages.protocol.params import File, Out, Params, Record, Tuning, Uses
 from stages.protocol.rewriting import Rewriting
+from stages.protocol.variant import UNTUNED, GraphVariant, KernelVariant
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,11 @@ class Prepare(Params):
     source: File
     normalized: File
     signature: Record[Signature]
-    rewriting: Rewriting
+    rewriting: Rewriting  # the target's default, which `variant` may change
     prepared: Out[File | None]  # needed only if the rewriting changes weights
     parts: Out[File]
     outline: Out[File | None] = None  # the normalised graph without its trained weights, from which a twin is made
+    variant: Record[GraphVariant] = UNTUNED.graph
 
 
 # These files are in the folder `parts`. `prepare` writes them so that a compile needs no ONNX library.
@@ -95,9 +97,12 @@ class Compile(Params):
     optimize: Tuning | None  # None leaves each kernel's options to tinygrad
     capabilities: Record[Capabilities]  # from the probe
     keeps_calls: bool = field(default=False, kw_only=True)  # whether it is for the sptg container
+    variant: Record[KernelVariant] = field(default=UNTUNED.kernels, kw_only=True)
 
     def allowed(self) -> Capabilities:
-        unwanted = {} if self.optimize else {Capability.KERNEL_OPTIONS: "the target's `optimize` is off"}
+        tuned = self.variant.read().own_kernels
+        why = "the target's `optimize` is off" if tuned is None else "`tune` found the model faster without"
+        unwanted = {} if (self.optimize if tuned is None else tuned) else dict.fromkeys(OWN_KERNELS, why)
         return self.capabilities.read().without(unwanted)
 
     def shortfalls(self) -> list[str]:
@@ -131,15 +136,3 @@ class CompileFused(Compile):
     wiring: Record[Wiring]
     networks: dict[str, NetworkFiles]  # by component
     signature: Record[Signature] | None = None  # an export gives its own signature in place of the runtime's
-
-
-@dataclass(frozen=True)
-class Tune(Params):
-    stage, uses, cached, memory, journal = "tune", Uses.DEVICE, False, 4, "file"
-
-    networks: dict[str, NetworkFiles]
-    warps: tuple[WarpSpec, ...]
-    file: str  # the user's tuning file, which is added to and never replaced
-    target: str
-    seconds: float
-    capabilities: Record[Capabilities]

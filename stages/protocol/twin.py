@@ -7,6 +7,7 @@ from modelkiln_runtime.format.signature import Signature
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.params import File, Out, Params, Record, Tuning, Uses
 from stages.protocol.rewriting import Rewriting
+from stages.protocol.variant import GraphVariant, KernelVariant
 
 TWIN = "twin"  # the check's name in a manifest
 # An outline is an ONNX file whose trained weights have no values. It has one of these two properties.
@@ -35,6 +36,7 @@ class MakeTwin(Params):
     wiring: Record[Wiring]
     input_ranges: dict[str, tuple[float, float]]
     rewriting: Rewriting
+    variant: Record[GraphVariant]
     likes: tuple[str, ...]  # the kinds of unit that need expected outputs: components, and the fused model
     twin: Out[File]
 
@@ -57,6 +59,7 @@ class ValidateTwin(Params):
     wiring: Record[Wiring]
     units: dict[str, TwinUnit]
     optimize: Tuning | None
+    variant: Record[KernelVariant]
     capabilities: Record[Capabilities]
     verdict: Out[Record[TwinVerdict]]
 

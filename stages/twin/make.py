@@ -78,9 +78,7 @@ def _prepare(
 ) -> str | None:
     """Returns the digest of the twin's architecture."""
     normalized = File(source / MODEL_NAME)
-    outputs = network.onnx if params.rewriting.changes_weights else None, network.parts
-    prepare.run(Prepare(File(source), normalized, component.signature, params.rewriting, *outputs), context)
-    if not params.rewriting.changes_weights:
-        shutil.copytree(source, network.onnx.path)
+    given = File(source), normalized, component.signature, params.rewriting
+    prepare.run(Prepare(*given, network.onnx, network.parts, variant=params.variant), context)
     network.signature.write(component.signature.read())
     return records.read(Architecture, network.parts.path / ARCHITECTURE).digest

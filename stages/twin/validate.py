@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format.manifest import PARITY_OF
@@ -74,12 +74,13 @@ def _compile(params: ValidateTwin, unit: TwinUnit, compiled: Compiled, context: 
     kernels = Record(f"{compiled.artifact.location}.kernels", tuple[str, ...])
     tuning = params.optimize and replace(params.optimize, kernels=kernels)
     common = compiled, unit.container, tuning, params.capabilities
+    more: dict[str, Any] = {"keeps_calls": unit.keeps_calls, "variant": params.variant}
     networks = {name: _network(params.twin, name) for name in params.wiring.read().interfaces}
     if own := networks.get(unit.like):
         own = replace(own, signature=unit.signature or own.signature)
-        network.run(CompileNetwork(*common, own, keeps_calls=unit.keeps_calls), context)
+        network.run(CompileNetwork(*common, own, **more), context)
     else:
-        fused.run(CompileFused(*common, params.wiring, networks, unit.signature, keeps_calls=unit.keeps_calls), context)
+        fused.run(CompileFused(*common, params.wiring, networks, unit.signature, **more), context)
     return kernels.read() if tuning else ()
 
 

@@ -329,7 +329,7 @@ def test_the_inputs_that_decide_shapes_are_those_that_tinygrad_reads(kiln):
 def test_what_runs_on_the_device_needs_no_onnx_package(kiln):
     script = """
         import importlib, sys
-        for name in ("compile.network", "compile.fused", "compile.warp", "tune", "tools.capabilities"):
+        for name in ("compile.fused", "tune.kernels", "tune.search", "tune.frames", "tools.capabilities"):
             importlib.import_module(f"stages.{name}")
         import stages.accelerate.search
         print(*sys.modules)
