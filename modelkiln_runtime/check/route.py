@@ -54,7 +54,9 @@ class Leg:
     @cached_property
     def _painters(self) -> list[list[Painter]]:
         shape, layout = self.scenes.shape[2:], nv12_layout(*self.camera)
-        return [[Painter(matrix, shape, layout) for matrix in views] for views in self.matrices]
+        distinct = {views.tobytes(): views for views in self.matrices}  # a recorded calibration seldom changes
+        made = {key: [Painter(matrix, shape, layout) for matrix in views] for key, views in distinct.items()}
+        return [made[views.tobytes()] for views in self.matrices]
 
 
 def row_of(rows: Array, frame: int) -> Array:

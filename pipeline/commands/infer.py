@@ -22,9 +22,7 @@ from stages.protocol.tools import Infer
     CommandArgument("model", metavar="MODEL"),
     CommandArgument("footage", metavar="FOOTAGE", help="a video, a segment's folder, a picture or a folder of them"),
     CommandArgument("--focal-length", type=float, metavar="PIXELS", help="of the camera that took them"),
-    CommandArgument(
-        "--calibration", type=float, nargs=3, default=[0, 0, 0], metavar=("ROLL", "PITCH", "YAW"), help="in radians"
-    ),
+    CommandArgument("--calibration", type=float, nargs=3, metavar=("ROLL", "PITCH", "YAW"), help="in radians"),
     CommandArgument(
         "--input", action="append", nargs="+", default=[], metavar=("NAME", "VALUE"), help="another input of the model"
     ),

@@ -1,1 +1,1 @@
-"""Real drives: reading them, running a model's units through them, and judging what came out."""
+"""Real drives: their videos and logs, read frame by frame. `recording` is the way in."""

@@ -1,150 +1,92 @@
-"""Reads footage as each camera's pictures, from a comma segment's folder, a video, or a folder of pictures."""
+"""A camera's lens, and how its pictures reach a model's warp."""
 
-import itertools
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.run.calibration import camera_matrix, known_focal_length, warp_matrix
 from modelkiln_runtime.run.samples import Array
 from stages.footage.frames import for_model_size, nv12_frame
-from stages.process.channel import channel
-from stages.protocol.extras import install_hint
-from stages.protocol.footage import SEGMENT_FILES
+from stages.footage.picture import Note, Picture, Size
 
-Size = tuple[int, int]
+COMMA_TWO, COMMA_THREE, COMMA_FOUR = (1164, 874), (1928, 1208), (1344, 760)  # the size of each one's cameras
+_SMALL_COPY = (526, 330)  # every device's qcamera.ts
 
-# An unknown camera is assumed to have the field of view of the known camera with this size.
-_LOOKALIKES = {"road": (1164, 874), "wide": (1928, 1208), "driver": (1928, 1208)}
-_SMALL_COPY, _ITS_ORIGINAL = (526, 330), (1928, 1208)  # qcamera.ts
+
+@dataclass(frozen=True)
+class Lens:
+    focal_length: float  # across, in the picture's pixels
+    stretch: float = 1.0  # the focal length down, over that across
+    camera: Size | None = None  # the known camera of which the picture is a resized copy
+
+    @classmethod
+    def of(cls, size: Size, view: str, logged: Size | None, given: float | None, note: Note) -> "Lens":
+        """`logged` is the size of the device's cameras, if a log tells it. `given` is the user's focal length."""
+        camera = size if known_focal_length(size, view) else logged
+        if camera and (known := known_focal_length(camera, view)):
+            across, down = size[0] / camera[0], size[1] / camera[1]
+            return cls(known * across if given is None else given, down / across, camera)
+        if given is not None:
+            return cls(given)
+        if size == _SMALL_COPY:
+            note("no log names the device: assuming a comma 3X's lens. A comma four's is wider, so bring the qlog too")
+            return cls.of(size, view, COMMA_THREE, None, note)
+        lookalike = COMMA_TWO if view == "road" else COMMA_THREE
+        guess = (known_focal_length(lookalike, view) or 0) * size[0] / lookalike[0]
+        note(f"no camera of {size[0]}x{size[1]} is known: guessing --focal-length {guess:.0f}")
+        return cls(guess)
 
 
 @dataclass(frozen=True)
 class Shot:
     """One camera's picture of one moment."""
 
-    picture: Image.Image  # in YCbCr
-    focal_length: float  # in its pixels
-    file: Path | None  # this is None for a frame of a video
+    picture: Picture
+    lens: Lens
+    _frames: dict[Size, Array] = field(default_factory=dict)  # views and models that share a shot share its frame
 
     @property
     def size(self) -> Size:
         return self.picture.size
 
+    @property
+    def file(self) -> Path | None:
+        return self.picture.file
+
     def rgb(self, size: Size | None = None) -> Image.Image:
         """Returns the picture to show, at its own size or another."""
-        return self.picture.resize(size or self.size).convert("RGB")
+        return self.picture.rgb(size or self.size)
 
     def projection(self, calibration: Sequence[float]) -> Array:
         """Maps a point, in metres forward, right and down, to its pixel at the picture's own size, times its depth."""
-        return camera_matrix(self.size, self.focal_length, calibration)
+        centred = camera_matrix((0, 0), self.lens.focal_length, calibration)
+        return np.asarray([[1, 0, self.size[0] / 2], [0, self.lens.stretch, self.size[1] / 2], [0, 0, 1]] @ centred)
+
+    def camera_among(self, cameras: Sequence[Size]) -> Size:
+        return next((each for each in (self.size, self.lens.camera) if each and each in cameras), max(cameras))
 
     def frame(self, camera: Size) -> Array:
         """Returns the picture as an NV12 frame of that camera: centred on black, and shrunk only if it does not fit."""
-        scale = self._scale(camera)
-        fitted = self.picture.resize([max(1, round(side * scale)) for side in self.picture.size])
-        canvas = Image.new("YCbCr", camera, (0, 128, 128))
-        canvas.paste(fitted, ((camera[0] - fitted.width) // 2, (camera[1] - fitted.height) // 2))
-        luma, *chroma = canvas.split()
-        halved = np.stack([np.asarray(plane.reduce(2)) for plane in chroma], -1)
-        return nv12_frame(np.asarray(luma), halved, nv12_layout(*camera))
+        if camera not in self._frames:
+            size, corner = self._place(camera)
+            planes = (self.picture if size == self.size else self.picture.resized(size)).planes
+            self._frames[camera] = nv12_frame(planes, nv12_layout(*camera), corner)
+        return self._frames[camera]
 
     def matrix(self, camera: Size, view: str, calibration: Sequence[float], model_size: Size) -> Array:
         """Returns the warp matrix that goes with `frame(camera)`."""
-        matrix = warp_matrix(camera, view, calibration, self.focal_length * self._scale(camera))
-        return for_model_size(matrix, view, model_size)
+        (width, height), (left, top) = self._place(camera)
+        across, down = width / self.size[0], height / self.size[1] * self.lens.stretch
+        into_frame = np.array([[across, 0, left + width / 2], [0, down, top + height / 2], [0, 0, 1]])
+        matrix = into_frame @ warp_matrix((0, 0), view, calibration, self.lens.focal_length)
+        return for_model_size(matrix.astype(np.float32), view, model_size)
 
-    def camera_among(self, cameras: Sequence[Size]) -> Size:
-        return self.picture.size if self.picture.size in cameras else max(cameras)
-
-    def _scale(self, camera: Size) -> float:
-        return min(1, camera[0] / self.picture.width, camera[1] / self.picture.height)
-
-
-def shots(footage: Path, views: Sequence[str], focal_length: float | None = None) -> Iterator[dict[str, Shot]]:
-    """Yields each moment's pictures, by view. If a view has no camera of its own, the road camera stands in."""
-    sources = {view: _source(footage, view) for view in views}
-    distinct = list(dict.fromkeys(sources.values()))
-    streams = [_shots(path, _view_of(path, views[0]), focal_length) for path in distinct]
-    for moment in zip(*streams, strict=False):  # a segment's cameras may end a frame apart
-        yield {view: moment[distinct.index(path)] for view, path in sources.items()}
-
-
-def video_module(purpose: str) -> ModuleType:
-    try:
-        from stages.footage import video  # PyAV is an extra
-    except ModuleNotFoundError:
-        raise KilnError(f"{purpose} needs PyAV: {install_hint('footage')}") from None
-    return video
-
-
-def _source(footage: Path, view: str) -> Path:
-    if not footage.is_dir():
-        return footage
-    own, road = ([footage / name for name in SEGMENT_FILES[each]] for each in (view, "road"))
-    found = next((path for path in (*own, *road) if path.exists()), footage)
-    if found != footage and found not in own:
-        channel.note(f"the segment has no {own[0].name}, so {found.name} stands in for it")
-    return found
-
-
-def _view_of(path: Path, usual: str) -> str:
-    return next((view for view, names in SEGMENT_FILES.items() if path.name.endswith(names)), usual)
-
-
-def _shots(source: Path, view: str, focal_length: float | None) -> Iterator[Shot]:
-    pictures = _pictures(source)
-    first, first_file = next(pictures)
-    focal_length = _focal_length(first.size, view) if focal_length is None else focal_length
-    for picture, file in itertools.chain([(first, first_file)], pictures):
-        if picture.size != first.size:
-            where = f"{file} is {picture.size}, and {first_file.name} is" if file and first_file else None
-            raise KilnError(f"{where or f'{source} changes its size from'} {first.size}: give frames of one camera")
-        yield Shot(picture, focal_length, file)
-
-
-def _pictures(source: Path) -> Iterator[tuple[Image.Image, Path | None]]:
-    suffixes = {
-        suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN and kind != "MPEG"
-    }
-    if source.is_dir():
-        paths = [path for path in source.iterdir() if path.suffix.lower() in suffixes and not path.name.startswith(".")]
-        if not paths:
-            raise KilnError(
-                f"{source} holds no pictures, and no fcamera.hevc or qcamera.ts: "
-                "name a video, a picture, a folder of pictures or one segment's folder"
-            )
-        paths.sort(key=lambda path: (re.sub(r"\d+", lambda number: number[0].zfill(32), path.name), path.name))
-        return ((open_picture(path), path) for path in paths)
-    if source.suffix.lower() in suffixes:
-        return iter([(open_picture(source), source)])
-    return ((picture, None) for picture in video_module(f"reading {source.name}").frames(source))
-
-
-def open_picture(path: Path) -> Image.Image:
-    """Opens a picture, turns it upright and converts it to YCbCr."""
-    try:
-        with Image.open(path) as file:
-            picture = ImageOps.exif_transpose(file)
-            if picture.mode.startswith("I;16"):  # `convert` would clip 16-bit values instead of scaling them
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            return picture.convert("RGB").convert("YCbCr")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise KilnError(f"{path} cannot be read as a picture ({error}): replace or remove it") from None
-
-
-def _focal_length(size: Size, view: str) -> float:
-    if known := known_focal_length(size, view):
-        return known
-    lookalike = _ITS_ORIGINAL if size == _SMALL_COPY else _LOOKALIKES[view]
-    guess = (known_focal_length(lookalike, view) or 0) * size[0] / lookalike[0]
-    if size != _SMALL_COPY:
-        channel.note(f"no camera of {size[0]}x{size[1]} is known: guessing --focal-length {guess:.0f}")
-    return guess
+    def _place(self, camera: Size) -> tuple[Size, Size]:
+        """Returns the picture's size in the frame, and its corner. That is at even pixels, where chroma begins."""
+        scale = min(1, camera[0] / self.size[0], camera[1] / self.size[1])
+        width, height = (max(1, round(side * scale)) for side in self.size)
+        return (width, height), ((camera[0] - width) // 4 * 2, (camera[1] - height) // 4 * 2)

@@ -1,5 +1,6 @@
 """fetch:<model>:footage: decodes the start of the footage, as a leg of a drive with one of the model's cameras."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -8,38 +9,46 @@ from modelkiln_runtime.check.route import Leg, Route
 from modelkiln_runtime.check.warp_reference import sources
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.run.samples import Array
-from stages.footage import cameras
+from stages.footage.inputs import logged_inputs
+from stages.footage.moment import Conditions
+from stages.footage.recording import Recording
 from stages.process.channel import channel
-from stages.protocol.footage import FOOTAGE, DecodeFootage
+from stages.protocol.footage import CARS_CURVATURE, FOOTAGE, DecodeFootage
 from stages.protocol.messages import Context
 
 _FRAMES = 140  # 7 s, which fill the longest history
 _DRIVER_FRAMES, _DRIVER_STRIDE = 8, 20  # driver monitoring has no history, and large pictures
-_CALIBRATION = (0.0, 0.02, -0.01)  # footage has none; it is not zero, so that the warp's division is tested
-# Footage holds only pictures. Whatever else a model takes is zero.
-_GIVEN = {
-    "traffic_convention": (1, 0),
-    "lateral_control_params": (25, 0.25),
-    "action_t": (0.25, 0.5),
-    "calib": _CALIBRATION,
-}
+_USUAL = Conditions(calibration=(0.0, 0.02, -0.01), speed=25.0)  # a calibration of zero would not test the division
 
 
 def run(params: DecodeFootage, context: Context) -> None:
     """Keeps only the bytes that the warp reads: one in twenty, for a driving model."""
     driving, (width, height) = params.warps[0].kind == "driving_warp", params.warps[0].model_size
-    moments = cameras.shots(params.footage.path, ("road", "wide") if driving else ("driver",))
+    recording = Recording(params.footage.path, ("road", "wide") if driving else ("driver",), usual=_USUAL)
     count, stride = (_FRAMES, 1) if driving else (_DRIVER_FRAMES, _DRIVER_STRIDE)
+    moments = itertools.islice(recording, 0, (count - 1) * stride + 1, stride)
     first, shape = next(moments), (6, height // 2, width // 2) if driving else (height, width)
-    camera = next(iter(first.values())).camera_among([warp.camera for warp in params.warps])
-    matrices = {view: shot.matrix(camera, view, _CALIBRATION, (width, height)) for view, shot in first.items()}
-    places = {
-        view: sources(each, shape, nv12_layout(*camera)).offsets.reshape(shape) for view, each in matrices.items()
-    }
-    scenes: list[list[Array]] = []
-    for moment in itertools.islice(itertools.chain([first], moments), 0, (count - 1) * stride + 1, stride):
+    camera = next(iter(first.shots.values())).camera_among([warp.camera for warp in params.warps])
+    if first.assumed:
+        names = ", ".join(sorted(first.assumed)).replace("_", " ")
+        recording.note(f"the footage does not give these, so its drive takes usual values: {names}")
+
+    @functools.lru_cache(len(first.shots))  # a calibration seldom changes
+    def places(matrix: bytes) -> Array:
+        found = sources(np.frombuffer(matrix, np.float32).reshape(3, 3), shape, nv12_layout(*camera))
+        return found.offsets.reshape(shape)
+
+    scenes, matrices, inputs, curvature = list[list[Array]](), [], [], 0.0
+    for moment in itertools.chain([first], moments):
         channel.progress(len(scenes), count, "frames")
-        scenes.append([shot.frame(camera)[places[view]] for view, shot in moment.items()])
-    given = {name: np.array([values]) for name, values in _GIVEN.items()}
-    leg = Leg(FOOTAGE, camera, len(scenes), np.array([[*matrices.values()]]), np.array(scenes), given=given)
+        shots, calibration = moment.shots, moment.conditions.calibration
+        matrices.append([shot.matrix(camera, view, calibration, (width, height)) for view, shot in shots.items()])
+        views = zip(shots.values(), matrices[-1], strict=True)
+        scenes.append([shot.frame(camera)[places(matrix.tobytes())] for shot, matrix in views])
+        curvature = moment.prediction.curvature or curvature
+        inputs.append(logged_inputs(moment.conditions) | {CARS_CURVATURE: [curvature]})
+    given = {name: np.array([each[name] for each in inputs], np.float32) for name in inputs[0]}
+    desires = given.pop("desire")
+    logged_desires = None if "desire" in first.assumed else desires
+    leg = Leg(FOOTAGE, camera, len(scenes), np.array(matrices), np.array(scenes), logged_desires, given)
     Route([leg]).write(params.clip.path)

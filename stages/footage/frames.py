@@ -1,17 +1,21 @@
 """Converts pictures to the frames that a warp takes, and a warp's output back to pictures."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from modelkiln_runtime.format.camera import MODEL_SIZES, Nv12Layout
 from modelkiln_runtime.run.samples import Array
 
 
-def nv12_frame(luma: Array, chroma: Array, layout: Nv12Layout) -> Array:
-    """Lays luma and chroma out as an NV12 frame. `chroma` has the shape (H/2, W/2, 2)."""
-    frame = np.zeros(layout.size, np.uint8)
+def nv12_frame(planes: Sequence[Array], layout: Nv12Layout, corner: tuple[int, int] = (0, 0)) -> Array:
+    """Lays Y, and U and V of half its size, out on a black NV12 frame, from a corner at even pixels."""
+    frame, (luma, *chroma), (left, top) = np.zeros(layout.size, np.uint8), planes, corner
     rows = frame[: layout.stride * (layout.luma_rows + layout.chroma_rows)].reshape(-1, layout.stride)
-    rows[: layout.height, : layout.width] = luma
-    rows[layout.luma_rows :][: layout.height // 2, : layout.width] = chroma.reshape(-1, layout.width)
+    rows[top:, left:][: len(luma), : luma.shape[1]] = luma
+    rows[layout.luma_rows :] = 128
+    for column, plane in enumerate(chroma, left):
+        rows[layout.luma_rows + top // 2 :, column::2][: len(plane), : plane.shape[1]] = plane
     return frame
 
 

@@ -40,6 +40,7 @@ class Motion:
 class Prediction:
     """What the car's own model said on this very frame. A qlog has it for few frames, and may lack any field."""
 
+    plan: Array | None = None  # (33, 15), as a model's `plan`
     path: Array | None = None  # (33, 3), at the times of a plan's points
     speed: float | None = None  # at the plan's first point
     curvature: float | None = None  # desired
@@ -64,9 +65,10 @@ class DriverState:
 @dataclass(frozen=True)
 class Moment:
     name: str  # a picture's file name, or "frame00012"
-    seconds: float  # since the first frame
+    seconds: float  # into the replay, which has 20 frames to the second
     shots: dict[str, Shot]  # by view, in the order that was asked for
     conditions: Conditions = field(default_factory=Conditions)
     motion: Motion = field(default_factory=Motion)
     prediction: Prediction = field(default_factory=Prediction)
     driver: DriverState = field(default_factory=DriverState)
+    assumed: frozenset[str] = frozenset()  # the fields of `conditions` that neither a log nor a flag gave

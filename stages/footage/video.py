@@ -2,7 +2,8 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,28 @@ import numpy as np
 from PIL import Image
 
 from modelkiln_runtime.errors import KilnError
+from stages.footage.picture import RATE, NoFrames, Note, Picture, at_model_rate
 
-RATE = 20  # frames a second, at which models run
+_PLANAR = ("yuv420p", "yuvj420p")  # the second has the full range of values, which a conversion would squeeze
 
-_TS_PACKET_BYTES = (188, 192)  # camcorders put a time code before each
+
+def frames(path: Path, note: Note) -> Iterator[Picture]:
+    """Yields every whole frame once, upright and with the camera's own values."""
+    return map(_picture, _decoded(path, note))
+
+
+def paced_frames(path: Path, note: Note) -> Iterator[Picture]:
+    """Yields `RATE` frames for each second of the video, whatever its own rate."""
+
+    def timed() -> Iterator[tuple[float, float, Picture]]:
+        for count, frame in enumerate(_decoded(path, note)):
+            if frame.pts is None or not frame.time_base:
+                note(f"{path.name} has no times: assuming {RATE} frames a second")
+                yield count / RATE, 1 / RATE, _picture(frame)
+            else:
+                yield frame.time, float(frame.duration * frame.time_base), _picture(frame)
+
+    return at_model_rate(timed(), path.name, note)
 
 
 @contextlib.contextmanager
@@ -28,76 +47,69 @@ def _opened(path: Path) -> Iterator[tuple[av.container.InputContainer, av.VideoS
             stream.codec_context.options = {"err_detect": "explode"}  # otherwise the decoder hides damage
             yield container, stream
     except (av.FFmpegError, OSError) as error:
-        raise KilnError(f"{path} cannot be read as a video ({error.strerror}): copy it again") from None
+        raise NoFrames(f"{path} cannot be read as a video ({error.strerror}): copy it again") from None
 
 
-def frames(path: Path) -> Iterator[Image.Image]:
-    """Yields upright YCbCr pictures, with the camera's own values. A faster video is thinned to `RATE` a second."""
-    if _is_cut_short(path):
-        raise KilnError(f"{path} is truncated: copy it again")
-    start, last_tick, count = None, None, 0
+def _decoded(path: Path, note: Note) -> Iterator[av.VideoFrame]:
+    """A drive ends when the power does, so the last frame may be cut short. Damage before it is an error."""
+    count = 0
     with _opened(path) as (container, stream):
-        for count, frame in enumerate(container.decode(stream), 1):
-            if frame.is_corrupt:
-                raise KilnError(f"{path} is damaged at frame {count}: copy it again")
-            if frame.pts is not None:  # a bare stream has no times
-                start = frame.time if start is None else start
-                if (tick := round((frame.time - start) * RATE)) == last_tick:
-                    continue
-                last_tick = tick
-            yield _picture(frame)
+        # The HEVC decoder reads past the end of a frame without complaint, and these formats do not give its length.
+        hides_cuts = stream.codec_context.name == "hevc" and container.format.name in ("hevc", "mpegts")
+        since_keyframe: list[av.Packet[Any]] = []
+        packets = (packet for packet in container.demux(stream) if packet.size)
+        for packet, following in itertools.pairwise(itertools.chain(packets, [None])):
+            assert packet is not None
+            if hides_cuts:
+                since_keyframe = [packet] if packet.is_keyframe else [*since_keyframe, packet]
+            try:
+                if following is None and (packet.is_corrupt or (hides_cuts and _is_cut(since_keyframe, stream))):
+                    raise EOFError
+                decoded = stream.decode(packet)
+            except (av.FFmpegError, EOFError):
+                if following is not None:
+                    raise KilnError(f"{path} is damaged at frame {count + 1}: copy it again") from None
+                note(f"{path} ends within a frame: using the frames before it")
+                decoded = []
+            for frame in decoded + (stream.decode(None) if following is None else []):
+                if not frame.is_corrupt:
+                    count += 1
+                    yield frame
+                elif following is not None:
+                    raise KilnError(f"{path} is damaged at frame {count + 1}: copy it again")
     if not count:
-        raise KilnError(f"{path} holds no whole frame: copy it again")
+        raise NoFrames(f"{path} holds no whole frame: copy it again")
 
 
-def _picture(frame: av.VideoFrame) -> Image.Image:
-    width, height = frame.width + frame.width % 2, frame.height + frame.height % 2
-    planes = frame.to_ndarray(
-        width=width, height=height, format="yuvj420p" if "yuvj" in frame.format.name else "yuv420p"
-    )
-    chroma = planes[height:].reshape(2, height // 2, width // 2).repeat(2, 1).repeat(2, 2)
-    picture = Image.merge("YCbCr", [Image.fromarray(plane) for plane in (planes[:height], *chroma)])
-    return picture.rotate(frame.rotation, expand=True)
+def _is_cut(packets: "Sequence[av.Packet[Any]]", stream: av.VideoStream) -> bool:
+    """The last of these frames is cut short if padding changes how it decodes."""
 
-
-def _is_cut_short(path: Path) -> bool:
-    """Looks at the file's end, which a reader of its first frames would not reach."""
-    with _opened(path) as (container, stream):
-        kind, is_hevc = container.format.name, stream.codec_context.name == "hevc"
-    if kind == "mpegts" and all(path.stat().st_size % size for size in _TS_PACKET_BYTES):
-        return True
-    if (ending := _ending(path)) is None:
-        return True
-    # The HEVC decoder reads past the end of a truncated frame without complaint. So a frame is truncated if padding
-    # changes how it decodes.
-    return is_hevc and kind in ("hevc", "mpegts") and _ending(path, padding=b"\xa5" * 64) != ending
-
-
-def _ending(path: Path, padding: bytes = b"") -> str | None:
-    """A digest of the last frames, or None if some are missing or the last does not decode."""
-    with _opened(path) as (container, stream):
-        earlier: list[av.Packet[Any]] = []
-        latest: list[av.Packet[Any]] = []
-        count = 0
-        for packet in container.demux(stream):
-            if packet.size:
-                earlier, latest = (latest, []) if packet.is_keyframe else (earlier, latest)
-                latest.append(packet)
-                count += 1
-        if not latest:
-            return ""
-        if latest[-1].is_corrupt or ("mp4" in container.format.name and count < stream.frames):
-            return None
-        digest = hashlib.sha256()
-        for packet in (*earlier, *latest[:-1]):
+    def digest(padding: bytes) -> bytes:
+        decoder, found = av.CodecContext.create("hevc", "r"), hashlib.sha256()
+        decoder.extradata, decoder.options = stream.codec_context.extradata, {"err_detect": "explode"}
+        for packet in packets[:-1]:
             with contextlib.suppress(av.FFmpegError):  # the first of these may refer to frames before them
-                stream.decode(packet)
-        try:
-            for frame in (*stream.decode(av.Packet(bytes(latest[-1]) + padding)), *stream.decode(None)):
-                digest.update(frame.to_ndarray(format="gray").tobytes())
-        except av.FFmpegError:
-            return None
-        return digest.hexdigest()
+                decoder.decode(av.Packet(bytes(packet)))
+        for frame in (*decoder.decode(av.Packet(bytes(packets[-1]) + padding)), *decoder.decode(None)):
+            found.update(frame.to_ndarray(format="gray").tobytes())
+        return found.digest()
+
+    return digest(b"") != digest(b"\xa5" * 64)
+
+
+def _picture(frame: av.VideoFrame) -> Picture:
+    planar = frame if frame.format.name in _PLANAR else frame.reformat(format=_PLANAR["yuvj" in frame.format.name])
+    planes = [
+        np.frombuffer(memoryview(plane), np.uint8).reshape(-1, plane.line_size)[: plane.height, : plane.width]
+        for plane in planar.planes
+    ]
+    # A phone stores what its sensor saw, with a matrix that turns and mirrors it.
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        (a, b), (c, d) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]
+        if abs(b) > abs(a):
+            planes, a, d = [plane.T for plane in planes], c, b
+        planes = [plane[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1] for plane in planes]
+    return Picture(tuple(planes))
 
 
 @contextlib.contextmanager

@@ -6,8 +6,13 @@ from stages.protocol.compile import WarpSpec
 from stages.protocol.params import File, Out, Params, Uses
 
 FOOTAGE = "the footage"  # the name of its leg of a drive
-# What a comma device calls each view's video in a segment's folder, the best first.
-SEGMENT_FILES = {"road": ("fcamera.hevc", "qcamera.ts"), "wide": ("ecamera.hevc",), "driver": ("dcamera.hevc",)}
+FED_BACK = ("prev_desired_curv", "prev_desired_curvs")  # the inputs that take a model's own last curvatures
+CARS_CURVATURE = "desired_curvature"  # a decoded clip has what the car desired under this name, among its inputs
+
+
+def curvature_ages(rows: int, frame_skip: int) -> range:
+    """For each row of `prev_desired_curv`, oldest first: how many frames before the last one it was desired."""
+    return range(0, rows * frame_skip, frame_skip)[::-1] if rows < 99 else range(rows)[::-1]
 
 
 @dataclass(frozen=True)

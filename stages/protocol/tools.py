@@ -57,6 +57,6 @@ class Infer(Query[None]):
     release: File
     footage: File
     focal_length: float | None
-    calibration: list[float]
+    calibration: list[float] | None
     inputs: dict[str, list[float]]
     results: Out[File]

@@ -19,6 +19,7 @@ from stages.protocol.footage import FOOTAGE
 from stages.protocol.messages import Context
 from stages.reference import expected
 from stages.reference.expected import Arrays, Expectations, Expected
+from stages.reference.footage import fitted_leg
 from stages.reference.fused import FusedModelReference
 from stages.reference.history import History
 from stages.reference.inputs import Inputs, Ranges, Sample
@@ -155,12 +156,7 @@ class FreeRun:
             yield Leg(name, camera, length, views, scenes, desires, given, shifts, shown)
             length, matrices = _OTHER_LEGS, slice(1)
         for leg in Route.read(itinerary.footage.path).legs if itinerary.footage else ():
-            own = {
-                name: np.resize(leg.given.get(name, 0), rows[:1].shape).astype(rows.dtype)
-                for name, rows in given.items()
-            }
-            held = None if desires is None else np.repeat(desires, 12, axis=0)
-            yield replace(leg, desires=held, given=own, shifts=shifts, shown=shown)
+            yield replace(fitted_leg(leg, given, desires, wiring.frame_skip), shifts=shifts, shown=shown)
 
     def _queues_among_states(self, samples: Sequence[Arrays]) -> tuple[dict[str, int], str | None]:
         """Returns a Leg's `shifts` and `shown`. Each must hold on every sample."""

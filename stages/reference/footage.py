@@ -1,19 +1,39 @@
-"""Takes samples from footage, choosing the frames that wake what the other samples leave off."""
+"""Fits decoded footage to a model: as a leg of its drive, and as samples that wake what the others leave off."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from modelkiln_runtime.check.route import Leg
 from modelkiln_runtime.run.samples import Array
-from stages.protocol.footage import FOOTAGE
+from stages.protocol.footage import CARS_CURVATURE, FED_BACK, FOOTAGE, curvature_ages
 from stages.reference.coverage import Watch, awake
 from stages.reference.inputs import Inputs, Sample, is_picture
 
 _TRIED, _MOST_CHOSEN = 32, 8  # frames. Trying one costs one run, and a chosen one costs about ten.
 _BOTH_VIEWS = ("warped", "new_img", "state_img_q")
 _PAIR_STRIDE = 4  # the frames between the two pictures that a vision model takes
+_HELD = 12  # frames for which a desire is held
 _BASES = 7  # a frame takes its other inputs from one of the first samples
+
+
+def fitted_leg(leg: Leg, examples: Mapping[str, Array], desires: Array | None, frame_skip: int) -> Leg:
+    """Gives the leg the model's own inputs, in the form of `examples`: the recorded values, and otherwise zeros.
+
+    A leg's inputs are fixed before it is driven, so the curvature that is fed back is the one that the car desired.
+    Footage with no log holds each of `desires` in turn.
+    """
+    given = {}
+    for name, rows in examples.items():
+        recorded = leg.given.get(name, np.zeros((1, 1)))
+        if name in FED_BACK:
+            frames = np.arange(leg.length)[:, None] - np.array(curvature_ages(rows[0].size, frame_skip))
+            recorded = np.append(0, leg.given[CARS_CURVATURE])[frames.clip(0)]
+        given[name] = np.stack([np.resize(row, rows.shape[1:]) for row in recorded]).astype(rows.dtype)
+    if desires is None or leg.desires is None:
+        return replace(leg, given=given, desires=None if desires is None else np.repeat(desires, _HELD, axis=0))
+    return replace(leg, given=given, desires=leg.desires @ np.eye(leg.desires.shape[1], desires.shape[1], dtype="f"))
 
 
 @dataclass

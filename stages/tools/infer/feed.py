@@ -11,16 +11,19 @@ import numpy as np
 from PIL import Image
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.families import Wiring, wire
+from modelkiln_runtime.format.families import wire
 from modelkiln_runtime.format.manifest import Manifest, need_own_units
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.loading import load
 from modelkiln_runtime.run import arguments
-from modelkiln_runtime.run.calibration import camera_matrix
 from modelkiln_runtime.run.models import DrivingModel, MonitoringModel
 from modelkiln_runtime.run.outputs import Parsed
-from stages.footage import cameras
+from stages.footage.cameras import Shot
+from stages.footage.inputs import StepInputs, views_of
+from stages.footage.recording import Recording
+from stages.footage.sources import video_module
 from stages.process.channel import channel
+from stages.protocol.footage import Overrides
 from stages.protocol.messages import Context
 from stages.protocol.tools import Infer
 from stages.tools.infer import drawing
@@ -37,29 +40,29 @@ def run(params: Infer, context: Context) -> None:
         advice = "give it `cameras` and build" if manifest.has_warp else "call `run` from Python"
         raise KilnError(f"{manifest.model} has no warp, so it cannot take pictures: {advice}")
     wiring, folder = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip), params.results.path
-    views = ("road", "wide") if wiring.driving else ("driver",)
-    moments = cameras.shots(params.footage.path, views, params.focal_length)
-    first = next(moments)
-    camera = first[views[0]].camera_among(manifest.cameras)
-    matrices = [shot.matrix(camera, view, params.calibration, manifest.model_size) for view, shot in first.items()]
-    inputs = _inputs(wiring, params)
-    model = load(params.release.path, camera, zeros=tuple(wiring.given))
+    arguments.check_names(params.inputs, [*wiring.given, *(["desire"] if wiring.driving else [])])
+    views, overrides = views_of(wiring), Overrides(params.focal_length, params.calibration, params.inputs)
+    recording = Recording(params.footage.path, views, overrides)
+    inputs, moments = StepInputs(recording, wiring, manifest.cameras), iter(recording)
+    camera = inputs.camera(first := next(moments))
+    model = load(params.release.path, camera)
     assert isinstance(model, DrivingModel | MonitoringModel)
     if manifest.synthetic:
         channel.note(f"{manifest.model} has made-up weights, so its outputs mean nothing")
     folder.mkdir()
     caption = manifest.model + " (made-up weights)" * manifest.synthetic
-    with _video(folder / "drive.mp4", first[views[0]]) if wiring.driving else contextlib.nullcontext() as append:
+    with _video(folder / "drive.mp4", first.shots["road"]) if wiring.driving else contextlib.nullcontext() as append:
         for index, moment in enumerate(itertools.chain([first], moments)):
             channel.progress(index, None, "frames")
-            shot, given = moment[views[0]], (*(each.frame(camera) for each in moment.values()), *matrices)
+            shot, given = moment.shots[views[0]], (*inputs.frames(moment), *inputs.matrices(moment))
+            name, keywords = moment.name, inputs.keywords(moment)
             for _ in range(1 + _LEAD_IN if wiring.driving and not index else 1):
-                outputs = model.step(*given, **inputs)
-            name = shot.file.name if shot.file else f"frame{index:05}"
+                outputs = model.step(*given, **keywords)
+            inputs.feed_back(outputs)
             _write_outputs(folder / f"{name}.json", manifest, outputs)
             if append:
-                projection = camera_matrix(shot.picture.size, shot.focal_length, params.calibration)
-                append(drawing.on_the_road(shot.picture, outputs, projection, caption))
+                projection = shot.projection(moment.conditions.calibration)
+                append(drawing.on_the_road(shot.rgb(), outputs, projection, caption))
             if shot.file or not index:  # a video has too many frames for pictures of each
                 _seen(model.warp(*given), manifest).save(folder / f"{name}.seen.png")
                 if above := drawing.from_above(outputs, caption):
@@ -72,27 +75,15 @@ def _seen(warped: Any, manifest: Manifest) -> Image.Image:
     return drawing.driving_view(warped)
 
 
-def _video(path: Path, shot: cameras.Shot) -> contextlib.AbstractContextManager[Callable[[Image.Image], None] | None]:
+def _video(path: Path, shot: Shot) -> contextlib.AbstractContextManager[Callable[[Image.Image], None] | None]:
     """Opens the video for writing. Without PyAV it only prints a note, and the pictures are still run."""
     try:
-        video = cameras.video_module(f"writing {path.name}")
+        video = video_module(f"writing {path.name}")
     except KilnError as error:
         channel.note(str(error))
         return contextlib.nullcontext()
-    writer: contextlib.AbstractContextManager[Callable[[Image.Image], None]] = video.writing(path, shot.picture.size)
+    writer: contextlib.AbstractContextManager[Callable[[Image.Image], None]] = video.writing(path, shot.size)
     return writer
-
-
-def _inputs(wiring: Wiring, params: Infer) -> dict[str, Any]:
-    """Returns the inputs that pictures do not supply, and tells the user which values are assumed."""
-    given, chosen = wiring.given, params.inputs
-    arguments.check_names(chosen, [*given, *(["desire"] if wiring.driving else [])])
-    usual = {"traffic_convention": [1.0, 0.0], "calib": params.calibration}
-    assumed = {name: usual.get(name) for name in given if name not in chosen}
-    if assumed:
-        shown = (f"{name} {' '.join(f'{value:g}' for value in values or [0])}" for name, values in assumed.items())
-        channel.note(f"assuming {', '.join(shown)}: set others with --input")
-    return {name: values for name, values in (assumed | chosen).items() if values}
 
 
 def _write_outputs(path: Path, manifest: Manifest, outputs: Parsed) -> None:

@@ -63,7 +63,7 @@ def _road(layout: Nv12Layout, focal: float) -> Array:
 
 
 def _frame(scene: Array, layout: Nv12Layout) -> Array:
-    return nv12_frame(scene[..., 0], scene[::2, ::2, 1:], layout)
+    return nv12_frame((scene[..., 0], scene[::2, ::2, 1], scene[::2, ::2, 2]), layout)
 
 
 def _grey(luma: Array) -> Array:

@@ -8,7 +8,7 @@ import pytest
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.check.warp_reference import wrong_driving_pixels
 from modelkiln_runtime.format.camera import nv12_layout
-from stages.footage.cameras import shots
+from stages.footage.recording import Recording
 from stages.reference import expected
 from tests.support.clips import approach, road, write_clip
 from tests.support.echo_models import ECHO_FAMILIES, write_echo_models
@@ -75,7 +75,7 @@ def test_frames_of_the_footage_are_among_the_samples_of_the_vision_and_the_fused
 
 def test_a_clip_keeps_all_that_a_warp_reads_and_the_drive_saw_the_real_frames(driven, segment):
     (leg,) = Route.read(driven.build("m") / "footage/clip.npz").legs
-    shown = list(shots(segment, ("road", "wide")))[77].values()
+    shown = list(Recording(segment, ("road", "wide")))[77].shots.values()
     for shot, picture, matrix in zip(shown, leg.pictures(77), leg.matrices[0], strict=True):
         assert wrong_driving_pixels(picture, shot.frame((64, 48)), matrix, nv12_layout(64, 48)) == 0
 
@@ -102,8 +102,8 @@ def test_other_footage_compiles_nothing_again_and_bad_footage_keeps_the_release(
     assert {"fetch:m:footage", "validate:m:drive", "validate:m:export_starpilot"} <= ran
     assert not [task for task in ran if task.startswith("compile")]
     clip = write_clip(again.folder / "qcamera.ts", approach((526, 330), 20))
-    clip.write_bytes(clip.read_bytes()[:-100])
-    assert "qcamera.ts is truncated" in again.registry({"m": {**ECHO, "footage": "qcamera.ts"}}).fail().output
+    clip.write_bytes(clip.read_bytes()[:1000])
+    assert "qcamera.ts holds no whole frame" in again.registry({"m": {**ECHO, "footage": "qcamera.ts"}}).fail().output
     assert "gone is not there" in again.registry({"m": {**ECHO, "footage": "gone"}}).fail().output
     assert "only a model with `cameras`" in again.registry({"m": {**TINY, "footage": "frames"}}).fail().output
     assert again.release("m").exists()

@@ -52,7 +52,7 @@ def test_driver_monitoring_takes_a_picture_and_a_failed_run_loses_nothing(echoes
     result = echoes.run("infer", "dmonitoring", tmp_path / "face.jpg", "--calibration", 0, -0.01, 0)
     left = {path.name for path in results(echoes, "dmonitoring").iterdir()}
     assert left == {"notes.json", "face.jpg.json", "face.jpg.seen.png"}
-    assert "assuming calib 0 -0.01 0" in result.output
+    assert "assuming" not in result.output
     assert "made-up weights" in result.output
     assert pixels(results(echoes, "dmonitoring") / "face.jpg.seen.png").tolist() == [[200] * 12] * 8
     assert (
@@ -87,8 +87,8 @@ def test_a_segment_gives_each_frames_outputs_and_a_video(echoes, tmp_path):
     assert (older, newer) == pytest.approx([16 + 80 * 219 / 255, 16 + 120 * 219 / 255], abs=2)  # as video stores them
     with av.open(str(results(echoes, "split") / "drive.mp4")) as video:
         assert [(frame.width, frame.height) for frame in video.decode(video=0)] == [(526, 330)] * 12
-    (tmp_path / "qcamera.ts").write_bytes((tmp_path / "qcamera.ts").read_bytes()[:-100])
-    assert "qcamera.ts is truncated" in echoes.fail("infer", "split", tmp_path).output
+    (tmp_path / "qcamera.ts").write_bytes((tmp_path / "qcamera.ts").read_bytes()[:100])
+    assert "qcamera.ts cannot be read" in echoes.fail("infer", "split", tmp_path).output
 
 
 def test_without_pyav_pictures_still_run_and_a_video_says_what_to_install(echoes, tmp_path):
