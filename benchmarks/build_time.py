@@ -18,7 +18,7 @@ _COMPONENTS = ("vision", "policy")
 ModelSettings = dict[str, dict[str, str]]
 
 
-def _median(runs: Sequence[Run]) -> Run:
+def median(runs: Sequence[Run]) -> Run:
     seconds, peak, cpu = zip(*((run.seconds, run.peak_bytes, run.cpu_seconds) for run in runs), strict=True)
     return Run("", statistics.median(seconds), statistics.median_low(peak), statistics.median(cpu))
 
@@ -85,7 +85,7 @@ def build(bench: Bench) -> None:
         shutil.rmtree(bench.folder / cache)
         for name, cost in found.items():
             costs.setdefault(name, []).append(cost)
-    typical = {name: _median(found) for name, found in costs.items()}
+    typical = {name: median(found) for name, found in costs.items()}
     stock = in_turn(typical["vision"], typical["policy"])
     rows = [
         ("Compile vision with new weights", typical["vision"], typical["relinked"]),
@@ -154,6 +154,6 @@ def idle(bench: Bench) -> None:
         (run_module(["doit"], empty, os.environ), bench.kiln(projects[few]), bench.kiln(projects[many]))
         for _ in range(1 if bench.quick else 7)
     ]
-    plain, of_few, of_many = map(_median, zip(*rounds, strict=True))
+    plain, of_few, of_many = map(median, zip(*rounds, strict=True))
     rows = [(f"{few} models, against an empty dodo.py", of_few, plain), (f"{many}, against {few}", of_many, of_few)]
     show(bench, ["Nothing to do", "modelkiln", "Against", "Times as long"], rows)

@@ -2,14 +2,12 @@
 
 import os
 import re
-import shutil
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.bench import Bench
-from benchmarks.build_time import in_turn, show
+from benchmarks.build_time import in_turn, median, show
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import host
 from pipeline.matrix.processes import Run, run_module
@@ -17,68 +15,41 @@ from pipeline.plan.paths import Paths
 from pipeline.registry.targets import BUILT_IN, env_of
 from pipeline.target.launch import PASSED_THROUGH
 from stages.protocol.machine import cores
-from stages.protocol.synthetic import FAMILIES
 
 _OLD, _NEW = "0.12.0", "0.13.0"
-_ARCHITECTURES = ("split", "supercombo", "stateful", "supercombo_20hz")  # stock tinygrad cannot read multi_policy
 _ADRENO = "a630,IMAGE_PITCH_ALIGNMENT=64"
 _REPEATED = re.compile(r"^(?:built|restored) +((?:fetch|prepare|reference):\S+)", re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class Workload:
-    label: str
-    target: str
-    task: str
-    families: Sequence[str]
-
-
-WORKLOADS = (
-    Workload("of one architecture, released for `cpu`", "cpu", "release", _ARCHITECTURES[:1]),
-    Workload("of four architectures, released for `cpu`", "cpu", "release", _ARCHITECTURES),
-    Workload("of one architecture, validated for `qcom` with no device", "qcom", "validate", _ARCHITECTURES[:1]),
-)
+EXPORTED = {"exports_only": True, "exports": ["sunnypilot"], "behavior_version": "v11"}
 
 
 def bump(bench: Bench) -> None:
-    count, jobs = (2, WORKLOADS[::2]) if bench.quick else (16, WORKLOADS)
-    stock: dict[tuple[str, str], Run] = {}
-    rows = [(f"{count} models {job.label}", *measure(bench, job, count, stock)) for job in jobs]
-    show(bench, ["After the bump", "Stock recipe", "modelkiln", "Speed-up"], rows)
-    print(
-        "\nThe stock recipe only compiled the networks. It was timed on one model of each architecture, and that time "
-        "counts for each of them. For `qcom` it ran on tinygrad's null device, with no compiler after the OpenCL."
-    )
-
-
-def measure(bench: Bench, job: Workload, count: int, stock: dict[tuple[str, str], Run]) -> tuple[Run, Run]:
-    """The stock recipe's cost and ours. `stock` keeps the former, by target and family."""
-    bench = replace(bench, target=job.target)
+    """The catalog is first released under the old tinygrad, so the bump also unpacks and replaces what is there."""
+    count = bench.seeds or (2 if bench.quick else 16)
     old, new = (
         bench.data(f"{tree}/tinygrad/__init__.py", "MODELKILN_TEST_TINYGRADS").parents[1] for tree in (_OLD, _NEW)
     )
-    families = {
-        f"{family}-{seed}": (family, seed) for family in job.families for seed in range(count // len(job.families))
-    }
-    models = {name: _model(bench, *made) for name, made in families.items()}
-    cameras: dict[str, list[str]] = {"cameras": []} if bench.quick else {}
+    models = {f"m{seed}": _model(bench, "split", seed) | EXPORTED for seed in range(count)}
 
     def project(tinygrad: Path) -> Path:
-        targets = {job.target: {"tinygrad": str(tinygrad), "cross": job.target == "qcom"}}
-        return bench.project("project", models=models, targets=targets, **cameras)
+        targets = {bench.target: {"tinygrad": str(tinygrad), "cross": bench.target == "qcom"}}
+        return bench.project("project", models=models, targets=targets)
 
-    bench.say(f"{count} models {job.label}")
-    bench.kiln(project(old), "prepare", "reference", cache="before")  # what else it would build is of no use afterwards
-    folder = project(new)
-    for name, (family, _) in families.items():
-        if (job.target, family) not in stock:
-            sources = (Paths(folder, job.target).build(name).onnx(part).path for part in FAMILIES[family])
-            stock[job.target, family] = in_turn(*(_stock(bench, source, "OPENCL", new) for source in sources))
-    ours = bench.kiln(folder, job.task, cache="project/cache")
+    bench.say(f"releasing {count} models under {_OLD}")
+    bench.kiln(project(old))
+    bench.say(f"and again under {_NEW}")
+    ours = bench.kiln(folder := project(new))
     if repeated := _REPEATED.findall(ours.output):
         raise KilnError(f"the bump repeated {', '.join(repeated)}")
-    shutil.rmtree(folder)
-    return in_turn(*(stock[job.target, family] for family, _ in families.values())), ours
+    paths = Paths(folder, bench.target)
+    vision = paths.build("m0").onnx("vision").path
+    stock = median([_stock(bench, vision, "OPENCL", new) for _ in range(1 if bench.quick else 3)])
+    rows = [(f"{count} split models, exported for sunnypilot", in_turn(*[stock] * count), ours)]
+    show(bench, ["After the bump", "Stock recipe", "modelkiln", "Speed-up"], rows)
+    frames = paths.build("m0").record("export_sunnypilot", "frames", int).read()
+    print(
+        f"\nThe stock recipe only compiled a vision network, and its time is {count} times its median. "
+        f"modelkiln's includes a long drive of {frames} frames."
+    )
 
 
 def cross(bench: Bench) -> None:

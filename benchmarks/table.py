@@ -16,7 +16,7 @@ BENCHMARKS = {
     "warp": Benchmark("step_time", "warp", "one driving warp of two 1928x1208 frames"),
     "timm": Benchmark("step_time", "timm", "one step of five of timm's networks on CUDA, beside PyTorch"),
     "gpu-build": Benchmark("build_time", "on_a_gpu", "a GPU's cold compile beside stock, and its relinks beside cpu's"),
-    "bump": Benchmark("bump", "bump", "releasing 16 full-size models again, after tinygrad 0.12.0 gave way to 0.13.0"),
+    "bump": Benchmark("bump", "bump", "exporting 16 full-size models again, after tinygrad 0.12.0 gave way to 0.13.0"),
     "cross": Benchmark("bump", "cross", "a cold cross-compile of the full-size vision stand-in for qcom"),
     "build": Benchmark("build_time", "build", "building full-size split models, and restoring one from the cache"),
     "warm": Benchmark("build_time", "warm", "compiling 3 and 12 full-size split models with only the core"),

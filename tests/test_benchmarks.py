@@ -46,7 +46,7 @@ def test_a_bump_and_a_cross_compile_are_timed_beside_the_stock_recipe(kiln):
     trees = str(released("0.13.0").parent)
     output = kiln.run("bench", "--quick", "bump", "cross", MODELKILN_TEST_TINYGRADS=trees).output
     rows = [line.split(" | ") for line in output.splitlines() if " s CPU, " in line]
-    assert len(rows) == 3 and all(float(row[3]) > 0 for row in rows)
+    assert len(rows) == 2 and all(float(row[3]) > 0 for row in rows)
 
 
 @pytest.mark.slow
