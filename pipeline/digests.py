@@ -19,6 +19,12 @@ _FORMAT = "digests 2"
 _SETTLED_NS, _SETTLED_ON_COARSE_CLOCKS_NS = 20_000_000, 2_000_000_000
 
 
+def is_settled(status: os.stat_result, now_ns: int) -> bool:
+    """Whether any write from then on changes the file's times. One in the same tick of the disk's clock would not."""
+    margin = _SETTLED_NS if status.st_ctime_ns % 1_000_000_000 else _SETTLED_ON_COARSE_CLOCKS_NS
+    return now_ns - status.st_ctime_ns > margin
+
+
 def files_of(role: str, path: str) -> Iterator[tuple[str, str]]:
     """The files below a folder, each as "<role>/<path>" and its real path."""
     with os.scandir(path) as scan:
@@ -72,10 +78,7 @@ class Digests:
         if status.st_nlink > 1 and (digest := self._by_signature.get(signature(status))) and " " not in digest:
             self._remember(path, status, digest)
             return digest
-        # A second write within one tick of the file system's clock would not change the file's times, so the hash of a
-        # very new file is not remembered.
-        margin = _SETTLED_NS if status.st_ctime_ns % 1_000_000_000 else _SETTLED_ON_COARSE_CLOCKS_NS
-        settled = time.time_ns() - status.st_ctime_ns > margin
+        settled = is_settled(status, time.time_ns())  # the hash of a very new file is not remembered
         delta = deltas.read(path) if path.startswith(f"{os.path.dirname(self._path)}/") else None
         digest = f"{delta.digest} {delta.base_digest} {delta.base_of(path)}" if delta else file_sha256(path)
         if settled:

@@ -17,7 +17,7 @@ from pipeline import own_files
 from pipeline.cache.local import StepCache, default_folder
 from pipeline.digests import Digests
 from pipeline.plan.paths import Paths
-from pipeline.plan.plan import make_plan
+from pipeline.plan.plan import Plan, make_plan
 from pipeline.plan.release_step import ReleaseStep
 from pipeline.plan.step import Step
 from pipeline.registry.load import Registry, load
@@ -48,7 +48,6 @@ class Project:
         self.servers = ForkServers()
         self.toolchains = Toolchains(self.target, self.digests, self.servers)
         self.device = self._ssh_device(self.target.ssh) if self.target.ssh else None
-        self.plan = make_plan(self.registry, self.target, variables)
 
     def _ssh_device(self, ssh: Ssh) -> "SshDevice":
         from pipeline.ssh.device import SshDevice  # only a target that has `ssh` pays for these imports
@@ -75,6 +74,10 @@ class Project:
         if self.device:
             self.device.close()
         self.digests.save()
+
+    @cached_property
+    def plan(self) -> Plan:
+        return make_plan(self.registry, self.target, self.variables)
 
     @cached_property
     def cache(self) -> StepCache:

@@ -30,6 +30,10 @@ class Paths:
         return f"{self.folder}/.digests"
 
     @property
+    def idle_run(self) -> str:
+        return f"{self.folder}/.idle"
+
+    @property
     def device(self) -> str:
         """Where an earlier release kept the device's toolchain, which now moves to toolchains.lock."""
         return f"{self.folder}/.device"
@@ -80,6 +84,9 @@ class Paths:
 
     def receipt(self, task: str) -> str:
         return self._of_task("receipts", task, "json")
+
+    def receipts_of(self, model: str) -> str:
+        return f"{self.folder}/receipts/{model}"
 
     def receipts(self) -> list[Path]:
         """All that are on disk, each in a folder with its model's name."""

@@ -15,8 +15,10 @@ from modelkiln_runtime.errors import KilnError
 from pipeline.cluster import needing_dask
 from pipeline.dead_outputs import refuse_overwriting
 from pipeline.display import junit
-from pipeline.display.choice import display_for
+from pipeline.display.choice import display_for, progress_span
+from pipeline.display.lines import Lines
 from pipeline.display.timeline import Recorder
+from pipeline.execute import idle
 from pipeline.execute.batches import batches
 from pipeline.execute.build import Build, BuildOptions, exclusive
 from pipeline.execute.evicting import evict
@@ -48,15 +50,18 @@ def _run_steps(
     project: Project, names: Sequence[str], settings: Mapping[str, Any], after_work: Callable[[Registry], None]
 ) -> int:
     params = params_of(Run, {**settings, **NO_DATABASE})
-    selection = project.plan.select(names, project.variables.all)
-    steps = (project.plan.with_implied if params["single"] else project.plan.with_needs)(selection.steps)
     if params["num_process"] < 0:
         raise KilnError("-n takes the number of steps to run at once")
+    plain = params["reporter"] == "console"  # any other reporter of doit's gets the output to itself
+    is_ordinary = plain and not (params["always"] or params["single"] or progress_span(project.variables))
+    if is_ordinary and (idle_run := idle.find(project, names)):
+        _report_again(project, idle_run, params["outfile"])
+        return 0
+    selection = project.plan.select(names, project.variables.all)
+    steps = (project.plan.with_implied if params["single"] else project.plan.with_needs)(selection.steps)
     options = BuildOptions(params["num_process"] or cores(), params["continue"], params["always"], params["single"])
     if needs_device := any(step.params.uses is Uses.DEVICE for step in steps):
         project.toolchains[Uses.DEVICE]  # a missing device or compiler is one error, not one for each step
-    # Any other reporter of doit's gets the output to itself.
-    plain = params["reporter"] == "console"
     with _output(params["outfile"] if plain else os.devnull) as stream:
         observer = Recorder(project, display_for(project, stream, options.jobs, options.force))
         executors = Executors(project, options.jobs, observer.warn)
@@ -78,7 +83,23 @@ def _run_steps(
             outcomes = _execute(project, steps, build, executors, observer, params)
     if any(outcome.state not in (State.FRESH, State.SKIPPED) for outcome in outcomes.values()):
         after_work(project.registry)
+    elif is_ordinary and not executors.pushes and all(each.state is State.FRESH for each in outcomes.values()):
+        idle.remember(project, names, steps, selection.skipped)
     return int(any(outcome.state in (State.FAILED, State.SKIPPED) for outcome in outcomes.values()))
+
+
+def _report_again(project: Project, run: idle.IdleRun, file: Any) -> None:
+    with _output(file) as stream:
+        (display := Lines(project.paths, stream)).begin([], run.on_demand)
+        for note in run.notes:
+            display.warn(note)
+        _end(project, display, dict.fromkeys(run.steps, Outcome(State.FRESH)))
+
+
+def _end(project: Project, observer: Observer, outcomes: Mapping[str, Outcome]) -> None:
+    observer.end(outcomes)
+    with contextlib.suppress(OSError):  # a full disk has failed the build already
+        junit.write(project.paths.junit, outcomes)
 
 
 def _execute(
@@ -131,9 +152,7 @@ def _execute(
             build.compactor.pack(model)
     finally:
         executors.close()
-        observer.end(outcomes)
-        with contextlib.suppress(OSError):  # a full disk has failed the build already
-            junit.write(project.paths.junit, outcomes)
+        _end(project, observer, outcomes)
     return outcomes
 
 
