@@ -89,7 +89,9 @@ class ExportSteps:
             leader = first.setdefault(self.like[unit], step.name)
             yield step if leader == step.name else replace(step, after=(*step.after, leader))
         compiled = {unit: units.compiled(self.compiled_as.get(unit, unit)) for unit in self.like}
-        common = *self._format, self._subject, units.sources
+        # A device is spared the sources unless the format reads them. The subject holds their hashes.
+        sources = {} if isinstance(self._export, PickleExport) else units.sources
+        common = *self._format, self._subject, sources
         yield Step(units.task("bundle", self.name), BundleExport(*common, compiled, bundle, units.capabilities))
 
         expected = {unit: units.files.file(name) for unit, name in self._expected().items()}
@@ -100,7 +102,7 @@ class ExportSteps:
         checked = Bundle(self._subject, bundle, validations, units.course if self.is_driven else None)
         architecture = units.files.record(self._own, "architecture", str)
         drive = DriveOutputs(expected[DRIVE], architecture) if self.is_driven else None
-        validate = ValidateExport(*self._format, units.sources, checked, drive, verdict, results.measurements)
+        validate = ValidateExport(*self._format, sources, checked, drive, verdict, results.measurements)
         yield Step(units.task("validate", self._own), validate)
         long = (units.task("validate", f"long_{self.name}"),) if self.is_driven else ()
         for name in long:
