@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 from benchmarks.bench import Bench, NothingToMeasure
 from benchmarks.sshd import HOST, SSHD, Server
+from pipeline.matrix.processes import Run
 
 _ACCOUNT = re.compile(
     r"^ssh: sent (\d+) bytes, received (\d+), and took ([\d.]+) s beside the stage's ([\d.]+) s", re.M
@@ -31,12 +32,12 @@ def ssh(bench: Bench) -> None:
         print(f"The first contact sends {code_bytes / 1e6:.1f} MB of code, and `doctor` takes {contact_s:.1f} s.")
         for name in models:
             bench.say(f"the {name} model")
-            whole_s = bench.kiln(folder, f"release:{name}").seconds
+            whole = bench.kiln(folder, f"release:{name}")
             print()
-            _report(bench, name, folder / "artifacts" / bench.target / "logs" / name, whole_s)
+            _report(bench, name, folder / "artifacts" / bench.target / "logs" / name, whole)
 
 
-def _report(bench: Bench, name: str, logs: Path, whole_s: float) -> None:
+def _report(bench: Bench, name: str, logs: Path, whole: Run) -> None:
     steps: dict[str, list[list[float]]] = defaultdict(list)
     for log in sorted(logs.iterdir()):
         if account := _ACCOUNT.search(log.read_text(encoding="utf-8")):
@@ -52,6 +53,7 @@ def _report(bench: Bench, name: str, logs: Path, whole_s: float) -> None:
     )
     sent, received, overhead_s, _ = sums["All"]
     print(
-        f"The overhead is {overhead_s / whole_s:.1%} of the build's {whole_s:.1f} s. "
+        f"The overhead is {overhead_s / whole.seconds:.1%} of the build's {whole.seconds:.1f} s, "
+        f"which used {whole.cpu_seconds:.1f} s of CPU time. "
         f"At {_WIFI_BYTES_PER_S / 1e6:.0f} MB/s, those bytes would take {(sent + received) / _WIFI_BYTES_PER_S:.0f} s."
     )

@@ -22,7 +22,10 @@ def size(bench: Bench) -> None:
 
 
 def _cells(run: Run, size: int) -> list[str]:
-    return [f"{run.seconds:.1f} s", f"{run.peak_bytes / 1e6:,.0f} MB ({run.peak_bytes / size:.2f}\u00d7)"]
+    return [
+        f"{run.seconds:.1f} s ({run.cpu_seconds:.1f} s CPU)",
+        f"{run.peak_bytes / 1e6:,.0f} MB ({run.peak_bytes / size:.2f}\u00d7)",
+    ]
 
 
 def _release(bench: Bench, size: str) -> tuple[int, dict[str, Run]]:
@@ -57,7 +60,12 @@ def count(bench: Bench) -> None:
     bench.table(
         ["Small split models, two cameras", "Release from empty caches", "Ratio", "Peak"],
         [
-            [models, f"{run.seconds:.0f} s", f"{run.seconds / first.seconds:.1f}", f"{run.peak_bytes / 1e6:.0f} MB"]
+            [
+                models,
+                f"{run.seconds:.0f} s ({run.cpu_seconds:.0f} s CPU)",
+                f"{run.seconds / first.seconds:.1f}",
+                f"{run.peak_bytes / 1e6:.0f} MB",
+            ]
             for models, run in runs.items()
         ],
     )

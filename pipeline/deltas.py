@@ -1,27 +1,18 @@
-"""A delta stands in for a large file whose bytes are nearly all in another file, its base.
-
-A model's weights are in its prepared graph, in each compiled unit and in each export, at other offsets in each.
-"""
+"""A delta stands in for a large file whose bytes are nearly all in another file, its base."""
 
 import contextlib
 import hashlib
-import mmap
 import os
 from collections.abc import Iterator
 
 import msgspec
 
 from modelkiln_runtime.files import BrokenSeal, seal, unseal
+from pipeline.common_runs import Bases
 
 _MAGIC = b"modelkiln packed this file, and unpacks it when a step needs it\n"
 _SEAL = "delta 1"
-_KEY_BYTES = 32  # a block of the base is known by so many of its first bytes
-_LEAST_BLOCK, _MOST_BLOCKS = 512, 1 << 17
-_LEAST_RUN = 128
-_PROBES = 16
 _PIECE = 1 << 20
-
-Run = tuple[int, int, int]  # where it starts in the file, where in the base, and its length
 
 
 class Delta(msgspec.Struct, frozen=True):
@@ -29,7 +20,7 @@ class Delta(msgspec.Struct, frozen=True):
     size: int
     base_digest: str
     base_path: str  # relative to the folder of the delta, when that lies in a project
-    runs: list[Run]
+    runs: list[tuple[int, int, int]]  # where each starts in the file, where in the base, and its length
     rest: bytes  # all that lies between the runs
 
     def write(self, path: str) -> None:
@@ -71,63 +62,22 @@ def whole_size(path: str) -> int:
     return delta.size if (delta := read(path)) else os.path.getsize(path)
 
 
-class Base(contextlib.ExitStack):
-    """An index of a file's blocks, with which other files' runs of the same bytes are found."""
+class Base(Bases):
+    """A file that deltas can stand on."""
 
     def __init__(self, path: str, digest: str) -> None:
-        super().__init__()
-        self._path, self._digest, self._bytes = path, digest, self.enter_context(_mapped(path))
-        self._block = max(_LEAST_BLOCK, len(self._bytes) // _MOST_BLOCKS)
-        offsets = range(0, len(self._bytes), self._block)
-        self._offsets = {self._bytes[offset : offset + _KEY_BYTES]: offset for offset in reversed(offsets)}
+        super().__init__([path])
+        self._path, self._digest = path, digest
 
     def delta_of(self, path: str, digest: str) -> Delta | None:
         """Returns None unless most of the file is in the base."""
-        with _mapped(path) as whole:
-            probes = (self._run_near(whole, len(whole) * at // _PROBES, _PIECE) for at in range(_PROBES))
-            if sum(map(bool, probes)) <= _PROBES // 2:
-                return None
-            runs = list(self._runs(whole))
-            if 2 * sum(length for _, _, length in runs) < len(whole):
-                return None
-            ends = [0, *(start + length for start, _, length in runs)]
-            rest = b"".join(whole[end:start] for end, (start, *_) in zip(ends, [*runs, [len(whole)]], strict=True))
-            base_path = os.path.relpath(self._path, os.path.dirname(path))
-            return Delta(digest, len(whole), self._digest, base_path, runs, rest)
-
-    def _runs(self, whole: mmap.mmap) -> Iterator[Run]:
-        at = end = 0
-        while at < len(whole):
-            if not (run := self._run_near(whole, at, len(whole))):
-                at += 8 * self._block  # the search is slow, and a run that is entered late is followed back
-                continue
-            start, offset, length = run
-            back = _alike(whole, start, self._bytes, offset, min(start - end, offset), backwards=True)
-            yield start - back, offset - back, back + length
-            at = end = start + length
-
-    def _run_near(self, whole: mmap.mmap, at: int, longest: int) -> Run | None:
-        """Any run that covers a block's length from `at` holds the beginning of one of the base's blocks."""
-        for start in range(at, min(at + self._block, len(whole))):
-            if (offset := self._offsets.get(whole[start : start + _KEY_BYTES])) is not None:
-                most = min(longest, len(whole) - start, len(self._bytes) - offset)
-                if (length := _alike(whole, start, self._bytes, offset, most)) >= _LEAST_RUN:
-                    return start, offset, length
-        return None
-
-
-def _alike(one: mmap.mmap, at: int, other: mmap.mmap, offset: int, most: int, backwards: bool = False) -> int:
-    """Counts the equal bytes after these two places, or before them. The stride grows until it meets a difference."""
-    count, stride = 0, _LEAST_RUN
-    while stride := min(stride, most - count):
-        low = -count - stride if backwards else count
-        if one[at + low : at + low + stride] == other[offset + low : offset + low + stride]:
-            count, stride = count + stride, min(2 * stride, _PIECE)
-        else:
-            most, stride = count + stride - 1, stride // 2
-    return count
-
-
-def _mapped(path: str) -> mmap.mmap:
-    with open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if not (runs := self.runs_of(path)):
+            return None
+        between = []
+        with open(path, "rb") as file:
+            for run in runs:
+                between.append(file.read(run.start - file.tell()))
+                file.seek(run.length, os.SEEK_CUR)
+            rest, size = b"".join([*between, file.read()]), file.tell()
+        base_path = os.path.relpath(self._path, os.path.dirname(path))
+        return Delta(digest, size, self._digest, base_path, [(at, offset, n) for at, _, offset, n in runs], rest)

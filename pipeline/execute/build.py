@@ -127,7 +127,7 @@ class Build:
 
     def _run(self, job: Job) -> JobResult:
         job = replace(job, affinity=job.step.affinity())
-        with self._gates.passed(job.affinity):
+        with self._executors.expecting(job), self._gates.passed(job.affinity):
             return first_result((self._tuner, *self._executors.elsewhere), job) or self._executors.here.execute(job)
 
     def _fail(self, step: Step, key: Key | None, cause: str) -> Outcome:

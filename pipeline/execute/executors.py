@@ -12,6 +12,7 @@ from pipeline.execute.local import LocalExecutor, gpus_of
 from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity
 from pipeline.project import Project
+from stages.protocol.params import Uses
 
 if TYPE_CHECKING:
     from pipeline.cache.remote import Pushes, RemoteCache
@@ -81,6 +82,11 @@ class Executors:
         self._closing.callback(machine.close)
         self.elsewhere.append(machine)
         self.slots += machine.slots()
+
+    def expecting(self, job: Job) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a job that has to run, and its wait for its turn."""
+        device = self._project.device if job.step.params.uses is Uses.DEVICE and self.elsewhere else None
+        return device.expecting(job.step.inputs, job.key.inputs) if device else contextlib.nullcontext()
 
     def stop(self) -> None:
         """Keeps any further step from starting."""

@@ -111,7 +111,7 @@ class _Agent:
         folder = self._folder
         folder.clear(job.packages.values())  # a power cut or another build may have left files
         try:
-            self._send_outputs(folder.result(job.id) or self._run(job))
+            self._send_outputs(job, folder.result(job.id) or self._run(job))
             folder.drop_result(job.id)
         except comma.DeviceNeeded:
             raise
@@ -127,7 +127,7 @@ class _Agent:
         comma.check_parked(self._host)
         launch = self._prepare(job)
         request, start = Request.decode(job.request.encode()), time.monotonic()
-        with self._sending_logs(job):
+        with self._meanwhile(job):
             reply = self._servers.run(
                 launch, request, job.timeout_s, self._relay, placement=Placement(sole_process=True)
             )
@@ -142,9 +142,9 @@ class _Agent:
         self._receive(needed)
         for file in set(needed) - self._listings.keys():
             self._listings[file] = records.read(FileList, Path(folder.blobs.path(file.sha256)))
-        listings = [job.inputs, *(self._listings[file] for file in needed)]
+        listings = [job.inputs, *(self._listings[file] for file in set(needed) if not folder.is_unpacked(file))]
         needed_files = [*needed, *(blob for listing in listings for blob in listing.files.values())]
-        self._receive(needed_files, sum(blob.size for blob in job.inputs.files.values()))
+        self._receive(needed_files, job.inputs.size)
         folder.begin(job.inputs)
         for name, text in job.followed.items():
             Path(folder.path, name).write_text(text, encoding="utf-8")
@@ -165,8 +165,8 @@ class _Agent:
         self._link.send(wire.StageEvent(encode_event(update).decode()))
 
     @contextlib.contextmanager
-    def _sending_logs(self, job: AgentJob) -> Iterator[None]:
-        """Sends what the stage appends to its log and other files."""
+    def _meanwhile(self, job: AgentJob) -> Iterator[None]:
+        """Sends what the stage appends to its log and other files, and fetches the inputs of later jobs."""
         ended = threading.Event()
         sent = {name: len(text.encode()) for name, text in job.followed.items()}
 
@@ -179,8 +179,10 @@ class _Agent:
                         sent[name] += len(appended)
 
         def follow() -> None:
-            while not ended.wait(_LOG_INTERVAL_S):
-                send_appended()
+            pieces = self._fetching_ahead(job)
+            with contextlib.suppress(LinkDropped):
+                while not ended.wait(_LOG_INTERVAL_S if self._servers.is_timing or not next(pieces, False) else 0):
+                    send_appended()
             send_appended()
 
         with _hang_up_deferred():
@@ -192,8 +194,23 @@ class _Agent:
             if not self._link.dropped.is_set():
                 thread.join()
 
-    def _send_outputs(self, finished: Finished) -> None:
+    def _fetching_ahead(self, job: AgentJob) -> Iterator[bool]:
+        """Each turn takes only a moment, and yields whether there may be more to fetch. It evicts nothing."""
+        blobs, tried = self._folder.blobs, set(job.inputs.files.values())
+        while True:
+            self._link.send(wire.WhatIsNext())
+            for blob in (each for each in self._link.expect(wire.Upcoming)[0].files if each not in tried):
+                tried.add(blob)
+                with contextlib.suppress(OSError):  # the job that needs the file meets the error again
+                    if (lacking := blobs.lacking([blob])) and self._folder.has_room(lacking[blob.sha256], job.inputs):
+                        while blobs.receive_piece(self._link, blob):
+                            yield True
+                yield True
+            yield False
+
+    def _send_outputs(self, job: AgentJob, finished: Finished) -> None:
         self._link.send(finished)
-        sources = {blob.sha256: self._folder.blobs.path(blob.sha256) for blob in finished.outputs.files.values()}
+        files = *job.inputs.files.values(), *finished.outputs.files.values()
+        sources = {blob.sha256: self._folder.blobs.path(blob.sha256) for blob in files}
         while isinstance(lacking := self._link.receive()[0], wire.FilesWanted):
             transfer.send(self._link, lacking, sources, lambda done, total: None)

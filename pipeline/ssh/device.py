@@ -6,18 +6,20 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TypeVar
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.digests import Digests
+from modelkiln_runtime.format.manifest import Blob
+from pipeline.digests import Digests, files_in
 from pipeline.registry.schema import Ssh
 from pipeline.ssh.connection import Connection, DeviceError, DeviceUnreachable
 from pipeline.ssh.exchange import Exchange, Package, RemoteRun
 from pipeline.ssh.toolchain_lock import NAME as LOCK_NAME
 from pipeline.ssh.toolchain_lock import ToolchainLock
+from pipeline.ssh.transfer import is_large
 from pipeline.ssh.wire import DeviceRefused, Finished, Hello, LinkDropped, Wire
 from pipeline.target import environment
 from pipeline.target.calls import answer_of
@@ -46,6 +48,7 @@ class SshDevice:
         self._connection: Connection | None = None
         self._hello: Hello | None = None  # set once the connection is ready for jobs
         self._wires: list[Wire] = []  # one for each connection so far, to count the traffic
+        self._expected: dict[object, dict[Blob, str]] = {}
         self._failure: DeviceError | None = None
         self._one_at_a_time, self._closed = threading.RLock(), threading.Event()
         self.change: str | None = None  # how its toolchain turned out to differ from what `system` had said
@@ -90,6 +93,19 @@ class SshDevice:
             log.write(f"ssh: sent {sent} bytes, received {received}, ")
             log.write(f"and took {overhead_s:.3f} s beside the stage's {finished.seconds:.3f} s\n")
         return finished
+
+    @contextlib.contextmanager
+    def expecting(self, inputs: Mapping[str, str], digests: Mapping[str, str]) -> Iterator[None]:
+        """Surrounds a job and its wait. Its large inputs travel meanwhile, as the device works on others."""
+        large = (each for each in files_in(inputs, digests) if is_large(each[1]))
+        self._expected[job := object()] = {Blob(os.path.getsize(path), digests[name]): path for name, path in large}
+        try:
+            yield
+        finally:
+            del self._expected[job]
+
+    def _upcoming(self) -> dict[Blob, str]:
+        return {blob: path for files in list(self._expected.values()) for blob, path in files.items()}
 
     def call(self, query: Query[T], timeout_s: float = 3600, on_event: Listener | None = None) -> T:
         with self._saying_change():
@@ -196,7 +212,7 @@ class SshDevice:
         assert self._connection and self._hello
         settings = environment.settings(replace(self._target, machine=self._hello.machine))
         exchange = Exchange(self._connection.wire, self._ssh.host, self._hello.folder, run)
-        return exchange.perform(self._packages, settings)
+        return exchange.perform(self._packages, settings, self._upcoming)
 
     @cached_property
     def _packages(self) -> dict[str, Package]:

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +22,6 @@ from stages.protocol.messages import Note, Progress, Request, decode_event
 from stages.protocol.params import Params, flatten, relocated
 
 _JOURNAL = f"{folder.WORK}/journal"
-_QUIET_BYTES = 1 << 20  # a transfer of less shows no progress
 
 
 @dataclass(frozen=True)
@@ -67,8 +66,13 @@ class Exchange:
         self._journal = run.params.journal and getattr(run.params, run.params.journal)
         self._unfinished_line = b""
 
-    def perform(self, packages: Mapping[str, Package], settings: dict[str, str]) -> Finished:
-        """Raises KilnError if the stage fails. The agent is then ready for the next job, as it is after a success."""
+    def perform(
+        self, packages: Mapping[str, Package], settings: dict[str, str], upcoming: Callable[[], dict[Blob, str]]
+    ) -> Finished:
+        """Raises KilnError if the stage fails. The agent is then ready for the next job, as it is after a success.
+
+        `upcoming` gives the paths of later jobs' inputs, which the agent may ask for while the stage runs.
+        """
         files = dict(files_in(self._inputs, self._run.digests))
         sources: dict[str, str | bytes] = {self._run.digests[name]: path for name, path in files.items()}
         for package in packages.values():
@@ -79,7 +83,12 @@ class Exchange:
                 case wire.Waiting(), _:
                     self._run.on_event(Note(f"another build is using {self._host}: waiting for its step to end"))
                 case wire.FilesWanted() as lacking, _:
-                    transfer.send(self._link, lacking, sources, self._counter("MiB sent"))
+                    count = (lambda done, total: None) if lacking.most_bytes else self._counter("MiB sent")
+                    transfer.send(self._link, lacking, sources, count)
+                case wire.WhatIsNext(), _:
+                    ahead = upcoming()
+                    sources |= {blob.sha256: path for blob, path in ahead.items()}
+                    self._link.send(wire.Upcoming(tuple(ahead)))
                 case wire.StageEvent(event), _ if isinstance(update := decode_event(event.encode()), Progress | Note):
                     self._run.on_event(update)
                 case wire.Appended(file), appended:
@@ -87,7 +96,7 @@ class Exchange:
                 case wire.Failed(failure), _:
                     raise StageFailed(dataclasses.replace(failure, cause=self._with_own_paths(failure.cause)))
                 case Finished() as finished, _:
-                    self._receive_outputs(finished.outputs)
+                    self._receive_outputs(finished.outputs, files)
                     return dataclasses.replace(finished, value=self._with_own_paths(finished.value))
 
     def _job(self, files: dict[str, str], packages: dict[str, Blob], settings: dict[str, str]) -> wire.AgentJob:
@@ -124,9 +133,10 @@ class Exchange:
             with locked(self._journal), open(self._journal, "ab") as journal:
                 journal.write(lines + end)
 
-    def _receive_outputs(self, outputs: FileList) -> None:
+    def _receive_outputs(self, outputs: FileList, inputs: Mapping[str, str]) -> None:
+        known = {self._run.digests[name]: path for name, path in inputs.items() if transfer.is_large(path)}
         blobs, arrived = transfer.BlobStore(f"{self._run.scratch}/received"), f"{self._run.scratch}/arrived"
-        blobs.receive(self._link, blobs.lacking(outputs.files.values()), self._counter("MiB received"))
+        blobs.receive(self._link, blobs.lacking(outputs.files.values()), self._counter("MiB received"), known)
         are_distinct = len(set(outputs.files.values())) == len(outputs.files)
         blobs.lay_out(outputs, arrived, os.rename if are_distinct else shutil.copyfile)
         for name, path in self._run.outputs.items():
@@ -139,7 +149,7 @@ class Exchange:
 
         def count(done: int, total: int) -> None:
             nonlocal shown
-            if total > _QUIET_BYTES and done >> 20 > shown:
+            if total > transfer.LARGE_BYTES and done >> 20 > shown:
                 self._run.on_event(Progress(shown := done >> 20, total >> 20, unit))
 
         return count

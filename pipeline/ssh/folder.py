@@ -58,6 +58,11 @@ class DeviceFolder:
         """Returns the folder to import a package from. Its name is a hash, since Python caches bytecode by path."""
         return f"{self.path}/{_PACKAGES}/{listing_file.sha256}"
 
+    def is_unpacked(self, listing_file: Blob) -> bool:
+        """Whether this connection has put the package in place, so that its files need not be looked for again."""
+        folder = self.package(listing_file)
+        return os.path.isdir(folder) and self._unpacked.get(listing_file) == signature(os.stat(folder))
+
     def unpack(self, packages: Mapping[Blob, FileList]) -> bool:
         """Copies the packages into place, and returns whether any is new to this connection or was replaced.
 
@@ -65,10 +70,8 @@ class DeviceFolder:
         """
         is_new = False
         for file, listing in packages.items():
-            if not os.path.isdir(folder := self.package(file)) or self._unpacked.get(file) != signature(
-                os.stat(folder)
-            ):
-                if not _holds(folder, listing):
+            if not self.is_unpacked(file):
+                if not _holds(folder := self.package(file), listing):
                     remove(folder)
                     self.blobs.lay_out(listing, folder, shutil.copy2)
                 self._unpacked[file], is_new = signature(os.stat(folder)), True
@@ -113,19 +116,30 @@ class DeviceFolder:
     def _result(self, job: str) -> str:
         return f"{self.path}/results/{job}"
 
+    def _usage(self) -> list[tuple[int, int, str]]:
+        """Returns when each of our lasting files was last used, its size and its path."""
+        files = []
+        for name in _LASTING_FOLDERS:
+            for folder, _, names in os.walk(f"{self.path}/{name}"):
+                for each in names if name in (_PACKAGES, "home") else filter(_OUR_FILE_NAME.fullmatch, names):
+                    with contextlib.suppress(FileNotFoundError):  # a running stage may just have renamed it
+                        status = os.lstat(path := f"{folder}/{each}")
+                        files.append((max(status.st_atime_ns, status.st_mtime_ns), status.st_size, path))
+        return files
+
+    def has_room(self, coming_bytes: int, running: FileList) -> bool:
+        """Whether that many more bytes fit, beside what the job that has these inputs may yet write."""
+        wanted = coming_bytes + comma.WRITTEN_PER_INPUT_BYTE * running.size + _SPARE_BYTES
+        free = shutil.disk_usage(self.path).free if (spare := comma.spare_bytes(self.path)) is None else spare
+        return wanted <= min(free, self._limit - sum(size for _, size, _ in self._usage()))
+
     def make_room(self, coming_bytes: int, needed: Collection[Blob], input_bytes: int = 0) -> None:
         """Evicts what was used least recently, until that many more bytes fit both the limit and the disk.
 
         Where openpilot records to the disk, there must also be room for what a step with such inputs may write.
         """
         kept = {path(blob.sha256) for blob in needed for path in (self.blobs.path, self.blobs.partial)}
-        files = [
-            (max(status.st_atime_ns, status.st_mtime_ns), status.st_size, path)
-            for name in _LASTING_FOLDERS
-            for folder, _, names in os.walk(f"{self.path}/{name}")
-            for path, status in ((f"{folder}/{each}", os.lstat(f"{folder}/{each}")) for each in names)
-            if name in (_PACKAGES, "home") or _OUR_FILE_NAME.fullmatch(os.path.basename(path))
-        ]
+        files = self._usage()
         over_limit = sum(size for _, size, _ in files) + coming_bytes - self._limit
         if (spare := comma.spare_bytes(self.path)) is None:
             over_disk = coming_bytes + _SPARE_BYTES - shutil.disk_usage(self.path).free

@@ -6,8 +6,10 @@ A connection begins with Open and Hello. Then, for each job:
     AgentJob                    Waiting, if another build has the device
                                 FilesWanted, for the inputs and code that it lacks
     Chunk...                    StageEvent and Appended, as the stage goes on
-                                Failed, which ends the job, or else Finished
-    FilesWanted                 Chunk...
+                                WhatIsNext, meanwhile
+    Upcoming                    FilesWanted, for a piece of a later job's input
+    Chunk...                    Failed, which ends the job, or else Finished
+    FilesWanted                 Chunk and Repeat...
     OutputsReceived
 
 The agent may send CannotServe at any time, and then hangs up. Both ends always run the same version of this file.
@@ -57,6 +59,10 @@ class FileList:
     files: dict[str, Blob]
     folders: tuple[str, ...] = ()  # those that must exist even if they are empty
 
+    @property
+    def size(self) -> int:
+        return sum(blob.size for blob in self.files.values())
+
 
 @dataclass(frozen=True)
 class AgentJob:
@@ -77,11 +83,32 @@ class Waiting:
 @dataclass(frozen=True)
 class FilesWanted:
     offsets: dict[str, int]  # by sha256, how much of each file is there already
+    known: tuple[str, ...] = ()  # the sha256 of other files that are there, and may hold the same weights
+    most_bytes: int | None = None  # a limit for each file, where only a piece is wanted
 
 
 @dataclass(frozen=True)
 class Chunk:
     """Its payload is the next bytes of the first file that is still lacking. One with no payload ends that file."""
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """It stands for a Chunk whose bytes are in one of the `known` files."""
+
+    sha256: str
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class WhatIsNext:
+    pass
+
+
+@dataclass(frozen=True)
+class Upcoming:
+    files: tuple[Blob, ...]  # the large inputs of the jobs that are waiting
 
 
 @dataclass(frozen=True)
@@ -128,6 +155,9 @@ Message = (
     | Waiting
     | FilesWanted
     | Chunk
+    | Repeat
+    | WhatIsNext
+    | Upcoming
     | StageEvent
     | Appended
     | Finished

@@ -211,6 +211,11 @@ class ForkServers:
             raise Cancelled
         raise _FailedWarm if reused else StageFailed(error or _death(status or 1))
 
+    @property
+    def is_timing(self) -> bool:
+        """Whether a stage has asked to have the machine to itself."""
+        return self._timed is not None
+
     def is_warm_for(self, affinity: str) -> bool:
         with self._state:
             return any(server.warm and server.warm.affinity == affinity for server in self._idle)

@@ -234,17 +234,27 @@ def heavy(kiln, seed=0):
     return {"onnx": {"network": f"heavy{seed}.onnx"}}
 
 
-@pytest.mark.parametrize("way", ["sent_bytes", "received_bytes"])
-def test_a_dropped_link_resumes_in_the_middle_of_a_file(lone_kiln, device, way):
-    kiln = device.registry(seen(lone_kiln, device), {"m": heavy(lone_kiln, len(way))})
-    device.drop_link_after(**{way: 10 * MIB})
+@pytest.mark.parametrize("cut", [{"sent_bytes": 10 * MIB}, {"received_bytes": 20_000}], ids=["sent", "received"])
+def test_a_dropped_link_resumes_in_the_middle_of_a_file(lone_kiln, device, cut):
+    kiln = device.registry(seen(lone_kiln, device), {"m": heavy(lone_kiln, len(*cut))})
+    device.drop_link_after(**cut)
     assert f"the link to {HOST} dropped" in kiln.run("compile").output
     first, second = device.traffic()
     assert 16 * MIB < first[0] + second[0] < 20 * MIB
-    assert 16 * MIB < first[1] + second[1] < 20 * MIB
+    assert first[1] + second[1] < MIB  # the weights do not come back
     log = kiln.log("compile:m:network", "car").read_text().splitlines()
     assert sum(line.startswith(("relinked", "lowered")) for line in log) == 1  # it ran once
     kiln.run("validate")
+
+
+def test_the_next_models_weights_travel_while_the_device_compiles(lone_kiln, device):
+    kiln = device.registry(seen(lone_kiln, device), {f"m{seed}": heavy(lone_kiln, seed) for seed in (21, 22)})
+    before = device.size()
+    with kiln.start("compile") as build:
+        with device.holding() as until_held:
+            until_held()
+            wait_until(lambda: device.size() > before + 32 * MIB)
+        assert build.wait() == 0
 
 
 def test_the_folder_stays_within_its_limit(lone_kiln, new_device):

@@ -1,6 +1,7 @@
 """The two ends of a connection, over a pair of sockets."""
 
 import hashlib
+import random
 import shutil
 import socket
 import threading
@@ -56,6 +57,31 @@ def test_a_transfer_goes_on_from_a_sound_start_only(ends, tmp_path, start, offse
     (tmp_path / f"{BLOB.sha256}.partial").write_bytes(start)
     assert receive(ends, transfer.BlobStore(str(tmp_path)), *[CONTENT] * len(offsets)) == offsets
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [CONTENT]
+
+
+@pytest.mark.parametrize(("start", "is_damaged"), [(0, False), (2, False), (1_500_000, False), (0, True)])
+def test_weights_that_the_other_end_has_stay_behind(ends, tmp_path, start, is_damaged):
+    weights = {name: random.Random(name).randbytes(1_100_000) for name in "ab"}
+    whole = b"head" + weights["b"] + b"middle" + weights["a"] + b"tail"
+    blob = Blob(len(whole), hashlib.sha256(whole).hexdigest())
+    ours = {f"our {name}": each[::-1] if is_damaged else each for name, each in weights.items()}
+    for name, content in (
+        weights | ours | {blob.sha256 + ".theirs": whole, blob.sha256 + ".partial": whole[:start]}
+    ).items():
+        (tmp_path / name).write_bytes(content)
+    sources = {name: f"{tmp_path}/{name}" for name in weights} | {blob.sha256: f"{tmp_path}/{blob.sha256}.theirs"}
+
+    def serve():
+        for _ in range(1 + is_damaged):
+            transfer.send(ends[1], ends[1].expect(FilesWanted)[0], sources, lambda done, total: None)
+
+    for end in ends:
+        end.start()
+    threading.Thread(target=serve, daemon=True).start()
+    blobs, known = transfer.BlobStore(str(tmp_path)), {name: f"{tmp_path}/our {name}" for name in weights}
+    blobs.receive(ends[0], blobs.lacking([blob]), known=known)
+    assert (tmp_path / blob.sha256).read_bytes() == whole
+    assert (ends[0].bytes_received > 2000) == is_damaged
 
 
 @pytest.mark.parametrize("name", ["../outside", "0/../../outside", "{}/outside"])
