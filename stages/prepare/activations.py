@@ -4,14 +4,27 @@ Left alone, tinygrad fuses cheap arithmetic into the product that reads it, and 
 It also keeps images as planes, where the channels that a vector or a warp wants side by side lie far apart.
 """
 
+import math
 from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from stages.prepare.editing import shape_of
-from stages.prepare.nodes import Input, attribute, constant, known_shape, producer, set_attribute, set_input
+from stages.prepare.nodes import (
+    Input,
+    attribute,
+    constant,
+    known_shape,
+    only_reader,
+    producer,
+    set_attribute,
+    set_input,
+)
 from stages.prepare.operators import ELEMENTWISE, POOLS, PRODUCTS, VIEWS
 from stages.prepare.writer import Results, Writer, rewrite
+
+_REDUCTIONS = ("Reduce", "Global")  # the names of such operators begin so
+_LEAST_STORED_WORK = 1 << 20  # multiplications; a smaller product takes less time than one more kernel
 
 
 def _downstream(graph: ir.Graph, values: Iterable[Input]) -> set[Input]:
@@ -123,3 +136,32 @@ def store_operands(model: ir.Model, on_gpu: bool = False) -> None:
         if node.op_type == "Concat" or (on_gpu and node.op_type.startswith("Gather")):
             stored.update(products.intersection(node.inputs))
     _store(model, stored & {node.outputs[0] for node in model.graph if len(node.outputs) == 1}, channels_last=False)
+
+
+def store_products(model: ir.Model, channels_last: bool = False) -> None:
+    """Stores a large product, with its activation, before a mean or another reduction reads it.
+
+    tinygrad would nest the two loops in one kernel, which has no tensor cores, and a thread only for each mean.
+    """
+    images, stored = _images(model.graph) if channels_last else set(), set[Input]()
+    unstored: set[Input] = set()  # the results of large products, and what their kernels go on to compute
+    for node in model.graph:
+        if node.op_type in PRODUCTS | {"Conv"} and _work(node) >= _LEAST_STORED_WORK:
+            unstored.add(node.outputs[0])
+        elif node.op_type in ELEMENTWISE | VIEWS and unstored.intersection(node.inputs):
+            unstored.update(node.outputs)
+        elif node.op_type.startswith(_REDUCTIONS) and (value := node.inputs[0]) in unstored:
+            while only_reader(value) and (source := producer(value)) and source.op_type in VIEWS - {"Split"}:
+                value = source.inputs[0]
+            stored.update([value] if only_reader(value) else [])  # tinygrad stores a value with several readers
+    if stored - images:
+        _store(model, stored - images, channels_last=False)
+    if stored & images:
+        _store(model, stored & images, channels_last=True)
+
+
+def _work(node: ir.Node) -> int:
+    """A product's multiplications, or 0 if a shape is not known."""
+    left, right = (shape_of(x) if (x := constant(each)) else known_shape(each) or (0, 0) for each in node.inputs[:2])
+    depth = math.prod(right[1:]) if node.op_type == "Conv" else left[0 if attribute(node, "transA") else -1]
+    return depth * math.prod(known_shape(node.outputs[0]) or [0])

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from stages.prepare.editing import Array, Tensor, array_of, converted, lazy, reshaped, shape_of, transposed
 from stages.prepare.nodes import Input, attribute, constant, constants, known_shape, only_reader, set_input
+from stages.prepare.operators import RESHAPES
 from stages.prepare.writer import Results, Writer, rewrite
 
 _LARGEST_COMPUTED = 1 << 22  # elements; results of arithmetic are held in memory
@@ -33,7 +34,7 @@ def _folded(node: ir.Node) -> Tensor | Array | None:
         return first
     if node.op_type == "Transpose":
         return transposed(first, attribute(node, "perm") or range(len(shape_of(first)))[::-1])
-    if node.op_type in ("Flatten", "Reshape", "Squeeze", "Unsqueeze") and shape is not None and all(shape):
+    if node.op_type in RESHAPES and shape is not None and all(shape):
         return reshaped(first, shape)
     if first.dtype.numpy().kind != "f":
         return None

@@ -24,7 +24,8 @@ ELEMENTWISE = ACTIVATIONS | {
 }
 
 # These compute nothing: they only change how a reader indexes their first input.
-VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"})
+RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+VIEWS = RESHAPES | {"Identity", "Slice", "Split", "Transpose"}
 
 POOLS = frozenset({"AveragePool", "MaxPool"})
 PRODUCTS = frozenset({"Gemm", "MatMul"})

@@ -13,12 +13,14 @@ import onnx_ir as ir
 
 from stages.onnx_io import onnx_graph
 from stages.prepare import editing
-from stages.prepare.activations import pad_ahead, store_images, store_operands
+from stages.prepare.activations import pad_ahead, store_images, store_operands, store_products
 from stages.prepare.architecture import take_apart
 from stages.prepare.fold import fold_constants, fold_scales
+from stages.prepare.means import take_means_early
 from stages.prepare.outline import outline
 from stages.prepare.precision import narrow, widen
 from stages.prepare.siblings import join_siblings
+from stages.prepare.sizes import round_sizes
 from stages.prepare.weights import for_vectors, for_warps, pack_weights
 from stages.process.channel import channel
 from stages.protocol.compile import Prepare
@@ -30,17 +32,21 @@ _NUMPY_TYPES = set(range(onnx.TensorProto.FLOAT, onnx.TensorProto.UINT64 + 1)) -
 
 def _passes(rewriting: Rewriting) -> list[Callable[[ir.Model], None]]:
     on_gpu = rewriting.is_gpu
+    multiples = (64, 32, 16) if on_gpu else (16, 8, 4)
     table: dict[Rewrite, Callable[[ir.Model], None]] = {
         Rewrite.FOLD_CONSTANTS: fold_constants,
         Rewrite.FOLD_SCALES: fold_scales,
+        Rewrite.EARLY_MEANS: take_means_early,
         Rewrite.JOIN_SIBLINGS: join_siblings,
+        Rewrite.ROUND_SIZES: partial(round_sizes, multiples=multiples, stores_weights=rewriting.changes_weights),
         Rewrite.PAD_AHEAD: partial(pad_ahead, on_gpu=on_gpu),
         Rewrite.STORE_IMAGES: store_images,
         Rewrite.STORE_OPERANDS: partial(store_operands, on_gpu=on_gpu),
+        Rewrite.STORE_PRODUCTS: partial(store_products, channels_last=rewriting.textures),
         Rewrite.PACK_WEIGHTS: partial(pack_weights, layout=for_warps if on_gpu else for_vectors),
         Rewrite.WIDEN: widen,
     }
-    return [table[each] for each in Rewrite if each in rewriting.rewrites and each in table]
+    return [table[each] for each in Rewrite if each in rewriting.rewrites]
 
 
 def load_with_shapes(proto: onnx.ModelProto, folder: Path) -> ir.Model:

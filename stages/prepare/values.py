@@ -86,6 +86,16 @@ class Values:
             raise Unknown
         return tuple(dim.dim_value for dim in found.tensor_type.shape.dim)
 
+    def result_shape(self, node: ir.Node) -> Shape:
+        """The shape of the first result of a node that a rule is still deciding on."""
+        self._infer(node)
+        return self.shape(node.outputs[0])
+
+    def shaped(self, value: ir.Value) -> ir.Value:
+        """Notes a new value's shape in the graph, where the passes that choose layouts look for it."""
+        value.shape = ir.Shape(self.shape(value))
+        return value
+
     def value(self, value: Input) -> Array:
         if not self._is_fixed(value):
             raise Unknown

@@ -24,7 +24,7 @@ class Rewrite(StrEnum):
 # These were measured or counted to help on every kind of device, so they are on unless `optimize` is false.
 PORTABLE = (Rewrite.EARLY_MEANS, Rewrite.STORE_PRODUCTS)
 _CHANGE_WEIGHTS = {
-    *(Rewrite.FOLD_CONSTANTS, Rewrite.FOLD_SCALES, Rewrite.JOIN_SIBLINGS, Rewrite.ROUND_SIZES),
+    *(Rewrite.FOLD_CONSTANTS, Rewrite.FOLD_SCALES, Rewrite.JOIN_SIBLINGS),
     *(Rewrite.PACK_WEIGHTS, Rewrite.WIDEN),
 }
 

@@ -1,6 +1,6 @@
 """Takes graphs through the stages of a build in one process, which costs a twentieth of building each.
 
-It has the real `metadata`, `prepare`, `reference`, compiler and parity check. Its arguments are `plain` or `optimized`,
+It has the real `metadata`, `prepare`, `reference`, compiler and parity check. Its arguments are a pickled target,
 and then folders with a model.onnx and a case.pkl: some inputs, and their right outputs.
 It prints a verdict on each, as JSON.
 """
@@ -21,6 +21,8 @@ from modelkiln_runtime.format.interface import Interface
 from modelkiln_runtime.format.signature import Signature
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run.unit import Unit
+from pipeline.plan.optimizing import Optimizing
+from stages import capabilities
 from stages.compile.compiler import Compiler, Recipe
 from stages.compile.runner import PreparedNetwork
 from stages.metadata import component
@@ -30,14 +32,23 @@ from stages.protocol.compile import NetworkFiles, Prepare
 from stages.protocol.messages import Context
 from stages.protocol.metadata import ReadComponent
 from stages.protocol.params import File, Record
-from stages.protocol.rewriting import Rewrite, Rewriting
+from stages.protocol.validate import OwnTolerance
 from stages.reference import making
 from stages.reference.network import Reference
 from stages.validate import parity
 
 
-def compiled(network, optimized):
-    model, tools = PreparedNetwork.read(network), Toolchain("", "CPU", "CPU", "", "", {}, {})
+def opened(target, scratch):
+    """Opens the target's device, or its emulator."""
+    if not target.cross:
+        return Toolchain("", "CPU", "CPU", "", "", {}, {})
+    capabilities.repair_kernels(None)
+    capabilities.emulator().open_fake_devices(scratch, [target.device])
+    return Toolchain("", target.device, target.device, "", "", target.env, {}, cross=True)
+
+
+def compiled(network, optimized, tools):
+    model = PreparedNetwork.read(network)
     context = Context(asdict(tools), network.parts.path, network.parts.path)
     unused = [Capability.KERNEL_CACHE, *([] if optimized else [Capability.KERNEL_OPTIONS])]
     compiler = Compiler(context, Capabilities(dict.fromkeys(unused, "unused")))
@@ -59,22 +70,23 @@ def expected_of(folder, interface, signature, inputs):
     return making.for_network(reference, interface, signature, True, ranges)
 
 
-def is_right(ours, right):
+def is_right(ours, right, rounds):
     if ours.shape != right.shape:
         return False
     if right.dtype.kind in "biu":
         return np.array_equal(ours, right)
-    share = 2e-2 if right.dtype.itemsize < 4 else 1e-3
+    share = 2e-2 if rounds or right.dtype.itemsize < 4 else 1e-3
     right = right.astype(np.float64)
     return np.allclose(
         ours, right, share, 1e-6 + share / 10 * np.abs(right[np.isfinite(right)]).max(initial=0), equal_nan=True
     )
 
 
-def verdict(folder, optimized):
+def verdict(folder, optimizing, tools):
     source, at = File(folder), "metadata"
     interface, signature = Record(folder / "interface", Interface), Record(folder / "signature", Signature)
-    network = NetworkFiles(File(folder / "prepared") if optimized else source, File(folder / "parts"), signature)
+    prepared = File(folder / "prepared") if optimizing.rewriting.changes_weights else None
+    network = NetworkFiles(prepared or source, File(folder / "parts"), signature)
     normalized = File(folder / "normalized")
     try:
         outputs = File(folder / "metadata"), interface, signature, normalized
@@ -83,13 +95,13 @@ def verdict(folder, optimized):
         inputs, right = pickle.loads((folder / "case.pkl").read_bytes())
         expectations = expected_of(folder, interface.read(), signature.read(), inputs)
         at = "compile"
-        rewriting, prepared = Rewriting(tuple(Rewrite) if optimized else ()), network.onnx if optimized else None
-        stage.run(Prepare(source, normalized, signature, rewriting, prepared, network.parts), None)
-        run = compiled(network, optimized).run
+        stage.run(Prepare(source, normalized, signature, optimizing.rewriting, prepared, network.parts), None)
+        run = compiled(network, optimizing.is_on, tools).run
         at = "validate"
-        parity.check(run, {}, expectations, parity.ParityTolerance())
+        parity.check(run, {}, expectations, tolerance := parity.ParityTolerance.of(tools, OwnTolerance(), {}))
         inputs = {name: np.asarray(inputs[name], spec.dtype) for name, spec in signature.read().arguments.items()}
-        wrong = [name for name, ours in run(inputs).items() if not is_right(ours, right[name])]
+        rounds = tolerance.half_range
+        wrong = [name for name, ours in run(inputs).items() if not is_right(ours, right[name], rounds)]
     except KilnError as error:
         return f"refused at {at}: {error}"
     except Exception as error:
@@ -100,5 +112,7 @@ def verdict(folder, optimized):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     gc.set_threshold(100_000)  # as in a stage's process
-    for folder in map(Path, sys.argv[2:]):
-        print(json.dumps([folder.name, verdict(folder, sys.argv[1] == "optimized")]), flush=True)
+    target, folders = pickle.loads(bytes.fromhex(sys.argv[1])), list(map(Path, sys.argv[2:]))
+    optimizing, tools = Optimizing.of(target, folders[0], 0), opened(target, folders[0])
+    for folder in folders:
+        print(json.dumps([folder.name, verdict(folder, optimizing, tools)]), flush=True)

@@ -7,7 +7,11 @@ import subprocess
 import sys
 
 import onnx
+from msgspec.structs import replace
 
+from pipeline.registry.targets import BUILT_IN
+from pipeline.target.environment import settings
+from pipeline.target.target import Target
 from tests.support.kiln import ROOT
 
 
@@ -18,10 +22,16 @@ def write_case(folder, model, inputs, outputs):
     return folder
 
 
-def verdicts(folders, env, tinygrad, optimized):
-    """By folder name: "right", or words that begin with "wrong", "refused at <stage>" or "exception at <stage>"."""
-    command = [sys.executable, "-m", "tests.support.graph_process", "optimized" if optimized else "plain", *folders]
-    env = os.environ | env | {"PYTHONPATH": os.pathsep.join(map(str, (tinygrad, ROOT)))}
+def verdicts(folders, env, tinygrad, optimized=None, target="cpu"):
+    """By folder name: "right", or words that begin with "wrong", "refused at <stage>" or "exception at <stage>".
+
+    Any target but `cpu` is built without its device.
+    """
+    entry = replace(BUILT_IN[target], optimize=optimized, cross=target != "cpu", tinygrad=str(tinygrad))
+    target = Target(target, entry)
+    command = [sys.executable, "-m", "tests.support.graph_process", pickle.dumps(target).hex(), *folders]
+    env = os.environ | env | (settings(target) if target.cross else {})
+    env |= {"PYTHONPATH": os.pathsep.join(map(str, (tinygrad, ROOT)))}
     env |= {"NUM_CPU_THREADS": "1", "CPU_COUNT": "1", "OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     found = dict(json.loads(line) for line in done.stdout.splitlines() if line.startswith('["'))
