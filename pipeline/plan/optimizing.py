@@ -13,7 +13,7 @@ from pipeline.text import counted
 from stages.protocol import tuning_file
 from stages.protocol.compile import NetworkFiles, Prepare
 from stages.protocol.params import File, Record, Tuning
-from stages.protocol.rewriting import PORTABLE, Rewriting
+from stages.protocol.rewriting import PORTABLE, Rewrite, Rewriting
 from stages.protocol.variant import GraphVariant, Variant
 
 
@@ -63,9 +63,10 @@ class Optimizing:
     def rewriting(self) -> Rewriting:
         target, facts = self.target, facts_of(self.target.device)
         plain = Rewriting((), target.device != "CPU", facts.float64, facts.textures and target.is_on("IMAGE"))
-        if self.is_on:
-            return plain.switched(*plain.choices, on=True)
-        return plain.switched(*PORTABLE, on=target.entry.optimize is None)
+        chosen = plain.switched(*(plain.choices if self.is_on else PORTABLE), on=target.entry.optimize is not False)
+        # Our kernels for a CPU take any size, and tinygrad does its own padding for textures and with TC_OPT=2.
+        takes_any_size = (self.is_on and not plain.is_gpu) or plain.textures or target.env.get("TC_OPT") == "2"
+        return chosen.switched(Rewrite.ROUND_SIZES, on=False) if takes_any_size else chosen
 
     def prepare(
         self, source: File, normalized: File, network: NetworkFiles, outline: File, variant: Record[GraphVariant]

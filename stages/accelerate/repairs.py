@@ -14,4 +14,4 @@ def install() -> None:
     if "IR3" in os.environ.get("DEV", ""):
         ir3.clear_addresses()
     if os.environ.get("IMAGE", "0") != "0":
-        textures.narrow_stores()
+        textures.match_types()

@@ -7,13 +7,15 @@ from tinygrad import dtypes
 from stages.accelerate import patches
 
 
-def narrow_stores() -> None:
-    """A texture's values are read as float32. A kernel that only copies them to a plain float16 buffer would store
-    them as they are, in twice the bytes that they have there.
+def match_types() -> None:
+    """A texture's values are read as float32, even where the kernel goes on to treat them as float16.
+
+    A copy to a plain float16 buffer would store them as they are, in twice the bytes that they have there. Arithmetic
+    with a plain float16 would have operands of two types, which tinygrad refuses.
     """
     if not patches.LATE_RULES.exists():
         return
-    from tinygrad.uop.ops import Ops, PatternMatcher, UPat  # older tinygrads keep these elsewhere
+    from tinygrad.uop.ops import GroupOp, Ops, PatternMatcher, UPat  # older tinygrads keep these elsewhere
 
     def narrowed(store: Any) -> Any:
         place, value, *rest = store.src
@@ -26,5 +28,11 @@ def narrow_stores() -> None:
         first, *others = (value.index(index).cast(dtypes.half) for index in indices)
         return store.replace(src=(place, first.stack(*others), *rest))
 
-    rules = PatternMatcher([(UPat(Ops.STORE, name="store"), narrowed)])
+    def widened(mixed: Any) -> Any:
+        if not {dtypes.half, dtypes.float} <= {each.dtype for each in mixed.src}:
+            return None
+        return mixed.replace(src=tuple(x.cast(dtypes.float) if x.dtype == dtypes.half else x for x in mixed.src))
+
+    stores, arithmetic = UPat(Ops.STORE, name="store"), UPat({*GroupOp.ALU, Ops.STACK}, name="mixed")
+    rules = PatternMatcher([(stores, narrowed), (arithmetic, widened)])
     patches.LATE_RULES.set(patches.LATE_RULES.current + rules)

@@ -24,7 +24,7 @@ from stages.prepare.operators import ELEMENTWISE, POOLS, PRODUCTS, VIEWS
 from stages.prepare.writer import Results, Writer, rewrite
 
 _REDUCTIONS = ("Reduce", "Global")  # the names of such operators begin so
-_LEAST_STORED_WORK = 1 << 20  # multiplications; a smaller product takes less time than one more kernel
+_LEAST_STORED_WORK = 1 << 22  # multiplications; a smaller product takes less time than one more kernel
 
 
 def _downstream(graph: ir.Graph, values: Iterable[Input]) -> set[Input]:

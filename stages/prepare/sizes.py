@@ -14,19 +14,18 @@ from stages.prepare.nodes import Input, attribute, constant
 from stages.prepare.operators import PRODUCTS
 from stages.prepare.writer import Results, Writer, rewrite
 
-_LEAST_WORK = 1 << 22  # multiplications; a smaller product takes less time than the copies that padding adds
-_MOST_WASTE = 1 / 8  # of a side
+# A product with fewer multiplications takes less time than the kernels that padding adds.
+_LEAST_WORK, _LEAST_WORK_ON_A_GPU = 1 << 22, 1 << 26
+_MOST_WASTE = 1 / 8  # of a side, for a rounder size than is needed
 _SHORTEST = 32  # along a shorter side, too little is computed from each value to pay for its copy
 
 _Side = dict[int, int]  # the axis along which it runs, for each of the node's inputs that has it, and for the result
 _RESULT = -1
 
 
-def round_sizes(model: ir.Model, multiples: tuple[int, ...], stores_weights: bool) -> None:
-    """A side is awkward unless the last of the `multiples` divides it. It grows to the first that wastes little.
-
-    Without `stores_weights`, nodes pad the weights, which a JIT runs only once.
-    """
+def round_sizes(model: ir.Model, on_gpu: bool, stores_weights: bool) -> None:
+    """Without `stores_weights`, nodes pad the weights, and a JIT runs those only once."""
+    least_work = _LEAST_WORK_ON_A_GPU if on_gpu else _LEAST_WORK
 
     def rule(write: Writer, node: ir.Node) -> Results:
         if not (sides := _sides(write, node)) or write.dtype(node.inputs[0]).kind != "f":
@@ -35,11 +34,12 @@ def round_sizes(model: ir.Model, multiples: tuple[int, ...], stores_weights: boo
         lengths = [next(shapes[place][axis] for place, axis in side.items()) for side in sides]
         pixels = math.prod(shapes[_RESULT]) // lengths[1]
         depth = lengths[0] * (math.prod(shapes[1][2:]) if node.op_type == "Conv" else 1)
-        if pixels * lengths[1] * depth < _LEAST_WORK or min(pixels, depth, *lengths[1:]) < _SHORTEST:
+        if pixels * lengths[1] * depth < least_work or min(pixels, depth, *lengths[1:]) < _SHORTEST:
             return None
+        has_tensor_cores = on_gpu and node.op_type in PRODUCTS and write.dtype(node.inputs[0]) == np.float16
         added: dict[int, dict[int, int]] = {place: {} for place in shapes}
         for side, length in zip(sides, lengths, strict=True):
-            if extra := _extra(length, multiples):
+            if extra := _extra(length, has_tensor_cores):
                 for place, axis in side.items():
                     added[place][axis] = extra
         if not any(added.values()):
@@ -69,9 +69,13 @@ def _sides(write: Writer, node: ir.Node) -> list[_Side]:
     return sides
 
 
-def _extra(length: int, multiples: tuple[int, ...]) -> int:
+def _extra(length: int, has_tensor_cores: bool) -> int:
+    """Tensor cores take 16 values at a time, and tinygrad's own tiles 3 or 4. Rounder sizes allow larger tiles."""
+    tiles, multiples = ((16,), (64, 32, 16)) if has_tensor_cores else ((3, 4), (16, 8, 4))
+    if any(length % tile == 0 for tile in tiles):
+        return 0
     extras = [-length % each for each in multiples]
-    return extras[-1] and next((each for each in extras if each <= length * _MOST_WASTE), 0)
+    return next((each for each in extras if each <= length * _MOST_WASTE), extras[-1])
 
 
 def _padded(write: Writer, value: Input, added: Mapping[int, int], stores_weights: bool) -> Input:

@@ -21,6 +21,7 @@ from stages.prepare.outline import outline
 from stages.prepare.precision import narrow, widen
 from stages.prepare.siblings import join_siblings
 from stages.prepare.sizes import round_sizes
+from stages.prepare.textures import fit_to_textures
 from stages.prepare.weights import for_vectors, for_warps, pack_weights
 from stages.process.channel import channel
 from stages.protocol.compile import Prepare
@@ -32,13 +33,12 @@ _NUMPY_TYPES = set(range(onnx.TensorProto.FLOAT, onnx.TensorProto.UINT64 + 1)) -
 
 def _passes(rewriting: Rewriting) -> list[Callable[[ir.Model], None]]:
     on_gpu = rewriting.is_gpu
-    multiples = (64, 32, 16) if on_gpu else (16, 8, 4)
     table: dict[Rewrite, Callable[[ir.Model], None]] = {
         Rewrite.FOLD_CONSTANTS: fold_constants,
         Rewrite.FOLD_SCALES: fold_scales,
         Rewrite.EARLY_MEANS: take_means_early,
         Rewrite.JOIN_SIBLINGS: join_siblings,
-        Rewrite.ROUND_SIZES: partial(round_sizes, multiples=multiples, stores_weights=rewriting.changes_weights),
+        Rewrite.ROUND_SIZES: partial(round_sizes, on_gpu=on_gpu, stores_weights=rewriting.changes_weights),
         Rewrite.PAD_AHEAD: partial(pad_ahead, on_gpu=on_gpu),
         Rewrite.STORE_IMAGES: store_images,
         Rewrite.STORE_OPERANDS: partial(store_operands, on_gpu=on_gpu),
@@ -65,15 +65,18 @@ def prepare(model: ir.Model, source: Path, destination: Path | None, rewriting: 
     """Rewrites a normalised model, whose weights are in `source`. Inputs and outputs keep their names and shapes."""
     if not rewriting.float64:
         narrow(model)
+    if rewriting.textures:
+        fit_to_textures(model)
     types = {value.const_value.dtype for value in model.graph.initializers.values() if value.const_value}
-    if list(model.graph.subgraphs()) or not types <= _NUMPY_TYPES:
-        if destination:
-            channel.note("the graph is not optimised, because it has subgraphs or unusual number types")
-            shutil.copytree(source, destination, copy_function=shutil.copyfile)
-        return editing.serialize(model)
-    for each in _passes(rewriting):
+    is_plain = types <= _NUMPY_TYPES and not list(model.graph.subgraphs())
+    for each in _passes(rewriting) if is_plain else ():
         each(model)
-    return editing.save(model, destination) if destination else editing.serialize(model)
+    if destination and is_plain:
+        return editing.save(model, destination)
+    if destination:
+        channel.note("the graph is not optimised, because it has subgraphs or unusual number types")
+        shutil.copytree(source, destination, copy_function=shutil.copyfile)
+    return editing.serialize(model)
 
 
 def run(params: Prepare, context: Context) -> None:

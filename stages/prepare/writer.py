@@ -125,6 +125,9 @@ class Writer(Values):
     def cut(self, value: Input, axis: int, start: int, stop: int) -> ir.Value:
         return self("Slice", value, [start], [stop], [axis])
 
+    def reverse(self, value: Input, axis: int) -> ir.Value:
+        return self("Slice", value, [-1], [-1 - self.shape(value)[axis]], [axis], [-1])
+
     def reduce(self, operator: str, value: Input, axes: Sequence[int], keepdims: int = 1) -> ir.Value:
         """No axes means all of them."""
         if axes and (self.opset >= 18 or operator == "ReduceSum"):

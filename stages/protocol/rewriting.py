@@ -21,8 +21,8 @@ class Rewrite(StrEnum):
     WIDEN = "widen"
 
 
-# These were measured or counted to help on every kind of device, so they are on unless `optimize` is false.
-PORTABLE = (Rewrite.EARLY_MEANS, Rewrite.STORE_PRODUCTS)
+# These help tinygrad's own kernels on any device, so they are on unless `optimize` is false.
+PORTABLE = (Rewrite.EARLY_MEANS, Rewrite.ROUND_SIZES, Rewrite.STORE_PRODUCTS)
 _CHANGE_WEIGHTS = {
     *(Rewrite.FOLD_CONSTANTS, Rewrite.FOLD_SCALES, Rewrite.JOIN_SIBLINGS),
     *(Rewrite.PACK_WEIGHTS, Rewrite.WIDEN),

@@ -95,12 +95,20 @@ def is_infinite(write: Writer, node: ir.Node) -> Results:
     return write("Or", tests[0], tests[-1]) if tests else None
 
 
+def hard_swish(write: Writer, node: ir.Node) -> Results:
+    """tinygrad clips by subtracting two large numbers, whose difference a narrow float loses."""
+    if write.dtype(value := node.inputs[0]).itemsize > 2:
+        return None
+    return write("Mul", value, write("HardSigmoid", value, alpha=1 / 6, beta=0.5))
+
+
 RULES = {
     **dict.fromkeys(("Abs", "Add", "Mul", "Neg", "Sub"), wrap_around),
     **dict.fromkeys(("Div", "Mod"), divide),
     **dict.fromkeys(("ReduceL2", "ReduceMean"), reduce_in_float32),
     "ArgMin": argmin,
     "Asinh": asinh,
+    "HardSwish": hard_swish,
     "IsInf": is_infinite,
     "Pow": power,
     "ReduceLogSumExp": log_sum_exp,

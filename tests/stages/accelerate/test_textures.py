@@ -14,7 +14,7 @@ SCRIPT = """
     from stages.accelerate import textures
 
     if sys.argv[1] == "mended":
-        textures.narrow_stores()
+        textures.match_types()
     sources, render = [], OpenCLRenderer.render
     OpenCLRenderer.render = lambda self, uops: sources.append(render(self, uops)) or sources[-1]
     rows = Tensor.empty(128, 8, dtype=dtypes.half)
