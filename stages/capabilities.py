@@ -187,6 +187,13 @@ def list_launches(jit: Any) -> list["Launch"]:
     return counting.launches_of(jit)
 
 
+def list_buffers(jit: Any) -> list[list[Any]]:
+    """For each of those launches, the buffers that it is given and that the JIT brought along filled."""
+    from stages.accelerate import counting
+
+    return counting.buffers_of(jit)
+
+
 def time_kernels(unit: "Unit") -> list[float]:
     """The milliseconds of each of those launches, on the inputs that the unit has."""
     from stages.accelerate import kernel_times

@@ -9,7 +9,7 @@ from tinygrad import Tensor
 
 from ..errors import KilnError, first_line
 from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
-from ..format.manifest import Manifest, warp_unit
+from ..format.manifest import Manifest, units_called, warp_unit
 from ..format.signature import FRAMES, IMAGE_QUEUES, MATRICES, PACKED, PREVIOUS, Signature
 from ..run import buffers
 from ..run.history import HostQueue
@@ -59,11 +59,7 @@ class Shipped:
 
     def called(self, camera: tuple[int, int]) -> list[str]:
         """The units that a frame from this camera goes through, in order."""
-        kinds = {name: unit.signature for name, unit in self.units.items()}
-        fused = [name for name, each in kinds.items() if each.kind == "step" and each.camera in (None, camera)]
-        networks = [name for name, each in kinds.items() if "network" in each.kind]
-        networks.sort(key=lambda name: [*self.wiring.interfaces, name].index(name))
-        return [*(name for name in kinds if name == warp_unit(camera)), *(fused or networks)]
+        return units_called({name: unit.signature for name, unit in self.units.items()}, self.wiring.interfaces, camera)
 
     def consumer(self, leg: Leg) -> Consumer:
         """Gives the units new buffers. Without a warp the runtime cannot step, so its caller keeps the history."""

@@ -1,7 +1,6 @@
 """What `verify` runs on a device: the drive, and for a cross-build the checks that its builder could not make."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 
 from ..comma import state as comma
 from ..errors import KilnError, first_line
@@ -9,7 +8,7 @@ from ..format import manifest
 from ..format.families import Wiring, wire
 from ..format.passes import Pass
 from ..format.release import Release
-from ..format.times import NO_CAMERA, Times, camera_name
+from ..format.times import Times
 from ..run.unit import Unit
 from . import drive, replay, timing
 from .consumers import Shipped
@@ -79,36 +78,28 @@ def attempt(release: Release, units: Mapping[str, Unit]) -> tuple[dict[str, Pass
             problems.append(f"{name} fails on this device: {error}")
         except Exception as error:  # drivers raise anything
             problems.append(f"{name} does not run on this device ({first_line(error)}): build it natively")
-    for name in passed if len(passed) == len(entries) else ():
+    for frame in release.manifest.frames() if len(passed) == len(entries) else ():
         try:
-            passed[name] = replace(passed[name], frames=dict(_time_frames(release, units, name)))
+            passed[frame.units[-1]].frames.update(_time_frame(release, units, frame))
         except _NotTimed as error:
             not_timed = error
         except KilnError as error:
-            return {}, [f"{name} fails on this device: {error}"]
+            return {}, [f"{frame.units[-1]} fails on this device: {error}"]
     if not_timed and not problems:
         raise not_timed
     return passed if len(passed) == len(entries) else {}, problems
 
 
-def _time_frames(release: Release, units: Mapping[str, Unit], last: str) -> Iterator[tuple[str, Times]]:
-    """Times the frames that end with this unit, and holds them to the limit that its builder could not check."""
-    if units[last].signature.is_warp:
-        return
-    record, own = release.manifest, last.rpartition(".")[2]
-    prefix = last.removesuffix(own)
-    group = {name.removeprefix(prefix): unit for name, unit in units.items() if name.startswith(prefix)}
-    shipped = Shipped({name: unit for name, unit in group.items() if "." not in name}, _wiring(record))
-    frames = {camera_name(camera): timing.frame_units(shipped, camera) for camera in record.cameras}
-    limit_ms = frame_limit(release.read(manifest.reference_file(last)))
-    for camera, called in (frames or {NO_CAMERA: {own: units[last]}}).items():
-        if list(called)[-1:] == [own]:
-            times, is_full_speed = timing.time_frames(called, shipped.wiring, least=timing.fewest_frames(limit_ms))
-            if is_full_speed:
-                times.hold(limit_ms, camera)
-                yield camera, times
-            elif limit_ms:
-                raise _NotTimed("frame_ms")
+def _time_frame(release: Release, units: Mapping[str, Unit], frame: manifest.Frame) -> dict[str, Times]:
+    """Holds the frame to the limit that its builder could not check."""
+    limit_ms = frame_limit(release.read(manifest.reference_file(frame.units[-1])))
+    called, least = {name: units[name] for name in frame.units}, timing.fewest_frames(limit_ms)
+    times, is_full_speed = timing.time_frames(called, _wiring(release.manifest), least=least)
+    if is_full_speed:
+        times.hold(limit_ms, frame.camera)
+    elif limit_ms:
+        raise _NotTimed("frame_ms")
+    return {frame.camera: times} if is_full_speed else {}
 
 
 def _try_unit(release: Release, name: str, unit: Watched) -> Pass:

@@ -7,7 +7,6 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 from tinygrad import Tensor
 
@@ -18,18 +17,11 @@ from ..format.signature import FRAMES, HOST, IMAGE_QUEUES
 from ..format.times import Times
 from ..run import buffers, host, samples
 from ..run.unit import Unit
-from .consumers import Shipped
 
 _ENOUGH_FRAMES, _MOST_FRAMES = 60, 400  # the frames of a quiet machine, and those of a busy one
 _QUIET = 0.04  # the noise, as a share of the time, at which more frames would tell no more
 _WARM_UP = 2  # a JIT prepares its graph in the first call
 _CALLS_FOR_A_LIMIT, _FRAMES_FOR_A_LIMIT = 15, 40
-
-
-def frame_units(shipped: Shipped, camera: tuple[int, int]) -> dict[str, Unit]:
-    """Old driver monitoring is built with warps that it has no use for."""
-    units = {name: shipped.units[name] for name in shipped.called(camera)}
-    return {name: unit for name, unit in units.items() if shipped.wiring.has_warp or not unit.signature.is_warp}
 
 
 def fewest_frames(limit_ms: float | None) -> int:
@@ -47,8 +39,7 @@ def time_frames(
     frame = whole_frame(list(units.values()), wiring)
     for _ in range(_WARM_UP):
         frame()
-    times, is_full_speed = comma.timed_as_in_a_drive(lambda: measure(frame, seconds, least))
-    return replace(times, units=tuple(units)), is_full_speed
+    return comma.timed_as_in_a_drive(lambda: measure(frame, seconds, least))
 
 
 def time_step(unit: Unit, has_limit: bool) -> tuple[float, bool]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,6 +14,7 @@ from .families import MAX_FRAME_SKIP, FamilyTraits, wire
 from .interface import MAX_ELEMENTS, Interface, TensorSpec, check_slices
 from .quantities import is_control
 from .signature import Signature, fused_signature, network_signature, warp_signature
+from .times import NO_CAMERA, camera_name
 from .toolchain import Toolchain
 
 NAME = "manifest.json"
@@ -100,6 +101,19 @@ class ExportEntry:
 
 
 @dataclass(frozen=True)
+class Frame:
+    """The calls that one frame takes, by our runtime or through an export."""
+
+    export: str  # empty for the release's own units
+    camera: str  # as `camera_name` gives it, or NO_CAMERA
+    units: tuple[str, ...]  # in order, and as `every_unit` names them
+
+    @property
+    def name(self) -> str:
+        return self.units[0] if self.camera == NO_CAMERA else f"{self.export or 'runtime'} at {self.camera}"
+
+
+@dataclass(frozen=True)
 class Manifest(FamilyTraits):
     format_version: int
     model: str
@@ -128,6 +142,16 @@ class Manifest(FamilyTraits):
             bundled_name(name, unit): each for name, held in exports for unit, each in held.units.items()
         }
 
+    def frames(self) -> Iterator[Frame]:
+        """Without a camera there is no warp, and each call of a unit counts as a frame."""
+        groups: dict[str, Mapping[str, UnitEntry]] = {name: each.units for name, each in self.exports.items()}
+        for export, entries in {"": self.units, **groups}.items():
+            signatures = {name: entry.signature for name, entry in entries.items()}
+            calls = [(camera_name(each), units_called(signatures, self.interfaces, each)) for each in self.cameras]
+            for camera, units in calls or [(NO_CAMERA, [name]) for name in entries if not signatures[name].is_warp]:
+                if units and not signatures[units[-1]].is_warp:
+                    yield Frame(export, camera, tuple(bundled_name(export, name) if export else name for name in units))
+
     def on_disk(self) -> dict[str, Blob]:
         return {
             piece: blob
@@ -154,6 +178,14 @@ def need_own_units(manifest: Manifest) -> None:
             f"{manifest.model} holds only exports ({', '.join(manifest.exports)}), which are for a fork to load, "
             "and no unit for our runtime: build it without `exports_only`"
         )
+
+
+def units_called(signatures: Mapping[str, Signature], components: Iterable[str], camera: tuple[int, int]) -> list[str]:
+    """The units that a frame from this camera goes through, in order."""
+    fused = [name for name, each in signatures.items() if each.kind == "step" and each.camera in (None, camera)]
+    networks = [name for name, each in signatures.items() if "network" in each.kind]
+    networks.sort(key=lambda name: [*components, name].index(name))
+    return [*(name for name in signatures if name == warp_unit(camera)), *(fused or networks)]
 
 
 def bundled_name(export: str, unit: str) -> str:

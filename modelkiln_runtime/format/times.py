@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from ..errors import KilnError
 
 NO_CAMERA = "no camera"  # stands for the camera where a frame is one call of a network
-_SLOWER = 1.1
+SLOWER = 1.1
+_LEAST_MS = 0.05  # two processes differ by so much, even on a quiet machine
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,6 @@ class Times:
     yardstick_ms: float  # the time of a fixed piece of Python between the frames, which shows the processor's speed
     frames: int
     host: str  # the processor's name
-    units: tuple[str, ...] = ()  # those that a frame calls
 
     def __str__(self) -> str:
         return f"mean {self.mean_ms:.3g} ms, 95th percentile {self.p95_ms:.3g} ms, worst {self.worst_ms:.3g} ms"
@@ -37,7 +37,7 @@ class Times:
     def is_slower_than(self, old: "Times") -> bool:
         """Whether it is over 10% slower, by more than the noise of both and a slower processor can explain."""
         expected = old.fastest_ms * max(1, self.yardstick_ms / old.yardstick_ms)
-        return self.fastest_ms > max(expected * _SLOWER, expected + self.noise_ms + old.noise_ms)
+        return self.fastest_ms > max(expected * SLOWER, expected + max(self.noise_ms, old.noise_ms, _LEAST_MS))
 
 
 def camera_name(camera: tuple[int, int]) -> str:

@@ -21,6 +21,7 @@ from pipeline.releases.reader import ReleaseReader
 from pipeline.releases.report import markdown, page
 from pipeline.releases.report.inspection import inspect
 from pipeline.releases.report.rows import gather
+from pipeline.releases.speed import FrameChange
 from pipeline.text import change, milliseconds, size
 from pipeline.variables import Variables
 
@@ -29,7 +30,7 @@ Releases = dict[str, ReleaseReader]  # by model
 
 @command(
     JSON,
-    flag("--check", help="exit with 1 if an output moved by more than validation allows"),
+    flag("--check", help="exit with 1 if an output moved by more than validation allows, or a frame is slower"),
     CommandArgument(
         "old", type=Path, nargs="?", metavar="OLD", help="a release, or a folder of them (default: the replaced)"
     ),
@@ -56,7 +57,7 @@ def diff(options: Options) -> int:
 def _diff(options: Options, old: Releases, new: Releases, stale: list[str], as_json: Callable[..., None]) -> int:
     models = {name: compare(old[name], new[name]) for name in old if name in new}
     removed, added = [name for name in old if name not in new], [name for name in new if name not in old]
-    problems = [f"{name} {problem}" for name, comparison in models.items() for problem in comparison.problems]
+    problems = [f"{name} {problem}" for name, each in models.items() for problem in (*each.problems, *each.slower)]
     problems += [f"{name} has no new release" for name in removed]
     problems += stale
     if options.json:
@@ -68,7 +69,9 @@ def _diff(options: Options, old: Releases, new: Releases, stale: list[str], as_j
             print(wrapped(f"only in {options.old}: {', '.join(removed)}"))
         if added:
             print(wrapped(f"{f'only in {options.new}' if options.new else 'replaced no release'}: {', '.join(added)}"))
-        for problem in [] if options.check else stale:
+        slower = [f"{name} {problem}" for name, each in models.items() for problem in each.slower]
+        doubts = [f"{name} {doubt}" for name, each in models.items() for doubt in each.doubts]
+        for problem in doubts if options.check else (*doubts, *slower, *stale):
             print(wrapped(f"note: {problem}"))
         if options.check:
             print(*(wrapped(f"failed: {problem}") for problem in problems), sep="\n", end="\n" * bool(problems))
@@ -129,6 +132,8 @@ def _details(comparison: Comparison) -> Iterator[str]:
     rows += [("", name, "", "", "removed") for name in comparison.removed]
     rows += [("", name, "", "", "added") for name in comparison.added]
     yield from columns([("", "unit", "kernels", "step time", "outputs"), *rows])
+    if comparison.frames:
+        yield from columns([("", "frame", "95th percentile", "fastest", ""), *map(_frame_row, comparison.frames)])
     if all(comparison.hosts) and len(set(comparison.hosts)) > 1:
         yield wrapped(change("timed on", *comparison.hosts), "  ")
     for name, unit in comparison.units.items():
@@ -136,6 +141,13 @@ def _details(comparison: Comparison) -> Iterator[str]:
             yield f"  {name} was not compared by slice: {unit.not_compared}"
         elif moved := {part: move for part, move in unit.slices.items() if move.moved}:
             yield from columns([("", f"{name} slice", "moved", "most"), *map(_slice_row, moved.items())])
+
+
+def _frame_row(change: FrameChange) -> tuple[str, ...]:
+    def shown(figure: str) -> str:
+        return _either(*(milliseconds(getattr(each, figure)) if each else "-" for each in change.times))
+
+    return "", change.frame.name, shown("p95_ms"), shown("fastest_ms"), "slower, " * bool(change.slower) + change.basis
 
 
 def _slice_row(item: tuple[str, Movement]) -> tuple[str, str, str, str]:
@@ -168,7 +180,7 @@ def _either(old: str, new: str) -> str:
 @command(
     JSON,
     flag("--markdown", help="print the table as Markdown, and write no page"),
-    flag("--quick", help="run no unit: leave out kernel times and warp pictures"),
+    flag("--quick", help="run no unit: leave out layers and warp pictures"),
     variables=ALL_VARIABLES,
 )
 def report(options: Options) -> int:
@@ -188,8 +200,9 @@ def _report(options: Options, targets: ChosenTargets, project: Project) -> None:
         return
     inspected = {} if options.quick else inspect(project, releases)
     if options.json:
-        kernels = {model: {unit: each.kernels for unit, each in units.items()} for model, units in inspected.items()}
-        targets.answer(project, target=target, models=models, kernels=kernels, timeline=timeline)
+        kernels = {model.name: {unit.name: unit.timed_kernels for unit in model.units} for model in models}
+        layers = {model: {unit: each.layers for unit, each in units.items()} for model, units in inspected.items()}
+        targets.answer(project, target=target, models=models, kernels=kernels, layers=layers, timeline=timeline)
         return
     texts = {"html": page.render(target, models, inspected, timeline), "md": markdown.render(target, models)}
     for suffix, text in texts.items():

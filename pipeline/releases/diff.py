@@ -10,6 +10,7 @@ from typing import Any
 from modelkiln_runtime.format.manifest import Manifest
 from modelkiln_runtime.format.quantities import Quantity, in_slice
 from pipeline.releases.reader import ReleaseReader
+from pipeline.releases.speed import NOISY, FrameChange, frame_changes
 from pipeline.state.receipts import changes
 from stages.protocol.validate import Answer, Excerpt
 
@@ -47,10 +48,22 @@ class Comparison:
     removed: list[str]
     added: list[str]
     hosts: Pair  # the processors on which the units were timed
+    frames: list[FrameChange]
+
+    @property
+    def slower(self) -> list[str]:
+        """The frames that fail `--check`."""
+        return [f"{each.frame.name} is slower: {each.slower}" for each in self.frames if each.slower]
+
+    @property
+    def doubts(self) -> list[str]:
+        advice = "a machine was too busy to tell. Build it again with `-a` while nothing else runs"
+        doubtful = (each for each in self.frames if each.basis == NOISY and not each.slower)
+        return [f"{each.frame.name} may be slower, but {advice}" for each in doubtful]
 
     @property
     def problems(self) -> list[str]:
-        """The reasons why the comparison fails `--check`. What could not be judged does not pass."""
+        """The reasons why the outputs fail `--check`. What could not be judged does not pass."""
         if not self.units:
             return ["the two have no unit in common"]
         return [f"{name}: {unit.problem}" for name, unit in self.units.items() if unit.problem]
@@ -83,6 +96,7 @@ def compare(old: ReleaseReader, new: ReleaseReader) -> Comparison:
         removed=[name for name in earlier if name not in later],
         added=[name for name in later if name not in earlier],
         hosts=(hosts[0], hosts[1]),
+        frames=frame_changes(old, new),
     )
 
 

@@ -7,9 +7,11 @@ from typing import Any, Self
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import manifest, records
-from modelkiln_runtime.format.manifest import Manifest, bundled_name
+from modelkiln_runtime.format.manifest import Frame, Manifest, bundled_name
+from modelkiln_runtime.format.passes import Pass, read_passes
 from modelkiln_runtime.format.release import Release
-from stages.protocol.validate import Measurements
+from modelkiln_runtime.format.times import Times
+from stages.protocol.validate import Launch, Measurements
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class ReleaseReader:
     folder: Path
     manifest: Manifest
     measured: dict[str, Measurements]  # by unit; empty where the release was copied without them
+    passes: dict[str, Pass]  # by unit, for a cross-build that has passed on its device
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -31,10 +34,19 @@ class ReleaseReader:
             measured = {}
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise KilnError(f"{path} is damaged ({error}): copy or build the release again") from None
-        return cls(folder, record, measured)
+        return cls(folder, record, measured, read_passes(folder, record) if record.toolchain.cross else {})
 
     def step_ms(self, unit: str) -> float | None:
         return self.measured[unit].step_ms if unit in self.measured else None
+
+    def times(self, frame: Frame) -> Times | None:
+        found = self.passes.get(frame.units[-1]) or self.measured.get(frame.units[-1])
+        return found.frames.get(frame.camera) if found else None
+
+    def launches(self, frame: Frame) -> list[Launch]:
+        """The list is empty unless all of the frame's units have recorded theirs."""
+        by_unit = [self.measured[name].launches if name in self.measured else () for name in frame.units]
+        return [launch for launches in by_unit for launch in launches] if all(by_unit) else []
 
 
 def _by_unit(measurements: dict[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,23 @@ def launches_of(jit: Any) -> list[Launch]:
     return [launch for call in calls for launch in _of_call(call)]
 
 
+def buffers_of(jit: Any) -> list[list[Any]]:
+    """Call it before the JIT runs, while its scratch memory is still unallocated."""
+    if hasattr(jit.captured, "jit_cache"):
+        given = [item.bufs for item in items_of(jit.captured.jit_cache) if _is_runner(item.prg)]
+    else:
+        calls = [call for call in calls_of(linear_of(jit)) if call.src[0].op.name in _KERNELS]
+        if any(map(submission_of, calls)):
+            raise KilnError("a host program submits the kernels all at once (HCQ2)")
+        given = [list(map(_buffer_of, call.src[1:])) for call in calls]
+    return [[each.ensure_allocated() for each in buffers if each and each.base.is_allocated()] for buffers in given]
+
+
+def _buffer_of(argument: Any) -> Any:
+    """One of the JIT's own arguments has none."""
+    return argument.buffer if any(node.op.name == "BUFFER" for node in argument.toposort()) else None
+
+
 def _is_runner(program: Any) -> bool:
     if (kind := type(program).__name__) not in ("CompiledRunner", "BufferCopy", "BufferXfer", "ViewOp"):
         raise _not_understood(f"a {kind}")

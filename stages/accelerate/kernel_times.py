@@ -12,7 +12,7 @@ from modelkiln_runtime.run.unit import Unit
 from stages.accelerate.counting import launches_of
 from stages.accelerate.jit_calls import unbatched
 
-_ROUNDS, _ENOUGH_S = 3, 0.05
+_FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_S = 2, 6, 0.1
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LINE = re.compile(r"^\*\*\* \S+ +\d+ (.*?) +arg +\d+ .* tm +([\d.]+)(us|ms|s)", re.MULTILINE)
 _MS_IN = {"us": 1e-3, "ms": 1, "s": 1e3}
@@ -25,9 +25,8 @@ def kernel_times(unit: Unit) -> list[float]:
     unit.wait()
     whole, unit.jit = unit.jit, unbatched(unit.jit)
     try:
-        _one_round(unit, names)  # this loads the programs
         end = time.monotonic() + _ENOUGH_S
-        while len(rounds) < _ROUNDS and (not rounds or time.monotonic() < end):
+        while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.monotonic() < end):
             rounds.append(_one_round(unit, names))
     finally:
         unit.jit = whole

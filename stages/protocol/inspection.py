@@ -7,13 +7,6 @@ from stages.protocol.params import File, Out, Params, Record, Uses
 
 
 @dataclass(frozen=True)
-class KernelTime:
-    name: str
-    launches: int
-    ms: float  # the time of all its launches together
-
-
-@dataclass(frozen=True)
 class Picture:
     width: int
     height: int
@@ -30,8 +23,7 @@ class View:
 
 @dataclass(frozen=True)
 class Findings:
-    kernels: tuple[KernelTime, ...]  # the slowest first
-    untimed: str | None  # the reason, if no kernel could be timed
+    buffers: tuple[tuple[int, ...], ...]  # for each launch of a kernel, the fingerprints of what it is given
     views: tuple[View, ...]
 
 
@@ -46,5 +38,19 @@ class Inspect(Params):
     retargetable: bool
     camera: tuple[int, int] | None  # only a warp has one
     model_size: tuple[int, int]
-    timed_on: str
     findings: Out[Record[Findings]]
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    size: int  # the number of values in the weight by which it was recognised
+
+
+@dataclass(frozen=True)
+class NameLayers(Params):
+    stage, uses, memory = "tools.inspection.layers", Uses.LIBRARIES, 1
+
+    weights: File  # this and the next are as NetworkFiles has them
+    parts: File
+    layers: Out[Record[dict[str, Layer]]]  # by a weight's fingerprint

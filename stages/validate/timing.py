@@ -1,13 +1,13 @@
 """Times a unit or the whole frames of a model, with the build's other steps paused, and holds them to the limits."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from modelkiln_runtime.check import timing
 from modelkiln_runtime.check.consumers import Shipped
 from modelkiln_runtime.comma import state as comma
+from modelkiln_runtime.format.manifest import warp_unit
 from modelkiln_runtime.format.times import NO_CAMERA, Times, camera_name
 from modelkiln_runtime.format.toolchain import STAND_IN, Toolchain
 from modelkiln_runtime.run.unit import Unit
@@ -49,7 +49,7 @@ def lone_frames(unit: Unit, limits: UnitLimits) -> dict[str, Times]:
     if not (times := _alone(measure, "frame_ms" if limits.frame_ms else None)):
         return {}
     times.hold(limits.frame_ms, NO_CAMERA)
-    return {NO_CAMERA: replace(times, units=())}
+    return {NO_CAMERA: times}
 
 
 def whole_frames(load: Callable[[], Shipped], asked: FrameTiming | None, tools: Toolchain) -> None:
@@ -60,11 +60,12 @@ def whole_frames(load: Callable[[], Shipped], asked: FrameTiming | None, tools: 
     checked: dict[str, bool] = {}
     for camera in () if why_untimed(tools) else asked.cameras:
         shipped = load()
-        units = timing.frame_units(shipped, camera)
+        has_warp = shipped.wiring.has_warp  # old driver monitoring is built with warps that it has no use for
+        units = {name: shipped.units[name] for name in shipped.called(camera) if has_warp or name != warp_unit(camera)}
         measure = partial(timing.time_frames, units, shipped.wiring, least=timing.fewest_frames(asked.limit_ms))
         if times := _alone(measure, "frame_ms" if asked.limit_ms else None):
-            times.hold(asked.limit_ms, camera_name(camera))
-            frames.setdefault(times.units[-1], {})[camera_name(camera)] = times
+            times.hold(asked.limit_ms, source := camera_name(camera) if has_warp else NO_CAMERA)
+            frames.setdefault([*units][-1], {})[source] = times
         checked |= {name: checked.get(name, True) and bool(times) for name in units if asked.limit_ms}
     asked.timed.write(Timed(frames, checked))
 

@@ -35,19 +35,21 @@ def check(published: Published, publication: Publication, allowed: Collection[st
                 continue
             if old.build and old.build.weights not in (None, weights_of(release.manifest)):
                 continue
-            if (objections := _objections(published, old, release)) is None:
+            if (objections := _objections(published, old, release, publication.notes)) is None:
                 unknown.append(label)
             for objection in objections or ():
                 raise_objection(publication, label, objection, allowed)
     if unknown:
         publication.notes.append(
             f"no measurements were published with {', '.join(dict.fromkeys(unknown))}, so it cannot be known whether "
-            "the outputs moved"
+            "the outputs moved or the frames became slower"
         )
 
 
-def _objections(published: Published, old: Artifact, release: ListedRelease) -> list[Objection] | None:
-    """Returns None if there is nothing to compare with."""
+def _objections(
+    published: Published, old: Artifact, release: ListedRelease, notes: list[str]
+) -> list[Objection] | None:
+    """Returns None if there is nothing to compare with. A doubt that is no objection goes into `notes`."""
     if not old.build:
         return None
     files = {name: published.destination.read(f"{old.build.baseline}/{name}") for name in (NAME, MEASUREMENTS)}
@@ -65,10 +67,12 @@ def _objections(published: Published, old: Artifact, release: ListedRelease) -> 
     if weights_of(earlier.manifest) != weights_of(release.manifest):
         return []
     comparison = compare(earlier, ReleaseReader.read(release.folder))
-    return [
-        Objection("moved", f"it has the published weights, and other outputs ({problem}): find out why")
-        for problem in comparison.problems[:1]
-    ]
+    notes += [f"{release.manifest.model}: {doubt}" for doubt in comparison.doubts[:1]]
+    moved = (
+        f"it has the published weights, and other outputs ({each}): find out why" for each in comparison.problems[:1]
+    )
+    slower = (f"it has the published weights, and {each}: find out why" for each in comparison.slower[:1])
+    return [*(Objection("moved", text) for text in moved), *(Objection("slower", text) for text in slower)]
 
 
 def records(published: Published, publication: Publication) -> Iterator[Upload]:

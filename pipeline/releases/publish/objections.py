@@ -23,7 +23,7 @@ from stages.forks.catalog_format import CatalogFormat
 from stages.forks.publication import ListedRelease, Publication
 from stages.protocol.params import Uses
 
-REASONS = ("stale", "unverified", "synthetic", "device", "camera", "unchecked", "moved")
+REASONS = ("stale", "unverified", "synthetic", "device", "camera", "unchecked", "moved", "slower")
 _CAR_CAMERAS = {(1928, 1208), (1344, 760)}
 
 

@@ -1,13 +1,16 @@
-"""The report's table, for a CI job's summary."""
+"""The report's tables, for a CI job's summary."""
 
 from collections.abc import Sequence
 
-from pipeline.releases.report.rows import HEADINGS, ModelRow
+from pipeline.releases.report.rows import FRAME_HEADINGS, HEADINGS, ModelRow
 from pipeline.text import markdown_row, markdown_text
 
 
 def render(target: str, models: Sequence[ModelRow]) -> str:
-    lines = [f"### modelkiln: {markdown_text(target)}", "", markdown_row(HEADINGS), "|---|---|---|--:|--:|--:|--:|"]
+    lines = [f"### modelkiln: {markdown_text(target)}", ""]
+    if frames := [markdown_row((model.name, *frame.cells())) for model in models for frame in model.frames]:
+        lines += [markdown_row(FRAME_HEADINGS), "|---|---|--:|--:|--:|--:|", *frames, ""]
+    lines += [markdown_row(HEADINGS), "|---|---|---|--:|--:|--:|--:|"]
     for model in models:
         name = model.name + (" (synthetic)" if model.synthetic else "")
         rows = [(unit.name, *unit.cells()) for unit in model.units] or [("no release", "", "", "", "")]

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 from pipeline.display.timeline import Span, Timeline
 from pipeline.execute.outcome import State
 from pipeline.releases.report.inspection import Inspected
-from pipeline.releases.report.rows import HEADINGS, ModelRow
+from pipeline.releases.report.rows import FRAME_HEADINGS, HEADINGS, ModelRow
 from pipeline.text import duration, milliseconds, value
 from stages.protocol.inspection import Picture, View
 
@@ -34,6 +34,7 @@ def render(target: str, models: Sequence[ModelRow], inspected: Inspected, timeli
     return environment.get_template("page.html").render(
         target=target,
         headings=HEADINGS,
+        frame_headings=FRAME_HEADINGS,
         models=models,
         inspected=inspected,
         warps=_distinct_warps(inspected),

@@ -8,17 +8,20 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.manifest import Checks, Coverage, UnitEntry, bundled_name
+from modelkiln_runtime.format.manifest import Checks, Coverage, Frame, UnitEntry, bundled_name
 from modelkiln_runtime.format.quantities import SliceError
 from modelkiln_runtime.format.signature import Signature
+from modelkiln_runtime.format.times import Times
 from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline.explain.status import Status, StepStatus, survey, worst
+from pipeline.plan.units import frame_limit
 from pipeline.project import Project
 from pipeline.releases.reader import ReleaseReader
 from pipeline.state.receipts import NEVER_BUILT
 from pipeline.text import milliseconds, size
-from stages.protocol.export import ValidateExport
-from stages.protocol.validate import Measurements, Report, Validate
+from stages.protocol.drive import DriveLong, FrameTiming
+from stages.protocol.export import DriveExportLong, ValidateExport
+from stages.protocol.validate import Launch, Measurements, Report, Validate, by_kernel
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class UnitRow:
     gflop: float | None
     errors: dict[str, SliceError]
     checks: Checks
+    by_kernel: tuple[Launch, ...]
+
+    @property
+    def timed_kernels(self) -> list[Launch]:
+        return [kernel for kernel in self.by_kernel if kernel.ms is not None]
 
     @property
     def worst_share(self) -> float | None:
@@ -59,6 +67,20 @@ class UnitRow:
 
 
 @dataclass(frozen=True)
+class FrameRow:
+    name: str
+    times: Times | None
+    limit_ms: float | None
+
+    def cells(self) -> tuple[str, ...]:
+        limit = f"{self.limit_ms:g} ms" if self.limit_ms else "none"
+        if not (times := self.times):
+            return self.name, "", "not timed", "", limit
+        used = f"{times.p95_ms / self.limit_ms:.0%} of " if self.limit_ms else ""
+        return self.name, *map(milliseconds, (times.mean_ms, times.p95_ms, times.worst_ms)), used + limit
+
+
+@dataclass(frozen=True)
 class ModelRow:
     name: str
     state: Status
@@ -69,6 +91,7 @@ class ModelRow:
     timed_on: str | None = None
     units: tuple[UnitRow, ...] = ()
     coverage: Mapping[str, Coverage] = field(default_factory=dict)  # by component
+    frames: tuple[FrameRow, ...] = ()
 
     def coverage_lines(self) -> list[str]:
         return [
@@ -79,6 +102,7 @@ class ModelRow:
         ]
 
 
+FRAME_HEADINGS = ("Model", "Frame", "Mean", "95th percentile", "Worst", "Budget")
 HEADINGS = ("Model", "State", "Unit", "Size", "Kernels", "Step time", "Tolerance used")
 
 
@@ -109,9 +133,8 @@ def gather(project: Project) -> tuple[list[ModelRow], dict[str, ReleaseReader]]:
             models.append(_released(project, name, state, problems, releases[name]))
         elif units := tuple(_validated(project, name, own)):
             unreleased = [problem for problem in problems if problem != NEVER_BUILT.name]
-            models.append(
-                ModelRow(name, state, [*unreleased, "it is validated as shown, and has no release"], units=units)
-            )
+            problems = [*unreleased, "it is validated as shown, and has no release"]
+            models.append(ModelRow(name, state, problems, units=units, frames=tuple(_timed(project, name, own))))
         else:
             models.append(ModelRow(name, state, problems))
     return models, releases
@@ -124,7 +147,7 @@ def _problems(statuses: Mapping[str, StepStatus]) -> Iterator[str]:
 
 def _limits(project: Project, model: str, signature: Signature) -> dict[str, float]:
     declared = asdict(project.registry.models[model].entry.limits)
-    return {} if signature.is_warp else {key: limit for key, limit in declared.items() if limit}
+    return {} if signature.is_warp else {key: limit for key, limit in declared.items() if limit and key != "frame_ms"}
 
 
 def _validated(project: Project, model: str, statuses: Mapping[str, StepStatus]) -> Iterator[UnitRow]:
@@ -139,16 +162,39 @@ def _validated(project: Project, model: str, statuses: Mapping[str, StepStatus])
                 found = [(bundled_name(export, unit), entries[unit], each) for unit, each in by_unit.read().items()]
         for unit, entry, measured in found:
             timing = entry.kernels, measured.step_ms, _limits(project, model, entry.signature), entry.gflop
-            yield UnitRow(unit, measured.size, 0, *timing, measured.errors, entry.checks)
+            yield UnitRow(
+                unit, measured.size, 0, *timing, measured.errors, entry.checks, tuple(by_kernel(measured.launches))
+            )
+
+
+def _timed(project: Project, model: str, statuses: Mapping[str, StepStatus]) -> Iterator[FrameRow]:
+    """The frames of a model that has no release, from the steps that timed them."""
+    limit_ms = frame_limit(project.registry.models[model], project.target)
+    for task in (task for task, status in statuses.items() if status.state is Status.FRESH):
+        export, frames = "", {}
+        match project.plan.steps[task].params:
+            case Validate(measurements=measurements):
+                frames = {task.rpartition(":")[2]: measurements.read().frames}
+            case ValidateExport(format=export, measurements=by_unit):
+                frames = {bundled_name(export, unit): each.frames for unit, each in by_unit.read().items()}
+            case DriveLong(timing=FrameTiming(timed=timed)):
+                frames = timed.read().frames
+            case DriveExportLong(format=export, timing=FrameTiming(timed=timed)):
+                frames = timed.read().frames
+        for unit, by_camera in frames.items():
+            yield from (FrameRow(Frame(export, key, (unit,)).name, each, limit_ms) for key, each in by_camera.items())
 
 
 def _released(project: Project, name: str, state: Status, problems: list[str], release: ReleaseReader) -> ModelRow:
     manifest, units = release.manifest, []
     for unit, entry in manifest.every_unit().items():
         file = manifest.files[entry.file]
-        errors = release.measured[unit].errors if unit in release.measured else {}
+        measured = release.measured.get(unit)
+        errors, kernels = (measured.errors, tuple(by_kernel(measured.launches))) if measured else ({}, ())
         timing = entry.kernels, release.step_ms(unit), _limits(project, name, entry.signature), entry.gflop
-        units.append(UnitRow(unit, file.size, len(file.parts), *timing, errors, entry.checks))
+        units.append(UnitRow(unit, file.size, len(file.parts), *timing, errors, entry.checks, kernels))
     host = next((each.host for each in release.measured.values() if each.step_ms is not None), None)
     released = manifest.family, manifest.synthetic, manifest.toolchain, host, tuple(units), manifest.coverage
-    return ModelRow(name, state, problems, *released)
+    limit_ms = frame_limit(project.registry.models[name], project.target)
+    frames = tuple(FrameRow(frame.name, release.times(frame), limit_ms) for frame in manifest.frames())
+    return ModelRow(name, state, problems, *released, frames)

@@ -1,20 +1,19 @@
-"""Loads one unit of a release, times its kernels and, for a warp, shows it a picture."""
+"""Loads one unit of a release, and finds the weights that each kernel reads or, for a warp, shows it a picture."""
 
 from contextlib import ExitStack
-from dataclasses import replace
+from typing import Any
 
-from modelkiln_runtime.format import containers, parts
+from modelkiln_runtime.format import containers, memory, parts
 from modelkiln_runtime.format.camera import nv12_layout
-from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
 from modelkiln_runtime.run.unpacking import keyed
 from stages import capabilities
 from stages.process.channel import channel
-from stages.protocol.inspection import Findings, Inspect, KernelTime
+from stages.protocol.inspection import Findings, Inspect
 from stages.protocol.messages import Context
-from stages.protocol.validate import by_kernel
 from stages.toolchain.device import open_toolchain
 from stages.tools.inspection import scene
+from stages.tools.inspection.weights import fingerprints_of
 
 
 def run(params: Inspect, context: Context) -> None:
@@ -28,27 +27,14 @@ def run(params: Inspect, context: Context) -> None:
         capabilities.retarget(jit)
     unit = Unit(jit, params.signature, tools)
     views = tuple(scene.views(unit, nv12_layout(*params.camera), params.model_size)) if params.camera else ()
-    kernels: tuple[KernelTime, ...]
-    if tools.cross:
-        kernels, untimed = (), "it was cross-built, so its kernels cannot run here"
-    else:
-        try:
-            kernels, untimed = _slowest_first(unit), None
-        except Exception as error:  # a wing can fail in any way
-            kernels, untimed = (
-                (),
-                f"single kernels cannot be timed with this tinygrad: {capabilities.reason_of(error)}",
-            )
-    params.findings.write(Findings(kernels, untimed, views))
+    params.findings.write(Findings(() if params.signature.is_warp else _fingerprints(jit), views))
 
 
-def _slowest_first(unit: Unit) -> tuple[KernelTime, ...]:
-    unit.run(samples.sample(unit.signature))
-    with channel.alone():
-        times = capabilities.time_kernels(unit)
-    launches = zip(capabilities.list_launches(unit.jit), times, strict=True)
-    kernels = (
-        KernelTime(each.name, each.launches, each.ms or 0)
-        for each in by_kernel(replace(one, ms=ms) for one, ms in launches)
-    )
-    return tuple(sorted(kernels, key=lambda kernel: -kernel.ms))
+def _fingerprints(jit: Any) -> tuple[tuple[int, ...], ...]:
+    try:
+        launches = capabilities.list_buffers(jit)
+    except Exception as error:  # a wing can fail in any way
+        channel.note(f"kernels cannot be traced to layers with this tinygrad: {capabilities.reason_of(error)}")
+        return ()
+    known = {buffer: fingerprints_of(memory.read(buffer)) for buffer in set().union(*launches)}
+    return tuple(tuple(each for buffer in buffers for each in known[buffer]) for buffers in launches)
