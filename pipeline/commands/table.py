@@ -32,7 +32,7 @@ COMMANDS = {
     "clean": CommandRow("cleaning:clean", "remove outputs; the cache can restore them", "clean 'compile:*:warp_*'"),
     "gc": CommandRow("cleaning:gc", "bring the cache within its size limit", "gc --max-gib 5"),
     "forget": CommandRow("cleaning:forget", "have steps really run again next time", "forget validate:demo"),
-    "infer": CommandRow("infer:infer", "feed pictures through a release", "infer demo road.png"),
+    "infer": CommandRow("infer:infer", "replay a drive through models, and compare them", "infer demo road.png"),
     "verify": CommandRow(
         "shipping:verify", "check releases, here or where they were copied", "verify /data/models/sc2"
     ),

@@ -72,6 +72,10 @@ class Paths:
     def inferred(self, model: str) -> str:
         return f"{self.folder}/infer/{model}"
 
+    @property
+    def comparison(self) -> str:
+        return f"{self.folder}/infer/compare.html"
+
     def build(self, model: str) -> "BuildPaths":
         return BuildPaths(f"{self.folder}/build/{model}")
 

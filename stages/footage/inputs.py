@@ -1,18 +1,16 @@
 """Turns a recording's moments into the arguments of a model's `step`, as modeld does."""
 
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from modelkiln_runtime.format.families import Wiring
-from modelkiln_runtime.format.quantities import PLAN_SECONDS
 from modelkiln_runtime.run.samples import Array
+from stages.footage.feedback import Feedback
 from stages.footage.moment import Conditions, Moment
-from stages.footage.picture import RATE, Size
+from stages.footage.picture import Size
 from stages.footage.recording import Recording
-from stages.protocol.footage import FED_BACK, curvature_ages
 
 # The fields of Conditions that go into each input.
 _MADE_OF = {
@@ -22,7 +20,6 @@ _MADE_OF = {
     "calib": {"calibration"},
     "desire": {"desire"},
 }
-_PLANNER_STATE = "lat_planner_state"  # in 0.9.5, the model's own heading and its rate, a frame into its last solution
 
 
 def views_of(wiring: Wiring) -> tuple[str, ...]:
@@ -41,19 +38,12 @@ def logged_inputs(conditions: Conditions, desires: int = 8) -> dict[str, Sequenc
 
 
 class StepInputs:
-    """Each model needs its own, since a model's last curvature is fed back to it."""
+    """The inputs that come from the model's own outputs are zero here, for a `Feedback` to fill."""
 
     def __init__(self, recording: Recording, wiring: Wiring, cameras: Sequence[Size]) -> None:
         self._recording, self._wiring, self._cameras, self._given = recording, wiring, cameras, wiring.given
         self._desires = wiring.inputs[wiring.desire].shape[-1] if wiring.desire else 8
-        sizes = {name: spec.size for name, spec in self._given.items() if name in FED_BACK}
-        self._ages = {name: curvature_ages(size, wiring.frame_skip) for name, size in sizes.items()}
-        length = max((ages[0] + 1 for ages in self._ages.values()), default=0)
-        self._curvatures = deque([0.0] * length, length)  # the newest first
-        self._planner_state = [0.0] * 4
-        slices = {name for interface in wiring.interfaces.values() for name in interface.output_slices}
-        self._fed_back = {*(FED_BACK if "desired_curvature" in slices else ())}
-        self._fed_back |= {_PLANNER_STATE} if "lat_planner_solution" in slices else set()
+        self._fed_back = Feedback(wiring).names
         self._camera: Size | None = None
         self._assumed: frozenset[str] | None = None
 
@@ -73,8 +63,7 @@ class StepInputs:
 
     def keywords(self, moment: Moment) -> dict[str, Any]:
         """Returns every keyword argument of `step`, with a driving model's one-hot `desire`."""
-        known = logged_inputs(moment.conditions, self._desires) | {_PLANNER_STATE: self._planner_state}
-        known |= {name: [self._curvatures[age] for age in ages] for name, ages in self._ages.items()}
+        known = logged_inputs(moment.conditions, self._desires)
         values: dict[str, Array] = {}
         for name, spec in self._given.items():
             fits = name in known and len(known[name]) == spec.size
@@ -87,14 +76,6 @@ class StepInputs:
             if name in values:  # one number fills the whole input
                 values[name] = np.full(values[name].shape, numbers[0]) if len(numbers) == 1 else np.array(numbers)
         return values
-
-    def feed_back(self, outputs: Mapping[str, Array]) -> None:
-        """Takes the parsed outputs of each step."""
-        if "desired_curvature" in outputs:
-            self._curvatures.appendleft(float(outputs["desired_curvature"].flat[0]))
-        if _PLANNER_STATE in self._fed_back:
-            solution = outputs["lat_planner_solution"].reshape(-1, 4)[: len(PLAN_SECONDS)]
-            self._planner_state[2:] = [float(np.interp(1 / RATE, PLAN_SECONDS, each)) for each in solution.T[2:]]
 
     def _say_what_is_assumed(self, moment: Moment, values: Mapping[str, Array]) -> None:
         self._assumed, recording = moment.assumed, self._recording

@@ -48,15 +48,3 @@ class CopyTuned(Query[int]):
 
     release: File
     copy: Out[File]
-
-
-@dataclass(frozen=True)
-class Infer(Query[None]):
-    stage = "tools.infer.feed"
-
-    release: File
-    footage: File
-    focal_length: float | None
-    calibration: list[float] | None
-    inputs: dict[str, list[float]]
-    results: Out[File]

@@ -1,7 +1,4 @@
-"""What StarPilot rejects. One bad entry costs a whole catalog, so `metadata`, `catalog` and `publish` all ask here.
-
-Only this file knows what a `behavior_version` means. Everything else passes it on as text.
-"""
+"""What StarPilot rejects. One bad entry costs a whole catalog, so `metadata`, `catalog` and `publish` all ask here."""
 
 import re
 from collections import Counter
@@ -11,9 +8,8 @@ from typing import Any
 
 from modelkiln_runtime.format.containers import Container
 from modelkiln_runtime.format.interface import Interface
+from stages.forks.starpilot import behavior
 
-_BEHAVIOR_VERSIONS = [f"v{number}" for number in range(8, 17)]
-_VERSIONS_WITH_ACTION = ("v14", "v15", "v16")
 _SLICES = (
     *("plan", "lane_lines", "lane_lines_prob", "road_edges", "lead", "lead_prob", "meta", "desire_pred"),
     *("pose", "wide_from_device_euler", "road_transform"),
@@ -92,7 +88,7 @@ def _v26_entry_problems(entry: Mapping[str, Any], revision: str | None) -> list[
     if wrong:
         return [f"its `{key}` cannot be {entry[key]!r}" for key in wrong]
     problems, builds = listing_problems(V26, entry["id"], entry), entry.get(EGPU_BUILDS, {})
-    if entry.get("version") not in _BEHAVIOR_VERSIONS:
+    if entry.get("version") not in behavior.VERSIONS:
         problems.append("its `version` must be from v8 to v16")
     if builds and (entry.get("uses_external_gpu") or not entry.get("model_lab_eligible")):
         problems.append("with an eGPU build it must be `model_lab_eligible`, and be for the comma device itself")
@@ -143,7 +139,7 @@ def revision_problems(generation: Generation, stated: str | None, commit: str | 
 
 def runner_problems(interfaces: Mapping[str, Interface], behavior_version: str | None) -> list[str]:
     problems = []
-    if behavior_version not in _BEHAVIOR_VERSIONS:
+    if behavior_version not in behavior.VERSIONS:
         problems.append("its catalog needs the model's `behavior_version`, from v8 to v16")
     if "vision" in interfaces and interfaces.keys().isdisjoint(("policy", "on_policy")):
         problems.append("it has neither a policy nor an on_policy")
@@ -156,7 +152,7 @@ def runner_problems(interfaces: Mapping[str, Interface], behavior_version: str |
 
 
 def slice_problems(interfaces: Mapping[str, Interface], behavior_version: str | None) -> list[str]:
-    wanted = [*_SLICES, *["action"] * (behavior_version in _VERSIONS_WITH_ACTION)]
+    wanted = [*_SLICES, *["action"] * (behavior_version in behavior.WITH_ACTION)]
     lacking = [name for name in wanted if not any(name in each.slices for each in interfaces.values())]
     return [f"the runner needs the slices {', '.join(lacking)}"] if lacking else []
 

@@ -92,7 +92,8 @@ def test_such_a_release_serves_every_command_but_load_and_infer(built):
     with pytest.raises(KilnError, match=r"holds only exports \(sunnypilot\).*without `exports_only`"):
         load(built.release("m"))
     road().save(built.folder / "road.png")
-    assert "without `exports_only`" in built.fail("infer", "m", "road.png").output
+    built.run("infer", "m", "road.png")
+    assert json.loads((built.folder / "artifacts/cpu/infer/m/road.png.json").read_text())["outputs"]["plan"]
 
 
 @pytest.mark.slow

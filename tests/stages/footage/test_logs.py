@@ -13,6 +13,7 @@ from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import TensorSpec
 from stages.footage import decode, schema
+from stages.footage.feedback import Feedback
 from stages.footage.inputs import StepInputs
 from stages.footage.recording import Recording
 from stages.protocol.footage import DecodeFootage, Overrides
@@ -258,10 +259,10 @@ def test_flags_win_over_the_log_and_the_rest_is_said(tmp_path):
 def test_the_last_curvatures_are_fed_back_at_the_models_own_rate(tmp_path, name, shape, frame_skip, last_three):
     said = [event("modelV2", n + 1, frameId=FIRST_ID + n, action={"desiredCurvature": n + 1}) for n in range(11)]
     recording = Recording(write_segment(tmp_path, said, range(11)), BOTH)
-    inputs, fed = StepInputs(recording, wiring(frame_skip, ["desired_curvature"], **{name: shape}), []), []
-    for count, moment in enumerate(recording, 1):
-        fed.append(inputs.keywords(moment)[name])
-        inputs.feed_back({"desired_curvature": np.array([[count]])})
+    feedback, fed = Feedback(wiring(frame_skip, ["desired_curvature"], **{name: shape})), []
+    for count, _ in enumerate(recording, 1):
+        fed.append(feedback.inputs()[name])
+        feedback.take({"desired_curvature": np.array([[count]])})
     assert not fed[0].any() and fed[-1].shape == shape and fed[-1].ravel()[-3:].tolist() == last_three
     assert np.array_equal(fitted_leg(decoded(tmp_path), {name: np.array(fed)}, None, frame_skip).given[name], fed)
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from modelkiln_runtime.run.calibration import camera_matrix
 from stages.tools.infer import drawing
+from stages.tools.infer.scene import Scene
 from tests.support.clips import write_clip
 
 pytestmark = pytest.mark.slow
@@ -106,7 +107,9 @@ def test_on_the_road_puts_each_point_where_a_pinhole_camera_sees_it():
     plan[0, :, 0], plan[0, :, 1] = np.linspace(0, 80, 33), np.linspace(0, 16, 33)
     lanes[0] = np.array([[-6, 1.2], [-2, 1.2], [6, 1.2], [9, 1.2]])[:, None]
     parsed = {"plan": plan, "plan_stds": plan, "lane_lines": lanes, "lane_lines_stds": lanes}
-    picture = drawing.on_the_road(Image.new("L", (1000, 800)), parsed, camera_matrix((1000, 800), 900, (0, 0, 0)), "")
+    picture = drawing.on_the_road(
+        Image.new("RGB", (1000, 800)), Scene.of_outputs(parsed), camera_matrix((1000, 800), 900, (0, 0, 0)), ""
+    )
     assert picture.getpixel((500 - 90 * 2, 400 + 108)) == drawing.LANE  # 10 m ahead, where a metre is 90 pixels
     red, green, _ = picture.getpixel((500 + 90 * 2, 400 + 110))
     assert green > red + 50
@@ -118,11 +121,13 @@ def test_from_above_puts_ahead_up_and_right_on_the_right():
     plan[0, :, 0], plan[0, :, 1] = np.linspace(0, 80, 33), np.linspace(0, 4, 33)
     lanes[0, :, :, 0] = np.array([[-6], [-2], [6], [9]])
     parsed = {"plan": plan, "plan_stds": plan, "lane_lines": lanes, "lane_lines_stds": lanes}
-    picture = drawing.from_above(parsed | {"lane_lines_prob": np.array([[1, 0, 0, 1, 0, 1, 0, 1]])}, "")
+    picture = drawing.from_above(
+        Scene.of_outputs(parsed | {"lane_lines_prob": np.array([[1, 0, 0, 1, 0, 1, 0, 1]])}), ""
+    )
     assert picture.getpixel((240 + 2 * 20, 690 - 260)) == drawing.PLAN  # 40 m ahead, 2 m to the right
     assert picture.getpixel((240 - 2 * 20, 400)) == drawing.LANE
     assert picture.getpixel((240 - 6 * 20, 400)) == (90, 90, 90)  # the line that is not there
-    assert drawing.from_above({"outputs": plan}, "") is None
+    assert drawing.from_above(Scene.of_outputs({"outputs": plan}), "") is None
 
 
 def test_a_real_road_frame_goes_through_a_comma_cameras_warp(kiln, data):

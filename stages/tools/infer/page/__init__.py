@@ -1,0 +1,1 @@
+"""compare.html: one file that holds its videos, its numbers and its scripts."""
