@@ -17,7 +17,6 @@ from unittest.mock import patch
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 from PIL import Image
 
 from benchmarks import trained
@@ -48,7 +47,7 @@ _AVERAGING = """<ir_version: 9, opset_import: ["": 17]>
         next_state_mean = Cast<to = 10>(outputs)
     }"""
 _ACTIVATIONS = ("Relu", "Gelu", "Elu")
-_UNSEEN_FRAMES, _HEAVY_WIDTH = 140, 512
+_UNSEEN_FRAMES = 140
 
 
 @dataclass(frozen=True)
@@ -68,23 +67,6 @@ def _small(family: str, bench: Bench, folder: Path, **keys: object) -> Entry:
     return {"onnx": {"supercombo": "m.onnx"}, **_SMALL, **keys}
 
 
-def _heavy(bench: Bench, folder: Path) -> Entry:
-    """A layer of over 4 MiB keeps it from being taken for a toy, which gets no long drive."""
-    entry, random = _small("stateful", bench, folder, exports=["starpilot"]), np.random.default_rng(0)
-    model = onnx.load(folder / "m.onnx")
-    graph, kind = model.graph, model.graph.output[0].type.tensor_type
-    width, dtype = kind.shape.dim[-1].dim_value, helper.tensor_dtype_to_np_dtype(kind.elem_type)
-    for node in graph.node:
-        for names in (node.input, node.output):
-            names[:] = ["light" if name == graph.output[0].name else name for name in names]
-    for name, shape in (("down", (width, _HEAVY_WIDTH)), ("up", (_HEAVY_WIDTH, width))):
-        graph.initializer.append(numpy_helper.from_array(random.normal(0, 1e-3, shape).astype(dtype), name))
-    graph.node.append(helper.make_node("MatMul", ["light", "down"], ["narrow"]))
-    graph.node.append(helper.make_node("Gemm", ["narrow", "up", "light"], [graph.output[0].name]))
-    onnx.save(model, folder / "m.onnx")
-    return entry
-
-
 def _averaging(bench: Bench, folder: Path) -> Entry:
     onnx.save(onnx.parser.parse_model(_AVERAGING), folder / "m.onnx")
     return {"onnx": {"supercombo": "m.onnx"}, "fused": True, **_SMALL}
@@ -98,7 +80,6 @@ def _trained(name: str, bench: Bench, folder: Path) -> Entry:
 _PLAIN = Subject("a supercombo", partial(_small, "supercombo"))
 _STATEFUL = Subject("a fused stateful model", partial(_small, "stateful", fused=True))
 _EXPORT = Subject("a stateful starpilot export", partial(_small, "stateful", exports=["starpilot"]))
-_HEAVY = Subject("a heavier stateful export", _heavy)
 _WITH_WARP = Subject("an iq_egpu export", partial(_small, "supercombo", exports={"iq_egpu": {"format": 3}}))
 _AVERAGE = Subject("a state that averages", _averaging)
 _TRAINED = [Subject(f"the trained {name}", partial(_trained, name), True) for name in ("monitoring", "resnet", "vit")]
@@ -118,7 +99,7 @@ _ON_THE_DEVICE = (
 
 def results(bench: Bench) -> list[FaultResult]:
     """A quick run has none of these faults, unless it asks for some by name."""
-    planted = [(*each, False) for each in _IN_THE_BUILD] + [(name, _HEAVY, True) for name in _ON_THE_DEVICE]
+    planted = [(*each, False) for each in _IN_THE_BUILD] + [(name, _EXPORT, True) for name in _ON_THE_DEVICE]
     wanted = [each for each in planted if bench.wants(_label(*each)) and (bench.only or not bench.quick)]
     with patch.dict(os.environ, MODELKILN_DIAGNOSE="0"), ThreadPoolExecutor(cores()) as threads:
         # The faults of one model take turns, so that they share its references, and its honest build.

@@ -75,7 +75,7 @@ def _target(kind, kiln, folder):
         command = shlex.join(["env", f"PYTHONPATH={SHORT_PROBE}", sys.executable])
         kiln.write("other-python", f'#!/bin/sh\nexec {command} "$@"\n')
         (python := kiln.folder / "other-python").chmod(0o755)
-        return {"extends": "cpu", "python": str(python), "env": {"VERIFIES_ONE_LAP": 1}}
+        return {"extends": "cpu", "python": str(python)}
     device = Device(folder, bare_python(folder / "python", "numpy"), has_sshd=False)
     kiln.env |= device.env
     return {"extends": "cpu", "ssh": device.ssh}

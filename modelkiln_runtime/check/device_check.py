@@ -41,10 +41,9 @@ def drive_problems(release: Release, units: Mapping[str, Unit]) -> list[str]:
         if file not in record.files or release.problems(file) or any(prefix + name not in units for name in entries):
             continue
         shipped = Shipped({name: units[prefix + name] for name in entries}, _wiring(record), None if export else record)
-        size = sum(record.files[name].size for name in {entry.file for entry in entries.values()})
         try:
             drive.drive(shipped, route := Route.read(release.read(file)))
-            if route.legs and not drive.is_slight(size):  # this device may not be the one that built it
+            if route.legs:  # this device may not be the one that built it
                 drive.drive_long(shipped, route, is_emulated=False)
         except Exception as error:  # drivers raise anything
             cause = error if isinstance(error, KilnError) else first_line(error)

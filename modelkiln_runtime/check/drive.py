@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import InputError, KilnError, WrongValues
+from ..format.toolchain import Toolchain
 from ..run import buffers, samples
 from ..run.unit import Unit
 from .consumers import Consumer, Moment, Shipped
@@ -20,8 +21,7 @@ from .route import Leg, Route, row_of
 from .watched import Arrays
 
 SEGMENT = 1300  # frames: more than a minute's 1,200
-_QUICK_S = 0.06  # a frame that takes longer is not driven for a whole segment
-_SLIGHT_BYTES = 4 << 20
+_QUICK_S = 0.06
 _REPEATED = 1  # the first frame that follows another
 _PAST_THE_WRAP = 8
 _LONG_LAP = 599  # a prime, so that a fault which comes every so many calls meets other frames in each lap
@@ -41,11 +41,6 @@ class Frame:
     @property
     def label(self) -> str:
         return self.leg.label(self.number)
-
-
-def is_slight(size: int) -> bool:
-    """Whether files of this many bytes hold a toy, which asks less of a device than the probe's long replay does."""
-    return size < _SLIGHT_BYTES
 
 
 def drive(shipped: Shipped, route: Route, progress: Progress = lambda *_: None) -> list[tuple[Frame, Case]]:
@@ -79,10 +74,10 @@ def drive_long(shipped: Shipped, route: Route, is_emulated: bool, progress: Prog
 def _drive_laps(shipped: Shipped, leg: Leg, is_emulated: bool, progress: Progress) -> int:
     """Every lap uses the same buffers, and every frame must repeat the first lap's, bit for bit.
 
-    Where frames are quick, the laps are long and fill a segment. Otherwise, and on an emulator, which has none of a
-    device's counters, the first lap ends once all history has been replaced, and the second after the leg's own frames.
+    If they are not to fill a segment, the first lap ends once all history has been replaced, and the second after the
+    leg's own frames.
     """
-    consumer, wiring = shipped.consumer(leg), shipped.wiring
+    consumer, wiring, tools = shipped.consumer(leg), shipped.wiring, next(iter(shipped.units.values())).toolchain
     shapes = [*(queue.spec.shape for queue in wiring.queues), *(wiring.inputs[name].shape for name in wiring.states)]
     replaced = min(max((max(shape[:2]) for shape in shapes), default=0) + _PAST_THE_WRAP, _LONG_LAP)
     first, seconds, total, ends = [], [], SEGMENT, {replaced - 1, _LONG_LAP - 1}
@@ -92,7 +87,7 @@ def _drive_laps(shipped: Shipped, leg: Leg, is_emulated: bool, progress: Progres
             raise WrongValues(f"finite: with {frame.label}, an output is NaN or infinite")
         first.append(samples.digest(frame.outputs))
         seconds.append(frame.seconds)
-        if len(first) == replaced and (is_emulated or statistics.median(seconds) > _QUICK_S):
+        if len(first) == replaced and not _fills_a_segment(tools, is_emulated, statistics.median(seconds)):
             total = replaced + min(leg.length, replaced)
             break
     for start in range(len(first), total, len(first)):
@@ -102,6 +97,13 @@ def _drive_laps(shipped: Shipped, leg: Leg, is_emulated: bool, progress: Progres
             if samples.digest(frame.outputs) != first[frame.number]:
                 raise KilnError(f"replay: after {start + frame.number} frames, the same drive gives other outputs")
     return total
+
+
+def _fills_a_segment(tools: Toolchain, is_emulated: bool, frame_s: float) -> bool:
+    """An emulator has none of a device's counters. A slow device may rely on the probe's long replay, but not if it is
+    a car's, nor if it has a cross-build, whose probe ran elsewhere.
+    """
+    return not is_emulated and (frame_s <= _QUICK_S or tools.cross or tools.dev.fits_a_car)
 
 
 def _frames(

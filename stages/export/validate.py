@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any, cast
 
 from modelkiln_runtime.check.consumers import Shipped
-from modelkiln_runtime.check.drive import is_slight
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.format.manifest import BundledUnit, Checks, ExportEntry
@@ -52,12 +51,10 @@ def run(params: ValidateExport | DriveExportLong, context: Context) -> None:
     export, bundle = export_of(params), params.bundle
     subject, files = bundle.subject.read(), dict(bundle.folder.files)
     if isinstance(params, DriveExportLong):
-        pickled, frames = cast(PickleExport, export), 0
+        pickled = cast(PickleExport, export)
         load = cache(lambda: Shipped(load_units(params, context, pickled, subject)[0], subject.wiring))
         timing.whole_frames(load, params.timing, context.tools)
-        if not is_slight(sum((bundle.folder.path / name).stat().st_size for name in files)):
-            frames = drive.long(load(), cast(Course, bundle.course), context.tools)
-        params.frames.write(frames)
+        params.frames.write(drive.long(load, cast(Course, bundle.course), context.tools))
         return
     measured: dict[str, Measurements] = {}
     if isinstance(export, CustomExport):

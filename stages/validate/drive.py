@@ -1,7 +1,7 @@
 """validate:<model>:drive and validate:<model>:long: the drive of a model's own units. Exports share its parts."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -35,10 +35,9 @@ class DriveResults:
 def run(params: DriveUnits | DriveLong, context: Context) -> None:
     own = params.own
     if isinstance(params, DriveLong):
-        is_slight = drive.is_slight(sum(each.artifact.path.stat().st_size for each in own.units.values()))
         load = cache(lambda: _load(own, context))
         timing.whole_frames(load, params.timing, context.tools)
-        params.frames.write(0 if is_slight else long(load(), own.course, context.tools))
+        params.frames.write(long(load, own.course, context.tools))
         return
     shipped = _load(own, context)
     drive.check_together(shipped.units, {name: each.capture.read().digest for name, each in own.units.items()})
@@ -66,9 +65,9 @@ def short(
     return found
 
 
-def long(shipped: Shipped, course: Course, tools: Toolchain) -> int:
+def long(load: Callable[[], Shipped], course: Course, tools: Toolchain) -> int:
     route = Route.read(course.route.path)
-    return drive.drive_long(shipped, route, tools.cross, channel.progress) if route.legs else 0
+    return drive.drive_long(load(), route, tools.cross, channel.progress) if route.legs else 0
 
 
 def _judged_route(course: Course, wiring: Wiring, tools: Toolchain) -> Route:

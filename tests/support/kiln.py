@@ -17,7 +17,7 @@ from pathlib import Path
 import yaml
 
 ROOT = Path(__file__).parents[2]
-SHORT_PROBE = ROOT / "tests/support/short_probe"
+SHORT_PROBE, NO_LONG_DRIVE = ROOT / "tests/support/short_probe", ROOT / "tests/support/no_long_drive"
 TINY = {"onnx": {"synthetic": "network"}}  # the cheapest model to build
 
 # Under `&` or nohup these are ignored, and every build would inherit that. A handler is not inherited.
@@ -68,6 +68,7 @@ class Kiln:
         # Each core costs a server's imports, and other tests keep the cores busy. Several models still get all cores.
         self.uses_all_cores = False
         self.probes_in_full = False
+        self.drives_long = False  # and probes in full
 
     def registry(self, models, **settings):
         """Writes models.yaml. There are no cameras unless the test asks for some."""
@@ -87,15 +88,16 @@ class Kiln:
         return self
 
     def environment(self, **extra):
-        site = None if self.probes_in_full else str(SHORT_PROBE)
-        paths = os.pathsep.join(filter(None, [str(self.code), os.environ.get("PYTHONPATH"), site]))
+        site = None if self.drives_long else str(NO_LONG_DRIVE if self.probes_in_full else SHORT_PROBE)
+        given = self.env | extra
+        paths = [given["PYTHONPATH"]] if "PYTHONPATH" in given else [str(self.code), os.environ.get("PYTHONPATH")]
         own = {name: value for name, value in os.environ.items() if name != "DEV"}
         return (
             own
-            | {"MODELKILN_CACHE": str(self.cache), "PYTHONPATH": paths, "MODELKILN_DIAGNOSE": "0"}
+            | {"MODELKILN_CACHE": str(self.cache), "MODELKILN_DIAGNOSE": "0"}
             | {"MODELKILN_CORES": "" if self.uses_all_cores else "1"}
-            | self.env
-            | extra
+            | given
+            | {"PYTHONPATH": os.pathsep.join(filter(None, [*paths, site]))}
         )
 
     def start(self, *arguments, **env):

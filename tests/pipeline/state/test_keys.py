@@ -224,7 +224,8 @@ def test_an_edit_that_is_undone_before_the_step_ends_is_noticed(cold_kiln, tmp_p
 TRACER = """
 import atexit, os, sys
 called = set()
-exec(open(ROOT + "tests/support/short_probe/sitecustomize.py").read())
+__file__ = ROOT + "tests/support/short_probe/sitecustomize.py"
+exec(open(__file__).read())
 os.register_at_fork(after_in_child=lambda: sys.settrace(lambda frame, *_: called.add(frame.f_code)))
 
 @atexit.register

@@ -19,7 +19,7 @@ from modelkiln_runtime.run import host
 from pipeline.target.environment import BASELINES
 from tests.support.devices import arm64_python, needs_opencl, needs_qemu
 from tests.support.fake_comma import FakeComma
-from tests.support.kiln import ROOT, TINY, Kiln, edit_manifest
+from tests.support.kiln import ROOT, SHORT_PROBE, TINY, Kiln, edit_manifest
 from tests.support.small_onnx import write_convolutions
 
 HERE = {"extends": "cpu", "cross": True, "arch": f"{host.machine()},{BASELINES[host.machine()]}"}
@@ -144,7 +144,7 @@ def test_an_arm64_build_passes_verify_under_qemu_with_only_numpy_and_tinygrad(ki
     for name in ("tinygrad", "ziglang"):
         (device / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
     command = [*arm64_python(), "-m", "vendored", "verify", kiln.release("m")]
-    bare = {"HOME": str(device), "PATH": os.defpath}
+    bare = {"HOME": str(device), "PATH": os.defpath, "PYTHONPATH": str(SHORT_PROBE)}
     assert "parity and selftests" in subprocess.check_output(command, cwd=device, env=bare, text=True)
     with (kiln.release("m") / "reference/step.npz").open("rb") as file:
         assert {"img_q", "feat_q", "policy"} <= set(read(file)[0][0].expected)

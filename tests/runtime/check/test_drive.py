@@ -3,14 +3,17 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from benchmarks.tinygrad_faults import FAULTS
+from modelkiln_runtime.check import drive
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.check.warp_reference import Painter, spanning, wrong_monitoring_pixels
 from modelkiln_runtime.format.camera import nv12_layout
+from modelkiln_runtime.format.devices import Dev
 from stages.protocol.validate import Excerpt
 from tests.support.exporting import echo_entry
 from tests.support.faulty_tinygrad import vendor_tinygrad
@@ -50,7 +53,7 @@ FED_BACK = """fed_back (uint8[1,12,4,8] img, uint8[1,12,4,8] big_img, float16[1,
     move = Mul(apart, rate)
     outputs = Add(mean, move)
 }"""
-HEAVY = """heavy (uint8[1,96] input_img) => (float[1,4] outputs) {
+MONITORING = """monitoring (uint8[1,96] input_img) => (float[1,4] outputs) {
     pixels = Cast<to = 1>(input_img)
     wide = MatMul(pixels, first)
     active = Relu(wide)
@@ -64,14 +67,13 @@ def averaging(kiln, graph=AVERAGING, slices=None):
     return {"onnx": {"supercombo": "averaging.onnx"}, "model_size": "16x8", "fused": True}
 
 
-def heavy(kiln, seed):
-    """Driver monitoring that is quick, but has too many weights to be taken for a toy."""
+def monitoring(kiln, seed):
     random = np.random.default_rng(seed)
     weights = {
-        "first": random.normal(size=(96, 12000)).astype("f"),
-        "second": random.normal(size=(12000, 4)).astype("f"),
+        "first": random.normal(size=(96, 16)).astype("f"),
+        "second": random.normal(size=(16, 4)).astype("f"),
     }
-    write_graph(kiln.folder / f"{seed}.onnx", HEAVY, weights)
+    write_graph(kiln.folder / f"{seed}.onnx", MONITORING, weights)
     return {
         "onnx": {"dmonitoring": f"{seed}.onnx"},
         "model_size": "12x8",
@@ -145,8 +147,8 @@ def test_features_that_average_their_own_past_get_the_longer_drive(kiln):
 
 @pytest.mark.slow
 def test_the_long_drive_runs_once_for_an_architecture_and_fills_a_segment(lone_kiln):
-    lone_kiln.probes_in_full = True
-    kiln = lone_kiln.registry({"a": heavy(lone_kiln, 1), "b": heavy(lone_kiln, 2)})
+    lone_kiln.drives_long = True
+    kiln = lone_kiln.registry({"a": monitoring(lone_kiln, 1), "b": monitoring(lone_kiln, 2)})
     assert {"validate:a:long", "validate:a:long_dmonitoring"} <= kiln.run("release:a").built
     assert json.loads((kiln.build("a") / "records/export_dmonitoring.frames.json").read_text()) == 1300
     result = kiln.run("release:b")
@@ -156,16 +158,31 @@ def test_the_long_drive_runs_once_for_an_architecture_and_fills_a_segment(lone_k
 
 @pytest.mark.slow
 def test_the_long_drive_catches_one_wrong_frame_late_in_a_segment(kiln):
-    kiln.probes_in_full = True
+    kiln.drives_long = True
     skips_once = FAULTS["frozen"].code.replace("count >= 20", 'count == 1100 and "input_img" in kwargs')
-    result = under(kiln, skips_once, {"m": heavy(kiln, 1)}).fail("export:m")
+    result = under(kiln, skips_once, {"m": monitoring(kiln, 1)}).fail("export:m")
     assert result.failed == {"validate:m:long_dmonitoring"} and "replay: after 1100 frames" in result.output
+
+
+@pytest.mark.parametrize(
+    ("dev", "cross", "is_emulated", "fills"),
+    [
+        ("QCOM", False, False, True),
+        ("CPU", True, False, True),
+        ("QCOM", True, True, False),
+        ("CPU", False, False, False),
+    ],
+)
+def test_slow_frames_fill_a_segment_in_a_car_and_on_the_device_of_a_cross_build(dev, cross, is_emulated, fills):
+    tools = SimpleNamespace(dev=Dev.parse(dev), cross=cross)
+    assert drive._fills_a_segment(tools, is_emulated, frame_s=0.2) == fills
 
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory, shared_cache):
     kiln = Kiln(tmp_path_factory.mktemp("exported"), shared_cache)
     kiln.registry({"m": echo_entry(kiln, "stateful", ["starpilot"], cameras=["64x48", "320x200"], fused=True)}).run()
+    kiln.drives_long = True
     return kiln
 
 
@@ -196,7 +213,7 @@ from modelkiln_runtime.verify import verify
 def faulty(*arguments, sound=device_check.drive_problems):
     exec({FAULTS[fault].code!r}, globals())
     return sound(*arguments)
-device_check.drive_problems, drive.is_slight = faulty, lambda size: False
+device_check.drive_problems = faulty
 drive.SEGMENT, drive._LONG_LAP = 320, 293
 print(*verify(pathlib.Path(sys.argv[1])).problems, sep="\\n")
 """

@@ -133,14 +133,12 @@ def test_a_bundle_over_100_mib_is_split_released_verified_and_run_from_its_parts
     copy = shutil.copytree(kiln.release("m"), tmp_path / "copy")
     shipped = {path.name for path in (copy / "starpilot").iterdir()}
     assert shipped == {f"{name}.p00", f"{name}.p01", f"{name}.sha256", "m.starpilot.manifest.json"}
-    one_lap = """
+    verifying = """
         import pathlib, sys
         from modelkiln_runtime import verify
-        from modelkiln_runtime.check import drive
-        drive._QUICK_S = 0
         print(verify.verify(pathlib.Path(sys.argv[1])).report("m"))
     """
-    assert kiln.python(one_lap, copy, DEV="CPU").startswith("ok      m: files, tinygrad, device and")
+    assert kiln.python(verifying, copy, DEV="CPU").startswith("ok      m: files, tinygrad, device and")
     error, _ = consume(plain_tinygrad, "starpilot", copy / "starpilot", kiln.build("m") / "onnx", "oob")
     assert error < HALF_PRECISION
     (copy / f"starpilot/{name}.p01").unlink()
