@@ -55,9 +55,9 @@ def effect(release: Release, unseen: BuildPaths, frames_wanted: int) -> float:
             except KilnError as error:  # a picture or a history is wrong, and those have no tolerance
                 print(error)
                 return np.inf
-            for frame, _case in frames:
+            for frame, case in frames:
                 for name, values in frame.outputs.items():
-                    right, allowed = cases[frame.label].expected[name], cases[frame.label].allowed[name]
+                    right, allowed = case.expected[name], cases[case.label].allowed[name]
                     moves = np.abs(values.astype(np.float64).ravel() - right.ravel())
                     most = max(most, float((moves / np.maximum(allowed.ravel(), np.float64(1e-200))).max()))
             if most > INTOLERABLE:

@@ -10,7 +10,7 @@ from tinygrad import Tensor
 from ..errors import KilnError, first_line
 from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
 from ..format.manifest import Manifest, units_called, warp_unit
-from ..format.signature import FRAMES, IMAGE_QUEUES, MATRICES, PACKED, PREVIOUS, Signature
+from ..format.signature import FRAMES, IMAGE_QUEUES, MATRICES, PREVIOUS
 from ..run import buffers
 from ..run.history import HostQueue
 from ..run.models import DrivingModel, MonitoringModel
@@ -18,7 +18,7 @@ from ..run.samples import Array
 from ..run.unit import Unit
 from .route import Leg
 from .warp_check import newest_pictures
-from .watched import POISON, Arrays, Watched
+from .watched import POISON, Arrays, Watched, arguments
 
 _CAMERA_BUFFERS = 20  # about as many as a camera's frames rotate through
 
@@ -158,12 +158,9 @@ class _Fork:
             if isinstance(error, KilnError) or not handed:
                 raise
             raise KilnError(f"drive: {name} refuses the result of the warp ({first_line(error)})") from error
-        wiring = self._wiring
-        if unit.signature.kind == "step":
-            return dict(zip(wiring.interfaces, results.values(), strict=True))
-        component = name if name in wiring.interfaces else next(iter(wiring.interfaces))
-        self._carried |= {state: results[successor] for state, successor in wiring.states.items()}
-        return {component: results[wiring.interfaces[component].main_output]}
+        if unit.signature.kind != "step":
+            self._carried |= {state: results[successor] for state, successor in self._wiring.states.items()}
+        return main_outputs(self._wiring, name, unit, results)
 
     def seen(self, moment: Moment) -> Array | None:
         for unit in self.units.values():
@@ -174,12 +171,9 @@ class _Fork:
         return self._seen
 
 
-def arguments(signature: Signature, values: Mapping[str, Array]) -> Arrays:
-    """Picks, packs and shapes a JIT's arguments. Those that are not among the values are left out."""
-    values = dict(values)
-    if signature.packed:
-        values[PACKED] = np.concatenate([values[name].reshape(-1) for name in signature.packed])
-    taken = {name: spec for name, spec in signature.arguments.items() if name in values}
-    # Some forks copy only a frame's two planes.
-    values |= {name: values[name][: taken[name].size] for name in FRAMES if name in taken and "tfm" in taken}
-    return {name: values[name].reshape(spec.shape) for name, spec in taken.items()}
+def main_outputs(wiring: Wiring, name: str, unit: Unit, results: Arrays) -> Arrays:
+    """Picks each component's main output from the results of the unit that has this name."""
+    if unit.signature.kind == "step":
+        return dict(zip(wiring.interfaces, results.values(), strict=True))
+    component = name if name in wiring.interfaces else next(iter(wiring.interfaces))
+    return {component: results[wiring.interfaces[component].main_output]}

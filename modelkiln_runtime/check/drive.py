@@ -1,12 +1,13 @@
 """The drive: whatever ships, stepped through consecutive frames as its consumer steps it.
 
 `validate` and `verify` both run it, and `diff` compares its outputs. Its state runs freely, as does the reference's.
+The two drift apart, so a long leg's frames are also tried with the reference's history, and judged more closely.
 """
 
 import statistics
 import time
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from ..errors import InputError, KilnError, WrongValues
 from ..format.toolchain import Toolchain
 from ..run import buffers, samples
 from ..run.unit import Unit
-from .consumers import Consumer, Moment, Shipped
+from .consumers import Consumer, Moment, Shipped, main_outputs
 from .parity import Case, compare_cases
 from .replay import replay_problem
 from .route import Leg, Route, row_of
@@ -49,12 +50,25 @@ def drive(shipped: Shipped, route: Route, progress: Progress = lambda *_: None) 
     done, total = 0, sum(leg.length for leg in route.legs)
     for leg in route.legs:
         watched = {_REPEATED} | {number for number in range(leg.length) if leg.label(number) in cases}
-        for frame in _frames(shipped.consumer(leg), leg, leg.length, watched, {_REPEATED}):
+        consumer = shipped.consumer(leg)
+        lent = {at: case for at in watched if (case := cases.get(leg.same_history_label(at)))}
+        for frame in _frames(consumer, leg, leg.length, watched, {_REPEATED}, lent):
             progress(done := done + 1, total, "frames")
             if frame.outputs and frame.label in cases:
                 judged.append((frame, cases[frame.label]))
+            if frame.outputs and frame.number in lent:
+                judged.append((_with_lent_history(frame, consumer, shipped), lent[frame.number]))
     compare_cases(shipped.wiring.interfaces, (frame.outputs for frame, _ in judged), (case for _, case in judged))
     return judged
+
+
+def _with_lent_history(frame: Frame, consumer: Consumer, shipped: Shipped) -> Frame:
+    """A network that takes no history keeps the output that it gave in the drive."""
+    outputs = dict(frame.outputs)
+    for name, unit in consumer.units.items():
+        if unit.lent_results:
+            outputs |= main_outputs(shipped.wiring, name, unit, unit.lent_results)
+    return replace(frame, outputs=outputs)
 
 
 def drive_long(shipped: Shipped, route: Route, is_emulated: bool, progress: Progress = lambda *_: None) -> int:
@@ -107,15 +121,22 @@ def _fills_a_segment(tools: Toolchain, is_emulated: bool, frame_s: float) -> boo
 
 
 def _frames(
-    consumer: Consumer, leg: Leg, count: int, watched: Container[int], repeated: Container[int]
+    consumer: Consumer,
+    leg: Leg,
+    count: int,
+    watched: Container[int],
+    repeated: Container[int],
+    lent: Mapping[int, Case] = {},
 ) -> Iterator[Frame]:
     """On the `watched` frames, the pictures, queues and states are read back and must be exactly right.
 
-    Those of them that are `repeated` are run again from a copy of their state.
+    Those of them that are `repeated` are run again from a copy of their state. A frame that has a `lent` case is
+    first tried with that case's history.
     """
     for number in range(count):
         for unit in consumer.units.values():
             unit.is_strict, unit.repeats = number in watched, number in repeated
+            unit.lent_history = lent[number].arguments if number in lent else {}
         desire = None if leg.desires is None else row_of(leg.desires, number)
         given = {name: row_of(rows, number) for name, rows in leg.given.items()}
         moment = Moment(leg.frames(number), row_of(leg.matrices, number), desire, given, leg.pictures(number))

@@ -40,6 +40,10 @@ class Leg:
     def label(self, frame: int) -> str:
         return f"frame {frame} of {self.name}"
 
+    def same_history_label(self, frame: int) -> str:
+        """A case with this label has the reference's own features and states as its arguments."""
+        return f"onnxruntime's history before {self.label(frame)}"
+
     def pictures(self, frame: int) -> Array:
         """What a correct warp gives."""
         return np.stack([painter.picture(scene) for painter, scene in self._views(frame)])

@@ -14,12 +14,13 @@ from tinygrad import Tensor
 
 from ..errors import KilnError
 from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
-from ..format.signature import FRAMES, IMAGE_QUEUES, PACKED, PREVIOUS, Convention
+from ..format.signature import FRAMES, IMAGE_QUEUES, PACKED, PREVIOUS, Convention, Signature
 from ..run import buffers
 from ..run.samples import Array
 from ..run.unit import Unit
 
 Arrays = dict[str, Array]
+FEATURE_QUEUE = "feat_q"
 POISON = 0xFF  # a byte that makes NaN in every float type
 _IN_PLACE = (False, False, True, False)  # for an input's writes, in turn
 _HALF_ROUNDING = 2.0**-10, 2.0**-14  # relative and absolute: a state may pass through float16 as it shifts
@@ -34,17 +35,20 @@ class Watched(Unit):
         self.is_strict = True  # whether each call's queues and states are read back and checked
         self.repeats = False  # whether a strict call is made twice, the second time from a state that the host wrote
         self.shifts: Mapping[str, int] = {}  # as a Leg has them
-        arguments, convention = self.signature.arguments, self.signature.convention or Convention()
+        self.lent_history: Mapping[str, Array] = {}  # if it takes any of these, a call is first tried with them
+        self.lent_results: Arrays = {}
+        specs, convention = self.signature.arguments, self.signature.convention or Convention()
         held = [*(queue.name for queue in wiring.queues), *wiring.states] if wiring else [*IMAGE_QUEUES]
-        self._held = [name for name in held if name in arguments and (wiring or self.signature.is_warp)]
+        self._held = [name for name in held if name in specs and (wiring or self.signature.is_warp)]
         # A fork copies its inputs into a block or a view, and never moves that.
         fixed = {*self._held, *convention.views, *(part for each in convention.blocks.values() for part in each.parts)}
-        self._spares: dict[str, list[buffers.Slot]] = {name: [] for name in arguments if name not in fixed}
+        self._spares: dict[str, list[buffers.Slot]] = {name: [] for name in specs if name not in fixed}
         self._frame_buffers, self._writes = frame_buffers, Counter[str]()
         self._left: Arrays = {}  # the queues and states, as the last call left them
 
     def twin(self) -> Self:
-        return type(self)(self, self._wiring)
+        """Nothing else calls a watched unit, so the runtime may step this very one."""
+        return self
 
     def write(self, inputs: Mapping[str, Array]) -> None:
         self.wait()
@@ -63,6 +67,7 @@ class Watched(Unit):
         old.write(np.full(old.spec.nbytes, POISON, np.uint8).view(old.spec.dtype))
 
     def call(self, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        self.lent_results = self._try_lent_history(tensors) if self.lent_history else {}
         if not self.is_strict or not self._held:
             self._left = {}
             return super().call(tensors)
@@ -83,6 +88,24 @@ class Watched(Unit):
         self._check_shifts(before, after)
         self._left = after
         return results
+
+    def _try_lent_history(self, tensors: Mapping[str, Tensor] | None) -> Arrays:
+        """Makes the coming call with the lent history in place of its own, and then puts every argument back."""
+        own, lent = self.read(*self.slots), dict(self.lent_history)
+        given = own | self._unpacked(own)
+        if PREVIOUS in given:
+            lent = fed_back_by_the_caller(lent)
+        if given.keys().isdisjoint(lent):
+            return {}
+        super().write(arguments(self.signature, given | lent))
+        results = _values(super().call(tensors))
+        super().write(own)
+        return results
+
+    def _unpacked(self, given: Arrays) -> Arrays:
+        packed = self.signature.packed
+        parts = np.split(given[PACKED].reshape(-1), np.cumsum(list(packed.values()))[:-1]) if packed else []
+        return dict(zip(packed, parts, strict=True))
 
     def read(self, *names: str) -> Arrays:
         """Returns copies of these arguments."""
@@ -114,14 +137,28 @@ class Watched(Unit):
             return {}
         wanted = [name for name in ("warped", PACKED, wiring.desire or "") if name in signature.arguments]
         given = self.read(*wanted) | _values({name: tensors[name] for name in wanted if name in tensors})
-        if signature.packed:
-            parts = np.split(given[PACKED].reshape(-1), np.cumsum(list(signature.packed.values()))[:-1])
-            given |= zip(signature.packed, parts, strict=True)
+        given |= self._unpacked(given)
         rows = dict(zip((ROAD, WIDE), given["warped"].reshape(2, -1), strict=True)) if "warped" in given else {}
         features = next(iter(outputs.values())).reshape(-1)[slice(*wiring.features or (0, 0))]
         return (
             rows | {FEATURES: given.get(PREVIOUS, features)} | ({PULSE: given[wiring.desire]} if wiring.desire else {})
         )
+
+
+def fed_back_by_the_caller(inputs: Arrays) -> Arrays:
+    """Takes the newest features out of their queue, for a fused model that is handed them. It never reads row 0."""
+    return inputs | {PREVIOUS: inputs[FEATURE_QUEUE][-1], FEATURE_QUEUE: np.roll(inputs[FEATURE_QUEUE], 1, axis=0)}
+
+
+def arguments(signature: Signature, values: Mapping[str, Array]) -> Arrays:
+    """Picks, packs and shapes a JIT's arguments. Those that are not among the values are left out."""
+    values = dict(values)
+    if signature.packed:
+        values[PACKED] = np.concatenate([values[name].reshape(-1) for name in signature.packed])
+    taken = {name: spec for name, spec in signature.arguments.items() if name in values}
+    # Some forks copy only a frame's two planes.
+    values |= {name: values[name][: taken[name].size] for name in FRAMES if name in taken and "tfm" in taken}
+    return {name: values[name].reshape(spec.shape) for name, spec in taken.items()}
 
 
 def _values(tensors: Mapping[str, Tensor]) -> Arrays:

@@ -24,6 +24,7 @@ DRIVE = "drive"  # stands in place of a unit's name in that of the drive's file
 FORMAT_VERSION = 1
 MAX_BYTES = 4 << 20
 PARITY_OF = "parity of "  # with a slice's name, the check in `not_made` for values that parity says little about
+TWIN = "twin"  # the check with live weights, for the parts of a network that its samples leave off
 SPARES_CONTROLS = "spares_controls"  # it is 1 in a `tolerance` whose `atol` and `rtol` loosened no control
 _MAX_RANK = 32
 
@@ -169,7 +170,9 @@ def unchecked_controls(manifest: Manifest) -> list[str]:
     tolerances = (entry.checks.tolerance for entry in entries)
     if any(each.keys() & {"atol", "rtol"} and SPARES_CONTROLS not in each for each in tolerances):
         names += [name for each in manifest.interfaces.values() for name in each.spans() or [each.main_output]]
-    return sorted({name.rpartition("/")[2] for name in names if is_control(name)}) if manifest.driving else []
+    controls = sorted({name.rpartition("/")[2] for name in names if is_control(name)})
+    # A road may switch on any part of the network, and any part may feed a control.
+    return controls + ["the parts that its samples leave off"] * (TWIN in checks) if manifest.driving else []
 
 
 def need_own_units(manifest: Manifest) -> None:

@@ -14,7 +14,7 @@ from typing import Any, cast
 from modelkiln_runtime.errors import KilnError, full_disk
 from modelkiln_runtime.files import copy, locked, remove, sync, sync_tree
 from modelkiln_runtime.format import export_manifest, manifest, parts, records
-from modelkiln_runtime.format.manifest import Blob, Manifest, unchecked_controls
+from modelkiln_runtime.format.manifest import TWIN, Blob, Manifest, unchecked_controls
 from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline import own_files
 from pipeline.cache.local import default_folder
@@ -28,7 +28,6 @@ from pipeline.tasks.run import run_steps
 from pipeline.text import suggest
 from stages.protocol.params import Uses
 from stages.protocol.release import AssembleRelease, SplitRule
-from stages.protocol.twin import TWIN
 
 _VENDORED = Path("tinygrad_repo")
 TINYGRAD = CommandArgument(

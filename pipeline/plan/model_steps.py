@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from modelkiln_runtime.format.families import DRIVING, POLICIES
-from modelkiln_runtime.format.manifest import FileEntry, metadata_file, reference_file, unit_file
+from modelkiln_runtime.format.manifest import TWIN, FileEntry, metadata_file, reference_file, unit_file
 from pipeline.plan.diagnosis import CompileDiagnosis, ParityDiagnosis
 from pipeline.plan.drive_steps import DriveSteps
 from pipeline.plan.export_steps import ExportSteps
@@ -21,7 +21,7 @@ from stages.protocol.metadata import ReadComponent, WireFamily
 from stages.protocol.params import File
 from stages.protocol.reference import FusedReference, NetworkReference, Vision
 from stages.protocol.release import AssembleRelease, RunSelftest, SelftestResult, SplitFiles, ValidatedUnit
-from stages.protocol.twin import TWIN, TwinVerdict
+from stages.protocol.twin import TwinVerdict
 from stages.protocol.validate import (
     Measurements,
     NetworkValidation,

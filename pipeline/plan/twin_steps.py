@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from modelkiln_runtime.format.manifest import TWIN
 from pipeline.plan.step import Step
 from pipeline.plan.units import FUSED, ModelUnits
 from stages.protocol.compile import CompileFused, CompileNetwork, Prepare
 from stages.protocol.params import Record
-from stages.protocol.twin import TWIN, MakeTwin, TwinComponent, TwinUnit, TwinVerdict, ValidateTwin
+from stages.protocol.twin import MakeTwin, TwinComponent, TwinUnit, TwinVerdict, ValidateTwin
 
 
 def twin_steps(units: ModelUnits, earlier: Sequence[Step], verdict: Record[TwinVerdict]) -> Iterator[Step]:

@@ -21,6 +21,7 @@ class Itinerary:
     cameras: tuple[tuple[int, int], ...]
     input_ranges: dict[str, tuple[float, float]]
     footage: File | None  # from `fetch:<model>:footage`
+    seed: int = 0  # all models have the same, so that `diff` can compare any two; only benchmarks change it
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ class MakeReference(Params):
     input_ranges: dict[str, tuple[float, float]]
     expected: Out[File]
     footage: File | None = field(default=None, kw_only=True)  # the decoded clip, from which samples are taken
+    seed: int = field(default=0, kw_only=True)  # the benchmarks draw other samples for the same files with this
 
 
 @dataclass(frozen=True)

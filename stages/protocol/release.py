@@ -10,7 +10,9 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import (
     FORMAT_VERSION,
+    TWIN,
     Blob,
+    Checks,
     Coverage,
     ExportEntry,
     FileEntry,
@@ -23,7 +25,7 @@ from stages.protocol.compile import Capture, Compiled
 from stages.protocol.drive import Driven, Timed
 from stages.protocol.export import ExportVerdict
 from stages.protocol.params import File, Out, Params, Record, Unkeyed, Uses
-from stages.protocol.twin import TWIN, TwinVerdict
+from stages.protocol.twin import TwinVerdict
 from stages.protocol.validate import Measurements, Report
 
 U = TypeVar("U", bound=UnitEntry)
@@ -104,18 +106,20 @@ class AssembleRelease(Params):
     passes: Unkeyed[str] = ""  # a folder of `pass_file`s; `verify` adds a new pass to the release itself
 
     def with_twin(self, entry: U) -> U:
-        checks, twin = entry.checks, self.twin.read()
-        if entry.signature.is_warp or not twin.is_needed:
-            return entry
+        return entry if entry.signature.is_warp else replace(entry, checks=self._with_twin(entry.checks))
+
+    def _with_twin(self, checks: Checks) -> Checks:
+        twin = self.twin.read()
         if twin.not_made:
-            return replace(entry, checks=replace(checks, not_made=checks.not_made | {TWIN: twin.not_made}))
-        return replace(entry, checks=replace(checks, passed=(*checks.passed, TWIN)))
+            return replace(checks, not_made=checks.not_made | {TWIN: twin.not_made})
+        return replace(checks, passed=(*checks.passed, TWIN)) if twin.is_needed else checks
 
     def export_entry(self, name: str) -> ExportEntry:
         entry = self.exports[name].delivery.read().entry
         timed = self.exports[name].timed
         units = {unit: with_frame_check(self.with_twin(each), unit, timed) for unit, each in entry.units.items()}
-        return replace(entry, units=units, options=self.exports[name].options)
+        checks = entry.checks if units else self._with_twin(entry.checks)  # a file that is no pickle lists no units
+        return replace(entry, units=units, checks=checks, options=self.exports[name].options)
 
     def manifest(self, tools: Toolchain, commit: str | None, sources: dict[str, dict[str, Blob]]) -> Manifest:
         """Returns the release's manifest, without its units, files and exports."""

@@ -9,7 +9,6 @@ from stages.protocol.params import File, Out, Params, Record, Tuning, Uses
 from stages.protocol.rewriting import Rewriting
 from stages.protocol.variant import GraphVariant, KernelVariant
 
-TWIN = "twin"  # the check's name in a manifest
 # An outline is an ONNX file whose trained weights have no values. It has one of these two properties.
 DIGEST = "digest"  # the model's architecture, once it is prepared for the target
 OBSTACLE = "obstacle"  # why it can have no twin

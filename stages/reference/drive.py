@@ -1,17 +1,18 @@
 """reference:<model>:drive: plans a model's drive, and runs the source files through it with their state running freely.
 
 The runs with rounding errors are free too. So a frame's noise floor holds all the error that has built up before it.
+That can hide a fault, so a long leg's frames also get the floor of one frame alone, which holds given the same history.
 """
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from modelkiln_runtime.check.route import Leg, Route, row_of
 from modelkiln_runtime.check.warp_reference import spanning
-from modelkiln_runtime.format.families import Wiring
+from modelkiln_runtime.format.families import FEATURES, Wiring
 from modelkiln_runtime.format.signature import COMPUTE, Argument, network_signature
 from modelkiln_runtime.run.samples import Array
 from stages.protocol.drive import DriveReference, Itinerary
@@ -24,7 +25,8 @@ from stages.reference.fused import FusedModelReference
 from stages.reference.history import History
 from stages.reference.inputs import Inputs, Ranges, Sample
 from stages.reference.network import Noise, Peak, Reference, Traits
-from stages.reference.tolerance import expect
+from stages.reference.noise import Rounding
+from stages.reference.tolerance import expect, expect_of_few
 
 # Two calibrations, each for the road camera and the wide one. All have perspective, and reach past edges of the frame.
 _VIEWS = (
@@ -54,7 +56,7 @@ def run(params: DriveReference, context: Context) -> None:
     frames = [Sample(leg.label(frame), {"at": np.array(at)}) for at, (leg, frame) in enumerate(model.judged)]
     judged = [replace(each, inputs={}) for each in expect(model, frames)] if frames else []
     judged = _tightened(judged, [frame for _, frame in model.judged])
-    expected.write(params.expected.path, Expectations(judged, [], [], []))
+    expected.write(params.expected.path, Expectations(judged + SameHistory(model).expected(), [], [], []))
 
 
 def _tightened(judged: list[Expected], numbers: Sequence[int]) -> list[Expected]:
@@ -77,13 +79,24 @@ def _tightened(judged: list[Expected], numbers: Sequence[int]) -> list[Expected]
     ]
 
 
+@dataclass(frozen=True)
+class _Start:
+    """All that the exact run had as a frame began."""
+
+    leg: Leg
+    frame: int
+    history: History
+    inputs: Arrays
+
+
 class FreeRun:
     """A reference model whose one input is the number of a judged frame. It drives once for each set of errors."""
 
     def __init__(self, itinerary: Itinerary) -> None:
         self.wiring = wiring = itinerary.wiring.read()
         self.references = {name: Reference(folder.path) for name, folder in itinerary.sources.items()}
-        self._model = FusedModelReference(wiring, self.references)
+        self.fused = FusedModelReference(wiring, self.references)
+        self.starts: list[_Start] = []  # those of the judged frames, once the exact run has been made
         self.legs = list(self._legs(itinerary)) if wiring.has_warp else []
         self.judged = [(leg, frame) for leg in self.legs for frame in _judged_frames(leg)]
         self._runs: dict[tuple[Noise | None, int], list[tuple[Arrays, list[Peak]]]] = {}
@@ -91,7 +104,7 @@ class FreeRun:
 
     @property
     def traits(self) -> Traits:
-        return self._model.traits
+        return self.fused.traits
 
     def __call__(self, inputs: Mapping[str, Array], added: Noise | None = None, draw: int = 0) -> Arrays:
         key = added, draw % (_SHAKEN_RUNS if added and added.shake else _RUNS)
@@ -126,8 +139,10 @@ class FreeRun:
                 if wiring.desire and leg.desires is not None:
                     is_new = row_of(leg.desires, frame) > (row_of(leg.desires, frame - 1) if frame else 0)
                     inputs[wiring.desire] = is_new * (np.arange(len(is_new)) > 0).astype(np.float32)
+                if frame in judged and added == Noise(Rounding.WATCHED):
+                    self.starts.append(_Start(leg, frame, history.copy(), inputs))
                 draw += _SHAKEN_RUNS  # so that no two frames of any run have the same errors
-                fed, outputs = self._model.advance(history, inputs, added, draw)
+                fed, outputs = self.fused.advance(history, inputs, added, draw)
                 states = {name: outputs.pop(name) for name in states}
                 if frame in judged:
                     yield fed, outputs
@@ -135,7 +150,7 @@ class FreeRun:
     def _legs(self, itinerary: Itinerary) -> Iterator[Leg]:
         """A model with no cameras is given one, so that its pictures are made as any other's."""
         wiring, (width, height) = self.wiring, self.wiring.model_size
-        drawn = _samples(wiring, itinerary.input_ranges)
+        drawn = _samples(wiring, itinerary.input_ranges, itinerary.seed)
         usual = [each for each in drawn if "scene" in each.label][:3]
         scenes = np.stack([each.inputs["warped"] for each in usual + [x for x in drawn if x.label.startswith(_GLARE)]])
         scenes[0, ..., :2, -2:] = 255  # every drive has the brightest byte, and so the sign bit, somewhere
@@ -161,7 +176,7 @@ class FreeRun:
     def _queues_among_states(self, samples: Sequence[Arrays]) -> tuple[dict[str, int], str | None]:
         """Returns a Leg's `shifts` and `shown`. Each must hold on every sample."""
         states = self.wiring.states
-        steps = [(each, self._model.advance(History.of(self.wiring), each)[1]) for each in samples if states]
+        steps = [(each, self.fused.advance(History.of(self.wiring), each)[1]) for each in samples if states]
         shifts, shown = {}, None
         for name in states:
             for axis in (axis for axis, side in enumerate(samples[0][name].shape) if side > 1):
@@ -187,7 +202,7 @@ class FreeRun:
             for name, at in newest.items():
                 given[name][at] += nudge
             for _ in range(_NUDGED_FRAMES):
-                outputs = self._model.advance(history, given)[1]
+                outputs = self.fused.advance(history, given)[1]
                 given |= {name: outputs[name] for name in wiring.states}
                 yield np.concatenate(
                     [history.past["features"][-1], *(given[n][at].ravel() for n, at in newest.items())]
@@ -201,8 +216,50 @@ class FreeRun:
         return not np.max(left[-1 if mixes else -_STRIDE :]) < _FORGOTTEN
 
 
-def _samples(wiring: Wiring, ranges: Ranges) -> Sequence[Sample]:
-    """The seed is the same for all models, so that `diff` can compare any two."""
+class SameHistory:
+    """A reference model of single frames, each of which begins with the exact run's history.
+
+    It leaves out short legs, in which errors do not build up, and a leg's first two frames, since the drive must see
+    the second read what the first wrote.
+    """
+
+    def __init__(self, run: FreeRun) -> None:
+        self._wiring, self._fused, self._references = run.wiring, run.fused, run.references.values()
+        remembers = run.wiring.features or run.wiring.states
+        self._starts = [each for each in run.starts if remembers and each.leg.length > _FIRST_LEG and each.frame > 1]
+
+    @property
+    def traits(self) -> Traits:
+        return self._fused.traits
+
+    def __call__(self, inputs: Mapping[str, Array], added: Noise | None = None, draw: int = 0) -> Arrays:
+        start = self._starts[int(inputs["at"])]
+        outputs = self._fused.advance(start.history.copy(), start.inputs, added, draw)[1]
+        return {name: outputs[name] for name in self._wiring.interfaces}
+
+    def expected(self) -> list[Expected]:
+        frames = [
+            Sample(each.leg.same_history_label(each.frame), {"at": np.array(at)})
+            for at, each in enumerate(self._starts)
+        ]
+        made = expect_of_few(self, frames) if frames else []
+        return [replace(each, inputs=self._lent(start)) for each, start in zip(made, self._starts, strict=True)]
+
+    def _lent(self, start: _Start) -> Arrays:
+        """The part of the history that the networks computed, by each name under which a unit may take it.
+
+        It is rounded to the file's types, as onnxruntime's inputs are. A unit may keep more digits.
+        """
+        fed = self._fused.advance(start.history.copy(), start.inputs)[0]
+        taken = {name: value for each in self._references for name, value in each.as_declared(fed).items()}
+        lent = {name: taken[name] for name in self._wiring.states if name != start.leg.shown}
+        for queue in (each for each in self._wiring.queues if each.source == FEATURES):
+            rows = start.history.queue(queue.feeds).astype(taken[queue.feeds].dtype)
+            lent |= {queue.name: rows, queue.feeds: taken[queue.feeds]}
+        return {name: value if value.dtype.kind in "biu" else value.astype(np.float32) for name, value in lent.items()}
+
+
+def _samples(wiring: Wiring, ranges: Ranges, seed: int) -> Sequence[Sample]:
     width, height = wiring.model_size
     shape = (2, 6, height // 2, width // 2) if wiring.driving else (1, height, width)
     arguments = {"warped": Argument(shape, "uint8", COMPUTE)}
@@ -211,7 +268,7 @@ def _samples(wiring: Wiring, ranges: Ranges) -> Sequence[Sample]:
         arguments |= {
             key: each for key, each in network_signature(component, interface).arguments.items() if key in wanted
         }
-    return Inputs(arguments, ranges=ranges).samples(0)
+    return Inputs(arguments, ranges=ranges).samples(seed)
 
 
 def _judged_frames(leg: Leg) -> list[int]:

@@ -26,6 +26,11 @@ class History:
         shapes = {name: spec.shape for name, spec in wiring.inputs.items()}
         return cls(shapes, wiring.frame_skip, split="vision" in wiring.interfaces)
 
+    def copy(self) -> Self:
+        other = type(self)(self._shapes, self._skip, self._split)
+        other.past = {series: [*values] for series, values in self.past.items()}
+        return other
+
     def _at(self, series: str, age: int, size: int) -> Array:
         past = self.past[series]
         return past[-1 - age].reshape(size) if 0 <= age < len(past) else np.zeros(size, np.uint8)

@@ -18,7 +18,7 @@ def run(params: NetworkReference | FusedReference, context: Context) -> None:
     folders = params.sources.values() if isinstance(params, FusedReference) else [params.onnx]
     sources = tuple(sha256 for folder in folders for sha256 in folder.files.values())
     # The seed depends on the files, so that a fault which one model's inputs miss is not missed by a whole catalog.
-    seed, ranges = int(hashlib.sha256("".join(sources).encode()).hexdigest(), 16), params.input_ranges
+    seed, ranges = int(hashlib.sha256("".join(sources).encode()).hexdigest(), 16) + params.seed, params.input_ranges
     scenes = Route.read(params.footage.path).legs[0].scenes if params.footage else None
     if isinstance(params, FusedReference):
         chosen = params.vision_coverage.read().frames if params.vision_coverage else ()

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from modelkiln_runtime.errors import KilnError, first_line
-from modelkiln_runtime.format.manifest import PARITY_OF
+from modelkiln_runtime.format.manifest import PARITY_OF, TWIN
 from stages.compile import fused, network
 from stages.process.channel import channel
 from stages.process.child import Child, Ended
 from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, NetworkFiles
 from stages.protocol.messages import Context
 from stages.protocol.params import File, Record
-from stages.protocol.twin import TWIN, TwinUnit, ValidateTwin
+from stages.protocol.twin import TwinUnit, ValidateTwin
 from stages.protocol.validate import OwnTolerance, UnitLimits, Validation
 from stages.reference import expected
 from stages.twin.files import TwinFiles

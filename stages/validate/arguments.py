@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from modelkiln_runtime.check.consumers import arguments
 from modelkiln_runtime.check.warp_reference import Painter, spanning
+from modelkiln_runtime.check.watched import arguments
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.signature import FRAMES, IMAGE_QUEUES, MATRICES, Signature

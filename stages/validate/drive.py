@@ -57,7 +57,7 @@ def short(
     inputs = {leg.name: samples.digest({"": leg.scenes, "matrices": leg.matrices, **leg.given}) for leg in route.legs}
     for frame, case in judged:
         answers = found.answers.setdefault(shipped.called(frame.leg.camera)[-1], {})
-        answers[f"{frame.label} {inputs[frame.leg.name]:.16}"] = Answer.of(frame.outputs, case.allowed)
+        answers[f"{case.label} {inputs[frame.leg.name]:.16}"] = Answer.of(frame.outputs, case.allowed)
     legs = [leg for leg in route.legs if leg.name != FOOTAGE]  # footage is large, and may be private
     Route(legs, [case for case in route.cases if not case.label.endswith(FOOTAGE)]).write(outputs.for_the_device.path)
     architectures = " ".join(unit.capture.read().architecture for unit in units)

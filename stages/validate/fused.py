@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from modelkiln_runtime.check.watched import FEATURE_QUEUE, fed_back_by_the_caller
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.signature import PREVIOUS, Signature, fused_signature
@@ -17,8 +18,6 @@ from stages.validate.arguments import Arguments
 from stages.validate.checks import Passed, UnitChecks
 from stages.validate.network import check_pose
 from stages.validate.parity import ParityTolerance
-
-_FEATURES = "feat_q"
 
 
 def run(params: Validate[FusedValidation], context: Context) -> None:
@@ -81,12 +80,10 @@ def fitted(expectations: Expectations, signature: Signature, wiring: Wiring) -> 
     unused = {name: np.zeros(spec.shape, spec.dtype) for name, spec in signature.arguments.items()}
 
     def arguments(inputs: Arrays) -> Arrays:
-        if caller_feeds_back:  # then the newest features are not yet in the queue, and the oldest row is never read
-            inputs = inputs | {PREVIOUS: inputs[_FEATURES][-1], _FEATURES: np.roll(inputs[_FEATURES], 1, axis=0)}
-        return unused | as_arguments(inputs)
+        return unused | as_arguments(fed_back_by_the_caller(inputs) if caller_feeds_back else inputs)
 
     def is_given(output: str) -> bool:
-        return output != _FEATURES or not caller_feeds_back
+        return output != FEATURE_QUEUE or not caller_feeds_back
 
     def sample(each: Expected) -> Expected:
         outputs = {name: value for name, value in each.outputs.items() if is_given(name)}

@@ -53,6 +53,26 @@ FED_BACK = """fed_back (uint8[1,12,4,8] img, uint8[1,12,4,8] big_img, float16[1,
     move = Mul(apart, rate)
     outputs = Add(mean, move)
 }"""
+# Its state is chaotic, so a free run soon says nothing. A part of its output wakes only after 50 frames.
+CHAOTIC = """chaotic (uint8[2,6,4,8] new_img, float16[1,384] state_swirl, float16[1,1] state_age)
+        => (float[1,384] outputs, float16[1,384] next_state_swirl, float16[1,1] next_state_age)
+        <float one = {1}, float four = {4}, float old = {50}, float faint = {0.001}> {
+    flat = Flatten<axis = 0>(new_img)
+    pixels = Cast<to = 1>(flat)
+    push = Mul(pixels, rate)
+    swirl = Cast<to = 1>(state_swirl)
+    stretched = Mul(swirl, four)
+    pushed = Add(stretched, push)
+    folded = Sin(pushed)
+    next_state_swirl = Cast<to = 10>(folded)
+    age = Cast<to = 1>(state_age)
+    older = Add(age, one)
+    next_state_age = Cast<to = 10>(older)
+    beyond = Sub(age, old)
+    awake = Relu(beyond)
+    late = Mul(awake, faint)
+    outputs = Add(folded, late)
+}"""
 MONITORING = """monitoring (uint8[1,96] input_img) => (float[1,4] outputs) {
     pixels = Cast<to = 1>(input_img)
     wide = MatMul(pixels, first)
@@ -137,6 +157,18 @@ def test_a_state_that_averages_passes_with_honest_rounding(kiln):
     kiln.registry({"m": averaging(kiln)}).run()
     assert "drive" in kiln.manifest("m")["units"]["step"]["checks"]["passed"]
     assert Route.read(kiln.release("m") / "reference/drive.npz").legs[0].length == 384
+
+
+@pytest.mark.slow
+def test_a_fault_that_hides_in_the_noise_of_a_free_run_is_caught_given_the_same_history(kiln):
+    models = {
+        "fused": averaging(kiln, CHAOTIC),
+        "apart": averaging(kiln, CHAOTIC) | {"fused": False, "cameras": ["64x48"]},
+    }
+    kiln.registry(models).run("validate:*:drive")
+    result = under(kiln, "Tensor.relu = lambda self: self * 0", models).fail("--continue", "validate:*:drive")
+    assert result.failed == {"validate:fused:drive", "validate:apart:drive"}
+    assert result.output.count("With onnxruntime's history before frame") >= 2
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ def stored(model, unit, **checks):
         (["parity of lane_lines", "parity of policy/the rest of outputs"], []),
         (["parity of plan", "parity of policy/plan", "parity of road_edges", "parity of lead"], ["lead", "plan"]),
         (["parity of a_new_head"], ["a_new_head"]),
+        (["twin"], ["the parts that its samples leave off"]),
     ],
 )
 def test_only_what_steers_or_brakes_is_named(not_made, controls):
