@@ -5,36 +5,28 @@ place of a model's own, and the real validate step judges what they made. A faul
 value in onnxruntime, on inputs that validation has not seen, as a multiple of that value's tolerance.
 """
 
-import contextlib
-import io
 import itertools
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import onnx
 
 from benchmarks import back_end_faults
 from benchmarks.bench import Bench
+from benchmarks.building import building
 from benchmarks.fault_results import FaultResult, check_in, report
 from benchmarks.mutants import KNOWN, NETWORKS, SEEDED, Mutant
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import samples
-from pipeline.display.lines import Lines
-from pipeline.execute.build import Build, BuildOptions
-from pipeline.execute.executors import Executors
-from pipeline.matrix.processes import isolated
+from pipeline.execute.build import Build
 from pipeline.plan.step import Step
 from pipeline.project import Project
-from pipeline.registry.load import load
-from pipeline.variables import Variables
 from stages.onnx_io.onnx_wire import MODEL_NAME
 from stages.protocol.machine import cores
 from stages.protocol.params import Uses, relocated
@@ -75,7 +67,7 @@ def _in_graphs(bench: Bench) -> list[FaultResult]:
         bench.kiln(folder, f"target={way}", *(f"validate:{model}:{component}" for model, component in components))
         # A component's faults take turns in its folders.
         groups = [[fault for fault in own if (fault.model, fault.component) == each] for each in components]
-        with _building(bench, folder, way) as (project, build), ThreadPoolExecutor(cores()) as threads:
+        with building(bench, folder, way) as (project, build), ThreadPoolExecutor(cores()) as threads:
             results += itertools.chain(*threads.map(partial(_try_each, bench, project, build, unseen), groups))
     return sorted(results, key=lambda each: each.kind in SEEDED)
 
@@ -107,15 +99,6 @@ def _project(bench: Bench, names: set[str]) -> Path:
     for name, text in NETWORKS.items():
         onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> {text}'), folder / f"{name}.onnx")
     return folder
-
-
-@contextlib.contextmanager
-def _building(bench: Bench, folder: Path, way: str) -> Iterator[tuple[Project, Build]]:
-    environment = isolated({**os.environ, "MODELKILN_CACHE": str(bench.folder / "cache")})
-    with patch.dict(os.environ, environment, clear=True), Project(load(folder), Variables(target=way)) as project:
-        observer = Lines(project.paths, io.StringIO())
-        with contextlib.closing(Executors(project, cores(), observer.warn)) as executors:
-            yield project, Build(project, observer, BuildOptions(cores(), keep_going=True), executors)
 
 
 def _try(fault: Fault, project: Project, build: Build, folder: Path, unseen: Unseen) -> FaultResult:
