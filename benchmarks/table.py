@@ -23,6 +23,7 @@ BENCHMARKS = {
     "idle": Benchmark("build_time", "idle", "a run with nothing to do"),
     "runtime": Benchmark("runtime_work", "runtime", "what the runtime adds to a step, outside the JITs"),
     "frame": Benchmark("runtime_frame", "frame", "a whole frame of a full-size split model, beside the first release"),
+    "exports": Benchmark("export_frames", "exports", "a frame through each export, called as its fork calls it"),
     "faults": Benchmark("faults", "faults", "planted faults that validation lets through"),
     "cluster": Benchmark("sharing", "cluster", "what a cluster adds to a step, and an estimate for 100 models"),
     "ssh": Benchmark("over_ssh", "ssh", "the bytes and time that building over SSH adds to each step"),

@@ -50,6 +50,12 @@ def test_a_bump_and_a_cross_compile_are_timed_beside_the_stock_recipe(kiln):
 
 
 @pytest.mark.slow
+def test_a_frame_through_an_export_is_timed_with_the_tensors_that_its_fork_passes(kiln):
+    (row,) = [line for line in kiln.run("bench", "--quick", "exports").output.splitlines() if "openpilot |" in line]
+    assert row.endswith("| 13 |")
+
+
+@pytest.mark.slow
 def test_no_planted_fault_that_matters_survives(kiln):
     kiln.probes_in_full = True
     output = kiln.run("bench", "--quick", "faults").output
