@@ -28,7 +28,7 @@ def check(validation: FusedValidation, context: Context, bundled: Unit | None = 
     wiring = validation.wiring.read()
     checks = UnitChecks(validation, context, bundled, wiring)
     _check_lengths(checks.signature, wiring)  # this comes first, since no sample fits a queue of the wrong length
-    expectations = fitted(expected.read(validation.expected.path), checks.signature, wiring)
+    expectations = fitted(reference := expected.read(validation.expected.path), checks.signature, wiring)
     checks.check_replay([sample.inputs for sample in expectations.samples])
     _check_rows_read(checks, expectations)
     checks.check_parity(
@@ -36,7 +36,7 @@ def check(validation: FusedValidation, context: Context, bundled: Unit | None = 
     )
     checks.passed.append("history")
     if validation.pose:
-        check_pose(checks, wiring.interfaces, expectations, _zeros(validation, checks.signature, wiring), True)
+        check_pose(checks, wiring.interfaces, expectations, _zeros(reference, checks.signature, wiring), True)
     return checks.finish()
 
 
@@ -67,9 +67,9 @@ def _distance(actual: Arrays, expected: Arrays) -> float:
     return float(np.linalg.norm(np.concatenate(differences)))
 
 
-def _zeros(validation: FusedValidation, signature: Signature, wiring: Wiring) -> Arrays:
+def _zeros(reference: Expectations, signature: Signature, wiring: Wiring) -> Arrays:
     """The arguments for a history and pictures of zeros. A JIT that warps still needs real matrices."""
-    first = (reference := expected.read(validation.expected.path)).samples[0]
+    first = reference.samples[0]
     blank = replace(first, inputs={name: np.zeros_like(each) for name, each in first.inputs.items()})
     return fitted(replace(reference, samples=[blank], responses=[]), signature, wiring).samples[0].inputs
 
