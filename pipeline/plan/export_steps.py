@@ -11,7 +11,7 @@ from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.step import Step
 from pipeline.plan.units import EarlyChecks, ModelUnits
 from pipeline.registry import formats
-from stages.export.format import OWN, Own, PickleExport
+from stages.export.format import OWN, CustomExport, Own, PickleExport
 from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Compile
 from stages.protocol.drive import DriveOutputs
@@ -36,6 +36,8 @@ class ExportSteps:
         chosen, components, record = units.model.exports[name], tuple(units.sources), units.files.record
         self._export = chosen.variant(components)
         self.is_driven = isinstance(self._export, PickleExport) and "network" not in components
+        drives_itself = isinstance(self._export, CustomExport) and self._export.drives and "network" not in components
+        self.has_course = self.is_driven or drives_itself
         self.needs = self._export.needs()
         self.fit = units.task("metadata", self._own)
         self._timing = units.frame_timing(self._own) if self.is_driven else None
@@ -99,7 +101,7 @@ class ExportSteps:
             unit: units.validation(like, compiled[unit], expected.get(unit)) for unit, like in self.like.items()
         }
         verdict = units.files.record(self._own, "verdict", ExportVerdict)
-        checked = Bundle(self._subject, bundle, validations, units.course if self.is_driven else None)
+        checked = Bundle(self._subject, bundle, validations, units.course if self.has_course else None)
         architecture = units.files.record(self._own, "architecture", str)
         drive = DriveOutputs(expected[DRIVE], architecture) if self.is_driven else None
         validate = ValidateExport(*self._format, sources, checked, drive, verdict, results.measurements)

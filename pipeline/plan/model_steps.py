@@ -155,7 +155,7 @@ class ModelSteps:
             given = self.units.sources, self.units.wiring, self.units.covered[names[0]].coverage if clip else None
             fused = FusedReference(ranges, self.files.expected(FUSED), *given, footage=clip)
             yield Step(self.task("reference", FUSED), fused, self._checks.of_model)
-        if self._drive.driven or any(export.is_driven for export in self.exports):
+        if self._drive.driven or any(export.has_course for export in self.exports):
             yield from self._drive.references(self._checks.of_model)
 
     def _for_the_device(self, unit: str) -> File | None:

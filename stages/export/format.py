@@ -14,6 +14,7 @@ from modelkiln_runtime.format.signature import Signature
 from stages.export import plugins
 from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Compiled
+from stages.protocol.drive import Course
 from stages.protocol.export import Camera as Camera
 from stages.protocol.export import OfFormat, format_modules
 from stages.protocol.export import Subject as Subject
@@ -33,6 +34,7 @@ class ExportContext(Context):
     sources: dict[str, File]  # each component's folder, which holds model.onnx
     units: dict[str, Compiled]
     validations: dict[str, Validation]  # by unit; empty while the files are written
+    course: Course | None = None  # the model's drive, while a format that has `drives` is validated
 
     @property
     def inputs(self) -> dict[str, Path]:
@@ -169,6 +171,8 @@ class PickleExport(Export, ABC):
 
 class CustomExport(Export, ABC):
     """A format whose files are not pickles, so that it writes and validates them itself."""
+
+    drives: ClassVar[bool] = False  # whether `validate` wants the model's drive
 
     @abstractmethod
     def write(self, context: ExportContext, subject: Subject, folder: Path) -> None: ...

@@ -1,49 +1,72 @@
 """Writes a compiled network as a thneed file, and checks the replay of that file against the reference."""
 
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import cast
 
 import numpy as np
+from tinygrad import Tensor
 
+from modelkiln_runtime.check.consumers import Shipped
+from modelkiln_runtime.check.drive import drive
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import thneed_file
+from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.manifest import Checks
 from modelkiln_runtime.format.thneed_file import Port, Queue
-from modelkiln_runtime.run import samples
+from modelkiln_runtime.run import buffers, samples
+from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.compile.artifact import load_unit
 from stages.export.format import ExportContext
+from stages.process.channel import channel
+from stages.protocol.footage import FOOTAGE
 from stages.protocol.validate import NetworkValidation
 from stages.reference import expected
 from stages.reference.expected import Arrays
 from stages.validate import parity
+from stages.validate.drive import judged_route
 
 
 def write(context: ExportContext, component: str, interface: Interface, path: Path, binaries: bool) -> None:
     capabilities.write_thneed(load_unit(context.units[component], context.tools), interface, path, binaries)
 
 
-def validate(context: ExportContext, component: str, path: Path) -> dict[str, float]:
-    """Checks the file, and returns the tolerances that the model's entry overrides."""
+def validate(context: ExportContext, wiring: Wiring, paths: Mapping[str, Path]) -> Checks:
+    """Checks each component's file, and then drives them together, with the history on the host."""
+    passed, units = ["consumer", "parity", "responds", "replay"], {}
+    for component, path in paths.items():
+        validation = cast(NetworkValidation, context.validations[component])
+        interface, expectations = validation.interface.read(), expected.read(validation.expected.path)
+        tolerance = parity.ParityTolerance.of(context.tools, validation.tolerance, {interface.main_output: interface})
+        run, inputs = _loaded(path, interface), expectations.samples[0].inputs
+        first = samples.digest(run(inputs))
+        parity.check(run, tolerance.sliced, expectations, tolerance)
+        if samples.digest(run(inputs)) != first:
+            raise KilnError(f"replay: the thneed file of {component} gives other outputs once other inputs have run")
+        units[component] = Unit(partial(_as_a_jit, run), validation.unit.capture.read().signature, context.tools)
+    if context.course and (route := judged_route(context.course, wiring, context.tools)).legs:
+        drive(Shipped(units, wiring), route, channel.progress)
+        passed += ["drive", "footage"] if route.legs[-1].name == FOOTAGE else ["drive"]
+    return Checks(tuple(passed), {}, context.tools.hardware, tolerance.overrides)
+
+
+def _loaded(path: Path, interface: Interface) -> parity.Run:
     from modelkiln_runtime.thneed import Thneed  # this needs pyopencl, which is optional
 
     class Uncleared(Thneed):
         _FILLER = b"\xff"  # these bytes read as NaN; openpilot's older loader leaves such memory uncleared
 
-    validation = cast(NetworkValidation, context.validations[component])
-    interface, expectations = validation.interface.read(), expected.read(validation.expected.path)
-    tolerance = parity.ParityTolerance.of(context.tools, validation.tolerance, {interface.main_output: interface})
     _check_output(thneed_file.decode(path.read_bytes(), path), interface)
-    replay, inputs = Uncleared(path), expectations.samples[0].inputs
+    replay = Uncleared(path)
+    return lambda inputs: replay(**_bound(replay.inputs, interface, inputs))
 
-    def run(inputs: Arrays) -> Arrays:
-        return replay(**_bound(replay.inputs, interface, inputs))
 
-    first = samples.digest(run(inputs))
-    parity.check(run, tolerance.sliced, expectations, tolerance)
-    if samples.digest(run(inputs)) != first:
-        raise KilnError(f"replay: the thneed file of {component} gives other outputs once other inputs have run")
-    return tolerance.overrides
+def _as_a_jit(run: parity.Run, /, **tensors: Tensor) -> dict[str, Tensor]:
+    outputs = run({name: buffers.read(tensor) for name, tensor in tensors.items()})
+    return {name: Tensor(output, device="NPY") for name, output in outputs.items()}
 
 
 def _bound(ports: tuple[Port, ...], interface: Interface, inputs: Arrays) -> Arrays:

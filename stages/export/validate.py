@@ -60,7 +60,9 @@ def run(params: ValidateExport | DriveExportLong, context: Context) -> None:
     if isinstance(export, CustomExport):
         units = {name: validation.unit for name, validation in bundle.validations.items()}
         open_device_for(context, units.values())
-        given = ExportContext(**vars(context), sources=params.sources, units=units, validations=bundle.validations)
+        given = ExportContext(
+            **vars(context), sources=params.sources, units=units, validations=bundle.validations, course=bundle.course
+        )
         entry = ExportEntry(dict.fromkeys(files), {}, export.validate(given, subject, bundle.folder.path))
     elif isinstance(export, PickleExport):
         entry, measured = _check_pickles(params, context, export, subject)

@@ -49,7 +49,7 @@ def run(params: DriveUnits | DriveLong, context: Context) -> None:
 def short(
     shipped: Shipped, course: Course, units: Iterable[Compiled], outputs: DriveOutputs, tools: Toolchain
 ) -> DriveResults:
-    route, found = _judged_route(course, shipped.wiring, tools), DriveResults({}, {})
+    route, found = judged_route(course, shipped.wiring, tools), DriveResults({}, {})
     judged = drive.drive(shipped, route, channel.progress)
     for leg in route.legs:
         for name in shipped.called(leg.camera):
@@ -70,7 +70,7 @@ def long(load: Callable[[], Shipped], course: Course, tools: Toolchain) -> int:
     return drive.drive_long(load(), route, tools.cross, channel.progress) if route.legs else 0
 
 
-def _judged_route(course: Course, wiring: Wiring, tools: Toolchain) -> Route:
+def judged_route(course: Course, wiring: Wiring, tools: Toolchain) -> Route:
     tolerance = ParityTolerance.of(tools, course.tolerance, wiring.interfaces)
     frames = tolerance.judged(expected.read(course.expected.path).samples)
     return Route(Route.read(course.route.path).legs, cases_of(frames, tolerance))

@@ -19,6 +19,7 @@ def _files(subject: Subject, folder: Path) -> dict[str, Path]:
 @dataclass(frozen=True)
 class ThneedExport(CustomExport):
     takes = ("driving", "dmonitoring", "network")
+    drives = True
 
     binaries: bool = False  # whether to store this driver's binaries in place of the kernels' sources
 
@@ -45,9 +46,7 @@ class ThneedExport(CustomExport):
     def validate(self, context: ExportContext, subject: Subject, folder: Path) -> Checks:
         from stages.export import thneed
 
-        for component, path in _files(subject, folder).items():
-            overrides = thneed.validate(context, component, path)
-        return Checks(("consumer", "parity", "responds", "replay"), {}, context.tools.hardware, overrides)
+        return thneed.validate(context, subject.wiring, _files(subject, folder))
 
 
 FORMAT = ThneedExport

@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.format import memory, thneed_file
 from tests.support.devices import needs_opencl, needs_rusticl, rusticl_python
 from tests.support.echo_models import write_echo_models
@@ -89,6 +90,11 @@ def test_a_supercombo_is_right_when_it_is_fed_as_openpilot_feeds_it(kiln):
     metadata = pickle.loads((folder / "supercombo_metadata.pkl").read_bytes())
     assert metadata["output_shapes"]["outputs"] == expected.shape
     assert (folder / "m_supercombo.thneed").read_bytes() == (folder / "supercombo.thneed").read_bytes()
+
+    (leg,) = Route.read(route := kiln.build("m", "opencl") / "expected/route.npz").legs
+    route.unlink()  # it may be a link to the cache
+    Route([replace(leg, desires=np.roll(leg.desires, 1, axis=0))]).write(route)
+    assert "With frame" in kiln.fail("--single", "validate:m:export_thneed").output
 
     (bundled,) = kiln.build("m", "opencl").rglob("{model}_supercombo.thneed")
     queue = queue_of(bundled)
