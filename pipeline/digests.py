@@ -93,7 +93,9 @@ class Digests:
                 status = os.stat(path)
                 if stat.S_ISDIR(status.st_mode):
                     digests[role] = FOLDER
-                    digests |= {inner: self.file(file) for inner, file in files_of(role, path) if counts(inner)}
+                    # A pipe, or a link to nothing or to a folder, has no content, and must not hide the other files.
+                    files = (each for each in files_of(role, path) if counts(each[0]) and os.path.isfile(each[1]))
+                    digests |= {inner: self.file(file) for inner, file in files}
                 else:
                     digests[role] = self.file(path, status) if stat.S_ISREG(status.st_mode) else ABSENT
             except (FileNotFoundError, NotADirectoryError):

@@ -16,6 +16,7 @@ from pipeline.commands.parser import ALL_VARIABLES, JSON, CommandArgument, Optio
 from pipeline.commands.targets import ChosenTargets
 from pipeline.display.as_json import print_json
 from pipeline.display.terminal import columns, inert, wrapped
+from pipeline.execute.footage import bring
 from pipeline.registry.load import NAME, Registry, load
 from pipeline.releases.replays import Entrant, Replays, results_folders
 from pipeline.text import amount, markdown_row, markdown_text, suggest
@@ -28,7 +29,7 @@ from stages.protocol.params import File
 
 @command(
     CommandArgument("models", nargs="+", metavar="MODEL", help="a model, a release's folder or an export's manifest"),
-    CommandArgument("footage", metavar="FOOTAGE", help="a video, a segment's folder, a picture or a folder of them"),
+    CommandArgument("footage", metavar="FOOTAGE", help="a segment, a route, a video or pictures; also TARGET:/path"),
     CommandArgument("--focal-length", type=float, metavar="PIXELS", help="of the camera that took them"),
     CommandArgument("--calibration", type=float, nargs=3, metavar=("ROLL", "PITCH", "YAW"), help="in radians"),
     CommandArgument(
@@ -47,18 +48,18 @@ def infer(options: Options) -> int:
     overrides = Overrides(options.focal_length, options.calibration, inputs)
     are_all_paths = all(map(os.path.exists, options.models)) and not options.variables.target
     registry = None if are_all_paths and not os.path.exists(NAME) else load(Path.cwd())
+    releases = {word: _release(word, registry, options) for word in options.models}
+    footage = File(bring(options.footage, registry, options.variables))
     with Replays(registry, options.variables, listen := _Listener()) as replays:
-        entrants = [replays.entrant(word, *_release(word, registry, options)) for word in options.models]
-        if not os.path.exists(options.footage):
-            raise KilnError(f"{options.footage} is not there: name a video, a picture or a folder")
+        entrants = [replays.entrant(word, *release) for word, release in releases.items()]
         folders, page = list(results_folders(entrants)), entrants[0].paths.comparison if len(entrants) > 1 else None
-        _refuse_early(options.footage, folders, page)
+        _refuse_early(footage.location, folders, page)
         for entrant in entrants:
             for remark in entrant.remarks:
                 listen(Note(f"{entrant.label} {remark}"))
         os.makedirs(entrants[0].paths.folder, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".infer-", dir=entrants[0].paths.folder) as scratch:
-            footage, new_page = File(os.path.abspath(options.footage)), File(f"{scratch}/page") if page else None
+            new_page = File(f"{scratch}/page") if page else None
             replayed, notes = replays.run(entrants, footage, overrides, Path(scratch))
             shown = replays.here(Show(footage, footage.path.name, overrides, replayed, notes, new_page))
             moves = [(each.results.location, folder) for each, folder in zip(replayed, folders, strict=True)]

@@ -1,10 +1,10 @@
 """The steps that plan a model's drive, and drive its own units. Each export's steps drive that."""
 
-import os
 from collections.abc import Iterator, Mapping
 
 from modelkiln_runtime.format.manifest import DRIVE, reference_file
 from pipeline.plan.diagnosis import DriveDiagnosis, ParityDiagnosis
+from pipeline.plan.footage import Footage, FootageStep
 from pipeline.plan.step import Step
 from pipeline.plan.units import FUSED, ModelUnits
 from stages.protocol.drive import DriveLong, Driven, DriveOutputs, DriveReference, DriveUnits, Itinerary, OwnUnits
@@ -31,12 +31,11 @@ class DriveSteps:
     def decoding(self) -> Iterator[Step]:
         units = self._units
         if clip := self.itinerary.footage:
-            footage = File(units.model.footage or "")
-            absent = f"the footage {footage.location} is not there: bring it, or change `footage`"
-            decode = DecodeFootage(footage, footage.path.name, tuple(units.warps.values()), clip)
-            yield Step(
-                units.task("fetch", "footage"), decode, refusal=None if os.path.exists(footage.location) else absent
-            )
+            footage = Footage.named(units.model.footage or "", units.target.root, units.target)
+            absent = f"the footage {footage.path} is not there: bring it, or change `footage`"
+            decode = DecodeFootage(File(start := footage.start()), start.name, tuple(units.warps.values()), clip)
+            refusal = None if footage.origin or start.exists() else absent
+            yield FootageStep(units.task("fetch", "footage"), decode, refusal=refusal, footage=footage)
 
     def references(self, after: tuple[str, ...]) -> Iterator[Step]:
         units, course = self._units, self._units.course

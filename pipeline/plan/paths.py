@@ -10,6 +10,7 @@ from stages.protocol.variant import GraphVariant, KernelVariant, VariantFiles
 
 T = TypeVar("T")
 REGISTRY_LOCK = "artifacts/.registry.lock"  # relative to the registry's folder, and shared by all targets
+FOOTAGE_COPIES = "artifacts/.footage"  # likewise
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class RegistryModel:
     output_slices: dict[str, dict[str, Bounds]]  # by component
     exports: dict[str, Export]  # by format
     export_splits: dict[str, SplitRule]
-    footage: Path | None
+    footage: str | None
     targets: tuple[str, ...]  # none means all
     own: Keys  # those of its keys that it does not have from `defaults`
 
@@ -191,12 +191,11 @@ def _model(
     if entry.footage and not cameras:
         raise document.error(at("footage"), "only a model with `cameras` has a warp to take it, and no `network`")
     footage = (entry.footage or settings.footage) if cameras else None
-    path = sources.resolve_path(document.path.parent, footage) if footage else None
     if entry.exports_only:
-        _check_exports_only(document, at("exports_only"), entry, formats, list(components), bool(path))
+        _check_exports_only(document, at("exports_only"), entry, formats, list(components), bool(footage))
     only_for = _target_names(document, at("targets"), entry.targets or (), settings)
     return RegistryModel(
-        name, entry, components, cameras, model_size, rule, slices, formats, rules, path, only_for, own
+        name, entry, components, cameras, model_size, rule, slices, formats, rules, footage, only_for, own
     )
 
 

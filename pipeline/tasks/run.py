@@ -23,6 +23,7 @@ from pipeline.execute.batches import batches
 from pipeline.execute.build import Build, BuildOptions, exclusive
 from pipeline.execute.evicting import evict
 from pipeline.execute.executors import Executors
+from pipeline.execute.footage import bring_for
 from pipeline.execute.outcome import Observer, Outcome, State
 from pipeline.plan.step import Step
 from pipeline.project import Project
@@ -62,6 +63,7 @@ def _run_steps(
     options = BuildOptions(params["num_process"] or cores(), params["continue"], params["always"], params["single"])
     if needs_device := any(step.params.uses is Uses.DEVICE for step in steps):
         project.toolchains[Uses.DEVICE]  # a missing device or compiler is one error, not one for each step
+    bring_for(project, steps)
     with _output(params["outfile"] if plain else os.devnull) as stream:
         observer = Recorder(project, display_for(project, stream, options.jobs, options.force))
         executors = Executors(project, options.jobs, observer.warn)

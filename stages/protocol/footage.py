@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from stages.protocol.compile import WarpSpec
-from stages.protocol.params import File, Out, Params, Uses
+from stages.protocol.params import File, Out, Params, Query, Uses
 
 FOOTAGE = "the footage"  # the name of its leg of a drive
 FED_BACK = ("prev_desired_curv", "prev_desired_curvs")  # the inputs that take a model's own last curvatures
@@ -22,6 +22,31 @@ class Overrides:
     focal_length: float | None = None
     calibration: list[float] | None = None
     inputs: dict[str, list[float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DeviceFile:
+    path: str  # on the device
+    place: str  # in the folder that holds the copy of the footage
+    size: int
+    modified: int
+
+
+@dataclass(frozen=True)
+class ListFootage(Query[tuple[tuple[DeviceFile, ...], ...]]):
+    """Lists the files of each segment that are worth copying, or the one file that the footage is."""
+
+    stage = "footage.on_device"
+
+    path: str
+
+
+@dataclass(frozen=True)
+class CopyFootage(Query[None]):
+    stage = "footage.on_device"
+
+    files: tuple[DeviceFile, ...]
+    folder: Out[File]
 
 
 @dataclass(frozen=True)

@@ -48,9 +48,11 @@ def segments_of(footage: Path) -> list[Segment]:
         found = _in_folder(footage) or [
             each for path in _entries(footage) if _NUMBERED.fullmatch(path.name) for each in _in_folder(path)
         ]
+    elif footage.exists():
+        return []
     else:
-        named = [] if footage.exists() else [x for x in _entries(footage.parent) if x.name.startswith(footage.name)]
-        found = [each for path in named for each in _in_folder(path) if each.route == footage.name]
+        folders = [footage.parent, *(path for path in _entries(footage.parent) if path.name.startswith(footage.name))]
+        found = [each for path in folders for each in _in_folder(path) if each.route == footage.name]
     if len(routes := sorted({each.route for each in found})) > 1:
         raise KilnError(f"{footage} holds {len(routes)} routes: name one, such as {footage / routes[-1]}")
     return sorted(found, key=lambda each: each.number)
@@ -82,4 +84,4 @@ def _entries(folder: Path) -> list[Path]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
-        raise KilnError(f"{folder} cannot be listed ({error.strerror}): check its permissions") from None
+        raise KilnError(f"{folder} cannot be listed ({error.strerror}): check its path and permissions") from None

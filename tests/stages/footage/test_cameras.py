@@ -141,9 +141,9 @@ def test_a_clip_that_ends_within_a_frame_gives_its_whole_frames(tmp_path, name):
 
 def test_damage_before_the_last_frame_is_an_error(tmp_path):
     data = bytearray((clip := write_clip(tmp_path / "qcamera.ts", approach((526, 330), 20))).read_bytes())
-    del data[188 * 9 : 188 * 12]
+    data[(at := data.index(b"\0\0\1\x41") + 4) : at + 8] = b"\0\1" * 4  # the header of the second frame
     clip.write_bytes(data)
-    with pytest.raises(KilnError, match="is damaged at frame 1"):
+    with pytest.raises(KilnError, match="is damaged at frame 2"):
         read(tmp_path)
 
 
