@@ -7,16 +7,12 @@ Call one only where its capability is on. stages/protocol/capabilities.py lists 
 import contextlib
 import functools
 import importlib
-import signal
-import subprocess
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from modelkiln_runtime.errors import KilnError, first_line
 from stages.protocol.capabilities import PROVIDERS, Capability
 from stages.protocol.messages import Context
 
@@ -28,8 +24,6 @@ if TYPE_CHECKING:
     from stages.protocol.tune import Tune
     from stages.protocol.validate import Launch
 
-SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM, signal.SIGXCPU)
-
 
 def look(capability: Capability) -> None:
     """Raises an exception if the wing is missing, or the tinygrad lacks a name that the capability uses."""
@@ -37,35 +31,12 @@ def look(capability: Capability) -> None:
 
 
 @functools.cache
-def preload() -> None:
+def preload(without: frozenset[str]) -> None:
     """A fork server imports the wings once for all its stages. The probe reports those that cannot be imported."""
-    for provider in PROVIDERS.values():
+    for capability, provider in PROVIDERS.items():
         with contextlib.suppress(Exception):
-            importlib.import_module(provider.module)
-
-
-def reason_of(error: BaseException) -> str:
-    """Says why a capability failed, with no path of this machine, since the reason goes into keys."""
-    if isinstance(error, ModuleNotFoundError) and str(error.name).startswith("stages."):
-        return f"{str(error.name).replace('.', '/')} is not installed"
-    text = first_line(error).partition(" (/")[0]
-    return text if isinstance(error, KilnError | ImportError) else f"{type(error).__name__}: {text}"
-
-
-def is_passing_fault(error: BaseException | None) -> bool:
-    """Whether the machine is at fault, as with a full disk or a killed compiler. That says nothing of a capability."""
-    if isinstance(error, subprocess.CalledProcessError):  # a shell reports a signal as 128 plus its number
-        return -error.returncode in SENT_FROM_OUTSIDE or error.returncode - 128 in SENT_FROM_OUTSIDE
-    if isinstance(error, OSError | MemoryError | subprocess.TimeoutExpired):
-        return True
-    return error is not None and is_passing_fault(error.__cause__ or error.__context__)
-
-
-def suspects(error: BaseException) -> list[Capability]:
-    """The capabilities whose code was running when an exception was raised, the innermost first."""
-    by_module = {provider.module: capability for capability, provider in PROVIDERS.items()}
-    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return [by_module[module] for module in reversed(modules) if module in by_module]
+            if capability not in without:
+                importlib.import_module(provider.module)
 
 
 # Before a device opens, these change tinygrad for the rest of the process.
@@ -173,11 +144,11 @@ def count_kernels(jit: Any) -> int:
     return counting.count_kernels(jit)
 
 
-def count_operations(call: Callable[[], object]) -> int:
-    """Makes the call, and gives tinygrad's estimate of its arithmetic."""
+def count_operations() -> int:
+    """tinygrad's estimate of the arithmetic in all the calls that this process has made."""
     from stages.accelerate import counting
 
-    return counting.count_operations(call)
+    return counting.count_operations()
 
 
 def list_launches(jit: Any) -> list["Launch"]:

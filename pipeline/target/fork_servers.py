@@ -8,13 +8,14 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from modelkiln_runtime.comma.guard import Guard
 from modelkiln_runtime.files import remove
+from pipeline.target.fallback import doing_without, with_suspects_from_log
 from pipeline.target.launch import Launch
-from stages.protocol.failures import StageFailed, StageFailure
+from stages.protocol.failures import StageFailed, StageFailure, death
 from stages.protocol.machine import available_memory
 from stages.protocol.messages import (
     END_WARM,
@@ -39,6 +40,7 @@ WARM_WAIT_S = 10.0  # how long an idle warm process may keep a device from other
 _STOPPING_S = 1.0
 _WARM_GROWTH_BYTES = 512 << 20  # a warm process ends once it holds this much more than after its first request
 _WARM_SHARE = 1 / 3  # idle warm processes hold at most this share of the available memory
+_SERVER_DIED = StageFailure("its server process died")
 
 
 class Cancelled(Exception):
@@ -149,15 +151,27 @@ class ForkServers:
         placement: Placement = ANY_PROCESS,
     ) -> Reply:
         """Raises StageFailed if the stage fails, and DeviceNeeded if openpilot needs this machine."""
+        has_run, last_without = False, {}
+
+        def attempt(without: dict[str, str]) -> Reply:
+            nonlocal has_run, last_without
+            if has_run:
+                for path in (*request.outputs, request.scratch):
+                    remove(path)
+                os.mkdir(request.scratch)
+            has_run, last_without = True, without
+            try:
+                return self._attempt(launch, replace(request, without=without), timeout_s, listen, bring, placement)
+            except _FailedWarm:  # what earlier requests left in its memory may be to blame
+                listen(Note("it failed in a warm process, so it runs again in a new one"))
+                return attempt(without)
+
         with self._guard.watching((request.scratch, request.cache), self.close, lambda text: listen(Note(text))):
-            while True:
-                try:
-                    return self._attempt(launch, request, timeout_s, listen, bring, placement)
-                except _FailedWarm:  # what earlier requests left in its memory may be to blame
-                    listen(Note("it failed in a warm process, so it runs again in a new one"))
-                    for path in (*request.outputs, request.scratch):
-                        remove(path)
-                    os.mkdir(request.scratch)
+            reply, failures = doing_without(attempt)
+        for capability, why in last_without.items():
+            listen(Note(f"it failed in the capability `{capability}` ({why}), and ran again without that"))
+        passing = next((failure.cause for failure in failures if failure.is_passing), None)
+        return replace(reply, provisional=reply.provisional or passing)
 
     def _attempt(
         self,
@@ -171,7 +185,7 @@ class ForkServers:
         server = self._take(launch, placement)
         reused = server.warm if server.warm and server.warm.kind == request.kind else None
         answer, provisional, error, status, warm = None, None, None, None, None
-        server.log = request.log
+        server.log, logged = request.log, os.path.getsize(request.log) if os.path.exists(request.log) else 0
         try:
             for event in server.events(request, timeout_s):
                 match event:
@@ -201,7 +215,7 @@ class ForkServers:
             reused = None  # a new process would be slower still
             error = StageFailure(f"it was still running after {timeout_s:g} s: raise `timeout_s` if it needs longer")
         except (OSError, ValueError):
-            error = error or StageFailure("its server process died")
+            error = error or _SERVER_DIED
         finally:
             server.warm = warm
             self._give_back(server, placement, reusable=status == 0 and not server.is_cancelled)
@@ -209,7 +223,10 @@ class ForkServers:
             return Reply(answer, provisional)
         if self._closed or server.is_cancelled:
             raise Cancelled
-        raise _FailedWarm if reused else StageFailed(error or _death(status or 1))
+        failure = error or death(status or 1)
+        if failure is _SERVER_DIED or failure.crash in signal.Signals.__members__:
+            failure = with_suspects_from_log(failure, request.log, logged)
+        raise _FailedWarm if reused else StageFailed(failure)
 
     @property
     def is_timing(self) -> bool:
@@ -323,14 +340,3 @@ def _is_running(pid: int | None) -> bool:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
         return stat.read().rpartition(b")")[2].split()[:1] in ([b"R"], [b"D"], [b"S"])
     return False
-
-
-def _death(status: int) -> StageFailure:
-    if status == -signal.SIGKILL:
-        return StageFailure(
-            "it was killed, most likely for lack of memory: free some, or run fewer steps at once with -n"
-        )
-    if status > 0:
-        return StageFailure(f"it ended with status {status}")
-    name = signal.Signals(-status).name
-    return StageFailure(f"it crashed with {name}", crash=name)

@@ -1,7 +1,7 @@
 """Counts the work of one call of a JIT: its kernels, and what each computes, moves and reads from textures."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tinygrad.helpers import GlobalCounters, ansistrip
@@ -19,9 +19,7 @@ def look() -> None:
     GlobalCounters.global_ops  # noqa: B018
 
 
-def count_operations(call: Callable[[], object]) -> int:
-    GlobalCounters.reset()
-    call()
+def count_operations() -> int:
     return int(GlobalCounters.global_ops)
 
 

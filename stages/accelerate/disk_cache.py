@@ -10,7 +10,6 @@ from pathlib import Path
 from modelkiln_runtime.files import locked
 from stages.accelerate import patches
 from stages.accelerate.store import Store
-from stages.protocol.capabilities import Capability
 from stages.protocol.messages import Context
 
 _locks = contextlib.ExitStack()  # they are held until the process ends
@@ -30,8 +29,8 @@ def use_our_cache(context: Context) -> None:
     def put(compiler: str, source: str, binary: bytes) -> None:
         store.put(store.key(compiler, source), binary)
 
-    patches.GET_BINARY.set_until_it_fails(get, Capability.BINARY_CACHE)
-    patches.PUT_BINARY.set_until_it_fails(put, Capability.BINARY_CACHE)
+    patches.GET_BINARY.set(get)
+    patches.PUT_BINARY.set(put)
     if {"BEAM", "JITBEAM"} & context.tools.env.keys():
         patches.CACHE_FILE.set(str(_shared_database(context)))
 

@@ -12,9 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from modelkiln_runtime.errors import KilnError, first_line
-from stages.process.channel import channel
-from stages.protocol.capabilities import Capability
+from modelkiln_runtime.errors import KilnError
 
 _READER = "stages.toolchain.onnx_reader:onnx"
 
@@ -51,23 +49,6 @@ class Patch:
     def set(self, value: Any) -> None:
         """Replaces it for the rest of the process."""
         setattr(*self._find(), value)
-
-    def set_until_it_fails(self, faster: Callable[..., Any], capability: Capability) -> None:
-        """Replaces a function with a quicker one that gives the same. If that raises, the original takes over again."""
-        original = self.current
-
-        def guarded(*arguments: Any) -> Any:
-            try:
-                return faster(*arguments)
-            except Exception as error:
-                if not channel.is_connected:  # the probe's trials must see the failure
-                    raise
-                self.set(original)
-                result = original(*arguments)  # if this fails too, the capability was not at fault
-                channel.note(f"no {capability}: {type(error).__name__}: {first_line(error)}")
-                return result
-
-        self.set(guarded)
 
     @contextmanager
     def replaced(self, value: Any) -> Iterator[None]:

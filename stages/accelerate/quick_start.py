@@ -15,7 +15,6 @@ from tinygrad import codegen
 
 from stages.accelerate import patches
 from stages.accelerate.store import Store
-from stages.protocol.capabilities import Capability
 from stages.protocol.messages import Context
 
 _USES_THE_CPU = "CPU" in os.environ.get("DEV", "")
@@ -69,7 +68,7 @@ def _cache_patterns(context: Context, checking: bool) -> None:
         if len(known) > count:
             store.put(key, marshal.dumps(known))
 
-    patches.PATTERN_CODE.set_until_it_fails(cached_code, Capability.QUICK_START)
+    patches.PATTERN_CODE.set(cached_code)
 
 
 def _decoded(entry: tuple[bytes, bytes] | None) -> Any:
@@ -86,4 +85,4 @@ def _cache_device_programs(context: Context) -> None:
         store.put(key, pickle.dumps(program := original(tree, renderer)))
         return program
 
-    patches.CPU_PROGRAMS.set_until_it_fails(lower, Capability.QUICK_START)
+    patches.CPU_PROGRAMS.set(lower)

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run.unit import Unit
-from stages.protocol.capabilities import CORE_ONLY
+from stages.protocol.capabilities import CORE_ONLY, Capabilities
 from stages.protocol.compile import Compiled
 from stages.protocol.messages import Context
 from stages.toolchain.device import open_toolchain
 
 
-def open_device_for(context: Context, units: Iterable[Compiled]) -> None:
+def open_device_for(context: Context, units: Iterable[Compiled]) -> Capabilities:
     """Opens the device with the capabilities that these units were compiled with."""
-    open_toolchain(context, next((unit.capture.read().capabilities for unit in units), CORE_ONLY))
+    return open_toolchain(context, next((unit.capture.read().capabilities for unit in units), CORE_ONLY))
 
 
 def load_unit(compiled: Compiled, tools: Toolchain) -> Unit:

@@ -67,7 +67,7 @@ def _write(params: BundleExport, context: Context, described: Pickle, path: Path
         with path.open("wb") as file:
             capabilities.write_sptg(units, extras, file, context.tools.cross)
     else:
-        dump(filled(content), path, described.container, params.capabilities.read())
+        dump(filled(content), path, described.container, params.capabilities.read().without(context.without))
 
 
 class _SharedWeights:

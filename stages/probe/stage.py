@@ -1,60 +1,100 @@
 """probe:<model>: decides which capabilities a build may use under its toolchain, by trying them."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
 from modelkiln_runtime.errors import KilnError
 from stages import capabilities
-from stages.probe.trial import TRIED_IN_A_BUILD, TrialFailed, long_replay, trial
+from stages.probe.trial import TRIED_IN_A_BUILD, TRIED_IN_A_REPLAY, long_replay, trial
 from stages.process.channel import channel
+from stages.process.errors import is_passing_fault, reason_of
 from stages.protocol.capabilities import NO_DEVICE, PROVIDERS, WITHOUT, Capabilities, Capability, ProbeToolchain
+from stages.protocol.failures import StageFailed
 from stages.protocol.messages import Context
 
-_NO_BUILD = "even a plain build fails"  # then the model's own compile tells the user why, and no result is kept
-_FOR_NETWORKS = (Capability.RELINKING, Capability.KERNEL_CACHE, Capability.KERNEL_OPTIONS)
+
+@dataclass(frozen=True)
+class Probed:
+    capabilities: Capabilities
+    can_build: bool = True  # if even a plain build fails, the model's own compile tells the user why
 
 
 def run(params: ProbeToolchain, context: Context) -> None:
     found = probe(context)
-    if why := found.disabled.get(Capability.SIDE_BY_SIDE):
+    try:
+        kept = _those_that_pass(partial(long_replay, context), found.capabilities, TRIED_IN_A_REPLAY)
+    except StageFailed as error:
+        if error.failure.has_wrong_values:
+            raise KilnError(f"{error}: build with another commit of tinygrad") from None
+        if found.can_build:
+            advice = "run it again" if error.failure.is_passing else "build with another commit of tinygrad"
+            raise KilnError(f"replay: a chain of small kernels could not be run for long ({error}): {advice}") from None
+    else:
+        if kept != found.capabilities:  # the artifacts may have other properties now
+            found = probe(replace(context, without=kept.disabled))
+    if why := found.capabilities.disabled.get(Capability.SIDE_BY_SIDE):
         raise KilnError(f"this tinygrad lets separate pickles share buffers ({why}): build with another commit of it")
-    try:
-        long_replay(context, found.without(dict.fromkeys(_FOR_NETWORKS, "the chain is no network")))
-    except TrialFailed as failure:
-        if not found.disabled.get(Capability.REPEATABLE, "").startswith(_NO_BUILD):
-            advice = "run it again" if failure.is_passing else "build with another commit of tinygrad"
-            raise KilnError(
-                f"replay: a chain of small kernels could not be run for long ({failure}): {advice}"
-            ) from None
-    params.capabilities.write(found)
+    params.capabilities.write(found.capabilities)
 
 
-def probe(context: Context) -> Capabilities:
-    """Tries all at once, which nearly always passes. Otherwise it starts from a plain build, and adds one at a time."""
+def probe(context: Context) -> Probed:
     hoped = _after_a_look(context)
-    untried = dict.fromkeys((capability for capability in TRIED_IN_A_BUILD if capability in hoped), "it is untried")
     try:
-        return hoped.without(trial(context, hoped))
-    except TrialFailed:
-        pass
+        return Probed(_those_that_pass(partial(trial, context), hoped, TRIED_IN_A_BUILD))
+    except StageFailed as error:
+        if error.failure.has_wrong_values:
+            raise KilnError(f"{error}: build with another commit of tinygrad") from None
+        if error.failure.is_passing:
+            raise KilnError(f"a small network could not be built ({error}): run it again") from None
+        channel.provisional(why := f"even a plain build fails: {error}")
+        lost = dict.fromkeys((*PROVIDERS, Capability.NO_SCRATCH, Capability.REPEATABLE), why)
+        return Probed(hoped.without(lost), can_build=False)
+
+
+def _those_that_pass(
+    attempt: Callable[[Capabilities], dict[str, str]], hoped: Capabilities, suspects: Sequence[Capability]
+) -> Capabilities:
+    """Tries all at once, which nearly always passes. Otherwise it leaves the suspects out, and adds them by halves.
+
+    `attempt` gives the properties that its artifacts lack. If it fails even without the suspects, that is raised.
+    """
+    untried = dict.fromkeys((each for each in suspects if each in hoped), "it is untried")
     try:
-        lacking = trial(context, hoped.without(untried))
-    except TrialFailed as failure:
-        if failure.is_passing:
-            raise KilnError(f"a small network could not be built ({failure}): run it again") from None
-        channel.provisional(why := f"{_NO_BUILD}: {failure}")
-        return hoped.without(dict.fromkeys((*PROVIDERS, Capability.NO_SCRATCH, Capability.REPEATABLE), why))
-    for capability in list(untried):
-        del untried[capability]
-        try:
-            lacking = trial(context, hoped.without(untried)) if capability in hoped else lacking
-        except TrialFailed as failure:
-            hoped = hoped.without({capability: str(failure)})
-            if failure.is_passing:
-                channel.provisional(f"the trial of {capability} did not finish: {failure}")
-    return hoped.without(lacking)
+        return hoped.without(attempt(hoped))
+    except StageFailed as error:
+        if not untried:
+            raise
+        first_failure = error.failure
+    lacking, faulty = attempt(hoped.without(untried)), dict[str, str]()
+
+    def add(group: list[Capability], holds_a_fault: bool) -> bool:
+        """Returns whether the whole group works. A single capability is always tried before it is blamed."""
+        nonlocal lacking, untried
+        if len(group) == 1 or not holds_a_fault:
+            others = {name: why for name, why in untried.items() if name not in group}
+            try:
+                lacking, untried = attempt(hoped.without(faulty).without(others)), others
+                return True
+            except StageFailed as error:
+                if len(group) == 1:
+                    faulty[group[0]], untried = str(error), others
+                    if error.failure.is_passing:
+                        channel.provisional(f"the trial of {group[0]} did not finish: {error}")
+                    return False
+        half = len(group) // 2
+        add(group[half:], holds_a_fault=add(group[:half], holds_a_fault=False))
+        return False
+
+    add(list(untried), holds_a_fault=True)
+    if not faulty and not first_failure.is_passing:
+        raise KilnError(f"a trial failed ({first_failure.cause}), and then passed: this device is not reliable")
+    return hoped.without(faulty).without(lacking)
 
 
 def _after_a_look(context: Context) -> Capabilities:
     """Leaves out what the target switches off, and what cannot work since a wing or a name in tinygrad is missing."""
-    hoped = Capabilities({}).without(_switched_off(context))
+    hoped = Capabilities({}).without(_switched_off(context) | context.without)
     if context.tools.cross:
         hoped = hoped.without(dict.fromkeys((Capability.TUNING, Capability.KERNEL_TIMES), NO_DEVICE))
     for capability in PROVIDERS:
@@ -62,8 +102,8 @@ def _after_a_look(context: Context) -> Capabilities:
             if capability in hoped:
                 capabilities.look(capability)
         except Exception as error:  # an import can raise anything
-            hoped = hoped.without({capability: capabilities.reason_of(error)})
-            if capabilities.is_passing_fault(error):
+            hoped = hoped.without({capability: reason_of(error)})
+            if is_passing_fault(error):
                 channel.provisional(f"{capability} could not be loaded")
     return hoped
 

@@ -9,6 +9,7 @@ import signal
 import tempfile
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -17,7 +18,7 @@ import numpy as np
 
 from modelkiln_runtime.check import replay
 from modelkiln_runtime.check.drive import SEGMENT
-from modelkiln_runtime.errors import KilnError, full_disk
+from modelkiln_runtime.errors import DISK_FULL, KilnError, full_disk
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.run import buffers, samples
 from modelkiln_runtime.run.unit import Unit
@@ -26,8 +27,10 @@ from stages.compile import host_code
 from stages.compile.compiler import Compiler, dump
 from stages.probe import network
 from stages.process.channel import channel
-from stages.process.child import Child, Ended
-from stages.protocol.capabilities import Capabilities, Capability
+from stages.process.child import apart
+from stages.process.errors import is_passing_fault, reason_of
+from stages.protocol.capabilities import PROVIDERS, Capabilities, Capability
+from stages.protocol.failures import StageFailed, StageFailure
 from stages.protocol.messages import Context
 from stages.toolchain.device import open_toolchain
 
@@ -46,18 +49,16 @@ TRIED_IN_A_BUILD = (
     Capability.KERNEL_TIMES,
     Capability.RETARGETING,
 )
+TRIED_IN_A_REPLAY = (
+    Capability.KERNEL_REPAIRS,
+    Capability.BINARY_CACHE,
+    Capability.CANONICAL_PICKLES,
+    Capability.QUICK_START,
+)
 _SEEDS = {"first": 1, "relinked": 2, "afresh": 2}  # by file. The last is compiled in another process than the others.
 _PATIENCE_S = 180
 _SHORT_REPLAY = 30  # calls
 _TOLERANCE = 0.01  # a share of the largest value: a texture holds float16, and other weights are off by a half
-
-
-class TrialFailed(Exception):
-    """`is_passing` means that it was killed or ran out of time, so the next trial may well end otherwise."""
-
-    def __init__(self, reason: str, is_passing: bool = False) -> None:
-        super().__init__(reason)
-        self.is_passing = is_passing
 
 
 def trial(context: Context, allowed: Capabilities) -> dict[str, str]:
@@ -71,7 +72,7 @@ def trial(context: Context, allowed: Capabilities) -> dict[str, str]:
     if (folder / "first").stat().st_size > network.SCRATCH_BYTES:
         lacking[Capability.NO_SCRATCH] = "a pickle holds the memory that its kernels work in"
     if Capability.CANONICAL_PICKLES in allowed and Capability.SIDE_BY_SIDE in lacking:
-        raise TrialFailed(lacking[Capability.SIDE_BY_SIDE])
+        raise StageFailed(StageFailure(lacking[Capability.SIDE_BY_SIDE]))
     return lacking
 
 
@@ -88,9 +89,9 @@ def _compile(context: Context, allowed: Capabilities, folder: Path, *files: str)
         gc.collect()
     tally = compiler.tally
     if Capability.KERNEL_CACHE in allowed and not tally.lowered + tally.from_cache:
-        raise TrialFailed("no kernel passed through the cache")
+        raise KilnError("no kernel passed through the cache")
     if Capability.KERNEL_OPTIONS in allowed and not tally.names:
-        raise TrialFailed("no kernel was offered any options")
+        raise KilnError("no kernel was offered any options")
     if Capability.KERNEL_OPTIONS in allowed and "first" in files:
         capabilities.check_own_kernels(context.tools.device)
 
@@ -118,8 +119,9 @@ def _load(context: Context, allowed: Capabilities, folder: Path) -> dict[str, st
     return _failed_inspections(allowed, partial(load, "first"))
 
 
-def long_replay(context: Context, allowed: Capabilities) -> None:
-    """Refuses a toolchain under which a JIT goes wrong after many calls, or after many launches of its kernels."""
+def long_replay(context: Context, allowed: Capabilities) -> dict[str, str]:
+    """Fails if a JIT goes wrong after many calls, or after many launches of its kernels. It finds no properties."""
+    allowed = allowed.without({each: "the chain is no network" for each in PROVIDERS if each not in TRIED_IN_A_REPLAY})
 
     def work() -> None:
         signal.alarm(10 * _PATIENCE_S)  # a slow processor takes minutes over so many launches
@@ -133,11 +135,12 @@ def long_replay(context: Context, allowed: Capabilities) -> None:
         _replay(unit, SEGMENT // 10 if context.tools.cross else SEGMENT)  # an emulator has none of a device's counters
 
     _in_a_child(work)
+    return {}
 
 
 def _replay(unit: Unit, calls: int) -> None:
     if problem := replay.replay_problem(unit, calls):
-        raise _Refusal(f"replay: with this tinygrad and a small network, {problem}: build with another commit of it")
+        raise StageFailed(StageFailure(f"replay: with a small network, {problem}", has_wrong_values=True))
 
 
 def _check_values(unit: Unit, file: str) -> None:
@@ -145,7 +148,7 @@ def _check_values(unit: Unit, file: str) -> None:
     found = unit.run(inputs)["y"], buffers.read(unit.arguments["total"])
     for value, right in zip(found, network.expected(_SEEDS[file], inputs), strict=True):
         if not np.abs(value - right).max() <= _TOLERANCE * np.abs(right).max():
-            raise TrialFailed(f"a small network gave wrong values{' with new weights' * (file == 'relinked')}")
+            raise KilnError(f"a small network gave wrong values{' with new weights' * (file == 'relinked')}")
 
 
 def _failed_inspections(allowed: Capabilities, load: Callable[[], Unit]) -> dict[str, str]:
@@ -156,10 +159,10 @@ def _failed_inspections(allowed: Capabilities, load: Callable[[], Unit]) -> dict
             if capability in allowed:
                 inspect(load())
         except Exception as error:  # tinygrad raises anything
-            if capabilities.is_passing_fault(error):
+            if is_passing_fault(error):
                 raise
             traceback.print_exc()
-            failed[capability] = capabilities.reason_of(error)
+            failed[capability] = reason_of(error)
     return failed
 
 
@@ -198,34 +201,25 @@ _INSPECTIONS = {
 }
 
 
-class _Refusal(KilnError):
-    """No model can be trusted under this tinygrad."""
-
-
 def _in_a_child(work: Callable[[], T]) -> T:
-    def apart() -> T | Exception:
+    """A failure's cause goes into keys, so it names no path. Only a replay's counts as having wrong values."""
+
+    def timed() -> T:
         channel.connect(None)
         signal.alarm(_PATIENCE_S)
         try:
             return work()
+        except StageFailed:
+            raise
         except Exception as error:  # tinygrad raises anything
-            traceback.print_exc()
-            return _as_failure(error)
+            cause = full_disk(error) or reason_of(error)
+            raise StageFailed(StageFailure(cause, is_passing=is_passing_fault(error))) from error
 
     try:
-        with Child(apart) as child:
-            result = child.answer()
-    except Ended as ended:
-        if (status := ended.status) == -signal.SIGALRM:
-            raise TrialFailed(f"a small network took more than {_PATIENCE_S} s", is_passing=True) from None
-        how = signal.Signals(-status).name if status < 0 else f"status {status}"
-        raise TrialFailed(f"it ended with {how}", -status in capabilities.SENT_FROM_OUTSIDE) from None
-    if isinstance(result, Exception):
-        raise result
-    return result
-
-
-def _as_failure(error: Exception) -> Exception:
-    if isinstance(error, TrialFailed | _Refusal) or full_disk(error):
-        return error
-    return TrialFailed(capabilities.reason_of(error), capabilities.is_passing_fault(error))
+        return apart(timed)
+    except StageFailed as error:
+        if error.failure.cause == DISK_FULL:
+            raise KilnError(DISK_FULL) from None
+        if error.failure.crash == signal.SIGALRM.name:
+            raise StageFailed(replace(error.failure, cause="a small network took too long")) from None
+        raise

@@ -27,10 +27,6 @@ class Channel:
         """A process that met a fault ends, since the fault may have left its mark in memory."""
         return self._may_stay_warm and not self._is_provisional
 
-    @property
-    def is_connected(self) -> bool:
-        return self._socket is not None
-
     def send(self, event: Event) -> None:
         if self._socket:
             self._socket.sendall(encode_event(event))

@@ -6,6 +6,7 @@ When the socket closes, as it does when the pipeline dies, the running stage is 
 """
 
 import contextlib
+import faulthandler
 import gc
 import importlib
 import os
@@ -48,15 +49,22 @@ def serve() -> None:
         warm.end()
 
 
+def _import_for(request: Request) -> None:
+    """After an error here, the stage's own process meets it again, and reports it. A crash shows in the log."""
+    with contextlib.suppress(Exception), open(request.log, "ab") as log:
+        faulthandler.enable(log)
+        importlib.import_module(f"stages.{request.stage}")
+        if table := sys.modules.get("stages.capabilities"):
+            table.preload(frozenset(request.without))
+    faulthandler.disable()
+
+
 class _StageProcess:
     """The server's handle on a child process, and on the process group that holds all that the child starts."""
 
     def __init__(self, first: Request) -> None:
         if _FORK_IS_SAFE:
-            with contextlib.suppress(Exception):  # the stage's own process meets the error again, and reports it
-                importlib.import_module(f"stages.{first.stage}")
-            if table := sys.modules.get("stages.capabilities"):
-                table.preload()
+            _import_for(first)
         gc.freeze()  # or a collection in the stage would copy every page that holds an object
         self.kind = first.kind
         self._socket, childs_end = socket.socketpair()

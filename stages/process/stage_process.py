@@ -15,10 +15,9 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from modelkiln_runtime.errors import KilnError, WrongValues, full_disk
-from stages.process import sources, tinygrad_errors
+from modelkiln_runtime.errors import KilnError
+from stages.process import errors, sources
 from stages.process.channel import channel
-from stages.protocol.failures import StageFailure
 from stages.protocol.messages import Raised, Request, Returned, Started, unpack
 
 _PR_SET_PDEATHSIG = 1
@@ -62,7 +61,7 @@ def _succeeds(request: Request) -> bool:
             raise KilnError(f"{edited} was changed while it was in use: run the step again")
         return True
     except Exception as error:
-        channel.send(Raised(_describe(error)))
+        channel.send(Raised(errors.describe(error)))
         traceback.print_exc()
         return False
 
@@ -84,18 +83,3 @@ def _shrunk_size() -> int:
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-
-
-def _describe(error: Exception) -> StageFailure:
-    if isinstance(error, KilnError):
-        return StageFailure(str(error), has_wrong_values=isinstance(error, WrongValues))
-    if isinstance(error, MemoryError):
-        return StageFailure("it ran out of memory: free some, or run fewer steps at once with -n")
-    if full := full_disk(error):
-        return StageFailure(full)
-    if explained := tinygrad_errors.explain(error):
-        return explained
-    if isinstance(error, ModuleNotFoundError):
-        return StageFailure(f"{sys.executable} has no module {error.name}: install it there")
-    name = type(error).__name__
-    return StageFailure(f"{name}: {next(iter(str(error).splitlines()), '')[:300]}", crash=name)

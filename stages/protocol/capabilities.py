@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,10 +36,13 @@ class Capability(enum.StrEnum):
 class Provider:
     module: str  # its `look()` raises an exception if the tinygrad lacks what the capability uses
     needs: Capability | None = None  # a capability that this one needs, which must come earlier in the table
+    patches: tuple[str, ...] = ()  # its other modules that tinygrad calls, so that a failure there is laid to it
 
 
 PROVIDERS = {
-    Capability.KERNEL_REPAIRS: Provider("stages.accelerate.repairs"),
+    Capability.KERNEL_REPAIRS: Provider(
+        "stages.accelerate.repairs", patches=("stages.accelerate.ir3", "stages.accelerate.textures")
+    ),
     Capability.BINARY_CACHE: Provider("stages.accelerate.disk_cache"),
     Capability.QUICK_START: Provider("stages.accelerate.quick_start"),
     Capability.CANONICAL_PICKLES: Provider("stages.accelerate.pickling"),
@@ -57,6 +60,12 @@ PROVIDERS = {
 OWN_KERNELS = (Capability.KERNEL_OPTIONS,)  # what a target's `optimize` switches, and so does a variant
 WITHOUT = "MODELKILN_WITHOUT"  # a setting in a target's `env`, which names capabilities to switch off
 NO_DEVICE = "it needs the device itself"
+
+
+def providers_among(modules: Iterable[str | None]) -> list[Capability]:
+    """The capabilities that these modules provide, in their order."""
+    by_module = {module: name for name, each in PROVIDERS.items() for module in (each.module, *each.patches)}
+    return [by_module[module] for module in modules if module in by_module]
 
 
 @dataclass(frozen=True)

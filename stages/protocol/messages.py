@@ -5,7 +5,7 @@ import dataclasses
 import json
 import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -25,6 +25,8 @@ class Context:
     toolchain: dict[str, Any]  # the part of the toolchain that the stage uses
     scratch: Path  # a folder that is removed after the request
     cache: Path  # the local cache, shared with other builds
+    # The capabilities that an earlier attempt at this request failed in, each with why.
+    without: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     @property
     def tools(self) -> Toolchain:
@@ -60,6 +62,7 @@ class Request:
     cache: str
     log: str
     outputs: list[str]
+    without: dict[str, str] = field(default_factory=dict)  # as in Context
 
     @classmethod
     def of(cls, params: Params, toolchain: Mapping[str, Any], scratch: str, cache: str, log: str) -> Self:
@@ -74,7 +77,7 @@ class Request:
 
     @property
     def context(self) -> Context:
-        return Context(self.toolchain, Path(self.scratch), Path(self.cache))
+        return Context(self.toolchain, Path(self.scratch), Path(self.cache), without=self.without)
 
     def encode(self) -> bytes:
         return json.dumps(vars(self)).encode() + b"\n"

@@ -8,22 +8,29 @@ from tinygrad import Device, Tensor
 
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format.devices import Dev, device_name, facts_of
-from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import compatibility, host
 from stages import capabilities
 from stages.protocol.capabilities import CORE_ONLY, Capabilities, Capability
 from stages.protocol.messages import Context
 
-_opened: list[Toolchain] = []
+_opened: dict[Path, object] = {}  # how the process was set up, by the scratch folder of the request that did it
 
 
-def open_toolchain(context: Context, allowed: Capabilities = CORE_ONLY) -> None:
-    """Every stage that uses the device calls this first. A process that has opened it may call it again."""
-    if (tools := context.tools) in _opened:
+def open_toolchain(context: Context, allowed: Capabilities = CORE_ONLY, variant: object = None) -> Capabilities:
+    """Every stage that uses the device calls this first. A process that has opened it may call it again.
+
+    It returns the capabilities that the stage may use: those allowed, less any that an earlier attempt failed in.
+    Patches and a variant's settings stay, as do the programs made with them, so a later request must have the same.
+    """
+    tools, allowed = context.tools, allowed.without(context.without)
+    setup = tools, allowed, variant
+    if _opened:
+        if context.scratch not in _opened and setup not in _opened.values():
+            raise KilnError("this warm process was set up with other capabilities, or for another variant")
         if "CC" in os.environ:
             provide_clang(context.scratch)
-        return
-    _opened.append(tools)
+        return allowed
+    _opened[context.scratch] = setup
     if Capability.KERNEL_REPAIRS in allowed:
         capabilities.repair_kernels(context)
     if Capability.BINARY_CACHE in allowed:
@@ -34,6 +41,7 @@ def open_toolchain(context: Context, allowed: Capabilities = CORE_ONLY) -> None:
         capabilities.emulator().open_fake_devices(context.scratch, (tools.device, tools.warp_device), tools)
     else:
         open_devices(context, (tools.device, tools.warp_device), try_compiler=False)
+    return allowed
 
 
 def expect_no_timing() -> None:

@@ -8,4 +8,4 @@ from stages.protocol.messages import Context
 
 
 def run(params: FindCapabilities, context: Context) -> Capabilities:
-    return probe(replace(context, toolchain=params.toolchain))
+    return probe(replace(context, toolchain=params.toolchain)).capabilities

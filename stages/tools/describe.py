@@ -15,6 +15,7 @@ from tinygrad import Tensor, TinyJit
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import compatibility
 from stages import capabilities
+from stages.process.errors import is_passing_fault, reason_of
 from stages.protocol.describe import DescribeToolchain, EmulatorFailed, ToolchainFacts
 from stages.protocol.messages import Context
 from stages.toolchain import device_compiler
@@ -46,10 +47,10 @@ def _with_emulated_device(found: ToolchainFacts, device: str, context: Context) 
         _run_a_small_product(device)
     except Exception as error:  # an import can raise anything
         is_refusal = isinstance(error, KilnError) and not isinstance(error, EmulatorFailed)
-        if is_refusal or capabilities.is_passing_fault(error):
+        if is_refusal or is_passing_fault(error):
             raise
         traceback.print_exc()
-        return replace(found, problem=capabilities.reason_of(error))
+        return replace(found, problem=reason_of(error))
     return replace(found, compiler=compiler.name, needs=compiler.needs)
 
 
@@ -58,7 +59,7 @@ def _stand_in_problem(device: str) -> str:
     try:
         pickled = _run_a_small_product(device)
     except Exception as error:  # drivers raise anything
-        return f"it cannot run the target's kernels ({capabilities.reason_of(error)})"
+        return f"it cannot run the target's kernels ({reason_of(error)})"
     wants_textures = os.environ.get("IMAGE", "0") not in ("", "0")
     return "tinygrad uses no textures on it" if wants_textures and b"read_imagef" not in pickled else ""
 

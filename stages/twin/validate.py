@@ -2,19 +2,19 @@
 
 import shutil
 import tempfile
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from modelkiln_runtime.errors import KilnError, first_line
+from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import PARITY_OF, TWIN
 from stages.compile import fused, network
 from stages.process.channel import channel
-from stages.process.child import Child, Ended
+from stages.process.child import apart
 from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, NetworkFiles
+from stages.protocol.failures import StageFailed
 from stages.protocol.messages import Context
 from stages.protocol.params import File, Record
 from stages.protocol.twin import TwinUnit, ValidateTwin
@@ -49,24 +49,15 @@ def run(params: ValidateTwin, context: Context) -> None:
 
 
 def _apart(name: str, work: Callable[[], T]) -> T:
-    """Does the work in a process of its own, as a step would."""
-
-    def caught() -> T | KilnError:
+    def quietly() -> T:
         channel.mute_notes()  # the model's own steps have given them
-        try:
-            return work()
-        except Exception as error:  # tinygrad raises exceptions of every type
-            traceback.print_exc()
-            return KilnError(str(error) if isinstance(error, KilnError) else first_line(error))
+        return work()
 
     try:
-        with Child(caught) as child:
-            answer = child.answer()
-    except Ended as ended:
-        answer = KilnError(f"its process ended with status {ended.status}")
-    if isinstance(answer, KilnError):
-        raise KilnError(f"{TWIN}: {name} fails with live weights: {answer}")
-    return answer
+        return apart(quietly)
+    except StageFailed as error:
+        cause = f"{TWIN}: {name} fails with live weights: {error}"
+        raise StageFailed(replace(error.failure, cause=cause, has_wrong_values=False)) from None
 
 
 def _compile(params: ValidateTwin, unit: TwinUnit, compiled: Compiled, context: Context) -> tuple[str, ...]:

@@ -58,7 +58,7 @@ class UnitChecks:
         self, validation: Validation, context: Context, bundled: Unit | None = None, wiring: Wiring | None = None
     ) -> None:
         """Loads the unit, unless it comes as `bundled`, already loaded from an export's file."""
-        open_device_for(context, [validation.unit])
+        self._capabilities = open_device_for(context, [validation.unit])
         self._validation, self._tools = validation, context.tools
         self._capture = validation.unit.capture.read()
         try:
@@ -195,19 +195,19 @@ class UnitChecks:
 
     def _with(self, capability: Capability, look: Callable[[], T]) -> T | None:
         """Looks into the JIT, if the capability is on and works for this unit."""
-        if capability not in self._capture.capabilities:
+        if capability not in self._capabilities:
             return None
         try:
             return look()
-        except Exception as error:  # a wing can fail in any way
-            if capabilities.is_passing_fault(error):
-                raise
-            channel.note(f"no {capability}: {capabilities.reason_of(error)}")
+        except KilnError as error:  # after any other failure in a wing, the step runs again without it
+            channel.note(f"no {capability}: {error}")
             return None
 
     def _count(self) -> tuple[int, float, list[Launch]]:
         """The kernels and the GFLOP of one call, and its launches."""
-        jit, gflop = self.unit.jit, capabilities.count_operations(self.unit.call) / 1e9
+        jit, before = self.unit.jit, capabilities.count_operations()
+        self.unit.call()
+        gflop = (capabilities.count_operations() - before) / 1e9
         return capabilities.count_kernels(jit), gflop, capabilities.list_launches(jit)
 
     def _time_kernels(self) -> list[float]:

@@ -9,6 +9,7 @@ from modelkiln_runtime.run.unit import Unit
 from modelkiln_runtime.run.unpacking import keyed
 from stages import capabilities
 from stages.process.channel import channel
+from stages.process.errors import reason_of
 from stages.protocol.inspection import Findings, Inspect
 from stages.protocol.messages import Context
 from stages.toolchain.device import open_toolchain
@@ -34,7 +35,7 @@ def _fingerprints(jit: Any) -> tuple[tuple[int, ...], ...]:
     try:
         launches = capabilities.list_buffers(jit)
     except Exception as error:  # a wing can fail in any way
-        channel.note(f"kernels cannot be traced to layers with this tinygrad: {capabilities.reason_of(error)}")
+        channel.note(f"kernels cannot be traced to layers with this tinygrad: {reason_of(error)}")
         return ()
     known = {buffer: fingerprints_of(memory.read(buffer)) for buffer in set().union(*launches)}
     return tuple(tuple(each for buffer in buffers for each in known[buffer]) for buffers in launches)

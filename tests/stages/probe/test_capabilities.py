@@ -85,6 +85,7 @@ def _reduce(self, theirs=_Captured.__reduce__):
   return *theirs(self), {"process": _os.getpid()}
 _Captured.__reduce__ = _reduce
 """
+BYSTANDERS = ("kernel repairs", "sptg", "kernel counts", "kernel times", "retargeting")
 
 
 def two_models(kiln, addition, **env):
@@ -155,12 +156,14 @@ def test_a_target_can_go_without_a_capability(kiln):
     ids=["relinking", "kernel cache", "kernel options", "quick start", "artifacts", "canonical pickles"],
 )
 def test_what_fails_is_switched_off_and_the_build_is_right(kiln, fault, expected):
-    found = reported_off(two_models(kiln, fault).run("validate:m0").output)
+    # A search among all capabilities takes seven trials. These cannot be at fault, and the first case has them on.
+    spared = {} if fault is PRUNES_IN_PRIVATE else {"MODELKILN_WITHOUT": ", ".join(BYSTANDERS)}
+    found = reported_off(two_models(kiln, fault, **spared).run("validate:m0", "validate:m1", "-n1").output)
+    assert all(found.pop(name) for name in (BYSTANDERS if spared else ()))
     if Capability.RELINKING in expected:  # a plain capture leaves more of its process in the file
         found.pop(Capability.REPEATABLE, None)
     assert found.keys() == expected.keys()
     assert all(words in found[name] for name, words in expected.items()), found
-    kiln.run("validate:m1")
     assert is_relinked(kiln, "m1") == (Capability.RELINKING not in expected)
 
 
@@ -226,51 +229,51 @@ def with_own_code(kiln):
     return kiln.registry({"m": {"onnx": "m.onnx"}})
 
 
+# Appended to a wing, this makes one of its functions fail on the model alone, since a probe's trials have no socket.
+FAILS_AFTER_THE_PROBE = """
+def _failing(*arguments, theirs={function}):
+    from stages.process.channel import channel
+    channel._socket and {fault}
+    return theirs(*arguments)
+{function} = _failing
+"""
+SEGFAULT = "__import__('ctypes').string_at(0)"
+
+
 @pytest.mark.slow
 def test_wings_that_break_in_other_ways_cost_only_their_own_capabilities(kiln):
-    """One cannot be parsed, one cannot be imported, and two pass the probe but fail on the model."""
+    """The first three cannot be imported, and the others pass the probe but fail on the model."""
     wing = with_own_code(kiln).code / "stages/accelerate"
     append(wing / "thneed_queue.py", "def (")
     append(wing / "quick_start.py", "1 / 0")
-    append(
-        wing / "kernel_cache.py",
-        "def _lower_all(self, *arguments, theirs=_Cache.lower_all):\n"
-        "    assert __import__('stages.process.channel').process.channel.channel._socket is None, 'planted'\n"
-        "    return theirs(self, *arguments)\n"
-        "_Cache.lower_all = _lower_all",
-    )
-    append(
-        wing / "disk_cache.py",
-        "class Store(Store):\n"
-        "    def get(self, key):\n"
-        "        assert not patches.channel.is_connected, 'planted too'\n"
-        "        return super().get(key)",
-    )
-    found = reported_off(kiln.run().output)
-    assert "planted too" in found.pop(Capability.BINARY_CACHE)  # it shapes no artifact, so the manifest keeps it
-    expected = {Capability.THNEED: "Syntax", Capability.QUICK_START: "ZeroDivision", Capability.KERNEL_CACHE: "planted"}
+    append(wing / "sptg_writer.py", SEGFAULT)
+    append(wing / "repairs.py", FAILS_AFTER_THE_PROBE.format(function="install", fault="[].pop()"))
+    append(wing / "kernel_cache.py", FAILS_AFTER_THE_PROBE.format(function="_Cache.lower_all", fault=SEGFAULT))
+    append(wing / "counting.py", FAILS_AFTER_THE_PROBE.format(function="count_kernels", fault=SEGFAULT))
+    found = reported_off(output := kiln.run().output)
+    expected = {Capability.THNEED: "Syntax", Capability.QUICK_START: "ZeroDivision", Capability.SPTG: "died"}
+    expected |= {Capability.KERNEL_REPAIRS: "IndexError", Capability.KERNEL_CACHE: "SIGSEGV"}
     assert found.keys() == expected.keys()
     assert all(words in found[name] for name, words in expected.items()), found
     assert set(Capability) - {*kiln.manifest("m")["capabilities"]} == expected.keys()
+    assert "`kernel counts` (it crashed with SIGSEGV)" in output
+    assert not kiln.receipt("compile:m:network")["provisional"]
 
 
 @pytest.mark.slow
-def test_a_wing_that_crashes_or_lacks_a_file_costs_only_its_own_capability(kiln):
-    """One crashes as it looks into the probe's JIT, and one passes the probe but lacks a file for the model."""
+def test_a_wing_that_fails_in_the_probe_or_lacks_a_file_costs_only_its_own_capability(kiln):
+    """One crashes as it looks into the probe's JIT, one only in the long replay, and one lacks a file for the model."""
     wing = with_own_code(kiln).code / "stages/accelerate"
     append(wing / "retargeting.py", "def strip(jit):\n    __import__('os').abort()")
-    append(
-        wing / "kernel_cache.py",
-        "def _lower_all(self, *arguments, theirs=_Cache.lower_all):\n"
-        "    channel._socket and open('planted')\n"
-        "    return theirs(self, *arguments)\n"
-        "_Cache.lower_all = _lower_all",
-    )
-    without = ("quick start", "binary cache", "kernel repairs", "kernel options", "tuning", "sptg", "kernel times")
+    in_the_replay = "any(frame.name == 'long_replay' for frame in __import__('traceback').extract_stack())"
+    append(wing / "repairs.py", f"def install():\n    assert not {in_the_replay}, 'in the replay'")
+    append(wing / "kernel_cache.py", FAILS_AFTER_THE_PROBE.format(function="_Cache.lower_all", fault="open('planted')"))
+    without = ("kernel options", "tuning", "sptg", "kernel times", "kernel counts")
     kiln.registry({"m": {"onnx": "m.onnx"}}, targets={"cpu": {"env": {"MODELKILN_WITHOUT": ",".join(without)}}})
     found = reported_off(kiln.run("compile").output)
-    assert found.keys() - {*without} == {Capability.RETARGETING, Capability.KERNEL_CACHE}
+    assert found.keys() - {*without} == {Capability.RETARGETING, Capability.KERNEL_REPAIRS, Capability.KERNEL_CACHE}
     assert "SIGABRT" in found[Capability.RETARGETING] and "planted" in found[Capability.KERNEL_CACHE]
+    assert "in the replay" in found[Capability.KERNEL_REPAIRS]
     assert kiln.receipt("compile:m:network")["provisional"]
 
 

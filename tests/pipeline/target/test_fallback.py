@@ -1,0 +1,42 @@
+"""Which capabilities a stage does without after a failure."""
+
+import pytest
+
+from pipeline.target.fallback import doing_without, with_suspects_from_log
+from stages.protocol.failures import StageFailed, StageFailure
+
+
+def failing(*faults):
+    """Each fault is the capability whose absence avoids it, and then the capabilities on its stack."""
+
+    def attempt(without):
+        for culprit, *stack in faults:
+            if culprit not in without:
+                raise StageFailed(
+                    StageFailure("crashed", suspects={name: "why" for name in stack if name not in without})
+                )
+        return {*without}
+
+    return attempt
+
+
+def test_an_innocent_suspect_is_switched_on_again():
+    assert doing_without(failing(("outer", "inner", "outer")))[0] == {"outer"}
+
+
+def test_two_wings_that_fail_in_the_same_words_are_both_found():
+    assert doing_without(failing(("first", "first"), ("second", "second", "third")))[0] == {"first", "second"}
+
+
+def test_a_failure_that_no_suspect_causes_is_raised():
+    with pytest.raises(StageFailed, match="crashed"):
+        doing_without(failing(("the model", "inner", "outer")))
+
+
+def test_a_crash_in_a_compile_s_kernels_suspects_our_options_but_an_earlier_attempt_s_stack_is_not_read(tmp_path):
+    frames = "".join(
+        f'  File "/a/stages/{name}.py", line 1 in f\n' for name in ("accelerate/relinking", "compile/unit")
+    )
+    (log := tmp_path / "log").write_text(text := f"Current thread 0x1 (most recent call first):\n{frames}\n")
+    assert [*with_suspects_from_log(StageFailure("crashed"), log, 0).suspects] == ["relinking", "kernel options"]
+    assert not with_suspects_from_log(StageFailure("crashed"), log, len(text)).suspects
