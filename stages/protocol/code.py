@@ -8,17 +8,21 @@ Statements are hashed as syntax trees, so comments, docstrings, layout and the v
 """
 
 import ast
+import contextlib
 import functools
 import hashlib
+import importlib.util
+import marshal
 import os
 import re
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import file_sha256
+from modelkiln_runtime.files import file_sha256, read_sealed, write_sealed
 from modelkiln_runtime.format.toolchain import tinygrad_files
 from stages.collector import no_collections
 
@@ -134,6 +138,25 @@ def _statements(file: str, sha256: str) -> list[Statement]:
         source = opened.read()
     if hashlib.sha256(source).hexdigest() != sha256:
         raise KilnError(f"{path} was changed during the build: run it again")
+    # Parsing is most of a key's cost, so the statements are kept beside the bytecode, for this source and this parser.
+    kept, name = f"{importlib.util.cache_from_source(path)}.statements", f"{file} {sha256} {_parser()}"
+    if body := read_sealed(kept, name):
+        return [Statement(range(*lines), *others) for lines, *others in marshal.loads(body)]
+    statements = _parsed(file, source, sha256)
+    fields = (vars(each).values() for each in statements)
+    with contextlib.suppress(OSError):
+        if not sys.dont_write_bytecode:
+            write_sealed(kept, name, marshal.dumps([((lines.start, lines.stop), *others) for lines, *others in fields]))
+    return statements
+
+
+@functools.cache
+def _parser() -> str:
+    return file_sha256(f"{ROOT}/stages/protocol/code.py")
+
+
+def _parsed(file: str, source: bytes, sha256: str) -> list[Statement]:
+    path = f"{ROOT}/{file}"
     try:
         nodes = [node for node in syntax_tree(source, path).body if not _is_inert(node)]
     except SyntaxError as error:
