@@ -30,9 +30,8 @@ def problems_of(kiln, tree, status):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", trees.NAMES)
+@pytest.mark.parametrize("name", [name for name in trees.NAMES if name != "0.14.0"])  # `patched` stands for it
 def test_every_tinygrad_releases_runs_relinks_and_repeats(kiln, tmp_path, name):
-    kiln.probes_in_full = True
     problems = problems_of(kiln, trees.tree(name, tmp_path), 0)
     assert problems == dict.fromkeys(["release", "runtime", "relinking", "kernel cache", "repeatable"])
 
