@@ -9,7 +9,7 @@ python=.venv/bin/python
 install() {
   stamp=".venv/installed-$1"
   wanted="$PWD $(cat pyproject.toml constraints.txt | cksum)"
-  [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || return 0
+  ! grep -qsxF "$wanted" "$stamp" .venv/installed-dev || return 0
   if ! "$python" -m pip --version >/dev/null 2>&1; then
     base="${PYTHON:-python3}"
     "$base" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {

@@ -1,5 +1,5 @@
-import compileall
 import os
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -16,12 +16,16 @@ os.environ["DEV"] = "CPU"  # for tests that use tinygrad in this process: its se
 os.environ.pop("CI", None)  # where it is set, tinygrad gives up some number types
 os.environ[ROOT_VARIABLE] = os.devnull  # so that no test takes this machine for a comma device
 os.environ.pop("PARAMS_ROOT", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the tests' many commands would compile all that it imports
+sys.dont_write_bytecode = False
 for name in (*settings.VARIABLES, TOKENS):  # or the tests would push to the developer's own remote cache
     os.environ.pop(name, None)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-cases", action="store_true", help="run all of onnx's operator cases, and not every fifth")
+    parser.addoption(
+        "--all-cases", action="store_true", help="run every operator case and every graph, and not a share"
+    )
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -41,16 +45,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (item.path.parent != ROOT / "tests", -slow[item.path], -size[item.path], item.path))
 
 
-def pytest_configure():
-    """Under PYTHONDONTWRITEBYTECODE, each of the tests' many commands would otherwise compile all that it imports."""
-    for package in ("modelkiln", "modelkiln_runtime", "pipeline", "stages"):
-        compileall.compile_dir(ROOT / package, quiet=2)
-
-
 @pytest.fixture(scope="session")
 def shared_cache(tmp_path_factory):
     """One cache for the whole run, so that equal steps of different tests are built once."""
-    if lasting := os.environ.get("MODELKILN_TEST_CACHE"):  # for a developer who runs the same tests often
+    if lasting := os.environ.get("MODELKILN_TEST_CACHE"):  # a developer's, or the one that .ci/run has begun to fill
         return Path(lasting)
     base = tmp_path_factory.getbasetemp()
     return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"

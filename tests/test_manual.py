@@ -88,9 +88,9 @@ def test_each_registry_example_is_valid(tmp_path, text):
 
 
 @pytest.mark.slow
-def test_the_command_and_python_examples_run_on_the_shipped_registry(lone_kiln):
+def test_the_command_and_python_examples_run_on_the_shipped_registry(lone_kiln, shared_cache):
     kiln = lone_kiln.write("models.yaml", (ROOT / "models.yaml").read_text(encoding="utf-8"))
-    kiln.run()
+    kiln.run(MODELKILN_CACHE=str(shared_cache))  # the examples have a cache of their own, which `gc` may trim
     Image.effect_noise((320, 240), 60).save(kiln.folder / "road.png")
     program = "".join(f'{name}() {{ {shlex.join(kiln.command)} "$@"; }}; ' for name in ("doit", "modelkiln"))
     for line in dict.fromkeys(line for line in command_lines() if not IN_THE_WEEK.search(line.partition("  #")[0])):

@@ -33,7 +33,8 @@ def bare_python(folder, *kept):
     for installed in map(importlib.metadata.distribution, kept):
         for name in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
             (packages / name).symlink_to(installed.locate_file(name))
-    (packages / "sitecustomize.py").symlink_to(SHORT_PROBE / "sitecustomize.py")
+    # It must come first on the path, since Debian's Python has a sitecustomize of its own.
+    (packages / "first.pth").write_text(f"import sys; sys.path.insert(0, {str(SHORT_PROBE)!r})")
     return str(Path(folder, "bin/python"))
 
 

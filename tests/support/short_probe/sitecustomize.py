@@ -1,9 +1,13 @@
 """In a Python that finds this file, the probe's chain has two kernels, and no model gets its long drive.
 
 The tests probe about a hundred toolchains. The chain stays whole in a project with `probes_in_full`, and in every
-build outside the tests.
+build outside the tests. Equal source files share their bytecode here, since each new device would compile them again.
 """
 
+import _imp
+import contextlib
+import importlib.machinery
+import marshal
 import os
 import sys
 
@@ -13,6 +17,23 @@ def _shorten():
         network._LAUNCHES = min(network._LAUNCHES, 2)
 
 
+def _source_to_code(self, data, path, *, _optimize=-1, compiled=importlib.machinery.SourceFileLoader.source_to_code):
+    folder = f"{os.path.dirname(os.path.realpath(__file__))}/__pycache__"
+    file = f"{folder}/{sys.implementation.cache_tag}-{len(data)}-{_imp.source_hash(0, data).hex()}"
+    if os.path.exists(file):
+        with open(file, "rb") as opened:
+            _imp._fix_co_filename(code := marshal.load(opened), path)
+        return code
+    code = compiled(self, data, path)
+    with contextlib.suppress(OSError):
+        os.makedirs(folder, exist_ok=True)
+        with open(partial := f"{file}.{os.urandom(8).hex()}", "wb") as opened:
+            marshal.dump(code, opened)
+        os.rename(partial, file)
+    return code
+
+
+importlib.machinery.SourceFileLoader.source_to_code = _source_to_code
 os.register_at_fork(after_in_child=_shorten)
 with open(os.path.join(os.path.dirname(os.path.realpath(__file__)), "../no_long_drive/sitecustomize.py")) as _file:
     exec(_file.read())
