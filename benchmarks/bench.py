@@ -53,10 +53,9 @@ class Bench:
         return folder
 
     def kiln(self, project: Path, *arguments: object, cache: str = "cache") -> Run:
-        """Runs modelkiln. A `cache` of a new name is empty."""
-        return run_module(
-            ["pipeline", *arguments], project, {**os.environ, "MODELKILN_CACHE": str(self.folder / cache)}
-        )
+        """Runs modelkiln. A `cache` of a new name is empty, but a quick run takes the user's own in its place."""
+        own = {} if self.quick and cache != "cache" else {"MODELKILN_CACHE": str(self.folder / cache)}
+        return run_module(["pipeline", *arguments], project, {**os.environ, **own})
 
     def python(self, module: str, *arguments: object, **settings: str) -> str:
         """What `timed_python` printed."""

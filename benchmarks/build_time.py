@@ -80,9 +80,9 @@ def build(bench: Bench) -> None:
         found["one"] = _afresh(bench, {first: models[first]}, cache=cache)
         found["restored"] = _afresh(bench, {first: models[first]}, cache=cache)
         found["relinked"] = _afresh(bench, {second: models[second]}, f"compile:{second}:vision", cache=cache)
-        shutil.rmtree(bench.folder / cache)
+        shutil.rmtree(bench.folder / cache, ignore_errors=True)
         found["many"] = _afresh(bench, models, cache=cache)
-        shutil.rmtree(bench.folder / cache)
+        shutil.rmtree(bench.folder / cache, ignore_errors=True)
         for name, cost in found.items():
             costs.setdefault(name, []).append(cost)
     typical = {name: median(found) for name, found in costs.items()}

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from stages.tools.matrix import models
 from tests.support.echo_models import FEATURE_WIDTH, write_echo_models
 
 CAMERAS = ["128x64", "192x96"]
@@ -17,6 +18,13 @@ def echo_entry(kiln, family, exports, features=(FEATURE_WIDTH,), **keys):
     paths = write_echo_models(kiln.folder / f"{family}_{len(features)}", family, features=features)
     onnx = {component: str(path) for component, path in paths.items()}
     return {"onnx": onnx, "model_size": "16x8", "cameras": CAMERAS, "exports": exports, **keys}
+
+
+def shrunk_entry(kiln, family, seed=0, **keys):
+    """A driving model with the operators of a real one, but with small pictures and a short history."""
+    if not (folder := kiln.folder / f"shrunk_{family}_{seed}").exists():
+        models.write(folder, family, seed)
+    return {"onnx": folder.name, "model_size": "64x32", "cameras": ["128x64"], **keys}
 
 
 def consume(environment, fork, folder, sources, *container, script="fork_consumer.py"):

@@ -1,6 +1,6 @@
 """Every way in which a model is exported for layout_consumer.py, and a function that builds and drives some."""
 
-from tests.support.exporting import consume, echo_entry
+from tests.support.exporting import consume, echo_entry, shrunk_entry
 
 
 def openpilot(layout, **options):
@@ -41,8 +41,10 @@ LAYOUTS = {
 def entry_of(kiln, name, realistic=False, **keys):
     """An echo model's features have two sides, as the big model's do. Driver monitoring has no echo model."""
     family, exports, *_ = LAYOUTS[name]
-    if realistic or family == "dmonitoring":
+    if family == "dmonitoring":
         return {"onnx": {"synthetic": family}, "cameras": ["768x448"], "exports": exports} | keys
+    if realistic:
+        return shrunk_entry(kiln, family, exports=exports, **keys)
     return echo_entry(kiln, family, exports, (4,) if family == "stateful" else (2, 2), cameras=["128x64"]) | keys
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+from tests.support.exporting import shrunk_entry
 from tests.support.kiln import Kiln
 
 
@@ -30,9 +31,9 @@ def checkout(kiln, folder, *kept):
 
 def check_a_fused_model(kiln, folder, *variables, target, units=("vision", "policy", "step"), size="small"):
     """Every unit of a second model is relinked, passes validation, and has the bytes that a cold build gives it."""
-    models = {
-        f"m{seed}": {"onnx": {"synthetic": "split", "seed": seed, "size": size}, "fused": True} for seed in (1, 2)
-    }
+    models = {f"m{seed}": shrunk_entry(kiln, "split", seed, fused=True) for seed in (1, 2)}
+    if size == "full":
+        models = {f"m{seed}": {"onnx": {"synthetic": "split", "seed": seed, "size": size}} for seed in (1, 2)}
     kiln.registry(models)
     cold = checkout(kiln, folder)
     variables = (f"target={target}", *variables)

@@ -18,6 +18,7 @@ from modelkiln_runtime.format import parts
 from modelkiln_runtime.run import host
 from pipeline.target.environment import BASELINES
 from tests.support.devices import arm64_python, needs_opencl, needs_qemu
+from tests.support.exporting import shrunk_entry
 from tests.support.fake_comma import FakeComma
 from tests.support.kiln import ROOT, SHORT_PROBE, TINY, Kiln, edit_manifest
 from tests.support.small_onnx import write_convolutions
@@ -136,8 +137,7 @@ def test_a_value_out_of_tolerance_is_named(value):
 @pytest.mark.slow
 @needs_qemu
 def test_an_arm64_build_passes_verify_under_qemu_with_only_numpy_and_tinygrad(kiln):
-    model = {"onnx": {"synthetic": "split"}, "cameras": ["1344x760"], "fused": True}
-    kiln.registry({"m": model}).run("cross=true")
+    kiln.registry({"m": shrunk_entry(kiln, "split", fused=True)}).run("cross=true")
     assert "no selftest ran" in kiln.run("verify").output
     device = kiln.folder / "device"
     shutil.copytree(ROOT / "modelkiln_runtime", device / "vendored")

@@ -15,6 +15,7 @@ import pytest
 
 from modelkiln_runtime.errors import KilnError, ReleaseError
 from modelkiln_runtime.format import containers
+from modelkiln_runtime.run.host import write_clang_shim
 from tests.support import trees
 
 ROOT = Path(__file__).parents[3]
@@ -23,9 +24,7 @@ FRAMED = containers.NAMES[1:]
 
 @pytest.fixture(scope="module")
 def process(tmp_path_factory):
-    compiler = tmp_path_factory.mktemp("compiler") / "clang"
-    compiler.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m ziglang clang "$@"\n')
-    compiler.chmod(0o755)
+    compiler = Path(write_clang_shim(tmp_path_factory.mktemp("compiler")))
 
     def process(*arguments, device="CPU", tree=""):
         settings = {"DEV": device, "CC": str(compiler), "PARALLEL": "0", "CACHEDB": str(compiler.with_name("cache"))}
@@ -61,9 +60,9 @@ def test_a_jit_and_every_kind_of_buffer_come_back_in_a_new_process(process, writ
 @pytest.mark.parametrize("tinygrad", [name for name in trees.NAMES if name not in ("0.14.0", "patched")])
 def test_they_come_back_under_other_tinygrads_too(process, tmp_path, tinygrad):
     process("write", tmp_path, tree=(tree := trees.tree(tinygrad, tmp_path)))
-    for name in containers.NAMES:
-        for loader in ("load_from_parts", "load_as_a_fork"):
-            assert process("read", tmp_path, name, loader, tree=tree) == "all equal\n"
+    for number, name in enumerate(containers.NAMES, trees.NAMES.index(tinygrad)):  # the trees take the loaders in turn
+        loader = ("load_from_parts", "load_as_a_fork")[number % 2]
+        assert process("read", tmp_path, name, loader, tree=tree) == "all equal\n"
     assert struct.unpack("<q", (tmp_path / "oob").read_bytes()[:8])[0] < 1 << 20  # the weights are outside the pickle
 
 

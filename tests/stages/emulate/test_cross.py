@@ -12,6 +12,7 @@ from tinygrad import helpers
 
 from modelkiln_runtime.fast import firmware
 from tests.support.devices import needs_mesa, needs_nvrtc
+from tests.support.exporting import shrunk_entry
 from tests.support.kiln import ROOT, TINY, Kiln
 
 pytestmark = pytest.mark.slow
@@ -144,7 +145,7 @@ def test_a_split_model_cross_builds_for_the_comma_device_with_textures(kiln):
 
 @needs_mesa
 def test_a_supercombo_cross_builds_for_the_egpu_with_its_warp_on_the_adreno(kiln):
-    model = {"onnx": {"synthetic": "supercombo"}, "cameras": ["1344x760"], "fused": True}
+    model = shrunk_entry(kiln, "supercombo", fused=True)
     kiln.registry({"m": model}).run("target=amd-egpu", "cross=true")
     release = kiln.release("m", "amd-egpu")
     assert b"amdgpu_kernel" in (release / "step_tinygrad.pkl").read_bytes()

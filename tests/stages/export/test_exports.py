@@ -6,12 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from stages.protocol.synthetic import FAMILIES
-from stages.synthetic import full
-from stages.synthetic.build import write_model
-from stages.synthetic.builder import writing
-from stages.synthetic.wiring import write_outputs
-from tests.support.exporting import CAMERAS, HALF_PRECISION, consume, echo_entry
+from tests.support.exporting import CAMERAS, HALF_PRECISION, consume, echo_entry, shrunk_entry
+from tests.support.shipping import write_supercombo
 
 QUEUES = ("img_q", "big_img_q", "feat_q", "desire_q", "packed_npy_inputs")
 STATES = ("packed_npy_inputs", "state_img_q", "state_desire_q", "state_feat_q")
@@ -102,7 +98,7 @@ def test_driver_monitoring_is_plain_whatever_the_units_are(kiln, plain_tinygrad)
 
 @pytest.mark.slow
 def test_the_warp_may_be_on_another_device(kiln, plain_tinygrad):
-    entry = {"onnx": {"synthetic": "split"}, "cameras": CAMERAS, "exports": {"starpilot": {"container": "arena"}}}
+    entry = shrunk_entry(kiln, "split", exports={"starpilot": {"container": "arena"}})
     kiln.registry({"m": entry}, target="two", targets={"two": {"extends": "cpu", "warp_device": "CPU:1"}}).run()
     release, sources = kiln.release("m", "two"), kiln.build("m", "two") / "onnx"
     error, found = consume(plain_tinygrad, "starpilot", release / "starpilot", sources, "arena")
@@ -112,23 +108,16 @@ def test_the_warp_may_be_on_another_device(kiln, plain_tinygrad):
 
 
 @pytest.mark.slow
-def test_a_bundle_over_100_mib_is_split_released_verified_and_run_from_its_parts(kiln, plain_tinygrad, tmp_path):
-    ballast = 64 * MIB  # further layers, on top of a full-size model
-    write_model(kiln.folder / "vision.onnx", FAMILIES["split"]["vision"], 0, "full")
-    with writing(kiln.folder / "policy.onnx", FAMILIES["split"]["policy"], 0) as graph:
-        write_outputs(graph, full.network(graph, ballast))
-    entry = {
-        "onnx": {"vision": "vision.onnx", "policy": "policy.onnx"},
-        "split": {"limit_mib": 60, "scheme": "chunks"},
-        "exports": {"starpilot": {"container": "oob", "split": {"limit_mib": 100, "scheme": "parts"}}},
-    }
-    kiln.registry({"m": entry}, cameras=["1928x1208"]).run("bundle")
-    (with_one_camera,) = (path.stat().st_size for path in (kiln.build("m") / "bundles/starpilot").iterdir())
-    kiln.registry({"m": entry}, cameras=["1928x1208", "1344x760"]).run()
+def test_a_large_bundle_is_split_released_verified_and_run_from_its_parts(kiln, plain_tinygrad, tmp_path):
+    """test_publish.py has one of over 100 MiB, under the forks' own limits."""
+    write_supercombo(kiln.folder / "large/supercombo.onnx", padding_mib=5)
+    entry = {"onnx": "large", "model_size": "16x8", "split": {"limit_mib": 3, "scheme": "chunks"}}
+    entry["exports"] = {"starpilot": {"container": "oob", "split": {"limit_mib": 4, "scheme": "parts"}}}
+    kiln.registry({"m": entry}, cameras=CAMERAS).run()
     name, files = "m_driving_tinygrad.pkl", kiln.manifest("m")["files"]
-    assert with_one_camera > 100 * MIB
-    assert 0 < files[f"starpilot/{name}"]["size"] - with_one_camera < 0.02 * (with_one_camera - ballast)
-    assert list(files["policy_tinygrad.pkl"]["parts"]) == [f"policy_tinygrad.pkl.chunk0{n}of02" for n in (1, 2)]
+    assert 5 * MIB < files[f"starpilot/{name}"]["size"] < 8 * MIB  # both cameras share the weights
+    chunks = [f"supercombo_tinygrad.pkl.chunk0{n}of02" for n in (1, 2)]
+    assert list(files["supercombo_tinygrad.pkl"]["parts"]) == chunks
 
     copy = shutil.copytree(kiln.release("m"), tmp_path / "copy")
     shipped = {path.name for path in (copy / "starpilot").iterdir()}

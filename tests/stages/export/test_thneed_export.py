@@ -35,7 +35,7 @@ def replay_error(kiln, source):
 
 
 def exported(kiln):
-    return kiln.release("m", "opencl") / "thneed/m_network.thneed"
+    return kiln.build("m", "opencl") / "thneed/m_network.thneed"
 
 
 def queue_of(path):
@@ -128,5 +128,5 @@ def test_a_build_with_images_replays_on_its_own_driver_and_on_another(kiln, tmp_
 @needs_opencl
 def test_real_driver_monitoring_replays_and_agrees_with_onnxruntime(kiln, data):
     source = data / "dmonitoring_0.8.9.onnx"
-    kiln.registry({"m": {"onnx": {"network": str(source)}, "exports": ["thneed"]}}, target="opencl").run()
+    kiln.registry({"m": {"onnx": {"network": str(source)}, "exports": ["thneed"]}}, target="opencl").run("export")
     assert replay_error(kiln, source) < 1e-4

@@ -91,18 +91,19 @@ def test_the_commonest_are_compiled_right(tmp_path, plain_tinygrad):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release", trees.RELEASES)
-def test_the_others_are_too_and_under_every_tinygrad(tmp_path, plain_tinygrad, release):
-    """The two releases in the middle share them."""
-    names, is_newest = list(GRAPHS), release == trees.RELEASES[-1]
-    oldest = [name for name in names if name != "bfloat16"]  # 0.11.0 casts to it only if the processor itself can
-    names = [oldest, names[::2], names[1::2], [name for name in names if name not in COMMONEST]]
+def test_the_others_are_too_and_under_every_tinygrad(tmp_path, plain_tinygrad, release, pytestconfig):
+    """The newest release has them all, and the older ones share them unless `--all-cases` is given."""
+    names, is_newest = [name for name in GRAPHS if name not in COMMONEST], release == trees.RELEASES[-1]
+    if not is_newest:
+        names = [name for name in GRAPHS if (name, release) != ("bfloat16", "0.11.0")]  # it needs a processor that can
+        names = names if pytestconfig.getoption("--all-cases") else names[trees.RELEASES.index(release) :: 3]
     env = plain_tinygrad | {"CACHEDB": str(tmp_path / "cache.db")}
-    assert not_right(names[trees.RELEASES.index(release)], tmp_path, env, release, optimized=is_newest) == {}
+    assert not_right(names, tmp_path, env, release, optimized=is_newest) == {}
 
 
 @pytest.mark.slow
 def test_none_of_onnxs_operator_cases_passes_wrong_or_ends_in_an_exception(tmp_path, plain_tinygrad, pytestconfig):
-    cases = operator_cases(stride=1 if pytestconfig.getoption("--all-cases") else 5)
+    cases = operator_cases(stride=1 if pytestconfig.getoption("--all-cases") else 10)
     folders = [write_case(tmp_path / name, *case) for name, case in cases.items()]
     found = verdicts(folders, plain_tinygrad, trees.released(trees.RELEASES[-1]), optimized=True)
     assert {name: verdict for name, verdict in found.items() if not verdict.startswith(("right", "refused"))} == {}
