@@ -43,6 +43,7 @@ TRIED_IN_A_BUILD = (
     Capability.RELINKING,
     Capability.KERNEL_CACHE,
     Capability.KERNEL_OPTIONS,
+    Capability.KERNEL_SEARCH,
     Capability.QUICK_START,
     Capability.SPTG,
     Capability.KERNEL_COUNTS,

@@ -149,7 +149,7 @@ def test_a_supercombo_cross_builds_for_the_egpu_with_its_warp_on_the_adreno(kiln
     kiln.registry({"m": model}).run("target=amd-egpu", "cross=true")
     release = kiln.release("m", "amd-egpu")
     assert b"amdgpu_kernel" in (release / "step_tinygrad.pkl").read_bytes()
-    assert b"amdgpu_kernel" not in (release / "warp_1344x760_tinygrad.pkl").read_bytes()
+    assert b"amdgpu_kernel" not in (release / "warp_128x64_tinygrad.pkl").read_bytes()
     assert "history" in kiln.manifest("m", "amd-egpu")["units"]["step"]["checks"]["passed"]
 
 

@@ -85,7 +85,7 @@ def _reduce(self, theirs=_Captured.__reduce__):
   return *theirs(self), {"process": _os.getpid()}
 _Captured.__reduce__ = _reduce
 """
-BYSTANDERS = ("kernel repairs", "sptg", "kernel counts", "kernel times", "retargeting")
+BYSTANDERS = ("kernel repairs", "sptg", "kernel counts", "kernel times", "retargeting", "kernel search")
 
 
 def two_models(kiln, addition, **env):
