@@ -128,6 +128,13 @@ class Writer(Values):
     def reverse(self, value: Input, axis: int) -> ir.Value:
         return self("Slice", value, [-1], [-1 - self.shape(value)[axis]], [axis], [-1])
 
+    def polynomial(self, value: Input, coefficients: Sequence[float] | Array) -> Input:
+        """The coefficients begin with the constant term."""
+        result = self.like(value, coefficients[-1])
+        for each in coefficients[-2::-1]:
+            result = self("Add", self("Mul", result, value), self.like(value, each))
+        return result
+
     def reduce(self, operator: str, value: Input, axes: Sequence[int], keepdims: int = 1) -> ir.Value:
         """No axes means all of them."""
         if axes and (self.opset >= 18 or operator == "ReduceSum"):

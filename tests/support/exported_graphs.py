@@ -20,17 +20,17 @@ def _resize(settings, sizes="1, 4, 9, 5", image=IMAGE, opset=19):
     return opset, image, f's = Constant<value_ints = [{sizes}]>() y = Resize<{settings}>(x, "", "", s)'
 
 
-def _integers(**lists):
+def integers(**lists):
     return " ".join(
         f"{name} = Constant<value = int64[{len(each)}] {{{str(each)[1:-1]}}}>()" for name, each in lists.items()
     )
 
 
-def _scalars(kind="float", **values):
+def scalars(kind="float", **values):
     return " ".join(f"{name} = Constant<value = {kind} {{{each}}}>()" for name, each in values.items())
 
 
-_QUANTISED = f"{_scalars(s=0.25)} {_scalars('uint8', z=128)}"
+_QUANTISED = f"{scalars(s=0.25)} {scalars('uint8', z=128)}"
 GRAPHS = {
     # Order, functions and branches
     "cast_comes_last": (17, f"{IMAGE}, float16[4,4,3,3] w", "c = Conv(h, w) y = Cast<to = 1>(c) h = Cast<to = 10>(x)"),
@@ -45,21 +45,21 @@ GRAPHS = {
     "branch_on_a_shape": (
         13,
         "float[3,1,4] x",
-        f"""{_integers(one=[1])} s = Shape(x) n = Gather(s, one) c = Equal(n, one)
+        f"""{integers(one=[1])} s = Shape(x) n = Gather(s, one) c = Equal(n, one)
         y = If(c) <then_branch = a () => (float[] p) {{ p = Squeeze(x, one) }},
                    else_branch = b () => (float[] p) {{ p = Identity(x) }}>""",
     ),
     "branch_on_the_input": (
         11,
         "float[3,4] x, float[4] w",
-        f"""{_scalars(zero=0)} m = ReduceSum<keepdims = 0>(x) c = Greater(m, zero)
+        f"""{scalars(zero=0)} m = ReduceSum<keepdims = 0>(x) c = Greater(m, zero)
         y = If(c) <then_branch = a () => (float[] p) {{ p = Add(x, w) }},
                    else_branch = b () => (float[] p) {{ p = Softmax<axis = 0>(x) }}>""",
     ),
     "sequences": (
         18,
         "float[2,7] x",
-        f"""{_scalars("int64", three=3, last=-1)} parts = SplitToSequence<axis = 1>(x, three)
+        f"""{scalars("int64", three=3, last=-1)} parts = SplitToSequence<axis = 1>(x, three)
         y = SequenceAt(parts, last) pair = SequenceConstruct(x, x)
         y2 = ConcatFromSequence<axis = 0, new_axis = 1>(pair)""",
     ),
@@ -85,13 +85,13 @@ GRAPHS = {
     "constant_outputs": (
         17,
         IMAGE,
-        f"{_integers(k=[1])} y = Shape(x) y2 = Size(x) y3, y4 = Dropout(x) y5, y6 = TopK<axis = 0>(x, k)",
+        f"{integers(k=[1])} y = Shape(x) y2 = Size(x) y3, y4 = Dropout(x) y5, y6 = TopK<axis = 0>(x, k)",
     ),
-    "slice_without_axes": (17, IMAGE, f"{_integers(a=[0, 1], b=[1, 3])} y = Slice(x, a, b)"),
+    "slice_without_axes": (17, IMAGE, f"{integers(a=[0, 1], b=[1, 3])} y = Slice(x, a, b)"),
     "empty_parts": (
         17,
         "float[6,2] x",
-        f"""{_integers(none=[], a=[6], b=[9])} g = Gather(x, none) s = Slice(x, a, b) n = Neg(x)
+        f"""{integers(none=[], a=[6], b=[9])} g = Gather(x, none) s = Slice(x, a, b) n = Neg(x)
         y = Concat<axis = 0>(g, n, s)""",
     ),
     # Padding
@@ -108,15 +108,15 @@ GRAPHS = {
     "pads_that_cut": (
         18,
         IMAGE,
-        f"""{_integers(p=[0, 0, -1, 2, 0, 0, 1, -2])} v = Constant<value = float[1] {{1.5}}>()
+        f"""{integers(p=[0, 0, -1, 2, 0, 0, 1, -2])} v = Constant<value = float[1] {{1.5}}>()
         y = Pad(x, p, v) y2 = Pad<mode = "reflect">(x, p)""",
     ),
     "filler_cast_like_the_input": (
         18,
         "float16[2,4] x",
-        f"{_integers(p=[0, 1, 0, 1])} {_scalars(v=2)} f = CastLike(v, x) y = Pad(x, p, f)",
+        f"{integers(p=[0, 1, 0, 1])} {scalars(v=2)} f = CastLike(v, x) y = Pad(x, p, f)",
     ),
-    "letterbox": (17, "uint8[1,3,4] x", f"{_integers(p=[0, 1, 1] * 2)} {_scalars('uint8', v=114)} y = Pad(x, p, v)"),
+    "letterbox": (17, "uint8[1,3,4] x", f"{integers(p=[0, 1, 1] * 2)} {scalars('uint8', v=114)} y = Pad(x, p, v)"),
     "pool_indices": (
         17,
         IMAGE,
@@ -162,7 +162,7 @@ GRAPHS = {
     "counting_by_nonzero": (
         9,
         "float[4,5] x",
-        f"""{_integers(n=[5])} o = ConstantOfShape<value = int64[1] {{1}}>(n) i = NonZero(o) f = Cast<to = 1>(i)
+        f"""{integers(n=[5])} o = ConstantOfShape<value = int64[1] {{1}}>(n) i = NonZero(o) f = Cast<to = 1>(i)
         y = Add(x, f)""",
     ),
     "upsample_7": (7, IMAGE, "y = Upsample<scales = [1.0, 1.0, 1.5, 3.0]>(x)"),
@@ -170,7 +170,7 @@ GRAPHS = {
     "upsample_before_a_sigmoid": (
         9,
         IMAGE,
-        f'{DOUBLING} {_scalars(b=-11)} u = Upsample<mode = "linear">(x, s) a = Add(u, b) y = Sigmoid(a)',
+        f'{DOUBLING} {scalars(b=-11)} u = Upsample<mode = "linear">(x, s) a = Add(u, b) y = Sigmoid(a)',
     ),
     "resize_10": (
         10,
@@ -188,14 +188,14 @@ GRAPHS = {
     "resize_as_tensorflow": (
         12,
         IMAGE,
-        f"""{_integers(s=[1, 4, 9, 5])} none = Constant<value = float[0] {{}}>()
+        f"""{integers(s=[1, 4, 9, 5])} none = Constant<value = float[0] {{}}>()
         y = Resize<coordinate_transformation_mode = "tf_half_pixel_for_nn", nearest_mode = "floor">
             (x, none, none, s)""",
     ),
     "resize_to_computed_sizes": (
         11,
         IMAGE,
-        f"""{_integers(zero=[0], two=[2], sides=[18, 11])} none = Constant<value = float[0] {{}}>()
+        f"""{integers(zero=[0], two=[2], sides=[18, 11])} none = Constant<value = float[0] {{}}>()
         s = Shape(x) front = Slice(s, zero, two) sizes = Concat<axis = 0>(front, sides)
         y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, none, none, sizes)""",
     ),
@@ -211,33 +211,33 @@ GRAPHS = {
     "computed_indices": (
         17,
         "float[2,6,3] x",
-        f"""{_scalars("int64", a=0, b=6, c=1)} {_integers(s=[2, 3])} r = Range(a, b, c) i = Reshape(r, s)
+        f"""{scalars("int64", a=0, b=6, c=1)} {integers(s=[2, 3])} r = Range(a, b, c) i = Reshape(r, s)
         y = Gather<axis = 1>(x, i)""",
     ),
     "row_of_the_best": (17, "float[6] x, float[6,4] w", "i = ArgMax<keepdims = 0>(x) y = Gather(w, i)"),
     "detector": (
         22,
         "float16[1,24,4] x, float16[4,3] w",
-        f"""{_integers(k=[5], last=[-1], four=[1, 1, 4])} l = MatMul(x, w) best = ReduceMax<keepdims = 0>(l, last)
+        f"""{integers(k=[5], last=[-1], four=[1, 1, 4])} l = MatMul(x, w) best = ReduceMax<keepdims = 0>(l, last)
         y, rows = TopK(best, k) u = Unsqueeze(rows, last) i = Tile(u, four) y2 = GatherElements<axis = 1>(x, i)""",
     ),
-    "negative_axes": (17, "float[2,4] x", f"{_integers(a=[-1, -2])} y = Unsqueeze(x, a) n = Neg(y) y2 = Squeeze(n, a)"),
+    "negative_axes": (17, "float[2,4] x", f"{integers(a=[-1, -2])} y = Unsqueeze(x, a) n = Neg(y) y2 = Squeeze(n, a)"),
     "uneven_split": (18, "float[10] x", "y, y2, y3, y4 = Split<num_outputs = 4>(x)"),
     "size": (17, IMAGE, "n = Size(x) f = Cast<to = 1>(n) y = Div(x, f)"),
     "eye": (17, "float[3,3] x", "e = EyeLike<k = 1>(x) y = Add(x, e)"),
-    "unsorted_top": (17, "float[2,8] x", f"{_integers(k=[3])} t, i = TopK<sorted = 0>(x, k) y = ReduceMin(t)"),
+    "unsorted_top": (17, "float[2,8] x", f"{integers(k=[3])} t, i = TopK<sorted = 0>(x, k) y = ReduceMin(t)"),
     # Assignment to a slice
     "two_rows_in_place": (
         17,
         "float[4,3] x",
-        f"""{_integers(a=[0], b=[2])} i = Constant<value = int64[2,1] {{0, 1}}>()
+        f"""{integers(a=[0], b=[2])} i = Constant<value = int64[2,1] {{0, 1}}>()
         s = Sigmoid(x) u = Slice(s, a, b, a) v = Add(u, u) y = ScatterND(s, i, v)""",
     ),
     "columns_as_pytorch_assigns_them": (
         13,
         "float[3,5] x",
-        f"""{_scalars("int64", zero=0, one=1, three=3)} {_integers(a=[1], b=[3], column=[-1, 1, 1], row=[1, -1, 1])}
-        {_integers(both=[3, 2, 1])} s = Shape(x) n = Gather(s, zero) r = Range(zero, n, one) c = Range(one, three, one)
+        f"""{scalars("int64", zero=0, one=1, three=3)} {integers(a=[1], b=[3], column=[-1, 1, 1], row=[1, -1, 1])}
+        {integers(both=[3, 2, 1])} s = Shape(x) n = Gather(s, zero) r = Range(zero, n, one) c = Range(one, three, one)
         r3 = Reshape(r, column) c3 = Reshape(c, row) rows = Expand(r3, both) columns = Expand(c3, both)
         i = Concat<axis = -1>(rows, columns) u = Slice(x, a, b, a) v = Exp(u) y = ScatterND(x, i, v) y2 = Neg(x)""",
     ),
@@ -250,7 +250,7 @@ GRAPHS = {
     "row_that_the_input_picks": (
         17,
         "float[4,3] x, float[1,1,3] w",
-        f"{_integers(a=[1])} s = ReduceSum(x, a) j = ArgMax(s) i = Unsqueeze(j, a) y = ScatterND(x, i, w)",
+        f"{integers(a=[1])} s = ReduceSum(x, a) j = ArgMax(s) i = Unsqueeze(j, a) y = ScatterND(x, i, w)",
     ),
     # Arithmetic
     "argmin_of_uint8": (17, "uint8[4,64] x", "y = ArgMin<axis = 1, keepdims = 0>(x) y2 = ArgMax<axis = 1>(x)"),
@@ -258,19 +258,19 @@ GRAPHS = {
     "argmin_where_int8_holds_its_least": (
         17,
         "float[4,16] x",
-        f"""{_scalars(k=100, low=-128, high=127)} m = Mul(x, k) c = Clip(m, low, high) q = Cast<to = 3>(c)
+        f"""{scalars(k=100, low=-128, high=127)} m = Mul(x, k) c = Clip(m, low, high) q = Cast<to = 3>(c)
         y = ArgMin<axis = 1, keepdims = 0>(q)""",
     ),
     "small_integers_wrap": (
         17,
         "uint8[4,16] x",
-        f"""{_scalars("uint8", a=200, b=3)} s = Add(x, a) y = Div(s, b) d = Sub(b, x) i = Cast<to = 3>(d) n = Neg(i)
+        f"""{scalars("uint8", a=200, b=3)} s = Add(x, a) y = Div(s, b) d = Sub(b, x) i = Cast<to = 3>(d) n = Neg(i)
         y2 = Cast<to = 1>(n)""",
     ),
     "integer_arithmetic": (
         17,
         "uint8[4,7] x",
-        f"""{_scalars("int64", k=2)} {_integers(d=[1, 2, 3, 4, 5, 6, 7])} c = Cast<to = 7>(x) y = Div(c, d)
+        f"""{scalars("int64", k=2)} {integers(d=[1, 2, 3, 4, 5, 6, 7])} c = Cast<to = 7>(x) y = Div(c, d)
         m = ReduceMean<axes = [1]>(c) y2 = Pow(m, k)""",
     ),
     "length_in_float16": (17, "float16[2,8] x", "y = ReduceL2<axes = [1]>(x)"),
@@ -284,18 +284,18 @@ GRAPHS = {
     "log_sum_exp": (
         17,
         "float[4,16] x",
-        f"{_scalars(b=100)} a = Add(x, b) y = ReduceLogSumExp<axes = [1]>(a) y2 = ReduceLogSumExp<keepdims = 0>(a)",
+        f"{scalars(b=100)} a = Add(x, b) y = ReduceLogSumExp<axes = [1]>(a) y2 = ReduceLogSumExp<keepdims = 0>(a)",
     ),
     "unit_length_of_zeros": (17, "float[16,2] x", "r = Relu(x) y = LpNormalization(r)"),
     "float64_casts": (
         14,
         "float[1,16] x",
-        f"{_scalars('double', e=0.5)} d = Cast<to = 11>(x) m = Mul(d, d) a = Add(m, e) s = Sqrt(a) y = Cast<to = 1>(s)",
+        f"{scalars('double', e=0.5)} d = Cast<to = 11>(x) m = Mul(d, d) a = Add(m, e) s = Sqrt(a) y = Cast<to = 1>(s)",
     ),
     "layer_norm_in_float64": (
         14,
         "double[4,16] x, double[16] w",
-        f"""{_scalars("double", e=1e-5, two=2)} m = ReduceMean<axes = [-1]>(x) c = Sub(x, m) p = Pow(c, two)
+        f"""{scalars("double", e=1e-5, two=2)} m = ReduceMean<axes = [-1]>(x) c = Sub(x, m) p = Pow(c, two)
         v = ReduceMean<axes = [-1]>(p) a = Add(v, e) s = Sqrt(a) n = Div(c, s) y = Mul(n, w)""",
     ),
     "bfloat16": (
@@ -314,7 +314,7 @@ GRAPHS = {
     "quantised_convolutions": (
         17,
         f"{IMAGE}, int8[4,4,3,3] w",
-        f"""{_scalars(s=0.037, t=0.0011)} {_scalars("int8", z=0)} f = DequantizeLinear(w, t)
+        f"""{scalars(s=0.037, t=0.0011)} {scalars("int8", z=0)} f = DequantizeLinear(w, t)
         q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) c = Conv<pads = [1, 1, 1, 1]>(d, f)
         q2 = QuantizeLinear(c, s, z) d2 = DequantizeLinear(q2, s, z) y = Conv(d2, f)""",
     ),
@@ -337,7 +337,7 @@ GRAPHS = {
     "int4_activations": (
         21,
         "float[4,16] x",
-        f"{_scalars(s=0.25)} q = QuantizeLinear<output_dtype = 22>(x, s) y = DequantizeLinear(q, s)",
+        f"{scalars(s=0.25)} q = QuantizeLinear<output_dtype = 22>(x, s) y = DequantizeLinear(q, s)",
     ),
     "blocks_of_4_bits": (
         21,
@@ -347,7 +347,7 @@ GRAPHS = {
     "quantised_1d_convolution": (
         17,
         "uint8[1,2,9] x, uint8[3,2,2] w, int32[3] w2",
-        f'{_QUANTISED} {_scalars(t=32)} y = QLinearConv<auto_pad = "SAME_UPPER">(x, s, z, w, s, z, t, z, w2)',
+        f'{_QUANTISED} {scalars(t=32)} y = QLinearConv<auto_pad = "SAME_UPPER">(x, s, z, w, s, z, t, z, w2)',
     ),
 }
 

@@ -1,11 +1,13 @@
 """The operators that tinygrad computes rightly only for some values."""
 
 import functools
+import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from stages.prepare.nodes import attribute, attributes_of, constant, inputs_of, producer, set_input
+from stages.prepare.nodes import Input, attribute, attributes_of, constant, inputs_of, producer, set_input
 from stages.prepare.writer import Results, Writer
 
 _LAST_FINITE = np.nextafter(np.float32(65520), np.float32(0))  # float16 rounds any larger number to infinity
@@ -57,9 +59,14 @@ def wrap_around(write: Writer, node: ir.Node) -> Results:
     """C computes with small integers as larger ones, and tinygrad does not always cut the result back."""
     if (dtype := write.dtype(node.inputs[0])).kind not in "iu" or dtype.itemsize >= 4:
         return None
-    wide, limits = np.int32 if dtype.itemsize == 1 else np.int64, np.iinfo(dtype)
-    result = write("Sub", write(node.op_type, *(write.cast(each, wide) for each in node.inputs)), wide(limits.min))
-    return write.cast(write("Add", write("Mod", result, wide(1 << limits.bits)), wide(limits.min)), dtype)
+    wide = np.int32 if dtype.itemsize == 1 else np.int64
+    return _wrapped(write, write(node.op_type, *(write.cast(each, wide) for each in node.inputs)), dtype)
+
+
+def _wrapped(write: Writer, value: Input, dtype: np.dtype[Any]) -> Input:
+    wide, limits = write.dtype(value).type, np.iinfo(dtype)
+    above_least = write("Mod", write("Sub", value, wide(limits.min)), wide(1 << limits.bits))
+    return write.cast(write("Add", above_least, wide(limits.min)), dtype)
 
 
 def power(write: Writer, node: ir.Node) -> Results:
@@ -102,12 +109,62 @@ def hard_swish(write: Writer, node: ir.Node) -> Results:
     return write("Mul", value, write("HardSigmoid", value, alpha=1 / 6, beta=0.5))
 
 
+def near_zero(write: Writer, node: ir.Node) -> Results:
+    """Log1p and Expm1. Near zero a series keeps the digits that adding or subtracting 1 would lose."""
+    dtype = write.dtype(node.inputs[0])
+    value = write.cast(node.inputs[0], np.float64 if dtype == np.float64 else np.float32)
+    one, powers = write.like(value, 1), range(1, 19 if dtype == np.float64 else 9)
+    if node.op_type == "Log1p":
+        plain, terms = write("Log", write("Add", value, one)), [(-1) ** (power + 1) / power for power in powers]
+    else:
+        plain, terms = write("Sub", write("Exp", value), one), [1 / math.factorial(power) for power in powers]
+    is_small = write("Less", write("Abs", value), write.like(value, 1 / 8))
+    return write.cast(write("Where", is_small, write("Mul", value, write.polynomial(value, terms)), plain), dtype)
+
+
+def running_product(write: Writer, node: ir.Node) -> Results:
+    """Each round multiplies every value by the one that lies twice as far back as in the round before."""
+    value, shape = node.inputs[0], write.shape(node.inputs[0])
+    axis, is_reversed = write.value(node.inputs[1]).item() % len(shape), attribute(node, "reverse")
+
+    def shifted(value: Input, places: int) -> Input:
+        ones = write("Expand", write.like(value, 1), [*shape[:axis], places, *shape[axis + 1 :]])
+        return write.cut(write("Concat", ones, value, axis=axis), axis, 0, shape[axis])
+
+    value = write.reverse(value, axis) if is_reversed else value
+    value = shifted(value, 1) if attribute(node, "exclusive") else value
+    for power in range((shape[axis] - 1).bit_length()):
+        value = write("Contiguous", write("Mul", value, shifted(value, 1 << power)))
+    return write.reverse(value, axis) if is_reversed else value
+
+
+def shift_bits(write: Writer, node: ir.Node) -> Results:
+    """A shift multiplies or divides by a power of two, and one by the type's width or more leaves only the sign."""
+    value, amount = node.inputs
+    bits, wide = 8 * (dtype := write.dtype(value)).itemsize, np.uint64 if dtype.itemsize > 4 else np.uint32
+    places = write("Clip", amount, write.like(amount, 0), write.like(amount, bits - 1))
+    is_within = write("Equal", places, amount)
+    factor = write.take(write.operand(np.array([1 << each for each in range(bits)], wide)), places, 0)
+    if attribute(node, "direction") == "LEFT":
+        product = write("Where", is_within, write("Mul", write.cast(value, wide), factor), wide(0))
+        return write.cast(product, dtype) if bits >= 32 else _wrapped(write, write.cast(product, np.int64), dtype)
+    # With its bits flipped, a negative number is divided as a positive one.
+    signs = write.like(value, 0)
+    if dtype.kind == "i":
+        signs = write("Where", write("Less", value, signs), write.like(value, -1), signs)
+    quotient = write("Div", write.cast(write("BitwiseXor", value, signs), wide), factor)
+    return write("BitwiseXor", write.cast(write("Where", is_within, quotient, wide(0)), dtype), signs)
+
+
 RULES = {
     **dict.fromkeys(("Abs", "Add", "Mul", "Neg", "Sub"), wrap_around),
     **dict.fromkeys(("Div", "Mod"), divide),
     **dict.fromkeys(("ReduceL2", "ReduceMean"), reduce_in_float32),
+    **dict.fromkeys(("Expm1", "Log1p"), near_zero),
     "ArgMin": argmin,
     "Asinh": asinh,
+    "BitShift": shift_bits,
+    "CumProd": running_product,
     "HardSwish": hard_swish,
     "IsInf": is_infinite,
     "Pow": power,

@@ -7,9 +7,16 @@ from onnx import helper
 
 from stages.onnx_io.onnx_graph import TINYGRAD_DOMAIN
 from stages.prepare.nodes import attribute, drop_attributes, operator_of
+from stages.prepare.normalize.loops import MOST_STEPS
 from stages.toolchain import operators
 
 _NAMESAKES = ("com.microsoft.RotaryEmbedding",)  # tinygrad would take it for ONNX's own, whose inputs differ
+# Rules restate the other forms of these operators.
+_UNRESTATED = {
+    **dict.fromkeys(("Loop", "Scan"), f"loops without a fixed count of at most {MOST_STEPS}"),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), f"recurrent layers with over {MOST_STEPS} steps or unusual activations"),
+    "RoiAlign": "a RoiAlign that takes maxima or has no sampling_ratio",
+}
 _GIVEN_BY_THE_RUNNER = {"If": {"intermediate_tensors": None}}
 
 
@@ -22,7 +29,7 @@ def fit(node: ir.Node, schema: onnx.defs.OpSchema | None, opset: int) -> str | N
     if operator == f"{TINYGRAD_DOMAIN}.Contiguous":
         return None
     if operator in _NAMESAKES or not (signature := operators.signature(node.op_type, node.domain, opset)):
-        return f"the operator {operator}"
+        return _UNRESTATED.get(operator, f"the operator {operator}")
     parameters, given = signature.parameters, node.attributes
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     for name, declared in schema.attributes.items() if schema else ():

@@ -14,12 +14,16 @@ from stages.prepare.nodes import operator_of
 from stages.prepare.normalize import (
     arithmetic,
     calls,
+    fourier,
     indexing,
     layers,
+    loops,
     number_types,
     opsets,
     quantized,
+    recurrent,
     resize,
+    sampling,
     structure,
     windows,
 )
@@ -35,6 +39,10 @@ _TABLES: tuple[Mapping[str, Rule], ...] = (
     arithmetic.RULES,
     quantized.RULES,
     structure.RULES,
+    loops.RULES,
+    recurrent.RULES,
+    sampling.RULES,
+    fourier.RULES,
     number_types.RULES,
 )
 _MOST_NAMED = 3  # nodes in one refusal

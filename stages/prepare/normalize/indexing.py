@@ -165,11 +165,22 @@ def top(write: Writer, node: ir.Node) -> Results:
     return None
 
 
+def reverse_sequences(write: Writer, node: ir.Node) -> Results:
+    """Each sequence of the batch is reversed up to its own length."""
+    (value, lengths), time = node.inputs, attribute(node, "time_axis", 0)
+    shape = write.shape(value)
+    steps = np.arange(shape[time]).reshape(-1, *[1] * (len(shape) - 1 - time))
+    mirrored = write("Sub", write.reshape(lengths, [-1, *[1] * (len(shape) - 2 + time)]), steps + 1)
+    places = write("Where", write("Less", mirrored, np.int64(0)), steps, mirrored)
+    return write("GatherElements", value, write("Expand", places, shape), axis=time)
+
+
 RULES = {
     "ConstantOfShape": fill,
     "EyeLike": eye,
     "Gather": gather,
     "Pad": pad,
+    "ReverseSequence": reverse_sequences,
     "ScatterND": scatter,
     "Size": size,
     "Slice": name_sliced_axes,

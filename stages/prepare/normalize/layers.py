@@ -68,6 +68,30 @@ def unit_length(write: Writer, node: ir.Node) -> Results:
     return write("Div", value, write("Where", is_zero, write.like(value, 1), length))
 
 
+def rms_norm(write: Writer, node: ir.Node) -> Results:
+    """onnxruntime fuses a norm into SimplifiedLayerNormalization. Its second result serves only training."""
+    (value, gain), rank = node.inputs, write.rank(node.inputs[0])
+    wide = write.cast(value, np.float32)
+    mean = write.reduce("ReduceMean", write("Mul", wide, wide), range(attribute(node, "axis", -1) % rank, rank))
+    scale = write("Reciprocal", write("Sqrt", write("Add", mean, np.float32(attribute(node, "epsilon", 1e-5)))))
+    return [write("Mul", write.cast(write("Mul", wide, scale), write.dtype(gain)), gain), scale][: len(node.outputs)]
+
+
+def skip_rms_norm(write: Writer, node: ir.Node) -> Results:
+    """The same, of a residual sum. That sum is its fourth result."""
+    if any(each.uses() or each.is_graph_output() for each in node.outputs[1:3]):
+        return None
+    value, skip, gain, bias = inputs_of(node, 4)
+    total = write("Sum", *(write.cast(each, np.float32) for each in (value, skip, bias) if each))
+    result = write("SimplifiedLayerNormalization", total, gain, epsilon=attribute(node, "epsilon", 1e-12))
+    return [result, None, None, write.cast(total, write.dtype(value))][: len(node.outputs)]
+
+
+def quick_gelu(write: Writer, node: ir.Node) -> Results:
+    value, slope = node.inputs[0], attribute(node, "alpha", 1.702)
+    return write("Mul", value, write("Sigmoid", write("Mul", value, write.like(value, slope))))
+
+
 RULES = {
     "Dropout": dropout,
     "GroupNormalization": group_norm,
@@ -77,4 +101,7 @@ RULES = {
     "LRN": across_channels,
     "MeanVarianceNormalization": standardize,
     "RMSNormalization": compute_in_float32,
+    "SimplifiedLayerNormalization": rms_norm,
+    "com.microsoft.QuickGelu": quick_gelu,
+    "com.microsoft.SkipSimplifiedLayerNormalization": skip_rms_norm,
 }

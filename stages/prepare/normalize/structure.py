@@ -1,6 +1,7 @@
 """Flattens what holds other nodes or tensors: branches, sequences, and operators that ONNX defines by a function."""
 
 import itertools
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, cast
 
@@ -16,13 +17,23 @@ from stages.prepare.writer import Results, Writer
 _ITEMS = "items"  # the key in a sequence's `meta` for its tensors, since tinygrad has no sequences
 
 
-def _splice(write: Writer, graph: ir.Graph) -> list[Input]:
+def hoist_constants(write: Writer, body: ir.Graph) -> None:
+    """Moves a body's weights out of it, so that all copies of it share them."""
+    literals = [node for node in body if node.op_type == "Constant" and "value" in node.attributes]
+    tensors = {value: value.const_value for value in body.initializers.values()}
+    for value, tensor in (tensors | {node.outputs[0]: attribute(node, "value") for node in literals}).items():
+        if not value.is_graph_output():
+            value.replace_all_uses_with(cast(ir.Value, admit(write, write.operand(tensor))))
+
+
+def _splice(write: Writer, graph: ir.Graph, arguments: Sequence[Input] = ()) -> list[Input]:
     """Moves all of a graph into the one that is being written, and returns its results."""
-    outputs, moved = list(graph.outputs), dict[ir.Value, Input]()
+    outputs, moved = list(graph.outputs), dict(zip(graph.inputs, arguments, strict=False))
     graph.outputs.clear()
-    for value in graph.initializers.values():
-        moved[value] = admit(write, write.operand(value.const_value))
-        value.replace_all_uses_with(cast(ir.Value, moved[value]))
+    moved |= {value: admit(write, write.operand(value.const_value)) for value in graph.initializers.values()}
+    for value, new in moved.items():
+        for reader, index in value.uses():
+            set_input(reader, index, new)
     graph.remove(nodes := list(graph))
     for node in nodes:
         for value in node.outputs:
@@ -31,16 +42,16 @@ def _splice(write: Writer, graph: ir.Graph) -> list[Input]:
     return [moved.get(value, value) for value in outputs]
 
 
-def _inline(write: Writer, branch: ir.Graph) -> list[Input]:
-    return _splice(write, branch.clone(allow_outer_scope_values=True))
+def inline(write: Writer, body: ir.Graph, *arguments: Input) -> list[Input]:
+    return _splice(write, body.clone(allow_outer_scope_values=True), arguments)
 
 
 def branch(write: Writer, node: ir.Node) -> Results:
     """Exporters branch on shapes, which are known here. On any other condition, both branches are computed."""
     condition, branches = node.inputs[0], (attribute(node, "then_branch"), attribute(node, "else_branch"))
     with suppress(Unknown):
-        return _inline(write, branches[not write.value(condition).item()])
-    pairs = list(zip(*(_inline(write, each) for each in branches), strict=True))
+        return inline(write, branches[not write.value(condition).item()])
+    pairs = list(zip(*(inline(write, each) for each in branches), strict=True))
     if any(write.shape(first) != write.shape(second) for first, second in pairs):
         return None
     return [write("Where", write.reshape(condition, []), *pair) for pair in pairs]
@@ -78,10 +89,8 @@ def expand(write: Writer, node: ir.Node) -> Results:
                 set_attribute(inner, name, ir.Attr(name, each.type, settings[each.ref_attr_name].value))
             elif each.is_ref():
                 drop_attributes(inner, name)
-    for parameter, argument in zip(function.inputs, inputs_of(node, len(function.inputs)), strict=True):
-        for reader, index in parameter.uses():
-            set_input(reader, index, argument)
-    results = dict(zip(proto.output, _splice(write, function.graph), strict=True))
+    arguments = inputs_of(node, len(function.inputs))
+    results = dict(zip(proto.output, _splice(write, function.graph, arguments), strict=True))
     return [results.get(name) for name in listed]
 
 
@@ -100,6 +109,8 @@ def note_sequence(write: Writer, node: ir.Node) -> Results:
     """The node stays, and is dropped at the end if only the two rules below read it."""
     if node.op_type == "SplitToSequence":
         items = _parts(write, node)
+    elif node.op_type == "Identity":
+        items = _items(*inputs_of(node, 1))
     elif node.op_type == "SequenceInsert":
         sequence, item, place = inputs_of(node, 3)
         items = _items(sequence)
@@ -133,6 +144,7 @@ RULES = {
     "If": branch,
     "NonZero": fold,  # old exporters count with it
     **dict.fromkeys(("SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SplitToSequence"), note_sequence),
+    "Identity": note_sequence,
     "SequenceAt": item_at,
     "ConcatFromSequence": join,
     # tinygrad pairs grouped heads wrongly, and cuts a rotary table short.

@@ -100,9 +100,45 @@ def pad_transposed(write: Writer, node: ir.Node) -> Results:
     return None
 
 
+def lp_pool(write: Writer, node: ir.Node) -> Results:
+    """Each window's norm comes from the mean of its powers, in float32."""
+    dtype, power = write.dtype(node.inputs[0]), np.float32(attribute(node, "p", 2))
+    powers = write("Pow", write("Abs", write.cast(node.inputs[0], np.float32)), power)
+    if node.op_type == "GlobalLpPool":
+        sums = write.reduce("ReduceSum", powers, range(2, write.rank(powers)))
+    else:
+        pad_window(write, node)
+        window, dilations = attribute(node, "kernel_shape"), attribute(node, "dilations")
+        before = attribute(node, "pads", [0] * len(window))[: len(window)]
+        sides, strides, reaches = np.array(_geometry(write, node)).T
+        after = (np.array(write.result_shape(node)[2:]) - 1) * strides + reaches - sides - before
+        if list(reaches) == window:
+            dilations = None
+        elif write.opset < 19:  # an AveragePool has no dilations yet
+            return None
+        padded = write("Pad", powers, [0, 0, *before, 0, 0, *after])
+        means = write("AveragePool", padded, kernel_shape=window, strides=strides.tolist(), dilations=dilations)
+        sums = write("Mul", means, np.float32(math.prod(window)))
+    return write.cast(write("Pow", sums, np.float32(1 / power)), dtype)
+
+
+def columns_to_image(write: Writer, node: ir.Node) -> Results:
+    """Col2Im is a transposed convolution in which each of a block's values has one place in the window."""
+    columns, (sides, block) = node.inputs[0], map(write.value, node.inputs[1:])
+    strides, dilations = (attribute(node, name) or [1] * len(sides) for name in ("strides", "dilations"))
+    pads, size = np.reshape(attribute(node, "pads", [0, 0]), (2, -1)).sum(0), math.prod(block)
+    steps, left_over = np.divmod(sides + pads - (block - 1) * dilations - 1, strides)
+    blocks, window = write.reshape(columns, [-1, size, *(steps + 1)]), np.eye(size).reshape(size, 1, *block)
+    settings = attributes_of(node) | {"output_padding": left_over.tolist()}
+    image = write("ConvTranspose", blocks, write.like(columns, window), **settings)
+    return write.reshape(image, [write.shape(columns)[0], -1, *sides])
+
+
 RULES = {
+    **dict.fromkeys(("GlobalLpPool", "LpPool"), lp_pool),
     **dict.fromkeys(("Conv", "ConvInteger"), pad_window),
     "AveragePool": average_pool,
+    "Col2Im": columns_to_image,
     "ConvTranspose": pad_transposed,
     "MaxPool": max_pool,
     "MaxUnpool": max_unpool,

@@ -1,0 +1,68 @@
+"""Operators that tinygrad lacks, and products that it cannot take with textures, are restated and built right."""
+
+import numpy as np
+import onnx
+import pytest
+
+from modelkiln_runtime.errors import KilnError
+from stages.prepare import editing
+from stages.prepare.normalize.graph import normalized
+from stages.prepare.textures import fit_to_textures
+from stages.reference.network import Reference
+from tests.stages.prepare.test_normalize import save, shapes_of
+from tests.support import trees
+from tests.support.devices import needs_mesa
+from tests.support.exported_graphs import GRAPHS, case_of
+from tests.support.graph_verdicts import verdicts, write_case
+from tests.support.restated_graphs import FOR_TEXTURES, LACKING
+
+ALL = GRAPHS | LACKING | FOR_TEXTURES
+COMMONEST = ("lstm", "gru", "loop", "grid_sample", "fused_rms_norms", "large_hard_swish")
+
+
+@pytest.mark.parametrize("name", [*LACKING, *FOR_TEXTURES])
+def test_a_graph_means_the_same_once_it_is_restated(tmp_path, name):
+    model, inputs, right = case_of(*ALL[name])
+    source = write_case(tmp_path / "source", model, inputs, right)
+    fit_to_textures(restated := editing.load(normalized(source, shapes_of(inputs)), source))
+    editing.save(restated, tmp_path / "after")
+    for output, ours in Reference(tmp_path / "after")(inputs).items():
+        share = 2e-3 if right[output].dtype == np.float16 else 1e-5
+        np.testing.assert_allclose(ours, right[output], rtol=0, atol=share * np.abs(right[output]).max())
+    if name in FOR_TEXTURES.keys() - {"large_integers", "normalised_input"}:
+        assert {"Conv", "ConvTranspose", "MatMul"} & {node.op_type for node in restated.graph}, "it has no textures"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "release", "names"),
+    [
+        ("cpu", trees.RELEASES[0], COMMONEST),
+        pytest.param("qcom", trees.RELEASES[-1], (*COMMONEST, *FOR_TEXTURES), marks=needs_mesa),
+    ],
+)
+def test_they_are_compiled_right(tmp_path, plain_tinygrad, target, release, names):
+    folders = [write_case(tmp_path / name, *case_of(*ALL[name])) for name in names]
+    env = plain_tinygrad | {"CACHEDB": str(tmp_path / "cache.db")}
+    found = verdicts(folders, env, trees.released(release), target != "cpu" and None, target)
+    assert found == dict.fromkeys(names, "right")
+
+
+def test_an_unrolled_layer_grows_no_faster_than_its_steps_and_keeps_one_copy_of_its_weights(tmp_path):
+    def sizes(steps):
+        body = "b (float[64] s, float[64] v) => (float[64] t, float[64] u) <float[64] k = {%s}> "
+        body = body % ", ".join(["1"] * 64) + "{ t = Add(s, v) u = Mul(t, k) }"
+        nodes = f"y, y2 = Scan<num_scan_inputs = 1, body = {body}>(w, x)"
+        graph = normalized(save(tmp_path, 17, f"float[{steps},64] x, float[64] w", nodes), {"x": (steps, 64)}).graph
+        floats = [each for each in graph.initializer if each.data_type == onnx.TensorProto.FLOAT]
+        return len(graph.node), max(len(node.input) for node in graph.node), len(floats)
+
+    (few, _, _), (many, widest, weights) = sizes(16), sizes(128)
+    assert many < 8.1 * few
+    assert (widest, weights) == (8, 2)
+
+
+def test_a_loop_that_only_values_end_is_refused_by_name(tmp_path):
+    opset, inputs, nodes = LACKING["loop_that_ends_early"]
+    with pytest.raises(KilnError, match="lacks loops without a fixed count of at most 1024, for the Loop"):
+        normalized(save(tmp_path, opset, inputs, nodes.replace("(n, on, x)", '("", on, x)')), {"x": (1, 4)})
