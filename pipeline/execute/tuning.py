@@ -5,11 +5,10 @@ Each variant differs from the best so far in one thing. Its result is saved at o
 
 import contextlib
 import itertools
-import statistics
 import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
@@ -26,12 +25,12 @@ from stages.protocol import tuning_file
 from stages.protocol.capabilities import Capability
 from stages.protocol.failures import StageFailed
 from stages.protocol.messages import Note, Progress, Update
-from stages.protocol.tune import TimeVariant
+from stages.protocol.tune import TimeVariant, VariantTime
 from stages.protocol.tuning_file import FAILED, KEPT, LATE, SEARCH, SLOWER, History
 from stages.protocol.variant import Variant
 
-_ROUNDS = 4  # of two equal builds, a given one is ahead in all of its rounds once in 70 times
-_LEAST_GAIN = 1.03
+_WINS, _MOST_ROUNDS = 4, 5  # of two equal builds, a given one has the four best of ten times once in 42
+_LEAST_GAIN, _HOPELESS = 1.03, 1.25
 _ENDING_S = 3  # what a search may need to end by itself, once its time is up
 
 
@@ -59,16 +58,35 @@ class Tuner:
         return JobResult(State.BUILT, {}, time.monotonic() - start)
 
 
-def compare(time_best: Callable[[], float], time_other: Callable[[], float]) -> tuple[bool, float, float]:
-    """Says whether the other wins beyond the noise, and gives both times. Taking turns lets a busy spell hit both."""
-    best, other = list[float](), list[float]()
-    for number in range(_ROUNDS):
-        for times, timer in ((best, time_best), (other, time_other))[:: -1 if number % 2 else 1]:
-            times.append(timer())
-        if max(other) >= min(best):
+@dataclass
+class Timings:
+    """One build's times so far, each from a process of its own."""
+
+    measure: Callable[[], VariantTime]
+    ms: list[float] = field(default_factory=list)
+    kernels: str | None = None
+
+    def add(self) -> None:
+        found = self.measure()
+        self.ms.append(found.ms)
+        self.kernels = found.kernels
+
+
+def compare(best: Timings, other: Timings) -> tuple[bool, str]:
+    """Says whether the other wins beyond the noise, with a remark. Taking turns lets a busy spell hit both.
+
+    Noise only ever adds, so the other must several times beat the fastest that the best has ever been.
+    """
+    for count in range(1, _MOST_ROUNDS + 1):
+        for each in (best, other) if count % 2 else (other, best):
+            each.add()
+        if other.kernels and other.kernels == best.kernels:
+            return False, "it gives the same kernels"
+        wins = sum(ms * _LEAST_GAIN < min(best.ms) for ms in other.ms)
+        if wins >= _WINS or count - wins > _MOST_ROUNDS - _WINS or min(other.ms) > _HOPELESS * max(best.ms):
             break
-    best_ms, other_ms = statistics.median(best), statistics.median(other)
-    return max(other) < min(best) and other_ms * _LEAST_GAIN < best_ms, best_ms, other_ms
+    noise = ", within the noise" if wins < _WINS and min(other.ms) < min(best.ms) else ""
+    return wins >= _WINS, f"{min(best.ms):.3g} -> {min(other.ms):.3g} ms{noise}"
 
 
 class _Tuning:
@@ -80,6 +98,7 @@ class _Tuning:
         self._folders = (BuildPaths(f"{job.folder}/{number}") for number in itertools.count())
         self._subject = ""
         self._best: Trial | None = None
+        self._best_times = Timings(self._time_best)
         self._trial_s = 0.0  # the longest that a variant has taken to build and time
         self._gain = 1.0
 
@@ -170,15 +189,13 @@ class _Tuning:
         self._run(trial.building)
         if self._project.digests.of(trial.timing.inputs) == self._project.digests.of(best.timing.inputs):
             return SLOWER, "it gives the same files"
-        wins, best_ms, ms = compare(lambda: self._time_best(best), lambda: self._time(trial))
+        wins, remark = compare(self._best_times, times := Timings(lambda: self._time(trial)))
         self._trial_s = max(self._trial_s, time.monotonic() - start)
         if wins:
             self._run(trial.checking)
-            self._gain *= best_ms / ms
-        return (
-            KEPT if wins else SLOWER,
-            f"{best_ms:.3g} -> {ms:.3g} ms{', within the noise' * (ms < best_ms and not wins)}",
-        )
+            self._gain *= min(self._best_times.ms) / min(times.ms)
+            self._best_times = replace(times, measure=self._time_best)
+        return KEPT if wins else SLOWER, remark
 
     def _record(self, verdict: str, switched: str, remark: str) -> None:
         tuning_file.add_result(self._file, self._step.params.target, self._subject, f"{verdict} {switched}", remark)
@@ -196,13 +213,13 @@ class _Tuning:
             self._trial_s = self._run(self._best.building)
         return self._best
 
-    def _time(self, trial: Trial) -> float:
+    def _time(self, trial: Trial) -> VariantTime:
         self._run([trial.timing])
-        return cast(TimeVariant, trial.timing.params).ms.read()
+        return cast(TimeVariant, trial.timing.params).time.read()
 
-    def _time_best(self, best: Trial) -> float:
+    def _time_best(self) -> VariantTime:
         try:
-            return self._time(best)
+            return self._time(self._best_so_far())
         except StageFailed as error:  # the variant on trial is not to blame
             raise KilnError(f"the model cannot be timed as it is: {error}") from None
 

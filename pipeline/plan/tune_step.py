@@ -13,7 +13,7 @@ from pipeline.registry.schema import Limits
 from stages.protocol.compile import Compile, Compiled
 from stages.protocol.export import DeliverExport, ValidateExport
 from stages.protocol.params import relocated
-from stages.protocol.tune import ChooseVariant, Chosen, SearchKernels, ShippedExport, TimeVariant, Tune
+from stages.protocol.tune import ChooseVariant, Chosen, SearchKernels, ShippedExport, TimeVariant, Tune, VariantTime
 from stages.protocol.variant import Variant
 
 _BEFORE_A_VARIANT = ("fetch", "metadata", "probe", "reference")
@@ -78,8 +78,8 @@ class TuneStep(Step):
         units = (
             {} if exports else {name: _compiled(steps, self.units.task("compile", name)) for name in self.units.names}
         )
-        ms = folder.record("frame", "ms", float)
-        return Step(self.name, TimeVariant(exports, units, self.units.wiring, self.units.model.cameras, ms))
+        time = folder.record("variant", "time", VariantTime)
+        return Step(self.name, TimeVariant(exports, units, self.units.wiring, self.units.model.cameras, time))
 
     def search(self, trial: Trial, subject: str, seconds: float) -> Step:
         no_outputs: dict[str, Any] = {"unit": None, "optimize": None}

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import tinygrad
-from tinygrad.helpers import ansistrip
+from tinygrad import helpers
 from tinygrad.uop.ops import KernelInfo, UOp
 
 from stages.accelerate import generations, patches
@@ -77,10 +77,6 @@ class Found:
     seconds: float
     is_whole: bool  # the search ended by itself, and not at the deadline
 
-    @property
-    def is_begun(self) -> bool:
-        return math.isfinite(self.seconds)
-
 
 class _TimeIsUp(BaseException):
     """tinygrad's search goes on after some Exceptions."""
@@ -104,8 +100,6 @@ class Search:
         # Workers lack our repairs of textures, and beside two cores they cost more than they save.
         workers = cores() if cores() > 2 and context.tools.env.get("IMAGE", "0") == "0" else 0
         os.environ.setdefault("PARALLEL", str(workers))
-        with suppress(KeyError):
-            tinygrad.Context(PARALLEL=int(os.environ["PARALLEL"])).__enter__()
 
     @contextmanager
     def meeting(self) -> Iterator[set[str]]:
@@ -123,7 +117,7 @@ class Search:
             _meeting.remove(note)
 
     def name_of(self, key: str) -> str:
-        return str(ansistrip(_info(self._kernels[key][2]).name))
+        return str(helpers.ansistrip(_info(self._kernels[key][2]).name))
 
     def search(self, key: str, deadline: float) -> Found:
         tree, renderer, program = self._kernels[key]
@@ -156,7 +150,9 @@ def _timed(tree: UOp, renderer: Any, deadline: float) -> tuple[dict[tuple[Any, .
 
     if hasattr(tree.arg, "beam"):
         tree = tree.replace(arg=dataclasses.replace(tree.arg, beam=_WIDTH))
-    with suppress(_TimeIsUp), patches.TIME_CANDIDATE.wrapped(timing), tinygrad.Context(BEAM=_WIDTH):
+    # Since August 2026 tinygrad reads PARALLEL at import.
+    workers = {"PARALLEL": int(os.environ["PARALLEL"])} if hasattr(helpers, "PARALLEL") else {}
+    with suppress(_TimeIsUp), patches.TIME_CANDIDATE.wrapped(timing), tinygrad.Context(BEAM=_WIDTH, **workers):
         patches.LOWER_ONE.current(tree, renderer)
         return times, True
     return times, False

@@ -52,6 +52,12 @@ class ShippedExport(OfFormat):
 
 
 @dataclass(frozen=True)
+class VariantTime:
+    ms: float
+    kernels: str | None  # a hash of their names and counts of work, where the tinygrad tells those
+
+
+@dataclass(frozen=True)
 class TimeVariant(Params):
     """Adds up a whole frame of each export, or of the units, from each camera."""
 
@@ -61,7 +67,7 @@ class TimeVariant(Params):
     units: dict[str, Compiled]
     wiring: Record[Wiring]
     cameras: tuple[tuple[int, int], ...]
-    ms: Out[Record[float]]
+    time: Out[Record[VariantTime]]
 
     @property
     def plugins(self) -> tuple[str, ...]:

@@ -1,29 +1,41 @@
 """Part of tune:<model>: times whole frames of one variant's files, loaded as their consumer loads them."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from modelkiln_runtime.check.consumers import Shipped
-from modelkiln_runtime.check.timing import time_frames
+from modelkiln_runtime.check.timing import frame_units, time_frames
 from modelkiln_runtime.run.unit import Unit
+from stages import capabilities
 from stages.compile.artifact import load_unit, open_device_for
 from stages.export.format import PickleExport, export_of
 from stages.export.validate import load_units
 from stages.process.channel import channel
 from stages.protocol.compile import Compiled
 from stages.protocol.messages import Context
-from stages.protocol.tune import TimeVariant
+from stages.protocol.tune import TimeVariant, VariantTime
+from stages.protocol.validate import Launch
 
 _SECONDS = 0.5
 
 
 def run(params: TimeVariant, context: Context) -> None:
-    wiring, total_ms = params.wiring.read(), 0.0
+    wiring, total_ms, launches = params.wiring.read(), 0.0, list[list[Launch]]()
     for units in _loaded(params, context):
-        shipped = Shipped(units, wiring)
-        for called in filter(None, dict.fromkeys(tuple(shipped.called(each)) for each in params.cameras or [(0, 0)])):
+        frames = (frame_units(Shipped(units, wiring), camera) for camera in params.cameras or [(0, 0)])
+        for called in {tuple(each): each for each in frames if each}.values():
             with channel.alone():  # noise only ever adds, so the fastest frame tells builds apart best
-                total_ms += time_frames({name: units[name] for name in called}, wiring, _SECONDS)[0].fastest_ms
-    params.ms.write(total_ms)
+                total_ms += time_frames(called, wiring, _SECONDS)[0].fastest_ms
+            launches += map(_launches, called.values())
+    kernels = hashlib.sha256(repr(launches).encode()).hexdigest() if all(launches) else None
+    params.time.write(VariantTime(total_ms, kernels))
+
+
+def _launches(unit: Unit) -> list[Launch]:
+    with suppress(Exception):  # a wing can fail in any way, and this only spares a comparison of equals
+        return capabilities.list_launches(unit.jit)
+    return []
 
 
 def _loaded(params: TimeVariant, context: Context) -> Iterator[dict[str, Unit]]:

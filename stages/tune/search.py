@@ -47,9 +47,9 @@ def run(params: SearchKernels, context: Context) -> None:
         channel.progress(count, len(waiting), "kernels")
         with channel.alone():
             found = search.search(key, deadline)
-        # The next run repeats a search that was cut short, unless it was the only one: then it would never get further.
-        if found.is_whole or (not count and found.is_begun):
-            is_faster = found.seconds * _LEAST_GAIN < found.default_seconds
+        is_faster = found.seconds * _LEAST_GAIN < found.default_seconds
+        # The next run repeats a search that was cut short. If this one had all of the time, that would get no further.
+        if found.is_whole or (is_faster and not count):
             text = f"{tuning_file.FOUND} {key} {found.options if is_faster else tuning_file.DEFAULT}"
             remark = f"{search.name_of(key)}: {found.default_seconds * 1e6:.1f} -> {found.seconds * 1e6:.1f} us"
             tuning_file.add_result(path, params.target, params.subject, text, remark)
