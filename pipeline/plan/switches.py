@@ -1,5 +1,6 @@
 """The variants that are worth a trial on a target, each as the switches that make it."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -47,5 +48,6 @@ def _tinygrads(optimizing: Optimizing, known: set[str]) -> Iterator[str]:
 
 def _settings_in(tinygrad: Path) -> set[str]:
     """The settings that this tinygrad's source names, in whichever file."""
-    source = b"".join(path.read_bytes() for path in tinygrad.rglob("*.py") if "autogen" not in str(path.parent.name))
-    return {name for name in SETTINGS if f'("{name}"'.encode() in source}
+    files = (path for path in tinygrad.rglob("*.py") if "autogen" not in path.relative_to(tinygrad).parts)
+    source = b"".join(path.read_bytes() for path in files)
+    return {name for name in SETTINGS if re.search(rf"""\(["']{name}["']""".encode(), source)}

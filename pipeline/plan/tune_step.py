@@ -79,7 +79,10 @@ class TuneStep(Step):
             {} if exports else {name: _compiled(steps, self.units.task("compile", name)) for name in self.units.names}
         )
         time = folder.record("variant", "time", VariantTime)
-        return Step(self.name, TimeVariant(exports, units, self.units.wiring, self.units.model.cameras, time))
+        return Step(
+            self.name,
+            TimeVariant(exports, units, self.units.wiring, self.units.model.cameras, self.params.capabilities, time),
+        )
 
     def search(self, trial: Trial, subject: str, seconds: float) -> Step:
         no_outputs: dict[str, Any] = {"unit": None, "optimize": None}

@@ -67,6 +67,7 @@ class TimeVariant(Params):
     units: dict[str, Compiled]
     wiring: Record[Wiring]
     cameras: tuple[tuple[int, int], ...]
+    capabilities: Record[Capabilities]
     time: Out[Record[VariantTime]]
 
     @property

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 
 from modelkiln_runtime.check.consumers import Shipped
 from modelkiln_runtime.check.timing import frame_units, time_frames
@@ -12,6 +11,7 @@ from stages.compile.artifact import load_unit, open_device_for
 from stages.export.format import PickleExport, export_of
 from stages.export.validate import load_units
 from stages.process.channel import channel
+from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Compiled
 from stages.protocol.messages import Context
 from stages.protocol.tune import TimeVariant, VariantTime
@@ -22,20 +22,15 @@ _SECONDS = 0.5
 
 def run(params: TimeVariant, context: Context) -> None:
     wiring, total_ms, launches = params.wiring.read(), 0.0, list[list[Launch]]()
+    can_count = Capability.KERNEL_COUNTS in params.capabilities.read()
     for units in _loaded(params, context):
         frames = (frame_units(Shipped(units, wiring), camera) for camera in params.cameras or [(0, 0)])
         for called in {tuple(each): each for each in frames if each}.values():
             with channel.alone():  # noise only ever adds, so the fastest frame tells builds apart best
                 total_ms += time_frames(called, wiring, _SECONDS)[0].fastest_ms
-            launches += map(_launches, called.values())
-    kernels = hashlib.sha256(repr(launches).encode()).hexdigest() if all(launches) else None
+            launches += (capabilities.list_launches(unit.jit) for unit in called.values() if can_count)
+    kernels = hashlib.sha256(repr(launches).encode()).hexdigest() if can_count else None
     params.time.write(VariantTime(total_ms, kernels))
-
-
-def _launches(unit: Unit) -> list[Launch]:
-    with suppress(Exception):  # a wing can fail in any way, and this only spares a comparison of equals
-        return capabilities.list_launches(unit.jit)
-    return []
 
 
 def _loaded(params: TimeVariant, context: Context) -> Iterator[dict[str, Unit]]:

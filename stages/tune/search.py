@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,12 +15,12 @@ from stages.compile import fused, network, warp
 from stages.compile.artifact import load_unit
 from stages.process.channel import channel
 from stages.protocol import tuning_file
-from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.compile import Capture, Compile, Compiled, CompileFused, CompileNetwork, CompileWarp
 from stages.protocol.messages import Context
 from stages.protocol.params import File, Record, Tuning
 from stages.protocol.tune import SearchKernels
 from stages.protocol.validate import by_kernel
+from stages.protocol.variant import KernelVariant
 
 _STAGES: dict[type, Callable[[Any, Context], None]] = {
     CompileNetwork: network.run,
@@ -32,11 +33,12 @@ _LEAST_GAIN = 1.05
 
 def run(params: SearchKernels, context: Context) -> None:
     deadline, path = time.monotonic() + params.seconds, Path(params.file)
+    nonce = os.urandom(8).hex()
     search = capabilities.kernel_search(context)
     ms = collections.defaultdict[str, float](float)  # in one frame, by the kernel's hash
     for compiling in params.compiles:
         with search.meeting() as met:
-            times = _kernel_times(compiling, params.optimize, context)
+            times = _kernel_times(compiling, params.optimize, nonce, context)
         for key in met:
             ms[key] += times.get(search.name_of(key), 0)
 
@@ -58,14 +60,15 @@ def run(params: SearchKernels, context: Context) -> None:
     tuning_file.add_result(path, params.target, params.subject, tuning_file.FINISHED, "no slow kernel is left")
 
 
-def _kernel_times(compiling: Compile, optimize: bool, context: Context) -> dict[str, float]:
+def _kernel_times(compiling: Compile, optimize: bool, nonce: str, context: Context) -> dict[str, float]:
     """Gives the milliseconds that one call spends in each kernel, by its name."""
     folder = context.scratch
     unit = Compiled(File(folder / "unit.pkl"), Record(folder / "capture.json", Capture))
-    allowed = Record(folder / "capabilities.json", Capabilities)
-    allowed.write(compiling.capabilities.read().without({Capability.RELINKING: "it would lower no kernel"}))
+    # Relinking would show no kernel. No template answers for a variant that names a kernel which nothing else has.
+    own, variant = compiling.variant.read(), Record(folder / "variant.json", KernelVariant)
+    variant.write(replace(own, options=own.options | {nonce: tuning_file.DEFAULT}))
     tuning = Tuning({}, Record(folder / "kernels.json", tuple[str, ...])) if optimize else None
-    _STAGES[type(compiling)](replace(compiling, unit=unit, optimize=tuning, capabilities=allowed), context)
+    _STAGES[type(compiling)](replace(compiling, unit=unit, optimize=tuning, variant=variant), context)
     gc.collect()  # the compile's buffers have the numbers of those in its file
     loaded = load_unit(unit, context.tools)
     loaded.run(samples.sample(loaded.signature))

@@ -15,6 +15,7 @@ from tests.support.layer_builder import Builder, odd_network
 from tests.support.trees import released
 
 KEY, OTHER_KEY = "0123456789abcdef", "fedcba9876543210"
+SUBJECT = "0123456789ab@01234567"
 
 
 def entries(kiln):
@@ -42,12 +43,11 @@ def test_an_optimised_model_of_odd_sizes_passes_validation_against_its_source(ki
     assert b"*restrict" in artifact(kiln, "odd")
 
 
-def test_optimize_false_gives_the_stock_build_and_refuses_to_tune(kiln):
+def test_optimize_false_gives_the_stock_build(kiln):
     kiln.registry({"tiny": TINY}, targets={"cpu": {"optimize": False}})
     kiln.run("compile:tiny")
     assert not (kiln.build("tiny") / "prepared").exists()
     assert b"*restrict" not in artifact(kiln, "tiny")
-    assert "optimize: true" in kiln.fail("tune:tiny").output
 
 
 @pytest.mark.parametrize(("target", "is_on"), [("cuda", True), ("qcom", False), ("metal", False), ("amd-egpu", False)])
@@ -88,15 +88,9 @@ def test_an_entry_that_no_longer_applies_is_skipped_with_a_note(kiln, options):
     assert b"*restrict" in artifact(kiln, "a")
 
 
-@pytest.mark.slow
-def test_an_entry_for_a_gpu_is_applied_without_the_gpu(kiln):
-    kiln.registry({"a": one_layer(kiln, "a", 8)}, target="cuda").run("cross=true", "compile:a")
-    (key,) = json.loads((kiln.build("a", "cuda") / "records/network.kernels.json").read_text())
-    assert b"threadIdx" in artifact(kiln, "a", "cuda")
-    kiln.write("tuning.txt", f"version 1\ncuda {key} none\n")
-    assert "compile:a:network" in kiln.run("cross=true", "validate:a").ran
-    assert b"threadIdx" not in artifact(kiln, "a", "cuda")
-    assert "on the device itself" in kiln.fail("cross=true", "tune:a").output
+def test_the_entries_of_a_gpus_kernels_are_said_to_be_unused(kiln):
+    kiln.registry({"tiny": TINY}, target="cuda").write("tuning.txt", f"version 1\ncuda {KEY} tile=16x8 warps=4\n")
+    assert "options for 1 kernel of cuda, which are unused" in kiln.run("fetch").output
 
 
 def test_a_search_goes_on_where_its_time_ran_out(kiln):
@@ -131,11 +125,10 @@ def test_a_pattern_does_not_start_a_search(kiln):
 
 
 @pytest.mark.slow
-def test_a_tinygrad_without_our_kernel_options_gets_a_prepared_graph_and_no_tuning(kiln):
+def test_a_tinygrad_without_our_kernel_options_gets_a_prepared_graph(kiln):
     kiln.registry({"tiny": TINY}, targets={"cpu": {"tinygrad": str(released("0.13.0"))}}).run("validate:tiny")
     assert (kiln.build("tiny") / "prepared").exists()
     assert b"*restrict" not in artifact(kiln, "tiny")
-    assert "does not allow tuning: it needs kernel options" in kiln.fail("tune:tiny").output
 
 
 def test_a_file_as_an_editor_saves_it_reads_the_same_and_can_be_added_to(tmp_path):
@@ -150,9 +143,12 @@ def test_a_file_as_an_editor_saves_it_reads_the_same_and_can_be_added_to(tmp_pat
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("version 2\n", "tuning.txt:1: .* upgrade"),
+        ("version 3\n", "tuning.txt:1: .* upgrade"),
         ("version 1\n<<<<<<< HEAD\n", "tuning.txt:2: '<<<<<<< HEAD' is not"),
         (f"version 1\ncpu {KEY} none\ncpu {KEY} tinygrad\n", "tuning.txt:3: .* earlier line"),
+        (f"version 2\ncpu {SUBJECT} kept FLOAT16=1\n", "tuning.txt:2: 'FLOAT16=1' is nothing that `tune` switches"),
+        (f"version 2\ncuda {SUBJECT} kept TC_OPT=two\n", "tuning.txt:2: 'TC_OPT=two' is nothing"),
+        (f"version 2\ncpu {SUBJECT} best TC_OPT=2\n", "tuning.txt:2: 'best TC_OPT=2' is not a result"),
     ],
 )
 def test_a_damaged_file_is_refused_by_its_line(tmp_path, text, complaint):

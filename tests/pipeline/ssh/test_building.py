@@ -1,6 +1,7 @@
 """Builds on a device behind a real OpenSSH server."""
 
 import json
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ from benchmarks.sshd import HOST
 from modelkiln_runtime.run import host
 from pipeline.target.environment import BASELINES
 from stages.protocol import tuning_file
+from tests.stages.test_tuning import artifact, one_layer
 from tests.support.devices import needs_opencl
 from tests.support.exporting import consume, echo_entry
 from tests.support.kiln import TINY, Kiln
@@ -116,6 +118,21 @@ def test_tuning_on_the_device_adds_to_the_file_here(kiln, device):
         kiln.run("tune:m", "minutes=0.0001")
         assert len(tuning_file.read_entries(kiln.folder / "tuning.txt", "car")) == count
     kiln.run("validate:m")
+
+
+def test_tinygrad_searches_on_the_device_once_and_builds_replay_that(kiln, device):
+    models = {name: one_layer(kiln, name, 8, seed) for seed, name in enumerate("mn")}
+    env = {"BEAM_UPCAST_MAX": 2, "CPU_COUNT": 1}  # so that there is little to search
+    device.registry(kiln, models, {"optimize": False, "env": env}).run("tune:m")
+    lines = (kiln.folder / "tuning.txt").read_text()
+    ((subject, key),) = re.findall(r"(\S+) found (\w+)", lines)
+    assert "finished search" in lines
+
+    # Which options win is up to the clock, so these take their place.
+    kiln.write("tuning.txt", f"version 2\ncar {subject} found {key} UPCAST:1:2\ncar {subject} kept search\n")
+    kiln.run("validate:m:network", "validate:n:network", "-n1")
+    assert all(b"r_12_4_2_16" in artifact(kiln, name, "car") for name in models)
+    assert is_relinked(kiln, "n", "network", "car")
 
 
 def test_each_export_is_built_on_the_device(kiln, device, plain_tinygrad):
