@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 
 from modelkiln_runtime.check.consumers import Shipped
-from modelkiln_runtime.check.timing import frame_units, time_frames
+from modelkiln_runtime.check.timing import time_frames
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.compile.artifact import load_unit, open_device_for
@@ -16,6 +16,7 @@ from stages.protocol.compile import Compiled
 from stages.protocol.messages import Context
 from stages.protocol.tune import TimeVariant, VariantTime
 from stages.protocol.validate import Launch
+from stages.validate.timing import frame_units
 
 _SECONDS = 0.5
 

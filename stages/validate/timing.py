@@ -52,6 +52,12 @@ def lone_frames(unit: Unit, limits: UnitLimits) -> dict[str, Times]:
     return {NO_CAMERA: times}
 
 
+def frame_units(shipped: Shipped, camera: tuple[int, int]) -> dict[str, Unit]:
+    """Old driver monitoring is built with warps that it has no use for."""
+    names = (name for name in shipped.called(camera) if shipped.wiring.has_warp or name != warp_unit(camera))
+    return {name: shipped.units[name] for name in names}
+
+
 def whole_frames(load: Callable[[], Shipped], asked: FrameTiming | None, tools: Toolchain) -> None:
     """Writes the times of each camera's frames. It loads the units only if they can be timed."""
     if not asked:
@@ -60,8 +66,7 @@ def whole_frames(load: Callable[[], Shipped], asked: FrameTiming | None, tools: 
     checked: dict[str, bool] = {}
     for camera in () if why_untimed(tools) else asked.cameras:
         shipped = load()
-        has_warp = shipped.wiring.has_warp  # old driver monitoring is built with warps that it has no use for
-        units = {name: shipped.units[name] for name in shipped.called(camera) if has_warp or name != warp_unit(camera)}
+        units, has_warp = frame_units(shipped, camera), shipped.wiring.has_warp
         measure = partial(timing.time_frames, units, shipped.wiring, least=timing.fewest_frames(asked.limit_ms))
         if times := _alone(measure, "frame_ms" if asked.limit_ms else None):
             times.hold(asked.limit_ms, source := camera_name(camera) if has_warp else NO_CAMERA)

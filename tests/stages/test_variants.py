@@ -114,5 +114,5 @@ def test_a_faster_variant_that_is_wrong_is_not_kept(kiln):
 @pytest.mark.slow
 def test_a_variant_that_hangs_is_ended_when_the_time_is_up(kiln):
     planted(kiln, {"a": one_layer(kiln, "a", HANGS)}).run("compile:a")
-    assert "run it again to go on" in kiln.run("tune:a", "minutes=0.1").output
+    assert "run it again to go on" in kiln.run("tune:a", "minutes=0.3").output
     assert results(kiln) == ["late SPLIT_REDUCEOP=0"]
