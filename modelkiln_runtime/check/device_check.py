@@ -1,6 +1,6 @@
 """What `verify` runs on a device: the drive, and for a cross-build the checks that its builder could not make."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ..comma import state as comma
 from ..errors import KilnError, first_line
@@ -13,7 +13,7 @@ from ..run.unit import Unit
 from . import drive, replay, timing
 from .consumers import Shipped
 from .expected import frame_limit, read
-from .parity import compare_cases
+from .parity import Case, Sliced, compare_cases
 from .route import Route
 from .warp_check import check_warp
 from .watched import Watched
@@ -101,6 +101,13 @@ def _time_frame(release: Release, units: Mapping[str, Unit], frame: manifest.Fra
     return {frame.camera: times} if is_full_speed else {}
 
 
+def check_cases(unit: Watched, sliced: Sliced, cases: Iterable[Case]) -> None:
+    for case in cases:
+        outputs = unit.run(case.arguments)
+        updated = unit.read(*(key for key in case.expected if key not in outputs))
+        compare_cases(sliced, [outputs | updated], [case])
+
+
 def _try_unit(release: Release, name: str, unit: Watched) -> Pass:
     entry, selftest, limit_ms = release.manifest.every_unit()[name], unit.selftest(), float("inf")
     if unit.signature.is_warp:
@@ -110,10 +117,7 @@ def _try_unit(release: Release, name: str, unit: Watched) -> Pass:
         known, limit_ms = read(release.read(manifest.reference_file(name)))
         interfaces = release.manifest.interfaces  # a fused model names its outputs by component
         own = interfaces.get(name.rpartition(".")[2])
-        for case in known:
-            outputs = unit.run(case.arguments)
-            updated = unit.read(*(key for key in case.expected if key not in outputs))
-            compare_cases({own.main_output: own} if own else interfaces, [outputs | updated], [case])
+        check_cases(unit, {own.main_output: own} if own else interfaces, known)
     if unit.selftest() != selftest:
         raise KilnError("replay: equal inputs give different outputs")
     unit.is_strict = False

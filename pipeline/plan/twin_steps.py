@@ -7,7 +7,7 @@ from pipeline.plan.step import Step
 from pipeline.plan.units import FUSED, ModelUnits
 from stages.protocol.compile import CompileFused, CompileNetwork, Prepare
 from stages.protocol.params import Record
-from stages.protocol.twin import MakeTwin, TwinComponent, TwinUnit, TwinVerdict, ValidateTwin
+from stages.protocol.twin import ON_THE_DEVICE, MakeTwin, TwinComponent, TwinUnit, TwinVerdict, ValidateTwin
 
 
 def twin_steps(units: ModelUnits, earlier: Sequence[Step], verdict: Record[TwinVerdict]) -> Iterator[Step]:
@@ -34,5 +34,6 @@ def twin_steps(units: ModelUnits, earlier: Sequence[Step], verdict: Record[TwinV
     tuning = units.optimizing.for_compile(files.record(TWIN, "kernels", tuple[str, ...]))
     # It waits, so that it can relink what the model compiled, and so that a fault is first shown on the real weights.
     after = tuple(step.name for step in earlier if step.kind == "validate")
-    validate = ValidateTwin(twin, wiring, compiles, tuning, units.variant.kernels, units.capabilities, verdict)
+    kept = files.file(ON_THE_DEVICE) if units.target.cross else None
+    validate = ValidateTwin(twin, wiring, compiles, tuning, units.variant.kernels, units.capabilities, verdict, kept)
     yield Step(units.task("validate", TWIN), validate, after)

@@ -4,13 +4,15 @@ import contextlib
 import dataclasses
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import write_durably
 from modelkiln_runtime.format import export_manifest
-from modelkiln_runtime.format.manifest import MEASUREMENTS, Manifest
+from modelkiln_runtime.format.manifest import MEASUREMENTS, TWIN, Manifest
+from modelkiln_runtime.format.passes import write_passes
 from modelkiln_runtime.verify import Verdict
 from pipeline.plan.paths import Paths
 from pipeline.project import Project
@@ -24,6 +26,7 @@ from pipeline.target.target import Target
 from pipeline.variables import Variables
 from stages.protocol.params import File, Query
 from stages.protocol.tools import CopyTuned, Verify
+from stages.protocol.twin import ON_THE_DEVICE, TwinUnitFiles, VerifyTwin
 
 T = TypeVar("T")
 
@@ -49,7 +52,7 @@ class Verifier(contextlib.ExitStack):
         try:
             manifest = _manifest(folder)
             problems = camera_problems(model, manifest) if model else []
-            found = self._verify(folder, manifest)
+            found = self._verify(folder, manifest, self._twin_units(manifest) if model else [])
         except DeviceError:  # a device that cannot be reached is no fault of this release
             raise
         except KilnError as error:
@@ -61,14 +64,41 @@ class Verifier(contextlib.ExitStack):
         query = CopyTuned(File(os.path.abspath(folder)), File(os.path.abspath(copy)))
         return self._call(folder, _manifest(folder), query)
 
-    def _verify(self, folder: Path, manifest: Manifest) -> Verdict:
+    def _twin_units(self, manifest: Manifest) -> list[Path]:
+        """No release holds a twin, which is as large as its model. Those of a cross-build stay in its project."""
+        if not self._registry or not manifest.toolchain.cross:
+            return []
+        kept = Paths(self._registry.root, manifest.target).build(manifest.model).file(ON_THE_DEVICE).path
+        try:
+            built = {each: TwinUnitFiles(each).toolchain.read() for each in sorted(kept.glob("*"))}
+        except (OSError, ValueError):
+            raise KilnError(f"its twin in {kept} is damaged: build it again") from None
+        # After a build that failed, they may be newer than the release.
+        return [each for each, tools in built.items() if tools.tinygrad == manifest.toolchain.tinygrad]
+
+    def _twin_problem(self, folder: Path, manifest: Manifest, units: Sequence[Path]) -> str | None:
+        for unit in units:
+            try:
+                if not self._call(folder, manifest, VerifyTwin(File(unit.absolute()))):
+                    break
+            except DeviceError:
+                raise
+            except KilnError as error:
+                return f"{TWIN}: with live weights, {unit.name} fails on this device: {error}"
+        return None
+
+    def _verify(self, folder: Path, manifest: Manifest, twin: Sequence[Path]) -> Verdict:
         release, measured = File(os.path.abspath(folder)), folder / MEASUREMENTS
         if not manifest.toolchain.cross or export_manifest.is_one(folder):
             return self._call(folder, manifest, Verify(release))
         before = _content(measured)
-        with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
-            found = self._call(folder, manifest, Verify(release, copy := File(f"{scratch}/{MEASUREMENTS}")))
-            after = _content(copy.path)
+        if problem := self._twin_problem(folder, manifest, twin):
+            write_passes(folder, {})
+            found, after = Verdict((problem,)), _content(measured)
+        else:
+            with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
+                found = self._call(folder, manifest, Verify(release, copy := File(f"{scratch}/{MEASUREMENTS}")))
+                after = _content(copy.path)
         if after != _content(measured):  # the pass was written into a copy, so bring it back
             write_durably(measured, after)
         if (found.step_ms or after != before) and self._registry and manifest.target in self._registry.targets:

@@ -1,14 +1,18 @@
 """The parameters of the stages that make and validate a twin. No input of theirs holds a trained weight."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.signature import Signature
+from modelkiln_runtime.format.toolchain import Toolchain
 from stages.protocol.capabilities import Capabilities
-from stages.protocol.params import File, Out, Params, Record, Tuning, Uses
+from stages.protocol.compile import Capture, Compiled
+from stages.protocol.params import File, Out, Params, Query, Record, Tuning, Uses
 from stages.protocol.rewriting import Rewriting
 from stages.protocol.variant import GraphVariant, KernelVariant
 
+ON_THE_DEVICE = "twin_units"  # the folder of a cross-build that `verify` takes them from
 # An outline is an ONNX file whose trained weights have no values. It has one of these two properties.
 DIGEST = "digest"  # the model's architecture, once it is prepared for the target
 OBSTACLE = "obstacle"  # why it can have no twin
@@ -51,6 +55,34 @@ class TwinUnit:
 
 
 @dataclass(frozen=True)
+class TwinUnitFiles:
+    """One compiled unit of a twin, with all that a device needs to check it."""
+
+    folder: Path
+
+    @property
+    def compiled(self) -> Compiled:
+        return Compiled(File(self.folder / "unit.pkl"), Record(self.folder / "capture.json", Capture))
+
+    @property
+    def cases(self) -> File:
+        return File(self.folder / "cases.npz")
+
+    @property
+    def toolchain(self) -> Record[Toolchain]:
+        return Record(self.folder / "toolchain.json", Toolchain)
+
+
+@dataclass(frozen=True)
+class VerifyTwin(Query[bool]):
+    """Checks a cross-built unit of a twin on its device. The answer is false if this machine cannot run it."""
+
+    stage = "twin.verify"
+
+    unit: File  # a TwinUnitFiles
+
+
+@dataclass(frozen=True)
 class ValidateTwin(Params):
     stage, uses, memory = "twin.validate", Uses.DEVICE, 4
 
@@ -61,6 +93,7 @@ class ValidateTwin(Params):
     variant: Record[KernelVariant]
     capabilities: Record[Capabilities]
     verdict: Out[Record[TwinVerdict]]
+    for_the_device: Out[File | None]  # in a cross-build, it gets a TwinUnitFiles for each unit
 
     @property
     def tuning(self) -> Tuning | None:

@@ -13,11 +13,11 @@ from modelkiln_runtime.format.manifest import PARITY_OF, TWIN
 from stages.compile import fused, network
 from stages.process.channel import channel
 from stages.process.child import apart
-from stages.protocol.compile import Capture, Compiled, CompileFused, CompileNetwork, NetworkFiles
+from stages.protocol.compile import Compiled, CompileFused, CompileNetwork, NetworkFiles
 from stages.protocol.failures import StageFailed
 from stages.protocol.messages import Context
 from stages.protocol.params import File, Record
-from stages.protocol.twin import TwinUnit, ValidateTwin
+from stages.protocol.twin import TwinUnit, TwinUnitFiles, ValidateTwin
 from stages.protocol.validate import OwnTolerance, UnitLimits, Validation
 from stages.reference import expected
 from stages.twin.files import TwinFiles
@@ -34,13 +34,16 @@ _MEANING = (
 
 def run(params: ValidateTwin, context: Context) -> None:
     verdict, kernels = TwinFiles(params.twin.path).verdict.read(), set[str]()
+    # A TemporaryDirectory would be removed as the first child ends.
+    folder = params.for_the_device.path if params.for_the_device else Path(tempfile.mkdtemp())
+    folder.mkdir(exist_ok=True)
     for name, unit in params.units.items() if verdict.is_needed and not verdict.not_made else ():
-        folder = Path(tempfile.mkdtemp())  # a TemporaryDirectory would be removed as the first child ends
-        compiled = Compiled(File(folder / "unit.pkl"), Record(folder / "capture.json", Capture))
-        kernels.update(_apart(name, partial(_compile, params, unit, compiled, context)))
-        if not _apart(name, partial(_check, params, unit, compiled, context)):
+        (files := TwinUnitFiles(folder / name)).folder.mkdir()
+        kernels.update(_apart(name, partial(_compile, params, unit, files.compiled, context)))
+        if not _apart(name, partial(_check, params, unit, files, context)):
             verdict = replace(verdict, not_made="with random weights, rounding drowns its outputs")
-        shutil.rmtree(folder)
+        if not params.for_the_device:
+            shutil.rmtree(files.folder)
     if verdict.not_made:
         channel.note(f"no {TWIN} checks the parts that the samples leave off: {verdict.not_made}")
     if params.optimize:
@@ -80,10 +83,11 @@ def _network(twin: File, component: str) -> NetworkFiles:
     return replace(own, onnx=File(own.onnx.location, files=twin.files))
 
 
-def _check(params: ValidateTwin, unit: TwinUnit, compiled: Compiled, context: Context) -> bool:
+def _check(params: ValidateTwin, unit: TwinUnit, files: TwinUnitFiles, context: Context) -> bool:
     """Returns whether parity could tell anything."""
     wiring, expectations = params.wiring.read(), expected.read(TwinFiles(params.twin.path).expected(unit.like).path)
-    checks = UnitChecks(Validation(compiled, UnitLimits(), None), context, wiring=wiring)
+    cases = files.cases if params.for_the_device else None
+    checks = UnitChecks(Validation(files.compiled, UnitLimits(), cases), context, wiring=wiring)
     if unit.like not in wiring.interfaces:
         expectations = fitted(expectations, checks.signature, wiring)
     try:
@@ -91,4 +95,6 @@ def _check(params: ValidateTwin, unit: TwinUnit, compiled: Compiled, context: Co
         checks.check_parity({}, expectations, ParityTolerance.of(context.tools, OwnTolerance(), {}))
     except KilnError as error:
         raise KilnError(f"{str(error).removesuffix('.')}. {_MEANING}") from None
+    checks.write_for_the_device()
+    files.toolchain.write(context.tools)
     return not any(name.startswith(PARITY_OF) for name in checks.not_made)

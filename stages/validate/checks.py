@@ -155,6 +155,10 @@ class UnitChecks:
         exact = {name: np.zeros(rows.shape, np.uint8) for name, rows in queues.items()}
         return Case(sample.inputs, sample.outputs | queues, tolerance.allowed(sample) | exact)
 
+    def write_for_the_device(self) -> None:
+        if file := self._validation.for_the_device:
+            write(file.path, self._cases, self._validation.limits.step_ms, self._validation.limits.frame_ms)
+
     def finish(self) -> Passed:
         """Measures the unit, and checks the model's limits."""
         validation, limits = self._validation, self._validation.limits
@@ -183,8 +187,7 @@ class UnitChecks:
             if launches and (times := self._with(Capability.KERNEL_TIMES, self._time_kernels)):
                 launches = [replace(launch, ms=ms) for launch, ms in zip(launches, times, strict=True)]
                 timing.note_heaviest(launches if not self.signature.is_warp else ())
-        if validation.for_the_device:
-            write(validation.for_the_device.path, self._cases, limits.step_ms, limits.frame_ms)
+        self.write_for_the_device()
         checks = Checks(tuple(self.passed), self.not_made, validated_on, self._overrides)
         artifact = validation.unit.artifact
         size, compared = artifact.path.stat().st_size, (self._errors, self._excerpts, self._allowed, self._answers)

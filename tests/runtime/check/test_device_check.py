@@ -21,6 +21,7 @@ from tests.support.devices import arm64_python, needs_opencl, needs_qemu
 from tests.support.exporting import shrunk_entry
 from tests.support.fake_comma import FakeComma
 from tests.support.kiln import ROOT, SHORT_PROBE, TINY, Kiln, edit_manifest
+from tests.support.sleeping_models import write_sleeping
 from tests.support.small_onnx import write_convolutions
 
 HERE = {"extends": "cpu", "cross": True, "arch": f"{host.machine()},{BASELINES[host.machine()]}"}
@@ -92,6 +93,16 @@ def test_a_cross_build_loads_only_after_verify_and_only_the_bytes_that_passed(ki
     assert "has not passed on its hardware" in kiln.python(LOAD, release)
     assert "network fails on this device: parity" in kiln.fail("verify", release).output
     assert json.loads((release / "measurements.json").read_text())["on_device"] == {}
+
+
+@pytest.mark.slow
+def test_verify_runs_the_twin_of_a_cross_build_on_the_device(kiln):
+    model = {"onnx": str(write_sleeping(kiln.folder / "m.onnx", "gate"))}
+    kiln.registry({"m": model}, target="here", targets={"here": HERE}).run()
+    kiln.run("verify")
+    kiln.python(MISCOMPILE, kiln.build("m", "here") / "twin_units/network/unit.pkl", DEV="CPU")
+    assert "twin: with live weights, network fails on this device: parity" in kiln.fail("verify").output
+    assert "has not passed on its hardware" in kiln.python(LOAD, kiln.release("m", "here"))
 
 
 def test_a_device_whose_replays_freeze_after_many_calls_fails(kiln, release):
