@@ -25,12 +25,13 @@ def bring(text: str, registry: Registry | None, variables: Variables) -> Path:
     """Takes footage as the command line names it, and returns its path on this machine."""
     if (local := Footage(Path(os.path.abspath(text)))).is_here():
         return local.path
-    for name in registry.target_names(variables.target) if registry else ():
-        assert registry
-        if origin := (footage := Footage.named(text, Path.cwd(), Target.of(registry, name))).origin:
-            with _project_for(origin, registry, variables) as project:
-                _copy(project, origin, footage.path)
-            return footage.path
+    if registry:
+        for name in registry.target_names(variables.target):
+            footage = Footage.named(text, Path.cwd(), Target.of(registry, name))
+            if footage.origin:
+                with _project_for(footage.origin, registry, variables) as project:
+                    _copy(project, footage.origin, footage.path)
+                return footage.path
     raise KilnError(f"{text} is not there: name a video, a picture, a folder or a route")
 
 

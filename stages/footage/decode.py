@@ -29,9 +29,9 @@ def run(params: DecodeFootage, context: Context) -> None:
     moments = itertools.islice(recording, 0, (count - 1) * stride + 1, stride)
     first, shape = next(moments), (6, height // 2, width // 2) if driving else (height, width)
     camera = next(iter(first.shots.values())).camera_among([warp.camera for warp in params.warps])
-    if first.assumed:
-        names = ", ".join(sorted(first.assumed)).replace("_", " ")
-        recording.note(f"the footage does not give these, so its drive takes usual values: {names}")
+    if assumed := first.assumed - {"desire"} if driving else first.assumed & {"calibration"}:
+        usual = ", ".join(f"{name.replace('_', ' ')} {getattr(_USUAL, name)}" for name in sorted(assumed))
+        recording.note(f"the drive assumes what the footage does not give: {usual}")
 
     @functools.lru_cache(len(first.shots))  # a calibration seldom changes
     def places(matrix: bytes) -> Array:

@@ -79,6 +79,9 @@ class StepInputs:
 
     def _say_what_is_assumed(self, moment: Moment, values: Mapping[str, Array]) -> None:
         self._assumed, recording = moment.assumed, self._recording
+        for name in ("lateral_delay", "longitudinal_delay"):  # the plan is read after these, whatever the inputs
+            if self._wiring.driving and name in moment.assumed:
+                recording.note(f"assuming a {name.replace('_', ' ')} of {getattr(moment.conditions, name):g} s")
         shown = [
             f"{name} {' '.join(f'{each:g}' for each in (value.flat if value.any() else [0]))}"
             for name, value in values.items()

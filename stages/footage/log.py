@@ -107,8 +107,11 @@ class Log:
         """Adds a segment's log, and returns its index of each video. A qlog fills in for an rlog that is cut."""
         self._indexes = defaultdict(lambda: defaultdict(Series))
         for name in LOGS:
-            if name in segment.files and events.read(segment.files[name], self._take, self._note):
-                break
+            if path := segment.files.get(name):
+                if name.startswith("qlog"):
+                    self._note("a qlog has only some messages: holding each value until the next. An rlog has them all")
+                if events.read(path, self._take, self._note):
+                    break
         # A log may also list a few frames of the segments beside it.
         own = {event: max(by_segment.values(), key=len) for event, by_segment in self._indexes.items()}
         listed = {video: [own[event] for event in names if event in own] for video, names in _INDEXES.items()}

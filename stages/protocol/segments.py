@@ -1,5 +1,6 @@
 """Finds the segments of a comma device's drive by their files' names."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,11 +45,11 @@ def segments_of(footage: Path) -> list[Segment]:
 
     It takes a segment's folder, a folder of one route's segments, or the path of those without its number.
     """
-    if footage.is_dir():
+    if os.path.isdir(footage):
         found = _in_folder(footage) or [
             each for path in _entries(footage) if _NUMBERED.fullmatch(path.name) for each in _in_folder(path)
         ]
-    elif footage.exists():
+    elif os.path.exists(footage):
         return []
     else:
         folders = [footage.parent, *(path for path in _entries(footage.parent) if path.name.startswith(footage.name))]
@@ -71,8 +72,8 @@ def _in_folder(folder: Path) -> list[Segment]:
     return [
         Segment(
             name,
-            {kind: path for kind, path in files.items() if path.is_file()},
-            tuple(path for path in files.values() if not path.is_file()),
+            {kind: path for kind, path in files.items() if os.path.isfile(path)},
+            tuple(path for path in files.values() if not os.path.isfile(path)),
         )
         for name, files in groups.items()
     ]

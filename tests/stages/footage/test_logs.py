@@ -245,6 +245,7 @@ def test_flags_win_over_the_log_and_the_rest_is_said(tmp_path):
     given = StepInputs(recording, wiring(**shapes), []).keywords(moment)
     assert (moment.conditions.calibration, moment.shots["road"].lens.focal_length) == ((0, 0.25, 0), 500)
     assert [given[name].ravel().tolist() for name in ("traffic_convention", "nav_features")] == [[0, 1], [2, 2, 2]]
+    assert "assuming a lateral delay of 0.2 s" in recording.notes
     assert recording.notes[-1].startswith("assuming lateral_control_params 9 0.2, radar 0, desire 1 0 0")
 
 
