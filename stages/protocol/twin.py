@@ -72,6 +72,10 @@ class TwinUnitFiles:
     def toolchain(self) -> Record[Toolchain]:
         return Record(self.folder / "toolchain.json", Toolchain)
 
+    @property
+    def wiring(self) -> Record[Wiring]:
+        return Record(self.folder / "wiring.json", Wiring)
+
 
 @dataclass(frozen=True)
 class VerifyTwin(Query[bool]):

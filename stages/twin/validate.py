@@ -97,4 +97,5 @@ def _check(params: ValidateTwin, unit: TwinUnit, files: TwinUnitFiles, context: 
         raise KilnError(f"{str(error).removesuffix('.')}. {_MEANING}") from None
     checks.write_for_the_device()
     files.toolchain.write(context.tools)
+    files.wiring.write(wiring)
     return not any(name.startswith(PARITY_OF) for name in checks.not_made)

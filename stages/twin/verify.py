@@ -19,7 +19,7 @@ def run(params: VerifyTwin, context: Context) -> bool:
     try:
         with files.compiled.artifact.path.open("rb") as pickled, files.cases.path.open("rb") as cases:
             unit = Unit(containers.load(pickled, capture.container, tools.device), capture.signature, tools)
-            check_cases(Watched(unit), {}, read(cases)[0])
+            check_cases(Watched(unit, files.wiring.read()), {}, read(cases)[0])
     except Exception as error:  # drivers raise anything
         raise KilnError(str(error) if isinstance(error, KilnError) else first_line(error)) from error
     return True

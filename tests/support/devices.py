@@ -11,8 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from modelkiln_runtime.run import host
+from pipeline.target.environment import BASELINES
 from tests.support.kiln import SHORT_PROBE
 
+# A cross-build for this machine's own processor, which can meet its device at once.
+HERE = {"extends": "cpu", "cross": True, "arch": f"{host.machine()},{BASELINES[host.machine()]}"}
 _SCRIPT = f'#!/bin/sh\nexport PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(str(SHORT_PROBE))}\n'
 
 ARM64 = Path("/opt/modelkiln/arm64")

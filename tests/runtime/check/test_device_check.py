@@ -15,16 +15,13 @@ import pytest
 from modelkiln_runtime.check.expected import read, write
 from modelkiln_runtime.check.parity import Case, ParityError, compare_cases
 from modelkiln_runtime.format import parts
-from modelkiln_runtime.run import host
-from pipeline.target.environment import BASELINES
-from tests.support.devices import arm64_python, needs_opencl, needs_qemu
+from tests.support.devices import HERE, arm64_python, needs_opencl, needs_qemu
 from tests.support.exporting import shrunk_entry
 from tests.support.fake_comma import FakeComma
 from tests.support.kiln import ROOT, SHORT_PROBE, TINY, Kiln, edit_manifest
 from tests.support.sleeping_models import write_sleeping
 from tests.support.small_onnx import write_convolutions
 
-HERE = {"extends": "cpu", "cross": True, "arch": f"{host.machine()},{BASELINES[host.machine()]}"}
 LOAD = """
     import sys, modelkiln_runtime
     for options in ({}, {"allow_unverified": True}):

@@ -8,6 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 from stages.synthetic.build import write_model
+from tests.support.devices import HERE
 from tests.support.echo_releases import variant
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import TINY
@@ -86,10 +87,11 @@ def test_the_twin_runs_an_exports_own_kernels(kiln, faulty):
 
 
 @pytest.mark.slow
-def test_an_honest_export_with_states_passes(kiln):
+def test_an_honest_export_with_states_passes_here_and_on_its_device(kiln):
     entry = with_a_dead_unit(kiln, "stateful", "openpilot", new_img=(2, 6, 4, 8), state_img_q=(2, 5, 6, 4, 8))
-    kiln.registry({"m": entry | {"exports_only": True}}).run()
-    units = kiln.manifest("m")["exports"]["openpilot"]["units"].values()
+    kiln.registry({"m": entry | {"exports_only": True}}, target="here", targets={"here": HERE}).run()
+    kiln.run("verify", "--require-device")
+    units = kiln.manifest("m", "here")["exports"]["openpilot"]["units"].values()
     assert ["twin" in unit["checks"]["passed"] for unit in units].count(True) == 1
 
 
