@@ -99,7 +99,7 @@ class Search:
         os.environ.setdefault("BEAM_MAX_TASKS_PER_CHILD", "256")
         # Workers lack our repairs of textures, and beside two cores they cost more than they save.
         workers = cores() if cores() > 2 and context.tools.env.get("IMAGE", "0") == "0" else 0
-        os.environ.setdefault("PARALLEL", str(workers))
+        os.environ["PARALLEL"] = context.tools.env.get("PARALLEL", str(workers))
 
     @contextmanager
     def meeting(self) -> Iterator[set[str]]:
