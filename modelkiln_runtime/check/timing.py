@@ -19,7 +19,8 @@ from ..run import buffers, host, samples
 from ..run.unit import Unit
 
 _ENOUGH_FRAMES, _MOST_FRAMES = 60, 400  # the frames of a quiet machine, and those of a busy one
-_QUIET = 0.04  # the noise, as a share of the time, at which more frames would tell no more
+_PATIENCE = 4  # a busy machine gets so many times the seconds that were asked for
+_QUIET = 0.06  # the noise, as a share of the time, at which more frames would tell no more
 _WARM_UP = 2  # a JIT prepares its graph in the first call
 _CALLS_FOR_A_LIMIT, _FRAMES_FOR_A_LIMIT = 15, 40
 
@@ -32,7 +33,7 @@ def fewest_frames(limit_ms: float | None) -> int:
 def time_frames(
     units: Mapping[str, Unit], wiring: Wiring | None = None, seconds: float = 2, least: int = 5
 ) -> tuple[Times, bool]:
-    """Times at least `least` frames, and more for up to `seconds`. `units` are those that a frame calls, in order.
+    """Times at least `least` frames, and more for about `seconds`. `units` are those that a frame calls, in order.
 
     The flag says whether the times may be held against a limit, which those of a comma device's slow cores may not.
     """
@@ -58,13 +59,13 @@ def hold_step(step_ms: float, limit_ms: float | None) -> None:
 
 
 def measure(frame: Callable[[], None], seconds: float, least: int) -> Times:
-    """On a busy machine it goes on for longer, until enough frames have got through undisturbed."""
+    """On a busy machine it goes on for longer, so that more frames get through undisturbed."""
     frames: list[tuple[float, float]] = []  # each one's time, and how long our threads waited for a core meanwhile
-    yardsticks, threads, end = [], glob.glob("/proc/self/task/*/schedstat"), time.monotonic() + seconds
-    was_collecting = gc.isenabled()
+    yardsticks, threads = [], glob.glob("/proc/self/task/*/schedstat")
+    end, was_collecting = time.monotonic() + _PATIENCE * seconds, gc.isenabled()
     gc.disable()  # as in modeld
     try:
-        while len(frames) < least or (len(frames) < _MOST_FRAMES and time.monotonic() < end and not _is_enough(frames)):
+        while len(frames) < least or (time.monotonic() < end and not _is_enough(frames, seconds)):
             waited = _waited_ms(threads)
             frames.append((_milliseconds(frame), max(0, _waited_ms(threads) - waited)))
             yardsticks.append(_milliseconds(_yardstick))
@@ -78,21 +79,30 @@ def measure(frame: Callable[[], None], seconds: float, least: int) -> Times:
         worst_ms=times[-1],
         median_ms=statistics.median(times),
         fastest_ms=times[0],
-        noise_ms=_noise_ms(frames),
+        noise_ms=noise_ms(frames),
         yardstick_ms=min(yardsticks),
         frames=len(times),
         host=host.cpu_name(),
     )
 
 
-def _is_enough(frames: Sequence[tuple[float, float]]) -> bool:
-    return len(frames) >= _ENOUGH_FRAMES and _noise_ms(frames) < _QUIET * min(frames)[0]
+def _is_enough(frames: Sequence[tuple[float, float]], seconds: float) -> bool:
+    count, fastest_ms = len(frames), min(frames)[0]
+    if count >= _MOST_FRAMES or count * fastest_ms >= seconds * 1e3:
+        return True
+    return count >= _ENOUGH_FRAMES and noise_ms(frames) < _QUIET * fastest_ms
 
 
-def _noise_ms(frames: Sequence[tuple[float, float]]) -> float:
-    """The spread of the fastest tenth of the frames, and the time that even the fastest had to wait for a core."""
+def noise_ms(frames: Sequence[tuple[float, float]]) -> float:
+    """How much of the fastest frame's time may be due to other work. A frame is its time, and its wait for a core.
+
+    Other work also empties the processor's caches. That shows as a spread among the fastest tenth of the frames, and
+    has added up to 1.5 times that spread to the very fastest. It has never doubled the time that they really ran.
+    """
     fastest = sorted(frames)[: max(3, len(frames) // 10)]
-    return fastest[-1][0] - fastest[0][0] + min(fastest[0][1], fastest[0][0])
+    best, waited = fastest[0]
+    running = statistics.median(max(0, each - wait) for each, wait in fastest)
+    return max(0, min(1.5 * (fastest[-1][0] - best) + waited, best - running / 2))
 
 
 def _milliseconds(work: Callable[[], None]) -> float:

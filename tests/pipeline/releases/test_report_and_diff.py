@@ -24,7 +24,7 @@ MARKUP = '<img src=x onerror="alert(1)">|*'
 MODEL = {
     "onnx": {"network": "net.onnx"},
     "output_slices": {"still": [0, 4], MARKUP: [4, 8]},
-    "limits": {"kernels": 7, "step_ms": 9000},
+    "limits": {"kernels": 7, "step_ms": 9000, "frame_ms": 8000},
 }
 
 
@@ -72,7 +72,10 @@ def test_the_page_shows_limits_kernels_and_the_timeline_and_keeps_markup_as_text
     assert f"{kernels} of 7" in page.text and "of 9000 ms" in page.text and MARKUP in page.text
     assert not {tag for tag, _ in page.tags} & {"img", "script", "link"}
     assert any(attributes.get("title", "").startswith("compile:m:network: built") for _, attributes in page.tags)
-    timed = json.loads(built.run("report", "--json").output)["kernels"]["m"]["network"]
+    assert page.text.index("% of 8000 ms") < page.text.index("of 9000 ms")
+    found = json.loads(built.run("report", "--json").output)
+    timed, (layer,) = found["kernels"]["m"]["network"], found["layers"]["m"]["network"]
+    assert layer["name"] == "Add that gives outputs" and layer["name"] in page.text
     assert sum(kernel["launches"] for kernel in timed) == kernels
     assert all(kernel["ms"] > 0 and kernel["name"] in page.text for kernel in timed)
 
@@ -197,5 +200,13 @@ def test_a_model_that_is_only_validated_has_its_units_in_the_report(kiln):
     report = kiln.run("report", "--markdown").output
     assert "| supercombo |" in report and "| starpilot.model |" in report
     assert "validated as shown" in report and "not been built" not in report
+    assert all(re.search(rf"\| {name} at 64x48( \| [\d.]+ ms){{3}} \|", report) for name in ("runtime", "starpilot"))
     kiln.run("report")
     assert "validated as shown" in (kiln.folder / "artifacts/cpu/report.html").read_text()
+
+
+def test_a_model_whose_frames_are_late_is_not_released(kiln):
+    entry = echo_entry(kiln, "supercombo", ["starpilot"], cameras=["64x48"], limits={"frame_ms": 1e-6})
+    result = kiln.registry({"m": entry}).fail("--continue")
+    assert result.failed == {"validate:m:long", "validate:m:long_starpilot"} and not kiln.release("m").exists()
+    assert kiln.receipt("validate:m:long")["failure"].startswith("frame_ms: a frame from the 64x48 camera")

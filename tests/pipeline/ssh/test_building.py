@@ -102,7 +102,7 @@ def test_a_failure_on_the_device_comes_back_with_its_log(kiln, device):
     assert device.connections == 1
 
 
-def test_a_report_times_kernels_on_the_device_or_says_why_not(lone_kiln, device):
+def test_a_report_inspects_units_on_the_device_or_says_why_not(lone_kiln, device):
     kiln, config = device.registry(lone_kiln, {"m": TINY, "n": TINY}), (device.root / "ssh_config").read_text()
     kiln.run()
     device.unplug()

@@ -114,7 +114,7 @@ def test_a_device_whose_replays_freeze_after_many_calls_fails(kiln, release):
     assert "network fails on this device: replay: after 5" in kiln.python(script, release, DEV="CPU")
 
 
-def test_the_step_time_limit_is_held_on_the_device_and_only_on_fast_cores(kiln, release, tmp_path):
+def test_the_time_limits_are_held_on_the_device_and_only_on_fast_cores(kiln, release, tmp_path):
     path = release / "reference/network.npz"
     with path.open("rb") as file:
         known, _ = read(file)
@@ -127,6 +127,10 @@ def test_the_step_time_limit_is_held_on_the_device_and_only_on_fast_cores(kiln, 
     assert (release / "measurements.json").read_bytes() == before
     comma.mend_the_core()
     assert "the model's limit is 1e-06" in kiln.fail("verify", release, **comma.env).output
+    write(path, known, limit_ms=None, frame_ms=1e-6)
+    vouch_for(release, "reference/network.npz")
+    assert "frame_ms: a frame takes too long" in kiln.fail("verify", release, **comma.env).output
+    assert "frame_ms was not checked" in kiln.fail("verify", release, **comma.break_a_core().env).output
 
 
 def test_the_runtimes_own_verify_leaves_a_driving_car_alone(kiln, release, tmp_path):

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from modelkiln_runtime.errors import KilnError
-from stages.accelerate.counting import count_kernels
+from stages.accelerate.counting import count_kernels, launches_of
+from stages.protocol.validate import Launch
 
 
 def node(op, *sources, arg=None):
@@ -39,3 +40,12 @@ def test_the_kernels_that_a_host_program_submits_count_and_its_copies_do_not(fie
 def test_a_call_that_is_not_understood_gives_no_count(unknown):
     with pytest.raises(KilnError, match="cannot be counted"):
         count_kernels(unknown)
+
+
+def test_gated_texture_reads_are_counted_in_a_kernel_that_has_only_its_source():
+    source = """kernel void by_hand(read_only image2d_t a) {
+      float4 val0 = read_imagef(a, smp, at); float4 val1 = read_imagef(a, smp, next);
+      float4 val2 = (inside?read_imagef(a, smp, far):zero);
+      out[0] = (inside?val1.x:0.0f) + (inside?val1.y:0.0f) + val0.x; }"""
+    (call := program("by_hand")).src[0].src += (node("SOURCE", arg=source),)
+    assert launches_of(jit(call)) == [Launch("by_hand", None, None, gated_reads=2)]

@@ -37,7 +37,8 @@ def faulty(tmp_path_factory, shared_cache):
         "speeding": {"onnx": {"supercombo": "fast.onnx"}, "model_size": "4x4", "cameras": ["64x48"]},
         "kernels": {"onnx": "twice.onnx", "limits": {"kernels": 1}},
         "slow": {"onnx": "sound.onnx", "limits": {"step_ms": 1e-6}},
-        "within": {"onnx": "sound.onnx", "limits": {"kernels": 5, "step_ms": 1e6}},
+        "late": {"onnx": "sound.onnx", "limits": {"frame_ms": 1e-6}},
+        "within": {"onnx": "sound.onnx", "limits": {"kernels": 5, "step_ms": 1e6, "frame_ms": 1e6}},
     }
     target = {"tinygrad": str(vendor_tinygrad(kiln.folder / "fork")), "env": {"BAD_DIVISION": 1}}
     return kiln, kiln.registry(models, targets={"cpu": target}).fail("--continue")
@@ -59,6 +60,7 @@ def cause(kiln, task):
         ("speeding:warp_64x48", r"reference: .* \d+ of 48 bytes differ"),
         ("kernels:network", r"kernels: it has \d, and the model's limit is 1"),
         ("slow:network", "step_ms: a step takes"),
+        ("late:network", "frame_ms: a frame takes too long"),
     ],
 )
 def test_a_faulty_unit_is_caught_and_never_released(faulty, unit, pattern):
@@ -74,7 +76,7 @@ def test_the_sound_models_beside_them_are_released_with_their_record(faulty):
     assert kiln.manifest("lenient")["units"]["network"]["checks"]["tolerance"] == {"rtol": 0.05}
     unit = kiln.manifest("within")["units"]["network"]
     assert set(unit["checks"]["passed"]) >= {"shape", "finite", "replay", "varies", "parity", "kernels", "step_ms"}
-    assert unit["checks"]["tolerance"] == {}
+    assert "frame_ms" in unit["checks"]["passed"] and unit["checks"]["tolerance"] == {}
     assert unit["kernels"] == 1
     assert unit["gflop"] == pytest.approx(2 * 16 * 24 / 1e9, rel=0.2)
     measured = json.loads((kiln.release("within") / "measurements.json").read_text())["units"]["network"]
