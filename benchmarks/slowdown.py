@@ -46,27 +46,26 @@ class _Fork:
 
 
 def slowdown(bench: Bench) -> None:
-    rounds = bench.seeds or (1 if bench.quick else 25)
-    one, other = _Fork(bench, "one", "# one\n"), _Fork(bench, "other", "# other\n")
-    first = [one.rebuilt() for _ in range(1 if bench.quick else 3)]
-    (frame,) = first[0].manifest.frames()
-    fastest_ms = min(times.fastest_ms for each in first if (times := each.times(frame)))
+    count = bench.seeds or (2 if bench.quick else 50)
+    forks, honest, loads = [_Fork(bench, name, f"# {name}\n") for name in ("one", "other")], [], []
+    for number in range(count + 1):
+        honest.append(forks[number % 2].rebuilt())
+        loads.append(os.getloadavg()[0])
+        (frame,) = honest[-1].manifest.frames()
+        bench.say(f"rebuild {number} of {count}: {honest[-1].times(frame)!r}")
+    fastest_ms = min(times.fastest_ms for each in honest if (times := each.times(frame)))
     each_ms = min(timeit.repeat(_WORK.format(10_000), number=1, repeat=2000)) * 1e3 / 10_000
     work = _WORK.format(round(_PLANTED * fastest_ms / len(frame.units) / each_ms))
     planted = _Fork(bench, "planted", _PLANT.format(work=work))
-    ones, others, slow, loads = first[-1:], [], [], []
-    for number in range(rounds):
-        others.append(other.rebuilt())
-        slow.append(planted.rebuilt())
-        ones.append(one.rebuilt())
-        loads.append(os.getloadavg()[0])
-        bench.say(f"round {number + 1} of {rounds}: {[each[-1].times(frame) for each in (others, slow, ones)]}")
+    slow = [planted.rebuilt() for _ in range(max(1, count // 5))]
+    bench.say(f"planted: {[each.times(frame) for each in slow]}")
     print(f"A frame takes {fastest_ms:.3g} ms at its fastest, and the load averaged {statistics.mean(loads):.1f}.")
     rows = {
-        "Honest, against the build before": [*zip(ones, others, strict=False), *zip(others, ones[1:], strict=True)],
-        "Honest, in every pairing": [*itertools.product(ones, others), *itertools.product(others, ones)],
-        f"{_PLANTED:.0%} slower, against the build before": list(zip(others, slow, strict=True)),
+        "Honest, against the build before": list(itertools.pairwise(honest)),
+        "Honest, in every pairing": list(itertools.permutations(honest, 2)),
+        f"{_PLANTED:.0%} slower, against every honest one": list(itertools.product(honest, slow)),
     }
+    rows = {name: [(a, b) for a, b in pairs if a.folder != b.folder] for name, pairs in rows.items()}
     headings = "Rebuilds", "Comparisons", "Refused", "Said to be too noisy"
     bench.table(headings, [(name, len(pairs), *_verdicts(pairs)) for name, pairs in rows.items()])
 

@@ -86,7 +86,7 @@ def test_counts_decide_unless_times_can(bump, launches, said):
 
 
 def test_a_kernel_without_estimates_is_not_taken_for_one_without_work(bump):
-    assert bump(None, None, KERNELS, grown(operations=None, bytes_moved=None)).slower == []
+    assert bump(times(20), None, KERNELS, grown(operations=None, bytes_moved=None)).slower == []
 
 
 def test_a_release_from_before_frames_were_timed_still_shows_a_far_slower_one(bump):

@@ -12,7 +12,7 @@ from tests.support import trees
 from tests.support.kiln import ROOT
 
 SCRIPT = """
-import pickle
+import gc, pickle
 from types import SimpleNamespace
 from stages.process.tinygrad_settings import adapt_environment
 adapt_environment()
@@ -31,7 +31,9 @@ weights = Tensor(values := np.full((4, 4), 2, "f4")).realize()
 jit = TinyJit(lambda x: ((x.to("CPU") @ weights).contiguous() @ weights).contiguous().sum(0).realize())
 for _ in range(2):
     Unit(jit, signature, tools).run(ones)
-unit = Unit(pickle.loads(pickle.dumps(jit)), signature, tools)
+pickled, jit, weights = pickle.dumps(jit), None, None  # an older tinygrad would give both copies one result
+gc.collect()
+unit = Unit(pickle.loads(pickled), signature, tools)
 launches = capabilities.list_buffers(unit.jit)
 found = [sum((fingerprints_of(memory.read(each)) for each in given), []) for given in launches]
 assert [fingerprint(values) in each for each in found] == [True, True, False]
