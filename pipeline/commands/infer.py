@@ -17,8 +17,9 @@ from pipeline.commands.targets import ChosenTargets
 from pipeline.display.as_json import print_json
 from pipeline.display.terminal import columns, inert, wrapped
 from pipeline.execute.footage import bring
+from pipeline.plan.paths import Paths
 from pipeline.registry.load import NAME, Registry, load
-from pipeline.releases.replays import Entrant, Replays, results_folders
+from pipeline.releases.replays import Entrant, Replays, as_folder_name, results_folders
 from pipeline.text import amount, markdown_row, markdown_text, suggest
 from stages.protocol.extras import install_hint
 from stages.protocol.footage import Overrides
@@ -52,13 +53,16 @@ def infer(options: Options) -> int:
     footage = File(bring(options.footage, registry, options.variables))
     with Replays(registry, options.variables, listen := _Listener()) as replays:
         entrants = [replays.entrant(word, *release) for word, release in releases.items()]
-        folders, page = list(results_folders(entrants)), entrants[0].paths.comparison if len(entrants) > 1 else None
+        targets = [target for _, target in releases.values() if target]
+        targets += registry.target_names(options.variables.target) if registry else [entrants[0].manifest.target]
+        paths = Paths(registry.root if registry else Path.cwd(), as_folder_name(targets[0]))
+        folders, page = results_folders(entrants, paths), paths.comparison if len(entrants) > 1 else None
         _refuse_early(footage.location, folders, page)
         for entrant in entrants:
             for remark in entrant.remarks:
                 listen(Note(f"{entrant.label} {remark}"))
-        os.makedirs(entrants[0].paths.folder, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".infer-", dir=entrants[0].paths.folder) as scratch:
+        os.makedirs(paths.folder, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".infer-", dir=paths.folder) as scratch:
             new_page = File(f"{scratch}/page") if page else None
             replayed, notes = replays.run(entrants, footage, overrides, Path(scratch))
             shown = replays.here(Show(footage, footage.path.name, overrides, replayed, notes, new_page))
@@ -74,7 +78,7 @@ def infer(options: Options) -> int:
     elif options.markdown:
         print(*_markdown(footage.path.name, entrants, shown), sep="\n")
     else:
-        print(*_plain(shown, folders, page), sep="\n")
+        print(*_lines(shown, folders, page), sep="\n")
     return 0
 
 
@@ -150,7 +154,7 @@ def _table(findings: Findings) -> list[list[str]]:
     return [["Model", *(figure.title for _, figure in figures), "Frames"], *rows]
 
 
-def _plain(shown: Shown, folders: Sequence[str], page: str | None) -> Iterator[str]:
+def _lines(shown: Shown, folders: Sequence[str], page: str | None) -> Iterator[str]:
     for findings in shown.kinds.values() if page else ():
         if findings.columns:
             yield from columns(list(zip(*_table(findings), strict=True)))  # a row for each figure fits a terminal

@@ -4,7 +4,8 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -46,10 +47,6 @@ class Entrant:
     @property
     def manifest(self) -> Manifest:
         return self.subject.manifest
-
-    @property
-    def paths(self) -> Paths:
-        return self.project.paths if self.project else Paths(Path.cwd(), _plain(self.manifest.target))
 
     @property
     def remarks(self) -> tuple[str, ...]:
@@ -165,14 +162,15 @@ def _check_inputs(entrants: Sequence[Entrant], overrides: Overrides) -> None:
             raise KilnError(f"{who} input named {name}: {suggest(name, known)}")
 
 
-def results_folders(entrants: Sequence[Entrant]) -> Iterator[str]:
-    """Names each model's folder. Two releases of one model get `mine` and `mine@2`."""
-    taken: list[str] = []
-    for entrant in entrants:
-        taken.append(folder := entrant.paths.inferred(_plain(entrant.manifest.model)))
-        yield folder if (count := taken.count(folder)) == 1 else f"{folder}@{count}"
+def results_folders(entrants: Sequence[Entrant], paths: Paths) -> list[str]:
+    """Names each model's folder. Two releases of one model get `mine` and `mine@2`, and the registry's comes first."""
+    taken, places = Counter[str](), {}
+    for entrant in sorted(entrants, key=lambda each: each.label != each.manifest.model):
+        taken[folder := paths.inferred(as_folder_name(entrant.manifest.model))] += 1
+        places[entrant.label] = folder if taken[folder] == 1 else f"{folder}@{taken[folder]}"
+    return [places[entrant.label] for entrant in entrants]
 
 
-def _plain(name: str) -> str:
+def as_folder_name(name: str) -> str:
     """A manifest may come from anywhere, and its names must not lead out of our folder."""
     return re.sub(r"^\.|^$|[/\0]", "_", name)

@@ -15,6 +15,8 @@ from modelkiln_runtime.errors import KilnError
 from stages.footage.picture import RATE, NoFrames, Note, Picture, at_model_rate
 
 _PLANAR = ("yuv420p", "yuvj420p")  # the second has the full range of values, which a conversion would squeeze
+# The quickest preset, with the two cheap tools that halve its files. A key frame every 2 s keeps seeking quick.
+_ENCODING = {"preset": "ultrafast", "x264-params": "deblock=1:cabac=1", "crf": "24", "g": "40", "threads": "1"}
 
 
 def frames(path: Path, note: Note) -> Iterator[Picture]:
@@ -116,7 +118,7 @@ def _picture(frame: av.VideoFrame) -> Picture:
 def writing(path: Path, size: tuple[int, int]) -> Iterator[Callable[[Image.Image], None]]:
     """Yields a function that appends a picture to an MP4 file."""
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=RATE, options={"preset": "veryfast"})
+        stream = container.add_stream("libx264", rate=RATE, options=_ENCODING)
         stream.width, stream.height = (side + side % 2 for side in size)
         yield lambda picture: container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")))
         container.mux(stream.encode())

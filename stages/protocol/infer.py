@@ -99,7 +99,7 @@ FIGURES = {
 
 @dataclass(frozen=True)
 class Row:
-    frames: int  # how many of the judged frames it has values for
+    frames: int  # the fewest judged frames on which any of its figures rests
     figures: dict[str, float | None]  # by the keys of FIGURES; None where the log or the model does not say
 
 
@@ -119,7 +119,10 @@ class Disagreement:
         return f"{minutes}:{tenths / 10:04.1f}"
 
     def text(self, model: str) -> str:
-        return "none" if (value := self.values[model]) is None else f"{value:z.3g} {self.unit}"
+        """Gives as many decimals as it takes to tell the models apart."""
+        known = [each for each in self.values.values() if each is not None]
+        decimals = next((count for count in range(1, 8) if max(known) - min(known) >= 3 * 10**-count), 8)
+        return "none" if (value := self.values[model]) is None else f"{value:z.{decimals}f} {self.unit}"
 
 
 @dataclass(frozen=True)

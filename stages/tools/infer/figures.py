@@ -41,11 +41,15 @@ def findings(tracks: Tracks, action_times: tuple[float, float]) -> Findings:
     """`action_times` says how much later the car follows a curvature, and an acceleration."""
 
     def row(track: Track) -> Row:
-        if tracks.measures is DRIVING:
-            figures = _of_driving(track, tracks, action_times)
-        else:
-            figures = _of_monitoring(track, tracks)
-        return Row(int(track.known[tracks.first_judged :].sum()), figures)
+        # A qlog has some values on few frames. A lead has no distance while there is none.
+        counts = [_known(track[name][tracks.first_judged :]).size for name in tracks.measures if name != "lead"]
+        frames = min(filter(None, counts), default=0)
+        if tracks.measures is not DRIVING:
+            return Row(frames, _of_monitoring(track, tracks))
+        is_sparse = 2 * frames < max(counts)  # its steering then comes in stairs
+        return Row(
+            frames, _of_driving(track, tracks, action_times) | ({"steering_jerk_ms3": None} if is_sparse else {})
+        )
 
     models, own = {label: row(track) for label, track in tracks.models.items()}, row(tracks.cars_model)
     return Findings(tracks.frames, tracks.first_judged, models, own if own.frames else None, _disagreements(tracks))

@@ -45,11 +45,11 @@ class Overlay {
       const shape = (number, count = points) => this.points(start + 2 * points * number, count);
       pen.strokeStyle = pen.fillStyle = line.colour === "car" ? "#fff" : colourOf(line.colour);
       const band = [...shape(0), ...shape(1).reverse()];
-      if (line.isModel) this.trace(band, 0.2, 0);
+      if (line.isModel) this.trace(band, 0.14, 0);
       pen.setLineDash(line.isModel ? [] : [width / 100, width / 100]);
       for (const edge of [0, 1]) this.trace(shape(edge), 0.95, width / 330);
       for (let lane = 0; lane < lanes; lane++) {
-        this.trace(shape(2 + lane), this.numbers[start + row - lanes + lane] / 110, width / 520);
+        this.trace(shape(2 + lane), this.numbers[start + row - lanes + lane] / 110, width / 400);
       }
       pen.setLineDash([]);
       this.lead(shape(2 + lanes, 2));
@@ -152,7 +152,7 @@ class Plot {
     this.readouts.forEach((readout, index) => {
       const values = this.plot.values[index];
       readout.parentElement.hidden = !values || lines[index].isOff;
-      readout.textContent = values?.[frame]?.toFixed(this.plot.digits) ?? "\u2013";
+      readout.textContent = values?.[frame]?.toFixed(this.plot.digits).replace(/^-(?=[0.]*$)/, "") ?? "\u2013";
     });
   }
 }
@@ -199,7 +199,7 @@ class Replay {
       if (video.paused || !video.requestVideoFrameCallback) this.show(Math.floor(video.currentTime * this.data.rate));
     };
     video.onplay = video.onpause = () => (this.find(".play").textContent = video.paused ? "Play" : "Pause");
-    video.onerror = () => (this.find(".screen").title = "This browser cannot play H.264 video");
+    video.onerror = () => (this.find(".screen").dataset.error = "This browser cannot play H.264 video");
     this.find(".play").onclick = this.find(".screen").onclick = () => this.playOrPause();
     this.find(".strip input").oninput = (event) => this.seek(event.target.valueAsNumber);
     this.find("select").onchange = (event) => (video.playbackRate = Number(event.target.value));
