@@ -61,15 +61,16 @@ def _stock(bench: Bench, onnx: str) -> Run:
     return bench.timed_python("stages.tools.matrix.stock", onnx, bench.folder / "stock.pkl", **settings)
 
 
-def _afresh(bench: Bench, models: dict[str, ModelSettings], *tasks: str, cache: str) -> Run:
-    """Builds in a new checkout."""
+def _afresh(bench: Bench, models: dict[str, ModelSettings], *tasks: str, cache: str, remote: bool = False) -> Run:
+    """Builds in a new checkout. With `remote`, it also uses a remote cache in a folder, and pushes to it."""
     shutil.rmtree(bench.folder / "project", ignore_errors=True)
-    cameras: dict[str, list[str]] = {"cameras": []} if bench.quick else {}
-    return bench.kiln(bench.project("project", models=models, **cameras), *tasks, cache=cache)
+    settings: dict[str, object] = {"cameras": []} if bench.quick else {}
+    settings |= {"cache": {"remote": str(bench.folder / "remote"), "push": True}} if remote else {}
+    return bench.kiln(bench.project("project", models=models, **settings), *tasks, cache=cache)
 
 
 def build(bench: Bench) -> None:
-    rounds, many = (1, 2) if bench.quick else (3, 10)
+    rounds, many = (1, 2) if bench.quick else (bench.seeds or 3, 10)
     models = _stand_ins(bench, many)
     names = list(models)
     costs: dict[str, list[Run]] = {}
@@ -79,6 +80,8 @@ def build(bench: Bench) -> None:
         found = {part: _stock(bench, models[first]["onnx"][part]) for part in _COMPONENTS}
         found["one"] = _afresh(bench, {first: models[first]}, cache=cache)
         found["restored"] = _afresh(bench, {first: models[first]}, cache=cache)
+        _afresh(bench, {first: models[first]}, cache=cache, remote=True)
+        found["remote"] = _afresh(bench, {first: models[first]}, cache=f"empty-{turn}", remote=True)
         found["relinked"] = _afresh(bench, {second: models[second]}, f"compile:{second}:vision", cache=cache)
         shutil.rmtree(bench.folder / cache, ignore_errors=True)
         found["many"] = _afresh(bench, models, cache=cache)
@@ -94,7 +97,8 @@ def build(bench: Bench) -> None:
     ]
     show(bench, ["Work", "Stock recipe", "modelkiln", "Speed-up"], rows)
     print(f"\nThe stock recipe made no warps and validated nothing. Its time for {many} is {many} times its median.\n")
-    rows = [("One model, in a new checkout", typical["one"], typical["restored"])]
+    sources = {"the local cache": typical["restored"], "a remote folder": typical["remote"]}
+    rows = [(f"One model in a new checkout, from {name}", typical["one"], run) for name, run in sources.items()]
     show(bench, ["Release", "Built", "Restored", "Speed-up"], rows)
 
 
@@ -143,17 +147,18 @@ def idle(bench: Bench) -> None:
     """The models are equal, so that only the first has to be built. A run with nothing to do cannot tell."""
     (empty := bench.folder / "empty").mkdir()
     (empty / "dodo.py").touch()
-    projects, (few, many) = {}, (1, 2) if bench.quick else (100, 1000)
+    projects, first, (few, many) = {}, {}, (1, 2) if bench.quick else (100, 1000)
     for count in (few, many):
         bench.say(f"releasing {count} small split models")
         models = {f"m{index}": {"onnx": {"synthetic": "split"}} for index in range(count)}
         projects[count] = bench.project(f"models-{count}", models=models, **({"cameras": []} if bench.quick else {}))
         bench.kiln(projects[count])
-        bench.kiln(projects[count])
+        first[count] = bench.kiln(projects[count])
     rounds = [
         (run_module(["doit"], empty, os.environ), bench.kiln(projects[few]), bench.kiln(projects[many]))
         for _ in range(1 if bench.quick else 7)
     ]
     plain, of_few, of_many = map(median, zip(*rounds, strict=True))
     rows = [(f"{few} models, against an empty dodo.py", of_few, plain), (f"{many}, against {few}", of_many, of_few)]
+    rows.append((f"{few}, just after their build, against an empty dodo.py", first[few], plain))
     show(bench, ["Nothing to do", "modelkiln", "Against", "Times as long"], rows)

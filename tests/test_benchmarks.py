@@ -28,7 +28,7 @@ def test_ours_are_timed_beside_their_baselines_and_the_warp_has_the_same_bytes(k
 def test_builds_are_timed_beside_the_stock_recipe_and_an_idle_run_beside_doit(kiln):
     lines = kiln.run("bench", "--quick", "build", "warm", "idle").output.splitlines()
     rows = [line.split(" | ") for line in lines if " s CPU, " in line]
-    assert len(rows) == 8 and all(float(row[3]) > 0 for row in rows)
+    assert len(rows) == 10 and all(float(row[3]) > 0 for row in rows)
 
 
 @pytest.mark.slow

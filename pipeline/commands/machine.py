@@ -153,7 +153,7 @@ def _describe(project: Project) -> str:
     flag("--no-beam", help="leave out tinygrad's own search, which is very slow"),
     flag("--quick", help="only show that they work, with small models"),
     CommandArgument(
-        "--seeds", type=int, metavar="N", help="how many seeds a sweep takes (default: 20, or 16 for a bump)"
+        "--seeds", type=int, metavar="N", help="how many seeds a sweep takes (default: 20; bump 16, build 3)"
     ),
     CommandArgument("--only", action="append", default=[], metavar="WORDS", help="only the faults or sweeps so named"),
     variables=ALL_VARIABLES,
