@@ -55,6 +55,7 @@ class Build:
         self._diagnoser = Diagnoser(project, observer, self._run)
         self._tuner = Tuner(project, self._produce)
         self._gates, self._writes = AffinityGates(project.servers), UninterruptedWrites()
+        self._ranks = {name: rank for rank, name in enumerate(project.plan.steps)}
         self._first_said_by: dict[str, str] = {}  # the step, for each shortfall, so that a build says it once
 
     def close(self) -> None:
@@ -126,7 +127,7 @@ class Build:
         return result
 
     def _run(self, job: Job) -> JobResult:
-        job = replace(job, affinity=job.step.affinity())
+        job = replace(job, affinity=job.step.affinity(), rank=self._ranks.get(job.step.name, 0))
         with self._executors.expecting(job), self._gates.passed(job.affinity):
             return first_result((self._tuner, *self._executors.elsewhere), job) or self._executors.here.execute(job)
 

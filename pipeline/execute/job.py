@@ -30,6 +30,7 @@ class Job:
     started: Callable[[], None] = lambda: None
     on_update: Listener = lambda update: None
     affinity: str | None = None  # equal for jobs that can reuse each other's work
+    rank: int = 0  # its place in the plan, so that what all models wait for, such as a long drive, begins early
 
     @classmethod
     def of(cls, project: Project, step: Step, key: Key, folder: str) -> Self:

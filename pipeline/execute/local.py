@@ -51,8 +51,8 @@ class LocalExecutor:
 
         data_bytes = step.params.memory * job.input_bytes()
         on_gpu = bool(project.target.gpus) and step.params.uses is Uses.DEVICE
-        gpus = self._gpus.used(int(data_bytes)) if on_gpu else contextlib.nullcontext()
-        with gpus, self._capacity.reserved(int(data_bytes)):
+        gpus = self._gpus.used(int(data_bytes), job.rank) if on_gpu else contextlib.nullcontext()
+        with gpus, self._capacity.reserved(int(data_bytes), job.rank):
             if self._stop.is_set():
                 raise Cancelled
             if job.key.toolchain and (file := project.toolchains.upgraded()):  # its kernels would be cached wrongly

@@ -1,6 +1,7 @@
 """When a stale step may run: within the cores, the memory and the GPU, and after the step whose work it can reuse."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -18,19 +19,27 @@ class Capacity:
     def __init__(self, jobs: int, memory: int | None = None, idle_bytes: Callable[[], int] = lambda: 0) -> None:
         self._jobs, self._memory, self._idle_bytes = jobs, memory or available_memory(), idle_bytes
         self._running: list[int] = []  # the bytes of each running stage
+        self._waiting: list[tuple[int, int]] = []  # the rank and the bytes of each waiting one
         self._state = threading.Condition()
 
     @contextlib.contextmanager
-    def reserved(self, data_bytes: int) -> Iterator[None]:
-        """A step that could never fit still runs, alone."""
+    def reserved(self, data_bytes: int, rank: int = 0) -> Iterator[None]:
+        """Of the waiting steps that fit, the one with the lowest rank runs. One that could never fit runs alone."""
         need = data_bytes + _PROCESS_BYTES
 
-        def fits() -> bool:
-            return len(self._running) < self._jobs and sum(self._running) + self._idle_bytes() + need <= self._memory
+        def is_next() -> bool:
+            free = self._memory - sum(self._running) - self._idle_bytes() if self._running else math.inf
+            first = min((each for each in self._waiting if each[1] <= free), default=None)
+            return len(self._running) < self._jobs and first == (rank, need)
 
         with self._state:
-            self._state.wait_for(lambda: not self._running or fits())
-            self._running.append(need)
+            self._waiting.append((rank, need))
+            try:
+                self._state.wait_for(is_next)
+                self._running.append(need)
+            finally:
+                self._waiting.remove((rank, need))
+                self._state.notify_all()
         try:
             yield
         finally:
@@ -54,8 +63,8 @@ class Gpus:
         self._warm_wait: threading.Timer | None = None  # while it runs, the claim is held for a warm process
 
     @contextlib.contextmanager
-    def used(self, data_bytes: int) -> Iterator[None]:
-        with self._capacity.reserved(data_bytes):
+    def used(self, data_bytes: int, rank: int = 0) -> Iterator[None]:
+        with self._capacity.reserved(data_bytes, rank):
             with self._lock:
                 if self._warm_wait:
                     self._warm_wait.cancel()

@@ -33,6 +33,7 @@ from stages.protocol.machine import cores
 from stages.protocol.params import Uses
 
 _THREADS_PER_JOB = 4  # so that steps which wait for a lock or for memory leave no core idle
+_SPARE_THREADS = 12  # each model of an architecture holds one while it waits for the long drive
 
 
 def run_steps(
@@ -72,7 +73,8 @@ def _run_steps(
                 from pipeline.cluster.executor import ClusterExecutor
             executors.add(ClusterExecutor(project, address, executors.remote, executors.stopping))
         # doit's process mode hangs when a worker is killed, so it uses threads. Stages have processes of their own.
-        params.update(par_type="thread", num_process=executors.slots * _THREADS_PER_JOB if executors.slots > 1 else 0)
+        threads = executors.slots * _THREADS_PER_JOB + _SPARE_THREADS
+        params.update(par_type="thread", num_process=threads if executors.slots > 1 else 0)
         params.update({"reporter": _Silent, "outfile": sys.stdout} if plain else {})
         params.update(single=False)  # the steps are chosen already, and doit would drop the order among them
         build = Build(project, observer, options, executors)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from modelkiln_runtime.format.devices import is_shared
-from pipeline.execute.scheduling import Gpus
+from pipeline.execute.scheduling import Capacity, Gpus
 from pipeline.registry.load import load
 from pipeline.target.fork_servers import ForkServers
 from pipeline.target.target import Target
@@ -31,6 +31,21 @@ def gated(tmp_path_factory, shared_cache):
     kiln.run("prepare", "probe", "target=cpu")
     kiln.run("prepare", "target=emulated")
     return kiln
+
+
+def test_the_earliest_step_that_fits_runs_next():
+    capacity, order = Capacity(2, 1 << 30), []
+
+    def run(rank, size):
+        with capacity.reserved(size, rank):
+            order.append(rank)
+
+    with ThreadPoolExecutor(4) as pool, capacity.reserved(0):
+        with capacity.reserved(0):
+            runs = [pool.submit(run, *each) for each in ((3, 0), (0, 1 << 31), (1, 0), (2, 0))]
+            wait_until(lambda: len(capacity._waiting) == len(runs))
+        runs[0].result()
+    assert order == [1, 2, 3, 0]
 
 
 def run_until(kiln, sign, *arguments, stages=1, **env):
