@@ -163,7 +163,8 @@ class _Tuning:
         try:
             self._run([self._step.search(trial, self._subject, seconds)], seconds + _ENDING_S)
         except StageFailed as error:
-            self._job.on_update(Note(f"tinygrad's search ended early: {error}"))
+            if left - self._left() < seconds:  # otherwise it was ended for overrunning
+                self._job.on_update(Note(f"tinygrad's search ended early: {error}"))
 
     def _try(self, switched: str) -> None:
         best, start = self._best_so_far(), time.monotonic()

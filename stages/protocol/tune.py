@@ -1,5 +1,6 @@
 """The parameters of the stages that tune, and of the one that applies what they found."""
 
+import json
 from dataclasses import dataclass
 
 from modelkiln_runtime.format.families import Wiring
@@ -42,8 +43,10 @@ class ChooseVariant(Params):
     chosen: Out[Record[Chosen]]
 
     def shortfalls(self) -> list[str]:
-        outdated = "a model was tuned under another tinygrad, and is built untuned under this one: run `tune` again"
-        return [outdated] if self.chosen.read().is_outdated else []
+        if (chosen := self.chosen.read()).is_outdated:
+            return ["a model was tuned under another tinygrad, and is built untuned under this one: run `tune` again"]
+        is_tuned = json.loads(self.variants).get(chosen.subject)  # it was validated with another model's weights
+        return [f"tuned by the lines for {chosen.subject}: delete them if a check fails"] if is_tuned else []
 
 
 @dataclass(frozen=True)
