@@ -20,6 +20,7 @@ from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
 from stages.onnx_io.onnx_wire import MODEL_NAME
+from stages.onnx_io.shape_analysis import varying_values
 from stages.reference import rewriting
 
 _WEIGHTS_FILE = "weights.bin"
@@ -29,6 +30,9 @@ _RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # outputs. So what it reads has this mean, at which it cuts off one in fifteen.
 _RAISED = 1.5
 _RECTIFIERS = ("Clip", "Elu", "Gelu", "HardSwish", "LeakyRelu", "Mul", "Relu")  # Mul ends a written-out Gelu or SiLU
+# A residual stream grows, and would drown its later branches. So a branch gets this share of the stream's deviation,
+# up to a limit that keeps the stream's squares within float16.
+_BRANCH, _LOUDEST = 0.5, 10
 _CENTRE = 2.0  # in a grouped convolution, the centre of a window weighs about this much more than all the rest
 _JITTER = 0.1  # deviations; a bias is never quite 0, or a kernel could drop it unseen
 _FLATTEST = 0.01  # a channel is scaled as if it varied by at least this share of its input's size
@@ -71,7 +75,14 @@ class _Calibration:
         onnx_graph.rename_contiguous(self._model, "Identity")
         rewriting.widen(graph)
         self._rectified = set[str]()
+        self._streams: dict[str, str] = {}  # for the end of a residual branch, the value that it is added to
+        varying = varying_values(graph)
         for node in reversed(graph.node):
+            given = [name for name in node.input if name in varying]
+            if node.op_type == "Add" and len(given) == 2:
+                self._streams.update(zip(given, given[::-1], strict=True))
+            elif given and node.op_type in (*_RESHAPES, "Add", "Transpose") and node.output[0] in self._streams:
+                self._streams[given[0]] = self._streams[node.output[0]]
             passes_on = node.op_type in (*_RESHAPES, "Add") and node.output[0] in self._rectified
             self._rectified.update(node.input if passes_on or node.op_type in _RECTIFIERS else ())
 
@@ -168,6 +179,10 @@ class _Calibration:
                 values |= {3: mean, 4: np.square(deviation)}
             for place in values.keys() & own.keys():
                 own[place][...] = values[place].reshape(own[place].shape)
+        stream = self._varying.get(self._streams.get(node.output[0], ""))
+        if stream and node.op_type in ("Conv", "Gemm", "MatMul", "Mul"):
+            for weight in own.values():
+                weight *= np.clip(_BRANCH * np.nan_to_num(np.std(stream)), 1, _LOUDEST)
         self._settle(node)
 
     def _set_layer(self, node: NodeProto, own: Mapping[int, Array], given: Array) -> None:

@@ -7,12 +7,16 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from stages.prepare.outline import outline
+from stages.reference.network import Reference
 from stages.synthetic.build import write_model
+from stages.twin.weights import write_live
 from tests.support.devices import HERE
 from tests.support.echo_releases import variant
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import TINY
 from tests.support.sleeping_models import GRAPHS, PICTURE, SCALED, write_sleeping
+from tests.support.small_onnx import write_graph
 
 # Each fault knows its layer by a width that no other has.
 PLANTED = """
@@ -108,6 +112,19 @@ def test_honest_builds_pass_and_one_twin_serves_an_architecture(kiln):
     others = {f"other_{kind}": entry for kind, entry in sleeping(kiln, "transformer", seed=1).items()}
     restored = kiln.registry(others).run().restored
     assert {"reference:other_transformer:twin", "validate:other_transformer:twin"} <= restored
+
+
+def test_a_residual_stream_does_not_drown_its_last_branch(tmp_path):
+    """If every branch had a deviation of 1, losing the last of these 30 would move the output by under a fifth."""
+    blocks = "".join(f"b{n} = MatMul(s{n}, w{n}) s{n + 1} = Add(s{n}, b{n}) " for n in range(30))
+    weights = {f"w{n}": np.ones((64, 64), "f") for n in range(30)}
+    path = write_graph(tmp_path / "m.onnx", f"m (float[1,64] s0) => (float[1,64] s30) {{ {blocks} }}", weights)
+    samples = [{"s0": row} for row in np.random.default_rng(0).normal(size=(8, 1, 64)).astype("f")]
+    write_live(outline(onnx.load(path), tmp_path, "digest"), samples, tmp_path / "twin")
+    twin = onnx.load(tmp_path / "twin/model.onnx")
+    sound = Reference(tmp_path / "twin")(samples[0])["s30"]
+    twin.graph.node[-1].CopyFrom(onnx.helper.make_node("Identity", twin.graph.node[-1].input[:1], ["s30"]))
+    assert np.std(Reference(tmp_path / "twin", twin)(samples[0])["s30"] - sound) > 0.25 * np.std(sound)
 
 
 def test_a_model_that_is_all_on_gets_no_twin(kiln):
