@@ -1,5 +1,7 @@
 import os
+import shutil
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -43,6 +45,15 @@ def pytest_collection_modifyitems(items):
     slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
     size = Counter(item.path for item in items)
     items.sort(key=lambda item: (item.path.parent != ROOT / "tests", -slow[item.path], -size[item.path], item.path))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def temporary_files(tmp_path_factory):
+    """A stage leaves its temporary files to the build, which removes them. Some tests run stages outside a build."""
+    tmp_path_factory.getbasetemp()  # pytest's own folder stays outside, where a failure can be looked into
+    os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="tests-")
+    yield
+    shutil.rmtree(tempfile.tempdir, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -114,10 +114,12 @@ def _open(device: str) -> None:
 @functools.cache
 def _choose_clang() -> None:
     """tinygrad reads `CC` once and remembers it, so the caller's own value can be put back."""
-    folder = tempfile.mkdtemp(prefix="modelkiln-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    shim, own = host.write_clang_shim(Path(folder)), os.environ.get("CC")
-    os.environ["CC"] = shim
+    (clang, *words), own = host.find_clang(), os.environ.get("CC")
+    if words:  # only ziglang's needs a script, which a process that is killed leaves behind
+        folder = tempfile.mkdtemp(prefix="modelkiln-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        clang = host.write_clang_shim(Path(folder))
+    os.environ["CC"] = clang
     helpers.getenv.cache_clear()  # type: ignore[attr-defined]
     helpers.getenv("CC", "clang")
     if own is None:
