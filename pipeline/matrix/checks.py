@@ -154,7 +154,7 @@ def _problem_of(check: Callable[[], None]) -> str | None:
     try:
         check()
     except ModuleFailed as error:
-        named = re.search(r"^(?:failed +|error: )(.*(?:\n  .*)?)", error.output, re.MULTILINE)
+        named = re.search(r"^(?:error: |(?=\S+:\S+ failed: ))(.*(?:\n  (?!log: ).*)*)", error.output, re.MULTILINE)
         return " ".join((named[1] if named else error.output.strip().rpartition("\n")[2] or "it crashed").split())
     except KilnError as error:
         return str(error)

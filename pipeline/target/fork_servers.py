@@ -218,7 +218,8 @@ class ForkServers:
             error = error or _SERVER_DIED
         finally:
             server.warm = warm
-            self._give_back(server, placement, reusable=status == 0 and not server.is_cancelled)
+            is_whole = status == 0 or (status == 1 and error is not None)  # a stage that died may have cut an event off
+            self._give_back(server, placement, reusable=is_whole and not server.is_cancelled)
         if status == 0:
             return Reply(answer, provisional)
         if self._closed or server.is_cancelled:

@@ -1,6 +1,7 @@
 """`modelkiln matrix`, and through it the whole range of tinygrads."""
 
 import json
+import re
 
 import pytest
 
@@ -95,3 +96,9 @@ def test_a_tree_that_breaks_is_named_with_what_to_try(kiln, addition, said):
 def test_a_tree_that_fails_only_on_a_device_fails(kiln):
     fork = vendor_tinygrad(kiln.folder / "fork", "if '/device-' in __file__: del TinyJit")
     assert "cannot import name 'TinyJit'" in problems_of(kiln, fork, 1)["release"]
+
+
+def test_a_problem_has_the_failed_step_and_its_whole_cause(kiln):
+    fork = vendor_tinygrad(kiln.folder / "fork", "Tensor.realize = lambda *_, **__: 1 / 0")
+    problem = problems_of(kiln, fork, 1)["release"]
+    assert re.fullmatch(r"compile:\S+ failed: tinygrad failed at .*ZeroDivisionError.*modelkiln matrix \S+`", problem)
