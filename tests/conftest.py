@@ -26,7 +26,7 @@ for name in (*settings.VARIABLES, TOKENS):  # or the tests would push to the dev
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--all-cases", action="store_true", help="run every operator case and every graph, and not a share"
+        "--all-cases", action="store_true", help="run every operator case, graph and tinygrad, and not a share"
     )
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.devices import needs_mesa
-from tests.support.ssh_device import needs_sshd
+from tests.support.ssh_device import needs_sshd, shortening_on_its_device
 from tests.support.trees import released
 
 
@@ -72,5 +72,5 @@ def test_a_fault_is_planted_in_a_copy_of_tinygrad(kiln):
 @pytest.mark.slow
 @needs_sshd
 def test_each_step_over_ssh_has_its_bytes_and_its_overhead(kiln):
-    output = kiln.run("bench", "--quick", "ssh").output
+    output = shortening_on_its_device(kiln).run("bench", "--quick", "ssh").output
     assert output.count("| compile:vision | ") == output.count("The overhead is") == 2

@@ -13,7 +13,7 @@ PASSED_THROUGH = (
     *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "all_proxy", "no_proxy"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
     *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "CUDA_PATH", "OCL_ICD_VENDORS", "RUSTICL_ENABLE"),
-    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES"),
+    *("MODELKILN_CORES", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES"),
 )
 # A target's own Python takes these from ours, so it need not install them. None is built for one version of Python.
 _LENT = ("ziglang", "onnx_ir", "typing_extensions")

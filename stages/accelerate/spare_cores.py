@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from stages.process.channel import channel
+from stages.protocol.machine import cores
 
 T = TypeVar("T")
 _MOST_CHILDREN = 12  # each ends up with its own copy of much of the stage's memory
@@ -26,12 +27,12 @@ def working_ahead(
 
     So the stage must still handle every item. This yields them all, and those that a child has taken come last.
     """
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+    spare = cores() - 1 if sys.platform == "linux" else 0
     children = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as claims:
         try:
             with suppress(OSError):  # out of processes or memory
-                for _ in range(min(cores - 1, len(items) // items_per_child, _MOST_CHILDREN)):
+                for _ in range(min(spare, len(items) // items_per_child, _MOST_CHILDREN)):
                     children.append(os.fork() or _work_in_child(items, work, Path(claims)))
             yield _unclaimed_first(items, Path(claims))
         finally:

@@ -10,6 +10,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import sysconfig
 import venv
 from pathlib import Path
 
@@ -36,6 +37,14 @@ def bare_python(folder, *kept):
     # It must come first on the path, since Debian's Python has a sitecustomize of its own.
     (packages / "first.pth").write_text(f"import sys; sys.path.insert(0, {str(SHORT_PROBE)!r})")
     return str(Path(folder, "bin/python"))
+
+
+def shortening_on_its_device(kiln):
+    """For a command that takes its own Python as a device's. No PYTHONPATH gets there to shorten the long runs."""
+    kiln.command[0] = bare_python(folder := kiln.folder.with_name("whole-python"))
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "whole.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    return kiln
 
 
 def free_port():

@@ -8,6 +8,7 @@ import pytest
 from tests.support import imitations, trees
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import TINY
+from tests.support.ssh_device import shortening_on_its_device
 
 FLOOR = "is older than the oldest that modelkiln works with, commit d2bb1bcb of August 2025"
 
@@ -24,15 +25,17 @@ _jit.CapturedJit.__reduce__ = lambda self: (*_reduce(self), {"made": _time.time(
 
 
 def problems_of(kiln, tree, status):
-    result = kiln.attempt("matrix", tree, "--json")
+    result = shortening_on_its_device(kiln).attempt("matrix", tree, "--json")
     assert result.status == status, result.output
     (row,) = json.loads(result.output)["trees"]
     return row["problems"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in trees.NAMES if name != "0.14.0"])  # `patched` stands for it
-def test_every_tinygrad_releases_runs_relinks_and_repeats(kiln, tmp_path, name):
+@pytest.mark.parametrize("name", trees.NAMES)
+def test_every_tinygrad_releases_runs_relinks_and_repeats(kiln, tmp_path, name, pytestconfig):
+    if name not in ("0.11.0", "0.13.0", "bytes-only") and not pytestconfig.getoption("--all-cases"):
+        pytest.skip("one tree of each generation is enough, unless --all-cases is given")
     problems = problems_of(kiln, trees.tree(name, tmp_path), 0)
     assert problems == dict.fromkeys(["release", "runtime", "relinking", "kernel cache", "repeatable"])
 

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from benchmarks.sshd import SSHD
+from stages.protocol.capabilities import PROVIDERS, WITHOUT, Capability
 from tests.support.devices import ARM64, PYTHON_3_13, foreign_python, needs_gpu, needs_python_3_13, needs_qemu
 from tests.support.kiln import TINY
 from tests.support.rebuilding import is_relinked
@@ -31,7 +32,7 @@ def test_a_release_from_another_python_equals_the_local_one(kiln, tmp_path, vers
 @needs_qemu
 def test_an_arm64_device_builds_for_itself(kiln, tmp_path):
     device = Device(tmp_path / "device", foreign_python(ARM64, tmp_path / "python"))
-    plain = {"MODELKILN_WITHOUT": "canonical pickles, kernel cache, kernel options, quick start"}  # qemu is slow
+    plain = {WITHOUT: ",".join(each for each in PROVIDERS if each != Capability.BINARY_CACHE)}  # qemu is slow
     device.registry(kiln, {"m": TINY}, {"env": plain}).run()
     toolchain = kiln.manifest("m", "car")["toolchain"]
     assert (toolchain["arch"], toolchain["cross"]) == ("arm64,generic", False)

@@ -24,5 +24,5 @@ complain("own")
 
 @pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs a spare core")
 def test_the_log_has_the_errors_of_the_stages_compilers_and_not_those_of_a_forks(kiln):
-    assert sorted(kiln.python(STAGE).splitlines()) == ["ahead", "failure of own"]
+    assert sorted(kiln.python(STAGE, MODELKILN_CORES="").splitlines()) == ["ahead", "failure of own"]
     assert (kiln.folder / "ahead").exists()
