@@ -6,7 +6,8 @@ from tests.support.devices import needs_mesa
 
 
 def rows(output):
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines() if "%" in line]
+    lines = (line for line in output.splitlines() if line.startswith("|") and "%" in line)
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
 @pytest.mark.slow
