@@ -12,7 +12,6 @@ from stages.protocol.failures import StageFailed, StageFailure
 T = TypeVar("T")
 _CRASHED = "Current thread "  # faulthandler writes this, and then that thread's frames, the innermost first
 _FRAME = re.compile(r'^  File ".*/(stages/.*)\.py", line \d+ in ', re.MULTILINE)
-_COMPILES = "stages.compile.unit"
 
 
 def doing_without(attempt: Callable[[dict[str, str]], T]) -> tuple[T, list[StageFailure]]:
@@ -49,6 +48,9 @@ def with_suspects_from_log(failure: StageFailure, log: str, start: int) -> Stage
         text = file.read().decode(errors="replace")
     stack = text.rpartition(_CRASHED)[2].partition("\n\n")[0] if _CRASHED in text else ""
     modules = [path.replace("/", ".") for path in _FRAME.findall(stack)]
-    # A kernel that our options have shaped may crash as it runs, long after their code has returned.
-    suspects = [*providers_among(modules), *([Capability.KERNEL_OPTIONS] if _COMPILES in modules else [])]
+    # A kernel that our options have shaped may crash as it runs, long after their code has returned. A twin's compile,
+    # which is in a child process, may not pass by leaving them out: it is there to find that fault.
+    is_a_compile_step = {"stages.compile.unit", "stages.process.stage_process"} <= {*modules}
+    has_our_kernels = is_a_compile_step and "stages.process.child" not in modules
+    suspects = [*providers_among(modules), *([Capability.KERNEL_OPTIONS] if has_our_kernels else [])]
     return replace(failure, suspects=dict.fromkeys(map(str, suspects), failure.cause))

@@ -33,10 +33,17 @@ def test_a_failure_that_no_suspect_causes_is_raised():
         doing_without(failing(("the model", "inner", "outer")))
 
 
-def test_a_crash_in_a_compile_s_kernels_suspects_our_options_but_an_earlier_attempt_s_stack_is_not_read(tmp_path):
-    frames = "".join(
-        f'  File "/a/stages/{name}.py", line 1 in f\n' for name in ("accelerate/relinking", "compile/unit")
-    )
-    (log := tmp_path / "log").write_text(text := f"Current thread 0x1 (most recent call first):\n{frames}\n")
-    assert [*with_suspects_from_log(StageFailure("crashed"), log, 0).suspects] == ["relinking", "kernel options"]
-    assert not with_suspects_from_log(StageFailure("crashed"), log, len(text)).suspects
+def suspects_of(log, *callers, start=0):
+    modules = ("accelerate/relinking", "compile/unit", *callers, "process/stage_process")
+    frames = "".join(f'  File "/a/stages/{name}.py", line 1 in f\n' for name in modules)
+    log.write_text(f"Current thread 0x1 (most recent call first):\n{frames}\n")
+    return [*with_suspects_from_log(StageFailure("crashed"), log, start).suspects]
+
+
+def test_a_crash_in_a_compile_s_kernels_suspects_our_options_unless_it_is_a_twin_s(tmp_path):
+    assert suspects_of(tmp_path / "log") == ["relinking", "kernel options"]
+    assert suspects_of(tmp_path / "log", "twin/validate", "process/child") == ["relinking"]
+
+
+def test_an_earlier_attempt_s_stack_is_not_read(tmp_path):
+    assert suspects_of(tmp_path / "log", start=10) == []
