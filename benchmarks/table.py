@@ -25,9 +25,7 @@ BENCHMARKS = {
     "frame": Benchmark("runtime_frame", "frame", "a whole frame of a full-size split model, beside the first release"),
     "exports": Benchmark("export_frames", "exports", "a frame through each export, called as its fork calls it"),
     "faults": Benchmark("faults", "faults", "planted faults that validation lets through"),
-    "slowdown": Benchmark(
-        "slowdown", "slowdown", "a planted slowdown of 25%, and 50 honest rebuilds, under diff --check"
-    ),
+    "slowdown": Benchmark("slowdown", "slowdown", "a planted slowdown of 25%, and 50 honest rebuilds"),
     "cluster": Benchmark("sharing", "cluster", "what a cluster adds to a step, and an estimate for 100 models"),
     "ssh": Benchmark("over_ssh", "ssh", "the bytes and time that building over SSH adds to each step"),
     "size": Benchmark("scale", "size", "time and memory of each stage, up to a 1.8 GB supercombo"),

@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 from tinygrad import Tensor
 
 from ..comma import state as comma
@@ -136,7 +137,12 @@ def whole_frame(units: Sequence[Unit], wiring: Wiring | None = None) -> Callable
     units = [Unit(unit.jit, unit.signature, unit.toolchain) for unit in units]
     written = []
     for unit in units:
-        unit.write(inputs := samples.sample(unit.signature))
+        inputs = samples.sample(unit.signature)
+        if unit.signature.camera:  # it warps too, and a random matrix would read only a corner of the frame
+            inputs |= {
+                name: np.array(rows, np.float32) for name, rows in samples.DRIVING_MATRICES.items() if name in inputs
+            }
+        unit.write(inputs)
         written.append({name: value for name, value in inputs.items() if not _stays(name, unit, wiring)})
 
     def frame() -> None:

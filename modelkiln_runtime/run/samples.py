@@ -15,7 +15,7 @@ from .draws import Draws
 
 Array = NDArray[Any]
 _SEED = 20260817  # IQ.Pilot repeats the selftest on the device, with this seed and the matrices below
-_MATRICES = {
+DRIVING_MATRICES = {
     "tfm": ((0.7, 0.02, 300), (0.01, 0.7, 240), (0, 0, 1)),
     "big_tfm": ((0.5, 0.01, 380), (0.02, 0.5, 300), (0, 0, 1)),
 }
@@ -26,7 +26,7 @@ _MONITORING_MATRICES = {"tfm": ((0.7, 0.02, -1), (0.01, 0.7, -1), (0, 0, 1))}
 def sample(signature: Signature, index: int = 0) -> dict[str, Array]:
     random = Draws(_SEED + index)
     if signature.is_warp:
-        matrices = _MONITORING_MATRICES if signature.monitors else _MATRICES
+        matrices = _MONITORING_MATRICES if signature.monitors else DRIVING_MATRICES
         return {
             name: np.array(matrices[name], np.float32) if name in matrices else random.bytes_below(256, argument.size)
             for name, argument in signature.arguments.items()

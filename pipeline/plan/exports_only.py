@@ -50,6 +50,8 @@ def _steps(units: ModelUnits, exports: Sequence[ExportSteps], checks: EarlyCheck
 def _validated_alone(units: ModelUnits, export: ExportSteps, unit: str) -> tuple[str, Validate[Any]]:
     subject, record = f"{export.name}_{unit}", units.files.record
     validation = units.validation(export.like[unit], units.compiled(export.compiled_as.get(unit, unit)), None)
+    # No drive times such an export's frames, so the budget holds for each of its calls.
+    validation = replace(validation, limits=replace(validation.limits, is_a_frame=bool(validation.limits.frame_ms)))
     results = record(subject, "report", Report), record(subject, "measurements", Measurements)
     return units.task("validate", subject), Validate(validation, *results)
 

@@ -53,8 +53,8 @@ def run(params: ValidateExport | DriveExportLong, context: Context) -> None:
     if isinstance(params, DriveExportLong):
         pickled = cast(PickleExport, export)
         load = cache(lambda: Shipped(load_units(params, context, pickled, subject)[0], subject.wiring))
-        timing.whole_frames(load, params.timing, context.tools)
         params.frames.write(drive.long(load, cast(Course, bundle.course), context.tools))
+        timing.whole_frames(load, params.timing, context.tools)
         return
     measured: dict[str, Measurements] = {}
     if isinstance(export, CustomExport):

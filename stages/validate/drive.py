@@ -36,8 +36,8 @@ def run(params: DriveUnits | DriveLong, context: Context) -> None:
     own = params.own
     if isinstance(params, DriveLong):
         load = cache(lambda: _load(own, context))
-        timing.whole_frames(load, params.timing, context.tools)
         params.frames.write(long(load, own.course, context.tools))
+        timing.whole_frames(load, params.timing, context.tools)
         return
     shipped = _load(own, context)
     drive.check_together(shipped.units, {name: each.capture.read().digest for name, each in own.units.items()})

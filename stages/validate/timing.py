@@ -67,6 +67,8 @@ def whole_frames(load: Callable[[], Shipped], asked: FrameTiming | None, tools: 
     for camera in () if why_untimed(tools) else asked.cameras:
         shipped = load()
         units, has_warp = frame_units(shipped, camera), shipped.wiring.has_warp
+        if not units:  # an export may be for one camera only
+            continue
         measure = partial(timing.time_frames, units, shipped.wiring, least=timing.fewest_frames(asked.limit_ms))
         if times := _alone(measure, "frame_ms" if asked.limit_ms else None):
             times.hold(asked.limit_ms, source := camera_name(camera) if has_warp else NO_CAMERA)
