@@ -13,7 +13,7 @@ from modelkiln_runtime.run import host
 from pipeline.matrix.processes import Run, run_module
 from pipeline.plan.paths import Paths
 from pipeline.registry.targets import BUILT_IN, env_of
-from pipeline.target.launch import PASSED_THROUGH
+from stages.protocol.launch import PASSED_THROUGH
 from stages.protocol.machine import cores
 
 _OLD, _NEW = "0.12.0", "0.13.0"

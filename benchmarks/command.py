@@ -11,7 +11,7 @@ from benchmarks.bench import Bench, NothingToMeasure
 from benchmarks.table import BENCHMARKS
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import host
-from pipeline.cache.local import default_folder
+from pipeline.cache_folder import default_folder
 from pipeline.commands.parser import Options
 from pipeline.text import suggest
 

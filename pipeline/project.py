@@ -14,7 +14,8 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.toolchain import fingerprint
 from pipeline import own_files
-from pipeline.cache.local import StepCache, default_folder
+from pipeline.cache.local import StepCache
+from pipeline.cache_folder import default_folder
 from pipeline.digests import Digests
 from pipeline.plan.paths import Paths
 from pipeline.plan.plan import Plan, make_plan
@@ -28,11 +29,11 @@ from pipeline.state.key import Key
 from pipeline.state.receipts import Difference
 from pipeline.target import environment
 from pipeline.target.fork_servers import ForkServers
-from pipeline.target.launch import Launch
 from pipeline.target.target import Target
 from pipeline.target.toolchain import Toolchains
 from pipeline.variables import Variables
 from stages.protocol.code import Code
+from stages.protocol.launch import Launch
 from stages.protocol.params import Uses
 
 if TYPE_CHECKING:

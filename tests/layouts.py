@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from modelkiln_runtime.run.host import write_clang_shim
-from pipeline.cache.local import default_folder
+from pipeline.cache_folder import default_folder
 from tests.support.exporting import HALF_PRECISION
 from tests.support.kiln import Kiln
 from tests.support.layouts import LAYOUTS, entry_of, error_of, under

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 
 from modelkiln_runtime.format.quantities import LINE_METRES, PLAN_SECONDS
 from modelkiln_runtime.run.calibration import camera_matrix, warp_matrix
-from pipeline.cache.local import default_folder
+from pipeline.cache_folder import default_folder
 from stages.protocol.synthetic import Blueprint, consecutive
 from stages.synthetic.builder import writing
 from stages.tools.infer.scene import projected

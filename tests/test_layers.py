@@ -14,9 +14,9 @@ LAYERS = {
     "stages": """__init__; collector; protocol; process; onnx_io; capabilities; toolchain; synthetic; fetch; prepare;
         reference; metadata; compile; accelerate emulate; probe; validate; twin; diagnosis; footage; selftest;
         export forks; tune; split; release; tools""",
-    "pipeline": """__init__; text; common_runs; deltas; digests; own_files; variables; registry; target; plan; state;
-        cache; ssh; project; dead_outputs; execute; cluster; explain; display; releases; tasks; matrix; commands; cli;
-        __main__""",
+    "pipeline": """__init__; text; cache_folder; common_runs; deltas; digests; own_files; variables; registry; target;
+        plan; state; cache; ssh; project; dead_outputs; execute; cluster; explain; display; releases; tasks; matrix;
+        commands; cli; __main__""",
 }
 # What the pipeline needs of the stages besides their protocol. All of it needs only the standard library.
 SHARED = ("stages.protocol", "stages.export.format", "stages.forks", "stages.onnx_io.onnx_wire")

@@ -13,8 +13,8 @@ from pipeline import cli
 from pipeline.commands.table import COMMANDS
 from pipeline.registry import schema
 from pipeline.registry.load import load
-from pipeline.target.launch import PASSED_THROUGH
 from pipeline.variables import Variables
+from stages.protocol.launch import PASSED_THROUGH
 from tests.support.kiln import ROOT
 
 PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

@@ -20,14 +20,6 @@ FORMAT_VERSION = 1
 _LARGE_BYTES = 1 << 20  # a smaller file is not worth sharing
 
 
-def default_folder() -> Path:
-    if chosen := os.environ.get("MODELKILN_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    import platformdirs  # a run with nothing to do never gets here
-
-    return platformdirs.user_cache_path("modelkiln")
-
-
 class CacheEntry(msgspec.Struct, frozen=True):
     version: int
     key: str

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pipeline import dead_outputs, own_files
 from pipeline.cache import eviction
-from pipeline.cache.local import default_folder
+from pipeline.cache_folder import default_folder
 from pipeline.commands.parser import ALL_VARIABLES, JSON, CommandArgument, Options, UsageError, command, flag, tasks
 from pipeline.commands.targets import ChosenTargets
 from pipeline.commands.users_tasks import users_tasks

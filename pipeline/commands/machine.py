@@ -14,7 +14,7 @@ from modelkiln_runtime.format.toolchain import NO_COMPILER, STAND_IN
 from modelkiln_runtime.run import host
 from pipeline import cluster
 from pipeline.cache import settings as remote_settings
-from pipeline.cache.local import default_folder
+from pipeline.cache_folder import default_folder
 from pipeline.cluster.orders import OrderRunner
 from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, command, flag
 from pipeline.digests import Digests

@@ -17,7 +17,7 @@ from modelkiln_runtime.format import export_manifest, manifest, parts, records
 from modelkiln_runtime.format.manifest import TWIN, Blob, Manifest, unchecked_controls
 from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline import own_files
-from pipeline.cache.local import default_folder
+from pipeline.cache_folder import default_folder
 from pipeline.commands.parser import CommandArgument, Options
 from pipeline.dead_outputs import StagedFiles
 from pipeline.project import Project

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import COMPONENTS
-from pipeline.cache.local import default_folder
+from pipeline.cache_folder import default_folder
 from pipeline.plan import source_files
 from pipeline.registry import refs, schema, staging
 from pipeline.registry.checking import require

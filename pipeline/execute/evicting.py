@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from pipeline import deltas
 from pipeline.cache import eviction
-from pipeline.cache.local import default_folder, entry_name
+from pipeline.cache.local import entry_name
+from pipeline.cache_folder import default_folder
 from pipeline.plan.paths import Paths
 from pipeline.registry.load import Registry
 from pipeline.state import receipts

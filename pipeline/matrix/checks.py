@@ -19,9 +19,9 @@ from pipeline.matrix.processes import ModuleFailed, Run, run_module
 from pipeline.plan.paths import Paths
 from pipeline.registry.load import NAME
 from pipeline.ssh.connection import VARIABLE as SSH_VARIABLE
-from pipeline.target.launch import PASSED_THROUGH
 from pipeline.target.target import Target
 from stages.protocol.capabilities import Capabilities, Capability
+from stages.protocol.launch import PASSED_THROUGH
 from stages.protocol.synthetic import FAMILIES
 
 REQUIRED = ("release", "runtime")  # the other checks only save time or space

@@ -26,8 +26,8 @@ from pipeline.ssh import transfer, wire
 from pipeline.ssh.folder import DeviceFolder
 from pipeline.ssh.wire import AgentJob, DeviceRefused, FileList, Finished, LinkDropped, Wire
 from pipeline.target.fork_servers import WARM_WAIT_S, ForkServers, Placement
-from pipeline.target.launch import Launch, server_launch
 from stages.protocol.failures import failure_of
+from stages.protocol.launch import Launch, server_launch
 from stages.protocol.messages import Request, Update, encode_event
 
 _LOG_INTERVAL_S = 0.2

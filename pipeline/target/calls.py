@@ -5,7 +5,7 @@ from typing import TypeVar, cast, get_args
 
 from modelkiln_runtime.format import records
 from pipeline.target.fork_servers import ForkServers, Listener
-from pipeline.target.launch import Launch
+from stages.protocol.launch import Launch
 from stages.protocol.messages import Request
 from stages.protocol.params import Query
 

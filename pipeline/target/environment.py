@@ -8,9 +8,9 @@ from modelkiln_runtime.format.devices import Dev, DeviceSpec
 from modelkiln_runtime.format.tinygrad_tree import HOST_SETTING
 from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline.target import cross
-from pipeline.target.launch import Launch, server_command, server_launch
 from pipeline.target.target import Target
 from stages.protocol.code import PACKAGES, ROOT
+from stages.protocol.launch import Launch, server_command, server_launch
 
 _OURS = dict.fromkeys(PACKAGES, ROOT)
 # The number of threads shapes kernels, so it may not be the builder's own. Until July 2026 it is CPU_COUNT, and they

@@ -14,8 +14,8 @@ from typing import Any
 from modelkiln_runtime.comma.guard import Guard
 from modelkiln_runtime.files import remove
 from pipeline.target.fallback import doing_without, with_suspects_from_log
-from pipeline.target.launch import Launch
 from stages.protocol.failures import StageFailed, StageFailure, death
+from stages.protocol.launch import Launch
 from stages.protocol.machine import available_memory
 from stages.protocol.messages import (
     END_WARM,

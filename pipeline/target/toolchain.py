@@ -18,11 +18,11 @@ from pipeline.digests import Digests
 from pipeline.target import cross, environment
 from pipeline.target.calls import call
 from pipeline.target.fork_servers import ForkServers
-from pipeline.target.launch import Launch, package_folder
 from pipeline.target.target import Target
 from stages.protocol.capabilities import WITHOUT
 from stages.protocol.describe import DescribeToolchain, ToolchainFacts
 from stages.protocol.failures import StageFailed
+from stages.protocol.launch import Launch, package_folder
 from stages.protocol.params import Uses
 
 _TARGETS_LIBRARIES = ("numpy", "onnx", "onnxruntime")  # a target with its own Python has its own of these

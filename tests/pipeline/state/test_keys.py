@@ -14,10 +14,10 @@ from modelkiln_runtime.files import locked
 from pipeline.project import Project
 from pipeline.registry.load import load
 from pipeline.state.code import modules_of
-from pipeline.target.launch import package_folder
 from pipeline.target.toolchain import LIBRARIES
 from pipeline.variables import Variables
 from stages.protocol.code import module_name, reachable_code, reachable_statements, source_files
+from stages.protocol.launch import package_folder
 from tests.support.devices import needs_mesa
 from tests.support.exporting import echo_entry
 from tests.support.faulty_tinygrad import vendor_tinygrad

@@ -15,8 +15,8 @@ import pytest
 from pipeline.execute import scheduling
 from pipeline.target import fork_servers
 from pipeline.target.fork_servers import ForkServers, Placement
-from pipeline.target.launch import server_launch
 from stages.protocol.failures import StageFailed, StageFailure
+from stages.protocol.launch import server_launch
 from stages.protocol.messages import Request, pack
 from tests.support.kiln import ROOT
 from tests.support.processes import wait_until
@@ -172,7 +172,7 @@ def test_a_gpu_stays_claimed_until_its_warm_process_has_ended(servers, monkeypat
 def test_a_warm_process_ends_with_a_pipeline_that_is_killed(launch, tmp_path):
     script = f"""
         import pathlib, sys
-        from pipeline.target.launch import Launch
+        from stages.protocol.launch import Launch
         from {__name__} import Caller
         servers = Caller({launch!r}, pathlib.Path({str(tmp_path)!r}))
         print(servers.pid(), flush=True)
