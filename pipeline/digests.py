@@ -91,15 +91,16 @@ class Digests:
         for role, path in paths.items():
             try:
                 status = os.stat(path)
-                if stat.S_ISDIR(status.st_mode):
-                    digests[role] = FOLDER
-                    # A pipe, or a link to nothing or to a folder, has no content, and must not hide the other files.
-                    files = (each for each in files_of(role, path) if counts(each[0]) and os.path.isfile(each[1]))
-                    digests |= {inner: self.file(file) for inner, file in files}
-                else:
-                    digests[role] = self.file(path, status) if stat.S_ISREG(status.st_mode) else ABSENT
             except (FileNotFoundError, NotADirectoryError):
                 digests[role] = ABSENT
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                digests[role] = FOLDER
+                # A pipe, or a link to nothing or to a folder, has no content, and must not hide the other files.
+                files = (each for each in files_of(role, path) if counts(each[0]) and os.path.isfile(each[1]))
+                digests |= {inner: self.file(file) for inner, file in files}
+            else:
+                digests[role] = self.file(path, status) if stat.S_ISREG(status.st_mode) else ABSENT
         return digests
 
     def placed(self, paths: Mapping[str, str], digests: Mapping[str, str]) -> None:

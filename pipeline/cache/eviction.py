@@ -26,6 +26,7 @@ FOLDERS = (
     "patterns",
     "probes",
     "digests",
+    "bytecode",
     "tinygrad",
     "benchmarks",
     "models",

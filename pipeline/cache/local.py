@@ -26,6 +26,7 @@ class CacheEntry(msgspec.Struct, frozen=True):
     outputs: dict[str, str]  # their hashes, in a receipt's form
     seconds: float
     cache_files: tuple[str, ...] = ()  # as a receipt has them
+    notes: tuple[str, ...] = ()
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)
@@ -60,11 +61,11 @@ class StepCache:
         return f"{self.folder}/digests/{hashlib.sha256(os.fsencode(__file__)).hexdigest()}"
 
     @contextlib.contextmanager
-    def holding(self, name: str) -> Iterator[None]:
+    def holding(self, name: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Excludes every other build on this cache that holds the name. A read-only cache excludes nobody."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
-                stack.enter_context(locked(f"{self.folder}/locks/{name}"))
+                stack.enter_context(locked(f"{self.folder}/locks/{name}", on_wait))
             yield
 
     def find(self, key: str) -> CacheEntry | None:

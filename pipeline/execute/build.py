@@ -25,7 +25,7 @@ from pipeline.project import Project
 from pipeline.state import receipts
 from pipeline.state.key import Key
 from pipeline.target.fork_servers import Cancelled
-from stages.protocol.messages import Note
+from stages.protocol.messages import Note, Update
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Build:
         project, step = self._project, job.step
         comma.check_room((job.folder, project.cache.folder), lambda: comma.WRITTEN_PER_INPUT_BYTE * job.input_bytes())
         with self._caching.holding(job):
-            result = (None if self._options.force else self._caching.restore(job)) or self._run(job)
+            result = (None if self._options.force else self._restore(job)) or self._run(job)
             key = job.final_key()
             with self._writes.writing():
                 self.compactor.link_equals(job, result)
@@ -109,7 +109,7 @@ class Build:
             project.digests.placed(step.outputs, result.digests)
             receipt = project.paths.receipt(step.name)
             how = {"seconds": result.seconds, "provisional": result.provisional, "cache_files": result.cache_files}
-            receipts.write(receipt, key=key, outputs=result.digests, **how)
+            receipts.write(receipt, key=key, outputs=result.digests, notes=result.notes, **how)
         for line in step.params.shortfalls():
             if self._first_said_by.setdefault(line, step.name) == step.name:
                 job.on_update(Note(line))
@@ -126,10 +126,25 @@ class Build:
                 self._caching.store(job, result)
         return result
 
+    def _restore(self, job: Job) -> JobResult | None:
+        if result := self._caching.restore(job):
+            for text in result.notes:
+                job.on_update(Note(text))
+        return result
+
     def _run(self, job: Job) -> JobResult:
-        job = replace(job, affinity=job.step.affinity(), rank=self._ranks.get(job.step.name, 0))
+        notes, show, inputs = dict[str, None](), job.on_update, job.step.inputs.values()
+
+        def on_update(update: Update) -> None:
+            # A note that names an input's path would not hold in another project, which may restore these outputs.
+            if isinstance(update, Note) and update.is_of_stage and not any(path in update.text for path in inputs):
+                notes[update.text] = None
+            show(update)
+
+        job = replace(job, affinity=job.step.affinity(), rank=self._ranks.get(job.step.name, 0), on_update=on_update)
         with self._executors.expecting(job), self._gates.passed(job.affinity):
-            return first_result((self._tuner, *self._executors.elsewhere), job) or self._executors.here.execute(job)
+            result = first_result((self._tuner, *self._executors.elsewhere), job) or self._executors.here.execute(job)
+        return replace(result, notes=tuple(notes))
 
     def _fail(self, step: Step, key: Key | None, cause: str) -> Outcome:
         paths = self._project.paths

@@ -56,7 +56,7 @@ class StepCaching:
 
 
 def _entries(step: Step, key: Key, digests: dict[str, str], run: JobResult | receipts.Receipt) -> list[CacheEntry]:
-    entries = [CacheEntry(FORMAT_VERSION, key.digest, digests, run.seconds, run.cache_files)]
+    entries = [CacheEntry(FORMAT_VERSION, key.digest, digests, run.seconds, run.cache_files, run.notes)]
     if output := step.kernel_list:
         entries.append(CacheEntry(FORMAT_VERSION, key.of_kernel_list().digest, {output: digests[output]}, 0.0))
     return entries

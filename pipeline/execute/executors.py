@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from modelkiln_runtime.errors import KilnError
 from pipeline.cache import settings as remote_settings
+from pipeline.cache.local import CacheEntry
 from pipeline.execute.job import Executor, Job, JobResult, Machine, Warn
 from pipeline.execute.local import LocalExecutor, gpus_of
 from pipeline.execute.outcome import State
@@ -19,13 +20,17 @@ if TYPE_CHECKING:
     from pipeline.ssh.device import SshDevice
 
 
+def _restored(entry: CacheEntry, is_cached: bool) -> JobResult:
+    return JobResult(State.RESTORED, entry.outputs, entry.seconds, is_cached, entry.cache_files, notes=entry.notes)
+
+
 @dataclass(frozen=True)
 class FromCache:
     project: Project
 
     def execute(self, job: Job) -> JobResult | None:
         entry = self.project.cache.restore(job.key.digest, job.outputs)
-        return JobResult(State.RESTORED, entry.outputs, entry.seconds, True, entry.cache_files) if entry else None
+        return _restored(entry, is_cached=True) if entry else None
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class FromRemote:
 
     def execute(self, job: Job) -> JobResult | None:
         entry = self.remote.restore(job.key.digest, job.outputs)
-        return JobResult(State.RESTORED, entry.outputs, entry.seconds, False, entry.cache_files) if entry else None
+        return _restored(entry, is_cached=False) if entry else None
 
 
 class Executors:
@@ -53,7 +58,7 @@ class Executors:
         if address:
             settings = remote_settings.for_cluster(address, settings)
         self.remote = self._use_remote(settings) if settings else None
-        capacity, gpus = Capacity(jobs, idle_bytes=project.servers.idle_bytes), gpus_of(project, project.servers)
+        capacity, gpus = Capacity(jobs, idle_bytes=project.servers.idle_bytes), gpus_of(project, project.servers, warn)
         self._closing.callback(gpus.close)
         self.here = LocalExecutor(project, project.servers, capacity, gpus, self.remote, self.stopping)
         self.has_one_device_process = bool(

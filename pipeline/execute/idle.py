@@ -16,6 +16,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import read_sealed, signature, write_sealed
 from modelkiln_runtime.run import host
 from pipeline.digests import is_settled
+from pipeline.plan.footage import Footage
 from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.registry import formats
@@ -63,7 +64,9 @@ def _has_plugins(project: Project) -> bool:
 def _digest(project: Project, tasks: Sequence[str], uses: list[str], statuses: Iterable[os.stat_result | None]) -> str:
     settings = sorted(each for each in os.environ.items() if each[0].startswith("MODELKILN_"))
     asked = [*tasks], project.variables, project.registry.settings, project.registry.models, project.target, settings
-    found = ROOT, host.cpu_name(), [project.toolchains[Uses[name]] for name in uses]
+    footage = sorted({model.footage for model in project.registry.models.values() if model.footage})
+    starts = [Footage.named(text, project.registry.root, project.target).start() for text in footage]
+    found = ROOT, host.cpu_name(), starts, [project.toolchains[Uses[name]] for name in uses]
     signatures = [each and signature(each) for each in statuses]
     return hashlib.sha256(ascii((asked, found)).encode() + marshal.dumps(signatures, 2)).hexdigest()
 
@@ -90,9 +93,10 @@ def _watched(project: Project, steps: Sequence[Step]) -> Iterator[str]:
     }
     yield from (root, *(entry.path for entry in os.scandir(root) if not entry.is_dir()))
     yield from map(os.path.dirname, others)  # the parts of a source file may be added beside it
+    built = {folders[0] for folders in own.values()}  # an output's path may lead through a link in one of these
     for path in (*others, *(folder for folders in own.values() for folder in folders)):
         yield path
-        for folder, folders, files in os.walk(path):
+        for folder, folders, files in os.walk(path, followlinks=path in built):
             yield from (f"{folder}/{name}" for name in (*folders, *files))
     for package in (*PACKAGES, "pipeline"):
         for folder, _, files in os.walk(f"{ROOT}/{package}"):

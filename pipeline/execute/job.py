@@ -57,6 +57,7 @@ class JobResult:
         str, ...
     ] = ()  # the kernels and templates that the stage looked for, as paths in the local cache
     provisional: str | None = None  # why the outputs may serve only this build
+    notes: tuple[str, ...] = ()  # what the stage told the user
 
 
 class Executor(Protocol):

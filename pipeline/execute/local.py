@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.devices import facts_of, is_shared
 from pipeline.digests import ABSENT
-from pipeline.execute.job import Job, JobResult
+from pipeline.execute.job import Job, JobResult, Warn
 from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity, Gpus
 from pipeline.project import Project
@@ -73,14 +74,15 @@ class LocalExecutor:
         return Request.of(params, job.key.toolchain, scratch, str(self._project.cache.folder), job.log)
 
 
-def gpus_of(project: Project, servers: ForkServers) -> Gpus:
+def gpus_of(project: Project, servers: ForkServers, warn: Warn) -> Gpus:
     @contextlib.contextmanager
     def claim() -> Iterator[None]:
         """The lock keeps out builds in other folders, which this one cannot pause."""
         with contextlib.ExitStack() as stack:
             for gpu in project.target.gpus:
                 visible = os.environ.get(facts_of(gpu).visible, "0").split(",")[0]
-                stack.enter_context(project.cache.holding(f"{gpu}-{visible.replace('/', '-')}"))
+                waiting = partial(warn, f"another build is using the {gpu} device: waiting for its steps to end")
+                stack.enter_context(project.cache.holding(f"{gpu}-{visible.replace('/', '-')}", waiting))
             yield
 
     return Gpus(is_shared(project.target.gpus, project.target.env), claim, servers)

@@ -153,7 +153,7 @@ class _Agent:
             self._servers.close()
             self._servers = ForkServers(Guard(self._host, packages["modelkiln_runtime"]))
         own = folder.environment() | {"PYTHONUSERBASE": site.getuserbase()}  # or it would follow the new HOME
-        return server_launch(sys.executable, packages, own | job.settings)
+        return server_launch(sys.executable, packages, folder.bytecode, own | job.settings)
 
     def _receive(self, needed: list[Blob], input_bytes: int = 0) -> None:
         lacking = self._folder.blobs.lacking(needed)

@@ -41,6 +41,7 @@ class DeviceFolder:
         self._limit, self._where = opened.limit_bytes, f"{self.path} on {opened.host}"
         self._host = opened.host
         self.lock, self.blobs = f"{self.path}/{_MARK}", BlobStore(f"{self.path}/files")
+        self.bytecode = f"{self.path}/home/python"
         self._unpacked: dict[Blob, tuple[int, ...]] = {}
 
     def claim(self) -> None:
@@ -51,11 +52,10 @@ class DeviceFolder:
 
     def environment(self) -> dict[str, str]:
         """Keeps whatever a stage starts from writing anywhere else."""
-        home = f"{self.path}/home"
-        return {"HOME": home, "PYTHONPYCACHEPREFIX": f"{home}/python", "TMPDIR": f"{self.path}/{SCRATCH}"}
+        return {"HOME": f"{self.path}/home", "TMPDIR": f"{self.path}/{SCRATCH}"}
 
     def package(self, listing_file: Blob) -> str:
-        """Returns the folder to import a package from. Its name is a hash, since Python caches bytecode by path."""
+        """Returns the folder to import a package from. Its name is a hash of its files."""
         return f"{self.path}/{_PACKAGES}/{listing_file.sha256}"
 
     def is_unpacked(self, listing_file: Blob) -> bool:

@@ -6,12 +6,12 @@ from dataclasses import astuple
 from modelkiln_runtime.format.toolchain import fingerprint
 from pipeline.digests import Digests
 from pipeline.plan.step import Step
-from stages.protocol.code import BOOT, PACKAGES, Code, module_name, reachable_code, source_files
+from stages.protocol.code import PACKAGES, STARTUP, Code, module_name, reachable_code, source_files
 
 
 def modules_of(step: Step) -> list[str]:
     """The modules that its process imports by name. All else that it runs follows from their imports."""
-    return [BOOT, f"stages.{step.params.stage}", *step.params.plugins]
+    return [*STARTUP, f"stages.{step.params.stage}", *step.params.plugins]
 
 
 class OwnCode:

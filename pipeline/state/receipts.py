@@ -20,6 +20,7 @@ class Receipt(msgspec.Struct, frozen=True):
     forgotten: bool = False  # the next run may not even restore it
     provisional: str | None = None  # why the outputs served only the build that made them
     cache_files: tuple[str, ...] = ()  # the kernels and templates that its stage used, which eviction spares
+    notes: tuple[str, ...] = ()  # what its stage told the user, for a cache entry that is pushed later
 
 
 _decoder = msgspec.json.Decoder(Receipt)

@@ -7,6 +7,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.devices import Dev, DeviceSpec
 from modelkiln_runtime.format.tinygrad_tree import HOST_SETTING
 from modelkiln_runtime.format.toolchain import Toolchain
+from pipeline.cache_folder import default_folder
 from pipeline.target import cross
 from pipeline.target.target import Target
 from stages.protocol.code import PACKAGES, ROOT
@@ -56,7 +57,7 @@ def launch(target: Target, own_python: bool) -> Launch:
     elif python != sys.executable and not os.access(python, os.X_OK):
         raise KilnError(f"the target {target.name} names the Python {python}, which is not there: correct its `python`")
     tinygrad = {"tinygrad": str(target.tinygrad)} if target.tinygrad else {}
-    return server_launch(python, _OURS | tinygrad, env | settings(target))
+    return server_launch(python, _OURS | tinygrad, _bytecode(), env | settings(target))
 
 
 def launch_for(tools: Toolchain) -> Launch:
@@ -66,4 +67,8 @@ def launch_for(tools: Toolchain) -> Launch:
 
 def launch_as_caller(defaults: dict[str, str]) -> Launch:
     """Serves where there is no target, with this Python's tinygrad and the caller's own settings."""
-    return Launch(server_command(sys.executable, _OURS), tuple((defaults | dict(os.environ)).items()))
+    return Launch(server_command(sys.executable, _OURS, _bytecode()), tuple((defaults | dict(os.environ)).items()))
+
+
+def _bytecode() -> str:
+    return f"{default_folder()}/bytecode"

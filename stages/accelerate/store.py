@@ -15,11 +15,11 @@ from modelkiln_runtime.format import records
 from modelkiln_runtime.format.toolchain import fingerprint, tinygrad_files
 from stages.process import sources
 from stages.process.channel import channel
-from stages.protocol.code import BOOT, Code, reachable_code, source_files
+from stages.protocol.code import STARTUP, Code, reachable_code, source_files
 from stages.protocol.messages import Context
 
 _SHARED = ("kernels", "templates")  # the kinds that travel through a remote cache
-_SETUP = (BOOT, "stages.toolchain.device")  # they set tinygrad up and patch it, and so shape all that is kept here
+_SETUP = (*STARTUP, "stages.toolchain.device")  # they set tinygrad up and patch it, so they shape all that is kept
 shaping_repairs: list[str] = []  # those installed in this process, since they change kernels that have equal trees
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from modelkiln_runtime.errors import KilnError, first_line
 from stages.protocol.export import Plugin
+from stages.protocol.plugin_sources import import_from
 
 
 def load(plugin: Plugin) -> Any:
@@ -20,6 +21,7 @@ def load(plugin: Plugin) -> Any:
         for package in Path(name).parents[:-1]:  # without `__init__.py`, Python would also search the installed package
             (root / package / "__init__.py").touch()
     sys.path.insert(0, str(root))
+    import_from(plugin.others)
     try:
         return getattr(importlib.import_module(plugin.module), plugin.name)
     except Exception as error:

@@ -49,7 +49,7 @@ class Channel:
     def note(self, text: str) -> None:
         """Shows the user one line."""
         if self._shows_notes:
-            self.send(Note(text))
+            self.send(Note(text, is_of_stage=True))
 
     def mute_notes(self) -> None:
         """It holds for the rest of the process, so only a stage's child calls it."""

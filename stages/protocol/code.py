@@ -15,7 +15,6 @@ import importlib.util
 import marshal
 import os
 import re
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,7 +27,7 @@ from stages.collector import no_collections
 
 ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 PACKAGES = ("stages", "modelkiln_runtime")  # a stage can import only these of our packages
-BOOT = "stages.process.boot"  # every stage's process starts in this module
+STARTUP = ("stages.protocol.launch", "stages.process.boot")  # these start every stage's process
 CROSS = "stages.emulate"  # only a cross-build calls the functions that import this
 WINGS = ("stages.accelerate", CROSS, "modelkiln_runtime.fast")
 _PLAIN_DECORATORS = {"dataclass", "contextmanager", "cache"}  # any other may register what it decorates
@@ -145,8 +144,7 @@ def _statements(file: str, sha256: str) -> list[Statement]:
     statements = _parsed(file, source, sha256)
     fields = (vars(each).values() for each in statements)
     with contextlib.suppress(OSError):
-        if not sys.dont_write_bytecode:
-            write_sealed(kept, name, marshal.dumps([((lines.start, lines.stop), *others) for lines, *others in fields]))
+        write_sealed(kept, name, marshal.dumps([((lines.start, lines.stop), *others) for lines, *others in fields]))
     return statements
 
 

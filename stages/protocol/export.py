@@ -57,6 +57,8 @@ class Plugin:
     name: str  # the name of its class
     files: dict[str, File]  # each file of that package that it imports, by its path below sys.path
     ours: tuple[str, ...]  # the modules of ours that those files import
+    others: dict[str, File]  # the files that they import from other modules, such as the rest of a fork
+    libraries: dict[str, str]  # the version of each installed library that they import
 
 
 @dataclass(frozen=True)

@@ -26,18 +26,21 @@ class Launch:
     env: tuple[tuple[str, str], ...]
 
 
-def server_launch(python: str, packages: Mapping[str, str], settings: Mapping[str, str]) -> Launch:
-    """`packages` names the folder that holds each of ours, and tinygrad's unless it is that Python's own."""
+def server_launch(python: str, packages: Mapping[str, str], bytecode: str, settings: Mapping[str, str]) -> Launch:
+    """`packages` names the folder that holds each of ours, and tinygrad's unless it is that Python's own.
+
+    `bytecode` is the only folder in which the process keeps any.
+    """
     env = {name: os.environ[name] for name in PASSED_THROUGH if name in os.environ}
-    return Launch(server_command(python, packages), tuple({**env, **_FIXED, **settings}.items()))
+    return Launch(server_command(python, packages, bytecode), tuple({**env, **_FIXED, **settings}.items()))
 
 
-def server_command(python: str, packages: Mapping[str, str]) -> tuple[str, ...]:
+def server_command(python: str, packages: Mapping[str, str], bytecode: str) -> tuple[str, ...]:
     for name in _LENT:
         if (found := importlib.util.find_spec(name)) and found.origin:
             packages = {**packages, name: str(Path(found.origin).parents[bool(found.submodule_search_locations)])}
     # -P, or a user's own stages.py could shadow the package.
-    return (python, "-P", f"{packages['stages']}/stages/process/boot.py", json.dumps(packages))
+    return (python, "-B", "-P", f"{packages['stages']}/stages/process/boot.py", json.dumps(packages), bytecode)
 
 
 def package_folder(name: str) -> str | None:

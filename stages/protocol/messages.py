@@ -99,6 +99,7 @@ class Note:
     """A line for the user."""
 
     text: str
+    is_of_stage: bool = False  # the stage itself said it, so a build that restores its outputs says it again
 
 
 @dataclass(frozen=True)

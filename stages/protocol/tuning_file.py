@@ -98,6 +98,8 @@ def _lines(path: Path) -> list[tuple[int, str]]:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except FileNotFoundError:
+        if path.is_symlink():
+            raise KilnError(f"{path} is a link to a file that is not there: mend or delete it") from None
         return []
     except (OSError, UnicodeError) as error:
         raise KilnError(f"cannot read {path} as UTF-8 text ({error}): restore or delete it") from None

@@ -94,3 +94,35 @@ def test_a_file_that_was_written_during_the_run_leaves_no_record(folder, monkeyp
     write_dense(folder / "sources/a.onnx", seed=1)
     remember(folder)
     assert not find(folder)
+
+
+def test_an_edit_behind_a_link_to_a_folder_is_seen(folder, tmp_path):
+    moved = (inner := folder / "artifacts/cpu/build/a/onnx").rename(tmp_path / "on another disk")
+    inner.symlink_to(moved)
+    remember(folder)
+    assert find(folder)
+    (moved / "network/model.onnx").write_bytes(b"edited")
+    assert not find(folder)
+
+
+def test_a_link_that_leads_elsewhere_is_seen(folder):
+    (folder / "sources").rename(folder.parent / "first")
+    write_dense(folder.parent / "second/a.onnx", seed=1)
+    (folder.parent / "current").symlink_to("first")
+    (folder / "sources").symlink_to(folder.parent / "current")
+    remember(folder)
+    assert find(folder)
+    (folder.parent / "current").unlink()
+    (folder.parent / "current").symlink_to("second")
+    assert not find(folder)
+
+
+def test_a_video_that_arrives_in_an_earlier_segment_is_seen(folder):
+    (folder / "models.yaml").write_text("version: 1\nmodels: {a: {onnx: {synthetic: split}, footage: drive}}")
+    for number in (0, 1):
+        (folder / f"drive/route--{number}").mkdir(parents=True)
+    (folder / "drive/route--1/fcamera.hevc").touch()
+    remember(folder)
+    assert find(folder)
+    (folder / "drive/route--0/fcamera.hevc").touch()
+    assert not find(folder)

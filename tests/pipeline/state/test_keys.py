@@ -16,7 +16,7 @@ from pipeline.registry.load import load
 from pipeline.state.code import modules_of
 from pipeline.target.toolchain import LIBRARIES
 from pipeline.variables import Variables
-from stages.protocol.code import module_name, reachable_code, reachable_statements, source_files
+from stages.protocol.code import STARTUP, module_name, reachable_code, reachable_statements, source_files
 from stages.protocol.launch import package_folder
 from tests.support.devices import needs_mesa
 from tests.support.exporting import echo_entry
@@ -124,7 +124,7 @@ def test_the_onnx_runner_shapes_templates_but_not_kernels(built):
     assert how(built, "m").startswith("lowered 0 kernels")
 
 
-@pytest.mark.parametrize("module", ["toolchain/device", "process/tinygrad_settings"])
+@pytest.mark.parametrize("module", ["toolchain/device", "process/tinygrad_settings", "protocol/launch"])
 def test_setting_tinygrad_up_shapes_all_that_is_kept(built, module):
     before = {kind: len(os.listdir(built.cache / kind)) for kind in ("binaries", "kernels", "templates")}
     edit(built, f"stages/{module}.py")
@@ -262,7 +262,7 @@ def uncovered(calls, modules):
 def test_every_function_that_a_step_calls_is_in_its_key(traced):
     for step, calls in traced:
         assert calls and not uncovered(calls, modules_of(step)), step.name
-        assert uncovered(calls, modules_of(step)[:1]), "a key without the stage's own module went unnoticed"
+        assert uncovered(calls, STARTUP), "a key without the stage's own module went unnoticed"
 
 
 def test_every_library_that_a_step_uses_is_one_whose_version_is_known(kiln):

@@ -44,7 +44,8 @@ def launch(tmp_path_factory):
     shutil.copytree(ROOT / "stages", folder / "stages")
     for name in ("making", "checking"):
         (folder / f"stages/{name}.py").write_text(STAGE)
-    return server_launch(sys.executable, {"stages": str(folder), "modelkiln_runtime": str(ROOT)}, {})
+    packages = {"stages": str(folder), "modelkiln_runtime": str(ROOT)}
+    return server_launch(sys.executable, packages, str(folder / "bytecode"), {})
 
 
 class Caller(ForkServers):

@@ -54,3 +54,11 @@ def test_a_format_that_cannot_be_used_is_named(offering):
     for name, message in (("absent", "does not load"), ("odd", "is no subclass"), ("mien", "mine")):
         assert message in offering.registry({"m": TINY | {"exports": name}}).fail("list").output
     assert '"mine"' in offering.run("schema").output
+
+
+def test_an_installed_library_is_in_the_key_by_its_version_and_any_other_module_by_its_files(offering):
+    kiln = offering.write("site/my_fork/kiln/constants.py", "import json, yaml\nfrom loose import inner\nABI = 1")
+    kiln.write("site/loose/__init__.py", "").write("site/loose/inner.py", "def unused():\n    from . import broken")
+    kiln.write("site/loose/broken.py", "print 'old'").write("site/loose/unrelated.py", "")
+    script = "from pipeline.registry import formats; p = formats.plugin_of('mine'); print(*p.libraries, *p.others)"
+    assert kiln.python(script).split() == ["PyYAML", "loose/__init__.py", "loose/broken.py", "loose/inner.py"]
