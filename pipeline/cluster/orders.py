@@ -34,7 +34,7 @@ class OrderRunner:
         self._projects, self._settings, self._say = projects, settings, say
         self._servers, self._is_closed = ForkServers(), False
         self._capacity = Capacity(jobs, idle_bytes=self._servers.idle_bytes)
-        self._gpus = {project: gpus_of(project, self._servers, print) for project in projects}
+        self._gpus = {project: gpus_of(project, self._servers, say) for project in projects}
         toolchains = {project.target.name: project.toolchains.found_here() for project in projects}
         self.offer = Offer(own_code(projects[0].digests), signer(settings), toolchains)
         self.resources = {

@@ -96,7 +96,8 @@ def _roots(top: str) -> list[Path]:
         spec = find_spec(top)
     except (ImportError, ValueError):
         return []
-    return [Path(place).parent for place in spec.submodule_search_locations or [spec.origin] if place] if spec else []
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+    return [Path(place).parent for place in places if place]
 
 
 def _library(top: str, point: "EntryPoint") -> dict[str, str] | None:

@@ -42,7 +42,8 @@ def keep_bytecode_in(folder: str) -> None:
         if (bytecode := _read(file)) is None:
             _write(file, bytecode := marshal.dumps(loader.source_to_code(source, loader.path)))
         code: CodeType = marshal.loads(bytecode)
-        _imp._fix_co_filename(code, loader.path)  # as Python does for a .pyc file that has moved
+        # Equal files share their bytecode, so it is given this one's path, as Python does for a .pyc file that moved.
+        _imp._fix_co_filename(code, loader.path)  # type: ignore[attr-defined]
         return code
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
