@@ -5,11 +5,15 @@ import re
 import sys
 from collections import defaultdict
 from pathlib import Path
+from typing import cast
 from unittest.mock import patch
 
 from benchmarks.bench import Bench, NothingToMeasure
 from benchmarks.sshd import HOST, SSHD, Server
+from pipeline.display.timeline import Span, Timeline, read_timeline
+from pipeline.execute.outcome import State
 from pipeline.matrix.processes import Run
+from pipeline.plan.paths import Paths
 
 _ACCOUNT = re.compile(
     r"^ssh: sent (\d+) bytes, received (\d+), and took ([\d.]+) s beside the stage's ([\d.]+) s", re.M
@@ -34,15 +38,31 @@ def ssh(bench: Bench) -> None:
             bench.say(f"the {name} model")
             whole = bench.kiln(folder, f"release:{name}")
             print()
-            _report(bench, name, folder / "artifacts" / bench.target / "logs" / name, whole)
+            _report(bench, name, Paths(folder, bench.target), whole)
 
 
-def _report(bench: Bench, name: str, logs: Path, whole: Run) -> None:
+def _time_outside(spans: list[Span], start: float, end: float) -> float:
+    """How much of that interval none of the spans covers. They are in the order of their starts."""
+    outside = 0.0
+    for span in spans:
+        outside += max(0, min(span.start, end) - start)
+        start = max(start, span.end)
+    return outside + max(0, end - start)
+
+
+def _report(bench: Bench, name: str, paths: Paths, whole: Run) -> None:
     steps: dict[str, list[list[float]]] = defaultdict(list)
-    for log in sorted(logs.iterdir()):
-        if account := _ACCOUNT.search(log.read_text(encoding="utf-8")):
+    on_the_device, here = [], []
+    for span in sorted(cast(Timeline, read_timeline(paths)).spans, key=lambda span: span.start):
+        log = Path(paths.log(span.task))
+        if account := _ACCOUNT.search(log.read_text(encoding="utf-8") if span.state is State.BUILT else ""):
+            *_, overhead_s, stage_s = figures = list(map(float, account.groups()))
+            on_the_device.append((span.start, span.start + overhead_s + stage_s, overhead_s))
             for row in (log.stem.replace(".", ":"), "All"):
-                steps[row].append(list(map(float, account.groups())))
+                steps[row].append(figures)
+        else:
+            here.append(span)
+    exposed_s = sum(min(overhead_s, _time_outside(here, start, end)) for start, end, overhead_s in on_the_device)
     sums = {row: [sum(column) for column in zip(*steps[row], strict=True)] for row in sorted(steps, key="All".__eq__)}
     bench.table(
         [f"The {name} model", "Sent", "Received", "The stage", "Overhead"],
@@ -54,6 +74,7 @@ def _report(bench: Bench, name: str, logs: Path, whole: Run) -> None:
     sent, received, overhead_s, _ = sums["All"]
     print(
         f"The overhead is {overhead_s / whole.seconds:.1%} of the build's {whole.seconds:.1f} s, "
-        f"which used {whole.cpu_seconds:.1f} s of CPU time. "
+        f"which used {whole.cpu_seconds:.1f} s of CPU time here. "
+        f"At most {exposed_s / whole.seconds:.1%} passed while no step ran here. "
         f"At {_WIFI_BYTES_PER_S / 1e6:.0f} MB/s, those bytes would take {(sent + received) / _WIFI_BYTES_PER_S:.0f} s."
     )
