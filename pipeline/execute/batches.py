@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pipeline.execute.outcome import Outcome, State
 from pipeline.plan.plan import Plan
 from pipeline.plan.step import Step
+from stages.protocol.params import Uses
 
 
 def batches(plan: Plan, steps: Mapping[str, Step], outcomes: Mapping[str, Outcome]) -> Iterator[dict[str, Step]]:
@@ -35,6 +36,17 @@ def _goals(plan: Plan, waiting: Mapping[str, Step]) -> Iterator[list[Step]]:
         for step in related:
             with contextlib.suppress(OSError, ValueError):  # an input is missing or damaged, so the step will not pass
                 groups.setdefault(step.affinity(), []).append(step)
-        yield from (group for group in groups.values() if len(group) > 1)
-        yield [step for group in groups.values() for step in group]
+        meanwhile = _without_the_device(plan, waiting, related[0].model)
+        yield from ([*group, *meanwhile] for group in groups.values() if len(group) > 1)
+        yield [*(step for group in groups.values() for step in group), *meanwhile]
     yield list(waiting.values())
+
+
+def _without_the_device(plan: Plan, waiting: Mapping[str, Step], model: str) -> list[Step]:
+    """The steps that can run here as the device compiles. With every model's, the device would wait for them."""
+    found: dict[str, Step] = {}
+    for name, step in waiting.items():
+        is_free = all(need in found or need not in waiting for need in plan.needs[name])
+        if step.model == model and step.params.uses is not Uses.DEVICE and is_free:
+            found[name] = step
+    return list(found.values())

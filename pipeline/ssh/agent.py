@@ -157,7 +157,7 @@ class _Agent:
 
     def _receive(self, needed: list[Blob], input_bytes: int = 0) -> None:
         lacking = self._folder.blobs.lacking(needed)
-        if lacking or comma.has_openpilot():
+        if sum(lacking.values()) >= transfer.LARGE_BYTES or comma.has_openpilot():  # each job ends with it too
             self._folder.make_room(sum(lacking.values()), needed, input_bytes)
         self._folder.blobs.receive(self._link, lacking, lambda done, total: comma.check_parked(self._host))
 

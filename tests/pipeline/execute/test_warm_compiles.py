@@ -7,6 +7,7 @@ from pipeline.execute.outcome import Outcome, State
 from pipeline.plan.plan import Plan
 from pipeline.plan.step import Step
 from stages.protocol.capabilities import PROVIDERS, WITHOUT
+from stages.protocol.capabilities import ProbeToolchain
 from stages.protocol.describe import DescribeToolchain
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.small_onnx import write_dense
@@ -55,23 +56,26 @@ class RelatedByInitial(Step):
         return self.model[0]
 
 
+REST = "refer:b1 try:b1 refer:a2 try:a2 refer:b2 try:b2"
+
+
 @pytest.mark.parametrize(
     ("failing", "expected"),
     [
         (
             None,
-            ["read:a1 read:b1 read:a2 read:b2", "make:a1 make:a2", "make:b1 make:b2", "try:a1 try:b1 try:a2 try:b2"],
+            ["read:a1 read:b1 read:a2 read:b2", "make:a1 refer:a1 make:a2", "make:b1 make:b2", f"try:a1 {REST}"],
         ),
-        ("read:a1", ["read:a1 read:b1 read:a2 read:b2", "make:a2", "make:b1 make:b2", "try:b1 try:a2 try:b2"]),
+        ("read:a1", ["read:a1 read:b1 read:a2 read:b2", "make:a2", "make:b1 make:b2", REST]),
     ],
 )
 def test_the_steps_of_an_affinity_run_together_and_none_after_a_failed_dependency(failing, expected):
-    steps, needs, params = {}, {}, DescribeToolchain(())
+    steps, needs, here, there = {}, {}, DescribeToolchain(()), ProbeToolchain(None)
     for model in WIDTHS:
-        read, make, check = (f"{kind}:{model}" for kind in ("read", "make", "try"))
-        made = Step(read, params), RelatedByInitial(make, params), Step(check, params)
+        read, make, refer, check = (f"{kind}:{model}" for kind in ("read", "make", "refer", "try"))
+        made = Step(read, here), RelatedByInitial(make, there), Step(refer, here), Step(check, there)
         steps |= {step.name: step for step in made}
-        needs |= {read: [], make: [read], check: [make]}
+        needs |= {read: [], make: [read], refer: [read], check: [make, refer]}
     outcomes, found = dict.fromkeys(steps, Outcome(State.SKIPPED)), []
     for batch in batches(Plan(steps, needs, frozenset()), steps, outcomes):
         outcomes |= {name: Outcome(State.FAILED if name == failing else State.BUILT) for name in batch}
