@@ -120,8 +120,9 @@ class _Agent:
                 raise folder.no_room() from None
             self._link.send(wire.Failed(failure_of(error)))
         finally:
-            folder.clear(job.packages.values())
-        folder.make_room(0, ())
+            with _hang_up_deferred():  # after its last job, the pipeline hangs up at once
+                folder.clear(job.packages.values())
+                folder.make_room(0, ())
 
     def _run(self, job: AgentJob) -> Finished:
         comma.check_parked(self._host)

@@ -6,8 +6,7 @@ from pipeline.execute.batches import batches
 from pipeline.execute.outcome import Outcome, State
 from pipeline.plan.plan import Plan
 from pipeline.plan.step import Step
-from stages.protocol.capabilities import PROVIDERS, WITHOUT
-from stages.protocol.capabilities import ProbeToolchain
+from stages.protocol.capabilities import PROVIDERS, WITHOUT, ProbeToolchain
 from stages.protocol.describe import DescribeToolchain
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.small_onnx import write_dense
