@@ -35,7 +35,8 @@ def test_a_week_with_a_device(lone_kiln, device, tmp_path):
         assert_same_release(kiln, "m")
 
         device.registry(kiln, {"m": seeded(1), "new": seeded(2)})
-        code = {file for file in device.files() if file[0] in device.package_files()}
+        packages = device.package_files()
+        code = {file for file in device.files() if file[0] in packages}
         kiln.run()
         assert is_relinked(kiln, "new", target="car")
         assert code and code < device.files()

@@ -1,26 +1,43 @@
-"""In a Python that finds this file, no model gets its long drive. The tests build too many architectures for that."""
+"""In a Python that finds this file, no model gets its long drive, and frames are timed only briefly.
+
+The tests build too many architectures for that.
+"""
 
 import sys
 from importlib.machinery import PathFinder
 
-_LONG_DRIVES = {"check.drive": "drive_long", "validate.drive": "long"}  # a fork may give the runtime any name
+
+def _no_frames(whole):
+    return lambda *_, **__: 0
 
 
-class _WithoutLongDrives:
+def _briefly(measure):
+    return lambda frame, seconds, least: measure(frame, min(seconds, 0.02), least)
+
+
+# A module's name lacks its package, since a fork may give the runtime any name.
+_CHANGES = {
+    "check.drive": ("drive_long", _no_frames),
+    "validate.drive": ("long", _no_frames),
+    "check.timing": ("measure", _briefly),
+}
+
+
+class _Shortening:
     """Changes those modules as they are imported, which `verify` does only late."""
 
     @staticmethod
     def find_spec(name, path, target=None):
-        function = _LONG_DRIVES.get(name.partition(".")[2])
+        function, change = _CHANGES.get(name.partition(".")[2], (None, None))
         if not function or not (spec := PathFinder.find_spec(name, path)):
             return None
 
         def load(module, whole=spec.loader.exec_module):
             whole(module)
-            setattr(module, function, lambda *_, **__: 0)
+            setattr(module, function, change(getattr(module, function)))
 
         spec.loader.exec_module = load
         return spec
 
 
-sys.meta_path.insert(0, _WithoutLongDrives)
+sys.meta_path.insert(0, _Shortening)
