@@ -107,10 +107,9 @@ def _strays(release: Release) -> dict[str, list[str]]:
     for folder, folders, names in os.walk(release.folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            if (name := path.relative_to(release.folder).as_posix()) not in known:
-                whole = parts.whole_of(name)
-                what = f"is left over from another version of {whole}" if whole in release.manifest.files else None
-                strays[name] = [f"{path} {what or 'is not in the manifest'}: move it or delete it"]
+            name = path.relative_to(release.folder).as_posix()
+            if name not in known and (whole := parts.shadowed_by(name, known)):
+                strays[name] = [f"{path} is left over from another version of {whole}: move it or delete it"]
     return strays
 
 

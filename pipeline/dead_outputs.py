@@ -19,7 +19,8 @@ def _with_parents(paths: Iterable[str]) -> set[str]:
 
 
 def _local_sources(project: Project) -> list[Local]:
-    sources = (source for model in project.registry.all_models.values() for source in model.sources.values())
+    models = (*project.registry.all_models.values(), *project.registry.models.values())  # an eGPU's have other files
+    sources = (source for model in models for source in model.sources.values())
     return [source for source in sources if isinstance(source, Local)]
 
 
@@ -68,7 +69,7 @@ def dead_outputs(project: Project) -> Iterator[Written]:
     live = [*unknown, *(path for step in steps for path in step.outputs.values())]
     for path in _others(paths.build("").folder, live):
         if was_written(path):
-            yield Written(path, set())
+            yield Written(path, {own_files.ITSELF})
         elif own := {name for name in own_files.names_in(path) if was_written(f"{path}/{name}")}:
             yield Written(path, own)
     for entry in (*_entries(paths.replaced("")), *_entries(paths.release(""))):

@@ -1,9 +1,11 @@
 """Replaces and removes a folder that modelkiln wrote, and keeps whatever else has been put into it.
 
 `own` always names the files that modelkiln can show to be its own, by their paths in the folder.
+It holds `ITSELF` where the path is one such file, and no folder.
 """
 
 import contextlib
+import errno
 import glob
 import json
 import os
@@ -17,6 +19,7 @@ from modelkiln_runtime.files import place, remove, sync, sync_tree
 from modelkiln_runtime.format import manifest, parts
 from pipeline.digests import files_of
 
+ITSELF = ""
 _LITTER = ".DS_Store"  # macOS writes this into any folder that its user opens
 
 
@@ -72,9 +75,13 @@ def others_in(folder: str, own: Collection[str]) -> list[str]:
     return [name for name, is_ours in _sorted_out(folder, own) if not is_ours]
 
 
+def _is_anothers(path: str, own: Collection[str]) -> bool:
+    return os.path.islink(path) or (os.path.exists(path) and not os.path.isdir(path) and ITSELF not in own)
+
+
 def others_at(path: str, own: Collection[str]) -> list[str]:
     """The paths that `remove_own` would leave."""
-    if os.path.islink(path):
+    if _is_anothers(path, own):
         return [path]
     found = (f"{path}/{name}" for name in others_in(path, own))
     return [each for each in found if os.path.islink(each) or not os.path.isdir(each) or names_in(each)]
@@ -82,7 +89,7 @@ def others_at(path: str, own: Collection[str]) -> list[str]:
 
 def remove_own(path: str, own: Collection[str]) -> None:
     """Removes a file, or our files in a folder. A link is left alone, because its destination may be being served."""
-    if os.path.islink(path):
+    if _is_anothers(path, own):
         return
     ours = [name for name, is_ours in _sorted_out(path, own) if is_ours]
     # The manifest goes last, so that an interrupted removal can be resumed.
@@ -123,18 +130,39 @@ def swap_in(new: str, path: str, kept: Collection[str]) -> None:
     for left in Path(parent).glob(glob.escape(prefix) + "?" * 8):  # a killed build may have left these
         if os.listdir(left) == ["new"]:  # otherwise it holds the only copy of the old folder
             remove(str(left))
-    with contextlib.ExitStack() as stack:
-        # The folder may be on another disk, and the user's files must never lie in our scratch folder.
-        if kept or real != path:
-            beside = tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
-            new = shutil.move(new, f"{stack.enter_context(beside)}/new")
+    if os.path.ismount(real):
+        raise KilnError(f"{path} is a mount point, which cannot be replaced whole: mount the folder above it instead")
+    # The user's files must never lie in our scratch folder.
+    if not kept and real == path:
+        sync_tree(new)
+    if kept or real != path or not _renamed(new, real):
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as beside:
+            new = shutil.move(new, f"{beside}/new")
             for name in kept:
                 _carry(f"{real}/{name}", f"{new}/{name}")
             if os.path.exists(real):
                 shutil.copymode(real, new)
-        sync_tree(new)
-        place(new, real)
-        sync(parent)
+            sync_tree(new)
+            place(new, real)
+    sync(parent)
+
+
+def move_in(new: str, path: str) -> None:
+    """Replaces a file or folder in which nothing is the user's, even if a mount or a link puts it on another disk."""
+    if not _renamed(new, path):
+        with tempfile.TemporaryDirectory(prefix=".swap-", dir=os.path.dirname(path)) as beside:
+            place(shutil.move(new, f"{beside}/new"), path)
+
+
+def _renamed(new: str, path: str) -> bool:
+    """Only trying can tell whether two folders are on one mount."""
+    try:
+        place(new, path)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        return False
+    return True
 
 
 def _carry(old: str, new: str) -> None:

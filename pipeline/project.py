@@ -16,7 +16,7 @@ from modelkiln_runtime.format.toolchain import fingerprint
 from pipeline import own_files
 from pipeline.cache.local import StepCache
 from pipeline.cache_folder import default_folder
-from pipeline.digests import Digests
+from pipeline.digests import FOLDER, Digests
 from pipeline.plan.paths import Paths
 from pipeline.plan.plan import Plan, make_plan
 from pipeline.plan.release_step import ReleaseStep
@@ -121,9 +121,12 @@ class Project:
         return key.narrowed(kernel_list) if is_intact else key
 
     def written_by(self, step: Step, path: str) -> set[str]:
-        """Names the files that the step is known to have written into the folder `path`."""
+        """Names the files that the step is known to have written at `path`, as `own_files` takes them."""
         written = receipts.written(self.paths.receipt(step.name)) or {}
         names = {name.partition("/")[2] for name in written if "/" in name}
+        is_listed = any(each == path and written.get(role, FOLDER) != FOLDER for role, each in step.outputs.items())
+        if os.path.isfile(path) and (is_listed or self.digests.file(path) in written.values()):  # roles get renamed
+            names.add(own_files.ITSELF)
         return names | own_files.of_release(path) if isinstance(step, ReleaseStep) else names
 
     def output_digests(self, step: Step) -> dict[str, str]:

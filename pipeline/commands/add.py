@@ -59,7 +59,7 @@ def add(options: Options) -> int:
         elif options.url:
             sources = downloader.from_urls(options.url)
         else:
-            sources = downloader.from_ref(options.ref, options.repo, options.prefer)
+            sources = _from_ref(options, downloader)
     _append({options.name: {"onnx": pinning.as_onnx(sources, options.prefer == staging.BIG), **keys}})
     for component, source in sources.items():
         print(f"pinned {component}: {source['sha256']}" + (f" ({source['path']})" if "path" in source else ""))
@@ -108,6 +108,18 @@ def _append(entries: dict[str, Keys]) -> None:
         os.chmod(real, mode)
 
 
+def _from_ref(options: Options, downloader: Downloader) -> pinning.Sources:
+    """Where the ref has only a big model, this takes it, and sets `options.prefer` so that the entry says so."""
+    try:
+        return downloader.from_ref(options.ref, options.repo, options.prefer)
+    except pinning.NotAtRef:
+        if not options.prefer:
+            options.prefer = staging.BIG
+            with contextlib.suppress(pinning.NotAtRef):
+                return downloader.from_ref(options.ref, options.repo, options.prefer)
+        raise
+
+
 def _add_catalog(options: Options, registry: Registry, downloader: Downloader, keys: Keys) -> int:
     """Adds the models that the registry lacks. Those that it has stay as they are, so this can be run again."""
     listed = _read_catalog(options.catalog, options.format, downloader)
@@ -150,7 +162,7 @@ def _with_source(
     if not model.ref:
         raise NotAtRef(f"the catalog gives {model.id} no ref")
     print(f"looking for {inert(model.id)} at its ref", flush=True)
-    sources = downloader.from_ref(model.ref, repo, staging.BIG if model.is_big else None, may_be_big=False)
+    sources = downloader.from_ref(model.ref, repo, staging.BIG if model.is_big else None)
     return importer.new_name(model, None), {"onnx": pinning.as_onnx(sources, model.is_big)}
 
 

@@ -100,9 +100,9 @@ def _chosen(project: Project, names: Sequence[str], with_needs: bool) -> Iterato
     steps = project.plan.select(names or ["*"], everything=True).steps if names or project.plan.steps else []
     for step in project.plan.with_needs(steps) if with_needs else steps:
         present = [path for path in step.outputs.values() if os.path.lexists(path)]
-        paths = [*present, project.paths.log(step.name), project.paths.receipt(step.name)]
-        written = [Written(path, project.written_by(step, path)) for path in paths]
-        yield step.name if any(map(_loses_something, written[: len(present)])) else None, written
+        outputs = [Written(path, project.written_by(step, path)) for path in present]
+        records = [Written(path(step.name), {own_files.ITSELF}) for path in (project.paths.log, project.paths.receipt)]
+        yield step.name if any(map(_loses_something, outputs)) else None, [*outputs, *records]
 
 
 def _loses_something(written: Written) -> bool:
@@ -112,7 +112,7 @@ def _loses_something(written: Written) -> bool:
 
 def _dead(project: Project) -> Iterator[Removal]:
     yield from ((os.path.relpath(each.path), [each]) for each in dead_outputs.dead_outputs(project))
-    yield from ((None, [Written(path, set())]) for path in dead_outputs.dead_records(project))
+    yield from ((None, [Written(path, {own_files.ITSELF})]) for path in dead_outputs.dead_records(project))
 
 
 @command(tasks("all"), JSON, variables=ALL_VARIABLES)

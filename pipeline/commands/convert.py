@@ -56,12 +56,13 @@ def convert(options: Options) -> int:
     entry = values_of("--set", options.set)
     if taken := entry.keys() & {"onnx", "exports", "exports_only"}:
         raise UsageError(f"--set cannot give `{min(taken)}`, which follows from the other arguments")
-    entry["onnx"] = {component: os.path.abspath(file) for component, file in _sources(options).items()}
+    target = min(targets, default="cpu")
+    entry["onnx"] = {component: os.path.abspath(file) for component, file in _sources(options, target).items()}
     entry["exports"] = {export: values_of("--option", options.option)} if export else {}
     entry["exports_only"] = bool(export)
     with one_model.prose(options):
         env = texts_of("--env", options.env)
-        document = one_model.target_keys(min(targets, default="cpu"), options.tinygrad, env=env)
+        document = one_model.target_keys(target, options.tinygrad, env=env)
 
     def hand_over(project: Project) -> None:
         if export:
@@ -78,10 +79,10 @@ def _default_id(path: Path) -> str:
     return re.sub("[^a-z0-9_-]+", "_", stem.lower()).strip("_-")[:64] or "model"
 
 
-def _sources(options: Options) -> dict[str, Path]:
+def _sources(options: Options, target: str) -> dict[str, Path]:
     files: list[Path] = options.onnx
     if len(files) == 1 and files[0].is_dir() and not options.component:
-        return staging.in_folder(files[0], str(files[0]))
+        return staging.in_folder(files[0], str(files[0]), for_egpu=one_model.takes_big_files(target))
     if absent := [file for file in files if not file.is_file() and not parts.find(file)]:
         raise KilnError(f"there is no file {absent[0]}")
     components = options.component or [staging.component_of(file) or "network" for file in files]

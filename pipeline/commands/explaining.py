@@ -133,6 +133,7 @@ def print_causes(statuses: Mapping[str, StepStatus]) -> None:
             print(f"      log: {first.log}")
 
 
+_MOST_MODELS_BY_STEP = 5  # a dry run of more models gives each one line
 _LABELS = {Action.RUN: "would run", Action.RESTORE: "would restore", Action.MAYBE: "may run"}
 
 
@@ -165,9 +166,17 @@ def _dry_run(options: Options, targets: ChosenTargets, project: Project, words: 
             project, steps=expected, fresh=fresh, seconds=seconds, untimed=untimed, on_demand=selection.skipped
         )
         return
+    by_model = collections.defaultdict[str, collections.Counter[Action]](collections.Counter)
     for name, each in expected.items():
-        took = f"  {duration(each.seconds)}" if each.seconds else ""
-        print(f"{paint(_LABELS[each.action].ljust(13), each.action)} {name}{took}")
+        by_model[project.plan.steps[name].model][each.action] += 1
+    if len(by_model) > _MOST_MODELS_BY_STEP:
+        for model, own in by_model.items():
+            print(f"{model}: {', '.join(f'{_LABELS[action]} {count}' for action, count in own.items())}")
+        print("to see a model's steps, name it, as in release:" + next(iter(by_model)))
+    else:
+        for name, each in expected.items():
+            took = f"  {duration(each.seconds)}" if each.seconds else ""
+            print(f"{paint(_LABELS[each.action].ljust(13), each.action)} {name}{took}")
     counts = collections.Counter(each.action for each in expected.values())
     maybe = f", {counts[Action.MAYBE]} more if their inputs change" if counts[Action.MAYBE] else ""
     print(f"{counts[Action.RUN]} to run{maybe}, {counts[Action.RESTORE]} to restore, {fresh} fresh")

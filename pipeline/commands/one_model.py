@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -23,7 +23,7 @@ from pipeline.dead_outputs import StagedFiles
 from pipeline.project import Project
 from pipeline.registry import load
 from pipeline.registry.document import Document
-from pipeline.registry.targets import BUILT_IN
+from pipeline.registry.targets import BUILT_IN, is_for_egpu
 from pipeline.tasks.run import run_steps
 from pipeline.text import suggest
 from stages.protocol.params import Uses
@@ -51,6 +51,10 @@ def target_keys(name: str, folder: Path | None, **keys: Any) -> dict[str, Any]:
     tinygrad = os.path.abspath(folder) if folder else None
     print(f"target: {name}\ntinygrad: {tinygrad or 'the installed one'}")
     return {"target": name, "targets": {name: {"tinygrad": tinygrad, **keys}}}
+
+
+def takes_big_files(target: str | None) -> bool:
+    return target in BUILT_IN and is_for_egpu(BUILT_IN[target])
 
 
 def build(options: Options, document: dict[str, Any], task: str, hand_over: Callable[[Project], None]) -> int:
@@ -122,7 +126,14 @@ def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, las
                 new += [part.name for part in parts.split(source, Path(temporary), name, scheme, rule.part)]
                 new.append(parts.index_name(name, scheme))
         sync_tree(temporary)
-        for old in _outdated(folder, new):  # an index is removed first and written last, so it never lists a mix
+        outdated = _outdated(folder, new)
+        for old in _dropped(folder, new):
+            old.unlink()
+            print(f"removed {old}")
+            if old.parent != folder:
+                with contextlib.suppress(OSError):  # it holds other files
+                    old.parent.rmdir()
+        for old in outdated:  # an index is removed first and written last, so it never lists a mix
             old.unlink()
         for name in new:
             (folder / name).parent.mkdir(exist_ok=True)
@@ -146,15 +157,11 @@ def _naming_a_full_disk(folder: Path) -> Iterator[None]:
 def _outdated(folder: Path, new: list[str]) -> list[Path]:
     """Returns our earlier versions of the new files. Any other file that a loader would take for one is refused."""
     old: list[Path] = []
+    listed = {sha256 for files in _listings(folder).values() for sha256 in files.values()}
     for name in dict.fromkeys(parts.whole_of(name) or name for name in new):
-        whole, chunks = folder / name, parts.earlier(folder / name, "chunks")
-        old += parts.earlier(whole, "parts")
-        index = [chunks.pop(0)] if chunks and chunks[0].name == parts.index_name(whole.name, "chunks") else []
-        for count in {chunk.name.rpartition("of")[2] for chunk in chunks}:
-            if _is_listed(folder, pieces := [chunk for chunk in chunks if chunk.name.endswith(f"of{count}")]):
-                old += [*index, *pieces]
+        old += _pieces(whole := folder / name, listed)
         if name not in new and whole.is_file():
-            if _is_listed(folder, [whole]):
+            if _joined_sha256([whole]) in listed:
                 old.append(whole)
             else:
                 print(f"kept {whole}, which the new chunks stand in for")
@@ -168,15 +175,45 @@ def _outdated(folder: Path, new: list[str]) -> list[Path]:
     return list(dict.fromkeys(old))
 
 
-def _is_listed(folder: Path, pieces: list[Path]) -> bool:
-    """Whether they join to a file that one of our manifests in the folder lists."""
+def _dropped(folder: Path, new: list[str]) -> list[Path]:
+    """Returns the files that only the manifests which are being replaced list, unless they were edited since."""
+    listings, wholes = _listings(folder), {parts.whole_of(name) or name for name in new}
+    needed = wholes.union(*(files for name, files in listings.items() if name not in new))
+    old: list[Path] = []
+    for name, sha256 in (each for name in new for each in listings.get(name, {}).items() if each[0] not in needed):
+        if (whole := folder / name).is_file() and not whole.is_symlink() and _joined_sha256([whole]) == sha256:
+            old.append(whole)
+        if whole.parent.is_dir():
+            old += _pieces(whole, {sha256})
+    return old
+
+
+def _listings(folder: Path) -> dict[str, dict[str, str]]:
+    """Returns each of our manifests in the folder, by name, with the sha256 of each whole file that it lists."""
+    listings = {}
+    for path in filter(Path.is_file, (folder / manifest.NAME, *folder.glob(f"*{export_manifest.SUFFIX}"))):
+        with contextlib.suppress(KilnError):
+            record = manifest.parse(path.read_bytes(), str(path), has_units=False)
+            listings[path.name] = {
+                name if path.name == manifest.NAME else export_manifest.flat_name(record.model, name): entry.sha256
+                for name, entry in record.files.items()
+            }
+    return listings
+
+
+def _pieces(whole: Path, listed: Collection[str]) -> list[Path]:
+    """Returns a file's earlier parts, and its chunks if they join to a file with one of these hashes."""
+    found, chunks = parts.earlier(whole, "parts"), parts.earlier(whole, "chunks")
+    index = [chunks.pop(0)] if chunks and chunks[0].name == parts.index_name(whole.name, "chunks") else []
+    for count in {chunk.name.rpartition("of")[2] for chunk in chunks}:
+        if _joined_sha256(pieces := [chunk for chunk in chunks if chunk.name.endswith(f"of{count}")]) in listed:
+            found += [*index, *pieces]
+    return found
+
+
+def _joined_sha256(pieces: list[Path]) -> str:
     digest = hashlib.sha256()
     for piece in pieces:
         with piece.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
-    for path in filter(Path.is_file, (folder / manifest.NAME, *folder.glob(f"*{export_manifest.SUFFIX}"))):
-        with contextlib.suppress(KilnError):
-            listed = manifest.parse(path.read_bytes(), str(path), has_units=False).files.values()
-            if any(entry.sha256 == digest.hexdigest() for entry in listed):
-                return True
-    return False
+    return digest.hexdigest()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
+from modelkiln_runtime.errors import KilnError
 from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, UsageError, command, flag
 from pipeline.commands.targets import ChosenTargets
 from pipeline.display.lines import Lines
@@ -14,6 +15,7 @@ from pipeline.execute.build import exclusive
 from pipeline.project import Project
 from pipeline.registry import schema
 from pipeline.registry.checking import require
+from pipeline.registry.load import Registry
 from pipeline.releases.publish.choosing import choose
 from pipeline.releases.publish.destinations.opening import open_destination
 from pipeline.releases.publish.formats import CATALOG_FORMATS
@@ -24,6 +26,7 @@ from pipeline.releases.publish.published import Published, own_folder_of
 from pipeline.releases.publish.sending import roll_back, send
 from pipeline.text import suggest
 from stages.forks.catalog_format import CatalogFormat
+from stages.protocol.urls import has_login, public
 
 # These are the flags that catalog formats add, each paired with its format's name.
 _FORMAT_FLAGS = [(name, field) for name, kind in CATALOG_FORMATS.items() for field in dataclasses.fields(kind)]
@@ -57,7 +60,7 @@ def publish(options: Options) -> int:
     allowed = [reason.strip() for word in options.allow for reason in word.split(",")]
     if unknown := [reason for reason in allowed if reason not in REASONS]:
         raise UsageError(f"there is no reason {unknown[0]!r}: {suggest(unknown[0], REASONS)}")
-    format, base_url = _format(options), _base_url(options)
+    format = _format(options)
     if options.rollback:
         if options.models or options.remove:
             raise UsageError("--rollback undoes a whole publish, and takes no model")
@@ -66,7 +69,7 @@ def publish(options: Options) -> int:
         return 0
     with _locked_projects(options) as projects, _published(options, format, projects[0].paths.published) as published:
         registry = projects[0].registry
-        publication = begin(published, base_url or registry.settings.catalog.base_url)
+        publication = begin(published, _base_url(options, registry))
         choose(projects, options.models, options.remove, format, allowed, publication)
         lay_out(published, publication, options.remove, allowed)
         models = [model for model in registry.all_models.values() if format.export in (None, *model.exports)]
@@ -80,9 +83,8 @@ def publish(options: Options) -> int:
     variables=ALL_VARIABLES,
 )
 def catalog(options: Options) -> int:
-    base_url = _base_url(options)
     with _locked_projects(options) as projects:
-        listed = [write_indexes(project, base_url) for project in projects]
+        listed = [write_indexes(project, _base_url(options, project.registry)) for project in projects]
     return int(not any(listed))
 
 
@@ -115,8 +117,11 @@ def _format(options: Options) -> CatalogFormat:
         raise UsageError(str(error)) from None
 
 
-def _base_url(options: Options) -> str | None:
-    base_url: str | None = options.base_url
-    if base_url is not None:
-        require(base_url, schema.Url, "--base-url")
+def _base_url(options: Options, registry: Registry) -> str | None:
+    if options.base_url is not None:
+        require(options.base_url, schema.Url, "--base-url")
+    base_url: str | None = options.base_url or registry.settings.catalog.base_url
+    if base_url and has_login(base_url):
+        where = "--base-url" if options.base_url else "`catalog.base_url`"
+        raise KilnError(f"{where} holds a login, which the catalog would show to everyone: give {public(base_url)}")
     return base_url

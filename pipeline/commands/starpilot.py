@@ -8,6 +8,7 @@ from typing import Any
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
+from modelkiln_runtime.format.families import COMPONENTS
 from pipeline.commands import one_model, shipping
 from pipeline.commands.parser import CommandArgument, Options, UsageError, command, flag
 from pipeline.project import Project
@@ -77,7 +78,7 @@ def models(options: Options) -> int:
         one_model.refuse_unchecked(options, one_model.export_record(project, options.model, export))
         files = {path.name: path for path in sorted(project.paths.build(options.model).export(export).path.iterdir())}
         one_model.deliver(files, options.output_dir, project.registry.models[options.model].split)
-        remove_older(options.output_dir, options.model)
+        name_older(options.output_dir, options.model)
 
     document |= {"split": {"part_mib": part_mib}, "models": {options.model: entry | {"exports_only": True}}}
     return one_model.build(options, document, f"export:{options.model}:{export}", hand_over)
@@ -87,7 +88,8 @@ def _entry(options: Options, staged: dict[str, staging.Files]) -> dict[str, Any]
     monitoring = options.model == MONITORING
     files = _monitoring_files(staged) if monitoring else _driving_files(staged, options.model)
     try:
-        chosen = staging.choose(files, "dmonitoring" if monitoring else options.input_format)
+        kind = "dmonitoring" if monitoring else options.input_format
+        chosen = staging.choose(files, kind, one_model.takes_big_files(options.target))
     except KilnError as error:
         raise KilnError(f"cannot take {options.model} from {options.input_dir}: {error}") from None
     for component, file in chosen.items():
@@ -154,11 +156,8 @@ def _check_flags(options: Options) -> None:
     options.model = ids[0] if ids else None
 
 
-def remove_older(folder: Path, model: str) -> None:
-    """Removes the model's old per-component files. A name with a second `driving` is another model's file."""
-    older = re.compile(rf"{re.escape(model)}_driving_(?!.*driving_).*_(tinygrad|metadata)\.pkl")
+def name_older(folder: Path, model: str) -> None:
+    """Names the model's files from before it was one file. They stay, since nothing shows that modelkiln wrote them."""
+    older = re.compile(rf"{re.escape(model)}_driving_({'|'.join(COMPONENTS)})_(tinygrad|metadata)\.pkl")
     for name in sorted(filter(older.fullmatch, {parts.whole_of(name) or name for name in os.listdir(folder)})):
-        pieces = (piece for scheme in parts.DEFAULT_PART_MIB for piece in parts.earlier(folder / name, scheme))
-        for file in filter(Path.is_file, [folder / name, *pieces]):
-            file.unlink()
-            print(f"removed {file}")
+        print(f"kept {folder / name}, which the new file stands in for: delete it if nothing loads it")

@@ -3,7 +3,7 @@
 import os
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.files import place, remove
+from modelkiln_runtime.files import remove
 from pipeline import own_files
 from pipeline.execute.job import Job
 from pipeline.plan.release_step import ReleaseStep
@@ -27,7 +27,7 @@ class OutputPlacer:
                 if others := own_files.others_at(path, own):
                     raise own_files.in_the_way(others[0], "this step's output")
         for role, path in step.outputs.items():
-            place(job.outputs[role], path)
+            own_files.move_in(job.outputs[role], path)
 
     def discard(self, step: Step) -> None:
         """Removes a failed step's receipt and earlier outputs, so that nothing builds on them. A release stays."""

@@ -10,7 +10,7 @@ from modelkiln_runtime.format.manifest import DRIVE, bundled_name, reference_fil
 from modelkiln_runtime.format.signature import Signature
 from pipeline.plan.step import Step
 from pipeline.plan.units import EarlyChecks, ModelUnits
-from pipeline.registry import formats
+from pipeline.registry import formats, sources, targets
 from stages.export.format import OWN, CustomExport, Own, PickleExport
 from stages.protocol.capabilities import Capability
 from stages.protocol.compile import Compile
@@ -73,6 +73,7 @@ class ExportSteps:
             warp_device=target.warp_device,
             name=model.name if self._export.holds_name else None,
             holds_commit=self._export.holds_commit(),
+            is_small=targets.is_for_egpu(target.entry) and any(map(sources.is_small, model.sources.values())),
             listing_problems=tuple(self._export.listing_problems(model.name, structs.asdict(model.entry.catalog))),
             subject=self._subject,
             signatures=self._signatures,

@@ -1,8 +1,9 @@
 """Loads a registry: fills in its defaults, and checks the rules that involve several keys."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,6 +54,7 @@ class Registry:
     models: dict[str, RegistryModel]  # in a project, only those of its target
     all_models: dict[str, RegistryModel]
     default_exports: dict[str, Export]  # by format
+    egpu_models: Callable[[], dict[str, RegistryModel]]  # gives all models, from the big files where a folder has any
 
     def target_names(self, value: str | None = None) -> list[str]:
         """Checks the value of the variable `target`, and returns its names. None means the registry's own."""
@@ -75,13 +77,14 @@ class Registry:
         A target that neither `target` nor a model lists is one to try things on. It has the models of the target that
         it extends, or else all of them.
         """
+        found = self.egpu_models() if targets.is_for_egpu(self.targets[name]) else self.all_models
         listed = {*self.target_names(), *(each for model in self.all_models.values() for each in model.targets)}
         while name not in listed:
             entry = self.settings.targets.get(name)
             if not entry or not entry.extends or entry.extends == name:
-                return replace(self, models=self.all_models)
+                return replace(self, models=found)
             name = entry.extends
-        models = {key: model for key, model in self.all_models.items() if name in model.targets or not model.targets}
+        models = {key: model for key, model in found.items() if name in model.targets or not model.targets}
         return replace(self, models=models)
 
 
@@ -101,26 +104,31 @@ def resolve(document: Document) -> Registry:
         for keys in (*document.at("models").values(), document.at("staged", "each"), document.at("defaults")):
             document.type_extra(keys)
     settings = convert(document, (), data, schema.Root)
-    found = staged.resolve(document, settings)
-    _check_case(document, "models", found | settings.models)
     _check_case(document, "targets", targets.BUILT_IN | settings.targets)
     resolved = targets.resolve(document, settings.targets)
     _target_names(document, ["target"], settings.target, settings)
-    cameras = _cameras(document, ["cameras"], settings.cameras)
-    defaults, default_exports = given(document.at("defaults")), _default_exports(document, settings)
+    default_exports, models = _default_exports(document, settings), _models(document, settings, for_egpu=False)
+    egpu_models = partial(_models, document, settings, for_egpu=True)
+    return Registry(document.path.parent, settings, resolved, models, models, default_exports, egpu_models)
+
+
+def _models(document: Document, settings: schema.Root, for_egpu: bool) -> dict[str, RegistryModel]:
+    found = staged.resolve(document, settings, for_egpu)
+    _check_case(document, "models", found | settings.models)
+    cameras, defaults = _cameras(document, ["cameras"], settings.cameras), given(document.at("defaults"))
     models = {}
     for name in settings.models | found:
         own, components = found.get(name) or (given(document.at("models", name)), {})
         if not components:
             onnx = settings.models[name].onnx
-            components = sources.resolve(document, ("models", name, "onnx"), onnx, settings.openpilot_url)
+            components = sources.resolve(document, ("models", name, "onnx"), onnx, settings.openpilot_url, for_egpu)
         if defaults or name in found:
             keys = with_defaults(own, defaults, settings, components) if defaults else own
             entry = convert(document, ("models", name), keys, schema.ModelEntry)
         else:
             entry = settings.models[name]
         models[name] = _model(document, name, entry, components, cameras, settings, own)
-    return Registry(document.path.parent, settings, resolved, models, models, default_exports)
+    return models
 
 
 def checked_keys(keys: Keys, what: str) -> None:

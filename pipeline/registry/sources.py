@@ -10,6 +10,7 @@ from pipeline.registry import refs, schema, staging
 from pipeline.registry.document import Document, Where
 from pipeline.text import suggest
 from stages.protocol.synthetic import FAMILIES
+from stages.protocol.urls import public
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Remote:
     sha256: str
     size: int | None
     external: dict[str, str]
+    is_small: bool = False  # whether it is known not to be the eGPU's model
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,23 @@ class MissingSource:
 Source = Local | Remote | Synthetic | MissingSource
 
 
+def is_small(source: Source) -> bool:
+    """Whether it is known to be openpilot's small model, and so not the eGPU's."""
+    if isinstance(source, Local):
+        return _has_a_small_name(source.path.name)
+    return isinstance(source, Remote) and source.is_small
+
+
+def _has_a_small_name(address: str) -> bool:
+    return any(os.path.basename(address) == names[0] for names in refs.FILES.values())
+
+
 def resolve_path(root: Path, text: str) -> Path:
     return root / os.path.expanduser(text)
 
 
 def resolve(
-    document: Document, where: Where, onnx: str | schema.Onnx | None, refs_url: str | None
+    document: Document, where: Where, onnx: str | schema.Onnx | None, refs_url: str | None, for_egpu: bool
 ) -> dict[str, Source]:
     if onnx is None:
         raise document.error(where[:-1], "`onnx` is missing")
@@ -76,7 +89,7 @@ def resolve(
     if onnx.synthetic:
         return _synthetic(document, where, onnx.synthetic, onnx)
     if onnx.folder:
-        return _staged(resolve_path(document.path.parent, onnx.folder), onnx.folder, onnx.prefer)
+        return _staged(resolve_path(document.path.parent, onnx.folder), onnx.folder, onnx.prefer, for_egpu)
     return canonical({name: _one(document, (*where, name), value, refs_url) for name, value in named.items()})
 
 
@@ -88,7 +101,7 @@ def _at_ref(document: Document, where: Where, onnx: schema.Onnx, refs_url: str |
         if name not in refs.FILES:
             raise document.error((*where, "sha256", name), f"openpilot has no such file: {suggest(name, refs.FILES)}")
         source = schema.Source(ref=onnx.ref, repo=onnx.repo, sha256=sha256)
-        found[name] = _one(document, (*where, "sha256", name), source, refs_url, onnx.prefer == staging.BIG)
+        found[name] = _one(document, (*where, "sha256", name), source, refs_url, onnx.prefer or "small")
     return canonical(found)
 
 
@@ -114,17 +127,18 @@ def _synthetic(document: Document, where: Where, family: str, onnx: schema.Onnx)
     return canonical({name: Synthetic(family, name, onnx.seed or 0, onnx.size or "small") for name in FAMILIES[family]})
 
 
-def _staged(folder: Path, label: str, prefer: str | None) -> dict[str, Source]:
+def _staged(folder: Path, label: str, prefer: str | None, for_egpu: bool) -> dict[str, Source]:
     try:
-        files = staging.in_folder(folder, label, prefer)
+        files = staging.in_folder(folder, label, prefer, for_egpu)
     except KilnError as error:
         return missing(str(error))
     return canonical({name: Local(file, os.path.join(label, file.name)) for name, file in files.items()})
 
 
 def _one(
-    document: Document, where: Where, source: str | schema.Source, refs_url: str | None, is_big: bool = False
+    document: Document, where: Where, source: str | schema.Source, refs_url: str | None, size: str | None = None
 ) -> Source:
+    """`size` is small or big where the entry tells which of openpilot's models a ref pins."""
     if isinstance(source, str):
         source = schema.Source(url=source) if "://" in source else schema.Source(path=source)
     sha256 = source.sha256 and source.sha256.strip().lower()
@@ -143,6 +157,7 @@ def _one(
     if source.ref and where[-1] not in refs.FILES:
         raise document.error(where, "openpilot has no file for this component: give its `url`")
     bases = refs.bases(source.repo, refs_url)
+    is_big, is_small = size == staging.BIG, size == "small" or _has_a_small_name(public(source.url or ""))
     urls = [source.url] if source.url else refs.mirrors(bases, source.ref or "", str(where[-1]), sha256, is_big)
     external = {location: digest.strip().lower() for location, digest in source.external_data.items()}
-    return Remote((*urls, *source.mirrors), sha256, source.size, external)
+    return Remote((*urls, *source.mirrors), sha256, source.size, external, is_small)

@@ -12,7 +12,7 @@ from pipeline.registry.document import Document
 Found = tuple[Keys, dict[str, sources.Source]]
 
 
-def resolve(document: Document, settings: schema.Root) -> dict[str, Found]:
+def resolve(document: Document, settings: schema.Root, for_egpu: bool) -> dict[str, Found]:
     """Returns the staged models.
 
     An entry of the same name overrides the keys in `each`, and if it has its own `onnx`, the staged files are not used.
@@ -26,7 +26,7 @@ def resolve(document: Document, settings: schema.Root) -> dict[str, Found]:
         keys = {} if prefer == "dmonitoring" else given(document.at("staged", "each"))
         keys |= given(document.at("models", name))
         if "onnx" not in keys:
-            found[name] = (keys, _sources(document.path.parent, name, files, prefer))
+            found[name] = (keys, _sources(document.path.parent, name, files, prefer, for_egpu))
     return found
 
 
@@ -54,9 +54,11 @@ def _models(document: Document, staged: schema.Staged) -> dict[str, tuple[stagin
     return models
 
 
-def _sources(root: Path, name: str, files: staging.Files, prefer: str | None) -> dict[str, sources.Source]:
+def _sources(
+    root: Path, name: str, files: staging.Files, prefer: str | None, for_egpu: bool
+) -> dict[str, sources.Source]:
     try:
-        chosen = staging.choose(files, prefer)
+        chosen = staging.choose(files, prefer, for_egpu)
     except KilnError as error:
         return sources.missing(f"cannot take the staged model {name}: {error}")
     return sources.canonical({key: sources.Local(file, os.path.relpath(file, root)) for key, file in chosen.items()})

@@ -42,13 +42,13 @@ def _component(stem: str) -> str | None:
     return next((component for component, words in _WORDS.items() if any(word in stem for word in words)), None)
 
 
-def in_folder(folder: Path, label: str, prefer: str | None = None) -> dict[str, Path]:
+def in_folder(folder: Path, label: str, prefer: str | None = None, for_egpu: bool = False) -> dict[str, Path]:
     """The one model in a folder."""
     try:
         if not (files := _by_component(folder)):
             held = ", ".join(file.name for file in _onnx_files(folder)) or "no .onnx file"
             raise KilnError(f"it holds {held}, and no name tells a component (vision, policy, supercombo, dmonitoring)")
-        return choose(files, prefer)
+        return choose(files, prefer, for_egpu)
     except (KilnError, OSError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise KilnError(f"cannot take a model from the folder {label}: {reason}") from None
@@ -73,14 +73,15 @@ def in_root(root: Path) -> dict[str, Files]:
     return dict(sorted(models.items()))
 
 
-def choose(files: Files, prefer: str | None = None) -> dict[str, Path]:
+def choose(files: Files, prefer: str | None = None, for_egpu: bool = False) -> dict[str, Path]:
     """Picks one model from these files.
 
-    If there is a small and a big one, it picks the small unless `prefer` is big.
+    If there is a small and a big one, it picks the small unless `prefer` is big or it is for the eGPU.
     """
     held = ", ".join(file.name for each in files.values() for file in each)
     small, big = of_size(files, is_big=False), of_size(files, is_big=True)
-    files = big if prefer == BIG else small if small.keys() & big.keys() else files
+    takes_big = prefer == BIG or (for_egpu and big.keys() & KINDS.get(prefer or "", big))
+    files = big if takes_big else small if small.keys() & big.keys() else files
     kinds = {kind: [name for name in components if name in files] for kind, components in KINDS.items()}
     if not (chosen := kinds[prefer] if prefer in kinds else next(filter(None, kinds.values()), [])):
         raise KilnError(f"it holds {held}, and no name tells a {prefer} model")

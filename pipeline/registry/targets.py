@@ -47,6 +47,12 @@ def _inherited(document: Document, entries: dict[str, TargetEntry], name: str, h
     return msgspec.structs.replace(base, **own | {"env": base.env | entry.env})
 
 
+def is_for_egpu(entry: TargetEntry) -> bool:
+    """Whether it builds openpilot's big model. Any AMD GPU stands for the eGPU."""
+    dev = Dev.parse(env_of(entry)["DEV"])
+    return dev.is_external or dev.default.name == "AMD"
+
+
 def env_of(entry: TargetEntry) -> dict[str, str]:
     return {
         key: value if isinstance(value, str) else str(int(value))

@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,9 @@ class UserTasks:
         if as_json and "outfile" not in settings:  # those lines have the standard output to themselves
             settings = {**settings, "outfile": sys.stderr}
         builds = _Builds([*flags, *_as_words(self._variables)], self._folder, quiet=chosen["reporter"] == "json")
-        selection = [*self._joined(words, builds), *task_words]
+        if not (kept := self._within_shard(words)):
+            return 0
+        selection = [*self._joined(kept, builds), *(task_words if kept[-1] == words[-1] else ())]
         return min(self._execute("run", selection, settings, builds), 1)  # doit's 2 would mean a refused command
 
     def execute(self, name: str, arguments: Sequence[str], settings: Mapping[str, Any] | None = None) -> int:
@@ -96,6 +99,24 @@ class UserTasks:
             if settings is None:
                 return int(command.parse_execute(list(words)) or 0)
             return int(command.execute(params_of(command, settings, self._dodo.config), list(words)) or 0)
+
+    def _within_shard(self, words: Sequence[str]) -> list[str]:
+        """Puts its needs in place of each task that needs a model of another shard, which this run will not build."""
+        if not (shard := self._plan.shard):
+            return list(words)
+        whole, kept, seen, waiting = replace(self._plan, shard=None), [], set(), [*self._expanded(words)]
+        while waiting:
+            if (name := waiting.pop(0)) in seen:
+                continue
+            seen.add(name)
+            ours = self.ours_behind([name]) if name in self._dodo.tasks else []
+            steps = whole.select(ours, self._variables.all).steps if ours else []
+            if lacking := next((step.model for step in steps if not shard.has(step.model)), None):
+                print(f"skipped {name}: it needs {lacking}, which is in another shard", file=sys.stderr)
+                waiting[:0] = self._needs[name]
+            else:
+                kept.append(name)
+        return kept
 
     def _needs_of(self, task: Task, makers: Mapping[str, str]) -> Iterator[str]:
         yield from self._expanded([*task.task_dep, *task.wild_dep])

@@ -22,6 +22,7 @@ def run(params: FitExport, context: Context) -> None:
         name=params.name,
         tinygrad_commit=context.tinygrad_commit,
         properties={name: properties(folder.path / MODEL_NAME) for name, folder in params.sources.items()},
+        is_small=params.is_small,
     )
     try:
         export.check(subject)

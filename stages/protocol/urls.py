@@ -30,6 +30,10 @@ def public(url: str) -> str:
     return re.split("[?#]", _USERINFO.sub("", url, count=1))[0]
 
 
+def has_login(url: str) -> bool:
+    return bool(_USERINFO.search(url))
+
+
 def beside(url: str, location: str) -> str:
     """The address of a file in the same folder as `url`, with the same credentials."""
     address, mark, query = url.partition("#")[0].partition("?")

@@ -117,6 +117,8 @@ def _refuse_overflow(samples: Sequence[Expected], tolerance: ParityTolerance) ->
 def _advice(sample: Expected, tolerance: ParityTolerance) -> str:
     if where := sample.overflows.get(tolerance.precision):
         return f". With that input float16 overflows in {where}: export the model with smaller values there"
+    if tolerance.precision == HALF and not tolerance.half_range:
+        return ". The target's ALLOW_TF32 rounds to float16's digits: try it without that"
     return ". If the model never gets such inputs, say so with `input_ranges`" * (
         sample.optional and not tolerance.own.driving
     )

@@ -1,5 +1,6 @@
 """No command removes a file that modelkiln did not write."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -10,6 +11,7 @@ import pytest
 from modelkiln_runtime import files
 from modelkiln_runtime.errors import KilnError
 from pipeline import own_files
+from tests.support.disks import small_disk
 from tests.support.kiln import ROOT, TINY, Kiln
 from tests.support.small_onnx import write_dense
 
@@ -83,6 +85,35 @@ def test_a_release_that_is_a_link_is_written_through_and_never_cleaned(built, tm
     built.run("clean", "release")
     built.registry({}).run("clean", "--prune")
     assert built.release("m").is_symlink() and files_below(served) == before
+
+
+def test_a_plain_file_in_a_folders_place_is_not_cleaned(built):
+    shutil.rmtree(built.release("m"))
+    shutil.rmtree(built.build("m") / "onnx/network")
+    theirs = plant(built.release(""), "m") | plant(built.build("m"), "onnx/network")
+    assert "kept artifacts/cpu/release/m" in built.run("clean").output
+    assert {path for name in ("build", "release") for path in files_below(built.build("").parent / name)} == theirs
+
+
+def test_the_releases_and_the_builds_may_lie_on_disks_of_their_own(kiln):
+    with small_disk(kiln.release(""), "size=8m"), small_disk(kiln.build(""), "size=8m"):
+        for model in (TINY, CHANGED):
+            kiln.registry({"m": model}).run()
+        assert kiln.manifest("m")["behavior_version"] == "v15" and os.listdir(kiln.release("")) == ["m"]
+
+
+def test_a_move_that_cannot_rename_copies(tmp_path, monkeypatch):
+    def place(new, path):
+        if "scratch" in new:
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        files.place(new, path)
+
+    monkeypatch.setattr(own_files, "place", place)
+    for model in ("dm", "echo"):
+        replace(shutil.copytree(STORED / model, tmp_path / "scratch/new"), tmp_path / "release/m")
+    own_files.move_in(str(*plant(tmp_path, "scratch/file")), str(tmp_path / "release/file"))
+    assert own_files.names_in(str(tmp_path / "release/m")) == own_files.names_in(str(STORED / "echo"))
+    assert sorted(os.listdir(tmp_path / "release")) == ["file", "m"]
 
 
 def test_a_link_may_lead_to_another_disk(tmp_path):

@@ -75,6 +75,21 @@ def _objections(
     return [*(Objection("moved", text) for text in moved), *(Objection("slower", text) for text in slower)]
 
 
+def _folder(published: Published, path: str, sha256: str) -> str:
+    """Each catalog has its own, so none removes what another still needs."""
+    name = hashlib.sha256(f"{path} {sha256}".encode()).hexdigest()[:16]
+    return f"{published.destination.own_folder}/baselines/{name}"
+
+
+def unneeded(published: Published, publication: Publication) -> Iterator[str]:
+    """The files of the baselines whose builds neither a changed catalog nor its rollback lists."""
+    for path, catalog in publication.catalogs.items():
+        if catalog.has_changed:
+            listed = {each.sha256 for each in (*published.format.artifacts(catalog), *published.artifacts(path))}
+            for sha256 in published.builds.of(path).keys() - listed:
+                yield from (f"{_folder(published, path, sha256)}/{name}" for name in (NAME, MEASUREMENTS))
+
+
 def records(published: Published, publication: Publication) -> Iterator[Upload]:
     """The records that change: each new build's baseline, and the builds of each catalog as it is and as it was."""
     format = published.format
@@ -87,10 +102,11 @@ def records(published: Published, publication: Publication) -> Iterator[Upload]:
                 release.manifest.toolchain.tinygrad,
                 builds[sha256].tinygrads if sha256 in builds else (),
             )
-            if sha256 not in sizes or tinygrad in earlier:
+            folder = _folder(published, path, sha256)
+            if sha256 not in sizes or (tinygrad in earlier and published.destination.existing([f"{folder}/{NAME}"])):
                 continue
-            folder = f"{published.destination.own_folder}/baselines/{sha256[:16]}"
-            builds[sha256] = Build(label, sizes[sha256], (*earlier, tinygrad), weights_of(release.manifest), folder)
+            tinygrads = tuple(dict.fromkeys((*earlier, tinygrad)))
+            builds[sha256] = Build(label, sizes[sha256], tinygrads, weights_of(release.manifest), folder)
             for name in (NAME, MEASUREMENTS):
                 if (file := release.folder / name).exists():
                     yield Upload(f"{folder}/{name}", Blob.of(file), file)

@@ -78,7 +78,7 @@ def _write(published: Published, publication: Publication, dry_run: bool) -> tup
 
     changed = [path for path, catalog in publication.catalogs.items() if catalog.has_changed]
     switches = {path: _switch(published, publication, path, replaced) for path in sorted({*changed, *undone})}
-    journal = _journal(published, switches) if switches else published.journal
+    journal = _journal(published, publication, switches, records) if switches else published.journal
     backups = dict(_backups(published, switches))
     # An interim catalog that was edited by hand still sends cars to backups.
     listed = {name for path in published.edited for name in _addresses(published, publication.current(path))}
@@ -135,9 +135,12 @@ def _switch(published: Published, publication: Publication, path: str, replaced:
     return _Switch(change, old.published, interim, content)
 
 
-def _journal(published: Published, switches: Mapping[str, _Switch]) -> Journal:
+def _journal(
+    published: Published, publication: Publication, switches: Mapping[str, _Switch], records: Collection[str]
+) -> Journal:
     earlier, changes = published.journal, {path: switch.change for path, switch in switches.items()}
     unneeded = {*earlier.obsolete, *_copies(published, earlier.changes.values())} - _copies(published, changes.values())
+    unneeded = unneeded.union(baseline.unneeded(published, publication)).difference(records)
     return Journal(changes=changes, obsolete=sorted(published.destination.existing(unneeded)))
 
 

@@ -46,4 +46,5 @@ class OpenpilotLayout(PickleExport):
             )
 
     def prefix(self, subject: Subject) -> str:
-        return "big_" if (subject.device == "AMD" if self.big is None else self.big) else ""
+        is_big = subject.device == "AMD" and not subject.is_small if self.big is None else self.big
+        return "big_" if is_big else ""

@@ -22,6 +22,7 @@ from modelkiln_runtime.format import export_manifest, parts, records
 
 HISTORY = ".modelkiln-installs"
 FORMAT_VERSION = 1
+_UNDOS = 3  # so many installs of a file can be taken back one by one
 _UNFINISHED_TEXT = b"An install was interrupted. `modelkiln install --undo` puts back the files that are in old/.\n"
 
 
@@ -89,6 +90,15 @@ class Swap:
         self._exchange(self.record().files, self._old)
         self.discard()
 
+    def absorb(self, later: "Swap") -> bool:
+        """Makes one install of both, if the later one replaced just what this one brought, which is then gone."""
+        record, brought = later.record(), self.record().files
+        if {*os.listdir(later._old)} != {*brought} or not all(holds(later._old / n, brought[n]) for n in brought):
+            return False
+        write_durably(self._record, records.encode(record))
+        later.discard()
+        return True
+
     def discard(self) -> None:
         remove(str(self._record))
         if self._own.exists():
@@ -133,6 +143,15 @@ def opened(folder: Path) -> Iterator[list[Swap]]:
         finally:
             if not tidied() and {*os.listdir(history)} == {"lock", ".gitignore"}:
                 remove(str(history))
+
+
+def prune(swaps: list[Swap]) -> None:
+    """Drops the files of old installs, after the last of these. Whatever else an install replaced stays."""
+    with contextlib.suppress(KilnError, OSError):  # the install has succeeded, and this only saves space
+        names = swaps[-1].record().files.keys()
+        older = [swap for swap in swaps if names & swap.record().files.keys()][:-_UNDOS]
+        for swap, later in reversed(list(itertools.pairwise(older))):
+            swap.absorb(later)
 
 
 def forms_of(wholes: Collection[str], folder: Path) -> set[str]:

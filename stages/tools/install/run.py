@@ -63,6 +63,7 @@ def _install(params: Install, folder: Path, swaps: list[Swap]) -> tuple[str, ...
         return *lines, f"{folder} holds these very files already"
     comma.check_parked(_DEVICE)  # the guard would end this process, which is better done before the swap than in it
     swap.put_in(InstallRecord(history.FORMAT_VERSION, params.model, files), leaving)
+    history.prune([*(each for each in swaps if each.is_recorded), swap])
     kept = f", and kept the {len(leaving)} that they replace" if leaving else ""
     return *lines, f"installed {params.model}: put {len(files)} files in {folder}{kept}"
 

@@ -13,6 +13,7 @@ import tinygrad
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.run import host
+from pipeline import own_files
 from pipeline.commands import one_model
 from pipeline.commands.parser import CommandParser
 from pipeline.target.environment import BASELINES
@@ -122,6 +123,21 @@ def test_chunks_take_the_place_of_our_whole_file_and_of_our_earlier_chunks(tmp_p
         assert found == [f".chunk{suffix}" for suffix in (*suffixes, "manifest")]
     one_model.deliver({"theirs.pkl": Path(new)}, out, SplitRule("chunks", 0, 1 << 30))
     assert (out / "theirs.pkl").read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("needed_by_another", [False, True])
+def test_files_that_only_the_replaced_manifest_lists_go_unless_they_were_edited(tmp_path, needed_by_another):
+    stored = ROOT / "tests/format_1_project/releases/cpu"
+    out, new = shutil.copytree(stored / "echo", tmp_path / "out"), stored / "dm"
+    earlier, files = own_files.names_in(str(out)), {name: new / name for name in own_files.names_in(str(new))}
+    (out / "NOTES.md").write_text("mine")
+    (out / "vision_tinygrad.pkl").write_text("edited")
+    if needed_by_another:
+        shutil.copy(out / "manifest.json", out / "echo.x.manifest.json")
+    one_model.deliver(files, out, None)
+    left = own_files.names_in(str(out)) - files.keys()
+    assert "policy_tinygrad.pkl" in earlier and ("policy_tinygrad.pkl" in left) == needed_by_another
+    assert needed_by_another or left == {"NOTES.md", "vision_tinygrad.pkl"}
 
 
 @pytest.mark.parametrize(

@@ -79,12 +79,12 @@ def test_an_oversized_file_gets_parts_beside_it_and_loses_them_when_it_shrinks(t
         assert b"".join(piece.read_bytes() for piece in pieces) == (folder / "m.pkl").read_bytes() == bytes(range(size))
 
 
-def test_an_older_file_goes_with_its_parts_and_with_nothing_that_is_only_named_like_them(tmp_path):
+def test_an_older_file_is_named_once_and_one_that_only_looks_like_it_is_not(tmp_path, capsys):
     (older := tmp_path / "a_driving_vision_tinygrad.pkl").write_bytes(b"older")
     parts.split(older, tmp_path, older.name, "parts", 3)
-    (tmp_path / f"{older.name}.p12").touch()
-    starpilot.remove_older(tmp_path, "a")
-    assert os.listdir(tmp_path) == [f"{older.name}.p12"]
+    (tmp_path / "a_driving_knowngood_tinygrad.pkl").touch()
+    starpilot.name_older(tmp_path, "a")
+    assert [line.split(",")[0] for line in capsys.readouterr().out.splitlines()] == [f"kept {older}"]
 
 
 def test_listing_splitting_and_a_failure_leave_the_older_files(kiln):
@@ -105,11 +105,11 @@ def test_listing_splitting_and_a_failure_leave_the_older_files(kiln):
 
 
 @pytest.mark.slow
-def test_the_output_folder_gets_the_exports_files_and_loses_only_that_models_older_ones(kiln, plain_tinygrad):
+def test_the_output_folder_gets_the_exports_files_and_loses_none_that_no_manifest_lists(kiln, plain_tinygrad):
     write_echo_models(kiln.folder / "in", "split", (512, 256))
     write_model(kiln.folder / "in/dmonitoring_model.onnx", FAMILIES["dmonitoring"]["dmonitoring"], 0)
-    kept = ["sc22_driving_vision_tinygrad.pkl", "sc2_driving_b_driving_tinygrad.pkl"]
-    for name in (*kept, "sc2_driving_vision_tinygrad.pkl", "sc2_driving_policy_metadata.pkl"):
+    kept = [f"sc2_driving_{name}_tinygrad.pkl" for name in ("amd", "knowngood", "policy")]
+    for name in kept:
         kiln.write(f"out/{name}", "older")
     kiln.run("models", "--sc2", "--version", "v12", "--target", "cpu", *FOLDERS)
     assert sorted(os.listdir(kiln.folder / "out")) == [*kept, "sc2_driving_tinygrad.pkl"]

@@ -1,12 +1,16 @@
 """What runs beside what."""
 
 import contextlib
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from modelkiln_runtime.format.devices import is_shared
+from pipeline.cache.local import StepCache
+from pipeline.execute.local import gpus_of
 from pipeline.execute.scheduling import Capacity, Gpus
 from pipeline.registry.load import load
 from pipeline.target.fork_servers import ForkServers
@@ -99,3 +103,18 @@ def test_steps_that_share_a_gpu_hold_one_claim_on_it_until_the_last_has_ended():
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(step, range(3)))
     assert seen == ["claimed", "ran", "ran", "ran", "freed"]
+
+
+def test_a_build_says_that_it_waits_for_anothers_gpu(tmp_path):
+    project = SimpleNamespace(target=SimpleNamespace(gpus=["CUDA"], env={}), cache=StepCache(tmp_path))
+    said = []
+
+    def use():
+        with contextlib.closing(gpus_of(project, ForkServers(), said.append)) as gpus, gpus.used(0):
+            said.append("used")
+
+    with project.cache.holding(f"CUDA-{os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0]}"):
+        (thread := threading.Thread(target=use)).start()
+        wait_until(lambda: said)
+    thread.join()
+    assert "another build is using the CUDA device" in said[0] and said[1:] == ["used"]

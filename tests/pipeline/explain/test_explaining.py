@@ -179,3 +179,10 @@ def test_a_dry_run_asks_the_remote_cache(built, tmp_path):
     built.run("clean")
     built.cache = tmp_path / "empty cache"
     assert {"compile:m:network", "validate:m:network"} <= with_action(ask(built, "dry-run"), "restore")
+
+
+def test_a_dry_run_of_many_models_gives_each_one_line(kiln):
+    lines = (
+        kiln.registry({f"m{number}": {"onnx": {"synthetic": "network"}} for number in range(6)}).run("dry-run").output
+    )
+    assert len(lines.splitlines()) < 12 and "m5: would run" in lines

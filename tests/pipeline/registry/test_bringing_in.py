@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import os
 import shutil
 
 import pytest
@@ -9,9 +10,12 @@ import yaml
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
+from pipeline.project import Project
 from pipeline.registry import sources, staging
 from pipeline.registry.editing import with_models
 from pipeline.registry.load import load
+from pipeline.variables import Variables
+from stages.export.format import Subject
 from tests.runtime.format.test_parts import as_openpilot_chunks
 from tests.stages.fetch.test_logins import add_store, pointer_to
 from tests.stages.onnx_io.test_onnx_wire import model_bytes, weights
@@ -176,7 +180,7 @@ def test_add_finds_old_folders_big_files_and_pointers_and_all_of_them_fetch(lone
     for name, words in zip(contents, ("v0.8.9", "both", "both --prefer big", "egpu", "lfs"), strict=True):
         lone_kiln.run("add", name, "--ref", *words.split())
         source, data = load(lone_kiln.folder).models[name].sources["supercombo"], contents[name]
-        assert source.sha256 == hashlib.sha256(data).hexdigest()
+        assert (source.sha256, source.is_small) == (hashlib.sha256(data).hexdigest(), "big" not in name)
     shutil.rmtree(lone_kiln.cache)
     assert "404" not in lone_kiln.run("fetch").output
     for name, data in contents.items():
@@ -199,6 +203,33 @@ def test_of_a_small_and_a_big_model_one_is_taken_whole(tmp_path):
         (tmp_path / name).touch()
     assert (taken(), taken("big")) == (["driving_supercombo.onnx"], ["big_driving_supercombo.onnx"])
     assert (taken("split"), taken("dmonitoring")) == (small, ["dmonitoring_model.onnx"])
+
+
+def test_the_egpu_takes_the_big_model_and_a_small_one_never_gets_its_name(kiln):
+    for name in (
+        "both/driving_supercombo",
+        "both/big_driving_supercombo",
+        "small/driving_supercombo",
+        "mine/supercombo",
+    ):
+        kiln.write(f"staged/{name}.onnx", "")
+    models = {"folder": {"onnx": "staged/both"}}
+    registry = load(kiln.registry(models, staged="staged", defaults={"exports": "openpilot"}).folder)
+
+    def built(target, model):
+        plan = Project(registry, Variables(target=target, cross=target != "cpu")).plan
+        fit, (source,) = (
+            plan.steps[f"metadata:{model}:export_openpilot"].params,
+            plan.steps[f"fetch:{model}:supercombo"].inputs.values(),
+        )
+        subject = Subject(None, (), None, {}, fit.device, fit.warp_device, is_small=fit.is_small)
+        return os.path.basename(source), registry.default_exports["openpilot"].variant(["supercombo"]).prefix(subject)
+
+    for model in ("both", "folder"):
+        assert built("amd-egpu", model) == ("big_driving_supercombo.onnx", "big_")
+        assert built("cpu", model) == ("driving_supercombo.onnx", "")
+    assert built("amd-egpu", "small") == ("driving_supercombo.onnx", "")
+    assert built("amd-egpu", "mine") == ("supercombo.onnx", "big_")  # its name does not tell
 
 
 def test_add_pins_urls_and_folders(kiln, echo, server):

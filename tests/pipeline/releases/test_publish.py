@@ -205,6 +205,7 @@ def test_what_no_reason_allows_is_refused(project, publish, site):
         ("site nwe --format modelkiln", "there is no model nwe"),
         ("site --format modelkiln --allow stael", "no reason 'stael'.*stale"),
         ("site --format sunnypilot", "--base-url"),
+        ("site --format sunnypilot --base-url https://me:secret@example.org/a", "holds a login"),
         ("site --format sunnypilot --catalog ../x.json", "within the destination"),
     ],
 )

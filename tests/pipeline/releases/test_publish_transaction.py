@@ -459,3 +459,12 @@ def test_a_rollback_that_was_killed_as_it_tidied_up_can_be_run_again(site, to, m
     assert list(site.rglob("*.replaced-*"))
     to("v26").roll_back()
     assert not list(site.rglob("*.replaced-*"))
+
+
+@pytest.mark.parametrize("kind", ["v25", "oob"])
+def test_only_the_baselines_of_the_catalog_and_of_its_rollback_stay(site, to, kind):
+    first = made = Made("a", kind)
+    for number in range(5):
+        notes = to(kind).publish(made := first if number == 3 else bumped(made)[0] if number else made)
+        assert "no measurements were published" not in notes
+        assert len([*site.glob(".modelkiln/*/baselines/*/manifest.json")]) == min(number + 1, 2)

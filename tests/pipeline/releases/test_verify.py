@@ -41,7 +41,6 @@ def test_every_problem_of_every_release_is_listed(kiln, copied):
     for problem in (
         "warp_384x256_tinygrad.pkl: copy or build",
         "policy_tinygrad.pkl is damaged",
-        "notes.txt is not in the manifest",
         "vision computes differently here",
         "p01 has 5 bytes",
         "p42 is left over from another version of network_tinygrad.pkl",

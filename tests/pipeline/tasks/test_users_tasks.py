@@ -9,6 +9,7 @@ import pytest
 
 from modelkiln_runtime.files import locked
 from pipeline.plan.paths import Paths
+from pipeline.plan.plan import Shard
 from tests.support.kiln import TINY, Kiln
 
 PROGRAMS = {"modelkiln": ["-P", "-m", "modelkiln"], "doit": ["-m", "doit"]}  # the latter looks in the folder first
@@ -226,3 +227,17 @@ def test_stopping_the_run_stops_its_build(kiln):
         process.send_signal(signal.SIGTERM)
         process.stdout.read()  # which ends only once the build has too
     assert (process.returncode, notes(kiln), kiln.build("m").exists()) == (130, [], False)
+
+
+def test_a_task_runs_only_in_a_shard_that_has_all_the_models_that_it_needs(kiln):
+    shard = Shard(1 if Shard(1, 2).has("m") else 2, 2)
+    other = next(name for name in "abcdef" if not shard.has(name))
+    tasks = (
+        task("one", task_dep=["fetch:m"])
+        + task("far", task_dep=[f"fetch:{other}"])
+        + task("both", task_dep=["one", "far"])
+    )
+    project(kiln, tasks).registry({"m": TINY, other: TINY})
+    result = kiln.run("both", f"shard={shard.number}/2")
+    assert (result.ran, notes(kiln)) == ({"fetch:m:network"}, ["one"])
+    assert f"skipped far: it needs {other}" in result.output

@@ -40,7 +40,7 @@ def loaded(files, names=("model.pkl", "warp.pkl")):
 
 def install(folder, files):
     with history.opened(folder) as earlier:
-        write((swap := history.Swap(folder, len(earlier) + 1)).new, files)
+        write((swap := history.Swap(folder, earlier[-1].number + 1 if earlier else 1)).new, files)
         record = history.InstallRecord(1, "m", {name: history.file_sha256(swap.new / name) for name in files})
         swap.put_in(record, history.forms_of(["model.pkl", "warp.pkl"], folder))
 
@@ -123,3 +123,24 @@ def test_a_file_that_the_install_left_in_place_is_kept_from_a_later_edit(tmp_pat
     (tmp_path / "warp.pkl").unlink()
     undo(tmp_path)
     assert files_in(tmp_path) == stock
+
+
+def test_old_installs_are_dropped_and_the_files_from_before_the_first_stay(tmp_path):
+    write(tmp_path, {"model.pkl": "the fork's own"})
+    for number in range(8):
+        install(tmp_path, {"model.pkl": f"build {number}"})
+        with history.opened(tmp_path) as swaps:
+            history.prune(swaps)
+    assert len([*tmp_path.glob(f"{history.HISTORY}/*/old/*")]) == 4
+    for earlier in ("build 6", "build 5", "build 4", "the fork's own"):
+        undo(tmp_path)
+        assert files_in(tmp_path) == {"model.pkl": earlier}
+
+
+def test_a_file_that_was_put_there_between_two_installs_is_never_dropped(tmp_path):
+    for number in range(7):
+        install(tmp_path, {"model.pkl": f"build {number}"})
+        write(tmp_path, {"model.pkl": "by hand"} if number == 1 else {})
+        with history.opened(tmp_path) as swaps:
+            history.prune(swaps)
+    assert "by hand" in [path.read_text() for path in tmp_path.glob(f"{history.HISTORY}/*/old/*")]
