@@ -179,8 +179,9 @@ def _dropped(folder: Path, new: list[str]) -> list[Path]:
     """Returns the files that only the manifests which are being replaced list, unless they were edited since."""
     listings, wholes = _listings(folder), {parts.whole_of(name) or name for name in new}
     needed = wholes.union(*(files for name, files in listings.items() if name not in new))
+    replaced = {file: sha256 for name in new for file, sha256 in listings.get(name, {}).items() if file not in needed}
     old: list[Path] = []
-    for name, sha256 in (each for name in new for each in listings.get(name, {}).items() if each[0] not in needed):
+    for name, sha256 in replaced.items():
         if (whole := folder / name).is_file() and not whole.is_symlink() and _joined_sha256([whole]) == sha256:
             old.append(whole)
         if whole.parent.is_dir():

@@ -8,6 +8,7 @@ from pathlib import Path
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import MEASUREMENTS, NAME, Blob, Manifest
 from pipeline.releases.diff import compare
+from pipeline.releases.publish.journal import baselines_folder
 from pipeline.releases.publish.objections import Objection, raise_objection
 from pipeline.releases.publish.published import Published
 from pipeline.releases.reader import ReleaseReader
@@ -77,8 +78,7 @@ def _objections(
 
 def _folder(published: Published, path: str, sha256: str) -> str:
     """Each catalog has its own, so none removes what another still needs."""
-    name = hashlib.sha256(f"{path} {sha256}".encode()).hexdigest()[:16]
-    return f"{published.destination.own_folder}/baselines/{name}"
+    return baselines_folder(published.destination) + hashlib.sha256(f"{path} {sha256}".encode()).hexdigest()[:16]
 
 
 def unneeded(published: Published, publication: Publication) -> Iterator[str]:

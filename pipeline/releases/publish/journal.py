@@ -47,13 +47,17 @@ class Journal(msgspec.Struct):
             paths += [name for change in journal.changes.values() for name in change.dropped]
             if not all(map(is_inside, paths)):
                 raise ValueError("it names a file outside the destination")
-            if not all(_BACKUP_MARK in copy for copy in copies):
+            if not all(_BACKUP_MARK in copy or copy.startswith(baselines_folder(destination)) for copy in copies):
                 raise ValueError("it takes a file for a backup that is none")
         except ValueError as error:
             raise KilnError(
                 f"{destination.shown}/{name} is damaged ({error}): delete it, which gives up the rollback"
             ) from None
         return journal
+
+
+def baselines_folder(destination: Destination) -> str:
+    return f"{destination.own_folder}/baselines/"
 
 
 def journal_name(destination: Destination) -> str:

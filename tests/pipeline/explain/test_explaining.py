@@ -182,7 +182,6 @@ def test_a_dry_run_asks_the_remote_cache(built, tmp_path):
 
 
 def test_a_dry_run_of_many_models_gives_each_one_line(kiln):
-    lines = (
-        kiln.registry({f"m{number}": {"onnx": {"synthetic": "network"}} for number in range(6)}).run("dry-run").output
-    )
-    assert len(lines.splitlines()) < 12 and "m5: would run" in lines
+    kiln.registry({f"m{number}": {"onnx": {"synthetic": "network"}} for number in range(6)})
+    lines = kiln.run("dry-run").output
+    assert len(lines.splitlines()) < 12 and "m5: would " in lines

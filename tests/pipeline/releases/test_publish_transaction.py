@@ -463,8 +463,12 @@ def test_a_rollback_that_was_killed_as_it_tidied_up_can_be_run_again(site, to, m
 
 @pytest.mark.parametrize("kind", ["v25", "oob"])
 def test_only_the_baselines_of_the_catalog_and_of_its_rollback_stay(site, to, kind):
-    first = made = Made("a", kind)
-    for number in range(5):
-        notes = to(kind).publish(made := first if number == 3 else bumped(made)[0] if number else made)
-        assert "no measurements were published" not in notes
+    (second,) = bumped(first := Made("a", kind))
+    for number, made in enumerate((first, second, *bumped(second), first, second)):
+        assert "no measurements were published" not in to(kind).publish(made)
         assert len([*site.glob(".modelkiln/*/baselines/*/manifest.json")]) == min(number + 1, 2)
+
+
+def test_a_full_disk_names_the_destination(site, to):
+    with small_disk(site, "size=64k"), pytest.raises(KilnError, match=f"cannot write {site}/.*No space left"):
+        to("v25").publish(Made("a", "v25", size=1 << 17))

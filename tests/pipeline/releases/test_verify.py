@@ -50,6 +50,7 @@ def test_every_problem_of_every_release_is_listed(kiln, copied):
         "empty is not a release",
     ):
         assert problem in output
+    assert "notes.txt" not in output
 
 
 WITHOUT_CLANG = """
