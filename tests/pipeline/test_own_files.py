@@ -102,6 +102,11 @@ def test_the_releases_and_the_builds_may_lie_on_disks_of_their_own(kiln):
         assert kiln.manifest("m")["behavior_version"] == "v15" and os.listdir(kiln.release("")) == ["m"]
 
 
+def test_a_release_that_is_itself_a_mount_is_refused(tmp_path):
+    with small_disk(tmp_path / "m", "size=1m"), pytest.raises(KilnError, match="mount the folder above it"):
+        replace(shutil.copytree(STORED / "echo", tmp_path / "new"), tmp_path / "m")
+
+
 def test_a_move_that_cannot_rename_copies(tmp_path, monkeypatch):
     def place(new, path):
         if "scratch" in new:

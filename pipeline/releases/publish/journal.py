@@ -31,7 +31,7 @@ class Change(msgspec.Struct):
 class Journal(msgspec.Struct):
     format_version: int = FORMAT_VERSION
     changes: dict[str, Change] = {}  # by the catalog's path
-    obsolete: list[str] = []  # an earlier publish's backups, which are removed last
+    obsolete: list[str] = []  # earlier publishes' backups and baselines, which are removed last
 
     @classmethod
     def read(cls, destination: Destination) -> Self:
