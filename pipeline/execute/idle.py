@@ -85,11 +85,12 @@ def _watched(project: Project, steps: Sequence[Step]) -> Iterator[str]:
         model: (paths.build(model).folder, paths.release(model), paths.receipts_of(model))
         for model in {step.model for step in steps}
     }
+    within = {model: tuple(f"{folder}/" for folder in folders) for model, folders in own.items()}
     others = {
         path
         for step in steps
         for path in (*project.inputs(step).values(), *step.outputs.values())
-        if not any(f"{path}/".startswith(f"{folder}/") for folder in own[step.model])
+        if not f"{path}/".startswith(within[step.model])
     }
     yield from (root, *(entry.path for entry in os.scandir(root) if not entry.is_dir()))
     yield from map(os.path.dirname, others)  # the parts of a source file may be added beside it

@@ -9,11 +9,8 @@ from typing import Self
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run import host
-from pipeline.plan.model_steps import ModelSteps
-from pipeline.plan.optimizing import Optimizing
 from pipeline.plan.paths import Paths
 from pipeline.plan.step import Step
-from pipeline.plan.units import ModelUnits
 from pipeline.registry.load import Registry
 from pipeline.target.target import Target
 from pipeline.text import suggest
@@ -101,6 +98,11 @@ class Plan:
 
 
 def make_plan(registry: Registry, target: Target, variables: Variables) -> Plan:
+    # These import every stage's parameters, which a run with nothing to do is spared.
+    from pipeline.plan.model_steps import ModelSteps
+    from pipeline.plan.optimizing import Optimizing
+    from pipeline.plan.units import ModelUnits
+
     paths = Paths(registry.root, target.name)
     optimizing = Optimizing.of(target, registry.root, variables.minutes)
     elsewhere = "a cluster" if variables.cluster else target.ssh and not target.cross and target.ssh.host

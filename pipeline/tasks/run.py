@@ -1,39 +1,21 @@
-"""Brings the chosen steps up to date, with doit as the scheduler."""
+"""Runs the chosen steps, unless the same run has shown that there is nothing to do."""
 
-import collections
-import contextlib
-import os
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TextIO
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from doit.cmd_run import Run
-from doit.reporter import ZeroReporter
-from doit.task import Task
 
 from modelkiln_runtime.errors import KilnError
-from pipeline.cluster import needing_dask
-from pipeline.dead_outputs import refuse_overwriting
-from pipeline.display import junit
-from pipeline.display.choice import display_for, progress_span
+from pipeline.display.choice import progress_span
+from pipeline.display.ending import end, output_stream
 from pipeline.display.lines import Lines
-from pipeline.display.timeline import Recorder
 from pipeline.execute import idle
-from pipeline.execute.batches import batches
-from pipeline.execute.build import Build, BuildOptions, exclusive
 from pipeline.execute.evicting import evict
-from pipeline.execute.executors import Executors
-from pipeline.execute.footage import bring_for
-from pipeline.execute.outcome import Observer, Outcome, State
-from pipeline.plan.step import Step
+from pipeline.execute.outcome import Outcome, State
 from pipeline.project import Project
 from pipeline.registry.load import Registry
-from pipeline.tasks.loader import NO_DATABASE, Loader, StepAction, params_of
-from stages.protocol.machine import cores
-from stages.protocol.params import Uses
-
-_THREADS_PER_JOB = 4  # so that steps which wait for a lock or for memory leave no core idle
-_SPARE_THREADS = 12  # each model of an architecture holds one while it waits for the long drive
+from pipeline.tasks.loader import NO_DATABASE, params_of
 
 
 def run_steps(
@@ -54,115 +36,22 @@ def _run_steps(
     params = params_of(Run, {**settings, **NO_DATABASE})
     if params["num_process"] < 0:
         raise KilnError("-n takes the number of steps to run at once")
-    plain = params["reporter"] == "console"  # any other reporter of doit's gets the output to itself
-    is_ordinary = plain and not (params["always"] or params["single"] or progress_span(project.variables))
+    is_special = params["always"] or params["single"] or progress_span(project.variables)
+    is_ordinary = params["reporter"] == "console" and not is_special
     if is_ordinary and (idle_run := idle.find(project, names)):
         _report_again(project, idle_run, params["outfile"])
         return 0
-    selection = project.plan.select(names, project.variables.all)
-    steps = (project.plan.with_implied if params["single"] else project.plan.with_needs)(selection.steps)
-    options = BuildOptions(params["num_process"] or cores(), params["continue"], params["always"], params["single"])
-    if needs_device := any(step.params.uses is Uses.DEVICE for step in steps):
-        project.toolchains[Uses.DEVICE]  # a missing device or compiler is one error, not one for each step
-    bring_for(project, steps)
-    with _output(params["outfile"] if plain else os.devnull) as stream:
-        observer = Recorder(project, display_for(project, stream, options.jobs, options.force))
-        executors = Executors(project, options.jobs, observer.warn)
-        if needs_device and executors.remote and (address := project.variables.cluster):
-            with needing_dask():
-                from pipeline.cluster.executor import ClusterExecutor
-            executors.add(ClusterExecutor(project, address, executors.remote, executors.stopping))
-        # doit's process mode hangs when a worker is killed, so it uses threads. Stages have processes of their own.
-        threads = executors.slots * _THREADS_PER_JOB + _SPARE_THREADS
-        params.update(par_type="thread", num_process=threads if executors.slots > 1 else 0)
-        params.update({"reporter": _Silent, "outfile": sys.stdout} if plain else {})
-        params.update(single=False)  # the steps are chosen already, and doit would drop the order among them
-        build = Build(project, observer, options, executors)
-        with contextlib.closing(executors), exclusive(project, observer), contextlib.closing(build):
-            observer.begin(steps, selection.skipped)
-            for note in project.plan.notes:
-                observer.warn(note)
-            if project.plan.shard and not steps:  # no failure: one job of a matrix may well be left with nothing
-                observer.warn(f"the shard {project.variables.shard} holds none of these models")
-            outcomes = _execute(project, steps, build, executors, observer, params)
+    from pipeline.tasks.updating import update_steps  # a run with nothing to do is spared its imports
+
+    outcomes = update_steps(project, names, params, is_ordinary)
     if any(outcome.state not in (State.FRESH, State.SKIPPED) for outcome in outcomes.values()):
         after_work(project.registry)
-    elif is_ordinary and not executors.pushes and all(each.state is State.FRESH for each in outcomes.values()):
-        idle.remember(project, names, steps, selection.skipped)
     return int(any(outcome.state in (State.FAILED, State.SKIPPED) for outcome in outcomes.values()))
 
 
 def _report_again(project: Project, run: idle.IdleRun, file: Any) -> None:
-    with _output(file) as stream:
+    with output_stream(file) as stream:
         (display := Lines(project.paths, stream)).begin([], run.on_demand)
         for note in run.notes:
             display.warn(note)
-        _end(project, display, dict.fromkeys(run.steps, Outcome(State.FRESH)))
-
-
-def _end(project: Project, observer: Observer, outcomes: Mapping[str, Outcome]) -> None:
-    observer.end(outcomes)
-    with contextlib.suppress(OSError):  # a full disk has failed the build already
-        junit.write(project.paths.junit, outcomes)
-
-
-def _execute(
-    project: Project,
-    steps: list[Step],
-    build: Build,
-    executors: Executors,
-    observer: Observer,
-    params: Any,
-) -> dict[str, Outcome]:
-    outcomes = dict.fromkeys((step.name for step in steps), Outcome(State.SKIPPED))
-    unfinished = collections.defaultdict[str, set[str]](set)  # by model
-    for step in steps:
-        unfinished[step.model].add(step.name)
-
-    def record(step: Step, outcome: Outcome) -> Outcome:
-        outcomes[step.name] = outcome
-        observer.finished(step, outcome)
-        if outcome.state not in (State.FAILED, State.SKIPPED):
-            unfinished[step.model].discard(step.name)
-        if not unfinished[step.model] and not executors.pushes:  # a push may still be reading the model's files
-            build.compactor.pack(step.model)
-        return outcome
-
-    def is_fresh(step: Step) -> bool:
-        if fresh := build.take_if_fresh(step):
-            record(step, Outcome(State.FRESH))
-        return fresh
-
-    def task_of(step: Step, batch: Collection[str]) -> Task:
-        needs = [name for name in project.plan.needs[step.name] if name in batch]
-        action = StepAction(step, lambda step: record(step, build.update(step)))
-        return Task(step.name, [action], task_dep=needs, uptodate=[lambda: is_fresh(step)])
-
-    waiting = {step.name: step for step in steps}
-    try:
-        # doit takes longer over a fresh step than the check does. Only its own reporters need it to see them.
-        for step in steps if params["reporter"] is _Silent else ():
-            if waiting.keys().isdisjoint(project.plan.needs[step.name]) and is_fresh(step):
-                del waiting[step.name]
-        if waiting:
-            refuse_overwriting(project, waiting.values())
-            # doit's own reporters expect a single run.
-            is_batched = executors.has_one_device_process and params["reporter"] is _Silent
-            for batch in batches(project.plan, waiting, outcomes) if is_batched else [waiting]:
-                if not executors.stopping.is_set():
-                    Run(task_loader=Loader([task_of(step, batch) for step in batch.values()])).execute(params, [])
-        executors.finish()
-        for model in (model for model, names in unfinished.items() if not names):
-            build.compactor.pack(model)
-    finally:
-        executors.close()
-        _end(project, observer, outcomes)
-    return outcomes
-
-
-def _output(file: Any) -> contextlib.AbstractContextManager[TextIO]:
-    return open(file, "w", encoding="utf-8") if isinstance(file, str) else contextlib.nullcontext(file)
-
-
-class _Silent(ZeroReporter):  # type: ignore[misc]
-    """The observer reports, for it knows what doit cannot: whether a step was built or restored."""
+        end(project.paths, display, dict.fromkeys(run.steps, Outcome(State.FRESH)))
