@@ -1,15 +1,17 @@
-"""`python -m tests.readme_picture FOLDER` makes docs/compare.png. It needs Chromium.
+"""`python -m tests.readme_picture FOLDER` makes docs/compare.png. It needs Chromium and Playwright.
 
 It draws a drive and writes its log, fits two toy models to another such drive, and compares them on the first.
 """
 
-import subprocess
+import io
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
 from PIL import Image, ImageDraw
+from playwright.sync_api import sync_playwright
 
 from modelkiln_runtime.format.quantities import LINE_METRES, PLAN_SECONDS
 from modelkiln_runtime.run.calibration import camera_matrix, warp_matrix
@@ -136,17 +138,15 @@ def main(folder):
     fit(folder, Drive(2, 8000), np.arange(0, 8000, 5), cells)
     kiln.registry({name: {"onnx": {"supercombo": f"{name}.onnx"}} for name in cells}, cameras=["1344x760"]).run()
     print(kiln.run("infer", *cells, "a drawn road").output)
-    page, shot = folder / "artifacts/cpu/infer/compare.html", folder / "page.png"
-    browser = [
-        "chromium",
-        "--headless",
-        "--no-sandbox",
-        "--hide-scrollbars",
-        "--window-size=1280,860",
-        "--timeout=5000",
-    ]
-    subprocess.run([*browser, f"--screenshot={shot}", f"{page.as_uri()}#driving-300"], check=True)
-    Image.open(shot).convert("RGB").quantize(96, dither=Image.Dither.NONE).save(
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1280, "height": 860})
+        page.goto((folder / "artifacts/cpu/infer/compare.html").as_uri())
+        page.click(".ready .moments a")
+        while page.evaluate("document.querySelector('video').seeking"):
+            page.wait_for_timeout(1000)
+        picture = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
+    picture.quantize(200, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
         ROOT / "docs/compare.png", optimize=True
     )
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.stages.footage.test_logs import write_segment
 from tests.support import downloaders, trees, workflows
 from tests.support.exporting import HALF_PRECISION, consume
 from tests.support.kiln import ROOT, Kiln
@@ -28,6 +29,7 @@ LINES = {
 }
 PUBLISH, VERIFY = "modelkiln publish $SITE --format starpilot", "modelkiln verify $URL --format starpilot"
 INSTALL = "modelkiln install mine --to /data/models target=car"
+SEGMENT = "/data/media/0/realdata/0000002a--5f3c1d9e07--3"
 FORKS, EGPU_BUNDLES = ("starpilot", "sunnypilot"), "driving_models_chestnut_v32.json"
 BUNDLE = {"generation": "12", "environment": "release", "minimum_selector_version": "20", "index": 0}
 CATALOGS = {
@@ -133,6 +135,9 @@ def test_both_forks_catalogs_are_brought_in_bumped_published_by_a_clone_and_roll
     assert re.match(r"car +ssh +yes", found), found
     assert follow(kiln, "doit").built >= {"release:mine", "release:large", "release:SUN", "release:MOON"}
     assert follow(kiln, "modelkiln verify").output.count("selftests") == 4
+    write_segment(device.root / SEGMENT.lstrip("/"), [], range(2))
+    follow(kiln, f"modelkiln infer mine new {SEGMENT} target=car", changes={"new /": f"SUN {device.root}/"})
+    assert "SUN" in (kiln.folder / "artifacts/car/infer/compare.html").read_text(encoding="utf-8")
     on_the_car = {"/data/models": str(models := device.root / "data/models")}
     follow(kiln, INSTALL, changes=on_the_car)
     tried = (models / "mine_driving_tinygrad.pkl").read_bytes()

@@ -9,8 +9,11 @@ from stages.protocol.params import File, Out, Query
 KINDS = {"driving": "Driving", "monitoring": "Driver monitoring"}
 _OPEN_LOOP = (
     "A replay is open loop: each model sees the road from where the car really was, and nothing that it asks for moves "
-    "the car. So these figures show how far a model is from this drive, and not how well it would drive. They favour "
-    "whichever model was driving."
+    "the car."
+)
+_DISTANCES = (
+    "So these figures show how far a model is from this drive, and not how well it would drive. They favour whichever "
+    "model was driving."
 )
 CARS_MODEL = "the car's own model"
 
@@ -67,7 +70,6 @@ class Figure:
     unit: str
     digits: int
     meaning: str
-    is_distance: bool = True  # whether less is closer to the drive
 
     def text(self, value: float | None) -> str:
         return "\u2013" if value is None else f"{value:.{self.digits}f} {self.unit}"
@@ -86,12 +88,12 @@ FIGURES = {
         "Acceleration", "m/s\u00b2", 2, f"{_MEAN} the acceleration that it asks for and the car's, after the delay"
     ),
     "steering_jerk_ms3": Figure(
-        "Steering jerk", "m/s\u00b3", 2, "How fast its steering changes, as a root mean square", False
+        "Steering jerk", "m/s\u00b3", 2, "How fast its steering changes, as a root mean square"
     ),
-    "lead_percent": Figure("Sees a lead", "%", 0, "The share of frames with a lead at odds over a half", False),
-    "face_percent": Figure("Sees a face", "%", 0, "The share of frames with a face at odds over a half", False),
-    "eyes_closed_percent": Figure("Eyes closed", "%", 0, "The same for closed eyes", False),
-    "phone_percent": Figure("Phone", "%", 0, "The same for a phone in use", False),
+    "lead_percent": Figure("Sees a lead", "%", 0, "The share of frames with a lead at odds over a half"),
+    "face_percent": Figure("Sees a face", "%", 0, "The share of frames with a face at odds over a half"),
+    "eyes_closed_percent": Figure("Eyes closed", "%", 0, "The same for closed eyes"),
+    "phone_percent": Figure("Phone", "%", 0, "The same for a phone in use"),
     "yaw_degrees": Figure("Yaw", "\u00b0", 1, f"{_MEAN} the face's yaw and what the car's own model gave"),
     "pitch_degrees": Figure("Pitch", "\u00b0", 1, "The same for its pitch"),
 }
@@ -141,8 +143,14 @@ class Findings:
 
     @property
     def caveat(self) -> str:
+        if not any("sideways_m" in row.figures for row in self.models.values()):
+            return "A replay is open loop: no model's alert reached the driver, and nothing here says who is right."
+        if "sideways_m" not in self.columns:
+            said = f"{_OPEN_LOOP} No plan could be held against a recorded path, which takes a segment with its log."
+        else:
+            said = f"{_OPEN_LOOP} {_DISTANCES}"
         filling = f" The first {self.first_judged_frame} frames fill the models' histories, and do not count."
-        return _OPEN_LOOP + filling * bool(self.first_judged_frame)
+        return said + filling * bool(self.first_judged_frame)
 
     @property
     def columns(self) -> dict[str, Figure]:

@@ -47,7 +47,8 @@ class Overlay {
       const band = [...shape(0), ...shape(1).reverse()];
       if (line.isModel) this.trace(band, 0.14, 0);
       pen.setLineDash(line.isModel ? [] : [width / 100, width / 100]);
-      for (const edge of [0, 1]) this.trace(shape(edge), 0.95, width / 330);
+      const thickness = width / (line.place ? 360 : 190); // the first model still shows where others cover it
+      for (const edge of [0, 1]) this.trace(shape(edge), 0.95, thickness);
       for (let lane = 0; lane < lanes; lane++) {
         this.trace(shape(2 + lane), this.numbers[start + row - lanes + lane] / 110, width / 400);
       }
