@@ -49,8 +49,9 @@ def infer(options: Options) -> int:
     overrides = Overrides(options.focal_length, options.calibration, inputs)
     are_all_paths = all(map(os.path.exists, options.models)) and not options.variables.target
     registry = None if are_all_paths and not os.path.exists(NAME) else load(Path.cwd())
-    releases = {word: _release(word, registry, options) for word in options.models}
+    releases = {_legible(word): _release(word, registry, options) for word in options.models}
     footage = File(bring(options.footage, registry, options.variables))
+    title = _legible(footage.path.name)
     with Replays(registry, options.variables, listen := _Listener()) as replays:
         entrants = [replays.entrant(word, *release) for word, release in releases.items()]
         targets = [target for _, target in releases.values() if target]
@@ -65,21 +66,23 @@ def infer(options: Options) -> int:
         with tempfile.TemporaryDirectory(prefix=".infer-", dir=paths.folder) as scratch:
             new_page = File(f"{scratch}/page") if page else None
             replayed, notes = replays.run(entrants, footage, overrides, Path(scratch))
-            shown = replays.here(Show(footage, footage.path.name, overrides, replayed, notes, new_page))
-            moves = [(each.results.location, folder) for each, folder in zip(replayed, folders, strict=True)]
-            kept = [own_files.to_keep(new, folder, _earlier_results(folder)) for new, folder in moves]
-            for (new, folder), others in zip(moves, kept, strict=True):
-                own_files.swap_in(new, folder, others)
+            shown = replays.here(Show(footage, title, overrides, replayed, notes, new_page))
+            _swap_in({each.results.location: folder for each, folder in zip(replayed, folders, strict=True)})
             if page and new_page:
                 place(new_page.location, page)
     if options.json:
         models = {each.label: _described(each, folder) for each, folder in zip(entrants, folders, strict=True)}
-        print_json(footage=options.footage, open_loop=True, page=page, models=models, **asdict(shown))
+        print_json(footage=_legible(options.footage), open_loop=True, page=page, models=models, **asdict(shown))
     elif options.markdown:
-        print(*_markdown(footage.path.name, entrants, shown), sep="\n")
+        print(*_markdown(title, entrants, shown), sep="\n")
     else:
         print(*_lines(shown, folders, page), sep="\n")
     return 0
+
+
+def _legible(path: str) -> str:
+    """A file's name may hold bytes that are no UTF-8, and neither JSON nor a page can."""
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def _release(word: str, registry: Registry | None, options: Options) -> tuple[Path, str | None]:
@@ -105,6 +108,13 @@ def _refuse_early(footage: str, folders: Sequence[str], page: str | None) -> Non
         raise own_files.in_the_way(page, "the page")
     if page and not all(map(importlib.util.find_spec, ("av", "plotly"))):
         raise KilnError(f"comparing models needs PyAV and Plotly: {install_hint('footage')}")
+
+
+def _swap_in(folders: dict[str, str]) -> None:
+    """Puts each new folder in its place, once it is known that no file of the user's is in the way of any."""
+    kept = {new: own_files.to_keep(new, folder, _earlier_results(folder)) for new, folder in folders.items()}
+    for new, folder in folders.items():
+        own_files.swap_in(new, folder, kept[new])
 
 
 def _earlier_results(folder: str) -> set[str]:
