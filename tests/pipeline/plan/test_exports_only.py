@@ -79,7 +79,7 @@ def built(tmp_path_factory, shared_cache):
 
 
 @pytest.mark.slow
-def test_such_a_release_serves_every_command_but_load_and_infer(built):
+def test_such_a_release_serves_every_command_but_load(built):
     record = built.manifest("m")
     assert not record["units"] and "pose" in record["exports"]["sunnypilot"]["units"]["model"]["checks"]["passed"]
     assert not [name for name in record["files"] if not name.startswith(("sunnypilot/", "reference/"))]
@@ -93,7 +93,7 @@ def test_such_a_release_serves_every_command_but_load_and_infer(built):
         load(built.release("m"))
     road().save(built.folder / "road.png")
     built.run("infer", "m", "road.png")
-    assert json.loads((built.folder / "artifacts/cpu/infer/m/road.png.json").read_text())["outputs"]["plan"]
+    assert json.loads((built.folder / "artifacts/cpu/infer/m/road.png.json").read_text())["outputs"]["pose"]
 
 
 @pytest.mark.slow
