@@ -9,6 +9,8 @@ import sys
 
 import pytest
 
+from modelkiln_runtime.errors import KilnError
+from pipeline.state.code import refuse_old_bytecode
 from stages.process import boot
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import ROOT, Kiln
@@ -100,6 +102,16 @@ def test_damaged_bytecode_is_made_again_and_none_lies_beside_the_source(tmp_path
     assert run()[0] == "1" and kept.read_bytes() == good
     edit_in_secret(source, "1", "2")
     assert run()[0] == "2"
+
+
+def test_the_pipeline_makes_no_key_while_its_own_bytecode_is_old(tmp_path):
+    for name in ("launch.py", "untouched.py"):
+        (tmp_path / name).write_text("SEED = 0")
+    edit_in_secret(tmp_path / "untouched.py", "0", "0")
+    edit_in_secret(tmp_path / "launch.py", "0", "1")
+    with pytest.raises(KilnError, match=r"launch.*older than its source"):
+        refuse_old_bytecode(str(tmp_path), ["untouched.py", "launch.py"])
+    refuse_old_bytecode(str(tmp_path), ["untouched.py", "launch.py"])
 
 
 def test_a_restored_step_repeats_its_warning(kiln):
