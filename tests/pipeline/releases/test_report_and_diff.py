@@ -71,7 +71,7 @@ def test_the_page_shows_limits_kernels_and_the_timeline_and_keeps_markup_as_text
     page, kernels = report(built), built.manifest("m")["units"]["network"]["kernels"]
     assert f"{kernels} of 7" in page.text and "of 9000 ms" in page.text and MARKUP in page.text
     assert not {tag for tag, _ in page.tags} & {"img", "script", "link"}
-    assert any(attributes.get("title", "").startswith("compile:m:network: built") for _, attributes in page.tags)
+    assert any(attributes.get("title", "").startswith("release:m: built") for _, attributes in page.tags)
     assert page.text.index("% of 8000 ms") < page.text.index("of 9000 ms")
     found = json.loads(built.run("report", "--json").output)
     timed, (layer,) = found["kernels"]["m"]["network"], found["layers"]["m"]["network"]
