@@ -16,24 +16,27 @@ from tests.support.kiln import ROOT
 
 
 def write_case(folder, model, inputs, outputs):
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     onnx.save(model, folder / "model.onnx")
     (folder / "case.pkl").write_bytes(pickle.dumps((inputs, outputs)))
     return folder
 
 
 def verdicts(folders, env, tinygrad, optimized=None, target="cpu"):
-    """By folder name: "right", or words that begin with "wrong", "refused at <stage>" or "exception at <stage>".
+    """By folder name: "right", or words that begin with "wrong", "crash", "refused at" or "exception at" a stage.
 
     Any target but `cpu` is built without its device.
     """
     entry = replace(BUILT_IN[target], optimize=optimized, cross=target != "cpu", tinygrad=str(tinygrad))
     target = Target(target, entry)
-    command = [sys.executable, "-m", "tests.support.graph_process", pickle.dumps(target).hex(), *folders]
+    command = [sys.executable, "-m", "tests.support.graph_process", pickle.dumps(target).hex()]
     env = os.environ | env | (settings(target) if target.cross else {})
     env |= {"PYTHONPATH": os.pathsep.join(map(str, (tinygrad, ROOT)))}
     env |= {"NUM_CPU_THREADS": "1", "CPU_COUNT": "1", "OPENBLAS_NUM_THREADS": "1"}
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    found = dict(json.loads(line) for line in done.stdout.splitlines() if line.startswith('["'))
-    assert done.returncode == 0, f"at {folders[len(found)].name}, {done.returncode}: {done.stderr[-2000:]}"
+    found = {}
+    while left := folders[len(found) :]:
+        done = subprocess.run([*command, *left], env=env, capture_output=True, text=True)
+        found.update(json.loads(line) for line in done.stdout.splitlines() if line.startswith('["'))
+        if done.returncode:
+            found[folders[len(found)].name] = f"crash: {done.returncode}, {done.stderr[-2000:]}"
     return found
