@@ -19,7 +19,7 @@ from onnx import TensorProto
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
-from stages.reference import noise, opsets, overflow, rewriting
+from stages.reference import definitions, noise, opsets, overflow, rewriting
 from stages.reference.noise import Jumps, Rounding
 from stages.reference.rewriting import HALVES, Declared
 
@@ -83,9 +83,8 @@ class Reference:
         self.folder, source = folder, flat or onnx_graph.read_flat(folder)
         self._dtypes = {value.name: onnx_graph.dtype_of(value) for value in onnx_graph.inputs(source.graph)}
         self._outputs = [value.name for value in source.graph.output]
-        onnx_graph.rename_contiguous(source, "Identity")
         self._numbered: list[str] = []  # each node's first result
-        self._model, self._declared = self._first_loadable(opsets.equals(source))
+        self._model, self._declared = self._loadable(source)
         self.avoids_faults = rewriting.avoid_faults(self._model.graph, self._declared)
         rewriting.widen(self._model.graph)
         overflow.keep_where_tested(self._model.graph, self._declared)
@@ -93,8 +92,18 @@ class Reference:
         self._watched: list[str] = []  # the values whose peaks follow the outputs of a watched run
         self._loading = threading.Lock()
 
+    def _loadable(self, source: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, Declared]]:
+        """onnxruntime's own kernels come first, since they owe nothing to the definitions that a build may use too."""
+        try:
+            return self._first_loadable(opsets.equals(source))
+        except KilnError as refusal:
+            source = onnx_graph.read_flat(self.folder)  # the first one has been moved to another opset
+            with suppress(Exception):  # onnx's errors share no base class
+                return self._first_loadable(opsets.equals(definitions.written_out(source, opsets.newest_taken(source))))
+            raise refusal from None
+
     def _first_loadable(self, models: Iterator[onnx.ModelProto]) -> tuple[onnx.ModelProto, dict[str, Declared]]:
-        model = next(models)
+        onnx_graph.rename_contiguous(model := next(models), "Identity")
         for node in onnx_graph.nodes(model.graph):  # numbered names let us trace onnxruntime's errors to a node
             node.name = _NODE_NAME.format(len(self._numbered))
             self._numbered.append(node.output[0])

@@ -16,7 +16,7 @@ def equals(model: onnx.ModelProto) -> Iterator[onnx.ModelProto]:
     """The model in the newest opset that onnxruntime takes, and then in each older one that changes an operator."""
     model.ir_version = min(model.ir_version, _SURE_IR_VERSION)  # later ones only add types
     own, known = onnx_graph.opset(model), onnx.defs.onnx_opset_version()
-    version = next(version for version in range(min(own, known), 0, -1) if _takes(version))
+    version = newest_taken(model)
     if own > known:
         raise KilnError(f"the file has opset {own}, which is newer than onnx knows: export it at opset {version}")
     if own == 7:  # opset 8 only lets more operators broadcast, which the noisy runs need
@@ -30,6 +30,11 @@ def equals(model: onnx.ModelProto) -> Iterator[onnx.ModelProto]:
         own, version = version, _last_change(model, version) - 1
         if version < SURE_OPSET:
             return
+
+
+def newest_taken(model: onnx.ModelProto) -> int:
+    """The newest opset, up to the model's own, that onnxruntime takes."""
+    return next(filter(_takes, range(min(onnx_graph.opset(model), onnx.defs.onnx_opset_version()), 0, -1)))
 
 
 def _last_change(model: onnx.ModelProto, opset: int) -> int:

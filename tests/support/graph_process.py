@@ -99,9 +99,11 @@ def verdict(folder, optimizing, tools):
         run = compiled(network, optimizing.is_on, tools).run
         at = "validate"
         parity.check(run, {}, expectations, tolerance := parity.ParityTolerance.of(tools, OwnTolerance(), {}))
-        inputs = {name: np.asarray(inputs[name], spec.dtype) for name, spec in signature.read().arguments.items()}
+        given = {name: np.asarray(inputs[name], spec.dtype) for name, spec in signature.read().arguments.items()}
+        if any(inputs[name].dtype == np.float64 and (inputs[name] != each).any() for name, each in given.items()):
+            right = Reference(folder)(given)  # a network takes float32, so the case's outputs are for other inputs
         rounds = tolerance.half_range
-        wrong = [name for name, ours in run(inputs).items() if not is_right(ours, right[name], rounds)]
+        wrong = [name for name, ours in run(given).items() if not is_right(ours, right[name], rounds)]
     except KilnError as error:
         return f"refused at {at}: {error}"
     except Exception as error:

@@ -22,6 +22,14 @@ def argmin(write: Writer, node: ir.Node) -> Results:
     return write("ArgMax", write("Sub", all_ones, value), **attributes_of(node))
 
 
+def in_float32(write: Writer, node: ir.Node) -> Results:
+    """In float16, tinygrad's formula for the operator overflows or loses most of its digits."""
+    if write.dtype(node.inputs[0]) != np.float16:
+        return None
+    wide = (write.cast(x, np.float32) if x and write.dtype(x) == np.float16 else x for x in node.inputs)
+    return [write.cast(each, np.float16) for each in write.copy(node, *wide)]
+
+
 def log_sum_exp(write: Writer, node: ir.Node) -> Results:
     """The largest value is taken out first, since its exponential may overflow."""
     value, given = inputs_of(node, 2)
@@ -31,7 +39,9 @@ def log_sum_exp(write: Writer, node: ir.Node) -> Results:
     )
     if not axes and attribute(node, "noop_with_empty_axes"):
         return value
-    limit = 65504 if write.dtype(value) == np.float16 else 3e38  # an infinity less itself would be NaN
+    if write.dtype(value) == np.float16:
+        return in_float32(write, node)
+    limit = 3e38  # an infinity less itself would be NaN
     most = write("Clip", write.reduce("ReduceMax", value, axes), write.like(value, -limit), write.like(value, limit))
     total = write.reduce("ReduceSum", write("Exp", write("Sub", value, most)), axes)
     result = write("Add", write("Log", total), most)
@@ -161,6 +171,7 @@ RULES = {
     **dict.fromkeys(("Div", "Mod"), divide),
     **dict.fromkeys(("ReduceL2", "ReduceMean"), reduce_in_float32),
     **dict.fromkeys(("Expm1", "Log1p"), near_zero),
+    **dict.fromkeys(("Atan", "Erf", "SoftmaxCrossEntropyLoss"), in_float32),
     "ArgMin": argmin,
     "Asinh": asinh,
     "BitShift": shift_bits,

@@ -100,6 +100,15 @@ def multiply_integers(write: Writer, node: ir.Node) -> Results:
     return None
 
 
+def multiply(write: Writer, node: ir.Node) -> Results:
+    """tinygrad's QLinearMatMul fails with textures. A vector of scales for the left operand has one for each row."""
+    value, scale, zero, weights, weights_scale, weights_zero, out_scale, out_zero = node.inputs
+    sums = write.cast(write("MatMulInteger", value, weights, zero, weights_zero), np.float32)
+    scale = write("Unsqueeze", scale, [1]) if write.rank(scale) == 1 and write.shape(scale) != (1,) else scale
+    factor = write("Mul", write.cast(scale, np.float32), write.cast(weights_scale, np.float32))
+    return _requantized(write, write("Mul", sums, factor), value, write.cast(out_scale, np.float32), out_zero)
+
+
 def between_quantizers(write: Writer, node: ir.Node) -> Results:
     """onnxruntime's QLinearAdd, QLinearSigmoid and the like: each is the plain operator, on dequantised values."""
     operator, inputs = node.op_type.removeprefix("QLinear"), list(node.inputs)
@@ -158,6 +167,7 @@ RULES = {
     "DynamicQuantizeLinear": quantize_by_range,
     "MatMulInteger": multiply_integers,
     "QLinearConv": convolve,
+    "QLinearMatMul": multiply,
     "QuantizeLinear": quantize,
     **{f"{CONTRIB}.QLinear{operator}": between_quantizers for operator in _BETWEEN},
     f"{CONTRIB}.DequantizeLinear": dequantize,

@@ -94,6 +94,11 @@ def expand(write: Writer, node: ir.Node) -> Results:
     return [results.get(name) for name in listed]
 
 
+def expand_gemm(write: Writer, node: ir.Node) -> Results:
+    """Since opset 29, its first operand need not be a matrix."""
+    return expand(write, node) if write.opset >= 29 and write.rank(node.inputs[0]) != 2 else None
+
+
 def fold(write: Writer, node: ir.Node) -> Results:
     """Replaces a node with constants, if it reads nothing else."""
     return [write.operand(result) for result in write.results(node)]
@@ -141,6 +146,7 @@ def join(write: Writer, node: ir.Node) -> Results:
 
 
 RULES = {
+    "Gemm": expand_gemm,
     "If": branch,
     "NonZero": fold,  # old exporters count with it
     **dict.fromkeys(("SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SplitToSequence"), note_sequence),
