@@ -138,6 +138,21 @@ def store_operands(model: ir.Model, on_gpu: bool = False) -> None:
     _store(model, stored & {node.outputs[0] for node in model.graph if len(node.outputs) == 1}, channels_last=False)
 
 
+def store_joins(model: ir.Model) -> None:
+    """Stores a concatenation, such as that of a class token and the patches, before a norm or a reduction reads it.
+
+    Each of those would test which part it reads, and tinygrad 0.12 may never finish ordering such a kernel's loops.
+    """
+    varying, joined, stored = _downstream(model.graph, model.graph.inputs), set[Input](), set[Input]()
+    for node in model.graph:
+        goes_on = node.op_type in ELEMENTWISE and any(each in joined and each not in stored for each in node.inputs)
+        if goes_on or (node.op_type == "Concat" and node.outputs[0] in varying):
+            joined.add(node.outputs[0])
+        elif node.op_type.startswith(_REDUCTIONS) or node.op_type.endswith(("Normalization", "Softmax")):
+            stored.update(joined.intersection(node.inputs[:1]))
+    _store(model, stored, channels_last=False)
+
+
 def store_products(model: ir.Model, channels_last: bool = False) -> None:
     """Stores a large product, with its activation, before a mean or another reduction reads it.
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from stages.onnx_io import onnx_graph
 from stages.prepare import editing
-from stages.prepare.activations import pad_ahead, store_images, store_operands, store_products
+from stages.prepare.activations import pad_ahead, store_images, store_joins, store_operands, store_products
 from stages.prepare.architecture import take_apart
 from stages.prepare.fold import fold_constants, fold_scales
 from stages.prepare.means import take_means_early
@@ -42,6 +42,7 @@ def _passes(rewriting: Rewriting) -> list[Callable[[ir.Model], None]]:
         Rewrite.PAD_AHEAD: partial(pad_ahead, on_gpu=on_gpu),
         Rewrite.STORE_IMAGES: store_images,
         Rewrite.STORE_OPERANDS: partial(store_operands, on_gpu=on_gpu),
+        Rewrite.STORE_JOINS: store_joins,
         Rewrite.STORE_PRODUCTS: partial(store_products, channels_last=rewriting.textures),
         Rewrite.PACK_WEIGHTS: partial(pack_weights, layout=for_warps if on_gpu else for_vectors),
         Rewrite.WIDEN: widen,

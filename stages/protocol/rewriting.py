@@ -16,6 +16,7 @@ class Rewrite(StrEnum):
     PAD_AHEAD = "pad_ahead"
     STORE_IMAGES = "store_images"
     STORE_OPERANDS = "store_operands"
+    STORE_JOINS = "store_joins"
     STORE_PRODUCTS = "store_products"
     PACK_WEIGHTS = "pack_weights"
     WIDEN = "widen"
