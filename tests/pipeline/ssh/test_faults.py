@@ -234,14 +234,23 @@ def heavy(kiln, seed=0):
     return {"onnx": {"network": f"heavy{seed}.onnx"}}
 
 
-@pytest.mark.parametrize("cut", [{"sent_bytes": 10 * MIB}, {"received_bytes": 20_000}], ids=["sent", "received"])
-def test_a_dropped_link_resumes_in_the_middle_of_a_file(lone_kiln, device, cut):
-    kiln = device.registry(seen(lone_kiln, device), {"m": heavy(lone_kiln, len(*cut))})
-    device.drop_link_after(**cut)
-    assert f"the link to {HOST} dropped" in kiln.run("compile").output
+# The weights then come back whole, as they do where the device lays them out anew.
+NAMES_NO_KNOWN_FILE = "from pipeline.ssh import transfer; transfer.is_large = lambda path: False"
+
+
+@pytest.mark.parametrize(
+    ("way", "setup", "back_mib"),
+    [("sent_bytes", "", 0), ("received_bytes", NAMES_NO_KNOWN_FILE, 16)],
+    ids=["up", "down"],
+)
+def test_a_dropped_link_resumes_in_the_middle_of_a_file(lone_kiln, device, way, setup, back_mib):
+    kiln = device.registry(seen(lone_kiln, device), {"m": heavy(lone_kiln, len(way))})
+    device.drop_link_after(**{way: 10 * MIB})
+    script = f"{setup}\nfrom pipeline.cli import main\nassert main(['compile']) == 0"
+    assert f"the link to {HOST} dropped" in kiln.python(script)
     first, second = device.traffic()
     assert 16 * MIB < first[0] + second[0] < 20 * MIB
-    assert first[1] + second[1] < MIB  # the weights do not come back
+    assert back_mib * MIB < first[1] + second[1] < (back_mib + 4) * MIB
     log = kiln.log("compile:m:network", "car").read_text().splitlines()
     assert sum(line.startswith(("relinked", "lowered")) for line in log) == 1  # it ran once
     kiln.run("validate")
