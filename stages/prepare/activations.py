@@ -27,7 +27,7 @@ _REDUCTIONS = ("Reduce", "Global")  # the names of such operators begin so
 _LEAST_STORED_WORK = 1 << 22  # multiplications; a smaller product takes less time than one more kernel
 
 
-def _downstream(graph: ir.Graph, values: Iterable[Input]) -> set[Input]:
+def downstream(graph: ir.Graph, values: Iterable[Input]) -> set[Input]:
     """These values, and all that are computed from them."""
     found = set(values)
     for node in graph:
@@ -41,7 +41,7 @@ def pad_ahead(model: ir.Model, on_gpu: bool = False) -> None:
 
     Tensor cores lose less to those checks than to one more kernel. The first image needs one anyway, for its layout.
     """
-    convolved = _downstream(model.graph, (node.outputs[0] for node in model.graph if node.op_type == "Conv"))
+    convolved = downstream(model.graph, (node.outputs[0] for node in model.graph if node.op_type == "Conv"))
 
     def rule(write: Writer, node: ir.Node) -> None:
         if node.op_type != "Conv" or not any(pads := attribute(node, "pads", [])) or attribute(node, "group", 1) != 1:
@@ -66,7 +66,7 @@ def _images(graph: ir.Graph) -> set[Input]:
     return {value for value in images if len(known_shape(value) or ()) > 2}
 
 
-def _store(model: ir.Model, values: set[Input], channels_last: bool) -> None:
+def store(model: ir.Model, values: set[Input], channels_last: bool) -> None:
     """Makes each of the values go through memory."""
 
     def rule(write: Writer, node: ir.Node) -> Results:
@@ -107,9 +107,9 @@ def store_images(model: ir.Model) -> None:
             stored.update(each for each in pending if reductions[each] is not reductions[pending[-1]])
             reductions[node.outputs[0]] = reductions[pending[-1]] if pending else None
     # Ahead of the first convolution, only what it reads is worth a kernel.
-    worth_it = _downstream(graph, filter(None, reductions.values()))
+    worth_it = downstream(graph, filter(None, reductions.values()))
     worth_it.update(each for node in graph if node.op_type == "Conv" for each in node.inputs)
-    _store(model, stored & worth_it, channels_last=True)
+    store(model, stored & worth_it, channels_last=True)
 
 
 def _is_read_through(node: ir.Node, on_gpu: bool) -> bool:
@@ -123,7 +123,7 @@ def _is_read_through(node: ir.Node, on_gpu: bool) -> bool:
 
 def store_operands(model: ir.Model, on_gpu: bool = False) -> None:
     """Stores what a matrix product reads, and products that are joined or gathered, or all parts would compute them."""
-    varying = _downstream(model.graph, model.graph.inputs)
+    varying = downstream(model.graph, model.graph.inputs)
     stored: set[Input] = set()
     products: set[Input] = set()
     for node in model.graph:
@@ -135,7 +135,7 @@ def store_operands(model: ir.Model, on_gpu: bool = False) -> None:
             products.add(node.outputs[0])
         if node.op_type == "Concat" or (on_gpu and node.op_type.startswith("Gather")):
             stored.update(products.intersection(node.inputs))
-    _store(model, stored & {node.outputs[0] for node in model.graph if len(node.outputs) == 1}, channels_last=False)
+    store(model, stored & {node.outputs[0] for node in model.graph if len(node.outputs) == 1}, channels_last=False)
 
 
 def store_joins(model: ir.Model) -> None:
@@ -143,14 +143,14 @@ def store_joins(model: ir.Model) -> None:
 
     Each of those would test which part it reads, and tinygrad 0.12 may never finish ordering such a kernel's loops.
     """
-    varying, joined, stored = _downstream(model.graph, model.graph.inputs), set[Input](), set[Input]()
+    varying, joined, stored = downstream(model.graph, model.graph.inputs), set[Input](), set[Input]()
     for node in model.graph:
         goes_on = node.op_type in ELEMENTWISE and any(each in joined and each not in stored for each in node.inputs)
         if goes_on or (node.op_type == "Concat" and node.outputs[0] in varying):
             joined.add(node.outputs[0])
         elif node.op_type.startswith(_REDUCTIONS) or node.op_type.endswith(("Normalization", "Softmax")):
             stored.update(joined.intersection(node.inputs[:1]))
-    _store(model, stored, channels_last=False)
+    store(model, stored, channels_last=False)
 
 
 def store_products(model: ir.Model, channels_last: bool = False) -> None:
@@ -170,9 +170,9 @@ def store_products(model: ir.Model, channels_last: bool = False) -> None:
                 value = source.inputs[0]
             stored.update([value] if only_reader(value) else [])  # tinygrad stores a value with several readers
     if stored - images:
-        _store(model, stored - images, channels_last=False)
+        store(model, stored - images, channels_last=False)
     if stored & images:
-        _store(model, stored & images, channels_last=True)
+        store(model, stored & images, channels_last=True)
 
 
 def _work(node: ir.Node) -> int:

@@ -27,6 +27,7 @@ from stages.prepare.normalize import (
     structure,
     windows,
 )
+from stages.prepare.normalize.chains import cut_long_chains
 from stages.prepare.normalize.squares import keep_squares_wide
 from stages.prepare.values import Unknown
 from stages.prepare.writer import Refused, Results, Rule, Writer
@@ -55,6 +56,7 @@ def normalized(folder: Path, shapes: Mapping[str, editing.Shape]) -> onnx.ModelP
         value.shape = ir.Shape(shapes[str(value.name)])
     _Normalizer(model).run()
     keep_squares_wide(model)
+    cut_long_chains(model)
     return editing.serialize(model, inner_types=True)
 
 

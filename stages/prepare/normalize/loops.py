@@ -28,6 +28,11 @@ def stored(write: Writer, value: Input) -> Input:
     return write("Contiguous", value) if is_tensor and not write.is_constant(value) else value
 
 
+def item_of(write: Writer, sequence: Input, step: int, axis: int) -> Input:
+    """A step's share of a sequence. Once it is stored, all steps have the same kernels, which are compiled once."""
+    return stored(write, write("Gather", sequence, np.int64(step), axis=axis))
+
+
 def loop(write: Writer, node: ir.Node) -> Results:
     """If values decide when it ends, every step up to its count is computed, and the late ones change nothing."""
     (given, first), states, body = inputs_of(node, 2), list(node.inputs[2:]), attribute(node, "body")
@@ -69,7 +74,7 @@ def scan(write: Writer, node: ir.Node) -> Results:
     hoist_constants(write, body)
     for step in range(count):
         items = [
-            write("Gather", each, np.int64(count - 1 - step if is_backwards else step), axis=axis)
+            item_of(write, each, count - 1 - step if is_backwards else step, axis)
             for each, (axis, is_backwards) in zip(rows, read, strict=True)
         ]
         results = inline(write, body, *states, *items)

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from stages.prepare.nodes import Input, attribute, inputs_of
-from stages.prepare.normalize.loops import MOST_STEPS, stacked, stored
+from stages.prepare.normalize.loops import MOST_STEPS, item_of, stacked, stored
 from stages.prepare.writer import Results, Writer
 
 _PLAIN_ACTIVATIONS = {"Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"}  # the others take settings
@@ -113,7 +112,7 @@ def _one_way(write: Writer, node: ir.Node, way: int, activations: Sequence[str])
     states: list[Input] = [each or write("Expand", zero, [shape[1 - time], size]) for each in firsts]
     outputs: list[Input] = [None] * shape[time]
     for at in range(shape[time])[:: -1 if way or attribute(node, "direction") == "reverse" else 1]:
-        new = step(cell, write("Gather", given, np.int64(at), axis=time), states)
+        new = step(cell, item_of(write, given, at, time), states)
         if is_within := lengths and write("Greater", write.reshape(lengths, [-1, 1]), write.like(lengths, at)):
             new = [write("Where", is_within, *pair) for pair in zip(new, states, strict=True)]
         states = [stored(write, each) for each in new]
