@@ -102,6 +102,11 @@ FOR_TEXTURES = {
     "crossed_batches": _of("MatMul", "2,1,4,8", "1,2,8,4"),
     "one_key_for_all_heads": _of("MatMul", "2,3,4,8", "2,1,8,4"),
     "bytes_along_a_line": _of("ConvInteger", "1,2,9", "3,2,2", "uint8"),
+    "quantised_product": (
+        17,
+        "uint8[2,3,4] x, uint8[4,5] w",
+        f"{scalars(s=0.25, t=32)} {scalars('uint8', z=128)} y = QLinearMatMul(x, s, z, w, s, z, t, z)",
+    ),
     "large_integers": (
         17,
         "int32[2,3] x, int32[3,4] w",

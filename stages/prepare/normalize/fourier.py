@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with a table of what each single input value gives."""
+"""A Fourier transform, as a product with a table of what each single input value gives."""
 
 import numpy as np
 import onnx_ir as ir
@@ -31,14 +31,4 @@ def transform(write: Writer, node: ir.Node) -> Results:
     return write.transpose(result, np.argsort(order).tolist())
 
 
-def transform_frames(write: Writer, node: ir.Node) -> Results:
-    signal, step, window, given = inputs_of(node, 4)
-    batch, total, parts = write.shape(signal)
-    length = write.value(given).item() if given else write.shape(window)[0]
-    starts = np.arange(0, total - length + 1, write.value(step).item())
-    frames = write.reshape(write.take(signal, starts[:, None] + np.arange(length), 1), [-1, length, parts])
-    frames = write("Mul", frames, write.reshape(window, [-1, 1])) if window else frames
-    return write.reshape(write("DFT", frames, onesided=attribute(node, "onesided", 1)), [batch, len(starts), -1, 2])
-
-
-RULES = {"DFT": transform, "STFT": transform_frames}
+RULES = {"DFT": transform}

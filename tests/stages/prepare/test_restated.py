@@ -44,7 +44,7 @@ def test_a_graph_means_the_same_once_it_is_restated(tmp_path, name):
 def test_they_are_compiled_right(tmp_path, plain_tinygrad, target, release, names):
     folders = [write_case(tmp_path / name, *case_of(*ALL[name])) for name in names]
     env = plain_tinygrad | {"CACHEDB": str(tmp_path / "cache.db")}
-    found = verdicts(folders, env, trees.released(release), target != "cpu" and None, target)
+    found = verdicts(folders, env, trees.released(release), False, target)
     assert found == dict.fromkeys(names, "right")
 
 
@@ -60,6 +60,19 @@ def test_an_unrolled_layer_grows_no_faster_than_its_steps_and_keeps_one_copy_of_
     (few, _, _), (many, widest, weights) = sizes(16), sizes(128)
     assert many < 8.1 * few
     assert (widest, weights) == (8, 2)
+
+
+@pytest.mark.parametrize(("steps", "cuts"), [(4, 0), (64, 9)])
+def test_a_long_elementwise_chain_is_cut_into_kernels(tmp_path, steps, cuts):
+    nodes = " ".join(f"t{step} = Tanh(v{step}) v{step + 1} = Add(v{step}, t{step})" for step in range(steps))
+    graph = normalized(save(tmp_path, 17, "float[4] x", f"v0 = Neg(x) {nodes} y = Neg(v{steps})"), {"x": (4,)}).graph
+    assert cuts - 1 <= sum(node.op_type == "Contiguous" for node in graph.node) <= cuts
+
+
+def test_the_reference_writes_out_what_onnxruntime_lacks(tmp_path):
+    x = np.float32([-0.5, 1e-12, 1e-5, 3])
+    found = Reference(save(tmp_path, 29, "float[4] x", "y = Log1p(x) y2 = Expm1(x) y3 = SwiGLU(x, x)"))({"x": x})
+    np.testing.assert_allclose(list(found.values()), [np.log1p(x), np.expm1(x), x * x / (1 + np.exp(-x))], rtol=1e-6)
 
 
 def test_a_loop_that_only_values_end_is_refused_by_name(tmp_path):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pipeline.plan.optimizing import Optimizing
 from pipeline.registry.targets import BUILT_IN
 from pipeline.target.target import Target
-from stages.prepare.activations import store_products
+from stages.prepare.activations import store_joins, store_products
 from stages.prepare.means import take_means_early
 from stages.prepare.sizes import round_sizes
 from stages.prepare.stage import prepare
@@ -84,6 +84,13 @@ def test_only_a_large_product_is_stored_before_a_reduction(tmp_path, rows, found
     nodes = "p = MatMul(x, w) r = Relu(p) t = Transpose(r) y = ReduceMax<axes = [1]>(t)"
     source = source_of(tmp_path, f"float[{rows},128] x, float[128,128] w", nodes)
     assert stored(rewritten(source, store_products)) == found
+
+
+def test_a_concatenation_is_stored_once_before_the_norms_that_read_it(tmp_path):
+    nodes = """c = Concat<axis = 0>(w3, x) a = Add(c, w2) n = LayerNormalization(a, w2) r = Add(a, n)
+        y = LayerNormalization(r, w2)"""
+    source = source_of(tmp_path, "float[2,4] x, float[4] w2, float[1,4] w3", nodes)
+    assert stored(rewritten(source, store_joins)) == [("Add", False)]
 
 
 @pytest.mark.parametrize("stores_weights", [False, True])
