@@ -57,11 +57,11 @@ class Bench:
         own = {} if self.quick and cache != "cache" else {"MODELKILN_CACHE": str(self.folder / cache)}
         return run_module(["pipeline", *arguments], project, {**os.environ, **own})
 
-    def python(self, module: str, *arguments: object, **settings: str) -> str:
+    def python(self, module: str, *arguments: object, tinygrad: Path | None = None, **settings: str) -> str:
         """What `timed_python` printed."""
-        return self.timed_python(module, *arguments, **settings).output
+        return self.timed_python(module, *arguments, tinygrad=tinygrad, **settings).output
 
-    def timed_python(self, module: str, *arguments: object, **settings: str) -> Run:
+    def timed_python(self, module: str, *arguments: object, tinygrad: Path | None = None, **settings: str) -> Run:
         """Runs a module with the environment and compiler that the target's stages get."""
         target = Target.of(load(self.project(f"environment {threading.get_ident()}")), self.target)
         env = dict(environment.launch(target, own_python=True).env) | {"CACHEDB": str(self.folder / "tinygrad.db")}
@@ -69,7 +69,7 @@ class Bench:
             env["CC"] = host.write_clang_shim(self.folder)
         else:
             del env["PARALLEL"]
-        return run_module([module, *arguments], self.folder, env | settings)
+        return run_module([module, *arguments], self.folder, env | settings, tinygrad)
 
     def data(self, name: str, variable: str = "MODELKILN_TEST_DATA") -> Path:
         """One of other people's files, which the project does not hold."""

@@ -58,7 +58,7 @@ def _stock(bench: Bench, onnx: str) -> Run:
     """Runs the stock recipe, with tinygrad's default of one lowering process for each core."""
     settings = {"CACHEDB": str(bench.folder / f"{uuid.uuid4().hex}.db"), "PARALLEL": str(cores())}
     settings["CUDA_CACHE_PATH"] = f"{settings['CACHEDB']}.driver"
-    return bench.timed_python("stages.tools.matrix.stock", onnx, bench.folder / "stock.pkl", **settings)
+    return bench.timed_python("stages.tools.matrix.stock", onnx, bench.folder / "stock.pkl", tinygrad=None, **settings)
 
 
 def _afresh(bench: Bench, models: dict[str, ModelSettings], *tasks: str, cache: str, remote: bool = False) -> Run:

@@ -3,16 +3,14 @@
 import importlib.util
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.bench import Bench, NothingToMeasure
+from benchmarks.bench import Bench
 from modelkiln_runtime.format.manifest import unit_file
 from pipeline.plan.paths import Paths
 
 _NATIVE, _PLAIN = "native", "plain"
-_TIMM = ("fastvit_t12", "efficientnet_b2", "convnext_atto", "resnet18", "vit_tiny_patch16_224")
 
 
 def _project(bench: Bench, onnx: dict[str, Any], cameras: list[str]) -> Path:
@@ -89,24 +87,6 @@ def policy(bench: Bench) -> None:
 
 def dmonitoring(bench: Bench) -> None:
     _network(bench, {"network": str(bench.data("dmonitoring_0.8.9.onnx"))}, "network")
-
-
-def timm(bench: Bench) -> None:
-    if bench.target != "cuda" or not importlib.util.find_spec("timm"):
-        raise NothingToMeasure("it needs target=cuda, and `pip install timm`")
-    files = {name: bench.folder / f"{name}.onnx" for name in _TIMM}
-    bench.say("exporting and building")
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda name: bench.python("benchmarks.timm_peer", "export", name, files[name]), files))
-    models = {name: {"onnx": {"network": str(file)}} for name, file in files.items()}
-    bench.kiln(project := bench.project("project", models=models, cameras=[]), "validate")
-    bench.say("timing, after cuDNN has tried its algorithms")
-    rows = []
-    for name, peer in json.loads(bench.python("benchmarks.timm_peer", "time", _rounds(bench), *files)).items():
-        artifact = Paths(project, bench.target).build(name).artifact("network").path
-        ours, _ = _figures(bench, files[name], {"modelkiln": artifact})["modelkiln"]
-        rows.append((name, f"{peer * 1e3:.3f}", f"{ours * 1e3:.3f}", f"{peer / ours:.2f}"))
-    bench.table(["Network", "PyTorch as a CUDA graph, ms", "modelkiln, ms", "Speed-up"], rows)
 
 
 def warp(bench: Bench) -> None:

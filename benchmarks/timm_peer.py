@@ -1,5 +1,6 @@
-"""timm's networks in float16, with random weights: `export NAME OUT.onnx`, or `time ROUNDS NAME...` as CUDA graphs."""
+"""timm's networks, with random weights: `export NAME OUT.onnx`, or `time ROUNDS NAME...` as CUDA graphs."""
 
+import copy
 import json
 import sys
 import time
@@ -10,38 +11,44 @@ import timm.utils
 import torch
 
 from benchmarks.timing import medians
+from benchmarks.timm_networks import NETWORKS
 from benchmarks.torch_peer import captured
 
-_IMAGE = (1, 12, 128, 256)
+_CHANNELS = 12
 
 
 def _network(name: str) -> tuple[Any, Any]:
-    """And an input for it."""
+    """And an input for it, both on the GPU."""
     torch.manual_seed(0)
-    sized = {"img_size": _IMAGE[2:]} if name.startswith("vit") else {}
-    network = timm.create_model(name, pretrained=False, in_chans=_IMAGE[1], **sized).eval()
+    wanted = NETWORKS[name]
+    sized = {"img_size": wanted.size} if wanted.architecture.startswith(("vit", "deit", "mixer")) else {}
+    with torch.device("cuda"):
+        network = timm.create_model(wanted.architecture, in_chans=_CHANNELS, **sized, **wanted.options).eval()
+        image = torch.rand(1, _CHANNELS, *wanted.size)
     for parameter in network.parameters():  # many start as all zeros or ones, which the exporter would store once
         parameter.data += torch.randn_like(parameter) * (0.02 if parameter.squeeze().ndim == 1 else 0)
-    return timm.utils.reparameterize_model(network).half(), torch.rand(_IMAGE).half()
+    dtype = getattr(torch, wanted.dtype)
+    return timm.utils.reparameterize_model(network).to("cuda", dtype), image.to(dtype)
 
 
 def export(name: str, path: str) -> None:
     network, image = _network(name)
-    torch.onnx.export(network.cuda(), (image.cuda(),), path, input_names=["img"], opset_version=17, dynamo=False)
+    torch.onnx.export(network, (image,), path, input_names=["img"], opset_version=17, dynamo=False)
 
 
-def _step(name: str, layout: Any) -> Callable[[], None]:
-    network, image = (each.to("cuda", memory_format=layout) for each in _network(name))
+def _step(network: Any, image: Any, layout: Any) -> Callable[[], None]:
+    network, image = (each.to(memory_format=layout) for each in (copy.deepcopy(network), image))
     with torch.no_grad():
         return captured(lambda: network(image))[0]
 
 
 def compare(rounds: int, names: Sequence[str]) -> None:
     """Prints, as JSON, each network's median seconds in the faster of the two layouts."""
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     seconds = {}
     for name in names:
-        steps = {str(layout): _step(name, layout) for layout in (torch.contiguous_format, torch.channels_last)}
+        made = _network(name)
+        steps = {str(layout): _step(*made, layout) for layout in (torch.contiguous_format, torch.channels_last)}
         seconds[name] = min(medians(steps, rounds, time.perf_counter).values())
     print(json.dumps(seconds))
 

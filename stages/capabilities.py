@@ -108,11 +108,25 @@ def keeping_calls() -> AbstractContextManager[None]:
     return sptg_writer.keeping_calls()
 
 
-def check_own_kernels(device: str) -> None:
-    """Runs the kernels that we write ourselves for this device, and raises an exception if one is wrong."""
-    from stages.accelerate.kernels import hook
+def with_cuda_kernels(graph: Callable[..., Any], context: Context) -> Callable[..., Any]:
+    """Gives a function like an OnnxRunner's call, whose layers are our own kernels wherever we have one."""
+    from stages.accelerate.cuda import fusing, nvrtc
 
-    hook.check_own_kernels(device)
+    return lambda inputs: fusing.fused(graph, inputs, context.tools.device, nvrtc.gpu_of(context.tools.arch))
+
+
+def as_one_cuda_graph() -> AbstractContextManager[object]:
+    """Meanwhile, a JIT that is captured gets all its kernels into one batch, which takes the least Python to launch."""
+    from stages.accelerate.cuda import program
+
+    return program.as_one_graph()
+
+
+def check_cuda_kernels(context: Context) -> None:
+    """Raises an exception unless the GPU gets a large product of ours right."""
+    from stages.accelerate.cuda import fusing, nvrtc
+
+    fusing.check(context.tools.device, nvrtc.gpu_of(context.tools.arch))
 
 
 def dump_canonically(value: Any, file: BinaryIO, container: str) -> None:

@@ -64,8 +64,11 @@ class Optimizing:
         target, facts = self.target, facts_of(self.target.device)
         plain = Rewriting((), target.device != "CPU", facts.float64, facts.textures and target.is_on("IMAGE"))
         chosen = plain.switched(*(plain.choices if self.is_on else PORTABLE), on=target.entry.optimize is not False)
-        # Our kernels for a CPU take any size, and tinygrad does its own padding for textures and with TC_OPT=2.
-        takes_any_size = (self.is_on and not plain.is_gpu) or plain.textures or target.env.get("TC_OPT") == "2"
+        if is_native_cuda := target.device == "CUDA" and not target.cross:
+            chosen = chosen.switched(Rewrite.PAD_AHEAD, on=False)  # our kernels pad at no cost
+        # Our own kernels take any size, and tinygrad does its own padding for textures and with TC_OPT=2.
+        has_our_kernels = self.is_on and (target.device == "CPU" or is_native_cuda)
+        takes_any_size = has_our_kernels or plain.textures or target.env.get("TC_OPT") == "2"
         return chosen.switched(Rewrite.ROUND_SIZES, on=False) if takes_any_size else chosen
 
     def prepare(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from stages.protocol.capabilities import Capability, providers_among
+from stages.protocol.capabilities import OWN_KERNELS, providers_among
 from stages.protocol.failures import StageFailed, StageFailure
 
 T = TypeVar("T")
@@ -52,5 +52,5 @@ def with_suspects_from_log(failure: StageFailure, log: str, start: int) -> Stage
     # which is in a child process, may not pass by leaving them out: it is there to find that fault.
     is_a_compile_step = {"stages.compile.unit", "stages.process.stage_process"} <= {*modules}
     has_our_kernels = is_a_compile_step and "stages.process.child" not in modules
-    suspects = [*providers_among(modules), *([Capability.KERNEL_OPTIONS] if has_our_kernels else [])]
+    suspects = [*providers_among(modules), *(OWN_KERNELS if has_our_kernels else [])]
     return replace(failure, suspects=dict.fromkeys(map(str, suspects), failure.cause))

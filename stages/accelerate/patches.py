@@ -86,8 +86,7 @@ NAME_COUNTER = Patch(
     "tinygrad.codegen.opt.postrange:Scheduler.kernel_cnt", "tinygrad.codegen.opt.kernel:Kernel.kernel_cnt"
 )
 REWRITE = Patch("tinygrad.uop.ops:RewriteContext.unified_rewrite")
-OPERATORS = Patch(f"{_READER}.onnx_ops")  # kernels/cuda/row_kernels.py wraps three of them
-LOAD_SETTINGS = Patch("tinygrad.codegen.late.coalesce:getenv")  # lets CUDA load eight float16 values at once
+OPERATORS = Patch(f"{_READER}.onnx_ops")  # cuda/tape.py records their calls
 
 # tinygrad's own search.
 NEXT_OPTIONS = Patch("tinygrad.codegen.opt.search:get_kernel_actions")

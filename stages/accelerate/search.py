@@ -2,13 +2,9 @@
 
 import itertools
 import os
-import pickle
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,12 +19,10 @@ from tinygrad.tensor import Tensor
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from modelkiln_runtime.files import read_sealed, write_sealed
 from stages.accelerate.kernels.choices import Options, candidates, is_tiled, to_text
-from stages.accelerate.kernels.cuda.cuda_lowering import is_cuda
-from stages.accelerate.kernels.hook import Chooser, choosing, kernel_key, lower, with_options
+from stages.accelerate.kernels.hook import Chooser, choosing, with_options
 from stages.accelerate.kernels.loop_nest import read_nest, simplify
-from stages.accelerate.spare_cores import working_ahead
+from stages.accelerate.option_text import kernel_key
 from stages.process.channel import channel
 
 _ROUNDS = 15
@@ -116,28 +110,8 @@ def alternatives(kernel: Kernel) -> Iterator[Options]:
             yield options
 
 
-def _compile_in_children(kernel: Kernel, batch: list[Options]) -> dict[Options, UOp]:
-    """tinygrad's own pool of workers would bypass our lowering for CUDA."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-
-        def program(index: int) -> Any:
-            if (body := read_sealed(path := Path(folder, str(index)), path.name)) is None:
-                body = pickle.dumps(None)
-                with suppress(Exception):
-                    body = pickle.dumps(lower(with_options(kernel.tree, batch[index]), kernel.renderer))
-                write_sealed(path, path.name, body)
-            return pickle.loads(body)
-
-        with working_ahead(range(len(batch)), program, items_per_child=1) as indices:
-            programs = {batch[index]: found for index in indices if (found := program(index)) is not None}
-    calls = tuple(kernel.call.replace(src=(found, *kernel.call.src[1:])) for found in programs.values())
-    return dict(zip(programs, realize.compile_linear(UOp(Ops.LINEAR, src=calls)).src, strict=True))
-
-
 def compile_calls(kernel: Kernel, batch: list[Options]) -> dict[Options, UOp]:
     """Leaves out options that tinygrad or the compiler refuses."""
-    if is_cuda(kernel.renderer):
-        return _compile_in_children(kernel, batch)
     calls = [kernel.call.replace(src=(with_options(kernel.tree, options), *kernel.call.src[1:])) for options in batch]
     try:
         with (

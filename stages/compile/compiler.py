@@ -71,6 +71,9 @@ class Compiler:
         return unit.jit
 
     def uncaptured(self, recipe: Recipe, runners: Mapping[str, Runner]) -> Unit:
+        if Capability.CUDA_KERNELS in self.allowed:
+            for runner in runners.values():
+                runner.graph = capabilities.with_cuda_kernels(runner.onnx_runner, self.context)
         return Unit(TinyJit(recipe.build(runners), prune=True), recipe.signature, self.context.tools)
 
     @contextmanager
@@ -79,6 +82,8 @@ class Compiler:
         with ExitStack() as stack:
             if self.keeps_calls:
                 stack.enter_context(capabilities.keeping_calls())
+            if Capability.CUDA_KERNELS in self.allowed:
+                stack.enter_context(capabilities.as_one_cuda_graph())
             entry_of = None
             if Capability.KERNEL_OPTIONS in self.allowed:
                 entry_of = stack.enter_context(capabilities.choosing_kernel_options(self))

@@ -14,7 +14,6 @@ from stages.compile.queues import append, sample
 from stages.compile.runner import PreparedNetwork, Runner
 from stages.compile.unit import compile_unit
 from stages.compile.warp import driving_warp
-from stages.protocol.capabilities import Capability
 from stages.protocol.compile import CompileFused
 from stages.protocol.messages import Context
 
@@ -34,7 +33,7 @@ def compile_fused(params: CompileFused, context: Context, wiring: Wiring, signat
 
     device, warp = context.tools.device, None
     if signature.camera:
-        warp = driving_warp(signature.camera, wiring.model_size, device, Capability.KERNEL_OPTIONS in params.allowed())
+        warp = driving_warp(signature.camera, wiring.model_size, device, params.has_own_kernels())
 
     def build(runners: Mapping[str, Runner]) -> Callable[..., Any]:
         def step(arguments: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -45,6 +45,7 @@ class PreparedNetwork:
 class Runner:
     def __init__(self, network: PreparedNetwork, device: str, graph: str = WHOLE) -> None:
         self.network, self.device, self.onnx_runner = network, device, network.onnx_runner(graph)
+        self.graph = self.onnx_runner  # what is called, which a capability may replace
 
     def load_weights(self) -> None:
         """Puts them on the device, so that no schedule holds their file's path and the next model can reuse it."""
@@ -62,7 +63,7 @@ class Runner:
             name: inputs[name].to(self.device).reshape(spec.shape).cast(getattr(dtypes, spec.dtype))
             for name, spec in self.network.architecture.inputs.items()
         }
-        outputs = self._forgetting(feed) if self.device.startswith("CPU") else self.onnx_runner(feed)
+        outputs = self._forgetting(feed) if self.device.startswith("CPU") else self.graph(feed)
         return {
             name: self._in_memory(outputs[name].cast(getattr(dtypes, spec.dtype)).contiguous())
             for name, spec in self.network.signature.outputs.items()
@@ -74,7 +75,7 @@ class Runner:
         A JIT reuses the memory only of tensors that nobody holds, and reused memory stays in a processor's caches.
         """
         tables = [(table, {*table, *feed}) for table in self._tables()]
-        outputs = self.onnx_runner(feed)
+        outputs = self.graph(feed)
         for table, earlier in tables:
             for name in [name for name in table.keys() - earlier if isinstance(table[name], Tensor)]:
                 del table[name]

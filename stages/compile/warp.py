@@ -13,7 +13,6 @@ from stages.compile import queues
 from stages.compile.compiler import Recipe
 from stages.compile.convention import Function, as_called
 from stages.compile.unit import compile_unit
-from stages.protocol.capabilities import Capability
 from stages.protocol.compile import CompileWarp, WarpSpec
 from stages.protocol.messages import Context
 
@@ -129,7 +128,7 @@ def run(params: CompileWarp, context: Context) -> None:
         {COMPUTE: context.tools.device, WARP: context.tools.warp_device},
     )
     device = devices[signature.place]
-    is_optimized = Capability.KERNEL_OPTIONS in params.allowed()
+    is_optimized = params.has_own_kernels()
     function = warp_function(warp, device, is_optimized)
     if signature.convention:
         function = as_called(signature, _for_a_fork(function, signature, devices), device)

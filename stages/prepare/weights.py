@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.prepare.editing import reshaped, shape_of, transposed
-from stages.prepare.nodes import attribute, constant, known_shape, only_reader, set_input
+from stages.prepare.nodes import attribute, constant, only_reader, set_input
 from stages.prepare.operators import PRODUCTS
 from stages.prepare.writer import Writer, rewrite
 
@@ -25,8 +25,6 @@ _INPUTS_INNERMOST = (0, 1, 2, 4, 3)
 class Layer:
     groups: int
     outputs: int  # in each group
-    is_half: bool
-    rows: int  # how many pixels or tokens it is applied to, or 0 if that is not known
 
 
 Layout = Callable[[Layer], tuple[int, tuple[int, ...]]]  # gives the outputs in a panel, and the order
@@ -40,10 +38,10 @@ def for_vectors(layer: Layer) -> tuple[int, tuple[int, ...]]:
 
 
 def for_warps(layer: Layer) -> tuple[int, tuple[int, ...]]:
-    """Tensor cores, and threads that share one sum, read along the inputs. Otherwise neighbours take an output each."""
+    """Tensor cores read along the inputs. In a depthwise convolution, neighbouring threads take a channel each."""
     if layer.groups > layer.outputs:
         return layer.outputs, _GROUPS_INNERMOST
-    return layer.outputs, _INPUTS_INNERMOST if layer.is_half or layer.rows == 1 else _OUTPUTS_INNERMOST
+    return layer.outputs, _INPUTS_INNERMOST
 
 
 def pack_weights(model: ir.Model, layout: Layout) -> None:
@@ -61,8 +59,8 @@ def _pack(write: Writer, node: ir.Node, layout: Layout) -> None:
     inputs_first = is_product and not attribute(node, "transB")
     rows, groups = transposed(weights, (1, 0)) if inputs_first else weights, attribute(node, "group", 1)
     channels, inputs, *window = shape = shape_of(rows)
-    outputs, applied = channels // groups, math.prod(known_shape(node.outputs[0]) or [0]) // channels
-    panel, order = layout(Layer(groups, outputs, rows.dtype == ir.DataType.FLOAT16, applied))
+    outputs = channels // groups
+    panel, order = layout(Layer(groups, outputs))
     packed = transposed(reshaped(rows, (groups, outputs // panel, panel, inputs, math.prod(window))), order)
     view = write.reshape(write("Transpose", packed, perm=np.argsort(order).tolist()), shape)
     set_input(node, 1, write("Transpose", view, perm=[1, 0]) if inputs_first else view)

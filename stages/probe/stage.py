@@ -9,7 +9,15 @@ from stages import capabilities
 from stages.probe.trial import TRIED_IN_A_BUILD, TRIED_IN_A_REPLAY, long_replay, trial
 from stages.process.channel import channel
 from stages.process.errors import is_passing_fault, reason_of
-from stages.protocol.capabilities import NO_DEVICE, PROVIDERS, WITHOUT, Capabilities, Capability, ProbeToolchain
+from stages.protocol.capabilities import (
+    NO_DEVICE,
+    OTHER_DEVICE,
+    PROVIDERS,
+    WITHOUT,
+    Capabilities,
+    Capability,
+    ProbeToolchain,
+)
 from stages.protocol.failures import StageFailed
 from stages.protocol.messages import Context
 
@@ -94,9 +102,12 @@ def _those_that_pass(
 
 def _after_a_look(context: Context) -> Capabilities:
     """Leaves out what the target switches off, and what cannot work since a wing or a name in tinygrad is missing."""
-    hoped = Capabilities({}).without(_switched_off(context) | context.without)
+    foreign = (each for each, provider in PROVIDERS.items() if provider.device not in (None, context.tools.device))
+    hoped = Capabilities({}).without(dict.fromkeys(foreign, OTHER_DEVICE))
+    hoped = hoped.without(_switched_off(context) | context.without)
     if context.tools.cross:
-        hoped = hoped.without(dict.fromkeys((Capability.TUNING, Capability.KERNEL_TIMES), NO_DEVICE))
+        native = Capability.CUDA_KERNELS, Capability.TUNING, Capability.KERNEL_TIMES
+        hoped = hoped.without(dict.fromkeys(native, NO_DEVICE))
     for capability in PROVIDERS:
         try:
             if capability in hoped:

@@ -43,6 +43,7 @@ TRIED_IN_A_BUILD = (
     Capability.RELINKING,
     Capability.KERNEL_CACHE,
     Capability.KERNEL_OPTIONS,
+    Capability.CUDA_KERNELS,
     Capability.KERNEL_SEARCH,
     Capability.QUICK_START,
     Capability.SPTG,
@@ -93,8 +94,8 @@ def _compile(context: Context, allowed: Capabilities, folder: Path, *files: str)
         raise KilnError("no kernel passed through the cache")
     if Capability.KERNEL_OPTIONS in allowed and not tally.names:
         raise KilnError("no kernel was offered any options")
-    if Capability.KERNEL_OPTIONS in allowed and "first" in files:
-        capabilities.check_own_kernels(context.tools.device)
+    if Capability.CUDA_KERNELS in allowed and "first" in files:
+        capabilities.check_cuda_kernels(context)
 
 
 def _load(context: Context, allowed: Capabilities, folder: Path) -> dict[str, str]:

@@ -19,6 +19,7 @@ class Capability(enum.StrEnum):
     RELINKING = "relinking"
     KERNEL_CACHE = "kernel cache"
     KERNEL_OPTIONS = "kernel options"
+    CUDA_KERNELS = "CUDA kernels"
     TUNING = "tuning"
     KERNEL_SEARCH = "kernel search"
     KERNEL_COUNTS = "kernel counts"
@@ -37,6 +38,7 @@ class Provider:
     module: str  # its `look()` raises an exception if the tinygrad lacks what the capability uses
     needs: Capability | None = None  # a capability that this one needs, which must come earlier in the table
     patches: tuple[str, ...] = ()  # its other modules that tinygrad calls, so that a failure there is laid to it
+    device: str | None = None  # the only kind of device that it serves
 
 
 PROVIDERS = {
@@ -48,7 +50,8 @@ PROVIDERS = {
     Capability.CANONICAL_PICKLES: Provider("stages.accelerate.pickling"),
     Capability.RELINKING: Provider("stages.accelerate.relinking", needs=Capability.CANONICAL_PICKLES),
     Capability.KERNEL_CACHE: Provider("stages.accelerate.kernel_cache"),
-    Capability.KERNEL_OPTIONS: Provider("stages.accelerate.kernels.hook"),
+    Capability.KERNEL_OPTIONS: Provider("stages.accelerate.kernels.hook", device="CPU"),
+    Capability.CUDA_KERNELS: Provider("stages.accelerate.cuda.fusing", device="CUDA"),
     Capability.TUNING: Provider("stages.accelerate.tuner", needs=Capability.KERNEL_OPTIONS),
     Capability.KERNEL_SEARCH: Provider("stages.accelerate.beam"),
     Capability.KERNEL_COUNTS: Provider("stages.accelerate.counting"),
@@ -57,9 +60,11 @@ PROVIDERS = {
     Capability.RETARGETING: Provider("stages.accelerate.retargeting"),
     Capability.THNEED: Provider("stages.accelerate.thneed_queue"),
 }
-OWN_KERNELS = (Capability.KERNEL_OPTIONS,)  # what a target's `optimize` switches, and so does a variant
+# A target's `optimize` switches these, and so does a variant.
+OWN_KERNELS = (Capability.KERNEL_OPTIONS, Capability.CUDA_KERNELS)
 WITHOUT = "MODELKILN_WITHOUT"  # a setting in a target's `env`, which names capabilities to switch off
 NO_DEVICE = "it needs the device itself"
+OTHER_DEVICE = "it is for another kind of device"
 
 
 def providers_among(modules: Iterable[str | None]) -> list[Capability]:
@@ -84,12 +89,13 @@ class Capabilities:
         disabled = {**reasons, **self.disabled}
         for capability, provider in PROVIDERS.items():
             if provider.needs in disabled:
-                disabled.setdefault(capability, f"it needs {provider.needs}")
+                is_foreign = disabled[provider.needs] == OTHER_DEVICE
+                disabled.setdefault(capability, OTHER_DEVICE if is_foreign else f"it needs {provider.needs}")
         return Capabilities({name: disabled[name] for name in Capability if name in disabled})
 
     def explained(self) -> list[str]:
-        """Gives one line for each distinct reason."""
-        reasons = dict.fromkeys(self.disabled.values())
+        """Gives one line for each distinct reason. What could never serve this device is no loss."""
+        reasons = dict.fromkeys(why for why in self.disabled.values() if why != OTHER_DEVICE)
         names = {why: ", ".join(name for name in self.disabled if self.disabled[name] == why) for why in reasons}
         return [f"no {names[why]}: {why}" for why in reasons]
 

@@ -105,6 +105,9 @@ class Compile(Params):
         unwanted = {} if (self.optimize if tuned is None else tuned) else dict.fromkeys(OWN_KERNELS, why)
         return self.capabilities.read().without(unwanted)
 
+    def has_own_kernels(self) -> bool:
+        return any(map(self.allowed().__contains__, OWN_KERNELS))
+
     def shortfalls(self) -> list[str]:
         had = self.unit.capture.read().capabilities
         return [*self.capabilities.read().shortfalls(), *had.shortfalls(known=self.allowed().disabled)]

@@ -10,6 +10,7 @@ import platform
 import re
 import subprocess
 import sys
+from typing import Any
 
 from tinygrad import Device
 
@@ -81,9 +82,14 @@ def _opencl_device_info(field: int) -> str:
     raise KilnError("cannot find tinygrad's OpenCL driver: give its library as OPENCL_PATH in the target's env")
 
 
+def nvrtc_library() -> Any:
+    """Is None unless tinygrad has loaded it."""
+    return _open_library(_NVRTC, "NVRTC_PATH")
+
+
 def nvrtc_version() -> str:
     """Is empty unless tinygrad has loaded the library."""
-    if not (library := _open_library(_NVRTC, "NVRTC_PATH")):
+    if not (library := nvrtc_library()):
         return ""
     major, minor = ctypes.c_int(), ctypes.c_int()
     library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))

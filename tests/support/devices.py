@@ -31,6 +31,7 @@ needs_rusticl = pytest.mark.skipif(not (_HAS_PYOPENCL and RUSTICL.exists()), rea
 needs_qemu = pytest.mark.skipif(not (shutil.which("qemu-aarch64") and ARM64.exists()), reason="needs qemu and a Python")
 needs_python_3_13 = pytest.mark.skipif(not PYTHON_3_13.exists(), reason="needs a second Python")
 needs_nvrtc = pytest.mark.skipif(not importlib.util.find_spec("nvidia"), reason="needs the cuda extra")
+needs_cxx = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 needs_mesa = pytest.mark.skipif(not importlib.util.find_spec("tinymesa"), reason="needs the qcom extra")
 
 

@@ -3,38 +3,27 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
-from tinygrad import Tensor, codegen
+from tinygrad import codegen
 from tinygrad.codegen.opt import KernelOptError
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from modelkiln_runtime.errors import KilnError
 from stages.accelerate import generations, patches
 from stages.accelerate.kernels.choices import Options, candidates, from_text, is_tiled
 from stages.accelerate.kernels.cpu.cpu_lowering import lower_tiled
 from stages.accelerate.kernels.cpu.cpu_tiling import Tiling
 from stages.accelerate.kernels.cpu.vector_values import NotVectorisable
-from stages.accelerate.kernels.cuda.cuda_lowering import is_cuda, lower_for_cuda
-from stages.accelerate.kernels.cuda.row_kernels import fusing_rows
-from stages.accelerate.kernels.cuda.warp_products import Product, WarpTiling, has_tensor_cores, written
-from stages.accelerate.kernels.loop_nest import read_nest, simplified, simplify
+from stages.accelerate.kernels.loop_nest import read_nest, simplify
+from stages.accelerate.option_text import kernel_key
 from stages.process.channel import channel
-
-
-def kernel_key(tree: UOp) -> str:
-    """What the tuning file calls a kernel: a hash of its operations, shapes and types, before any options."""
-    return str(tree.key.hex()[:16])
 
 
 def with_options(tree: UOp, options: Options) -> UOp:
     """The tree's key covers the options, so whatever caches lowered programs can go by it."""
-    if isinstance(options, WarpTiling):
-        return written(cast(Product, Product.of(simplified(tree))), options)
     return tree.replace(arg=replace(tree.arg, opts_to_apply=(options,) if isinstance(options, Tiling) else options))
 
 
@@ -50,8 +39,6 @@ def lower(tree: UOp, renderer: Renderer) -> UOp:
             return lower_tiled(simplify(tree, renderer), tiling)
         except NotVectorisable:
             pass
-    if is_cuda(renderer):
-        return lower_for_cuda(tree, renderer)
     program: UOp = codegen.do_to_program(tree, renderer)
     return program
 
@@ -61,10 +48,6 @@ def _tuned(kernel: Scheduler, text: str) -> Options:
     if isinstance(options, Tiling):
         if not is_tiled(kernel.ren) or not (nest := read_nest(kernel)) or not options.fits(nest):
             raise ValueError("its tiles do not fit the kernel")
-    elif isinstance(options, WarpTiling):
-        product = has_tensor_cores(kernel.ren) and read_nest(kernel) and Product.of(kernel.ast)
-        if not product or not product.fits(options):
-            raise ValueError("its tile does not fit the kernel")
     elif options:
         trial = kernel.copy()
         for option in options:
@@ -110,25 +93,24 @@ def _takes_our_options(tree: UOp) -> bool:
 
 @contextmanager
 def choosing(choose: Callable[[UOp, Renderer], UOp], lower: Callable[[UOp, Renderer], UOp] = lower) -> Iterator[None]:
-    """Meanwhile, `choose` gives kernels their options. `lower` compiles tiled and CUDA ones, and tinygrad the rest."""
+    """Meanwhile, `choose` gives kernels their options. `lower` compiles tiled ones, and tinygrad the rest."""
 
     def lower_and_compile(original: Callable[..., UOp], linear: UOp, *more: Any, **options: Any) -> UOp:
         calls = {}
         for call, renderer in generations.kernels_to_lower(linear).items():
             tree = choose(call.src[0], renderer) if _takes_our_options(call.src[0]) else call.src[0]
             key = codegen.to_program_key(tree, renderer)
-            is_ours = _tiling(tree) or (is_cuda(renderer) and not tree.arg.beam)
-            if is_ours and key not in codegen.to_program_cache:
+            if _tiling(tree) and key not in codegen.to_program_cache:
                 codegen.to_program_cache[key] = lower(tree, renderer)
             calls[call] = call.replace(src=(tree, *call.src[1:]))
         return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)), *more, **options)
 
-    with patches.LOWER_ALL.wrapped(lower_and_compile), fusing_rows():
+    with patches.LOWER_ALL.wrapped(lower_and_compile):
         yield
 
 
 def look() -> None:
-    patches.LOWER_ALL.current, patches.OPERATORS.current  # noqa: B018
+    patches.LOWER_ALL.current  # noqa: B018
 
 
 @contextmanager
@@ -136,16 +118,3 @@ def giving_options(tuning: Mapping[str, str], names: set[str]) -> Iterator[Calla
     chooser = Chooser(tuning, names)
     with choosing(chooser.choose):
         yield chooser.entry_of
-
-
-def check_own_kernels(device: str) -> None:
-    """The probe's network has no kernel of the kinds that we write ourselves for CUDA."""
-    if device != "CUDA":
-        return
-    left, right = np.random.default_rng(0).integers(-2, 3, (2, 9, 40)).astype(np.float16)
-    with choosing(Chooser().choose):
-        product, gain = Tensor(left) @ Tensor(right).T, Tensor(np.ones(9, np.float16))
-        found = patches.OPERATORS.current["LayerNormalization"](product, gain)[0].numpy()
-    sums = left.astype(float) @ right.T
-    if not np.allclose(found, (sums - sums.mean(1, keepdims=True)) / sums.std(1, keepdims=True), atol=0.01):
-        raise KilnError("a product and its normalisation gave wrong values")

@@ -1,69 +1,75 @@
-"""The kernels that we write for CUDA, on the GPU and in its emulator."""
+"""Our CUDA kernels without a GPU: their source runs in a simulator, and NVRTC compiles it."""
 
-import re
+import json
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tests.support.devices import needs_gpu, needs_nvrtc
-from tests.support.faulty_tinygrad import vendor_tinygrad
-from tests.support.small_onnx import write_dense, write_graph
+from stages.accelerate.cuda.views import View, place
+from tests.support.cuda_cases import KERNELS, LAYERS
+from tests.support.devices import needs_cxx, needs_nvrtc
 
-pytestmark = pytest.mark.slow
-_PRODUCTS = "import runpy; runpy.run_module('tests.support.warp_kernels', run_name='__main__')"
-# Rows that fill a warp badly, need several, or are too long; an axis that is not the last; and one vector used twice.
-_ROWS = """rows (float16[1,2,19,45] x, float[3,700] long, float[2,2100] longer) =>
-    (float16[1,2,19,45] attended, float16[1,2,19,45] across, float[3,700] normal, float[2,2100] spread) {
-    normed = LayerNormalization<epsilon = 0.5>(x, gain, shift)
-    turned = Transpose<perm = [0, 1, 3, 2]>(normed)
-    keys = Mul(turned, scale)
-    scores = MatMul(normed, keys)
-    masked = Add(scores, mask)
-    weights = Softmax(masked)
-    mixed = MatMul(weights, normed)
-    summed = Add(mixed, x)
-    attended = LayerNormalization(summed, gain, gain)
-    across = Softmax<axis = 2>(x)
-    normal = LayerNormalization(long, wide)
-    spread = Softmax(longer)
-}"""
-_FORGETS_A_SUM = """
-from tinygrad.uop.ops import UOp as _UOp
-_UOp.wmma = lambda a, b, sums, *rest, theirs=_UOp.wmma: theirs(a, b, sums.const_like(0), *rest)
+_SIMULATED = """
+    import pathlib, os
+    from modelkiln_runtime.run import host
+    os.environ["CC"] = host.write_clang_shim(pathlib.Path.cwd())
+    from stages.accelerate.cuda import product
+    {fault}
+"""
+_COMPILED = """
+    from stages.accelerate.cuda import attention, nvrtc, product, tiles
+    from stages.accelerate.cuda.elementwise import Chain
+    from stages.accelerate.cuda.kernel import Kernel
+    from stages.accelerate.cuda.views import View
+    from stages.accelerate.cuda.window import Window
+    from stages.emulate import compilers
+
+    compilers.find("CUDA")
+    shapes = (1025, 4096), (1024, 4096), (16, 1025, 64)
+    left, right, tokens = (View.dense(object(), "half", shape) for shape in shapes)
+    for gpu in map(nvrtc.gpu_of, ("sm_87", "sm_90")):
+        product.write(dense := Kernel(gpu, "half", 1025 * 1024, Chain()), left, right, 0, Window())
+        attention.write(mixing := Kernel(gpu, "half", 1025 * 1024, Chain()), tokens, tokens, tokens, Chain())
+        assert all(b".nv.info" in nvrtc.compiled(each.source, gpu.arch) for each in (dense, mixing))
+        print("wgmma" in dense.source.replace(product._LOOP, ""))
 """
 
 
-@pytest.mark.parametrize(
-    ("device", "dev", "count"),
-    [
-        pytest.param("emulator", "CUDA:CUDA:sm_90", 2, marks=needs_nvrtc),
-        pytest.param("gpu", "CUDA", 6, marks=needs_gpu),
-    ],
-)
-def test_any_warp_tiling_computes_what_tinygrad_does(kiln, device, dev, count):
-    kiln.python(_PRODUCTS, device, count, DEV=dev, PARALLEL="0", CACHEDB=str(kiln.folder / "cache.db"))
+def simulated(kiln, case, fault=""):
+    script = _SIMULATED.format(fault=fault).replace("\n    ", "\n") + LAYERS
+    return json.loads(kiln.python(script, "simulator", "orin", case, DEV="CPU", PARALLEL="0"))
 
 
-@pytest.mark.parametrize("cross", [pytest.param("true", marks=needs_nvrtc), pytest.param("false", marks=needs_gpu)])
-def test_normalising_and_softmax_are_one_kernel_each_and_agree_with_onnxruntime(kiln, cross):
-    random = np.random.default_rng(0)
-    halves = {"gain": random.normal(size=45), "shift": random.normal(size=45), "scale": np.array(0.05)}
-    halves["mask"] = np.triu(np.full((19, 19), -np.inf), 1)
-    weights = {name: values.astype("float16") for name, values in halves.items()} | {"wide": random.random(700, "f")}
-    write_graph(kiln.folder / "m.onnx", _ROWS, weights)
-    kiln.registry({"m": {"onnx": {"network": "m.onnx"}}}, target="cuda").run(f"cross={cross}")
-    assert "parity" in kiln.manifest("m", "cuda")["units"]["network"]["checks"]["passed"]
-    pickled = (kiln.release("m", "cuda") / "network_tinygrad.pkl").read_bytes()
-    assert set(re.findall(rb"\) ((?:layer_norm|softmax|product)[\d_]+)\(", pickled)) == {
-        *(b"layer_norm_1_2_19_45", b"layer_norm_3_700", b"softmax_1_2_19_19"),
-        *(b"product_2_19_19_45", b"product_2_19_45_19"),
-    }
+@needs_cxx
+@pytest.mark.slow
+@pytest.mark.parametrize("case", KERNELS)
+def test_layers_become_our_kernels_and_agree_with_onnxruntime(kiln, case):
+    assert simulated(kiln, case)[f"{case} float16"] == KERNELS[case]
+
+
+@needs_cxx
+def test_the_simulator_feels_a_copy_that_is_not_awaited(kiln):
+    with pytest.raises(AssertionError, match="is off by nan"):
+        simulated(kiln, "dense", "product._LOOP = product._LOOP.replace('AHEAD - 1', 'AHEAD')")
 
 
 @needs_nvrtc
-def test_they_stand_aside_under_a_tinygrad_that_gets_them_wrong(kiln):
-    vendor_tinygrad(kiln.folder / "fork", _FORGETS_A_SUM)
-    without = {"MODELKILN_WITHOUT": "canonical pickles, kernel cache, quick start"}  # which only saves trials
-    write_dense(kiln.folder / "m.onnx")
-    kiln.registry({"m": {"onnx": "m.onnx"}}, target="cuda", targets={"cuda": {"tinygrad": "fork", "env": without}})
-    assert "no kernel options: a product and its normalisation gave wrong" in kiln.run("cross=true", "compile").output
+def test_an_orin_gets_a_form_without_hoppers_instructions(kiln):
+    assert kiln.python(_COMPILED).split() == ["False", "True"]
+
+
+@given(st.data())
+def test_a_view_finds_the_elements_that_numpy_does(data):
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 4, 6]), min_size=1, max_size=4))
+    array, view = np.arange(np.prod(shape)).reshape(shape), View.dense(None, "half", shape)
+    order = data.draw(st.permutations(range(len(shape))))
+    array, view = array.transpose(order), view.permuted(order)
+    start, step = data.draw(st.integers(0, len(array) - 1)), data.draw(st.integers(1, 2))
+    array, view = array[start::step], view.cut(0, start, len(array[start::step]), step)
+    side = data.draw(st.sampled_from([side for side in range(1, array.size + 1) if array.size % side == 0]))
+    array, reshaped = array.reshape(side, 1, -1), view.reshaped((side, 1, array.size // side))
+    for each in filter(None, (view, reshaped)):
+        found = each.offset + eval(place("index", each.axes).replace("/", "//"), {"index": np.arange(array.size)})
+        assert np.array_equal(np.broadcast_to(found, array.size), array.ravel())

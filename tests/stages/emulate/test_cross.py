@@ -64,7 +64,7 @@ def test_a_cross_build_says_that_it_has_not_run_and_what_it_needs(for_cuda):
 @needs_nvrtc
 def test_the_pickle_holds_the_targets_code_and_nothing_of_the_stand_in(for_cuda):
     pickled = (for_cuda[0].release("m", "cuda") / "network_tinygrad.pkl").read_bytes()
-    assert b"sm_90" in pickled and b".nv.info" in pickled  # a section of NVIDIA's machine code
+    assert b"sm_90" in pickled and b".visible .entry" in pickled  # how PTX declares a kernel
     assert b"stages." not in pickled
 
 

@@ -96,6 +96,9 @@ def two_models(kiln, addition, **env):
     return kiln.registry(models, targets={"cpu": {"tinygrad": "fork", "env": env}})
 
 
+FOR_A_CPU = [each for each in Capability if each is not Capability.CUDA_KERNELS]
+
+
 def disabled(kiln, model):
     return json.loads((kiln.build(model) / "records/probe.capabilities.json").read_text())["disabled"]
 
@@ -211,7 +214,7 @@ def test_a_killed_compiler_switches_nothing_off_for_good(kiln):
     assert Capability.KERNEL_OPTIONS not in kiln.manifest("m0")["capabilities"]
     asked.unlink()
     assert {"probe:m0", "compile:m0:network"} <= kiln.run("release:m0").built
-    assert kiln.manifest("m0")["capabilities"] == list(Capability)
+    assert kiln.manifest("m0")["capabilities"] == FOR_A_CPU
 
 
 def test_a_probe_that_cannot_finish_at_all_fails(kiln):
@@ -255,7 +258,7 @@ def test_wings_that_break_in_other_ways_cost_only_their_own_capabilities(kiln):
     expected |= {Capability.KERNEL_REPAIRS: "IndexError", Capability.KERNEL_CACHE: "SIGSEGV"}
     assert found.keys() == expected.keys()
     assert all(words in found[name] for name, words in expected.items()), found
-    assert set(Capability) - {*kiln.manifest("m")["capabilities"]} == expected.keys()
+    assert {*FOR_A_CPU} - {*kiln.manifest("m")["capabilities"]} == expected.keys()
     assert "`kernel counts` (it crashed with SIGSEGV)" in output
     assert not kiln.receipt("compile:m:network")["provisional"]
 

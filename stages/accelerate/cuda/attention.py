@@ -1,0 +1,232 @@
+"""Attention as one kernel, which never stores its scores.
+
+A warp takes 16 queries through the keys, some at a time. It keeps each query's largest score so far, and scales
+its sums down whenever that grows.
+"""
+
+import math
+from dataclasses import dataclass
+
+from stages.accelerate.cuda import hardware
+from stages.accelerate.cuda.elementwise import Chain, literal
+from stages.accelerate.cuda.kernel import PROCESSORS, Gpu, Kernel
+from stages.accelerate.cuda.views import View, place
+
+DEEPEST = 128
+_MANY = 96  # tokens
+
+
+@dataclass(frozen=True)
+class Division:
+    warps: int  # each with 16 queries of its own
+    slices: int  # how many such teams of warps share the keys
+    keys: int  # that a warp takes in one step
+    by_groups: bool = False  # whether four warps multiply together, as only Hopper's can
+
+
+def _divided(heads: int, queries: int, keys: int, depths: list[int], gpu: Gpu) -> Division:
+    """Aims at one block for each processor, and lets warps share the keys where there are few queries."""
+    blocks, line = max(PROCESSORS // heads, 1), 2 * sum(depths) + 16
+    if gpu.is_hopper and depths == [64, 64] and min(queries, keys) >= _MANY and gpu.shared >= 200 << 10:
+        groups = min(math.ceil(queries / 64 / blocks), 3)
+        slices, longest = (4, 80) if groups == 1 else (1, 208)
+        steps = math.ceil(keys / slices / longest)
+        slices = min(slices, math.ceil(keys / 48))
+        return Division(4 * groups, slices, 16 * math.ceil(keys / (16 * slices * steps)), by_groups=True)
+    part = 64 * (depths[1] + 8)  # the bytes in which a warp leaves its sums
+    warps = min(math.ceil(queries / 16 / blocks), 8, gpu.shared // part)
+    step = min(16 * math.ceil(keys / 16), 48 if depths[1] <= 64 else 32)
+    slices = min(math.ceil(keys / step), 16 // warps, gpu.shared // (2 * step * line), gpu.shared // (warps * part))
+    return Division(warps, slices, step)
+
+
+def write(kernel: Kernel, queries: View, keys: View, values: View, scoring: Chain) -> None:
+    """The views have the axes of the batch, then tokens, then their depth, in aligned runs of 8.
+
+    The results are stored with the last axis of the batch, the heads, after the queries, as the next layer reads them.
+    """
+    *batch, count, depth = queries.shape
+    heads, length, mixed = math.prod(batch), *values.shape[-2:]
+    depths = [16 * math.ceil(each / 16) for each in (depth, mixed)]
+    division = _divided(heads, count, length, depths, kernel.gpu)
+    tile, step_keys = 16 * division.warps, division.slices * division.keys
+    steps, step_bytes = math.ceil(length / step_keys), step_keys * 2 * (sum(depths) + (0 if division.by_groups else 8))
+    query_bytes = 128 * tile * division.by_groups
+    stages = min(steps, (kernel.gpu.shared - query_bytes) // step_bytes, 4)
+    threads = 32 * division.warps * division.slices
+    kernel.begin("attention", (heads, count, length, depth), (math.ceil(count / tile), heads), threads, 4)
+    kernel.operations = 2 * heads * count * length * (depth + mixed)
+    for name, view in (("QUERY", queries), ("KEY", keys), ("VALUE", values)):
+        start = f"({kernel.pointer(view)} + ({place('blockIdx.y', view.axes[:-2])}))"
+        kernel.define(**{f"FIRST_{name}": start, f"{name}_STRIDE": view.strides[-2], f"{name}_DEPTH": view.shape[-1]})
+    kernel.define(QUERIES=count, KEYS=length, HEADS=math.prod(batch[-1:]), DEPTH=depths[0], MIXED=depths[1])
+    kernel.define(WARPS=division.warps, SLICES=division.slices, STEP_KEYS=division.keys)
+    kernel.define(STEPS=steps, STAGES=stages, AHEAD=stages if steps <= stages else stages - 1)
+    kernel.define(SHARED=max(stages * step_bytes + query_bytes, 4 * division.slices * tile * (depths[1] + 8)))
+    kernel.define(SCALE=literal(scoring.without_scales() * math.log2(math.e)))
+    if division.by_groups:
+        kernel.define(SCORE_AS_GROUP=hardware.group_product("scores", division.keys))
+        kernel.define(MIX_AS_GROUP=hardware.group_product("sums", 64, from_registers=True, is_transposed=True))
+    products = hardware.GROUPS + _AS_GROUPS if division.by_groups else _AS_WARPS
+    kernel.write(scoring.source("score", 1, kernel.pointer), _BEGINNING, products, _LOOP, _ENDING)
+
+
+_BEGINNING = r"""
+constexpr int LINES = SLICES * STEP_KEYS, TILE = WARPS * 16;
+__shared__ __align__(1024) char shared[SHARED];
+const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32 % WARPS, slice = threadIdx.x / 32 / WARPS;
+const unsigned first_query = blockIdx.x * TILE + warp * 16;
+
+// A thread has a part of two of its warp's queries, which are its rows.
+auto query_of = [&](int row) { return min(first_query + row * 8 + lane / 4, QUERIES - 1u); };
+constexpr float LOWEST = -3.402823466e38f;  // finite, so that a step whose keys are all masked gives no NaN
+float sums[MIXED / 8][4] = {}, totals[2] = {}, largest[2] = {LOWEST, LOWEST};
+"""
+
+# A line of shared memory has one key, its value, and a gap that puts neighbouring lines in different banks.
+_AS_WARPS = r"""
+unsigned queries[DEPTH / 16][4];
+EACH(k, DEPTH / 16) EACH(n, 4) {
+  const unsigned term = k * 16 + n / 2 * 8 + lane % 4 * 2;
+  const half* pair = FIRST_QUERY + query_of(n % 2) * QUERY_STRIDE + term;
+  queries[k][n] = term < QUERY_DEPTH ? *(const unsigned*)pair : 0;
+}
+auto chunk_at = [&](unsigned line, bool is_value, unsigned chunk) {
+  return shared + (line * (DEPTH + MIXED + 8) + is_value * DEPTH + chunk * 8) * 2;
+};
+auto compare = [&](float (&scores)[STEP_KEYS / 8][4], unsigned first) {
+  unsigned keys[4];
+  EACH(k, DEPTH / 16) EACH(j, STEP_KEYS / 16) {
+    load_matrices(keys, chunk_at(first + j * 16 + lane / 16 * 8 + lane % 8, false, 2 * k + lane / 8 % 2));
+    EACH(n, 2) multiply_halves(scores[2 * j + n], queries[k], keys[2 * n], keys[2 * n + 1]);
+  }
+};
+auto mix = [&](const unsigned (&shares)[STEP_KEYS / 16][4], unsigned first) {
+  unsigned values[4];
+  EACH(k, STEP_KEYS / 16) EACH(j, MIXED / 16) {
+    load_transposed(values, chunk_at(first + k * 16 + lane % 16, true, 2 * j + lane / 16));
+    EACH(n, 2) multiply_halves(sums[2 * j + n], shares[k], values[2 * n], values[2 * n + 1]);
+  }
+};
+"""
+
+# Shared memory has the keys' lines, the values', and then the queries'. NVRTC 13.0 was seen to overwrite queries that
+# stayed in registers from one step to the next.
+_AS_GROUPS = r"""
+auto chunk_at = [&](unsigned line, bool is_value, unsigned chunk) {
+  return shared + is_value * STAGES * LINES * 128 + shuffled(line, chunk);
+};
+char* queries = shared + 2 * STAGES * LINES * 128;
+for (unsigned line = threadIdx.x / 8, chunk = threadIdx.x % 8; line < TILE; line += THREADS / 8) {
+  const bool is_wanted = blockIdx.x * TILE + line < QUERIES && chunk * 8 < QUERY_DEPTH;
+  const unsigned offset = is_wanted ? (blockIdx.x * TILE + line) * QUERY_STRIDE + chunk * 8 : 0;
+  start_copy(queries + shuffled(line, chunk), FIRST_QUERY + offset, is_wanted * 16);
+}
+auto compare = [&](float (&scores)[STEP_KEYS / 8][4], unsigned first) {
+  BEGIN_PRODUCTS;
+  EACH(k, 4) {
+    const auto a = described(queries + warp / 4 * 64 * 128) + 2 * k;
+    const auto b = described(chunk_at(first, false, 0)) + 2 * k;
+    SCORE_AS_GROUP;
+  }
+  END_PRODUCTS;
+  AWAIT_PRODUCTS(0);
+  SETTLE(scores, STEP_KEYS / 8);
+};
+auto mix = [&](unsigned (&shares)[STEP_KEYS / 16][4], unsigned first) {
+  SETTLE(sums, 8);
+  EACH(k, STEP_KEYS / 16) EACH(n, 4) asm volatile("" : "+r"(shares[k][n]) :: "memory");
+  BEGIN_PRODUCTS;
+  EACH(k, STEP_KEYS / 16) {
+    const auto& a = shares[k];
+    const auto b = described(chunk_at(first, true, 0)) + 128 * k;
+    MIX_AS_GROUP;
+  }
+  END_PRODUCTS;
+  AWAIT_PRODUCTS(0);
+  SETTLE(sums, 8);
+};
+"""
+
+_LOOP = r"""
+auto copy_step = [&](unsigned step) {
+  constexpr int CHUNKS = (DEPTH + MIXED) / 8;
+  constexpr int APART = THREADS / CHUNKS;  // a thread copies the same chunk of lines that are so far apart
+  const bool is_value = threadIdx.x % CHUNKS * 8 >= DEPTH;
+  const unsigned term = threadIdx.x % CHUNKS * 8 - is_value * DEPTH, stride = is_value ? VALUE_STRIDE : KEY_STRIDE;
+  const bool is_term = term < (is_value ? VALUE_DEPTH : KEY_DEPTH);
+  const half* first = (is_value ? FIRST_VALUE : FIRST_KEY) + is_term * term;
+  if (threadIdx.x < APART * CHUNKS) EACH(turn, CEILING(LINES, APART)) {
+    const unsigned line = turn * APART + threadIdx.x / CHUNKS, key = step * LINES + line;
+    char* to = chunk_at(line, is_value, term / 8) + step % STAGES * (chunk_at(LINES, false, 0) - shared);
+    if (LINES % APART == 0 || line < LINES) start_copy(to, first + min(key, KEYS - 1u) * stride, is_term * 16);
+  }
+};
+EACH(step, AHEAD) { copy_step(step); end_copy_group(); }
+#define EACH_SCORE EACH(j, STEP_KEYS / 8) EACH(n, 4)
+#define KEY (first_key + j * 8 + lane % 4 * 2 + n % 2)
+_Pragma("unroll 1") for (unsigned step = 0; step < STEPS; step++) {
+  await_copy_groups<AHEAD - 1>();
+#ifdef SCORE_AS_GROUP
+  SHOW_COPIES_TO_GROUPS;
+#endif
+  __syncthreads();
+  if (step + AHEAD < STEPS) copy_step(step + AHEAD);
+  end_copy_group();
+  const unsigned first_key = step * LINES + slice * STEP_KEYS, first_line = step % STAGES * LINES + slice * STEP_KEYS;
+#ifndef SCORE_AS_GROUP
+  if (first_key >= KEYS || first_query >= QUERIES) continue;
+#endif
+  float scores[STEP_KEYS / 8][4] = {}, grown[2] = {largest[0], largest[1]};
+  compare(scores, first_line);
+  EACH_SCORE {
+    float x[1] = {scores[j][n]};
+    score(x, fetch_score((blockIdx.y * QUERIES + query_of(n / 2)) * KEYS + min(KEY, KEYS - 1u)));
+    scores[j][n] = x[0];
+  }
+  if (KEYS % LINES && first_key + STEP_KEYS > KEYS) EACH_SCORE if (KEY >= KEYS) scores[j][n] = -INFINITE;
+  EACH_SCORE grown[n / 2] = fmaxf(grown[n / 2], scores[j][n]);
+  combine_threads<4, 1>(grown, nullptr, Max());
+  EACH(row, 2) {
+    const float scale = power_of_2((largest[row] - grown[row]) * SCALE);
+    largest[row] = grown[row], totals[row] *= scale;
+    EACH(j, MIXED / 8) EACH(n, 2) sums[j][2 * row + n] *= scale;
+  }
+  EACH_SCORE totals[n / 2] += scores[j][n] = power_of_2((scores[j][n] - largest[n / 2]) * SCALE);
+  unsigned shares[STEP_KEYS / 16][4];
+  EACH(j, STEP_KEYS / 8) EACH(row, 2)
+    shares[j / 2][j % 2 * 2 + row] = two_halves(scores[j][2 * row], scores[j][2 * row + 1]);
+  mix(shares, first_line);
+}
+"""
+
+# Each slice leaves, for each query, its sums, its largest score and its total.
+_ENDING = r"""
+constexpr int PITCH = MIXED + 8;
+float* parts = (float*)shared;
+__syncthreads();
+combine_threads<4, 1>(totals, nullptr, Add());
+EACH(row, 2) {
+  float* part = parts + (slice * TILE + warp * 16 + row * 8 + lane / 4) * PITCH;
+  EACH(j, MIXED / 8) ((Vector<float, 2>*)part)[j * 4 + lane % 4] = {sums[j][2 * row], sums[j][2 * row + 1]};
+  if (lane % 4 == 0) part[MIXED] = largest[row], part[MIXED + 1] = totals[row];
+}
+__syncthreads();
+EACH(turn, CEILING(TILE * VALUE_DEPTH / WIDTH, THREADS)) {
+  const unsigned at = (turn * THREADS + threadIdx.x) * WIDTH, row = at / VALUE_DEPTH, query = blockIdx.x * TILE + row;
+  if (row >= TILE || query >= QUERIES) continue;
+  const unsigned token = blockIdx.y / HEADS * QUERIES + query;
+  const unsigned index = (token * HEADS + blockIdx.y % HEADS) * VALUE_DEPTH + at % VALUE_DEPTH;
+  float x[WIDTH] = {}, most = LOWEST, total = 0;
+  EACH(each, SLICES) most = fmaxf(most, parts[(each * TILE + row) * PITCH + MIXED]);
+  EACH(each, SLICES) {
+    const float* part = parts + (each * TILE + row) * PITCH;
+    const float scale = power_of_2((part[MIXED] - most) * SCALE);
+    const auto loaded = load<WIDTH>(part + at % VALUE_DEPTH);
+    total += scale * part[MIXED + 1];
+    EACH(j, WIDTH) x[j] += scale * loaded.at[j];
+  }
+  EACH(j, WIDTH) x[j] *= reciprocal(total);
+  store(index, x, fetch_finish(index));
+}
+"""
