@@ -10,7 +10,7 @@ from modelkiln_runtime.format.signature import Signature
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
-from stages.accelerate import search
+from stages.accelerate import patches, search
 from stages.accelerate.relinking import loaded_runner
 from stages.compile.runner import PreparedNetwork
 from stages.compile.warp import warp_function
@@ -30,7 +30,7 @@ def _units(params: Tune, tools: Toolchain) -> Iterator[tuple[Callable[..., Any],
 
 
 def look() -> None:
-    """Its imports are all that can be missing."""
+    patches.LOWER_ALL.current  # noqa: B018
 
 
 def tune(params: Tune, context: Context) -> None:

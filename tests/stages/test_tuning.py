@@ -125,10 +125,11 @@ def test_a_pattern_does_not_start_a_search(kiln):
 
 
 @pytest.mark.slow
-def test_a_tinygrad_without_our_kernel_options_gets_a_prepared_graph(kiln):
-    kiln.registry({"tiny": TINY}, targets={"cpu": {"tinygrad": str(released("0.13.0"))}}).run("validate:tiny")
+@pytest.mark.parametrize(("version", "has_ours"), [("0.12.0", False), ("0.13.0", True)])
+def test_an_older_tinygrad_gets_a_prepared_graph_and_our_kernels_if_it_can(kiln, version, has_ours):
+    kiln.registry({"tiny": TINY}, targets={"cpu": {"tinygrad": str(released(version))}}).run("validate:tiny")
     assert (kiln.build("tiny") / "prepared").exists()
-    assert b"*restrict" not in artifact(kiln, "tiny")
+    assert (b"*restrict" in artifact(kiln, "tiny")) == has_ours
 
 
 def test_a_file_as_an_editor_saves_it_reads_the_same_and_can_be_added_to(tmp_path):

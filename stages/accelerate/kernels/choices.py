@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from tinygrad.codegen.opt import Opt
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.renderer import Renderer
-from tinygrad.renderer.cstyle import ClangRenderer
 
-from stages.accelerate.kernels.cpu.cpu_lowering import vector_unit
+from stages.accelerate.kernels.cpu.cpu_lowering import CLANG_RENDERER, vector_unit
 from stages.accelerate.kernels.cpu.cpu_tiling import Tiling, ranked_tilings
 from stages.accelerate.kernels.loop_nest import read_nest
 from stages.accelerate.option_text import integers, numbers, options_from_text, options_to_text
@@ -20,7 +19,7 @@ _TILING = re.compile(r"order=([\d,]+) tiles=([\d,]+) vector=(\d+)x(\d+)")
 
 
 def is_tiled(renderer: Renderer) -> bool:
-    return type(renderer) is ClangRenderer
+    return type(renderer) is CLANG_RENDERER
 
 
 def candidates(kernel: Scheduler) -> Iterator[Options]:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tinygrad import codegen
+from tinygrad import Device, codegen
 from tinygrad.codegen.opt import KernelOptError
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.renderer import Renderer
@@ -105,12 +105,20 @@ def choosing(choose: Callable[[UOp, Renderer], UOp], lower: Callable[[UOp, Rende
             calls[call] = call.replace(src=(tree, *call.src[1:]))
         return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)), *more, **options)
 
-    with patches.LOWER_ALL.wrapped(lower_and_compile):
+    def lower_one(original: Callable[..., UOp], tree: UOp, renderer: Renderer) -> UOp:
+        """Until late August 2026, tinygrad lowers one kernel at a time."""
+        with patches.LOWER_ONE.replaced(original):  # `lower` calls it in turn
+            is_ours = is_tiled(renderer) and _takes_our_options(tree)
+            return lower(choose(tree, renderer), renderer) if is_ours else original(tree, renderer)
+
+    is_batched = patches.LOWER_ALL.exists()
+    with patches.LOWER_ALL.wrapped(lower_and_compile) if is_batched else patches.LOWER_ONE.wrapped(lower_one):
         yield
 
 
 def look() -> None:
-    patches.LOWER_ALL.current  # noqa: B018
+    if Device.DEFAULT != "CPU" or not hasattr(codegen, "do_to_program"):  # our CPU kernels need only that function
+        patches.LOWER_ALL.current  # noqa: B018
 
 
 @contextmanager

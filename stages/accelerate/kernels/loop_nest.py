@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.codegen.simplify import pm_flatten_range, pm_load_collapse, pm_simplify_ranges, pm_split_ranges
@@ -75,19 +76,28 @@ def simplify(tree: UOp, renderer: Renderer) -> Scheduler:
     return kernel
 
 
+def element_of(buffer: Any) -> Any:
+    """Gives the type of a buffer's values. In older trees the node itself has the type of a pointer, with a length."""
+    return getattr(buffer.dtype, "base", buffer.dtype)
+
+
+def length_of(buffer: Any) -> int:
+    return int(buffer.dtype.size if hasattr(buffer.dtype, "addrspace") else buffer.max_numel())
+
+
 def _access(index: UOp, axes: Mapping[UOp, int]) -> Access:
     buffer, position = index.src
     strides: dict[int, int | None] = {}
     for term in position.get_idx().split_uop(Ops.ADD):
         loop, stride = term, 1
         if term.op is Ops.MUL and term.src[1].op is Ops.CONST:
-            loop, stride = term.src[0], int(term.src[1].val)
+            loop, stride = term.src[0], int(term.src[1].arg)
         if loop in axes and axes[loop] not in strides:
             strides[axes[loop]] = stride
         else:
             strides.update({axes[inner]: None for inner in term.ranges if inner in axes})
     gated = frozenset(axes[loop] for loop in position.get_valid().ranges if loop in axes)
-    return Access(strides, gated, buffer.max_numel() * buffer.dtype.itemsize, buffer.dtype.itemsize)
+    return Access(strides, gated, length_of(buffer) * element_of(buffer).itemsize, element_of(buffer).itemsize)
 
 
 def _body(root: UOp, reduced: tuple[int, ...], is_sum: bool, axes: Mapping[UOp, int]) -> Body:
@@ -98,6 +108,10 @@ def _body(root: UOp, reduced: tuple[int, ...], is_sum: bool, axes: Mapping[UOp, 
         if node.op in GroupOp.ALU and node.dtype.name in ("float", "half", "double")
     )
     return Body(reduced, tuple(_access(node, axes) for node in nodes if node.op is Ops.INDEX), operations, is_sum)
+
+
+def _is_sum(reduction: UOp) -> bool:
+    return (reduction.arg[0] if isinstance(reduction.arg, tuple) else reduction.arg) is Ops.ADD
 
 
 def read_nest(kernel: Scheduler) -> LoopNest | None:
@@ -114,7 +128,7 @@ def read_nest(kernel: Scheduler) -> LoopNest | None:
         return None
     axes = {loop: axis for axis, loop in enumerate(kernel.rngs)}
     reductions = tuple(
-        _body(node.src[0], tuple(axes[loop] for loop in node.src[1:] if loop in axes), node.arg[0] is Ops.ADD, axes)
+        _body(node.src[0], tuple(axes[loop] for loop in node.src[1:] if loop in axes), _is_sum(node), axes)
         for node in nodes
         if node.op is Ops.REDUCE
     )

@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 from tinygrad import codegen
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.helpers import Target
-from tinygrad.renderer import Renderer
-from tinygrad.renderer.cstyle import ClangRenderer
+from tinygrad.renderer import Renderer, cstyle
 from tinygrad.uop.ops import UOp, graph_rewrite
 
 from stages.accelerate.kernels.cpu.cpu_tiling import Tiling, VectorUnit
 from stages.accelerate.kernels.cpu.exponential import short_exp2
 from stages.accelerate.kernels.cpu.vector_source import LoopTile, vector_source
 
+CLANG_RENDERER: Any = getattr(cstyle, "ClangJITRenderer", cstyle.ClangRenderer)  # older trees compile with the former
 _PROBE = """
 #if defined(__AVX512F__)
 const char unit[] = "unit 16 32 ";
@@ -34,7 +35,7 @@ def vector_unit(renderer: Renderer) -> VectorUnit:
     return VectorUnit(int(lanes), int(registers))
 
 
-class _TiledRenderer(ClangRenderer):
+class _TiledRenderer(CLANG_RENDERER):  # type: ignore[misc]
     supports_float4 = False  # keeps the lowered program scalar
 
     def __init__(self, target: Target, tiles: Mapping[int, LoopTile]) -> None:

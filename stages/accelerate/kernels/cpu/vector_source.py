@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tinygrad.dtype import AddrSpace, dtypes
 from tinygrad.renderer import Renderer
@@ -25,6 +26,7 @@ from stages.accelerate.kernels.cpu.vector_values import (
     c_type,
     truth,
 )
+from stages.accelerate.kernels.loop_nest import element_of, length_of
 
 _Place = dict[UOp, Operand]  # what is known at one place of a tile; at first, the loop counters
 
@@ -42,17 +44,30 @@ class _Accumulator:
     is_vector: bool
 
 
+def _space(buffer: UOp) -> Any:
+    return getattr(buffer.dtype, "addrspace", None) or buffer.addrspace
+
+
+def _name(buffer: UOp) -> str:
+    return f"data{getattr(buffer.arg, 'slot', buffer.arg)}"
+
+
+def _is_constant(node: UOp) -> bool:
+    """Newer trees give a constant its type by a cast."""
+    return (node.src[0] if node.op is Ops.CAST else node).op is Ops.CONST
+
+
 def _buffer(index: UOp) -> UOp:
     buffer = index.src[0]
     while buffer.op is Ops.AFTER:
         buffer = buffer.src[0]
-    if index.op is not Ops.INDEX or (buffer.addrspace is AddrSpace.REG and buffer.max_numel() != 1):
+    if index.op is not Ops.INDEX or (_space(buffer) is AddrSpace.REG and length_of(buffer) != 1):
         raise NotVectorisable("an access of several elements")
     return buffer
 
 
 def _literal(node: UOp) -> Operand:
-    number = node.src[0].val
+    number = (node.src[0] if node.op is Ops.CAST else node).arg
     if node.dtype == dtypes.bool:
         return truth(bool(number))
     if node.dtype == dtypes.int32:
@@ -133,7 +148,7 @@ class _Writer:
     def _store(self, store: UOp, condition: UOp | None) -> None:
         index, source = store.src
         buffer = _buffer(index)
-        if buffer.addrspace is not AddrSpace.REG:
+        if _space(buffer) is not AddrSpace.REG:
             for place in self._places():
                 gate = truth(True) if condition is None else self.code.value(self._evaluate(condition, place))
                 if gate.known is not False:
@@ -141,7 +156,7 @@ class _Writer:
             return
         if condition is not None:
             raise NotVectorisable("a conditional reduction")
-        if begins := source.op is Ops.CAST and source.src[0].op is Ops.CONST:
+        if begins := _is_constant(source):
             is_vector = self._sums_lanes(buffer) or any(self._tiles[loop].lanes > 1 for loop in self._counters)
             self._accumulators[buffer] = _Accumulator(tuple(self._counters), {}, is_vector)
         accumulator = self._accumulator(buffer)
@@ -163,14 +178,14 @@ class _Writer:
         return self._accumulators[buffer]
 
     def _address(self, buffer: UOp, index: Operand, lane: int = 0) -> str:
-        return f"(data{buffer.arg.slot} + {self.code.lane(index, lane)})"
+        return f"({_name(buffer)} + {self.code.lane(index, lane)})"
 
     def _write_out(self, buffer: UOp, index: Operand, operand: Operand, gate: Value) -> None:
         def guard(lane: int) -> str:
             return "" if gate.known else f"if ({self.code.lane(gate, lane)}) "
 
-        if isinstance(index, Affine) and index.step == 1 and buffer.dtype != dtypes.bool and not gate.is_vector:
-            vector_type = self.code.type_of(buffer.dtype, True)
+        if isinstance(index, Affine) and index.step == 1 and element_of(buffer) != dtypes.bool and not gate.is_vector:
+            vector_type = self.code.type_of(element_of(buffer), True)
             self.code.write(
                 f"{guard(0)}*({vector_type} *){self._address(buffer, index)} = {self.code.vector(operand).text};"
             )
@@ -189,11 +204,13 @@ class _Writer:
                 parts = [f"({parts[at]} + {parts[at + len(parts) // 2]})" for at in range(len(parts) // 2)]
             name, is_vector = parts[0], False
         # The value gets a new name, because expressions are shared by their text and the accumulator changes.
-        return Value(self.code.declare(self.code.type_of(buffer.dtype, is_vector), name), buffer.dtype, is_vector)
+        return Value(
+            self.code.declare(self.code.type_of(element_of(buffer), is_vector), name), element_of(buffer), is_vector
+        )
 
     def _load(self, load: UOp, place: _Place) -> Operand:
         code, buffer = self.code, _buffer(load.src[0])
-        if buffer.addrspace is AddrSpace.REG:
+        if _space(buffer) is AddrSpace.REG:
             return self._read_accumulator(load.src[0], place)
         gate = code.value(self._evaluate(load.src[2], place)) if len(load.src) > 1 else truth(True)
         otherwise = self._evaluate(load.src[1], place) if len(load.src) > 1 else gate
@@ -230,7 +247,7 @@ class _Writer:
         return place[node]
 
     def _compute(self, node: UOp, place: _Place) -> Operand:
-        if node.op is Ops.CAST and node.src[0].op is Ops.CONST:
+        if _is_constant(node):
             return _literal(node)
         if node.op is Ops.LOAD:
             return self._load(node, place)
@@ -250,11 +267,11 @@ class _Writer:
 
 def vector_source(program: Sequence[UOp], tiles: Mapping[int, LoopTile], renderer: Renderer) -> str:
     """C for a linearised scalar kernel, given the tile of each loop by its number. May raise NotVectorisable."""
-    buffers = [node for node in program if node.op is Ops.PARAM]
-    if any(buffer.addrspace is not AddrSpace.GLOBAL for buffer in buffers):
+    buffers = [node for node in program if node.op.name in ("PARAM", "DEFINE_VAR")]
+    if any(buffer.op is not Ops.PARAM or _space(buffer) is not AddrSpace.GLOBAL for buffer in buffers):
         raise NotVectorisable("a symbolic size")
     writer = _Writer(program, tiles, renderer)
     writer.statements(0, len(program))
-    arguments = ", ".join(f"{c_type(buffer.dtype)} *restrict data{buffer.arg.slot}" for buffer in buffers)
+    arguments = ", ".join(f"{c_type(element_of(buffer))} *restrict {_name(buffer)}" for buffer in buffers)
     header = f"void {program[-1].arg.function_name}({arguments}) {{"
     return "\n".join([*writer.code.typedefs, header, *writer.code.lines, "}", ""])
