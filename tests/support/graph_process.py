@@ -50,7 +50,7 @@ def opened(target, scratch):
 def compiled(network, optimized, tools):
     model = PreparedNetwork.read(network)
     context = Context(asdict(tools), network.parts.path, network.parts.path)
-    unused = [Capability.KERNEL_CACHE, *([] if optimized else [Capability.KERNEL_OPTIONS])]
+    unused = [Capability.KERNEL_CACHE, Capability.CUDA_KERNELS, *([] if optimized else [Capability.KERNEL_OPTIONS])]
     compiler = Compiler(context, Capabilities(dict.fromkeys(unused, "unused")))
     networks, folder = {"network": model}, str(network.parts.path)
     recipe = Recipe(model.signature, lambda runners: lambda **inputs: runners["network"](inputs), networks, folder)
