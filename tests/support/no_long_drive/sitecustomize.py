@@ -34,7 +34,8 @@ class _Shortening:
 
         def load(module, whole=spec.loader.exec_module):
             whole(module)
-            setattr(module, function, change(getattr(module, function)))
+            if hasattr(module, function):  # an earlier release, which a benchmark runs, has none
+                setattr(module, function, change(getattr(module, function)))
 
         spec.loader.exec_module = load
         return spec
