@@ -17,7 +17,8 @@ from pipeline.registry import importing, schema, staging
 from pipeline.registry.checking import require
 from pipeline.registry.defaults import Keys
 from pipeline.registry.editing import with_models
-from pipeline.registry.load import NAME, Registry, checked_keys, load
+from pipeline.registry.load import NAME, Registry, checked_keys, load, names_in
+from pipeline.registry.targets import is_for_egpu
 from pipeline.text import counted
 from stages.forks.imported import ImportedModel
 from stages.protocol.params import File
@@ -54,17 +55,50 @@ def add(options: Options) -> int:
         if options.catalog:
             return _add_catalog(options, registry, downloader, keys)
         _check_room(registry, require(options.name, schema.Name, "a model's id"))
-        if options.folder:
-            sources = pinning.from_files(_files_in(options.folder, options.prefer))
-        elif options.url:
-            sources = downloader.from_urls(options.url)
-        else:
-            sources = _from_ref(options, downloader)
-    _append({options.name: {"onnx": pinning.as_onnx(sources, options.prefer == staging.BIG), **keys}})
+        entries = _entries(options, registry, downloader, keys)
+    _append(entries)
+    for name in entries:
+        print(f"added {name} to {NAME}: build it with `modelkiln release:{name}`")
+    return 0
+
+
+def _entries(options: Options, registry: Registry, downloader: Downloader, keys: Keys) -> dict[str, Keys]:
+    """An entry pins one set of files. So where the eGPU has a model of its own, that gets an entry of its own."""
+    chosen = keys.get("targets") or registry.settings.defaults.targets or registry.settings.target
+    names = registry.target_names(",".join(names_in(chosen)))
+    egpus = [name for name in names if is_for_egpu(registry.targets[name])]
+    others = [name for name in names if name not in egpus]
+    big = _big_sources(options, downloader) if egpus else None
+    if big and not others:
+        return {options.name: _pinned(big, is_big=True) | keys}
+    sources = _sources(options, downloader)
+    entry = _pinned(sources, options.prefer == staging.BIG) | keys
+    if not big or big == sources:
+        return {options.name: entry}
+    big_name = require(f"{options.name}-big", schema.Name, "the id of the eGPU's model")
+    return {options.name: entry | {"targets": others}, big_name: _pinned(big, is_big=True) | keys | {"targets": egpus}}
+
+
+def _pinned(sources: pinning.Sources, is_big: bool) -> Keys:
     for component, source in sources.items():
         print(f"pinned {component}: {source['sha256']}" + (f" ({source['path']})" if "path" in source else ""))
-    print(f"added {options.name} to {NAME}: build it with `modelkiln release:{options.name}`")
-    return 0
+    return {"onnx": pinning.as_onnx(sources, is_big)}
+
+
+def _sources(options: Options, downloader: Downloader) -> pinning.Sources:
+    if options.folder:
+        return pinning.from_files(_files_in(options.folder, options.prefer))
+    return downloader.from_urls(options.url) if options.url else _from_ref(options, downloader)
+
+
+def _big_sources(options: Options, downloader: Downloader) -> pinning.Sources | None:
+    """Returns what an eGPU takes from a folder or a ref, which may also be what any other target takes."""
+    if options.folder:
+        return pinning.from_files(_files_in(options.folder, options.prefer, for_egpu=True))
+    if options.ref and options.prefer != "dmonitoring":
+        with contextlib.suppress(NotAtRef):
+            return downloader.from_ref(options.ref, options.repo, options.prefer, for_egpu=True)
+    return None
 
 
 def _check_arguments(options: Options) -> None:
@@ -84,10 +118,10 @@ def _check_arguments(options: Options) -> None:
             raise UsageError("--repo goes only with --ref or --catalog")
 
 
-def _files_in(place: Path, prefer: str | None) -> dict[str, Path]:
+def _files_in(place: Path, prefer: str | None, for_egpu: bool = False) -> dict[str, Path]:
     if not place.is_dir() and place.suffix.lower() == ".onnx":
         return {staging.component_of(place) or "network": place}
-    return staging.in_folder(place, str(place), prefer)
+    return staging.in_folder(place, str(place), prefer, for_egpu)
 
 
 def _check_room(registry: Registry, name: str) -> None:

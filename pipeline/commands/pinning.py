@@ -88,12 +88,12 @@ class Downloader:
             urls[component] = url
         return _whole({component: {"url": urls[component], **pin} for component, pin in self._pin(Pin(urls)).items()})
 
-    def from_ref(self, ref: str, repo: str | None, prefer: str | None) -> Sources:
+    def from_ref(self, ref: str, repo: str | None, prefer: str | None, for_egpu: bool = False) -> Sources:
         require(ref, schema.Ref, "a ref")
         bases = refs.bases(repo, self._registry.settings.openpilot_url)
         kinds = [prefer] if prefer in staging.KINDS else [kind for kind in staging.KINDS if kind != "dmonitoring"]
         search = [
-            {name: refs.candidates(bases, ref, name, prefer == staging.BIG) for name in staging.KINDS[kind]}
+            {name: refs.candidates(bases, ref, name, for_egpu or prefer == staging.BIG) for name in staging.KINDS[kind]}
             for kind in kinds
         ]
         if not (pins := self._pin(Pin(search=tuple(search)))):
