@@ -73,7 +73,7 @@ class ExportSteps:
             warp_device=target.warp_device,
             name=model.name if self._export.holds_name else None,
             holds_commit=self._export.holds_commit(),
-            is_small=targets.is_for_egpu(target.entry) and any(map(sources.is_small, model.sources.values())),
+            is_named_big=targets.is_for_egpu(target.entry) and any(map(sources.is_named_big, model.sources.values())),
             listing_problems=tuple(self._export.listing_problems(model.name, structs.asdict(model.entry.catalog))),
             subject=self._subject,
             signatures=self._signatures,

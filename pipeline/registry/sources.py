@@ -26,7 +26,7 @@ class Remote:
     sha256: str
     size: int | None
     external: dict[str, str]
-    is_small: bool = False  # whether it is known not to be the eGPU's model
+    is_named_big: bool = False  # whether its entry or its URL calls it the eGPU's model
 
 
 @dataclass(frozen=True)
@@ -47,15 +47,11 @@ class MissingSource:
 Source = Local | Remote | Synthetic | MissingSource
 
 
-def is_small(source: Source) -> bool:
-    """Whether it is known to be openpilot's small model, and so not the eGPU's."""
+def is_named_big(source: Source) -> bool:
+    """Whether its file's name, or its entry, says that it is the eGPU's model."""
     if isinstance(source, Local):
-        return _has_a_small_name(source.path.name)
-    return isinstance(source, Remote) and source.is_small
-
-
-def _has_a_small_name(address: str) -> bool:
-    return any(os.path.basename(address) == names[0] for names in refs.FILES.values())
+        return staging.has_a_big_name(source.path.name)
+    return isinstance(source, Remote) and source.is_named_big
 
 
 def resolve_path(root: Path, text: str) -> Path:
@@ -101,7 +97,7 @@ def _at_ref(document: Document, where: Where, onnx: schema.Onnx, refs_url: str |
         if name not in refs.FILES:
             raise document.error((*where, "sha256", name), f"openpilot has no such file: {suggest(name, refs.FILES)}")
         source = schema.Source(ref=onnx.ref, repo=onnx.repo, sha256=sha256)
-        found[name] = _one(document, (*where, "sha256", name), source, refs_url, onnx.prefer or "small")
+        found[name] = _one(document, (*where, "sha256", name), source, refs_url, onnx.prefer == staging.BIG)
     return canonical(found)
 
 
@@ -136,9 +132,8 @@ def _staged(folder: Path, label: str, prefer: str | None, for_egpu: bool) -> dic
 
 
 def _one(
-    document: Document, where: Where, source: str | schema.Source, refs_url: str | None, size: str | None = None
+    document: Document, where: Where, source: str | schema.Source, refs_url: str | None, is_big: bool = False
 ) -> Source:
-    """`size` is small or big where the entry tells which of openpilot's models a ref pins."""
     if isinstance(source, str):
         source = schema.Source(url=source) if "://" in source else schema.Source(path=source)
     sha256 = source.sha256 and source.sha256.strip().lower()
@@ -157,7 +152,7 @@ def _one(
     if source.ref and where[-1] not in refs.FILES:
         raise document.error(where, "openpilot has no file for this component: give its `url`")
     bases = refs.bases(source.repo, refs_url)
-    is_big, is_small = size == staging.BIG, size == "small" or _has_a_small_name(public(source.url or ""))
+    is_big = is_big or staging.has_a_big_name(os.path.basename(public(source.url or "")))
     urls = [source.url] if source.url else refs.mirrors(bases, source.ref or "", str(where[-1]), sha256, is_big)
     external = {location: digest.strip().lower() for location, digest in source.external_data.items()}
-    return Remote((*urls, *source.mirrors), sha256, source.size, external, is_small)
+    return Remote((*urls, *source.mirrors), sha256, source.size, external, is_big)

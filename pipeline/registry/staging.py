@@ -93,10 +93,13 @@ def choose(files: Files, prefer: str | None = None, for_egpu: bool = False) -> d
     return {component: files[component][0] for component in chosen}
 
 
+def has_a_big_name(name: str) -> bool:
+    return name.lower().startswith(BIG_PREFIX)
+
+
 def of_size(files: Files, is_big: bool) -> Files:
     sized = {
-        component: [file for file in each if file.name.lower().startswith(BIG_PREFIX) == is_big]
-        for component, each in files.items()
+        component: [file for file in each if has_a_big_name(file.name) == is_big] for component, each in files.items()
     }
     return {component: each for component, each in sized.items() if each}
 

@@ -9,6 +9,8 @@ from stages.process.channel import channel
 from stages.protocol.export import FitExport
 from stages.protocol.messages import Context
 
+_MOST_SMALL_BYTES = 256 << 20  # openpilot's small models take about 100 MB at most, and its big one 1.8 GB
+
 
 def run(params: FitExport, context: Context) -> None:
     export = export_of(params)
@@ -22,7 +24,7 @@ def run(params: FitExport, context: Context) -> None:
         name=params.name,
         tinygrad_commit=context.tinygrad_commit,
         properties={name: properties(folder.path / MODEL_NAME) for name, folder in params.sources.items()},
-        is_small=params.is_small,
+        is_big=is_big(params),
     )
     try:
         export.check(subject)
@@ -33,6 +35,12 @@ def run(params: FitExport, context: Context) -> None:
     except KilnError as error:
         raise KilnError(f"this model cannot be exported as {params.format}: {error}") from None
     params.subject.write(subject)
+
+
+def is_big(params: FitExport) -> bool:
+    """A file may have been renamed, and a pin may not say which model it is, so the size counts too."""
+    size = sum((folder.path / name).stat().st_size for folder in params.sources.values() for name in folder.files)
+    return params.is_named_big or size > _MOST_SMALL_BYTES
 
 
 def _signature(export: Export, subject: Subject, own: Own) -> Signature:

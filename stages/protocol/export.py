@@ -38,7 +38,7 @@ class Subject:
     tinygrad_commit: str | None = None  # only where it `holds_commit`
     # The metadata properties of each component's ONNX file.
     properties: dict[str, dict[str, str]] = field(default_factory=dict)
-    is_small: bool = False  # it is built for the eGPU, but is known not to be openpilot's big model
+    is_big: bool = False  # whether its name or its size shows it to be openpilot's big model
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class FitExport(OfFormat):
     warp_device: str
     name: str | None
     holds_commit: bool
-    is_small: bool
+    is_named_big: bool
     listing_problems: tuple[str, ...]  # only the problems are passed, so a harmless edit of the listing repeats nothing
     subject: Out[Record[Subject]]
     signatures: Out[dict[str, Record[Signature]]]  # one for each unit that is compiled for this export alone

@@ -46,5 +46,5 @@ class OpenpilotLayout(PickleExport):
             )
 
     def prefix(self, subject: Subject) -> str:
-        is_big = subject.device == "AMD" and not subject.is_small if self.big is None else self.big
+        is_big = subject.device == "AMD" and subject.is_big if self.big is None else self.big
         return "big_" if is_big else ""

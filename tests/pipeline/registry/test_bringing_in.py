@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -15,7 +16,9 @@ from pipeline.registry import sources, staging
 from pipeline.registry.editing import with_models
 from pipeline.registry.load import load
 from pipeline.variables import Variables
+from stages.export.fit import is_big
 from stages.export.format import Subject
+from stages.protocol.params import File
 from tests.runtime.format.test_parts import as_openpilot_chunks
 from tests.stages.fetch.test_logins import add_store, pointer_to
 from tests.stages.onnx_io.test_onnx_wire import model_bytes, weights
@@ -180,7 +183,7 @@ def test_add_finds_old_folders_big_files_and_pointers_and_all_of_them_fetch(lone
     for name, words in zip(contents, ("v0.8.9", "both", "both --prefer big", "egpu", "lfs"), strict=True):
         lone_kiln.run("add", name, "--ref", *words.split())
         source, data = load(lone_kiln.folder).models[name].sources["supercombo"], contents[name]
-        assert (source.sha256, source.is_small) == (hashlib.sha256(data).hexdigest(), "big" not in name)
+        assert (source.sha256, source.is_named_big) == (hashlib.sha256(data).hexdigest(), "big" in name)
     shutil.rmtree(lone_kiln.cache)
     assert "404" not in lone_kiln.run("fetch").output
     for name, data in contents.items():
@@ -213,23 +216,44 @@ def test_the_egpu_takes_the_big_model_and_a_small_one_never_gets_its_name(kiln):
         "mine/supercombo",
     ):
         kiln.write(f"staged/{name}.onnx", "")
-    models = {"folder": {"onnx": "staged/both"}}
+    models = {"folder": {"onnx": "staged/both"}, "pinned": {"onnx": {"supercombo": {"ref": "v1", "sha256": "0" * 64}}}}
     registry = load(kiln.registry(models, staged="staged", defaults={"exports": "openpilot"}).folder)
 
-    def built(target, model):
+    def built(target, model, size=1):
+        with (kiln.folder / "model.onnx").open("wb") as fetched:
+            fetched.truncate(size)
         plan = Project(registry, Variables(target=target, cross=target != "cpu")).plan
-        fit, (source,) = (
-            plan.steps[f"metadata:{model}:export_openpilot"].params,
-            plan.steps[f"fetch:{model}:supercombo"].inputs.values(),
-        )
-        subject = Subject(None, (), None, {}, fit.device, fit.warp_device, is_small=fit.is_small)
+        fit = plan.steps[f"metadata:{model}:export_openpilot"].params
+        fit = replace(fit, sources={"supercombo": File(kiln.folder, files={"model.onnx": ""})})
+        source = next(iter(plan.steps[f"fetch:{model}:supercombo"].inputs.values()), "")
+        subject = Subject(None, (), None, {}, fit.device, fit.warp_device, is_big=is_big(fit))
         return os.path.basename(source), registry.default_exports["openpilot"].variant(["supercombo"]).prefix(subject)
 
     for model in ("both", "folder"):
         assert built("amd-egpu", model) == ("big_driving_supercombo.onnx", "big_")
         assert built("cpu", model) == ("driving_supercombo.onnx", "")
     assert built("amd-egpu", "small") == ("driving_supercombo.onnx", "")
-    assert built("amd-egpu", "mine") == ("supercombo.onnx", "big_")  # its name does not tell
+    for model in ("mine", "pinned"):  # only their sizes tell
+        assert [built("amd-egpu", model, size)[1] for size in (100 << 20, 1800 << 20)] == ["", "big_"]
+
+
+@pytest.mark.parametrize("source", ["both", "--ref both"])
+def test_add_pins_the_big_model_for_the_egpu(lone_kiln, server, source):
+    small, big = (model_bytes(weights(name, 3)) for name in ("small", "big"))
+    for name, data in {"driving_supercombo.onnx": small, "big_driving_supercombo.onnx": big}.items():
+        lone_kiln.write(f"both/{name}", "")
+        (lone_kiln.folder / "both" / name).write_bytes(data)
+        server.add(f"both/{NEW_FOLDER}/{name}", data)
+    lone_kiln.registry({}, target=["qcom", "amd-egpu"], openpilot_url=server.url(""))
+    lone_kiln.run("add", "a", *source.split())
+    lone_kiln.run("add", "b", *source.split(), "--set", "targets=amd-egpu")
+
+    def pins(target):
+        models = load(lone_kiln.folder).for_target(target).models
+        return {name: model.sources["supercombo"].sha256 for name, model in models.items()}
+
+    assert pins("qcom") == {"a": hashlib.sha256(small).hexdigest()}
+    assert pins("amd-egpu") == dict.fromkeys(("a-big", "b"), hashlib.sha256(big).hexdigest())
 
 
 def test_add_pins_urls_and_folders(kiln, echo, server):
