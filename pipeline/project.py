@@ -165,7 +165,7 @@ class Project:
             raise KilnError(f"this cannot run over ssh: choose a target of this machine, not {self.target.name}")
         if uses is Uses.DEVICE:
             return self.toolchains.device_launch()
-        return environment.launch(self.target, own_python=uses is not Uses.TINYGRAD)
+        return environment.launch(self.target, own_python=uses is not Uses.TINYGRAD, uses_device=False)
 
 
 def projects(registry: Registry, variables: Variables) -> list[Project]:

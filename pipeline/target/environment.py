@@ -8,6 +8,7 @@ from modelkiln_runtime.format.devices import Dev, DeviceSpec
 from modelkiln_runtime.format.tinygrad_tree import HOST_SETTING
 from modelkiln_runtime.format.toolchain import Toolchain
 from pipeline.cache_folder import default_folder
+from pipeline.registry.targets import BUILT_IN
 from pipeline.target import cross
 from pipeline.target.target import Target
 from stages.protocol.code import PACKAGES, ROOT
@@ -49,7 +50,8 @@ def settings(target: Target) -> dict[str, str]:
     return defaults | target.env | {"DEV": str(target.dev.with_specs([cpu]))}
 
 
-def launch(target: Target, own_python: bool) -> Launch:
+def launch(target: Target, own_python: bool, uses_device: bool = True) -> Launch:
+    """Only the keys of steps that use the device hold the target's `env`, so no other step may be shaped by it."""
     python = sys.executable if own_python else target.python or sys.executable
     env = {}
     if python == sys.executable and "PYTHONPATH" in os.environ:
@@ -57,7 +59,15 @@ def launch(target: Target, own_python: bool) -> Launch:
     elif python != sys.executable and not os.access(python, os.X_OK):
         raise KilnError(f"the target {target.name} names the Python {python}, which is not there: correct its `python`")
     tinygrad = {"tinygrad": str(target.tinygrad)} if target.tinygrad else {}
-    return server_launch(python, _OURS | tinygrad, _bytecode(), env | settings(target))
+    given = settings(target)
+    if not uses_device and python == sys.executable:  # another Python may need the target's `env` just to start
+        given = {name: value for name, value in given.items() if name not in target.env or _is_harmless(name)}
+    return server_launch(python, _OURS | tinygrad, _bytecode(), env | given)
+
+
+def _is_harmless(setting: str) -> bool:
+    """Whether it is known to matter only to a device. Passing those on lets one server run all kinds of step."""
+    return setting.startswith("MODELKILN_") or any(setting in entry.env for entry in BUILT_IN.values())
 
 
 def launch_for(tools: Toolchain) -> Launch:

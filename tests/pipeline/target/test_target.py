@@ -107,3 +107,13 @@ def test_a_gpus_toolchain_names_the_processor_and_compiler_of_its_host_code(kiln
         tools = records.decode(Toolchain, project.toolchains[Uses.DEVICE])
     assert tools.processor == f"{host.machine()},{environment.BASELINES[host.machine()]}"
     assert tools.compiler.endswith(host.clang_version())
+
+
+def test_a_targets_env_reaches_only_the_steps_whose_keys_hold_it(kiln):
+    def launches(**target):
+        project = Project(load(kiln.registry({}, targets={"cpu": target}).folder), Variables())
+        return {uses: project.launch(uses) for uses in Uses}
+
+    found = launches(env={"OPENBLAS_NUM_THREADS": 7})
+    assert [uses for uses in Uses if dict(found[uses].env)["OPENBLAS_NUM_THREADS"] == "7"] == [Uses.DEVICE]
+    assert len({*launches(env={"FLOAT16": 1}).values()}) == 1  # so one server runs them all
