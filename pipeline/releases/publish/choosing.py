@@ -52,8 +52,6 @@ def choose(
             publication.also_on_comma.add(model.name)
         for objection in objections:
             raise_objection(publication, name, objection, allowed)
-        if export and release.manifest.toolchain.dev.names_mesa:
-            publication.notes.append(f"{name}: its kernels are Mesa's, so a fork that sets DEV=QCOM cannot run it")
     for project in projects:
         with contextlib.suppress(KilnError):  # if the toolchain cannot be found, every release is already stale
             if export and project.toolchains[Uses.DESCRIPTION].get("tinygrad_is_edited"):

@@ -106,6 +106,9 @@ def _other_objections(project: Project, release: ListedRelease, format: CatalogF
         yield Objection("device", f"it is built for {tools.hardware}, which no car has: choose another target=")
     elif export and manifest.cameras and _CAR_CAMERAS.isdisjoint(manifest.cameras):
         yield Objection("device", "it has a warp for no camera that a car has: change its `cameras`")
+    if export and tools.dev.names_mesa and not project.target.dev.names_mesa:
+        text = "its kernels are Mesa's, which a fork with DEV=QCOM cannot run: build it on the device"
+        yield Objection("device", f"{text}, or give the target's DEV the QCOM:IR3 that your fork sets")
     if format.holds_warps(release) and len(lacking := _CAR_CAMERAS - set(manifest.cameras)) == 1:
         size = "{}x{}".format(*lacking.pop())
         text = f"cars whose camera is {size} would be shown it, and it has no warp for them: add that to its `cameras`"

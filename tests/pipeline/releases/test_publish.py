@@ -177,6 +177,17 @@ def test_each_reason_refuses_until_it_is_allowed(project, publish, site):
     assert json.loads((site / CATALOG).read_text())["models"][0]["name"] == "Sunny (synthetic: made-up weights)"
 
 
+def test_mesas_kernels_go_to_cars_only_if_the_target_asks_for_them(project, publish):
+    mesa = {"device": "QCOM", "env": {"DEV": "QCOM:IR3:a630"}}
+    edit_manifest(project.release("new"), lambda m: m.update(toolchain=m["toolchain"] | mesa))
+    words = ("starpilot", "new", "--allow", "stale")
+    with pytest.raises(KilnError, match=r"its kernels are Mesa's.*--allow device"):
+        publish(*words)
+    project.registry(MODELS, targets={"cpu": {"env": {"DEV": "CPU;QCOM:IR3"}}})
+    with pytest.raises(KilnError, match=r"nothing was published:\n  new: it has a warp for no camera[^\n]*$"):
+        publish(*words)
+
+
 def test_a_cross_build_goes_once_its_device_has_passed_it(project, publish):
     crossed = shutil.copytree(ROOT / "tests/format_1_project/releases/qcom/crossed", project.release("crossed"))
     project.registry({"crossed": MODELS["old"]})
