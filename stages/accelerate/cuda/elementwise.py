@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from stages.accelerate.cuda.tape import Call
 from stages.accelerate.cuda.views import View, merged, place
 
-# {0}, {1} and so on are the inputs. Attributes go by name.
+# {0}, {1} and so on are the inputs. Attributes go by name. Max and Min pass a NaN on, which fmaxf would hide.
 _FORMULAS = {
     "Abs": "fabsf({0})",
     "Add": "{0} + {1}",
@@ -21,8 +21,8 @@ _FORMULAS = {
     "HardSigmoid": "clamped({alpha} * {0} + {beta}, 0, 1)",
     "HardSwish": "{0} * clamped({0} * (1 / 6.f) + 0.5f, 0, 1)",
     "LeakyRelu": "{0} < 0 ? {alpha} * {0} : {0}",
-    "Max": "fmaxf({0}, {1})",
-    "Min": "fminf({0}, {1})",
+    "Max": "{0} < {1} || {1} != {1} ? {1} : {0}",
+    "Min": "{0} > {1} || {1} != {1} ? {1} : {0}",
     "Mul": "{0} * {1}",
     "Neg": "-{0}",
     "PRelu": "{0} < 0 ? {1} * {0} : {0}",

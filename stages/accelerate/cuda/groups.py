@@ -53,10 +53,13 @@ def grouped(calls: Sequence[Call]) -> tuple[dict[Call, Group], set[Call]]:
     """Gives each group by its last call, and all the calls that the groups compute."""
     groups: dict[Call, Group] = {}
     taken: set[Call] = set()
-    attentions = {found[0].call: found for call in calls if (found := _attention(call))}
-    taken.update(inner for _, before in attentions.values() for inner in before)
+    attentions: dict[Call, Layer] = {}
+    for attending, before in filter(None, map(_attention, reversed(calls))):
+        if taken.isdisjoint([*before, attending.call]):  # one attention's last product may be the next one's first
+            attentions[attending.call] = attending
+            taken.update(before)
     for call in reversed(calls):  # where two layers meet, the later one takes in the sum
-        if call not in taken and (layer := attentions[call][0] if call in attentions else layer_of(call)):
+        if call not in taken and (layer := attentions.get(call) or layer_of(call)):
             group = _extended(layer, taken)
             groups[group.calls[-1]] = group
             taken.update(group.calls)

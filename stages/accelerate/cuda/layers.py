@@ -13,7 +13,7 @@ from stages.accelerate.cuda.tape import Call, Value
 from stages.accelerate.cuda.views import SIZES, View
 from stages.accelerate.cuda.window import Window
 
-_LARGEST = 1 << 30  # elements, which kernels count in 32 bits
+_LARGEST = 1 << 29  # elements; kernels count in 32 bits, and a padded copy can have 8 times as many
 _MOST_TAPS = 1024  # of a window that is unrolled
 
 

@@ -61,9 +61,7 @@ class Memory:
             self.stored(call.inputs[0], order and _inverse(order))
             self._tensors[result] = self.tensor(call.inputs[0])
         elif any(value in self._tensors for value in call.values):
-            arguments = (self.tensor(each) if isinstance(each, Value) else each for each in call.inputs)
-            results = call.function(*arguments, **call.attributes)
-            self._tensors.update(zip(call.outputs, results if isinstance(results, tuple) else [results], strict=True))
+            self._tensors |= call.repeated(self.tensor)
         first = self.view(call.inputs[0]) if call.values and call.inputs[0] is call.values[0] else None
         for value, view in zip(call.outputs, views.through(call, first) if first else (), strict=False):
             if view:

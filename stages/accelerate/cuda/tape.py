@@ -47,7 +47,11 @@ class Call:
     function: Callable[..., Any]
     inputs: list[Any]  # a Value for each tensor; shapes and axes are plain Python
     attributes: dict[str, Any]
-    outputs: list[Value] = field(default_factory=list)
+    results: dict[int, Value] = field(default_factory=dict)  # the new tensors, by their place among all that it returns
+
+    @property
+    def outputs(self) -> list[Value]:
+        return list(self.results.values())
 
     @property
     def values(self) -> list[Value]:
@@ -57,6 +61,16 @@ class Call:
         """Many of an operator's attributes became inputs in later operator sets."""
         given = self.inputs[position] if position < len(self.inputs) else None
         return self.attributes.get(name, default) if given is None else given
+
+    def repeated(self, tensor_of: Callable[[Value], Tensor]) -> dict[Value, Tensor]:
+        """Has tinygrad apply the operator again, to other tensors."""
+        arguments = (tensor_of(each) if isinstance(each, Value) else each for each in self.inputs)
+        returned = _as_tuple(self.function(*arguments, **self.attributes))
+        return {value: returned[number] for number, value in self.results.items()}
+
+
+def _as_tuple(returned: Any) -> tuple[Any, ...]:
+    return returned if isinstance(returned, tuple) else (returned,)
 
 
 class Tape:
@@ -86,14 +100,13 @@ class Tape:
 
     def _apply(self, operator: str, function: Callable[..., Any], inputs: Any, attributes: dict[str, Any]) -> Any:
         returned = function(*inputs, **attributes)
-        results = returned if isinstance(returned, tuple) else (returned,)
-        # An operator that hands back its input leaves no trace. Nor does one with a list, whose items stay plain.
-        if all(isinstance(result, Tensor) and id(result) not in map(id, inputs) for result in results):
-            arguments = [self.value_of(each) if isinstance(each, Tensor) else each for each in inputs]
-            self.calls.append(call := Call(len(self.calls), operator, function, arguments, attributes))
+        arguments = [self.value_of(each) if isinstance(each, Tensor) else each for each in inputs]
+        call = Call(len(self.calls), operator, function, arguments, attributes)
+        for number, result in enumerate(_as_tuple(returned)):
+            if isinstance(result, Tensor) and id(result) not in map(id, inputs):
+                call.results[number] = self._values[id(result)] = Value(result, call)
+        if call.results:  # an operator that only hands back its input leaves no trace
+            self.calls.append(call)
             for value in call.values:
                 value.readers.append(call)
-            for result in results:
-                call.outputs.append(value := Value(result, call))
-                self._values[id(result)] = value
         return returned
