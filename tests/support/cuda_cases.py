@@ -64,6 +64,18 @@ CASES = {
         shares = Softmax(scores)
         mixed = MatMul(shares, c)
         y = Add(mixed, c)""",
+    # Two attentions overlap, Max meets NaNs, and tinygrad has no tensor for some of a norm's results.
+    "oddities": """
+        a = MatMul(x_1_8_8, w_1_8_8)
+        b = Softmax(a)
+        c = MatMul(b, x_1_8_8)
+        d = Softmax(c)
+        e = MatMul(d, w_1_8_8)
+        root = Sqrt(x_1_8_8)
+        larger = Max(e, root)
+        is_nan = IsNaN(larger)
+        numbers = Where(is_nan, small, larger)
+        y = com.microsoft.SkipLayerNormalization(numbers, x_1_8_8, u_8, w_8)""",
 }
 CONSTANTS = {
     "border": [0, 0, 1, 1, 0, 0, 1, 1],
@@ -84,4 +96,5 @@ KERNELS = {  # in float16
     "attention": ["layer_norm_74_48", "product_1_74_144_48", "attention_4_37_37_24", "padded_mean_2_37_48_37"],
     "dense": ["product_1_3_50_333", "softmax_3_50", "product_1_50_50_3"],
     "large": ["product_1_300_392_520", "product_1_300_64_392", "product_1_300_64_64", "attention_1_300_300_64"],
+    "oddities": ["product_1_8_8_8", "softmax_8_8", "attention_1_8_8_8"],
 }

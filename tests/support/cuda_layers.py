@@ -16,11 +16,13 @@ import numpy as np
 import onnx
 import onnxruntime
 from tinygrad import Device, Tensor
+from tinygrad.uop.ops import KernelInfo
 
-from stages.accelerate.cuda import fusing, nvrtc, program, tiles
+from stages.accelerate.cuda import fusing, nvrtc, tiles
 from stages.accelerate.cuda.kernel import Gpu
 from stages.toolchain import operators
 from stages.toolchain.onnx_reader import onnx as reader
+from tests.support import cuda_simulator
 from tests.support.cuda_cases import CASES, CONSTANTS
 
 _TOLERANCES = {"float16": 3e-3, "float32": 3e-6}  # as a share of the largest value
@@ -44,43 +46,42 @@ def _model(text, dtype):
     element = {"float16": "float16", "float32": "float"}[dtype]
     declared = ", ".join(f"{element}{list(each.shape)} {name}" for name, each in inputs.items())
     graph = f"layers ({declared}) => (float result) {{ {text} result = Cast<to = 1>(y) }}"
-    model = onnx.parser.parse_model('<ir_version: 9, opset_import: ["": 17]>' + graph)
+    model = onnx.parser.parse_model('<ir_version: 9, opset_import: ["": 17, "com.microsoft": 1]>' + graph)
     model.graph.output[0].type.tensor_type.ClearField("shape")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(each, name) for name, each in arrays.items())
     return model.SerializeToString(), inputs
 
 
-def check(case, dtype, gpu, launched):
+def check(case, dtype, gpu):
+    """Gives the names of our kernels that the result depends on, so one is missing if tinygrad does its work."""
     whole, inputs = _model(CASES[case].replace("Contiguous", "Identity"), "float32")
     (expected,) = onnxruntime.InferenceSession(whole).run(None, inputs)
     model, inputs = _model(CASES[case], dtype)
-    names = []
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.onnx")).write_bytes(operators.readable(model))
-        with mock.patch.object(program, "launched", lambda *given: names.append(given[0].name) or launched(*given)):
-            tensors = {name: Tensor(each).realize() for name, each in inputs.items()}
-            found = fusing.fused(reader.OnnxRunner(path), tensors, Device.DEFAULT, gpu)["result"].numpy()
+        tensors = {name: Tensor(each).realize() for name, each in inputs.items()}
+        result = fusing.fused(reader.OnnxRunner(path), tensors, Device.DEFAULT, gpu)["result"]
+        names = {node.arg.name for node in result.uop.toposort() if isinstance(node.arg, KernelInfo)}
+        found = result.numpy()
     error = np.abs(found - expected).max() / np.abs(expected).max()
     assert found.shape == expected.shape and error <= _TOLERANCES[dtype], f"{case} in {dtype} is off by {error:.2g}"
-    return [name for name in names if not name.startswith("copy")]
+    return sorted(name for name in names if not name.startswith("copy"))
 
 
 def main(where, form, *cases):
-    launched, generator, kernels = program.launched, random.Random(0), {}
+    generator, kernels = random.Random(0), {}
     if where == "simulator":
-        from tests.support.cuda_simulator import launched
-
+        cuda_simulator.install()
         gpu = _ORIN
-        program.compiled = lambda *_: None
     else:
         gpu = nvrtc.gpu_of(Device[Device.DEFAULT].arch)
         gpu = replace(_ORIN, arch=gpu.arch) if form == "orin" else gpu
     for case in cases or CASES:
         for dtype in _TOLERANCES:
-            kernels[f"{case} {dtype}"] = check(case, dtype, gpu, launched)
+            kernels[f"{case} {dtype}"] = check(case, dtype, gpu)
             with mock.patch.object(tiles, "best", lambda *given: generator.choice(list(tiles.candidates(*given)))):
                 for _ in range(_OTHER_DIVISIONS * (where == "gpu")):
-                    check(case, dtype, gpu, launched)
+                    check(case, dtype, gpu)
     print(json.dumps(kernels))
 
 

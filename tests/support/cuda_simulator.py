@@ -1,18 +1,18 @@
 """Runs the source of our CUDA kernels on the processor, with a coroutine for each thread of a block.
 
-Only hardware.INSTRUCTIONS is replaced. A copy lands when it is awaited and no sooner, shared memory starts as NaN, and
-a misaligned access aborts. Hopper's own instructions are not simulated.
+Only hardware.INSTRUCTIONS is replaced. A copy lands when it is awaited and no sooner, shared memory and the results
+start as NaN, and a misaligned access aborts. Hopper's own instructions are not simulated.
 """
 
 import ctypes
 import functools
+import re
 import subprocess
 import tempfile
 
-import numpy as np
-from tinygrad import Tensor
+from tinygrad.engine import realize
 
-from stages.accelerate.cuda import hardware
+from stages.accelerate.cuda import hardware, program
 
 _INSTRUCTIONS = r"""
 #include <math.h>
@@ -94,7 +94,8 @@ template <class Dot> void on_cores(float (&sums)[4], const unsigned (&a)[4], uns
 _LAUNCH = r"""
 static void** arguments;
 static void run_thread() { CALL; ME.ended = true; }
-extern "C" void launch(void** buffers, unsigned across, unsigned down) {
+extern "C" void launch(void** buffers, unsigned across, unsigned down, unsigned threads) {
+  if (threads != THREADS) abort();
   arguments = buffers, thread_count = THREADS;
   for (blockIdx.y = 0; blockIdx.y < down; blockIdx.y++) for (blockIdx.x = 0; blockIdx.x < across; blockIdx.x++) {
     memset(__start_shared_memory, 255, __stop_shared_memory - __start_shared_memory);
@@ -119,12 +120,23 @@ def _library(source):
         return ctypes.CDLL(file.name)
 
 
-def launched(kernel, device):
-    """Stands in for program.launched."""
-    arrays = [np.full(kernel.size, np.nan, {"half": "f2", "float": "f4"}[kernel.type])]
-    arrays += [view.buffer.numpy().copy() for view in kernel.inputs]
-    types = [kernel.type, *(view.type for view in kernel.inputs)]
-    call = f"{kernel.name}({', '.join(f'({each}*)arguments[{number}]' for number, each in enumerate(types))})"
-    source = kernel.source.replace(hardware.INSTRUCTIONS, _INSTRUCTIONS) + _LAUNCH.replace("CALL", call)
-    _library(source).launch((ctypes.c_void_p * len(arrays))(*(each.ctypes.data for each in arrays)), *kernel.grid)
-    return Tensor(arrays[0], device=device)
+def _launch(source, results, *inputs, global_size, local_size, **_):
+    name, parameters = re.search(r"^(\w+)\((RESULT.*)\) \{$", source, re.MULTILINE).groups()
+    arguments = (f"({each}*)arguments[{number}]" for number, each in enumerate(re.findall(r"(\w+)\*", parameters)))
+    source = source.replace(hardware.INSTRUCTIONS, _INSTRUCTIONS)
+    library = _library(source + _LAUNCH.replace("CALL", f"{name}({', '.join(arguments)})"))
+    ctypes.memset(results.va_addr, 255, results.size)
+    addresses = [each.va_addr for each in (results, *inputs)]
+    library.launch((ctypes.c_void_p * len(addresses))(*addresses), *global_size[:2], local_size[0])
+
+
+def install():
+    """From now on, tinygrad schedules our kernels as on a GPU, and its CPU device has the simulator run them."""
+    own_runtime = realize.get_runtime
+
+    def runtime(device, node, **settings):
+        source = node.src[2].arg
+        is_ours = hardware.INSTRUCTIONS in source
+        return functools.partial(_launch, source) if is_ours else own_runtime(device, node, **settings)
+
+    program.compiled, realize.get_runtime = lambda *_: b"", runtime

@@ -1,16 +1,23 @@
 """Our CUDA kernels without a GPU: their source runs in a simulator, and NVRTC compiles it."""
 
 import json
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stages.accelerate.cuda import attention, tiles
+from stages.accelerate.cuda.elementwise import Chain
+from stages.accelerate.cuda.kernel import Gpu, Kernel
 from stages.accelerate.cuda.views import View, place
 from tests.support.cuda_cases import KERNELS, LAYERS
 from tests.support.devices import needs_cxx, needs_nvrtc
 
+_GPUS = [Gpu("sm_87", False, 48 << 10), Gpu("sm_90a", True, 48 << 10), Gpu("sm_90a", True, 227 << 10)]
+_SEEDED = settings(derandomize=True, max_examples=100, database=None, deadline=None)
 _SIMULATED = """
     import pathlib, os
     from modelkiln_runtime.run import host
@@ -46,7 +53,7 @@ def simulated(kiln, case, fault=""):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", KERNELS)
 def test_layers_become_our_kernels_and_agree_with_onnxruntime(kiln, case):
-    assert simulated(kiln, case)[f"{case} float16"] == KERNELS[case]
+    assert simulated(kiln, case)[f"{case} float16"] == sorted(KERNELS[case])
 
 
 @needs_cxx
@@ -60,6 +67,39 @@ def test_an_orin_gets_a_form_without_hoppers_instructions(kiln):
     assert kiln.python(_COMPILED).split() == ["False", "True"]
 
 
+def sizes(bits):
+    """Each order of magnitude up to 2 ** bits is as likely as any other."""
+    return st.integers(0, bits).flatmap(lambda power: st.integers((1 << power) // 2 + 1, 1 << power))
+
+
+@pytest.mark.parametrize("gpu", _GPUS, ids=["orin", "hopper", "roomy_hopper"])
+@settings(_SEEDED, max_examples=30)
+@given(st.builds(tiles.Problem, sizes(6), sizes(13), sizes(11), sizes(12), st.booleans()))
+def test_a_product_of_any_size_has_tilings_and_all_fit_the_gpu(gpu, problem):
+    assert tiles.best(problem, gpu)
+    for tiling in tiles.candidates(problem, gpu):
+        steps, ahead = tiling.steps(problem), tiling.ahead(problem)
+        assert tiling.threads <= 1024 and tiling.shared_bytes <= gpu.shared
+        assert 1 <= ahead <= steps and (steps <= tiling.stages or ahead + tiling.by_groups < tiling.stages)
+        assert gpu.is_hopper or (tiling.peers == 1 and not tiling.by_groups)
+
+
+@pytest.mark.parametrize("gpu", _GPUS, ids=["orin", "hopper", "roomy_hopper"])
+@_SEEDED
+@given(sizes(8), sizes(12), sizes(12), st.just((64, 64)) | st.tuples(*[st.sampled_from(range(8, 129, 8))] * 2))
+def test_attention_of_any_size_is_divided_so_that_it_fits_the_gpu(gpu, heads, queries, keys, depths):
+    shapes = (queries, depths[0]), (keys, depths[0]), (keys, depths[1])
+    kernel = Kernel(gpu, "half", heads * queries * depths[1], Chain())
+    attention.write(kernel, *(View.dense(object(), "half", (heads, *shape)) for shape in shapes), Chain())
+    macros = re.findall(r"#define (\w+) (-?\d+)\n", kernel.source)
+    found = SimpleNamespace(**{name: int(number) for name, number in macros})
+    assert 32 <= kernel.threads <= 1024 and gpu.shared >= found.SHARED
+    assert 1 <= found.AHEAD <= found.STEPS and (found.STEPS <= found.STAGES or found.AHEAD < found.STAGES)
+    assert found.STEP_KEYS in range(16, 257, 16) and keys <= found.STEPS * found.SLICES * found.STEP_KEYS
+    assert kernel.grid[0] * found.WARPS * 16 >= queries and kernel.grid[1] == heads
+
+
+@_SEEDED
 @given(st.data())
 def test_a_view_finds_the_elements_that_numpy_does(data):
     shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 4, 6]), min_size=1, max_size=4))

@@ -25,7 +25,7 @@ _CHECKS_A_FAULTY_PRODUCT = """
 @pytest.mark.parametrize("case", KERNELS)
 def test_any_division_of_the_work_agrees_with_onnxruntime(kiln, case, form):
     found = json.loads(kiln.python(LAYERS, "gpu", form, case, DEV="CUDA", PARALLEL="0"))
-    assert found[f"{case} float16"] == KERNELS[case]
+    assert found[f"{case} float16"] == sorted(KERNELS[case])
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
