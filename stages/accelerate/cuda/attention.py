@@ -1,7 +1,7 @@
 """Attention as one kernel, which never stores its scores.
 
 A warp takes 16 queries through the keys, some at a time. It keeps each query's largest score so far, and scales
-its sums down whenever that grows.
+its sums down whenever that grows. The softmax turns scores into *shares*, by which the values are *mixed*.
 """
 
 import math
@@ -13,7 +13,7 @@ from stages.accelerate.cuda.kernel import PROCESSORS, Gpu, Kernel
 from stages.accelerate.cuda.views import View, place
 
 DEEPEST = 128
-_MANY = 96  # tokens
+_MANY_TOKENS = 96  # fewer are not worth a warpgroup
 
 
 @dataclass(frozen=True)
@@ -21,18 +21,22 @@ class Division:
     warps: int  # each with 16 queries of its own
     slices: int  # how many such teams of warps share the keys
     keys: int  # that a warp takes in one step
-    by_groups: bool = False  # whether four warps multiply together, as only Hopper's can
+    by_warpgroups: bool = False  # whether four warps multiply together, as only Hopper's can
 
 
 def _divided(heads: int, queries: int, keys: int, depths: list[int], gpu: Gpu) -> Division:
-    """Aims at one block for each processor, and lets warps share the keys where there are few queries."""
-    blocks, line = max(PROCESSORS // heads, 1), 2 * sum(depths) + 16
-    if gpu.is_hopper and depths == [64, 64] and min(queries, keys) >= _MANY and gpu.shared >= 200 << 10:
+    """Aims at one block for each processor, and lets warps share the keys where there are few queries.
+
+    `depths` are the lengths of a key and of a value, each rounded up to a multiple of 16.
+    """
+    blocks = max(PROCESSORS // heads, 1)  # for each head
+    if gpu.is_hopper and depths == [64, 64] and min(queries, keys) >= _MANY_TOKENS and gpu.shared >= 200 << 10:
         groups = min(math.ceil(queries / 64 / blocks), 3)
         slices, longest = (4, 80) if groups == 1 else (1, 208)
         steps = math.ceil(keys / slices / longest)
         slices = min(slices, math.ceil(keys / 48))
-        return Division(4 * groups, slices, 16 * math.ceil(keys / (16 * slices * steps)), by_groups=True)
+        return Division(4 * groups, slices, 16 * math.ceil(keys / (16 * slices * steps)), by_warpgroups=True)
+    line = 2 * sum(depths) + 16  # the bytes of one key and its value
     part = 64 * (depths[1] + 8)  # the bytes in which a warp leaves its sums
     warps = min(math.ceil(queries / 16 / blocks), 8, gpu.shared // part)
     step = min(16 * math.ceil(keys / 16), 48 if depths[1] <= 64 else 32)
@@ -43,6 +47,7 @@ def _divided(heads: int, queries: int, keys: int, depths: list[int], gpu: Gpu) -
 def write(kernel: Kernel, queries: View, keys: View, values: View, scoring: Chain) -> None:
     """The views have the axes of the batch, then tokens, then their depth, in aligned runs of 8.
 
+    `scoring` is what happens to each score before the softmax, such as a scale or a mask.
     The results are stored with the last axis of the batch, the heads, after the queries, as the next layer reads them.
     """
     *batch, count, depth = queries.shape
@@ -50,8 +55,9 @@ def write(kernel: Kernel, queries: View, keys: View, values: View, scoring: Chai
     depths = [16 * math.ceil(each / 16) for each in (depth, mixed)]
     division = _divided(heads, count, length, depths, kernel.gpu)
     tile, step_keys = 16 * division.warps, division.slices * division.keys
-    steps, step_bytes = math.ceil(length / step_keys), step_keys * 2 * (sum(depths) + (0 if division.by_groups else 8))
-    query_bytes = 128 * tile * division.by_groups
+    steps = math.ceil(length / step_keys)
+    step_bytes = step_keys * 2 * (sum(depths) + (0 if division.by_warpgroups else 8))
+    query_bytes = 128 * tile * division.by_warpgroups
     stages = min(steps, (kernel.gpu.shared - query_bytes) // step_bytes, 4)
     threads = 32 * division.warps * division.slices
     kernel.begin("attention", (heads, count, length, depth), (math.ceil(count / tile), heads), threads, 4)
@@ -64,10 +70,10 @@ def write(kernel: Kernel, queries: View, keys: View, values: View, scoring: Chai
     kernel.define(STEPS=steps, STAGES=stages, AHEAD=stages if steps <= stages else stages - 1)
     kernel.define(SHARED=max(stages * step_bytes + query_bytes, 4 * division.slices * tile * (depths[1] + 8)))
     kernel.define(SCALE=literal(scoring.without_scales() * math.log2(math.e)))
-    if division.by_groups:
-        kernel.define(SCORE_AS_GROUP=hardware.group_product("scores", division.keys))
-        kernel.define(MIX_AS_GROUP=hardware.group_product("sums", 64, from_registers=True, is_transposed=True))
-    products = hardware.GROUPS + _AS_GROUPS if division.by_groups else _AS_WARPS
+    if division.by_warpgroups:
+        kernel.define(SCORE_AS_GROUP=hardware.warpgroup_product("scores", division.keys))
+        kernel.define(MIX_AS_GROUP=hardware.warpgroup_product("sums", 64, from_registers=True, is_transposed=True))
+    products = hardware.WARPGROUPS + _AS_WARPGROUPS if division.by_warpgroups else _AS_WARPS
     kernel.write(scoring.source("score", 1, kernel.pointer), _BEGINNING, products, _LOOP, _ENDING)
 
 
@@ -112,7 +118,7 @@ auto mix = [&](const unsigned (&shares)[STEP_KEYS / 16][4], unsigned first) {
 
 # Shared memory has the keys' lines, the values', and then the queries'. NVRTC 13.0 was seen to overwrite queries that
 # stayed in registers from one step to the next.
-_AS_GROUPS = r"""
+_AS_WARPGROUPS = r"""
 auto chunk_at = [&](unsigned line, bool is_value, unsigned chunk) {
   return shared + is_value * STAGES * LINES * 128 + shuffled(line, chunk);
 };

@@ -124,6 +124,7 @@ class Chain:
 
 
 def _load(target: str, pointer: str, operand: View, width: int) -> str:
+    """A C statement that fills `target`: with one load if the elements lie side by side, or else one at a time."""
     axes = merged(operand.axes) or [(1, 0)]
     (length, stride), starts = axes[-1], (operand.offset, *(stride for _, stride in axes[:-1]))
     if length % width == 0 and stride == 1 and not any(start % width for start in starts):

@@ -37,7 +37,7 @@ def check(device: str, gpu: Gpu) -> None:
 
 
 def fused(network: Callable[[Tensors], Tensors], inputs: Tensors, device: str, gpu: Gpu) -> dict[str, Tensor]:
-    """`network` calls tinygrad's ONNX operators."""
+    """Gives the outputs of `network`, which must compute them with tinygrad's table of ONNX operators alone."""
     tape = Tape()
     with tape.recording(patches.OPERATORS.current):
         outputs = {name: tape.value_of(tensor) for name, tensor in network(inputs).items()}
@@ -57,6 +57,6 @@ def fused(network: Callable[[Tensors], Tensors], inputs: Tensors, device: str, g
         return memory
 
     with program.compiling_ahead(device) as begin_compiling:
-        replayed(begin_compiling)
+        replayed(begin_compiling)  # this first pass only has the kernels compiled side by side
     memory = replayed(lambda kernel: program.launched(kernel, device))
     return {name: memory.tensor(value) for name, value in outputs.items()}

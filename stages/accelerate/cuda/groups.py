@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from stages.accelerate.cuda import attention, product, views
 from stages.accelerate.cuda.elementwise import Chain, formula
 from stages.accelerate.cuda.kernel import Kernel
-from stages.accelerate.cuda.layers import Layer, in_chunks, is_along_rows, is_ordinary, layer_of
+from stages.accelerate.cuda.layers import Layer, in_chunks, is_along_rows, layer_of, suits_our_kernels
 from stages.accelerate.cuda.memory import Memory
 from stages.accelerate.cuda.tape import Call, Value
 from stages.accelerate.cuda.views import View
@@ -27,6 +27,7 @@ class Group:
         return self.calls[-1].outputs[0]
 
     def chain(self, memory: Memory) -> Chain:
+        """What the kernel does to each of the layer's results. This stores any operand that is not yet in memory."""
         chain, first = Chain(), self.places[self.calls[0].outputs[0]]
         for text, value, shape in self.layer.steps:
             chain.add(text.format(chain.last, chain.read(_operand(memory, value, first, shape), first)))
@@ -42,6 +43,7 @@ class Group:
 
 
 def _operand(memory: Memory, value: Value, results: View, shape: Sequence[int]) -> View | float:
+    """The value as a constant, or as a view of this shape. If it has to be stored, it is laid out like `results`."""
     if value.number is not None:
         return value.number
     view = memory.stored(value, results.order if len(value.shape) == len(results.shape) else None).reshaped(shape)
@@ -69,10 +71,10 @@ def grouped(calls: Sequence[Call]) -> tuple[dict[Call, Group], set[Call]]:
 
 def _group_the_elementwise(calls: Sequence[Call], groups: dict[Call, Group], taken: set[Call]) -> None:
     """Adds the runs of elementwise calls that lead from one stored value to another, such as a gate on an image."""
-    stored: dict[Value, View] = {}
+    stored: dict[Value, View] = {}  # a forecast of what `Memory` will hold, which only decides what is worth a kernel
     for call in calls:
         result, sources = call.outputs[0], [stored[value] for value in call.values if value in stored]
-        if call not in taken and formula(call) and is_ordinary(call):
+        if call not in taken and formula(call) and suits_our_kernels(call):
             for source in [each for each in sources if each.shape == result.shape][:1]:
                 group = _extended(Layer(call, source.order, lambda kernel, _: kernel.only_finish()), taken)
                 if any(each.operator == "Contiguous" for each in group.calls):
@@ -111,7 +113,7 @@ def _extended(layer: Layer, taken: set[Call]) -> Group:
             break
         calls.append(call)
         waiting.remove(call)
-        length = length if waiting else len(calls)
+        length = length if waiting else len(calls)  # a group may end only where no earlier result is still wanted
         result = call.outputs[0]
         places[result] = replace(place, type=result.type)
         waiting.update(result.readers)
@@ -122,8 +124,8 @@ def _only_reader(value: Value) -> Call | None:
     return value.readers[0] if len(value.readers) == 1 and not value.is_output else None
 
 
-def _is_only_kept(call: Call) -> bool:
-    """Whether it only stores its input, or changes it to another float. Attention keeps its shares in registers."""
+def _only_stores_or_casts(call: Call) -> bool:
+    """Attention skips such a call after its softmax, whose results stay in registers."""
     return call.operator == "Contiguous" or (call.operator == "Cast" and formula(call) is not None)
 
 
@@ -146,7 +148,7 @@ def _unscaled(value: Value, peeled: list[Call]) -> tuple[Value, list[tuple[str, 
 
 def _attention(first: Call) -> tuple[Layer, list[Call]] | None:
     """Matches a product, elementwise calls, a softmax and a second product. Gives the layer, and its earlier calls."""
-    if first.operator != "MatMul" or not is_ordinary(first) or first.outputs[0].type != "half":
+    if first.operator != "MatMul" or not suits_our_kernels(first) or first.outputs[0].type != "half":
         return None
     before: list[Call] = []
     (queries, query_steps), (keys, key_steps) = (_unscaled(each, before) for each in first.inputs)
@@ -156,10 +158,10 @@ def _attention(first: Call) -> tuple[Layer, list[Call]] | None:
     if not softmax or softmax.operator != "Softmax" or not is_along_rows(softmax):
         return None
     before, shares = [*before, *scoring.calls, softmax], softmax.outputs[0]
-    while (last := _only_reader(shares)) and _is_only_kept(last):
+    while (last := _only_reader(shares)) and _only_stores_or_casts(last):
         before.append(last)
         shares = last.outputs[0]
-    if not last or last.operator != "MatMul" or last.inputs[0] is not shares or not is_ordinary(last):
+    if not last or last.operator != "MatMul" or last.inputs[0] is not shares or not suits_our_kernels(last):
         return None
     values, batch, rank = last.inputs[1], shape[:-2], len(shape)
     is_plain = rank > 1 and (place.shape, place.strides) == (shape, View.dense(None, "", shape).strides)

@@ -83,9 +83,9 @@ DEVICE void combine_threads(float (&x)[N], float* shared, Combine combine) {
 }
 """
 
-# On Hopper a group of four warps multiplies 64 rows in the background, and reads shared memory by itself. That must
-# hold lines of 128 bytes, in which each chunk of 16 has changed places as `shuffled` says.
-GROUPS = r"""
+# On Hopper a warpgroup, of four warps, multiplies 64 rows in the background, and reads shared memory by itself. That
+# must hold lines of 128 bytes, in which each chunk of 16 has changed places as `shuffled` says.
+WARPGROUPS = r"""
 #define SHOW_COPIES_TO_GROUPS asm volatile("fence.proxy.async.shared::cta;" ::: "memory")
 #define BEGIN_PRODUCTS asm volatile("wgmma.fence.sync.aligned;" ::: "memory")
 #define END_PRODUCTS asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory")
@@ -97,7 +97,7 @@ auto described = [](const char* lines) {
 """
 
 
-def group_product(sums: str, width: int, from_registers: bool = False, is_transposed: bool = False) -> str:
+def warpgroup_product(sums: str, width: int, from_registers: bool = False, is_transposed: bool = False) -> str:
     """A statement that adds `a` times `b` to 64 by `width` sums. Both are `described`, unless `a` is in registers."""
     count = width // 2
     targets = ", ".join(f'"+f"({sums}[{number // 4}][{number % 4}])' for number in range(count))

@@ -10,7 +10,7 @@ from stages.accelerate.cuda.elementwise import Chain
 from stages.accelerate.cuda.views import View, place
 
 _WIDEST = 8  # elements that a thread stores at a time, which divides the width of every tile
-PROCESSORS = 132  # sizes are chosen for an H100 or H200, the only GPUs on which they were timed
+PROCESSORS = 132  # the multiprocessors of an H100 or H200, the only GPUs on which sizes were timed
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Kernel:
     gpu: Gpu
     type: str  # of what it stores
     size: int
-    finish: Chain
+    finish: Chain  # what it does to each result before storing it
     name: str = ""
     grid: tuple[int, int] = (1, 1)
     threads: int = 1

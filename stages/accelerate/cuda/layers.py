@@ -22,11 +22,11 @@ class Layer:
     call: Call  # its first result is the layer's
     order: Sequence[int]  # of that result's axes in memory
     write: Callable[[Kernel, Memory], None]
-    # The call's own last steps, such as its bias: a formula of the result so far and one operand, and that one's shape.
+    # The call's own last steps, such as adding its bias. Each is a formula, its operand {1}, and a shape to give that.
     steps: Sequence[tuple[str, Value, Sequence[int]]] = ()
 
 
-def is_ordinary(call: Call) -> bool:
+def suits_our_kernels(call: Call) -> bool:
     """Whether it has one result that is used, and all of its tensors have one of our types and a size that suits."""
     result, *others = call.outputs
     fits = all(each.type == result.type and 0 < math.prod(each.shape) < _LARGEST for each in (result, *call.values))
@@ -35,10 +35,11 @@ def is_ordinary(call: Call) -> bool:
 
 def layer_of(call: Call) -> Layer | None:
     recognise = _LAYERS.get(call.operator)
-    return recognise(call) if recognise and is_ordinary(call) else None
+    return recognise(call) if recognise and suits_our_kernels(call) else None
 
 
 def in_chunks(memory: Memory, value: Value, shape: Sequence[int], order: Sequence[int]) -> View:
+    """Lays out a value as the tensor cores read it, in aligned chunks along the last axis of `order`."""
     return memory.laid_out(value, shape, order, product.CHUNK // SIZES[value.type])
 
 
@@ -65,7 +66,7 @@ def _has_explicit_pads(call: Call) -> bool:
 
 
 def _unpadded(image: Value) -> tuple[Value, Sequence[int] | None]:
-    """A convolution pads with zeros at no cost, so it reads through a Pad that does only that."""
+    """A convolution pads with zeros at no cost, so it reads through such a Pad. Also gives the leading pads."""
     if (call := image.call) and call.operator == "Pad" and call.attributes.get("mode", "constant") == "constant":
         pads, rank = call.argument(1, "pads"), len(image.shape)
         is_zero = call.argument(2, "value", 0) in (0, [0])

@@ -14,7 +14,10 @@ from stages.accelerate.cuda.views import View
 
 
 class Memory:
-    """A view's buffer is a weight, a kernel's result or a fresh copy, so it starts at an aligned address."""
+    """A view's buffer is a weight, a kernel's result or a fresh copy, so it starts at an aligned address.
+
+    `fused` are the calls that our kernels compute, and `launch` gives a kernel's results.
+    """
 
     def __init__(
         self,
@@ -27,13 +30,14 @@ class Memory:
         self._inputs, self._fused, self._device, self._gpu, self._launch = inputs, fused, device, gpu, launch
         self._tensors: dict[Value, Tensor] = {}
         self._views: dict[Value, View] = {}
-        self._after_a_layer: set[Value] = set()  # the others still have their axes in the order of the graph's inputs
+        self._after_a_layer: set[Value] = set()  # what depends on a kernel of ours, and so may have its channels last
 
     def tensor(self, value: Value) -> Tensor:
         assert value.call not in self._fused or value in self._tensors, "a kernel does not store what it passes on"
         return self._tensors.get(value, value.plain)
 
     def view(self, value: Value) -> View | None:
+        """None if the value is not in memory yet. An input counts as such, since it may start at any address."""
         is_weight = value.call is None and value not in self._inputs and value.type and value.number is None
         if is_weight and value not in self._views:
             self._views[value] = View.dense(value.plain.contiguous(), value.type, value.shape)
@@ -51,11 +55,13 @@ class Memory:
         return view
 
     def leave_to_tinygrad(self, call: Call) -> None:
+        """Builds the call's results from tinygrad's lazy operations. If it only rearranges, they also get views."""
         result = call.outputs[0]
         if not self._after_a_layer.isdisjoint(call.values):
             self._after_a_layer.update(call.outputs)
         if call.operator == "Contiguous" and result.type and all(result.shape):
-            # tinygrad is slow to put an input's channels last, so that is left to a copy of ours.
+            # A value that has a view is not stored again. tinygrad is slow to put an input's channels last, so that
+            # is stored as it was before the Transpose, and a copy of ours turns it.
             turning = None if result in self._after_a_layer else call.inputs[0].call
             order = turning.attributes.get("perm") if turning and turning.operator == "Transpose" else None
             self.stored(call.inputs[0], order and _inverse(order))

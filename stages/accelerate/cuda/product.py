@@ -29,7 +29,7 @@ def write(kernel: Kernel, left: View, right: View, batch_axes: int, window: Wind
     problem = Problem(batches, rows, columns, taps * tap_chunks, left.type == "half")
     tiling = tiles.best(problem, kernel.gpu)
     width = widest(columns, most=tiling.rows * tiling.columns // (tiling.threads * tiling.peers))
-    blocks = math.ceil(rows / tiling.rows) * math.ceil(columns / tiling.columns) * tiling.peers
+    blocks = tiling.blocks(problem) // batches
     kernel.begin("product", (batches, rows, columns, taps * terms), (blocks, batches), tiling.threads, width)
     kernel.operations = 2 * kernel.size * taps * terms
     if tiling.peers > 1:
@@ -47,10 +47,10 @@ def write(kernel: Kernel, left: View, right: View, batch_axes: int, window: Wind
     kernel.define(TILE_ROWS=tiling.rows, TILE_COLUMNS=tiling.columns, SLICES=tiling.slices, PEERS=tiling.peers)
     kernel.define(ROW_WARPS=tiling.row_warps, COLUMN_WARPS=tiling.column_warps, SHARED=tiling.shared_bytes)
     kernel.define(STEPS=tiling.steps(problem), STAGES=tiling.stages, AHEAD=tiling.ahead(problem))
-    if tiling.by_groups:
-        kernel.define(MULTIPLY_AS_GROUP=hardware.group_product("sums[0]", tiling.rows))
-        kernel.write(hardware.GROUPS)
-    multiply = _AS_GROUPS if tiling.by_groups else _HALVES if problem.is_half else _FLOATS
+    if tiling.by_warpgroups:
+        kernel.define(MULTIPLY_AS_GROUP=hardware.warpgroup_product("sums[0]", tiling.rows))
+        kernel.write(hardware.WARPGROUPS)
+    multiply = _AS_WARPGROUPS if tiling.by_warpgroups else _HALVES if problem.is_half else _FLOATS
     kernel.write(_BEGINNING, multiply, _LOOP, _ENDING)
 
 
@@ -142,7 +142,7 @@ auto multiply = [&](const char* panel) { EACH(side, 2) {
 }};
 """
 
-_AS_GROUPS = r"""
+_AS_WARPGROUPS = r"""
 auto multiply = [&](const char* panel) {
   BEGIN_PRODUCTS;
   EACH(k, 4) {

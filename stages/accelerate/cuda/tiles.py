@@ -27,9 +27,9 @@ class Tiling:
 
     rows: int
     columns: int
-    row_warps: int
+    row_warps: int  # how many warps divide the tile's rows among them
     column_warps: int
-    by_groups: bool  # whether four warps multiply together, as only Hopper's can
+    by_warpgroups: bool  # whether four warps multiply together, as only Hopper's can
     slices: int  # how many teams of warps in a block share each sum
     peers: int  # how many blocks of a cluster do
     stages: int = 0  # how many steps fit into shared memory
@@ -50,8 +50,8 @@ class Tiling:
         return math.ceil(problem.chunks / (8 * self.slices * self.peers))
 
     def ahead(self, problem: Problem) -> int:
-        """How many steps are being copied. Meanwhile one is multiplied, and a group's last one may still be."""
-        return self.stages if self.steps(problem) <= self.stages else self.stages - 1 - self.by_groups
+        """How many steps are being copied. Meanwhile one is multiplied, and a warpgroup's last one may still be."""
+        return self.stages if self.steps(problem) <= self.stages else self.stages - 1 - self.by_warpgroups
 
     def blocks(self, problem: Problem) -> int:
         tiles = math.ceil(problem.rows / self.rows) * math.ceil(problem.columns / self.columns)
@@ -59,7 +59,7 @@ class Tiling:
 
 
 def _shapes(problem: Problem, gpu: Gpu) -> Iterator[tuple[int, int, int, int, bool]]:
-    """The first five fields of each tiling. A group's tile can have any multiple of 8 rows, so few are wasted."""
+    """The first five fields of each tiling. A warpgroup's tile can have any multiple of 8 rows, to waste few."""
     for rows, columns in itertools.product((8, 16, 32, 64, 128), (16, 32, 64, 128)):
         if rows < 2 * problem.rows + 8 and columns < 2 * problem.columns + 16:
             for row_warps, column_warps in {(max(rows // side, 1), max(columns // side, 1)) for side in (16, 32)}:
@@ -96,9 +96,10 @@ def microseconds(problem: Problem, tiling: Tiling) -> float:
     at_once = min(228 * 1024 // (tiling.shared_bytes + 1024), _REGISTERS // (sums + _OTHER_REGISTERS * tiling.threads))
     waves, warps = math.ceil(turns / at_once), tiling.threads / 32
 
-    multiplying = steps * sums * (2.65e-5 if tiling.by_groups else 5.66e-5 if problem.is_half else 17.5e-5)
+    multiplying = steps * sums * (2.65e-5 if tiling.by_warpgroups else 5.66e-5 if problem.is_half else 17.5e-5)
     loading = steps * tiling.step_bytes * (7.03e-6 * turns + 1.92e-6 * blocks / PROCESSORS)
-    waiting = steps * (0.136 + 0.106 / tiling.ahead(problem)) + (0 if tiling.by_groups else 0.664 * multiplying / warps)
+    waiting = steps * (0.136 + 0.106 / tiling.ahead(problem))
+    waiting += 0 if tiling.by_warpgroups else 0.664 * multiplying / warps
     storing = turns * (4.05e-5 + 9.12e-5 * is_cluster) + waves * 53.8e-5 / (warps * tiling.slices * tiling.peers)
     starting = waves * (0.055 + 0.772 * is_cluster) + 0.03 * turns * warps
     return 1.39 + starting + math.hypot(loading, turns * multiplying, waves * waiting) + sums * storing

@@ -80,8 +80,8 @@ def test_a_product_of_any_size_has_tilings_and_all_fit_the_gpu(gpu, problem):
     for tiling in tiles.candidates(problem, gpu):
         steps, ahead = tiling.steps(problem), tiling.ahead(problem)
         assert tiling.threads <= 1024 and tiling.shared_bytes <= gpu.shared
-        assert 1 <= ahead <= steps and (steps <= tiling.stages or ahead + tiling.by_groups < tiling.stages)
-        assert gpu.is_hopper or (tiling.peers == 1 and not tiling.by_groups)
+        assert 1 <= ahead <= steps and (steps <= tiling.stages or ahead + tiling.by_warpgroups < tiling.stages)
+        assert gpu.is_hopper or (tiling.peers == 1 and not tiling.by_warpgroups)
 
 
 @pytest.mark.parametrize("gpu", _GPUS, ids=["orin", "hopper", "roomy_hopper"])
