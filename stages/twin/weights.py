@@ -1,7 +1,8 @@
 """Gives an outline random weights under which every channel is live.
 
 It runs the samples through the graph node by node. Each weight is set when it is first read, so that what its node
-gives has a deviation of 1 in every channel, and a small mean. Then each activation and gate opens on some samples.
+gives has a deviation of 1 in every channel, and a small mean. Then each activation and gate opens on some samples,
+and shuts on another.
 """
 
 import copy
@@ -29,7 +30,18 @@ _RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # A rectifier that cuts off half of its values amplifies rounding errors by a fifth, and thirty in a row drown the
 # outputs. So what it reads has this mean, at which it cuts off one in fifteen.
 _RAISED = 1.5
+_DIP = 0.5  # that mean is lowered until some sample is this far below 0, or a kernel could leave the channel uncut
 _RECTIFIERS = ("Clip", "Elu", "Gelu", "HardSwish", "LeakyRelu", "Mul", "Relu")  # Mul ends a written-out Gelu or SiLU
+# One channel in so many peaks at this value in an activation: past Relu6's limit, and where float16's exp overflows.
+_PEAK, _PEAK_EVERY = 16, 16
+_ACTIVATIONS = {*_RECTIFIERS, "HardSigmoid", "Mish", "Sigmoid", "Softplus", "Tanh"} - {"Mul"}
+# One term would be lost in the noise of a wide sum. So each input leads one output, and the terms that lead an output
+# weigh this much more than all its others. A fault in one unit then stays in a few values, and is not spread thin.
+_LEAD, _FEWEST_LED = 2.0, 32
+# Where a channel has so few values, its terms may nearly cancel in all of them, and scaling it up would amplify its
+# noise. So its weights are drawn several times, and those that vary most are kept.
+_FEW_VALUES, _TRIES = 16, 2
+_NEGATIVE = 0.25  # the share of gains that are, as some trained ones are
 # A residual stream grows, and would drown its later branches. So a branch gets this share of the stream's deviation,
 # up to a limit that keeps the stream's squares within float16.
 _BRANCH, _LOUDEST = 0.5, 10
@@ -74,7 +86,7 @@ class _Calibration:
         del graph.initializer[:]
         onnx_graph.rename_contiguous(self._model, "Identity")
         rewriting.widen(graph)
-        self._rectified = set[str]()
+        self._rectified, self._activated = set[str](), set[str]()
         self._streams: dict[str, str] = {}  # for the end of a residual branch, the value that it is added to
         varying = varying_values(graph)
         for node in reversed(graph.node):
@@ -85,6 +97,9 @@ class _Calibration:
                 self._streams[given[0]] = self._streams[node.output[0]]
             passes_on = node.op_type in (*_RESHAPES, "Add") and node.output[0] in self._rectified
             self._rectified.update(node.input if passes_on or node.op_type in _RECTIFIERS else ())
+            passes_on = node.op_type in (*_RESHAPES, "Add") and len(given) == 1 and node.output[0] in self._activated
+            is_gate = node.op_type == "Mul" and len(given) == 2
+            self._activated.update(node.input if passes_on or is_gate or node.op_type in _ACTIVATIONS else ())
 
     def run(self) -> dict[str, Array]:
         nodes = self._model.graph.node
@@ -169,14 +184,19 @@ class _Calibration:
             ((place, weight),) = own.items()
             mean, deviation = _moments(given, weight.shape)
             if node.op_type in ("Add", "Sub"):
-                weight[...] = (-mean if node.op_type == "Add" else mean) + deviation * self._offset(node, weight)
+                offset = self._placed(node, given, mean, deviation)[1]
+                weight[...] = (-mean if node.op_type == "Add" else mean) + deviation * offset
             elif node.op_type == "Mul" or place == 1:
-                weight[...] = (1 / deviation if node.op_type == "Mul" else deviation) * (1 + self._jitter(weight))
+                gain = self._signs(weight.shape) / deviation if node.op_type == "Mul" else deviation
+                weight[...] = gain * (1 + self._jitter(weight.shape))
         elif node.op_type.endswith("Normalization"):
-            values = {2: self._offset(node, own[2])} if 2 in own else {}
+            values = {1: own[1] * self._signs(own[1].shape)} if 1 in own else {}
+            values |= {2: self._offset(node, own[2].shape)} if 2 in own else {}
             if node.op_type == "BatchNormalization":
-                mean, deviation = _moments(given, _channels(given, 1))
-                values |= {3: mean, 4: np.square(deviation)}
+                mean, deviation = _moments(given, shape := _channels(given, 1))
+                signs = self._signs(shape)
+                gain, offset = self._placed(node, signs * given, signs * mean, deviation)
+                values = {1: signs * gain * (1 + self._jitter(shape)), 2: gain * offset, 3: mean, 4: deviation**2}
             for place in values.keys() & own.keys():
                 own[place][...] = values[place].reshape(own[place].shape)
         stream = self._varying.get(self._streams.get(node.output[0], ""))
@@ -195,27 +215,67 @@ class _Calibration:
         rows, axis = weight.swapaxes(0, 1) if inputs_first else weight, 1 if is_convolution else place - 2
         if given.ndim - 1 < -axis:
             return
-        drawn = self._random.random(rows.shape, np.float32) - 0.5
-        rows[...] = (2 * drawn + np.copysign(np.float32(0.5), drawn)) / math.sqrt(rows[0].size)  # no term is near 0
-        if (
-            groups > 1
-        ):  # a filter on few channels could cancel the picture, and leave only errors and padding to scale up
-            rows[(..., *(side // 2 for side in rows.shape[2:]))] *= _CENTRE * math.sqrt(rows[0, 0].size)
         if bias is not None:
             bias[...] = 0
-        elif rows[0].size >= _FEWEST_BALANCED and given.shape[1:][axis] == rows.shape[1] * groups:
-            _balance(rows, _moments(given, _channels(given, axis))[0].reshape(groups, 1, -1, 1))
-        result = np.nan_to_num(np.stack(self._results(node)[0]))
-        mean, deviation = _moments(result, _channels(result, axis), _size(given))
-        rows /= deviation.reshape(-1, *[1] * (rows.ndim - 1))
+        is_dense = rows[0].size == rows.shape[1] >= _FEWEST_LED and groups == 1
+        leads = self._leads(*rows.shape[:2]) if is_dense else None
+        fits = given.shape[1:][axis] == rows.shape[1] * groups
+        means, spreads = _moments(given, _channels(given, axis))
+
+        def draw() -> tuple[Array, Array, Array]:
+            """Fills the rows. Returns what the node then gives, and each channel's mean and deviation."""
+            self._fill(rows, groups, leads)
+            if fits and groups == 1:  # a channel that peaks must not drown the others
+                rows[...] /= np.maximum(1, spreads / np.median(spreads)).reshape(-1, *[1] * (rows.ndim - 2))
+            if fits and bias is None and rows[0].size >= _FEWEST_BALANCED:
+                _balance(rows, means.reshape(groups, 1, -1, 1))
+            result = np.nan_to_num(np.stack(self._results(node)[0]))
+            return result, *_moments(result, _channels(result, axis), _size(given))
+
+        result, mean, deviation = draw()
+        for _ in range(_TRIES - 1 if result.size <= _FEW_VALUES * len(rows) else 0):
+            earlier, kept = (result, mean, deviation), np.array(rows)
+            worse = (later := draw())[2] < deviation
+            rows[worse.ravel()] = kept[worse.ravel()]
+            result, mean, deviation = (np.where(worse, *each) for each in zip(earlier, later, strict=True))
+        gain, offset = self._placed(node, result, mean, deviation)
+        rows *= (gain / deviation).reshape(-1, *[1] * (rows.ndim - 1))
         if bias is not None:
-            bias[...] = self._offset(node, bias) - (bias.size == mean.size and (mean / deviation).reshape(bias.shape))
+            centred = (gain * (offset - mean / deviation)).ravel()
+            bias[...] = centred.reshape(bias.shape) if bias.size == mean.size else self._offset(node, bias.shape)
 
-    def _offset(self, node: NodeProto, bias: Array) -> Array:
-        return self._jitter(bias) + _RAISED * (node.output[0] in self._rectified and node.op_type != "Sub")
+    def _leads(self, outputs: int, inputs: int) -> tuple[Array, Array]:
+        """The rows and the columns of the terms that lead. Every row and every column has some."""
+        turns = np.arange(max(outputs, inputs))
+        return turns % outputs, self._random.permutation(inputs)[turns % inputs]
 
-    def _jitter(self, like: Array) -> Array:
-        return self._random.uniform(-_JITTER, _JITTER, like.shape)
+    def _fill(self, rows: Array, groups: int, leads: tuple[Array, Array] | None) -> None:
+        drawn = self._random.random(rows.shape, np.float32) - 0.5
+        rows[...] = (2 * drawn + np.copysign(np.float32(0.5), drawn)) / math.sqrt(rows[0].size)  # no term is near 0
+        if leads:
+            rows[leads] = np.sign(rows[leads]) * _LEAD * math.sqrt(len(rows) / len(leads[0]))
+        elif groups > 1:  # a filter on few channels could cancel the picture, and leave only errors to scale up
+            rows[(..., *(side // 2 for side in rows.shape[2:]))] *= _CENTRE * math.sqrt(rows[0, 0].size)
+
+    def _placed(self, node: NodeProto, samples: Array, mean: Array, deviation: Array) -> tuple[Array, Array]:
+        """The offset that each channel gets once it has a mean of 0 and a deviation of 1, and the gain after that."""
+        gain, offset = np.ones(shape := mean.shape), self._offset(node, mean.shape)
+        if node.output[0] in self._activated and node.op_type != "Sub":
+            values, axes = _by_channel(samples, shape)
+            least, most = ((end.reshape(shape) - mean) / deviation for end in (values.min(axes), values.max(axes)))
+            offset = np.minimum(offset, np.maximum(-least - _DIP, self._jitter(shape)))
+            peaks = np.arange(gain.size).reshape(shape) % _PEAK_EVERY == 1
+            gain = np.where(peaks, _PEAK / np.maximum(most + offset, 1), gain)
+        return gain, offset
+
+    def _offset(self, node: NodeProto, shape: tuple[int, ...]) -> Array:
+        return self._jitter(shape) + _RAISED * (node.output[0] in self._rectified and node.op_type != "Sub")
+
+    def _jitter(self, shape: tuple[int, ...]) -> Array:
+        return self._random.uniform(-_JITTER, _JITTER, shape)
+
+    def _signs(self, shape: tuple[int, ...]) -> Array:
+        return np.where(self._random.random(shape) < _NEGATIVE, -1, 1)
 
 
 def _balance(rows: Array, means: Array) -> None:
@@ -231,13 +291,18 @@ def _channels(samples: Array, axis: int) -> tuple[int, ...]:
     return tuple(side if at == axis % (samples.ndim - 1) else 1 for at, side in enumerate(samples.shape[1:]))
 
 
-def _moments(samples: Array, shape: tuple[int, ...], size: float | None = None) -> tuple[Array, Array]:
-    """The mean and the deviation of all values that each element of a tensor of this shape is broadcast against."""
+def _by_channel(samples: Array, shape: tuple[int, ...]) -> tuple[Array, tuple[int, ...]]:
+    """The samples as a tensor of this shape is broadcast against them, and the axes that one of its elements spans."""
     full = np.broadcast_shapes(samples.shape[1:], shape)
     sides = (1,) * (len(full) - len(shape)) + shape
     padded = samples.reshape(len(samples), *[1] * (len(full) + 1 - samples.ndim), *samples.shape[1:])
     spread = np.broadcast_to(padded, (len(samples), *full))
-    axes = (0, *(at + 1 for at, side in enumerate(sides) if side == 1))
+    return spread, (0, *(at + 1 for at, side in enumerate(sides) if side == 1))
+
+
+def _moments(samples: Array, shape: tuple[int, ...], size: float | None = None) -> tuple[Array, Array]:
+    """The mean and the deviation of all values that each element of a tensor of this shape is broadcast against."""
+    spread, axes = _by_channel(samples, shape)
     least = _FLATTEST * (size or _size(samples))
     return spread.mean(axes, np.float64).reshape(shape), np.maximum(spread.std(axes), least).reshape(shape)
 

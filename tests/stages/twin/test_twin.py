@@ -8,7 +8,10 @@ import pytest
 from onnx import numpy_helper
 
 from stages.prepare.outline import outline
+from stages.reference.expected import HALF
+from stages.reference.inputs import Sample
 from stages.reference.network import Reference
+from stages.reference.tolerance import expect
 from stages.synthetic.build import write_model
 from stages.twin.weights import write_live
 from tests.support.devices import HERE
@@ -125,6 +128,43 @@ def test_a_residual_stream_does_not_drown_its_last_branch(tmp_path):
     sound = Reference(tmp_path / "twin")(samples[0])["s30"]
     twin.graph.node[-1].CopyFrom(onnx.helper.make_node("Identity", twin.graph.node[-1].input[:1], ["s30"]))
     assert np.std(Reference(tmp_path / "twin", twin)(samples[0])["s30"] - sound) > 0.25 * np.std(sound)
+
+
+def twin_of(tmp_path, text, **shapes):
+    """Returns the twin of a graph whose input is 64 values, and the samples that it was made for."""
+    path = write_graph(tmp_path / "m.onnx", text, {name: np.full(shape, 2, "f") for name, shape in shapes.items()})
+    samples = [{"x": row} for row in np.random.default_rng(0).normal(size=(8, 1, 64)).astype("f")]
+    write_live(outline(onnx.load(path), tmp_path, "digest"), samples, tmp_path / "twin")
+    return onnx.load(tmp_path / "twin/model.onnx"), samples
+
+
+def test_one_stuck_unit_of_a_wide_layer_shows_after_many_layers_of_float16(tmp_path):
+    deep = "".join(f"g{n} = Gemm(r{n}, w{n}, b{n}) r{n + 1} = Relu(g{n}) " for n in range(16))
+    shapes = {f"{name}{n}": shape for n in range(16) for name, shape in (("w", (64, 64)), ("b", 64))}
+    text = f"""m (float[1,64] x) => (float[1,256] y, float[1,2048] units) {{
+        r0 = Identity(x) {deep} h = Gemm(r16, up, b) units = Relu(h) y = MatMul(units, down) }}"""
+    twin, samples = twin_of(tmp_path, text, **shapes, up=(64, 2048), b=2048, down=(2048, 256))
+    down = numpy_helper.to_array(twin.graph.initializer[-1])
+    made = expect(Reference(tmp_path / "twin"), [Sample("", each) for each in samples], [HALF])
+    effects = [np.abs(each.outputs["units"].T * down / each.allowed[HALF]["y"]).max(1) for each in made]
+    assert np.max(effects, axis=0).min() > 1
+
+
+@pytest.mark.parametrize(
+    "layer",
+    ["h = Gemm(x, w, b)", "p = MatMul(x, w) h = Add(p, b)", "p = MatMul(x, w) h = BatchNormalization(p, g, b, m, v)"],
+)
+def test_every_channel_of_an_activation_is_cut_somewhere_and_some_go_far(tmp_path, layer):
+    text = f"m (float[1,64] x) => (float[1,40] y, float[1,40] h) {{ {layer} y = Relu(h) }}"
+    _, samples = twin_of(tmp_path, text, w=(64, 40), b=40, g=40, m=40, v=40)
+    values = np.vstack([each["h"] for each in map(Reference(tmp_path / "twin"), samples)])
+    assert values.min(0).max() < -0.2 and values.max(0).min() > 0.5 and 12 < values.max() < 20
+
+
+@pytest.mark.parametrize("node", ["Mul(x, g)", "LayerNormalization(x, g)", "BatchNormalization(x, g, b, m, v)"])
+def test_gains_have_both_signs(tmp_path, node):
+    twin, _ = twin_of(tmp_path, f"m (float[1,64] x) => (float[1,64] y) {{ y = {node} }}", g=64, b=64, m=64, v=64)
+    assert set(np.sign(numpy_helper.to_array(twin.graph.initializer[0]))) == {-1, 1}
 
 
 def test_a_model_that_is_all_on_gets_no_twin(kiln):
