@@ -52,7 +52,7 @@ class Verifier(contextlib.ExitStack):
         try:
             manifest = _manifest(folder)
             problems = camera_problems(model, manifest) if model else []
-            found = self._verify(folder, manifest, self._twin_units(manifest) if model else [])
+            found = self._verify(folder, manifest, self._twin_units(manifest))
         except DeviceError:  # a device that cannot be reached is no fault of this release
             raise
         except KilnError as error:

@@ -99,6 +99,7 @@ def test_verify_runs_the_twin_of_a_cross_build_on_the_device(kiln):
     kiln.run("verify")
     kiln.python(MISCOMPILE, kiln.build("m", "here") / "twin_units/network/unit.pkl", DEV="CPU")
     assert "twin: with live weights, network fails on this device: parity" in kiln.fail("verify").output
+    assert "twin: with live weights" in kiln.fail("verify", kiln.release("m", "here")).output
     assert "has not passed on its hardware" in kiln.python(LOAD, kiln.release("m", "here"))
 
 
