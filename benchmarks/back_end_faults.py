@@ -22,6 +22,7 @@ from PIL import Image
 from benchmarks import trained
 from benchmarks.bench import Bench, Entry, NothingToMeasure, failures
 from benchmarks.fault_results import FaultResult, check_in
+from benchmarks.sleeping import write_sleeping
 from benchmarks.tinygrad_faults import DEAD_CHANNEL, FAULTS, TinygradFault
 from modelkiln_runtime.errors import KilnError
 from pipeline.matrix.processes import ModuleFailed
@@ -47,7 +48,7 @@ _AVERAGING = """<ir_version: 9, opset_import: ["": 17]>
         next_state_mean = Cast<to = 10>(outputs)
     }"""
 _ACTIVATIONS = ("Relu", "Gelu", "Elu")
-_UNSEEN_FRAMES = 140
+_UNSEEN_FRAMES, _FOGGY_FRAME = 140, 29
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,11 @@ def _averaging(bench: Bench, folder: Path) -> Entry:
     return {"onnx": {"supercombo": "m.onnx"}, "fused": True, **_SMALL}
 
 
+def _sleeping(bench: Bench, folder: Path) -> Entry:
+    write_sleeping(folder / "m.onnx")
+    return {"onnx": {"dmonitoring": "m.onnx"}, **_SMALL}
+
+
 def _trained(name: str, bench: Bench, folder: Path) -> Entry:
     component, path = trained.model(bench, name)
     return {"onnx": {component: str(path)}, "cameras": [trained.CAMERA]}
@@ -82,6 +88,8 @@ _STATEFUL = Subject("a fused stateful model", partial(_small, "stateful", fused=
 _EXPORT = Subject("a stateful starpilot export", partial(_small, "stateful", exports=["starpilot"]))
 _WITH_WARP = Subject("an iq_egpu export", partial(_small, "supercombo", exports={"iq_egpu": {"format": 3}}))
 _AVERAGE = Subject("a state that averages", _averaging)
+_FILMED = Subject("a fused model with footage", partial(_small, "supercombo", fused=True, footage="pictures"))
+_SLEEPING = Subject("sleeping driver monitoring", _sleeping)
 _TRAINED = [Subject(f"the trained {name}", partial(_trained, name), True) for name in ("monitoring", "resnet", "vit")]
 # Each fault's name in FAULTS, and where it is planted.
 _IN_THE_BUILD = (
@@ -89,6 +97,8 @@ _IN_THE_BUILD = (
     *(("stale_state", _STATEFUL), ("toward_zero", _AVERAGE)),
     *(("stale_state", _EXPORT), ("first_small_inputs", _EXPORT), ("skipped_copy", _EXPORT)),
     ("lost_clamp", _WITH_WARP),
+    *((name, _SLEEPING) for name in ("no_upper_limit", "saturated_exp", "uncut_lane", "lost_sign", "half_input")),
+    *(("summed_desires", _FILMED), ("fog", _FILMED)),
     *((name, subject) for subject in _TRAINED for name in ("dead_channel", "short_product")),
 )
 _ON_THE_DEVICE = (
@@ -134,7 +144,7 @@ class _Trial:
     def __init__(self, bench: Bench, subject: Subject) -> None:
         self._bench, self._folder = bench, Path(tempfile.mkdtemp(dir=bench.folder))
         self._entry = subject.write(bench, self._folder)
-        footage = bench.data(trained.FOOTAGE) if subject.is_trained else _write_pictures(self._folder / "pictures")
+        footage = bench.data(trained.FOOTAGE) if subject.is_trained else write_pictures(self._folder / "pictures")
         # Small models compile sooner with tinygrad's own kernels, and large ones run sooner with ours.
         honest = {"extends": bench.target} | ({} if subject.is_trained else {"optimize": False})
         bench.project(
@@ -200,9 +210,13 @@ class _Trial:
         return replace(DEAD_CHANNEL, code=aim + DEAD_CHANNEL.code)
 
 
-def _write_pictures(folder: Path) -> Path:
+def write_pictures(folder: Path) -> Path:
+    """Footage of a scene that drifts by, with one foggy frame."""
     folder.mkdir()
     scene = np.random.default_rng(0).integers(0, 256, (12, 16 + _UNSEEN_FRAMES, 3), np.uint8)
     for number in range(_UNSEEN_FRAMES):
-        Image.fromarray(scene[:, number : number + 16]).resize((64, 48)).save(folder / f"{number}.png")
+        view = scene[:, number : number + 16]
+        Image.fromarray(view // 16 + 205 if number == _FOGGY_FRAME else view).resize((64, 48)).save(
+            folder / f"{number}.png"
+        )
     return folder

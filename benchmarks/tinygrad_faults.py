@@ -1,6 +1,6 @@
 """Faults of a back end. Each is code to append to the `__init__.py` of a copy of tinygrad."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _JIT = """
 _Jit = type(TinyJit(lambda: None))
@@ -38,7 +38,45 @@ def _in_calls(kind: str, needs: str, argument: str, body: str) -> TinygradFault:
     return TinygradFault(kind, needs, f"{_LOADED}_NAME = {argument!r}\ndef _wrong(kept, buffer, tensor, run):{body}")
 
 
+def _in_operator(kind: str, operator: str, result: str) -> TinygradFault:
+    """`result` is an expression of the operator's first input `x`, its `others`, and `run`, the honest operator."""
+    code = f"""{_OPERATORS}
+def _faulty(runner, op, honest, *args, **kwargs):
+  if op != {operator!r}: return honest(*args, **kwargs)
+  x, others, run = args[0], args[1:], _partial(honest, **kwargs)
+  return {result}
+"""
+    return TinygradFault(kind, "the sleeping one", code)
+
+
 FAULTS = {
+    "no_upper_limit": _in_operator("a Clip loses its upper limit", "Clip", "x.relu()"),
+    "saturated_exp": _in_operator("a Softplus ends where float16's exp does", "Softplus", "run(x.minimum(11.09))"),
+    "uncut_lane": _in_operator(
+        "a Relu skips the last lane of its last vector",
+        "Relu",
+        "(Tensor.arange(23).to(x.device) == 22).where(x, run(x)) if x.shape[-1] == 23 else run(x)",
+    ),
+    "lost_sign": _in_operator(
+        "a normalisation's gain goes under its root, and loses its sign",
+        "BatchNormalization",
+        "run(x, others[0].abs(), *others[1:])",
+    ),
+    "half_input": _in_operator(
+        "a float32 input passes through float16",
+        "Concat",
+        "run(x, *(each.half().contiguous().float() if each.shape == (1, 3) else each for each in others))",
+    ),
+    "summed_desires": TinygradFault(
+        "the desires of four frames are added up, and not pooled",
+        "a fused model",
+        """
+import sys as _sys
+_max = Tensor.max
+Tensor.max = lambda self, *args, **kwargs: (
+  Tensor.sum if _sys._getframe(1).f_code.co_name == "sample" else _max)(self, *args, **kwargs)
+""",
+    ),
     "frozen": TinygradFault(
         "the output frozen after the 20th call",
         "any",
@@ -250,6 +288,12 @@ def _faulty(runner, op, run, *args, **kwargs):
 """,
     ),
 }
+FAULTS["fog"] = replace(
+    FAULTS["glare"],
+    kind="one foggy frame of the footage is read as signed bytes",
+    needs="a fused model with footage",
+    code=FAULTS["glare"].code.replace("picture.count(255)", "sum(180 <= each <= 220 for each in picture) / 1.5"),
+)
 FAULTS["first_small_inputs"] = TinygradFault(
     "a JIT keeps the address of its first desire",
     "an export",

@@ -18,6 +18,7 @@ from .parity import Case
 from .warp_reference import Painter
 
 _VERSION = 1  # releases hold such files, so what a Leg makes of its arrays may change only with this
+_FIRST_MILESTONES, _SPACED_MILESTONES = 6, 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Leg:
     given: Mapping[str, Array] = field(default_factory=dict)  # the inputs that only the caller can know
     shifts: Mapping[str, int] = field(default_factory=dict)  # each state that is a queue, and the axis of its rows
     shown: str | None = None  # the one of those whose newest row is the pictures themselves
+
+    @cached_property
+    def milestones(self) -> list[int]:
+        """The frames that stand for the leg, where all of them would cost too much time or space."""
+        spaced = np.linspace(0, self.length - 1, _SPACED_MILESTONES).round().astype(int).tolist()
+        return sorted({*range(min(self.length, _FIRST_MILESTONES)), *spaced})
 
     def label(self, frame: int) -> str:
         return f"frame {frame} of {self.name}"

@@ -14,6 +14,7 @@ def run(params: FindFailedFrames, context: Context) -> None:
     frames = [
         Sample(leg.label(frame), {name: fed[name].reshape(spec.shape) for name, spec in specs.items()})
         for (leg, frame), (fed, _) in zip(model.judged, model.drive(), strict=True)
+        if frame in leg.milestones or leg.label(frame) in params.cause
     ]
     failed = [each for each in frames if each.label in params.cause] or frames
     samples = expect_of_few(model.references[params.component], failed)

@@ -39,14 +39,14 @@ _VIEWS = (
         ((0.89, 0.05, -0.1), (-0.04, 0.95, 0.14), (0.04, -0.02, 1)),
     ),
 )
-_DESIRES = (1, 1, 2, 0, 3, 4, 4, 5, 6, 7, 0)
+_DESIRES = (1, 1, 2, 1, 0, 3, 4, 4, 5, 6, 7, 0)  # one rises twice within the four frames that a model pools
 _FIRST_LEG, _OTHER_LEGS = 6, 2  # frames. By the sixth, a model that sees every fourth frame has had two in its history.
 # An error in a state that averages 128 frames has all but reached its height by then. Larger models get fewer.
 _ACCUMULATING, _ACCUMULATING_SIZE = 384, 1 << 25
 _NUDGE, _NUDGED_FRAMES, _FORGOTTEN = 0.25, 12, 0.5  # a state that halves it by then averages under 20 frames
 _GONE, _STRIDE = 0.125, 4  # a queue has lost a nudge if so little of it comes back in that many frames
 _GLARE = ("a white frame", "a saturated frame")
-_JUDGED_LATER, _LATE = 8, 100
+_LATE = 100
 _RUNS, _SHAKEN_RUNS = 4, 32
 
 
@@ -96,7 +96,7 @@ class FreeRun:
         self.wiring = wiring = itinerary.wiring.read()
         self.references = {name: Reference(folder.path) for name, folder in itinerary.sources.items()}
         self.fused = FusedModelReference(wiring, self.references)
-        self.starts: list[_Start] = []  # those of the judged frames, once the exact run has been made
+        self.starts: list[_Start] = []  # those of each leg's milestones, once the exact run has been made
         self.legs = list(self._legs(itinerary)) if wiring.has_warp else []
         self.judged = [(leg, frame) for leg in self.legs for frame in _judged_frames(leg)]
         self._runs: dict[tuple[Noise | None, int], list[tuple[Arrays, list[Peak]]]] = {}
@@ -139,7 +139,7 @@ class FreeRun:
                 if wiring.desire and leg.desires is not None:
                     is_new = row_of(leg.desires, frame) > (row_of(leg.desires, frame - 1) if frame else 0)
                     inputs[wiring.desire] = is_new * (np.arange(len(is_new)) > 0).astype(np.float32)
-                if frame in judged and added == Noise(Rounding.WATCHED):
+                if frame in leg.milestones and added == Noise(Rounding.WATCHED):
                     self.starts.append(_Start(leg, frame, history.copy(), inputs))
                 draw += _SHAKEN_RUNS  # so that no two frames of any run have the same errors
                 fed, outputs = self.fused.advance(history, inputs, added, draw)
@@ -271,6 +271,6 @@ def _samples(wiring: Wiring, ranges: Ranges, seed: int) -> Sequence[Sample]:
     return Inputs(arguments, ranges=ranges).samples(seed)
 
 
-def _judged_frames(leg: Leg) -> list[int]:
-    later = np.linspace(0, leg.length - 1, _JUDGED_LATER).round().astype(int).tolist()
-    return sorted({*range(min(leg.length, _FIRST_LEG)), *later})
+def _judged_frames(leg: Leg) -> Sequence[int]:
+    """Any frame of footage may be the only one of its kind, while drawn scenes come round again."""
+    return range(leg.length) if leg.name == FOOTAGE else leg.milestones

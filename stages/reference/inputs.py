@@ -69,6 +69,7 @@ class Inputs:
     ranges: Ranges = field(default_factory=dict)
     features: Array | None = None  # rows that the model's own vision gives
     largest_integer: int | None = None  # set if the graph turns integers into floats, which hold no larger ones
+    keeps_digits: bool = False  # set if the model has no float16, so that a unit must not round its inputs to that
 
     def without_features(self) -> "Inputs":
         widths = (_feature_width(spec) for name, spec in self.arguments.items() if name in _FEATURES)
@@ -135,12 +136,14 @@ class Inputs:
     def fitted(self, values: Mapping[str, Array]) -> dict[str, Array]:
         """Gives values their inputs' shapes, types and ranges.
 
-        Floats are rounded to float16, so that they mean the same whichever type a graph takes.
+        Floats are rounded to float16, so that they mean the same whichever type a graph takes. With `keeps_digits`,
+        those that a car gives are not.
         """
         fitted = {}
         for name, value in values.items():
             spec = self.arguments[name]
-            if "float" in spec.dtype:
+            is_kept = self.keeps_digits and (name in _SPANS or not self.plain)
+            if "float" in spec.dtype and not is_kept:
                 with np.errstate(over="ignore"):
                     half = value.astype(np.float16).astype(np.float64)
                 value = np.where(np.abs(half - value) <= np.abs(value) / 1024, half, value)

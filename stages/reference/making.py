@@ -41,6 +41,7 @@ def for_network(
     A policy's inputs use `features` from its own vision model, since it may behave well only on those.
     """
     inputs = Inputs(signature.arguments, plain, ranges or {}, features, reference.largest_integer)
+    inputs = replace(inputs, keeps_digits=not reference.traits.half)
     if features is None and not plain and (span := _fed_back(interface)):
         inputs = _with_own_features(reference, inputs, interface.main_output, span, seed)
     drawn = inputs.samples(seed)
@@ -95,7 +96,7 @@ def for_fused(
     model, signature = FusedModelReference(wiring, references), fused_signature(wiring)
     first, interface = next(iter(wiring.interfaces.items()))
     arguments = unpacked_arguments(signature)
-    inputs = Inputs(arguments, ranges=ranges)
+    inputs = Inputs(arguments, ranges=ranges, keeps_digits=not model.traits.half)
     if span := slice(*wiring.features) if wiring.features else _fed_back(interface):
         inputs = _with_own_features(model, inputs, first, span, seed)
     drawn = inputs.samples(seed)

@@ -55,7 +55,7 @@ def short(
         for name in shipped.called(leg.camera):
             found.passed[name] = ("drive", "footage") if leg.name == FOOTAGE else ("drive",)
     inputs = {leg.name: samples.digest({"": leg.scenes, "matrices": leg.matrices, **leg.given}) for leg in route.legs}
-    for frame, case in judged:
+    for frame, case in (each for each in judged if each[0].number in each[0].leg.milestones):
         answers = found.answers.setdefault(shipped.called(frame.leg.camera)[-1], {})
         answers[f"{case.label} {inputs[frame.leg.name]:.16}"] = Answer.of(frame.outputs, case.allowed)
     legs = [leg for leg in route.legs if leg.name != FOOTAGE]  # footage is large, and may be private

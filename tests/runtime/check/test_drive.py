@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from benchmarks.back_end_faults import write_pictures
+from benchmarks.sleeping import write_sleeping
 from benchmarks.tinygrad_faults import FAULTS
 from modelkiln_runtime.check import drive
 from modelkiln_runtime.check.route import Route
@@ -79,6 +81,16 @@ MONITORING = """monitoring (uint8[1,96] input_img) => (float[1,4] outputs) {
     active = Relu(wide)
     outputs = MatMul(active, second)
 }"""
+# It shows its pictures and desires, and reads none of its features.
+SHOWING = """showing (uint8[1,12,4,8] img, uint8[1,12,4,8] big_img, float16[1,25,8] desire_pulse,
+        float16[1,24,384] features_buffer) => (float[1,584] outputs) {
+    flat = Flatten(img)
+    pixels = Cast<to = 1>(flat)
+    pulses = Flatten(desire_pulse)
+    desires = Cast<to = 1>(pulses)
+    both = Concat<axis = 1>(pixels, desires)
+    outputs = Mul(both, rate)
+}"""
 OUTSIDE = ((1.3, 0.1, -0.2), (-0.1, 1.4, -0.15), (0.07, -0.05, 1))
 
 
@@ -100,6 +112,19 @@ def monitoring(kiln, seed):
         "cameras": ["64x48"],
         "exports": "dmonitoring",
     }
+
+
+def showing(kiln):
+    return averaging(kiln, SHOWING, {"hidden_state": slice(0, 384)})
+
+
+def filmed(kiln):
+    return showing(kiln) | {"cameras": ["64x48"], "footage": str(write_pictures(kiln.folder / "pictures"))}
+
+
+def sleeping(kiln):
+    write_sleeping(kiln.folder / "m.onnx")
+    return {"onnx": {"dmonitoring": "m.onnx"}, "model_size": "16x8"}
 
 
 def under(kiln, code, models):
@@ -128,6 +153,9 @@ CAUGHT = {
         "probe:m",
         r"replay: .* after 1\d\d calls, the same input gives another output",
     ),
+    "summed_desires": (showing, "validate:m:drive", r"parity: .* With frame \d of a drive"),
+    "fog": (filmed, "validate:m:drive", "history: img_q does not drop its oldest row and add the newest"),
+    "half_input": (sleeping, "validate:m:dmonitoring", "parity: "),
     "toward_zero": (averaging, "validate:m:drive", r"parity: .* With frame \d\d\d of a drive"),
     "toward_zero, in a state that shifts": (
         lambda kiln: averaging(kiln, SHIFTING),
