@@ -68,7 +68,7 @@ def _entries(options: Options, registry: Registry, downloader: Downloader, keys:
     names = registry.target_names(",".join(names_in(chosen)))
     egpus = [name for name in names if is_for_egpu(registry.targets[name])]
     others = [name for name in names if name not in egpus]
-    big = _big_sources(options, downloader) if egpus else None
+    big = _big_sources(options, downloader) if egpus and options.prefer != staging.BIG else None
     if big and not others:
         return {options.name: _pinned(big, is_big=True) | keys}
     sources = _sources(options, downloader)
