@@ -207,7 +207,7 @@ def test_a_products_operand_is_stored_before_its_views(tmp_path):
         (for_vectors, "float32", 1, (1, 2, 9, 8, 16)),
         (for_vectors, "float32", 8, (9, 1, 1, 4, 8)),
         (for_warps, "float16", 1, (1, 1, 32, 9, 8)),
-        (for_warps, "float32", 1, (1, 1, 9, 8, 32)),
+        (for_warps, "float32", 8, (9, 1, 1, 4, 8)),
     ],
 )
 def test_weights_are_stored_as_kernels_read_them(tmp_path, layout, dtype, groups, stored_shape):
