@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import jinja2
 from PIL import Image, ImageDraw
 
 from pipeline.display.timeline import Span, Timeline
@@ -16,23 +15,18 @@ from pipeline.releases.report.inspection import Inspected
 from pipeline.releases.report.rows import FRAME_HEADINGS, HEADINGS, ModelRow
 from pipeline.text import duration, milliseconds, value
 from stages.protocol.inspection import Picture, View
+from stages.protocol.pages import templates
 
 _DECADES = 6  # the error plot spans this many powers of ten, and its right edge is the tolerance
 
 
 def render(target: str, models: Sequence[ModelRow], inspected: Inspected, timeline: Timeline | None) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = templates(Path(__file__).parent)
     environment.filters |= {"ms": milliseconds, "duration": duration, "short": value}
     environment.filters |= {"on_log_scale": _on_log_scale, "jpeg": _jpeg, "date": _date}
     spans = timeline.spans if timeline else []
     return environment.get_template("page.html").render(
-        target=target,
+        title=target,
         headings=HEADINGS,
         frame_headings=FRAME_HEADINGS,
         models=models,

@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from modelkiln_runtime.run.samples import Array
 from stages.footage.picture import RATE
 from stages.protocol.infer import CARS_MODEL, KINDS, Findings
+from stages.protocol.pages import templates
 from stages.tools.infer.figures import Tracks, differences
 from stages.tools.infer.measures import Track
 from stages.tools.infer.page import overlay
@@ -100,15 +100,8 @@ def write(
 ) -> None:
     from plotly.offline import get_plotlyjs  # Plotly is an extra
 
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    text = environment.get_template("page.html").generate(
+    page = templates(Path(__file__).parent).get_template("page.html")
+    text = page.generate(
         title=title, sections=sections, remarks=remarks, notes=notes, pieces=_pieces, plotly=get_plotlyjs()
     )
     with path.open("w", encoding="utf-8", errors="replace") as file:
