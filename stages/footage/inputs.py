@@ -83,7 +83,7 @@ class StepInputs:
             if self._wiring.driving and name in moment.assumed:
                 recording.note(f"assuming a {name.replace('_', ' ')} of {getattr(moment.conditions, name):g} s")
         shown = [
-            f"{name} {' '.join(f'{each:g}' for each in (value.flat if value.any() else [0]))}"
+            f"{name} {' '.join(f'{each:.3g}' for each in (value.flat if value.any() else [0]))}"
             for name, value in values.items()
             if name not in (*recording.overrides.inputs, *self._fed_back)
             and (name not in _MADE_OF or _MADE_OF[name] & moment.assumed)

@@ -1,9 +1,11 @@
 """What is known of one frame of a drive. Units are metres, seconds and radians, with x forward, y right and z down."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from modelkiln_runtime.run.samples import Array
 from stages.footage.cameras import Shot
+from stages.protocol.footage import Overrides
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,22 @@ class Conditions:
         To each delay it adds a frame and a half, and to the second also the 0.3 s over which it smooths acceleration.
         """
         return self.lateral_delay + 0.075, self.longitudinal_delay + 0.3 + 0.075
+
+
+def flagged_conditions(overrides: Overrides) -> dict[str, Any]:
+    """Returns those fields of Conditions that the user's flags give, so that all models and plots go by them."""
+    found: dict[str, Any] = {}
+    pairs = {name: values * (2 // len(values)) for name, values in overrides.inputs.items() if len(values) in (1, 2)}
+    if pair := pairs.get("traffic_convention"):
+        found["right_hand_drive"] = pair[1] > pair[0]
+    if pair := pairs.get("lateral_control_params"):
+        found["speed"], found["lateral_delay"] = pair
+    if pair := pairs.get("action_t"):
+        added = Conditions(lateral_delay=0, longitudinal_delay=0).action_times
+        found["lateral_delay"], found["longitudinal_delay"] = pair[0] - added[0], pair[1] - added[1]
+    if overrides.calibration is not None:
+        found["calibration"] = tuple(overrides.calibration)
+    return found
 
 
 @dataclass(frozen=True)

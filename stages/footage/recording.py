@@ -10,7 +10,7 @@ from modelkiln_runtime.errors import KilnError
 from stages.footage import sources, timeline
 from stages.footage.cameras import Lens, Shot
 from stages.footage.log import FrameIndex, Log, Stamp
-from stages.footage.moment import Conditions, Moment
+from stages.footage.moment import Conditions, Moment, flagged_conditions
 from stages.footage.pairing import paired
 from stages.footage.picture import RATE, NoFrames, Picture, Size
 from stages.process.channel import channel
@@ -39,8 +39,7 @@ class Recording:
             file, known = shots[self._views[0]].file, dict[str, Any]()
             if logged:
                 known = timeline.conditions(*logged, self.note)
-            if self.overrides.calibration is not None:
-                known["calibration"] = tuple(self.overrides.calibration)
+            known |= flagged_conditions(self.overrides)
             conditions = dataclasses.replace(self._usual, **known)
             name = file.name if file else f"frame{index:05}"
             moment = Moment(name, index / RATE, shots, conditions, assumed=_CONDITIONS - known.keys())

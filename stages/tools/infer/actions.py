@@ -12,6 +12,7 @@ from stages.forks.starpilot import behavior
 SPEED, _ACCELERATION, _YAW, _YAW_RATE = 3, 6, 11, 14  # columns of a plan
 _TIMES = np.array(PLAN_SECONDS)
 _LEAST_SPEED, _STANDING = 1.0, 0.3  # in m/s: curvature divides by at least the first, and is held below the second
+_STEADY_S = 0.3  # a plan is noisy before this time, so modeld draws a straight line to it
 _SMOOTHING = 1 - math.exp(-0.05 / 0.3)  # the share of a new acceleration in a frame's: it is smoothed over 0.3 s
 
 
@@ -45,7 +46,11 @@ class Actions:
         curvature = acceleration = math.nan
         if plan is not None:
             # Each is the value that, reached evenly from the present one, brings the car to the plan at that time.
-            yaw, later_speed = np.interp(lateral, _TIMES, plan[:, _YAW]), np.interp(ahead, _TIMES, plan[:, SPEED])
-            curvature = float(2 * yaw / lateral - plan[0, _YAW_RATE]) / speed
-            acceleration = float(2 * (later_speed - plan[0, SPEED]) / ahead - plan[0, _ACCELERATION])
+            curvature = float(2 * _mean_rate(plan[:, _YAW], 0, lateral) - plan[0, _YAW_RATE]) / speed
+            acceleration = float(2 * _mean_rate(plan[:, SPEED], plan[0, SPEED], ahead) - plan[0, _ACCELERATION])
         return curvature if desired is None else float(desired[0]), acceleration
+
+
+def _mean_rate(column: Array, start: float, seconds: float) -> float:
+    seconds = max(seconds, _STEADY_S)
+    return float(np.interp(seconds, _TIMES, column) - start) / seconds

@@ -59,7 +59,7 @@ def _of_driving(track: Track, tracks: Tracks, action_times: tuple[float, float])
     start = tracks.first_judged
 
     def off(name: str, later_s: float = 0) -> Array:
-        real = tracks.car[name][start + round(later_s * RATE) :]
+        real = tracks.car[name][start + max(round(later_s * RATE), 0) :]
         return _known(np.abs(track[name][start : start + len(real)] - real))
 
     sideways, jerks = off("sideways"), _known(np.diff(track["steering"][start:]) * RATE)

@@ -88,8 +88,8 @@ class Track:
 def of_driving_model(outputs: Mapping[str, Array], moment: Moment, actions: Actions) -> Values:
     plan, lead, pose = (means(outputs, name) for name in ("plan", "lead", "pose"))
     planned_speed = None if plan is None else float(plan[0, SPEED])
-    speed = moment.motion.speed
-    if speed is None:  # without a log, the model's own estimate is the best that there is
+    speed = moment.conditions.speed
+    if "speed" in moment.assumed:  # without a log, the model's own estimate is the best that there is
         speed = (planned_speed or 0.0) if pose is None else float(pose[0])
     curvature, acceleration = actions.next(outputs, speed, moment.conditions.action_times)
     values = _driving(planned_speed, curvature, acceleration, plan, speed)

@@ -4,12 +4,15 @@ import math
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from modelkiln_runtime.check.warp_reference import wrong_driving_pixels
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.format.quantities import PLAN_SECONDS
 from modelkiln_runtime.run.calibration import camera_matrix
 from stages.footage.moment import Conditions, DriverState, Moment, Motion
+from stages.footage.recording import Recording
+from stages.protocol.footage import Overrides
 from stages.tools.infer import measures, tape
 from stages.tools.infer.actions import Actions
 from stages.tools.infer.figures import Tracks, findings
@@ -46,6 +49,29 @@ def test_a_plan_gives_the_curvature_and_acceleration_that_reach_it_after_the_del
     assert settled(parsed(plan=late)) == pytest.approx((0.008, -3))
 
 
+@pytest.mark.parametrize("delay", [0, 0.1, 0.275])
+def test_a_short_delay_reads_the_plan_no_sooner_than_modeld_does(delay):
+    jumpy = plan(20, 0.004, -1.5)
+    jumpy[1:5, [3, 11]] += 1  # all points before 0.24 s
+    jumpy[5, 11] = 0  # this one counts a little
+    at_the_least = Actions(None).next(parsed(plan=jumpy), 20, (0.3, 0.3))
+    assert Actions(None).next(parsed(plan=jumpy), 20, (delay, delay)) == pytest.approx(at_the_least)
+
+
+def test_the_users_inputs_also_say_how_the_plan_is_read(tmp_path):
+    Image.new("RGB", (64, 48)).save(picture := tmp_path / "road.png")
+
+    def curvature(**inputs):
+        (moment,) = Recording(picture, ["road"], Overrides(inputs=inputs))
+        turning = plan(20)
+        turning[:, 11] = 0.1 * (TIMES > 0.6)
+        return measures.of_driving_model(parsed(plan=turning), moment, Actions(None))["curvature"]
+
+    assert curvature() == 0
+    assert curvature(action_t=[1]) == pytest.approx(2 * 0.1 / 20)
+    assert curvature(lateral_control_params=[10, 0.925]) == pytest.approx(2 * 0.1 / 10)
+
+
 @pytest.mark.parametrize(
     ("version", "expected"),
     [(None, (2 / 400, 0.7)), ("v15", (2 / 400, 0.7)), ("v14", (0.02, 0.7)), ("v9", (0.03, -1)), ("v11", (0.004, -1))],
@@ -70,7 +96,8 @@ def replayed(car, **models):
     for frame in range(400):
         real = car and car(frame)
         motion = Motion(real[0, 3], real[0, 6], real[0, 14] / real[0, 3], real[:, :2]) if car else Motion()
-        tracks.car.append(measures.of_car(moment := Moment("", frame / 20, {}, motion=motion)))
+        conditions, assumed = Conditions(speed=motion.speed or 0), frozenset([] if car else ["speed"])
+        tracks.car.append(measures.of_car(moment := Moment("", frame / 20, {}, conditions, motion, assumed=assumed)))
         tracks.cars_model.append(measures.of_cars_driving_model(moment))
         for name, model in models.items():
             tracks.models[name].append(measures.of_driving_model(parsed(plan=model(frame)), moment, actions[name]))
