@@ -1,10 +1,13 @@
 """Times whole frames of what ships, with none of the drive's checks in the way."""
 
+import ast
 import contextlib
 import gc
 import glob
 import math
+import pprint
 import statistics
+import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -15,7 +18,7 @@ from ..comma import state as comma
 from ..errors import KilnError
 from ..format.families import Wiring
 from ..format.signature import FRAMES, HOST, IMAGE_QUEUES
-from ..format.times import Times
+from ..format.times import BusyTimes, Times
 from ..run import buffers, host, samples
 from ..run.unit import Unit
 
@@ -23,6 +26,8 @@ _ENOUGH_FRAMES, _MOST_FRAMES = 60, 400  # the frames of a quiet machine, and tho
 _PATIENCE = 4  # a busy machine gets so many times the seconds that were asked for
 _QUIET = 0.06  # the noise, as a share of the time, at which more frames would tell no more
 _WARM_UP = 2  # a JIT prepares its graph in the first call
+_FEWEST_BUSY_FRAMES, _MOST_BUSY_FRAMES = 8, 100
+_CACHE_BYTES, _CACHE_LINE = 64 << 20, 64  # reading so much pushes all else out of a processor's caches
 _CALLS_FOR_A_LIMIT, _FRAMES_FOR_A_LIMIT = 15, 40
 
 
@@ -41,7 +46,8 @@ def time_frames(
     frame = whole_frame(list(units.values()), wiring)
     for _ in range(_WARM_UP):
         frame()
-    return comma.timed_as_in_a_drive(lambda: measure(frame, seconds, least))
+    is_on_cpu = all(unit.toolchain.device == "CPU" for unit in units.values())
+    return comma.timed_as_in_a_drive(lambda: measure(frame, seconds, least, is_on_cpu))
 
 
 def time_step(unit: Unit, has_limit: bool) -> tuple[float, bool]:
@@ -59,7 +65,7 @@ def hold_step(step_ms: float, limit_ms: float | None) -> None:
         raise KilnError(f"step_ms: a step takes {step_ms:.3g} ms, and the model's limit is {limit_ms:g}")
 
 
-def measure(frame: Callable[[], None], seconds: float, least: int) -> Times:
+def measure(frame: Callable[[], None], seconds: float, least: int, is_on_cpu: bool = False) -> Times:
     """On a busy machine it goes on for longer, so that more frames get through undisturbed."""
     frames: list[tuple[float, float]] = []  # each one's time, and how long our threads waited for a core meanwhile
     yardsticks, threads = [], glob.glob("/proc/self/task/*/schedstat")
@@ -70,6 +76,8 @@ def measure(frame: Callable[[], None], seconds: float, least: int) -> Times:
             waited = _waited_ms(threads)
             frames.append((_milliseconds(frame), max(0, _waited_ms(threads) - waited)))
             yardsticks.append(_milliseconds(_yardstick))
+        is_busy = sum(waited for _, waited in frames) > sum(each for each, _ in frames) / 2
+        busy = _busy_times(frame, seconds / 4) if is_busy and is_on_cpu else None
     finally:
         if was_collecting:
             gc.enable()
@@ -84,7 +92,27 @@ def measure(frame: Callable[[], None], seconds: float, least: int) -> Times:
         yardstick_ms=min(yardsticks),
         frames=len(times),
         host=host.cpu_name(),
+        busy=busy,
     )
+
+
+def _busy_times(frame: Callable[[], None], seconds: float) -> BusyTimes | None:
+    """Returns None if other threads took part, since the sum of their times is not that of a frame."""
+    ballast, frames, yardsticks = np.ones(_CACHE_BYTES, np.uint8), list[float](), []
+    own, whole = time.thread_time(), time.process_time()
+    while len(frames) < (_MOST_BUSY_FRAMES if time.thread_time() - own < seconds else _FEWEST_BUSY_FRAMES):
+        ballast.view(np.uint64)[:: _CACHE_LINE // 8].sum()
+        frames.append(_milliseconds(frame, time.thread_time))
+        yardsticks.append(_milliseconds(_cold_yardstick, time.thread_time))
+    if (time.process_time() - whole - (time.thread_time() - own)) * 1e3 > 0.02 * sum(frames):
+        return None
+    middle = _middle_half(frames)
+    noise = 2 * (middle[-1] - middle[0]) / math.sqrt(len(frames))  # about two standard errors
+    return BusyTimes(statistics.fmean(middle), noise, statistics.fmean(_middle_half(yardsticks)))
+
+
+def _middle_half(times: Sequence[float]) -> list[float]:
+    return sorted(times)[len(times) // 4 : len(times) - len(times) // 4]
 
 
 def _is_enough(frames: Sequence[tuple[float, float]], seconds: float) -> bool:
@@ -106,10 +134,10 @@ def noise_ms(frames: Sequence[tuple[float, float]]) -> float:
     return max(0, min(1.5 * (fastest[-1][0] - best) + waited, best - running / 2))
 
 
-def _milliseconds(work: Callable[[], None]) -> float:
-    start = time.perf_counter()
+def _milliseconds(work: Callable[[], None], clock: Callable[[], float] | None = None) -> float:
+    start = (clock := clock or time.perf_counter)()
     work()
-    return (time.perf_counter() - start) * 1e3
+    return (clock() - start) * 1e3
 
 
 def _yardstick() -> None:
@@ -117,6 +145,12 @@ def _yardstick() -> None:
     table = {}
     for number in range(2000):
         table[number & 255] = number, str(number)
+
+
+def _cold_yardstick() -> None:
+    """Much code runs once, as in a frame, so this waits for memory as a frame does. It must never change either."""
+    source = "def f(a, *b, c=1):\n  with a as d:\n    for e in b: yield {e: [x * 2 for x in d if x > c]}"
+    textwrap.fill(pprint.pformat({1: [ast.unparse(ast.parse(source))] * 2}, width=20), 20)
 
 
 def _waited_ms(threads: Sequence[str]) -> float:

@@ -48,13 +48,21 @@ def _judge(old: ReleaseReader, before: Frame, new: ReleaseReader, after: Frame) 
     counted = "; ".join(_grown_counts(_totals(old, before), _totals(new, after), *launches)) or None
     if not then or not now or then.host != now.host:
         return "judged by counts", counted or (None if then else _far_slower(old, before, new, after))
-    change = f"{milliseconds(then.fastest_ms)} \u2192 {milliseconds(now.fastest_ms)} at its fastest"
-    if now.is_slower_than(then):
-        kernels = _grown_kernels("ms", *launches, least=(now.fastest_ms - then.fastest_ms) / 20)
-        return "judged by time", f"{change}, or {now.fastest_ms / then.fastest_ms - 1:.0%} more{kernels}"
-    if now.fastest_ms > then.fastest_ms * SLOWER:
-        return NOISY, counted and f"{change}, and {counted}"
+    if slowdown := now.slowdown(then):
+        old_ms, new_ms, _ = slowdown
+        least = min(old_ms, then.fastest_ms) * (new_ms / old_ms - 1) / 20  # kernels are timed at their fastest
+        kernels = _grown_kernels("ms", *launches, least=least)
+        return "judged by time", f"{_change(*slowdown)}, or {new_ms / old_ms - 1:.0%} more{kernels}"
+    if now.busy and then.busy and now.busy.typical_ms <= then.busy.typical_ms * SLOWER:
+        return "judged by time", None
+    # Noise in the old time can hide a slower frame as well.
+    if (now.busy and then.busy) or now.fastest_ms > (then.fastest_ms - then.noise_ms) * SLOWER:
+        return NOISY, counted and f"{_change(then.fastest_ms, now.fastest_ms, 'at its fastest')}, and {counted}"
     return "judged by time", None
+
+
+def _change(old_ms: float, new_ms: float, kind: str) -> str:
+    return f"{milliseconds(old_ms)} \u2192 {milliseconds(new_ms)} {kind}"
 
 
 def _device(manifest: Manifest) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.times import Times
+from modelkiln_runtime.format.times import BusyTimes, Times
 from pipeline.releases.diff import compare
 from pipeline.releases.reader import ReleaseReader
 from pipeline.releases.report.inspection import by_layer
@@ -19,6 +19,11 @@ KERNELS = [Launch(f"r_{number}", 10**8, 10**6, 2, 2.0) for number in range(10)]
 
 def times(fastest_ms, noise_ms=0.2, yardstick_ms=0.2, host="a phone"):
     return Times(30, 40, 50, 30, fastest_ms, noise_ms, yardstick_ms, 60, host)
+
+
+def busy(typical_ms, noise_ms=0.5, yardstick_ms=0.2):
+    """No frame of these ran undisturbed."""
+    return replace(times(90, noise_ms=60), busy=BusyTimes(typical_ms, noise_ms, yardstick_ms))
 
 
 def grown(**figures):
@@ -55,7 +60,8 @@ def test_a_slower_frame_names_the_kernel_that_grew_though_its_name_changed(bump)
 @pytest.mark.parametrize(
     "new, changes, is_doubtful",
     [
-        (times(21.9), {}, False),
+        (times(21.7), {}, False),
+        (times(21.9), {}, True),  # the old one may have been faster, by its noise
         (times(15), {}, False),
         (times(25, noise_ms=6), {}, True),
         (times(25, yardstick_ms=0.24), {}, True),
@@ -83,6 +89,19 @@ def test_counts_decide_unless_times_can(bump, launches, said):
     assert said in bump(None, None, launches).slower[0]
     assert said in bump(times(20), times(25, noise_ms=6), launches).slower[0]
     assert bump(times(20), times(20), launches).slower == []
+
+
+def test_two_busy_machines_are_compared_by_processor_time(bump):
+    (problem,) = bump(busy(20), busy(25), grown(ms=7.0)).slower
+    assert "20 ms \u2192 25 ms of processor time, or 25% more (most in r_other_options" in problem
+    for new, is_doubtful in ((busy(21.9), False), (busy(25, noise_ms=5), True), (busy(25, yardstick_ms=0.24), True)):
+        comparison = bump(busy(20), new)
+        assert (comparison.slower, bool(comparison.doubts)) == ([], is_doubtful)
+
+
+def test_an_old_time_from_a_busy_machine_hides_no_slower_frame(bump):
+    assert "its arithmetic went" in bump(busy(20), times(60), grown(operations=2 * 10**9)).slower[0]
+    assert bump(busy(20), times(60)).doubts and not bump(busy(20), times(20)).doubts
 
 
 def test_a_kernel_without_estimates_is_not_taken_for_one_without_work(bump):

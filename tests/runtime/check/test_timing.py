@@ -38,6 +38,21 @@ def test_a_busy_machine_is_timed_for_longer_and_its_noise_is_recorded(measured):
     assert times.frames == 400 and times.fastest_ms == pytest.approx(2) and times.noise_ms > 0.4
 
 
+@pytest.mark.parametrize("wait_ms, threads, expected_ms", [(30, 1, 10), (0, 1, None), (30, 2, None)])
+def test_a_busy_machine_gives_the_processor_time_of_a_lone_thread(monkeypatch, wait_ms, threads, expected_ms):
+    spent = SimpleNamespace(running=0.0, waiting=0.0)
+    clocks = dict.fromkeys(("perf_counter", "monotonic"), lambda: spent.running + spent.waiting)
+    clocks |= {"thread_time": lambda: spent.running, "process_time": lambda: threads * spent.running}
+    monkeypatch.setattr(timing, "time", SimpleNamespace(**clocks))
+    monkeypatch.setattr(timing, "_waited_ms", lambda threads: spent.waiting * 1e3)
+
+    def frame():
+        spent.running, spent.waiting = spent.running + 0.01, spent.waiting + wait_ms / 1e3
+
+    busy = timing.measure(frame, 0.3, 5, is_on_cpu=True).busy
+    assert (busy and busy.typical_ms) == pytest.approx(expected_ms)
+
+
 def test_frames_that_all_waited_for_a_core_are_noisy_though_they_agree():
     assert timing.noise_ms([(30, 0)] * 60) == 0
     assert timing.noise_ms([(60, 30)] * 60) == 30

@@ -12,7 +12,7 @@ def _no_frames(whole):
 
 
 def _briefly(measure):
-    return lambda frame, seconds, least: measure(frame, min(seconds, 0.02), least)
+    return lambda frame, seconds, least, *_: measure(frame, min(seconds, 0.02), least)
 
 
 # A module's name lacks its package, since a fork may give the runtime any name.
