@@ -6,6 +6,7 @@ from ..errors import KilnError
 
 NO_CAMERA = "no camera"  # stands for the camera where a frame is one call of a network
 SLOWER = 1.1
+_CROWDING = 0.1  # even processor time grows with the wait for a core, by about this power of it
 _LEAST_MS = 0.05  # two processes differ by so much, even on a quiet machine
 
 
@@ -48,22 +49,19 @@ class Times:
             )
 
     def slowdown(self, old: "Times") -> tuple[float, float, str] | None:
-        """Gives the old and the new time and what they are, if the new one is slower beyond doubt."""
-        if self.busy and old.busy:
-            then, now = old.busy, self.busy
-            speed = now.yardstick_ms / then.yardstick_ms
-            if _is_slower(then.typical_ms, now.typical_ms, then.noise_ms + now.noise_ms, speed):
+        """Gives the old and the new time and what they are, if it is over 10% slower.
+
+        Neither the noise of both nor a slower processor may explain that.
+        """
+        if (now := self.busy) and (then := old.busy):
+            waits = (self.mean_ms / now.typical_ms) / (old.mean_ms / then.typical_ms)
+            expected = then.typical_ms * max(1, now.yardstick_ms / then.yardstick_ms) * max(1, waits) ** _CROWDING
+            if now.typical_ms > expected * SLOWER + max(then.noise_ms + now.noise_ms, _LEAST_MS):
                 return then.typical_ms, now.typical_ms, "of processor time"
-        speed = self.yardstick_ms / old.yardstick_ms
-        if _is_slower(old.fastest_ms, self.fastest_ms, max(self.noise_ms, old.noise_ms), speed):
+        expected = old.fastest_ms * max(1, self.yardstick_ms / old.yardstick_ms)
+        if self.fastest_ms > max(expected * SLOWER, expected + max(self.noise_ms, old.noise_ms, _LEAST_MS)):
             return old.fastest_ms, self.fastest_ms, "at its fastest"
         return None
-
-
-def _is_slower(old_ms: float, new_ms: float, noise_ms: float, yardsticks: float) -> bool:
-    """Whether it is over 10% slower, by more than noise and a slower processor can explain."""
-    expected = old_ms * max(1, yardsticks)
-    return new_ms > max(expected * SLOWER, expected + max(noise_ms, _LEAST_MS))
 
 
 def camera_name(camera: tuple[int, int]) -> str:

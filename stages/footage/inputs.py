@@ -82,6 +82,8 @@ class StepInputs:
         for name in ("lateral_delay", "longitudinal_delay"):  # the plan is read after these, whatever the inputs
             if self._wiring.driving and name in moment.assumed:
                 recording.note(f"assuming a {name.replace('_', ' ')} of {getattr(moment.conditions, name):g} s")
+        if self._wiring.driving and "speed" in moment.assumed:
+            recording.note("no speed is known: deriving the curvature with each model's own estimate")
         shown = [
             f"{name} {' '.join(f'{each:.3g}' for each in (value.flat if value.any() else [0]))}"
             for name, value in values.items()

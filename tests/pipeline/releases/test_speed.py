@@ -99,6 +99,10 @@ def test_two_busy_machines_are_compared_by_processor_time(bump):
         assert (comparison.slower, bool(comparison.doubts)) == ([], is_doubtful)
 
 
+def test_a_busier_machine_explains_some_more_processor_time(bump):
+    assert bump(busy(20), replace(busy(25), mean_ms=300)).slower == []
+
+
 def test_an_old_time_from_a_busy_machine_hides_no_slower_frame(bump):
     assert "its arithmetic went" in bump(busy(20), times(60), grown(operations=2 * 10**9)).slower[0]
     assert bump(busy(20), times(60)).doubts and not bump(busy(20), times(20)).doubts
