@@ -21,7 +21,7 @@ _PLANTED = 0.25
 
 
 def slowdown(bench: Bench) -> None:
-    project = bench.project("p", cameras=["1344x760"], models={"m": {"onnx": {"synthetic": "split"}}})
+    project = bench.project("p", cameras=["1928x1208"], models={"m": {"onnx": {"synthetic": "split"}}})
     bench.kiln(project)
     count, loads = bench.seeds or (2 if bench.quick else 50), []
 
