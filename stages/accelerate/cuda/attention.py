@@ -23,6 +23,11 @@ class Division:
     keys: int  # that a warp takes in one step
     by_warpgroups: bool = False  # whether four warps multiply together, as only Hopper's can
 
+    @property
+    def is_staggered(self) -> bool:
+        """Then every second warpgroup runs half a step ahead, so that one multiplies while another exponentiates."""
+        return self.by_warpgroups and self.warps > 4
+
 
 def _divided(heads: int, queries: int, keys: int, depths: list[int], gpu: Gpu) -> Division:
     """Aims at one block for each processor, and lets warps share the keys where there are few queries.
@@ -31,11 +36,10 @@ def _divided(heads: int, queries: int, keys: int, depths: list[int], gpu: Gpu) -
     """
     blocks = max(PROCESSORS // heads, 1)  # for each head
     if gpu.is_hopper and depths == [64, 64] and min(queries, keys) >= _MANY_TOKENS and gpu.shared >= 200 << 10:
-        groups = min(math.ceil(queries / 64 / blocks), 3)
-        slices, longest = (4, 80) if groups == 1 else (1, 208)
-        steps = math.ceil(keys / slices / longest)
-        slices = min(slices, math.ceil(keys / 48))
-        return Division(4 * groups, slices, 16 * math.ceil(keys / (16 * slices * steps)), by_warpgroups=True)
+        if (groups := min(math.ceil(queries / 64 / blocks), 3)) == 1:
+            slices, steps = min(math.ceil(keys / 48), 4), math.ceil(keys / 320)
+            return Division(4, slices, 16 * math.ceil(keys / (16 * slices * steps)), by_warpgroups=True)
+        return Division(4 * groups, 1, 16 * math.ceil(keys / 16 / math.ceil(keys / 176)), by_warpgroups=True)
     line = 2 * sum(depths) + 16  # the bytes of one key and its value
     part = 64 * (depths[1] + 8)  # the bytes in which a warp leaves its sums
     warps = min(math.ceil(queries / 16 / blocks), 8, gpu.shared // part)
@@ -67,9 +71,10 @@ def write(kernel: Kernel, queries: View, keys: View, values: View, scoring: Chai
         kernel.define(**{f"FIRST_{name}": start, f"{name}_STRIDE": view.strides[-2], f"{name}_DEPTH": view.shape[-1]})
     kernel.define(QUERIES=count, KEYS=length, HEADS=math.prod(batch[-1:]), DEPTH=depths[0], MIXED=depths[1])
     kernel.define(WARPS=division.warps, SLICES=division.slices, STEP_KEYS=division.keys)
-    kernel.define(STEPS=steps, STAGES=stages, AHEAD=stages if steps <= stages else stages - 1)
+    kernel.define(STEPS=steps, STAGES=stages, AHEAD=stages if steps <= stages else stages - 1 - division.is_staggered)
     kernel.define(SHARED=max(stages * step_bytes + query_bytes, 4 * division.slices * tile * (depths[1] + 8)))
-    kernel.define(SCALE=literal(scoring.without_scales() * math.log2(math.e)))
+    kernel.define(SCALE=literal(scoring.without_scales() * math.log2(math.e)), IS_MASKED=bool(scoring.statements))
+    kernel.define(WARPGROUPS=division.by_warpgroups, IS_STAGGERED=division.is_staggered)
     if division.by_warpgroups:
         kernel.define(SCORE_AS_GROUP=hardware.warpgroup_product("scores", division.keys))
         kernel.define(MIX_AS_GROUP=hardware.warpgroup_product("sums", 64, from_registers=True, is_transposed=True))
@@ -85,7 +90,14 @@ const unsigned first_query = blockIdx.x * TILE + warp * 16;
 
 // A thread has a part of two of its warp's queries, which are its rows.
 auto query_of = [&](int row) { return min(first_query + row * 8 + lane / 4, QUERIES - 1u); };
-constexpr float LOWEST = -3.402823466e38f;  // finite, so that a step whose keys are all masked gives no NaN
+// The largest score starts finite, so that a step whose keys are all masked gives no NaN.
+#if IS_MASKED
+constexpr float LOWEST = -3.402823466e38f;
+#define BELOW(score, most) ((score - most) * SCALE)
+#else  // one instruction does, since no score is as large as a mask's
+constexpr float LOWEST = -1e20f;
+#define BELOW(score, most) fmaf(score, SCALE, -most * SCALE)
+#endif
 float sums[MIXED / 8][4] = {}, totals[2] = {}, largest[2] = {LOWEST, LOWEST};
 """
 
@@ -171,20 +183,31 @@ auto copy_step = [&](unsigned step) {
 EACH(step, AHEAD) { copy_step(step); end_copy_group(); }
 #define EACH_SCORE EACH(j, STEP_KEYS / 8) EACH(n, 4)
 #define KEY (first_key + j * 8 + lane % 4 * 2 + n % 2)
-_Pragma("unroll 1") for (unsigned step = 0; step < STEPS; step++) {
+auto advance_to = [&](unsigned step) {
   await_copy_groups<AHEAD - 1>();
-#ifdef SCORE_AS_GROUP
+#if WARPGROUPS
   SHOW_COPIES_TO_GROUPS;
-#endif
+  asm volatile("barrier.sync 1;" ::: "memory");
+#else
   __syncthreads();
+#endif
   if (step + AHEAD < STEPS) copy_step(step + AHEAD);
   end_copy_group();
-  const unsigned first_key = step * LINES + slice * STEP_KEYS, first_line = step % STAGES * LINES + slice * STEP_KEYS;
-#ifndef SCORE_AS_GROUP
-  if (first_key >= KEYS || first_query >= QUERIES) continue;
+};
+#if WARPGROUPS
+const unsigned group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // so the compiler knows that a warp agrees on it
+const bool is_early = IS_STAGGERED && group % 2;
+#else
+constexpr bool is_early = false;
 #endif
+if (is_early) advance_to(0);
+_Pragma("unroll 1") for (unsigned step = 0; step < STEPS; step++) {
+  if (!is_early) advance_to(step);
+  const unsigned first_key = step * LINES + slice * STEP_KEYS, first_line = step % STAGES * LINES + slice * STEP_KEYS;
+  if (!WARPGROUPS && (first_key >= KEYS || first_query >= QUERIES)) continue;
   float scores[STEP_KEYS / 8][4] = {}, grown[2] = {largest[0], largest[1]};
   compare(scores, first_line);
+  if (is_early && step + 1 < STEPS) advance_to(step + 1);
   EACH_SCORE {
     float x[1] = {scores[j][n]};
     score(x, fetch_score((blockIdx.y * QUERIES + query_of(n / 2)) * KEYS + min(KEY, KEYS - 1u)));
@@ -198,7 +221,7 @@ _Pragma("unroll 1") for (unsigned step = 0; step < STEPS; step++) {
     largest[row] = grown[row], totals[row] *= scale;
     EACH(j, MIXED / 8) EACH(n, 2) sums[j][2 * row + n] *= scale;
   }
-  EACH_SCORE totals[n / 2] += scores[j][n] = power_of_2((scores[j][n] - largest[n / 2]) * SCALE);
+  EACH_SCORE totals[n / 2] += scores[j][n] = power_of_2(BELOW(scores[j][n], largest[n / 2]));
   unsigned shares[STEP_KEYS / 16][4];
   EACH(j, STEP_KEYS / 8) EACH(row, 2)
     shares[j / 2][j % 2 * 2 + row] = two_halves(scores[j][2 * row], scores[j][2 * row + 1]);

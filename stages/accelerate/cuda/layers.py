@@ -144,6 +144,8 @@ def _mean(call: Call) -> Layer | None:
     reduced = sorted(axis % rank for axis in given)
     if rank < 3 or reduced not in (list(range(2, rank)), list(range(1, rank - 1))):
         return None
+    if call.operator == "ReduceMean" and reduced == [rank - 1]:  # it is along each token, as in a written-out norm
+        return None
     count = math.prod(shape[axis] for axis in reduced)
     flat, order = ((*shape[:2], count), [0, 2, 1]) if rank - 1 in reduced else ((shape[0], count, shape[-1]), [0, 1, 2])
 
