@@ -5,10 +5,12 @@ import json
 import os
 import statistics
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.bench import Bench, NothingToMeasure
+from benchmarks.bench import Bench, NothingToMeasure, failures
 from benchmarks.timm_networks import NETWORKS, UNSEEN
+from pipeline.matrix.processes import ModuleFailed
 from pipeline.plan.paths import Paths
 
 _ROUNDS = 100
@@ -23,10 +25,15 @@ def timm(bench: Bench) -> None:
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda name: bench.python("benchmarks.timm_peer", "export", name, files[name]), files))
     models = {name: {"onnx": {"network": str(file)}} for name, file in files.items()}
-    bench.kiln(project := bench.project("project", models=models, cameras=[]))
+    paths = Paths(project := bench.project("project", models=models, cameras=[]), bench.target)
+    with suppress(ModuleFailed):
+        bench.kiln(project, "--continue")
+    for name in [name for name in files if not Path(paths.release(name)).exists()]:
+        print(f"{name} was refused: {' '.join(failures(paths, name).values())}")  # random weights may overflow
+        del files[name]
     bench.say("timing, after cuDNN has tried its algorithms")
     peers = json.loads(bench.python("benchmarks.timm_peer", "time", _ROUNDS, *files))
-    releases = (Paths(project, bench.target).release(name) for name in files)
+    releases = map(paths.release, files)
     ours = dict(zip(files, json.loads(bench.python("benchmarks.cuda_steps", _ROUNDS, *releases)), strict=True))
     rows = [
         (name, f"{peer * 1e3:.3f}", *(f"{each * 1e3:.3f} ({peer / each:.2f})" for each in ours[name].values()))

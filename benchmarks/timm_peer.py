@@ -26,7 +26,8 @@ def _network(name: str) -> tuple[Any, Any]:
         network = timm.create_model(wanted.architecture, in_chans=_CHANNELS, **sized, **wanted.options).eval()
         image = torch.rand(1, _CHANNELS, *wanted.size)
     for parameter in network.parameters():  # many start as all zeros or ones, which the exporter would store once
-        parameter.data += torch.randn_like(parameter) * (0.02 if parameter.squeeze().ndim == 1 else 0)
+        is_plain = parameter.squeeze().ndim == 1 or not parameter.any()
+        parameter.data += torch.randn_like(parameter) * (0.02 if is_plain else 0)
     dtype = getattr(torch, wanted.dtype)
     return timm.utils.reparameterize_model(network).to("cuda", dtype), image.to(dtype)
 

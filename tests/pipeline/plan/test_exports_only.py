@@ -1,6 +1,7 @@
 """With `exports_only`, only what a fork loads is compiled, and no check is lost by that."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -122,7 +123,7 @@ def test_convert_refuses_controls_that_could_not_be_checked_and_names_a_full_dis
     drowned = "up = Add(product, large)  outputs = Sub(up, large)"
     write_supercombo(kiln.folder / "supercombo.onnx", drowned, kind="float16", large=1000)
     words = ("convert", "supercombo.onnx", "--format", "sunnypilot", "--output-dir", "out", *SET)
-    assert "could not check plan, which steer or brake" in kiln.fail(*words).output
+    assert re.search("could not check plan.*, which steer or brake", kiln.fail(*words).output)
     assert not list((kiln.folder / "out").iterdir())
     with small_disk(kiln.folder / "out", "size=8k"):
         assert "error: out: the disk is full" in kiln.fail(*words, "--allow", "unchecked").output

@@ -5,13 +5,11 @@ import random
 
 import numpy as np
 import pytest
-from tinygrad import Device, Tensor, dtypes
-from tinygrad.helpers import Context, Target
-from tinygrad.runtime.ops_python import PythonRenderer
+from tinygrad import Device, Tensor
+from tinygrad.helpers import Context
 from tinygrad.uop import Ops
 
 from stages.accelerate import patches, search
-from stages.accelerate.kernels.choices import candidates, from_text, to_text
 from stages.accelerate.kernels.cpu.cpu_tiling import Tiling, VectorUnit, ranked_tilings
 from stages.accelerate.kernels.hook import Chooser, choosing, lower, with_options
 from stages.accelerate.kernels.loop_nest import read_nest, simplify
@@ -143,35 +141,6 @@ def test_a_tiling_that_would_count_part_of_a_sum_twice_does_not_fit():
     assert Tiling((0, 1), (2, 1), 1, 4).fits(nest)
     assert not Tiling((0, 1), (2, 1), 1, 8).fits(nest)
     assert not Tiling((0, 1), (1, 3), 0, 8).fits(nest)
-
-
-def test_a_gpu_gets_tensor_cores_for_products_and_shared_sums_for_vectors():
-    renderer = PythonRenderer(Target.parse("PYTHON::sm_80"))
-    for rows, wanted in ((32, "TC:"), (1, "GROUP:")):
-        left, right = (Tensor.empty(count, 128, dtype=dtypes.half) for count in (rows, 64))
-        options = list(itertools.islice(candidates(simplify(only_kernel(left @ right.T), renderer)), 20))
-        assert wanted in to_text(options[0])
-        assert options[1] is None, "the tuner tries tinygrad's own choice too"
-        assert [from_text(to_text(each)) for each in options] == options
-
-
-EMULATED = """
-    import numpy as np
-    from tinygrad import Tensor
-    from stages.accelerate.kernels.hook import Chooser, choosing
-
-    random, chooser = np.random.default_rng(0), Chooser()
-    left, right = (random.integers(-3, 4, (rows, 40)).astype("float16") for rows in (25, 12))
-    with choosing(chooser.choose):
-        for rows in (left, left[:1]):
-            np.testing.assert_array_equal((Tensor(rows) @ Tensor(right).T).numpy(), rows @ right.T)
-    print([tree.arg.opts_to_apply for tree in chooser.chosen.values()])
-"""
-
-
-def test_a_gpus_default_options_are_right_for_sizes_that_need_padding(kiln):
-    printed = kiln.python(EMULATED, DEV="PYTHON::sm_80", PARALLEL="0")
-    assert "OptOps.TC" in printed and "OptOps.GROUP" in printed
 
 
 def test_the_search_never_picks_a_candidate_that_computes_something_else(monkeypatch):

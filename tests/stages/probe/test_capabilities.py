@@ -120,7 +120,7 @@ def test_a_patched_tinygrad_has_everything_and_is_probed_once(kiln):
 
 def test_doctor_lists_what_the_pinned_tinygrad_allows(kiln):
     native = kiln.run("doctor", "target=cpu").output.splitlines()[:3]
-    assert native[1].strip() == f"has {', '.join(Capability)}"
+    assert native[1].strip() == f"has {', '.join(FOR_A_CPU)}"
     assert not reported_off("\n".join(native))
 
 
