@@ -7,6 +7,7 @@ Buffers are numbered from a hash of the content, for the reason that stages/comp
 """
 
 import copy
+import enum
 import functools
 import hashlib
 import inspect
@@ -72,6 +73,8 @@ class _CanonicalPickler(pickle.Pickler):
             return constructor, _unshared(tuple(map(ours.get, _BUFFER_FIELDS, fields)))
         if isinstance(item, type | types.FunctionType | types.BuiltinFunctionType):
             return NotImplemented
+        if isinstance(item, enum.Enum):  # Python 3.11.2, which Debian 12 has, would write its name in place of this
+            return _unshared((type(item), (item.value,)))
         return _unshared(item.__reduce_ex__(containers.PROTOCOL))
 
 

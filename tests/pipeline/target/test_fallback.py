@@ -41,7 +41,7 @@ def suspects_of(log, *callers, start=0):
 
 
 def test_a_crash_in_a_compile_s_kernels_suspects_our_options_unless_it_is_a_twin_s(tmp_path):
-    assert suspects_of(tmp_path / "log") == ["relinking", "kernel options"]
+    assert suspects_of(tmp_path / "log") == ["relinking", "kernel options", "CUDA kernels"]
     assert suspects_of(tmp_path / "log", "twin/validate", "process/child") == ["relinking"]
 
 
