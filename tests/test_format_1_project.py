@@ -49,7 +49,7 @@ def project(tmp_path_factory, shared_cache):
     shutil.copytree(STORED / "init", kiln.folder, dirs_exist_ok=True)
     shutil.copytree(STORED / "staged", kiln.folder / "staged")
     shutil.copy(STORED / "models.yaml", kiln.folder)
-    for step in re.findall(r"^```sh\n(.*?)^```", (ROOT / "CHANGELOG.md").read_text(), re.DOTALL | re.MULTILINE):
+    for step in re.findall(r"^ *```sh\n(.*?)^ *```", (ROOT / "CHANGELOG.md").read_text(), re.DOTALL | re.MULTILINE):
         subprocess.run(["sh", "-ec", step], cwd=kiln.folder, check=True)
     kiln.command = [sys.executable, "-m", "doit"]
     return kiln
