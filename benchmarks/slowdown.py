@@ -1,4 +1,4 @@
-"""How often the check for a slower frame is wrong, on a busy machine.
+"""How often the check for a slower frame is wrong, on a quiet machine and on a busy one.
 
 A rebuild repeats its bytes, and would pass on that alone. So each one here is only timed again, in a new process.
 """
@@ -23,7 +23,14 @@ _PLANTED = 0.25
 def slowdown(bench: Bench) -> None:
     project = bench.project("p", cameras=["1928x1208"], models={"m": {"onnx": {"synthetic": "split"}}})
     bench.kiln(project)
-    count, loads = bench.seeds or (2 if bench.quick else 50), []
+    # Processes that run at once keep the machine busy for each other.
+    for machine, usual, at_once in (("quiet", 20, 1), ("busy", 50, 3 * (os.cpu_count() or 1))):
+        if bench.wants(machine):
+            _compare(bench, project, machine, bench.seeds or (2 if bench.quick else usual), at_once)
+
+
+def _compare(bench: Bench, project: Path, machine: str, count: int, at_once: int) -> None:
+    loads = []
 
     def timed(share: float) -> Times:
         printed = bench.python("benchmarks.slowdown", Paths(project, bench.target).release("m"), share)
@@ -32,7 +39,7 @@ def slowdown(bench: Bench) -> None:
         return msgspec.json.decode(printed.splitlines()[-1], type=Times)
 
     shares = [share for index in range(count + 1) for share in ([0, _PLANTED] if index % 5 == 1 else [0])]
-    with ThreadPoolExecutor(3 * (os.cpu_count() or 1)) as pool:  # they keep the machine busy for each other
+    with ThreadPoolExecutor(at_once) as pool:
         results = list(zip(shares, pool.map(timed, shares), strict=True))
     honest, slow = ([times for share, times in results if share == wanted] for wanted in (0, _PLANTED))
     fastest_ms = min(each.fastest_ms for each in honest)
@@ -43,7 +50,8 @@ def slowdown(bench: Bench) -> None:
         f"{_PLANTED:.0%} slower, against every honest one": list(itertools.product(honest, slow)),
     }
     refused = {name: sum(bool(new.slowdown(old)) for old, new in pairs) for name, pairs in rows.items()}
-    bench.table(("Rebuilds", "Comparisons", "Refused"), [(name, len(rows[name]), refused[name]) for name in rows])
+    headings = f"Rebuilds on a {machine} machine", "Comparisons", "Refused"
+    bench.table(headings, [(name, len(rows[name]), refused[name]) for name in rows])
 
 
 def _time_here(folder: Path, share: float) -> Times:
