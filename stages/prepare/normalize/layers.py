@@ -38,11 +38,13 @@ def group_norm(write: Writer, node: ir.Node) -> Results:
 
 
 def standardize(write: Writer, node: ir.Node) -> Results:
-    """tinygrad does not take MeanVarianceNormalization's `axes`."""
-    value, axes = node.inputs[0], attribute(node, "axes", [0, 2, 3])
+    """tinygrad does not take MeanVarianceNormalization's `axes`. In float16 its epsilon would round to 0."""
+    own, axes = write.dtype(node.inputs[0]), attribute(node, "axes", [0, 2, 3])
+    value = write.cast(node.inputs[0], np.promote_types(own, np.float32))
     centred = write("Sub", value, write.reduce("ReduceMean", value, axes))
     deviation = write("Sqrt", write.reduce("ReduceMean", write("Mul", centred, centred), axes))
-    return write("Div", centred, write("Add", deviation, write.like(value, attribute(node, "epsilon", 1e-9))))
+    divisor = write("Add", deviation, write.like(value, attribute(node, "epsilon", 1e-9)))
+    return write.cast(write("Div", centred, divisor), own)
 
 
 def hardmax(write: Writer, node: ir.Node) -> Results:

@@ -81,6 +81,12 @@ def test_an_overflow_that_the_graph_tests_for_still_happens(tmp_path, plain_tiny
     np.testing.assert_allclose(Reference(case)({"x": x})["y"], right)
 
 
+def test_standardising_equal_values_in_float16_gives_zeros(tmp_path, plain_tinygrad):
+    model, x = write(tmp_path / "m.onnx", "y = MeanVarianceNormalization<axes = [1]>(x)"), np.ones((4, 32), "f")
+    case = write_case(tmp_path / "equal", model, {"x": x}, {"y": np.zeros_like(x, "f2")})
+    assert verdicts([case], plain_tinygrad, trees.released(trees.RELEASES[-1]), False) == {"equal": "right"}
+
+
 @pytest.mark.parametrize("name", NORMS)
 def test_the_reference_knows_that_a_build_mends_it(tmp_path, name):
     onnx.save(write(tmp_path / "model.onnx", NORMS[name][0]), tmp_path / "model.onnx")
