@@ -74,12 +74,12 @@ def _group_the_elementwise(calls: Sequence[Call], groups: dict[Call, Group], tak
     stored: dict[Value, View] = {}  # a forecast of what `Memory` will hold, which only decides what is worth a kernel
     for call in calls:
         result, sources = call.outputs[0], [stored[value] for value in call.values if value in stored]
-        if call not in taken and formula(call) and suits_our_kernels(call):
-            for source in [each for each in sources if each.shape == result.shape][:1]:
-                group = _extended(Layer(call, source.order, lambda kernel, _: kernel.only_finish()), taken)
-                if any(each.operator == "Contiguous" for each in group.calls):
-                    groups[group.calls[-1]] = group
-                    taken.update(group.calls)
+        source = next((each for each in sources if each.shape == result.shape), None)
+        if source and call not in taken and formula(call) and suits_our_kernels(call):
+            group = _extended(Layer(call, source.order, lambda kernel, _: kernel.only_finish()), taken)
+            if any(each.operator == "Contiguous" for each in group.calls):
+                groups[group.calls[-1]] = group
+                taken.update(group.calls)
         if call in groups:
             stored[result] = groups[call].places[result]
         elif call.operator == "Contiguous" and not sources:

@@ -27,9 +27,9 @@ def gpu_of(arch: str) -> Gpu:
 @functools.cache
 def compiled(source: str, arch: str) -> bytes:
     """Gives machine code. The driver would translate PTX on one core, in the build and again on the device."""
-    options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17"]
-    options += [b"--minimal"] * (_version() >= (12, 4))
-    options += [b"--no-cache"] * (_version() >= (12, 9))  # its cache calls the driver, which a child process must not
+    version, options = _version(), [f"--gpu-architecture={arch}".encode(), b"--std=c++17"]
+    options += [b"--minimal"] * (version >= (12, 4))
+    options += [b"--no-cache"] * (version >= (12, 9))  # its cache calls the driver, which a child process must not
     library, program, size = nvrtc_library(), ctypes.c_void_p(), ctypes.c_size_t()
     library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     has_failed = library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))

@@ -13,6 +13,7 @@ from tinygrad.uop.ops import KernelInfo, Ops, UOp
 
 from stages.accelerate.cuda.kernel import Kernel
 from stages.accelerate.cuda.nvrtc import compiled
+from stages.protocol.machine import cores
 
 
 def as_one_graph() -> AbstractContextManager[object]:
@@ -28,7 +29,7 @@ def _results(kernel: Kernel, device: str) -> Tensor:
 @contextmanager
 def compiling_ahead(device: str) -> Iterator[Callable[[Kernel], Tensor]]:
     """Yields a stand-in for `launched` that only has the kernel compiled, on another core."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(cores()) as pool:
         submit = functools.cache(pool.submit)
 
         def begin(kernel: Kernel) -> Tensor:
@@ -45,9 +46,8 @@ def launched(kernel: Kernel, device: str) -> Tensor:
     moved = sum(int(each.nbytes()) for each in (results, *inputs))
     info = KernelInfo(name=kernel.name, estimates=Estimates(kernel.operations, moved, moved))
     sizes = {"gidx0": kernel.grid[0], "gidx1": kernel.grid[1], "lidx0": kernel.threads}
-    program = functools.partial(
-        _program, info, sizes, source := kernel.source, compiled(source, kernel.gpu.arch), device
-    )
+    source = kernel.source
+    program = functools.partial(_program, info, sizes, source, compiled(source, kernel.gpu.arch), device)
     return results.custom_kernel(*inputs, fxn=program)[0]
 
 

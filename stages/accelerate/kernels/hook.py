@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tinygrad import Device, codegen
+from tinygrad import codegen
 from tinygrad.codegen.opt import KernelOptError
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.renderer import Renderer
@@ -117,7 +117,7 @@ def choosing(choose: Callable[[UOp, Renderer], UOp], lower: Callable[[UOp, Rende
 
 
 def look() -> None:
-    if Device.DEFAULT != "CPU" or not hasattr(codegen, "do_to_program"):  # our CPU kernels need only that function
+    if not hasattr(codegen, "do_to_program"):  # our CPU kernels need only that function
         patches.LOWER_ALL.current  # noqa: B018
 
 

@@ -47,10 +47,6 @@ class LoopNest:
     rest: Body
     switches: frozenset[int]  # axes that choose between branches, as a concatenation's does
 
-    @property
-    def points(self) -> int:
-        return math.prod(self.sizes[axis] for axis in self.outputs)
-
     def depth(self, body: Body) -> int:
         return math.prod(self.sizes[axis] for axis in body.axes)
 
