@@ -155,7 +155,7 @@ class _Trial:
         )
         installed = importlib.util.find_spec("tinygrad")
         self._start = Path((installed and installed.origin) or "")
-        shutil.copytree(self._start.parent, self._folder / "fork/tinygrad")
+        shutil.copytree(self._start.parent, self._folder / "fork/tinygrad", ignore=shutil.ignore_patterns("*.pyc.*"))
         self._honest, self._faulty = Paths(self._folder, "honest"), Paths(self._folder, "faulty")
         self._has_control = False
 

@@ -60,9 +60,7 @@ def core_only(request, kiln, tmp_path):
     """Sets `kiln` up, and gives what its target needs."""
     if request.param == "renamed tinygrad":
         return {"tinygrad": str(request.getfixturevalue("renamed"))}
-    kiln.code = tmp_path / "code"
-    for package in (*PACKAGES, "pipeline"):
-        shutil.copytree(ROOT / package, kiln.code / package)
+    kiln.own_code(tmp_path / "code")
     for wing in WINGS:
         shutil.rmtree(kiln.code / wing.replace(".", "/"))
     return {}

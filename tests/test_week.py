@@ -17,7 +17,7 @@ import yaml
 from tests.stages.footage.test_logs import write_segment
 from tests.support import downloaders, trees, workflows
 from tests.support.exporting import HALF_PRECISION, consume
-from tests.support.kiln import ROOT, Kiln
+from tests.support.kiln import ROOT, Kiln, copy_code
 from tests.support.shipping import KEYS, write_supercombo
 from tests.support.ssh_device import Device, bare_python, needs_sshd
 
@@ -70,7 +70,7 @@ def commit(repository, message):
 
 def commit_tinygrad(repository, version):
     shutil.rmtree(repository / "tinygrad", ignore_errors=True)
-    shutil.copytree(trees.released(version) / "tinygrad", repository / "tinygrad")
+    copy_code(trees.released(version) / "tinygrad", repository / "tinygrad")
     (repository / ".gitignore").write_text("__pycache__\n")
     return commit(repository, version)
 

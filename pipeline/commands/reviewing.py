@@ -48,10 +48,14 @@ def diff(options: Options) -> int:
         if not any(old for old, _ in sides.values()):
             names = " or ".join(project.target.name for project in sides)
             raise KilnError(f"no release of the target {names} has replaced another: name two releases to compare")
-        return max(
-            _diff(options, *sides[project], list(_stale(project, sides[project][1])), partial(targets.answer, project))
-            for project, _ in targets.each(headings=not options.json)
-        )
+        failed = []
+        for project, _ in targets.each(headings=not options.json):
+            stale = list(_stale(project, sides[project][1]))
+            if _diff(options, *sides[project], stale, partial(targets.answer, project)):
+                failed.append(project.target.name)
+        if failed and targets.are_several and not options.json:  # the last target's verdict must not read as the whole
+            print(f"\nthe check failed for {' and '.join(failed)}")
+        return int(bool(failed))
 
 
 def _diff(options: Options, old: Releases, new: Releases, stale: list[str], as_json: Callable[..., None]) -> int:

@@ -1,7 +1,8 @@
 """A copy of tinygrad whose real QCOM device runs on the fake driver, wherever the copy is sent."""
 
-import shutil
 from pathlib import Path
+
+from tests.support.kiln import copy_code
 
 _COMPILER = """
 from tinygrad.device import Compiler
@@ -17,7 +18,7 @@ _INSTALL = "\nfrom tinygrad.runtime.support.adreno_driver import Driver as FileI
 
 def with_fake_adreno(original, folder):
     """Returns `folder`, which then holds the package."""
-    shutil.copytree(original / "tinygrad", folder / "tinygrad")
+    copy_code(original / "tinygrad", folder / "tinygrad")
     support = folder / "tinygrad/runtime/support"
     for name in ("adreno_driver.py", "qualcomm_stand_in.py"):
         source = Path(__file__).with_name(name).read_text()

@@ -9,6 +9,8 @@ import re
 import shutil
 from pathlib import Path
 
+from tests.support.kiln import copy_code
+
 # A name that is changed throughout the copy still works inside it, and is gone for everybody else.
 _GONE_SOON_AFTER = {
     "_copyin": "_upload",
@@ -44,7 +46,7 @@ realize.lower_calls = lambda linear: lower_and_compile(linear, verbose=False)
 
 def copy_renaming(folder, renamed):
     installed = Path(importlib.util.find_spec("tinygrad").origin).parent
-    package = shutil.copytree(installed, folder / "tinygrad", ignore=shutil.ignore_patterns("assets"))
+    package = copy_code(installed, folder / "tinygrad", "assets")
     for file in package.rglob("*.py") if renamed else ():
         if "autogen" not in file.parts:
             source, count = re.subn(rf"\b({'|'.join(renamed)})\b", lambda name: renamed[name[0]], file.read_text())

@@ -26,6 +26,11 @@ for _number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(_number, lambda *_: None)
 
 
+def copy_code(source, destination, *ignored):
+    """Copies a package that other tests may be importing. Python writes bytecode under a name that soon vanishes."""
+    return shutil.copytree(source, destination, ignore=shutil.ignore_patterns("*.pyc.*", *ignored))
+
+
 def edit_manifest(release, change):
     manifest = json.loads((release / "manifest.json").read_text())
     change(manifest)
@@ -79,6 +84,13 @@ class Kiln:
     def probed(self):
         """Gives its cache what a probe of the target `cpu` leaves there, which is most of the cost of a first build."""
         shutil.copytree(Path(_probed_project().name, "cache"), self.cache, dirs_exist_ok=True)
+        return self
+
+    def own_code(self, folder, *ignored):
+        """Makes it run a copy of modelkiln, which a test may then change."""
+        for package in ("modelkiln", "modelkiln_runtime", "pipeline", "stages"):
+            copy_code(ROOT / package, folder / package, *ignored)
+        self.code = folder
         return self
 
     def write(self, name, text):

@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import json
 import os
-import shutil
 import signal
 import sysconfig
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ from modelkiln_runtime.files import file_sha256, seal
 from pipeline.cache.local import FORMAT_VERSION, CacheEntry
 from tests.support.devices import PYTHON_3_13, foreign_python, needs_opencl, needs_python_3_13
 from tests.support.faulty_tinygrad import vendor_tinygrad
-from tests.support.kiln import ROOT
 from tests.support.processes import wait_until, working_in
 from tests.support.sharing import S3, SIGNED, Cluster, files_in, key_of, machine
 from tests.support.small_onnx import write_dense
@@ -133,9 +131,7 @@ def test_workers_that_differ_are_refused_at_once_with_the_reason(farm, tmp_path)
     assert "NOOPT is unset, not 1" in refusal(client)
     client.registry(models, target="cuda", targets={"cuda": {"arch": "sm_90", "compiler": "NVRTCCompiler 12.9"}})
     assert "it builds only cpu" in refusal(client)
-    client.registry(models).code = tmp_path / "code"
-    for package in ("pipeline", "stages", "modelkiln_runtime"):
-        shutil.copytree(ROOT / package, client.code / package)
+    client.registry(models).own_code(tmp_path / "code")
     with (client.code / "stages/selftest.py").open("a") as file:
         file.write("assert True\n")
     assert "code differs" in refusal(client)

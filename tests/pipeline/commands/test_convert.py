@@ -20,7 +20,7 @@ from pipeline.target.environment import BASELINES
 from stages.protocol.release import SplitRule
 from tests.support.echo_models import write_echo_models
 from tests.support.exporting import consume
-from tests.support.kiln import ROOT
+from tests.support.kiln import ROOT, copy_code
 from tests.support.small_onnx import write_dense
 
 SMALL = ("--set", "model_size=16x8", "--set", "cameras=[128x64]")
@@ -165,7 +165,7 @@ def test_the_manuals_scons_rule_builds_once_and_fails_for_a_bad_file(kiln):
         SConscript("selfdrive/modeld/SConscript")
         """,
     )
-    shutil.copytree(Path(tinygrad.__file__).parent, kiln.folder / "tinygrad_repo/tinygrad")
+    copy_code(Path(tinygrad.__file__).parent, kiln.folder / "tinygrad_repo/tinygrad")
     models = kiln.folder / "selfdrive/modeld/models"
     source = write_echo_models(models, "stateful")["supercombo"].rename(models / "driving_supercombo.onnx")
     environment = kiln.environment(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

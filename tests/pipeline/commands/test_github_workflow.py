@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from pipeline.commands import github_workflow
-from tests.support.kiln import ROOT, TINY, Kiln
+from tests.support.kiln import ROOT, TINY, Kiln, copy_code
 from tests.support.workflows import PATH, run_step
 
 TOOLS = f"/opt/modelkiln/actionlint/bin:{os.environ['PATH']}"  # where .ci/install-system puts actionlint
@@ -63,7 +63,7 @@ def test_it_installs_a_checkout_within_the_repository(kiln):
     ours = ("modelkiln", "modelkiln_runtime", "pipeline", "stages")
     (checkout := kiln.folder / "third party").mkdir()
     for name in (*ours, "pyproject.toml", "README.md"):
-        (shutil.copytree if name in ours else shutil.copy)(ROOT / name, checkout / name)
+        (copy_code if name in ours else shutil.copy)(ROOT / name, checkout / name)
     kiln.code = checkout
     kiln.run("init", "--ci", "github")
     apart = 'python() { command python "$@" --no-deps --no-compile --target installed; }\n'

@@ -102,3 +102,4 @@ def test_diff_fails_if_any_target_moved(kiln):
     kiln.registry(MODELS | {"big": {"onnx": {"synthetic": "network", "seed": 5}, "targets": "egpu"}}, **TARGETS).run()
     found = json.loads(kiln.fail("diff", "--check", "--json").output)["targets"]
     assert (found["car"]["problems"], list(found["egpu"]["models"])) == ([], ["big"])
+    assert kiln.fail("diff", "--check", "target=egpu,car").output.endswith("\nthe check failed for egpu\n")

@@ -9,7 +9,7 @@ import tinygrad
 
 from stages.protocol.synthetic import FAMILIES
 from stages.synthetic.build import write_model
-from tests.support.kiln import TINY, Kiln
+from tests.support.kiln import TINY, Kiln, copy_code
 
 MINE = {"onnx": {"network": "staged/net.onnx"}}
 LATER = {**TINY, "on_demand": True}
@@ -84,7 +84,7 @@ def test_why_names_a_setting_with_both_values(built):
 
 def test_why_counts_the_files_in_which_tinygrad_differs(built):
     package = built.folder / "fork/tinygrad"
-    shutil.copytree(Path(tinygrad.__file__).parent, package)
+    copy_code(Path(tinygrad.__file__).parent, package)
     (package / "added.py").touch()
     (package / "dtype.py").unlink()
     (package / "tensor.py").write_text("# edited")

@@ -17,7 +17,7 @@ from PIL import Image
 from stages.protocol.validate import Excerpt
 from tests.support.echo_models import write_echo_models
 from tests.support.exporting import echo_entry
-from tests.support.kiln import Kiln
+from tests.support.kiln import Kiln, copy_code
 from tests.support.small_onnx import write_graph
 
 MARKUP = '<img src=x onerror="alert(1)">|*'
@@ -168,7 +168,7 @@ def test_an_excerpt_of_a_large_output_keeps_each_slice_to_itself():
 @pytest.mark.slow
 def test_diff_says_that_another_tinygrad_left_the_outputs_alone(built):
     package = built.folder / "fork/tinygrad"
-    shutil.copytree(Path(tinygrad.__file__).parent, package)
+    copy_code(Path(tinygrad.__file__).parent, package)
     (package / "added.py").touch()
     built.registry({"m": MODEL}, targets={"cpu": {"tinygrad": "fork"}})
     assert "built with another toolchain" in report(built).text

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.kiln import ROOT, TINY, edit_manifest
+from tests.support.kiln import ROOT, TINY, copy_code, edit_manifest
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def copied(kiln, echoes):
 def test_a_copy_verifies_with_a_vendored_runtime_and_no_pipeline(kiln, copied):
     (copied("split") / ".DS_Store").touch()
     copied("in_parts")
-    shutil.copytree(ROOT / "modelkiln_runtime", kiln.folder / "vendored")
+    copy_code(ROOT / "modelkiln_runtime", kiln.folder / "vendored")
     command = [sys.executable, "-E", "-m", "vendored", "verify", "copies"]
     done = subprocess.run(command, cwd=kiln.folder, env=kiln.environment(), capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("ok  ")) == (0, 2), done.stdout + done.stderr

@@ -45,9 +45,7 @@ def built(original, cold_kiln, tmp_path):
     """With its own copy of the cache and of modelkiln."""
     shutil.copytree(original.folder, cold_kiln.folder, dirs_exist_ok=True)
     shutil.copytree(original.cache, cold_kiln.cache)
-    cold_kiln.code = tmp_path / "code"
-    for package in ("pipeline", "stages", "modelkiln_runtime"):
-        shutil.copytree(ROOT / package, cold_kiln.code / package)
+    cold_kiln.own_code(tmp_path / "code")
     return cold_kiln
 
 

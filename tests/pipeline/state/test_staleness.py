@@ -6,7 +6,7 @@ import shutil
 import onnx
 import pytest
 
-from tests.support.kiln import ROOT, Kiln
+from tests.support.kiln import Kiln
 from tests.support.small_onnx import write_dense
 
 MODELS = {name: {"onnx": f"{name}.onnx"} for name in "ab"}
@@ -95,9 +95,7 @@ def test_each_target_keeps_its_own_state(built):
 
 @pytest.mark.slow
 def test_changed_stage_code_reruns_the_stages_that_use_it(built, tmp_path):
-    built.code = tmp_path / "code"
-    for package in ("pipeline", "stages", "modelkiln_runtime"):
-        shutil.copytree(ROOT / package, built.code / package)
+    built.own_code(tmp_path / "code")
     assert built.run().ran == set()
     with (built.code / "stages/validate/pose.py").open("a") as file:
         file.write("assert True\n")

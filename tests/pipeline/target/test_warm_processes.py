@@ -18,7 +18,7 @@ from pipeline.target.fork_servers import ForkServers, Placement
 from stages.protocol.failures import StageFailed, StageFailure
 from stages.protocol.launch import server_launch
 from stages.protocol.messages import Request, pack
-from tests.support.kiln import ROOT
+from tests.support.kiln import ROOT, copy_code
 from tests.support.processes import wait_until
 
 STAGE = """
@@ -41,7 +41,7 @@ SOLE, ONE, OTHER = Placement(sole_process=True), Placement("one"), Placement("ot
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stages")
-    shutil.copytree(ROOT / "stages", folder / "stages")
+    copy_code(ROOT / "stages", folder / "stages")
     for name in ("making", "checking"):
         (folder / f"stages/{name}.py").write_text(STAGE)
     packages = {"stages": str(folder), "modelkiln_runtime": str(ROOT)}

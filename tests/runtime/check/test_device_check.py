@@ -18,7 +18,7 @@ from modelkiln_runtime.format import parts
 from tests.support.devices import HERE, arm64_python, needs_opencl, needs_qemu
 from tests.support.exporting import shrunk_entry
 from tests.support.fake_comma import FakeComma
-from tests.support.kiln import ROOT, SHORT_PROBE, TINY, Kiln, edit_manifest
+from tests.support.kiln import ROOT, SHORT_PROBE, TINY, Kiln, copy_code, edit_manifest
 from tests.support.sleeping_models import write_sleeping
 from tests.support.small_onnx import write_convolutions
 
@@ -153,7 +153,7 @@ def test_an_arm64_build_passes_verify_under_qemu_with_only_numpy_and_tinygrad(ki
     kiln.registry({"m": shrunk_entry(kiln, "split", fused=True)}).run("cross=true")
     assert "no selftest ran" in kiln.run("verify").output
     device = kiln.folder / "device"
-    shutil.copytree(ROOT / "modelkiln_runtime", device / "vendored")
+    copy_code(ROOT / "modelkiln_runtime", device / "vendored")
     for name in ("tinygrad", "ziglang"):
         (device / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
     command = [*arm64_python(), "-m", "vendored", "verify", kiln.release("m")]

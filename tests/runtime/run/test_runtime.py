@@ -1,7 +1,6 @@
 """A loaded model, as a program that runs it frame by frame meets it."""
 
 import mmap
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +13,7 @@ from modelkiln_runtime.run import host
 from modelkiln_runtime.run.arguments import array_of
 from stages.reference.network import Reference
 from tests.support.echo_releases import EYE, LAYOUT, drive, numbered
-from tests.support.kiln import ROOT
+from tests.support.kiln import ROOT, copy_code
 
 NOISE = np.random.default_rng(0).integers(0, 256, LAYOUT.size, dtype=np.uint8)
 
@@ -252,7 +251,7 @@ def test_models_that_share_files_keep_their_own_histories_even_in_threads(echoes
 
 
 def test_a_vendored_copy_needs_only_numpy_tinygrad_and_a_clang(echoes, kiln):
-    shutil.copytree(ROOT / "modelkiln_runtime", kiln.folder / "fork/runner")
+    copy_code(ROOT / "modelkiln_runtime", kiln.folder / "fork/runner")
     host.write_clang_shim(kiln.folder)
     script = """
         import os, sys, sysconfig

@@ -1,7 +1,6 @@
 """The kernel cache, relinking and repeatable bytes. Validation holds every artifact here against onnxruntime."""
 
 import json
-import shutil
 
 import numpy as np
 import onnx
@@ -9,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from tests.support.devices import needs_mesa, needs_rusticl, rusticl_python
-from tests.support.kiln import ROOT, Kiln
+from tests.support.kiln import Kiln
 from tests.support.rebuilding import artifact, check_a_fused_model, checkout, how, is_relinked
 from tests.support.small_onnx import dense_weights, write_dense, write_graph
 from tests.support.trees import released
@@ -164,9 +163,7 @@ def test_damaged_kernels_and_templates_are_misses(pairs, tmp_path):
 @pytest.mark.slow
 def test_an_edit_of_our_code_reuses_nothing_and_keeps_the_bytes(pairs, tmp_path):
     other = checkout(pairs, tmp_path, "kernels", "templates")
-    other.code = tmp_path / "code"
-    for package in ("pipeline", "stages", "modelkiln_runtime"):
-        shutil.copytree(ROOT / package, other.code / package)
+    other.own_code(tmp_path / "code")
     with (other.code / "stages/accelerate/kernels/cpu/vector_source.py").open("a") as file:
         file.write("assert True\n")
     other.run("compile:dense1")

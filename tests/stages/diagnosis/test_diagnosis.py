@@ -1,7 +1,6 @@
 """After a failure, the node that is at fault is named."""
 
 import random
-import shutil
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ import pytest
 from stages.protocol.diagnosis import Node, first_wrong
 from tests.support.clips import road
 from tests.support.faulty_tinygrad import vendor_tinygrad
-from tests.support.kiln import ROOT
 from tests.support.small_onnx import write_graph
 
 pytestmark = pytest.mark.slow
@@ -80,9 +78,7 @@ def test_a_node_that_goes_wrong_only_on_the_footage_is_named(kiln, fork, keys, t
 
 
 def test_a_fault_of_our_own_preparation_is_owned_up_to(kiln, tmp_path):
-    kiln.code = tmp_path / "code"
-    for package in ("pipeline", "stages", "modelkiln_runtime"):
-        shutil.copytree(ROOT / package, kiln.code / package)
+    kiln.own_code(tmp_path / "code")
     with (kiln.code / "stages/prepare/fold.py").open("a") as file:
         file.write('_ARITHMETIC["Add"] = np.multiply\nassert _ARITHMETIC\n')
     write_network(kiln, 1.0)

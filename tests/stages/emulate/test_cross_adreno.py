@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import qualcomm_stand_in, trees
 from tests.support.devices import needs_mesa
-from tests.support.kiln import TINY, Kiln
+from tests.support.kiln import TINY, Kiln, copy_code
 
 ON_THE_FAKE_DRIVER = """
     from tests.support import adreno_driver
@@ -87,7 +87,7 @@ def test_the_cars_own_kernels_are_validated_with_textures_and_release_says_what_
 
 @pytest.mark.slow
 def test_a_tinygrad_that_writes_wrong_opencl_for_the_adreno_alone_is_caught(kiln, tmp_path):
-    shutil.copytree(trees.released("0.12.0") / "tinygrad", tmp_path / "tree/tinygrad")
+    copy_code(trees.released("0.12.0") / "tinygrad", tmp_path / "tree/tinygrad")
     with (tmp_path / "tree/tinygrad/renderer/cstyle.py").open("a") as file:
         file.write("\nQCOMRenderer.render = lambda *a: OpenCLRenderer.render(*a).replace('.w', '.z')\n")
     output = for_the_car(kiln, tinygrad=str(tmp_path / "tree")).fail("validate").output

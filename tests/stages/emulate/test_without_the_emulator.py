@@ -1,14 +1,11 @@
 """With no emulator, tinygrad's own OpenCL stands in for a QCOM: enough to validate, and never to release."""
 
-import shutil
-
 import pytest
 
 from stages.protocol.capabilities import PROVIDERS
-from stages.protocol.code import PACKAGES
 from tests.support import imitations
 from tests.support.devices import needs_opencl, needs_rusticl, rusticl_python
-from tests.support.kiln import ROOT, TINY
+from tests.support.kiln import TINY
 
 NO_WINGS = ", ".join(["emulator", *PROVIDERS])  # which also spares the probe its trials on a slow driver
 # Each is appended to a file of tinygrad.
@@ -35,10 +32,7 @@ def for_the_car(kiln, without="emulator", fault=None, **target):
 @pytest.mark.slow
 @needs_rusticl
 def test_with_the_wings_deleted_opencl_validates_with_textures_and_makes_no_release(kiln, tmp_path):
-    for package in (*PACKAGES, "pipeline", "modelkiln"):
-        ignored = shutil.ignore_patterns("emulate", "accelerate")
-        shutil.copytree(ROOT / package, tmp_path / "code" / package, ignore=ignored)
-    kiln.code = tmp_path / "code"
+    kiln.own_code(tmp_path / "code", "emulate", "accelerate")
     result = for_the_car(kiln, "", python=rusticl_python(tmp_path / "rusticl")).fail("release")
     assert "validate:m:network" in result.ran
     assert "standing in for QCOM" in result.output

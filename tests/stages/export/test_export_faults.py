@@ -1,7 +1,6 @@
 """What an export refuses: bad options, models that do not fit, and files that are wrong."""
 
 import re
-import shutil
 import textwrap
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from modelkiln_runtime.errors import KilnError
 from pipeline.registry.load import load
 from tests.support.exporting import echo_entry
-from tests.support.kiln import ROOT, TINY
+from tests.support.kiln import TINY
 
 pytestmark = pytest.mark.slow
 
@@ -82,9 +81,7 @@ def test_a_model_that_does_not_fit_is_refused_before_any_compile(kiln):
 @pytest.fixture
 def add_format(kiln, tmp_path):
     """Gives the kiln a copy of the code, and returns a function that adds to it a variant of StarPilot's format."""
-    kiln.code = tmp_path / "code"
-    for package in ("pipeline", "stages", "modelkiln_runtime"):
-        shutil.copytree(ROOT / package, kiln.code / package)
+    kiln.own_code(tmp_path / "code")
 
     def add_format(name, body):
         head = "import os\nfrom dataclasses import replace\nfrom stages.forks.starpilot.export_starpilot import *\n"

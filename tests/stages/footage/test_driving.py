@@ -12,7 +12,7 @@ from stages.footage.recording import Recording
 from stages.reference import expected
 from tests.support.clips import approach, road, write_clip
 from tests.support.echo_models import ECHO_FAMILIES, write_echo_models
-from tests.support.kiln import ROOT, TINY, Kiln
+from tests.support.kiln import TINY, Kiln
 
 pytestmark = pytest.mark.slow
 
@@ -42,9 +42,7 @@ def again(driven, kiln):
 
 
 def with_a_fault(kiln, folder, file, right, wrong):
-    kiln.code = folder / "code"
-    for package in ("pipeline", "stages", "modelkiln_runtime"):
-        shutil.copytree(ROOT / package, kiln.code / package)
+    kiln.own_code(folder / "code")
     source = (kiln.code / file).read_text()
     assert right in source
     (kiln.code / file).write_text(source.replace(right, wrong))

@@ -225,9 +225,7 @@ def test_a_probe_that_cannot_finish_at_all_fails(kiln):
 
 
 def with_own_code(kiln):
-    for package in ("modelkiln", "modelkiln_runtime", "pipeline", "stages"):
-        shutil.copytree(ROOT / package, kiln.folder.with_name("code") / package)
-    kiln.code = kiln.folder.with_name("code")
+    kiln.own_code(kiln.folder.with_name("code"))
     write_dense(kiln.folder / "m.onnx")
     return kiln.registry({"m": {"onnx": "m.onnx"}})
 

@@ -1,7 +1,6 @@
 """Faults planted in the step's compile stage, which its validation must catch; and a policy on real features."""
 
 import re
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,6 @@ from stages.synthetic import small
 from stages.synthetic.builder import writing
 from stages.synthetic.wiring import write_outputs
 from tests.support.echo_releases import variant
-from tests.support.kiln import ROOT
 
 # Added to a copy of the stage. A model chooses its fault by the name of an extra input.
 PLANTED = """
@@ -83,9 +81,7 @@ def causes(result):
 
 
 def check_faults(kiln, expected):
-    kiln.code = kiln.folder.parent / "code"
-    for package in ("pipeline", "stages", "modelkiln_runtime"):
-        shutil.copytree(ROOT / package, kiln.code / package)
+    kiln.own_code(kiln.folder.parent / "code")
     with (kiln.code / "stages/compile/fused.py").open("a") as stage:
         stage.write(PLANTED)
     models = {}

@@ -3,7 +3,9 @@
 The tests build too many architectures for that.
 """
 
+import dataclasses
 import sys
+import uuid
 from importlib.machinery import PathFinder
 
 
@@ -12,7 +14,13 @@ def _no_frames(whole):
 
 
 def _briefly(measure):
-    return lambda frame, seconds, least, *_: measure(frame, min(seconds, 0.02), least)
+    """Each time gets a processor's name of its own. So `diff` and `publish` go by counts, and never by the clock."""
+
+    def brief(frame, seconds, least, *_):
+        times = measure(frame, min(seconds, 0.02), least)
+        return dataclasses.replace(times, host=f"{times.host} {uuid.uuid4().hex[:8]}")
+
+    return brief
 
 
 # A module's name lacks its package, since a fork may give the runtime any name.
