@@ -1,6 +1,7 @@
 """Measures how much of a network its samples switch on. A fault in a part that stays off would pass parity."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
@@ -9,6 +10,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import Coverage
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io.shape_analysis import varying_values
+from stages.reference import cores
 from stages.reference.expected import DECLARED, HALF, Expected
 from stages.reference.network import Reference
 from stages.reference.rewriting import NodeRewriter
@@ -69,7 +71,12 @@ class Watch:
         factors = {factor: np.array(layer != silent, np.float32) for layer, factor in self._factors.items()}
         return self._run(inputs, factors, wanted) if wanted else []
 
-    def activity(self, inputs: Mapping[str, Array]) -> Activity:
+    def wakes(self, samples: Sequence[Mapping[str, Array]]) -> Array:
+        """Returns, for each sample and each channel, whether the channel clearly leaves its usual value."""
+        runs = [partial(self._activity, inputs) for inputs in samples]
+        return _awake(list(cores.results(runs, self._reference.traits.size, "runs for coverage")))
+
+    def _activity(self, inputs: Mapping[str, Array]) -> Activity:
         values = (
             np.atleast_2d(np.nan_to_num(each, posinf=0, neginf=0)) for each in self._values(inputs, [*self._axes])
         )
@@ -79,11 +86,14 @@ class Watch:
 
     def coverage(self, samples: Sequence[Expected]) -> Coverage:
         usual = [each for each in samples if not each.optional]
-        on = awake([self.activity(each.inputs) for each in usual]).any(0)
         reached, unreached, runs = set[str](), list[str](), _MOST_WORK // max(1, self._reference.traits.size)
+        begun = self._begin_showing(usual[0], runs)
+        on = self.wakes([each.inputs for each in usual]).any(0)
         for layer in self._factors:
             if layer not in reached and runs > 0:
-                at = next((at for at, each in enumerate(usual) if self._shows(layer, each)), None)
+                tries: list[Callable[[], bool]] = [partial(self._shows, layer, each) for each in usual]
+                tries[0] = begun.get(layer, tries[0])
+                at = next((at for at, shows in enumerate(tries) if shows()), None)
                 runs -= len(usual) if at is None else at + 1
                 unreached += [layer] * (at is None)
                 reached |= set() if at is None else {layer}
@@ -91,6 +101,13 @@ class Watch:
                 reached |= self._next[layer] - {""}
         names = tuple(map(self._reference.writer_of, unreached[:_MOST_NAMED]))
         return Coverage(on.size, int(on.sum()), len(self._factors), len(reached), names)
+
+    def _begin_showing(self, sample: Expected, most: int) -> dict[str, Callable[[], bool]]:
+        """Most layers show on the first sample. This tries side by side those that no earlier layer can vouch for."""
+        vouched = {name for layer in self._factors if len(self._next[layer]) == 1 for name in self._next[layer]}
+        layers = [layer for layer in self._factors if layer not in vouched][:most]
+        size = self._reference.traits.size
+        return {layer: cores.begun(partial(self._shows, layer, sample), size) for layer in layers}
 
     def _shows(self, layer: str, sample: Expected) -> bool:
         """Whether parity would notice on this sample, in any precision, if the layer gave only zeros."""
@@ -109,8 +126,7 @@ def _is_switch(node: NodeProto, varying: set[str]) -> bool:
     return node.op_type in _SWITCHES or (node.op_type == "Mul" and len(varying.intersection(node.input)) == 2)
 
 
-def awake(activities: Sequence[Activity]) -> Array:
-    """Returns, for each sample and each channel, whether the channel clearly leaves its usual value."""
+def _awake(activities: Sequence[Activity]) -> Array:
     columns = [np.zeros((len(activities), 0), bool)]
     for layer in zip(*activities, strict=True):
         means, squares = np.moveaxis(np.stack(layer), 1, 0)

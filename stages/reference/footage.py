@@ -8,7 +8,7 @@ import numpy as np
 from modelkiln_runtime.check.route import Leg
 from modelkiln_runtime.run.samples import Array
 from stages.protocol.footage import CARS_CURVATURE, FED_BACK, FOOTAGE, curvature_ages
-from stages.reference.coverage import Watch, awake
+from stages.reference.coverage import Watch
 from stages.reference.inputs import Inputs, Sample, is_picture
 
 _TRIED, _MOST_CHOSEN = 32, 8  # frames. Trying one costs one run, and a chosen one costs about ten.
@@ -51,7 +51,7 @@ class FootageSamples:
         """Each next frame is the one that wakes the most. One is taken even if it wakes nothing."""
         tried = np.unique(np.linspace(0, len(self.scenes) - 1, _TRIED).astype(int)).tolist()
         usual = [each for each in drawn if not each.optional]
-        wakes = awake([watch.activity(each.inputs) for each in usual + [self._sample(inputs, drawn, x) for x in tried]])
+        wakes = watch.wakes([each.inputs for each in usual + [self._sample(inputs, drawn, x) for x in tried]])
         off, wakes, chosen = ~wakes[: len(usual)].any(0), wakes[len(usual) :], list[int]()
         while len(chosen) < _MOST_CHOSEN and ((gains := (wakes & off).sum(1)).any() or not chosen):
             chosen.append(tried[best := gains.argmax()])

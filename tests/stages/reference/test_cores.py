@@ -8,8 +8,10 @@ import time
 import onnx
 import pytest
 
+from modelkiln_runtime.format.manifest import Coverage
 from stages.protocol.messages import Progress
 from stages.reference import cores
+from stages.reference.coverage import Watch
 from stages.reference.network import Noise, Reference
 from stages.reference.noise import Rounding
 from tests.stages.reference.test_tolerances import Judge, normal
@@ -60,6 +62,17 @@ def test_the_reference_is_the_same_on_any_number_of_cores(machine, monkeypatch, 
         machine(count)
         Judge(tmp_path / str(count), text, {"w": normal(16, 50, dtype="f2")})
     assert (tmp_path / "1/expected.npz").read_bytes() == (tmp_path / "5/expected.npz").read_bytes()
+
+
+def test_coverage_is_the_same_on_any_number_of_cores(machine, monkeypatch, tmp_path):
+    text = """g (float[1,8] x) => (float[1,8] y) {
+        a = MatMul(x, w)  on = Relu(a)  b = MatMul(on, w)  lost = MatMul(x, faint)  y = Add(b, lost)
+    }"""
+    samples = Judge(tmp_path, text, {"w": normal(8, 8), "faint": normal(8, 8) * 0}).expectations.samples
+    monkeypatch.setattr(cores, "_SMALLEST_SHARED", 0)
+    for count in (1, 5):
+        machine(count)
+        assert Watch(Reference(tmp_path)).coverage(samples) == Coverage(8, 8, 3, 2, ("the MatMul that gives lost",))
 
 
 @pytest.mark.parametrize("opset", [8, 9])
