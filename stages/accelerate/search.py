@@ -1,7 +1,6 @@
-"""Times a kernel's candidate options on the real device, with the buffers of a real step."""
+"""Times a kernel's candidate options on the CPU, with the buffers of a real step."""
 
 import itertools
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,23 +11,23 @@ from numpy.typing import NDArray
 from tinygrad import codegen
 from tinygrad.device import Device
 from tinygrad.engine import realize
-from tinygrad.engine.jit import TinyJit, _prepare_jit_inputs, graph_split_rewrite
+from tinygrad.engine.jit import TinyJit, _prepare_jit_inputs
 from tinygrad.helpers import Context
 from tinygrad.renderer import Renderer
 from tinygrad.tensor import Tensor
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from stages.accelerate.kernels.choices import Options, candidates, is_tiled, to_text
+from stages.accelerate.kernels.choices import Options, candidates, to_text
 from stages.accelerate.kernels.hook import Chooser, choosing, with_options
 from stages.accelerate.kernels.loop_nest import read_nest, simplify
 from stages.accelerate.option_text import kernel_key
 from stages.process.channel import channel
 
 _ROUNDS = 15
-_GRAPHED_LAUNCHES = 16  # one launch of a few microseconds is lost in the timer's own cost
+_CANDIDATES_AT_ONCE = 4
 _LEAST_GAIN = 1.03
-# Inputs are perturbed by this share. It is several times the error from another order of summing, or a tensor core.
+# Inputs are perturbed by this share. It is several times the error from another order of summing.
 _PERTURBATIONS = {"float16": 2.0**-7, "float32": 2.0**-14}
 _PERTURBED_PAIRS = 8
 _EVICTION_BYTES = 2 << 20
@@ -57,9 +56,6 @@ class Winner:
 
 def _timer(call: UOp, inputs: tuple[UOp, ...]) -> Callable[[], float]:
     context = realize.ExecContext(input_uops=inputs, update_stats=False, wait=True)
-    batch = graph_split_rewrite(UOp(Ops.LINEAR, src=(call,) * _GRAPHED_LAUNCHES)).src
-    if len(batch) == 1:
-        return lambda: float(realize.pm_exec.rewrite(batch[0], context)[0]) / _GRAPHED_LAUNCHES
     filler = np.zeros(_EVICTION_BYTES, np.uint8)
 
     def seconds() -> float:
@@ -114,10 +110,7 @@ def compile_calls(kernel: Kernel, batch: list[Options]) -> dict[Options, UOp]:
     """Leaves out options that tinygrad or the compiler refuses."""
     calls = [kernel.call.replace(src=(with_options(kernel.tree, options), *kernel.call.src[1:])) for options in batch]
     try:
-        with (
-            choosing(lambda tree, renderer: tree),
-            Context(PARALLEL=0 if is_tiled(kernel.renderer) else os.cpu_count()),
-        ):
+        with choosing(lambda tree, renderer: tree), Context(PARALLEL=0):
             return dict(zip(batch, realize.compile_linear(UOp(Ops.LINEAR, src=tuple(calls))).src, strict=True))
     except Exception:  # they refuse with errors of every kind
         halves = (batch[: len(batch) // 2], batch[len(batch) // 2 :]) if len(batch) > 1 else ()
@@ -171,7 +164,7 @@ def search(kernel: Kernel, seconds: float) -> Winner:
     """Tries batches of candidates until the time is up, and always at least one."""
     deadline, expected = time.monotonic() + seconds, _result(kernel, kernel.call)
     tolerance, remaining, best = _tolerance(kernel, expected), alternatives(kernel), dict[Options, UOp]()
-    while batch := list(itertools.islice(remaining, max(4, os.cpu_count() or 1))):
+    while batch := list(itertools.islice(remaining, _CANDIDATES_AT_ONCE)):
         best |= {
             options: call
             for options, call in compile_calls(kernel, batch).items()
