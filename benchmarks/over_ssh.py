@@ -1,5 +1,6 @@
 """What building over SSH sends, and adds to each step. The device is this machine, behind a real OpenSSH server."""
 
+import itertools
 import os
 import re
 import sys
@@ -27,18 +28,20 @@ def ssh(bench: Bench) -> None:
     server = Server(bench.folder / "server", {"HOME": bench.folder, "PATH": os.environ["PATH"]})
     device = {"host": HOST, "python": sys.executable, "folder": str(bench.folder / "device")}
     source = {"synthetic": "split", "size": "small" if bench.quick else "full"}
-    models = {name: {"onnx": {**source, "seed": seed}} for seed, name in enumerate(("first", "relinked"))}
+    builds = {"The first model": ["first"], "The relinked model": ["relinked"]}
+    builds |= {} if bench.quick else {"Four more in one build": ["a", "b", "c", "d"]}  # they share one connection
+    models = {name: {"onnx": {**source, "seed": seed}} for seed, name in enumerate(itertools.chain(*builds.values()))}
     cameras: dict[str, object] = {"cameras": []} if bench.quick else {}
     folder = bench.project("car", targets={bench.target: {"ssh": device}}, models=models, **cameras)
     with patch.dict(os.environ, server.env):
         contact_s = bench.kiln(folder, "doctor", f"target={bench.target}").seconds
         code_bytes = sum(path.stat().st_size for path in (bench.folder / "device/files").iterdir())
         print(f"The first contact sends {code_bytes / 1e6:.1f} MB of code, and `doctor` takes {contact_s:.1f} s.")
-        for name in models:
-            bench.say(f"the {name} model")
-            whole = bench.kiln(folder, f"release:{name}")
+        for title, names in builds.items():
+            bench.say(title.lower())
+            whole = bench.kiln(folder, *(f"release:{name}" for name in names))
             print()
-            _report(bench, name, Paths(folder, bench.target), whole)
+            _report(bench, title, Paths(folder, bench.target), whole)
 
 
 def _time_outside(spans: list[Span], start: float, end: float) -> float:
@@ -50,7 +53,7 @@ def _time_outside(spans: list[Span], start: float, end: float) -> float:
     return outside + max(0, end - start)
 
 
-def _report(bench: Bench, name: str, paths: Paths, whole: Run) -> None:
+def _report(bench: Bench, title: str, paths: Paths, whole: Run) -> None:
     steps: dict[str, list[list[float]]] = defaultdict(list)
     on_the_device, here = [], []
     for span in sorted(cast(Timeline, read_timeline(paths)).spans, key=lambda span: span.start):
@@ -65,7 +68,7 @@ def _report(bench: Bench, name: str, paths: Paths, whole: Run) -> None:
     exposed_s = sum(min(overhead_s, _time_outside(here, start, end)) for start, end, overhead_s in on_the_device)
     sums = {row: [sum(column) for column in zip(*steps[row], strict=True)] for row in sorted(steps, key="All".__eq__)}
     bench.table(
-        [f"The {name} model", "Sent", "Received", "The stage", "Overhead"],
+        [title, "Sent", "Received", "The stage", "Overhead"],
         [
             [row, f"{sent / 1e6:.2f} MB", f"{received / 1e6:.2f} MB", f"{stage_s:.2f} s", f"{overhead_s:.2f} s"]
             for row, (sent, received, overhead_s, stage_s) in sums.items()
