@@ -9,16 +9,40 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.prepare.nodes import Input, attribute, attributes_of, inputs_of
+from stages.prepare.operators import ELEMENTWISE
 from stages.prepare.writer import Results, Writer
 
 _LISTS = {"strides": 1, "dilations": 1, "output_padding": 0}  # a convolution's settings for each side, and the default
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def fit_to_textures(model: ir.Model) -> None:
+    scores = _scores(model.graph)
+
     def rule(write: Writer, node: ir.Node) -> Results:
+        if node.op_type == "Cast" and node.outputs[0] in scores:
+            return _unrounded(write, node)
         return _RULES[node.op_type](write, node) if node.op_type in _RULES else None
 
     Writer(model, rule, recursive=True).run()
+
+
+def _scores(graph: ir.Graph) -> set[Input]:
+    """Finds the values that reach a softmax through elementwise operators alone."""
+    found = set[Input]()
+    for node in reversed(graph):
+        if node.op_type == "Softmax" or (node.op_type in ELEMENTWISE and node.outputs[0] in found):
+            found.update(node.inputs)
+    return found
+
+
+def _unrounded(write: Writer, cast: ir.Node) -> Results:
+    """A product of textures comes out in float32, whatever its type in the graph. ONNX's definition of attention casts
+    the scores to the type that they already have, which would round them, and a softmax magnifies that error.
+    """
+    to = attribute(cast, "to")
+    is_idle = to in _HALVES and to == write.type(cast.inputs[0]).tensor_type.elem_type
+    return write("Identity", cast.inputs[0]) if is_idle else None
 
 
 def _matmul(write: Writer, node: ir.Node) -> Results:
@@ -30,8 +54,7 @@ def _matmul(write: Writer, node: ir.Node) -> Results:
     if write.rank(left) == 1:
         return write.reshape(write("MatMul", write.reshape(left, [1, -1]), right), shape)
     if write.dtype(left).kind != "f":  # a texture would round large integers
-        terms = write("Mul", write("Unsqueeze", left, [-1]), write("Unsqueeze", right, [-3]))
-        return write.reduce("ReduceSum", terms, [-2], keepdims=0)
+        return write.summed_product(left, right)
     depth = max((place for place, side in enumerate(reversed(batch), 1) if side > 1), default=0)
     wanted = (*shape[:-2], *write.shape(left)[-2:]), (*shape[-2 - depth : -2], *write.shape(right)[-2:])
     if write.shape(left) == wanted[0] and math.prod(write.shape(right)) == math.prod(wanted[1]):

@@ -141,6 +141,11 @@ class Writer(Values):
             return self(operator, value, axes, keepdims=keepdims)
         return self(operator, value, axes=list(axes) or None, keepdims=keepdims)
 
+    def summed_product(self, left: Input, right: Input) -> ir.Value:
+        """Does what MatMul does with matrices, but tinygrad puts neither operand into a texture of float16."""
+        terms = self("Mul", self("Unsqueeze", left, [-1]), self("Unsqueeze", right, [-3]))
+        return self.reduce("ReduceSum", terms, [-2], keepdims=0)
+
     def take(self, value: Input, indices: Operand, axis: int) -> Input:
         """Does what Gather does. Some tinygrads read a Gather's indices as they compile, but none a GatherND's."""
         indices = self.cast(self.operand(indices), np.int64)

@@ -112,6 +112,17 @@ FOR_TEXTURES = {
         "int32[2,3] x, int32[3,4] w",
         f"{scalars('int32', k=2049)} a = Mul(x, k) y = MatMul(a, w) y2 = Neg(x)",
     ),
+    "attention": (
+        23,
+        "float16[1,4,8,8] x, float16[1,4,6,8] w",
+        'y, "", "", y2 = Attention<softcap = 50.0, qk_matmul_output_mode = 1>(x, w, w)',
+    ),
+    "linear_attention": (
+        27,
+        "float[1,3,16] x, float[1,3,16] w, float[1,3,16] w2",
+        f"{_TINY} a = Mul(w, k) b = Mul(w2, k) "
+        'y, y2 = LinearAttention<q_num_heads = 2, kv_num_heads = 2, update_rule = "linear">(x, a, b)',
+    ),
     # Each of these has a kernel that reads one float16 value from a texture, and another from plain memory.
     "normalised_input": (17, "float16[1,65,128] x, float16[128] w", "y = LayerNormalization(x, w, w)"),
     "padded_channels": _of("Conv<pads = [0, 2, 0, 2]>", "1,2,1,8", "8,2,1,5", "float16"),

@@ -171,7 +171,7 @@ RULES = {
     **dict.fromkeys(("Div", "Mod"), divide),
     **dict.fromkeys(("ReduceL2", "ReduceMean"), reduce_in_float32),
     **dict.fromkeys(("Expm1", "Log1p"), near_zero),
-    **dict.fromkeys(("Atan", "Erf", "SoftmaxCrossEntropyLoss"), in_float32),
+    **dict.fromkeys(("Atan", "Erf", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), in_float32),
     "ArgMin": argmin,
     "Asinh": asinh,
     "BitShift": shift_bits,

@@ -15,6 +15,7 @@ from stages.prepare.values import Unknown
 from stages.prepare.writer import Results, Writer
 
 _ITEMS = "items"  # the key in a sequence's `meta` for its tensors, since tinygrad has no sequences
+_SUMMED_PRODUCT = "SummedProduct"  # an operator of our own, which its rule replaces at once
 
 
 def hoist_constants(write: Writer, body: ir.Graph) -> None:
@@ -57,8 +58,8 @@ def branch(write: Writer, node: ir.Node) -> Results:
     return [write("Where", write.reshape(condition, []), *pair) for pair in pairs]
 
 
-def expand(write: Writer, node: ir.Node) -> Results:
-    """Replaces a node with those by which ONNX defines its operator, if it does."""
+def expand(write: Writer, node: ir.Node, product: str = "MatMul") -> Results:
+    """Replaces a node with those by which ONNX defines its operator, if it does. Each MatMul becomes a `product`."""
     schema: Any = write.schema(node)  # onnx's stubs lack what is used here
     if not schema:
         return None
@@ -83,7 +84,7 @@ def expand(write: Writer, node: ir.Node) -> Results:
     defaults = (each.default_value for each in schema.attributes.values() if each.default_value.name)
     settings = {each.name: ir.serde.deserialize_attribute(each) for each in defaults} | attributes_of(node)
     for inner in function.all_nodes():
-        inner.version = write.opset
+        inner.version, inner.op_type = write.opset, product if inner.op_type == "MatMul" else inner.op_type
         for name, each in list(inner.attributes.items()):
             if each.ref_attr_name in settings:
                 set_attribute(inner, name, ir.Attr(name, each.type, settings[each.ref_attr_name].value))
@@ -97,6 +98,11 @@ def expand(write: Writer, node: ir.Node) -> Results:
 def expand_gemm(write: Writer, node: ir.Node) -> Results:
     """Since opset 29, its first operand need not be a matrix."""
     return expand(write, node) if write.opset >= 29 and write.rank(node.inputs[0]) != 2 else None
+
+
+def expand_linear_attention(write: Writer, node: ir.Node) -> Results:
+    """ONNX defines its state as float32, and textures would round that to float16 at every step."""
+    return expand(write, node, _SUMMED_PRODUCT)
 
 
 def fold(write: Writer, node: ir.Node) -> Results:
@@ -148,6 +154,8 @@ def join(write: Writer, node: ir.Node) -> Results:
 RULES = {
     "Gemm": expand_gemm,
     "If": branch,
+    "LinearAttention": expand_linear_attention,
+    _SUMMED_PRODUCT: lambda write, node: write.summed_product(*node.inputs),
     "NonZero": fold,  # old exporters count with it
     **dict.fromkeys(("SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SplitToSequence"), note_sequence),
     "Identity": note_sequence,

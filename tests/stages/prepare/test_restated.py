@@ -29,7 +29,7 @@ def test_a_graph_means_the_same_once_it_is_restated(tmp_path, name):
     for output, ours in Reference(tmp_path / "after")(inputs).items():
         share = 2e-3 if right[output].dtype == np.float16 else 1e-5
         np.testing.assert_allclose(ours, right[output], rtol=0, atol=share * np.abs(right[output]).max())
-    if name in FOR_TEXTURES.keys() - {"large_integers", "normalised_input"}:
+    if name in FOR_TEXTURES.keys() - {"large_integers", "linear_attention", "normalised_input"}:
         assert {"Conv", "ConvTranspose", "MatMul"} & {node.op_type for node in restated.graph}, "it has no textures"
 
 
