@@ -51,7 +51,7 @@ def settings(target: Target) -> dict[str, str]:
 
 
 def launch(target: Target, own_python: bool, uses_device: bool = True) -> Launch:
-    """Only the keys of steps that use the device hold the target's `env`, so no other step may be shaped by it."""
+    """A step that uses no device gets only as much of the target's `env` as its key holds."""
     python = sys.executable if own_python else target.python or sys.executable
     env = {}
     if python == sys.executable and "PYTHONPATH" in os.environ:
@@ -60,9 +60,15 @@ def launch(target: Target, own_python: bool, uses_device: bool = True) -> Launch
         raise KilnError(f"the target {target.name} names the Python {python}, which is not there: correct its `python`")
     tinygrad = {"tinygrad": str(target.tinygrad)} if target.tinygrad else {}
     given = settings(target)
-    if not uses_device and python == sys.executable:  # another Python may need the target's `env` just to start
+    if not uses_device and python == sys.executable:
         given = {name: value for name, value in given.items() if name not in target.env or _is_harmless(name)}
     return server_launch(python, _OURS | tinygrad, _bytecode(), env | given)
+
+
+def for_another_python(target: Target) -> dict[str, str]:
+    """The settings that a target's own Python gets in every step, because it may need them just to start."""
+    is_another = target.python not in (None, sys.executable)
+    return {name: value for name, value in target.env.items() if is_another and not _is_harmless(name)}
 
 
 def _is_harmless(setting: str) -> bool:

@@ -88,7 +88,8 @@ class Toolchains:
                 tree.settings(self._target.env)  # this refuses what this tinygrad cannot be told
                 found = self._target_python
                 libraries = self._own_libraries | (found.libraries if found else {})
-                return {"tinygrad": fingerprint(self.keyed_tinygrad_files), "libraries": libraries}
+                env = environment.for_another_python(self._target)
+                return {"tinygrad": fingerprint(self.keyed_tinygrad_files), "libraries": libraries, "env": env}
             case Uses.DEVICE:
                 return self._with_devices(self._pin)
             case Uses.DESCRIPTION:

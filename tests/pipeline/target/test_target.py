@@ -1,5 +1,6 @@
 """How DEV is read and completed, and which compilers a key names."""
 
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -117,3 +118,17 @@ def test_a_targets_env_reaches_only_the_steps_whose_keys_hold_it(kiln):
     found = launches(env={"OPENBLAS_NUM_THREADS": 7})
     assert [uses for uses in Uses if dict(found[uses].env)["OPENBLAS_NUM_THREADS"] == "7"] == [Uses.DEVICE]
     assert len({*launches(env={"FLOAT16": 1}).values()}) == 1  # so one server runs them all
+
+
+def test_what_a_targets_own_python_gets_in_every_step_is_in_their_keys(kiln, monkeypatch):
+    monkeypatch.setenv("MODELKILN_CACHE", str(kiln.cache))
+    kiln.write("python", f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    (kiln.folder / "python").chmod(0o755)
+
+    def keyed(**env):
+        kiln.registry({}, targets={"cpu": {"python": "./python", "env": env}})
+        with Project(load(kiln.folder), Variables()) as project:
+            assert env.items() <= dict(project.launch(Uses.TINYGRAD).env).items()
+            return project.toolchains[Uses.TINYGRAD]
+
+    assert keyed(OMP_NUM_THREADS="1") == keyed(OMP_NUM_THREADS="1", FLOAT16="1") != keyed(OMP_NUM_THREADS="2")
