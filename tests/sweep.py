@@ -58,10 +58,15 @@ def in_float16(folder, model, inputs, _):
             each.i = TensorProto.FLOAT16
     with suppress(KilnError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         onnx.checker.check_model(model, full_check=True)
+        inputs = narrowed(inputs)  # the reference rounds them anyway, and a unit may keep all their digits
         outputs = Reference(write_case(folder / "trial", model, inputs, {}))(inputs)
-        narrowed = {name: x.astype(np.float16) if x.dtype == np.float32 else x for name, x in outputs.items()}
-        return write_case(folder, model, inputs, narrowed)
+        return write_case(folder, model, inputs, narrowed(outputs))
     return None
+
+
+@np.errstate(over="ignore")
+def narrowed(arrays):
+    return {name: each.astype(np.float16) if each.dtype == np.float32 else each for name, each in arrays.items()}
 
 
 def main():

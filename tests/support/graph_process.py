@@ -15,6 +15,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import Interface
@@ -82,6 +83,17 @@ def is_right(ours, right, rounds):
     )
 
 
+def with_ties_as_in(results, right, folder, inputs):
+    """DynamicQuantizeLinear's scale is itself rounded, so a value halfway between two steps may take either."""
+    first, *others = onnx.load(folder / "model.onnx").graph.node
+    if first.op_type != "DynamicQuantizeLinear" or others:
+        return right
+    levels, scale, zero = first.output
+    exact = inputs[first.input[0]].astype(np.float64) / right[scale] + right[zero]
+    is_tie = np.abs(np.abs(results[levels] - exact) - 0.5) < 2.0**-15  # two of float32's steps, near 255
+    return right | {levels: np.where(is_tie, results[levels], right[levels])}
+
+
 def verdict(folder, optimizing, tools):
     source, at = File(folder), "metadata"
     interface, signature = Record(folder / "interface", Interface), Record(folder / "signature", Signature)
@@ -103,7 +115,9 @@ def verdict(folder, optimizing, tools):
         if any(inputs[name].dtype == np.float64 and (inputs[name] != each).any() for name, each in given.items()):
             right = Reference(folder)(given)  # a network takes float32, so the case's outputs are for other inputs
         rounds = tolerance.half_range
-        wrong = [name for name, ours in run(given).items() if not is_right(ours, right[name], rounds)]
+        results = run(given)
+        right = with_ties_as_in(results, right, folder, given)
+        wrong = [name for name, ours in results.items() if not is_right(ours, right[name], rounds)]
     except KilnError as error:
         return f"refused at {at}: {error}"
     except Exception as error:

@@ -218,3 +218,16 @@ def test_a_comma_device_is_given_no_float64(kiln):
     models = {name: {"onnx": f"{name}/model.onnx"} for name in names}
     kiln.registry(models, target="qcom", targets={"qcom": {"cross": True}}).run()
     assert all("parity" in kiln.manifest(name, "qcom")["units"]["network"]["checks"]["passed"] for name in names)
+
+
+@pytest.mark.slow
+def test_the_sweep_excuses_a_quantisers_tie_and_nothing_else(tmp_path, plain_tinygrad):
+    model, _, _ = case_of(17, "float[4] x", "y, y2, y3 = DynamicQuantizeLinear(x)")
+    inputs, rest = {"x": np.float32([-3, 2, 0.5, 1.34])}, {"y2": np.float32(5 / 255), "y3": np.uint8(153)}
+    levels = {"down": (178, 221), "up": (179, 221), "no_tie": (179, 222)}  # they lie at 178.5 and 221.34
+    folders = [
+        write_case(tmp_path / name, model, inputs, {"y": np.uint8([0, 255, *each])} | rest)
+        for name, each in levels.items()
+    ]
+    found = verdicts(folders, plain_tinygrad, trees.released(trees.RELEASES[-1]))
+    assert found == {"down": "right", "up": "right", "no_tie": "wrong: y"}
