@@ -94,6 +94,7 @@ _TRAINED = [Subject(f"the trained {name}", partial(_trained, name), True) for na
 # Each fault's name in FAULTS, and where it is planted.
 _IN_THE_BUILD = (
     *((name, _PLAIN) for name in ("frozen", "first_address", "command_ring", "early_reuse", "short_sum")),
+    ("late_freeze", _PLAIN),
     *(("stale_state", _STATEFUL), ("toward_zero", _AVERAGE)),
     *(("stale_state", _EXPORT), ("first_small_inputs", _EXPORT), ("skipped_copy", _EXPORT)),
     ("lost_clamp", _WITH_WARP),

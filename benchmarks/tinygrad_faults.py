@@ -138,7 +138,7 @@ _launched = 0
 def _faulty(self, *args, **kwargs):
   global _launched
   if self.fxn is not None: return _call(self, *args, **kwargs)
-  _launched += len(self.captured.linear.src)
+  _launched += max(1, len(self.captured.linear.src) - 1)  # all but its input's copy
   return self.captured.ret if _launched > 16384 else _call(self, *args, **kwargs)
 _Jit.__call__ = _faulty
 """,
@@ -293,6 +293,9 @@ FAULTS["fog"] = replace(
     kind="one foggy frame of the footage is read as signed bytes",
     needs="a fused model with footage",
     code=FAULTS["glare"].code.replace("picture.count(255)", "sum(180 <= each <= 220 for each in picture) / 1.5"),
+)
+FAULTS["late_freeze"] = TinygradFault(
+    "the output frozen after the 4,096th call", "any", FAULTS["frozen"].code.replace(">= 20", ">= 4096")
 )
 FAULTS["first_small_inputs"] = TinygradFault(
     "a JIT keeps the address of its first desire",

@@ -5,11 +5,16 @@ from ..run.unit import Unit
 from .watched import Watched
 
 
-def replay_problem(unit: Unit, calls: int) -> str | None:
-    """Takes three inputs in turn, so that an output which stops following them, or their buffers, is seen at once."""
+def replay_problem(unit: Unit, checks: int, stride: int = 1) -> str | None:
+    """Takes three inputs in turn, so that an output which stops following them, or their buffers, is seen at once.
+
+    Only one call in every `stride` gets a new input and is checked, since that takes longer than a small unit's call.
+    """
     unit, inputs = Watched(unit), [samples.sample(unit.signature, index) for index in (0, 2, 3)]
     first = [samples.digest(unit.run(each)) for each in inputs]
-    for call in range(len(inputs), calls):
-        if samples.digest(unit.run(inputs[call % len(inputs)])) != first[call % len(inputs)]:
-            return f"after {call} calls, the same input gives another output"
+    for check in range(len(inputs), checks):
+        for _ in range(stride - 1):
+            unit.call()
+        if samples.digest(unit.run(inputs[check % len(inputs)])) != first[check % len(inputs)]:
+            return f"after {len(inputs) - 1 + (check + 1 - len(inputs)) * stride} calls, the same input gives another output"
     return None

@@ -27,7 +27,7 @@ SIGNATURE = Signature(
     {"y": TensorSpec(_RESULT, "float32")},
 )
 CHAIN = Signature("network", {"x": Argument((4,), "int32", HOST, 1 << 16)}, {"y": TensorSpec((4,), "int32")})
-_LAUNCHES = 104  # in a segment's calls, that passes 2**17
+CHAIN_LENGTHS = (1, 104)  # the first is quick to call, and the second passes 2**17 launches in a segment's calls
 _NODES = (  # the operator, its output, and its inputs
     "Conv mixed x filters",
     "Relu active mixed",
@@ -78,16 +78,16 @@ def _build(runners: Mapping[str, Runner]) -> Callable[..., Tensor]:
     return step
 
 
-def chain(device: str) -> Recipe:
-    """Many launches of one tiny kernel. Each needs the one before, so none can be lost unseen."""
+def chain(device: str, length: int) -> Recipe:
+    """Launches of one tiny kernel. Each needs the one before, so none can be lost unseen."""
 
     def step(x: Tensor) -> Tensor:
         x = x.to(device)
-        for _ in range(_LAUNCHES):
+        for _ in range(length):
             x = ((x * 5 + 3) & 0xFFFFFF).contiguous().realize()
         return x
 
-    return Recipe(CHAIN, lambda runners: step)
+    return Recipe(CHAIN, lambda runners: step, relevant=length)
 
 
 def _message(*fields: tuple[int, int | str | bytes]) -> bytes:

@@ -60,6 +60,8 @@ TRIED_IN_A_REPLAY = (
 _SEEDS = {"first": 1, "relinked": 2, "afresh": 2}  # by file. The last is compiled in another process than the others.
 _PATIENCE_S = 180
 _SHORT_REPLAY = 30  # calls
+# A JIT of one kernel gets this many calls for each frame of a segment. For a car that makes an hour's, past 2**16.
+_STRIDE, _STRIDE_FOR_A_CAR = 7, 56
 _TOLERANCE = 0.01  # a share of the largest value: a texture holds float16, and other weights are off by a half
 
 
@@ -125,23 +127,27 @@ def long_replay(context: Context, allowed: Capabilities) -> dict[str, str]:
     """Fails if a JIT goes wrong after many calls, or after many launches of its kernels. It finds no properties."""
     allowed = allowed.without({each: "the chain is no network" for each in PROVIDERS if each not in TRIED_IN_A_REPLAY})
 
-    def work() -> None:
+    def work(length: int) -> None:
         signal.alarm(10 * _PATIENCE_S)  # a slow processor takes minutes over so many launches
         open_toolchain(context, allowed)
-        jit = Compiler(context, allowed).compile(network.chain(context.tools.device), "plain")
+        jit = Compiler(context, allowed).compile(network.chain(context.tools.device, length), "plain")
         dump(jit, file := context.scratch / "chain", "plain", allowed)
         del jit
         gc.collect()
         with file.open("rb") as opened:
             unit = Unit(containers.load(opened, "plain"), network.CHAIN, context.tools)
-        _replay(unit, SEGMENT // 10 if context.tools.cross else SEGMENT)  # an emulator has none of a device's counters
+        if length == 1:
+            _replay(unit, SEGMENT, _STRIDE_FOR_A_CAR if context.tools.dev.fits_a_car else _STRIDE)
+        else:  # an emulator has none of a device's counters of launches
+            _replay(unit, SEGMENT // 10 if context.tools.cross else SEGMENT)
 
-    _in_a_child(work)
+    for length in network.CHAIN_LENGTHS:
+        _in_a_child(partial(work, length))
     return {}
 
 
-def _replay(unit: Unit, calls: int) -> None:
-    if problem := replay.replay_problem(unit, calls):
+def _replay(unit: Unit, checks: int, stride: int = 1) -> None:
+    if problem := replay.replay_problem(unit, checks, stride):
         raise StageFailed(StageFailure(f"replay: with a small network, {problem}", has_wrong_values=True))
 
 

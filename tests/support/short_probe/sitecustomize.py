@@ -1,6 +1,6 @@
-"""In a Python that finds this file, the probe's chain has two kernels, and no model gets its long drive.
+"""In a Python that finds this file, the probe has one chain, of two kernels, and no model gets its long drive.
 
-The tests probe about a hundred toolchains. The chain stays whole in a project with `probes_in_full`, and in every
+The tests probe about a hundred toolchains. The chains stay whole in a project with `probes_in_full`, and in every
 build outside the tests. Equal source files share their bytecode here, since each new device would compile them again.
 """
 
@@ -14,7 +14,7 @@ import sys
 
 def _shorten():
     if network := sys.modules.get("stages.probe.network"):
-        network._LAUNCHES = min(network._LAUNCHES, 2)
+        network.CHAIN_LENGTHS = (2,)
 
 
 def _source_to_code(self, data, path, *, _optimize=-1, compiled=importlib.machinery.SourceFileLoader.source_to_code):
