@@ -34,6 +34,6 @@ def twin_steps(units: ModelUnits, earlier: Sequence[Step], verdict: Record[TwinV
     tuning = units.optimizing.for_compile(files.record(TWIN, "kernels", tuple[str, ...]))
     # It waits, so that it can relink what the model compiled, and so that a fault is first shown on the real weights.
     after = tuple(step.name for step in earlier if step.kind == "validate")
-    kept = files.file(ON_THE_DEVICE) if units.target.cross else None
+    kept = files.file(ON_THE_DEVICE)
     validate = ValidateTwin(twin, wiring, compiles, tuning, units.variant.kernels, units.capabilities, verdict, kept)
     yield Step(units.task("validate", TWIN), validate, after)

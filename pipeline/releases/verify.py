@@ -65,8 +65,8 @@ class Verifier(contextlib.ExitStack):
         return self._call(folder, _manifest(folder), query)
 
     def _twin_units(self, manifest: Manifest) -> list[Path]:
-        """No release holds a twin, which is as large as its model. Those of a cross-build stay in its project."""
-        if not self._registry or not manifest.toolchain.cross:
+        """No release holds a twin, which is as large as its model. Its units stay in the project."""
+        if not self._registry:
             return []
         kept = Paths(self._registry.root, manifest.target).build(manifest.model).file(ON_THE_DEVICE).path
         try:
@@ -89,10 +89,13 @@ class Verifier(contextlib.ExitStack):
 
     def _verify(self, folder: Path, manifest: Manifest, twin: Sequence[Path]) -> Verdict:
         release, measured = File(os.path.abspath(folder)), folder / MEASUREMENTS
-        if not manifest.toolchain.cross or export_manifest.is_one(folder):
+        if export_manifest.is_one(folder):
             return self._call(folder, manifest, Verify(release))
+        problem = self._twin_problem(folder, manifest, twin)
+        if not manifest.toolchain.cross:
+            return Verdict((problem,)) if problem else self._call(folder, manifest, Verify(release))
         before = _content(measured)
-        if problem := self._twin_problem(folder, manifest, twin):
+        if problem:
             write_passes(folder, {})
             found, after = Verdict((problem,)), _content(measured)
         else:

@@ -12,7 +12,7 @@ from stages.protocol.params import File, Out, Params, Query, Record, Tuning, Use
 from stages.protocol.rewriting import Rewriting
 from stages.protocol.variant import GraphVariant, KernelVariant
 
-ON_THE_DEVICE = "twin_units"  # the folder of a cross-build that `verify` takes them from
+ON_THE_DEVICE = "twin_units"  # the folder of a build that `verify` takes them from
 # An outline is an ONNX file whose trained weights have no values. It has one of these two properties.
 DIGEST = "digest"  # the model's architecture, once it is prepared for the target
 OBSTACLE = "obstacle"  # why it can have no twin
@@ -79,7 +79,7 @@ class TwinUnitFiles:
 
 @dataclass(frozen=True)
 class VerifyTwin(Query[bool]):
-    """Checks a cross-built unit of a twin on its device. The answer is false if this machine cannot run it."""
+    """Checks a unit of a twin on this device. The answer is false if this machine cannot run it."""
 
     stage = "twin.verify"
 
@@ -97,7 +97,7 @@ class ValidateTwin(Params):
     variant: Record[KernelVariant]
     capabilities: Record[Capabilities]
     verdict: Out[Record[TwinVerdict]]
-    for_the_device: Out[File | None]  # in a cross-build, it gets a TwinUnitFiles for each unit
+    for_the_device: Out[File]  # it gets a TwinUnitFiles for each unit
 
     @property
     def tuning(self) -> Tuning | None:

@@ -1,11 +1,8 @@
 """validate:<model>:twin: repeats the model's compiles with the twin's weights, and holds each against onnxruntime."""
 
-import shutil
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from modelkiln_runtime.errors import KilnError
@@ -34,16 +31,12 @@ _MEANING = (
 
 def run(params: ValidateTwin, context: Context) -> None:
     verdict, kernels = TwinFiles(params.twin.path).verdict.read(), set[str]()
-    # A TemporaryDirectory would be removed as the first child ends.
-    folder = params.for_the_device.path if params.for_the_device else Path(tempfile.mkdtemp())
-    folder.mkdir(exist_ok=True)
+    (folder := params.for_the_device.path).mkdir()
     for name, unit in params.units.items() if verdict.is_needed and not verdict.not_made else ():
         (files := TwinUnitFiles(folder / name)).folder.mkdir()
         kernels.update(_apart(name, partial(_compile, params, unit, files.compiled, context)))
         if not _apart(name, partial(_check, params, unit, files, context)):
             verdict = replace(verdict, not_made="with random weights, rounding drowns its outputs")
-        if not params.for_the_device:
-            shutil.rmtree(files.folder)
     if verdict.not_made:
         channel.note(f"no {TWIN} checks the parts that the samples leave off: {verdict.not_made}")
     if params.optimize:
@@ -86,8 +79,7 @@ def _network(twin: File, component: str) -> NetworkFiles:
 def _check(params: ValidateTwin, unit: TwinUnit, files: TwinUnitFiles, context: Context) -> bool:
     """Returns whether parity could tell anything."""
     wiring, expectations = params.wiring.read(), expected.read(TwinFiles(params.twin.path).expected(unit.like).path)
-    cases = files.cases if params.for_the_device else None
-    checks = UnitChecks(Validation(files.compiled, UnitLimits(), cases), context, wiring=wiring)
+    checks = UnitChecks(Validation(files.compiled, UnitLimits(), files.cases), context, wiring=wiring)
     if unit.like not in wiring.interfaces:
         expectations = fitted(expectations, checks.signature, wiring)
     try:

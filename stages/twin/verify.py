@@ -1,4 +1,4 @@
-"""Runs a cross-built twin on its device. The emulator ran the kernels' sources, and not what their compiler made."""
+"""Runs a twin on the device that verifies a release, which may have faults that the builder's device lacks."""
 
 from modelkiln_runtime.check.device_check import check_cases
 from modelkiln_runtime.check.expected import read

@@ -103,6 +103,15 @@ def test_verify_runs_the_twin_of_a_cross_build_on_the_device(kiln):
     assert "has not passed on its hardware" in kiln.python(LOAD, kiln.release("m", "here"))
 
 
+@pytest.mark.slow
+def test_verify_runs_the_twin_of_a_native_build_too(kiln):
+    model = {"onnx": str(write_sleeping(kiln.folder / "m.onnx", "gate"))}
+    kiln.registry({"m": model}, targets={"cpu": {"optimize": False}}).run()
+    kiln.run("verify")
+    kiln.python(MISCOMPILE, kiln.build("m") / "twin_units/network/unit.pkl", DEV="CPU")
+    assert "twin: with live weights, network fails on this device: parity" in kiln.fail("verify").output
+
+
 def test_a_device_whose_replays_freeze_after_many_calls_fails(kiln, release):
     script = """
         import itertools, pathlib, sys
