@@ -14,7 +14,7 @@ from stages.protocol.variant import UNTUNED, GraphVariant, KernelVariant
 
 @dataclass(frozen=True)
 class Prepare(Params):
-    stage, uses, memory = "prepare.stage", Uses.LIBRARIES, 1
+    stage, uses, memory = "validate.preparation", Uses.LIBRARIES, 3
 
     source: File
     normalized: File

@@ -16,12 +16,12 @@ from stages.reference.network import Reference
 from stages.reference.rewriting import NodeRewriter
 
 _LAYERS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
-# These can shut a channel, as can a gate, which is a product of two values.
-_SWITCHES = {
-    *("BiasGelu", "Celu", "Clip", "Elu", "FastGelu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "Min"),
-    *("Mish", "PRelu", "QuickGelu", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh", "ThresholdedRelu"),
-    "Where",
+ACTIVATIONS = {
+    *("Celu", "Clip", "Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "PRelu", "QuickGelu", "Relu"),
+    *("Selu", "Sigmoid", "Softplus", "Softsign", "Tanh", "ThresholdedRelu"),
 }
+# These can shut a channel, as can a gate, which is a product of two values.
+_SWITCHES = {*ACTIVATIONS, "BiasGelu", "FastGelu", "Max", "Min", "Where"}
 _LOSE_THE_CHANNELS = ("Einsum", "Flatten", "Gemm", "MatMul", "Reshape", "Transpose")
 _FAINT = 0.1  # a channel is off if it moves by less than this share of what is usual in its activation
 _MOST_WORK = 1 << 32  # the runs that look for unreached layers, times the model's size

@@ -81,7 +81,9 @@ def test_a_fault_of_our_own_preparation_is_owned_up_to(kiln, tmp_path):
     kiln.own_code(tmp_path / "code")
     with (kiln.code / "stages/prepare/fold.py").open("a") as file:
         file.write('_ARITHMETIC["Add"] = np.multiply\nassert _ARITHMETIC\n')
-    write_network(kiln, 1.0)
+    # With an activation in the graph, `prepare` would find the fault by itself.
+    text = "net (float[1,8] x) => (float[1,8] y) { doubled = Add(w, w) d = MatMul(x, doubled) y = Neg(d) }"
+    write_graph(kiln.folder / "net.onnx", text, {"w": np.random.default_rng(0).normal(size=(8, 8)).astype("f")})
     kiln.registry({"m": {"onnx": "net.onnx"}}, targets={"cpu": {"optimize": True}})
     output = " ".join(kiln.fail(MODELKILN_DIAGNOSE="1").output.split())
     assert "diverges is the MatMul that gives d. modelkiln's preparation of the graph did it" in output
