@@ -85,7 +85,8 @@ def check(original: Opened, prepared: Opened, inputs: Arrays) -> None:
         wrong = _first_wrong(original, prepared, places, inputs)
     except KilnError as error:  # a sound graph need not run on such values, as when they become indices
         print(error)
-        return channel.note("only parity checks the rewrites, since the graph does not run with every unit switched on")
+        channel.note("only parity checks the rewrites, since the graph does not run with every unit switched on")
+        return
     if wrong:
         raise KilnError(
             f"preparation: with every unit switched on, modelkiln's rewrites change {places[wrong]}. "
