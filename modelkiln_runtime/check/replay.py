@@ -16,5 +16,6 @@ def replay_problem(unit: Unit, checks: int, stride: int = 1) -> str | None:
         for _ in range(stride - 1):
             unit.call()
         if samples.digest(unit.run(inputs[check % len(inputs)])) != first[check % len(inputs)]:
-            return f"after {len(inputs) - 1 + (check + 1 - len(inputs)) * stride} calls, the same input gives another output"
+            earlier = check + (check + 1 - len(inputs)) * (stride - 1)
+            return f"after {earlier} calls, the same input gives another output"
     return None
