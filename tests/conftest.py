@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import sys
@@ -10,6 +11,7 @@ import pytest
 from modelkiln_runtime.comma.state import ROOT_VARIABLE
 from modelkiln_runtime.run.host import write_clang_shim
 from pipeline.cache import settings
+from stages.protocol.code import PACKAGES
 from stages.protocol.machine import cores
 from stages.protocol.tokens import TOKENS
 from tests.support.kiln import ROOT, Kiln
@@ -22,6 +24,13 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the tests' many co
 sys.dont_write_bytecode = False
 for name in (*settings.VARIABLES, TOKENS):  # or the tests would push to the developer's own remote cache
     os.environ.pop(name, None)
+
+
+def pytest_sessionstart():
+    """An idle run watches our code's folders, so none may gain its folder of bytecode from another worker."""
+    for folder in {path.parent for package in (*PACKAGES, "pipeline") for path in (ROOT / package).rglob("*.py")}:
+        with contextlib.suppress(OSError):  # it is there already, or nobody can make it
+            (folder / "__pycache__").mkdir()
 
 
 def pytest_addoption(parser):

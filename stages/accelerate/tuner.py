@@ -46,7 +46,8 @@ def tune(params: Tune, context: Context) -> None:
     done = tuning_file.read_entries(path, target)
     waiting = sorted((kernel for key, kernel in found.items() if key not in done), key=lambda kernel: -kernel.seconds)
     deadline, saved = time.monotonic() + params.seconds, 0.0
-    while waiting and (left := deadline - time.monotonic()) > 0:
+    left = params.seconds  # so every run searches at least one kernel
+    while waiting and left > 0:
         channel.progress(len(found) - len(waiting), len(found), "kernels")
         share = waiting[0].seconds / sum(kernel.seconds for kernel in waiting)
         winner = search.search(kernel := waiting[0], left * share)
@@ -55,6 +56,7 @@ def tune(params: Tune, context: Context) -> None:
         saved += kernel.seconds * (1 - winner.seconds / winner.default_seconds)
         done = tuning_file.read_entries(path, target)  # another model's search may have done some meanwhile
         waiting = [kernel for kernel in waiting if kernel.key not in done]
+        left = deadline - time.monotonic()
     total = sum(kernel.seconds for kernel in found.values())
     channel.note(
         f"{len(found) - len(waiting)} of {len(found)} kernels are in {path.name}; "

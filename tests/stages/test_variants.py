@@ -13,7 +13,8 @@ from stages.protocol.variant import GraphVariant, KernelVariant, Variant
 from tests.stages.test_tuning import KEY, OTHER_KEY, SUBJECT, artifact, one_layer
 from tests.support.faulty_tinygrad import vendor_tinygrad
 
-# The kernel of a layer of these widths first counts for a millisecond. With SPLIT_REDUCEOP=0 it does as its name says.
+# The kernel of a layer of these widths first counts for many times as long as a call takes, even on a busy machine.
+# With SPLIT_REDUCEOP=0 it does as its name says.
 FASTER, WRONG, HANGS = 8, 24, 40
 PLANTED = f"""
 import os as _os, re as _re, time as _time
@@ -22,7 +23,7 @@ def _render(self, *arguments, theirs=_Clang.render):
     source = theirs(self, *arguments)
     if not (found := _re.search(r"data0_([0-9]+),.*data1_192,.*\\) *{{", source)):
         return source
-    start, width = "for (volatile int i = 0; i < 1234567; i++);", int(found[1]) // 12
+    start, width = "for (volatile int i = 0; i < 12345678; i++);", int(found[1]) // 12
     if _os.environ.get("SPLIT_REDUCEOP") == "0":
         _time.sleep(3600 * (width == {HANGS}))
         start = "return;" if width == {WRONG} else ""
@@ -97,11 +98,11 @@ def test_a_kept_variant_serves_the_models_of_its_architecture_and_no_other(kiln)
     result = kiln.run("compile")
     assert "compile:a:network" in result.restored and "compile:twin:network" in result.ran
     assert "compile:b:network" not in result.ran
-    assert [b"1234567" in artifact(kiln, name) for name in models] == [False, False, True]
+    assert [b"12345678" in artifact(kiln, name) for name in models] == [False, False, True]
 
     kiln.write("tuning.txt", re.sub(r"@\w+", "@00000000", (kiln.folder / "tuning.txt").read_text()))
     assert "tuned under another tinygrad" in kiln.run("compile:twin").output
-    assert b"1234567" in artifact(kiln, "twin")
+    assert b"12345678" in artifact(kiln, "twin")
 
 
 @pytest.mark.slow
@@ -111,8 +112,24 @@ def test_a_faster_variant_that_is_wrong_is_not_kept(kiln):
     kiln.run("validate:a")
 
 
+# However long the machine took to get there, the variant's trial begins with three seconds left.
+NEARLY_OUT_OF_TIME = """
+import time, types
+from pipeline import cli
+from pipeline.execute import tuning
+
+def judge(self, *trials, whole=tuning._Tuning._judge):
+    skipped = self._left() - 3
+    tuning.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() + skipped)
+    return whole(self, *trials)
+
+tuning._Tuning._judge = judge
+assert cli.main(["tune:a"]) == 0
+"""
+
+
 @pytest.mark.slow
 def test_a_variant_that_hangs_is_ended_when_the_time_is_up(kiln):
-    planted(kiln, {"a": one_layer(kiln, "a", HANGS)}).run("compile:a")
-    assert "run it again to go on" in kiln.run("tune:a", "minutes=0.3").output
+    planted(kiln, {"a": one_layer(kiln, "a", HANGS)})
+    assert "run it again to go on" in kiln.python(NEARLY_OUT_OF_TIME)
     assert results(kiln) == ["late SPLIT_REDUCEOP=0"]

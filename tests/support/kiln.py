@@ -18,6 +18,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 SHORT_PROBE, NO_LONG_DRIVE = ROOT / "tests/support/short_probe", ROOT / "tests/support/no_long_drive"
+LONG_DRIVE = ROOT / "tests/support/long_drive"
 TINY = {"onnx": {"synthetic": "network"}}  # the cheapest model to build
 
 # Under `&` or nohup these are ignored, and every build would inherit that. A handler is not inherited.
@@ -100,7 +101,7 @@ class Kiln:
         return self
 
     def environment(self, **extra):
-        site = None if self.drives_long else str(NO_LONG_DRIVE if self.probes_in_full else SHORT_PROBE)
+        site = str(LONG_DRIVE if self.drives_long else NO_LONG_DRIVE if self.probes_in_full else SHORT_PROBE)
         given = self.env | extra
         paths = [given["PYTHONPATH"]] if "PYTHONPATH" in given else [str(self.code), os.environ.get("PYTHONPATH")]
         own = {name: value for name, value in os.environ.items() if name != "DEV"}

@@ -98,7 +98,7 @@ def test_a_failing_cache_is_named_without_its_credentials(tmp_path, reply, reaso
     with serve() as server:
         server.add(f"v1/steps/{KEY}", b"", then=reply)
         url = server.url("").replace("//", "//me:s3cr3t@") + "?token=s3cr3t"
-        reader = Reader(tmp_path, url, timeout_s=1 if reply.stall else 60)
+        reader = Reader(tmp_path, url, timeout_s=3 if reply.stall else 60)
         assert reader.restore() is None and reader.restore() is None
         with pytest.raises(Unusable, match="read-only"):
             reader.push()

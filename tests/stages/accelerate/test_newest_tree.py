@@ -20,7 +20,8 @@ EXPECTED = (
 
 
 @pytest.mark.slow
-def test_the_newest_interfaces_keep_relinking_and_both_caches(kiln, tmp_path):
+def test_the_newest_interfaces_keep_relinking_and_both_caches(cold_kiln, tmp_path):
+    kiln = cold_kiln  # its cache is copied, which other tests must not be writing to
     for seed in (0, 1):
         write_dense(kiln.folder / f"m{seed}.onnx", seed)
     target = {"tinygrad": str(trees.tree("bytes-only", tmp_path))}
