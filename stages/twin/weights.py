@@ -8,6 +8,7 @@ and shuts on another.
 import copy
 import math
 import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,10 +38,15 @@ _PEAK, _PEAK_EVERY = 16, 16
 _ACTIVATIONS = {*_RECTIFIERS, "HardSigmoid", "Mish", "Sigmoid", "Softplus", "Tanh"} - {"Mul"}
 # One term would be lost in the noise of a wide sum. So each input leads one output, and the terms that lead an output
 # weigh this much more than all its others. A fault in one unit then stays in a few values, and is not spread thin.
-_LEAD, _FEWEST_LED = 2.0, 32
+_LEAD, _FEWEST_LED = 2.0, 16
+# A head's narrow layers may end in one value, and a unit's many paths to that could cancel. So one path leads further.
+_NARROW, _NARROW_LEAD = 64, 8.0
 # Where a channel has so few values, its terms may nearly cancel in all of them, and scaling it up would amplify its
 # noise. So its weights are drawn several times, and those that vary most are kept.
 _FEW_VALUES, _TRIES = 16, 2
+# A gate that swings fully amplifies rounding errors, and an EfficientNet's twenty in a row drown the outputs. So only
+# the last few do. What the others read has this deviation, and the mean that a rectifier's input has.
+_SWINGING_GATES, _GENTLE = 3, 0.5
 _NEGATIVE = 0.25  # the share of gains that are, as some trained ones are
 # A residual stream grows, and would drown its later branches. So a branch gets this share of the stream's deviation,
 # up to a limit that keeps the stream's squares within float16.
@@ -88,6 +94,7 @@ class _Calibration:
         rewriting.widen(graph)
         self._rectified, self._activated = set[str](), set[str]()
         self._streams: dict[str, str] = {}  # for the end of a residual branch, the value that it is added to
+        self._gentle = set(_gates(graph)[:-_SWINGING_GATES])
         varying = varying_values(graph)
         for node in reversed(graph.node):
             given = [name for name in node.input if name in varying]
@@ -253,13 +260,16 @@ class _Calibration:
         drawn = self._random.random(rows.shape, np.float32) - 0.5
         rows[...] = (2 * drawn + np.copysign(np.float32(0.5), drawn)) / math.sqrt(rows[0].size)  # no term is near 0
         if leads:
-            rows[leads] = np.sign(rows[leads]) * _LEAD * math.sqrt(len(rows) / len(leads[0]))
+            lead = _NARROW_LEAD if rows.ndim == 2 and max(rows.shape) <= _NARROW else _LEAD
+            rows[leads] = np.sign(rows[leads]) * lead * math.sqrt(len(rows) / len(leads[0]))
         elif groups > 1:  # a filter on few channels could cancel the picture, and leave only errors to scale up
             rows[(..., *(side // 2 for side in rows.shape[2:]))] *= _CENTRE * math.sqrt(rows[0, 0].size)
 
     def _placed(self, node: NodeProto, samples: Array, mean: Array, deviation: Array) -> tuple[Array, Array]:
         """The offset that each channel gets once it has a mean of 0 and a deviation of 1, and the gain after that."""
         gain, offset = np.ones(shape := mean.shape), self._offset(node, mean.shape)
+        if node.output[0] in self._gentle and node.op_type != "Sub":
+            return gain * _GENTLE, self._jitter(shape) + _RAISED / _GENTLE
         if node.output[0] in self._activated and node.op_type != "Sub":
             values, axes = _by_channel(samples, shape)
             least, most = ((end.reshape(shape) - mean) / deviation for end in (values.min(axes), values.max(axes)))
@@ -276,6 +286,14 @@ class _Calibration:
 
     def _signs(self, shape: tuple[int, ...]) -> Array:
         return np.where(self._random.random(shape) < _NEGATIVE, -1, 1)
+
+
+def _gates(graph: onnx.GraphProto) -> list[str]:
+    """The values whose only use is to open a gate on another value. That leaves out the input of a SiLU."""
+    reads = Counter(name for node in graph.node for name in node.input)
+    factors = {name for node in graph.node if node.op_type == "Mul" for name in node.input}
+    sigmoids = (node for node in graph.node if node.op_type.endswith("Sigmoid") and node.output[0] in factors)
+    return [node.input[0] for node in sigmoids if reads[node.input[0]] == 1]
 
 
 def _balance(rows: Array, means: Array) -> None:

@@ -150,6 +150,23 @@ def test_one_stuck_unit_of_a_wide_layer_shows_after_many_layers_of_float16(tmp_p
     assert np.max(effects, axis=0).min() > 1
 
 
+def test_no_unit_of_a_narrow_head_cancels_on_its_way_to_one_value(tmp_path):
+    text = """m (float[1,64] x) => (float[1,1] y) {
+        a = Gemm(x, w1, b1) b = Gemm(a, w2, b2) c = Gemm(b, w3, b3) y = Gemm(c, w4, b4) }"""
+    twin, _ = twin_of(tmp_path, text, w1=(64, 48), w2=(48, 32), w3=(32, 24), w4=(24, 1), b1=48, b2=32, b3=24, b4=1)
+    effects = np.abs(np.linalg.multi_dot([numpy_helper.to_array(each) for each in twin.graph.initializer[2::2]]))
+    assert effects.min() > 0.25 * np.median(effects)
+
+
+def test_a_long_row_of_gates_does_not_drown_the_outputs(tmp_path):
+    block = "g{0} = Gemm(r{0}, w{0}, b{0}) s{0} = Sigmoid(g{0}) m{0} = Mul(r{0}, s{0}) r{1} = MatMul(m{0}, v{0}) "
+    shapes = {f"{name}{n}": (64,) * rank for n in range(20) for name, rank in (("w", 2), ("b", 1), ("v", 2))}
+    blocks = "".join(block.format(n, n + 1) for n in range(20))
+    _, samples = twin_of(tmp_path, f"m (float[1,64] x) => (float[1,64] r20) {{ r0 = Identity(x) {blocks} }}", **shapes)
+    made = expect(Reference(tmp_path / "twin"), [Sample("", each) for each in samples], [HALF])
+    assert np.median([each.allowed[HALF]["r20"] for each in made]) < 0.08
+
+
 @pytest.mark.parametrize(
     "layer",
     ["h = Gemm(x, w, b)", "p = MatMul(x, w) h = Add(p, b)", "p = MatMul(x, w) h = BatchNormalization(p, g, b, m, v)"],
