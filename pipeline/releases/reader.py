@@ -1,5 +1,6 @@
 """Reads a release's manifest and measurements. No pickle is loaded, so a release of any tinygrad can be read."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,11 @@ class ReleaseReader:
         """The list is empty unless all of the frame's units have recorded theirs."""
         by_unit = [self.measured[name].launches if name in self.measured else () for name in frame.units]
         return [launch for launches in by_unit for launch in launches] if all(by_unit) else []
+
+
+def weights_of(release: Manifest) -> str:
+    hashes = sorted(blob.sha256 for files in release.sources.values() for blob in files.values())
+    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
 
 def _by_unit(measurements: dict[str, Any]) -> dict[str, Any]:

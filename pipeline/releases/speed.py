@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from modelkiln_runtime.format.manifest import Frame, Manifest
 from modelkiln_runtime.format.times import SLOWER, Times
-from pipeline.releases.reader import ReleaseReader
+from modelkiln_runtime.format.toolchain import Toolchain
+from pipeline.releases.reader import ReleaseReader, weights_of
 from pipeline.text import milliseconds, size
 from stages.protocol.validate import Launch, by_kernel, summed
 
@@ -38,9 +39,9 @@ def frame_changes(old: ReleaseReader, new: ReleaseReader) -> list[FrameChange]:
 
 
 def _judge(old: ReleaseReader, before: Frame, new: ReleaseReader, after: Frame) -> tuple[str, str | None]:
-    if old.manifest.sources != new.manifest.sources:
+    if weights_of(old.manifest) != weights_of(new.manifest):
         return "not judged, since the weights differ", None
-    if _device(old.manifest) != _device(new.manifest):
+    if not _is_same_device(old.manifest.toolchain, new.manifest.toolchain):
         return "not judged, since the devices differ", None
     if _all_that_runs(old.manifest, before) == _all_that_runs(new.manifest, after):
         return "the same files and toolchain", None
@@ -65,9 +66,10 @@ def _change(old_ms: float, new_ms: float, kind: str) -> str:
     return f"{milliseconds(old_ms)} \u2192 {milliseconds(new_ms)} {kind}"
 
 
-def _device(manifest: Manifest) -> tuple[str, str]:
-    """Each tinygrad spells the rest of an architecture in its own way."""
-    return manifest.toolchain.device, manifest.toolchain.arch.partition(",")[0]
+def _is_same_device(old: Toolchain, new: Toolchain) -> bool:
+    """Each tinygrad spells the rest of an architecture in its own way, and old ones give just the device's name."""
+    known = {each.arch.partition(",")[0] for each in (old, new)} - {old.device}
+    return old.device == new.device and len(known) < 2
 
 
 def _all_that_runs(manifest: Manifest, frame: Frame) -> object:

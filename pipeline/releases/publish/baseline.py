@@ -6,19 +6,14 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.manifest import MEASUREMENTS, NAME, Blob, Manifest
+from modelkiln_runtime.format.manifest import MEASUREMENTS, NAME, Blob
 from pipeline.releases.diff import compare
 from pipeline.releases.publish.journal import baselines_folder
 from pipeline.releases.publish.objections import Objection, raise_objection
 from pipeline.releases.publish.published import Published
-from pipeline.releases.reader import ReleaseReader
+from pipeline.releases.reader import ReleaseReader, weights_of
 from stages.forks.catalog_format import Artifact, Build
 from stages.forks.publication import ListedRelease, Publication, Upload
-
-
-def weights_of(manifest: Manifest) -> str:
-    hashes = sorted(blob.sha256 for files in manifest.sources.values() for blob in files.values())
-    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
 
 def check(published: Published, publication: Publication, allowed: Collection[str]) -> None:

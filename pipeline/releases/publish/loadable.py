@@ -5,8 +5,8 @@ Nothing tells us which tinygrad the cars have, except that the releases that are
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from pipeline.releases.publish.baseline import weights_of
 from pipeline.releases.publish.published import Published
+from pipeline.releases.reader import weights_of
 from stages.forks.catalog_format import Artifact, Build
 from stages.forks.publication import ListedRelease, Publication
 

@@ -91,6 +91,16 @@ def test_counts_decide_unless_times_can(bump, launches, said):
     assert bump(times(20), times(20), launches).slower == []
 
 
+@pytest.mark.parametrize("old_arch, is_judged", [("QCOM", True), ("a630,other=1", True), ("a740", False)])
+def test_a_bump_from_a_tinygrad_that_names_no_architecture_is_judged(tmp_path, old_arch, is_judged):
+    def release(tinygrad, arch, frame):
+        made = measure(Made("m", "v26", tinygrad=tinygrad).write(tmp_path / arch).folder, frame, KERNELS)
+        toolchain = replace(made.manifest.toolchain, device="QCOM", arch=arch)
+        return replace(made, manifest=replace(made.manifest, toolchain=toolchain))
+
+    assert bool(compare(release(0, old_arch, times(20)), release(1, "a630", times(25))).slower) == is_judged
+
+
 def test_two_busy_machines_are_compared_by_processor_time(bump):
     (problem,) = bump(busy(20), busy(25), grown(ms=7.0)).slower
     assert "20 ms \u2192 25 ms of processor time, or 25% more (most in r_other_options" in problem
