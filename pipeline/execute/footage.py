@@ -14,6 +14,7 @@ from pipeline.plan.footage import Footage, FootageStep, OnDevice
 from pipeline.plan.step import Step
 from pipeline.project import Project
 from pipeline.registry.load import Registry
+from pipeline.ssh.connection import DeviceError
 from pipeline.target.target import Target
 from pipeline.text import suggest
 from pipeline.variables import Variables
@@ -56,7 +57,13 @@ def _project_for(origin: OnDevice, registry: Registry, variables: Variables) -> 
 def _copy(project: Project, origin: OnDevice, copy: Path, most_segments: int | None = None) -> None:
     if not project.device:
         raise KilnError(f"footage is on {origin.target}, which has no `ssh`: give it one, or name a path here")
-    segments = project.device.call(ListFootage(origin.path))
+    try:
+        segments = project.device.call(ListFootage(origin.path))
+    except DeviceError:
+        if not copy.exists():
+            raise
+        print(f"the device of {origin.target} does not answer: taking what was copied from it before", file=sys.stderr)
+        return
     if not segments and not copy.exists():
         raise KilnError(
             f"{origin.path} is not there, on this machine or on the device of {origin.target}: "

@@ -46,4 +46,6 @@ def test_a_route_is_copied_once_and_outlives_the_devices_own(kiln, device, monke
     shutil.rmtree(drives)
     assert len(speeds(model["footage"])) == 5
     kiln.env["MODELKILN_SSH"] = "false"
+    monkeypatch.setenv("MODELKILN_SSH", "false")
+    assert len(speeds(model["footage"])) == 5 and "does not answer" in capsys.readouterr().err
     assert "fetch:m:footage" in kiln.run("fetch:m:footage", "target=cpu").ran
