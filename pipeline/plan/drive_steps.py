@@ -33,7 +33,8 @@ class DriveSteps:
         if clip := self.itinerary.footage:
             footage = Footage.named(units.model.footage or "", units.target.root, units.target)
             absent = f"the footage {footage.path} is not there: bring it, or change `footage`"
-            decode = DecodeFootage(File(start := footage.start()), start.name, tuple(units.warps.values()), clip)
+            start, segment = footage.start()
+            decode = DecodeFootage(File(start), start.name, tuple(units.warps.values()), clip, segment)
             refusal = None if footage.origin or start.exists() else absent
             yield FootageStep(units.task("fetch", "footage"), decode, refusal=refusal, footage=footage)
 

@@ -39,15 +39,18 @@ class Footage:
         return cls(target.root / FOOTAGE_COPIES / folder / posixpath.basename(origin.path), origin)
 
     def is_here(self) -> bool:
-        return os.path.exists(self.start())
+        return os.path.exists(self.start()[0])
 
-    def start(self) -> Path:
-        """Returns the folder of a route's first segment, or else all the footage. A build need not hash the rest."""
+    def start(self) -> tuple[Path, str]:
+        """Returns the folder of a route's first segment, or else all the footage. A build need not hash the rest.
+
+        Downloads from several segments may share a folder. Then the segment's name comes with it.
+        """
         with contextlib.suppress(KilnError):  # the stage meets the error again
             for segment in () if self.origin else segments_of(self.path):
                 for file in segment.files.values():
-                    return file.parent
-        return self.path
+                    return file.parent, "" if file.parent.name == segment.name else segment.name
+        return self.path, ""
 
 
 @dataclass

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.run.calibration import camera_matrix, known_focal_length, warp_matrix
@@ -47,24 +45,16 @@ class Shot:
 
     picture: Picture
     lens: Lens
+    view: str  # that of the camera which took it, though it may stand in for another
     _frames: dict[Size, Array] = field(default_factory=dict)  # views and models that share a shot share its frame
 
     @property
     def size(self) -> Size:
         return self.picture.size
 
-    @property
-    def file(self) -> Path | None:
-        return self.picture.file
-
-    def rgb(self, size: Size | None = None) -> Image.Image:
-        """Returns the picture to show, at its own size or another."""
-        return self.picture.rgb(size or self.size)
-
-    def projection(self, calibration: Sequence[float]) -> Array:
-        """Maps a point, in metres forward, right and down, to its pixel at the picture's own size, times its depth."""
-        centred = camera_matrix((0, 0), self.lens.focal_length, calibration)
-        return np.asarray([[1, 0, self.size[0] / 2], [0, self.lens.stretch, self.size[1] / 2], [0, 0, 1]] @ centred)
+    def projection(self, calibration: Sequence[float], size: Size) -> Array:
+        """Maps a point, in metres forward, right and down, to its pixel in a copy of that size, times its depth."""
+        return np.asarray(self._into(size, (0, 0)) @ camera_matrix((0, 0), self.lens.focal_length, calibration))
 
     def camera_among(self, cameras: Sequence[Size]) -> Size:
         return next((each for each in (self.size, self.lens.camera) if each and each in cameras), max(cameras))
@@ -79,11 +69,16 @@ class Shot:
 
     def matrix(self, camera: Size, view: str, calibration: Sequence[float], model_size: Size) -> Array:
         """Returns the warp matrix that goes with `frame(camera)`."""
-        (width, height), (left, top) = self._place(camera)
-        across, down = width / self.size[0], height / self.size[1] * self.lens.stretch
-        into_frame = np.array([[across, 0, left + width / 2], [0, down, top + height / 2], [0, 0, 1]])
-        matrix = into_frame @ warp_matrix((0, 0), view, calibration, self.lens.focal_length)
+        # Driver monitoring takes the calibration as an input, and openpilot never turns its picture.
+        turn = (0, 0, 0) if view == "driver" else calibration
+        matrix = self._into(*self._place(camera)) @ warp_matrix((0, 0), view, turn, self.lens.focal_length)
         return for_model_size(matrix.astype(np.float32), view, model_size)
+
+    def _into(self, size: Size, corner: Size) -> Array:
+        """Maps a pixel, counted from the picture's middle, into a copy of that size which lies at that corner."""
+        (width, height), (left, top) = size, corner
+        across, down = width / self.size[0], height / self.size[1] * self.lens.stretch
+        return np.array([[across, 0, left + width / 2], [0, down, top + height / 2], [0, 0, 1]])
 
     def _place(self, camera: Size) -> tuple[Size, Size]:
         """Returns the picture's size in the frame, and its corner. That is at even pixels, where chroma begins."""

@@ -13,10 +13,9 @@ from stages.footage.inputs import logged_inputs
 from stages.footage.moment import Conditions
 from stages.footage.recording import Recording
 from stages.process.channel import channel
-from stages.protocol.footage import CARS_CURVATURE, FOOTAGE, DecodeFootage
+from stages.protocol.footage import CARS_CURVATURE, FOOTAGE, HISTORY_FRAMES, DecodeFootage
 from stages.protocol.messages import Context
 
-_FRAMES = 140  # 7 s, which fill the longest history
 _DRIVER_FRAMES, _DRIVER_STRIDE = 8, 20  # driver monitoring has no history, and large pictures
 _USUAL = Conditions(calibration=(0.0, 0.02, -0.01), speed=25.0)  # a calibration of zero would not test the division
 
@@ -24,8 +23,9 @@ _USUAL = Conditions(calibration=(0.0, 0.02, -0.01), speed=25.0)  # a calibration
 def run(params: DecodeFootage, context: Context) -> None:
     """Keeps only the bytes that the warp reads: one in twenty, for a driving model."""
     driving, (width, height) = params.warps[0].kind == "driving_warp", params.warps[0].model_size
-    recording = Recording(params.footage.path, ("road", "wide") if driving else ("driver",), usual=_USUAL)
-    count, stride = (_FRAMES, 1) if driving else (_DRIVER_FRAMES, _DRIVER_STRIDE)
+    views = ("road", "wide") if driving else ("driver",)
+    recording = Recording(params.footage.path / params.segment, views, usual=_USUAL)
+    count, stride = (HISTORY_FRAMES, 1) if driving else (_DRIVER_FRAMES, _DRIVER_STRIDE)
     moments = itertools.islice(recording, 0, (count - 1) * stride + 1, stride)
     first, shape = next(moments), (6, height // 2, width // 2) if driving else (height, width)
     camera = next(iter(first.shots.values())).camera_among([warp.camera for warp in params.warps])
@@ -43,8 +43,8 @@ def run(params: DecodeFootage, context: Context) -> None:
         channel.progress(len(scenes), count, "frames")
         shots, calibration = moment.shots, moment.conditions.calibration
         matrices.append([shot.matrix(camera, view, calibration, (width, height)) for view, shot in shots.items()])
-        views = zip(shots.values(), matrices[-1], strict=True)
-        scenes.append([shot.frame(camera)[places(matrix.tobytes())] for shot, matrix in views])
+        pairs = zip(shots.values(), matrices[-1], strict=True)
+        scenes.append([shot.frame(camera)[places(matrix.tobytes())] for shot, matrix in pairs])
         curvature = moment.prediction.curvature or curvature
         inputs.append(logged_inputs(moment.conditions) | {CARS_CURVATURE: [curvature]})
     given = {name: np.array([each[name] for each in inputs], np.float32) for name in inputs[0]}

@@ -84,6 +84,8 @@ class StepInputs:
                 recording.note(f"assuming a {name.replace('_', ' ')} of {getattr(moment.conditions, name):g} s")
         if self._wiring.driving and "speed" in moment.assumed:
             recording.note("no speed is known: deriving the curvature with each model's own estimate")
+        if not self._wiring.driving and "right_hand_drive" in moment.assumed:
+            recording.note("no log says where the driver sits: going by each model's own estimate")
         shown = [
             f"{name} {' '.join(f'{each:.3g}' for each in (value.flat if value.any() else [0]))}"
             for name, value in values.items()

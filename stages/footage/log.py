@@ -26,7 +26,6 @@ _INDEXES = {  # the events that list each video's frames. Old logs have none for
     "ecamera.hevc": ("wideRoadEncodeIdx",),
     "dcamera.hevc": ("driverEncodeIdx",),
 }
-_PLAN_COLUMNS = ("position", "velocity", "acceleration", "orientation", "orientationRate")
 _LONGEST_DELAY_S = 2  # anything else is a fork's own event under the same number
 _OTHER_DELAYS_S = 0.2  # modeld added this to the steering actuator's delay, before it learnt the whole
 
@@ -53,10 +52,22 @@ class Series:
         place = bisect.bisect(self.keys, key)
         return self.values[place - 1] if place and self.keys[place - 1] == key else default
 
+    def has_near(self, key: float, margin: float) -> bool:
+        return any(abs(each - key) <= margin for each in self.keys[self._around(key, key)])
+
     def between(self, keys: Array) -> Array:
         """Interpolates at keys that are in order."""
-        near = slice(max(bisect.bisect(self.keys, keys[0]) - 1, 0), bisect.bisect(self.keys, keys[-1]) + 1)
+        near = self._around(keys[0], keys[-1])
         return np.asarray(np.interp(keys, self.keys[near], self.values[near]))
+
+    def unbroken_until(self, first: float, last: float, longest_gap: float) -> float:
+        """Follows the keys from `first` to `last`, and returns the one before the first longer gap, or their end."""
+        keys = self.keys[self._around(first, last)]
+        return keys[(np.diff(keys, append=math.inf) > longest_gap).argmax()]
+
+    def _around(self, first: float, last: float) -> slice:
+        """Returns the places of the keys from `first` to `last`, with one more on each side."""
+        return slice(max(bisect.bisect(self.keys, first) - 1, 0), bisect.bisect(self.keys, last) + 1)
 
     def forget_before(self, key: float) -> None:
         """Keeps the last value before the key, which still holds."""
@@ -179,11 +190,9 @@ def _action(action: Any) -> dict[str, Any]:
 def _said(model: Any) -> dict[str, Any]:
     """Returns those fields of a Prediction that a modelV2 has."""
     found = _action(model.action)
-    columns = [list(getattr(getattr(model, name), axis)) for name in _PLAN_COLUMNS for axis in "xyz"]
-    if all(len(column) == len(PLAN_SECONDS) for column in columns[:4]):
-        found |= {"path": np.array(columns[:3], np.float32).T, "speed": columns[3][0]}
-    if all(len(column) == len(PLAN_SECONDS) for column in columns):
-        found["plan"] = np.array(columns, np.float32).T
+    axes, speeds = [list(getattr(model.position, axis)) for axis in "xyz"], model.velocity.x
+    if all(len(each) == len(PLAN_SECONDS) for each in (*axes, speeds)):
+        found |= {"path": np.array(axes, np.float32).T, "speed": speeds[0]}
     if len(model.leadsV3) and len((lead := model.leadsV3[0]).x):
         found |= {"lead_distance": lead.x[0], "lead_probability": lead.prob}
     if len(odds := model.meta.desireState) > 4:

@@ -7,6 +7,8 @@ from modelkiln_runtime.run.samples import Array
 from stages.footage.cameras import Shot
 from stages.protocol.footage import Overrides
 
+SMOOTHING_S = 0.3  # modeld smooths the acceleration over this time, which delays it by as much
+
 
 @dataclass(frozen=True)
 class Conditions:
@@ -20,12 +22,15 @@ class Conditions:
     right_hand_drive: bool = False
 
     @property
-    def action_times(self) -> tuple[float, float]:
-        """How far ahead modeld reads the plan for curvature, and for acceleration: its `action_t`.
+    def response_times(self) -> tuple[float, float]:
+        """How long after a frame the car follows its curvature, and its acceleration. modeld adds 1.5 frames."""
+        return self.lateral_delay + 0.075, self.longitudinal_delay + 0.075
 
-        To each delay it adds a frame and a half, and to the second also the 0.3 s over which it smooths acceleration.
-        """
-        return self.lateral_delay + 0.075, self.longitudinal_delay + 0.3 + 0.075
+    @property
+    def action_times(self) -> tuple[float, float]:
+        """How far ahead modeld reads the plan for curvature, and for acceleration: its `action_t`."""
+        lateral, longitudinal = self.response_times
+        return lateral, longitudinal + SMOOTHING_S
 
 
 def flagged_conditions(overrides: Overrides) -> dict[str, Any]:
@@ -58,7 +63,6 @@ class Motion:
 class Prediction:
     """What the car's own model said on this very frame. A qlog has it for few frames, and may lack any field."""
 
-    plan: Array | None = None  # (33, 15), as a model's `plan`
     path: Array | None = None  # (33, 3), at the times of a plan's points
     speed: float | None = None  # at the plan's first point
     curvature: float | None = None  # desired
@@ -83,7 +87,6 @@ class DriverState:
 @dataclass(frozen=True)
 class Moment:
     name: str  # a picture's file name, or "frame00012"
-    seconds: float  # into the replay, which has 20 frames to the second
     shots: dict[str, Shot]  # by view, in the order that was asked for
     conditions: Conditions = field(default_factory=Conditions)
     motion: Motion = field(default_factory=Motion)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stages.protocol.footage import CopyFootage, DeviceFile, ListFootage
 from stages.protocol.messages import Context
-from stages.protocol.segments import VIDEOS, segments_of
+from stages.protocol.segments import segments_of
 
 
 def run(params: ListFootage | CopyFootage, context: Context) -> list[list[DeviceFile]] | None:
@@ -25,7 +25,7 @@ def _listed(footage: Path) -> list[list[DeviceFile]]:
     if footage.is_file():
         return [[described(footage)]]
     return [
-        [described(path, str(segment.number), name) for name, path in segment.needed_for(list(VIDEOS)).items()]
+        [described(path, str(segment.number), name) for name, path in segment.used_files.items()]
         for segment in segments_of(footage)
         if segment.files
     ]

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from modelkiln_runtime.errors import KilnError
 from stages.footage import sources, timeline
@@ -12,7 +11,7 @@ from stages.footage.cameras import Lens, Shot
 from stages.footage.log import FrameIndex, Log, Stamp
 from stages.footage.moment import Conditions, Moment, flagged_conditions
 from stages.footage.pairing import paired
-from stages.footage.picture import RATE, NoFrames, Picture, Size
+from stages.footage.picture import NoFrames, Picture, Size
 from stages.process.channel import channel
 from stages.protocol.footage import Overrides
 from stages.protocol.segments import LOGS, VIDEOS, Segment, device_name, segments_of
@@ -34,25 +33,26 @@ class Recording:
         self.notes: list[str] = []  # all that was assumed or skipped so far
 
     def __iter__(self) -> Iterator[Moment]:
-        segments, index = segments_of(self._footage), -1
+        segments, usual, index = segments_of(self._footage), self._usual, -1
         for index, (shots, logged) in enumerate(self._route(segments) if segments else self._unlogged()):
-            file, known = shots[self._views[0]].file, dict[str, Any]()
-            if logged:
-                known = timeline.conditions(*logged, self.note)
-            known |= flagged_conditions(self.overrides)
-            conditions = dataclasses.replace(self._usual, **known)
-            name = file.name if file else f"frame{index:05}"
-            moment = Moment(name, index / RATE, shots, conditions, assumed=_CONDITIONS - known.keys())
-            if logged:
+            known = (timeline.conditions(*logged, self.note) if logged else {}) | flagged_conditions(self.overrides)
+            conditions, shot = dataclasses.replace(usual, **known), shots[self._views[0]]
+            # A segment that lacks its log was still recorded in the same car as the one before it.
+            usual = dataclasses.replace(conditions, speed=usual.speed, desire=usual.desire)
+            name = shot.picture.file.name if shot.picture.file else f"frame{index:05}"
+            moment = Moment(name, shots, conditions, assumed=_CONDITIONS - known.keys())
+            if logged and shot.view == "driver":
+                moment = dataclasses.replace(moment, driver=timeline.driver(*logged, conditions.right_hand_drive))
+            elif logged:
                 motion, prediction = timeline.motion(*logged), timeline.prediction(*logged)
-                driver = timeline.driver(*logged, conditions.right_hand_drive)
-                moment = dataclasses.replace(moment, motion=motion, prediction=prediction, driver=driver)
+                moment = dataclasses.replace(moment, motion=motion, prediction=prediction)
             yield moment
         if index < 0:
             raise KilnError(f"{self._footage} has no frame to show: {self.notes[-1]}")
 
     def note(self, text: str) -> None:
-        """Tells the user, once."""
+        """Tells the user, once. Notes go into pages and pull requests, so they leave out where the footage lies."""
+        text = text.replace(f"{self._footage.parent}/", "")
         if text not in self.notes:
             self.notes.append(text)
             channel.note(text)
@@ -113,4 +113,4 @@ class Recording:
 
     def _shot(self, picture: Picture, view: str, camera: Size | None = None, takes_flag: bool = True) -> Shot:
         given = self.overrides.focal_length if takes_flag else None
-        return Shot(picture, Lens.of(picture.size, view, camera, given, self.note))
+        return Shot(picture, Lens.of(picture.size, view, camera, given, self.note), view)

@@ -41,12 +41,9 @@ _STRUCTS: dict[str, dict[str, tuple[str, int]]] = {
     "Model": {
         "frameId": ("UInt32", 0),
         "position": ("Points", 0),
-        "orientation": ("Points", 1),
         "velocity": ("Points", 2),
-        "orientationRate": ("Points", 3),
         "meta": ("Meta", 8),
         "leadsV3": ("List(Lead)", 12),
-        "acceleration": ("Points", 13),
         "action": ("Action", 16),
     },
     "Points": {"x": (_FLOATS, 0), "y": (_FLOATS, 1), "z": (_FLOATS, 2)},

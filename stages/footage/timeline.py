@@ -20,8 +20,10 @@ _SOURCES = {
     "right_hand_drive": ("firstDriverMonitoringState", "driverMonitoringState"),
 }
 _YAW_RATES = ("livePose", "liveLocationKalman", "cameraOdometry")  # the first two have the gyroscope in them
-_USUAL_GAP_S = {"calibration": 2, "speed": 0.5}  # even a qlog has these values more often
-_YAW_GAP_S, _SLOWEST = 0.5, 1.0  # below that speed, a yaw rate says little about curvature
+# Even a qlog has a value this near to every frame. Where there is none, the log was cut or has a hole.
+_NEAR_S = 0.5
+_EXPECTED_WITHIN_S = {"calibration": 2, "speed": _NEAR_S}
+_SLOWEST = 1.0  # below this speed, a yaw rate says little about curvature
 _STEPS = np.arange(round(HORIZON_S * RATE) + 1) / RATE
 
 
@@ -31,9 +33,9 @@ def conditions(log: Log, stamp: Stamp, note: Note) -> dict[str, Any]:
     for name, sources in _SOURCES.items():
         if series := _first_of(log, sources):
             found[name] = series.latest(stamp.seconds, series.values[0])
-            if name in _USUAL_GAP_S and not _covers(series, stamp.seconds, _USUAL_GAP_S[name]):
-                end = "first" if stamp.seconds < series.keys[0] else "last"
-                note(f"the log has no {name} for some {end} frames: assuming its {end} {name}")
+            if name in _EXPECTED_WITHIN_S and not series.has_near(stamp.seconds, _EXPECTED_WITHIN_S[name]):
+                which, taken = ("first", "after") if stamp.seconds < series.keys[0] else ("later", "before")
+                note(f"the log has no {name} for some {which} frames: assuming the one {taken} them")
     if "speed" in found:
         found["speed"] = max(found["speed"], 0.0)
     if planned := log.by_time["desire"]:
@@ -46,15 +48,16 @@ def conditions(log: Log, stamp: Stamp, note: Note) -> dict[str, Any]:
 def motion(log: Log, stamp: Stamp) -> Motion:
     """The path follows from the speed and the yaw rate, on flat ground."""
     speeds, yaw_rates, times = log.by_time["speed"], _first_of(log, _YAW_RATES), stamp.seconds + _STEPS
-    if not _covers(speeds, stamp.seconds, _USUAL_GAP_S["speed"]):
+    if not speeds.has_near(stamp.seconds, _NEAR_S):
         return Motion()
     speed, accelerations = speeds.between(times), log.by_time["acceleration"]
     acceleration = float(accelerations.between(times[:1])[0]) if accelerations else None
-    if not _covers(yaw_rates, stamp.seconds, _YAW_GAP_S):
+    if not yaw_rates.has_near(stamp.seconds, _NEAR_S):
         return Motion(float(speed[0]), acceleration)
     yaw_rate = yaw_rates.between(times)
     place = _integral(speed * np.exp(1j * _integral(yaw_rate)))
-    logged_s = max(min(speeds.keys[-1], yaw_rates.keys[-1]) - stamp.seconds, 0)
+    end = min(each.unbroken_until(times[0], times[-1], 2 * _NEAR_S) for each in (speeds, yaw_rates))
+    logged_s = max(end - stamp.seconds, 0)
     points = np.interp([each for each in PLAN_SECONDS if each <= logged_s], _STEPS, place)
     curvature = float(yaw_rate[0] / speed[0]) if speed[0] > _SLOWEST else None
     return Motion(float(speed[0]), acceleration, curvature, np.stack([points.real, points.imag], 1))
@@ -64,7 +67,7 @@ def prediction(log: Log, stamp: Stamp) -> Prediction:
     summary, whole = (log.by_frame[event].exactly(stamp.frame_id, {}) for event in ("drivingModelData", "modelV2"))
     found = summary | whole
     # Until 0.9.5 a planner derived the curvature from the model's path, and only the controls logged it.
-    if log.by_time["desire"] and _covers(desired := log.by_time["desired_curvature"], stamp.seconds, 0):
+    if log.by_time["desire"] and (desired := log.by_time["desired_curvature"]).has_near(stamp.seconds, _NEAR_S):
         found.setdefault("curvature", desired.latest(stamp.seconds + 1 / RATE))
     return Prediction(**found)
 
@@ -76,10 +79,6 @@ def driver(log: Log, stamp: Stamp, right_hand_drive: bool) -> DriverState:
 
 def _first_of(log: Log, names: tuple[str, ...]) -> Series:
     return next((log.by_time[name] for name in names if log.by_time[name]), Series())
-
-
-def _covers(series: Series, seconds: float, margin_s: float) -> bool:
-    return bool(series) and series.keys[0] - margin_s <= seconds <= series.keys[-1] + margin_s
 
 
 def _integral(rates: Any) -> Any:

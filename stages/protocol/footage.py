@@ -6,6 +6,7 @@ from stages.protocol.compile import WarpSpec
 from stages.protocol.params import File, Out, Params, Query, Uses
 
 FOOTAGE = "the footage"  # the name of its leg of a drive
+HISTORY_FRAMES = 140  # 7 s, which fill the longest history of any model
 FED_BACK = ("prev_desired_curv", "prev_desired_curvs")  # the inputs that take a model's own last curvatures
 CARS_CURVATURE = "desired_curvature"  # a decoded clip has what the car desired under this name, among its inputs
 
@@ -57,3 +58,4 @@ class DecodeFootage(Params):
     name: str  # the file's name, which tells its kind and its camera
     warps: tuple[WarpSpec, ...]  # the model's warps, of which one is chosen
     clip: Out[File]
+    segment: str = ""  # the one to take, where `footage` is a folder of downloads from several

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +10,8 @@ from modelkiln_runtime.errors import KilnError
 # What a comma device calls each view's video, and the log. The best comes first.
 VIDEOS = {"road": ("fcamera.hevc", "qcamera.ts"), "wide": ("ecamera.hevc",), "driver": ("dcamera.hevc",)}
 LOGS = tuple(log + suffix for log in ("rlog", "qlog") for suffix in ("", ".zst", ".bz2"))
-_ALL_VIDEOS = tuple(name for names in VIDEOS.values() for name in names)
+_ALL_FILES = (*(name for names in VIDEOS.values() for name in names), *LOGS)
+_DEVICE_NAME = re.compile(f"(?<![A-Za-z])({'|'.join(map(re.escape, _ALL_FILES))})$")  # roadcamera.hevc is no dcamera
 _NUMBERED = re.compile(r"(?:(.*)--)?([0-9]{1,6})")  # as in "0000002a--5f3c1d9e07--12", or "12" inside a route's folder
 
 
@@ -35,15 +35,16 @@ class Segment:
         """Names the view's video, or else the road camera's, which stands in for it."""
         return next((name for name in (*VIDEOS[view], *VIDEOS["road"]) if name in self.files), None)
 
-    def needed_for(self, views: Sequence[str]) -> dict[str, Path]:
-        """Returns only the files that are read for these views."""
-        return {name: path for name, path in self.files.items() if name in (*map(self.video, views), *LOGS)}
+    @property
+    def used_files(self) -> dict[str, Path]:
+        """This leaves out the small copy of a video that is there in full."""
+        return {name: path for name, path in self.files.items() if name in (*map(self.video, VIDEOS), *LOGS)}
 
 
 def segments_of(footage: Path) -> list[Segment]:
     """Returns the segments in order, or none if the footage is of another kind.
 
-    It takes a segment's folder, a folder of one route's segments, or the path of those without its number.
+    It takes a segment's folder, a folder of one route's segments, or a path that ends in a route's or segment's name.
     """
     if os.path.isdir(footage):
         found = _in_folder(footage) or [
@@ -53,7 +54,7 @@ def segments_of(footage: Path) -> list[Segment]:
         return []
     else:
         folders = [footage.parent, *(path for path in _entries(footage.parent) if path.name.startswith(footage.name))]
-        found = [each for path in folders for each in _in_folder(path) if each.route == footage.name]
+        found = [each for path in folders for each in _in_folder(path) if footage.name in (each.route, each.name)]
     if len(routes := sorted({each.route for each in found})) > 1:
         raise KilnError(f"{footage} holds {len(routes)} routes: name one, such as {footage / routes[-1]}")
     return sorted(found, key=lambda each: each.number)
@@ -61,7 +62,7 @@ def segments_of(footage: Path) -> list[Segment]:
 
 def device_name(path: Path) -> str | None:
     """Returns what a device calls this file. A download has its segment's name in front of that."""
-    return next((name for name in (*_ALL_VIDEOS, *LOGS) if path.name.endswith(name)), None)
+    return match[0] if (match := _DEVICE_NAME.search(path.name)) else None
 
 
 def _in_folder(folder: Path) -> list[Segment]:

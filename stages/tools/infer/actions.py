@@ -7,13 +7,15 @@ import numpy as np
 
 from modelkiln_runtime.format.quantities import PLAN_SECONDS
 from modelkiln_runtime.run.samples import Array
+from stages.footage.moment import SMOOTHING_S
+from stages.footage.picture import RATE
 from stages.forks.starpilot import behavior
 
 SPEED, _ACCELERATION, _YAW, _YAW_RATE = 3, 6, 11, 14  # columns of a plan
 _TIMES = np.array(PLAN_SECONDS)
 _LEAST_SPEED, _STANDING = 1.0, 0.3  # in m/s: curvature divides by at least the first, and is held below the second
 _STEADY_S = 0.3  # a plan is noisy before this time, so modeld draws a straight line to it
-_SMOOTHING = 1 - math.exp(-0.05 / 0.3)  # the share of a new acceleration in a frame's: it is smoothed over 0.3 s
+_SMOOTHING = 1 - math.exp(-1 / RATE / SMOOTHING_S)  # how much of a change in acceleration passes in one frame
 
 
 def means(outputs: Mapping[str, Array], name: str) -> Array | None:

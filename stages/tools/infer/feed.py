@@ -18,7 +18,7 @@ def steps(footage: Path, overrides: Overrides, subject: Subject) -> tuple[Iterat
 
     def each() -> Iterator[Step]:
         for index, moment in enumerate(recording):
-            is_pictured = not index or moment.shots[views[0]].file is not None  # a video has too many frames for that
+            is_pictured = not index or bool(moment.shots[views[0]].picture.file)  # a video has too many frames
             frames, matrices = inputs.frames(moment), inputs.matrices(moment)
             yield Step(inputs.camera(moment), frames, matrices, inputs.keywords(moment), is_pictured)
 

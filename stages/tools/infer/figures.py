@@ -1,19 +1,24 @@
 """Sums up the tracks of a replay: how far each model is from the drive, and where the models differ most."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from modelkiln_runtime.run.samples import Array
 from stages.footage.picture import RATE
+from stages.protocol.footage import HISTORY_FRAMES
 from stages.protocol.infer import Disagreement, Findings, Row
 from stages.tools.infer.measures import DRIVING, LIKELY, Measure, Track
 
-_HISTORY_FRAMES = 5 * RATE  # the longest history takes this long to fill
 _LASTING_FRAMES = 11  # differences are averaged over half a second, so that one frame's noise is no moment
 _APART_FRAMES = 3 * RATE
 _MOST_DISAGREEMENTS = 6
+_SUMMARIES: dict[str, Callable[[Array], Any]] = {  # every other figure is a mean
+    "sideways_p95_m": lambda distances: np.percentile(distances, 95),
+    "steering_jerk_ms3": lambda jerks: np.sqrt(np.mean(jerks**2)),
+}
 
 
 @dataclass(frozen=True)
@@ -34,64 +39,60 @@ class Tracks:
     @property
     def first_judged(self) -> int:
         """Driver monitoring has no history. Of short footage, the second half is judged."""
-        return min(_HISTORY_FRAMES, self.frames // 2) if self.measures is DRIVING else 0
+        return min(HISTORY_FRAMES, self.frames // 2) if self.measures is DRIVING else 0
 
 
-def findings(tracks: Tracks, action_times: tuple[float, float]) -> Findings:
-    """`action_times` says how much later the car follows a curvature, and an acceleration."""
+def findings(tracks: Tracks, response_times: tuple[float, float]) -> Findings:
+    """`response_times` says how much later the car follows a curvature, and an acceleration."""
 
     def row(track: Track) -> Row:
-        # A qlog has some values on few frames. A lead has no distance while there is none.
-        counts = [_known(track[name][tracks.first_judged :]).size for name in tracks.measures if name != "lead"]
-        frames = min(filter(None, counts), default=0)
-        if tracks.measures is not DRIVING:
-            return Row(frames, _of_monitoring(track, tracks))
-        is_sparse = 2 * frames < max(counts)  # its steering then comes in stairs
-        return Row(
-            frames, _of_driving(track, tracks, action_times) | ({"steering_jerk_ms3": None} if is_sparse else {})
-        )
+        is_driving = tracks.measures is DRIVING
+        by_frame = _of_driving(track, tracks, response_times) if is_driving else _of_monitoring(track, tracks)
+        judged = {key: _known(values[tracks.first_judged :]) for key, values in by_frame.items()}
+        figures = {
+            key: float(_SUMMARIES.get(key, np.mean)(each)) if each.size else None for key, each in judged.items()
+        }
+        return Row(min((each.size for each in judged.values() if each.size), default=0), figures)
 
     models, own = {label: row(track) for label, track in tracks.models.items()}, row(tracks.cars_model)
     return Findings(tracks.frames, tracks.first_judged, models, own if own.frames else None, _disagreements(tracks))
 
 
-def _of_driving(track: Track, tracks: Tracks, action_times: tuple[float, float]) -> dict[str, float | None]:
-    start = tracks.first_judged
+def _of_driving(track: Track, tracks: Tracks, response_times: tuple[float, float]) -> dict[str, Array]:
+    """Gives the value on each frame that each figure sums up."""
 
-    def off(name: str, later_s: float = 0) -> Array:
-        real = tracks.car[name][start + max(round(later_s * RATE), 0) :]
-        return _known(np.abs(track[name][start : start + len(real)] - real))
+    def distance(name: str, later_s: float = 0) -> Array:
+        real = tracks.car[name][max(round(later_s * RATE), 0) :]
+        return np.asarray(np.abs(track[name][: len(real)] - real))
 
-    sideways, jerks = off("sideways"), _known(np.diff(track["steering"][start:]) * RATE)
+    # A qlog has the car's own model on few frames, and steering that is held between those would seem jerky.
+    is_sparse = 0 < 2 * _known(track["forward"]).size < _known(track["steering"]).size
     return {
-        "sideways_m": _mean(sideways),
-        "sideways_p95_m": float(np.percentile(sideways, 95)) if sideways.size else None,
-        "forward_m": _mean(off("forward")),
-        "speed_kmh": _mean(off("speed")),
-        "steering_ms2": _mean(off("steering", action_times[0])),
-        "acceleration_ms2": _mean(off("acceleration", action_times[1])),
-        "steering_jerk_ms3": float(np.sqrt(np.mean(jerks**2))) if jerks.size else None,
-        "lead_percent": _percent_likely(track["lead_odds"][start:]),
+        "sideways_m": distance("sideways"),
+        "sideways_p95_m": distance("sideways"),
+        "forward_m": distance("forward"),
+        "speed_kmh": distance("speed"),
+        "steering_ms2": distance("steering", response_times[0]),
+        "acceleration_ms2": distance("acceleration", response_times[1]),
+        "steering_jerk_ms3": np.empty(0) if is_sparse else np.diff(track["steering"], prepend=np.nan) * RATE,
+        "lead_percent": _likely(track["lead_odds"]),
     }
 
 
-def _of_monitoring(track: Track, tracks: Tracks) -> dict[str, float | None]:
-    figures = {f"{name}_percent": _percent_likely(track[name]) for name in ("face", "eyes_closed", "phone")}
+def _of_monitoring(track: Track, tracks: Tracks) -> dict[str, Array]:
+    by_frame = {f"{name}_percent": _likely(track[name]) for name in ("face", "eyes_closed", "phone")}
     for name in ("yaw", "pitch") if track is not tracks.cars_model else ():
-        figures[f"{name}_degrees"] = _mean(_known(np.abs(track[name] - tracks.cars_model[name])))
-    return figures
+        by_frame[f"{name}_degrees"] = np.abs(track[name] - tracks.cars_model[name])
+    return by_frame
 
 
 def _known(values: Array) -> Array:
     return np.asarray(values[np.isfinite(values)])
 
 
-def _mean(values: Array) -> float | None:
-    return float(values.mean()) if values.size else None
-
-
-def _percent_likely(odds: Array) -> float | None:
-    return _mean(100.0 * (_known(odds) > 100 * LIKELY))
+def _likely(percent: Array) -> Array:
+    """Gives 100 where the odds are over a half, 0 where they are not, and NaN where they are not known."""
+    return np.asarray(100 * np.heaviside(percent - 100 * LIKELY, 0))
 
 
 def differences(tracks: Tracks) -> dict[str, Array]:
@@ -113,7 +114,8 @@ def _disagreements(tracks: Tracks) -> tuple[Disagreement, ...]:
     found: list[Disagreement] = []
     while len(found) < _MOST_DISAGREEMENTS and gaps[name := max(gaps, key=lambda name: gaps[name].max())].any():
         frame, measure = int(gaps[name].argmax()), tracks.measures[name]
-        values = {label: _mean(_known(track[name][frame : frame + 1])) for label, track in tracks.models.items()}
+        there = {label: float(track[name][frame]) for label, track in tracks.models.items()}
+        values = {label: None if np.isnan(value) else value for label, value in there.items()}
         found.append(Disagreement(frame, frame / RATE, measure.title, measure.unit, values))
         gaps[name] /= 2
         for each in gaps.values():

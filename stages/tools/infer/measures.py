@@ -129,13 +129,16 @@ def _lead(distance: float | None, odds: float | None) -> Values:
 
 
 def of_monitoring_model(outputs: Mapping[str, Array], moment: Moment) -> Values:
-    seat = "rhd" if moment.conditions.right_hand_drive else "lhd"
+    wheel_on_right, is_right = _value(outputs, "wheel_on_right"), moment.conditions.right_hand_drive
+    if "right_hand_drive" in moment.assumed and wheel_on_right is not None:
+        is_right = wheel_on_right > LIKELY
+    seat = "rhd" if is_right else "lhd"
     face, phone, *blinks = (
         _value(outputs, f"{name}_prob_{seat}") for name in ("face", "using_phone", "left_blink", "right_blink")
     )
     described = means(outputs, f"face_descs_{seat}")
     values = _face(face, None if described is None else tuple(described.tolist()), *blinks)
-    return values | {"phone": phone, "wheel_on_right": _value(outputs, "wheel_on_right")}
+    return values | {"phone": phone, "wheel_on_right": wheel_on_right}
 
 
 def of_cars_monitoring_model(moment: Moment) -> Values:

@@ -95,14 +95,14 @@ def _follow(recording: Recording, models: Sequence[_Model], files: dict[str, Pat
             tracks.car.append(measures.of_car(moment) if is_driving else {})
             said = measures.of_cars_driving_model if is_driving else measures.of_cars_monitoring_model
             tracks.cars_model.append(said(moment))
-            projection = shot.projection(moment.conditions.calibration)
+            projection = shot.projection(moment.conditions.calibration, size)
             if rows and is_driving:
                 scenes += [Scene.of_path(moment.prediction.path), Scene.of_path(moment.motion.path)]
-                rows.writelines(overlay.row(scene, projection, shot.size[0]) for scene in scenes)
+                rows.writelines(overlay.row(scene, projection, size[0]) for scene in scenes)
             if append:
-                picture = shot.rgb(size)
+                picture = shot.picture.rgb(size)
                 append(picture if files else drawing.on_the_road(picture, scenes[0], projection, models[0].caption))
-    return tracks, findings(tracks, moment.conditions.action_times), size
+    return tracks, findings(tracks, moment.conditions.response_times), size
 
 
 def _scenes(recording: Recording, models: Sequence[_Model]) -> Iterator[tuple[Moment, list[Scene]]]:

@@ -9,6 +9,9 @@ from PIL import ExifTags, Image
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.camera import nv12_layout
+from modelkiln_runtime.run.calibration import camera_matrix
+from stages.footage.cameras import Lens, Shot
+from stages.footage.picture import Picture
 from stages.footage.recording import Recording
 from tests.support.clips import approach, write_clip
 
@@ -49,6 +52,26 @@ def test_each_view_takes_its_own_camera_of_a_segment_or_else_the_road_camera(tmp
         write_clip(tmp_path / f"{name}.hevc", grey(level, (1344, 760), 2))
     assert levels("road", "wide") + levels("driver") == [2, 3, 4]
     assert [shot.lens.focal_length for shot in read(tmp_path, ("road", "wide"))[0].values()] == [1141.5, 425.25]
+
+
+def test_a_name_that_only_ends_like_a_devices_says_nothing_of_the_lens(tmp_path):
+    for name, focal_length in (("roadcamera.hevc", 1141.5), ("a--b--3--dcamera.hevc", 425.25)):
+        assert read(write_clip(tmp_path / name, grey(9, (1344, 760))))[0]["road"].lens.focal_length == focal_length
+
+
+def test_a_calibration_turns_the_road_but_never_the_drivers_picture():
+    shot = Shot(Picture((np.zeros((1208, 1928), np.uint8),)), Lens(567), "driver")
+    road, driver = (shot.matrix((1928, 1208), view, (0, 0.1, 0.1), (1440, 960)) for view in ("road", "driver"))
+    assert road[2, :2].all() and driver == pytest.approx(np.array([[1, 0, 244], [0, 1, 248], [0, 0, 1]]), abs=1e-4)
+
+
+def test_a_small_copy_is_drawn_on_as_its_camera_is_where_a_route_has_both():
+    def projection(size):
+        lens = Lens.of(size, "road", (1344, 760), None, print)
+        return Shot(Picture((np.zeros(size[::-1], np.uint8),)), lens, "road").projection((0, 0.1, 0), (672, 380))
+
+    assert projection((526, 330)) == pytest.approx(projection((1344, 760)))
+    assert projection((526, 330)) == pytest.approx(camera_matrix((672, 380), 1141.5 / 2, (0, 0.1, 0)))
 
 
 @pytest.mark.parametrize("rate", [10, 15, 20, 25, 60])
@@ -118,7 +141,7 @@ def test_what_is_not_a_file_is_skipped_and_named(tmp_path, names):
     dangling.symlink_to("nowhere")
     os.mkfifo(pipe)
     frames, notes = luma(tmp_path)
-    assert len(frames) == 1 and f"skipping {dangling}" in notes and f"skipping {pipe}" in notes
+    assert len(frames) == 1 and all(f"skipping {tmp_path.name}/{name}" in notes for name in names[1:])
     with pytest.raises(KilnError, match=r"is not a file|is a log"):
         read(pipe)
 
@@ -170,4 +193,4 @@ def test_a_picture_is_read_as_it_is_shown(tmp_path):
     moments = read(tmp_path)
     assert len(moments) == 8
     for moment in moments:
-        assert np.abs(moment["road"].picture.planes[0] - levels.astype(int)).max() <= 1, moment["road"].file
+        assert np.abs(moment["road"].picture.planes[0] - levels.astype(int)).max() <= 1, moment["road"].picture.file

@@ -12,9 +12,11 @@ from PIL import Image
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import TensorSpec
+from pipeline.plan.footage import Footage
 from stages.footage import decode, schema
 from stages.footage.feedback import Feedback
 from stages.footage.inputs import StepInputs
+from stages.footage.moment import Conditions
 from stages.footage.recording import Recording
 from stages.protocol.footage import DecodeFootage, Overrides
 from stages.protocol.params import File
@@ -120,7 +122,10 @@ def test_what_the_car_said_goes_with_the_frame_that_it_was_about(tmp_path):
     moments, _ = read(write_segment(tmp_path, events))
     assert [each.prediction.curvature for each in moments] == [None, None, 0.5, None, None, None]
     assert moments[2].prediction.acceleration is None and moments[2].prediction.path[-1].tolist() == [200, 50, 0]
-    assert [each.driver.face for each in moments] == [None] * 4 + [0.75, None]
+    assert not any(each.driver.face for each in read(tmp_path, ["driver"])[0])  # the road camera stands in
+    write_video(tmp_path / "dcamera.hevc", range(6))
+    write_log(tmp_path / "rlog.zst", events + index("driverEncodeIdx", range(6)))
+    assert [each.driver.face for each in read(tmp_path, ["driver"])[0]] == [None] * 4 + [0.75, None]
 
 
 def test_the_recorded_path_of_a_steady_turn_is_a_circle(tmp_path):
@@ -136,6 +141,27 @@ def test_the_recorded_path_of_a_steady_turn_is_a_circle(tmp_path):
     motion = read(write_segment(tmp_path, events))[0][0].motion
     assert (motion.speed, motion.curvature, len(motion.path)) == (10, 1 / 80, 23)  # the log ends after 5 s
     assert np.hypot(*(motion.path - (0, 80)).T) == pytest.approx(80, abs=0.01)
+
+
+def test_nothing_is_made_up_of_the_cars_motion_where_a_route_lost_part_of_a_log(tmp_path):
+    write_video(tmp_path / "0/qcamera.ts", [0] * 80), write_video(tmp_path / "1/qcamera.ts", [0] * 10)
+    for at, frames in enumerate((range(20), range(80, 200))):
+        rates = [x for n in frames for x in (event("carState", n, vEgo=n), event("cameraOdometry", n, rot=[0] * 3))]
+        write_log(tmp_path / f"{at}/qlog", rates + index("qRoadEncodeIdx", frames, at))
+    moments, notes = read(tmp_path)
+    assert [n for n, each in enumerate(moments) if each.motion.speed is None] == list(range(29, 70))
+    assert len(moments[0].motion.path) == 10 and len(moments[80].motion.path) == 25  # for 1 s, and for 6
+    assert moments[50].conditions.speed == 19 and "no speed for some later frames" in notes
+
+
+def test_a_segment_without_its_log_keeps_the_cars_settings_and_says_so(tmp_path):
+    events = [event("liveCalibration", 0, rpyCalib=[0, 0.5, 0]), event("driverMonitoringState", 0, flags=0b1000)]
+    write_segment(tmp_path / "0", [*events, event("carState", 0, vEgo=9), event("lateralPlan", 0, desire=3)])
+    write_segment(tmp_path / "1", log="rlog").joinpath("rlog").write_bytes(b"")
+    moments, notes = read(tmp_path)
+    assert moments[-1].conditions == Conditions(calibration=(0, 0.5, 0), right_hand_drive=True)
+    assert "calibration" in moments[-1].assumed
+    assert "1/rlog holds no whole message" in notes and str(tmp_path) not in notes
 
 
 @pytest.mark.parametrize(
@@ -223,6 +249,14 @@ def test_one_route_is_named_among_a_devices_drives(tmp_path):
     assert len(read(tmp_path / "a--b")[0]) == 4
 
 
+def test_a_segment_or_a_route_is_named_among_downloads_also_for_validation(tmp_path):
+    for name, frames in {"d_a--b--0": range(2), "d_a--b--1": range(3), "d_a--c--0": range(4)}.items():
+        write_video(tmp_path / f"{name}--qcamera.ts", frames)
+    for name, frames, of_first_segment in (("d_a--b", 5, 2), ("d_a--b--1", 3, 3)):
+        assert len(read(tmp_path / name)[0]) == frames
+        assert decoded(*Footage(tmp_path / name).start()).length == of_first_segment
+
+
 def test_memory_does_not_grow_with_a_route(tmp_path):
     clip, peaks = write_video(tmp_path / "qcamera.ts", range(20)), []
     for at in range(12):
@@ -268,9 +302,9 @@ def test_the_last_curvatures_are_fed_back_at_the_models_own_rate(tmp_path, name,
     assert np.array_equal(fitted_leg(decoded(tmp_path), {name: np.array(fed)}, None, frame_skip).given[name], fed)
 
 
-def decoded(folder):
+def decoded(folder, segment=""):
     warp = SimpleNamespace(kind="driving_warp", model_size=(16, 8), camera=(64, 48))
-    decode.run(DecodeFootage(File(folder), folder.name, (warp,), File(folder / "clip.npz")), None)
+    decode.run(DecodeFootage(File(folder), folder.name, (warp,), File(folder / "clip.npz"), segment), None)
     return Route.read(folder / "clip.npz").legs[0]
 
 

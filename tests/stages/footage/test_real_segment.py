@@ -30,7 +30,7 @@ def test_the_recorded_path_moves_by_a_lane_in_each_lane_change(data):
     for frame, moment in enumerate(Recording(data / "segment", ["road"])):
         seen[frame] = moment.motion, moment.prediction
     assert [seen[frame][0].path[-1, 1] for frame, _ in LANE_CHANGES] == pytest.approx([-3.7, 3.7], abs=0.3)
-    assert [frame for frame, (_, said) in seen.items() if said.plan is not None] == list(range(39, 1200, 40))
+    assert [frame for frame, (_, said) in seen.items() if said.speed is not None] == list(range(39, 1200, 40))
     motion, said = seen[599]
     assert (said.lead_distance, said.speed) == pytest.approx((39.4866, 27.2805), abs=1e-3)
     assert np.abs(motion.path[:25] - said.path[:25, :2]).max() < 2  # for 5 s, the car did as its model said

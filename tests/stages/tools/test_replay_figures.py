@@ -21,7 +21,7 @@ from stages.tools.infer.page import overlay
 from stages.tools.infer.scene import Scene
 from stages.tools.infer.step import Step, Warps
 
-TIMES, DELAYS = np.array(PLAN_SECONDS), Conditions().action_times
+TIMES, DELAYS, RESPONSES = np.array(PLAN_SECONDS), Conditions().action_times, Conditions().response_times
 
 
 def parsed(**means):
@@ -95,23 +95,23 @@ def replayed(car, **models):
     actions = {name: Actions(None) for name in models}
     for frame in range(400):
         real = car and car(frame)
-        motion = Motion(real[0, 3], real[0, 6], real[0, 14] / real[0, 3], real[:, :2]) if car else Motion()
+        motion = Motion(real[0, 3], real[0, 6], real[0, 14] / real[0, 3], real[:, :2]) if real is not None else Motion()
         conditions, assumed = Conditions(speed=motion.speed or 0), frozenset([] if car else ["speed"])
-        tracks.car.append(measures.of_car(moment := Moment("", frame / 20, {}, conditions, motion, assumed=assumed)))
+        tracks.car.append(measures.of_car(moment := Moment("", {}, conditions, motion, assumed=assumed)))
         tracks.cars_model.append(measures.of_cars_driving_model(moment))
         for name, model in models.items():
             tracks.models[name].append(measures.of_driving_model(parsed(plan=model(frame)), moment, actions[name]))
-    return findings(tracks, DELAYS)
+    return findings(tracks, RESPONSES)
 
 
 def test_the_figures_measure_a_planted_offset_and_leave_out_the_first_frames():
     found = replayed(
         lambda _: plan(20, 0.001),
-        right=lambda frame: plan(20, 0.001, right=50 * (frame < 100)),
+        right=lambda frame: plan(20, 0.001, right=50 * (frame < 140)),
         wrong=lambda _: plan(21, 0.002, 0.5, right=-0.2),
     )
     assert found.cars_model is None
-    assert found.models["right"].frames == 300
+    assert found.models["right"].frames == 254  # the car's steering is known 6 frames later
     assert [value or 0 for value in found.models["right"].figures.values()] == pytest.approx([0] * 8, abs=1e-5)
     expected = {"sideways_m": 0.765, "forward_m": 2, "speed_kmh": 3.6, "steering_ms2": 0.44, "acceleration_ms2": 0.5}
     assert {key: found.models["wrong"].figures[key] for key in expected} == pytest.approx(expected, rel=0.01)
@@ -126,9 +126,22 @@ def test_steering_is_held_against_what_the_car_did_after_the_delay():
     assert found.models["late"].figures["steering_ms2"] > 0.5
 
 
+def test_a_model_that_foresees_the_cars_acceleration_is_not_blamed_for_the_smoothing():
+    def foreseeing(frame):
+        rows, phases = plan(), frame / 20 + TIMES
+        rows[:, 3], rows[:, 6] = 20 - np.cos(phases), np.sin(phases)
+        return rows
+
+    assert replayed(foreseeing, same=foreseeing).models["same"].figures["acceleration_ms2"] < 0.05
+
+
+def test_only_frames_that_the_log_covers_are_counted():
+    assert replayed(lambda frame: plan() if frame < 200 else None, m=lambda _: plan()).models["m"].frames == 54
+
+
 def test_the_moments_are_where_models_differ_for_longer_than_a_frame():
     def swerving(frame):
-        return plan(20, 0.003 * (250 <= frame < 270) + 0.006 * (frame in (50, 150)))
+        return plan(20, 0.003 * (250 <= frame < 270) + 0.006 * (frame in (130, 150)))
 
     found = replayed(None, steady=lambda _: plan(), swerving=swerving)
     assert "sideways_m" not in found.columns  # with no log, there is no recorded path
@@ -144,13 +157,19 @@ def test_driver_monitoring_follows_the_drivers_seat():
     outputs = parsed(
         face_descs_lhd=[0] * 6, face_descs_rhd=[0.1, 0.3, 0, 0, 0, 0], face_prob_lhd=[0], face_prob_rhd=[1]
     )
-    moment = Moment("", 0, {}, Conditions(right_hand_drive=True), driver=DriverState(face_orientation=(0.1, 0.2, 0)))
+    moment = Moment("", {}, Conditions(right_hand_drive=True), driver=DriverState(face_orientation=(0.1, 0.2, 0)))
     tracks.models["m"].append(measures.of_monitoring_model(outputs, moment))
     tracks.cars_model.append(measures.of_cars_monitoring_model(moment))
     tracks.car.append({})
-    figures = findings(tracks, DELAYS).models["m"].figures
+    figures = findings(tracks, RESPONSES).models["m"].figures
     assert (figures["face_percent"], figures["phone_percent"], figures["pitch_degrees"]) == (100, None, 0)
     assert figures["yaw_degrees"] == pytest.approx(math.degrees(0.1))
+
+
+def test_with_no_log_driver_monitoring_tells_the_seat_itself():
+    outputs, moment = parsed(face_prob_lhd=[0], face_prob_rhd=[1]), Moment("", {}, assumed={"right_hand_drive"})
+    for odds, face in ((0.1, 0), (0.9, 1)):
+        assert measures.of_monitoring_model(outputs | parsed(wheel_on_right=[odds]), moment)["face"] == face
 
 
 def test_the_overlay_puts_the_lead_where_a_pinhole_camera_sees_it():
