@@ -107,8 +107,7 @@ class Importer:
         files = staging.of_size(files, model.is_big) or (files if model.is_big and not model.id_key else {})
         staged = self._registry.settings.staged
         prefer = staged.prefer if isinstance(staged, schema.Staged) else "supercombo"
-        has_preferred = files.keys() & set(staging.KINDS[prefer])
-        return name, staging.choose(files, prefer if has_preferred else None) if files else {}
+        return name, staging.choose(files, prefer, insists=False) if files else {}
 
     def is_staged_as(self, name: str, files: dict[str, Path]) -> bool:
         """Whether the staging root already gives the model `name` just these files, so that it needs no `onnx`."""

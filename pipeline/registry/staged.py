@@ -30,12 +30,12 @@ def resolve(document: Document, settings: schema.Root, for_egpu: bool) -> dict[s
     return found
 
 
-def _models(document: Document, staged: schema.Staged) -> dict[str, tuple[staging.Files, str | None]]:
+def _models(document: Document, staged: schema.Staged) -> dict[str, tuple[staging.Files, str]]:
     """Returns each model's files and the kind of model to take from them, by the model's name."""
     root = sources.resolve_path(document.path.parent, staged.folder)
-    models: dict[str, tuple[staging.Files, str | None]] = {}
+    models: dict[str, tuple[staging.Files, str]] = {}
 
-    def add(name: str, files: staging.Files, prefer: str | None) -> None:
+    def add(name: str, files: staging.Files, prefer: str) -> None:
         if require(name, schema.Name, f"the name of a model in {staged.folder}") in models:
             raise KilnError(f"two models in {staged.folder} would be called {name}: rename one")
         models[name] = (files, prefer)
@@ -44,7 +44,7 @@ def _models(document: Document, staged: schema.Staged) -> dict[str, tuple[stagin
         for name, files in staging.in_root(root).items():
             name = name or os.path.basename(os.path.abspath(root))
             if driving := files.keys() - {"dmonitoring"}:
-                add(name, files, staged.prefer if driving & set(staging.KINDS[staged.prefer]) else None)
+                add(name, files, staged.prefer)
             if "dmonitoring" in files:
                 add(f"{name}_dmonitoring" if driving else name, files, "dmonitoring")
     except OSError as error:
@@ -54,11 +54,9 @@ def _models(document: Document, staged: schema.Staged) -> dict[str, tuple[stagin
     return models
 
 
-def _sources(
-    root: Path, name: str, files: staging.Files, prefer: str | None, for_egpu: bool
-) -> dict[str, sources.Source]:
+def _sources(root: Path, name: str, files: staging.Files, prefer: str, for_egpu: bool) -> dict[str, sources.Source]:
     try:
-        chosen = staging.choose(files, prefer, for_egpu)
+        chosen = staging.choose(files, prefer, for_egpu, insists=prefer == "dmonitoring")
     except KilnError as error:
         return sources.missing(f"cannot take the staged model {name}: {error}")
     return sources.canonical({key: sources.Local(file, os.path.relpath(file, root)) for key, file in chosen.items()})

@@ -57,32 +57,47 @@ def in_folder(folder: Path, label: str, prefer: str | None = None, for_egpu: boo
 def in_root(root: Path) -> dict[str, Files]:
     """Returns every model of a staging root, by name.
 
-    A model has a folder of its own, or files directly in the root.
+    A model has a folder of its own, or files directly in the root. There, `big_NAME` is also the eGPU's model of NAME.
     """
     models: dict[str, Files] = {}
-    for file in _onnx_files(root):
-        match = next(filter(None, (re.fullmatch(name, file.stem, re.IGNORECASE) for name in _FLAT_NAMES)), None)
-        if component := _component(match["rest"] if match else file.stem):
-            models.setdefault((match and match["model"]) or BARE, {}).setdefault(component, []).append(file)
+    flat = [(file, *_read_name(file.stem)) for file in _onnx_files(root)]
+    driving = {name for _, name, component in flat if component not in (None, "dmonitoring")}
+    for file, name, component in flat:
+        if component:
+            models.setdefault(name, {}).setdefault(component, []).append(file)
+        if component and component != "dmonitoring" and has_a_big_name(file.name):
+            small = _read_name(file.stem[len(BIG_PREFIX) :])[0]
+            if small in driving - {name}:
+                models.setdefault(small, {}).setdefault(component, []).append(file)
     for folder in sorted(root.iterdir()):
         if folder.is_dir() and not folder.name.startswith((".", "__")) and (files := _by_component(folder)):
-            if flat := models.get(folder.name):  # mixing the two would make a model that nobody trained
-                file = next(iter(flat.values()))[0]
+            if loose := models.get(folder.name):  # mixing the two would make a model that nobody trained
+                file = next(iter(loose.values()))[0]
                 raise KilnError(f"the model {folder.name} is staged twice, in {folder} and as {file}: keep one")
             models[folder.name] = files
     return dict(sorted(models.items()))
 
 
-def choose(files: Files, prefer: str | None = None, for_egpu: bool = False) -> dict[str, Path]:
-    """Picks one model from these files.
+def _read_name(stem: str) -> tuple[str, str | None]:
+    """Returns the model and the component of a file that lies directly in a staging root."""
+    match = next(filter(None, (re.fullmatch(name, stem, re.IGNORECASE) for name in _FLAT_NAMES)), None)
+    return (match and match["model"]) or BARE, _component(match["rest"] if match else stem)
+
+
+def choose(files: Files, prefer: str | None = None, for_egpu: bool = False, insists: bool = True) -> dict[str, Path]:
+    """Picks one model from these files. Unless it `insists`, another kind than the preferred one will do.
 
     If there is a small and a big one, it picks the small unless `prefer` is big or it is for the eGPU.
     """
     held = ", ".join(file.name for each in files.values() for file in each)
     small, big = of_size(files, is_big=False), of_size(files, is_big=True)
-    takes_big = prefer == BIG or (for_egpu and big.keys() & KINDS.get(prefer or "", big))
-    files = big if takes_big else small if small.keys() & big.keys() else files
+    wanted = KINDS[prefer] if insists and prefer in KINDS else (*KINDS["supercombo"], *KINDS["split"])
+    if prefer == BIG or (for_egpu and big.keys() & wanted):
+        files = big
+    elif small.keys() & big.keys() or (small.keys() & wanted and not lacking(small)):
+        files = small
     kinds = {kind: [name for name in components if name in files] for kind, components in KINDS.items()}
+    prefer = prefer if insists or kinds.get(prefer or "") else None
     if not (chosen := kinds[prefer] if prefer in kinds else next(filter(None, kinds.values()), [])):
         raise KilnError(f"it holds {held}, and no name tells a {prefer} model")
     for component in chosen:

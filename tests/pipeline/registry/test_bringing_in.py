@@ -208,6 +208,24 @@ def test_of_a_small_and_a_big_model_one_is_taken_whole(tmp_path):
     assert (taken("split"), taken("dmonitoring")) == (small, ["dmonitoring_model.onnx"])
 
 
+@pytest.mark.parametrize(
+    ("small", "big"),
+    [
+        ("m/driving_supercombo", "m/big_driving_vision m/big_driving_policy"),
+        ("m/driving_vision m/driving_policy", "m/big_driving_supercombo"),
+        ("m_driving_supercombo", "big_m_driving_supercombo"),
+        ("driving_vision driving_policy", "big_driving_vision big_driving_policy"),
+    ],
+)
+def test_each_target_gets_its_own_size_of_whatever_kind_and_wherever_it_is_staged(kiln, small, big):
+    for name in f"{small} {big}".split():
+        kiln.write(f"m/{name}.onnx", "")
+    registry = load(kiln.registry({}, staged="m").folder)
+    for target, names in (("qcom", small), ("amd-egpu", big)):
+        sources = registry.for_target(target).models["m"].sources.values()
+        assert [source.label for source in sources] == [f"m/{name}.onnx" for name in names.split()]
+
+
 def test_the_egpu_takes_the_big_model_and_a_small_one_never_gets_its_name(kiln):
     for name in (
         "both/driving_supercombo",
