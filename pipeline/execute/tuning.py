@@ -134,7 +134,7 @@ class _Tuning:
         return stored.subjects.get(self._subject, History())
 
     def _untried(self) -> list[str]:
-        """Those that overran in an earlier run come last, or one that hangs would hold up the rest for good."""
+        """Those that did not finish in an earlier run come last, or one that hangs would hold up the rest for good."""
         tried, step = self._history().tried, self._step
         offered = switches(
             step.units.optimizing, step.params.capabilities.read(), Path(self._project.toolchains.package)
@@ -179,7 +179,8 @@ class _Tuning:
         except StageFailed as error:
             if str(error) == DISK_FULL:
                 raise
-            verdict, remark = FAILED, f"{error!s:.200}"
+            # A process that was killed shows nothing about the variant, so a later run tries it again.
+            verdict, remark = LATE if error.failure.is_passing else FAILED, f"{error!s:.200}"
         self._record(verdict, switched, remark)
         self._best, loser = (trial, best) if verdict == KEPT else (best, trial)
         remove(loser.folder.folder)

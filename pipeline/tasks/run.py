@@ -22,6 +22,12 @@ def run_steps(
     project: Project, names: Sequence[str], settings: Mapping[str, Any], after_work: Callable[[Registry], None] = evict
 ) -> int:
     """Returns the exit status. `settings` are those of doit's `run`, under doit's names."""
+    tuning = [name for name in names if name.partition(":")[0] == "tune"]
+    if tuning and (rest := [name for name in names if name not in tuning]):  # a plan reads the tuning file only once
+        if (status := run_steps(project, tuning, settings, after_work)) and not settings.get("continue"):
+            return status
+        with Project(project.registry, project.variables) as tuned:
+            return status | run_steps(tuned, rest, settings, after_work)
     status = _run_steps(project, names, settings, after_work)
     if project.device and project.device.change:  # the steps that it found fresh, or restored, are stale after all
         print(f"{project.device.change}: starting again", file=sys.stderr, flush=True)

@@ -14,7 +14,7 @@ from tests.stages.test_tuning import KEY, OTHER_KEY, SUBJECT, artifact, one_laye
 from tests.support.faulty_tinygrad import vendor_tinygrad
 
 # The kernel of a layer of these widths first counts for many times as long as a call takes, even on a busy machine.
-# With SPLIT_REDUCEOP=0 it does as its name says.
+# With SPLIT_REDUCEOP=0 it does as its name says, though the first compile of the faster one is killed.
 FASTER, WRONG, HANGS = 8, 24, 40
 PLANTED = f"""
 import os as _os, re as _re, time as _time
@@ -25,6 +25,9 @@ def _render(self, *arguments, theirs=_Clang.render):
         return source
     start, width = "for (volatile int i = 0; i < 12345678; i++);", int(found[1]) // 12
     if _os.environ.get("SPLIT_REDUCEOP") == "0":
+        if width == {FASTER} and not _os.path.exists(mark := _os.path.dirname(__file__) + ".killed"):
+            open(mark, "w").close()
+            _os.kill(_os.getpid(), 9)
         _time.sleep(3600 * (width == {HANGS}))
         start = "return;" if width == {WRONG} else ""
     return source.replace(found[0], found[0] + start)
@@ -87,17 +90,19 @@ def results(kiln):
 
 
 @pytest.mark.slow
-def test_a_kept_variant_serves_the_models_of_its_architecture_and_no_other(kiln):
+def test_a_kept_variant_serves_the_models_of_its_architecture_and_no_other(cold_kiln):
+    kiln = cold_kiln
     models = {"a": one_layer(kiln, "a", FASTER), "twin": one_layer(kiln, "twin", FASTER, 1)}
     models["b"] = one_layer(kiln, "b", WRONG)
     planted(kiln, models).run("compile:twin", "compile:b")
-    assert "times as fast as before; all variants are in" in kiln.run("tune:a").output
+    result = kiln.run("compile:a", "tune:a")
+    assert "times as fast as before; all variants are in" in result.output and "compile:a:network" in result.restored
+    assert b"12345678" not in artifact(kiln, "a")
     assert "trying" not in kiln.run("tune:twin").output
-    assert results(kiln) == ["kept SPLIT_REDUCEOP=0"]
+    assert results(kiln) == ["late SPLIT_REDUCEOP=0", "kept SPLIT_REDUCEOP=0"]
 
     result = kiln.run("compile")
-    assert "compile:a:network" in result.restored and "compile:twin:network" in result.ran
-    assert "compile:b:network" not in result.ran
+    assert {task for task in result.ran if task.startswith("compile")} == {"compile:twin:network"}
     assert [b"12345678" in artifact(kiln, name) for name in models] == [False, False, True]
 
     kiln.write("tuning.txt", re.sub(r"@\w+", "@00000000", (kiln.folder / "tuning.txt").read_text()))
