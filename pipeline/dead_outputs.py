@@ -56,22 +56,12 @@ class Written(NamedTuple):
 
 def dead_outputs(project: Project) -> Iterator[Written]:
     """Yields the outputs of each model, camera, component or export that has left the registry."""
-    paths, steps = project.paths, project.plan.steps.values()
-    digests: dict[str, set[str]] = {}  # by model
-    for receipt in _dead_receipts(project):
-        digests.setdefault(Path(receipt).parent.name, set()).update((receipts.written(receipt) or {}).values())
-
-    def was_written(file: str) -> bool:
-        known = digests.get(Path(file).relative_to(paths.build("").folder).parts[0])
-        return bool(known and os.path.isfile(file) and not os.path.islink(file) and project.digests.file(file) in known)
-
-    unknown = [paths.build(model).folder for model in _unknown_models(project)]
-    live = [*unknown, *(path for step in steps for path in step.outputs.values())]
-    for path in _others(paths.build("").folder, live):
-        if was_written(path):
-            yield Written(path, {own_files.ITSELF})
-        elif own := {name for name in own_files.names_in(path) if was_written(f"{path}/{name}")}:
-            yield Written(path, own)
+    paths, proofs = project.paths, dict[str, list[receipts.Proof]]()  # by model
+    for receipt, proof in _dead_receipts(project):
+        proofs.setdefault(receipt.parent.name, []).append(proof)
+    live = [path for step in project.plan.steps.values() for path in step.outputs.values()]
+    for model in proofs:
+        yield from _left_behind(project, model, live, proofs[model])
     for entry in (*_entries(paths.replaced("")), *_entries(paths.release(""))):
         # A release that is copied under another name, or from another target, belongs to the user.
         own = own_files.of_release(entry.path, model=entry.name, target=paths.target)
@@ -79,17 +69,45 @@ def dead_outputs(project: Project) -> Iterator[Written]:
             yield Written(entry.path, own)
 
 
+def dropped_outputs(project: Project, step: Step) -> list[Written]:
+    """Returns what a step wrote in its last run and writes no more, as when a target's `optimize` is switched off."""
+    proof, folder = receipts.proof(project.paths.receipt(step.name)), project.paths.build(step.model).folder
+    own = tuple(f"{path}/" for path in step.outputs.values())
+    if not proof or all(f"{folder}/{name}/".startswith(own) for name in proof.files or ()):
+        return []
+    live = [path for each in (step, *project.plan.steps.values()) for path in each.outputs.values()]
+    staged = StagedFiles(project)
+    return [each for each in _left_behind(project, step.model, live, [proof]) if not staged.is_within(each.path)]
+
+
+def _left_behind(project: Project, model: str, live: list[str], proofs: list[receipts.Proof]) -> Iterator[Written]:
+    """Yields what these receipts show in a model's build folder, apart from the `live` paths."""
+    folder = project.paths.build(model).folder
+
+    def was_written(file: str) -> bool:
+        if not os.path.isfile(file) or os.path.islink(file):
+            return False
+        name, digest = os.path.relpath(file, folder), project.digests.file(file)
+        return any(each.covers(name, digest) for each in proofs)
+
+    for path in _others(folder, live):
+        if was_written(path):
+            yield Written(path, {own_files.ITSELF})
+        elif own := {name for name in own_files.names_in(path) if was_written(f"{path}/{name}")}:
+            yield Written(path, own)
+
+
 def dead_records(project: Project) -> Iterator[str]:
     """The logs and receipts of steps that are gone."""
-    for receipt in map(Path, _dead_receipts(project)):
+    for receipt, _ in _dead_receipts(project):
         yield from (project.paths.log(f"{receipt.stem}:{receipt.parent.name}"), str(receipt))
 
 
-def _dead_receipts(project: Project) -> Iterator[str]:
+def _dead_receipts(project: Project) -> Iterator[tuple[Path, receipts.Proof]]:
     live, unknown = set(map(project.paths.receipt, project.plan.steps)), _unknown_models(project)
     for path in project.paths.receipts():
-        if str(path) not in live and path.parent.name not in unknown and receipts.written(str(path)) is not None:
-            yield str(path)
+        if str(path) not in live and path.parent.name not in unknown and (proof := receipts.proof(str(path))):
+            yield path, proof
 
 
 def _unknown_models(project: Project) -> set[str]:
@@ -98,15 +116,14 @@ def _unknown_models(project: Project) -> set[str]:
 
 
 def _others(folder: str, live: Iterable[str]) -> Iterator[str]:
-    kept = set(live)
-    above = _with_parents(kept)
-    pending = [os.path.normpath(folder)]
+    """Yields the outermost paths in the folder, or else the folder itself, that hold none of the `live` ones."""
+    kept = {path for path in live if path.startswith(f"{folder}/")}
+    above, pending = _with_parents(kept), [folder]
     while pending:
-        for entry in _entries(pending.pop(0)):
-            if entry.path not in above:
-                yield entry.path
-            elif entry.path not in kept and entry.is_dir(follow_symlinks=False):
-                pending.append(entry.path)
+        if (path := pending.pop(0)) not in above:
+            yield path
+        elif path not in kept and not os.path.islink(path):
+            pending += (entry.path for entry in _entries(path))
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:

@@ -122,7 +122,7 @@ class Project:
 
     def written_by(self, step: Step, path: str) -> set[str]:
         """Names the files that the step is known to have written at `path`, as `own_files` takes them."""
-        written = receipts.written(self.paths.receipt(step.name)) or {}
+        written = receipts.written(self.paths.receipt(step.name))
         names = {name.partition("/")[2] for name in written if "/" in name}
         is_listed = any(each == path and written.get(role, FOLDER) != FOLDER for role, each in step.outputs.items())
         if os.path.isfile(path) and (is_listed or self.digests.file(path) in written.values()):  # roles get renamed
@@ -133,7 +133,7 @@ class Project:
         """A user's own file in a release does not make it stale, unless a loader could take it for one of ours."""
         if not isinstance(step, ReleaseStep):
             return self.digests.of(step.outputs)
-        written = receipts.written(self.paths.receipt(step.name)) or {}
+        written = receipts.written(self.paths.receipt(step.name))
         return self.digests.of(step.outputs, lambda name: name in written or parts.shadowed_by(name, written))
 
     def differences(self, step: Step) -> Iterator[Difference]:

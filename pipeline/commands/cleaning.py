@@ -101,6 +101,7 @@ def _chosen(project: Project, names: Sequence[str], with_needs: bool) -> Iterato
     for step in project.plan.with_needs(steps) if with_needs else steps:
         present = [path for path in step.outputs.values() if os.path.lexists(path)]
         outputs = [Written(path, project.written_by(step, path)) for path in present]
+        outputs += dead_outputs.dropped_outputs(project, step)
         records = [Written(path(step.name), {own_files.ITSELF}) for path in (project.paths.log, project.paths.receipt)]
         yield step.name if any(map(_loses_something, outputs)) else None, [*outputs, *records]
 
@@ -143,9 +144,10 @@ def _forget_steps(project: Project, words: Sequence[str]) -> list[str]:
     with exclusive(project, Lines(project.paths, sys.stderr)):
         names = [step.name for step in project.plan.select(words, everything=True).steps]
         for path in map(project.paths.receipt, names):
-            past = receipts.read(path)
+            past, proof = receipts.read(path), receipts.proof(path)
             seconds = past.seconds if past else 0  # the time is kept for estimates
-            receipts.write(path, forgotten=True, seconds=seconds, outputs=receipts.written(path) or {})
+            written = {"outputs": proof.outputs, "files": proof.files} if proof else {}
+            receipts.write(path, forgotten=True, seconds=seconds, **written)
     return names
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from modelkiln_runtime.comma import state as comma
 from modelkiln_runtime.errors import DISK_FULL, KilnError
 from modelkiln_runtime.files import locked, remove
+from pipeline.digests import files_in
 from pipeline.execute.caching import StepCaching
 from pipeline.execute.compacting import Compactor
 from pipeline.execute.diagnosing import Diagnoser
@@ -108,8 +109,9 @@ class Build:
             self._placer.place(job)
             project.digests.placed(step.outputs, result.digests)
             receipt = project.paths.receipt(step.name)
+            files = project.paths.build(step.model).names_of(path for _, path in files_in(step.outputs, result.digests))
             how = {"seconds": result.seconds, "provisional": result.provisional, "cache_files": result.cache_files}
-            receipts.write(receipt, key=key, outputs=result.digests, notes=result.notes, **how)
+            receipts.write(receipt, key=key, outputs=result.digests, files=files, notes=result.notes, **how)
         for line in step.params.shortfalls():
             if self._first_said_by.setdefault(line, step.name) == step.name:
                 job.on_update(Note(line))

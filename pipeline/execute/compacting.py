@@ -69,7 +69,7 @@ class Compactor:
     def _written(self, steps: Iterable[Step]) -> Iterator[tuple[str, str]]:
         """Yields the path and the digest of each file that these steps' receipts list."""
         for step in steps:
-            written = receipts.written(self._project.paths.receipt(step.name)) or {}
+            written = receipts.written(self._project.paths.receipt(step.name))
             written = {name: digest for name, digest in written.items() if name.partition("/")[0] in step.outputs}
             yield from ((path, written[name]) for name, path in files_in(step.outputs, written))
 

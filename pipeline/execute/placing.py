@@ -5,6 +5,7 @@ import os
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import remove
 from pipeline import own_files
+from pipeline.dead_outputs import dropped_outputs
 from pipeline.execute.job import Job
 from pipeline.plan.release_step import ReleaseStep
 from pipeline.plan.step import Step
@@ -28,11 +29,14 @@ class OutputPlacer:
                     raise own_files.in_the_way(others[0], "this step's output")
         for role, path in step.outputs.items():
             own_files.move_in(job.outputs[role], path)
+        for dropped in dropped_outputs(self._project, step):
+            own_files.remove_own(*dropped)
 
     def discard(self, step: Step) -> None:
         """Removes a failed step's receipt and earlier outputs, so that nothing builds on them. A release stays."""
         paths = () if isinstance(step, ReleaseStep) else step.outputs.values()
         own = {path: self._project.written_by(step, path) for path in paths}
+        own.update(dropped_outputs(self._project, step))
         remove(self._project.paths.receipt(step.name))
         for path, names in own.items():
             own_files.remove_own(path, names)

@@ -1,5 +1,6 @@
 """Every path under artifacts/. They are strings: a run with nothing to do makes thousands."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -113,6 +114,10 @@ class BuildPaths:
 
     def file(self, name: str) -> File:
         return File(f"{self.folder}/{name}")
+
+    def names_of(self, paths: Iterable[str]) -> tuple[str, ...]:
+        """Names those of the paths that lie in this folder, as `file` takes them."""
+        return tuple(path.removeprefix(f"{self.folder}/") for path in paths if path.startswith(f"{self.folder}/"))
 
     def onnx(self, component: str) -> File:
         return self.file(f"onnx/{component}")

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from modelkiln_runtime.files import write_atomically
+from pipeline.digests import ABSENT
 from pipeline.state.key import Key
 
 FORMAT_VERSION = 2  # a receipt of another version counts as none, so its step is restored or run again
@@ -15,6 +16,7 @@ class Receipt(msgspec.Struct, frozen=True):
     version: int
     key: Key | None = None
     outputs: dict[str, str] = {}
+    files: tuple[str, ...] | None = None  # the outputs' paths in the model's build folder, which a later plan may lack
     seconds: float = 0  # how long the stage took, here or wherever its outputs were cached
     failure: str | None = None
     forgotten: bool = False  # the next run may not even restore it
@@ -35,18 +37,30 @@ def read(path: str) -> Receipt | None:
     return receipt if receipt.version == FORMAT_VERSION else None
 
 
-class _OfAnyVersion(msgspec.Struct):
+class Proof(msgspec.Struct):
+    """What a receipt of any version shows that modelkiln wrote."""
+
     version: int
     outputs: dict[str, str]
+    files: tuple[str, ...] | None = None  # an earlier release's receipt has only the hashes
+
+    def covers(self, name: str, digest: str) -> bool:
+        """The name tells an output from a user's copy of it. A delta whose base was rebuilt has no hash any more."""
+        if self.files is None:
+            return digest != ABSENT and digest in self.outputs.values()
+        return name in self.files and digest in (ABSENT, *self.outputs.values())
 
 
-def written(path: str) -> dict[str, str] | None:
-    """The outputs in a receipt of any version: the proof that modelkiln wrote them. None if it is no receipt."""
+def proof(path: str) -> Proof | None:
     try:
         with open(path, "rb") as file:
-            return msgspec.json.decode(file.read(), type=_OfAnyVersion).outputs
+            return msgspec.json.decode(file.read(), type=Proof)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
+
+
+def written(path: str) -> dict[str, str]:
+    return found.outputs if (found := proof(path)) else {}
 
 
 def write(path: str, **content: Any) -> None:

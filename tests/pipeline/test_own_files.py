@@ -57,12 +57,23 @@ def test_a_users_files_outlive_a_build_a_clean_and_a_prune(built):
     assert result.ran == {"release:m"} and "NOTES.md, drives" in " ".join(result.output.split())
     for folder in (built.release("m"), built.build("m")):
         theirs |= files_below(shutil.copytree(folder, folder.with_name("m.known-good"))).keys()
+    theirs.add(shutil.copy(pickle := built.build("m") / "network_tinygrad.pkl", pickle.with_suffix(".good")))
     built.run("forget", "fetch")
     assert "kept artifacts/cpu/release/m/NOTES.md" in built.run("clean", "release", "fetch").output
     assert sorted(os.listdir(built.release("m"))) == ["NOTES.md", "drives", "network_tinygrad.pkl.sha256"]
     built.run()
     built.registry({}).run("clean", "--prune")
     assert {path for folder in target.glob("[!.]*") for path in files_below(folder)} == theirs
+
+
+@pytest.mark.parametrize("command", ["compile", "clean"])
+def test_an_output_that_a_step_no_longer_has_is_removed(kiln, command):
+    kiln.registry({"m": TINY}, targets={"cpu": {"optimize": True}}).run("compile")
+    prepared, kernels = kiln.build("m") / "prepared", kiln.build("m") / "records/network.kernels.json"
+    copy = shutil.copy(kernels, prepared / "mine.json")
+    kiln.run("forget", "prepare")
+    kiln.registry({"m": TINY}, targets={"cpu": {"optimize": False}}).run(command)
+    assert list(files_below(prepared)) == [copy] and not kernels.exists()
 
 
 def test_a_file_that_would_pass_for_an_output_is_named_and_kept(built):
