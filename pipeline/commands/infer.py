@@ -1,6 +1,7 @@
 """`infer` replays footage through releases, and shows how they compare."""
 
 import importlib.util
+import math
 import os
 import re
 import sys
@@ -45,6 +46,8 @@ def infer(options: Options) -> int:
         raise UsageError("give --markdown or --json, not both")
     if twice := next((word for word in options.models if options.models.count(word) > 1), None):
         raise UsageError(f"{twice} is named twice: to compare two builds of it, give the other's folder")
+    if not all(map(math.isfinite, options.calibration or ())):
+        raise UsageError("--calibration takes finite numbers: roll, pitch, yaw, in radians")
     inputs = {name: _numbers(name, words) for name, *words in options.input}
     overrides = Overrides(options.focal_length, options.calibration, inputs)
     are_all_paths = all(map(os.path.exists, options.models)) and not options.variables.target
