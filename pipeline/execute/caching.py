@@ -47,7 +47,8 @@ class StepCaching:
 
     def push(self, step: Step, result: JobResult | None = None) -> None:
         """Pushes a step that is up to date, if pushing was asked for. With no `result`, an earlier build ran it."""
-        pushes = self._executors.pushes
+        is_private = step.params.holds_footage and not self._project.registry.settings.cache.push_footage
+        pushes = None if is_private else self._executors.pushes
         receipt = receipts.read(self._project.paths.receipt(step.name)) if pushes and step.params.cached else None
         if pushes and receipt and receipt.key and not receipt.provisional:
             is_new = bool(result and result.state is State.BUILT)

@@ -165,6 +165,7 @@ class TargetEntry(Entry, frozen=True):
 class Cache(Entry, frozen=True):
     remote: Text | None = None
     push: bool = False
+    push_footage: bool = False
     max_gib: Positive = 20
 
 

@@ -32,6 +32,10 @@ class DriveReference(Params):
     route: Out[File]
     expected: Out[File]
 
+    @property
+    def holds_footage(self) -> bool:
+        return self.itinerary.footage is not None
+
 
 @dataclass(frozen=True)
 class FindFailedFrames(Params):

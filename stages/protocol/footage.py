@@ -52,7 +52,7 @@ class CopyFootage(Query[None]):
 
 @dataclass(frozen=True)
 class DecodeFootage(Params):
-    stage, uses, typical_s = "footage.decode", Uses.LIBRARIES, 5
+    stage, uses, typical_s, holds_footage = "footage.decode", Uses.LIBRARIES, 5, True
 
     footage: File
     name: str  # the file's name, which tells its kind and its camera

@@ -95,6 +95,11 @@ class Params:
         return Uses.NOTHING
 
     @property
+    def holds_footage(self) -> bool:
+        """Whether its outputs hold pictures of the user's road or face, which are not pushed unless that is asked."""
+        return False
+
+    @property
     def plugins(self) -> tuple[str, ...]:
         """The modules that the stage imports by name, and that its key must cover too."""
         return ()

@@ -18,6 +18,10 @@ class MakeReference(Params):
     footage: File | None = field(default=None, kw_only=True)  # the decoded clip, from which samples are taken
     seed: int = field(default=0, kw_only=True)  # the benchmarks draw other samples for the same files with this
 
+    @property
+    def holds_footage(self) -> bool:
+        return self.footage is not None
+
 
 @dataclass(frozen=True)
 class Vision:

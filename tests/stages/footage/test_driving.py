@@ -4,9 +4,11 @@ import shutil
 
 import numpy as np
 import pytest
+import yaml
 
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.check.warp_reference import wrong_driving_pixels
+from modelkiln_runtime.files import file_sha256
 from modelkiln_runtime.format.camera import nv12_layout
 from stages.footage.recording import Recording
 from stages.reference import expected
@@ -69,6 +71,16 @@ def test_frames_of_the_footage_are_among_the_samples_of_the_vision_and_the_fused
     )
     assert np.array_equal(step["warped"], leg.scenes[frame])
     assert np.array_equal([vision["img"][0, 6:], vision["big_img"][0, 6:]], leg.scenes[frame])
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_frames_of_the_footage_are_pushed_only_if_that_is_asked(again, tmp_path, is_asked):
+    registry = yaml.safe_load((again.folder / "models.yaml").read_text())
+    again.registry(**registry, cache={"remote": str(tmp_path / "remote"), "push": True, "push_footage": is_asked}).run()
+    pushed = {blob.name for blob in (tmp_path / "remote/v1/blobs").iterdir()}
+    for name in ("footage/clip", "expected/route", "expected/vision", "expected/step"):
+        assert (file_sha256(again.build("m") / f"{name}.npz") in pushed) == is_asked, name
+    assert again.receipt("compile:m:vision")["outputs"]["unit.artifact"] in pushed
 
 
 def test_a_clip_keeps_all_that_a_warp_reads_and_the_drive_saw_the_real_frames(driven, segment):
