@@ -19,7 +19,7 @@ def rename_devices(old_names: Mapping[str, str]) -> None:
 
 
 def first_copy(jit: Any, name: str) -> Any:
-    """Models often have equal files, such as their warps.
+    """Models often have equal files, such as their warps. That matters unless they are canonical pickles.
 
     Until April 2026, a second copy of a JIT computes into buffers of its own, but returns the first copy's, because a
     result is an interned node. So those nodes remember the first copy, which is used for as long as they live.

@@ -133,23 +133,16 @@ def kernels_to_lower(linear: UOp) -> dict[UOp, Any]:
     }
 
 
-def renumbered(node: UOp, numbers: Iterator[int]) -> Any:
-    """Gives the node's argument, in which a buffer's number is replaced by the next of `numbers`.
+def renumbered(node: UOp, number: object) -> Any:
+    """Gives the node's argument, in which a buffer's number is replaced by `number`.
 
     Until July 2026 that number is a UNIQUE node of its own.
     """
     if node.op is _UNIQUE:
-        return next(numbers)
+        return number
     if node.op.name in ("BUFFER", "ALLOC") and hasattr(node.arg, "slot") and node.arg.device is not None:
-        return dataclasses.replace(node.arg, slot=next(numbers))
+        return dataclasses.replace(node.arg, slot=number)
     return node.arg
-
-
-def summary_of_program(item: Any) -> tuple[Any, ...] | None:
-    """Gives a compiled program's code and launch sizes, without the nodes that it was made from. Others give None."""
-    if type(item) is UOp:
-        return (item.arg, item.src[-1]) if item.op.name == "PROGRAM" else None
-    return (item.src, item.global_size, item.local_size) if type(item).__name__ == "ProgramSpec" else None
 
 
 def without_instructions(program: Any) -> Any:

@@ -3,21 +3,21 @@
 An ordinary pickle of a JIT also records which equal strings and tuples happen to be one object, how many buffers the
 process made before each, and how often each is referred to.
 
-Buffers are numbered from a hash of the content, for the reason that stages/compile/numbering.py gives.
+Such a pickle holds no buffer's number at all. It draws new ones each time that it is loaded, so that even two copies
+of one file share nothing. stages/compile/numbering.py says what equal numbers would do.
 """
 
 import copy
 import enum
 import functools
-import hashlib
 import inspect
 import pickle
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
-from typing import Any, BinaryIO, ClassVar, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, BinaryIO, cast
 
+import numpy as np
 from tinygrad.device import Buffer
 from tinygrad.uop.ops import Ops, UOp
 
@@ -25,7 +25,6 @@ from modelkiln_runtime.fast import streaming
 from modelkiln_runtime.format import containers, memory
 from stages.accelerate import generations
 from stages.collector import no_collections
-from stages.compile.numbering import first_number
 
 # A pickler writes the first four out each time, and equal nodes are always one object.
 _LEFT_ALONE = frozenset({int, bool, float, types.NoneType, UOp, Ops})
@@ -55,15 +54,30 @@ def _is_compared_by_value(kind: type) -> bool:
     return issubclass(kind, float) or bool(traits and traits.frozen and traits.eq)
 
 
+class _OnLoad:
+    """Is pickled as a call, so whoever loads the pickle gets that call's result in its place."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.reduction = function, arguments
+
+    def __call__(self) -> None:
+        """A pickler takes only a callable for the function of another such call."""
+
+
+# A fork has only NumPy and Python's built-ins to load these with. A new generator heeds no seed that the fork has set.
+_FIRST_NUMBER = _OnLoad(_OnLoad(getattr, _OnLoad(np.random.default_rng), "integers"), 1 << 40, 1 << 60)
+_NUMBERS = _OnLoad(iter, _OnLoad(range, _FIRST_NUMBER, 1 << 61))
+
+
 class _CanonicalPickler(pickle.Pickler):
     """This pickler edits each object's own reduction, since the constructors differ from one tinygrad to the next."""
 
-    numbers: ClassVar[Iterator[int]]  # buffers get these in the order in which they are pickled
-
     def reducer_override(self, item: Any) -> Any:
+        if type(item) is _OnLoad:
+            return item.reduction
         if type(item) is UOp:
             constructor, fields = cast(_Reduction, item.__reduce__())
-            if (argument := generations.renumbered(item, self.numbers)) is not item.arg:
+            if (argument := generations.renumbered(item, _OnLoad(next, _NUMBERS))) is not item.arg:
                 fields = tuple(argument if field is item.arg else field for field in fields)
             return constructor, _unshared(fields)
         if isinstance(item, Buffer) and item.base is item and item.device != "NPY":
@@ -78,45 +92,24 @@ class _CanonicalPickler(pickle.Pickler):
         return _unshared(item.__reduce_ex__(containers.PROTOCOL))
 
 
-class _SummaryPickler(_CanonicalPickler):
-    """Writes a short form that is only hashed: the machine code for a program, and the content's hash for a buffer."""
-
-    def reducer_override(self, item: Any) -> Any:
-        if (summary := generations.summary_of_program(item)) is not None:
-            return tuple, (_unshared(summary),)
-        if isinstance(item, Buffer) and item.base is item and item.is_allocated():
-            return bytes, (hashlib.sha256(memory.read(item, allow_zero_copy=True)).digest(),)
-        return _CanonicalPickler.reducer_override(self, item)
-
-
-def _numbering(base: type[_CanonicalPickler], first: int) -> type[pickle.Pickler]:
-    return type(base.__name__, (base,), {"numbers": count(first)})
-
-
 def look() -> None:
     """Its imports are all that can be missing."""
 
 
 @no_collections()
 def dump(value: Any, file: BinaryIO, container: str) -> None:
-    """Writes what `containers.dump` writes, but with buffers numbered from the hash of the content.
+    """Writes what `containers.dump` writes, but in the canonical form.
 
     Every allocated buffer is written, so dump a JIT before its first run allocates its scratch memory.
     """
-    value, digest = _unshared(value), hashlib.sha256(container.encode())
-    _numbering(_SummaryPickler, 0)(
-        cast(BinaryIO, types.SimpleNamespace(write=digest.update)), containers.PROTOCOL
-    ).dump(value)
-    containers.dump(value, file, container, _numbering(_CanonicalPickler, first_number(digest.hexdigest())))
+    containers.dump(_unshared(value), file, container, _CanonicalPickler)
 
 
 @no_collections()
-def dump_with_ids(value: Any, file: BinaryIO, ids: Mapping[Buffer, int], digest: str) -> None:
+def dump_with_ids(value: Any, file: BinaryIO, ids: Mapping[Buffer, int]) -> None:
     """Writes only the id of each buffer in `ids`, so that `load_with_ids` can put another in its place."""
 
     class WritingIds(_CanonicalPickler):
-        numbers = count(first_number(digest))
-
         def persistent_id(self, item: Any) -> int | None:
             return ids.get(item) if isinstance(item, Buffer) else None
 

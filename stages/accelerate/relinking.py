@@ -28,7 +28,7 @@ def relinked(compiler: Compiler, recipe: Recipe) -> Any:
     if body := templates.find():
         print("relinked: this architecture was compiled before")
     else:
-        templates.keep(body := _capture(compiler, recipe, templates.key))
+        templates.keep(body := _capture(compiler, recipe))
     return template.link(body, (content for network in recipe.networks.values() for content in _contents(network)))
 
 
@@ -37,7 +37,7 @@ def _is_weightless(recipe: Recipe) -> bool:
     return all(network.architecture.digest for network in recipe.networks.values())
 
 
-def _capture(compiler: Compiler, recipe: Recipe, name: str) -> bytes:
+def _capture(compiler: Compiler, recipe: Recipe) -> bytes:
     with compiler.lowering():
         device = compiler.context.tools.device
         runners = {component: _WeightlessRunner(network, device) for component, network in recipe.networks.items()}
@@ -46,7 +46,7 @@ def _capture(compiler: Compiler, recipe: Recipe, name: str) -> bytes:
             for runner in runners.values():
                 runner.load_weights()
             unit.run(samples.sample(recipe.signature, 1))
-        return template.capture(unit, [weight for runner in runners.values() for weight in runner.weights], name)
+        return template.capture(unit, [weight for runner in runners.values() for weight in runner.weights])
 
 
 def _contents(network: PreparedNetwork) -> Iterator[bytearray]:

@@ -21,8 +21,8 @@ from modelkiln_runtime.run.unit import Unit
 from stages.accelerate import generations, patches, pickling
 
 
-def capture(unit: Unit, weights: Sequence[Buffer], name: str) -> bytes:
-    """Captures `unit.jit` in one call, while `weights` hold nothing. `name` is a hash that no other template has.
+def capture(unit: Unit, weights: Sequence[Buffer]) -> bytes:
+    """Captures `unit.jit` in one call, while `weights` hold nothing.
 
     The JIT prunes the calls that do not depend on its arguments, such as those that lay weights out as textures, and
     would run them once. Those that depend on a weight are kept in the template instead, and linking runs them.
@@ -65,7 +65,7 @@ def capture(unit: Unit, weights: Sequence[Buffer], name: str) -> bytes:
 
     file = io.BytesIO()
     pickle.dump((len(weights), list(map(streaming.empty_like, blank))), file)
-    pickling.dump_with_ids((jit, held), file, {buffer: index for index, buffer in enumerate(blank)}, name)
+    pickling.dump_with_ids((jit, held), file, {buffer: index for index, buffer in enumerate(blank)})
     return file.getvalue()
 
 

@@ -2,15 +2,12 @@
 
 tinygrad knows a buffer by a number that counts from 0 in every process. Two pickles that hold equal numbers silently
 share those buffers once they are loaded into one process. So each file gets numbers of its own, from a hash.
+A canonical pickle replaces them with numbers that differ each time that it is loaded.
 """
 
 from itertools import count
 
 from tinygrad.uop.ops import UOp
-
-
-def first_number(digest: str) -> int:
-    return 1 << 60 | int(digest[:15], 16)
 
 
 def number_buffers_from(digest: str) -> None:
@@ -20,4 +17,4 @@ def number_buffers_from(digest: str) -> None:
     """
     for name, value in list(vars(UOp).items()):
         if isinstance(value, count):
-            setattr(UOp, name, count(first_number(digest)))
+            setattr(UOp, name, count(1 << 60 | int(digest[:15], 16)))

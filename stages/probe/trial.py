@@ -89,7 +89,7 @@ def _compile(context: Context, allowed: Capabilities, folder: Path, *files: str)
     for file in files:
         jit = compiler.compile(network.recipe(folder / f"{file}.parts", _SEEDS[file]), "plain")
         dump(jit, folder / file, "plain", allowed)
-        del jit  # a template can be linked again only once its nodes are gone
+        del jit
         gc.collect()
     tally = compiler.tally
     if Capability.KERNEL_CACHE in allowed and not tally.lowered + tally.from_cache:

@@ -210,7 +210,8 @@ def test_a_reader_gets_one_whole_release_while_builds_swap_it(echoes, swap_in, t
 @pytest.mark.slow
 @pytest.mark.parametrize("version", ["0.11.0", "0.12.0"])
 def test_a_file_that_an_older_tinygrad_loads_twice_follows_its_inputs_and_is_freed(kiln, version):
-    kiln.registry({"m": TINY}, targets={"cpu": {"tinygrad": str(tree := released(version))}}).run()
+    target = {"tinygrad": str(tree := released(version)), "env": {"MODELKILN_WITHOUT": "canonical pickles"}}
+    kiln.registry({"m": TINY}, targets={"cpu": target}).run()
     script = """
         import gc, sys, weakref
         sys.path.insert(0, sys.argv[1])

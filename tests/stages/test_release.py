@@ -17,22 +17,24 @@ WITHOUT_MODELKILN = """
             return super().find_class(module, name)
 
     from tinygrad import Tensor
-    jits = {name: Strict(open(f"artifacts/cpu/release/{name}/network_tinygrad.pkl", "rb")).load() for name in "ab"}
-    x = np.linspace(-1, 1, 16, dtype=np.float32)[None]
-    results = {name: jit(x=Tensor(x, device="NPY").realize()) for name, jit in jits.items()}
-    for name, result in results.items():
-        assert jits[name].captured.expected_names == ["x"]
+    calls = []
+    for name, x in zip("aba", np.linspace(-1, 1, 48, dtype=np.float32).reshape(3, 1, 16)):
+        np.random.seed(0)
+        jit = Strict(open(f"artifacts/cpu/release/{name}/network_tinygrad.pkl", "rb")).load()
+        calls.append((name, x, jit, jit(x=Tensor(x, device="NPY").realize())))
+    for name, x, jit, result in calls:
+        assert jit.captured.expected_names == ["x"]
         expected = onnxruntime.InferenceSession(f"{name}.onnx").run(None, {"x": x})[0]
         print(np.abs(result.numpy() - expected).max())
 """
 
 
-def test_artifacts_built_apart_work_together_under_plain_tinygrad(kiln, plain_tinygrad):
+def test_artifacts_built_apart_and_copies_of_one_work_together_under_plain_tinygrad(kiln, plain_tinygrad):
     for seed, name in enumerate("ab"):
         write_dense(kiln.folder / f"{name}.onnx", seed)
     kiln.registry({name: {"onnx": f"{name}.onnx"} for name in "ab"}).run()
     errors = np.array(kiln.python(WITHOUT_MODELKILN, **plain_tinygrad).split(), float)
-    assert errors.shape == (2,)
+    assert errors.shape == (3,)
     assert errors.max() < 1e-5
 
 
