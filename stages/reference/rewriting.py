@@ -112,7 +112,10 @@ def avoid_faults(graph: GraphProto, declared: Mapping[str, Declared]) -> bool:
             _make_weights_unsigned(writer, node, declared)
         elif node.op_type == "TopK":  # `sorted=0` allows any order, and only a sorted one can be compared
             onnx_graph.arrange(node.attribute, [item for item in node.attribute if item.name != "sorted"])
-        writer.keep(node)
+        if node.op_type == "DFT":
+            _transform_in_float64(writer, node, declared)
+        else:
+            writer.keep(node)
     return before != [node.SerializeToString() for node in graph.node]
 
 
@@ -125,6 +128,17 @@ def spell_out_sigmoids(graph: GraphProto) -> None:
             writer.add("Reciprocal", writer.add("Add", odds, writer.constant(np.float32(1))), output=node.output[0])
         else:
             writer.keep(node)
+
+
+def _transform_in_float64(writer: NodeRewriter, node: NodeProto, declared: Mapping[str, Declared]) -> None:
+    """Where a DFT's exact result is zero, onnxruntime's error in float32 is larger than the tolerance.
+
+    The sum of one value is where a noisy run rounds the input.
+    """
+    source, output = node.input[0], node.output[0]
+    node.input[0], node.output[0] = writer.add("Cast", writer.add("Sum", source), to=TensorProto.DOUBLE), writer.name()
+    writer.keep(node)
+    writer.add("Cast", node.output[0], to=declared[source].type, output=output)
 
 
 def _make_weights_unsigned(writer: NodeRewriter, node: NodeProto, declared: Mapping[str, Declared]) -> None:

@@ -15,6 +15,8 @@ from stages.reference.expected import DECLARED, HALF
 from stages.reference.network import Reference
 from stages.validate import parity
 from stages.validate.parity import ParityTolerance
+from tests.support.exported_graphs import case_of
+from tests.support.graph_verdicts import write_case
 from tests.support.small_onnx import write_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the planted faults overflow
@@ -250,3 +252,10 @@ def test_nodes_out_of_order_and_branches_are_widened_and_rounded_too(tmp_path):
     judge = Judge(tmp_path, text, {"w": w, "yes": np.array(True)})
     judge.passes(lambda x: x.astype("f2") * w)
     judge.refuses(lambda x: x * w * 1.03)
+
+
+def test_a_fourier_transform_has_no_error_of_onnxruntimes_where_it_is_zero(tmp_path):
+    model, inputs, right = case_of(17, "float[4,10,1] x", "y = DFT(x)")
+    result = Reference(write_case(tmp_path, model, inputs, right))(inputs)["y"]
+    exact = np.fft.fft(inputs["x"][..., 0].astype(np.float64))
+    np.testing.assert_allclose(result, np.stack([exact.real, exact.imag], -1), rtol=1e-6, atol=1e-12)
