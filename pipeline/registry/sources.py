@@ -26,7 +26,7 @@ class Remote:
     sha256: str
     size: int | None
     external: dict[str, str]
-    is_named_big: bool = False  # whether its entry or its URL calls it the eGPU's model
+    is_named_big: bool = False  # a ref never is, since its hash may match a file of either name
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ Source = Local | Remote | Synthetic | MissingSource
 
 
 def is_named_big(source: Source) -> bool:
-    """Whether its file's name, or its entry, says that it is the eGPU's model."""
+    """Whether its file's name says that it is the eGPU's model."""
     if isinstance(source, Local):
         return staging.has_a_big_name(source.path.name)
     return isinstance(source, Remote) and source.is_named_big
@@ -132,7 +132,7 @@ def _staged(folder: Path, label: str, prefer: str | None, for_egpu: bool) -> dic
 
 
 def _one(
-    document: Document, where: Where, source: str | schema.Source, refs_url: str | None, is_big: bool = False
+    document: Document, where: Where, source: str | schema.Source, refs_url: str | None, big_first: bool = False
 ) -> Source:
     if isinstance(source, str):
         source = schema.Source(url=source) if "://" in source else schema.Source(path=source)
@@ -152,7 +152,7 @@ def _one(
     if source.ref and where[-1] not in refs.FILES:
         raise document.error(where, "openpilot has no file for this component: give its `url`")
     bases = refs.bases(source.repo, refs_url)
-    is_big = is_big or staging.has_a_big_name(os.path.basename(public(source.url or "")))
-    urls = [source.url] if source.url else refs.mirrors(bases, source.ref or "", str(where[-1]), sha256, is_big)
+    is_big = staging.has_a_big_name(os.path.basename(public(source.url or "")))
+    urls = [source.url] if source.url else refs.mirrors(bases, source.ref or "", str(where[-1]), sha256, big_first)
     external = {location: digest.strip().lower() for location, digest in source.external_data.items()}
     return Remote((*urls, *source.mirrors), sha256, source.size, external, is_big)

@@ -183,7 +183,7 @@ def test_add_finds_old_folders_big_files_and_pointers_and_all_of_them_fetch(lone
     for name, words in zip(contents, ("v0.8.9", "both", "both --prefer big", "egpu", "lfs"), strict=True):
         lone_kiln.run("add", name, "--ref", *words.split())
         source, data = load(lone_kiln.folder).models[name].sources["supercombo"], contents[name]
-        assert (source.sha256, source.is_named_big) == (hashlib.sha256(data).hexdigest(), "big" in name)
+        assert (source.sha256, "/big_" in source.urls[0]) == (hashlib.sha256(data).hexdigest(), "big" in name)
     shutil.rmtree(lone_kiln.cache)
     assert "404" not in lone_kiln.run("fetch").output
     for name, data in contents.items():
@@ -235,6 +235,7 @@ def test_the_egpu_takes_the_big_model_and_a_small_one_never_gets_its_name(kiln):
     ):
         kiln.write(f"staged/{name}.onnx", "")
     models = {"folder": {"onnx": "staged/both"}, "pinned": {"onnx": {"supercombo": {"ref": "v1", "sha256": "0" * 64}}}}
+    models["preferred"] = {"onnx": {"ref": "v1", "prefer": "big", "sha256": {"supercombo": "0" * 64}}}
     registry = load(kiln.registry(models, staged="staged", defaults={"exports": "openpilot"}).folder)
 
     def built(target, model, size=1):
@@ -251,7 +252,7 @@ def test_the_egpu_takes_the_big_model_and_a_small_one_never_gets_its_name(kiln):
         assert built("amd-egpu", model) == ("big_driving_supercombo.onnx", "big_")
         assert built("cpu", model) == ("driving_supercombo.onnx", "")
     assert built("amd-egpu", "small") == ("driving_supercombo.onnx", "")
-    for model in ("mine", "pinned"):  # only their sizes tell
+    for model in ("mine", "pinned", "preferred"):  # only their sizes tell
         assert [built("amd-egpu", model, size)[1] for size in (100 << 20, 1800 << 20)] == ["", "big_"]
 
 
