@@ -86,7 +86,7 @@ def models(options: Options) -> int:
 
 def _entry(options: Options, staged: dict[str, staging.Files]) -> dict[str, Any]:
     monitoring = options.model == MONITORING
-    files = _monitoring_files(staged) if monitoring else _driving_files(staged, options.model)
+    files = _monitoring_files(staged) if monitoring else _driving_files(staged, options)
     try:
         kind = "dmonitoring" if monitoring else options.input_format
         chosen = staging.choose(files, kind, one_model.takes_big_files(options.target))
@@ -102,19 +102,23 @@ def _entry(options: Options, staged: dict[str, staging.Files]) -> dict[str, Any]
     return entry | {"exports": ["starpilot"], "behavior_version": version}
 
 
-def _driving_files(staged: dict[str, staging.Files], model: str) -> staging.Files:
+def _driving_files(staged: dict[str, staging.Files], options: Options) -> staging.Files:
     """Finds a model's staged files.
 
     Files whose names hold no id match any id, but only if nothing else is staged: otherwise a misspelt id would ship
     the wrong model.
     """
     driving = {name: files for name, files in staged.items() if files.keys() - {"dmonitoring"}}
-    if list(driving) == [staging.BARE]:
-        return driving[staging.BARE]
-    if model not in driving:
-        hint = suggest(model, list(filter(None, driving))) if driving else "there is no driving model's ONNX file"
-        raise KilnError(f"{model} is not staged in the input folder: {hint}")
-    return driving[model]
+    if (model := options.model) in driving:
+        return driving[model]
+    every = [file for files in driving.values() for each in files.values() for file in each]
+    if every and all(staging.holds_no_id(file, options.input_dir) for file in every):
+        if staging.BARE in driving:  # it includes the big files
+            return driving[staging.BARE]
+        if one_model.takes_big_files(options.target):
+            return next(iter(driving.values()))
+    hint = suggest(model, list(filter(None, driving))) if driving else "there is no driving model's ONNX file"
+    raise KilnError(f"{model} is not staged in the input folder: {hint}")
 
 
 def _monitoring_files(staged: dict[str, staging.Files]) -> staging.Files:

@@ -84,6 +84,12 @@ def _read_name(stem: str) -> tuple[str, str | None]:
     return (match and match["model"]) or BARE, _component(match["rest"] if match else stem)
 
 
+def holds_no_id(file: Path, root: Path) -> bool:
+    """Whether the file's place and name tell only its component, and perhaps that it is the big model's."""
+    stem = file.stem[len(BIG_PREFIX) :] if has_a_big_name(file.name) else file.stem
+    return file.parent == root and _read_name(stem)[0] == BARE
+
+
 def choose(files: Files, prefer: str | None = None, for_egpu: bool = False, insists: bool = True) -> dict[str, Path]:
     """Picks one model from these files. Unless it `insists`, another kind than the preferred one will do.
 

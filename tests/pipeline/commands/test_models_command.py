@@ -54,6 +54,31 @@ def test_contradictory_flags_are_refused(words, complaint):
         CommandParser("models").run(words.split())
 
 
+@pytest.mark.parametrize(
+    ("staged", "words", "taken"),
+    [
+        ("supercombo big_supercombo", "--sc2", "supercombo"),
+        ("supercombo big_supercombo", "--sc2 --target amd-egpu", "big_supercombo"),
+        ("supercombo big_supercombo", "--big", "big_supercombo"),
+        ("big_supercombo", "--sc2 --target amd-egpu", "big_supercombo"),
+        ("big_supercombo", "--sc2", None),
+        ("supercombo big/big_supercombo", "--sc2", None),
+        ("supercombo big_other_supercombo", "--sc2 --target amd-egpu", None),
+    ],
+)
+def test_files_with_no_id_serve_any_id_in_the_targets_size(kiln, monkeypatch, staged, words, taken):
+    for name in staged.split():
+        kiln.write(f"in/{name}.onnx", "")
+    monkeypatch.chdir(kiln.folder)
+    monkeypatch.setattr(one_model, "build", lambda options, document, *rest: document["models"][options.model])
+    arguments = [*words.split(), "--version", "v12", *FOLDERS]
+    if taken:
+        assert CommandParser("models").run(arguments)["onnx"] == {"supercombo": f"{kiln.folder}/in/{taken}.onnx"}
+    else:
+        with pytest.raises(KilnError, match="sc2 is not staged"):
+            CommandParser("models").run(arguments)
+
+
 def test_the_version_on_record_is_looked_up_by_id(tmp_path):
     path = tmp_path / "versions.json"
     assert starpilot.recorded_version(path, "sc2") is None
