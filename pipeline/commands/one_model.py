@@ -126,8 +126,8 @@ def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, las
                 new += [part.name for part in parts.split(source, Path(temporary), name, scheme, rule.part)]
                 new.append(parts.index_name(name, scheme))
         sync_tree(temporary)
-        outdated = _outdated(folder, new)
-        for old in _dropped(folder, new):
+        outdated, replaced = _outdated(folder, new), _replaced_manifests(folder, new)
+        for old in _dropped(folder, new, replaced):
             old.unlink()
             print(f"removed {old}")
             if old.parent != folder:
@@ -135,6 +135,9 @@ def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, las
                     old.parent.rmdir()
         for old in outdated:  # an index is removed first and written last, so it never lists a mix
             old.unlink()
+        for name in sorted(replaced.difference(new)):
+            (folder / name).unlink()
+            print(f"removed {folder / name}")
         for name in new:
             (folder / name).parent.mkdir(exist_ok=True)
             Path(temporary, name).replace(folder / name)
@@ -175,13 +178,31 @@ def _outdated(folder: Path, new: list[str]) -> list[Path]:
     return list(dict.fromkeys(old))
 
 
-def _dropped(folder: Path, new: list[str]) -> list[Path]:
-    """Returns the files that only the manifests which are being replaced list, unless they were edited since."""
-    listings, wholes = _listings(folder), {parts.whole_of(name) or name for name in new}
-    needed = wholes.union(*(files for name, files in listings.items() if name not in new))
-    replaced = {file: sha256 for name in new for file, sha256 in listings.get(name, {}).items() if file not in needed}
+def _wholes(names: list[str]) -> set[str]:
+    return {parts.whole_of(name) or name for name in names}
+
+
+def _replaced_manifests(folder: Path, new: list[str]) -> set[str]:
+    """Names the manifests that are overwritten, and those of other ids or formats whose model is.
+
+    Two models may share the name of a warp, so a warp counts only in an export that holds nothing else.
+    """
+    replaced = set()
+    for name, files in _listings(folder).items():
+        shipped = [file for file in files if not file.endswith(".npz")]
+        model = [file for file in shipped if "warp_" not in file] or shipped
+        if name in new or (name != manifest.NAME and _wholes(new).intersection(model)):
+            replaced.add(name)
+    return replaced
+
+
+def _dropped(folder: Path, new: list[str], replaced: set[str]) -> list[Path]:
+    """Returns the files that only the replaced manifests list, unless they were edited since."""
+    listings = _listings(folder)
+    needed = _wholes(new).union(*(files for name, files in listings.items() if name not in replaced))
+    dropped = {file: sha256 for name in replaced for file, sha256 in listings[name].items() if file not in needed}
     old: list[Path] = []
-    for name, sha256 in replaced.items():
+    for name, sha256 in dropped.items():
         if (whole := folder / name).is_file() and not whole.is_symlink() and _joined_sha256([whole]) == sha256:
             old.append(whole)
         if whole.parent.is_dir():

@@ -5,13 +5,14 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import tinygrad
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import parts
+from modelkiln_runtime.format import export_manifest, manifest, parts, records
 from modelkiln_runtime.run import host
 from pipeline import own_files
 from pipeline.commands import one_model
@@ -138,6 +139,34 @@ def test_files_that_only_the_replaced_manifest_lists_go_unless_they_were_edited(
     left = own_files.names_in(str(out)) - files.keys()
     assert "policy_tinygrad.pkl" in earlier and ("policy_tinygrad.pkl" in left) == needed_by_another
     assert needed_by_another or left == {"NOTES.md", "vision_tinygrad.pkl"}
+
+
+@pytest.mark.parametrize(
+    ("second", "left"),
+    [
+        ("driving_tinygrad.pkl", ""),
+        ("big_driving_tinygrad.pkl", "a.dmonitoring.manifest.json a.drive.npz driving_tinygrad.pkl warp_2x2.pkl"),
+    ],
+)
+def test_an_export_of_another_id_goes_once_its_model_is_overwritten_but_not_for_a_shared_warp(tmp_path, second, left):
+    stored = ROOT / "tests/format_1_project/releases/cpu/dm/manifest.json"
+    record, out = manifest.parse(stored.read_bytes(), str(stored)), tmp_path / "out"
+    entry = replace(record.exports["dmonitoring"], files={}, units={})
+
+    def convert(model, *names):
+        files = {export_manifest.flat_name(model, name): tmp_path / name for name in names}
+        for path in files.values():
+            path.write_text(model)
+        listed = {name: manifest.FileEntry(**vars(manifest.Blob.of(tmp_path / name))) for name in names}
+        own = replace(record, model=model, units={}, files=listed, exports={"dmonitoring": entry})
+        records.write(path := tmp_path / export_manifest.name_of(model, "dmonitoring"), manifest.sealed(own))
+        one_model.deliver(files, out, None, {path.name: path})
+        return {*files, path.name}
+
+    out.mkdir()
+    convert("a", "driving_tinygrad.pkl", "warp_1x1.pkl", "warp_2x2.pkl", "drive.npz")
+    new = convert("b", second, "warp_1x1.pkl")
+    assert {*os.listdir(out)} == {*new, *left.split()}
 
 
 @pytest.mark.parametrize(
