@@ -12,6 +12,7 @@ from pathlib import Path
 from pipeline import dead_outputs, own_files
 from pipeline.cache import eviction
 from pipeline.cache_folder import default_folder
+from pipeline.commands import former_targets
 from pipeline.commands.parser import ALL_VARIABLES, JSON, CommandArgument, Options, UsageError, command, flag, tasks
 from pipeline.commands.targets import ChosenTargets
 from pipeline.commands.users_tasks import users_tasks
@@ -64,6 +65,8 @@ def clean(options: Options) -> int:
         shares = targets.shares(names, everything=True) if names else [(each, []) for each in targets.projects]
         for project, words in targets.in_turn(shares, headings=not options.json):
             cleaned = _clean_steps(options, project, words)
+            if options.prune and options.variables.target is None and project is targets.projects[-1]:
+                cleaned += _prune_former_targets(options, project.registry)
             if options.json:
                 targets.answer(project, cleaned=cleaned, dry_run=options.dry_run)
             elif cleaned or not users:
@@ -89,6 +92,19 @@ def _clean_steps(options: Options, project: Project, names: Sequence[str]) -> li
                     if options.prune and not name:
                         with contextlib.suppress(OSError):
                             os.rmdir(os.path.dirname(path))
+    return cleaned
+
+
+def _prune_former_targets(options: Options, registry: load.Registry) -> list[str]:
+    cleaned = []
+    for paths in former_targets.unclaimed_folders(registry):
+        if not former_targets.was_a_target(paths):
+            _say_kept(paths.folder, "no release in it shows that it was a target's, so it may be a copy of yours")
+            continue
+        with former_targets.without_models(registry, paths.target) as project:
+            cleaned += _clean_steps(options, project, [])
+        if not options.dry_run:
+            former_targets.remove_bookkeeping(paths)
     return cleaned
 
 

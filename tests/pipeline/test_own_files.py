@@ -66,6 +66,29 @@ def test_a_users_files_outlive_a_build_a_clean_and_a_prune(built):
     assert {path for folder in target.glob("[!.]*") for path in files_below(folder)} == theirs
 
 
+def test_prune_removes_a_target_that_has_left_the_registry_but_no_copy_or_built_in_one(built):
+    built.registry({"m": TINY}, targets={"old": {"extends": "cpu"}}).run("target=old")
+    artifacts, old = built.folder / "artifacts", built.folder / "artifacts/old"
+    copy = shutil.copytree(old, artifacts / "old.known-good")
+    theirs, before = plant(old, "release/m/NOTES.md"), files_below(copy) | files_below(artifacts / "cpu/release")
+    built.registry({"m": TINY}, target="qcom")
+    assert "artifacts/old/" not in built.run("clean", "--prune", "target=qcom").output
+    assert "would clean artifacts/old/release/m" in built.run("clean", "--prune", "-n").output
+    assert (old / "release/m/manifest.json").exists()
+    assert "kept artifacts/old.known-good" in built.run("clean", "--prune").output
+    assert files_below(old).keys() == theirs
+    assert files_below(copy) | files_below(artifacts / "cpu/release") == before
+
+    shutil.rmtree(old)
+    copy.rename(old)
+    (link := artifacts / "cuda").symlink_to(old)
+    built.run("clean", "--prune")
+    assert (link / "release/m/manifest.json").exists()
+    link.unlink()
+    built.run("clean", "--prune")
+    assert not old.exists()
+
+
 @pytest.mark.parametrize("command", ["compile", "clean"])
 def test_an_output_that_a_step_no_longer_has_is_removed(kiln, command):
     kiln.registry({"m": TINY}, targets={"cpu": {"optimize": True}}).run("compile")
