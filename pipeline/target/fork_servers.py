@@ -150,8 +150,11 @@ class ForkServers:
         bring: Callable[[str], None] = lambda name: None,
         placement: Placement = ANY_PROCESS,
     ) -> Reply:
-        """Raises StageFailed if the stage fails, and DeviceNeeded if openpilot needs this machine."""
-        has_run, last_without = False, {}
+        """Raises StageFailed if the stage fails, and DeviceNeeded if openpilot needs this machine.
+
+        All of its attempts share `timeout_s`.
+        """
+        has_run, last_without, start = False, {}, time.monotonic()
 
         def attempt(without: dict[str, str]) -> Reply:
             nonlocal has_run, last_without
@@ -161,7 +164,8 @@ class ForkServers:
                 os.mkdir(request.scratch)
             has_run, last_without = True, without
             try:
-                return self._attempt(launch, replace(request, without=without), timeout_s, listen, bring, placement)
+                reduced = replace(request, without=without)
+                return self._attempt(launch, reduced, start, timeout_s, listen, bring, placement)
             except _FailedWarm:  # what earlier requests left in its memory may be to blame
                 listen(Note("it failed in a warm process, so it runs again in a new one"))
                 return attempt(without)
@@ -177,6 +181,7 @@ class ForkServers:
         self,
         launch: Launch,
         request: Request,
+        start: float,
         timeout_s: float,
         listen: Listener,
         bring: Callable[[str], None],
@@ -187,7 +192,7 @@ class ForkServers:
         answer, provisional, error, status, warm = None, None, None, None, None
         server.log, logged = request.log, os.path.getsize(request.log) if os.path.exists(request.log) else 0
         try:
-            for event in server.events(request, timeout_s):
+            for event in server.events(request, start + timeout_s - time.monotonic()):
                 match event:
                     case Progress() | Note():
                         listen(event)

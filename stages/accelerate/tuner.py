@@ -34,7 +34,7 @@ def look() -> None:
 
 
 def tune(params: Tune, context: Context) -> None:
-    path, target = Path(params.file), params.target
+    deadline, path, target = time.monotonic() + params.seconds, Path(params.file), params.target
     found: dict[str, search.Kernel] = {}
     for function, signature in _units(params, context.tools):
         unit = Unit(function, signature, context.tools)
@@ -45,18 +45,18 @@ def tune(params: Tune, context: Context) -> None:
 
     done = tuning_file.read_entries(path, target)
     waiting = sorted((kernel for key, kernel in found.items() if key not in done), key=lambda kernel: -kernel.seconds)
-    deadline, saved = time.monotonic() + params.seconds, 0.0
-    left = params.seconds  # so every run searches at least one kernel
-    while waiting and left > 0:
+    saved = 0.0
+    while waiting:
         channel.progress(len(found) - len(waiting), len(found), "kernels")
         share = waiting[0].seconds / sum(kernel.seconds for kernel in waiting)
-        winner = search.search(kernel := waiting[0], left * share)
+        winner = search.search(kernel := waiting[0], max(deadline - time.monotonic(), 0) * share)
         remark = f"{kernel.name}: {winner.default_seconds * 1e6:.1f} -> {winner.seconds * 1e6:.1f} us"
         tuning_file.add_entry(path, target, kernel.key, winner.options or tuning_file.DEFAULT, remark)
         saved += kernel.seconds * (1 - winner.seconds / winner.default_seconds)
         done = tuning_file.read_entries(path, target)  # another model's search may have done some meanwhile
         waiting = [kernel for kernel in waiting if kernel.key not in done]
-        left = deadline - time.monotonic()
+        if time.monotonic() >= deadline:  # this comes last, so that even the shortest run gets one kernel further
+            break
     total = sum(kernel.seconds for kernel in found.values())
     channel.note(
         f"{len(found) - len(waiting)} of {len(found)} kernels are in {path.name}; "

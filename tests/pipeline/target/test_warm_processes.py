@@ -117,6 +117,19 @@ def test_what_fails_only_in_a_warm_process_runs_again_in_a_new_one(servers, faul
     assert servers.pid(f"if held: {fault}") != pid and not is_alive(pid)
 
 
+def test_a_request_that_runs_again_has_only_the_time_that_is_left(servers, monkeypatch):
+    limits, events = [], fork_servers._ForkServer.events
+    servers.pid(f"{WARM}; held.append(1)")
+
+    def noting(server, request, timeout_s):
+        limits.append(timeout_s)
+        return events(server, request, timeout_s)
+
+    monkeypatch.setattr(fork_servers._ForkServer, "events", noting)
+    servers.pid("if held: __import__('time').sleep(0.1); raise MemoryError")
+    assert limits[1] <= 60 - 0.1
+
+
 def test_a_warm_process_that_was_killed_while_it_waited_fails_no_request(servers):
     os.kill(pid := servers.pid(), signal.SIGKILL)
     wait_until(lambda: not is_alive(pid))
