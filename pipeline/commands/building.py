@@ -7,8 +7,6 @@ from argparse import SUPPRESS
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import msgspec
-
 from modelkiln_runtime.errors import KilnError
 from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, command, flag, tasks
 from pipeline.commands.table import COMMANDS
@@ -19,7 +17,7 @@ from pipeline.execute.evicting import evict
 from pipeline.project import Project
 from pipeline.registry.load import Registry
 from pipeline.tasks.listing import print_tasks
-from pipeline.tasks.run import run_steps
+from pipeline.tasks.run import run_steps, with_share_of_progress
 from pipeline.text import suggest
 
 
@@ -109,9 +107,8 @@ def _run_each(targets: ChosenTargets, words: Sequence[str], settings: dict[str, 
         stream = stack.enter_context(open(file, "w", encoding="utf-8")) if file else sys.stdout
         for index, (project, own) in enumerate(targets.each(words)):
             if span:  # each target has its part of the range, and after a failure the last stops short of the end
-                low, high = (span[0] + (span[1] - span[0]) * at / count for at in (index, index + 1 - 0.01 * status))
-                part = f"{low}:{span[1] if index + 1 == count and not status else high}"
-                project.variables = msgspec.structs.replace(project.variables, progress_range=part)
+                start, end = index / count, (index + 1 - 0.01 * status) / count
+                project.variables = with_share_of_progress(project.variables, start, end)
             elif settings.get("reporter", "console") in ("console", "executed-only"):
                 print(f"[{project.target.name}]", file=stream, flush=True)
             try:

@@ -104,6 +104,23 @@ def test_a_search_goes_on_where_its_time_ran_out(kiln):
     assert set(entries(kiln)) <= set(kernels(kiln, "tiny"))
 
 
+def test_tuning_and_the_tasks_after_it_make_one_report(kiln):
+    words = ("tune:tiny", "metadata:tiny", "minutes=0.0001")
+    assert "no task matches" in kiln.registry({"tiny": TINY}).fail("tune:tiny", "release:tinny", words[-1]).output
+    assert not entries(kiln)
+    tasks = json.loads(kiln.run(*words, "-r", "json").output)["tasks"]
+    results = {task["name"]: task["result"] for task in tasks}
+    assert len(results) == len(tasks) and results["tune:tiny"] == results["fetch:tiny:network"] == "success"
+
+    kiln.run(*words, "progress=json", "-o", "events")
+    begin, *between, end = lines = [json.loads(line) for line in (kiln.folder / "events").read_text().splitlines()]
+    assert (begin["event"], end["event"], end["ok"], end["counts"]["built"]) == ("begin", "end", True, 1)
+    assert not {"begin", "end"} & {line["event"] for line in between}
+    assert begin["steps"] == sum(end["counts"].values()) == len(tasks)
+    fractions = [line["fraction"] for line in lines]
+    assert fractions == sorted(fractions) and fractions[-2] < fractions[-1] == 1
+
+
 @pytest.mark.slow
 def test_an_interrupted_search_keeps_what_it_found(kiln):
     kiln.registry({"odd": {"onnx": {"network": str(odd_network(kiln.folder / "odd") / "model.onnx")}}})
