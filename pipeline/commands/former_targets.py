@@ -16,7 +16,7 @@ from pipeline.variables import Variables
 
 def unclaimed_folders(registry: Registry) -> Iterator[Paths]:
     """Yields the folders with receipts that no target leads to. A built-in target never leaves the registry."""
-    claimed = [folder for name in registry.targets if os.path.isdir(folder := Paths(registry.root, name).folder)]
+    claimed = [each for name in registry.targets if os.path.isdir(each := Paths(registry.root, name).folder)]
     for folder in sorted(Path(Paths(registry.root, "").folder).glob("*")):
         paths = Paths(registry.root, folder.name)
         if not folder.is_symlink() and paths.receipts() and not any(map(folder.samefile, claimed)):
