@@ -12,7 +12,6 @@ from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
 from ..format.manifest import Manifest, units_called, warp_unit
 from ..format.signature import FRAMES, IMAGE_QUEUES, MATRICES, PREVIOUS
 from ..run import buffers
-from ..run.history import HostQueue
 from ..run.models import DrivingModel, MonitoringModel
 from ..run.samples import Array
 from ..run.unit import Unit
@@ -68,6 +67,10 @@ class Shipped:
             unit.shifts = leg.shifts
         if self.manifest and warp_unit(leg.camera) in units:
             return _Runtime(self.manifest, self.wiring, {**self.units, **units}, units)
+        return self.as_a_fork(units, leg)
+
+    def as_a_fork(self, units: Mapping[str, Watched], leg: Leg) -> Consumer:
+        """It shares no code with the runtime for keeping a history, so each can check the other."""
         return _Fork(self.wiring, units, leg.shown)
 
 
@@ -107,7 +110,8 @@ class _Fork:
     def reset(self) -> None:
         wiring, units = self._wiring, self.units
         held = {name for unit in units.values() for name in unit.slots}
-        self._queues = [HostQueue(queue) for queue in wiring.queues if queue.name not in held]
+        kept = (queue for queue in wiring.queues if queue.name not in held)
+        self._queues = {queue: np.zeros(queue.spec.shape, queue.spec.dtype) for queue in kept}
         self._desire: Array = np.zeros(1, np.float32)
         self._carried = {PREVIOUS: np.zeros(len(range(*wiring.features or (0,))), np.float32)}
         self._seen: Array | None = None
@@ -140,10 +144,11 @@ class _Fork:
         return outputs
 
     def _advance(self, rows: Arrays, values: Arrays) -> None:
-        for history in self._queues:
-            if history.queue.source in rows:
-                history.append(rows[history.queue.source])
-            values[history.queue.feeds] = history.sample()
+        for queue, past in self._queues.items():
+            if queue.source in rows:
+                past[:-1], past[-1] = past[1:], rows[queue.source]
+            starts = range(0, len(past), queue.stride)
+            values[queue.feeds] = np.maximum.reduceat(past, starts) if queue.pooled else past[starts]
 
     def _run(self, name: str, unit: Watched, values: Arrays, warped: Mapping[str, Tensor]) -> Arrays:
         """A warp's results go straight in where both are on one device. A JIT refuses them if their layout differs."""

@@ -4,6 +4,7 @@
 The two drift apart, so a long leg's frames are also tried with the reference's history, and judged more closely.
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -88,6 +89,7 @@ def drive_long(shipped: Shipped, route: Route, is_emulated: bool, progress: Prog
 def _drive_laps(shipped: Shipped, leg: Leg, is_emulated: bool, progress: Progress) -> int:
     """Every lap uses the same buffers, and every frame must repeat the first lap's, bit for bit.
 
+    A fork drives the second lap, even of our own units, which shows a runtime that goes wrong in the same way each lap.
     If they are not to fill a segment, the first lap ends once all history has been replaced, and the second after the
     leg's own frames.
     """
@@ -104,9 +106,10 @@ def _drive_laps(shipped: Shipped, leg: Leg, is_emulated: bool, progress: Progres
         if len(first) == replaced and not _fills_a_segment(tools, is_emulated, statistics.median(seconds)):
             total = replaced + min(leg.length, replaced)
             break
-    for start in range(len(first), total, len(first)):
-        consumer.reset()
-        for frame in _frames(consumer, leg, min(len(first), total - start), (), ()):
+    drivers = itertools.cycle([shipped.as_a_fork(consumer.units, leg), consumer])
+    for start, driver in zip(range(len(first), total, len(first)), drivers, strict=False):
+        driver.reset()
+        for frame in _frames(driver, leg, min(len(first), total - start), (), ()):
             progress(start + frame.number, total, "frames")
             if samples.digest(frame.outputs) != first[frame.number]:
                 raise KilnError(f"replay: after {start + frame.number} frames, the same drive gives other outputs")

@@ -60,14 +60,15 @@ class Leg:
 
     def _views(self, frame: int) -> list[tuple[Painter, Array]]:
         scenes = np.roll(row_of(self.scenes, frame), frame // len(self.scenes), -1)
-        return list(zip(self._painters[frame % len(self._painters)], scenes, strict=True))
+        views = row_of(self.matrices, frame)
+        if (key := views.tobytes()) not in self._painters:
+            self._painters[key] = [Painter(matrix, scenes.shape[1:], nv12_layout(*self.camera)) for matrix in views]
+        return list(zip(self._painters[key], scenes, strict=True))
 
     @cached_property
-    def _painters(self) -> list[list[Painter]]:
-        shape, layout = self.scenes.shape[2:], nv12_layout(*self.camera)
-        distinct = {views.tobytes(): views for views in self.matrices}  # a recorded calibration seldom changes
-        made = {key: [Painter(matrix, shape, layout) for matrix in views] for key, views in distinct.items()}
-        return [made[views.tobytes()] for views in self.matrices]
+    def _painters(self) -> dict[bytes, list[Painter]]:
+        """Those of each calibration that has come so far. They are slow to make."""
+        return {}
 
 
 def row_of(rows: Array, frame: int) -> Array:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from tinygrad.device import Buffer
 
 from modelkiln_runtime.errors import KilnError
@@ -15,6 +16,7 @@ from stages.compile.compiler import Compiler, Recipe
 from stages.compile.runner import PreparedNetwork, Runner
 from stages.protocol.compile import SMALL_WEIGHTS, WEIGHTLESS, WHOLE
 
+_READ_BACK_BYTES = 32 << 20  # a megabyte takes about half a millisecond
 _in_this_process: dict[str, bytes] = {}  # the templates of recipes that belong to no stage, such as the probe's
 
 
@@ -29,7 +31,25 @@ def relinked(compiler: Compiler, recipe: Recipe) -> Any:
         print("relinked: this architecture was compiled before")
     else:
         templates.keep(body := _capture(compiler, recipe))
-    return template.link(body, (content for network in recipe.networks.values() for content in _contents(network)))
+    jit, linked = template.link(body, (each for network in recipe.networks.values() for each in _contents(network)))
+    _check_weights(recipe, linked)
+    return jit
+
+
+def _check_weights(recipe: Recipe, linked: list[Buffer]) -> None:
+    """Parity misses another model's weight in a part that the samples leave off, and the twin has weights of its own.
+
+    So the weights are read back, the smallest first, since the parts that sleep are mostly in small heads.
+    """
+    weights = [(weight, network) for network in recipe.networks.values() for weight in network.architecture.weights]
+    left = _READ_BACK_BYTES
+    for buffer, (weight, network) in sorted(zip(linked, weights, strict=True), key=lambda pair: pair[0].nbytes):
+        if (left := left - buffer.nbytes) < 0:
+            return
+        path = network.folder / weight.file if weight.file else network.parts / SMALL_WEIGHTS
+        stored = np.fromfile(path, np.uint8, weight.length, offset=weight.offset)
+        if not np.array_equal(np.frombuffer(memory.read(buffer), np.uint8), stored):
+            raise KilnError(f"relinking: the weight {weight.name} is not the file's. Please report it")
 
 
 def _is_weightless(recipe: Recipe) -> bool:

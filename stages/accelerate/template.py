@@ -69,8 +69,8 @@ def capture(unit: Unit, weights: Sequence[Buffer]) -> bytes:
     return file.getvalue()
 
 
-def link(template: bytes, contents: Iterable[bytearray]) -> Any:
-    """Gives the JIT, which has not run yet. `contents` yields the bytes of each weight in turn."""
+def link(template: bytes, contents: Iterable[bytearray]) -> tuple[Any, list[Buffer]]:
+    """Gives the JIT, which has not run yet, and its weights. `contents` yields the bytes of each weight in turn."""
     count, blank = pickle.load(file := io.BytesIO(template))
     for weight, content in zip(blank[:count], contents, strict=True):
         buffers.fill(weight, content)
@@ -78,7 +78,7 @@ def link(template: bytes, contents: Iterable[bytearray]) -> Any:
         _clear(buffer)
     jit, held = pickling.load_with_ids(file, blank)
     generations.jit_adapter().run(held)
-    return jit
+    return jit, blank[:count]
 
 
 def _clear(buffer: Buffer) -> None:

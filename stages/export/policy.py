@@ -20,7 +20,8 @@ _QUEUES = {
 }
 INPUT_KEYS = (*_QUEUES, PACKED)
 STOCK_GIVEN = ("traffic_convention", "action_t")  # all that openpilot itself gives a model, in the order of its packing
-STOCK_INPUTS = ("img", "big_img", "desire_pulse", *STOCK_GIVEN, "features_buffer")
+# Validation packs a fork's inputs in this order, so it is written out and does not follow a change to the one above.
+STOCK_INPUTS = ("img", "big_img", "desire_pulse", "traffic_convention", "action_t", "features_buffer")
 _OTHER_FORMAT = "choose another format"
 
 

@@ -4,7 +4,8 @@ Each JIT gets all the checks of its kind of unit, with the others loaded beside 
 own, validate:<model>:long_<format>, which runs once for each architecture.
 """
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, cast
@@ -13,7 +14,7 @@ from modelkiln_runtime.check.consumers import Shipped
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.format.manifest import BundledUnit, Checks, ExportEntry
-from modelkiln_runtime.format.signature import Signature
+from modelkiln_runtime.format.signature import PACKED, Convention, Signature
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.compile import host_code
@@ -82,6 +83,9 @@ def load_units(
         content = _load(params.bundle, context, file, described)
         for key, name, jit in _jits(captures, file, described.content, content):
             signature = captures[name].signature
+            _check_place(name, validations[name], signature, subject, (file, key or ""))
+            if not params.foreign:
+                _check_order(signature)
             if name in own and not signature.is_warp and (consumer := export.consumer(content)):
                 _check_call(
                     signature, with_warp(consumer, subject.wiring, signature.camera) if signature.camera else consumer
@@ -158,6 +162,26 @@ def _jits(
         return  # no fork reads it
     elif found != (captures[wanted.unit].digest if isinstance(wanted, Selftest) else wanted):
         raise KilnError(f"contents: {', '.join(map(str, path)) or 'all'} in {file} is not what was to be written")
+
+
+def _check_place(name: str, checked: Validation, signature: Signature, subject: Subject, labels: Sequence[str]) -> None:
+    """A fork finds its camera's JIT by a file's name or by a key, and the drive goes by the unit's own name."""
+    camera = checked.camera if isinstance(checked, WarpValidation) else signature.camera
+    for label in labels if camera else ():
+        sizes = {(int(width), int(height)) for width, height in re.findall(r"(\d+)(?:x|, )(\d+)", label)}
+        if camera not in sizes and not sizes.isdisjoint(subject.cameras):
+            raise KilnError(f"contents: {name} lies under {label}, where the fork looks for another camera's")
+
+
+def _check_order(signature: Signature) -> None:
+    """The drive calls a JIT by the convention that compiled it, so it cannot see two cameras that changed places."""
+    convention = signature.convention or Convention()
+    blocks = {keyword: list(block.parts) for keyword, block in convention.blocks.items()}
+    if signature.camera and blocks[PACKED] != (right := ["tfm", "big_tfm", PACKED, "frame", "big_frame"]):
+        raise KilnError(f"consumer: the fork packs {right}, but the JIT has {blocks[PACKED]}")
+    for names in (list(convention.order), list(convention.returns or signature.outputs), *blocks.values()):
+        if late := [name for at, name in enumerate(names) if f"big_{name}" in names[:at]]:
+            raise KilnError(f"consumer: the fork has the road camera first, but the JIT has {late[0]} later in {names}")
 
 
 def _check_call(compiled: Signature, consumer: Signature) -> None:

@@ -23,6 +23,7 @@ from stages.prepare.normalize.number_types import TINYGRADS_TYPES
 from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.metadata import ReadComponent
+from stages.reference import second_reading
 from stages.reference.network import Reference
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
@@ -56,6 +57,7 @@ def run(params: ReadComponent, context: Context) -> None:
     interface = replace(interface, outputs=_outputs(model.graph, reference, interface, bounds))
     if not interface.inputs or not interface.outputs:
         raise KilnError("the graph has no inputs or no outputs, so there is nothing to compile")
+    second_reading.check_slices(properties.get("output_slices"), interface)
     check_slices(interface)
     params.normalized.path.write_bytes(restated.SerializeToString())
     params.interface.write(interface)

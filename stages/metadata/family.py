@@ -7,11 +7,13 @@ from modelkiln_runtime.format.families import wire
 from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.metadata import WireFamily
+from stages.reference import second_reading
 
 
 def run(params: WireFamily, context: Context) -> None:
     interfaces = {name: record.read() for name, record in params.interfaces.items()}
     wiring = wire(interfaces, params.model_size, params.frame_skip)
+    second_reading.check_wiring(wiring, params.frame_skip)
     for key, given in params.named_inputs.items():
         if unknown := [name for name in given if name not in wiring.inputs]:
             raise KilnError(f"`{key}` names {unknown[0]}, but the model takes {', '.join(wiring.inputs)}")

@@ -29,9 +29,10 @@ from stages.reference.noise import Rounding
 from stages.reference.tolerance import expect, expect_of_few
 
 # Two calibrations, each for the road camera and the wide one. All have perspective, and reach past edges of the frame.
+# The first has as little perspective as a car's, which could be taken for none.
 _VIEWS = (
     (
-        ((1.13, 0.04, -0.09), (-0.03, 1.17, -0.08), (0.05, -0.04, 1)),
+        ((1.13, 0.04, -0.09), (-0.03, 1.17, -0.08), (0.0009, -0.0007, 1)),
         ((1.2, -0.05, -0.06), (0.04, 1.14, -0.1), (-0.03, 0.06, 1)),
     ),
     (
@@ -47,6 +48,7 @@ _NUDGE, _NUDGED_FRAMES, _FORGOTTEN = 0.25, 12, 0.5  # a state that halves it by 
 _GONE, _STRIDE = 0.125, 4  # a queue has lost a nudge if so little of it comes back in that many frames
 _GLARE = ("a white frame", "a saturated frame")
 _LATE = 100
+_CREEP = 0.001  # a car's speed and calibration change by such a share in a frame, and a drive must not miss that
 _RUNS, _SHAKEN_RUNS = 4, 32
 
 
@@ -154,7 +156,7 @@ class FreeRun:
         usual = [each for each in drawn if "scene" in each.label][:3]
         scenes = np.stack([each.inputs["warped"] for each in usual + [x for x in drawn if x.label.startswith(_GLARE)]])
         scenes[0, ..., :2, -2:] = 255  # every drive has the brightest byte, and so the sign bit, somewhere
-        given = {name: np.stack([each.inputs[name] for each in drawn]) for name in wiring.given}
+        given = {name: _then_creeping([each.inputs[name] for each in drawn]) for name in wiring.given}
         kinds = wiring.inputs[wiring.desire].shape[-1] if wiring.desire else 8
         desires = np.eye(kinds, dtype=np.float32)[np.array(_DESIRES) % kinds] if wiring.driving else None
         length = _FIRST_LEG
@@ -164,12 +166,13 @@ class FreeRun:
         shifts, shown = self._queues_among_states(frames)
         if self._accumulates(frames[1], shifts):
             length = max(length, _ACCUMULATING * _ACCUMULATING_SIZE // max(self.traits.size, _ACCUMULATING_SIZE))
-        matrices = slice(None)
+        calibrations = np.resize(_VIEWS, (_FIRST_LEG, 2, 3, 3))
+        calibrations = np.concatenate([calibrations, calibrations[-1:] * [[1 + _CREEP], [1 + _CREEP], [1]]])
         for camera in itinerary.cameras or ((2 * width, 2 * height),):
             name = f"a drive with the {camera[0]}x{camera[1]} camera" if itinerary.cameras else "a drive"
-            views = spanning(_VIEWS, camera, wiring.model_size)[matrices, : scenes.shape[1]]
+            views = spanning(calibrations, camera, wiring.model_size)[:, : scenes.shape[1]]
             yield Leg(name, camera, length, views, scenes, desires, given, shifts, shown)
-            length, matrices = _OTHER_LEGS, slice(1)
+            length, calibrations = _OTHER_LEGS, calibrations[:1]
         for leg in Route.read(itinerary.footage.path).legs if itinerary.footage else ():
             yield replace(fitted_leg(leg, given, desires, wiring.frame_skip), shifts=shifts, shown=shown)
 
@@ -269,6 +272,12 @@ def _samples(wiring: Wiring, ranges: Ranges, seed: int) -> Sequence[Sample]:
             key: each for key, each in network_signature(component, interface).arguments.items() if key in wanted
         }
     return Inputs(arguments, ranges=ranges).samples(seed)
+
+
+def _then_creeping(rows: list[Array]) -> Array:
+    """Adds rows that move slowly from the first towards the third, which has the same traffic convention."""
+    shares = (_CREEP * step for step in range(4) if rows[0].dtype.kind == "f")
+    return np.stack([*rows, *(rows[0] + (rows[2] - rows[0]) * share for share in shares)])
 
 
 def _judged_frames(leg: Leg) -> Sequence[int]:

@@ -1,12 +1,17 @@
 """The kernel cache, relinking and repeatable bytes. Validation holds every artifact here against onnxruntime."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format import memory
+from stages.accelerate import relinking
+from stages.protocol.compile import Weight
 from tests.support.devices import needs_mesa, needs_rusticl, rusticl_python
 from tests.support.kiln import Kiln
 from tests.support.rebuilding import artifact, check_a_fused_model, checkout, how, is_relinked
@@ -169,6 +174,17 @@ def test_an_edit_of_our_code_reuses_nothing_and_keeps_the_bytes(pairs, tmp_path)
     other.run("compile:dense1")
     assert how(other, "dense1").endswith("took 0 from the cache")
     assert artifact(other, "dense1") == artifact(pairs, "dense1")
+
+
+def test_a_weight_that_is_linked_in_another_s_place_is_caught(tmp_path, monkeypatch, plain_tinygrad):
+    monkeypatch.setenv("CC", plain_tinygrad["CC"])
+    values = {"v": normal(0, 8).tobytes(), "w": normal(1, 8).tobytes()}
+    (tmp_path / "data").write_bytes(b"".join(values.values()))
+    weights = [Weight((8,), "float32", name, "data", 32 * at, 32) for at, name in enumerate(values)]
+    network = SimpleNamespace(folder=tmp_path, architecture=SimpleNamespace(weights=weights))
+    recipe = SimpleNamespace(networks={"network": network})
+    with pytest.raises(KilnError, match="the weight w is not the file's"):
+        relinking._check_weights(recipe, [memory.holding("CPU", values["v"])] * 2)
 
 
 @pytest.mark.slow
