@@ -144,9 +144,13 @@ def read(tensor: Tensor) -> Array:
     """A copy of a tensor's value, which the next call of its JIT leaves alone."""
     if (buffer := _whole_buffer_of(tensor)) is None:
         return np.array(tensor.numpy())
+    return read_buffer(buffer, tensor.shape, _to_np_dtype(tensor.dtype))
+
+
+def read_buffer(buffer: Any, shape: Any, dtype: Any) -> Array:
     if not (copies := direct_copies(buffer.device)):
-        return np.ndarray(tensor.shape, _to_np_dtype(tensor.dtype), memory.read(buffer))
-    array: Array = np.empty(tensor.shape, _to_np_dtype(tensor.dtype))
+        return np.ndarray(shape, dtype, memory.read(buffer))
+    array: Array = np.empty(shape, dtype)
     copies.download(buffer, memory.writable(array))
     return array
 

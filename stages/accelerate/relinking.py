@@ -1,10 +1,10 @@
 """Compiles an architecture once, as a template, and links each model's weights into that."""
 
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from tinygrad.device import Buffer
 
 from modelkiln_runtime.errors import KilnError
@@ -16,7 +16,7 @@ from stages.compile.compiler import Compiler, Recipe
 from stages.compile.runner import PreparedNetwork, Runner
 from stages.protocol.compile import SMALL_WEIGHTS, WEIGHTLESS, WHOLE
 
-_READ_BACK_BYTES = 32 << 20  # a megabyte takes about half a millisecond
+_READ_BACK_BYTES = 8 << 20  # every model's compile pays for this again after a bump of tinygrad
 _in_this_process: dict[str, bytes] = {}  # the templates of recipes that belong to no stage, such as the probe's
 
 
@@ -47,8 +47,9 @@ def _check_weights(recipe: Recipe, linked: list[Buffer]) -> None:
         if (left := left - buffer.nbytes) < 0:
             return
         path = network.folder / weight.file if weight.file else network.parts / SMALL_WEIGHTS
-        stored = np.fromfile(path, np.uint8, weight.length, offset=weight.offset)
-        if not np.array_equal(np.frombuffer(memory.read(buffer), np.uint8), stored):
+        with path.open("rb", buffering=0) as file:
+            stored = os.pread(file.fileno(), weight.length, weight.offset)
+        if buffers.read_buffer(buffer, buffer.nbytes, "uint8").tobytes() != stored:
             raise KilnError(f"relinking: the weight {weight.name} is not the file's. Please report it")
 
 
