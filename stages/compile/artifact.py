@@ -1,10 +1,12 @@
 """Loads a compiled unit, for the stages that come after `compile`."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run.unit import Unit
+from stages import capabilities
 from stages.protocol.capabilities import CORE_ONLY, Capabilities
 from stages.protocol.compile import Compiled
 from stages.protocol.messages import Context
@@ -20,3 +22,8 @@ def load_unit(compiled: Compiled, tools: Toolchain) -> Unit:
     capture = compiled.capture.read()
     with compiled.artifact.path.open("rb") as file:
         return Unit(containers.load(file, capture.container), capture.signature, tools)
+
+
+def with_used_memory(tools: Toolchain) -> AbstractContextManager[None]:
+    """Surrounds a unit's first call, so that an emulator shows a kernel which reads memory that nothing wrote."""
+    return capabilities.emulator().with_used_memory(tools) if tools.cross else nullcontext()

@@ -81,6 +81,8 @@ def load_units(
     units, places, own = {}, {}, export.own_units(params.components, subject.cameras)
     for file, described in export.files(subject).items():
         content = _load(params.bundle, context, file, described)
+        if not params.foreign:
+            _check_slices(file, content, subject)
         for key, name, jit in _jits(captures, file, described.content, content):
             signature = captures[name].signature
             _check_place(name, validations[name], signature, subject, (file, key or ""))
@@ -162,6 +164,17 @@ def _jits(
         return  # no fork reads it
     elif found != (captures[wanted.unit].digest if isinstance(wanted, Selftest) else wanted):
         raise KilnError(f"contents: {', '.join(map(str, path)) or 'all'} in {file} is not what was to be written")
+
+
+def _check_slices(file: str, content: Any, subject: Subject) -> None:
+    """A fork cuts the outputs by the slices in its file. The drive does not, and the file's description wrote them."""
+    if not isinstance(content, dict):
+        return
+    own = [interface.output_slices for interface in subject.wiring.interfaces.values()]
+    if isinstance(slices := content.get("output_slices"), dict) and slices not in own:
+        raise KilnError(f"contents: {file} has other `output_slices` than the model")
+    for value in content.values():
+        _check_slices(file, value, subject)
 
 
 def _check_place(name: str, checked: Validation, signature: Signature, subject: Subject, labels: Sequence[str]) -> None:

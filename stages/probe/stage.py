@@ -6,7 +6,7 @@ from functools import partial
 
 from modelkiln_runtime.errors import KilnError
 from stages import capabilities
-from stages.probe.trial import TRIED_IN_A_BUILD, TRIED_IN_A_REPLAY, long_replay, trial
+from stages.probe.trial import TRIED_IN_A_BUILD, TRIED_IN_A_REPLAY, check_basics, long_replay, trial
 from stages.process.channel import channel
 from stages.process.errors import is_passing_fault, reason_of
 from stages.protocol.capabilities import (
@@ -43,6 +43,8 @@ def run(params: ProbeToolchain, context: Context) -> None:
             found = probe(replace(context, without=kept.disabled))
     if why := found.capabilities.disabled.get(Capability.SIDE_BY_SIDE):
         raise KilnError(f"this tinygrad lets separate pickles share buffers ({why}): build with another commit of it")
+    if found.can_build:
+        check_basics(context, found.capabilities)
     params.capabilities.write(found.capabilities)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from tinygrad import GlobalCounters
 
 from modelkiln_runtime.check import replay
 from modelkiln_runtime.check.drive import SEGMENT
@@ -25,7 +26,7 @@ from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.compile import host_code
 from stages.compile.compiler import Compiler, dump
-from stages.probe import network
+from stages.probe import basics, network
 from stages.process.channel import channel
 from stages.process.child import apart
 from stages.process.errors import is_passing_fault, reason_of
@@ -62,6 +63,7 @@ _PATIENCE_S = 180
 _SHORT_REPLAY = 30  # calls
 # A JIT of one kernel gets this many calls for each frame of a segment. For a car that makes an hour's, past 2**16.
 _STRIDE, _STRIDE_FOR_A_CAR = 7, 56
+_LEAKED_BYTES = 8  # for each call: half the size of the chain's buffers
 _TOLERANCE = 0.01  # a share of the largest value: a texture holds float16, and other weights are off by a half
 
 
@@ -137,7 +139,7 @@ def long_replay(context: Context, allowed: Capabilities) -> dict[str, str]:
         with file.open("rb") as opened:
             unit = Unit(containers.load(opened, "plain"), network.CHAIN, context.tools)
         if length == 1:
-            _replay(unit, SEGMENT, _STRIDE_FOR_A_CAR if context.tools.dev.fits_a_car else _STRIDE)
+            _replay_without_a_leak(unit, _STRIDE_FOR_A_CAR if context.tools.dev.fits_a_car else _STRIDE)
         else:  # an emulator has none of a device's counters of launches
             _replay(unit, SEGMENT // 10 if context.tools.cross else SEGMENT)
 
@@ -149,6 +151,36 @@ def long_replay(context: Context, allowed: Capabilities) -> dict[str, str]:
 def _replay(unit: Unit, checks: int, stride: int = 1) -> None:
     if problem := replay.replay_problem(unit, checks, stride):
         raise StageFailed(StageFailure(f"replay: with a small network, {problem}", has_wrong_values=True))
+
+
+def _replay_without_a_leak(unit: Unit, stride: int) -> None:
+    """A JIT that keeps a buffer from each call fills a car's memory in the end, although all its outputs are right."""
+    held = []
+    for checks in (_SHORT_REPLAY, SEGMENT):
+        _replay(unit, checks, stride)
+        gc.collect()
+        held.append(GlobalCounters.mem_used)
+    if (growth := held[1] - held[0]) >= (calls := SEGMENT * stride) * _LEAKED_BYTES:
+        cause = f"replay: a small network holds {growth:,} more bytes of the device after {calls:,} calls"
+        raise StageFailed(StageFailure(cause, has_wrong_values=True))
+
+
+def check_basics(context: Context, allowed: Capabilities) -> None:
+    """Refuses a tinygrad that gets one of them wrong. A device may be unable to try one, for lack of float16."""
+
+    def work(check: Callable[[str], str | None]) -> str | None:
+        open_toolchain(context, allowed)
+        return check(context.tools.device)
+
+    for name, check in basics.CHECKS.items():
+        try:
+            problem = _in_a_child(partial(work, check))
+        except StageFailed as error:
+            say = channel.provisional if error.failure.is_passing else channel.note
+            say(f"{name} could not be tried: {error}")
+        else:
+            if problem:
+                raise KilnError(f"{problem}: build with another commit of tinygrad")
 
 
 def _check_values(unit: Unit, file: str) -> None:

@@ -9,7 +9,7 @@ import functools
 import inspect
 from typing import Any
 
-from tinygrad import Tensor
+from tinygrad import Tensor, dtypes
 
 from stages.onnx_io.onnx_wire import sized_field
 from stages.toolchain.onnx_reader import onnx
@@ -23,11 +23,24 @@ def _contiguous(value: Tensor) -> Tensor:
     return value.contiguous()
 
 
+def _in_float32(norm: Any) -> Any:
+    """Up to 0.11.0 it hands its input as it is to `Tensor.layernorm`, whose square overflows float16 from 256 on."""
+
+    @functools.wraps(norm)
+    def widened(x: Tensor, *others: Any, **attributes: Any) -> Any:
+        result, *statistics = norm(x.float() if x.dtype == dtypes.half else x, *others, **attributes)
+        return result.cast(x.dtype), *statistics
+
+    return widened
+
+
 @functools.cache
 def _table() -> dict[str, Any] | None:
     for value in vars(onnx).values():
         if isinstance(value, dict) and callable(value.get("Conv")):
             value["Contiguous"] = _contiguous
+            if inspect.isfunction(norm := value.get("LayerNormalization")) and "layernorm" in norm.__code__.co_names:
+                value["LayerNormalization"] = _in_float32(norm)
             return value
     return None
 
@@ -51,13 +64,16 @@ def readable(graph: bytes) -> bytes:
 @functools.cache
 def signature(operator: str, domain: str, version: int) -> inspect.Signature | None:
     """The signature of the function that takes a node's inputs by position and its attributes by name, if any."""
-    if not (table := _table()):
+    if not _table():
         return _TAKES_ANYTHING
-    if (domain := domain or _STANDARD) not in _domains():
+    return inspect.signature(found) if (found := function(operator, domain, version)) else None
+
+
+def function(operator: str, domain: str, version: int) -> Any:
+    """That function itself. It is None where no table is found."""
+    if not (table := _table()) or (domain := domain or _STANDARD) not in _domains():
         return None
-    if isinstance(function := table.get(operator), dict):  # one function for each operator set that changed it
-        by_version = {
-            since: each for (own, since), each in function.items() if own.value == domain and since <= version
-        }
-        function = by_version.get(max(by_version, default=None))
-    return inspect.signature(function) if function else None
+    if isinstance(found := table.get(operator), dict):  # one function for each operator set that changed it
+        by_version = {since: each for (own, since), each in found.items() if own.value == domain and since <= version}
+        return by_version.get(max(by_version, default=None))
+    return found

@@ -20,7 +20,7 @@ from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.compile import host_code
-from stages.compile.artifact import load_unit, open_device_for
+from stages.compile.artifact import load_unit, open_device_for, with_used_memory
 from stages.process.channel import channel
 from stages.protocol.capabilities import Capability
 from stages.protocol.footage import FOOTAGE
@@ -90,7 +90,8 @@ class UnitChecks:
         return self._calls[key]
 
     def _shaped(self, inputs: Mapping[str, Array]) -> Arrays:
-        outputs = self.unit.run(inputs)
+        with with_used_memory(self._tools):
+            outputs = self.unit.run(inputs)
         for name, spec in self.signature.outputs.items():
             output = outputs[name]
             if (output.shape, output.dtype.name) != (spec.shape, spec.dtype):

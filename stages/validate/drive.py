@@ -12,7 +12,7 @@ from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import FORMAT_VERSION, Manifest
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run import samples
-from stages.compile.artifact import load_unit, open_device_for
+from stages.compile.artifact import load_unit, open_device_for, with_used_memory
 from stages.process.channel import channel
 from stages.protocol.compile import Compiled
 from stages.protocol.drive import Course, DriveLong, Driven, DriveOutputs, DriveUnits, OwnUnits
@@ -50,7 +50,8 @@ def short(
     shipped: Shipped, course: Course, units: Iterable[Compiled], outputs: DriveOutputs, tools: Toolchain
 ) -> DriveResults:
     route, found = judged_route(course, shipped.wiring, tools), DriveResults({}, {})
-    judged = drive.drive(shipped, route, channel.progress)
+    with with_used_memory(tools):
+        judged = drive.drive(shipped, route, channel.progress)
     for leg in route.legs:
         for name in shipped.called(leg.camera):
             found.passed[name] = ("drive", "footage") if leg.name == FOOTAGE else ("drive",)

@@ -19,6 +19,7 @@ from modelkiln_runtime.loading import checked_units
 from modelkiln_runtime.run import arguments, frames
 from modelkiln_runtime.run.history import HostQueue
 from modelkiln_runtime.run.unit import Unit
+from stages.compile.artifact import with_used_memory
 from stages.compile.warp import monitoring_warp
 from stages.export import conventions, validate
 from stages.metadata import family, slices
@@ -141,3 +142,20 @@ def test_a_runtime_that_ignores_a_slow_change_is_caught(drive_two_laps, monkeypa
     monkeypatch.setattr(module, "array_of", array_of)
     with pytest.raises(KilnError, match=check):
         drive_two_laps("supercombo_fused")
+
+
+def test_an_export_whose_slices_are_not_the_model_s_is_caught():
+    interface = interface_of("supercombo")
+    subject = SimpleNamespace(wiring=families.wire({"supercombo": interface}, (512, 256)))
+    validate._check_slices("m.pkl", {"metadata": {"model": interface.metadata}}, subject)
+    mixed = dict(zip(sorted(own := interface.output_slices), own.values(), strict=True))
+    with pytest.raises(KilnError, match="other `output_slices`"):
+        validate._check_slices("m.pkl", {"metadata": {"model": {"output_slices": mixed}}}, subject)
+
+
+def test_a_cross_build_shows_a_kernel_that_reads_unwritten_memory(monkeypatch, plain_tinygrad):
+    monkeypatch.setenv("CC", plain_tinygrad["CC"])
+    written = Tensor(np.ones(4, np.float32), device="CPU").realize()
+    with with_used_memory(SimpleNamespace(cross=True, **vars(CPU))):
+        assert np.isnan((written * Tensor.empty(4, device="CPU")).numpy()).all()
+        assert (written + 1).tolist() == [2] * 4

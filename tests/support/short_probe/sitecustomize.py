@@ -1,4 +1,4 @@
-"""In a Python that finds this file, the probe has one chain, of two kernels, and no model gets its long drive.
+"""In a Python that finds this file, the probe has one short chain and no basics, and no model gets its long drive.
 
 The tests probe about a hundred toolchains. The chains stay whole in a project with `probes_in_full`, and in every
 build outside the tests. Equal source files share their bytecode here, since each new device would compile them again.
@@ -15,6 +15,8 @@ import sys
 def _shorten():
     if network := sys.modules.get("stages.probe.network"):
         network.CHAIN_LENGTHS = (2,)
+    if basics := sys.modules.get("stages.probe.basics"):
+        basics.CHECKS = {}
 
 
 def _source_to_code(self, data, path, *, _optimize=-1, compiled=importlib.machinery.SourceFileLoader.source_to_code):
