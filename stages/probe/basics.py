@@ -9,6 +9,7 @@ from tinygrad import Tensor, TinyJit
 from modelkiln_runtime.run.samples import Array
 from stages.toolchain import operators
 
+LARGE_VALUES = "large values"  # a target may switch these checks off, if its device has no other arithmetic to offer
 _OPSET, _WIDTH = 20, 16
 _TOLERANCE = 0.02  # of the value's size, plus as much of 1. It is there to let any rounding pass.
 # These reach past where exp overflows or underflows, in float16 and in float32, and past where float16's square does.
@@ -62,7 +63,7 @@ def calls_of_a_fork(device: str) -> str | None:
 
 
 CHECKS: dict[str, Callable[[str], str | None]] = {
-    "large values in float32": partial(large_values, "float32"),
-    "large values in float16": partial(large_values, "float16"),
+    f"{LARGE_VALUES} in float32": partial(large_values, "float32"),
+    f"{LARGE_VALUES} in float16": partial(large_values, "float16"),
     "a fork's calls": calls_of_a_fork,
 }

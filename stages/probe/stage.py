@@ -6,6 +6,7 @@ from functools import partial
 
 from modelkiln_runtime.errors import KilnError
 from stages import capabilities
+from stages.probe.basics import LARGE_VALUES
 from stages.probe.trial import TRIED_IN_A_BUILD, TRIED_IN_A_REPLAY, check_basics, long_replay, trial
 from stages.process.channel import channel
 from stages.process.errors import is_passing_fault, reason_of
@@ -44,7 +45,7 @@ def run(params: ProbeToolchain, context: Context) -> None:
     if why := found.capabilities.disabled.get(Capability.SIDE_BY_SIDE):
         raise KilnError(f"this tinygrad lets separate pickles share buffers ({why}): build with another commit of it")
     if found.can_build:
-        check_basics(context, found.capabilities)
+        check_basics(context, found.capabilities, LARGE_VALUES not in _switched_off(context))
     params.capabilities.write(found.capabilities)
 
 
@@ -123,6 +124,7 @@ def _after_a_look(context: Context) -> Capabilities:
 
 def _switched_off(context: Context) -> dict[str, str]:
     names = [" ".join(name.replace("-", " ").split()) for name in context.tools.env.get(WITHOUT, "").split(",")]
-    if unknown := set(names) - {"", "emulator", *PROVIDERS}:
-        raise KilnError(f"{WITHOUT} names {min(unknown)!r}: choose among {', '.join(PROVIDERS)}, emulator")
+    known = (*PROVIDERS, "emulator", LARGE_VALUES)
+    if unknown := set(names) - {"", *known}:
+        raise KilnError(f"{WITHOUT} names {min(unknown)!r}: choose among {', '.join(known)}")
     return dict.fromkeys(filter(None, names), f"the target's {WITHOUT} says so")

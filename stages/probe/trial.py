@@ -30,7 +30,7 @@ from stages.probe import basics, network
 from stages.process.channel import channel
 from stages.process.child import apart
 from stages.process.errors import is_passing_fault, reason_of
-from stages.protocol.capabilities import PROVIDERS, Capabilities, Capability
+from stages.protocol.capabilities import PROVIDERS, WITHOUT, Capabilities, Capability
 from stages.protocol.failures import StageFailed, StageFailure
 from stages.protocol.messages import Context
 from stages.toolchain.device import open_toolchain
@@ -165,7 +165,7 @@ def _replay_without_a_leak(unit: Unit, stride: int) -> None:
         raise StageFailed(StageFailure(cause, has_wrong_values=True))
 
 
-def check_basics(context: Context, allowed: Capabilities) -> None:
+def check_basics(context: Context, allowed: Capabilities, tries_large_values: bool) -> None:
     """Refuses a tinygrad that gets one of them wrong. A device may be unable to try one, for lack of float16."""
 
     def work(check: Callable[[str], str | None]) -> str | None:
@@ -173,6 +173,9 @@ def check_basics(context: Context, allowed: Capabilities) -> None:
         return check(context.tools.device)
 
     for name, check in basics.CHECKS.items():
+        is_optional = name.startswith(basics.LARGE_VALUES)
+        if is_optional and not tries_large_values:
+            continue
         try:
             problem = _in_a_child(partial(work, check))
         except StageFailed as error:
@@ -180,7 +183,8 @@ def check_basics(context: Context, allowed: Capabilities) -> None:
             say(f"{name} could not be tried: {error}")
         else:
             if problem:
-                raise KilnError(f"{problem}: build with another commit of tinygrad")
+                other_way = f". If no model meets such values, give the target `{WITHOUT}: {basics.LARGE_VALUES}`"
+                raise KilnError(f"{problem}: build with another commit of tinygrad{other_way * is_optional}")
 
 
 def _check_values(unit: Unit, file: str) -> None:

@@ -58,12 +58,13 @@ def test_queues_of_zeros_that_share_their_memory_are_caught(monkeypatch):
     assert "share their memory" in basics.calls_of_a_fork("CPU")
 
 
-def test_the_probe_refuses_a_tinygrad_that_fails_one(monkeypatch):
+def test_the_probe_refuses_a_tinygrad_that_fails_one_unless_the_target_says_otherwise(monkeypatch):
     monkeypatch.setattr(trial, "_in_a_child", lambda work: work())
     monkeypatch.setattr(trial, "open_toolchain", lambda *_: None)
-    monkeypatch.setattr(basics, "CHECKS", {"any": lambda device: f"wrong on {device}"})
-    with pytest.raises(KilnError, match="wrong on CPU: build with another commit"):
-        trial.check_basics(SimpleNamespace(tools=CPU), None)
+    monkeypatch.setattr(basics, "CHECKS", {"large values in float16": lambda device: f"wrong on {device}"})
+    trial.check_basics(SimpleNamespace(tools=CPU), None, tries_large_values=False)
+    with pytest.raises(KilnError, match=r"wrong on CPU: build with another commit.*WITHOUT: large values"):
+        trial.check_basics(SimpleNamespace(tools=CPU), None, tries_large_values=True)
 
 
 def test_a_jit_that_keeps_a_buffer_from_each_call_is_caught(monkeypatch):
