@@ -165,6 +165,13 @@ def count_operations() -> int:
     return counting.count_operations()
 
 
+def count_held_bytes() -> int:
+    """The memory that this process's buffers take on their devices."""
+    from stages.accelerate import counting
+
+    return counting.count_held_bytes()
+
+
 def list_launches(jit: Any) -> list["Launch"]:
     """Each kernel that one call launches, in order, with what can be counted of its work."""
     from stages.accelerate import counting

@@ -16,11 +16,15 @@ _TEXTURE_READ = re.compile(r"\b(\w+) *= *read_imagef\(")
 
 
 def look() -> None:
-    GlobalCounters.global_ops  # noqa: B018
+    GlobalCounters.global_ops, GlobalCounters.mem_used  # noqa: B018
 
 
 def count_operations() -> int:
     return int(GlobalCounters.global_ops)
+
+
+def count_held_bytes() -> int:
+    return int(GlobalCounters.mem_used)
 
 
 def count_kernels(jit: Any) -> int:

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from tinygrad import GlobalCounters
 
 from modelkiln_runtime.check import replay
 from modelkiln_runtime.check.drive import SEGMENT
@@ -127,6 +126,8 @@ def _load(context: Context, allowed: Capabilities, folder: Path) -> dict[str, st
 
 def long_replay(context: Context, allowed: Capabilities) -> dict[str, str]:
     """Fails if a JIT goes wrong after many calls, or after many launches of its kernels. It finds no properties."""
+    can_count = Capability.KERNEL_COUNTS in allowed
+    stride = _STRIDE_FOR_A_CAR if context.tools.dev.fits_a_car else _STRIDE
     allowed = allowed.without({each: "the chain is no network" for each in PROVIDERS if each not in TRIED_IN_A_REPLAY})
 
     def work(length: int) -> None:
@@ -138,8 +139,10 @@ def long_replay(context: Context, allowed: Capabilities) -> dict[str, str]:
         gc.collect()
         with file.open("rb") as opened:
             unit = Unit(containers.load(opened, "plain"), network.CHAIN, context.tools)
-        if length == 1:
-            _replay_without_a_leak(unit, _STRIDE_FOR_A_CAR if context.tools.dev.fits_a_car else _STRIDE)
+        if length == 1 and can_count:
+            _replay_without_a_leak(unit, stride)
+        elif length == 1:
+            _replay(unit, SEGMENT, stride)
         else:  # an emulator has none of a device's counters of launches
             _replay(unit, SEGMENT // 10 if context.tools.cross else SEGMENT)
 
@@ -159,7 +162,7 @@ def _replay_without_a_leak(unit: Unit, stride: int) -> None:
     for checks in (_SHORT_REPLAY, SEGMENT):
         _replay(unit, checks, stride)
         gc.collect()
-        held.append(GlobalCounters.mem_used)
+        held.append(capabilities.count_held_bytes())
     if (growth := held[1] - held[0]) >= (calls := SEGMENT * stride) * _LEAKED_BYTES:
         cause = f"replay: a small network holds {growth:,} more bytes of the device after {calls:,} calls"
         raise StageFailed(StageFailure(cause, has_wrong_values=True))

@@ -153,7 +153,7 @@ CAUGHT = {
         "probe:m",
         r"replay: .* after 1\d\d calls, the same input gives another output",
     ),
-    "late_freeze": (lambda kiln: TINY, "probe:m", r"replay: .* after 4097 calls"),
+    "late_freeze": (lambda kiln: TINY, "probe:m", r"replay: .* after [34]\d{3} calls"),
     "summed_desires": (showing, "validate:m:drive", r"parity: .* With frame \d of a drive"),
     "fog": (filmed, "validate:m:drive", "history: img_q does not drop its oldest row and add the newest"),
     "half_input": (sleeping, "validate:m:dmonitoring", "parity: "),
