@@ -12,7 +12,14 @@ from stages.protocol.capabilities import providers_among
 from stages.protocol.failures import SENT_FROM_OUTSIDE, StageFailed, StageFailure
 
 _MISMATCHES = (ImportError, AttributeError, TypeError)
-_USE_ITS_INTERNALS = ("/accelerate/", "/emulate/", "/stages/toolchain/", "/stages/compile/", "/modelkiln_runtime/")
+_USE_ITS_INTERNALS = (
+    "/accelerate/",
+    "/emulate/",
+    "/stages/toolchain/",
+    "/stages/compile/",
+    "/stages/probe/",
+    "/modelkiln_runtime/",
+)
 
 
 def describe(error: Exception) -> StageFailure:
