@@ -4,6 +4,7 @@ It ends, with all that it started, as soon as the connection does.
 """
 
 import contextlib
+import fcntl
 import importlib.util
 import os
 import queue
@@ -37,6 +38,9 @@ _HANG_UP = {signal.SIGHUP, signal.SIGTERM}
 def serve() -> None:
     reader, writer = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", 0)
     os.dup2(2, 1)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # through a pipe of the usual size, a file costs sshd twice the work
+            fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, transfer.LARGE_BYTES)
     writer.write(wire.GREETING)
     for number in _HANG_UP:
         signal.signal(number, _hang_up)
@@ -143,16 +147,18 @@ class _Agent:
         self._receive(needed)
         for file in set(needed) - self._listings.keys():
             self._listings[file] = records.read(FileList, Path(folder.blobs.path(file.sha256)))
-        listings = [job.inputs, *(self._listings[file] for file in set(needed) if not folder.is_unpacked(file))]
-        needed_files = [*needed, *(blob for listing in listings for blob in listing.files.values())]
+        packages = {name: folder.package(file) for name, file in job.packages.items()}
+        if unchecked := {file: self._listings[file] for file in needed if not folder.is_checked(file)}:
+            self._servers.close()
+            self._servers = ForkServers(Guard(self._host, packages["modelkiln_runtime"]))
+        absent = {file: listing for file, listing in unchecked.items() if not folder.check(file, listing)}
+        needed_files = [*needed, *(blob for each in (job.inputs, *absent.values()) for blob in each.files.values())]
         self._receive(needed_files, job.inputs.size)
         folder.begin(job.inputs)
         for name, text in job.followed.items():
             Path(folder.path, name).write_text(text, encoding="utf-8")
-        packages = {name: folder.package(file) for name, file in job.packages.items()}
-        if folder.unpack({file: self._listings[file] for file in needed}):
-            self._servers.close()
-            self._servers = ForkServers(Guard(self._host, packages["modelkiln_runtime"]))
+        for file, listing in absent.items():
+            folder.unpack(file, listing)
         own = folder.environment() | {"PYTHONUSERBASE": site.getuserbase()}  # or it would follow the new HOME
         return server_launch(sys.executable, packages, folder.bytecode, own | job.settings)
 

@@ -14,7 +14,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from modelkiln_runtime.comma import state as comma
@@ -42,7 +42,7 @@ class DeviceFolder:
         self._host = opened.host
         self.lock, self.blobs = f"{self.path}/{_MARK}", BlobStore(f"{self.path}/files")
         self.bytecode = f"{self.path}/home/python"
-        self._unpacked: dict[Blob, tuple[int, ...]] = {}
+        self._checked: dict[Blob, tuple[int, ...]] = {}
 
     def claim(self) -> None:
         os.makedirs(self.path, exist_ok=True)
@@ -58,24 +58,25 @@ class DeviceFolder:
         """Returns the folder to import a package from. Its name is a hash of its files."""
         return f"{self.path}/{_PACKAGES}/{listing_file.sha256}"
 
-    def is_unpacked(self, listing_file: Blob) -> bool:
-        """Whether this connection has put the package in place, so that its files need not be looked for again."""
+    def is_checked(self, listing_file: Blob) -> bool:
+        """Whether this connection has seen the package whole, and nobody has replaced it since."""
         folder = self.package(listing_file)
-        return os.path.isdir(folder) and self._unpacked.get(listing_file) == signature(os.stat(folder))
+        return os.path.isdir(folder) and self._checked.get(listing_file) == signature(os.stat(folder))
 
-    def unpack(self, packages: Mapping[Blob, FileList]) -> bool:
-        """Copies the packages into place, and returns whether any is new to this connection or was replaced.
+    def check(self, listing_file: Blob, listing: FileList) -> bool:
+        """Returns whether an earlier connection's copy of the package is whole. Hashing is quicker than copying."""
+        folder = self.package(listing_file)
+        with contextlib.suppress(OSError):
+            if all(file_sha256(f"{folder}/{name}") == blob.sha256 for name, blob in listing.files.items()):
+                self._checked[listing_file] = signature(os.stat(folder))
+                return True
+        return False
 
-        Hard links would not do: a new link moves a file's change time, which a fork server takes for an edit.
-        """
-        is_new = False
-        for file, listing in packages.items():
-            if not self.is_unpacked(file):
-                if not _holds(folder := self.package(file), listing):
-                    remove(folder)
-                    self.blobs.lay_out(listing, folder, shutil.copy2)
-                self._unpacked[file], is_new = signature(os.stat(folder)), True
-        return is_new
+    def unpack(self, listing_file: Blob, listing: FileList) -> None:
+        """Hard links would not do: a new link moves a file's change time, which a fork server takes for an edit."""
+        remove(folder := self.package(listing_file))
+        self.blobs.lay_out(listing, folder, shutil.copy2)
+        self._checked[listing_file] = signature(os.stat(folder))
 
     def clear(self, packages: Iterable[Blob]) -> None:
         """Removes the last job's links, so that evicting a file frees its space, and all packages but these."""
@@ -176,11 +177,3 @@ class DeviceFolder:
 
 def _is_empty_file(path: str) -> bool:
     return os.path.isfile(path) and not os.path.getsize(path)
-
-
-def _holds(folder: str, listing: FileList) -> bool:
-    """Checks that an earlier connection's copy is whole. Hashing it is quicker than making it again."""
-    try:
-        return all(file_sha256(f"{folder}/{name}") == blob.sha256 for name, blob in listing.files.items())
-    except OSError:
-        return False

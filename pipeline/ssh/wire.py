@@ -238,11 +238,11 @@ class Wire:
         self._frames.put(None)
 
     def _read(self, size: int) -> bytes:
-        data, watch = bytearray(), select.poll()
+        left, watch = memoryview(data := bytearray(size)), select.poll()
         watch.register(self._reader, select.POLLIN)
-        while len(data) < size:
-            if not watch.poll(SILENCE_S * 1000) or not (more := os.read(self._reader.fileno(), size - len(data))):
+        while left:
+            if not watch.poll(SILENCE_S * 1000) or not (count := os.readv(self._reader.fileno(), [left])):
                 raise ConnectionError
-            data += more
+            left = left[count:]
         self.bytes_received += size
         return bytes(data)
