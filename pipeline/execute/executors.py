@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from pipeline.execute.job import Executor, Job, JobResult, Machine, Warn
 from pipeline.execute.local import LocalExecutor, gpus_of
 from pipeline.execute.outcome import State
 from pipeline.execute.scheduling import Capacity
+from pipeline.plan.step import Step
 from pipeline.project import Project
 from stages.protocol.params import Uses
 
@@ -45,7 +47,8 @@ class FromRemote:
 class Executors:
     """What is shared between machines is imported only where it is asked for."""
 
-    def __init__(self, project: Project, jobs: int, warn: Warn) -> None:
+    def __init__(self, project: Project, jobs: int, warn: Warn, steps: Sequence[Step] = ()) -> None:
+        """`steps` are those of the build, where they are known beforehand."""
         self._project, self._warn = project, warn
         self.stopping, self._closing = threading.Event(), contextlib.ExitStack()
         self.restoring: list[Executor] = [FromCache(project)]
@@ -54,7 +57,7 @@ class Executors:
         self.slots = jobs  # how many stages can run at once
         settings, address = remote_settings.read(project.registry), project.variables.cluster
         if project.device and not project.target.cross:
-            self._use_ssh(project.device)
+            self._use_ssh(project.device, steps)
         if address:
             settings = remote_settings.for_cluster(address, settings)
         self.remote = self._use_remote(settings) if settings else None
@@ -75,12 +78,12 @@ class Executors:
         self._closing.callback(remote.files.close)
         return remote
 
-    def _use_ssh(self, device: "SshDevice") -> None:
+    def _use_ssh(self, device: "SshDevice", steps: Sequence[Step]) -> None:
         from pipeline.execute.ssh import SshExecutor
 
         if self._project.variables.cluster:
             raise KilnError(f"the target {self._project.target.name} builds over ssh, so it has no use for a cluster")
-        self.add(SshExecutor(self._project, device, self.stopping))
+        self.add(SshExecutor(self._project, device, steps, self.stopping, self._warn))
 
     def add(self, machine: Machine) -> None:
         """It is offered each job before this machine is."""

@@ -37,7 +37,7 @@ class DeviceUnreachable(DeviceError):
 
 class Connection:
     def __init__(self, ssh: Ssh) -> None:
-        self._ssh = ssh
+        self._ssh, self._is_logging_in = ssh, True
         self._socket, theirs = socket.socketpair()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115  # ssh's ControlMaster would hold a pipe open
         # As git does with GIT_SSH_COMMAND, a shell reads the user's own variable, and none of the arguments.
@@ -71,7 +71,7 @@ class Connection:
         """Any thread may call it. The agent takes the end of its input as the order to stop."""
         self._shut(socket.SHUT_WR)
         try:
-            self._process.wait(_STOP_TIMEOUT_S)
+            self._process.wait(0 if self._is_logging_in else _STOP_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             with contextlib.suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -92,13 +92,16 @@ class Connection:
 
     def _start_agent(self) -> None:
         self._socket.settimeout(wire.SILENCE_S)
-        self._socket.sendall(start := b"%s\n%s" % (self._ssh.python.encode(), _agent()))
-        self.wire.bytes_sent += len(start)
-        received = b""
-        while not received.endswith(wire.GREETING):
-            if not (byte := self._socket.recv(1)):
-                raise ConnectionError
-            received = received[-len(wire.GREETING) :] + byte
+        try:
+            self._socket.sendall(start := b"%s\n%s" % (self._ssh.python.encode(), _agent()))
+            self.wire.bytes_sent += len(start)
+            received = b""
+            while not received.endswith(wire.GREETING):
+                if not (byte := self._socket.recv(1)):
+                    raise ConnectionError
+                received = received[-len(wire.GREETING) :] + byte
+        finally:
+            self._is_logging_in = False
         self._socket.settimeout(None)
 
     def _failure(self) -> DeviceError:

@@ -50,6 +50,7 @@ class SshDevice:
         self._wires: list[Wire] = []  # one for each connection so far, to count the traffic
         self._expected: dict[object, dict[Blob, str]] = {}
         self._failure: DeviceError | None = None
+        self._early: list[threading.Thread] = []
         self._one_at_a_time, self._closed = threading.RLock(), threading.Event()
         self.change: str | None = None  # how its toolchain turned out to differ from what `system` had said
 
@@ -75,6 +76,17 @@ class SshDevice:
                 relied = f"the toolchain of {self._target.name} is taken from {LOCK_NAME}"
                 return [f"{relied}, and as far as this machine knows it was last seen on {day}; {error}"]
         return []
+
+    def connect_early(self, on_event: Listener) -> None:
+        """Connects in the background, for a job that is likely to come. Only such a job reports a failure."""
+
+        def connect() -> None:
+            with contextlib.suppress(KilnError, Cancelled, OSError):
+                self._connected(lambda: None, on_event)
+
+        if not self._wires:
+            (thread := threading.Thread(target=connect, daemon=True)).start()
+            self._early.append(thread)
 
     def run(self, run: RemoteRun) -> Finished:
         """Raises Cancelled if the keys were made for a toolchain that the device no longer has."""
@@ -116,6 +128,8 @@ class SshDevice:
         self._closed.set()
         if connection := self._connection:
             connection.close()
+        for thread in self._early:  # so that `change` is final
+            thread.join()
 
     @contextlib.contextmanager
     def _saying_change(self) -> Iterator[None]:

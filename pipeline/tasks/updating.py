@@ -43,7 +43,7 @@ def update_steps(project: Project, names: Sequence[str], params: Any, is_ordinar
     bring_for(project, steps)
     with output_stream(params["outfile"] if plain else os.devnull) as stream:
         observer = Recorder(project, display_for(project, stream, options.jobs, options.force))
-        executors = Executors(project, options.jobs, observer.warn)
+        executors = Executors(project, options.jobs, observer.warn, steps)
         if needs_device and executors.remote and (address := project.variables.cluster):
             with needing_dask():
                 from pipeline.cluster.executor import ClusterExecutor
