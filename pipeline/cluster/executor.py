@@ -85,8 +85,8 @@ class ClusterExecutor:
         self._remote.upload(job.step.inputs, job.key.inputs, trust_size)
         names = {name: name for name in job.step.inputs | job.outputs}
         packed = pack(relocated(job.step.params, names))
-        order = Order(uuid.uuid4().hex, job.step.name, job.key, packed, job.timeout_s, job.affinity)
         with self._slot():
+            order = Order(uuid.uuid4().hex, job.step.name, job.key, packed, job.seconds_left(), job.affinity)
             last = self._follow(job, order)
         if last.failure:
             raise StageFailed(last.failure)

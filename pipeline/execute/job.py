@@ -1,8 +1,10 @@
 """One request for a step's outputs, and what every executor gives back."""
 
+import math
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol, Self
@@ -31,6 +33,7 @@ class Job:
     on_update: Listener = lambda update: None
     affinity: str | None = None  # equal for jobs that can reuse each other's work
     rank: int = 0  # its place in the plan, so that what all models wait for, such as a long drive, begins early
+    deadline: float = math.inf  # by `time.monotonic`; unlike `timeout_s`, it comes nearer while the job waits
 
     @classmethod
     def of(cls, project: Project, step: Step, key: Key, folder: str) -> Self:
@@ -42,6 +45,10 @@ class Job:
     def final_key(self) -> Key:
         """Call it once the outputs are written. A tuned step has then listed its kernels, and depends on no others."""
         return self.key.narrowed(self.outputs[self.step.kernel_list]) if self.step.kernel_list else self.key
+
+    def seconds_left(self) -> float:
+        """How long its stage may take, if that starts now."""
+        return min(self.timeout_s, self.deadline - time.monotonic())
 
     def input_bytes(self) -> int:
         return sum(os.path.getsize(path) for _, path in files_in(self.step.inputs, self.key.inputs))

@@ -62,7 +62,7 @@ class LocalExecutor:
             start = time.monotonic()
             launch = project.launch(step.params.uses)
             placement = Placement(job.affinity, sole_process=on_gpu and not self._gpus.is_shared)
-            reply = self._servers.run(launch, self._request(job), job.timeout_s, job.on_update, bring, placement)
+            reply = self._servers.run(launch, self._request(job), job.seconds_left(), job.on_update, bring, placement)
             seconds = time.monotonic() - start
         return replace(
             result_of(project, job, seconds, reply.provisional), cache_files=tuple(dict.fromkeys(cache_files))

@@ -50,6 +50,7 @@ class SshExecutor:
             job.timeout_s,
             key.toolchain,
             job.on_update,
+            job.deadline,
         )
         with self._one_at_a_time:
             if self._stop.is_set() or self._has_failed:  # only the first step reports that the device failed

@@ -5,6 +5,7 @@ Each variant differs from the best so far in one thing. Its result is saved at o
 
 import contextlib
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -225,17 +226,21 @@ class _Tuning:
         except StageFailed as error:  # the variant on trial is not to blame
             raise KilnError(f"the model cannot be timed as it is: {error}") from None
 
-    def _run(self, steps: Iterable[Step], most_s: float = float("inf")) -> float:
-        """Gives the seconds that the stages took, whenever they ran. One that is running at the deadline is ended."""
+    def _run(self, steps: Iterable[Step], ends_in_s: float | None = None) -> float:
+        """Gives the seconds that the stages took, whenever they ran. One that is running at the deadline is ended.
+
+        `ends_in_s` takes the place of the registry's `timeout_s`.
+        """
         seconds = 0.0
         for step in steps:
             with scratch_folder(self._project) as folder:
                 job = Job.of(self._project, step, self._project.key(step), folder)
-                if (left := self._left()) <= 0:
+                if self._left() <= 0:
                     raise _OutOfTime
-                timeout_s = min(left, most_s) if step.params.journal else min(left, job.timeout_s)
+                job = replace(job, log=self._job.log, on_update=self._show, deadline=self._deadline)
+                if ends_in_s is not None:
+                    job = replace(job, timeout_s=math.inf, deadline=min(job.deadline, time.monotonic() + ends_in_s))
                 try:
-                    job = replace(job, log=self._job.log, timeout_s=timeout_s, on_update=self._show)
                     seconds += self._produce(job).seconds
                 except StageFailed:
                     if self._left() <= 0:

@@ -76,6 +76,7 @@ class _Agent:
         opened, _ = link.expect(wire.Open)
         self._host, self._folder = opened.host, DeviceFolder(opened)
         self._listings: dict[Blob, FileList] = {}
+        self._deadline = 0.0  # that of the present job
 
     def serve(self) -> None:
         if not importlib.util.find_spec("numpy"):
@@ -86,7 +87,7 @@ class _Agent:
             self._folder.claim()
             self._link.send(self._hello())
             while True:
-                job, _ = self._link.expect(AgentJob)
+                job = self._next_job()
                 with locked(self._folder.lock, lambda: self._link.send(wire.Waiting())):
                     self._serve(job)
                     self._serve_while_warm()
@@ -95,11 +96,16 @@ class _Agent:
         finally:
             self._servers.close()
 
+    def _next_job(self, wait_s: float | None = None) -> AgentJob:
+        job, _ = self._link.expect(AgentJob, wait_s)
+        self._deadline = time.monotonic() + job.ends_in_s
+        return job
+
     def _serve_while_warm(self) -> None:
         """A warm process holds memory and the GPU. It waits only briefly for a job, and other builds wait with it."""
         while self._servers.idle_bytes():
             try:
-                job, _ = self._link.expect(AgentJob, WARM_WAIT_S)
+                job = self._next_job(WARM_WAIT_S)
             except queue.Empty:
                 self._servers.end_warm()
             else:
@@ -133,9 +139,8 @@ class _Agent:
         launch = self._prepare(job)
         request, start = Request.decode(job.request.encode()), time.monotonic()
         with self._meanwhile(job):
-            reply = self._servers.run(
-                launch, request, job.timeout_s, self._relay, placement=Placement(sole_process=True)
-            )
+            timeout_s = min(job.timeout_s, self._deadline - start)
+            reply = self._servers.run(launch, request, timeout_s, self._relay, placement=Placement(sole_process=True))
             seconds = time.monotonic() - start
         with _hang_up_deferred():
             finished = Finished(self._folder.take_outputs(), seconds, reply.value, reply.provisional)

@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +55,7 @@ class RemoteRun:
     timeout_s: float
     toolchain: dict[str, Any]  # empty for a query
     on_event: Listener
+    deadline: float = math.inf  # by `time.monotonic`
 
 
 class Exchange:
@@ -113,8 +116,8 @@ class Exchange:
         blobs = {self._slot(name): Blob(os.path.getsize(path), run.digests[name]) for name, path in files.items()}
         folders = tuple(self._slots[name] for name in self._inputs if run.digests[name] == FOLDER)
         identity = hashlib.sha256(repr((run.id, packages, settings)).encode()).hexdigest()
-        text = request.encode().decode()
-        return wire.AgentJob(identity, text, settings, packages, FileList(blobs, folders), followed, run.timeout_s)
+        text, inputs, ends_in_s = request.encode().decode(), FileList(blobs, folders), run.deadline - time.monotonic()
+        return wire.AgentJob(identity, text, settings, packages, inputs, followed, run.timeout_s, ends_in_s)
 
     def _slot(self, name: str) -> str:
         """Returns the path on the device, below the inputs' folder, of an input or of a file inside one.

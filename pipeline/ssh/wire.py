@@ -72,7 +72,8 @@ class AgentJob:
     packages: dict[str, Blob]  # the file that holds each package's FileList, by the package's name
     inputs: FileList
     followed: dict[str, str]  # files that the stage appends to, each with the text that it starts with
-    timeout_s: float
+    timeout_s: float  # for the stage alone
+    ends_in_s: float  # from its arrival, with any wait for the device or for files
 
 
 @dataclass(frozen=True)
