@@ -96,9 +96,10 @@ def _write(published: Published, publication: Publication, dry_run: bool) -> tup
     ]
 
     def confirm() -> None:
-        for path in switches:
-            if destination.read(path) != published.actual(path):
-                raise KilnError(f"someone else has changed {destination.shown}/{path} meanwhile: publish again")
+        changed = [path for path in switches if destination.read(path) != published.actual(path)]
+        if changed or Journal.read(destination) != published.journal:
+            path = changed[0] if changed else entry.name
+            raise KilnError(f"someone else has changed {destination.shown}/{path} meanwhile: publish again")
 
     if not dry_run:
         if size := sum(upload.blob.size for upload in (new | differing).values()):

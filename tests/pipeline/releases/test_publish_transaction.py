@@ -1,8 +1,11 @@
 """What a publish refuses, keeps and can take back, on releases that were never compiled."""
 
+import collections
 import contextlib
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -436,7 +439,7 @@ def test_a_rollback_tidies_up_after_a_publish_that_was_killed_early(site, to, mo
 
     def killed(store, files):
         for file in files:
-            if file[0].endswith(f"/{moves}"):
+            if file[0].endswith(f"-{moves}"):
                 patched.setattr(FsspecStore, "_clear", lambda *_: None)
                 raise KeyboardInterrupt
             move(store, [file])
@@ -472,3 +475,40 @@ def test_only_the_baselines_of_the_catalog_and_of_its_rollback_stay(site, to, ki
 def test_a_full_disk_names_the_destination(site, to):
     with small_disk(site, "size=64k"), pytest.raises(KilnError, match=f"cannot write {site}/.*No space left"):
         to("v25").publish(Made("a", "v25", size=1 << 17))
+
+
+@pytest.mark.parametrize("before", [("_put", 2), ("_put", 3), ("_move", 1), ("_move", 5)])
+def test_of_two_publishes_at_once_the_earlier_stops_and_none_that_succeeds_is_lost(site, to, monkeypatch, before):
+    """The later has staged its files when the earlier goes on, and both send the new model c."""
+    a, b, c, d = (Made(name, "v26") for name in "abcd")
+    to("v26").publish(a)
+    calls, staged, ended = collections.Counter(), threading.Event(), threading.Event()
+
+    def taking_turns(method):
+        def call(store, files):
+            is_earlier = threading.current_thread() is threading.main_thread()
+            calls[method.__name__] += is_earlier
+            if is_earlier and (method.__name__, calls[method.__name__]) == before:
+                later.append(pool.submit(to("v26").publish, c, d))
+                later[0].add_done_callback(lambda _: staged.set())
+                staged.wait()
+            elif not is_earlier and method.__name__ == "_move":
+                staged.set()
+                ended.wait()
+            method(store, files)
+
+        return call
+
+    with monkeypatch.context() as patched, ThreadPoolExecutor() as pool:
+        for name in ("_put", "_move"):
+            patched.setattr(FsspecStore, name, taking_turns(getattr(FsspecStore, name)))
+        later = []
+        try:
+            with pytest.raises(KilnError, match="another publish .* has begun meanwhile"):
+                to("v26").publish(b, c)
+        finally:
+            ended.set()
+    later[0].result()
+    assert downloaders.starpilot_v26(site.as_uri(), commit_of(0)) == {each.model: each.content for each in (a, c, d)}
+    to("v26").publish(b, c)
+    assert len(downloaders.starpilot_v26(site.as_uri(), commit_of(0))) == 4 and not [*site.rglob("staging")]

@@ -100,10 +100,11 @@ class FsspecStore(StagedDestination):
                 self._files.remove(name)
             self._prune(posixpath.dirname(name))
 
-    def _clear(self, folder: str) -> None:
+    def _files_in(self, folder: str) -> list[str]:
         self._listings.pop(folder, None)
-        self._remove([f"{folder}/{name}" for name in self._listing(folder)])
-        self._prune(folder)
+        if not (names := self._listing(folder)):
+            self._prune(folder)
+        return [f"{folder}/{name}" for name in names]
 
     def _prune(self, folder: str) -> None:
         with contextlib.suppress(OSError):  # it stops at the first folder that is not empty

@@ -187,11 +187,10 @@ class _Bucket(_Hub, StagedDestination):
     def _remove(self, names: Collection[str]) -> None:
         self._batch({}, {}, self.existing(names))
 
-    def _clear(self, folder: str) -> None:
+    def _files_in(self, folder: str) -> list[str]:
         with self._trying("read"):
             files = self._api.list_bucket_tree(self._uri.id, f"{self._path(folder)}/", recursive=True)
-            names = [f"{folder}/{posixpath.basename(file.path)}" for file in files]
-        self._batch({}, {}, names)
+            return [f"{folder}/{posixpath.basename(file.path)}" for file in files]
 
     def _batch(self, uploads: Mapping[str, str], copies: Mapping[str, str], removals: Collection[str]) -> None:
         if not (uploads or copies or removals):
