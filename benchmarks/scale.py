@@ -38,7 +38,7 @@ def _release(bench: Bench, size: str) -> tuple[int, dict[str, Run]]:
     source = source.rename(project / "supercombo.onnx")
     shutil.rmtree(maker)
     runs = {stage: bench.kiln(project, stage, cache=f"{size}/cache") for stage in _STAGES}
-    runs["verify"] = bench.kiln(project, "verify", cache=f"{size}/cache")
+    runs["verify"] = bench.kiln(project, "verify", "--allow", "unchecked", cache=f"{size}/cache")
     shutil.rmtree(project / "cache")
     Path(Paths(project, bench.target).digests).unlink()
     runs["hashing (status)"] = bench.kiln(project, "status")

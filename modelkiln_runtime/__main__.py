@@ -13,7 +13,7 @@ from .comma.state import DeviceNeeded
 from .errors import KilnError
 from .format import export_manifest
 from .format.tinygrad_tree import Tree
-from .verify import FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in, verify, write_tuned_copy
+from .verify import ALLOW_HELP, FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in, verify, write_tuned_copy
 
 
 def main() -> int:
@@ -22,6 +22,7 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help=FOLDER_HELP)
     parser.add_argument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP)
     parser.add_argument("--require-device", action="store_true", help=REQUIRE_HELP)
+    parser.add_argument("--allow", choices=["unchecked"], help=ALLOW_HELP)
     options, guard = parser.parse_args(), Guard()
 
     def stop() -> None:
@@ -40,10 +41,10 @@ def main() -> int:
 def _verify(options: argparse.Namespace) -> int:
     _adopt_settings(verifiable_in(options.folder)[0])
     if options.tune:
-        return _tune(options.folder, options.tune)
+        return _tune(options.folder, options.tune, ["--allow", options.allow] if options.allow else [])
     failed = False
     for folder in verifiable_in(options.folder):
-        verdict = verify(folder).requiring_device() if options.require_device else verify(folder)
+        verdict = verify(folder).judged(options.require_device, bool(options.allow))
         print(verdict.report(str(folder)), flush=True)
         failed |= bool(verdict.problems)
         gc.collect()  # a JIT is full of cycles, and the next release needs its memory
@@ -57,13 +58,13 @@ def _adopt_settings(folder: Path) -> None:
             os.environ.update(tree.settings(tools.env) | dict(os.environ))
 
 
-def _tune(folder: Path, destination: Path) -> int:
+def _tune(folder: Path, destination: Path, flags: list[str]) -> int:
     try:
         print(f"tuned   {destination}: {write_tuned_copy(folder, destination)} kernels", flush=True)
     except (KilnError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    return subprocess.call([sys.executable, "-m", str(__package__), "verify", destination])
+    return subprocess.call([sys.executable, "-m", str(__package__), "verify", destination, *flags])
 
 
 if __name__ == "__main__":

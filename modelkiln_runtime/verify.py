@@ -5,7 +5,7 @@ Only the checks against this machine import tinygrad, so the files can be checke
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from .lock import LOCK
 
 FOLDER_HELP = "a release, an export's manifest, or a folder of either"
 REQUIRE_HELP = "fail unless the selftests really ran"
+ALLOW_HELP = "pass a release whose device is not here, or whose controls could not be checked"
 TUNE_HELP = "copy a cross-built release there, with work-group sizes timed on this device, and verify the copy"
 
 
@@ -27,17 +28,31 @@ class Verdict:
     selftests: int = 0  # how many passed
     not_run: str | None = None  # why no selftest could run, on a machine that lacks the device
     step_ms: dict[str, float] = field(default_factory=dict)  # each unit's time, after a cross-build has passed
+    unchecked_controls: tuple[str, ...] = ()
 
     def requiring_device(self) -> "Verdict":
         if self.problems or self.selftests:
             return self
         return replace(self, problems=(f"no selftest ran, since {self.not_run or 'it holds no JIT'}",))
 
+    def judged(self, require_device: bool, allow_unchecked: bool) -> "Verdict":
+        """Applies the command line's options. By default, what is unchecked does not pass."""
+        verdict = self.requiring_device() if require_device else self
+        if verdict.problems or allow_unchecked:
+            return verdict
+        return replace(self, problems=tuple(f"{each}, or give --allow unchecked" for each in self._gaps()))
+
+    def _gaps(self) -> Iterator[str]:
+        if self.not_run:
+            yield f"no selftest ran, since {self.not_run}"
+        if controls := ", ".join(self.unchecked_controls):
+            yield f"validation could not check {controls}, which steer or brake: mend that"
+
     def report(self, name: str) -> str:
         if self.problems:
             return "\n".join([f"failed  {name}", *(f"  {problem}" for problem in self.problems)])
-        if self.not_run:
-            return f"unchecked {name}: its files and tinygrad are right, but no selftest ran, since {self.not_run}"
+        if gaps := "; and ".join(self._gaps()):
+            return f"unchecked {name}: its files and tinygrad are right, but {gaps}"
         if not self.selftests:
             return f"ok      {name}: files only; it holds no JIT"
         if self.step_ms:
@@ -69,9 +84,11 @@ def verify(folder: Path) -> Verdict:
         with export_manifest.opened(folder) as release:
             damaged = file_problems(release, release.manifest.files)
             if not release.manifest.every_unit():  # an export that is no pickle runs without tinygrad
-                return Verdict(tuple(problem for each in damaged.values() for problem in each))
-            with LOCK:
-                return _on_this_machine(release, damaged)
+                verdict = Verdict(tuple(problem for each in damaged.values() for problem in each))
+            else:
+                with LOCK:
+                    verdict = _on_this_machine(release, damaged)
+            return replace(verdict, unchecked_controls=tuple(manifest.unchecked_controls(release.manifest)))
     except KilnError as error:
         return Verdict((str(error),))
     except OSError as error:

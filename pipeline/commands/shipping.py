@@ -5,7 +5,7 @@ from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
-from modelkiln_runtime.verify import FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in
+from modelkiln_runtime.verify import ALLOW_HELP, FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in
 from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, UsageError, command, flag
 from pipeline.plan.paths import Paths
 from pipeline.registry.load import NAME, Registry, RegistryModel, load
@@ -20,6 +20,7 @@ from pipeline.target.target import Target
     CommandArgument("--format", choices=CATALOG_FORMATS, help="fetch a published catalog as this downloader does"),
     CommandArgument("--tune", type=Path, metavar="NEW_FOLDER", help=TUNE_HELP),
     flag("--require-device", help=REQUIRE_HELP),
+    CommandArgument("--allow", choices=["unchecked"], help=ALLOW_HELP),
     variables=ALL_VARIABLES,
 )
 def verify(options: Options) -> int:
@@ -35,7 +36,7 @@ def verify(options: Options) -> int:
             if options.tune:
                 print(f"tuned   {options.tune}: {verifier.tune(folder, options.tune)} kernels", flush=True)
                 wanted = {options.tune: None}
-            return int(not _verify_each(verifier, wanted, options.require_device))
+            return int(not _verify_each(verifier, wanted, options))
     registry = load(Path.cwd())
     targets = {name: _of_registry(registry, name, options.variables.all) for name in registry.target_names(given)}
     if not any(targets.values()):
@@ -45,15 +46,14 @@ def verify(options: Options) -> int:
         if len(targets) > 1:
             print(f"[{name}]", flush=True)
         with Verifier(registry, Target.of(registry, name)) as verifier:
-            passed.append(_verify_each(verifier, releases, options.require_device))
+            passed.append(_verify_each(verifier, releases, options))
     return int(not all(passed))
 
 
-def _verify_each(verifier: Verifier, releases: Mapping[Path, RegistryModel | None], require_device: bool) -> bool:
+def _verify_each(verifier: Verifier, releases: Mapping[Path, RegistryModel | None], options: Options) -> bool:
     passed = True
     for release, model in releases.items():
-        found = verifier.verdict(release, model)
-        found = found.requiring_device() if require_device else found
+        found = verifier.verdict(release, model).judged(options.require_device, bool(options.allow))
         print(found.report(model.name if model else str(release)), flush=True)
         passed &= not found.problems
     return passed
@@ -64,8 +64,8 @@ def _verify_published(options: Options) -> int:
 
     if not options.format or not _is_url(options.folder):
         raise UsageError("a published catalog takes both its http:// or https:// URL and --format")
-    if options.tune or options.require_device:
-        raise UsageError("--tune and --require-device are for a release's folder, and not for a URL")
+    if options.tune or options.require_device or options.allow:
+        raise UsageError("--tune, --allow and --require-device are for a release's folder, and not for a URL")
     return int(not verify_site(options.folder, CATALOG_FORMATS[options.format](), own_folder_of(options.format)))
 
 

@@ -81,7 +81,7 @@ def test_a_cross_built_export_is_held_against_its_expected_outputs_on_the_device
     assert "parity and selftests" in kiln.run("verify", "out").output
     assert sorted(os.listdir(kiln.folder / "out")) == before
     (kiln.folder / "out/in.sunnypilot.model.npz").unlink()
-    assert "its expected outputs are not beside it" in kiln.run("verify", "out").output
+    assert "its expected outputs are not beside it" in kiln.fail("verify", "out").output
 
 
 def test_a_whole_release_can_be_asked_for_and_a_failure_changes_nothing(kiln):

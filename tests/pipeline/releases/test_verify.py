@@ -53,6 +53,7 @@ def test_every_problem_of_every_release_is_listed(kiln, copied):
     assert "notes.txt" not in output
 
 
+ALLOWED = ("--allow", "unchecked")
 WITHOUT_CLANG = """
 import importlib.util, runpy
 find = importlib.util.find_spec
@@ -68,8 +69,16 @@ def test_running_nothing_fails_on_the_right_kind_of_machine_and_is_unchecked_on_
     assert "no selftest could run" in (output := kiln.fail("verify", release, PATH="").output) and "clang" in output
     edit_manifest(release, lambda manifest: manifest["toolchain"].update(arch="riscv64,generic"))
     for kiln.command in (ours, [sys.executable, "-m", "modelkiln_runtime"]):
-        assert kiln.run("verify", release).output.startswith("unchecked ")
-        assert "no selftest ran" in kiln.fail("verify", "--require-device", release).output
+        assert "no selftest ran" in kiln.fail("verify", release).output
+        assert kiln.run("verify", *ALLOWED, release).output.startswith("unchecked ")
+        assert "no selftest ran" in kiln.fail("verify", *ALLOWED, "--require-device", release).output
+
+
+def test_a_release_whose_steering_is_unchecked_passes_only_if_that_is_allowed(kiln, copied):
+    release, not_made = copied("split"), {"parity of plan": "its tolerance is too wide"}
+    edit_manifest(release, lambda manifest: manifest["units"]["policy"]["checks"].update(not_made=not_made))
+    assert "could not check plan" in kiln.fail("verify", release).output
+    assert kiln.run("verify", *ALLOWED, release).output.startswith("unchecked ")
 
 
 def test_parts_that_join_to_another_file_are_found(kiln, copied):

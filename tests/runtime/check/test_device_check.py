@@ -160,7 +160,7 @@ def test_a_value_out_of_tolerance_is_named(value):
 @needs_qemu
 def test_an_arm64_build_passes_verify_under_qemu_with_only_numpy_and_tinygrad(kiln):
     kiln.registry({"m": shrunk_entry(kiln, "split", fused=True)}).run("cross=true")
-    assert "no selftest ran" in kiln.run("verify").output
+    assert "no selftest ran" in kiln.fail("verify").output
     device = kiln.folder / "device"
     copy_code(ROOT / "modelkiln_runtime", device / "vendored")
     for name in ("tinygrad", "ziglang"):
