@@ -11,6 +11,7 @@ from doit.cmd_run import Run
 from doit.reporter import ZeroReporter
 from doit.task import Task
 
+from modelkiln_runtime.errors import KilnError
 from pipeline.cluster import needing_dask
 from pipeline.dead_outputs import refuse_overwriting
 from pipeline.display.choice import display_for
@@ -45,6 +46,11 @@ def update_steps(project: Project, names: Sequence[str], params: Any, is_ordinar
         observer = Recorder(project, display_for(project, stream, options.jobs, options.force))
         executors = Executors(project, options.jobs, observer.warn, steps)
         if needs_device and executors.remote and (address := project.variables.cluster):
+            if not project.registry.settings.cache.push_footage and any(step.params.holds_footage for step in steps):
+                raise KilnError(
+                    "a cluster would send frames of your `footage` through the remote cache: "
+                    "set `push_footage: true` under `cache`, or build without cluster="
+                )
             with needing_dask():
                 from pipeline.cluster.executor import ClusterExecutor
             executors.add(ClusterExecutor(project, address, executors.remote, executors.stopping))

@@ -78,6 +78,13 @@ def test_a_cluster_needs_an_address_and_a_remote_cache(tmp_path, address, env, c
     assert complaint in machine(tmp_path, **env).fail(f"cluster={address}").output
 
 
+def test_footage_reaches_no_cluster_unless_it_may_be_pushed(kiln, tmp_path):
+    (kiln.folder / "road").mkdir()
+    kiln.registry({"m": {"onnx": {"synthetic": "split"}, "footage": "road"}}, cache={"remote": str(tmp_path / "remote")})
+    assert "push_footage: true" in kiln.fail("cluster=tcp://127.0.0.1:1").output
+    assert not files_in(tmp_path / "remote")
+
+
 def test_models_of_one_architecture_compile_once_and_relink_on_both_workers(farm, tmp_path):
     client = farm.machine(tmp_path, [(name, 0) for name in "abcde"])
     for seed, name in enumerate("abcde"):
