@@ -29,6 +29,9 @@ from pipeline.text import suggest
 from stages.protocol.params import Uses
 from stages.protocol.release import AssembleRelease, SplitRule
 
+_Listings = dict[
+    str, dict[str, str]
+]  # our manifests in a folder, each with the sha256 of each whole file that it lists
 _VENDORED = Path("tinygrad_repo")
 TINYGRAD = CommandArgument(
     "--tinygrad", type=Path, metavar="FOLDER", help="default: ./tinygrad_repo if it exists, else the installed one"
@@ -126,8 +129,9 @@ def deliver(files: Mapping[str, Path], folder: Path, rule: SplitRule | None, las
                 new += [part.name for part in parts.split(source, Path(temporary), name, scheme, rule.part)]
                 new.append(parts.index_name(name, scheme))
         sync_tree(temporary)
-        outdated, replaced = _outdated(folder, new), _replaced_manifests(folder, new)
-        for old in _dropped(folder, new, replaced):
+        listings = _listings(folder)
+        outdated, replaced = _outdated(folder, new, listings), _replaced_manifests(new, listings)
+        for old in _dropped(folder, new, listings, replaced):
             old.unlink()
             print(f"removed {old}")
             if old.parent != folder:
@@ -157,10 +161,10 @@ def _naming_a_full_disk(folder: Path) -> Iterator[None]:
         raise
 
 
-def _outdated(folder: Path, new: list[str]) -> list[Path]:
+def _outdated(folder: Path, new: list[str], listings: _Listings) -> list[Path]:
     """Returns our earlier versions of the new files. Any other file that a loader would take for one is refused."""
     old: list[Path] = []
-    listed = {sha256 for files in _listings(folder).values() for sha256 in files.values()}
+    listed = {sha256 for files in listings.values() for sha256 in files.values()}
     for name in dict.fromkeys(parts.whole_of(name) or name for name in new):
         old += _pieces(whole := folder / name, listed)
         if name not in new and whole.is_file():
@@ -182,23 +186,22 @@ def _wholes(names: list[str]) -> set[str]:
     return {parts.whole_of(name) or name for name in names}
 
 
-def _replaced_manifests(folder: Path, new: list[str]) -> set[str]:
+def _replaced_manifests(new: list[str], listings: _Listings) -> set[str]:
     """Names the manifests that are overwritten, and those of other ids or formats whose model is.
 
     Two models may share the name of a warp, so a warp counts only in an export that holds nothing else.
     """
-    replaced = set()
-    for name, files in _listings(folder).items():
+    replaced, wholes = set(), _wholes(new)
+    for name, files in listings.items():
         shipped = [file for file in files if not file.endswith(".npz")]
         model = [file for file in shipped if "warp_" not in file] or shipped
-        if name in new or (name != manifest.NAME and _wholes(new).intersection(model)):
+        if name in new or (name != manifest.NAME and wholes.intersection(model)):
             replaced.add(name)
     return replaced
 
 
-def _dropped(folder: Path, new: list[str], replaced: set[str]) -> list[Path]:
+def _dropped(folder: Path, new: list[str], listings: _Listings, replaced: set[str]) -> list[Path]:
     """Returns the files that only the replaced manifests list, unless they were edited since."""
-    listings = _listings(folder)
     needed = _wholes(new).union(*(files for name, files in listings.items() if name not in replaced))
     dropped = {file: sha256 for name in replaced for file, sha256 in listings[name].items() if file not in needed}
     old: list[Path] = []
@@ -210,8 +213,7 @@ def _dropped(folder: Path, new: list[str], replaced: set[str]) -> list[Path]:
     return old
 
 
-def _listings(folder: Path) -> dict[str, dict[str, str]]:
-    """Returns each of our manifests in the folder, by name, with the sha256 of each whole file that it lists."""
+def _listings(folder: Path) -> _Listings:
     listings = {}
     for path in filter(Path.is_file, (folder / manifest.NAME, *folder.glob(f"*{export_manifest.SUFFIX}"))):
         with contextlib.suppress(KilnError):

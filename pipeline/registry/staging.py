@@ -66,7 +66,7 @@ def in_root(root: Path) -> dict[str, Files]:
         if component:
             models.setdefault(name, {}).setdefault(component, []).append(file)
         if component and component != "dmonitoring" and has_a_big_name(file.name):
-            small = _read_name(file.stem[len(BIG_PREFIX) :])[0]
+            small = _id_without_big(file)
             if small in driving - {name}:
                 models.setdefault(small, {}).setdefault(component, []).append(file)
     for folder in sorted(root.iterdir()):
@@ -84,10 +84,13 @@ def _read_name(stem: str) -> tuple[str, str | None]:
     return (match and match["model"]) or BARE, _component(match["rest"] if match else stem)
 
 
+def _id_without_big(file: Path) -> str:
+    return _read_name(file.stem[len(BIG_PREFIX) :] if has_a_big_name(file.name) else file.stem)[0]
+
+
 def holds_no_id(file: Path, root: Path) -> bool:
     """Whether the file's place and name tell only its component, and perhaps that it is the big model's."""
-    stem = file.stem[len(BIG_PREFIX) :] if has_a_big_name(file.name) else file.stem
-    return file.parent == root and _read_name(stem)[0] == BARE
+    return file.parent == root and _id_without_big(file) == BARE
 
 
 def choose(files: Files, prefer: str | None = None, for_egpu: bool = False, insists: bool = True) -> dict[str, Path]:

@@ -89,10 +89,9 @@ class Verifier(contextlib.ExitStack):
 
     def _verify(self, folder: Path, manifest: Manifest, twin: Sequence[Path]) -> Verdict:
         release, measured = File(os.path.abspath(folder)), folder / MEASUREMENTS
-        if export_manifest.is_one(folder):
-            return self._call(folder, manifest, Verify(release))
-        problem = self._twin_problem(folder, manifest, twin)
-        if not manifest.toolchain.cross:
+        is_export = export_manifest.is_one(folder)
+        problem = None if is_export else self._twin_problem(folder, manifest, twin)
+        if is_export or not manifest.toolchain.cross:  # neither gets a pass
             return Verdict((problem,)) if problem else self._call(folder, manifest, Verify(release))
         before = _content(measured)
         if problem:

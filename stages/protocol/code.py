@@ -150,7 +150,7 @@ def _statements(file: str, sha256: str) -> list[Statement]:
 
 @functools.cache
 def _parser() -> str:
-    return file_sha256(f"{ROOT}/stages/protocol/code.py")
+    return file_sha256(__file__)
 
 
 def _parsed(file: str, source: bytes, sha256: str) -> list[Statement]:

@@ -68,7 +68,6 @@ UNSEEN = ["other constant", "other params", "docstring", "comment", "dead", "not
 
 @pytest.fixture
 def reach(tmp_path, monkeypatch):
-    code._parser()  # it finds its own file below ROOT, and remembers the hash
     monkeypatch.setattr(code, "ROOT", str(tmp_path))
 
     def after(text="", cross=False):
