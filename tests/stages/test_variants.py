@@ -1,17 +1,27 @@
 """`tune` where it tries whole variants: how it judges them, what it stores, and how builds use that."""
 
+import contextlib
 import itertools
 import re
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from pipeline.execute.executors import Executors
+from pipeline.execute.job import Job, scratch_folder
 from pipeline.execute.tuning import Timings, compare
+from pipeline.project import Project
+from pipeline.registry.load import load
+from pipeline.variables import Variables
 from stages.protocol import tuning_file
 from stages.protocol.capabilities import PROVIDERS
+from stages.protocol.failures import StageFailed
 from stages.protocol.tune import VariantTime
 from stages.protocol.variant import GraphVariant, KernelVariant, Variant
 from tests.stages.test_tuning import KEY, OTHER_KEY, SUBJECT, artifact, one_layer
 from tests.support.faulty_tinygrad import vendor_tinygrad
+from tests.support.kiln import TINY
 
 # The kernel of a layer of these widths first counts for many times as long as a call takes, even on a busy machine.
 # With SPLIT_REDUCEOP=0 it does as its name says, though the first compile of the faster one is killed.
@@ -76,6 +86,17 @@ def test_the_lines_of_a_subject_add_up_to_its_variant(tmp_path):
     assert stored.subjects[SUBJECT].variant == Variant(GraphVariant("all"), kernels)
     assert stored.subjects[SUBJECT].unproven == {"1" * 16: "UNROLL:0:4"}
     assert tuning_file.read(path, "cpu", takes_ours=False).subjects[SUBJECT].variant == Variant(kernels=kernels)
+
+
+def test_the_time_that_a_step_waits_counts_towards_the_deadline(kiln, monkeypatch):
+    monkeypatch.setenv("MODELKILN_CACHE", str(kiln.cache))
+    with Project(load(kiln.registry({"m": TINY}).folder), Variables()) as project, scratch_folder(project) as folder:
+        job = Job.of(project, step := project.plan.steps["fetch:m:network"], project.key(step), folder)
+        clock = SimpleNamespace(monotonic=lambda: 0)
+        monkeypatch.setattr("pipeline.execute.job.time", clock)
+        job = replace(job, deadline=1000, started=lambda: setattr(clock, "monotonic", lambda: 1000))
+        with contextlib.closing(Executors(project, 1, print)) as executors, pytest.raises(StageFailed, match="running"):
+            executors.here.execute(job)
 
 
 def planted(kiln, models):

@@ -1,19 +1,30 @@
 """Builds on a device behind a real OpenSSH server."""
 
+import contextlib
 import json
 import re
+import threading
+import time
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.sshd import HOST
 from modelkiln_runtime.run import host
+from pipeline.execute.job import Job, scratch_folder
+from pipeline.execute.ssh import SshExecutor
+from pipeline.project import Project
+from pipeline.registry.load import load
 from pipeline.target.environment import BASELINES
+from pipeline.variables import Variables
 from stages.protocol import tuning_file
+from stages.protocol.failures import StageFailed
 from tests.stages.test_tuning import artifact, one_layer
 from tests.support.devices import needs_opencl
 from tests.support.exporting import consume, echo_entry
 from tests.support.kiln import TINY, Kiln
 from tests.support.layouts import entry_of, error_of
+from tests.support.processes import wait_until
 from tests.support.rebuilding import is_relinked
 from tests.support.ssh_device import assert_same_release, bare_python, needs_sshd
 
@@ -158,3 +169,31 @@ def test_a_thneed_file_is_built_on_a_device_that_also_has_pyopencl(kiln, device,
     there, here = (sorted(kiln.release("m", target).glob("thneed/*.thneed")) for target in ("car", "opencl"))
     assert there and [path.read_bytes() for path in there] == [path.read_bytes() for path in here]
     assert not any(device.home.iterdir())  # where the driver would keep its kernels
+
+
+@contextlib.contextmanager
+def executor_for(kiln, monkeypatch, task):
+    """Gives the executor of a build of that task, and a function that makes a step's job."""
+    for name, value in (kiln.env | {"MODELKILN_CACHE": str(kiln.cache)}).items():
+        monkeypatch.setenv(name, value)
+    with Project(load(kiln.folder), Variables()) as project, scratch_folder(project) as folder:
+        steps = project.plan.with_needs([project.plan.steps[task]])
+
+        def job_of(name):
+            return Job.of(project, step := project.plan.steps[name], project.key(step), folder)
+
+        yield SshExecutor(project, project.device, steps, threading.Event(), print), job_of
+
+
+def test_the_device_is_reached_early_and_only_by_a_build_that_will_need_it(lone_kiln, device, monkeypatch):
+    device.registry(lone_kiln, {"m": TINY}).run("metadata")
+    before = device.connections
+    with executor_for(lone_kiln, monkeypatch, "metadata:m:family") as (executor, job_of):
+        assert not executor.execute(job_of("metadata:m:network"))
+        assert not executor._device._early
+    with executor_for(lone_kiln, monkeypatch, "compile:m:network") as (executor, job_of):
+        assert not executor.execute(job_of("metadata:m:network"))
+        wait_until(lambda: device.connections == before + 1)
+        with pytest.raises(StageFailed, match="still running"):  # as when `tune` has waited for the device
+            executor.execute(replace(job_of("probe:m"), deadline=time.monotonic()))
+    assert device.connections == before + 1 and not device.processes()
