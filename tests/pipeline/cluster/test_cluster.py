@@ -81,7 +81,8 @@ def test_a_cluster_needs_an_address_and_a_remote_cache(tmp_path, address, env, c
 def test_footage_reaches_no_cluster_unless_it_may_be_pushed(kiln, tmp_path):
     (kiln.folder / "road").mkdir()
     kiln.registry(
-        {"m": {"onnx": {"synthetic": "split"}, "footage": "road"}}, cache={"remote": str(tmp_path / "remote")}
+        {"m": {"onnx": {"synthetic": "split"}, "cameras": ["1344x760"], "footage": "road"}},
+        cache={"remote": str(tmp_path / "remote")},
     )
     assert "push_footage: true" in kiln.fail("cluster=tcp://127.0.0.1:1").output
     assert not files_in(tmp_path / "remote")
