@@ -28,7 +28,7 @@ BENCHMARKS = {
     "faults": Benchmark("faults", "faults", "planted faults that validation lets through"),
     "slowdown": Benchmark("slowdown", "slowdown", "a planted slowdown of 25%, and 50 honest rebuilds"),
     "cluster": Benchmark("sharing", "cluster", "what a cluster adds to a step, and an estimate for 100 models"),
-    "ssh": Benchmark("over_ssh", "ssh", "the bytes and time that building over SSH adds to each step"),
+    "ssh": Benchmark("over_ssh", "ssh", "the bytes and time that building over SSH adds to a local build"),
     "size": Benchmark("scale", "size", "time and memory of each stage, up to a 1.8 GB supercombo"),
     "alarms": Benchmark("false_alarms", "synthetic", "false alarms of validation: every family, with 20 seeds"),
     "alarms-full": Benchmark("false_alarms", "full_size", "the same for a full-size split model"),

@@ -73,4 +73,4 @@ def test_a_fault_is_planted_in_a_copy_of_tinygrad(kiln):
 @needs_sshd
 def test_each_step_over_ssh_has_its_bytes_and_its_overhead(kiln):
     output = shortening_on_its_device(kiln).run("bench", "--quick", "ssh").output
-    assert output.count("| compile:vision | ") == output.count("The overhead is") == 2
+    assert output.count("| compile:vision | ") == output.count("Against the same build done locally") == 2
