@@ -504,7 +504,7 @@ def test_of_two_publishes_at_once_the_earlier_stops_and_none_that_succeeds_is_lo
             patched.setattr(FsspecStore, name, taking_turns(getattr(FsspecStore, name)))
         later = []
         try:
-            with pytest.raises(KilnError, match="another publish .* has begun meanwhile"):
+            with pytest.raises(KilnError, match=r"another publish .* has begun meanwhile"):
                 to("v26").publish(b, c)
         finally:
             ended.set()
