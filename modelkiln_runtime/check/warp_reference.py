@@ -105,8 +105,9 @@ class Painter:
         tied = found.tied_offsets
         while (owners[tied] != (shared := owners[tied].max(axis=0))).any():
             np.maximum.at(owners, tied, np.broadcast_to(shared, tied.shape))
-        self._places = np.concatenate([found.offsets, tied.ravel()])
-        self._owners = owners[self._places]
+        # NumPy would otherwise widen these indices again for every frame.
+        self._places = np.concatenate([found.offsets, tied.ravel()], dtype=np.intp)
+        self._owners = owners[self._places].astype(np.intp)
 
     def picture(self, scene: Array) -> Array:
         return self._values(scene)[: scene.size].reshape(scene.shape)
@@ -117,7 +118,7 @@ class Painter:
         return frame
 
     def _values(self, scene: Array) -> Array:
-        values: Array = np.append(scene, np.uint8(BORDER))[self._owners]
+        values: Array = np.append(scene, np.uint8(BORDER)).take(self._owners)
         return values
 
 
