@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..files import file_sha256
-from .devices import Dev
+from .devices import Dev, is_shared
 from .tinygrad_tree import OUTSIDE_READER, Tree
 
 NO_COMPILER = "OpenCL source only"  # in `compiler`: the kernels can be validated, but no device can load them
@@ -43,6 +43,11 @@ class Toolchain:
     def devices(self) -> tuple[str, ...]:
         """The processor comes first, because opening a GPU may compile for it."""
         return tuple(dict.fromkeys((*(["CPU"] if self.processor else []), self.device, self.warp_device)))
+
+    @property
+    def allows_many_processes(self) -> bool:
+        """Whether several processes may work on its devices at once."""
+        return self.cross or self.device == "CPU" or is_shared((self.device, self.warp_device), self.env)
 
     @property
     def hardware(self) -> str:

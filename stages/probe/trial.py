@@ -8,7 +8,8 @@ import io
 import signal
 import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,10 +28,11 @@ from stages.compile import host_code
 from stages.compile.compiler import Compiler, dump
 from stages.probe import basics, network
 from stages.process.channel import channel
-from stages.process.child import apart
+from stages.process.child import begun_apart
 from stages.process.errors import is_passing_fault, reason_of
 from stages.protocol.capabilities import PROVIDERS, WITHOUT, Capabilities, Capability
 from stages.protocol.failures import StageFailed, StageFailure
+from stages.protocol.machine import cores
 from stages.protocol.messages import Context
 from stages.toolchain.device import open_toolchain
 
@@ -132,9 +134,10 @@ def long_replay(context: Context, allowed: Capabilities) -> dict[str, str]:
 
     def work(length: int) -> None:
         signal.alarm(10 * _PATIENCE_S)  # a slow processor takes minutes over so many launches
-        open_toolchain(context, allowed)
-        jit = Compiler(context, allowed).compile(network.chain(context.tools.device, length), "plain")
-        dump(jit, file := context.scratch / "chain", "plain", allowed)
+        own = replace(context, scratch=Path(tempfile.mkdtemp(dir=context.scratch)))
+        open_toolchain(own, allowed)
+        jit = Compiler(own, allowed).compile(network.chain(context.tools.device, length), "plain")
+        dump(jit, file := own.scratch / "chain", "plain", allowed)
         del jit
         gc.collect()
         with file.open("rb") as opened:
@@ -146,8 +149,12 @@ def long_replay(context: Context, allowed: Capabilities) -> dict[str, str]:
         else:  # an emulator has none of a device's counters of launches
             _replay(unit, SEGMENT // 10 if context.tools.cross else SEGMENT)
 
-    for length in network.CHAIN_LENGTHS:
-        _in_a_child(partial(work, length))
+    chains = [partial(work, length) for length in network.CHAIN_LENGTHS]
+    if cores() > 1 and context.tools.allows_many_processes:  # every compile waits for the probe, so cores are idle
+        _in_children(chains)
+    else:
+        for chain in chains:
+            _in_a_child(chain)
     return {}
 
 
@@ -249,9 +256,16 @@ _INSPECTIONS = {
 
 
 def _in_a_child(work: Callable[[], T]) -> T:
-    """A failure's cause goes into keys, so it names no path. Only a replay's counts as having wrong values."""
+    return _in_children([work])[0]
 
-    def timed() -> T:
+
+def _in_children(works: Sequence[Callable[[], T]]) -> list[T]:
+    """Does the works at once, and raises the failure of the first in the list that has one.
+
+    A failure's cause goes into keys, so it names no path. Only a replay's counts as having wrong values.
+    """
+
+    def timed(work: Callable[[], T]) -> T:
         channel.connect(None)
         signal.alarm(_PATIENCE_S)
         try:
@@ -263,7 +277,9 @@ def _in_a_child(work: Callable[[], T]) -> T:
             raise StageFailed(StageFailure(cause, is_passing=is_passing_fault(error))) from error
 
     try:
-        return apart(timed)
+        with ExitStack() as stack:
+            results = [stack.enter_context(begun_apart(partial(timed, work))) for work in works]
+            return [result() for result in results]
     except StageFailed as error:
         if error.failure.cause == DISK_FULL:
             raise KilnError(DISK_FULL) from None
