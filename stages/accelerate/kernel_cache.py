@@ -1,14 +1,13 @@
 """Keeps lowered and compiled programs in the cache, for every later unit that has one of their kernels."""
 
 import pickle
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from tinygrad import helpers
 from tinygrad.uop.ops import UOp
 
-from modelkiln_runtime.format.devices import is_shared
 from stages.accelerate import generations, patches, rewrites
 from stages.accelerate.spare_cores import working_ahead
 from stages.accelerate.store import Store
@@ -46,25 +45,34 @@ class _Cache:
         return self._programs[key]
 
     def lower_all(self, original: Callable[..., UOp], linear: UOp, *more: Any, **options: Any) -> UOp:
+        programs = self._programs_of(linear, lambda call, _: original(linear.replace(src=(call,))).src[0].src[0])
+        calls = {call: call.replace(src=(program, *call.src[1:])) for call, program in programs.items()}
+        return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)), *more, **options)
+
+    def lower_each(self, original: Callable[..., UOp], linear: UOp, *more: Any, **options: Any) -> UOp:
+        """Lowers the kernels ahead, so that `lower_one` finds each. A search lowers other trees than these."""
+        if not more and not options.get("beam"):
+            self._programs_of(linear, lambda call, renderer: patches.LOWER_ONE.current(call.src[0], renderer))
+        return original(linear, *more, **options)
+
+    def _programs_of(self, linear: UOp, lower_call: Callable[[UOp, Any], Any]) -> dict[UOp, Any]:
         """Takes all of a schedule's kernels at once, so that child processes can lower some on other cores."""
         renderers = generations.kernels_to_lower(linear)
         keys = {call: self._key(call.src[0], renderer) for call, renderer in renderers.items()}
         missing = {key: call for call, key in keys.items() if not self._fetch(key)}
 
         def lower(key: str) -> Any:
-            return self._lower(key, lambda: original(linear.replace(src=(missing[key],))).src[0].src[0])
+            return self._lower(key, lambda: lower_call(missing[key], renderers[missing[key]]))
 
         # A GPU's driver may not survive a fork, and a search must have the device to itself.
-        tools = self._tools
-        survives_fork = tools.cross or tools.device == "CPU" or is_shared((tools.device, tools.warp_device), tools.env)
-        may_fork = survives_fork and not any(call.src[0].arg.beam for call in missing.values())
+        is_searched = any(getattr(call.src[0].arg, "beam", 0) for call in missing.values())
+        may_fork = self._tools.allows_many_processes and not is_searched
         with working_ahead(list(missing), lower) if may_fork else nullcontext(missing) as ordered_keys:
             for done, key in enumerate(ordered_keys):
                 channel.progress(done, len(missing), "kernels")
                 self._programs[key] = lower(key)
         self._tally.lowered += len(missing)
-        calls = {call: call.replace(src=(self._programs[key], *call.src[1:])) for call, key in keys.items()}
-        return original(linear.replace(src=tuple(calls.get(call, call) for call in linear.src)), *more, **options)
+        return {call: self._programs[key] for call, key in keys.items()}
 
     def _key(self, tree: UOp, renderer: Any) -> str:
         """The key covers every setting, since which of them shape a program differs from one tinygrad to the next."""
@@ -100,8 +108,13 @@ class _Cache:
 _loads = no_collections()(pickle.loads)
 
 
-def keeping_kernels(context: Context, entry_of: EntryOf | None, tally: "KernelTally") -> AbstractContextManager[None]:
+@contextmanager
+def keeping_kernels(context: Context, entry_of: EntryOf | None, tally: "KernelTally") -> Iterator[None]:
     cache = _Cache(context, entry_of, tally)
     if patches.LOWER_ALL.exists():
-        return patches.LOWER_ALL.wrapped(cache.lower_all)
-    return patches.LOWER_ONE.wrapped(cache.lower_one)
+        with patches.LOWER_ALL.wrapped(cache.lower_all):
+            yield
+    else:
+        ahead = patches.LOWER_EACH.wrapped(cache.lower_each) if patches.LOWER_EACH.exists() else nullcontext()
+        with patches.LOWER_ONE.wrapped(cache.lower_one), ahead:
+            yield

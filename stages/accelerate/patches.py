@@ -82,6 +82,7 @@ READ_CONSTANT = Patch(f"{_READER}._to_python_const", f"{_READER}.to_python_const
 # The kernel cache and kernel options.
 LOWER_ALL = Patch("tinygrad.codegen.compile:lower_and_compile", "tinygrad.engine.realize:lower_and_compile")
 LOWER_ONE = Patch("tinygrad.codegen:do_to_program", "tinygrad.engine.realize:get_program")  # for older trees
+LOWER_EACH = Patch("tinygrad.engine.jit:compile_linear")  # from April 2026, it calls that for each kernel of a JIT
 NAME_COUNTER = Patch(
     "tinygrad.codegen.opt.postrange:Scheduler.kernel_cnt", "tinygrad.codegen.opt.kernel:Kernel.kernel_cnt"
 )
