@@ -55,7 +55,8 @@ def run(params: ValidateExport | DriveExportLong, context: Context) -> None:
         pickled = cast(PickleExport, export)
         load = cache(lambda: Shipped(load_units(params, context, pickled, subject)[0], subject.wiring))
         params.frames.write(drive.long(load, cast(Course, bundle.course), context.tools))
-        timing.whole_frames(load, params.timing, context.tools)
+        allowed = open_device_for(context, (each.unit for each in bundle.validations.values()))
+        timing.whole_frames(load, params.timing, context.tools, allowed)
         return
     measured: dict[str, Measurements] = {}
     if isinstance(export, CustomExport):

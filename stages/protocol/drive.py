@@ -76,10 +76,11 @@ class Driven:
 
 @dataclass(frozen=True)
 class Timed:
-    """What the timing of whole frames leaves for the release. Both tables are by unit."""
+    """What the timing of whole frames leaves for the release. Each table is by unit."""
 
     frames: dict[str, dict[str, Times]]  # by camera, under a frame's last unit
     checked: dict[str, bool]  # where there is a limit: whether the unit's frames could be held to it
+    kernel_ms: dict[str, tuple[float, ...]]  # the time of each launch
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from stages.protocol.drive import Driven, Timed
 from stages.protocol.export import ExportVerdict
 from stages.protocol.params import File, Out, Params, Record, Unkeyed, Uses
 from stages.protocol.twin import TwinVerdict
-from stages.protocol.validate import Measurements, Report
+from stages.protocol.validate import Measurements, Report, with_times
 
 U = TypeVar("U", bound=UnitEntry)
 
@@ -168,8 +168,15 @@ def with_frame_check(entry: U, unit: str, timed: Record[Timed] | None) -> U:
 
 
 def with_frames(measured: dict[str, Measurements], timed: Record[Timed] | None) -> dict[str, Measurements]:
-    frames = timed.read().frames if timed else {}
-    return {unit: replace(each, frames=frames.get(unit, each.frames)) for unit, each in measured.items()}
+    found = timed.read() if timed else Timed({}, {}, {})
+    return {
+        unit: replace(
+            each,
+            frames=found.frames.get(unit, each.frames),
+            launches=with_times(each.launches, found.kernel_ms.get(unit)),
+        )
+        for unit, each in measured.items()
+    }
 
 
 def pass_file(folder: str, manifest: Manifest) -> Path:

@@ -2,8 +2,8 @@
 
 import array
 import base64
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import starmap
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
@@ -87,6 +87,12 @@ def summed(name: str, launches: Iterable[Launch]) -> Launch:
     return Launch(name, *(sums or (0, 0, 0, 0, 0)))
 
 
+def with_times(launches: Sequence[Launch], times: Sequence[float] | None) -> tuple[Launch, ...]:
+    if not launches or not times:
+        return tuple(launches)
+    return tuple(replace(launch, ms=ms) for launch, ms in zip(launches, times, strict=True))
+
+
 def by_kernel(launches: Iterable[Launch]) -> list[Launch]:
     """Sums the launches that have one name. The slowest come first, or without times those that compute most."""
     groups: dict[str, list[Launch]] = {}
@@ -114,7 +120,7 @@ class UnitLimits:
     step_ms: float | None = None
     timed_on: str | None = None  # a time that passed on one processor says nothing of another
     frame_ms: float | None = None
-    is_a_frame: bool = False  # the model has no warp, so no drive times its frames, and each call counts as one
+    is_a_frame: bool = False  # the model has no warp, so no drive times its frames or its kernels
 
 
 @dataclass(frozen=True)

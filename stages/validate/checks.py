@@ -1,8 +1,7 @@
 """The checks that every unit gets, and the record of what was checked."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,12 +24,11 @@ from stages.process.channel import channel
 from stages.protocol.capabilities import Capability
 from stages.protocol.footage import FOOTAGE
 from stages.protocol.messages import Context
-from stages.protocol.validate import Answer, Excerpt, Launch, Measurements, Report, V, Validate, Validation
+from stages.protocol.validate import Answer, Excerpt, Launch, Measurements, Report, V, Validate, Validation, with_times
 from stages.reference.expected import Arrays, Expectations, Expected
 from stages.validate import parity, timing
 from stages.validate.parity import ParityTolerance
 
-T = TypeVar("T")
 _ANSWERS = 4  # the samples whose outputs are kept for `diff`
 _TOO_NOISY = "most of its values have a tolerance of over half their size"
 
@@ -165,7 +163,8 @@ class UnitChecks:
         validation, limits = self._validation, self._validation.limits
         self.unit.is_strict = False
         host_code.check(self.unit.jit, self._tools)
-        kernels, gflop, launches = self._with(Capability.KERNEL_COUNTS, self._count) or (None, None, [])
+        counted = timing.looking(Capability.KERNEL_COUNTS, self._capabilities, self._count)
+        kernels, gflop, launches = counted or (None, None, [])
         if limits.kernels:
             if kernels is None:
                 raise KilnError("kernels: they cannot be counted with this tinygrad, so remove `limits.kernels`")
@@ -174,7 +173,7 @@ class UnitChecks:
             self.passed.append("kernels")
         if self.unit.selftest() != self._capture.digest:
             raise KilnError("replay: after the other checks, the unit no longer gives its selftest's output")
-        tools, step_ms, frames = self._tools, None, dict[str, Times]()
+        tools, step_ms, frames, kernel_ms = self._tools, None, dict[str, Times](), tuple[float, ...]()
         validated_on = tools.hardware
         if why := timing.why_untimed(tools):
             self.not_made |= dict.fromkeys(("hardware", "step_ms", *["frame_ms"] * bool(limits.frame_ms)), why)
@@ -185,27 +184,15 @@ class UnitChecks:
             self._record("step_ms", limits.step_ms, step_ms := timing.step_ms(self.unit, limits.step_ms))
             if limits.is_a_frame:
                 self._record("frame_ms", limits.frame_ms, frames := timing.lone_frames(self.unit, limits))
-            if launches and (times := self._with(Capability.KERNEL_TIMES, self._time_kernels)):
-                launches = [replace(launch, ms=ms) for launch, ms in zip(launches, times, strict=True)]
-                timing.note_heaviest(launches if not self.signature.is_warp else ())
+                kernel_ms = timing.kernel_ms(self.unit, self._capabilities)
         self.write_for_the_device()
         checks = Checks(tuple(self.passed), self.not_made, validated_on, self._overrides)
         artifact = validation.unit.artifact
         size, compared = artifact.path.stat().st_size, (self._errors, self._excerpts, self._allowed, self._answers)
         return Passed(
             Report(artifact.sha256, self._sources, self.signature, self._capture.container, checks, kernels, gflop),
-            Measurements(size, step_ms, host.cpu_name(), *compared, tuple(launches), frames),
+            Measurements(size, step_ms, host.cpu_name(), *compared, with_times(launches, kernel_ms), frames),
         )
-
-    def _with(self, capability: Capability, look: Callable[[], T]) -> T | None:
-        """Looks into the JIT, if the capability is on and works for this unit."""
-        if capability not in self._capabilities:
-            return None
-        try:
-            return look()
-        except KilnError as error:  # after any other failure in a wing, the step runs again without it
-            channel.note(f"no {capability}: {error}")
-            return None
 
     def _count(self) -> tuple[int, float, list[Launch]]:
         """The kernels and the GFLOP of one call, and its launches."""
@@ -213,10 +200,6 @@ class UnitChecks:
         self.unit.call()
         gflop = (capabilities.count_operations() - before) / 1e9
         return capabilities.count_kernels(jit), gflop, capabilities.list_launches(jit)
-
-    def _time_kernels(self) -> list[float]:
-        with channel.alone():
-            return capabilities.time_kernels(self.unit)
 
     def _record(self, check: str, limit_ms: float | None, measured: object) -> None:
         if limit_ms and measured:

@@ -37,7 +37,7 @@ def run(params: DriveUnits | DriveLong, context: Context) -> None:
     if isinstance(params, DriveLong):
         load = cache(lambda: _load(own, context))
         params.frames.write(long(load, own.course, context.tools))
-        timing.whole_frames(load, params.timing, context.tools)
+        timing.whole_frames(load, params.timing, context.tools, open_device_for(context, own.units.values()))
         return
     shipped = _load(own, context)
     drive.check_together(shipped.units, {name: each.capture.read().digest for name, each in own.units.items()})

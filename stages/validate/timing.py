@@ -7,13 +7,17 @@ from typing import TypeVar
 from modelkiln_runtime.check import timing
 from modelkiln_runtime.check.consumers import Shipped
 from modelkiln_runtime.comma import state as comma
+from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import warp_unit
 from modelkiln_runtime.format.times import NO_CAMERA, Times, camera_name
 from modelkiln_runtime.format.toolchain import STAND_IN, Toolchain
+from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.unit import Unit
+from stages import capabilities
 from stages.process.channel import channel
+from stages.protocol.capabilities import Capabilities, Capability
 from stages.protocol.drive import FrameTiming, Timed
-from stages.protocol.validate import Launch, UnitLimits, by_kernel
+from stages.protocol.validate import Launch, UnitLimits, by_kernel, with_times
 
 T = TypeVar("T")
 LEFT_TO_THE_DEVICE = "it was cross-built: run `modelkiln verify` on the device"
@@ -58,8 +62,10 @@ def frame_units(shipped: Shipped, camera: tuple[int, int]) -> dict[str, Unit]:
     return {name: shipped.units[name] for name in names}
 
 
-def whole_frames(load: Callable[[], Shipped], asked: FrameTiming | None, tools: Toolchain) -> None:
-    """Writes the times of each camera's frames. It loads the units only if they can be timed."""
+def whole_frames(
+    load: Callable[[], Shipped], asked: FrameTiming | None, tools: Toolchain, allowed: Capabilities
+) -> None:
+    """Writes the times of each camera's frames, and of each kernel. It loads the units only if they can be timed."""
     if not asked:
         return
     frames: dict[str, dict[str, Times]] = {}
@@ -74,7 +80,36 @@ def whole_frames(load: Callable[[], Shipped], asked: FrameTiming | None, tools: 
             times.hold(asked.limit_ms, source := camera_name(camera) if has_warp else NO_CAMERA)
             frames.setdefault([*units][-1], {})[source] = times
         checked |= {name: checked.get(name, True) and bool(times) for name in units if asked.limit_ms}
-    asked.timed.write(Timed(frames, checked))
+    every = {} if why_untimed(tools) else load().units
+    asked.timed.write(Timed(frames, checked, {name: kernel_ms(unit, allowed) for name, unit in every.items()}))
+
+
+def kernel_ms(unit: Unit, allowed: Capabilities) -> tuple[float, ...]:
+    """Gives the time of each launch, or none if they cannot be timed."""
+
+    def measure() -> list[float]:
+        if Capability.KERNEL_COUNTS not in allowed or not (launches := capabilities.list_launches(unit.jit)):
+            return []
+        twin = Unit(unit.jit, unit.signature, unit.toolchain)
+        twin.write(samples.sample(unit.signature))
+        with channel.alone():
+            times = capabilities.time_kernels(twin)
+        if not unit.signature.is_warp:
+            note_heaviest(with_times(launches, times))
+        return times
+
+    return tuple(looking(Capability.KERNEL_TIMES, allowed, measure) or ())
+
+
+def looking(capability: Capability, allowed: Capabilities, look: Callable[[], T]) -> T | None:
+    """Looks into a JIT, if the capability is on and works for it."""
+    if capability not in allowed:
+        return None
+    try:
+        return look()
+    except KilnError as error:  # after any other failure in a wing, the step runs again without it
+        channel.note(f"no {capability}: {error}")
+        return None
 
 
 def note_heaviest(launches: Sequence[Launch]) -> None:

@@ -284,6 +284,13 @@ print(*verify(pathlib.Path(sys.argv[1])).problems, sep="\\n")
 
 
 @pytest.mark.slow
+def test_the_long_drive_gives_the_release_the_time_of_each_kernel(exported):
+    measured = json.loads((exported.release("m") / "measurements.json").read_text())
+    for unit in (*measured["units"].values(), *measured["exports"]["starpilot"].values()):
+        assert unit["launches"] and all(launch["ms"] > 0 for launch in unit["launches"])
+
+
+@pytest.mark.slow
 def test_check_judges_an_export_by_its_samples_and_frames(exported, tmp_path):
     """The export's JIT takes arguments of the fork's own, so its selftest has no tolerances."""
     old = exported.release("m")
