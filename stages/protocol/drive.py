@@ -81,6 +81,8 @@ class Timed:
     frames: dict[str, dict[str, Times]]  # by camera, under a frame's last unit
     checked: dict[str, bool]  # where there is a limit: whether the unit's frames could be held to it
     kernel_ms: dict[str, tuple[float, ...]]  # the time of each launch
+    step_ms: dict[str, float | None]  # the time of one call, for a unit whose own validation held it to no limit
+    host: str
 
 
 @dataclass(frozen=True)

@@ -168,10 +168,15 @@ def with_frame_check(entry: U, unit: str, timed: Record[Timed] | None) -> U:
 
 
 def with_frames(measured: dict[str, Measurements], timed: Record[Timed] | None) -> dict[str, Measurements]:
-    found = timed.read() if timed else Timed({}, {}, {})
+    """Adds the times that the long drive took, if there is one."""
+    if not timed:
+        return measured
+    found = timed.read()
     return {
         unit: replace(
             each,
+            step_ms=each.step_ms or found.step_ms.get(unit),
+            host=each.host if each.step_ms else found.host,
             frames=found.frames.get(unit, each.frames),
             launches=with_times(each.launches, found.kernel_ms.get(unit)),
         )

@@ -180,7 +180,7 @@ class UnitChecks:
             validated_on = f"a host emulator, and never on {validated_on}" if tools.cross else tools.compiler
             if not tools.cross:
                 channel.note(f"validated on {validated_on}: a QCOM's own kernels need {'; '.join(tools.device_needs)}")
-        else:
+        elif limits.step_ms or limits.is_a_frame:  # or else the long drive takes its times, once for an architecture
             self._record("step_ms", limits.step_ms, step_ms := timing.step_ms(self.unit, limits.step_ms))
             if limits.is_a_frame:
                 self._record("frame_ms", limits.frame_ms, frames := timing.lone_frames(self.unit, limits))

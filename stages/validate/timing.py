@@ -11,7 +11,7 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import warp_unit
 from modelkiln_runtime.format.times import NO_CAMERA, Times, camera_name
 from modelkiln_runtime.format.toolchain import STAND_IN, Toolchain
-from modelkiln_runtime.run import samples
+from modelkiln_runtime.run import host, samples
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.process.channel import channel
@@ -65,7 +65,7 @@ def frame_units(shipped: Shipped, camera: tuple[int, int]) -> dict[str, Unit]:
 def whole_frames(
     load: Callable[[], Shipped], asked: FrameTiming | None, tools: Toolchain, allowed: Capabilities
 ) -> None:
-    """Writes the times of each camera's frames, and of each kernel. It loads the units only if they can be timed."""
+    """Writes the times of each camera's frames, each unit and each kernel. It loads only what can be timed."""
     if not asked:
         return
     frames: dict[str, dict[str, Times]] = {}
@@ -80,20 +80,21 @@ def whole_frames(
             times.hold(asked.limit_ms, source := camera_name(camera) if has_warp else NO_CAMERA)
             frames.setdefault([*units][-1], {})[source] = times
         checked |= {name: checked.get(name, True) and bool(times) for name in units if asked.limit_ms}
-    every = {} if why_untimed(tools) else load().units
-    asked.timed.write(Timed(frames, checked, {name: kernel_ms(unit, allowed) for name, unit in every.items()}))
+    kernels, calls = {}, {}
+    for name, unit in () if why_untimed(tools) else load().units.items():
+        (twin := unit.twin()).run(samples.sample(unit.signature))
+        calls[name], kernels[name] = step_ms(twin, None), kernel_ms(twin, allowed)
+    asked.timed.write(Timed(frames, checked, kernels, calls, host.cpu_name()))
 
 
 def kernel_ms(unit: Unit, allowed: Capabilities) -> tuple[float, ...]:
-    """Gives the time of each launch, or none if they cannot be timed."""
+    """Gives the time of each launch, on the inputs that the unit has. It is empty if they cannot be timed."""
 
     def measure() -> list[float]:
         if Capability.KERNEL_COUNTS not in allowed or not (launches := capabilities.list_launches(unit.jit)):
             return []
-        twin = Unit(unit.jit, unit.signature, unit.toolchain)
-        twin.write(samples.sample(unit.signature))
         with channel.alone():
-            times = capabilities.time_kernels(twin)
+            times = capabilities.time_kernels(unit)
         if not unit.signature.is_warp:
             note_heaviest(with_times(launches, times))
         return times

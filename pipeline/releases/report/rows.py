@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import asdict
 
@@ -19,8 +20,9 @@ from pipeline.project import Project
 from pipeline.releases.reader import ReleaseReader
 from pipeline.state.receipts import NEVER_BUILT
 from pipeline.text import milliseconds, size
-from stages.protocol.drive import DriveLong, FrameTiming
+from stages.protocol.drive import DriveLong
 from stages.protocol.export import DriveExportLong, ValidateExport
+from stages.protocol.release import with_frames
 from stages.protocol.validate import Launch, Measurements, Report, Validate, by_kernel
 
 
@@ -131,10 +133,8 @@ def gather(project: Project) -> tuple[list[ModelRow], dict[str, ReleaseReader]]:
             problems.append(str(error).replace(f"{project.registry.root}/", ""))
         if name in releases:
             models.append(_released(project, name, state, problems, releases[name]))
-        elif units := tuple(_validated(project, name, own)):
-            unreleased = [problem for problem in problems if problem != NEVER_BUILT.name]
-            problems = [*unreleased, "it is validated as shown, and has no release"]
-            models.append(ModelRow(name, state, problems, units=units, frames=tuple(_timed(project, name, own))))
+        elif validated := list(_validated(project, own)):
+            models.append(_unreleased(project, name, state, problems, validated))
         else:
             models.append(ModelRow(name, state, problems))
     return models, releases
@@ -150,39 +150,48 @@ def _limits(project: Project, model: str, signature: Signature) -> dict[str, flo
     return {} if signature.is_warp else {key: limit for key, limit in declared.items() if limit and key != "frame_ms"}
 
 
-def _validated(project: Project, model: str, statuses: Mapping[str, StepStatus]) -> Iterator[UnitRow]:
+class _ValidatedUnit(NamedTuple):
+    export: str  # empty for a model's own unit
+    name: str
+    entry: Report | UnitEntry
+    measured: Measurements
+
+
+def _validated(project: Project, statuses: Mapping[str, StepStatus]) -> Iterator[_ValidatedUnit]:
     """The units whose validation is up to date. That is all that a pull request's build leaves."""
-    for task in (task for task, status in statuses.items() if status.state is Status.FRESH):
-        found: list[tuple[str, Report | UnitEntry, Measurements]] = []
-        match project.plan.steps[task].params:
+    fresh = {task: project.plan.steps[task].params for task, each in statuses.items() if each.state is Status.FRESH}
+    timed = {
+        params.format if isinstance(params, DriveExportLong) else "": params.timing.timed
+        for params in fresh.values()
+        if isinstance(params, DriveLong | DriveExportLong) and params.timing
+    }
+    for task, params in fresh.items():
+        entries: Mapping[str, Report | UnitEntry]
+        match params:
             case Validate(report=report, measurements=measurements):
-                found = [(task.rpartition(":")[2], report.read(), measurements.read())]
+                export, unit = "", task.rpartition(":")[2]
+                entries, measured = {unit: report.read()}, {unit: measurements.read()}
             case ValidateExport(format=export, verdict=verdict, measurements=by_unit):
-                entries = verdict.read().entry.units
-                found = [(bundled_name(export, unit), entries[unit], each) for unit, each in by_unit.read().items()]
-        for unit, entry, measured in found:
-            timing = entry.kernels, measured.step_ms, _limits(project, model, entry.signature), entry.gflop
-            yield UnitRow(
-                unit, measured.size, 0, *timing, measured.errors, entry.checks, tuple(by_kernel(measured.launches))
-            )
+                entries, measured = verdict.read().entry.units, by_unit.read()
+            case _:
+                continue
+        for unit, each in with_frames(measured, timed.get(export)).items():
+            yield _ValidatedUnit(export, bundled_name(export, unit) if export else unit, entries[unit], each)
 
 
-def _timed(project: Project, model: str, statuses: Mapping[str, StepStatus]) -> Iterator[FrameRow]:
-    """The frames of a model that has no release, from the steps that timed them."""
-    limit_ms = frame_limit(project.registry.models[model], project.target)
-    for task in (task for task, status in statuses.items() if status.state is Status.FRESH):
-        export, frames = "", {}
-        match project.plan.steps[task].params:
-            case Validate(measurements=measurements):
-                frames = {task.rpartition(":")[2]: measurements.read().frames}
-            case ValidateExport(format=export, measurements=by_unit):
-                frames = {bundled_name(export, unit): each.frames for unit, each in by_unit.read().items()}
-            case DriveLong(timing=FrameTiming(timed=timed)):
-                frames = timed.read().frames
-            case DriveExportLong(format=export, timing=FrameTiming(timed=timed)):
-                frames = timed.read().frames
-        for unit, by_camera in frames.items():
-            yield from (FrameRow(Frame(export, key, (unit,)).name, each, limit_ms) for key, each in by_camera.items())
+def _unreleased(
+    project: Project, name: str, state: Status, problems: list[str], validated: list[_ValidatedUnit]
+) -> ModelRow:
+    units, frames = [], []
+    limit_ms = frame_limit(project.registry.models[name], project.target)
+    for export, unit, entry, measured in validated:
+        timing = entry.kernels, measured.step_ms, _limits(project, name, entry.signature), entry.gflop
+        kernels = tuple(by_kernel(measured.launches))
+        units.append(UnitRow(unit, measured.size, 0, *timing, measured.errors, entry.checks, kernels))
+        frames += [FrameRow(Frame(export, key, (unit,)).name, each, limit_ms) for key, each in measured.frames.items()]
+    problems = [problem for problem in problems if problem != NEVER_BUILT.name]
+    problems.append("it is validated as shown, and has no release")
+    return ModelRow(name, state, problems, units=tuple(units), frames=tuple(frames))
 
 
 def _released(project: Project, name: str, state: Status, problems: list[str], release: ReleaseReader) -> ModelRow:

@@ -284,10 +284,19 @@ print(*verify(pathlib.Path(sys.argv[1])).problems, sep="\\n")
 
 
 @pytest.mark.slow
-def test_the_long_drive_gives_the_release_the_time_of_each_kernel(exported):
+def test_the_long_drive_gives_the_release_the_time_of_each_unit_and_kernel(exported):
     measured = json.loads((exported.release("m") / "measurements.json").read_text())
     for unit in (*measured["units"].values(), *measured["exports"]["starpilot"].values()):
-        assert unit["launches"] and all(launch["ms"] > 0 for launch in unit["launches"])
+        assert unit["step_ms"] > 0 and unit["launches"] and all(launch["ms"] > 0 for launch in unit["launches"])
+
+
+@pytest.mark.slow
+def test_a_report_has_those_times_before_there_is_a_release(exported, kiln):
+    shutil.copytree(exported.folder, kiln.folder, dirs_exist_ok=True)
+    shutil.rmtree(kiln.release("m"))
+    (model,) = json.loads(kiln.run("report", "--json").output)["models"]
+    assert model["frames"] and {"step", "starpilot.model"} <= {unit["name"] for unit in model["units"]}
+    assert all(unit["step_ms"] > 0 and unit["by_kernel"][0]["ms"] > 0 for unit in model["units"])
 
 
 @pytest.mark.slow
