@@ -64,7 +64,8 @@ class Watched(Unit):
         spares.append(old)
         has_all = len(spares) == (self._frame_buffers if name in FRAMES else 2)
         self.slots[name] = spares.pop(0) if has_all else buffers.Slot(old.spec, str(old.tensor.device))
-        old.write(np.full(old.spec.nbytes, POISON, np.uint8).view(old.spec.dtype))
+        poison = np.full(np.dtype(old.spec.dtype).itemsize, POISON, np.uint8).view(old.spec.dtype)
+        old.write(np.broadcast_to(poison, old.spec.size))
 
     def call(self, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         self.lent_results = self._try_lent_history(tensors) if self.lent_history else {}
