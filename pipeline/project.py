@@ -139,12 +139,13 @@ class Project:
     def differences(self, step: Step) -> Iterator[Difference]:
         """Says why a step is stale, given its inputs as they are now."""
         if step.on_request:
-            return iter([Difference("receipt", "it runs whenever it is asked for")])
+            yield Difference("receipt", "it runs whenever it is asked for")
+            return
+        receipt = receipts.read(self.paths.receipt(step.name))
         try:
-            key, outputs = self.key(step), self.output_digests(step)
+            yield from receipts.differences(receipt, self.key(step), lambda: self.output_digests(step))
         except (KilnError, OSError) as error:
-            return iter([Difference("receipt", str(error))])
-        return receipts.differences(receipts.read(self.paths.receipt(step.name)), key, outputs)
+            yield Difference("receipt", str(error))
 
     def is_fresh(self, step: Step) -> bool:
         """Where there is no receipt, the inputs are left for the step's own thread to hash."""

@@ -79,7 +79,7 @@ class _Walk:
         except (KilnError, OSError):
             self._leave(step, dict.fromkeys(step.outputs, _UNKNOWN + step.name))
             return Action.RUN
-        differences = telling(receipts.differences(receipt, key, outputs))
+        differences = telling(receipts.differences(receipt, key, lambda: outputs))
         if not differences and not self._force and not step.on_request:
             return None
         may_restore = step.params.cached and not self._force and not (receipt and receipt.forgotten)

@@ -1,6 +1,6 @@
 """A receipt is written after each step. One comparison with it decides whether the step is stale, and says why."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -79,8 +79,8 @@ class Difference(msgspec.Struct, frozen=True):
 NEVER_BUILT = Difference("receipt", "it has not been built")
 
 
-def differences(receipt: Receipt | None, key: Key, outputs: Mapping[str, str]) -> Iterator[Difference]:
-    """A step is fresh when there are none."""
+def differences(receipt: Receipt | None, key: Key, outputs: Callable[[], Mapping[str, str]]) -> Iterator[Difference]:
+    """A step is fresh when there are none. Its outputs are hashed last, which a caller that stops early is spared."""
     if receipt is None:
         yield NEVER_BUILT
         return
@@ -94,7 +94,7 @@ def differences(receipt: Receipt | None, key: Key, outputs: Mapping[str, str]) -
         for part in Key.__struct_fields__:
             yield from changes(part, "", getattr(receipt.key, part), getattr(key, part))
     if receipt.key is not None and not receipt.failure:
-        yield from changes("outputs", "", receipt.outputs, outputs)
+        yield from changes("outputs", "", receipt.outputs, outputs())
 
 
 def changes(part: str, name: str, old: Any, new: Any) -> Iterator[Difference]:
