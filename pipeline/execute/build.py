@@ -73,7 +73,7 @@ class Build:
         key = None
         try:
             if step.name in self._project.plan.steps:
-                self.compactor.unpack(step.model)
+                self.compactor.unpack(step)
             key = self._project.key(step)
             with scratch_folder(self._project) as folder:
                 return self._update(self._job(step, key, folder))

@@ -27,12 +27,12 @@ _PACKED_KINDS = ("prepare", "compile", "split")
 
 
 class Compactor:
-    """A model is unpacked whole before any of its steps is updated, so no step meets a delta or replaces its base."""
+    """Files are unpacked before a step is updated, so no step meets a delta or replaces the base of a useful one."""
 
     def __init__(self, project: Project) -> None:
         self._project = project
         self._locks: dict[str, threading.Lock] = {}
-        self._unpacked: set[str] = set()
+        self._unpacked: dict[str, set[str]] = {}  # by model, the steps whose outputs are whole or being replaced
 
     @cached_property
     def _steps(self) -> dict[str, list[Step]]:
@@ -84,15 +84,33 @@ class Compactor:
             if os.path.exists(temporary):
                 os.replace(temporary, path)
 
-    def unpack(self, model: str) -> None:
+    def _shipped(self, model: str) -> list[str]:
+        return cast(ReleaseStep, self._project.plan.steps[f"release:{model}"]).shipped
+
+    def _concerns(self, step: Step, packed: Step) -> bool:
+        """Whether `packed` must be unpacked for the step. Any diagnosis may read the prepared graphs.
+
+        A new base leaves the old parts of no use, and they are most often replaced without ever being read.
+        """
+        is_read = not {*step.inputs.values()}.isdisjoint(packed.outputs.values())
+        writes_a_base = not {*step.outputs.values()}.isdisjoint(self._shipped(step.model))
+        return is_read or packed.kind == "prepare" or (writes_a_base and packed.kind != "split")
+
+    def unpack(self, step: Step) -> None:
         """It goes by the disk, because a delta stands for its file in a key even when its receipt is gone."""
-        with self._locks.setdefault(model, threading.Lock()):
-            steps = () if model in self._unpacked else self._packable(model)
-            for output in (path for step in steps for path in step.outputs.values()):
-                for path in [file for _, file in files_of("", output)] if os.path.isdir(output) else [output]:
-                    if delta := deltas.read(path):
-                        self._expand(path, delta)
-            self._unpacked.add(model)
+        with self._locks.setdefault(step.model, threading.Lock()):
+            unpacked = self._unpacked.setdefault(step.model, set())
+            unpacked.add(step.name)
+            for packed in self._packable(step.model):
+                if packed.name not in unpacked and self._concerns(step, packed):
+                    self._unpack_outputs(packed)
+                    unpacked.add(packed.name)
+
+    def _unpack_outputs(self, step: Step) -> None:
+        for output in step.outputs.values():
+            for path in [file for _, file in files_of("", output)] if os.path.isdir(output) else [output]:
+                if delta := deltas.read(path):
+                    self._expand(path, delta)
 
     def _expand(self, path: str, delta: deltas.Delta) -> None:
         project = self._project
@@ -110,11 +128,9 @@ class Compactor:
     def pack(self, model: str) -> None:
         """Call it when none of the model's steps is running or being pushed. If it fails, only space is lost."""
         with self._locks.setdefault(model, threading.Lock()):
-            if model not in self._unpacked:
+            if not self._unpacked.pop(model, None):
                 return
-            self._unpacked.remove(model)
-        release = cast(ReleaseStep, self._project.plan.steps[f"release:{model}"])
-        shipped = tuple(f"{path}/" for path in release.shipped)
+        shipped = tuple(f"{path}/" for path in self._shipped(model))
 
         def large(files: Iterable[tuple[str, str]], is_shipped: bool) -> dict[str, str]:
             chosen = ((path, digest) for path, digest in files if f"{path}/".startswith(shipped) == is_shipped)

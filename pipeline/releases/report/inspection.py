@@ -56,8 +56,10 @@ def inspect(project: Project, releases: Mapping[str, ReleaseReader]) -> Inspecte
     findings = Record(f"{project.paths.scratch}/findings.json", Findings)
     with contextlib.closing(executors), exclusive(project, display):
         for model, release in releases.items():
-            build.compactor.unpack(model)
-            names = (run(step, result) for step, result in _naming_steps(project, model))
+            naming = list(_naming_steps(project, model))
+            for step, _ in naming:
+                build.compactor.unpack(step)
+            names = (run(step, result) for step, result in naming)
             layers = {key: layer for table in names if isinstance(table, dict) for key, layer in table.items()}
             build.compactor.pack(model)
             for unit, entry in release.manifest.every_unit().items():

@@ -74,6 +74,16 @@ def test_packed_files_serve_a_new_toolchain_and_a_remote_cache(kiln, tmp_path):
     assert {task for task in kiln.run().ran if task.startswith(("prepare", "compile"))} == {"compile:m:network"}
 
 
+def test_parts_that_are_about_to_be_replaced_are_not_unpacked(kiln):
+    kiln.run()
+    (part,) = (path for path in (kiln.build("m") / "parts").iterdir() if deltas.read(path) and path.suffix == ".p00")
+    kiln.run("forget", "compile")
+    assert kiln.run("compile").built == {"compile:m:network"} and deltas.read(part)
+    shutil.rmtree(kiln.release("m"))
+    kiln.run()
+    kiln.run("verify")
+
+
 def test_an_edit_in_place_reaches_no_other_file(kiln, tmp_path):
     other = heavy(Kiln(tmp_path / "other", kiln.cache))
     kiln.run(), other.run()
