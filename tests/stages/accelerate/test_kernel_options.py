@@ -101,6 +101,16 @@ def test_many_more_tilings_do(name):
     check_random_tilings(name, 15)
 
 
+@pytest.mark.parametrize("start, count, is_whole", [(8, 32, True), (4, 32, False), (8, 28, False)])
+def test_a_vector_that_wraps_around_its_buffer_is_loaded_whole_only_if_it_is_aligned(start, count, is_whole):
+    row = Tensor(values := np.arange(32, dtype=np.float32)).realize()
+    found, (source,) = with_tiling(
+        lambda: row.repeat(2)[start : start + count] + 1, lambda nest: Tiling((0,), (1,), 0, 8)
+    )
+    np.testing.assert_array_equal(found, np.tile(values, 2)[start : start + count] + 1)
+    assert ("*(float_x8 *)(data1" in source) == is_whole
+
+
 def test_the_short_exponential_is_accurate_and_keeps_its_limits():
     powers = np.concatenate([np.linspace(-126, 127, 100_003), [-np.inf, -200, 0, 128, 1e30, np.inf, np.nan]])
     powers = powers.astype(np.float32)

@@ -126,7 +126,7 @@ class _Writer:
             self.code.scopes.append({})
             overlap = f" < {size - span} ? next_{name} : {size - span}" if size % span else ""
             self.code.write(f"long {name} = next_{name}{overlap};")
-            self.code.bounds[name] = (0, size - span)
+            self.code.bounds[name], self.code.divisors[name] = (0, size - span), math.gcd(size, span)
             self._counters[loop] = [Affine(((name, 1),), copy * tile.lanes, step) for copy in range(tile.copies)]
             self.statements(start, stop)
             self.code.scopes.pop()

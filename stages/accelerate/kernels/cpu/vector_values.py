@@ -77,6 +77,7 @@ class Expressions:
         self.typedefs: dict[str, None] = {}
         self.scopes: list[dict[str, str]] = [{}]
         self.bounds: dict[str, tuple[int, int]] = {}
+        self.divisors: dict[str, int] = {}  # each loop's counter is always a multiple of this
 
     def write(self, statement: str) -> None:
         self.lines.append("  " * len(self.scopes) + statement)
@@ -167,6 +168,13 @@ class Expressions:
                 return truth(highest < 0)
         return None if gap.step else self.bind(f"{self.variable_part(gap)} < {-gap.offset}l", dtypes.bool, False)
 
+    def _masked(self, index: Affine, mask: int) -> Affine | None:
+        """Some tinygrads wrap a padded index around its buffer. An aligned vector wraps as a whole."""
+        parts = (index.offset, mask + 1, *(factor * self.divisors.get(name, 1) for name, factor in index.terms))
+        if index.step != 1 or mask < 0 or any(part % self.lanes for part in parts):
+            return None
+        return Affine(((self.share("long", f"{self.lane(index, 0)} & {mask}l"), 1),), step=1)
+
     def _affine(self, op: Ops, dtype: DType, operands: list[Affine]) -> Operand | None:
         left, right = operands[0], operands[-1]
         if left.is_constant and right.is_constant and (right.offset or op not in (Ops.CDIV, Ops.CMOD)):
@@ -180,6 +188,8 @@ class Expressions:
             return right.times(left.offset) if left.is_constant else left.times(right.offset)
         if op is Ops.SHL and right.is_constant:
             return left.times(1 << right.offset)
+        if op is Ops.AND and right.is_constant:
+            return self._masked(left, right.offset)
         return self._less(left, right) if op is Ops.CMPLT else None
 
     def multiply_add(self, left: Operand, right: Operand, addend: Operand) -> Value:
