@@ -72,6 +72,8 @@ PUT_BINARY = Patch("tinygrad.device:diskcache_put", "tinygrad.renderer:diskcache
 
 # Builds with textures.
 LATE_RULES = Patch("tinygrad.codegen:pm_cast_float_alu")  # the first to run once textures are chosen, and types fixed
+CONDITIONS = Patch("tinygrad.uop.ops:UOp.bool_slice")  # the truth values behind a node, since 0.14
+HAS_OPERATION = Patch("tinygrad.uop.ops:UOp.op_in_backward_slice_with_self")
 
 # Relinking: the calls that a JIT runs only once are held back, and constants are read during its capture.
 PRUNE = Patch("tinygrad.engine.jit:prune_linear")  # this and the next are used since April 2026

@@ -15,3 +15,4 @@ def install() -> None:
         ir3.clear_addresses()
     if os.environ.get("IMAGE", "0") != "0":
         textures.match_types()
+        textures.shorten_searches()

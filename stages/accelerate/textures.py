@@ -1,4 +1,4 @@
-"""Mends a fault in tinygrad's textures."""
+"""Mends faults in tinygrad's textures."""
 
 from typing import Any
 
@@ -36,3 +36,21 @@ def match_types() -> None:
     stores, arithmetic = UPat(Ops.STORE, name="store"), UPat({*GroupOp.ALU, Ops.STACK}, name="mixed")
     rules = PatternMatcher([(stores, narrowed), (arithmetic, widened)])
     patches.LATE_RULES.set(patches.LATE_RULES.current + rules)
+
+
+def shorten_searches() -> None:
+    """For each padded texture, tinygrad lists all the graph behind it, though it needs nothing past the first read."""
+    if not (patches.CONDITIONS.exists() and patches.HAS_OPERATION.exists()):
+        return
+
+    def has_operation(root: Any, *operations: Any) -> bool:
+        pending, seen = [root], {root}
+        while pending and pending[-1].op not in operations:
+            new = set(pending.pop().src) - seen
+            pending.extend(new)
+            seen |= new
+        return bool(pending)
+
+    conditions = patches.CONDITIONS.current.__get__
+    patches.CONDITIONS.set(property(lambda node: frozenset() if node.op.name == "INDEX" else conditions(node)))
+    patches.HAS_OPERATION.set(has_operation)

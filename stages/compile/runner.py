@@ -2,7 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections import ChainMap, deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -42,10 +44,28 @@ class PreparedNetwork:
         return onnx.OnnxRunner(copy)
 
 
+@contextmanager
+def _noting_stores(stores: list[Tensor]) -> Iterator[None]:
+    """Meanwhile, `stores` gains each result of `Tensor.contiguous`, by which a product also makes its textures."""
+    plain = Tensor.contiguous
+
+    def contiguous(*arguments: Any, **options: Any) -> Tensor:
+        stores.append(stored := plain(*arguments, **options))
+        return stored
+
+    Tensor.contiguous = contiguous  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Tensor.contiguous = plain  # type: ignore[method-assign]
+
+
 class Runner:
     def __init__(self, network: PreparedNetwork, device: str, graph: str = WHOLE) -> None:
         self.network, self.device, self.onnx_runner = network, device, network.onnx_runner(graph)
-        self.graph = self.onnx_runner  # what is called, which a capability may replace
+        # This is what is called, and a capability may replace it.
+        self.graph: Callable[..., Any] = self._in_sections if network.architecture.section_ends else self.onnx_runner
+        self._stores: list[Tensor] = []
 
     def load_weights(self) -> None:
         """Puts them on the device, so that no schedule holds their file's path and the next model can reuse it."""
@@ -63,23 +83,47 @@ class Runner:
             name: inputs[name].to(self.device).reshape(spec.shape).cast(getattr(dtypes, spec.dtype))
             for name, spec in self.network.architecture.inputs.items()
         }
-        outputs = self._forgetting(feed) if self.device.startswith("CPU") else self.graph(feed)
+        outputs = self._forgetting(self.graph, feed) if self.device.startswith("CPU") else self.graph(feed)
         return {
             name: self._in_memory(outputs[name].cast(getattr(dtypes, spec.dtype)).contiguous())
             for name, spec in self.network.signature.outputs.items()
         }
 
-    def _forgetting(self, feed: dict[str, Tensor]) -> Any:
+    def _in_sections(self, feed: dict[str, Tensor]) -> Any:
+        """Calls the graph, and has tinygrad schedule each section as it ends. A JIT joins those schedules."""
+        ends, values = deque(self.network.architecture.section_ends), ChainMap(*self._tables())
+        newest, self._stores = list[Tensor](), []
+
+        def between_nodes() -> None:
+            if ends and ends[0].after in values:
+                end = ends.popleft()
+                self._forget(end.spent)
+                if due := [*newest, *(values[name] for name in end.stored)]:
+                    Tensor.realize(*due)
+            if not self.device.startswith("CPU"):  # a whole graph's results hold these, and its memory plan is to stay
+                self._stores += newest
+            newest.clear()
+
+        with operators.preceded_by(between_nodes), _noting_stores(newest):
+            outputs = self._forgetting(self.onnx_runner, feed)
+        between_nodes()
+        return outputs
+
+    def _forgetting(self, graph: Callable[..., Any], feed: dict[str, Tensor]) -> Any:
         """Calls the graph, and then drops the nodes' results, which an OnnxRunner keeps in one of its tables.
 
         A JIT reuses the memory only of tensors that nobody holds, and reused memory stays in a processor's caches.
         """
-        tables = [(table, {*table, *feed}) for table in self._tables()]
-        outputs = self.graph(feed)
-        for table, earlier in tables:
-            for name in [name for name in table.keys() - earlier if isinstance(table[name], Tensor)]:
-                del table[name]
+        earlier = set(feed).union(*self._tables())
+        outputs = graph(feed)
+        self._forget(set().union(*self._tables()) - earlier)
         return outputs
+
+    def _forget(self, names: Collection[str]) -> None:
+        for table in self._tables():
+            for name in names:
+                if isinstance(table.get(name), Tensor):
+                    del table[name]
 
     def _in_memory(self, output: Tensor) -> Tensor:
         """Gives a constant output a buffer.

@@ -13,13 +13,19 @@ from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import Signature
 from stages.onnx_io import onnx_graph
 from stages.onnx_io.shape_analysis import shaping_values
+from stages.prepare.sections import section_ends
 from stages.prepare.editing import Tensor, array_of, shape_of
 from stages.prepare.normalize.number_types import TINYGRADS_TYPES
-from stages.protocol.compile import ARCHITECTURE, SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, Weight
+from stages.protocol.compile import ARCHITECTURE, SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, SectionEnd, Weight
 
 
-def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, parts: Path) -> Architecture:
-    """The model is normalised, and its large weights stay in the files of `folder`."""
+def take_apart(
+    model: onnx.ModelProto, folder: Path, signature: Signature, parts: Path, textures: bool | None = None
+) -> Architecture:
+    """The model is normalised, and its large weights stay in the files of `folder`.
+
+    It is divided into sections only if `textures` says whether the target has those.
+    """
     graph, given = model.graph, signature.arguments
     inputs = {value.name: TensorSpec(given[value.name].shape, onnx_graph.dtype_of(value)) for value in graph.input}
     onnx_graph.rename_contiguous(model, "Contiguous")
@@ -27,14 +33,15 @@ def take_apart(model: onnx.ModelProto, folder: Path, signature: Signature, parts
     (parts / WHOLE).write_bytes(model.SerializeToString())
     architecture = Architecture(inputs)
     if _is_flat(model):
-        kept = {*shaping_values(graph), *(value.name for value in graph.output)}
-        tensors = _take_weights(graph, kept, folder)
+        shaping = shaping_values(graph)
+        tensors = _take_weights(graph, {*shaping, *(value.name for value in graph.output)}, folder)
         (parts / WEIGHTLESS).write_bytes(model.SerializeToString())
         with (parts / SMALL_WEIGHTS).open("wb") as small:
             weights = tuple(_located(tensor, small) for tensor in tensors)
         integers = (tensor for tensor in graph.initializer if tensor.data_type == TensorProto.INT64)
         values = {tensor.name: numpy_helper.to_array(tensor).tolist() for tensor in integers}
-        architecture = Architecture(inputs, _digest(model, weights), weights, values)
+        ends = () if textures is None else tuple(section_ends(graph, [x.name for x in weights], shaping, textures))
+        architecture = Architecture(inputs, _digest(model, weights, ends), weights, values, ends)
     (parts / ARCHITECTURE).write_text(json.dumps(architecture, default=vars), "ascii")  # far quicker without indents
     return architecture
 
@@ -69,7 +76,7 @@ def _located(tensor: Tensor, small: BinaryIO) -> Weight:
     return Weight(*described, None, small.tell(), small.write(tensor.tobytes()))
 
 
-def _digest(model: onnx.ModelProto, weights: tuple[Weight, ...]) -> str:
+def _digest(model: onnx.ModelProto, weights: tuple[Weight, ...], ends: tuple[SectionEnd, ...]) -> str:
     """Values are hashed by number, because an exporter names them anew each time."""
     graph, numbers = model.graph, {"": 0}
 
@@ -83,5 +90,6 @@ def _digest(model: onnx.ModelProto, weights: tuple[Weight, ...]) -> str:
         [(numbered(tensor.name), list(tensor.dims), tensor.data_type, tensor.raw_data) for tensor in graph.initializer],
         [(node.domain, node.op_type, numbered(*node.input), numbered(*node.output)) for node in graph.node],
         [sorted(attribute.SerializeToString() for attribute in node.attribute) for node in graph.node],
+        *((numbered(end.after), sorted(numbered(*end.stored))) for end in ends),
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()

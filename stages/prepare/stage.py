@@ -92,7 +92,7 @@ def run(params: Prepare, context: Context) -> None:
     proto, folder = prepare(model, source, destination, rewriting), destination or source
     del model
     gc.collect(1)  # its nodes refer to each other, and it holds any weights that the file had in Constant nodes
-    digest = take_apart(proto, folder, signature, params.parts.path).digest
+    digest = take_apart(proto, folder, signature, params.parts.path, rewriting.textures).digest
     if params.outline:
         whole = onnx.load_model_from_string(params.normalized.path.read_bytes())
         params.outline.path.write_bytes(outline(whole, params.source.path, digest).SerializeToString())

@@ -42,6 +42,15 @@ class Weight(TensorSpec):
 
 
 @dataclass(frozen=True)
+class SectionEnd:
+    """The end of a section of a deep graph, which tinygrad schedules before it sees the rest."""
+
+    after: str  # the first result of the section's last node
+    stored: tuple[str, ...]  # the values to compute, besides those that this node stores itself
+    spent: tuple[str, ...]  # the results that the section is the last to read
+
+
+@dataclass(frozen=True)
 class Architecture:
     """A graph without its weights' values. Graphs that differ only in weights have one digest, and compile alike."""
 
@@ -49,6 +58,7 @@ class Architecture:
     digest: str | None = None  # None where no weight could be taken out, and there is no WEIGHTLESS
     weights: tuple[Weight, ...] = ()  # in the order of their first use
     integers: dict[str, Any] = field(default_factory=dict)  # the values of the int64 constants, most of them shapes
+    section_ends: tuple[SectionEnd, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ Where no such table is found, nodes go to the compile unchecked, and `Contiguous
 import enum
 import functools
 import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tinygrad import Tensor, dtypes
@@ -77,3 +79,25 @@ def function(operator: str, domain: str, version: int) -> Any:
         by_version = {since: each for (own, since), each in found.items() if own.value == domain and since <= version}
         return by_version.get(max(by_version, default=None))
     return found
+
+
+@contextmanager
+def preceded_by(action: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile, an OnnxRunner calls `action` before each node."""
+    plain = dict(table := _table() or {})
+    table.update(_preceded(plain, action))
+    try:
+        yield
+    finally:
+        table.update(plain)
+
+
+def _preceded(entry: Any, action: Callable[[], None]) -> Any:
+    if isinstance(entry, dict):
+        return {key: _preceded(each, action) for key, each in entry.items()}
+
+    def operator(*inputs: Any, **attributes: Any) -> Any:
+        action()
+        return entry(*inputs, **attributes)
+
+    return operator
