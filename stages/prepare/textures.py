@@ -8,7 +8,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from stages.prepare.nodes import Input, attribute, attributes_of, inputs_of
+from stages.prepare.nodes import Input, attribute, attributes_of, inputs_of, producer
 from stages.prepare.operators import ELEMENTWISE
 from stages.prepare.writer import Results, Writer
 
@@ -22,6 +22,8 @@ def fit_to_textures(model: ir.Model) -> None:
     def rule(write: Writer, node: ir.Node) -> Results:
         if node.op_type == "Cast" and node.outputs[0] in scores:
             return _unrounded(write, node)
+        if node.op_type == "MatMul" and node.outputs[0] in scores and (scaled := _scaled_last(write, node)):
+            return scaled
         return _RULES[node.op_type](write, node) if node.op_type in _RULES else None
 
     Writer(model, rule, recursive=True).run()
@@ -43,6 +45,17 @@ def _unrounded(write: Writer, cast: ir.Node) -> Results:
     to = attribute(cast, "to")
     is_idle = to in _HALVES and to == write.type(cast.inputs[0]).tensor_type.elem_type
     return write("Identity", cast.inputs[0]) if is_idle else None
+
+
+def _scaled_last(write: Writer, product: ir.Node) -> Input:
+    """That definition also scales the queries and the keys, which textures would then round. As they were, they fit."""
+    scalings = [node for node in map(producer, product.inputs) if node and node.op_type == "Mul"]
+    if len(scalings) < 2 or any(write.shape(each.inputs[1]) not in ((), (1,)) for each in scalings):
+        return None
+    if write.dtype(product.inputs[0]) != np.float16:
+        return None
+    (queries, first), (keys, second) = (each.inputs for each in scalings)
+    return write("Mul", write("Mul", write("MatMul", queries, keys), first), second)
 
 
 def _matmul(write: Writer, node: ir.Node) -> Results:

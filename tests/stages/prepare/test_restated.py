@@ -33,6 +33,14 @@ def test_a_graph_means_the_same_once_it_is_restated(tmp_path, name):
         assert {"Conv", "ConvTranspose", "MatMul"} & {node.op_type for node in restated.graph}, "it has no textures"
 
 
+def test_queries_and_keys_go_into_their_textures_unscaled(tmp_path):
+    model, inputs, right = case_of(*ALL["attention"])
+    source = write_case(tmp_path, model, inputs, right)
+    fit_to_textures(restated := editing.load(normalized(source, shapes_of(inputs)), source))
+    scores = next(node for node in restated.graph if node.op_type == "MatMul")
+    assert "Mul" not in {node.op_type for node in scores.predecessors()}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "release", "names"),
