@@ -185,6 +185,10 @@ class Roundings:
             for place, name in enumerate(node.input):
                 if (number, place) in self._operands and (to := precision(name)):
                     node.input[place] = rounded(name, to, is_large)
+                elif rounding is Rounding.HALF and node.op_type in _PRODUCTS and self._type(name) == TensorProto.DOUBLE:
+                    narrow = writer.add("Cast", name, to=TensorProto.FLOAT)  # a texture rounds even a float64 operand
+                    narrow = rounded(narrow, TensorProto.FLOAT16, is_large=True)
+                    node.input[place] = writer.add("Cast", narrow, to=TensorProto.DOUBLE)
             results = []
             for place, name in enumerate(node.output):
                 if name in self._results and (to := precision(name)):

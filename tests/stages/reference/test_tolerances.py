@@ -101,6 +101,18 @@ def test_a_float32_file_has_the_floors_of_both_precisions(tmp_path):
     judge.refuses(lambda x: half_product(x, w) * 1.1, tolerance=ParityTolerance(HALF))
 
 
+def test_a_float64_product_may_be_rounded_only_by_textures(tmp_path):
+    w = normal(64, 8, dtype="float64")
+    judge = Judge(tmp_path, "g (double[1,64] x) => (double[1,8] y) { y = MatMul(x, w) }", {"w": w})
+
+    def with_textures(x):
+        return x.astype("f2").astype("f4") @ w.astype("f2").astype("f4")
+
+    judge.passes(with_textures, ParityTolerance(HALF))
+    judge.refuses(with_textures, tolerance=ParityTolerance(DECLARED))
+    judge.refuses(lambda x: with_textures(x) * 1.1, tolerance=ParityTolerance(HALF))
+
+
 def test_the_float32_part_of_a_mixed_file_is_not_judged_as_float16(tmp_path):
     text = """g (float[1,64] x) => (float[1,16] y) {
         h = Cast<to = 10>(x)  a = MatMul(h, v)  wide = Cast<to = 1>(a)
