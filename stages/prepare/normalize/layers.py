@@ -14,7 +14,7 @@ def dropout(write: Writer, node: ir.Node) -> Results:
     return [value, *(write("Expand", np.True_, write.shape(value)) for _ in node.outputs[1:])]
 
 
-def compute_in_float32(write: Writer, node: ir.Node) -> Results:
+def drop_stash_type(write: Writer, node: ir.Node) -> Results:
     """A normalisation may ask for another type for its statistics, and tinygrad has only the default."""
     drop_attributes(node, "stash_type")
     return None
@@ -24,13 +24,13 @@ def layer_norm(write: Writer, node: ir.Node) -> Results:
     """Older tinygrads need a bias."""
     if len(node.inputs) == 2:
         set_input(node, 2, write.like(node.inputs[1], 0))
-    return compute_in_float32(write, node)
+    return drop_stash_type(write, node)
 
 
 def group_norm(write: Writer, node: ir.Node) -> Results:
     """Before opset 21, its scale and bias have a value for each group, not for each channel."""
     if write.opset >= 21:
-        return compute_in_float32(write, node)
+        return drop_stash_type(write, node)
     shape = write.shape(node.inputs[0])
     groups = write.reshape(node.inputs[0], [shape[0], attribute(node, "num_groups"), -1])
     result = write("InstanceNormalization", groups, *node.inputs[1:], epsilon=attribute(node, "epsilon"))
@@ -102,7 +102,7 @@ RULES = {
     "LpNormalization": unit_length,
     "LRN": across_channels,
     "MeanVarianceNormalization": standardize,
-    "RMSNormalization": compute_in_float32,
+    "RMSNormalization": drop_stash_type,
     "SimplifiedLayerNormalization": rms_norm,
     "com.microsoft.QuickGelu": quick_gelu,
     "com.microsoft.SkipSimplifiedLayerNormalization": skip_rms_norm,
