@@ -44,19 +44,20 @@ def section_ends(
 
 
 class _Flow:
-    """Knows the nodes that depend on an input. The others are computed only when one of those reads them."""
+    """Knows the nodes from the first products on. Others, such as an input's cast, count where those read them."""
 
     def __init__(self, graph: GraphProto, textures: bool) -> None:
         self._graph, self._textures = graph, textures
         self._outputs = {value.name for value in graph.output}
-        self._varying = varying_values(graph)
+        varying = varying_values(graph)
         self._readers: dict[str, list[NodeProto]] = defaultdict(list)
         self._writers: dict[str, NodeProto] = {}
         self.nodes: list[tuple[int, NodeProto]] = []
         for position, node in enumerate(graph.node):
             for name in set(node.input):
                 self._readers[name].append(node)
-            if node.output[0] in self._varying:
+            follows = node.op_type in _PRODUCTS or any(name in self._writers for name in node.input)
+            if follows and node.output[0] in varying:
                 self._writers.update(dict.fromkeys(node.output, node))
                 self.nodes.append((position, node))
         self._with_product = set[str]()  # the values whose kernel would also hold a product
@@ -69,7 +70,7 @@ class _Flow:
         """For each value, the positions of the first and the last of those nodes that write or need it."""
         needs: dict[str, list[int]] = defaultdict(list, {name: [len(self._graph.node)] for name in self._outputs})
         for position, node in reversed(list(enumerate(self._graph.node))):
-            later = [] if node.output[0] in self._varying else [each for name in node.output for each in needs[name]]
+            later = [] if node.output[0] in self._writers else [each for name in node.output for each in needs[name]]
             positions = later or [position]
             for name in (*node.input, *node.output):
                 needs[name] += min(positions), max(positions)
@@ -77,7 +78,7 @@ class _Flow:
 
     def is_read_in_place(self, weight: str) -> bool:
         """Otherwise each section that needs the weight might make its own copy or texture."""
-        return not self._textures and all(node.output[0] in self._varying for node in self._readers[weight])
+        return not self._textures and all(node.output[0] in self._writers for node in self._readers[weight])
 
     def is_stored(self, name: str) -> bool:
         """Whether tinygrad writes the value to memory, as it is, in the whole graph too."""

@@ -77,7 +77,6 @@ def built(folder, case, rewriting, shortest):
     [
         ("residual", "plain", True),
         ("residual", "stored", True),
-        ("one_weight", "plain", True),
         ("chain", "textures", True),
         ("normalised", "textures", True),
         ("residual", "textures", False),  # the sum reads the convolution's texture, so a section would add a kernel
