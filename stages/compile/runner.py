@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections import ChainMap, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +49,7 @@ def _noting_stores(stores: list[Tensor]) -> Iterator[None]:
     """Meanwhile, `stores` gains each result of `Tensor.contiguous`, by which a product also makes its textures."""
     plain = Tensor.contiguous
 
-    def contiguous(*arguments: Any, **options: Any) -> Tensor:
+    def contiguous(*arguments: Any, **options: Any) -> Any:
         stores.append(stored := plain(*arguments, **options))
         return stored
 
@@ -63,8 +63,7 @@ def _noting_stores(stores: list[Tensor]) -> Iterator[None]:
 class Runner:
     def __init__(self, network: PreparedNetwork, device: str, graph: str = WHOLE) -> None:
         self.network, self.device, self.onnx_runner = network, device, network.onnx_runner(graph)
-        # This is what is called, and a capability may replace it.
-        self.graph: Callable[..., Any] = self._in_sections if network.architecture.section_ends else self.onnx_runner
+        self.graph = self.onnx_runner  # what is called, which a capability may replace
         self._stores: list[Tensor] = []
 
     def load_weights(self) -> None:
@@ -83,7 +82,10 @@ class Runner:
             name: inputs[name].to(self.device).reshape(spec.shape).cast(getattr(dtypes, spec.dtype))
             for name, spec in self.network.architecture.inputs.items()
         }
-        outputs = self._forgetting(self.graph, feed) if self.device.startswith("CPU") else self.graph(feed)
+        if self.graph is self.onnx_runner and self.network.architecture.section_ends:
+            outputs = self._in_sections(feed)
+        else:
+            outputs = self._forgetting(feed) if self.device.startswith("CPU") else self.graph(feed)
         return {
             name: self._in_memory(outputs[name].cast(getattr(dtypes, spec.dtype)).contiguous())
             for name, spec in self.network.signature.outputs.items()
@@ -105,17 +107,17 @@ class Runner:
             newest.clear()
 
         with operators.preceded_by(between_nodes), _noting_stores(newest):
-            outputs = self._forgetting(self.onnx_runner, feed)
+            outputs = self._forgetting(feed)
         between_nodes()
         return outputs
 
-    def _forgetting(self, graph: Callable[..., Any], feed: dict[str, Tensor]) -> Any:
+    def _forgetting(self, feed: dict[str, Tensor]) -> Any:
         """Calls the graph, and then drops the nodes' results, which an OnnxRunner keeps in one of its tables.
 
         A JIT reuses the memory only of tensors that nobody holds, and reused memory stays in a processor's caches.
         """
         earlier = set(feed).union(*self._tables())
-        outputs = graph(feed)
+        outputs = self.graph(feed)
         self._forget(set().union(*self._tables()) - earlier)
         return outputs
 

@@ -13,9 +13,9 @@ from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import Signature
 from stages.onnx_io import onnx_graph
 from stages.onnx_io.shape_analysis import shaping_values
-from stages.prepare.sections import section_ends
 from stages.prepare.editing import Tensor, array_of, shape_of
 from stages.prepare.normalize.number_types import TINYGRADS_TYPES
+from stages.prepare.sections import section_ends
 from stages.protocol.compile import ARCHITECTURE, SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, SectionEnd, Weight
 
 
