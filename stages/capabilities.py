@@ -18,6 +18,7 @@ from stages.protocol.messages import Context
 
 if TYPE_CHECKING:
     from modelkiln_runtime.format.interface import Interface
+    from modelkiln_runtime.format.toolchain import Toolchain
     from modelkiln_runtime.run.unit import Unit
     from stages.accelerate.beam import Search
     from stages.compile.compiler import Compiler, Recipe
@@ -170,6 +171,13 @@ def count_held_bytes() -> int:
     from stages.accelerate import counting
 
     return counting.count_held_bytes()
+
+
+def with_used_memory(tools: "Toolchain") -> AbstractContextManager[None]:
+    """Meanwhile, new buffers are filled with NaN."""
+    from stages.accelerate import used_memory
+
+    return used_memory.with_used_memory(tools)
 
 
 def list_launches(jit: Any) -> list["Launch"]:

@@ -17,7 +17,7 @@ from ..run.samples import Array
 from ..run.unit import Unit
 from .route import Leg
 from .warp_check import newest_pictures
-from .watched import POISON, Arrays, Watched, arguments
+from .watched import IN_PLACE, POISON, Arrays, Watched, arguments
 
 _CAMERA_BUFFERS = 20  # about as many as a camera's frames rotate through
 
@@ -80,6 +80,8 @@ class _Runtime:
         kind = DrivingModel if wiring.driving else MonitoringModel
         self._model = kind(manifest, wiring, every, next(iter(units.values())), ())
         self._frames: list[list[Array]] = []  # on a CPU the warp reads these in place, so they rotate too
+        self._small: dict[str, Array] = {}
+        self._steps = 0
 
     def reset(self) -> None:
         self._model.reset()
@@ -91,9 +93,15 @@ class _Runtime:
         self._frames.insert(0, self._frames.pop() if has_all else [np.empty_like(each) for each in moment.frames])
         for new, frame in zip(self._frames[0], moment.frames, strict=True):
             new[:] = frame
-        desire = {} if moment.desire is None else {"desire": moment.desire}
+        small = dict(zip(MATRICES, moment.matrices, strict=False)) | moment.given
+        small |= {} if moment.desire is None else {"desire": moment.desire}
+        if not IN_PLACE[self._steps % len(IN_PLACE)]:  # now and then a caller writes over its last arrays
+            self._small = {name: np.empty_like(value) for name, value in small.items()}
+        self._steps += 1
+        for name, value in small.items():
+            self._small[name][...] = value
         step: Callable[..., Arrays] = self._model.raw_step
-        return step(*self._frames[0], *moment.matrices, **desire, **moment.given)
+        return step(*self._frames[0], **self._small)
 
     def seen(self, moment: Moment) -> Array:
         return self._model.warp(*self._frames[0], *moment.matrices)
@@ -157,8 +165,9 @@ class _Fork:
         handed = {key: tensor for key, tensor in warped.items() if tensor.device == unit.slots[key].tensor.device}
         copied = values | {key: buffers.read(tensor) for key, tensor in warped.items() if key not in handed}
         unit.write(arguments(unit.signature, {key: value for key, value in copied.items() if key not in handed}))
+        read = Tensor.numpy if unit.is_strict else buffers.read  # a fork's way is too slow for every frame
         try:
-            results = {key: buffers.read(tensor) for key, tensor in unit.call(handed).items()}
+            results = {key: np.array(read(tensor)) for key, tensor in unit.call(handed).items()}
         except Exception as error:  # its type differs between tinygrads
             if isinstance(error, KilnError) or not handed:
                 raise
@@ -179,6 +188,6 @@ class _Fork:
 def main_outputs(wiring: Wiring, name: str, unit: Unit, results: Arrays) -> Arrays:
     """Picks each component's main output from the results of the unit that has this name."""
     if unit.signature.kind == "step":
-        return dict(zip(wiring.interfaces, results.values(), strict=True))
+        return {component: results[component] for component in wiring.interfaces}
     component = name if name in wiring.interfaces else next(iter(wiring.interfaces))
     return {component: results[wiring.interfaces[component].main_output]}

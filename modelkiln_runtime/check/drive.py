@@ -17,6 +17,7 @@ from ..format.toolchain import Toolchain
 from ..run import buffers, samples
 from ..run.unit import Unit
 from .consumers import Consumer, Moment, Shipped, main_outputs
+from .meanings import check_parsing, check_warp_matrix
 from .parity import Case, compare_cases
 from .replay import replay_problem
 from .route import Leg, Route, row_of
@@ -60,6 +61,10 @@ def drive(shipped: Shipped, route: Route, progress: Progress = lambda *_: None) 
             if frame.outputs and frame.number in lent:
                 judged.append((_with_lent_history(frame, consumer, shipped), lent[frame.number]))
     compare_cases(shipped.wiring.interfaces, (frame.outputs for frame, _ in judged), (case for _, case in judged))
+    if shipped.manifest:  # a fork has its own code for these
+        check_warp_matrix()
+        for frame, _ in judged:
+            check_parsing(shipped.wiring.interfaces, frame.outputs)
     return judged
 
 

@@ -22,7 +22,7 @@ from ..run.unit import Unit
 Arrays = dict[str, Array]
 FEATURE_QUEUE = "feat_q"
 POISON = 0xFF  # a byte that makes NaN in every float type
-_IN_PLACE = (False, False, True, False)  # for an input's writes, in turn
+IN_PLACE = (False, False, True, False)  # for an input's writes, in turn
 _HALF_ROUNDING = 2.0**-10, 2.0**-14  # relative and absolute: a state may pass through float16 as it shifts
 
 
@@ -53,7 +53,7 @@ class Watched(Unit):
     def write(self, inputs: Mapping[str, Array]) -> None:
         self.wait()
         for name in inputs.keys() & self._spares.keys():
-            if not _IN_PLACE[self._writes[name] % len(_IN_PLACE)]:
+            if not IN_PLACE[self._writes[name] % len(IN_PLACE)]:
                 self._rotate(name)
             self._writes[name] += 1
         self._left = {name: value for name, value in self._left.items() if name not in inputs}

@@ -7,6 +7,7 @@ from typing import Any
 from tinygrad.helpers import GlobalCounters, ansistrip
 
 from modelkiln_runtime.errors import KilnError
+from stages.accelerate import patches
 from stages.accelerate.jit_calls import COPIES, calls_of, items_of, linear_of, name_of, submission_of
 from stages.protocol.validate import Launch
 
@@ -16,7 +17,7 @@ _TEXTURE_READ = re.compile(r"\b(\w+) *= *read_imagef\(")
 
 
 def look() -> None:
-    GlobalCounters.global_ops, GlobalCounters.mem_used  # noqa: B018
+    GlobalCounters.global_ops, GlobalCounters.mem_used, patches.ALLOCATE.current  # noqa: B018
 
 
 def count_operations() -> int:

@@ -101,6 +101,9 @@ OPTION_KINDS = Patch("tinygrad.codegen.opt.search:OptOps")
 LOWER_JIT = Patch("tinygrad.engine.jit:jit_lower")
 PACK_CALLS = Patch("tinygrad.codegen.compile:hcq_compile", "tinygrad.engine.realize:hcq_compile")
 
+# Validation fills new memory with NaN.
+ALLOCATE = Patch("tinygrad.device:Buffer.allocate")
+
 # A quick start.
 PATTERN_CODE = Patch("tinygrad.uop.upat:_get_code")
 CPU_PROGRAMS = Patch("tinygrad.runtime.ops_cpu:do_to_program")

@@ -7,7 +7,7 @@ from modelkiln_runtime.format import containers
 from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
-from stages.protocol.capabilities import CORE_ONLY, Capabilities
+from stages.protocol.capabilities import CORE_ONLY, Capabilities, Capability
 from stages.protocol.compile import Compiled
 from stages.protocol.messages import Context
 from stages.toolchain.device import open_toolchain
@@ -24,6 +24,7 @@ def load_unit(compiled: Compiled, tools: Toolchain) -> Unit:
         return Unit(containers.load(file, capture.container), capture.signature, tools)
 
 
-def with_used_memory(tools: Toolchain) -> AbstractContextManager[None]:
-    """Surrounds a unit's first call, so that an emulator shows a kernel which reads memory that nothing wrote."""
-    return capabilities.emulator().with_used_memory(tools) if tools.cross else nullcontext()
+def with_used_memory(tools: Toolchain, allowed: Capabilities) -> AbstractContextManager[None]:
+    """Surrounds a unit's first call, which then shows a kernel that reads memory that nothing wrote."""
+    can_fill = tools.cross or Capability.KERNEL_COUNTS in allowed
+    return capabilities.with_used_memory(tools) if can_fill else nullcontext()

@@ -4,6 +4,7 @@ Each JIT gets all the checks of its kind of unit, with the others loaded beside 
 own, validate:<model>:long_<format>, which runs once for each architecture.
 """
 
+import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from typing import Any, cast
 from modelkiln_runtime.check.consumers import Shipped
 from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format import containers
+from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import BundledUnit, Checks, ExportEntry
 from modelkiln_runtime.format.signature import PACKED, Convention, Signature
 from modelkiln_runtime.run.unit import Unit
@@ -44,6 +46,7 @@ from stages.protocol.validate import (
     Validation,
     WarpValidation,
 )
+from stages.reference import second_reading
 from stages.validate import drive, fused, network, pose, timing, warp
 from stages.validate.checks import Passed
 
@@ -65,6 +68,8 @@ def run(params: ValidateExport | DriveExportLong, context: Context) -> None:
         given = ExportContext(
             **vars(context), sources=params.sources, units=units, validations=bundle.validations, course=bundle.course
         )
+        for file in (each for each in files if each.endswith("_metadata.pkl") and not params.foreign):
+            _check_facts(pickle.loads((bundle.folder.path / file).read_bytes()), subject, file)
         entry = ExportEntry(dict.fromkeys(files), {}, export.validate(given, subject, bundle.folder.path))
     elif isinstance(export, PickleExport):
         entry, measured = _check_pickles(params, context, export, subject)
@@ -83,7 +88,7 @@ def load_units(
     for file, described in export.files(subject).items():
         content = _load(params.bundle, context, file, described)
         if not params.foreign:
-            _check_slices(file, content, subject)
+            _check_facts(content, subject, file)
         for key, name, jit in _jits(captures, file, described.content, content):
             signature = captures[name].signature
             _check_place(name, validations[name], signature, subject, (file, key or ""))
@@ -167,19 +172,38 @@ def _jits(
         raise KilnError(f"contents: {', '.join(map(str, path)) or 'all'} in {file} is not what was to be written")
 
 
-def _check_slices(file: str, content: Any, subject: Subject) -> None:
-    """A fork cuts the outputs by the slices in its file. The drive does not, and the file's description wrote them."""
+def _check_facts(content: Any, subject: Subject, *labels: str) -> None:
+    """A fork goes by what its files say of the model. The drive does not, and the files' description wrote that.
+
+    `labels` are the file's name and the keys that lead to `content`.
+    """
     if not isinstance(content, dict):
         return
-    own = [interface.output_slices for interface in subject.wiring.interfaces.values()]
-    if isinstance(slices := content.get("output_slices"), dict) and slices not in own:
-        raise KilnError(f"contents: {file} has other `output_slices` than the model")
-    for value in content.values():
-        _check_slices(file, value, subject)
+    wiring, slices = subject.wiring, content.get("output_slices")
+    own = [wiring.interfaces[name] for name in _components_at(labels, wiring)]
+    if isinstance(slices, str):  # these are the ONNX file's properties, whose other keys mean nothing to a fork
+        slices, content = second_reading.decoded(slices), {}
+    if slices is not None and all(slices != each.output_slices for each in own):
+        raise KilnError(f"contents: {labels[0]} has other `output_slices` than the model")
+    facts = {"frame_skip": wiring.frame_skip, "state_pairs": wiring.states}
+    for key, right in (facts | {"behavior_version": subject.behavior_version}).items():
+        if content.get(key, right) != right:
+            raise KilnError(f"contents: {labels[0]} has a `{key}` of {content[key]}, and the model's is {right}")
+    for key, value in content.items():
+        _check_facts(value, subject, *labels, str(key))
+
+
+def _components_at(labels: Sequence[str], wiring: Wiring) -> list[str]:
+    """The components that a fork may look for under these labels. It calls the policy that steers by either name."""
+    roles = {"off_policy": ("off_policy",), "policy": ("on_policy", "policy"), "vision": ("vision",)}
+    named = next((names for word, names in roles.items() if any(word in label for label in labels)), ())
+    return [name for name in wiring.interfaces if name in named] or list(wiring.interfaces)
 
 
 def _check_place(name: str, checked: Validation, signature: Signature, subject: Subject, labels: Sequence[str]) -> None:
-    """A fork finds its camera's JIT by a file's name or by a key, and the drive goes by the unit's own name."""
+    """A fork finds a JIT by a file's name or by a key, and the drive goes by the unit's own name."""
+    if name in subject.wiring.interfaces and name not in _components_at(labels, subject.wiring):
+        raise KilnError(f"contents: {name} lies in {labels[0]}, where the fork looks for another component")
     camera = checked.camera if isinstance(checked, WarpValidation) else signature.camera
     for label in labels if camera else ():
         sizes = {(int(width), int(height)) for width, height in re.findall(r"(\d+)(?:x|, )(\d+)", label)}
@@ -188,8 +212,10 @@ def _check_place(name: str, checked: Validation, signature: Signature, subject: 
 
 
 def _check_order(signature: Signature) -> None:
-    """The drive calls a JIT by the convention that compiled it, so it cannot see two cameras that changed places."""
+    """The drive calls a JIT by the convention that compiled it, so it cannot see what has changed places."""
     convention = signature.convention or Convention()
+    if "vision" in list(convention.returns or signature.outputs)[1:] and signature.kind == "step":
+        raise KilnError("consumer: the fork takes the first result for the vision model's, and the JIT gives another")
     blocks = {keyword: list(block.parts) for keyword, block in convention.blocks.items()}
     if signature.camera and blocks[PACKED] != (right := ["tfm", "big_tfm", PACKED, "frame", "big_frame"]):
         raise KilnError(f"consumer: the fork packs {right}, but the JIT has {blocks[PACKED]}")

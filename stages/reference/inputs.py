@@ -4,7 +4,7 @@ The selftest's inputs are others, and are part of the release format. These may 
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -49,6 +49,7 @@ _SPANS = {
     "prev_desired_curv": (-0.05, 0.05),  # 1/m
     "prev_desired_curvs": (-0.05, 0.05),
 }
+_LATE_FRAMES = (1 << 15, 65_000)  # about half an hour's and more: neither int16 nor float16 holds an odd one
 _ONE_HOT = ("traffic_convention", "passenger", "driving_style")
 _FEATURES = ("features_buffer", "initial_state", "feat_q", "state_feat_q")
 # A plain network's float inputs get these samples too, besides the usual values from -1 to 1.
@@ -70,6 +71,7 @@ class Inputs:
     features: Array | None = None  # rows that the model's own vision gives
     largest_integer: int | None = None  # set if the graph turns integers into floats, which hold no larger ones
     keeps_digits: bool = False  # set if the model has no float16, so that a unit must not round its inputs to that
+    states: Collection[str] = ()
 
     def without_features(self) -> "Inputs":
         widths = (_feature_width(spec) for name, spec in self.arguments.items() if name in _FEATURES)
@@ -109,6 +111,10 @@ class Inputs:
         for end, label in enumerate(("the least of `input_ranges`", "the most of `input_ranges`") * bool(ranges)):
             ends = {name: np.full(self.arguments[name].size, span[end]) for name, span in ranges.items()}
             yield Sample(label, {**usual, **self.fitted(ends)})
+        counts = {name: self.arguments[name] for name in self.states if self._is_free(name)}
+        if counts := {name: spec for name, spec in counts.items() if spec.dtype.endswith(("int32", "int64"))}:
+            values = {name: random.integers(*_LATE_FRAMES, spec.size) | 1 for name, spec in counts.items()}
+            yield Sample("states that have counted for long", {**usual, **self.fitted(values)}, optional=True)
         free = {name: spec for name, spec in self.arguments.items() if self.plain and self._is_free(name)}
         floats = {name: spec for name, spec in free.items() if "float" in spec.dtype}
         for label, draw in _EXTREMES.items() if floats else ():

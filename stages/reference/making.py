@@ -41,7 +41,8 @@ def for_network(
     A policy's inputs use `features` from its own vision model, since it may behave well only on those.
     """
     inputs = Inputs(signature.arguments, plain, ranges or {}, features, reference.largest_integer)
-    inputs = replace(inputs, keeps_digits=not reference.traits.half)
+    states = [name for name in interface.inputs if f"next_{name}" in interface.outputs and not plain]
+    inputs = replace(inputs, keeps_digits=not reference.traits.half, states=states)
     if features is None and not plain and (span := _fed_back(interface)):
         inputs = _with_own_features(reference, inputs, interface.main_output, span, seed)
     drawn = inputs.samples(seed)
@@ -96,7 +97,7 @@ def for_fused(
     model, signature = FusedModelReference(wiring, references), fused_signature(wiring)
     first, interface = next(iter(wiring.interfaces.items()))
     arguments = unpacked_arguments(signature)
-    inputs = Inputs(arguments, ranges=ranges, keeps_digits=not model.traits.half)
+    inputs = Inputs(arguments, ranges=ranges, keeps_digits=not model.traits.half, states=wiring.states)
     if span := slice(*wiring.features) if wiring.features else _fed_back(interface):
         inputs = _with_own_features(model, inputs, first, span, seed)
     drawn = inputs.samples(seed)

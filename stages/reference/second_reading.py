@@ -20,10 +20,14 @@ class _OnlySlices(pickle.Unpickler):
         return slice
 
 
+def decoded(carried: str) -> dict[str, slice]:
+    """`carried` is a file's property `output_slices`, which is already known to be well formed."""
+    table = _OnlySlices(io.BytesIO(base64.b64decode(carried))).load()
+    return {name: slice(part.start, part.stop) for name, part in table.items()}
+
+
 def check_slices(carried: str | None, interface: Interface) -> None:
-    """`carried` is the file's property `output_slices`, which is already known to be well formed."""
-    table = _OnlySlices(io.BytesIO(base64.b64decode(carried))).load() if carried else {}
-    right = {name: slice(part.start, part.stop) for name, part in table.items()}
+    right = decoded(carried) if carried else {}
     if right and right != interface.metadata["output_slices"]:
         raise KilnError(f"the release would name other `output_slices` than the file does. {_ADVICE}")
 

@@ -88,7 +88,7 @@ class UnitChecks:
         return self._calls[key]
 
     def _shaped(self, inputs: Mapping[str, Array]) -> Arrays:
-        with with_used_memory(self._tools):
+        with with_used_memory(self._tools, self._capabilities):
             outputs = self.unit.run(inputs)
         for name, spec in self.signature.outputs.items():
             output = outputs[name]

@@ -50,7 +50,8 @@ def short(
     shipped: Shipped, course: Course, units: Iterable[Compiled], outputs: DriveOutputs, tools: Toolchain
 ) -> DriveResults:
     route, found = judged_route(course, shipped.wiring, tools), DriveResults({}, {})
-    with with_used_memory(tools):
+    captures = [unit.capture.read() for unit in units]
+    with with_used_memory(tools, captures[0].capabilities):
         judged = drive.drive(shipped, route, channel.progress)
     for leg in route.legs:
         for name in shipped.called(leg.camera):
@@ -61,7 +62,7 @@ def short(
         answers[f"{case.label} {inputs[frame.leg.name]:.16}"] = Answer.of(frame.outputs, case.allowed)
     legs = [leg for leg in route.legs if leg.name != FOOTAGE]  # footage is large, and may be private
     Route(legs, [case for case in route.cases if not case.label.endswith(FOOTAGE)]).write(outputs.for_the_device.path)
-    architectures = " ".join(unit.capture.read().architecture for unit in units)
+    architectures = " ".join(capture.architecture for capture in captures)
     outputs.architecture.write(hashlib.sha256(architectures.encode()).hexdigest())
     return found
 

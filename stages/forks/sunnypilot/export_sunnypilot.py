@@ -88,6 +88,8 @@ class Sunnypilot(PickleExport):
     def consumer(self, content: Any) -> Signature | None:
         if "input_specs" in content:
             return None
+        if "on_policy" in list(content["metadata"])[:-1]:
+            raise KilnError("consumer: the fork steers by the last component's plan, and that is not the on_policy")
         shapes = _shapes(content["metadata"])
         if "run_model" in content:
             shapes = {name: shapes[name] for name in policy.STOCK_INPUTS}

@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 from tinygrad import Tensor, TinyJit
+from tinygrad.device import Buffer
 
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import memory
+from modelkiln_runtime.format import memory, weights
+from modelkiln_runtime.run import buffers
 from modelkiln_runtime.run.unit import Unit
 from stages.probe import basics, network, trial
 from stages.protocol.failures import StageFailed
@@ -56,6 +58,37 @@ def test_queues_of_zeros_that_share_their_memory_are_caught(monkeypatch):
     zeros = Tensor.zeros(4, device="CPU").contiguous().realize()
     monkeypatch.setattr(Tensor, "zeros", lambda *_, **__: zeros)
     assert "share their memory" in basics.calls_of_a_fork("CPU")
+
+
+def test_a_softplus_whose_exp_overflows_is_caught(monkeypatch):
+    monkeypatch.setitem(operators._table(), "Softplus", lambda x: (1 + x.exp()).log())
+    assert "Softplus gives inf" in basics.large_values("float32", "CPU")
+
+
+def test_a_norm_that_ignores_its_epsilon_is_caught(monkeypatch):
+    norm = operators.function("InstanceNormalization", "", 20)
+    monkeypatch.setitem(operators._table(), "InstanceNormalization", lambda *inputs, epsilon: norm(*inputs))
+    assert "InstanceNormalization does not use" in basics.faint_values("CPU")
+
+
+def test_a_weight_that_is_lost_since_it_begins_with_zeros_is_caught(monkeypatch):
+    def load(*arguments):
+        if not any(memory.read(buffer := Buffer(*arguments))[:256]):
+            memory.write(buffer, bytes(buffer.nbytes))
+        return buffer
+
+    monkeypatch.setattr(weights, "_upload_and_release", lambda make, *arguments: load(*arguments))
+    assert "mostly zero" in basics.pruned_weights("CPU")
+
+
+def test_zeros_that_are_never_written_are_caught(monkeypatch):
+    monkeypatch.setattr(Tensor, "zeros", lambda *shape, dtype, device: buffers.empty(shape, dtype, device))
+    assert "in its memory before" in basics.memory_of_a_fork("CPU")
+
+
+def test_a_camera_s_buffer_that_is_copied_once_is_caught(monkeypatch):
+    monkeypatch.setattr(Tensor, "from_blob", lambda *a, sound=Tensor.from_blob, **k: sound(*a, **k).clone())
+    assert "camera's buffer" in basics.memory_of_a_fork("CPU")
 
 
 def test_the_probe_refuses_a_tinygrad_that_fails_one_unless_the_target_says_otherwise(monkeypatch):

@@ -1,39 +1,46 @@
 """Faults in code that the build and its checks both use, and faults that only a car's inputs bring out."""
 
+import base64
+import pickle
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from tinygrad import Tensor
 
-from modelkiln_runtime.check import drive
-from modelkiln_runtime.check.consumers import Shipped
+from modelkiln_runtime.check import drive, meanings
+from modelkiln_runtime.check.consumers import Shipped, main_outputs
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.check.warp_check import check_warp
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import camera, families
 from modelkiln_runtime.format.interface import Interface, TensorSpec
 from modelkiln_runtime.format.release import Release
-from modelkiln_runtime.format.signature import COMPUTE, FRAMES, fused_signature, warp_signature
+from modelkiln_runtime.format.signature import COMPUTE, FRAMES, Argument, fused_signature, warp_signature
 from modelkiln_runtime.loading import checked_units
-from modelkiln_runtime.run import arguments, frames
+from modelkiln_runtime.run import arguments, calibration, frames, outputs
 from modelkiln_runtime.run.history import HostQueue
+from modelkiln_runtime.run.models import DrivingModel
 from modelkiln_runtime.run.unit import Unit
 from stages.compile.artifact import with_used_memory
 from stages.compile.warp import monitoring_warp
 from stages.export import conventions, validate
+from stages.forks.sunnypilot.export_sunnypilot import Sunnypilot
 from stages.metadata import family, slices
+from stages.protocol.capabilities import Capabilities
 from stages.protocol.metadata import WireFamily
 from stages.protocol.params import Record
 from stages.protocol.synthetic import FAMILIES
+from stages.reference.inputs import Inputs
 from tests.stages.metadata.test_families import read_metadata
 from tests.support.echo_models import ECHO_FAMILIES
 
 CPU = SimpleNamespace(device="CPU", warp_device="CPU")
 
 
-def interface_of(name):
-    blueprint = FAMILIES[name]["supercombo"]
+def interface_of(name, component="supercombo"):
+    blueprint = FAMILIES[name][component]
     ports = ({key: TensorSpec(*port) for key, port in side.items()} for side in (blueprint.inputs, blueprint.outputs))
     return Interface(*ports, blueprint.slices or {})
 
@@ -93,10 +100,17 @@ def test_cameras_that_change_places_in_a_convention_are_caught(monkeypatch):
 
 @pytest.mark.parametrize("labels", [("m.pkl", "'run_model': (1928, 1208)"), ("warp_1928x1208_tinygrad.pkl", "")])
 def test_a_jit_in_another_camera_s_place_is_caught(labels):
-    subject = SimpleNamespace(cameras=((1928, 1208), (1344, 760)))
+    subject = SimpleNamespace(cameras=((1928, 1208), (1344, 760)), wiring=families.Wiring("supercombo", {}))
     validate._check_place("model", None, SimpleNamespace(camera=(1928, 1208)), subject, labels)
     with pytest.raises(KilnError, match="another camera's"):
         validate._check_place("model", None, SimpleNamespace(camera=(1344, 760)), subject, labels)
+
+
+def shipped_and_route(echoes, name):
+    with Release(echoes.release(name)) as release:
+        record, route = release.manifest, Route.read(release.read("reference/drive.npz"))
+        units = checked_units(release, record.units)
+    return Shipped(units, families.wire(record.interfaces, record.model_size, record.frame_skip), record), route
 
 
 @pytest.fixture
@@ -105,14 +119,7 @@ def drive_two_laps(echoes, monkeypatch, plain_tinygrad):
     for name, value in {"SEGMENT": 36, "_LONG_LAP": 18, "_fills_a_segment": lambda *_: True}.items():
         monkeypatch.setattr(drive, name, value)
 
-    def drive_two_laps(name):
-        with Release(echoes.release(name)) as release:
-            record, route = release.manifest, Route.read(release.read("reference/drive.npz"))
-            units = checked_units(release, record.units)
-        wiring = families.wire(record.interfaces, record.model_size, record.frame_skip)
-        return drive.drive_long(Shipped(units, wiring, record), route, is_emulated=False)
-
-    return drive_two_laps
+    return lambda name: drive.drive_long(*shipped_and_route(echoes, name), is_emulated=False)
 
 
 @pytest.mark.parametrize("name", ["dmonitoring", *ECHO_FAMILIES, *(f"{each}_fused" for each in ECHO_FAMILIES)])
@@ -144,18 +151,94 @@ def test_a_runtime_that_ignores_a_slow_change_is_caught(drive_two_laps, monkeypa
         drive_two_laps("supercombo_fused")
 
 
+def test_a_runtime_that_keeps_the_caller_s_own_array_is_caught(drive_two_laps, monkeypatch):
+    def raw_step(self, *frames, sound=DrivingModel.raw_step, **inputs):
+        raw, self._last_desire = sound(self, *frames, **inputs), inputs["desire"]
+        return raw
+
+    monkeypatch.setattr(DrivingModel, "raw_step", raw_step)
+    with pytest.raises(KilnError, match="replay: "):
+        drive_two_laps("split")
+
+
+def test_an_output_that_a_fork_would_read_a_frame_late_is_caught(echoes, monkeypatch, plain_tinygrad):
+    monkeypatch.setenv("CC", plain_tinygrad["CC"])
+    (shipped, route), earlier = shipped_and_route(echoes, "split"), {}
+
+    def numpy(self, sound=Tensor.numpy):
+        late, earlier[id(self)] = earlier.get(id(self), now := sound(self).copy()), now
+        return late
+
+    drive.drive(for_a_fork := replace(shipped, manifest=None), route)
+    monkeypatch.setattr(Tensor, "numpy", numpy)
+    with pytest.raises(KilnError, match="parity: "):
+        drive.drive(for_a_fork, route)
+
+
 def test_an_export_whose_slices_are_not_the_model_s_is_caught():
     interface = interface_of("supercombo")
     subject = SimpleNamespace(wiring=families.wire({"supercombo": interface}, (512, 256)))
-    validate._check_slices("m.pkl", {"metadata": {"model": interface.metadata}}, subject)
+    subject.behavior_version = None
     mixed = dict(zip(sorted(own := interface.output_slices), own.values(), strict=True))
+    for written in (dict, lambda table: base64.encodebytes(pickle.dumps(table)).decode()):
+        validate._check_facts({"metadata": {"model": {"output_slices": written(own)}}}, subject, "m.pkl")
+        with pytest.raises(KilnError, match="other `output_slices`"):
+            validate._check_facts({"metadata": {"model": {"output_slices": written(mixed)}}}, subject, "m.pkl")
+    with pytest.raises(KilnError, match="`frame_skip` of 1, and the model's is 4"):
+        validate._check_facts({"frame_skip": 1}, subject, "m.pkl")
+
+
+def test_components_that_change_places_in_an_export_are_caught():
+    interfaces = {name: interface_of("multi_policy", name) for name in FAMILIES["multi_policy"]}
+    subject = SimpleNamespace(wiring=families.wire(interfaces, (512, 256)), behavior_version=None)
+    metadata, step = {name: each.metadata for name, each in interfaces.items()}, fused_signature(subject.wiring)
+    validate._check_facts({"metadata": metadata}, subject, "m.pkl")
     with pytest.raises(KilnError, match="other `output_slices`"):
-        validate._check_slices("m.pkl", {"metadata": {"model": {"output_slices": mixed}}}, subject)
+        validate._check_facts(metadata["off_policy"], subject, "driving_on_policy_metadata.pkl")
+    with pytest.raises(KilnError, match="another component"):
+        validate._check_place("on_policy", None, step, subject, ("driving_off_policy_tinygrad.pkl", ""))
+    with pytest.raises(KilnError, match="the first result"):
+        validate._check_order(conventions.called(step, returns=tuple(step.outputs)[::-1]))
+    with pytest.raises(KilnError, match="not the on_policy"):
+        Sunnypilot().consumer({"metadata": metadata})
+    in_the_fork_s_order = {name: name for name in families.in_merge_order(interfaces)}
+    named = main_outputs(subject.wiring, "model", SimpleNamespace(signature=step), in_the_fork_s_order)
+    assert named == in_the_fork_s_order
 
 
-def test_a_cross_build_shows_a_kernel_that_reads_unwritten_memory(monkeypatch, plain_tinygrad):
+def test_a_state_that_counts_is_tried_with_more_than_a_narrow_type_holds():
+    arguments = {"state_frame": Argument((1,), "int32", COMPUTE)}
+    counts = np.hstack([each.inputs["state_frame"] for each in Inputs(arguments, states=arguments).samples()])
+    assert all((counts.astype(narrow) != counts).any() for narrow in (np.float16, np.int16))
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "faulty"),
+    [
+        ("supercombo", "_sigmoid", lambda name, values: {name: values}),
+        ("supercombo_20hz", "_mixture", lambda *given, sound=outputs._mixture: sound(*given[:-1], np.abs(given[-1]))),
+        ("multi_policy", "in_merge_order", list),
+    ],
+)
+def test_a_runtime_that_parses_wrongly_is_caught(monkeypatch, family, name, faulty):
+    interfaces = {component: interface_of(family, component) for component in FAMILIES[family]}
+    raw = {key: np.random.default_rng(own.width).standard_normal(own.width, "f") for key, own in interfaces.items()}
+    meanings.check_parsing(interfaces, raw)
+    monkeypatch.setattr(outputs, name, faulty)
+    with pytest.raises(KilnError, match="parsing: "):
+        meanings.check_parsing(interfaces, raw)
+
+
+def test_a_calibration_that_turns_the_wrong_way_is_caught(monkeypatch):
+    meanings.check_warp_matrix()
+    monkeypatch.setattr(calibration, "_turn", lambda angle, *axes, turn=calibration._turn: turn(angle, *sorted(axes)))
+    with pytest.raises(KilnError, match="`warp_matrix` puts the road view elsewhere"):
+        meanings.check_warp_matrix()
+
+
+def test_a_build_shows_a_kernel_that_reads_unwritten_memory(monkeypatch, plain_tinygrad):
     monkeypatch.setenv("CC", plain_tinygrad["CC"])
     written = Tensor(np.ones(4, np.float32), device="CPU").realize()
-    with with_used_memory(SimpleNamespace(cross=True, **vars(CPU))):
+    with with_used_memory(SimpleNamespace(cross=False, **vars(CPU)), Capabilities({})):
         assert np.isnan((written * Tensor.empty(4, device="CPU")).numpy()).all()
         assert (written + 1).tolist() == [2] * 4
