@@ -64,6 +64,17 @@ CASES = {
         shares = Softmax(scores)
         mixed = MatMul(shares, c)
         y = Add(mixed, c)""",
+    # On Hopper, the copy engine fills each stage several times, for a batch too.
+    "long": """
+        a = MatMul(x_700_1280, w_1280_1024)
+        heads = Reshape(a, sixteen_heads)
+        turned = Transpose<perm = [1, 0, 2]>(heads)
+        keys = MatMul(x_16_1100_64, w_16_64_64)
+        across = Transpose<perm = [0, 2, 1]>(keys)
+        scores = MatMul(turned, across)
+        scaled = Mul(scores, small)
+        shares = Softmax(scaled)
+        y = MatMul(shares, keys)""",
     # Two attentions overlap, Max meets NaNs, and tinygrad has no tensor for some of a norm's results.
     "oddities": """
         a = MatMul(x_1_8_8, w_1_8_8)
@@ -81,6 +92,7 @@ CONSTANTS = {
     "border": [0, 0, 1, 1, 0, 0, 1, 1],
     "first": [0],
     "three_by_two_heads": [2, 37, 3, 2, 24],
+    "sixteen_heads": [700, 16, 64],
     "side_by_side": [2, 37, 48],
     "future": ~np.tri(37, dtype=bool),
     "half": 0.5,
@@ -96,5 +108,6 @@ KERNELS = {  # in float16
     "attention": ["layer_norm_74_48", "product_1_74_144_48", "attention_4_37_37_24", "padded_mean_2_37_48_37"],
     "dense": ["product_1_3_50_333", "softmax_3_50", "product_1_50_50_3"],
     "large": ["product_1_300_392_520", "product_1_300_64_392", "product_1_300_64_64", "attention_1_300_300_64"],
+    "long": ["product_1_700_1024_1280", "product_16_1100_64_64", "attention_16_700_1100_64"],
     "oddities": ["product_1_8_8_8", "softmax_8_8", "attention_1_8_8_8"],
 }

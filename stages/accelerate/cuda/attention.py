@@ -7,7 +7,7 @@ its sums down whenever that grows. The softmax turns scores into *shares*, by wh
 import math
 from dataclasses import dataclass
 
-from stages.accelerate.cuda import hardware
+from stages.accelerate.cuda import copy_engine, hardware
 from stages.accelerate.cuda.elementwise import Chain, literal
 from stages.accelerate.cuda.kernel import PROCESSORS, Gpu, Kernel
 from stages.accelerate.cuda.views import View, place
@@ -23,19 +23,16 @@ class Division:
     keys: int  # that a warp takes in one step
     by_warpgroups: bool = False  # whether four warps multiply together, as only Hopper's can
 
-    @property
-    def is_staggered(self) -> bool:
-        """Then every second warpgroup runs half a step ahead, so that one multiplies while another exponentiates."""
-        return self.by_warpgroups and self.warps > 4
 
-
-def _divided(heads: int, queries: int, keys: int, depths: list[int], gpu: Gpu) -> Division:
+def _divided(heads: int, queries: int, keys: int, depths: list[int], gpu: Gpu, is_plain: bool) -> Division:
     """Aims at one block for each processor, and lets warps share the keys where there are few queries.
 
     `depths` are the lengths of a key and of a value, each rounded up to a multiple of 16.
+    `is_plain` says whether the copy engine can read all three operands.
     """
     blocks = max(PROCESSORS // heads, 1)  # for each head
-    if gpu.is_hopper and depths == [64, 64] and min(queries, keys) >= _MANY_TOKENS and gpu.shared >= 200 << 10:
+    is_roomy_hopper = gpu.is_hopper and gpu.shared >= 200 << 10
+    if is_roomy_hopper and is_plain and depths == [64, 64] and min(queries, keys) >= _MANY_TOKENS:
         if (groups := min(math.ceil(queries / 64 / blocks), 3)) == 1:
             slices, steps = min(math.ceil(keys / 48), 4), math.ceil(keys / 320)
             return Division(4, slices, 16 * math.ceil(keys / (16 * slices * steps)), by_warpgroups=True)
@@ -57,12 +54,13 @@ def write(kernel: Kernel, queries: View, keys: View, values: View, scoring: Chai
     *batch, count, depth = queries.shape
     heads, length, mixed = math.prod(batch), *values.shape[-2:]
     depths = [16 * math.ceil(each / 16) for each in (depth, mixed)]
-    division = _divided(heads, count, length, depths, kernel.gpu)
+    is_plain = all(copy_engine.suits(each, len(batch)) for each in (queries, keys, values))
+    division = _divided(heads, count, length, depths, kernel.gpu, is_plain)
     tile, step_keys = 16 * division.warps, division.slices * division.keys
     steps = math.ceil(length / step_keys)
     step_bytes = step_keys * 2 * (sum(depths) + (0 if division.by_warpgroups else 8))
-    query_bytes = 128 * tile * division.by_warpgroups
-    stages = min(steps, (kernel.gpu.shared - query_bytes) // step_bytes, 4)
+    other_bytes = (128 * tile + 64) * division.by_warpgroups  # for the queries, and to keep track of the stages
+    stages = min(steps, (kernel.gpu.shared - other_bytes) // step_bytes, 4)
     threads = 32 * division.warps * division.slices
     kernel.begin("attention", (heads, count, length, depth), (math.ceil(count / tile), heads), threads, 4)
     kernel.operations = 2 * heads * count * length * (depth + mixed)
@@ -71,14 +69,17 @@ def write(kernel: Kernel, queries: View, keys: View, values: View, scoring: Chai
         kernel.define(**{f"FIRST_{name}": start, f"{name}_STRIDE": view.strides[-2], f"{name}_DEPTH": view.shape[-1]})
     kernel.define(QUERIES=count, KEYS=length, HEADS=math.prod(batch[-1:]), DEPTH=depths[0], MIXED=depths[1])
     kernel.define(WARPS=division.warps, SLICES=division.slices, STEP_KEYS=division.keys)
-    kernel.define(STEPS=steps, STAGES=stages, AHEAD=stages if steps <= stages else stages - 1 - division.is_staggered)
-    kernel.define(SHARED=max(stages * step_bytes + query_bytes, 4 * division.slices * tile * (depths[1] + 8)))
+    kernel.define(STEPS=steps, STAGES=stages, AHEAD=stages if steps <= stages else stages - 1)
+    kernel.define(SHARED=max(stages * step_bytes + other_bytes, 4 * division.slices * tile * (depths[1] + 8)))
     kernel.define(SCALE=literal(scoring.without_scales() * math.log2(math.e)), IS_MASKED=bool(scoring.statements))
-    kernel.define(WARPGROUPS=division.by_warpgroups, IS_STAGGERED=division.is_staggered)
+    kernel.define(WARPGROUPS=division.by_warpgroups)
     if division.by_warpgroups:
-        kernel.define(SCORE_AS_GROUP=hardware.warpgroup_product("scores", division.keys))
+        kernel.define(SCORE_AS_GROUP=hardware.warpgroup_product("scores", division.keys, adds="k"))
         kernel.define(MIX_AS_GROUP=hardware.warpgroup_product("sums", 64, from_registers=True, is_transposed=True))
-    products = hardware.WARPGROUPS + _AS_WARPGROUPS if division.by_warpgroups else _AS_WARPS
+        kernel.write(hardware.WARPGROUPS, copy_engine.INSTRUCTIONS)
+        boxes = ("query_map", queries, tile), ("key_map", keys, division.keys), ("value_map", values, division.keys)
+        kernel.write(*(copy_engine.map_of(name, view, len(batch), rows) for name, view, rows in boxes))
+    products = _AS_WARPGROUPS if division.by_warpgroups else _AS_WARPS
     kernel.write(scoring.source("score", 1, kernel.pointer), _BEGINNING, products, _LOOP, _ENDING)
 
 
@@ -112,8 +113,30 @@ EACH(k, DEPTH / 16) EACH(n, 4) {
 auto chunk_at = [&](unsigned line, bool is_value, unsigned chunk) {
   return shared + (line * (DEPTH + MIXED + 8) + is_value * DEPTH + chunk * 8) * 2;
 };
+auto copy_step = [&](unsigned step) {
+  constexpr int CHUNKS = (DEPTH + MIXED) / 8;
+  constexpr int APART = THREADS / CHUNKS;  // a thread copies the same chunk of lines that are so far apart
+  const bool is_value = threadIdx.x % CHUNKS * 8 >= DEPTH;
+  const unsigned term = threadIdx.x % CHUNKS * 8 - is_value * DEPTH, stride = is_value ? VALUE_STRIDE : KEY_STRIDE;
+  const bool is_term = term < (is_value ? VALUE_DEPTH : KEY_DEPTH);
+  const half* first = (is_value ? FIRST_VALUE : FIRST_KEY) + is_term * term;
+  if (threadIdx.x < APART * CHUNKS) EACH(turn, CEILING(LINES, APART)) {
+    const unsigned line = turn * APART + threadIdx.x / CHUNKS, key = step * LINES + line;
+    char* to = chunk_at(line, is_value, term / 8) + step % STAGES * (chunk_at(LINES, false, 0) - shared);
+    if (LINES % APART == 0 || line < LINES) start_copy(to, first + min(key, KEYS - 1u) * stride, is_term * 16);
+  }
+};
+EACH(step, AHEAD) { copy_step(step); end_copy_group(); }
+auto begin_step = [&](unsigned step) {
+  await_copy_groups<AHEAD - 1>();
+  __syncthreads();
+  if (step + AHEAD < STEPS) copy_step(step + AHEAD);
+  end_copy_group();
+};
+auto end_step = [](unsigned) {};
 auto compare = [&](float (&scores)[STEP_KEYS / 8][4], unsigned first) {
   unsigned keys[4];
+  EACH(j, STEP_KEYS / 8) EACH(n, 4) scores[j][n] = 0;
   EACH(k, DEPTH / 16) EACH(j, STEP_KEYS / 16) {
     load_matrices(keys, chunk_at(first + j * 16 + lane / 16 * 8 + lane % 8, false, 2 * k + lane / 8 % 2));
     EACH(n, 2) multiply_halves(scores[2 * j + n], queries[k], keys[2 * n], keys[2 * n + 1]);
@@ -131,20 +154,37 @@ auto mix = [&](const unsigned (&shares)[STEP_KEYS / 16][4], unsigned first) {
 # Shared memory has the keys' lines, the values', and then the queries'. NVRTC 13.0 was seen to overwrite queries that
 # stayed in registers from one step to the next.
 _AS_WARPGROUPS = r"""
-auto chunk_at = [&](unsigned line, bool is_value, unsigned chunk) {
-  return shared + is_value * STAGES * LINES * 128 + shuffled(line, chunk);
+char *keys = shared, *values = keys + STAGES * LINES * 128, *queries = values + STAGES * LINES * 128;
+auto arrivals = (unsigned long long*)(queries + TILE * 128);
+auto finished = (unsigned*)(arrivals + STAGES);  // how many warps are done with each stage
+auto copy_step = [&](unsigned step) {
+  expect_bytes(arrivals + step % STAGES, (2 * LINES + (step == 0) * TILE) * 128);
+  if (step == 0) start_box(queries, query_map, FIRST_QUERY, 0, blockIdx.x * TILE, arrivals);
+  EACH(each, SLICES) {
+    const unsigned line = step * LINES + each * STEP_KEYS, byte = line % (STAGES * LINES) * 128;
+    const unsigned key = min(line, KEYS - 1u);  // a slice that has no keys left is masked, and may load any
+    start_box(keys + byte, key_map, FIRST_KEY, 0, key, arrivals + step % STAGES);
+    start_box(values + byte, value_map, FIRST_VALUE, 0, key, arrivals + step % STAGES);
+  }
 };
-char* queries = shared + 2 * STAGES * LINES * 128;
-for (unsigned line = threadIdx.x / 8, chunk = threadIdx.x % 8; line < TILE; line += THREADS / 8) {
-  const bool is_wanted = blockIdx.x * TILE + line < QUERIES && chunk * 8 < QUERY_DEPTH;
-  const unsigned offset = is_wanted ? (blockIdx.x * TILE + line) * QUERY_STRIDE + chunk * 8 : 0;
-  start_copy(queries + shuffled(line, chunk), FIRST_QUERY + offset, is_wanted * 16);
+if (threadIdx.x == 0) {
+  EACH(stage, STAGES) { open_arrival(arrivals + stage); finished[stage] = 0; }
+  SHOW_COPIES_TO_GROUPS;
+  EACH(step, STAGES) copy_step(step);
 }
+__syncthreads();
+// No warpgroup waits for another, so one can multiply while another exponentiates. The last warp refills a stage.
+auto begin_step = [&](unsigned step) { await_arrival(arrivals + step % STAGES, step / STAGES); };
+auto end_step = [&](unsigned step) {
+  constexpr unsigned LAST = THREADS / 32 - 1;
+  if (step + STAGES < STEPS && lane == 0 && atomicInc(finished + step % STAGES, LAST) == LAST) copy_step(step + STAGES);
+  __syncwarp();
+};
 auto compare = [&](float (&scores)[STEP_KEYS / 8][4], unsigned first) {
   BEGIN_PRODUCTS;
   EACH(k, 4) {
     const auto a = described(queries + warp / 4 * 64 * 128) + 2 * k;
-    const auto b = described(chunk_at(first, false, 0)) + 2 * k;
+    const auto b = described(keys + first * 128) + 2 * k;
     SCORE_AS_GROUP;
   }
   END_PRODUCTS;
@@ -157,7 +197,7 @@ auto mix = [&](unsigned (&shares)[STEP_KEYS / 16][4], unsigned first) {
   BEGIN_PRODUCTS;
   EACH(k, STEP_KEYS / 16) {
     const auto& a = shares[k];
-    const auto b = described(chunk_at(first, true, 0)) + 128 * k;
+    const auto b = described(values + first * 128) + 128 * k;
     MIX_AS_GROUP;
   }
   END_PRODUCTS;
@@ -167,47 +207,14 @@ auto mix = [&](unsigned (&shares)[STEP_KEYS / 16][4], unsigned first) {
 """
 
 _LOOP = r"""
-auto copy_step = [&](unsigned step) {
-  constexpr int CHUNKS = (DEPTH + MIXED) / 8;
-  constexpr int APART = THREADS / CHUNKS;  // a thread copies the same chunk of lines that are so far apart
-  const bool is_value = threadIdx.x % CHUNKS * 8 >= DEPTH;
-  const unsigned term = threadIdx.x % CHUNKS * 8 - is_value * DEPTH, stride = is_value ? VALUE_STRIDE : KEY_STRIDE;
-  const bool is_term = term < (is_value ? VALUE_DEPTH : KEY_DEPTH);
-  const half* first = (is_value ? FIRST_VALUE : FIRST_KEY) + is_term * term;
-  if (threadIdx.x < APART * CHUNKS) EACH(turn, CEILING(LINES, APART)) {
-    const unsigned line = turn * APART + threadIdx.x / CHUNKS, key = step * LINES + line;
-    char* to = chunk_at(line, is_value, term / 8) + step % STAGES * (chunk_at(LINES, false, 0) - shared);
-    if (LINES % APART == 0 || line < LINES) start_copy(to, first + min(key, KEYS - 1u) * stride, is_term * 16);
-  }
-};
-EACH(step, AHEAD) { copy_step(step); end_copy_group(); }
 #define EACH_SCORE EACH(j, STEP_KEYS / 8) EACH(n, 4)
 #define KEY (first_key + j * 8 + lane % 4 * 2 + n % 2)
-auto advance_to = [&](unsigned step) {
-  await_copy_groups<AHEAD - 1>();
-#if WARPGROUPS
-  SHOW_COPIES_TO_GROUPS;
-  asm volatile("barrier.sync 1;" ::: "memory");
-#else
-  __syncthreads();
-#endif
-  if (step + AHEAD < STEPS) copy_step(step + AHEAD);
-  end_copy_group();
-};
-#if WARPGROUPS
-const unsigned group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // so the compiler knows that a warp agrees on it
-const bool is_early = IS_STAGGERED && group % 2;
-#else
-constexpr bool is_early = false;
-#endif
-if (is_early) advance_to(0);
 _Pragma("unroll 1") for (unsigned step = 0; step < STEPS; step++) {
-  if (!is_early) advance_to(step);
+  begin_step(step);
   const unsigned first_key = step * LINES + slice * STEP_KEYS, first_line = step % STAGES * LINES + slice * STEP_KEYS;
   if (!WARPGROUPS && (first_key >= KEYS || first_query >= QUERIES)) continue;
-  float scores[STEP_KEYS / 8][4] = {}, grown[2] = {largest[0], largest[1]};
+  float scores[STEP_KEYS / 8][4], grown[2] = {largest[0], largest[1]};
   compare(scores, first_line);
-  if (is_early && step + 1 < STEPS) advance_to(step + 1);
   EACH_SCORE {
     float x[1] = {scores[j][n]};
     score(x, fetch_score((blockIdx.y * QUERIES + query_of(n / 2)) * KEYS + min(KEY, KEYS - 1u)));
@@ -226,6 +233,7 @@ _Pragma("unroll 1") for (unsigned step = 0; step < STEPS; step++) {
   EACH(j, STEP_KEYS / 8) EACH(row, 2)
     shares[j / 2][j % 2 * 2 + row] = two_halves(scores[j][2 * row], scores[j][2 * row + 1]);
   mix(shares, first_line);
+  end_step(step);
 }
 """
 

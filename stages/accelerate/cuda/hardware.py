@@ -97,14 +97,24 @@ auto described = [](const char* lines) {
 """
 
 
-def warpgroup_product(sums: str, width: int, from_registers: bool = False, is_transposed: bool = False) -> str:
-    """A statement that adds `a` times `b` to 64 by `width` sums. Both are `described`, unless `a` is in registers."""
+def warpgroup_product(
+    sums: str, width: int, from_registers: bool = False, is_transposed: bool = False, adds: str = "1"
+) -> str:
+    """A statement that adds `a` times `b` to 64 by `width` sums. Both are `described`, unless `a` is in registers.
+
+    Where the C expression `adds` is false, it overwrites the sums, which then need no zeros first.
+    """
     count = width // 2
     targets = ", ".join(f'"+f"({sums}[{number // 4}][{number % 4}])' for number in range(count))
-    sources = ['"l"(b)', *((f'"r"(a[{number}])' for number in range(4)) if from_registers else ['"l"(a)'])]
-    b, *a = (f"%{count + number}" for number in range(len(sources)))
+    sources = [
+        f'"r"(int({adds}))',
+        '"l"(b)',
+        *((f'"r"(a[{number}])' for number in range(4)) if from_registers else ['"l"(a)']),
+    ]
+    keeps, b, *a = (f"%{count + number}" for number in range(len(sources)))
     results = ", ".join(f"%{number}" for number in range(count))
     first, flags = (f"{{{', '.join(a)}}}", "") if from_registers else (a[0], "0, ")
     name = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.f16.f16"
-    text = f"{name} {{{results}}}, {first}, {b}, 1, 1, 1, {flags}{int(is_transposed)};"
+    product = f"{name} {{{results}}}, {first}, {b}, p, 1, 1, {flags}{int(is_transposed)};"
+    text = f"{{ .reg .pred p; setp.ne.b32 p, {keeps}, 0; {product} }}"
     return f'asm volatile("{text}" : {targets} : {", ".join(sources)})'

@@ -2,12 +2,13 @@
 
 Each result is the sum over a row of `left` times a row of `right`, which is a column of the result. A convolution's
 rows are its windows, read in place. Both operands stream through shared memory, in *chunks* of 16 bytes that are
-copied several steps ahead. A *panel* has 8 chunks of each of a tile's rows and columns.
+copied several steps ahead, by the threads or by Hopper's copy engine. A *panel* has 8 chunks of each of a tile's
+rows and columns.
 """
 
 import math
 
-from stages.accelerate.cuda import hardware, tiles
+from stages.accelerate.cuda import copy_engine, hardware, tiles
 from stages.accelerate.cuda.kernel import Kernel, widest
 from stages.accelerate.cuda.tiles import Problem
 from stages.accelerate.cuda.views import SIZES, View, coordinates, place
@@ -26,7 +27,8 @@ def write(kernel: Kernel, left: View, right: View, batch_axes: int, window: Wind
     batches, columns, terms = math.prod(left.shape[:batch_axes]), right.shape[batch_axes], left.shape[-1]
     rows, size, taps = kernel.size // (batches * columns), SIZES[left.type], math.prod(window.sizes)
     tap_chunks = math.ceil(terms * size / CHUNK)
-    problem = Problem(batches, rows, columns, taps * tap_chunks, left.type == "half")
+    is_plain = not window.sizes and all(copy_engine.suits(each, batch_axes) for each in (left, right))
+    problem = Problem(batches, rows, columns, taps * tap_chunks, left.type == "half", is_plain)
     tiling = tiles.best(problem, kernel.gpu)
     width = widest(columns, most=tiling.rows * tiling.columns // (tiling.threads * tiling.peers))
     blocks = tiling.blocks(problem) // batches
@@ -50,8 +52,12 @@ def write(kernel: Kernel, left: View, right: View, batch_axes: int, window: Wind
     if tiling.by_warpgroups:
         kernel.define(MULTIPLY_AS_GROUP=hardware.warpgroup_product("sums[0]", tiling.rows))
         kernel.write(hardware.WARPGROUPS)
+    if tiling.by_engine:
+        kernel.write(copy_engine.INSTRUCTIONS, copy_engine.map_of("left_map", left, batch_axes, tiling.rows))
+        kernel.write(copy_engine.map_of("right_map", right, batch_axes, tiling.columns))
     multiply = _AS_WARPGROUPS if tiling.by_warpgroups else _HALVES if problem.is_half else _FLOATS
-    kernel.write(_BEGINNING, multiply, _LOOP, _ENDING)
+    copying = _ENGINE_COPIES if tiling.by_engine else _THREADS_COPY
+    kernel.write(_BEGINNING, multiply, copying, _LOOP, _ENDING)
 
 
 _BEGINNING = r"""
@@ -65,41 +71,6 @@ const unsigned warp_column = member / 32 % COLUMN_WARPS * DOWN * 16, warp_row = 
 
 // A panel has a line of 128 bytes for each column, and then for each row.
 auto panel_of = [&](unsigned step) { return shared + (step % STAGES * SLICES + slice) * PANEL; };
-auto copy_step = [&](unsigned step) {
-  const unsigned chunk = ((peer * STEPS + step) * SLICES + slice) * 8 + member % 8, byte = chunk % TAP_CHUNKS * 16;
-  const bool is_term = CHUNKS == PEERS * STEPS * SLICES * 8 || chunk < CHUNKS;
-  const int bytes = TAP_BYTES % 16 && byte + 16 > TAP_BYTES ? TAP_BYTES % 16 : 16;
-  auto copy = [&](unsigned line, const TYPE* start, unsigned offset, bool is_wanted) {
-    const TYPE* from = start + (is_wanted ? offset + byte / (unsigned)sizeof(TYPE) : 0);
-    start_copy(panel_of(step) + shuffled(line, member % 8), from, is_wanted ? bytes : 0);
-  };
-  EACH(turn, CEILING(TILE_COLUMNS * 8, TEAM)) {
-    const unsigned line = turn * (TEAM / 8) + member / 8, row = first_column + line;
-    if (line < TILE_COLUMNS) copy(line, RIGHT, RIGHT_OFFSET, is_term && (COLUMNS % TILE_COLUMNS == 0 || row < COLUMNS));
-  }
-  EACH(turn, CEILING(TILE_ROWS * 8, TEAM)) {
-    const unsigned line = turn * (TEAM / 8) + member / 8, row = first_row + line;
-    const bool is_row = ROWS % TILE_ROWS == 0 || row < ROWS;
-    if (line < TILE_ROWS) copy(TILE_COLUMNS + line, LEFT, LEFT_OFFSET, is_term && is_row && IS_INSIDE);
-  }
-};
-EACH(step, AHEAD) { copy_step(step); end_copy_group(); }
-
-// In the end the peers share out the tile's results, WIDTH at a time. A thread with few loads their operands now.
-constexpr int PIECES = TILE_ROWS * TILE_COLUMNS / WIDTH, TURNS = CEILING(PIECES, THREADS * PEERS);
-constexpr int BURST = TURNS < 4 ? TURNS : 4;
-Operands_finish operands[BURST];
-auto locate = [&](unsigned turn, unsigned& row, unsigned& column, unsigned& index) {
-  const unsigned piece = (turn * PEERS + peer) * THREADS + threadIdx.x;
-  row = piece / (TILE_COLUMNS / WIDTH), column = piece % (TILE_COLUMNS / WIDTH) * WIDTH;
-  index = blockIdx.y * BATCH_STRIDE + (first_row + row) * ROW_STRIDE + first_column + column;
-  return piece < PIECES && first_row + row < ROWS && first_column + column < COLUMNS;
-};
-auto fetch_burst = [&](unsigned first) {
-  unsigned row, column, index;
-  EACH(turn, BURST) operands[turn] = fetch_finish(locate(first + turn, row, column, index) ? index : 0);
-};
-if (TURNS <= 2) fetch_burst(0);
 float sums[DOWN][ACROSS][4] = {};
 """
 
@@ -154,8 +125,28 @@ auto multiply = [&](const char* panel) {
 };
 """
 
-_LOOP = r"""
-_Pragma("unroll 1") for (unsigned step = 0; step < STEPS; step++) {
+# Each way to copy defines `take_step`, which has a step's panel multiplied once it is there, and starts a later copy.
+_THREADS_COPY = r"""
+auto copy_step = [&](unsigned step) {
+  const unsigned chunk = ((peer * STEPS + step) * SLICES + slice) * 8 + member % 8, byte = chunk % TAP_CHUNKS * 16;
+  const bool is_term = CHUNKS == PEERS * STEPS * SLICES * 8 || chunk < CHUNKS;
+  const int bytes = TAP_BYTES % 16 && byte + 16 > TAP_BYTES ? TAP_BYTES % 16 : 16;
+  auto copy = [&](unsigned line, const TYPE* start, unsigned offset, bool is_wanted) {
+    const TYPE* from = start + (is_wanted ? offset + byte / (unsigned)sizeof(TYPE) : 0);
+    start_copy(panel_of(step) + shuffled(line, member % 8), from, is_wanted ? bytes : 0);
+  };
+  EACH(turn, CEILING(TILE_COLUMNS * 8, TEAM)) {
+    const unsigned line = turn * (TEAM / 8) + member / 8, row = first_column + line;
+    if (line < TILE_COLUMNS) copy(line, RIGHT, RIGHT_OFFSET, is_term && (COLUMNS % TILE_COLUMNS == 0 || row < COLUMNS));
+  }
+  EACH(turn, CEILING(TILE_ROWS * 8, TEAM)) {
+    const unsigned line = turn * (TEAM / 8) + member / 8, row = first_row + line;
+    const bool is_row = ROWS % TILE_ROWS == 0 || row < ROWS;
+    if (line < TILE_ROWS) copy(TILE_COLUMNS + line, LEFT, LEFT_OFFSET, is_term && is_row && IS_INSIDE);
+  }
+};
+EACH(step, AHEAD) { copy_step(step); end_copy_group(); }
+auto take_step = [&](unsigned step) {
   await_copy_groups<AHEAD - 1>();
 #ifdef MULTIPLY_AS_GROUP
   SHOW_COPIES_TO_GROUPS;
@@ -169,7 +160,53 @@ _Pragma("unroll 1") for (unsigned step = 0; step < STEPS; step++) {
   multiply(panel_of(step));
 #endif
   end_copy_group();
+};
+"""
+
+_ENGINE_COPIES = r"""
+auto arrival_of = [&](unsigned step) { return (unsigned long long*)(shared + SHARED) - 1 - step % STAGES; };
+auto copy_step = [&](unsigned step) {
+  expect_bytes(arrival_of(step), SLICES * PANEL);
+  EACH(each, SLICES) {
+    const int term = ((peer * STEPS + step) * SLICES + each) * 64;
+    char* panel = panel_of(step) + each * PANEL;
+    start_box(panel, right_map, RIGHT, term, first_column, arrival_of(step));
+    start_box(panel + TILE_COLUMNS * 128, left_map, LEFT, term, first_row, arrival_of(step));
+  }
+};
+if (threadIdx.x == 0) {
+  EACH(step, STAGES) open_arrival(arrival_of(step));
+  SHOW_COPIES_TO_GROUPS;
+  EACH(step, STAGES) copy_step(step);
 }
+__syncthreads();
+auto take_step = [&](unsigned step) {
+  await_arrival(arrival_of(step), step / STAGES);
+  multiply(panel_of(step));
+  AWAIT_PRODUCTS(1);
+  if (step == 0 || step - 1 + STAGES >= STEPS) return;
+  __syncthreads();  // every warpgroup is done with the step before, so its stage is free
+  if (threadIdx.x == 0) copy_step(step - 1 + STAGES);
+};
+"""
+
+_LOOP = r"""
+// In the end the peers share out the tile's results, WIDTH at a time. A thread with few loads their operands now.
+constexpr int PIECES = TILE_ROWS * TILE_COLUMNS / WIDTH, TURNS = CEILING(PIECES, THREADS * PEERS);
+constexpr int BURST = TURNS < 4 ? TURNS : 4;
+Operands_finish operands[BURST];
+auto locate = [&](unsigned turn, unsigned& row, unsigned& column, unsigned& index) {
+  const unsigned piece = (turn * PEERS + peer) * THREADS + threadIdx.x;
+  row = piece / (TILE_COLUMNS / WIDTH), column = piece % (TILE_COLUMNS / WIDTH) * WIDTH;
+  index = blockIdx.y * BATCH_STRIDE + (first_row + row) * ROW_STRIDE + first_column + column;
+  return piece < PIECES && first_row + row < ROWS && first_column + column < COLUMNS;
+};
+auto fetch_burst = [&](unsigned first) {
+  unsigned row, column, index;
+  EACH(turn, BURST) operands[turn] = fetch_finish(locate(first + turn, row, column, index) ? index : 0);
+};
+if (TURNS <= 2) fetch_burst(0);
+_Pragma("unroll 1") for (unsigned step = 0; step < STEPS; step++) take_step(step);
 if (TURNS > 2) fetch_burst(0);
 #ifdef MULTIPLY_AS_GROUP
 AWAIT_PRODUCTS(0);

@@ -3,13 +3,14 @@
 import json
 import re
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stages.accelerate.cuda import attention, tiles
+from stages.accelerate.cuda import attention, copy_engine, tiles
 from stages.accelerate.cuda.elementwise import Chain
 from stages.accelerate.cuda.kernel import Gpu, Kernel
 from stages.accelerate.cuda.views import View, place
@@ -26,7 +27,7 @@ _SIMULATED = """
     {fault}
 """
 _COMPILED = """
-    from stages.accelerate.cuda import attention, nvrtc, product, tiles
+    from stages.accelerate.cuda import attention, copy_engine, nvrtc, product, tiles
     from stages.accelerate.cuda.elementwise import Chain
     from stages.accelerate.cuda.kernel import Kernel
     from stages.accelerate.cuda.views import View
@@ -34,13 +35,14 @@ _COMPILED = """
     from stages.emulate import compilers
 
     compilers.find("CUDA")
+    copy_engine.encoded = lambda *_: [0] * 32  # only a driver can make a map
     shapes = (1025, 4096), (1024, 4096), (16, 1025, 64)
     left, right, tokens = (View.dense(object(), "half", shape) for shape in shapes)
     for gpu in map(nvrtc.gpu_of, ("sm_87", "sm_90")):
         product.write(dense := Kernel(gpu, "half", 1025 * 1024, Chain()), left, right, 0, Window())
         attention.write(mixing := Kernel(gpu, "half", 1025 * 1024, Chain()), tokens, tokens, tokens, Chain())
         assert all(b".nv.info" in nvrtc.compiled(each.source, gpu.arch) for each in (dense, mixing))
-        print("wgmma" in dense.source.replace(product._LOOP, ""))
+        print(*(word in each.source for word in ("wgmma.mma", "cp.async.bulk") for each in (dense, mixing)))
 """
 
 
@@ -51,7 +53,7 @@ def simulated(kiln, case, fault=""):
 
 @needs_cxx
 @pytest.mark.slow
-@pytest.mark.parametrize("case", KERNELS)
+@pytest.mark.parametrize("case", [case for case in KERNELS if case != "long"])  # that one takes a GPU
 def test_layers_become_our_kernels_and_agree_with_onnxruntime(kiln, case):
     assert simulated(kiln, case)[f"{case} float16"] == sorted(KERNELS[case])
 
@@ -59,12 +61,12 @@ def test_layers_become_our_kernels_and_agree_with_onnxruntime(kiln, case):
 @needs_cxx
 def test_the_simulator_feels_a_copy_that_is_not_awaited(kiln):
     with pytest.raises(AssertionError, match="is off by nan"):
-        simulated(kiln, "dense", "product._LOOP = product._LOOP.replace('AHEAD - 1', 'AHEAD')")
+        simulated(kiln, "dense", "product._THREADS_COPY = product._THREADS_COPY.replace('AHEAD - 1', 'AHEAD')")
 
 
 @needs_nvrtc
 def test_an_orin_gets_a_form_without_hoppers_instructions(kiln):
-    assert kiln.python(_COMPILED).split() == ["False", "True"]
+    assert kiln.python(_COMPILED).split() == ["False"] * 4 + ["True"] * 4
 
 
 def sizes(bits):
@@ -74,13 +76,15 @@ def sizes(bits):
 
 @pytest.mark.parametrize("gpu", _GPUS, ids=["orin", "hopper", "roomy_hopper"])
 @settings(_SEEDED, max_examples=30)
-@given(st.builds(tiles.Problem, sizes(6), sizes(13), sizes(11), sizes(12), st.booleans()))
+@given(st.builds(tiles.Problem, sizes(6), sizes(13), sizes(11), sizes(12), st.booleans(), st.booleans()))
 def test_a_product_of_any_size_has_tilings_and_all_fit_the_gpu(gpu, problem):
     assert tiles.best(problem, gpu)
     for tiling in tiles.candidates(problem, gpu):
         steps, ahead = tiling.steps(problem), tiling.ahead(problem)
         assert tiling.threads <= 1024 and tiling.shared_bytes <= gpu.shared
-        assert 1 <= ahead <= steps and (steps <= tiling.stages or ahead + tiling.by_warpgroups < tiling.stages)
+        still_read = tiling.by_warpgroups and not tiling.by_engine
+        assert 1 <= ahead <= steps and (steps <= tiling.stages or ahead + still_read < tiling.stages)
+        assert not tiling.by_engine or steps * 8 * tiling.slices * tiling.peers == problem.chunks
         assert gpu.is_hopper or (tiling.peers == 1 and not tiling.by_warpgroups)
 
 
@@ -90,7 +94,8 @@ def test_a_product_of_any_size_has_tilings_and_all_fit_the_gpu(gpu, problem):
 def test_attention_of_any_size_is_divided_so_that_it_fits_the_gpu(gpu, heads, queries, keys, depths):
     shapes = (queries, depths[0]), (keys, depths[0]), (keys, depths[1])
     kernel = Kernel(gpu, "half", heads * queries * depths[1], Chain())
-    attention.write(kernel, *(View.dense(object(), "half", (heads, *shape)) for shape in shapes), Chain())
+    with mock.patch.object(copy_engine, "encoded", return_value=[]):
+        attention.write(kernel, *(View.dense(object(), "half", (heads, *shape)) for shape in shapes), Chain())
     macros = re.findall(r"#define (\w+) (-?\d+)\n", kernel.source)
     found = SimpleNamespace(**{name: int(number) for name, number in macros})
     assert 32 <= kernel.threads <= 1024 and gpu.shared >= found.SHARED
