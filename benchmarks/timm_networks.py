@@ -10,6 +10,7 @@ class Network:
     size: tuple[int, int] = (128, 256)
     dtype: str = "float16"
     options: dict[str, Any] = field(default_factory=dict)
+    gain: float = 1  # of each batch normalisation; with 1, random weights can overflow float16 in a deep network
 
 
 _MEAN = {"global_pool": "avg", "class_token": False}
@@ -26,7 +27,7 @@ KNOWN = {
 }
 # No kernel or size was chosen by the times of these.
 UNSEEN = {
-    name: Network(name)
+    name: Network(name, gain=0.8 if name == "efficientnetv2_rw_t" else 1)
     for name in (
         *("mobilenetv3_large_100", "regnety_016", "resnext50_32x4d", "densenet121", "convnext_tiny", "repvgg_a1"),
         *("efficientnetv2_rw_t", "fastvit_sa12", "deit_base_patch16_224", "mixer_s16_224"),

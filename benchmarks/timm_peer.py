@@ -28,6 +28,9 @@ def _network(name: str) -> tuple[Any, Any]:
     for parameter in network.parameters():  # many start as all zeros or ones, which the exporter would store once
         is_plain = parameter.squeeze().ndim == 1 or not parameter.any()
         parameter.data += torch.randn_like(parameter) * (0.02 if is_plain else 0)
+    for module in network.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.weight.data *= wanted.gain
     dtype = getattr(torch, wanted.dtype)
     return timm.utils.reparameterize_model(network).to("cuda", dtype), image.to(dtype)
 
