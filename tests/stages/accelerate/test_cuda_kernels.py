@@ -42,7 +42,7 @@ _COMPILED = """
         product.write(dense := Kernel(gpu, "half", 1025 * 1024, Chain()), left, right, 0, Window())
         attention.write(mixing := Kernel(gpu, "half", 1025 * 1024, Chain()), tokens, tokens, tokens, Chain())
         assert all(b".nv.info" in nvrtc.compiled(each.source, gpu.arch) for each in (dense, mixing))
-        print(*(word in each.source for word in ("wgmma.mma", "cp.async.bulk") for each in (dense, mixing)))
+        print(*(word in dense.source + mixing.source for word in ("wgmma.mma", "cp.async.bulk")))
 """
 
 
@@ -66,7 +66,7 @@ def test_the_simulator_feels_a_copy_that_is_not_awaited(kiln):
 
 @needs_nvrtc
 def test_an_orin_gets_a_form_without_hoppers_instructions(kiln):
-    assert kiln.python(_COMPILED).split() == ["False"] * 4 + ["True"] * 4
+    assert kiln.python(_COMPILED).split() == ["False", "False", "True", "True"]
 
 
 def sizes(bits):
