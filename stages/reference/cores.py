@@ -31,6 +31,7 @@ class _Threads:
     def __init__(self) -> None:
         self.count = max(1, min(cores(), available_memory() // _RUN_BYTES))
         self._pool, self._own_core = ThreadPoolExecutor(self.count, initializer=_be_nice), threading.Lock()
+        self.fillers: list[Callable[[], object]] = []  # each begins a run that is in no hurry
 
     def start(self, run: Callable[[], T]) -> Future[T]:
         return self._pool.submit(self._on_a_core, run)
@@ -77,10 +78,19 @@ def begun(run: Callable[[], T], size: int) -> Callable[[], T]:
     return _threads().start(run).result if size >= _SMALLEST_SHARED else run
 
 
+def as_filler(run: Callable[[], T], size: int) -> Callable[[], T]:
+    """Like `begun`, but the run queues behind those of the next `results`, to take the cores that they leave idle."""
+    begin = functools.cache(lambda: begun(run, size))
+    _threads().fillers.append(begin)
+    return lambda: begin()()
+
+
 def results(runs: Sequence[Callable[[], T]], size: int, unit: str) -> Iterator[T]:
     """Yields each run's result in order, and shows progress. Only a few are made ahead, since they may be large."""
     pending = deque[Callable[[], T]]()
     for done in range(len(runs)):
         channel.progress(done, len(runs), unit)
         pending.extend(begun(run, size) for run in runs[done + len(pending) : done + 2 * _threads().count])
+        while _threads().fillers:
+            _threads().fillers.pop(0)()
         yield pending.popleft()()

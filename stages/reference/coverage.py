@@ -11,7 +11,8 @@ from modelkiln_runtime.format.manifest import Coverage
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io.shape_analysis import varying_values
 from stages.reference import cores
-from stages.reference.expected import DECLARED, HALF, Expected
+from stages.reference.expected import DECLARED, HALF, Arrays, Expected
+from stages.reference.inputs import Sample
 from stages.reference.network import Reference
 from stages.reference.rewriting import NodeRewriter
 
@@ -25,6 +26,7 @@ _SWITCHES = {*ACTIVATIONS, "BiasGelu", "FastGelu", "Max", "Min", "Where"}
 _LOSE_THE_CHANNELS = ("Einsum", "Flatten", "Gemm", "MatMul", "Reshape", "Transpose")
 _FAINT = 0.1  # a channel is off if it moves by less than this share of what is usual in its activation
 _MOST_WORK = 1 << 32  # the runs that look for unreached layers, times the model's size
+_HUGE, _FEW_TRIES = 1 << 28, 4  # one run of a larger model can take many seconds, and the twin covers its layers
 _MOST_NAMED = 100
 
 Activity = list[Array]  # for each activation, its channels' means and mean squares in one sample
@@ -38,10 +40,14 @@ class Watch:
         self._axes: dict[str, int] = {}  # for each activation, the axis of its channels
         self._factors: dict[str, str] = {}  # for each layer's result, the input that it is multiplied by
         self._next: dict[str, frozenset[str]] = {}  # for each value, the first layers and outputs that it flows into
+        self._outputs: list[str] = []
+        self._activities: list[Callable[[], Activity]] = []
+        self._first_tries: dict[str, Callable[[], Arrays | None]] = {}
         self._run = reference.altered(self._instrument)
 
     def _instrument(self, graph: GraphProto, floats: set[str]) -> None:
-        varying, outputs = varying_values(graph), [value.name for value in graph.output]
+        varying, outputs = varying_values(graph), self._outputs
+        outputs += (value.name for value in graph.output)
         writer, images = NodeRewriter(graph, "coverage"), set[str]()
         nodes = [node for node in writer.nodes if node.output[0] in varying and node.output[0] in floats]
         layers = {node.output[0] for node in nodes if node.op_type in _LAYERS and not varying.issuperset(node.input)}
@@ -84,16 +90,27 @@ class Watch:
         rows = (each.reshape(len(each), each[:1].size or 1).astype(np.float64) for each in channels)
         return [np.stack([each.mean(1), np.square(each).mean(1)]) for each in rows]
 
+    def begin(self, samples: Sequence[Sample]) -> None:
+        """Begins the runs that `coverage` will want for these samples.
+
+        Most layers show on the first sample, so those that no earlier layer can vouch for are tried on it.
+        """
+        usual, size = [each for each in samples if not each.optional], self._reference.traits.size
+        vouched = {name for layer in self._factors if len(self._next[layer]) == 1 for name in self._next[layer]}
+        self._activities = [cores.as_filler(partial(self._activity, each.inputs), size) for each in usual]
+        for layer in [layer for layer in self._factors if layer not in vouched][: self._most_tries]:
+            self._first_tries[layer] = cores.as_filler(partial(self._without, layer, usual[0].inputs), size)
+
     def coverage(self, samples: Sequence[Expected]) -> Coverage:
+        """Takes what was expected of the samples that `begin` was given."""
         usual = [each for each in samples if not each.optional]
-        reached, unreached, runs = set[str](), list[str](), _MOST_WORK // max(1, self._reference.traits.size)
-        begun = self._begin_showing(usual[0], runs)
-        on = self.wakes([each.inputs for each in usual]).any(0)
+        reached, unreached, runs = set[str](), list[str](), self._most_tries
+        on = _awake([activity() for activity in self._activities]).any(0)
         for layer in self._factors:
             if layer not in reached and runs > 0:
-                tries: list[Callable[[], bool]] = [partial(self._shows, layer, each) for each in usual]
-                tries[0] = begun.get(layer, tries[0])
-                at = next((at for at, shows in enumerate(tries) if shows()), None)
+                tries: list[Callable[[], Arrays | None]] = [partial(self._without, layer, x.inputs) for x in usual]
+                tries[0] = self._first_tries.get(layer, tries[0])
+                at = next((at for at, run in enumerate(tries) if _fails_parity(run(), usual[at])), None)
                 runs -= len(usual) if at is None else at + 1
                 unreached += [layer] * (at is None)
                 reached |= set() if at is None else {layer}
@@ -102,24 +119,26 @@ class Watch:
         names = tuple(map(self._reference.writer_of, unreached[:_MOST_NAMED]))
         return Coverage(on.size, int(on.sum()), len(self._factors), len(reached), names)
 
-    def _begin_showing(self, sample: Expected, most: int) -> dict[str, Callable[[], bool]]:
-        """Most layers show on the first sample. This tries side by side those that no earlier layer can vouch for."""
-        vouched = {name for layer in self._factors if len(self._next[layer]) == 1 for name in self._next[layer]}
-        layers = [layer for layer in self._factors if layer not in vouched][:most]
+    @property
+    def _most_tries(self) -> int:
         size = self._reference.traits.size
-        return {layer: cores.begun(partial(self._shows, layer, sample), size) for layer in layers}
+        return _FEW_TRIES if size > _HUGE else _MOST_WORK // max(1, size)
 
-    def _shows(self, layer: str, sample: Expected) -> bool:
-        """Whether parity would notice on this sample, in any precision, if the layer gave only zeros."""
-        allowed = sample.allowed.get(HALF) or sample.allowed[DECLARED]
+    def _without(self, layer: str, inputs: Mapping[str, Array]) -> Arrays | None:
+        """The outputs if the layer gave only zeros, or None if the network then cannot run."""
         try:
-            outputs = self._values(sample.inputs, [*sample.outputs], silent=layer)
+            return dict(zip(self._outputs, self._values(inputs, self._outputs, silent=layer), strict=True))
         except KilnError:
-            return True
-        return not all(
-            actual.shape == right.shape and (np.abs(actual.astype(np.float64) - right) <= allowed[name]).all()
-            for actual, (name, right) in zip(outputs, sample.outputs.items(), strict=True)
-        )
+            return None
+
+
+def _fails_parity(outputs: Arrays | None, sample: Expected) -> bool:
+    """In any precision."""
+    allowed = sample.allowed.get(HALF) or sample.allowed[DECLARED]
+    return outputs is None or not all(
+        outputs[name].shape == right.shape and (np.abs(outputs[name].astype(np.float64) - right) <= allowed[name]).all()
+        for name, right in sample.outputs.items()
+    )
 
 
 def _is_switch(node: NodeProto, varying: set[str]) -> bool:

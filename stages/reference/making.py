@@ -13,6 +13,7 @@ from modelkiln_runtime.format.signature import Signature, fused_signature
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.samples import Array
 from stages.reference import cores, untouched
+from stages.reference.coverage import Watch
 from stages.reference.expected import Arrays, Expectations, Expected, Response, Slip
 from stages.reference.footage import FootageSamples
 from stages.reference.fused import FusedModelReference, unpacked, unpacked_arguments
@@ -35,6 +36,7 @@ def for_network(
     features: Array | None = None,
     seed: int = 0,
     footage: FootageSamples | None = None,
+    watch: Watch | None = None,
 ) -> Expectations:
     """Makes a network's expectations.
 
@@ -47,6 +49,8 @@ def for_network(
         inputs = _with_own_features(reference, inputs, interface.main_output, span, seed)
     drawn = inputs.samples(seed)
     drawn += footage(inputs, drawn) if footage else []
+    if watch:
+        watch.begin(drawn)
     by_itself = cores.begun(partial(untouched.outputs, reference, drawn[0].inputs), reference.traits.size)
     try:
         made = _expectations(reference, inputs, drawn, samples.sample(signature))

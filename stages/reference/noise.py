@@ -21,6 +21,7 @@ _FACTOR, _INVERSE, _DICE = "modelkiln factor", "modelkiln inverse", "modelkiln d
 _DICE_COUNT = 8191  # a prime, so that the numbers do not repeat along any side of a tensor
 LARGE = 2.0**14  # a tensor with values of this size could overflow on its way through float16
 _SPLITTER, _LARGEST_SPLIT = 2.0**13 + 1, 1e38  # Veltkamp's splitting keeps 11 of float32's 24 bits
+_MANY_VALUES = 1 << 22  # so many inexact values meet every rounding error with no `k`, which saves two passes
 _LEAST_NORMAL = 2.0**-14  # below this, float16's steps shrink no further
 
 # A small error in these operators' inputs can cause a large one in their outputs.
@@ -104,6 +105,9 @@ class Roundings:
             if rounds or not inexact.isdisjoint(node.input):
                 inexact.update(filter(self._is_float, node.output))
         last = _last_nodes(graph)
+        mixed = (node for number, node in enumerate(graph.node) if number not in last)
+        noisy = (name for node in mixed if not inexact.isdisjoint(node.input) for name in node.output)
+        self._many = {name for name in noisy if name in self._results and self._size(name) >= _MANY_VALUES}
         self.clamps = {
             number: clamped
             for number, node in last.items()
@@ -118,6 +122,9 @@ class Roundings:
 
     def _type(self, name: str) -> int:
         return self._declared[name].type if name in self._declared else TensorProto.UNDEFINED
+
+    def _size(self, name: str) -> int:
+        return math.prod(side or 1 for side in self._declared[name].shape)
 
     def _is_float(self, name: str) -> bool:
         return self._type(name) in (TensorProto.FLOAT, *HALVES)
@@ -169,10 +176,12 @@ class Roundings:
                 return self._type(name)
             return TensorProto.FLOAT16 if rounding is Rounding.HALF else None
 
-        def rounded(value: str, to: int, is_large: bool, output: str = "") -> str:
+        def rounded(value: str, to: int, is_large: bool, output: str = "", is_many: bool = False) -> str:
             if shake:
                 reach = shake * 2.0 ** -{TensorProto.FLOAT16: 11, TensorProto.BFLOAT16: 8}.get(to, 24)  # type: ignore[call-overload]
                 return writer.add("Mul", value, _gain(writer, value, reach, len(graph.node), opset), output=output)
+            if is_many and to in HALVES and not is_large:
+                return _through(writer, value, to, output)
             value = writer.add("Mul", value, _FACTOR)
             if to == TensorProto.FLOAT16 and is_large:
                 value = _to_11_bits(writer, value)
@@ -201,14 +210,16 @@ class Roundings:
             for exact, to, name in results:
                 underflows = number in self._sums and to == TensorProto.FLOAT16 and not shake
                 value = _with_subnormal_terms(writer, exact, self._sums[number]) if underflows else exact
+                is_many = name in self._many
                 if offset := _offset(writer, node, to):
-                    writer.add("Sub", rounded(writer.add("Add", value, offset), to, is_large), offset, output=name)
+                    shifted = rounded(writer.add("Add", value, offset), to, is_large, is_many=is_many)
+                    writer.add("Sub", shifted, offset, output=name)
                 else:
-                    rounded(value, to, is_large, name)
+                    rounded(value, to, is_large, name, is_many)
 
 
-def _through(writer: NodeRewriter, value: str, to: int) -> str:
-    return writer.add("Cast", writer.add("Cast", value, to=to), to=TensorProto.FLOAT)
+def _through(writer: NodeRewriter, value: str, to: int, output: str = "") -> str:
+    return writer.add("Cast", writer.add("Cast", value, to=to), to=TensorProto.FLOAT, output=output)
 
 
 def _within(writer: NodeRewriter, value: str, limit: float) -> str:

@@ -31,7 +31,8 @@ def run(params: NetworkReference | FusedReference, context: Context) -> None:
         reference, interface, signature = Reference(params.onnx.path), params.interface.read(), params.signature.read()
         watch = Watch(reference)
         footage = None if scenes is None else FootageSamples(scenes, watch=watch)
-        made = making.for_network(reference, interface, signature, not params.driving, ranges, features, seed, footage)
+        plain = not params.driving
+        made = making.for_network(reference, interface, signature, plain, ranges, features, seed, footage, watch)
         _note_overflow(made.samples)
         _record_coverage(
             replace(watch.coverage(made.samples), frames=footage.frames if footage else ()), params.covered

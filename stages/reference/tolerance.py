@@ -27,7 +27,7 @@ _CLEARLY = 2  # a value has jumped if it moved this many times as far as its own
 _SHAKES = {Jumps.NONE: 0, Jumps.CHOICES: 32, Jumps.STEPS: 32}
 _MOST_NAMED = 3  # nodes that overflow
 _FEWEST_POOLED = 6  # noise floors are pooled over at least this many samples
-_DRAWS = {1 << 19: 16, 1 << 21: 6, 1 << 27: 4, 1 << 62: 3}  # noisy runs for each sample, by the model's size
+_DRAWS = {1 << 19: 16, 1 << 21: 6, 1 << 27: 4, 1 << 62: 2}  # noisy runs for each sample, by the model's size
 
 
 class NotFinite(KilnError):

@@ -72,7 +72,8 @@ def test_coverage_is_the_same_on_any_number_of_cores(machine, monkeypatch, tmp_p
     monkeypatch.setattr(cores, "_SMALLEST_SHARED", 0)
     for count in (1, 5):
         machine(count)
-        assert Watch(Reference(tmp_path)).coverage(samples) == Coverage(8, 8, 3, 2, ("the MatMul that gives lost",))
+        (watch := Watch(Reference(tmp_path))).begin(samples)
+        assert watch.coverage(samples) == Coverage(8, 8, 3, 2, ("the MatMul that gives lost",))
 
 
 @pytest.mark.parametrize("opset", [8, 9])
