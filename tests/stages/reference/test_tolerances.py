@@ -101,13 +101,13 @@ def test_a_float32_file_has_the_floors_of_both_precisions(tmp_path):
     judge.refuses(lambda x: half_product(x, w) * 1.1, tolerance=ParityTolerance(HALF))
 
 
-def test_a_tensor_with_many_values_gives_the_same_floors_by_its_shorter_rounding(tmp_path, monkeypatch):
+def test_a_tensor_with_many_values_gets_no_wider_floors_by_its_shorter_rounding(tmp_path, monkeypatch):
     text = "g (float16[64,64] x) => (float16[64,8] y) { a = MatMul(x, v)  b = Erf(a)  y = MatMul(b, w) }"
     weights, floors = {"v": normal(64, 64, dtype="f2"), "w": normal(64, 8, dtype="f2")}, []
     for many in (1 << 22, 1 << 12):
         monkeypatch.setattr(noise, "_MANY_VALUES", many)
         floors.append(Judge(tmp_path / str(many), text, weights).expectations.samples[0].allowed[HALF]["y"])
-    assert not np.array_equal(*floors) and np.median(floors[1] / floors[0]) == pytest.approx(1, abs=0.1)
+    assert not np.array_equal(*floors) and 0.8 < np.median(floors[1] / floors[0]) <= 1
 
 
 def test_a_float64_product_may_be_rounded_only_by_textures(tmp_path):
