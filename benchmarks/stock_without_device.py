@@ -6,7 +6,7 @@ from typing import Any
 
 from tinygrad import Context
 
-from stages.toolchain.onnx_reader import onnx
+from modelkiln_runtime.run.onnx_reader import onnx
 from stages.tools.matrix.stock import main
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from modelkiln_runtime.errors import KilnError
 
-_READER = "stages.toolchain.onnx_reader:onnx"
+_READER = "modelkiln_runtime.run.onnx_reader:onnx"
 
 
 class Missing(KilnError):

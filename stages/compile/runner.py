@@ -13,9 +13,9 @@ from tinygrad import Tensor, dtypes
 
 from modelkiln_runtime.format import records
 from modelkiln_runtime.format.signature import Signature
+from modelkiln_runtime.run.onnx_reader import onnx
 from stages.protocol.compile import ARCHITECTURE, WHOLE, Architecture, NetworkFiles
 from stages.toolchain import operators
-from stages.toolchain.onnx_reader import onnx
 
 
 @dataclass(frozen=True)

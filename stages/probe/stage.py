@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from modelkiln_runtime.check.basics import LARGE_VALUES
 from modelkiln_runtime.errors import KilnError
 from stages import capabilities
-from stages.probe.basics import LARGE_VALUES
 from stages.probe.trial import TRIED_IN_A_BUILD, TRIED_IN_A_REPLAY, check_basics, long_replay, trial
 from stages.process.channel import channel
 from stages.process.errors import is_passing_fault, reason_of

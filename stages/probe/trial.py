@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from modelkiln_runtime.check import replay
+from modelkiln_runtime.check import basics, replay
 from modelkiln_runtime.check.drive import SEGMENT
 from modelkiln_runtime.errors import DISK_FULL, KilnError, full_disk
 from modelkiln_runtime.format import containers
@@ -26,7 +26,7 @@ from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.compile import host_code
 from stages.compile.compiler import Compiler, dump
-from stages.probe import basics, network
+from stages.probe import network
 from stages.process.channel import channel
 from stages.process.child import begun_apart
 from stages.process.errors import is_passing_fault, reason_of

@@ -13,8 +13,8 @@ from typing import Any
 
 from tinygrad import Tensor, dtypes
 
+from modelkiln_runtime.run.onnx_reader import onnx
 from stages.onnx_io.onnx_wire import sized_field
-from stages.toolchain.onnx_reader import onnx
 
 _STANDARD = "ai.onnx"  # the domain that a file may also leave empty
 _OP_TYPE, _DOC_STRING = 4, 6  # fields of a node in onnx.proto

@@ -18,10 +18,10 @@ import onnxruntime
 from tinygrad import Device, Tensor
 from tinygrad.uop.ops import KernelInfo
 
+from modelkiln_runtime.run.onnx_reader import onnx as reader
 from stages.accelerate.cuda import fusing, nvrtc, tiles
 from stages.accelerate.cuda.kernel import Gpu
 from stages.toolchain import operators
-from stages.toolchain.onnx_reader import onnx as reader
 from tests.support import cuda_simulator
 from tests.support.cuda_cases import CASES, CONSTANTS
 

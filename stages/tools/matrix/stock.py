@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from tinygrad import Device, Tensor, TinyJit
 from tinygrad.dtype import _to_np_dtype
 
+from modelkiln_runtime.run.onnx_reader import onnx
 from stages.compile.numbering import number_buffers_from
-from stages.toolchain.onnx_reader import onnx
 
 
 def arguments(feed: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:

@@ -7,11 +7,12 @@ import pytest
 from tinygrad import Tensor, TinyJit
 from tinygrad.device import Buffer
 
+from modelkiln_runtime.check import basics
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import memory, weights
 from modelkiln_runtime.run import buffers
 from modelkiln_runtime.run.unit import Unit
-from stages.probe import basics, network, trial
+from stages.probe import network, trial
 from stages.protocol.failures import StageFailed
 from stages.toolchain import operators
 

@@ -15,7 +15,7 @@ import sys
 def _shorten():
     if network := sys.modules.get("stages.probe.network"):
         network.CHAIN_LENGTHS = (2,)
-    if basics := sys.modules.get("stages.probe.basics"):
+    if basics := sys.modules.get("modelkiln_runtime.check.basics"):
         basics.CHECKS = {}
 
 

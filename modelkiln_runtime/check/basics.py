@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 from tinygrad import Tensor, TinyJit
 
-from modelkiln_runtime.format import containers, memory
-from modelkiln_runtime.run import buffers
-from modelkiln_runtime.run.samples import Array
 from stages.toolchain import operators
+
+from ..format import containers, memory
+from ..run import buffers
+from ..run.samples import Array
 
 LARGE_VALUES = "large values"  # a target may switch these checks off, if its device has no other arithmetic to offer
 _OPSET, _WIDTH = 20, 16

@@ -8,8 +8,8 @@ from typing import Any
 
 import tinygrad
 
-from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format.tinygrad_tree import OUTSIDE_READER, Tree
+from ..errors import KilnError
+from ..format.tinygrad_tree import OUTSIDE_READER, Tree
 
 
 def _import(tree: Tree) -> Any:
