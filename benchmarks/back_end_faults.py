@@ -99,12 +99,14 @@ _IN_THE_BUILD = (
     *(("stale_state", _EXPORT), ("first_small_inputs", _EXPORT), ("skipped_copy", _EXPORT)),
     ("lost_clamp", _WITH_WARP),
     *((name, _SLEEPING) for name in ("no_upper_limit", "saturated_exp", "uncut_lane", "lost_sign", "half_input")),
+    *(("overflowing_exp", _SLEEPING), ("lost_epsilon", _SLEEPING), ("copied_blob", _PLAIN), ("unfilled_zeros", _PLAIN)),
     *(("summed_desires", _FILMED), ("fog", _FILMED)),
     *((name, subject) for subject in _TRAINED for name in ("dead_channel", "short_product")),
 )
 _ON_THE_DEVICE = (
     *("frozen", "stale_state", "first_address", "first_small_inputs", "command_ring", "skipped_copy", "few_addresses"),
     *("late_stale_state", "worn_buffer", "short_shift", "every_20th", "glare"),
+    *("copied_blob", "unfilled_zeros", "lost_after_idling", "late_numpy"),
 )
 
 

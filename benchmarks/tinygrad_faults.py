@@ -287,6 +287,60 @@ def _faulty(runner, op, run, *args, **kwargs):
   return result
 """,
     ),
+    "overflowing_exp": _in_operator("a Softplus overflows from 89 on", "Softplus", "(1 + x.exp()).log()"),
+    "lost_epsilon": _in_operator(
+        "a normalisation ignores its epsilon", "BatchNormalization", "run(x, *others, epsilon=1e-5)"
+    ),
+    "copied_blob": TinygradFault(
+        "a tensor over a camera's buffer is a copy of it",
+        "any",
+        """
+_from_blob = Tensor.from_blob
+Tensor.from_blob = lambda *args, **kwargs: _from_blob(*args, **kwargs).clone().realize()
+""",
+    ),
+    "unfilled_zeros": TinygradFault(
+        "a large tensor of zeros is taken from used memory, and not filled",
+        "any",
+        """
+_zeros = Tensor.zeros
+def _faulty(*shape, **kwargs):
+  if (zeros := _zeros(*shape, **kwargs)).numel() < 4096: return zeros
+  (empty := Tensor.empty(zeros.shape, dtype=zeros.dtype, device=kwargs.get("device"))).uop.buffer.ensure_allocated()
+  return empty
+Tensor.zeros = staticmethod(_faulty)
+""",
+    ),
+    "lost_after_idling": TinygradFault(
+        "the first call after 0.1 s of idling is lost",
+        "any, on the device only",
+        _JIT
+        + """
+import time as _time
+def _faulty(self, *args, **kwargs):
+  global _awake_until
+  is_lost = self.fxn is None and _known.get(self, 0) > 50 and _time.monotonic() > _awake_until
+  result = self.captured.ret if is_lost else _call(self, *args, **kwargs)
+  _known[self], _awake_until = _known.get(self, 0) + 1, _time.monotonic() + 0.1
+  return result
+_Jit.__call__ = _faulty
+""",
+    ),
+    "late_numpy": TinygradFault(
+        "`numpy` does not wait for a call, and gives the output of the one before",
+        "an export",
+        _JIT
+        + """
+_numpy, _before = Tensor.numpy, {}
+def _faulty(self, *args, **kwargs):
+  _before.update({id(each): _numpy(each).copy() for each in _known.get(self, ())})
+  result = _call(self, *args, **kwargs)
+  _known[self] = [each for each in (result if isinstance(result, tuple) else [result]) if isinstance(each, Tensor)]
+  return result
+_Jit.__call__ = _faulty
+Tensor.numpy = lambda self: _before.pop(id(self)) if id(self) in _before else _numpy(self)
+""",
+    ),
 }
 FAULTS["fog"] = replace(
     FAULTS["glare"],

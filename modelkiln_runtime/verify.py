@@ -29,6 +29,7 @@ class Verdict:
     not_run: str | None = None  # why no selftest could run, on a machine that lacks the device
     step_ms: dict[str, float] = field(default_factory=dict)  # each unit's time, after a cross-build has passed
     unchecked_controls: tuple[str, ...] = ()
+    basics_untried: str | None = None  # why this machine could not repeat the checks of the builder's toolchain
 
     def requiring_device(self) -> "Verdict":
         if self.problems or self.selftests:
@@ -49,6 +50,10 @@ class Verdict:
             yield f"validation could not check {controls}, which steer or brake: mend that"
 
     def report(self, name: str) -> str:
+        note = f"\n  tinygrad's basics could not be tried: {self.basics_untried}" if self.basics_untried else ""
+        return self._outcome(name) + note
+
+    def _outcome(self, name: str) -> str:
         if self.problems:
             return "\n".join([f"failed  {name}", *(f"  {problem}" for problem in self.problems)])
         if gaps := "; and ".join(self._gaps()):
@@ -162,7 +167,7 @@ def _files_for(unit: str, file: str) -> tuple[str, ...]:
 
 def _run_units(release: Release, names: list[str]) -> Verdict:
     """All are loaded first, so that one which disturbs another is found."""
-    from .check import device_check
+    from .check import basics, device_check
     from .loading import selftest_problem
     from .run.unit import Unit
     from .run.unpacking import units_in
@@ -174,17 +179,19 @@ def _run_units(release: Release, names: list[str]) -> Verdict:
             units |= {name: unit for name, unit in units_in(release, file).items() if name in names}
         except ReleaseError as error:
             problems.append(str(error))
+    named = {each for name in units for each in entries[name].checks.basics}
+    wrong, untried = basics.repeat(named, release.manifest.toolchain.device)
     if release.manifest.toolchain.cross:
         passes, failures = device_check.attempt(release, units)
-        if passes and (failures := device_check.drive_problems(release, units)):
+        if passes and (failures := wrong or device_check.drive_problems(release, units)):
             passes = {}
         if not isinstance(release, export_manifest.ExportFiles):  # only our own loader asks for a pass
             write_passes(release.folder, passes)
-        return Verdict(
-            (*problems, *failures), len(passes), step_ms={name: each.step_ms for name, each in passes.items()}
-        )
+        step_ms = {name: each.step_ms for name, each in passes.items()}
+        return Verdict((*problems, *failures), len(passes), step_ms=step_ms, basics_untried=untried)
     failures = list(
         filter(None, (selftest_problem(name, unit, entries[name].selftest) for name, unit in units.items()))
     )
     passed = len(units) - len(failures)
-    return Verdict((*problems, *(failures or device_check.drive_problems(release, units))), passed)
+    problems += failures or wrong or device_check.drive_problems(release, units)
+    return Verdict(tuple(problems), passed, basics_untried=untried)

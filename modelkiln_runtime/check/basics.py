@@ -1,73 +1,19 @@
 """What a car needs of a tinygrad, and no model's validation is sure to try. Each check returns its problem, if any."""
 
 import io
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Collection
 
 import numpy as np
 from tinygrad import Tensor, TinyJit
 
-from stages.toolchain import operators
-
+from ..errors import first_line
 from ..format import containers, memory
 from ..run import buffers
-from ..run.samples import Array
+from . import sweep
 
-LARGE_VALUES = "large values"  # a target may switch these checks off, if its device has no other arithmetic to offer
-_OPSET, _WIDTH = 20, 16
-_TOLERANCE = 0.02  # of the value's size, plus as much of 1. It is there to let any rounding pass.
-# These reach past where exp overflows or underflows, in float16 and in float32, and past where float16's square does.
-_LARGEST = (3, 15, 60, 100, 200, 400)
-
-
-def _softmax(x: Array) -> Array:
-    powers = np.exp(x - x.max(-1, keepdims=True))
-    return np.asarray(powers / powers.sum(-1, keepdims=True))
-
-
-_RIGHT: dict[str, Callable[[Array], Array]] = {
-    "Elu": lambda x: np.where(x > 0, x, np.expm1(x)),
-    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "Tanh": np.tanh,
-    "Softmax": _softmax,
-    "LayerNormalization": lambda x: (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True),
-}
-# A twin that has one of these takes it past where float16's exp overflows, so they are tried only in float32.
-_RIGHT_IN_FLOAT32: dict[str, Callable[[Array], Array]] = {
-    "Softplus": lambda x: np.logaddexp(x, 0),
-    "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
-    "Gelu": lambda x: x / 2 * (1 + np.tanh(0.8 * x + 0.036 * x**3)),
-}
-_EPSILON = 1e-3  # Keras's default, and a hundred times ONNX's
+# A compile mends this one under tinygrad 0.11, so a device's own tinygrad need not get it right.
+_ONLY_WHERE_BUILT = "LayerNormalization in float16"
 _QUEUES = {"uint8": (5, 6, 128, 256), "float32": (96, 1, 512)}  # those of a driving model's images and features
-
-
-def large_values(dtype: str, device: str) -> str | None:
-    """A rare scene may bring a trained network larger values than any sample does, or than its twin has."""
-    row = np.linspace(-1, 1, _WIDTH)
-    rows = np.array([largest * each for largest in _LARGEST for each in (row, row / 8 - 1)], dtype)
-    x, ones = (Tensor(each, device=device).realize() for each in (rows, np.ones(_WIDTH, dtype)))
-    for name, right_of in (_RIGHT | (_RIGHT_IN_FLOAT32 if dtype == "float32" else {})).items():
-        if function := operators.function(name, "", _OPSET):
-            result = function(x, ones, ones)[0] - 1 if name == "LayerNormalization" else function(x)
-            found, right = result.numpy(), right_of(rows.astype(np.float64))
-            for at in map(tuple, np.argwhere(~np.isclose(found, right, _TOLERANCE, _TOLERANCE))):
-                return f"parity: at {rows[at]:.4g} in {dtype}, {name} gives {found[at]:.4g}, and not {right[at]:.4g}"
-    return None
-
-
-def faint_values(device: str) -> str | None:
-    """A norm's epsilon shows only where its input hardly varies, as in a trained layer that has just woken."""
-    row = np.linspace(-0.03, 0.03, _WIDTH, dtype="float32").reshape(1, 1, -1)
-    x, one, zero, variance = (Tensor(np.array(each, "f4"), device=device) for each in (row, [1], [0], [row.var()]))
-    norms = {"LayerNormalization": (), "InstanceNormalization": (), "BatchNormalization": (zero, variance)}
-    for name, statistics in norms.items():
-        if function := operators.function(name, "", _OPSET):
-            result = function(x, one, zero, *statistics, epsilon=_EPSILON)
-            found = (result[0] if isinstance(result, tuple) else result).numpy()
-            if not np.allclose(found, row / np.sqrt(row.var() + _EPSILON), _TOLERANCE, _TOLERANCE):
-                return f"parity: {name} does not use its `epsilon`"
-    return None
 
 
 def pruned_weights(device: str) -> str | None:
@@ -111,10 +57,23 @@ def calls_of_a_fork(device: str) -> str | None:
 
 
 CHECKS: dict[str, Callable[[str], str | None]] = {
-    f"{LARGE_VALUES} in float32": partial(large_values, "float32"),
-    f"{LARGE_VALUES} in float16": partial(large_values, "float16"),
-    "faint values": faint_values,
     "pruned weights": pruned_weights,
     "a fork's memory": memory_of_a_fork,
     "a fork's calls": calls_of_a_fork,
 }
+
+
+def repeat(names: Collection[str], device: str) -> tuple[list[str], str | None]:
+    """Repeats these checks of a builder's. Gives their problems, and why the rest could not be tried, if so.
+
+    They compile kernels, which a machine that only runs releases may be unable to do.
+    """
+    found: list[str | None] = []
+    why = None
+    try:
+        found.extend(check(device) for name, check in CHECKS.items() if name in names)
+        if swept := [name for own in sweep.NAMES.values() for name in own if name in {*names} - {_ONLY_WHERE_BUILT}]:
+            found.extend(sweep.problems(swept, device).values())
+    except Exception as error:  # tinygrad raises anything
+        why = first_line(error)
+    return [f"tinygrad fails on this device: {problem}" for problem in found if problem], why

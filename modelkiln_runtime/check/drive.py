@@ -19,7 +19,7 @@ from ..run.unit import Unit
 from .consumers import Consumer, Moment, Shipped, main_outputs
 from .meanings import check_parsing, check_warp_matrix
 from .parity import Case, compare_cases
-from .replay import replay_problem
+from .replay import pause, replay_problem
 from .route import Leg, Route, row_of
 from .watched import Arrays
 
@@ -118,6 +118,8 @@ def _drive_laps(shipped: Shipped, leg: Leg, is_emulated: bool, progress: Progres
             progress(start + frame.number, total, "frames")
             if samples.digest(frame.outputs) != first[frame.number]:
                 raise KilnError(f"replay: after {start + frame.number} frames, the same drive gives other outputs")
+            if start + frame.number == len(first):  # the second lap's first frame
+                pause()
     return total
 
 

@@ -57,6 +57,7 @@ class Checks:
     not_made: dict[str, str]  # check -> why
     validated_on: str
     tolerance: dict[str, float] = field(default_factory=dict)  # the model's own, such as `rtol` and `lead.atol`
+    basics: tuple[str, ...] = ()  # the checks of the builder's toolchain that `verify` repeats
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
     """
     expect_no_timing()
     allowed = open_toolchain(context, params.allowed(), variant := params.variant.read())
+    basics = allowed.basics_for({each for own in recipe.networks.values() for each in own.architecture.operators})
     context = _with_settings(context, variant.settings)
     gc.collect()  # an earlier compile's buffers may have the numbers that this one is about to use
     entries = params.optimize.entries if params.optimize else None
@@ -36,7 +37,7 @@ def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
     tuning = [(name, (compiler.tuning or {}).get(name)) for name in sorted(compiler.tally.names)]
     traits = recipe.signature, recipe.relevant, graphs, tuning, params.container, sorted(allowed.disabled)
     architecture = hashlib.sha256(repr((traits, variant)).encode()).hexdigest()
-    params.unit.capture.write(Capture(recipe.signature, params.container, digest, allowed, architecture))
+    params.unit.capture.write(Capture(recipe.signature, params.container, digest, allowed, architecture, basics))
     if params.optimize:  # from this list the pipeline learns which tuning entries the artifact depends on
         params.optimize.kernels.write(tuple(sorted(compiler.tally.names)))
     if Capability.RELINKING not in allowed and not context.without:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import BinaryIO
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.protobuf import sized_field, varint
 from stages.onnx_io.sniffing import HEAD_BYTES, wrong_content
 
 MODEL_NAME = "model.onnx"  # in the folder that a fetch makes
@@ -216,11 +217,3 @@ def _tensor_skeleton(file: BinaryIO, tensor: _Field, name: str) -> bytes:
         )
     pieces.append(varint(_DATA_LOCATION << 3 | _VARINT) + varint(_EXTERNAL))
     return sized_field(_INITIALIZER, b"".join(pieces))
-
-
-def sized_field(number: int, body: bytes) -> bytes:
-    return varint(number << 3 | _SIZED) + varint(len(body)) + body
-
-
-def varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + varint(value >> 7)

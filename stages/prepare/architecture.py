@@ -18,6 +18,8 @@ from stages.prepare.normalize.number_types import TINYGRADS_TYPES
 from stages.prepare.sections import section_ends
 from stages.protocol.compile import ARCHITECTURE, SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, SectionEnd, Weight
 
+_TYPED_BY = {"CastLike": 1, "DequantizeLinear": 1, "Where": 1}  # the input whose type their result has
+
 
 def take_apart(
     model: onnx.ModelProto, folder: Path, signature: Signature, parts: Path, textures: bool | None = None
@@ -31,7 +33,7 @@ def take_apart(
     onnx_graph.rename_contiguous(model, "Contiguous")
     parts.mkdir(parents=True)
     (parts / WHOLE).write_bytes(model.SerializeToString())
-    architecture = Architecture(inputs)
+    architecture = Architecture(inputs, operators=(operators := _operators(graph)))
     if _is_flat(model):
         shaping = shaping_values(graph)
         tensors = _take_weights(graph, {*shaping, *(value.name for value in graph.output)}, folder)
@@ -41,9 +43,21 @@ def take_apart(
         integers = (tensor for tensor in graph.initializer if tensor.data_type == TensorProto.INT64)
         values = {tensor.name: numpy_helper.to_array(tensor).tolist() for tensor in integers}
         ends = () if textures is None else tuple(section_ends(graph, [x.name for x in weights], shaping, textures))
-        architecture = Architecture(inputs, _digest(model, weights, ends), weights, values, ends)
+        architecture = Architecture(inputs, _digest(model, weights, ends), weights, values, ends, operators)
     (parts / ARCHITECTURE).write_text(json.dumps(architecture, default=vars), "ascii")  # far quicker without indents
     return architecture
+
+
+def _operators(graph: GraphProto) -> tuple[str, ...]:
+    """A prepared graph lists no inner types. A result has that of its operator's first input, but for a few."""
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.input}
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    found = set()
+    for node in graph.node:
+        read = types.get(node.input[_TYPED_BY.get(node.op_type, 0)], 0) if node.input else 0
+        found.add(f"{node.op_type} in {'float16' if read == TensorProto.FLOAT16 else 'float32'}")
+        types |= dict.fromkeys(node.output, next((each.i for each in node.attribute if each.name == "to"), read))
+    return tuple(sorted(found))
 
 
 def _is_flat(model: onnx.ModelProto) -> bool:

@@ -1,4 +1,4 @@
-"""The small network that the probe compiles, and its right outputs. It is written without the onnx package.
+"""The small network that the probe compiles, and its right outputs.
 
 It has what could go wrong in a real one: a convolution, whose weights become textures on some devices; a stored
 activation; a value computed from a weight alone; a shape read from a constant; and a state that each call updates.
@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 from tinygrad import Tensor
 
+from modelkiln_runtime.check.small_graphs import node, onnx_file
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import COMPUTE, HOST, Argument, Signature
 from modelkiln_runtime.run.samples import Array
 from stages.compile.compiler import Recipe
 from stages.compile.runner import PreparedNetwork, Runner
-from stages.onnx_io.onnx_wire import sized_field, varint
 from stages.protocol.compile import SMALL_WEIGHTS, WEIGHTLESS, WHOLE, Architecture, Weight
 
 _IMAGE, _RESULT = (1, 4, 96, 96), (1, 32)
@@ -38,7 +38,6 @@ _NODES = (  # the operator, its output, and its inputs
     "Contiguous gains squares",
     "Mul y row gains",
 )
-_FLOAT, _INT64, _IR_VERSION, _OPSET = 1, 7, 8, 17
 
 
 def _weights(seed: int) -> dict[str, Array]:
@@ -90,33 +89,6 @@ def chain(device: str, length: int) -> Recipe:
     return Recipe(CHAIN, lambda runners: step, relevant=length)
 
 
-def _message(*fields: tuple[int, int | str | bytes]) -> bytes:
-    """Each field is its number in onnx.proto and its value."""
-    return b"".join(
-        varint(number << 3) + varint(value)
-        if isinstance(value, int)
-        else sized_field(number, value.encode() if isinstance(value, str) else value)
-        for number, value in fields
-    )
-
-
 def _onnx_file(weights: Mapping[str, Array]) -> bytes:
-    def node(operator: str, output: str, *inputs: str) -> bytes:
-        return _message(*((1, name) for name in inputs), (2, output), (4, operator))
-
-    def tensor(name: str, values: Array) -> bytes:
-        kind = _INT64 if values.dtype == np.int64 else _FLOAT
-        return _message(*((1, side) for side in values.shape), (2, kind), (8, name), (9, values.tobytes()))
-
-    def value(name: str, shape: tuple[int, ...]) -> bytes:
-        sides = _message(*((1, _message((1, side))) for side in shape))
-        return _message((1, name), (2, _message((1, _message((1, _FLOAT), (2, sides))))))
-
-    graph = _message(
-        *((1, node(*text.split())) for text in _NODES),
-        (2, "probe"),
-        *((5, tensor(*each)) for each in {**weights, "shape": np.array(_RESULT, np.int64)}.items()),
-        (11, value("x", _IMAGE)),
-        (12, value("y", _RESULT)),
-    )
-    return _message((1, _IR_VERSION), (7, graph), (8, _message((1, ""), (2, _OPSET))))
+    nodes, constants = (node(*text.split()) for text in _NODES), {**weights, "shape": np.array(_RESULT, np.int64)}
+    return onnx_file(nodes, constants, TensorSpec(_IMAGE, "float32"), TensorSpec(_RESULT, "float32"))

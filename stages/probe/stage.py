@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from modelkiln_runtime.check.basics import LARGE_VALUES
 from modelkiln_runtime.errors import KilnError
 from stages import capabilities
 from stages.probe.trial import TRIED_IN_A_BUILD, TRIED_IN_A_REPLAY, check_basics, long_replay, trial
 from stages.process.channel import channel
 from stages.process.errors import is_passing_fault, reason_of
 from stages.protocol.capabilities import (
+    LARGE_VALUES,
     NO_DEVICE,
     OTHER_DEVICE,
     PROVIDERS,
@@ -44,9 +44,9 @@ def run(params: ProbeToolchain, context: Context) -> None:
             found = probe(replace(context, without=kept.disabled))
     if why := found.capabilities.disabled.get(Capability.SIDE_BY_SIDE):
         raise KilnError(f"this tinygrad lets separate pickles share buffers ({why}): build with another commit of it")
-    if found.can_build:
-        check_basics(context, found.capabilities, LARGE_VALUES not in _switched_off(context))
-    params.capabilities.write(found.capabilities)
+    tries_large_values = LARGE_VALUES not in _switched_off(context)
+    basics = check_basics(context, found.capabilities, tries_large_values) if found.can_build else {}
+    params.capabilities.write(replace(found.capabilities, basics=basics))
 
 
 def probe(context: Context) -> Probed:

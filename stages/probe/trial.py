@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from modelkiln_runtime.check import basics, replay
+from modelkiln_runtime.check import basics, replay, sweep
 from modelkiln_runtime.check.drive import SEGMENT
 from modelkiln_runtime.errors import DISK_FULL, KilnError, full_disk
 from modelkiln_runtime.format import containers
@@ -30,10 +30,11 @@ from stages.probe import network
 from stages.process.channel import channel
 from stages.process.child import begun_apart
 from stages.process.errors import is_passing_fault, reason_of
-from stages.protocol.capabilities import PROVIDERS, WITHOUT, Capabilities, Capability
+from stages.protocol.capabilities import PROVIDERS, Capabilities, Capability
 from stages.protocol.failures import StageFailed, StageFailure
 from stages.protocol.machine import cores
 from stages.protocol.messages import Context
+from stages.toolchain import operators
 from stages.toolchain.device import open_toolchain
 
 T = TypeVar("T")
@@ -175,26 +176,36 @@ def _replay_without_a_leak(unit: Unit, stride: int) -> None:
         raise StageFailed(StageFailure(cause, has_wrong_values=True))
 
 
-def check_basics(context: Context, allowed: Capabilities, tries_large_values: bool) -> None:
-    """Refuses a tinygrad that gets one of them wrong. A device may be unable to try one, for lack of float16."""
+def check_basics(context: Context, allowed: Capabilities, tries_large_values: bool) -> dict[str, str]:
+    """Refuses a tinygrad that gets one of them wrong, unless that is an operator, which only some models have.
 
-    def work(check: Callable[[str], str | None]) -> str | None:
+    Gives what `Capabilities.basics` holds. A device may be unable to try some, for lack of float16.
+    """
+    device, found = context.tools.device, dict[str, str]()
+
+    def sweep_of(names: Sequence[str]) -> dict[str, str]:
+        operators.mend()
+        problems = sweep.problems(names, device, tries_large_values)
+        return {name: problem for name, problem in problems.items() if problem or tries_large_values}
+
+    def work(check: Callable[[], T]) -> T:
         open_toolchain(context, allowed)
-        return check(context.tools.device)
+        return check()
 
-    for name, check in basics.CHECKS.items():
-        is_optional = name.startswith(basics.LARGE_VALUES)
-        if is_optional and not tries_large_values:
-            continue
+    def attempt(title: str, check: Callable[[], dict[str, str]]) -> None:
         try:
-            problem = _in_a_child(partial(work, check))
+            found.update(_in_a_child(partial(work, check)))
         except StageFailed as error:
             say = channel.provisional if error.failure.is_passing else channel.note
-            say(f"{name} could not be tried: {error}")
-        else:
-            if problem:
-                other_way = f". If no model meets such values, give the target `{WITHOUT}: {basics.LARGE_VALUES}`"
-                raise KilnError(f"{problem}: build with another commit of tinygrad{other_way * is_optional}")
+            say(f"{title} could not be tried: {error}")
+
+    for name in basics.CHECKS:
+        attempt(name, partial(lambda name: {name: basics.CHECKS[name](device) or ""}, name))
+        if problem := found.get(name):
+            raise KilnError(f"{problem}: build with another commit of tinygrad")
+    for dtype, names in sweep.NAMES.items():
+        attempt(f"operators in {dtype}", partial(sweep_of, names))
+    return found
 
 
 def _check_values(unit: Unit, file: str) -> None:

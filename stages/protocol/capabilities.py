@@ -2,10 +2,12 @@
 
 import enum
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from modelkiln_runtime.errors import KilnError
 from stages.protocol.code import ROOT
 from stages.protocol.params import Out, Params, Query, Record, Uses
 
@@ -63,6 +65,7 @@ PROVIDERS = {
 # A target's `optimize` switches these, and so does a variant.
 OWN_KERNELS = (Capability.KERNEL_OPTIONS, Capability.CUDA_KERNELS)
 WITHOUT = "MODELKILN_WITHOUT"  # a setting in a target's `env`, which names capabilities to switch off
+LARGE_VALUES = "large values"  # it may name this too, if the device has no other arithmetic to offer
 NO_DEVICE = "it needs the device itself"
 OTHER_DEVICE = "it is for another kind of device"
 
@@ -76,6 +79,8 @@ def providers_among(modules: Iterable[str | None]) -> list[Capability]:
 @dataclass(frozen=True)
 class Capabilities:
     disabled: dict[str, str]  # the reason, for each capability that is switched off
+    # The probe's basic checks, such as "Elu in float16", each with its problem or an empty text.
+    basics: dict[str, str] = field(default_factory=dict)
 
     def __contains__(self, capability: Capability) -> bool:
         return capability not in self.disabled
@@ -91,7 +96,17 @@ class Capabilities:
             if provider.needs in disabled:
                 is_foreign = disabled[provider.needs] == OTHER_DEVICE
                 disabled.setdefault(capability, OTHER_DEVICE if is_foreign else f"it needs {provider.needs}")
-        return Capabilities({name: disabled[name] for name in Capability if name in disabled})
+        return Capabilities({name: disabled[name] for name in Capability if name in disabled}, self.basics)
+
+    def basics_for(self, operators: Container[str]) -> tuple[str, ...]:
+        """Names the basic checks that bear on a unit with these `Architecture.operators`. Each must have passed."""
+        own = [name for name in self.basics if " in " not in name or re.sub(" .* in ", " in ", name) in operators]
+        for problem in filter(None, map(self.basics.get, own)):
+            raise KilnError(
+                f"{problem}, and the model has that operator: build with another commit of tinygrad. "
+                f"If it never meets values of over 3, give the target `{WITHOUT}: {LARGE_VALUES}`"
+            )
+        return tuple(own)
 
     def explained(self) -> list[str]:
         """Gives one line for each distinct reason. What could never serve this device is no loss."""

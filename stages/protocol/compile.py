@@ -66,6 +66,7 @@ class Architecture:
     weights: tuple[Weight, ...] = ()  # in the order of their first use
     integers: dict[str, Any] = field(default_factory=dict)  # the values of the int64 constants, most of them shapes
     section_ends: tuple[SectionEnd, ...] = ()
+    operators: tuple[str, ...] = ()  # each with the type that it reads, as in "Elu in float16"
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Capture:
     digest: str  # the hash of the output on the selftest's inputs, right after the compile
     capabilities: Capabilities  # those that the compile had
     architecture: str = ""  # a hash that is equal for pickles which differ only in their weights
+    basics: tuple[str, ...] = ()  # the probe's basic checks that bear on it
 
 
 @dataclass(frozen=True)

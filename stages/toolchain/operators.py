@@ -13,8 +13,8 @@ from typing import Any
 
 from tinygrad import Tensor, dtypes
 
+from modelkiln_runtime.format.protobuf import sized_field
 from modelkiln_runtime.run.onnx_reader import onnx
-from stages.onnx_io.onnx_wire import sized_field
 
 _STANDARD = "ai.onnx"  # the domain that a file may also leave empty
 _OP_TYPE, _DOC_STRING = 4, 6  # fields of a node in onnx.proto
@@ -52,6 +52,11 @@ def _domains() -> set[str]:
     """The reader lists those that it knows in an enumeration."""
     listed = ({member.value for member in kind} for kind in vars(onnx).values() if isinstance(kind, enum.EnumType))  # type: ignore[var-annotated]
     return next((values for values in listed if _STANDARD in values), {_STANDARD, "com.microsoft"})
+
+
+def mend() -> None:
+    """Gives an OnnxRunner the operators that a compile has, where they differ from tinygrad's own."""
+    _table()
 
 
 def readable(graph: bytes) -> bytes:

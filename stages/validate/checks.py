@@ -186,7 +186,7 @@ class UnitChecks:
                 self._record("frame_ms", limits.frame_ms, frames := timing.lone_frames(self.unit, limits))
                 kernel_ms = timing.kernel_ms(self.unit, self._capabilities)
         self.write_for_the_device()
-        checks = Checks(tuple(self.passed), self.not_made, validated_on, self._overrides)
+        checks = Checks(tuple(self.passed), self.not_made, validated_on, self._overrides, self._capture.basics)
         artifact = validation.unit.artifact
         size, compared = artifact.path.stat().st_size, (self._errors, self._excerpts, self._allowed, self._answers)
         return Passed(

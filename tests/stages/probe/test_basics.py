@@ -1,18 +1,26 @@
 """Faults of a tinygrad that no sample of a model, and no call of validation's own, need bring out."""
 
 import functools
+import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
+from onnx.parser import parse_graph
 from tinygrad import Tensor, TinyJit
 from tinygrad.device import Buffer
 
-from modelkiln_runtime.check import basics
+from modelkiln_runtime.check import basics, sweep
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import memory, weights
+from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.run import buffers
+from modelkiln_runtime.run.onnx_reader import onnx
 from modelkiln_runtime.run.unit import Unit
+from modelkiln_runtime.verify import Verdict, _run_units
+from stages.prepare import architecture
 from stages.probe import network, trial
+from stages.protocol.capabilities import Capabilities
 from stages.protocol.failures import StageFailed
 from stages.toolchain import operators
 
@@ -25,7 +33,7 @@ def _compiler(monkeypatch, plain_tinygrad):
 
 
 def test_an_honest_tinygrad_passes():
-    assert not any(check("CPU") for check in basics.CHECKS.values())
+    assert basics.repeat([*basics.CHECKS, *sweep.NAMES["float32"]], "CPU") == ([], None)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +46,40 @@ def test_an_honest_tinygrad_passes():
 )
 def test_an_operator_that_fails_only_on_large_values_is_caught(monkeypatch, method, faulty, operator):
     monkeypatch.setattr(Tensor, method, faulty)
-    assert f"in float32, {operator} gives" in basics.large_values("float32", "CPU")
+    name = f"{operator} in float32"
+    assert f"{name} gives" in sweep.problems([name], "CPU")[name]
+    assert sweep.problems([name], "CPU", tries_large_values=False) == {name: ""}
+
+
+@pytest.mark.parametrize(
+    ("name", "faulty"),
+    [
+        ("Softplus in float32", lambda honest, x: (1 + x.exp()).log()),
+        ("LayerNormalization in float32", lambda honest, *inputs, epsilon: honest(*inputs)),
+        ("LeakyRelu in float16", lambda honest, x, alpha: honest(x)),
+        ("Softsign in float32", lambda honest, x: 1 / (1 / x.abs() + 1) * (x / x.abs())),  # only at 0
+    ],
+)
+def test_a_fault_in_the_runner_itself_is_caught(monkeypatch, name, faulty):
+    select = onnx.OnnxRunner._select_op
+    monkeypatch.setattr(onnx.OnnxRunner, "_select_op", lambda *given: functools.partial(faulty, select(*given)))
+    (problem,), _ = basics.repeat([name], "CPU")
+    assert f"{name} gives" in problem
+
+
+def test_a_wrong_operator_refuses_only_the_models_that_compute_it_in_that_type():
+    graph = parse_graph("g (float16[1] x) => (float[1] y) { a = Relu(x)  b = Cast<to = 1>(a)  y = Gelu(b) }")
+    own = architecture._operators(graph)
+    found = {"pruned weights": "", "Relu in float16": "", "Elu in float32": "wrong", "Gelu in float16": "wrong"}
+    assert Capabilities({}, found).without({}).basics_for(own) == ("pruned weights", "Relu in float16")
+    with pytest.raises(KilnError, match=r"wrong, and the model has that operator.*WITHOUT: large values"):
+        Capabilities({}, {"Gelu by tanh in float32": "wrong"}).basics_for(own)
+
+
+def test_a_machine_that_cannot_compile_says_so_and_fails_nothing(monkeypatch):
+    monkeypatch.setattr(Tensor, "zeros", lambda *_, **__: open("/absent/clang"))  # noqa: SIM115
+    problems, why = basics.repeat(["a fork's calls"], "CPU")
+    assert not problems and "/absent/clang" in Verdict(selftests=1, basics_untried=why).report("m")
 
 
 def test_an_old_tinygrad_s_norm_is_computed_in_float32():
@@ -61,17 +102,6 @@ def test_queues_of_zeros_that_share_their_memory_are_caught(monkeypatch):
     assert "share their memory" in basics.calls_of_a_fork("CPU")
 
 
-def test_a_softplus_whose_exp_overflows_is_caught(monkeypatch):
-    monkeypatch.setitem(operators._table(), "Softplus", lambda x: (1 + x.exp()).log())
-    assert "Softplus gives inf" in basics.large_values("float32", "CPU")
-
-
-def test_a_norm_that_ignores_its_epsilon_is_caught(monkeypatch):
-    norm = operators.function("InstanceNormalization", "", 20)
-    monkeypatch.setitem(operators._table(), "InstanceNormalization", lambda *inputs, epsilon: norm(*inputs))
-    assert "InstanceNormalization does not use" in basics.faint_values("CPU")
-
-
 def test_a_weight_that_is_lost_since_it_begins_with_zeros_is_caught(monkeypatch):
     def load(*arguments):
         if not any(memory.read(buffer := Buffer(*arguments))[:256]):
@@ -92,13 +122,27 @@ def test_a_camera_s_buffer_that_is_copied_once_is_caught(monkeypatch):
     assert "camera's buffer" in basics.memory_of_a_fork("CPU")
 
 
-def test_the_probe_refuses_a_tinygrad_that_fails_one_unless_the_target_says_otherwise(monkeypatch):
+def test_the_probe_refuses_a_tinygrad_that_fails_one_and_only_notes_a_wrong_operator(monkeypatch):
     monkeypatch.setattr(trial, "_in_a_child", lambda work: work())
     monkeypatch.setattr(trial, "open_toolchain", lambda *_: None)
-    monkeypatch.setattr(basics, "CHECKS", {"large values in float16": lambda device: f"wrong on {device}"})
-    trial.check_basics(SimpleNamespace(tools=CPU), None, tries_large_values=False)
-    with pytest.raises(KilnError, match=r"wrong on CPU: build with another commit.*WITHOUT: large values"):
-        trial.check_basics(SimpleNamespace(tools=CPU), None, tries_large_values=True)
+    monkeypatch.setattr(sweep, "NAMES", {"float32": ["Relu in float32"]})
+    monkeypatch.setattr(basics, "CHECKS", {})
+    monkeypatch.setitem(operators._table(), "Relu", lambda x: x.clip(0, 6))
+    assert "gives 6" in trial.check_basics(SimpleNamespace(tools=CPU), None, True)["Relu in float32"]
+    assert not trial.check_basics(SimpleNamespace(tools=CPU), None, tries_large_values=False)
+    basics.CHECKS["pruned weights"] = lambda device: f"wrong on {device}"
+    with pytest.raises(KilnError, match="wrong on CPU: build with another commit"):
+        trial.check_basics(SimpleNamespace(tools=CPU), None, True)
+
+
+def test_verify_repeats_those_that_the_manifest_names(echoes, monkeypatch, tmp_path):
+    shutil.copytree(echoes.release("split"), release := tmp_path / "split")
+    record = json.loads((file := release / "manifest.json").read_text())
+    record["units"]["policy"]["checks"]["basics"] = ["a fork's memory"]
+    file.write_text(json.dumps(record))
+    monkeypatch.setattr(Tensor, "zeros", lambda *shape, dtype, device: buffers.empty(shape, dtype, device))
+    (problem,) = _run_units(Release(release), ["policy"]).problems
+    assert "fails on this device: history: a queue from `Tensor.zeros`" in problem
 
 
 def test_a_jit_that_keeps_a_buffer_from_each_call_is_caught(monkeypatch):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from tinygrad import Tensor
 
-from modelkiln_runtime.check import drive, meanings
+from modelkiln_runtime.check import drive, meanings, replay
 from modelkiln_runtime.check.consumers import Shipped, main_outputs
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.check.warp_check import check_warp
@@ -159,6 +159,21 @@ def test_a_runtime_that_keeps_the_caller_s_own_array_is_caught(drive_two_laps, m
     monkeypatch.setattr(DrivingModel, "raw_step", raw_step)
     with pytest.raises(KilnError, match="replay: "):
         drive_two_laps("split")
+
+
+def test_a_call_that_is_lost_after_a_pause_is_caught(drive_two_laps, echoes, monkeypatch):
+    pauses, last = [], {}
+
+    def call(self, *given, sound=Unit.call):
+        last[self] = last[self] if pauses and self in last and pauses.pop() else sound(self, *given)
+        return last[self]
+
+    monkeypatch.setattr(replay, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(Unit, "call", call)
+    with pytest.raises(KilnError, match="replay: after 19 frames"):
+        drive_two_laps("supercombo_fused")
+    shipped, _ = shipped_and_route(echoes, "split")
+    assert "after 100 calls" in replay.replay_problem(shipped.units["policy"], 101)
 
 
 def test_an_output_that_a_fork_would_read_a_frame_late_is_caught(echoes, monkeypatch, plain_tinygrad):

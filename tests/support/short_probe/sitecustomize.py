@@ -16,7 +16,7 @@ def _shorten():
     if network := sys.modules.get("stages.probe.network"):
         network.CHAIN_LENGTHS = (2,)
     if basics := sys.modules.get("modelkiln_runtime.check.basics"):
-        basics.CHECKS = {}
+        basics.CHECKS, basics.sweep.NAMES = {}, {}
 
 
 def _source_to_code(self, data, path, *, _optimize=-1, compiled=importlib.machinery.SourceFileLoader.source_to_code):
