@@ -10,6 +10,7 @@ import math
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
 from stages.onnx_io.onnx_wire import MODEL_NAME
 from stages.onnx_io.shape_analysis import varying_values
-from stages.reference import rewriting
+from stages.reference import cores, rewriting
 
 _WEIGHTS_FILE = "weights.bin"
 _INLINE_BYTES, _ALIGNMENT = 1024, 64
@@ -177,14 +178,16 @@ class _Calibration:
             graph = helper.make_graph([node], "node", inputs, [onnx.ValueInfoProto(name=name) for name in node.output])
             model = helper.make_model(graph, ir_version=self._model.ir_version, opset_imports=self._model.opset_import)
             session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-            results = [session.run(None, {name: np.asarray(x, order="C") for name, x in f.items()}) for f in feeds]
+            dense = ({name: np.asarray(x, order="C") for name, x in feed.items()} for feed in feeds)
+            runs = [cores.begun(partial(session.run, None, feed), sum(map(np.size, feed.values()))) for feed in dense]
+            results = [run() for run in runs]
         except Exception as error:  # onnxruntime's errors share no base class
             raise KilnError(f"onnxruntime cannot run its {node.op_type} alone ({first_line(error)})") from None
         return [list(each) for each in zip(*results, strict=True)]
 
     def _set_weights(self, node: NodeProto) -> None:
         own = {place: self._constants[name] for place, name in enumerate(node.input) if name in self._unset}
-        given = np.nan_to_num(np.stack(next(self._varying[name] for name in node.input if name in self._varying)))
+        given = _stacked(next(self._varying[name] for name in node.input if name in self._varying))
         if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
             self._set_layer(node, own, given)
         elif node.op_type in ("Add", "Sub", "Mul", "Div"):
@@ -236,7 +239,7 @@ class _Calibration:
                 rows[...] /= np.maximum(1, spreads / np.median(spreads)).reshape(-1, *[1] * (rows.ndim - 2))
             if fits and bias is None and rows[0].size >= _FEWEST_BALANCED:
                 _balance(rows, means.reshape(groups, 1, -1, 1))
-            result = np.nan_to_num(np.stack(self._results(node)[0]))
+            result = _stacked(self._results(node)[0])
             return result, *_moments(result, _channels(result, axis), _size(given))
 
         result, mean, deviation = draw()
@@ -323,6 +326,12 @@ def _moments(samples: Array, shape: tuple[int, ...], size: float | None = None) 
     spread, axes = _by_channel(samples, shape)
     least = _FLATTEST * (size or _size(samples))
     return spread.mean(axes, np.float64).reshape(shape), np.maximum(spread.std(axes), least).reshape(shape)
+
+
+def _stacked(samples: Sequence[Array]) -> Array:
+    """With finite numbers in place of any others. Looking for those first is many times quicker."""
+    stacked = np.stack(samples)
+    return stacked if np.isfinite(stacked).all() else np.nan_to_num(stacked)
 
 
 def _size(values: Array) -> float:
