@@ -1,7 +1,9 @@
 """What a car needs of a tinygrad, and no model's validation is sure to try. Each check returns its problem, if any."""
 
 import io
+import pickle
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from tinygrad import Tensor, TinyJit
@@ -39,20 +41,29 @@ def memory_of_a_fork(device: str) -> str | None:
 
 
 def calls_of_a_fork(device: str) -> str | None:
-    """A fork makes its queues and reads its outputs by tinygrad's usual calls, and validation by quicker ones."""
-    queue, other = (Tensor.zeros(4, dtype="float32", device=device).contiguous().realize() for _ in range(2))
-    given = Tensor(host := np.zeros(4, np.float32), device="NPY").realize()
+    """A fork uses tinygrad's usual calls, and validation quicker ones. It may also load its model in another thread."""
+    queue, other = (Tensor.zeros(2, 2, dtype="float32", device=device).contiguous().realize() for _ in range(2))
+    arrays = {"matrix": np.zeros((2, 2), np.float32), "part": np.zeros(6, np.float32)[2:].reshape(2, 2)}
+    given = [("queue", queue), *((name, Tensor(each, device="NPY").realize()) for name, each in arrays.items())]
+    pickled = pickle.dumps(Tensor(np.full((2, 2), 3, np.float32), device=device).realize())
+    with ThreadPoolExecutor(1) as loader:
+        loading = loader.submit(pickle.loads, pickled)
+    weight: Tensor = pickle.loads(pickled) if loading.exception() else loading.result()  # a fork would see that error
 
     @TinyJit
-    def step(given: Tensor, queue: Tensor) -> Tensor:
-        total = (queue + given.to(device)).contiguous().realize()
+    def step(queue: Tensor, matrix: Tensor, part: Tensor) -> Tensor:
+        total = (queue + matrix.to(device) * weight - part.to(device)).contiguous().realize()
         queue.assign(total).realize()
         return total
 
     for frame in range(1, 5):
-        host[:] = frame
-        if (step(given, queue).numpy() != sum(range(frame + 1))).any():
-            return "replay: `numpy` does not give a JIT's newest output, when a fork writes its input in place"
+        arrays["matrix"][:], arrays["part"][:] = frame, 2 * frame
+        given[1:] = given[:0:-1]
+        if (step(**dict(given)).numpy() != sum(range(frame + 1))).any():
+            return (
+                "replay: `numpy` does not give a JIT's newest output, when a fork loads a weight in another thread, "
+                "writes its inputs in place, and passes them in an order of its own"
+            )
     return "history: two queues from `Tensor.zeros` share their memory" if other.numpy().any() else None
 
 

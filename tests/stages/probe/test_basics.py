@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -96,8 +97,39 @@ def test_an_output_that_numpy_reads_only_once_is_caught(monkeypatch):
     assert "newest output" in basics.calls_of_a_fork("CPU")
 
 
+def test_keywords_that_are_bound_in_the_caller_s_order_are_caught(monkeypatch):
+    kind = type(TinyJit(dict))
+
+    def call(self, sound=kind.__call__, **given):
+        return sound(self, **dict(zip(("queue", "matrix", "part"), given.values(), strict=True)))
+
+    monkeypatch.setattr(kind, "__call__", call)
+    assert "newest output" in basics.calls_of_a_fork("CPU")
+
+
+@pytest.mark.parametrize("is_copied", [lambda array: array.ndim > 1, lambda array: array.base is not None])
+def test_a_fork_s_array_that_is_copied_once_is_caught(monkeypatch, is_copied):
+    def tensor(array, device):
+        return Tensor(array.copy() if is_copied(array) else array, device=device)
+
+    tensor.zeros = Tensor.zeros
+    monkeypatch.setattr(basics, "Tensor", tensor)
+    assert "newest output" in basics.calls_of_a_fork("CPU")
+
+
+def test_a_weight_that_never_arrives_from_another_thread_is_caught(monkeypatch):
+    def create(self, *arguments, sound=Buffer.__init__, **options):
+        sound(self, *arguments, **options)
+        if threading.current_thread() is not caller and self.is_allocated():
+            memory.read(self, allow_zero_copy=True)[:] = bytes(self.nbytes)
+
+    caller = threading.current_thread()
+    monkeypatch.setattr(Buffer, "__init__", create)
+    assert "another thread" in basics.calls_of_a_fork("CPU")
+
+
 def test_queues_of_zeros_that_share_their_memory_are_caught(monkeypatch):
-    zeros = Tensor.zeros(4, device="CPU").contiguous().realize()
+    zeros = Tensor.zeros(2, 2, device="CPU").contiguous().realize()
     monkeypatch.setattr(Tensor, "zeros", lambda *_, **__: zeros)
     assert "share their memory" in basics.calls_of_a_fork("CPU")
 
