@@ -34,15 +34,16 @@ _CLOSE = 0.004  # a share of a tensor's root mean square: what `expect` allows f
 
 
 class Opened:
-    """A graph in which each activation has become an identity. Its weights are in `folder`."""
+    """A graph in which each activation, or each of `only`, has become an identity. Its weights are in `folder`."""
 
-    def __init__(self, file: Path, folder: Path) -> None:
-        self._model, self._folder = onnx.load_model_from_string(file.read_bytes()), folder
+    def __init__(self, model: onnx.ModelProto, folder: Path, only: Collection[str] | None = None) -> None:
+        self._model, self._folder = copy.deepcopy(model), folder
         graph = self._model.graph
         varying = varying_values(graph)
         self.activations: dict[str, str] = {}  # a description of each, by its result
         for node in onnx_graph.nodes(graph):
-            if is_activation := node.op_type in _CUT and node.input[0] in varying:
+            is_wanted = node.op_type in _CUT and (only is None or node.output[0] in only)
+            if is_activation := is_wanted and node.input[0] in varying:
                 self.activations[node.output[0]] = onnx_graph.describe(node)
             if is_activation or node.op_type == "Contiguous":
                 node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output))
@@ -67,6 +68,23 @@ class Opened:
         del model.graph.output[:]
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         return Reference(self._folder, model)
+
+
+def check_normalized(normalized: onnx.ModelProto, folder: Path, inputs: Arrays) -> None:
+    """The twin is made from the normalised graph, so it has any fault of that too.
+
+    An activation that only one of the two graphs has, as within a restated GRU, stays as it is.
+    """
+    source = onnx_graph.read_flat(folder)
+    theirs, ours = ({_essence(x) for x in each.graph.node if x.op_type != "Constant"} for each in (source, normalized))
+    if not theirs <= ours:
+        kept = {outputs[0] for _, _, outputs, _ in theirs & ours}
+        check(Opened(normalized, folder, kept), Opened(source, folder, kept), inputs)
+
+
+def _essence(node: onnx.NodeProto) -> tuple[str, tuple[str, ...], tuple[str, ...], frozenset[bytes]]:
+    settings = frozenset(each.SerializeToString() for each in node.attribute)
+    return node.op_type, tuple(node.input), tuple(node.output), settings
 
 
 def check(original: Opened, prepared: Opened, inputs: Arrays) -> None:

@@ -7,6 +7,7 @@ from modelkiln_runtime.errors import KilnError
 from stages.prepare import stage
 from stages.prepare.editing import array_of
 from stages.prepare.nodes import constant, set_input
+from stages.prepare.normalize import recurrent
 from stages.prepare.writer import rewrite
 from stages.protocol.compile import Prepare
 from stages.protocol.params import File
@@ -24,6 +25,7 @@ SIBLINGS = """g (T[1,16] x) => (T[1,8] y) {
 def prepare(folder, text=SIBLINGS, dtype="f4"):
     """The last unit of the first layer is all but dead."""
     random, shapes = np.random.default_rng(0), {"w": (16, 300), "b": 300, "w2": (16, 300), "b2": 300, "v": (300, 8)}
+    shapes |= {"gates": (1, 900, 300), "own": (1, 900, 300)}
     weights = {name: random.normal(0, 0.1, shape).astype(dtype) for name, shape in shapes.items() if name in text}
     weights["b"][-1] = -5
     write_graph(folder / "model.onnx", text.replace("T[", {"f2": "float16[", "f4": "float["}[dtype]), weights)
@@ -56,6 +58,20 @@ def test_honest_rewrites_pass_without_a_search_for_tolerances(tmp_path, monkeypa
     monkeypatch.delattr(opened, "expect_of_few")
     prepare(tmp_path, dtype=dtype)
     assert not capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_a_sleeping_layer_that_is_normalised_wrongly_is_refused(tmp_path, monkeypatch, capsys, dtype):
+    text = """g (T[1,16] x) => (T[1,8] y) <int64[1] first = {0}> {
+        h = Gemm(x, w, b) a = Relu(h) row = Unsqueeze(a, first) all, last = GRU<hidden_size = 300>(row, gates, own)
+        flat = Flatten(last) y = MatMul(flat, v) }"""
+    for folder in ("honest", "faulty"):
+        (tmp_path / folder).mkdir()
+    prepare(tmp_path / "honest", text, dtype)
+    assert not capsys.readouterr().out
+    monkeypatch.setattr(recurrent._Cell, "complement", lambda cell, gate: gate)
+    with pytest.raises(KilnError, match=r"preparation: .* change the output y"):
+        prepare(tmp_path / "faulty", text, dtype)
 
 
 def test_a_value_that_is_all_rounding_error_raises_no_alarm(tmp_path, monkeypatch):
