@@ -79,6 +79,7 @@ class _Runtime:
         self.units = units
         kind = DrivingModel if wiring.driving else MonitoringModel
         self._model = kind(manifest, wiring, every, next(iter(units.values())), ())
+        vars(self._model)["_parse"] = dict  # so that `step` itself gives the outputs that onnxruntime has
         self._frames: list[list[Array]] = []  # on a CPU the warp reads these in place, so they rotate too
         self._small: dict[str, Array] = {}
         self._steps = 0
@@ -100,8 +101,11 @@ class _Runtime:
         self._steps += 1
         for name, value in small.items():
             self._small[name][...] = value
-        step: Callable[..., Arrays] = self._model.raw_step
-        return step(*self._frames[0], **self._small)
+        given = self._small
+        if self._steps % 2:  # a caller may name its inputs in any order, and leave out the desire that means none
+            given = {name: given[name] for name in reversed(given) if name != "desire" or not given[name][0]}
+        step: Callable[..., Arrays] = self._model.step
+        return step(*self._frames[0], **given)
 
     def seen(self, moment: Moment) -> Array:
         return self._model.warp(*self._frames[0], *moment.matrices)
@@ -122,20 +126,22 @@ class _Fork:
         self._queues = {queue: np.zeros(queue.spec.shape, queue.spec.dtype) for queue in kept}
         self._desire: Array = np.zeros(1, np.float32)
         self._carried = {PREVIOUS: np.zeros(len(range(*wiring.features or (0,))), np.float32)}
-        self._seen: Array | None = None
+        self._warped: Mapping[str, Tensor] = {}
         for unit in units.values():
             unit.wait()
             for slot in unit.slots.values():
                 slot.clear()
 
     def step(self, moment: Moment) -> Arrays:
-        wiring, values, tensors = self._wiring, moment.given | self._carried, {}
+        wiring, values, pictures = self._wiring, moment.given | self._carried, moment.pictures
         values |= dict(zip(FRAMES, moment.frames, strict=False)) | dict(zip(MATRICES, moment.matrices, strict=False))
         if self._warp:
+            for unit in self.units.values():  # waiting after the warp would hide a network that does not wait for it
+                unit.wait()
             self._warp.write(arguments(self._warp.signature, values))
-            tensors = self._warp.call()
-            self._seen = newest_pictures({name: buffers.read(tensor) for name, tensor in tensors.items()})
-        pictures = moment.pictures if self._seen is None else self._seen
+            self._warped = self._warp.call()
+            if all(unit.slots.keys().isdisjoint([*self._warped, "input_img"]) for unit in self.units.values()):
+                pictures = self._read_pictures()
         values |= dict.fromkeys(("warped", "new_img", "input_img"), pictures)
         rows = dict(zip((ROAD, WIDE), pictures, strict=False))
         if moment.desire is not None and wiring.desire:
@@ -145,7 +151,7 @@ class _Fork:
         outputs: Arrays = {}
         for name, unit in self.units.items():
             if unit is not self._warp:
-                is_first, outputs = not outputs, outputs | self._run(name, unit, values, tensors)
+                is_first, outputs = not outputs, outputs | self._run(name, unit, values, self._warped)
                 if is_first and wiring.features:
                     self._carried[PREVIOUS] = next(iter(outputs.values())).reshape(-1)[slice(*wiring.features)]
                     self._advance({FEATURES: self._carried[PREVIOUS]}, values)
@@ -182,7 +188,10 @@ class _Fork:
                 return np.stack([rows[-1] for rows in unit.read(*IMAGE_QUEUES).values()])
             if unit.signature.camera and self._shown in unit.slots:
                 return np.asarray(unit.read(self._shown)[self._shown].take(-1, unit.shifts[self._shown]))
-        return self._seen
+        return self._read_pictures() if self._warped else None
+
+    def _read_pictures(self) -> Array:
+        return newest_pictures({name: buffers.read(tensor) for name, tensor in self._warped.items()})
 
 
 def main_outputs(wiring: Wiring, name: str, unit: Unit, results: Arrays) -> Arrays:

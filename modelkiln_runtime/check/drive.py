@@ -27,7 +27,9 @@ SEGMENT = 1300  # frames: more than a minute's 1,200
 _QUICK_S = 0.06
 _REPEATED = 1  # the first frame that follows another
 _PAST_THE_WRAP = 8
+_SHORT_LAP = 13  # a turn of the drive's desires
 _LONG_LAP = 599  # a prime, so that a fault which comes every so many calls meets other frames in each lap
+_STEADY = 300  # from this frame of a long lap on only the pictures change, as for most of a real drive
 
 Progress = Callable[[int, int, str], None]
 
@@ -95,9 +97,10 @@ def _drive_laps(shipped: Shipped, leg: Leg, is_emulated: bool, progress: Progres
     """Every lap uses the same buffers, and every frame must repeat the first lap's, bit for bit.
 
     A fork drives the second lap, even of our own units, which shows a runtime that goes wrong in the same way each lap.
-    If they are not to fill a segment, the first lap ends once all history has been replaced, and the second after the
-    leg's own frames.
+    If they are not to fill a segment, the first lap ends once all history has been replaced, and the second after a
+    few frames.
     """
+    leg = leg.steady_between(_STEADY, _LONG_LAP)
     consumer, wiring, tools = shipped.consumer(leg), shipped.wiring, next(iter(shipped.units.values())).toolchain
     shapes = [*(queue.spec.shape for queue in wiring.queues), *(wiring.inputs[name].shape for name in wiring.states)]
     replaced = min(max((max(shape[:2]) for shape in shapes), default=0) + _PAST_THE_WRAP, _LONG_LAP)
@@ -109,7 +112,7 @@ def _drive_laps(shipped: Shipped, leg: Leg, is_emulated: bool, progress: Progres
         first.append(samples.digest(frame.outputs))
         seconds.append(frame.seconds)
         if len(first) == replaced and not _fills_a_segment(tools, is_emulated, statistics.median(seconds)):
-            total = replaced + min(leg.length, replaced)
+            total = replaced + min(max(leg.length, _SHORT_LAP), replaced)
             break
     drivers = itertools.cycle([shipped.as_a_fork(consumer.units, leg), consumer])
     for start, driver in zip(range(len(first), total, len(first)), drivers, strict=False):
@@ -146,6 +149,7 @@ def _frames(
     for number in range(count):
         for unit in consumer.units.values():
             unit.is_strict, unit.repeats = number in watched, number in repeated
+            unit.stays = not 0 < number < _STEADY  # so the next lap begins with a change to what has long stood still
             unit.lent_history = lent[number].arguments if number in lent else {}
         desire = None if leg.desires is None else row_of(leg.desires, number)
         given = {name: row_of(rows, number) for name, rows in leg.given.items()}

@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -43,6 +43,16 @@ class Leg:
         """The frames that stand for the leg, where all of them would cost too much time or space."""
         spaced = np.linspace(0, self.length - 1, _SPACED_MILESTONES).round().astype(int).tolist()
         return sorted({*range(min(self.length, _FIRST_MILESTONES)), *spaced})
+
+    def steady_between(self, start: int, stop: int) -> "Leg":
+        """The same leg, in which those frames all have the calibration, desire and given inputs of the first."""
+
+        def held(rows: Array) -> Array:
+            return np.asarray(rows[np.minimum(np.arange(stop), start) % len(rows)])
+
+        desires = None if self.desires is None else held(self.desires)
+        given = {name: held(rows) for name, rows in self.given.items()}
+        return replace(self, matrices=held(self.matrices), desires=desires, given=given)
 
     def label(self, frame: int) -> str:
         return f"frame {frame} of {self.name}"

@@ -34,6 +34,7 @@ class Watched(Unit):
         self._wiring = wiring = wiring if unit.signature.kind == "step" else None
         self.is_strict = True  # whether each call's queues and states are read back and checked
         self.repeats = False  # whether a strict call is made twice, the second time from a state that the host wrote
+        self.stays = False  # whether all inputs but a camera's frames are written in place
         self.shifts: Mapping[str, int] = {}  # as a Leg has them
         self.lent_history: Mapping[str, Array] = {}  # if it takes any of these, a call is first tried with them
         self.lent_results: Arrays = {}
@@ -53,7 +54,7 @@ class Watched(Unit):
     def write(self, inputs: Mapping[str, Array]) -> None:
         self.wait()
         for name in inputs.keys() & self._spares.keys():
-            if not IN_PLACE[self._writes[name] % len(IN_PLACE)]:
+            if not IN_PLACE[self._writes[name] % len(IN_PLACE)] and (name in FRAMES or not self.stays):
                 self._rotate(name)
             self._writes[name] += 1
         self._left = {name: value for name, value in self._left.items() if name not in inputs}

@@ -106,7 +106,7 @@ class MonitoringModel(LoadedModel):
         return self._parse(self.raw_step(frame, tfm, **inputs))
 
     def raw_step(self, frame: Any, tfm: Any, **inputs: Any) -> dict[str, Array]:
-        """Gives the main output unparsed, under the component's name. Validation uses this."""
+        """Gives the main output unparsed, under the component's name."""
         given = arguments.checked(inputs, self._given, self._zeros)
         unit = self._units["dmonitoring"]
         with LOCK, self._warp({"frame": frame}, {"tfm": tfm}) as warped:
@@ -154,7 +154,7 @@ class DrivingModel(LoadedModel):
     def raw_step(
         self, frame: Any, big_frame: Any, tfm: Any, big_tfm: Any, desire: Any = None, **inputs: Any
     ) -> dict[str, Array]:
-        """Gives each component's main output unparsed. Validation uses this."""
+        """Gives each component's main output unparsed."""
         if made := [name for name in inputs if name in self.input_shapes and name not in self._given]:
             raise InputError(f"`step` makes {made[0]} itself: leave it out, or run the components with your own")
         given = arguments.checked(inputs, self._given, self._zeros)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import tinygrad
 
 from modelkiln_runtime.run.unit import Unit
+from stages.compile import held_weights
 from stages.compile.compiler import Compiler, Recipe, dump
 from stages.process.channel import channel
 from stages.protocol.capabilities import Capability
@@ -31,13 +32,16 @@ def compile_unit(params: Compile, context: Context, recipe: Recipe) -> None:
     entries = params.optimize.entries if params.optimize else None
     compiler = Compiler(context, allowed, entries, params.stage, params.keeps_calls, variant)
     jit = compiler.compile(recipe, params.container)
+    weights = held_weights.noted(jit) if recipe.networks and Capability.RELINKING in allowed else ()
     dump(jit, params.unit.artifact.path, params.container, allowed)
     digest = Unit(jit, recipe.signature, context.tools).selftest()
     graphs = {name: each.architecture.digest or each.sha256 for name, each in recipe.networks.items()}
     tuning = [(name, (compiler.tuning or {}).get(name)) for name in sorted(compiler.tally.names)]
     traits = recipe.signature, recipe.relevant, graphs, tuning, params.container, sorted(allowed.disabled)
     architecture = hashlib.sha256(repr((traits, variant)).encode()).hexdigest()
-    params.unit.capture.write(Capture(recipe.signature, params.container, digest, allowed, architecture, basics))
+    params.unit.capture.write(
+        Capture(recipe.signature, params.container, digest, allowed, architecture, basics, weights)
+    )
     if params.optimize:  # from this list the pipeline learns which tuning entries the artifact depends on
         params.optimize.kernels.write(tuple(sorted(compiler.tally.names)))
     if Capability.RELINKING not in allowed and not context.without:

@@ -19,7 +19,7 @@ from modelkiln_runtime.format.manifest import BundledUnit, Checks, ExportEntry
 from modelkiln_runtime.format.signature import PACKED, Convention, Signature
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
-from stages.compile import host_code
+from stages.compile import held_weights, host_code
 from stages.compile.artifact import load_unit, open_device_for
 from stages.export.conventions import with_warp
 from stages.export.format import (
@@ -33,6 +33,7 @@ from stages.export.format import (
     Subject,
     export_of,
 )
+from stages.export.policy import STOCK_INPUTS
 from stages.protocol.compile import Capture
 from stages.protocol.drive import Course
 from stages.protocol.export import Bundle, DriveExportLong, ExportVerdict, ValidateExport
@@ -94,6 +95,10 @@ def load_units(
             _check_place(name, validations[name], signature, subject, (file, key or ""))
             if not params.foreign:
                 _check_order(signature)
+                _check_packing(signature, subject.wiring)
+                _check_specs(signature, content, file)
+            if described.container != containers.SPTG and not described.retargetable:  # those are made anew
+                held_weights.check(jit, captures[name].weights)
             if name in own and not signature.is_warp and (consumer := export.consumer(content)):
                 _check_call(
                     signature, with_warp(consumer, subject.wiring, signature.camera) if signature.camera else consumer
@@ -185,6 +190,11 @@ def _check_facts(content: Any, subject: Subject, *labels: str) -> None:
         slices, content = second_reading.decoded(slices), {}
     if slices is not None and all(slices != each.output_slices for each in own):
         raise KilnError(f"contents: {labels[0]} has other `output_slices` than the model")
+    # A fork packs its inputs and finds its states by these.
+    for key, side in {"input_shapes": "inputs", "output_shapes": "outputs"}.items():
+        shapes = ([(name, spec.shape) for name, spec in getattr(each, side).items()] for each in own)
+        if key in content and list(content[key].items()) not in shapes:
+            raise KilnError(f"contents: {labels[0]} has other `{key}` than the model, or has them in another order")
     facts = {"frame_skip": wiring.frame_skip, "state_pairs": wiring.states}
     for key, right in (facts | {"behavior_version": subject.behavior_version}).items():
         if content.get(key, right) != right:
@@ -216,12 +226,38 @@ def _check_order(signature: Signature) -> None:
     convention = signature.convention or Convention()
     if "vision" in list(convention.returns or signature.outputs)[1:] and signature.kind == "step":
         raise KilnError("consumer: the fork takes the first result for the vision model's, and the JIT gives another")
+    rings = ("img_q", "frame", "tfm", "big_img_q", "big_frame", "big_tfm"), ("img_q", "img", "big_img_q", "big_img")
+    for ours, theirs in zip((convention.order, convention.returns), rings, strict=True):
+        if "img_q" in ours and ours != theirs:
+            raise KilnError(f"consumer: the fork's warp has {theirs} by position, but the JIT has {ours}")
     blocks = {keyword: list(block.parts) for keyword, block in convention.blocks.items()}
     if signature.camera and blocks[PACKED] != (right := ["tfm", "big_tfm", PACKED, "frame", "big_frame"]):
         raise KilnError(f"consumer: the fork packs {right}, but the JIT has {blocks[PACKED]}")
     for names in (list(convention.order), list(convention.returns or signature.outputs), *blocks.values()):
         if late := [name for at, name in enumerate(names) if f"big_{name}" in names[:at]]:
             raise KilnError(f"consumer: the fork has the road camera first, but the JIT has {late[0]} later in {names}")
+
+
+def _check_packing(signature: Signature, wiring: Wiring) -> None:
+    """A format's `consumer` may share code with its signature. Forks pack in the files' order or in openpilot's."""
+    packed = [name for name in signature.packed if name in wiring.given]
+    if all(packed != [name for name in order if name in packed] for order in (wiring.inputs, STOCK_INPUTS)):
+        raise KilnError(f"consumer: the JIT packs {packed}, and no fork has that order")
+
+
+def _check_specs(signature: Signature, content: Any, file: str) -> None:
+    """In the generic layout a fork makes its tensors from these tables, and the drive from the signature."""
+    if not isinstance(content, dict) or "input_specs" not in content:
+        return
+    convention = signature.convention or Convention()
+    arguments = convention.renamed(signature.arguments)
+    inputs = convention.blocks or arguments
+    outputs = convention.renamed(signature.outputs) | {new: inputs[old] for old, new in convention.successors.items()}
+    for key, specs in ({"input_specs": inputs} | ({} if signature.is_warp else {"output_specs": outputs})).items():
+        written = {name: spec[:2] for name, spec in content[key].items()}
+        right = {name: (spec.shape, spec.dtype) for name, spec in specs.items()}
+        if written != right or (specs is outputs and list(written) != list(right)):  # its buffers go by position
+            raise KilnError(f"contents: `{key}` in {file} has {written}, but the JIT takes {right}")
 
 
 def _check_call(compiled: Signature, consumer: Signature) -> None:

@@ -79,6 +79,7 @@ class Capture:
     capabilities: Capabilities  # those that the compile had
     architecture: str = ""  # a hash that is equal for pickles which differ only in their weights
     basics: tuple[str, ...] = ()  # the probe's basic checks that bear on it
+    weights: tuple[tuple[int, int], ...] = ()  # as stages/compile/held_weights.py notes them
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,8 @@ _VIEWS = (
         ((0.89, 0.05, -0.1), (-0.04, 0.95, 0.14), (0.04, -0.02, 1)),
     ),
 )
-_DESIRES = (1, 1, 2, 1, 0, 3, 4, 4, 5, 6, 7, 0)  # one rises twice within the four frames that a model pools
+# In the first six frames one desire is held, and one rises twice within the four frames that a model pools.
+_DESIRES = (2, 2, 2, 1, 0, 1, 3, 4, 4, 5, 6, 7, 0)
 _FIRST_LEG, _OTHER_LEGS = 6, 2  # frames. By the sixth, a model that sees every fourth frame has had two in its history.
 # An error in a state that averages 128 frames has all but reached its height by then. Larger models get fewer.
 _ACCUMULATING, _ACCUMULATING_SIZE = 384, 1 << 25

@@ -42,6 +42,11 @@ def check_wiring(wiring: Wiring, declared_skip: int | None) -> None:
     sees_all = wiring.stateful or is_recurrent or (history is not None and history.shape[1] >= 99)
     if wiring.frame_skip != (skip := declared_skip or (1 if sees_all else 4)):
         raise KilnError(f"history: the frame skip would be {wiring.frame_skip}, and the model's is {skip}. {_ADVICE}")
+    states = {name[5:]: name for name in first.outputs if name.startswith("next_") and name[5:] in inputs}
+    if "new_img" in inputs and wiring.states != states:
+        raise KilnError(f"history: the states would be {wiring.states}, and the model's are {states}. {_ADVICE}")
+    if not wiring.desire and {"desire", "desire_pulse"} & inputs.keys():
+        raise KilnError(f"history: the model would get no pulse when a desire rises. {_ADVICE}")
     if wiring.features:
         bounds = (-inputs["initial_state"].size, None) if is_recurrent else first.slices["hidden_state"]
         if range(*wiring.features) != range(first.width)[slice(*bounds)]:

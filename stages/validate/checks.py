@@ -18,7 +18,7 @@ from modelkiln_runtime.run import host, samples
 from modelkiln_runtime.run.samples import Array
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
-from stages.compile import host_code
+from stages.compile import held_weights, host_code
 from stages.compile.artifact import load_unit, open_device_for, with_used_memory
 from stages.process.channel import channel
 from stages.protocol.capabilities import Capability
@@ -63,6 +63,8 @@ class UnitChecks:
             self.unit = Watched(bundled or load_unit(validation.unit, self._tools), wiring)
         except Exception as error:
             raise KilnError(f"load: the artifact does not load ({first_line(error)})") from error
+        if not bundled:
+            held_weights.check(self.unit.jit, self._capture.weights)
         self.signature = self.unit.signature
         self.passed: list[str] = []
         self.not_made: dict[str, str] = {}

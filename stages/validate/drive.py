@@ -7,7 +7,7 @@ from functools import cache
 
 from modelkiln_runtime.check import drive
 from modelkiln_runtime.check.consumers import Shipped
-from modelkiln_runtime.check.route import Route
+from modelkiln_runtime.check.route import Leg, Route
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import FORMAT_VERSION, Manifest
 from modelkiln_runtime.format.toolchain import Toolchain
@@ -56,7 +56,7 @@ def short(
     for leg in route.legs:
         for name in shipped.called(leg.camera):
             found.passed[name] = ("drive", "footage") if leg.name == FOOTAGE else ("drive",)
-    inputs = {leg.name: samples.digest({"": leg.scenes, "matrices": leg.matrices, **leg.given}) for leg in route.legs}
+    inputs = {leg.name: _digest(leg) for leg in route.legs}
     for frame, case in (each for each in judged if each[0].number in each[0].leg.milestones):
         answers = found.answers.setdefault(shipped.called(frame.leg.camera)[-1], {})
         answers[f"{case.label} {inputs[frame.leg.name]:.16}"] = Answer.of(frame.outputs, case.allowed)
@@ -65,6 +65,11 @@ def short(
     architectures = " ".join(capture.architecture for capture in captures)
     outputs.architecture.write(hashlib.sha256(architectures.encode()).hexdigest())
     return found
+
+
+def _digest(leg: Leg) -> str:
+    desires = {} if leg.desires is None else {"desires": leg.desires}
+    return samples.digest({"": leg.scenes, "matrices": leg.matrices, **leg.given, **desires})
 
 
 def long(load: Callable[[], Shipped], course: Course, tools: Toolchain) -> int:

@@ -14,24 +14,26 @@ from modelkiln_runtime.check.consumers import Shipped, main_outputs
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.check.warp_check import check_warp
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import camera, families
+from modelkiln_runtime.format import camera, families, memory
 from modelkiln_runtime.format.interface import Interface, TensorSpec
 from modelkiln_runtime.format.release import Release
-from modelkiln_runtime.format.signature import COMPUTE, FRAMES, Argument, fused_signature, warp_signature
+from modelkiln_runtime.format.signature import COMPUTE, FRAMES, PACKED, Argument, fused_signature, warp_signature
 from modelkiln_runtime.loading import checked_units
-from modelkiln_runtime.run import arguments, calibration, frames, outputs
+from modelkiln_runtime.run import arguments, buffers, calibration, frames, outputs
 from modelkiln_runtime.run.history import HostQueue
 from modelkiln_runtime.run.models import DrivingModel
 from modelkiln_runtime.run.unit import Unit
+from stages.compile import held_weights
 from stages.compile.artifact import with_used_memory
 from stages.compile.warp import monitoring_warp
-from stages.export import conventions, validate
+from stages.export import conventions, generic, validate
 from stages.forks.sunnypilot.export_sunnypilot import Sunnypilot
 from stages.metadata import family, slices
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.metadata import WireFamily
 from stages.protocol.params import Record
 from stages.protocol.synthetic import FAMILIES
+from stages.reference import second_reading
 from stages.reference.inputs import Inputs
 from tests.stages.metadata.test_families import read_metadata
 from tests.support.echo_models import ECHO_FAMILIES
@@ -152,13 +154,111 @@ def test_a_runtime_that_ignores_a_slow_change_is_caught(drive_two_laps, monkeypa
 
 
 def test_a_runtime_that_keeps_the_caller_s_own_array_is_caught(drive_two_laps, monkeypatch):
-    def raw_step(self, *frames, sound=DrivingModel.raw_step, **inputs):
-        raw, self._last_desire = sound(self, *frames, **inputs), inputs["desire"]
+    def step(self, *frames, sound=DrivingModel.step, **inputs):
+        raw, self._last_desire = sound(self, *frames, **inputs), inputs.get("desire", np.zeros(8, "f"))
         return raw
 
-    monkeypatch.setattr(DrivingModel, "raw_step", raw_step)
+    monkeypatch.setattr(DrivingModel, "step", step)
     with pytest.raises(KilnError, match="replay: "):
         drive_two_laps("split")
+
+
+def _remembers_the_pulse(model, sound, *frames, **given):
+    before, outputs = model._last_desire, sound(model, *frames, **given)
+    model._last_desire = model._last_desire * (before == 0)
+    return outputs
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        _remembers_the_pulse,
+        lambda model, sound, *frames, **given: sound(model, *frames, **{"desire": model._last_desire} | given),
+        lambda model, sound, *frames, tfm, big_tfm, **given: sound(model, *frames, big_tfm, tfm, **given),
+        lambda model, sound, *frames, **given: sound(
+            model,
+            *frames,
+            **given | dict(zip(model._given, (given[name] for name in given if name in model._given), strict=True)),
+        ),
+    ],
+    ids=["a held desire", "no desire", "the matrices' order", "the keywords' order"],
+)
+def test_a_step_that_mistakes_its_caller_is_caught(drive_two_laps, monkeypatch, faulty):
+    sound = DrivingModel.step
+    monkeypatch.setattr(DrivingModel, "step", lambda model, *frames, **given: faulty(model, sound, *frames, **given))
+    with pytest.raises(KilnError, match="replay: "):
+        drive_two_laps("supercombo")
+
+
+def test_a_device_that_stops_reading_an_input_once_it_has_stood_still_is_caught(drive_two_laps, monkeypatch):
+    seen = {}
+
+    def call(self, tensors=None, sound=Unit.call):
+        if slot := self.slots.get(PACKED):
+            past = seen.setdefault(slot, [])
+            is_still = len(past) > 3 and all(np.array_equal(past[-1], each) for each in past[-4:])
+            past.append(past[-1] if is_still else slot.read().copy())
+            slot.write(past[-1])
+        return sound(self, tensors)
+
+    monkeypatch.setattr(drive, "_STEADY", 10)
+    assert drive_two_laps("split_fused") == 36
+    monkeypatch.setattr(Unit, "call", call)
+    with pytest.raises(KilnError, match="replay: after 18 frames"):
+        drive_two_laps("split_fused")
+
+
+def test_a_network_that_does_not_wait_for_the_warp_is_caught(echoes, monkeypatch, plain_tinygrad):
+    monkeypatch.setenv("CC", plain_tinygrad["CC"])
+    (shipped, route), is_finished = shipped_and_route(echoes, "split_fused"), []
+
+    def call(self, tensors=None, sound=Unit.call):
+        results = sound(self, tensors if is_finished else None)
+        is_finished.clear()
+        return results
+
+    def wait(self, sound=Unit.wait):
+        is_finished.extend([True] * self._under_way)
+        sound(self)
+
+    drive.drive(for_a_fork := replace(shipped, manifest=None), route)
+    monkeypatch.setattr(buffers, "read", lambda tensor, sound=buffers.read: is_finished.append(True) or sound(tensor))
+    monkeypatch.setattr(Unit, "call", call)
+    monkeypatch.setattr(Unit, "wait", wait)
+    with pytest.raises(KilnError, match="history: img_q"):
+        drive.drive(for_a_fork, route)
+
+
+def test_weights_that_change_places_after_the_compile_are_caught():
+    pruned = [memory.holding("CPU", bytes(2048) + bytes([value]) * 8) for value in (1, 2)]
+    noted = held_weights.noted([memory.holding("CPU", bytes(8)), *pruned])
+    held_weights.check([memory.holding("CPU", memory.PATTERN), *pruned], noted)
+    with pytest.raises(KilnError, match="a weight of 2,056 bytes"):
+        held_weights.check(pruned[::-1], noted)
+
+
+def test_a_state_or_a_desire_that_is_taken_for_the_caller_s_input_is_caught():
+    second_reading.check_wiring(wiring := families.wire({"supercombo": interface_of("stateful")}, (512, 256)), None)
+    for lost in ({"states": {"state_img_q": "next_state_img_q"}}, {"desire": None}):
+        with pytest.raises(KilnError, match="history: "):
+            second_reading.check_wiring(replace(wiring, **lost), None)
+
+
+def test_an_export_that_a_fork_would_call_otherwise_than_the_drive_is_caught():
+    wiring = families.wire({"supercombo": interface_of("stateful")}, (512, 256))
+    subject = SimpleNamespace(wiring=wiring, behavior_version=None, properties={"supercombo": {}}, device="CPU")
+    content, step = generic.content(subject), fused_signature(wiring)
+    validate._check_facts(content, subject, "m.pkl")
+    validate._check_specs(generic.signature(wiring), content, "m.pkl")
+    with pytest.raises(KilnError, match="other `output_shapes`"):
+        validate._check_facts({"output_shapes": {"outputs": (1, 2580)}}, subject, "m.pkl")
+    content["output_specs"] = dict(sorted(content["output_specs"].items()))
+    with pytest.raises(KilnError, match="`output_specs` in"):
+        validate._check_specs(generic.signature(wiring), content, "m.pkl")
+    with pytest.raises(KilnError, match="no fork has that order"):
+        validate._check_packing(replace(step, packed=dict(sorted(step.packed.items()))), wiring)
+    with pytest.raises(KilnError, match="by position"):
+        validate._check_order(conventions.called(step, returns=("img_q", "big_img_q", "img", "big_img")))
 
 
 def test_a_call_that_is_lost_after_a_pause_is_caught(drive_two_laps, echoes, monkeypatch):
