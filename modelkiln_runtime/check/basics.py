@@ -1,6 +1,8 @@
 """What a car needs of a tinygrad, and no model's validation is sure to try. Each check returns its problem, if any."""
 
+import gc
 import io
+import mmap
 import pickle
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +12,15 @@ from tinygrad import Tensor, TinyJit
 
 from ..errors import first_line
 from ..format import containers, memory
+from ..format.camera import nv12_layout
 from ..run import buffers
 from . import sweep
 
 # A compile mends this one under tinygrad 0.11, so a device's own tinygrad need not get it right.
 _ONLY_WHERE_BUILT = "LayerNormalization in float16"
 _QUEUES = {"uint8": (5, 6, 128, 256), "float32": (96, 1, 512)}  # those of a driving model's images and features
+_FRAME_BYTES = nv12_layout(1928, 1208).size  # a camera maps its buffers, so they also begin at a page
+_NEW_TENSORS = 40
 
 
 def pruned_weights(device: str) -> str | None:
@@ -35,9 +40,27 @@ def memory_of_a_fork(device: str) -> str | None:
         Tensor(np.ones(shape, dtype), device=device).realize()
         if Tensor.zeros(*shape, dtype=dtype, device=device).contiguous().realize().numpy().any():
             return "history: a queue from `Tensor.zeros` holds what was in its memory before"
-    tensor = buffers.borrow(frame := np.zeros(4, np.uint8), "CPU").realize()
-    frame[:] = 1
-    return None if tensor.numpy().all() else "replay: a tensor from `from_blob` does not follow the camera's buffer"
+    for frame in (np.zeros(4, np.uint8), np.frombuffer(mmap.mmap(-1, _FRAME_BYTES), np.uint8)):
+        tensor = buffers.borrow(frame, "CPU").realize()
+        frame[:] = 1
+        if not tensor.numpy().all():
+            return "replay: a tensor from `from_blob` does not follow the camera's buffer"
+    return None
+
+
+def new_tensors_of_a_fork(device: str) -> str | None:
+    """Older forks make an input anew for each frame, so it may have the address or the `id` of one that is gone."""
+    step = TinyJit(lambda picture: (picture + 1).realize())
+    for frame in range(_NEW_TENSORS):
+        if frame == 2:  # it has been captured
+            pickled = pickle.dumps(step)
+            del step  # an older tinygrad would let the two share their buffers
+            gc.collect()
+            step = pickle.loads(pickled)
+        picture = Tensor(np.full(4, frame, np.float32), device=device).realize()
+        if (step(picture=picture).numpy() != frame + 1).any():
+            return "replay: a JIT reads an earlier input, when a fork makes a new tensor for each frame"
+    return None
 
 
 def calls_of_a_fork(device: str) -> str | None:
@@ -70,6 +93,7 @@ def calls_of_a_fork(device: str) -> str | None:
 CHECKS: dict[str, Callable[[str], str | None]] = {
     "pruned weights": pruned_weights,
     "a fork's memory": memory_of_a_fork,
+    "a fork's new tensors": new_tensors_of_a_fork,
     "a fork's calls": calls_of_a_fork,
 }
 

@@ -26,6 +26,7 @@ _EPSILON = 1e-3  # Keras's default, and a hundred times ONNX's
 _ROWS = np.array([[size * each for size in _SIZES for each in (_ROW, _ROW / 8 - 1, 1 - _ROW / 8)]])
 _SMALL_ROWS = 3 * _SIZES.index(15)
 _ACROSS, _DOWN = _ROW + 0.3, np.linspace(-1, 2, _ROWS.shape[1])  # weights for each column, and for each row
+_ANGLES = -500, 500  # a GPU's own sine is vague further out
 _LAST = np.array([2], np.int64)
 
 
@@ -34,6 +35,7 @@ class _Case:
     right: Callable[..., Any]  # it takes the swept values, and then the others
     others: tuple[Any, ...] = ()  # the operator's further inputs
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    after: str = ""  # an operator that comes first and takes the others, since a rewrite may join the two
 
 
 def _case(right: Callable[..., Any], *others: Any, **attributes: Attribute) -> _Case:
@@ -76,6 +78,8 @@ _CASES = {  # a title's first word is the operator
     "Gelu by tanh": _case(lambda x: x / 2 * (1 + np.tanh(0.79788 * x + 0.035677 * x**3)), approximate="tanh"),
     "Erf": _case(_erf),
     "Exp": _case(np.exp),
+    "Exp of a difference": _Case(lambda x, most: np.exp(x - most), (_ROWS.max(2, keepdims=True),), after="Sub"),
+    "Sin": _Case(lambda x, *ends: np.sin(x.clip(*ends)), _ANGLES, after="Clip"),
     "Log": _case(np.log),
     "Sqrt": _case(np.sqrt),
     "Reciprocal": _case(np.reciprocal),
@@ -129,7 +133,9 @@ def problems(names: Iterable[str], device: str, tries_large_values: bool = True)
             others = [each if each is _LAST else np.array(each, dtype) for each in case.others]
             rights[name] = case.right(*(each.astype(np.float64) for each in (x, *others)))
             weights = {f"w{number}": each for number, each in enumerate(others)}
-            nodes = [node(title.split()[0], "y", "x", *weights, **case.attributes)]
+            operator, inputs = title.split()[0], ("between",) if case.after else ("x", *weights)
+            nodes = [node(case.after, "between", "x", *weights)] if case.after else []
+            nodes.append(node(operator, "y", *inputs, **case.attributes))
             file.write_bytes(onnx_file(nodes, weights, *(TensorSpec(each.shape, dtype) for each in (x, rights[name]))))
             with contextlib.suppress(Exception):  # no model can have an operator that its tinygrad cannot take
                 results[name] = onnx.OnnxRunner(file)({"x": given[dtype]})["y"].cast(dtype)

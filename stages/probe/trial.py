@@ -66,6 +66,7 @@ _SHORT_REPLAY = 30  # calls
 # A JIT of one kernel gets this many calls for each frame of a segment. For a car that makes an hour's, past 2**16.
 _STRIDE, _STRIDE_FOR_A_CAR = 7, 56
 _LEAKED_BYTES = 8  # for each call: half the size of the chain's buffers
+_EXPONENTIALS = ("Exp in float32", "Sigmoid in float32")
 _TOLERANCE = 0.01  # a share of the largest value: a texture holds float16, and other weights are off by a half
 
 
@@ -100,8 +101,20 @@ def _compile(context: Context, allowed: Capabilities, folder: Path, *files: str)
         raise KilnError("no kernel passed through the cache")
     if Capability.KERNEL_OPTIONS in allowed and not tally.names:
         raise KilnError("no kernel was offered any options")
+    if Capability.KERNEL_OPTIONS in allowed and "first" in files:
+        _check_own_arithmetic(compiler)
     if Capability.CUDA_KERNELS in allowed and "first" in files:
         capabilities.check_cuda_kernels(context)
+
+
+def _check_own_arithmetic(compiler: Compiler) -> None:
+    """Our kernels have an exponential of their own. Where tinygrad's is wrong too, `check_basics` reports that."""
+    device = compiler.context.tools.device
+    with compiler.lowering():
+        ours = sweep.problems([name for name in sweep.NAMES.get("float32", ()) if name in _EXPONENTIALS], device)
+    for name, problem in ours.items():
+        if problem and not sweep.problems([name], device)[name]:
+            raise KilnError(problem)
 
 
 def _load(context: Context, allowed: Capabilities, folder: Path) -> dict[str, str]:

@@ -19,6 +19,8 @@ from modelkiln_runtime.run import buffers
 from modelkiln_runtime.run.onnx_reader import onnx
 from modelkiln_runtime.run.unit import Unit
 from modelkiln_runtime.verify import Verdict, _run_units
+from stages.accelerate.kernels import hook
+from stages.accelerate.kernels.cpu import exponential
 from stages.prepare import architecture
 from stages.probe import network, trial
 from stages.protocol.capabilities import Capabilities
@@ -57,6 +59,7 @@ def test_an_operator_that_fails_only_on_large_values_is_caught(monkeypatch, meth
     [
         ("Softplus in float32", lambda honest, x: (1 + x.exp()).log()),
         ("LayerNormalization in float32", lambda honest, *inputs, epsilon: honest(*inputs)),
+        ("Sin in float32", lambda honest, x, *ends: honest(x, *ends) if ends else honest((x.abs() < 30).where(x, -x))),
         ("LeakyRelu in float16", lambda honest, x, alpha: honest(x)),
         ("Softsign in float32", lambda honest, x: 1 / (1 / x.abs() + 1) * (x / x.abs())),  # only at 0
     ],
@@ -66,6 +69,19 @@ def test_a_fault_in_the_runner_itself_is_caught(monkeypatch, name, faulty):
     monkeypatch.setattr(onnx.OnnxRunner, "_select_op", lambda *given: functools.partial(faulty, select(*given)))
     (problem,), _ = basics.repeat([name], "CPU")
     assert f"{name} gives" in problem
+
+
+def test_a_rewrite_of_two_operators_that_overflows_is_caught(monkeypatch):
+    monkeypatch.setitem(operators._table(), "Sub", lambda x, most: (x.exp() / most.exp()).log())
+    assert "gives nan" in sweep.problems([name := "Exp of a difference in float32"], "CPU")[name]
+
+
+def test_an_exponential_of_our_own_that_is_wrong_is_caught(monkeypatch):
+    compiler = SimpleNamespace(context=SimpleNamespace(tools=CPU), lowering=lambda: hook.giving_options({}, set()))
+    monkeypatch.setattr(exponential, "_ROUNDER", exponential._ROUNDER + 256)  # its bits then spill into the sign
+    monkeypatch.setattr(exponential, "_ROUNDER_BITS", exponential._ROUNDER_BITS + 256)
+    with pytest.raises(KilnError, match="Sigmoid in float32 gives"):
+        trial._check_own_arithmetic(compiler)
 
 
 def test_a_wrong_operator_refuses_only_the_models_that_compute_it_in_that_type():
@@ -149,9 +165,24 @@ def test_zeros_that_are_never_written_are_caught(monkeypatch):
     assert "in its memory before" in basics.memory_of_a_fork("CPU")
 
 
-def test_a_camera_s_buffer_that_is_copied_once_is_caught(monkeypatch):
-    monkeypatch.setattr(Tensor, "from_blob", lambda *a, sound=Tensor.from_blob, **k: sound(*a, **k).clone())
+@pytest.mark.parametrize("alignment", [1, 4096])
+def test_a_camera_s_buffer_that_is_copied_once_is_caught(monkeypatch, alignment):
+    def from_blob(address, *others, sound=Tensor.from_blob, **options):
+        tensor = sound(address, *others, **options)
+        return tensor if address % alignment else tensor.clone()
+
+    monkeypatch.setattr(Tensor, "from_blob", from_blob)
     assert "camera's buffer" in basics.memory_of_a_fork("CPU")
+
+
+def test_a_jit_that_knows_its_inputs_by_their_ids_is_caught(monkeypatch):
+    kind, known = type(TinyJit(dict)), {}
+
+    def call(self, picture, sound=kind.__call__):
+        return sound(self, picture=Tensor(known.setdefault(id(picture), picture.uop)))
+
+    monkeypatch.setattr(kind, "__call__", call)
+    assert "an earlier input" in basics.new_tensors_of_a_fork("CPU")
 
 
 def test_the_probe_refuses_a_tinygrad_that_fails_one_and_only_notes_a_wrong_operator(monkeypatch):
