@@ -7,6 +7,7 @@ from dataclasses import replace
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import copy
 from modelkiln_runtime.format import export_manifest, manifest, records
+from modelkiln_runtime.format.families import Wiring, wire
 from modelkiln_runtime.format.manifest import Blob, ExportEntry, FileEntry, UnitEntry
 from modelkiln_runtime.format.release import Release
 from stages.onnx_io.onnx_wire import MODEL_NAME
@@ -44,11 +45,18 @@ def run(params: AssembleRelease, context: Context) -> None:
     with Release(folder) as release:
         if problems := [problem for name in files for problem in release.problems(name)]:
             raise KilnError(problems[0])
+        _check_wiring(release.manifest, params.wiring.read())
     if (tools := record.toolchain).cross and not measurements.get(manifest.ON_DEVICE):
         channel.note(
             f"cross-built, and has not run on {tools.hardware}: run `modelkiln verify` there, "
             f"which needs {'; '.join(tools.device_needs)}"
         )
+
+
+def _check_wiring(written: manifest.Manifest, validated: Wiring) -> None:
+    """`load` wires the model from the manifest, which validation has not seen. A table's order counts too."""
+    if repr(wire(written.interfaces, written.model_size, written.frame_skip)) != repr(validated):
+        raise KilnError("the manifest describes another model than the one that was validated. Please report it")
 
 
 def _unit(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> UnitEntry:

@@ -95,6 +95,7 @@ def load_units(
             _check_place(name, validations[name], signature, subject, (file, key or ""))
             if not params.foreign:
                 _check_order(signature)
+                _check_names(signature, subject.wiring)
                 _check_packing(signature, subject.wiring)
                 _check_specs(signature, content, file)
             if described.container != containers.SPTG and not described.retargetable:  # those are made anew
@@ -236,6 +237,17 @@ def _check_order(signature: Signature) -> None:
     for names in (list(convention.order), list(convention.returns or signature.outputs), *blocks.values()):
         if late := [name for at, name in enumerate(names) if f"big_{name}" in names[:at]]:
             raise KilnError(f"consumer: the fork has the road camera first, but the JIT has {late[0]} later in {names}")
+
+
+def _check_names(signature: Signature, wiring: Wiring) -> None:
+    """A fork takes each name at its word. The drive translates names as the compile did, even if two are crossed."""
+    convention = signature.convention or Convention()
+    for state, successor in convention.successors.items():
+        if successor != wiring.states.get(state):
+            raise KilnError(f"consumer: the JIT writes {state} to {successor}, and the fork looks elsewhere for it")
+    for ours, theirs in convention.names.items():
+        if theirs != ours and theirs in (*signature.arguments, *signature.outputs):
+            raise KilnError(f"consumer: the JIT takes the fork's {theirs} for {ours}")
 
 
 def _check_packing(signature: Signature, wiring: Wiring) -> None:

@@ -49,7 +49,8 @@ _SPANS = {
     "prev_desired_curv": (-0.05, 0.05),  # 1/m
     "prev_desired_curvs": (-0.05, 0.05),
 }
-_LATE_FRAMES = (1 << 15, 65_000)  # about half an hour's and more: neither int16 nor float16 holds an odd one
+# Neither int16 nor float16 holds an odd count of frames after half an hour. After hours, float16 overflows.
+_LATE_FRAMES = {"half an hour": (1 << 15, 65_000), "hours": (1 << 19, 1 << 20)}
 _ONE_HOT = ("traffic_convention", "passenger", "driving_style")
 _FEATURES = ("features_buffer", "initial_state", "feat_q", "state_feat_q")
 # A plain network's float inputs get these samples too, besides the usual values from -1 to 1.
@@ -112,9 +113,10 @@ class Inputs:
             ends = {name: np.full(self.arguments[name].size, span[end]) for name, span in ranges.items()}
             yield Sample(label, {**usual, **self.fitted(ends)})
         counts = {name: self.arguments[name] for name in self.states if self._is_free(name)}
-        if counts := {name: spec for name, spec in counts.items() if spec.dtype.endswith(("int32", "int64"))}:
-            values = {name: random.integers(*_LATE_FRAMES, spec.size) | 1 for name, spec in counts.items()}
-            yield Sample("states that have counted for long", {**usual, **self.fitted(values)}, optional=True)
+        counts = {name: spec for name, spec in counts.items() if spec.dtype.endswith(("int32", "int64"))}
+        for time, span in _LATE_FRAMES.items() if counts else ():
+            values = {name: random.integers(*span, spec.size) | 1 for name, spec in counts.items()}
+            yield Sample(f"states that have counted for {time}", {**usual, **self.fitted(values)}, optional=True)
         free = {name: spec for name, spec in self.arguments.items() if self.plain and self._is_free(name)}
         floats = {name: spec for name, spec in free.items() if "float" in spec.dtype}
         for label, draw in _EXTREMES.items() if floats else ():

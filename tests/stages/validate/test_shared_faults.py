@@ -35,6 +35,7 @@ from stages.protocol.params import Record
 from stages.protocol.synthetic import FAMILIES
 from stages.reference import second_reading
 from stages.reference.inputs import Inputs
+from stages.release import _check_wiring
 from tests.stages.metadata.test_families import read_metadata
 from tests.support.echo_models import ECHO_FAMILIES
 
@@ -261,6 +262,23 @@ def test_an_export_that_a_fork_would_call_otherwise_than_the_drive_is_caught():
         validate._check_order(conventions.called(step, returns=("img_q", "big_img_q", "img", "big_img")))
 
 
+def test_names_that_are_crossed_in_a_convention_are_caught():
+    wiring = families.wire({"supercombo": interface_of("stateful")}, (512, 256))
+    validate._check_names(step := generic.signature(wiring), wiring)
+    crossed = dict(zip(sorted(wiring.states), wiring.states.values(), strict=True))
+    with pytest.raises(KilnError, match="writes state_desire_q to next_state_img_q"):
+        validate._check_names(conventions.called(step, successors=crossed), wiring)
+    with pytest.raises(KilnError, match="takes the fork's traffic_convention for action_t"):
+        validate._check_names(conventions.called(step, names={"action_t": "traffic_convention"}), wiring)
+
+
+def test_a_manifest_that_would_wire_the_model_otherwise_is_caught():
+    wiring = families.wire({"supercombo": interface_of("supercombo")}, (512, 256), 2)
+    _check_wiring(wiring, wiring)
+    with pytest.raises(KilnError, match="another model than the one that was validated"):
+        _check_wiring(replace(wiring, frame_skip=4), wiring)
+
+
 def test_a_call_that_is_lost_after_a_pause_is_caught(drive_two_laps, echoes, monkeypatch):
     pauses, last = [], {}
 
@@ -324,7 +342,9 @@ def test_components_that_change_places_in_an_export_are_caught():
 def test_a_state_that_counts_is_tried_with_more_than_a_narrow_type_holds():
     arguments = {"state_frame": Argument((1,), "int32", COMPUTE)}
     counts = np.hstack([each.inputs["state_frame"] for each in Inputs(arguments, states=arguments).samples()])
-    assert all((counts.astype(narrow) != counts).any() for narrow in (np.float16, np.int16))
+    early = counts[counts <= np.finfo(np.float16).max]
+    assert all((early.astype(narrow) != early).any() for narrow in (np.float16, np.int16))
+    assert ((counts.astype(np.uint32) * 52429) >> 20 != counts // 20).any()  # a division whose product overflows
 
 
 @pytest.mark.parametrize(
