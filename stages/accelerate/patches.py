@@ -2,6 +2,7 @@
 
 The runtime, which ships without this package, replaces two more things: `fetch_fw`, so that an eGPU takes the device's
 own firmware (fast/firmware.py), and `Device._canonicalize`, where a device had another name (run/compatibility.py).
+The core works without this package too, and only watches the public `Tensor.contiguous` (compile/runner.py).
 
 A patch names what it replaces as "module:attribute". Where generations of tinygrad keep that in different places,
 it names each place, and the first that exists is used. No file of the tree is ever changed.

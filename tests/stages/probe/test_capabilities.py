@@ -356,4 +356,5 @@ def assignments_to_tinygrad(source):
 def test_a_native_build_patches_tinygrad_only_through_the_one_list():
     assert assignments_to_tinygrad("from tinygrad.engine import realize\nrealize.run_linear = None")
     files = [file for file in (ROOT / "stages").rglob("*.py") if "emulate" not in file.parts]
-    assert not [text for file in files for text in assignments_to_tinygrad(file.read_text())]
+    found = {(file.name, text) for file in files for text in assignments_to_tinygrad(file.read_text())}
+    assert found == {("runner.py", "Tensor.contiguous")}  # the list names this one, which the core cannot take from it
