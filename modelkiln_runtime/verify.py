@@ -180,7 +180,7 @@ def _run_units(release: Release, names: list[str]) -> Verdict:
         except ReleaseError as error:
             problems.append(str(error))
     named = {each for name in units for each in entries[name].checks.basics}
-    wrong, untried = basics.repeat(named, release.manifest.toolchain.device)
+    wrong, untried = basics.repeat(named, release.manifest.toolchain)
     if release.manifest.toolchain.cross:
         passes, failures = device_check.attempt(release, units)
         if passes and (failures := wrong or device_check.drive_problems(release, units)):

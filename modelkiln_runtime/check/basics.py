@@ -13,8 +13,9 @@ from tinygrad import Tensor, TinyJit
 from ..errors import first_line
 from ..format import containers, memory
 from ..format.camera import nv12_layout
+from ..format.toolchain import Toolchain
 from ..run import buffers
-from . import sweep
+from . import chain, sweep
 
 # A compile mends this one under tinygrad 0.11, so a device's own tinygrad need not get it right.
 _ONLY_WHERE_BUILT = "LayerNormalization in float16"
@@ -98,17 +99,19 @@ CHECKS: dict[str, Callable[[str], str | None]] = {
 }
 
 
-def repeat(names: Collection[str], device: str) -> tuple[list[str], str | None]:
-    """Repeats these checks of a builder's. Gives their problems, and why the rest could not be tried, if so.
+def repeat(names: Collection[str], tools: Toolchain) -> tuple[list[str], str | None]:
+    """Repeats these checks of a builder's, and its many calls. Gives the problems, and why the rest is untried, if so.
 
     They compile kernels, which a machine that only runs releases may be unable to do.
     """
     found: list[str | None] = []
-    why = None
+    why, device = None, tools.device
     try:
         found.extend(check(device) for name, check in CHECKS.items() if name in names)
         if swept := [name for own in sweep.NAMES.values() for name in own if name in {*names} - {_ONLY_WHERE_BUILT}]:
             found.extend(sweep.problems(swept, device).values())
+        if names:  # a release from before these checks names none
+            found.append(chain.many_calls(tools))
     except Exception as error:  # tinygrad raises anything
         why = first_line(error)
     return [f"tinygrad fails on this device: {problem}" for problem in found if problem], why

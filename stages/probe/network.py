@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from tinygrad import Tensor
 
+from modelkiln_runtime.check import chain
 from modelkiln_runtime.check.small_graphs import node, onnx_file
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import COMPUTE, HOST, Argument, Signature
@@ -26,7 +27,6 @@ SIGNATURE = Signature(
     {"x": Argument(_IMAGE, "float32", HOST), "total": Argument(_RESULT, "float32", COMPUTE)},
     {"y": TensorSpec(_RESULT, "float32")},
 )
-CHAIN = Signature("network", {"x": Argument((4,), "int32", HOST, 1 << 16)}, {"y": TensorSpec((4,), "int32")})
 CHAIN_LENGTHS = (1, 104)  # the first is quick to call, and the second passes 2**17 launches in a segment's calls
 _NODES = (  # the operator, its output, and its inputs
     "Conv mixed x filters",
@@ -77,16 +77,8 @@ def _build(runners: Mapping[str, Runner]) -> Callable[..., Tensor]:
     return step
 
 
-def chain(device: str, length: int) -> Recipe:
-    """Launches of one tiny kernel. Each needs the one before, so none can be lost unseen."""
-
-    def step(x: Tensor) -> Tensor:
-        x = x.to(device)
-        for _ in range(length):
-            x = ((x * 5 + 3) & 0xFFFFFF).contiguous().realize()
-        return x
-
-    return Recipe(CHAIN, lambda runners: step, relevant=length)
+def chained(device: str, length: int) -> Recipe:
+    return Recipe(chain.SIGNATURE, lambda runners: chain.function(device, length), relevant=length)
 
 
 def _onnx_file(weights: Mapping[str, Array]) -> bytes:

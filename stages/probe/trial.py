@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from modelkiln_runtime.check import basics, replay, sweep
+from modelkiln_runtime.check import basics, chain, replay, sweep
 from modelkiln_runtime.check.drive import SEGMENT
 from modelkiln_runtime.errors import DISK_FULL, KilnError, full_disk
 from modelkiln_runtime.format import containers
@@ -63,8 +63,6 @@ TRIED_IN_A_REPLAY = (
 _SEEDS = {"first": 1, "relinked": 2, "afresh": 2}  # by file. The last is compiled in another process than the others.
 _PATIENCE_S = 180
 _SHORT_REPLAY = 30  # calls
-# A JIT of one kernel gets this many calls for each frame of a segment. For a car that makes an hour's, past 2**16.
-_STRIDE, _STRIDE_FOR_A_CAR = 7, 56
 _LEAKED_BYTES = 8  # for each call: half the size of the chain's buffers
 _EXPONENTIALS = ("Exp in float32", "Sigmoid in float32")
 _TOLERANCE = 0.01  # a share of the largest value: a texture holds float16, and other weights are off by a half
@@ -142,20 +140,19 @@ def _load(context: Context, allowed: Capabilities, folder: Path) -> dict[str, st
 
 def long_replay(context: Context, allowed: Capabilities) -> dict[str, str]:
     """Fails if a JIT goes wrong after many calls, or after many launches of its kernels. It finds no properties."""
-    can_count = Capability.KERNEL_COUNTS in allowed
-    stride = _STRIDE_FOR_A_CAR if context.tools.dev.fits_a_car else _STRIDE
+    can_count, stride = Capability.KERNEL_COUNTS in allowed, chain.stride(context.tools)
     allowed = allowed.without({each: "the chain is no network" for each in PROVIDERS if each not in TRIED_IN_A_REPLAY})
 
     def work(length: int) -> None:
         signal.alarm(10 * _PATIENCE_S)  # a slow processor takes minutes over so many launches
         own = replace(context, scratch=Path(tempfile.mkdtemp(dir=context.scratch)))
         open_toolchain(own, allowed)
-        jit = Compiler(own, allowed).compile(network.chain(context.tools.device, length), "plain")
+        jit = Compiler(own, allowed).compile(network.chained(context.tools.device, length), "plain")
         dump(jit, file := own.scratch / "chain", "plain", allowed)
         del jit
         gc.collect()
         with file.open("rb") as opened:
-            unit = Unit(containers.load(opened, "plain"), network.CHAIN, context.tools)
+            unit = Unit(containers.load(opened, "plain"), chain.SIGNATURE, context.tools)
         if length == 1 and can_count:
             _replay_without_a_leak(unit, stride)
         elif length == 1:
@@ -163,12 +160,12 @@ def long_replay(context: Context, allowed: Capabilities) -> dict[str, str]:
         else:  # an emulator has none of a device's counters of launches
             _replay(unit, SEGMENT // 10 if context.tools.cross else SEGMENT)
 
-    chains = [partial(work, length) for length in network.CHAIN_LENGTHS]
+    replays = [partial(work, length) for length in network.CHAIN_LENGTHS]
     if cores() > 1 and context.tools.allows_many_processes:  # every compile waits for the probe, so cores are idle
-        _in_children(chains)
+        _in_children(replays)
     else:
-        for chain in chains:
-            _in_a_child(chain)
+        for each in replays:
+            _in_a_child(each)
     return {}
 
 

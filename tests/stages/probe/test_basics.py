@@ -1,6 +1,7 @@
 """Faults of a tinygrad that no sample of a model, and no call of validation's own, need bring out."""
 
 import functools
+import itertools
 import json
 import shutil
 import threading
@@ -11,9 +12,10 @@ from onnx.parser import parse_graph
 from tinygrad import Tensor, TinyJit
 from tinygrad.device import Buffer
 
-from modelkiln_runtime.check import basics, sweep
+from modelkiln_runtime.check import basics, chain, sweep
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import memory, weights
+from modelkiln_runtime.format.devices import Dev
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.run import buffers
 from modelkiln_runtime.run.onnx_reader import onnx
@@ -22,12 +24,12 @@ from modelkiln_runtime.verify import Verdict, _run_units
 from stages.accelerate.kernels import hook
 from stages.accelerate.kernels.cpu import exponential
 from stages.prepare import architecture
-from stages.probe import network, trial
+from stages.probe import trial
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.failures import StageFailed
 from stages.toolchain import operators
 
-CPU = SimpleNamespace(device="CPU", warp_device="CPU")
+CPU = SimpleNamespace(device="CPU", warp_device="CPU", dev=Dev.parse("CPU"))
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +38,7 @@ def _compiler(monkeypatch, plain_tinygrad):
 
 
 def test_an_honest_tinygrad_passes():
-    assert basics.repeat([*basics.CHECKS, *sweep.NAMES["float32"]], "CPU") == ([], None)
+    assert basics.repeat([*basics.CHECKS, *sweep.NAMES["float32"]], CPU) == ([], None)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,7 @@ def test_an_operator_that_fails_only_on_large_values_is_caught(monkeypatch, meth
 def test_a_fault_in_the_runner_itself_is_caught(monkeypatch, name, faulty):
     select = onnx.OnnxRunner._select_op
     monkeypatch.setattr(onnx.OnnxRunner, "_select_op", lambda *given: functools.partial(faulty, select(*given)))
-    (problem,), _ = basics.repeat([name], "CPU")
+    (problem,), _ = basics.repeat([name], CPU)
     assert f"{name} gives" in problem
 
 
@@ -95,7 +97,7 @@ def test_a_wrong_operator_refuses_only_the_models_that_compute_it_in_that_type()
 
 def test_a_machine_that_cannot_compile_says_so_and_fails_nothing(monkeypatch):
     monkeypatch.setattr(Tensor, "zeros", lambda *_, **__: open("/absent/clang"))  # noqa: SIM115
-    problems, why = basics.repeat(["a fork's calls"], "CPU")
+    problems, why = basics.repeat(["a fork's calls"], CPU)
     assert not problems and "/absent/clang" in Verdict(selftests=1, basics_untried=why).report("m")
 
 
@@ -208,14 +210,31 @@ def test_verify_repeats_those_that_the_manifest_names(echoes, monkeypatch, tmp_p
     assert "fails on this device: history: a queue from `Tensor.zeros`" in problem
 
 
+def test_a_car_s_device_that_stops_after_two_to_the_sixteen_calls_is_caught(monkeypatch):
+    def wrapping(function):
+        jit, calls = TinyJit(function), itertools.count()
+
+        def call(x):
+            number = next(calls)
+            is_read = number < 3 or number % 56 == 2  # leaving the others out saves this test most of its time
+            return jit(x=x) if is_read and number < 1 << 16 else jit.captured.ret
+
+        return call
+
+    monkeypatch.setattr(chain, "TinyJit", wrapping)
+    car = SimpleNamespace(**vars(CPU) | {"dev": Dev.parse("QCOM")})
+    (problem,), _ = basics.repeat(["pruned weights"], car)
+    assert "replay: with one small kernel, after 65578 calls" in problem
+
+
 def test_a_jit_that_keeps_a_buffer_from_each_call_is_caught(monkeypatch):
     monkeypatch.setattr(trial, "SEGMENT", 200)
-    jit, kept = TinyJit(network.chain("CPU", 1).build({})), []
+    jit, kept = TinyJit(chain.function("CPU", 1)), []
 
     def leaking(x):
         kept.append(memory.allocate("CPU", x.nbytes()))
         return jit(x=x)
 
-    trial._replay_without_a_leak(Unit(jit, network.CHAIN, CPU), 1)
+    trial._replay_without_a_leak(Unit(jit, chain.SIGNATURE, CPU), 1)
     with pytest.raises(StageFailed, match="more bytes of the device"):
-        trial._replay_without_a_leak(Unit(leaking, network.CHAIN, CPU), 1)
+        trial._replay_without_a_leak(Unit(leaking, chain.SIGNATURE, CPU), 1)
