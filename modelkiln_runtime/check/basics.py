@@ -21,7 +21,7 @@ from . import chain, sweep
 _ONLY_WHERE_BUILT = "LayerNormalization in float16"
 _QUEUES = {"uint8": (5, 6, 128, 256), "float32": (96, 1, 512)}  # those of a driving model's images and features
 _FRAME_BYTES = nv12_layout(1928, 1208).size  # a camera maps its buffers, so they also begin at a page
-_NEW_TENSORS = 40
+_NEW_TENSORS, _DROPPED = 40, 10  # frames, of which every tenth follows a dropped one
 
 
 def pruned_weights(device: str) -> str | None:
@@ -41,16 +41,23 @@ def memory_of_a_fork(device: str) -> str | None:
         Tensor(np.ones(shape, dtype), device=device).realize()
         if Tensor.zeros(*shape, dtype=dtype, device=device).contiguous().realize().numpy().any():
             return "history: a queue from `Tensor.zeros` holds what was in its memory before"
-    for frame in (np.zeros(4, np.uint8), np.frombuffer(mmap.mmap(-1, _FRAME_BYTES), np.uint8)):
+    mapped = (np.frombuffer(mmap.mmap(-1, _FRAME_BYTES), np.uint8) for _ in range(2))
+    for number, frame in enumerate([np.zeros(4, np.uint8), *mapped]):
         tensor = buffers.borrow(frame, "CPU").realize()
-        frame[:] = 1
-        if not tensor.numpy().all():
+        frame[:] = np.resize(np.roll(np.arange(1, 256, dtype=np.uint8), number), frame.size)
+        if not np.array_equal(tensor.numpy(), frame):
             return "replay: a tensor from `from_blob` does not follow the camera's buffer"
+        del tensor  # the next one must not be given its memory
+        if not np.array_equal(Tensor(frame, device=device).realize().numpy(), frame):
+            return "replay: a tensor that is made from a camera's frame does not hold all of it"
     return None
 
 
 def new_tensors_of_a_fork(device: str) -> str | None:
-    """Older forks make an input anew for each frame, so it may have the address or the `id` of one that is gone."""
+    """Older forks make an input anew for each frame, so it may have the address or the `id` of one that is gone.
+
+    After a dropped frame a fork calls its warp twice, and reads only the second result.
+    """
     step = TinyJit(lambda picture: (picture + 1).realize())
     for frame in range(_NEW_TENSORS):
         if frame == 2:  # it has been captured
@@ -59,6 +66,8 @@ def new_tensors_of_a_fork(device: str) -> str | None:
             gc.collect()
             step = pickle.loads(pickled)
         picture = Tensor(np.full(4, frame, np.float32), device=device).realize()
+        if frame % _DROPPED == _DROPPED - 1:
+            step(picture=Tensor(np.zeros(4, np.float32), device=device).realize())
         if (step(picture=picture).numpy() != frame + 1).any():
             return "replay: a JIT reads an earlier input, when a fork makes a new tensor for each frame"
     return None

@@ -5,8 +5,10 @@ import itertools
 import json
 import shutil
 import threading
+import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from onnx.parser import parse_graph
 from tinygrad import Tensor, TinyJit
@@ -175,6 +177,38 @@ def test_a_camera_s_buffer_that_is_copied_once_is_caught(monkeypatch, alignment)
 
     monkeypatch.setattr(Tensor, "from_blob", from_blob)
     assert "camera's buffer" in basics.memory_of_a_fork("CPU")
+
+
+def test_a_camera_s_buffer_that_is_recycled_for_the_next_is_caught(monkeypatch):
+    def from_blob(address, shape, sound=Tensor.from_blob, **options):
+        tensor = sound(freed.pop(shape, address), shape, **options)
+        weakref.finalize(tensor, freed.__setitem__, shape, address)
+        return tensor
+
+    freed = {}
+    monkeypatch.setattr(Tensor, "from_blob", from_blob)
+    assert "camera's buffer" in basics.memory_of_a_fork("CPU")
+
+
+def test_an_upload_that_loses_its_last_partial_chunk_is_caught(monkeypatch):
+    def tensor(array, device):
+        kept = array.size >> 18 << 18 or array.size
+        return Tensor(array * (np.arange(array.size) < kept).reshape(array.shape), device=device)
+
+    tensor.zeros = Tensor.zeros
+    monkeypatch.setattr(basics, "Tensor", tensor)
+    assert "does not hold all of it" in basics.memory_of_a_fork("CPU")
+
+
+def test_a_jit_that_keeps_its_inputs_until_its_result_is_read_is_caught(monkeypatch):
+    kind, unread = type(TinyJit(dict)), {}
+
+    def call(self, picture, sound=kind.__call__):
+        return sound(self, picture=unread.setdefault(self, picture))
+
+    monkeypatch.setattr(kind, "__call__", call)
+    monkeypatch.setattr(Tensor, "numpy", lambda self, sound=Tensor.numpy: unread.clear() or sound(self))
+    assert "an earlier input" in basics.new_tensors_of_a_fork("CPU")
 
 
 def test_a_jit_that_knows_its_inputs_by_their_ids_is_caught(monkeypatch):
