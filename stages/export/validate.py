@@ -16,7 +16,7 @@ from modelkiln_runtime.errors import KilnError, first_line
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.manifest import BundledUnit, Checks, ExportEntry
-from modelkiln_runtime.format.signature import PACKED, Convention, Signature
+from modelkiln_runtime.format.signature import CLAMPED_WARP, PACKED, Convention, Signature
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.compile import held_weights, host_code
@@ -95,6 +95,7 @@ def load_units(
             _check_place(name, validations[name], signature, subject, (file, key or ""))
             if not params.foreign:
                 _check_order(signature)
+                _check_border(signature, params.options)
                 _check_names(signature, subject.wiring)
                 _check_packing(signature, subject.wiring)
                 _check_specs(signature, content, file)
@@ -237,6 +238,12 @@ def _check_order(signature: Signature) -> None:
     for names in (list(convention.order), list(convention.returns or signature.outputs), *blocks.values()):
         if late := [name for at, name in enumerate(names) if f"big_{name}" in names[:at]]:
             raise KilnError(f"consumer: the fork has the road camera first, but the JIT has {late[0]} later in {names}")
+
+
+def _check_border(signature: Signature, options: Mapping[str, Any]) -> None:
+    """A warp is checked by its signature's kind, which also compiled it. A small camera's view leaves the frame."""
+    if signature.monitors and (signature.kind == CLAMPED_WARP) != (options.get("layout") == "ring"):
+        raise KilnError(f"consumer: the JIT is a {signature.kind}, and the fork's warp fills the border otherwise")
 
 
 def _check_names(signature: Signature, wiring: Wiring) -> None:

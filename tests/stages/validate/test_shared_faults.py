@@ -272,6 +272,12 @@ def test_names_that_are_crossed_in_a_convention_are_caught():
         validate._check_names(conventions.called(step, names={"action_t": "traffic_convention"}), wiring)
 
 
+@pytest.mark.parametrize(("kind", "layout"), [("clamped_monitoring_warp", "generic"), ("monitoring_warp", "ring")])
+def test_a_monitoring_warp_with_another_layout_s_border_is_caught(kind, layout):
+    with pytest.raises(KilnError, match="fills the border otherwise"):
+        validate._check_border(warp_signature(kind, (64, 48), (16, 8)), {"layout": layout})
+
+
 def test_a_manifest_that_would_wire_the_model_otherwise_is_caught():
     wiring = families.wire({"supercombo": interface_of("supercombo")}, (512, 256), 2)
     _check_wiring(wiring, wiring)
