@@ -280,3 +280,20 @@ def test_a_fourier_transform_has_no_error_of_onnxruntimes_where_it_is_zero(tmp_p
     result = Reference(write_case(tmp_path, model, inputs, right))(inputs)["y"]
     exact = np.fft.fft(inputs["x"][..., 0].astype(np.float64))
     np.testing.assert_allclose(result, np.stack([exact.real, exact.imag], -1), rtol=1e-6, atol=1e-12)
+
+
+def test_a_float32_state_beside_float16_may_not_pass_through_float16(tmp_path):
+    text = """g (float16[4] x, float[4] count) => (float16[4] y, float[4] next_count) <float one = {1}> {
+        y = Mul(x, x)  next_count = Add(count, one)
+    }"""
+    expectations = Judge(tmp_path, text, ranges={"x": (-1, 1)}).expectations
+
+    def check(dtype):
+        def run(inputs):
+            return {"y": inputs["x"] * inputs["x"], "next_count": (inputs["count"] + 1).astype(dtype)}
+
+        parity.check(run, {}, expectations, ParityTolerance())
+
+    check(np.float32)
+    with pytest.raises(KilnError, match=r"parity: next_count"):
+        check(np.float16)
