@@ -70,7 +70,6 @@ class ModelSteps:
                     self.units.networks[unit],
                     self.files.outline(unit),
                     self.units.variant.graph,
-                    self.units.capabilities,
                 )
                 yield Step(self.task("prepare", unit), prepare, self._checks.of_model)
             if unit in self.units.names:

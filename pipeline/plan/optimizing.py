@@ -1,7 +1,7 @@
 """What a target's `optimize` and its tuning add to a plan: a rewritten graph, and options for the compile steps."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -11,7 +11,6 @@ from pipeline.target import environment
 from pipeline.target.target import Target
 from pipeline.text import counted
 from stages.protocol import tuning_file
-from stages.protocol.capabilities import Capabilities
 from stages.protocol.compile import NetworkFiles, Prepare
 from stages.protocol.params import File, Record, Tuning
 from stages.protocol.rewriting import PORTABLE, Rewrite, Rewriting
@@ -65,27 +64,18 @@ class Optimizing:
         target, facts = self.target, facts_of(self.target.device)
         plain = Rewriting((), target.device != "CPU", facts.float64, facts.textures and target.is_on("IMAGE"))
         chosen = plain.switched(*(plain.choices if self.is_on else PORTABLE), on=target.entry.optimize is not False)
-        if plain.textures or target.env.get("TC_OPT") == "2":  # tinygrad then does its own padding
-            chosen = chosen.switched(Rewrite.ROUND_SIZES, on=False)
-        if not self.is_on or not (target.device == "CPU" or (target.device == "CUDA" and not target.cross)):
-            return chosen
-        # Our own kernels take any size, and on CUDA they pad at no cost.
-        needless = Rewrite.ROUND_SIZES, *([Rewrite.PAD_AHEAD] if plain.is_gpu else [])
-        fallback = tuple(each for each in chosen.rewrites if each in needless)
-        return replace(chosen.switched(*needless, on=False), fallback=fallback)
+        if is_native_cuda := target.device == "CUDA" and not target.cross:
+            chosen = chosen.switched(Rewrite.PAD_AHEAD, on=False)  # our kernels pad at no cost
+        # Our own kernels take any size, and tinygrad does its own padding for textures and with TC_OPT=2.
+        has_our_kernels = self.is_on and (target.device == "CPU" or is_native_cuda)
+        takes_any_size = has_our_kernels or plain.textures or target.env.get("TC_OPT") == "2"
+        return chosen.switched(Rewrite.ROUND_SIZES, on=False) if takes_any_size else chosen
 
     def prepare(
-        self,
-        source: File,
-        normalized: File,
-        network: NetworkFiles,
-        outline: File,
-        variant: Record[GraphVariant],
-        capabilities: Record[Capabilities],
+        self, source: File, normalized: File, network: NetworkFiles, outline: File, variant: Record[GraphVariant]
     ) -> Prepare:
-        outputs = network.onnx if self.may_change_weights else None, network.parts, outline
-        probed = capabilities if self.rewriting.fallback else None  # otherwise the step need not wait for the probe
-        return Prepare(source, normalized, network.signature, self.rewriting, *outputs, variant, probed)
+        prepared = network.onnx if self.may_change_weights else None
+        return Prepare(source, normalized, network.signature, self.rewriting, prepared, network.parts, outline, variant)
 
     def for_compile(self, kernels: Record[tuple[str, ...]]) -> Tuning | None:
         return Tuning(self.tuning, kernels) if self.is_on else None

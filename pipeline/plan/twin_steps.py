@@ -28,8 +28,9 @@ def twin_steps(units: ModelUnits, earlier: Sequence[Step], verdict: Record[TwinV
     }
     first, likes = next(iter(prepares.values())), tuple(sorted({unit.like for unit in compiles.values()}))
     twin, wiring, ranges = files.file(TWIN), units.anonymous_wiring, units.model.entry.input_ranges
-    making = MakeTwin(components, wiring, ranges, first.rewriting, first.variant, likes, twin, first.capabilities)
-    yield Step(units.task("reference", TWIN), making)
+    yield Step(
+        units.task("reference", TWIN), MakeTwin(components, wiring, ranges, first.rewriting, first.variant, likes, twin)
+    )
     tuning = units.optimizing.for_compile(files.record(TWIN, "kernels", tuple[str, ...]))
     # It waits, so that it can relink what the model compiled, and so that a fault is first shown on the real weights.
     after = tuple(step.name for step in earlier if step.kind == "validate")

@@ -83,7 +83,7 @@ def prepare(model: ir.Model, source: Path, destination: Path | None, rewriting: 
 def run(params: Prepare, context: Context) -> None:
     source, signature = params.source.path, params.signature.read()
     destination = params.prepared.path if params.prepared else None
-    rewriting = params.chosen()
+    rewriting = params.variant.read().applied(params.rewriting)
     if destination and not rewriting.changes_weights:  # the plan could not know that, before the variant was chosen
         shutil.copytree(source, destination, copy_function=shutil.copyfile)
         destination = None

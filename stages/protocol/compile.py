@@ -24,13 +24,6 @@ class Prepare(Params):
     parts: Out[File]
     outline: Out[File | None] = None  # the normalised graph without its trained weights, from which a twin is made
     variant: Record[GraphVariant] = UNTUNED.graph
-    capabilities: Record[Capabilities] | None = None  # from the probe, if the rewriting has a fallback
-
-    def chosen(self) -> Rewriting:
-        default = self.rewriting
-        if self.capabilities and not any(map(self.capabilities.read().__contains__, OWN_KERNELS)):
-            default = default.switched(*default.fallback, on=True)
-        return self.variant.read().applied(default)
 
 
 # These files are in the folder `parts`. `prepare` writes them so that a compile needs no ONNX library.

@@ -38,7 +38,6 @@ class Rewriting:
     is_gpu: bool = False
     float64: bool = True  # whether the device has that type
     textures: bool = False  # whether tinygrad keeps the operands of products in textures
-    fallback: tuple[Rewrite, ...] = ()  # these are made too if the probe finds that our own kernels do not work
 
     @property
     def choices(self) -> tuple[Rewrite, ...]:

@@ -42,7 +42,6 @@ class MakeTwin(Params):
     variant: Record[GraphVariant]
     likes: tuple[str, ...]  # the kinds of unit that need expected outputs: components, and the fused model
     twin: Out[File]
-    capabilities: Record[Capabilities] | None = None  # as `prepare` has them
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,6 @@ def _prepare(
     """Returns the digest of the twin's architecture."""
     normalized = File(source / MODEL_NAME)
     given = File(source), normalized, component.signature, params.rewriting
-    prepare.run(Prepare(*given, network.onnx, network.parts, None, params.variant, params.capabilities), context)
+    prepare.run(Prepare(*given, network.onnx, network.parts, variant=params.variant), context)
     network.signature.write(component.signature.read())
     return records.read(Architecture, network.parts.path / ARCHITECTURE).digest

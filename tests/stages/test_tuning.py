@@ -50,7 +50,7 @@ def test_optimize_false_gives_the_stock_build(kiln):
     assert b"*restrict" not in artifact(kiln, "tiny")
 
 
-@pytest.mark.parametrize(("target", "is_on"), [("cpu", True), ("qcom", False), ("metal", False), ("amd-egpu", False)])
+@pytest.mark.parametrize(("target", "is_on"), [("cuda", True), ("qcom", False), ("metal", False), ("amd-egpu", False)])
 def test_only_measured_hardware_is_optimised_by_default(kiln, target, is_on):
     kiln.registry({"tiny": TINY}).run("prepare:tiny", f"target={target}")
     assert (kiln.build("tiny", target) / "prepared").exists() == is_on

@@ -14,11 +14,7 @@ from stages.prepare.means import take_means_early
 from stages.prepare.sizes import round_sizes
 from stages.prepare.stage import prepare
 from stages.prepare.writer import rewrite
-from stages.protocol.capabilities import OWN_KERNELS, Capabilities
-from stages.protocol.compile import NetworkFiles
-from stages.protocol.params import Record
 from stages.protocol.rewriting import Rewrite, Rewriting
-from stages.protocol.variant import UNTUNED
 from tests.stages.prepare.test_prepare import assert_same_function, loaded, rewritten, stored
 from tests.support.exported_graphs import case_of
 from tests.support.graph_verdicts import write_case
@@ -142,16 +138,3 @@ def test_they_reach_devices_that_get_no_other_rewrites(tmp_path, target, optimiz
     rewriting = Optimizing.of(Target(target, replace(BUILT_IN[target], optimize=optimize)), tmp_path, 0).rewriting
     assert " ".join(rewriting.rewrites) == names
     assert not rewriting.changes_weights
-
-
-@pytest.mark.parametrize(
-    ("target", "optimize", "names"), [("cpu", True, {"round_sizes"}), ("cuda", None, {"round_sizes", "pad_ahead"})]
-)
-def test_padding_comes_back_where_the_probe_finds_our_kernels_off(tmp_path, target, optimize, names):
-    optimizing = Optimizing.of(Target(target, replace(BUILT_IN[target], optimize=optimize)), tmp_path, 0)
-    probed = Record(tmp_path / "capabilities.json", Capabilities)
-    params = optimizing.prepare(None, None, NetworkFiles(None, None, None), None, UNTUNED.graph, probed)
-    probed.write(Capabilities({}))
-    usual = set(params.chosen().rewrites)
-    probed.write(Capabilities(dict.fromkeys(OWN_KERNELS, "this tinygrad is too old")))
-    assert set(params.chosen().rewrites) - usual == names
