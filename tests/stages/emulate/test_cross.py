@@ -77,9 +77,11 @@ def test_a_damaged_weight_in_the_file_is_caught(for_cuda):
     assert weight in pickled
     negated = (np.frombuffer(weight, np.uint8) ^ np.resize(np.uint8([0, 0, 0, 0x80]), len(weight))).tobytes()
     (build / "network_tinygrad.pkl").write_bytes(pickled.replace(weight, negated))
+    assert "load: a weight of 1,024 bytes" in kiln.fail("cross=true", "--single", "validate:m:network").output
+    record = build / "records/network.capture.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"weights": []}))
     assert "replay: the loaded unit" in kiln.fail("cross=true", "--single", "validate:m:network").output
     # With the record of the compile made to agree, only onnxruntime is left to object.
-    record = build / "records/network.capture.json"
     digest = kiln.python(DIGEST, build, DEV="CUDA:CUDA:sm_90", CACHEDB=str(build / "cache.db")).strip()
     record.write_text(json.dumps(json.loads(record.read_text()) | {"digest": digest}))
     assert "parity: outputs" in kiln.fail("cross=true", "--single", "validate:m:network").output

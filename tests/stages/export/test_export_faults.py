@@ -115,7 +115,14 @@ def test_a_format_is_one_new_file_and_its_edits_are_seen(kiln, add_format):
 
 
 FAULTS = {
-    "skip": (with_entry("frame_skip", 3), "consumer: as img_q the fork passes uint8 (4, 6, 4, 8)"),
+    "skip": (with_entry("frame_skip", 3), "contents: bundle.pkl has a `frame_skip` of 3"),
+    "queue": (
+        """
+        def consumer(self, content):
+            return super().consumer(content | {"frame_skip": 3})
+        """,
+        "consumer: as img_q the fork passes uint8 (4, 6, 4, 8)",
+    ),
     "unsteady": (with_entry("stamp", "os.getpid()"), "contents: stamp"),
     "order": (
         """

@@ -95,7 +95,7 @@ def test_bytes_that_changed_after_a_check_never_ship_on_its_word(kiln):
     kiln.run("--single", "split:a")
     assert "has changed since it was validated" in kiln.fail("--single", "release:a").output
     assert "from one process to the next" in kiln.fail("--single", "selftest:a").output
-    assert "replay: " in kiln.fail("--single", "validate:a").output
+    assert "load: a weight of 1,536 bytes" in kiln.fail("--single", "validate:a").output
     for path in released.iterdir():
         assert (kiln.release("a") / path.name).read_bytes() == path.read_bytes()
 

@@ -1,4 +1,4 @@
-"""In a Python that finds this file, the probe has one short chain and no basics, and no model gets its long drive.
+"""In a Python that finds this file, the probe has one short chain and no real basics, and no model has a long drive.
 
 The tests probe about a hundred toolchains. The chains stay whole in a project with `probes_in_full`, and in every
 build outside the tests. Equal source files share their bytecode here, since each new device would compile them again.
@@ -16,7 +16,8 @@ def _shorten():
     if network := sys.modules.get("stages.probe.network"):
         network.CHAIN_LENGTHS = (2,)
     if basics := sys.modules.get("modelkiln_runtime.check.basics"):
-        basics.CHECKS, basics.sweep.NAMES = {}, {}
+        basics.CHECKS = dict.fromkeys(basics.CHECKS, lambda device: None)  # a shared cache may hold a whole probe
+        basics.sweep.problems = lambda names, *_: dict.fromkeys(names, "")
 
 
 def _source_to_code(self, data, path, *, _optimize=-1, compiled=importlib.machinery.SourceFileLoader.source_to_code):
@@ -39,3 +40,4 @@ importlib.machinery.SourceFileLoader.source_to_code = _source_to_code
 os.register_at_fork(after_in_child=_shorten)
 with open(os.path.join(os.path.dirname(os.path.realpath(__file__)), "../no_long_drive/sitecustomize.py")) as _file:
     exec(_file.read())
+globals()["_CHANGES"]["check.basics"] = "repeat", lambda whole: lambda *_: ([], None)
