@@ -192,6 +192,7 @@ class ModelSteps:
             target=self.units.target.name,
             cameras=model.cameras,
             behavior_version=model.entry.behavior_version,
+            frame_skip=model.entry.frame_skip,
             wiring=self.units.wiring,
             sources=self.units.sources,
             units={unit: self._validated(unit) for unit in self.units.names},

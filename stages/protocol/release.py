@@ -90,6 +90,7 @@ class AssembleRelease(Params):
     target: str
     cameras: tuple[tuple[int, int], ...]
     behavior_version: str | None
+    frame_skip: int | None  # the registry's own, so that a wiring which has lost it is refused
     wiring: Record[Wiring]
     sources: dict[str, File]  # by component
     units: dict[str, ValidatedUnit]
@@ -143,7 +144,7 @@ class AssembleRelease(Params):
             family=wiring.family,
             synthetic=any(interface.synthetic for interface in wiring.interfaces.values()),
             behavior_version=self.behavior_version,
-            frame_skip=wiring.frame_skip,
+            frame_skip=self.frame_skip if self.frame_skip and wiring.driving else wiring.frame_skip,
             model_size=wiring.model_size,
             # Only its metadata tells that an old driver-monitoring model has no use for warps.
             cameras=self.cameras if wiring.has_warp else (),

@@ -38,6 +38,7 @@ from stages.reference.inputs import Inputs
 from stages.release import _check_wiring
 from tests.stages.metadata.test_families import read_metadata
 from tests.support.echo_models import ECHO_FAMILIES
+from tests.support.exporting import echo_entry
 
 CPU = SimpleNamespace(device="CPU", warp_device="CPU")
 
@@ -283,6 +284,14 @@ def test_a_manifest_that_would_wire_the_model_otherwise_is_caught():
     _check_wiring(wiring, wiring)
     with pytest.raises(KilnError, match="another model than the one that was validated"):
         _check_wiring(replace(wiring, frame_skip=4), wiring)
+
+
+@pytest.mark.slow
+def test_a_frame_skip_that_is_lost_on_its_way_from_the_registry_is_caught(kiln, tmp_path):
+    stage = kiln.own_code(tmp_path / "code").code / "stages/metadata/family.py"
+    stage.write_text(stage.read_text().replace("params.frame_skip", "None"))
+    kiln.registry({"m": echo_entry(kiln, "split", [], frame_skip=2, cameras=[])})
+    assert "another model than the one that was validated" in kiln.fail().output
 
 
 def test_a_call_that_is_lost_after_a_pause_is_caught(drive_two_laps, echoes, monkeypatch):
