@@ -6,6 +6,7 @@ import mmap
 import pickle
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from tinygrad import Tensor, TinyJit
@@ -16,12 +17,14 @@ from ..format.camera import nv12_layout
 from ..format.toolchain import Toolchain
 from ..run import buffers
 from . import chain, sweep
+from .drive import SEGMENT
 
 # A compile mends this one under tinygrad 0.11, so a device's own tinygrad need not get it right.
 _ONLY_WHERE_BUILT = "LayerNormalization in float16"
 _QUEUES = {"uint8": (5, 6, 128, 256), "float32": (96, 1, 512)}  # those of a driving model's images and features
 _FRAME_BYTES = nv12_layout(1928, 1208).size  # a camera maps its buffers, so they also begin at a page
 _NEW_TENSORS, _DROPPED = 40, 10  # frames, of which every tenth follows a dropped one
+_FRAMES, _BLOCK_BYTES = 4, 8192  # a view begins half way, where any driver allows one
 
 
 def pruned_weights(device: str) -> str | None:
@@ -58,18 +61,49 @@ def new_tensors_of_a_fork(device: str) -> str | None:
 
     After a dropped frame a fork calls its warp twice, and reads only the second result.
     """
-    step = TinyJit(lambda picture: (picture + 1).realize())
+    step = _loaded_jit(Tensor(np.zeros(4, np.float32), device=device).realize())
     for frame in range(_NEW_TENSORS):
-        if frame == 2:  # it has been captured
-            pickled = pickle.dumps(step)
-            del step  # an older tinygrad would let the two share their buffers
-            gc.collect()
-            step = pickle.loads(pickled)
         picture = Tensor(np.full(4, frame, np.float32), device=device).realize()
         if frame % _DROPPED == _DROPPED - 1:
             step(picture=Tensor(np.zeros(4, np.float32), device=device).realize())
         if (step(picture=picture).numpy() != frame + 1).any():
             return "replay: a JIT reads an earlier input, when a fork makes a new tensor for each frame"
+    return None
+
+
+def _loaded_jit(example: Tensor) -> Any:
+    """It adds 1 to its `picture`."""
+    step = TinyJit(lambda picture: (picture + 1).realize())
+    for _ in range(2):
+        step(picture=example).numpy()
+    pickled = pickle.dumps(step)
+    del step  # an older tinygrad would let the two share their buffers
+    gc.collect()
+    return pickle.loads(pickled)
+
+
+def frames_of_a_fork(device: str) -> str | None:
+    """A fork writes each frame over an earlier one, in a camera's buffer or in a block that it uploads."""
+    if buffers.shares_memory(device):
+        frame = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
+        step = _loaded_jit(picture := buffers.borrow(frame, device).realize())
+        for number in range(1, _FRAMES):
+            frame[:] = number
+            if (step(picture=picture).numpy() != number + 1).any():
+                return "replay: a JIT does not follow the camera's buffer under a tensor from `from_blob`"
+    return _uploads(device, _FRAMES)
+
+
+def _uploads(device: str, frames: int) -> str | None:
+    """The newest forks copy one block from the same host buffer for every frame, and pass views of it."""
+    packed, block = np.zeros(_BLOCK_BYTES, np.uint8), memory.allocate(device, _BLOCK_BYTES)
+    host, half = memory.buffer_of(Tensor(packed, device="NPY").realize()), _BLOCK_BYTES // 2
+    part: Any = memory.view(block, half, half) if memory.has_views(device) else block
+    for frame in range(frames):
+        packed.view(np.uint32)[:] = frame + 1
+        block.copy_from(host) if hasattr(block, "copy_from") else memory.write(block, packed)
+        if (buffers.read_buffer(part, part.nbytes // 4, np.uint32) != frame + 1).any():
+            return f"replay: after {frame} uploads of a fork's block of inputs, a view of it does not hold the newest"
     return None
 
 
@@ -105,11 +139,12 @@ CHECKS: dict[str, Callable[[str], str | None]] = {
     "a fork's memory": memory_of_a_fork,
     "a fork's new tensors": new_tensors_of_a_fork,
     "a fork's calls": calls_of_a_fork,
+    "a fork's frames": frames_of_a_fork,
 }
 
 
 def repeat(names: Collection[str], tools: Toolchain) -> tuple[list[str], str | None]:
-    """Repeats these checks of a builder's, and its many calls. Gives the problems, and why the rest is untried, if so.
+    """Repeats these checks of a builder's, with many calls and uploads. Gives the problems, and why any are untried.
 
     They compile kernels, which a machine that only runs releases may be unable to do.
     """
@@ -120,7 +155,7 @@ def repeat(names: Collection[str], tools: Toolchain) -> tuple[list[str], str | N
         if swept := [name for own in sweep.NAMES.values() for name in own if name in {*names} - {_ONLY_WHERE_BUILT}]:
             found.extend(sweep.problems(swept, device).values())
         if names:  # a release from before these checks names none
-            found.append(chain.many_calls(tools))
+            found += [chain.many_calls(tools), _uploads(device, SEGMENT * chain.stride(tools))]
     except Exception as error:  # tinygrad raises anything
         why = first_line(error)
     return [f"tinygrad fails on this device: {problem}" for problem in found if problem], why

@@ -36,6 +36,7 @@ class _Case:
     others: tuple[Any, ...] = ()  # the operator's further inputs
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
     after: str = ""  # an operator that comes first and takes the others, since a rewrite may join the two
+    gates: bool = False  # the result is multiplied by the swept values, as in a written-out SiLU
 
 
 def _case(right: Callable[..., Any], *others: Any, **attributes: Attribute) -> _Case:
@@ -68,7 +69,9 @@ _CASES = {  # a title's first word is the operator
     "Selu": _case(lambda x: 1.3 * np.where(x > 0, x, 0.7 * np.expm1(x)), alpha=0.7, gamma=1.3),
     "Celu": _case(lambda x: np.where(x > 0, x, 0.7 * np.expm1(x / 0.7)), alpha=0.7),
     "Sigmoid": _case(lambda x: 1 / (1 + np.exp(-x))),
+    "Sigmoid as a gate": _Case(lambda x: x / (1 + np.exp(-x)), gates=True),
     "HardSigmoid": _case(lambda x: (0.15 * x + 0.4).clip(0, 1), alpha=0.15, beta=0.4),
+    "HardSigmoid as a gate": _Case(lambda x: x * (0.2 * x + 0.5).clip(0, 1), gates=True),
     "HardSwish": _case(lambda x: x * (x / 6 + 0.5).clip(0, 1)),
     "Tanh": _case(np.tanh),
     "Softplus": _case(lambda x: np.logaddexp(x, 0)),
@@ -135,7 +138,8 @@ def problems(names: Iterable[str], device: str, tries_large_values: bool = True)
             weights = {f"w{number}": each for number, each in enumerate(others)}
             operator, inputs = title.split()[0], ("between",) if case.after else ("x", *weights)
             nodes = [node(case.after, "between", "x", *weights)] if case.after else []
-            nodes.append(node(operator, "y", *inputs, **case.attributes))
+            nodes.append(node(operator, "gate" if case.gates else "y", *inputs, **case.attributes))
+            nodes += [node("Mul", "y", "x", "gate")] * case.gates
             file.write_bytes(onnx_file(nodes, weights, *(TensorSpec(each.shape, dtype) for each in (x, rights[name]))))
             with contextlib.suppress(Exception):  # no model can have an operator that its tinygrad cannot take
                 results[name] = onnx.OnnxRunner(file)({"x": given[dtype]})["y"].cast(dtype)

@@ -1,5 +1,6 @@
 """Faults of a tinygrad that no sample of a model, and no call of validation's own, need bring out."""
 
+import collections
 import functools
 import itertools
 import json
@@ -272,3 +273,34 @@ def test_a_jit_that_keeps_a_buffer_from_each_call_is_caught(monkeypatch):
     trial._replay_without_a_leak(Unit(jit, chain.SIGNATURE, CPU), 1)
     with pytest.raises(StageFailed, match="more bytes of the device"):
         trial._replay_without_a_leak(Unit(leaking, chain.SIGNATURE, CPU), 1)
+
+
+def test_a_written_out_silu_that_overflows_is_caught(monkeypatch):
+    monkeypatch.setitem(operators._table(), "Mul", lambda x, gate: x * x.exp() / (1 + x.exp()))
+    assert "gives" in sweep.problems([name := "Sigmoid as a gate in float32"], "CPU")[name]
+
+
+def test_a_jit_that_copies_a_camera_s_buffer_once_is_caught(monkeypatch):
+    kind = type(TinyJit(dict))
+    imported = functools.cache(lambda tensor: Tensor(tensor.numpy().copy(), device="CPU").realize())
+    monkeypatch.setattr(
+        kind, "__call__", lambda self, picture, sound=kind.__call__: sound(self, picture=imported(picture))
+    )
+    assert "does not follow the camera's buffer" in basics.frames_of_a_fork("CPU")
+
+
+def test_a_view_that_does_not_follow_its_block_is_caught(monkeypatch):
+    monkeypatch.setattr(memory, "view", lambda block, size, _: memory.holding("CPU", bytes(memory.read(block))[:size]))
+    assert "after 0 uploads" in basics.frames_of_a_fork("CPU")
+
+
+@pytest.mark.parametrize(("sound_copies", "names"), [(1, ["a fork's frames"]), (4095, ["pruned weights"])])
+def test_uploads_of_one_block_that_stop_arriving_are_caught(monkeypatch, sound_copies, names):
+    def copy_from(self, source, sound=Buffer.copy_from):
+        copies[self, source] += 1
+        return sound(self, source) if copies[self, source] <= sound_copies else self
+
+    copies = collections.Counter()
+    monkeypatch.setattr(Buffer, "copy_from", copy_from)
+    monkeypatch.setattr(chain, "many_calls", lambda tools: None)
+    assert f"after {sound_copies} uploads" in basics.repeat(names, CPU)[0][0]
