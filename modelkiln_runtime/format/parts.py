@@ -73,7 +73,7 @@ def split(source: Path, folder: Path, name: str, scheme: str, part_bytes: int) -
         with tempfile.TemporaryDirectory(dir=folder, prefix=".split-") as temporary:
             staged = [Path(temporary, part) for part in names]
             digest = _cut(source, staged, part_bytes)
-            if _digest(staged) != digest:
+            if digest_of(staged) != digest:
                 raise KilnError(f"the parts of {source} read back differently from what was written: check the disk")
             index = Path(temporary, index_name(name, scheme))
             index.write_bytes(os.fsencode(f"{digest}  {name}\n" if scheme == "parts" else str(len(names))))
@@ -140,7 +140,7 @@ def join(path: Path, destination: Path) -> None:
                     f"the {len(parts)} parts of {path} have sha256 {digest.hexdigest()}, not the recorded {recorded}: "
                     "one is damaged, or the last is missing or left over. Copy them again"
                 )
-            if _digest([whole]) != digest.hexdigest():
+            if digest_of([whole]) != digest.hexdigest():
                 raise KilnError(f"{destination} read back differently from what was written: check the disk")
     except OSError as error:
         raise KilnError(f"cannot join {path} into {destination}: {error}") from error
@@ -262,7 +262,7 @@ def _open_all(paths: list[Path], stack: ExitStack) -> io.BufferedReader:
     return io.BufferedReader(_Joined([stack.enter_context(path.open("rb")) for path in paths]))
 
 
-def _digest(paths: list[Path]) -> str:
+def digest_of(paths: list[Path]) -> str:
     with ExitStack() as stack:
         return hashlib.file_digest(_open_all(paths, stack), "sha256").hexdigest()
 

@@ -21,6 +21,7 @@ from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.compile import held_weights, host_code
 from stages.compile.artifact import load_unit, open_device_for
+from stages.export import framing
 from stages.export.conventions import with_warp
 from stages.export.format import (
     CustomExport,
@@ -118,6 +119,8 @@ def _check_pickles(
     """The drive comes first, so that each JIT must still pass its selftest after the others have run."""
     bundle, files, driven = params.bundle, export.files(subject), drive.DriveResults({}, {})
     units, places = load_units(params, context, export, subject)
+    for container in {each.container for each in files.values()}:
+        framing.check(container)
     if bundle.course and params.drive:
         compiled = (each.unit for each in bundle.validations.values())
         driven = drive.short(Shipped(units, subject.wiring), bundle.course, compiled, params.drive, context.tools)

@@ -57,7 +57,7 @@ def run(params: ReadComponent, context: Context) -> None:
     interface = replace(interface, outputs=_outputs(model.graph, reference, interface, bounds))
     if not interface.inputs or not interface.outputs:
         raise KilnError("the graph has no inputs or no outputs, so there is nothing to compile")
-    second_reading.check_slices(properties.get("output_slices"), interface)
+    second_reading.check_slices(properties.get("output_slices"), params.output_slices, interface)
     check_slices(interface)
     params.normalized.path.write_bytes(restated.SerializeToString())
     params.interface.write(interface)

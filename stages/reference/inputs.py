@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.signature import Argument
 from modelkiln_runtime.run.samples import Array
 
@@ -51,6 +52,7 @@ _SPANS = {
 }
 # Neither int16 nor float16 holds an odd count of frames after half an hour. After hours, float16 overflows.
 _LATE_FRAMES = {"half an hour": (1 << 15, 65_000), "hours": (1 << 19, 1 << 20)}
+_KEPT = 0.001  # a clock changes by less than this share of its late value in a frame
 _ONE_HOT = ("traffic_convention", "passenger", "driving_style")
 _FEATURES = ("features_buffer", "initial_state", "feat_q", "state_feat_q")
 # A plain network's float inputs get these samples too, besides the usual values from -1 to 1.
@@ -73,10 +75,22 @@ class Inputs:
     largest_integer: int | None = None  # set if the graph turns integers into floats, which hold no larger ones
     keeps_digits: bool = False  # set if the model has no float16, so that a unit must not round its inputs to that
     states: Collection[str] = ()
+    clocks: Collection[str] = ()  # those of the float states that keep any large value, and so may grow all drive
 
     def without_features(self) -> "Inputs":
         widths = (_feature_width(spec) for name, spec in self.arguments.items() if name in _FEATURES)
         return replace(self, features=np.zeros((1, next(widths, 0))))
+
+    def with_clocks(self, step: Callable[[dict[str, Array]], Mapping[str, Array]]) -> "Inputs":
+        """Finds them by trying. `step` gives each state's next value under the state's own name."""
+        floats = (name for name in self.states if self.arguments[name].dtype == "float32" and name not in _FEATURES)
+        late = _LATE_FRAMES["hours"][0]
+        tried = self.fitted({name: np.full(self.arguments[name].size, late) for name in filter(self._is_free, floats)})
+        try:
+            later = step(self.samples()[0].inputs | tried) if tried else {}
+        except KilnError:  # as when such a value becomes an index
+            return self
+        return replace(self, clocks=[name for name in tried if np.allclose(later[name], late, _KEPT)])
 
     def samples(self, seed: int = 0) -> list[Sample]:
         random, samples = np.random.default_rng(seed), []
@@ -114,6 +128,7 @@ class Inputs:
             yield Sample(label, {**usual, **self.fitted(ends)})
         counts = {name: self.arguments[name] for name in self.states if self._is_free(name)}
         counts = {name: spec for name, spec in counts.items() if spec.dtype.endswith(("int32", "int64"))}
+        counts |= {name: self.arguments[name] for name in self.clocks}
         for time, span in _LATE_FRAMES.items() if counts else ():
             values = {name: random.integers(*span, spec.size) | 1 for name, spec in counts.items()}
             yield Sample(f"states that have counted for {time}", {**usual, **self.fitted(values)}, optional=True)

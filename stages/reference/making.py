@@ -45,6 +45,7 @@ def for_network(
     inputs = Inputs(signature.arguments, plain, ranges or {}, features, reference.largest_integer)
     states = [name for name in interface.inputs if f"next_{name}" in interface.outputs and not plain]
     inputs = replace(inputs, keeps_digits=not reference.traits.half, states=states)
+    inputs = inputs.with_clocks(lambda given: {key.removeprefix("next_"): x for key, x in reference(given).items()})
     if features is None and not plain and (span := _fed_back(interface)):
         inputs = _with_own_features(reference, inputs, interface.main_output, span, seed)
     drawn = inputs.samples(seed)
@@ -102,6 +103,7 @@ def for_fused(
     first, interface = next(iter(wiring.interfaces.items()))
     arguments = unpacked_arguments(signature)
     inputs = Inputs(arguments, ranges=ranges, keeps_digits=not model.traits.half, states=wiring.states)
+    inputs = inputs.with_clocks(model)
     if span := slice(*wiring.features) if wiring.features else _fed_back(interface):
         inputs = _with_own_features(model, inputs, first, span, seed)
     drawn = inputs.samples(seed)

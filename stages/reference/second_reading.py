@@ -6,11 +6,12 @@ They would agree on a wrong slice or a wrong frame skip, and no comparison of th
 import base64
 import io
 import pickle
+from collections.abc import Iterable
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
-from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.format.interface import Bounds, Interface
 
 _ADVICE = "The fault is modelkiln's: please report it, with the file"
 
@@ -26,10 +27,10 @@ def decoded(carried: str) -> dict[str, slice]:
     return {name: slice(part.start, part.stop) for name, part in table.items()}
 
 
-def check_slices(carried: str | None, interface: Interface) -> None:
-    right = decoded(carried) if carried else {}
+def check_slices(carried: str | None, declared: Iterable[tuple[str, Bounds]], interface: Interface) -> None:
+    right = (decoded(carried) if carried else {}) or {name: slice(*bounds) for name, bounds in declared}
     if right and right != interface.metadata["output_slices"]:
-        raise KilnError(f"the release would name other `output_slices` than the file does. {_ADVICE}")
+        raise KilnError(f"the release would name other `output_slices` than the file or the registry. {_ADVICE}")
 
 
 def check_wiring(wiring: Wiring, declared_skip: int | None) -> None:

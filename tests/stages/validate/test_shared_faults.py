@@ -1,7 +1,9 @@
 """Faults in code that the build and its checks both use, and faults that only a car's inputs bring out."""
 
 import base64
+import hashlib
 import pickle
+import struct
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,7 +16,7 @@ from modelkiln_runtime.check.consumers import Shipped, main_outputs
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.check.warp_check import check_warp
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import camera, families, memory
+from modelkiln_runtime.format import camera, containers, families, memory, parts
 from modelkiln_runtime.format.interface import Interface, TensorSpec
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.format.signature import COMPUTE, FRAMES, PACKED, Argument, fused_signature, warp_signature
@@ -23,15 +25,17 @@ from modelkiln_runtime.run import arguments, buffers, calibration, frames, outpu
 from modelkiln_runtime.run.history import HostQueue
 from modelkiln_runtime.run.models import DrivingModel
 from modelkiln_runtime.run.unit import Unit
+from stages import split
 from stages.compile import held_weights
 from stages.compile.artifact import with_used_memory
 from stages.compile.warp import monitoring_warp
-from stages.export import conventions, generic, validate
+from stages.export import conventions, framing, generic, validate
 from stages.forks.sunnypilot.export_sunnypilot import Sunnypilot
 from stages.metadata import family, slices
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.metadata import WireFamily
-from stages.protocol.params import Record
+from stages.protocol.params import File, Record
+from stages.protocol.release import SplitFiles, SplitRule
 from stages.protocol.synthetic import FAMILIES
 from stages.reference import second_reading
 from stages.reference.inputs import Inputs
@@ -392,3 +396,40 @@ def test_a_build_shows_a_kernel_that_reads_unwritten_memory(monkeypatch, plain_t
     with with_used_memory(SimpleNamespace(cross=False, **vars(CPU)), Capabilities({})):
         assert np.isnan((written * Tensor.empty(4, device="CPU")).numpy()).all()
         assert (written + 1).tolist() == [2] * 4
+
+
+def test_a_float_state_that_grows_is_tried_late_and_one_that_forgets_is_not():
+    arguments = dict.fromkeys(("state_clock", "state_mean"), Argument((1,), "float32", COMPUTE))
+    inputs = Inputs(arguments, states=arguments).with_clocks(
+        lambda given: {"state_clock": given["state_clock"] + 50, "state_mean": given["state_mean"] * 127 / 128}
+    )
+    largest = {name: max(each.inputs[name].max() for each in inputs.samples()) for name in arguments}
+    assert largest["state_clock"] > np.finfo(np.float16).max and largest["state_mean"] <= 1
+
+
+def test_declared_slices_that_get_each_other_s_names_are_caught():
+    declared, interface = (("plan", (0, 4)), ("lead", (4, 8))), interface_of("network", "network")
+    second_reading.check_slices(None, declared, replace(interface, slices=dict(declared)))
+    with pytest.raises(KilnError, match="or the registry"):
+        second_reading.check_slices(None, declared, replace(interface, slices={"lead": (0, 4), "plan": (4, 8)}))
+
+
+@pytest.mark.parametrize("container", ["oob", "iq", "arena"])
+def test_a_layout_on_which_only_our_writer_and_reader_agree_is_caught(monkeypatch, container):
+    framing.check(container)
+    monkeypatch.setattr(containers, "_LENGTH", struct.Struct("<q8x"))
+    with pytest.raises(KilnError, match="a fork would not find the weights"):
+        framing.check(container)
+
+
+def test_parts_that_do_not_join_to_the_validated_file_are_caught(tmp_path, monkeypatch):
+    def copy(source, *others, sound=parts._copy):
+        source.seek(min(source.tell(), len(memory.PATTERN) - 400))  # the last part overlaps the one before
+        return sound(source, *others)
+
+    (path := tmp_path / "model.pkl").write_bytes(memory.PATTERN)
+    shipped = {path.name: File(path, hashlib.sha256(memory.PATTERN).hexdigest())}
+    params = SplitFiles(shipped, SplitRule("chunks", 1, 400), {}, File(tmp_path / "parts"), None)
+    monkeypatch.setattr(parts, "_copy", copy)
+    with pytest.raises(KilnError, match="do not join"):
+        split.run(params, None)
