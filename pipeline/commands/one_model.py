@@ -172,9 +172,11 @@ def _outdated(folder: Path, new: list[str], listings: _Listings) -> list[Path]:
                 old.append(whole)
             else:
                 print(f"kept {whole}, which the new chunks stand in for")
+    # Other programs use these names too, so only a manifest of ours shows that such a file may be replaced.
+    unproven = {manifest.NAME, manifest.MEASUREMENTS} - own_files.of_release(str(folder))
     for name in new:
-        if (folder / name).is_symlink() or (folder / name).is_dir():
-            raise own_files.in_the_way(folder / name, "a file of that name")
+        if (path := folder / name).is_symlink() or path.is_dir() or (name in unproven and path.exists()):
+            raise own_files.in_the_way(path, "a file of that name")
     beside = (path for parent in {(folder / name).parent for name in new} for path in parent.glob("*"))
     for name in sorted({path.relative_to(folder).as_posix() for path in beside} - set(new)):
         if parts.whole_of(name) and folder / name not in old and (shadowed := parts.shadowed_by(name, new)):

@@ -141,6 +141,15 @@ def test_files_that_only_the_replaced_manifest_lists_go_unless_they_were_edited(
     assert needed_by_another or left == {"NOTES.md", "vision_tinygrad.pkl"}
 
 
+@pytest.mark.parametrize("theirs", [manifest.NAME, manifest.MEASUREMENTS])
+def test_a_release_does_not_replace_another_programs_file_of_a_common_name(tmp_path, theirs):
+    new = ROOT / "tests/format_1_project/releases/cpu/dm"
+    (tmp_path / theirs).write_text('{"mine": 1}')
+    with pytest.raises(KilnError, match=f"{theirs} is in the way"):
+        one_model.deliver({name: new / name for name in own_files.names_in(str(new))}, tmp_path, None)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {theirs: '{"mine": 1}'}
+
+
 @pytest.mark.parametrize(
     ("second", "left"),
     [
