@@ -6,6 +6,7 @@ from pathlib import Path
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.verify import ALLOW_HELP, FOLDER_HELP, REQUIRE_HELP, TUNE_HELP, verifiable_in
+from pipeline import own_files
 from pipeline.commands.parser import ALL_VARIABLES, CommandArgument, Options, UsageError, command, flag
 from pipeline.plan.paths import Paths
 from pipeline.registry.load import NAME, Registry, RegistryModel, load
@@ -93,9 +94,12 @@ def split_file(options: Options) -> int:
 def split(file: Path, folder: Path, scheme: str, part_mib: int | None) -> None:
     if not file.is_file():
         raise KilnError(f"cannot split {file}: it does not exist, or is not a file")
+    index = folder / parts.index_name(file.name, scheme)
+    if index.is_file() and len(index.read_bytes().strip().splitlines()) > 1:  # such as a list of several checksums
+        raise own_files.in_the_way(index, f"the index of the {scheme}")
     for part in parts.split(file, folder, file.name, scheme, part_size_mib(scheme, part_mib) << 20):
         print(f"wrote {part}")
-    print(f"wrote {folder / parts.index_name(file.name, scheme)}")
+    print(f"wrote {index}")
 
 
 def part_size_mib(scheme: str, asked: int | None) -> int:

@@ -111,3 +111,13 @@ def test_any_file_is_split_and_joined_again(kiln, scheme, size, names):
     assert "is there already" in kiln.fail("join-file", file.name).output
     kiln.run("join-file", file.name + names[0], "--force")
     assert file.read_bytes() == content
+
+
+def test_splitting_replaces_a_files_own_checksum_but_no_list_of_checksums(kiln):
+    (kiln.folder / "a.bin").write_bytes(b"content")
+    index, lines = kiln.folder / "a.bin.sha256", [f"{'0' * 64}  {name}\n" for name in ("a.bin", "b.bin")]
+    index.write_text("".join(lines))
+    assert "a.bin.sha256 is in the way" in kiln.fail("split-file", "a.bin").output
+    assert index.read_text() == "".join(lines)
+    index.write_text(lines[0])
+    kiln.run("split-file", "a.bin")
