@@ -31,9 +31,10 @@ class NotAtRef(KilnError):
 
 
 def from_files(files: dict[str, Path]) -> Sources:
-    pinned = {
-        name: {"path": _portable(file), "sha256": source_files.model_sha256(file)} for name, file in files.items()
-    }
+    pinned: Sources = {}
+    for name, file in files.items():
+        sha256, external = source_files.hashes(file)
+        pinned[name] = {"path": _portable(file), "sha256": sha256} | ({"external_data": external} if external else {})
     return _whole(pinned)
 
 

@@ -16,8 +16,8 @@ def fetch_step(name: str, source: sources.Source, folder: File) -> Step:
     match source:
         case sources.Synthetic(family, component, seed, size):
             return Step(name, Synthesize(folder, family, component, seed, size))
-        case sources.Local(path, label, sha256):
-            return LocalFetchStep(name, FetchLocal(folder, label, sha256, (File(path),)))
+        case sources.Local(path, label, sha256, external):
+            return LocalFetchStep(name, FetchLocal(folder, label, sha256, (File(path),), external_sha256=external))
         case sources.Remote(urls, sha256, size, external):
             return _DownloadStep(name, FetchRemote(folder, urls, sha256, size, external))
         case sources.MissingSource(problem):

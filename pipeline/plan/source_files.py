@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.files import file_sha256
 from modelkiln_runtime.format import parts
 from pipeline.digests import Digests
 from stages.onnx_io import onnx_wire
@@ -28,13 +29,17 @@ def with_source_files(params: FetchLocal, digests: Digests) -> FetchLocal:
     return replace(params, index=index, external=external)
 
 
-def model_sha256(path: Path) -> str:
-    """Reads an ONNX file, whole or in parts. Any other file is refused."""
+def hashes(path: Path) -> tuple[str, dict[str, str]]:
+    """Returns the sha256 of an ONNX file, whole or in parts, and of its external data. Any other file is refused."""
     with ExitStack() as stack:
         whole = parts.joined([stack.enter_context(piece.open("rb")) for piece in _pieces(str(path)) or [path]])
-        onnx_wire.external_locations(whole, str(path))
+        locations = onnx_wire.external_locations(whole, str(path))
         whole.seek(0)
-        return hashlib.file_digest(whole, "sha256").hexdigest()  # type: ignore[call-overload,no-any-return]
+        digest = hashlib.file_digest(whole, "sha256").hexdigest()  # type: ignore[call-overload]
+    for location in locations:
+        if not (path.parent / location).is_file():
+            raise KilnError(f"{location}, the external data of {path}, does not exist, or is not a file")
+    return digest, {location: file_sha256(path.parent / location) for location in locations}
 
 
 def _pieces(path: str) -> list[Path]:

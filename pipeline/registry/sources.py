@@ -1,7 +1,7 @@
 """Where each of a model's components comes from."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelkiln_runtime.errors import KilnError
@@ -18,6 +18,7 @@ class Local:
     path: Path
     label: str  # the path as the user wrote it
     sha256: str | None = None
+    external: dict[str, str] = field(default_factory=dict)  # the sha256 of each pinned file of external data
 
 
 @dataclass(frozen=True)
@@ -141,10 +142,11 @@ def _one(
         raise document.error(where, "give exactly one of `path`, `url` and `ref`")
     if source.repo and not source.ref:
         raise document.error((*where, "repo"), "it goes only with `ref`")
+    external = {location: digest.strip().lower() for location, digest in source.external_data.items()}
     if source.path:
-        if source.mirrors or source.size or source.external_data:
-            raise document.error(where, "`mirrors`, `size` and `external_data` go only with `url` or `ref`")
-        return Local(resolve_path(document.path.parent, source.path), source.path, sha256)
+        if source.mirrors or source.size:
+            raise document.error(where, "`mirrors` and `size` go only with `url` or `ref`")
+        return Local(resolve_path(document.path.parent, source.path), source.path, sha256, external)
     if source.ref and not sha256:
         raise document.error(where, "a ref needs a sha256: `modelkiln add NAME --ref REF` writes one")
     if not sha256:
@@ -154,5 +156,4 @@ def _one(
     bases = refs.bases(source.repo, refs_url)
     is_big = staging.has_a_big_name(os.path.basename(public(source.url or "")))
     urls = [source.url] if source.url else refs.mirrors(bases, source.ref or "", str(where[-1]), sha256, big_first)
-    external = {location: digest.strip().lower() for location, digest in source.external_data.items()}
     return Remote((*urls, *source.mirrors), sha256, source.size, external, is_big)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import file_sha256, reflink
@@ -26,10 +26,15 @@ def run(params: FetchLocal, context: Context) -> None:
         needs = external_needs(folder, label)
         if params.sha256 and digest != params.sha256:
             raise KilnError(f"{label} {wrong_hash(digest, params.sha256, (folder / MODEL_NAME).stat().st_size)}")
+        pins = {str(PurePosixPath(location)): sha256 for location, sha256 in params.external_sha256.items()}
+        if unused := pins.keys() - needs.keys():
+            raise KilnError(f"{label} has no external data {min(unused)}: take it out of `external_data`")
         for location, least_bytes in needs.items():
             name = f"{location}, the external data of {label},"
-            _copy([params.external.get(location)], name, folder / location)
+            digest = _copy([params.external.get(location)], name, folder / location)
             check_external(folder / location, least_bytes, name)
+            if digest != pins.get(location, digest):
+                raise KilnError(f"{name} {wrong_hash(digest, pins[location], (folder / location).stat().st_size)}")
 
 
 def _copy(pieces: Sequence[File | None], name: str, destination: Path) -> str:

@@ -15,6 +15,7 @@ class FetchLocal(Params):
     pieces: tuple[File, ...]  # the file, or its parts
     index: File | None = None  # the parts' index file, which holds the whole file's hash
     external: dict[str, File] = field(default_factory=dict)
+    external_sha256: dict[str, str] = field(default_factory=dict)  # the registry's pins
 
 
 @dataclass(frozen=True)

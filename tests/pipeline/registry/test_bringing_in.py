@@ -8,6 +8,8 @@ from dataclasses import replace
 
 import pytest
 import yaml
+from onnx import load as load_onnx
+from onnx import save as save_onnx
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
@@ -24,6 +26,7 @@ from tests.stages.fetch.test_logins import add_store, pointer_to
 from tests.stages.onnx_io.test_onnx_wire import model_bytes, weights
 from tests.support.echo_models import write_echo_models
 from tests.support.http_server import Reply, serve
+from tests.support.small_onnx import write_dense
 
 OLD_FOLDER, NEW_FOLDER = "selfdrive/modeld/models", "openpilot/selfdrive/modeld/models"
 
@@ -336,3 +339,14 @@ def test_appending_fills_an_empty_mapping_and_refuses_what_it_cannot_extend(tmp_
     path.write_text("version: 1\nx-all: &all {a: {onnx: a.onnx}}\nmodels: *all\n")
     with pytest.raises(KilnError, match="Add this by hand:\nnew:"):
         with_models(path, NEW)
+
+
+def test_add_pins_the_external_data_of_a_local_file(kiln):
+    path, weights = write_dense(kiln.folder / "src/m.onnx"), kiln.folder / "src/weights.bin"
+    save_onnx(load_onnx(path), path, save_as_external_data=True, location=weights.name, size_threshold=0)
+    kiln.registry({}).run("add", "m", "src/m.onnx")
+    kiln.run("fetch")
+    weights.write_bytes(bytes(weights.stat().st_size))
+    assert "weights.bin, the external data of src/m.onnx, has the wrong hash" in kiln.fail("fetch").output
+    weights.unlink()
+    assert "does not exist" in kiln.fail("add", "again", "src/m.onnx").output
