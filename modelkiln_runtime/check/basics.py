@@ -4,12 +4,13 @@ import gc
 import io
 import mmap
 import pickle
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import numpy as np
-from tinygrad import Tensor, TinyJit
+from tinygrad import Device, Tensor, TinyJit
 
 from ..errors import first_line
 from ..format import containers, memory
@@ -149,13 +150,20 @@ def repeat(names: Collection[str], tools: Toolchain) -> tuple[list[str], str | N
     They compile kernels, which a machine that only runs releases may be unable to do.
     """
     found: list[str | None] = []
-    why, device = None, tools.device
+    why = None
     try:
-        found.extend(check(device) for name, check in CHECKS.items() if name in names)
-        if swept := [name for own in sweep.NAMES.values() for name in own if name in {*names} - {_ONLY_WHERE_BUILT}]:
-            found.extend(sweep.problems(swept, device).values())
-        if names:  # a release from before these checks names none
-            found += [chain.many_calls(tools), _uploads(device, SEGMENT * chain.stride(tools))]
+        # New tensors ask for the default device. With no `DEV`, tinygrad would search for one, which can reset a GPU.
+        with mock.patch.object(type(Device), "DEFAULT", tools.device):
+            found.extend(_repeated(names, tools))
     except Exception as error:  # tinygrad raises anything
         why = first_line(error)
     return [f"tinygrad fails on this device: {problem}" for problem in found if problem], why
+
+
+def _repeated(names: Collection[str], tools: Toolchain) -> Iterator[str | None]:
+    yield from (check(tools.device) for name, check in CHECKS.items() if name in names)
+    if swept := [name for own in sweep.NAMES.values() for name in own if name in {*names} - {_ONLY_WHERE_BUILT}]:
+        yield from sweep.problems(swept, tools.device).values()
+    if names:  # a release from before these checks names none
+        yield chain.many_calls(tools)
+        yield _uploads(tools.device, SEGMENT * chain.stride(tools))

@@ -31,6 +31,7 @@ from stages.probe import trial
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.failures import StageFailed
 from stages.toolchain import operators
+from tests.support.kiln import TINY
 
 CPU = SimpleNamespace(device="CPU", warp_device="CPU", dev=Dev.parse("CPU"))
 
@@ -243,6 +244,20 @@ def test_verify_repeats_those_that_the_manifest_names(echoes, monkeypatch, tmp_p
     monkeypatch.setattr(Tensor, "zeros", lambda *shape, dtype, device: buffers.empty(shape, dtype, device))
     (problem,) = _run_units(Release(release), ["policy"]).problems
     assert "fails on this device: history: a queue from `Tensor.zeros`" in problem
+
+
+@pytest.mark.slow
+def test_with_no_dev_verify_does_not_let_tinygrad_search_for_a_device(kiln):
+    kiln.probes_in_full = True
+    kiln.registry({"m": TINY}).run()
+    script = """
+        import pathlib, sys, tinygrad
+        from modelkiln_runtime.verify import verify
+        tinygrad.Device.get_available_devices = lambda: sys.exit("tinygrad went looking for a device")
+        print(verify(pathlib.Path("artifacts/cpu/release/m")).report("m"))
+    """
+    assert "a fork's calls" in kiln.manifest("m")["units"]["network"]["checks"]["basics"]
+    assert kiln.python(script).splitlines() == ["ok      m: files, tinygrad, device and 1 selftest"]
 
 
 def test_a_car_s_device_that_stops_after_two_to_the_sixteen_calls_is_caught(monkeypatch):
