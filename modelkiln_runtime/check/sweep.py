@@ -28,6 +28,9 @@ _SMALL_ROWS = 3 * _SIZES.index(15)
 _ACROSS, _DOWN = _ROW + 0.3, np.linspace(-1, 2, _ROWS.shape[1])  # weights for each column, and for each row
 _ANGLES = -500, 500  # a GPU's own sine is vague further out
 _LAST = np.array([2], np.int64)
+_AHEAD = np.array(
+    [0, 0, 15 * len(_ROW), 0, 0, 0], np.int64
+)  # zeros, so that a row's largest value is in its last block
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,9 @@ _CASES = {  # a title's first word is the operator
     "Max": _case(np.maximum, _ACROSS),
     "Min": _case(np.minimum, _ACROSS),
     "Softmax": _case(lambda x: np.exp(_log_softmax(x, 2))),
+    "Softmax of long rows": _Case(
+        lambda x, _: np.exp(_log_softmax(np.pad(x, _AHEAD.reshape(2, -1).T), 2)), (_AHEAD,), after="Pad"
+    ),
     "LogSoftmax": _case(lambda x: _log_softmax(x, 1), axis=1),
     "ReduceSum": _reduction(np.sum),
     "ReduceMean": _reduction(np.mean),
@@ -133,7 +139,7 @@ def problems(names: Iterable[str], device: str, tries_large_values: bool = True)
         for name in names:
             title, _, dtype = name.partition(" in ")
             x, case, file = rows[dtype], _CASES[title], Path(folder, f"{name}.onnx")
-            others = [each if each is _LAST else np.array(each, dtype) for each in case.others]
+            others = [each if each is _LAST or each is _AHEAD else np.array(each, dtype) for each in case.others]
             rights[name] = case.right(*(each.astype(np.float64) for each in (x, *others)))
             weights = {f"w{number}": each for number, each in enumerate(others)}
             operator, inputs = title.split()[0], ("between",) if case.after else ("x", *weights)
@@ -160,5 +166,6 @@ def _problem(name: str, found: Array, right: Array) -> str:
     dtype = name.split()[-1]
     is_off = ~np.isclose(found, right, _TOLERANCES[dtype], _TOLERANCES[dtype]) & (abs(right) < np.finfo(dtype).max / 2)
     for at in map(tuple, np.argwhere(is_off)):
-        return f"parity: near {np.ravel(_ROWS[at])[0]:.4g}, {name} gives {found[at]:.4g}, and not {right[at]:.4g}"
+        near = _ROWS[at[:2]][at[2] % len(_ROW) if at[2:] else 0]
+        return f"parity: near {near:.4g}, {name} gives {found[at]:.4g}, and not {right[at]:.4g}"
     return ""

@@ -106,6 +106,7 @@ def load_units(
                 _check_call(
                     signature, with_warp(consumer, subject.wiring, signature.camera) if signature.camera else consumer
                 )
+                _check_results(signature, consumer, subject.wiring)
             if described.retargetable:
                 host_code.check_retargetable(jit)
                 capabilities.retarget(jit)
@@ -296,6 +297,14 @@ def _check_call(compiled: Signature, consumer: Signature) -> None:
     ):
         if ours_listed != theirs_listed:
             raise KilnError(f"consumer: the fork {what} {theirs_listed}, but the JIT has {ours_listed}")
+
+
+def _check_results(compiled: Signature, consumer: Signature, wiring: Wiring) -> None:
+    """A fork tells the results apart by position alone, and two components may be equally wide."""
+    returned = (compiled.convention and compiled.convention.returns) or compiled.outputs
+    for ours, theirs in zip(returned, consumer.outputs, strict=False):
+        if ours in wiring.interfaces and ours not in _components_at([theirs], wiring):
+            raise KilnError(f"consumer: the fork takes a result for that of {theirs}, and the JIT gives {ours} there")
 
 
 def _check_unit(validation: Validation, context: Context, unit: Unit, file: File) -> Passed:

@@ -76,21 +76,34 @@ class Inputs:
     keeps_digits: bool = False  # set if the model has no float16, so that a unit must not round its inputs to that
     states: Collection[str] = ()
     clocks: Collection[str] = ()  # those of the float states that keep any large value, and so may grow all drive
+    rates: Mapping[str, int] = field(default_factory=dict)  # what each integer state gains in a frame, if not 1
 
     def without_features(self) -> "Inputs":
         widths = (_feature_width(spec) for name, spec in self.arguments.items() if name in _FEATURES)
         return replace(self, features=np.zeros((1, next(widths, 0))))
 
     def with_clocks(self, step: Callable[[dict[str, Array]], Mapping[str, Array]]) -> "Inputs":
-        """Finds them by trying. `step` gives each state's next value under the state's own name."""
+        """Finds them and the `rates` by trying. `step` gives each state's next value under the state's own name."""
         floats = (name for name in self.states if self.arguments[name].dtype == "float32" and name not in _FEATURES)
         late = _LATE_FRAMES["hours"][0]
         tried = self.fitted({name: np.full(self.arguments[name].size, late) for name in filter(self._is_free, floats)})
+        wide = [name for name in self._counters() if self.arguments[name].dtype.endswith("64")]
         try:
-            later = step(self.samples()[0].inputs | tried) if tried else {}
+            later = step(given := self.samples()[0].inputs | tried) if tried or wide else {}
         except KilnError:  # as when such a value becomes an index
             return self
-        return replace(self, clocks=[name for name in tried if np.allclose(later[name], late, _KEPT)])
+        gains = {name: np.ravel(later[name]).astype(np.float64) - given[name].ravel() for name in wide}
+        rates = {name: int(each.min()) for name, each in gains.items() if each.min() > 1}
+        return replace(self, clocks=[name for name in tried if np.allclose(later[name], late, _KEPT)], rates=rates)
+
+    def _counters(self) -> list[str]:
+        return [name for name in self.states if self._is_free(name) and "int" in self.arguments[name].dtype]
+
+    def _late(self, name: str, frames: tuple[int, int], random: np.random.Generator) -> Array:
+        """Draws what a state has counted after so many frames, or else values from the upper half of its type."""
+        spec, (least, most) = self.arguments[name], (each * self.rates.get(name, 1) for each in frames)
+        top = min(np.iinfo(spec.dtype).max, 2**53) if "int" in spec.dtype else most
+        return random.integers(*((least, most) if most <= top else (top // 2, top)), spec.size) | 1
 
     def samples(self, seed: int = 0) -> list[Sample]:
         random, samples = np.random.default_rng(seed), []
@@ -126,12 +139,13 @@ class Inputs:
         for end, label in enumerate(("the least of `input_ranges`", "the most of `input_ranges`") * bool(ranges)):
             ends = {name: np.full(self.arguments[name].size, span[end]) for name, span in ranges.items()}
             yield Sample(label, {**usual, **self.fitted(ends)})
-        counts = {name: self.arguments[name] for name in self.states if self._is_free(name)}
-        counts = {name: spec for name, spec in counts.items() if spec.dtype.endswith(("int32", "int64"))}
-        counts |= {name: self.arguments[name] for name in self.clocks}
+        counts = {name: self.arguments[name] for name in (*self._counters(), *self.clocks)}
         for time, span in _LATE_FRAMES.items() if counts else ():
-            values = {name: random.integers(*span, spec.size) | 1 for name, spec in counts.items()}
+            values = {name: self._late(name, span, random) for name in counts}
             yield Sample(f"states that have counted for {time}", {**usual, **self.fitted(values)}, optional=True)
+        if short := {name: spec for name, spec in counts.items() if spec.dtype.endswith(("int8", "int16"))}:
+            values = {name: np.full(spec.size, np.iinfo(spec.dtype).max) for name, spec in short.items()}
+            yield Sample("states that are about to wrap", {**usual, **self.fitted(values)}, optional=True)
         free = {name: spec for name, spec in self.arguments.items() if self.plain and self._is_free(name)}
         floats = {name: spec for name, spec in free.items() if "float" in spec.dtype}
         for label, draw in _EXTREMES.items() if floats else ():

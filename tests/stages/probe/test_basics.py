@@ -319,3 +319,12 @@ def test_uploads_of_one_block_that_stop_arriving_are_caught(monkeypatch, sound_c
     monkeypatch.setattr(Buffer, "copy_from", copy_from)
     monkeypatch.setattr(chain, "many_calls", lambda tools: None)
     assert f"after {sound_copies} uploads" in basics.repeat(names, CPU)[0][0]
+
+
+def test_a_softmax_that_takes_its_largest_value_from_the_first_block_is_caught(monkeypatch):
+    def faulty(x, axis):
+        return (weights := (x - x[..., :128].max(axis, keepdim=True)).exp()) / weights.sum(axis, keepdim=True)
+
+    monkeypatch.setattr(Tensor, "softmax", faulty)
+    found = sweep.problems(["Softmax in float32", name := "Softmax of long rows in float32"], "CPU")
+    assert [each for each, problem in found.items() if problem] == [name]

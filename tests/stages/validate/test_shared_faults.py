@@ -433,3 +433,28 @@ def test_parts_that_do_not_join_to_the_validated_file_are_caught(tmp_path, monke
     monkeypatch.setattr(parts, "_copy", copy)
     with pytest.raises(KilnError, match="do not join"):
         split.run(params, None)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rate", "faulty"),
+    [
+        ("int16", 1, lambda count: (count + 1).astype(np.float16)),
+        ("uint16", 1, lambda count: np.minimum(count.astype(int) + 1, 65535)),
+        ("int64", 50_000, lambda count: (count + 50_000).astype(np.int32)),
+    ],
+    ids=["through float16", "saturating", "in 32 bits"],
+)
+def test_a_count_that_goes_wrong_late_in_a_drive_is_caught(dtype, rate, faulty):
+    arguments = {"state_count": Argument((1,), dtype, COMPUTE)}
+    inputs = Inputs(arguments, states=arguments).with_clocks(lambda given: {"state_count": given["state_count"] + rate})
+    counts = np.concatenate([each.inputs["state_count"] for each in inputs.samples()])
+    is_wrong = faulty(counts) != counts + rate
+    assert is_wrong.any() and not is_wrong[counts < 2].any()
+
+
+def test_equally_wide_policies_that_change_places_are_caught():
+    wiring = SimpleNamespace(interfaces=dict.fromkeys(("vision", "on_policy", "off_policy")))
+    ours = SimpleNamespace(convention=None, outputs=wiring.interfaces)
+    validate._check_results(ours, ours, wiring)
+    with pytest.raises(KilnError, match="that of off_policy, and the JIT gives on_policy"):
+        validate._check_results(ours, SimpleNamespace(outputs=("vision", "off_policy", "on_policy")), wiring)
