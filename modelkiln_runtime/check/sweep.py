@@ -28,9 +28,8 @@ _SMALL_ROWS = 3 * _SIZES.index(15)
 _ACROSS, _DOWN = _ROW + 0.3, np.linspace(-1, 2, _ROWS.shape[1])  # weights for each column, and for each row
 _ANGLES = -500, 500  # a GPU's own sine is vague further out
 _LAST = np.array([2], np.int64)
-_AHEAD = np.array(
-    [0, 0, 15 * len(_ROW), 0, 0, 0], np.int64
-)  # zeros, so that a row's largest value is in its last block
+# These pads put zeros ahead of each row, so that its largest value is in its last block.
+_AHEAD = np.array([0, 0, 15 * len(_ROW), 0, 0, 0], np.int64)
 
 
 @dataclass(frozen=True)
