@@ -33,6 +33,7 @@ from stages.protocol.failures import StageFailed
 from stages.toolchain import operators
 from tests.support.kiln import TINY
 
+pytestmark = pytest.mark.slow
 CPU = SimpleNamespace(device="CPU", warp_device="CPU", dev=Dev.parse("CPU"))
 
 
@@ -246,7 +247,6 @@ def test_verify_repeats_those_that_the_manifest_names(echoes, monkeypatch, tmp_p
     assert "fails on this device: history: a queue from `Tensor.zeros`" in problem
 
 
-@pytest.mark.slow
 def test_with_no_dev_verify_does_not_let_tinygrad_search_for_a_device(kiln):
     kiln.probes_in_full = True
     kiln.registry({"m": TINY}).run()

@@ -44,6 +44,7 @@ from tests.stages.metadata.test_families import read_metadata
 from tests.support.echo_models import ECHO_FAMILIES
 from tests.support.exporting import echo_entry
 
+pytestmark = pytest.mark.slow
 CPU = SimpleNamespace(device="CPU", warp_device="CPU")
 
 
@@ -290,7 +291,6 @@ def test_a_manifest_that_would_wire_the_model_otherwise_is_caught():
         _check_wiring(replace(wiring, frame_skip=4), wiring)
 
 
-@pytest.mark.slow
 def test_a_frame_skip_that_is_lost_on_its_way_from_the_registry_is_caught(kiln, tmp_path):
     stage = kiln.own_code(tmp_path / "code").code / "stages/metadata/family.py"
     stage.write_text(stage.read_text().replace("params.frame_skip", "None"))
