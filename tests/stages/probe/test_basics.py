@@ -8,12 +8,14 @@ import shutil
 import threading
 import weakref
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from onnx.parser import parse_graph
-from tinygrad import Tensor, TinyJit
+from tinygrad import Tensor, TinyJit, codegen
 from tinygrad.device import Buffer
+from tinygrad.uop.ops import Ops, PatternMatcher, UPat
 
 from modelkiln_runtime.check import basics, chain, sweep
 from modelkiln_runtime.errors import KilnError
@@ -25,7 +27,7 @@ from modelkiln_runtime.run.onnx_reader import onnx
 from modelkiln_runtime.run.unit import Unit
 from modelkiln_runtime.verify import Verdict, _run_units
 from stages.accelerate.kernels import hook
-from stages.accelerate.kernels.cpu import exponential
+from stages.accelerate.kernels.cpu import cpu_lowering, exponential
 from stages.prepare import architecture
 from stages.probe import trial
 from stages.protocol.capabilities import Capabilities
@@ -85,9 +87,10 @@ def test_a_rewrite_of_two_operators_that_overflows_is_caught(monkeypatch):
 
 def test_an_exponential_of_our_own_that_is_wrong_is_caught(monkeypatch):
     compiler = SimpleNamespace(context=SimpleNamespace(tools=CPU), lowering=lambda: hook.giving_options({}, set()))
-    monkeypatch.setattr(exponential, "_ROUNDER", exponential._ROUNDER + 256)  # its bits then spill into the sign
-    monkeypatch.setattr(exponential, "_ROUNDER_BITS", exponential._ROUNDER_BITS + 256)
-    with pytest.raises(KilnError, match="Sigmoid in float32 gives"):
+    # A matcher keeps the globals of its first use, and tinygrad keeps what it lowered: neither may outlive this test.
+    negated = PatternMatcher([(UPat(Ops.EXP2, src=(UPat.var("power"),)), lambda power: -exponential._exp2(power))])
+    monkeypatch.setattr(cpu_lowering, "short_exp2", negated)
+    with patch.dict(codegen.to_program_cache, clear=True), pytest.raises(KilnError, match="Sigmoid in float32 gives"):
         trial._check_own_arithmetic(compiler)
 
 
