@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import parts
 from modelkiln_runtime.format.manifest import Blob, FileEntry
 from stages.protocol.messages import Context
@@ -23,9 +22,7 @@ def run(params: SplitFiles, context: Context) -> None:
         if rule.cuts(name, size):
             whole = folder / name
             whole.parent.mkdir(exist_ok=True)
-            pieces = parts.split(source.path, whole.parent, whole.name, rule.scheme, rule.part)
-            if parts.digest_of(pieces) != source.sha256:
-                raise KilnError(f"the parts of {name} do not join to the file that was validated. Please report it")
+            pieces = parts.split(source.path, whole.parent, whole.name, rule.scheme, rule.part, source.sha256)
             index = [whole.with_name(parts.index_name(whole.name, rule.scheme))]
         listing[name] = FileEntry(size, source.sha256, _blobs(folder, pieces), _blobs(folder, index))
     params.listing.write(listing)

@@ -26,7 +26,7 @@ _EPSILON = 1e-3  # Keras's default, and a hundred times ONNX's
 _ROWS = np.array([[size * each for size in _SIZES for each in (_ROW, _ROW / 8 - 1, 1 - _ROW / 8)]])
 _SMALL_ROWS = 3 * _SIZES.index(15)
 _ACROSS, _DOWN = _ROW + 0.3, np.linspace(-1, 2, _ROWS.shape[1])  # weights for each column, and for each row
-_ANGLES = -500, 500  # a GPU's own sine is vague further out
+_ANGLES = -500.0, 500.0  # a GPU's own sine is vague further out
 _LAST = np.array([2], np.int64)
 # These pads put zeros ahead of each row, so that its largest value is in its last block.
 _AHEAD = np.array([0, 0, 15 * len(_ROW), 0, 0, 0], np.int64)
@@ -35,7 +35,7 @@ _AHEAD = np.array([0, 0, 15 * len(_ROW), 0, 0, 0], np.int64)
 @dataclass(frozen=True)
 class _Case:
     right: Callable[..., Any]  # it takes the swept values, and then the others
-    others: tuple[Any, ...] = ()  # the operator's further inputs
+    others: tuple[Any, ...] = ()  # the operator's further inputs; floats among them take the swept type
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
     after: str = ""  # an operator that comes first and takes the others, since a rewrite may join the two
     gates: bool = False  # the result is multiplied by the swept values, as in a written-out SiLU
@@ -66,7 +66,7 @@ _CASES = {  # a title's first word is the operator
     "Relu": _case(lambda x: x.clip(0)),
     "LeakyRelu": _case(lambda x: np.maximum(x, 0.2 * x), alpha=0.2),
     "PRelu": _case(lambda x, slope: np.where(x > 0, x, slope * x), _ACROSS),
-    "Clip": _case(np.clip, -1.5, 6),
+    "Clip": _case(np.clip, -1.5, 6.0),
     "Elu": _case(lambda x: np.where(x > 0, x, 0.7 * np.expm1(x)), alpha=0.7),
     "Selu": _case(lambda x: 1.3 * np.where(x > 0, x, 0.7 * np.expm1(x)), alpha=0.7, gamma=1.3),
     "Celu": _case(lambda x: np.where(x > 0, x, 0.7 * np.expm1(x / 0.7)), alpha=0.7),
@@ -90,7 +90,7 @@ _CASES = {  # a title's first word is the operator
     "Reciprocal": _case(np.reciprocal),
     "Abs": _case(np.abs),
     "Neg": _case(np.negative),
-    "Pow": _case(np.power, 3),
+    "Pow": _case(np.power, 3.0),
     "Add": _case(np.add, _ACROSS),
     "Sub": _case(np.subtract, _ACROSS),
     "Mul": _case(np.multiply, _ACROSS),
@@ -138,7 +138,7 @@ def problems(names: Iterable[str], device: str, tries_large_values: bool = True)
         for name in names:
             title, _, dtype = name.partition(" in ")
             x, case, file = rows[dtype], _CASES[title], Path(folder, f"{name}.onnx")
-            others = [each if each is _LAST or each is _AHEAD else np.array(each, dtype) for each in case.others]
+            others = [each.astype(dtype) if each.dtype.kind == "f" else each for each in map(np.array, case.others)]
             rights[name] = case.right(*(each.astype(np.float64) for each in (x, *others)))
             weights = {f"w{number}": each for number, each in enumerate(others)}
             operator, inputs = title.split()[0], ("between",) if case.after else ("x", *weights)

@@ -60,8 +60,11 @@ def earlier(path: Path, scheme: str) -> list[Path]:
     return [index, *run] if run else []  # they are damaged
 
 
-def split(source: Path, folder: Path, name: str, scheme: str, part_bytes: int) -> list[Path]:
-    """Writes `source` into `folder` as the parts of `name`. Earlier parts go only once the new ones are verified."""
+def split(source: Path, folder: Path, name: str, scheme: str, part_bytes: int, sha256: str = "") -> list[Path]:
+    """Writes `source` into `folder` as the parts of `name`. Earlier parts go only once the new ones are verified.
+
+    Give `sha256` if it is known what they must join to.
+    """
     if name in ("", "..") or Path(name).name != name:
         raise KilnError(f"cannot name parts after {name!r}: give a file name with no folder")
     try:
@@ -73,8 +76,10 @@ def split(source: Path, folder: Path, name: str, scheme: str, part_bytes: int) -
         with tempfile.TemporaryDirectory(dir=folder, prefix=".split-") as temporary:
             staged = [Path(temporary, part) for part in names]
             digest = _cut(source, staged, part_bytes)
-            if digest_of(staged) != digest:
+            if _digest_of(staged) != digest:
                 raise KilnError(f"the parts of {source} read back differently from what was written: check the disk")
+            if sha256 and digest != sha256:
+                raise KilnError(f"the parts of {name} do not join to the file that was validated: build it again")
             index = Path(temporary, index_name(name, scheme))
             index.write_bytes(os.fsencode(f"{digest}  {name}\n" if scheme == "parts" else str(len(names))))
             _swap_in([*staged, index], old, folder, Path(tempfile.mkdtemp(dir=temporary)))
@@ -140,7 +145,7 @@ def join(path: Path, destination: Path) -> None:
                     f"the {len(parts)} parts of {path} have sha256 {digest.hexdigest()}, not the recorded {recorded}: "
                     "one is damaged, or the last is missing or left over. Copy them again"
                 )
-            if digest_of([whole]) != digest.hexdigest():
+            if _digest_of([whole]) != digest.hexdigest():
                 raise KilnError(f"{destination} read back differently from what was written: check the disk")
     except OSError as error:
         raise KilnError(f"cannot join {path} into {destination}: {error}") from error
@@ -262,7 +267,7 @@ def _open_all(paths: list[Path], stack: ExitStack) -> io.BufferedReader:
     return io.BufferedReader(_Joined([stack.enter_context(path.open("rb")) for path in paths]))
 
 
-def digest_of(paths: list[Path]) -> str:
+def _digest_of(paths: list[Path]) -> str:
     with ExitStack() as stack:
         return hashlib.file_digest(_open_all(paths, stack), "sha256").hexdigest()
 

@@ -87,7 +87,7 @@ class Inputs:
         floats = (name for name in self.states if self.arguments[name].dtype == "float32" and name not in _FEATURES)
         late = _LATE_FRAMES["hours"][0]
         tried = self.fitted({name: np.full(self.arguments[name].size, late) for name in filter(self._is_free, floats)})
-        wide = [name for name in self._counters() if self.arguments[name].dtype.endswith("64")]
+        wide = [name for name in self._counters() if self.arguments[name].dtype.endswith(("32", "64"))]
         try:
             later = step(given := self.samples()[0].inputs | tried) if tried or wide else {}
         except KilnError:  # as when such a value becomes an index
@@ -98,6 +98,10 @@ class Inputs:
 
     def _counters(self) -> list[str]:
         return [name for name in self.states if self._is_free(name) and "int" in self.arguments[name].dtype]
+
+    def _may_wrap(self, name: str) -> bool:
+        """Whether a counter reaches the end of its type within hours."""
+        return _LATE_FRAMES["hours"][1] * self.rates.get(name, 1) > np.iinfo(self.arguments[name].dtype).max
 
     def _late(self, name: str, frames: tuple[int, int], random: np.random.Generator) -> Array:
         """Draws what a state has counted after so many frames, or else values from the upper half of its type."""
@@ -143,8 +147,8 @@ class Inputs:
         for time, span in _LATE_FRAMES.items() if counts else ():
             values = {name: self._late(name, span, random) for name in counts}
             yield Sample(f"states that have counted for {time}", {**usual, **self.fitted(values)}, optional=True)
-        if short := {name: spec for name, spec in counts.items() if spec.dtype.endswith(("int8", "int16"))}:
-            values = {name: np.full(spec.size, np.iinfo(spec.dtype).max) for name, spec in short.items()}
+        if wrapping := {name: counts[name] for name in self._counters() if self._may_wrap(name)}:
+            values = {name: np.full(spec.size, np.iinfo(spec.dtype).max) for name, spec in wrapping.items()}
             yield Sample("states that are about to wrap", {**usual, **self.fitted(values)}, optional=True)
         free = {name: spec for name, spec in self.arguments.items() if self.plain and self._is_free(name)}
         floats = {name: spec for name, spec in free.items() if "float" in spec.dtype}

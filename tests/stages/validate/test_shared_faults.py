@@ -29,7 +29,7 @@ from stages import split
 from stages.compile import held_weights
 from stages.compile.artifact import with_used_memory
 from stages.compile.warp import monitoring_warp
-from stages.export import conventions, framing, generic, validate
+from stages.export import calls, contents, conventions, framing, generic
 from stages.forks.sunnypilot.export_sunnypilot import Sunnypilot
 from stages.metadata import family, slices
 from stages.protocol.capabilities import Capabilities
@@ -101,18 +101,18 @@ def test_cameras_that_change_places_in_a_convention_are_caught(monkeypatch):
     wiring = families.wire({"supercombo": interface_of("supercombo")}, (512, 256))
     warp = warp_signature("driving_warp", (1344, 760), wiring.model_size)
     with pytest.raises(KilnError, match="the road camera first"):
-        validate._check_order(conventions.joined(warp, "frames", *FRAMES[::-1], place=COMPUTE))
+        calls.check_order(conventions.joined(warp, "frames", *FRAMES[::-1], place=COMPUTE))
     monkeypatch.setattr(conventions, "MATRICES", ("big_tfm", "tfm"))
     with pytest.raises(KilnError, match="the fork packs"):
-        validate._check_order(conventions.with_warp(fused_signature(wiring), wiring, (1344, 760)))
+        calls.check_order(conventions.with_warp(fused_signature(wiring), wiring, (1344, 760)))
 
 
 @pytest.mark.parametrize("labels", [("m.pkl", "'run_model': (1928, 1208)"), ("warp_1928x1208_tinygrad.pkl", "")])
 def test_a_jit_in_another_camera_s_place_is_caught(labels):
     subject = SimpleNamespace(cameras=((1928, 1208), (1344, 760)), wiring=families.Wiring("supercombo", {}))
-    validate._check_place("model", None, SimpleNamespace(camera=(1928, 1208)), subject, labels)
+    contents.check_place("model", None, SimpleNamespace(camera=(1928, 1208)), subject, labels)
     with pytest.raises(KilnError, match="another camera's"):
-        validate._check_place("model", None, SimpleNamespace(camera=(1344, 760)), subject, labels)
+        contents.check_place("model", None, SimpleNamespace(camera=(1344, 760)), subject, labels)
 
 
 def shipped_and_route(echoes, name):
@@ -255,33 +255,33 @@ def test_an_export_that_a_fork_would_call_otherwise_than_the_drive_is_caught():
     wiring = families.wire({"supercombo": interface_of("stateful")}, (512, 256))
     subject = SimpleNamespace(wiring=wiring, behavior_version=None, properties={"supercombo": {}}, device="CPU")
     content, step = generic.content(subject), fused_signature(wiring)
-    validate._check_facts(content, subject, "m.pkl")
-    validate._check_specs(generic.signature(wiring), content, "m.pkl")
+    contents.check_facts(content, subject, "m.pkl")
+    contents.check_specs(generic.signature(wiring), content, "m.pkl")
     with pytest.raises(KilnError, match="other `output_shapes`"):
-        validate._check_facts({"output_shapes": {"outputs": (1, 2580)}}, subject, "m.pkl")
+        contents.check_facts({"output_shapes": {"outputs": (1, 2580)}}, subject, "m.pkl")
     content["output_specs"] = dict(sorted(content["output_specs"].items()))
     with pytest.raises(KilnError, match="`output_specs` in"):
-        validate._check_specs(generic.signature(wiring), content, "m.pkl")
+        contents.check_specs(generic.signature(wiring), content, "m.pkl")
     with pytest.raises(KilnError, match="no fork has that order"):
-        validate._check_packing(replace(step, packed=dict(sorted(step.packed.items()))), wiring)
+        calls.check_packing(replace(step, packed=dict(sorted(step.packed.items()))), wiring)
     with pytest.raises(KilnError, match="by position"):
-        validate._check_order(conventions.called(step, returns=("img_q", "big_img_q", "img", "big_img")))
+        calls.check_order(conventions.called(step, returns=("img_q", "big_img_q", "img", "big_img")))
 
 
 def test_names_that_are_crossed_in_a_convention_are_caught():
     wiring = families.wire({"supercombo": interface_of("stateful")}, (512, 256))
-    validate._check_names(step := generic.signature(wiring), wiring)
+    calls.check_names(step := generic.signature(wiring), wiring)
     crossed = dict(zip(sorted(wiring.states), wiring.states.values(), strict=True))
     with pytest.raises(KilnError, match="writes state_desire_q to next_state_img_q"):
-        validate._check_names(conventions.called(step, successors=crossed), wiring)
+        calls.check_names(conventions.called(step, successors=crossed), wiring)
     with pytest.raises(KilnError, match="takes the fork's traffic_convention for action_t"):
-        validate._check_names(conventions.called(step, names={"action_t": "traffic_convention"}), wiring)
+        calls.check_names(conventions.called(step, names={"action_t": "traffic_convention"}), wiring)
 
 
 @pytest.mark.parametrize(("kind", "layout"), [("clamped_monitoring_warp", "generic"), ("monitoring_warp", "ring")])
 def test_a_monitoring_warp_with_another_layout_s_border_is_caught(kind, layout):
     with pytest.raises(KilnError, match="fills the border otherwise"):
-        validate._check_border(warp_signature(kind, (64, 48), (16, 8)), {"layout": layout})
+        calls.check_border(warp_signature(kind, (64, 48), (16, 8)), {"layout": layout})
 
 
 def test_a_manifest_that_would_wire_the_model_otherwise_is_caught():
@@ -333,24 +333,24 @@ def test_an_export_whose_slices_are_not_the_model_s_is_caught():
     subject.behavior_version = None
     mixed = dict(zip(sorted(own := interface.output_slices), own.values(), strict=True))
     for written in (dict, lambda table: base64.encodebytes(pickle.dumps(table)).decode()):
-        validate._check_facts({"metadata": {"model": {"output_slices": written(own)}}}, subject, "m.pkl")
+        contents.check_facts({"metadata": {"model": {"output_slices": written(own)}}}, subject, "m.pkl")
         with pytest.raises(KilnError, match="other `output_slices`"):
-            validate._check_facts({"metadata": {"model": {"output_slices": written(mixed)}}}, subject, "m.pkl")
+            contents.check_facts({"metadata": {"model": {"output_slices": written(mixed)}}}, subject, "m.pkl")
     with pytest.raises(KilnError, match="`frame_skip` of 1, and the model's is 4"):
-        validate._check_facts({"frame_skip": 1}, subject, "m.pkl")
+        contents.check_facts({"frame_skip": 1}, subject, "m.pkl")
 
 
 def test_components_that_change_places_in_an_export_are_caught():
     interfaces = {name: interface_of("multi_policy", name) for name in FAMILIES["multi_policy"]}
     subject = SimpleNamespace(wiring=families.wire(interfaces, (512, 256)), behavior_version=None)
     metadata, step = {name: each.metadata for name, each in interfaces.items()}, fused_signature(subject.wiring)
-    validate._check_facts({"metadata": metadata}, subject, "m.pkl")
+    contents.check_facts({"metadata": metadata}, subject, "m.pkl")
     with pytest.raises(KilnError, match="other `output_slices`"):
-        validate._check_facts(metadata["off_policy"], subject, "driving_on_policy_metadata.pkl")
+        contents.check_facts(metadata["off_policy"], subject, "driving_on_policy_metadata.pkl")
     with pytest.raises(KilnError, match="another component"):
-        validate._check_place("on_policy", None, step, subject, ("driving_off_policy_tinygrad.pkl", ""))
+        contents.check_place("on_policy", None, step, subject, ("driving_off_policy_tinygrad.pkl", ""))
     with pytest.raises(KilnError, match="the first result"):
-        validate._check_order(conventions.called(step, returns=tuple(step.outputs)[::-1]))
+        calls.check_order(conventions.called(step, returns=tuple(step.outputs)[::-1]))
     with pytest.raises(KilnError, match="not the on_policy"):
         Sunnypilot().consumer({"metadata": metadata})
     in_the_fork_s_order = {name: name for name in families.in_merge_order(interfaces)}
@@ -441,8 +441,9 @@ def test_parts_that_do_not_join_to_the_validated_file_are_caught(tmp_path, monke
         ("int16", 1, lambda count: (count + 1).astype(np.float16)),
         ("uint16", 1, lambda count: np.minimum(count.astype(int) + 1, 65535)),
         ("int64", 50_000, lambda count: (count + 50_000).astype(np.int32)),
+        ("int32", 50_000, lambda count: np.minimum(count.astype(int) + 50_000, 2**31 - 1)),
     ],
-    ids=["through float16", "saturating", "in 32 bits"],
+    ids=["through float16", "saturating", "in 32 bits", "a saturating clock"],
 )
 def test_a_count_that_goes_wrong_late_in_a_drive_is_caught(dtype, rate, faulty):
     arguments = {"state_count": Argument((1,), dtype, COMPUTE)}
@@ -455,6 +456,14 @@ def test_a_count_that_goes_wrong_late_in_a_drive_is_caught(dtype, rate, faulty):
 def test_equally_wide_policies_that_change_places_are_caught():
     wiring = SimpleNamespace(interfaces=dict.fromkeys(("vision", "on_policy", "off_policy")))
     ours = SimpleNamespace(convention=None, outputs=wiring.interfaces)
-    validate._check_results(ours, ours, wiring)
+    calls.check_results(ours, ours, wiring)
     with pytest.raises(KilnError, match="that of off_policy, and the JIT gives on_policy"):
-        validate._check_results(ours, SimpleNamespace(outputs=("vision", "off_policy", "on_policy")), wiring)
+        calls.check_results(ours, SimpleNamespace(outputs=("vision", "off_policy", "on_policy")), wiring)
+
+
+def test_a_bundle_that_names_another_kind_of_model_is_caught():
+    wiring = SimpleNamespace(interfaces=dict.fromkeys(("vision", "on_policy", "off_policy")), frame_skip=4, states={})
+    subject = SimpleNamespace(wiring=wiring, behavior_version=None)
+    contents.check_facts({"model_type": "vision_multi_policy"}, subject, "m.pkl")
+    with pytest.raises(KilnError, match="`model_type` of vision_policy"):
+        contents.check_facts({"model_type": "vision_policy"}, subject, "m.pkl")
