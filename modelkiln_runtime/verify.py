@@ -30,6 +30,7 @@ class Verdict:
     step_ms: dict[str, float] = field(default_factory=dict)  # each unit's time, after a cross-build has passed
     unchecked_controls: tuple[str, ...] = ()
     basics_untried: str | None = None  # why this machine could not repeat the checks of the builder's toolchain
+    can_compile: bool = True  # one that only runs releases is not expected to repeat them
 
     def requiring_device(self) -> "Verdict":
         if self.problems or self.selftests:
@@ -46,12 +47,14 @@ class Verdict:
     def _gaps(self) -> Iterator[str]:
         if self.not_run:
             yield f"no selftest ran, since {self.not_run}"
+        if self.basics_untried and self.can_compile:
+            yield f"tinygrad's basics could not be tried ({self.basics_untried}): find out why"
         if controls := ", ".join(self.unchecked_controls):
             yield f"validation could not check {controls}, which steer or brake: mend that"
 
     def report(self, name: str) -> str:
         note = f"\n  tinygrad's basics could not be tried: {self.basics_untried}" if self.basics_untried else ""
-        return self._outcome(name) + note
+        return self._outcome(name) + note * (not self.can_compile)
 
     def _outcome(self, name: str) -> str:
         if self.problems:
@@ -176,11 +179,12 @@ def _run_units(release: Release, names: list[str]) -> Verdict:
     units: dict[str, Unit] = {}
     for file in dict.fromkeys(entries[name].file for name in names):
         try:
-            units |= {name: unit for name, unit in units_in(release, file).items() if name in names}
+            units |= {name: unit for name, unit in units_in(release, file, reads_back=True).items() if name in names}
         except ReleaseError as error:
             problems.append(str(error))
     named = {each for name in units for each in entries[name].checks.basics}
     wrong, untried = basics.repeat(named, release.manifest.toolchain)
+    verdict = Verdict(basics_untried=untried, can_compile=not untried or basics.can_compile(release.manifest.toolchain))
     if release.manifest.toolchain.cross:
         passes, failures = device_check.attempt(release, units)
         if passes and (failures := wrong or device_check.drive_problems(release, units)):
@@ -188,10 +192,10 @@ def _run_units(release: Release, names: list[str]) -> Verdict:
         if not isinstance(release, export_manifest.ExportFiles):  # only our own loader asks for a pass
             write_passes(release.folder, passes)
         step_ms = {name: each.step_ms for name, each in passes.items()}
-        return Verdict((*problems, *failures), len(passes), step_ms=step_ms, basics_untried=untried)
+        return replace(verdict, problems=(*problems, *failures), selftests=len(passes), step_ms=step_ms)
     failures = list(
         filter(None, (selftest_problem(name, unit, entries[name].selftest) for name, unit in units.items()))
     )
     passed = len(units) - len(failures)
     problems += failures or wrong or device_check.drive_problems(release, units)
-    return Verdict(tuple(problems), passed, basics_untried=untried)
+    return replace(verdict, problems=tuple(problems), selftests=passed)

@@ -1,22 +1,24 @@
 """What a car needs of a tinygrad, and no model's validation is sure to try. Each check returns its problem, if any."""
 
+import contextlib
 import gc
 import io
 import mmap
 import pickle
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import numpy as np
 from tinygrad import Device, Tensor, TinyJit
 
-from ..errors import first_line
+from ..errors import KilnError, first_line
 from ..format import containers, memory
 from ..format.camera import nv12_layout
 from ..format.toolchain import Toolchain
-from ..run import buffers
+from ..run import buffers, compatibility
 from . import chain, sweep
 from .drive import SEGMENT
 
@@ -42,9 +44,14 @@ def pruned_weights(device: str) -> str | None:
 def memory_of_a_fork(device: str) -> str | None:
     """A fork makes its queues in memory that has been used, and one tensor for each of the camera's buffers."""
     for dtype, shape in _QUEUES.items():
-        Tensor(np.ones(shape, dtype), device=device).realize()
-        if Tensor.zeros(*shape, dtype=dtype, device=device).contiguous().realize().numpy().any():
-            return "history: a queue from `Tensor.zeros` holds what was in its memory before"
+        ways: dict[str, Callable[[], Tensor]] = {
+            "`Tensor.zeros`": Tensor.zeros(*shape, dtype=dtype, device=device).contiguous,
+            "an array of zeros": partial(Tensor, np.zeros(shape, dtype), device=device),
+        }
+        for way, make in ways.items():
+            Tensor(np.ones(shape, dtype), device=device).realize()
+            if make().realize().numpy().any():
+                return f"history: a queue from {way} holds what was in its memory before"
     mapped = (np.frombuffer(mmap.mmap(-1, _FRAME_BYTES), np.uint8) for _ in range(2))
     for number, frame in enumerate([np.zeros(4, np.uint8), *mapped]):
         tensor = buffers.borrow(frame, "CPU").realize()
@@ -152,12 +159,28 @@ def repeat(names: Collection[str], tools: Toolchain) -> tuple[list[str], str | N
     found: list[str | None] = []
     why = None
     try:
-        # New tensors ask for the default device. With no `DEV`, tinygrad would search for one, which can reset a GPU.
-        with mock.patch.object(type(Device), "DEFAULT", tools.device):
+        with _compiling_for(tools):
             found.extend(_repeated(names, tools))
     except Exception as error:  # tinygrad raises anything
         why = first_line(error)
     return [f"tinygrad fails on this device: {problem}" for problem in found if problem], why
+
+
+def can_compile(tools: Toolchain) -> bool:
+    try:
+        with _compiling_for(tools):
+            return all((Tensor([1.0], device=device) + 1).tolist() for device in (tools.device, "CPU"))
+    except Exception:  # tinygrad raises anything
+        return False
+
+
+@contextlib.contextmanager
+def _compiling_for(tools: Toolchain) -> Iterator[None]:
+    """New tensors ask for the default device. With no `DEV`, tinygrad would search for one, which can reset a GPU."""
+    with contextlib.suppress(KilnError):  # without a clang, only the check of a camera's buffers cannot be made
+        compatibility.open_device("CPU")
+    with mock.patch.object(type(Device), "DEFAULT", tools.device):
+        yield
 
 
 def _repeated(names: Collection[str], tools: Toolchain) -> Iterator[str | None]:

@@ -10,7 +10,7 @@ from ..format.passes import Pass
 from ..format.release import Release
 from ..format.times import Times
 from ..run.unit import Unit
-from . import drive, replay, timing
+from . import drive, neighbour, replay, timing
 from .consumers import Shipped
 from .expected import frame_limit, read
 from .parity import Case, Sliced, compare_cases
@@ -44,7 +44,8 @@ def drive_problems(release: Release, units: Mapping[str, Unit]) -> list[str]:
         try:
             drive.drive(shipped, route := Route.read(release.read(file)))
             if route.legs:  # this device may not be the one that built it
-                drive.drive_long(shipped, route, is_emulated=False)
+                with neighbour.running(release, list(units)):
+                    drive.drive_long(shipped, route, is_emulated=False)
         except Exception as error:  # drivers raise anything
             cause = error if isinstance(error, KilnError) else first_line(error)
             problems.append(f"{export or record.model} fails its drive on this device: {cause}")

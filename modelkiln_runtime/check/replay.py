@@ -2,17 +2,33 @@
 
 import time
 
+import numpy as np
+
+from ..errors import KilnError
+from ..format.signature import MATRICES
 from ..run import samples
 from ..run.unit import Unit
 from .watched import Watched
 
 _PAUSE_S = 0.2  # a car leaves under 0.05 between two frames, and more when it drops some
+_PARKED_S = 6  # by default, Linux suspends an idle USB device after 2, and an AMD GPU after 5
 _BEFORE_THE_PAUSE = 100  # checks, so that only a long replay has one
 
 
-def pause() -> None:
+def pause(is_in_a_car: bool = False) -> None:
     """A device that idles may save power, and lose a call or a buffer as it wakes."""
-    time.sleep(_PAUSE_S)
+    time.sleep(_PARKED_S if is_in_a_car else _PAUSE_S)
+
+
+def check_zeros(name: str, unit: Unit) -> None:
+    """Most of a drive has no desire, so inputs return to zero. A device that takes that for no news keeps the old."""
+    digests = set()
+    for index in (0, 2):
+        unit.run(inputs := samples.sample(unit.signature, index))
+        zeros = {key: each if key in MATRICES else np.zeros_like(each) for key, each in inputs.items()}
+        digests.add(samples.digest(unit.run(zeros)))
+    if len(digests) > 1:
+        raise KilnError(f"replay: what {name} gives for zeros depends on the inputs before them")
 
 
 def replay_problem(unit: Unit, checks: int, stride: int = 1) -> str | None:

@@ -85,6 +85,8 @@ _CASES = {  # a title's first word is the operator
     "Exp": _case(np.exp),
     "Exp of a difference": _Case(lambda x, most: np.exp(x - most), (_ROWS.max(2, keepdims=True),), after="Sub"),
     "Sin": _Case(lambda x, *ends: np.sin(x.clip(*ends)), _ANGLES, after="Clip"),
+    "Cos": _Case(lambda x, *ends: np.cos(x.clip(*ends)), _ANGLES, after="Clip"),
+    "Atan": _case(np.arctan),
     "Log": _case(np.log),
     "Sqrt": _case(np.sqrt),
     "Reciprocal": _case(np.reciprocal),
@@ -157,7 +159,15 @@ def _read(results: Mapping[str, Tensor]) -> dict[str, Array]:
     found: dict[str, Array] = {}
     for kind in dict.fromkeys((each.shape, each.dtype) for each in results.values()):
         alike = {name: each for name, each in results.items() if (each.shape, each.dtype) == kind}
-        found.update(zip(alike, Tensor.stack(*alike.values()).numpy(), strict=True))
+        try:
+            found.update(zip(alike, Tensor.stack(*alike.values()).numpy(), strict=True))
+        except Exception as error:  # one that tinygrad cannot compile must not leave the others untried
+            failure = error
+            for name, each in alike.items():
+                with contextlib.suppress(Exception):
+                    found[name] = each.numpy()
+    if results and not found:
+        raise failure
     return found
 
 

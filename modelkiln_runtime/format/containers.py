@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Final, Literal, get_args
 
 from .. import optional
-from ..errors import KilnError, ReleaseError
+from ..errors import KilnError, ReleaseError, WrongValues
 
 Container = Literal["plain", "oob", "iq", "arena"]
 NAMES = get_args(Container)
@@ -50,15 +50,24 @@ def dump(value: Any, file: BinaryIO, container: str, pickler: type[pickle.Pickle
             weights.write(item, file)
 
 
-def load(file: BinaryIO, container: str, device: str | None = None, buffer: Callable[..., Any] | None = None) -> Any:
+def load(
+    file: BinaryIO,
+    container: str,
+    device: str | None = None,
+    buffer: Callable[..., Any] | None = None,
+    reads_back: bool = False,
+) -> Any:
     """Reads from the current position to the end. A pickle runs code, so check the file's hash first.
 
     An arena goes to `device`, or else to tinygrad's default one. In `oob` and `iq`, `buffer` makes each Buffer.
+    With `reads_back`, all that a pickle uploads is compared with what the device then holds.
     """
     if container != SPTG:
         _check_name(container)
     try:
-        return _load(file, container, device, buffer)
+        return _load(file, container, device, buffer, reads_back)
+    except WrongValues:
+        raise
     except Exception as error:  # a damaged pickle can raise anything
         name = f"{file.name}: " if isinstance(getattr(file, "name", None), str) else ""
         if isinstance(error, ReleaseError):
@@ -69,7 +78,9 @@ def load(file: BinaryIO, container: str, device: str | None = None, buffer: Call
         ) from error
 
 
-def _load(file: BinaryIO, container: str, device: str | None, buffer: Callable[..., Any] | None) -> Any:
+def _load(
+    file: BinaryIO, container: str, device: str | None, buffer: Callable[..., Any] | None, reads_back: bool
+) -> Any:
     if container == SPTG:
         with optional.required_for("this container"):
             from ..fast import sptg
@@ -79,16 +90,17 @@ def _load(file: BinaryIO, container: str, device: str | None, buffer: Callable[.
     file.seek(start)
     from . import weights  # imports tinygrad
 
+    make = weights.reading_back if reads_back else None
     if container == "plain":
-        return _unpickle_all(weights.ReleasingUnpickler(file, iter(())), file)
+        return _unpickle_all(weights.ReleasingUnpickler(file, iter(()), make), file)
     if container == "iq" and file.read(len(_IQ_MAGIC)) != _IQ_MAGIC:
         raise _damaged(f"it does not begin with {_IQ_MAGIC.decode()}")
     opcodes = io.BytesIO(file.read(_read_length(file, end, "the pickle")))
     if container == "arena":
-        return _unpickle_all(weights.ArenaUnpickler(opcodes, file, end - file.tell(), device), opcodes)
+        return _unpickle_all(weights.ArenaUnpickler(opcodes, file, end - file.tell(), device, reads_back), opcodes)
     extents = list(_extents(file, end))  # all the framing is checked before anything reaches the device
     buffers = (_read_buffer(file, *extent) for extent in extents)
-    value = _unpickle_all(weights.ReleasingUnpickler(opcodes, buffers, buffer), opcodes)
+    value = _unpickle_all(weights.ReleasingUnpickler(opcodes, buffers, buffer or make), opcodes)
     if next(buffers, None) is not None:
         raise _damaged("it holds more buffers than its pickle uses")
     return value

@@ -46,6 +46,7 @@ class ExportFiles(Release):
     def __init__(self, path: Path) -> None:
         self._path = path
         super().__init__(path.parent)
+        self.path = path
 
     def _read_manifest(self) -> Manifest:
         record = manifest.parse(self._text_of(self._path.name), str(self._path), has_units=False)

@@ -21,6 +21,7 @@ class Release:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
+        self.path = self.folder  # what it was opened by
         self._stack = ExitStack()
         self._files: dict[str, BinaryIO] = {}
         for _ in range(_SWAP_ATTEMPTS):

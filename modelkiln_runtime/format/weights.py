@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import pickle
+import zlib
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, BinaryIO
@@ -13,7 +14,7 @@ from tinygrad.device import Buffer, Device
 from tinygrad.dtype import DType
 
 from .. import optional
-from ..errors import KilnError, ReleaseError
+from ..errors import KilnError, ReleaseError, WrongValues
 from . import memory
 
 _ALIGNMENT = 256
@@ -81,6 +82,21 @@ def _upload_and_release(make: Callable[..., Buffer], *arguments: Any) -> Buffer:
     return buffer
 
 
+def reading_back(*arguments: Any) -> Buffer:
+    """Makes a pickle's Buffer, and checks that the device holds its content."""
+    content = memory.content_among(arguments)
+    checksum = None if content is None else zlib.crc32(content)  # tinygrad may release the content
+    buffer = Buffer(*arguments)
+    if checksum is not None:
+        _check_held(buffer, checksum)
+    return buffer
+
+
+def _check_held(buffer: Buffer, checksum: int) -> None:
+    if zlib.crc32(memory.read(buffer)) != checksum:
+        raise WrongValues(f"load: {buffer.device} does not hold {buffer.nbytes:,} bytes of weights as uploaded")
+
+
 def pickle_for_arena(
     value: Any, opcodes: BinaryIO, base: type[pickle.Pickler], protocol: int
 ) -> list[tuple[int, Buffer]]:
@@ -139,9 +155,9 @@ def _extents_without_views(value: Any) -> Callable[[Buffer], tuple[Buffer, int] 
 class ArenaUnpickler(pickle.Unpickler):
     """Uploads the `size` bytes that are left of `blob` to the device, and makes each buffer a view of them."""
 
-    def __init__(self, opcodes: BinaryIO, blob: BinaryIO, size: int, device: str | None) -> None:
+    def __init__(self, opcodes: BinaryIO, blob: BinaryIO, size: int, device: str | None, reads_back: bool) -> None:
         super().__init__(opcodes)
-        self._blob, self._size, self._device = blob, size, device
+        self._blob, self._size, self._device, self._reads_back = blob, size, device, reads_back
         self._arena: Buffer | None = None
         self._views: dict[Any, Buffer] = {}
 
@@ -154,7 +170,7 @@ class ArenaUnpickler(pickle.Unpickler):
                     "It is truncated or damaged: copy or build it again"
                 )
             if self._arena is None:
-                self._arena = _upload(self._blob, self._size, self._device or Device.DEFAULT)
+                self._arena = _upload(self._blob, self._size, self._device or Device.DEFAULT, self._reads_back)
             self._views[pid] = self._arena.view(*pid).ensure_allocated()
         return self._views[pid]
 
@@ -178,7 +194,7 @@ def write(buffer: Buffer, file: BinaryIO) -> None:
         file.write(memory.read(window))
 
 
-def _upload(file: Any, size: int, device: str) -> Buffer:
+def _upload(file: Any, size: int, device: str, reads_back: bool) -> Buffer:
     if not memory.has_views(device):
         raise ReleaseError(f"the device is {device}, which has no buffer views: set DEV")
     arena = memory.allocate(device, size, **({"options": fast.UNPOOLED} if (fast := _streaming(device)) else {}))
@@ -186,6 +202,8 @@ def _upload(file: Any, size: int, device: str) -> Buffer:
         if file.readinto(data := bytearray(window.nbytes)) != window.nbytes:
             raise ReleaseError("it shrank while it was being read: try again")
         memory.write(window, data)
+        if reads_back:
+            _check_held(window, zlib.crc32(data))
     return arena
 
 

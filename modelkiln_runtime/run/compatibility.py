@@ -69,7 +69,7 @@ def why_absent(toolchain: Toolchain) -> str | None:
         return f"{built}, and this processor lacks {', '.join(lacking)}: {advice}"
     for device in toolchain.devices:
         try:
-            _open(device)
+            open_device(device)
         except Exception as error:  # drivers raise anything
             failure = f"{device} cannot be opened here ({first_line(error)})"
             if device_name(device) == "CPU" or os.path.exists(facts_of(device).node):
@@ -102,7 +102,7 @@ def prefer_local_firmware() -> None:
 
 
 @functools.cache
-def _open(device: str) -> None:
+def open_device(device: str) -> None:
     accept_present_names()
     if device_name(device) == "CPU":
         _choose_clang()

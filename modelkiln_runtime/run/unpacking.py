@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import optional
-from ..errors import ReleaseError, first_line
+from ..errors import ReleaseError, WrongValues, first_line
 from ..format import containers
 from ..format.manifest import BundledUnit
 from ..format.release import Release
@@ -20,12 +20,13 @@ def keyed(content: Any) -> dict[str, Any]:
     return found
 
 
-def units_in(release: Release, file: str) -> dict[str, Unit]:
+def units_in(release: Release, file: str, reads_back: bool = False) -> dict[str, Unit]:
     """Unpickles, so only for a release whose files have been checked."""
     toolchain = release.manifest.toolchain
     entries = {name: entry for name, entry in release.manifest.every_unit().items() if entry.file == file}
     try:
-        content = containers.load(release.read(file), next(iter(entries.values())).container, toolchain.device)
+        container = next(iter(entries.values())).container
+        content = containers.load(release.read(file), container, toolchain.device, reads_back=reads_back)
         by_key = keyed(content)
         jits = {
             name: by_key[entry.key] if isinstance(entry, BundledUnit) and entry.key else content
@@ -34,6 +35,8 @@ def units_in(release: Release, file: str) -> dict[str, Unit]:
         for name, entry in entries.items():
             if isinstance(entry, BundledUnit) and entry.retargetable:
                 _retarget(jits[name])
+    except WrongValues as error:
+        raise ReleaseError(f"{file} fails on this device: {error}") from None
     except Exception as error:  # another tinygrad's pickle fails in any way
         raise ReleaseError(
             f"{file} does not load under this tinygrad ({first_line(error)}): rebuild it with this one"

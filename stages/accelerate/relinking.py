@@ -16,7 +16,6 @@ from stages.compile.compiler import Compiler, Recipe
 from stages.compile.runner import PreparedNetwork, Runner
 from stages.protocol.compile import SMALL_WEIGHTS, WEIGHTLESS, WHOLE
 
-_READ_BACK_BYTES = 8 << 20  # every model's compile pays for this again after a bump of tinygrad
 _in_this_process: dict[str, bytes] = {}  # the templates of recipes that belong to no stage, such as the probe's
 
 
@@ -37,15 +36,9 @@ def relinked(compiler: Compiler, recipe: Recipe) -> Any:
 
 
 def _check_weights(recipe: Recipe, linked: list[Buffer]) -> None:
-    """Parity misses another model's weight in a part that the samples leave off, and the twin has weights of its own.
-
-    So the weights are read back, the smallest first, since the parts that sleep are mostly in small heads.
-    """
+    """Parity misses another model's weight in a part that the samples leave off, and the twin has its own weights."""
     weights = [(weight, network) for network in recipe.networks.values() for weight in network.architecture.weights]
-    left = _READ_BACK_BYTES
-    for buffer, (weight, network) in sorted(zip(linked, weights, strict=True), key=lambda pair: pair[0].nbytes):
-        if (left := left - buffer.nbytes) < 0:
-            return
+    for buffer, (weight, network) in zip(linked, weights, strict=True):
         path = network.folder / weight.file if weight.file else network.parts / SMALL_WEIGHTS
         with path.open("rb", buffering=0) as file:
             stored = os.pread(file.fileno(), weight.length, weight.offset)

@@ -4,7 +4,6 @@ Parity misses a spoilt weight in a part that the samples leave off, and the twin
 """
 
 import io
-import itertools
 import pickle
 import zlib
 from collections.abc import Sequence
@@ -16,16 +15,10 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import containers, memory
 from stages.collector import no_collections
 
-_READ_BYTES = 8 << 20  # the smallest weights come first, since the parts that sleep are mostly in small heads
-
 
 def noted(jit: Any) -> tuple[tuple[int, int], ...]:
     """Each weight's size and checksum, in a pickle's order. The JIT must not have run, or results would count."""
-    found = _buffers(jit)
-    by_size = sorted(found, key=lambda each: each.nbytes)
-    totals = itertools.accumulate(each.nbytes for each in by_size)
-    chosen = {each for each, total in zip(by_size, totals, strict=True) if total <= _READ_BYTES}
-    contents = (bytes(memory.read(each)) for each in found if each in chosen)
+    contents = (bytes(memory.read(each)) for each in _buffers(jit))
     return tuple((len(each), zlib.crc32(each)) for each in contents if each != bytes(len(each)))
 
 

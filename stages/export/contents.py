@@ -58,6 +58,8 @@ def check_facts(content: Any, subject: Subject, *labels: str) -> None:
             raise KilnError(f"contents: {labels[0]} has other `{key}` than the model, or has them in another order")
     kind = {1: "supercombo", 2: "vision_policy"}.get(len(wiring.interfaces), "vision_multi_policy")
     facts = {"frame_skip": wiring.frame_skip, "state_pairs": wiring.states, "model_type": kind}
+    if "model_type" in content and subject.behavior_version and "behavior_version" not in content:
+        raise KilnError(f"contents: {labels[0]} lacks the model's `behavior_version`")
     for key, right in (facts | {"behavior_version": subject.behavior_version}).items():
         if content.get(key, right) != right:
             raise KilnError(f"contents: {labels[0]} has a `{key}` of {content[key]}, and the model's is {right}")

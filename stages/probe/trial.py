@@ -5,6 +5,7 @@ Each part runs in a child process, as steps do. The caller must not have opened 
 
 import gc
 import io
+import os
 import signal
 import tempfile
 import traceback
@@ -24,6 +25,7 @@ from modelkiln_runtime.format import containers
 from modelkiln_runtime.run import buffers, samples
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
+from stages.collector import no_collections
 from stages.compile import host_code
 from stages.compile.compiler import Compiler, dump
 from stages.probe import network
@@ -35,7 +37,7 @@ from stages.protocol.failures import StageFailed, StageFailure
 from stages.protocol.machine import cores
 from stages.protocol.messages import Context
 from stages.toolchain import operators
-from stages.toolchain.device import open_toolchain
+from stages.toolchain.device import open_toolchain, provide_clang
 
 T = TypeVar("T")
 # A failed trial does not tell which of these is at fault. Even one that only looks into a JIT may crash or hang.
@@ -175,12 +177,15 @@ def _replay(unit: Unit, checks: int, stride: int = 1) -> None:
 
 
 def _replay_without_a_leak(unit: Unit, stride: int) -> None:
-    """A JIT that keeps a buffer from each call fills a car's memory in the end, although all its outputs are right."""
+    """A JIT that keeps a buffer from each call fills a car's memory in the end, although all its outputs are right.
+
+    So does one that leaves its buffers to the garbage collector, which openpilot switches off.
+    """
     held = []
-    for checks in (_SHORT_REPLAY, SEGMENT):
-        _replay(unit, checks, stride)
-        gc.collect()
-        held.append(capabilities.count_held_bytes())
+    with no_collections():
+        for checks in (_SHORT_REPLAY, SEGMENT):
+            _replay(unit, checks, stride)
+            held.append(capabilities.count_held_bytes())
     if (growth := held[1] - held[0]) >= (calls := SEGMENT * stride) * _LEAKED_BYTES:
         cause = f"replay: a small network holds {growth:,} more bytes of the device after {calls:,} calls"
         raise StageFailed(StageFailure(cause, has_wrong_values=True))
@@ -200,6 +205,8 @@ def check_basics(context: Context, allowed: Capabilities, tries_large_values: bo
 
     def work(check: Callable[[], T]) -> T:
         open_toolchain(context, allowed)
+        if "CC" not in os.environ:  # a camera's buffer is a tensor of the CPU, whatever the device
+            provide_clang(context.scratch)
         return check()
 
     def attempt(title: str, check: Callable[[], dict[str, str]]) -> None:

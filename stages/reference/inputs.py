@@ -4,6 +4,7 @@ The selftest's inputs are others, and are part of the release format. These may 
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -15,8 +16,10 @@ from modelkiln_runtime.run.samples import Array
 
 Ranges = Mapping[str, tuple[float, float]]
 _Draw = Callable[[np.random.Generator, int], Array]
+_Step = Callable[[dict[str, Array]], Mapping[str, Array]]
 _DESIRES = 8  # the first is "none"
 _BLACK, _WHITE, _SATURATED, _STATIC = "a black frame", "a white frame", "a saturated frame", "a frame of noise"
+ZEROS = "zeros"
 _DAY, _NIGHT = "a scene by day", "a scene by night"
 
 
@@ -52,16 +55,20 @@ _SPANS = {
 }
 # Neither int16 nor float16 holds an odd count of frames after half an hour. After hours, float16 overflows.
 _LATE_FRAMES = {"half an hour": (1 << 15, 65_000), "hours": (1 << 19, 1 << 20)}
-_KEPT = 0.001  # a clock changes by less than this share of its late value in a frame
+_KEPT = 0.001  # a clock loses less than this share of its value in a frame
+_FEWEST_KEPT = 100  # the extremes go this far
 _ONE_HOT = ("traffic_convention", "passenger", "driving_style")
 _FEATURES = ("features_buffer", "initial_state", "feat_q", "state_feat_q")
-# A plain network's float inputs get these samples too, besides the usual values from -1 to 1.
+_PACED = ("lateral_control_params", "sim_speed", "action_t")
+# Float inputs whose meaning is unknown get these samples too, besides the usual values from -1 to 1.
 _EXTREMES: dict[str, _Draw] = {
     "values that tie": lambda random, size: random.integers(-32, 33, size) / 8,
     "values of up to 10 either way": lambda random, size: random.uniform(-10, 10, size),
     "values of up to 100 either way": lambda random, size: random.uniform(-100, 100, size),
     "values from 90 to 100": lambda random, size: random.uniform(90, 100, size),
 }
+# A driving model's may be a single number, such as a speed or a heading, which must meet both signs.
+_NEGATIVE: dict[str, _Draw] = {"values from -100 to -90": lambda random, size: random.uniform(-100, -90, size)}
 
 
 @dataclass(frozen=True)
@@ -75,39 +82,58 @@ class Inputs:
     largest_integer: int | None = None  # set if the graph turns integers into floats, which hold no larger ones
     keeps_digits: bool = False  # set if the model has no float16, so that a unit must not round its inputs to that
     states: Collection[str] = ()
-    clocks: Collection[str] = ()  # those of the float states that keep any large value, and so may grow all drive
+    reaches: Mapping[str, int] = field(default_factory=dict)  # the most that each state which may grow can get to
     rates: Mapping[str, int] = field(default_factory=dict)  # what each integer state gains in a frame, if not 1
 
     def without_features(self) -> "Inputs":
         widths = (_feature_width(spec) for name, spec in self.arguments.items() if name in _FEATURES)
         return replace(self, features=np.zeros((1, next(widths, 0))))
 
-    def with_clocks(self, step: Callable[[dict[str, Array]], Mapping[str, Array]]) -> "Inputs":
-        """Finds them and the `rates` by trying. `step` gives each state's next value under the state's own name."""
-        floats = (name for name in self.states if self.arguments[name].dtype == "float32" and name not in _FEATURES)
-        late = _LATE_FRAMES["hours"][0]
-        tried = self.fitted({name: np.full(self.arguments[name].size, late) for name in filter(self._is_free, floats)})
-        wide = [name for name in self._counters() if self.arguments[name].dtype.endswith(("32", "64"))]
-        try:
-            later = step(given := self.samples()[0].inputs | tried) if tried or wide else {}
-        except KilnError:  # as when such a value becomes an index
-            return self
+    def with_clocks(self, step: _Step) -> "Inputs":
+        """Finds the `reaches` and the `rates` by trying. `step` gives each state's next value under its own name."""
+        counters = self._counters()
+        floats = [name for name in self.states if self.arguments[name].dtype == "float32" and self._is_unknown(name)]
+        given = self.samples()[0].inputs if counters or floats else {}
+        wide = [name for name in counters if self.arguments[name].dtype.endswith(("32", "64"))]
+        later = step(given) if wide else {}
         gains = {name: np.ravel(later[name]).astype(np.float64) - given[name].ravel() for name in wide}
         rates = {name: int(each.min()) for name, each in gains.items() if each.min() > 1}
-        return replace(self, clocks=[name for name in tried if np.allclose(later[name], late, _KEPT)], rates=rates)
+        reaches = {name: self._reach(name, given, step) for name in (*counters, *floats) if name not in rates}
+        return replace(self, reaches={name: most for name, most in reaches.items() if most}, rates=rates)
+
+    def _reach(self, name: str, given: Mapping[str, Array], step: _Step) -> int:
+        """The largest count of frames that a state keeps, as a timer does until it stops, or 0 if it forgets them."""
+        spec, most = self.arguments[name], _LATE_FRAMES["hours"][1]
+
+        def is_lost(count: int) -> bool:
+            tried = np.full(spec.shape, count, spec.dtype)
+            try:
+                later = step({**given, name: tried})[name]
+                return not (np.isfinite(later) & (later >= count * (1 - _KEPT))).all()
+            except KilnError:  # as when such a value becomes an index
+                return True
+
+        most = most if spec.dtype == "float32" else min(most, np.iinfo(spec.dtype).max - 1)
+        if not is_lost(most):
+            return most + 1
+        return 0 if is_lost(_FEWEST_KEPT) else bisect_left(range(most), True, _FEWEST_KEPT, key=is_lost) - 1
 
     def _counters(self) -> list[str]:
         return [name for name in self.states if self._is_free(name) and "int" in self.arguments[name].dtype]
 
-    def _may_wrap(self, name: str) -> bool:
-        """Whether a counter reaches the end of its type within hours."""
-        return _LATE_FRAMES["hours"][1] * self.rates.get(name, 1) > np.iinfo(self.arguments[name].dtype).max
+    def _end(self, name: str) -> int | None:
+        """Where a state stops or wraps, if it does within hours. One that stops stays there for the rest of a drive."""
+        end = self._top(name)
+        return end if end < _LATE_FRAMES["hours"][1] * self.rates.get(name, 1) else None
+
+    def _top(self, name: str) -> int:
+        return self.reaches.get(name) or min(np.iinfo(self.arguments[name].dtype).max, 2**53)
 
     def _late(self, name: str, frames: tuple[int, int], random: np.random.Generator) -> Array:
-        """Draws what a state has counted after so many frames, or else values from the upper half of its type."""
+        """Draws what a state has counted after so many frames, or else values near the most that it gets to."""
         spec, (least, most) = self.arguments[name], (each * self.rates.get(name, 1) for each in frames)
-        top = min(np.iinfo(spec.dtype).max, 2**53) if "int" in spec.dtype else most
-        return random.integers(*((least, most) if most <= top else (top // 2, top)), spec.size) | 1
+        top = self._top(name)
+        return random.integers(*((least, most) if most <= top else (top - top // 4, top)), spec.size) | 1
 
     def samples(self, seed: int = 0) -> list[Sample]:
         random, samples = np.random.default_rng(seed), []
@@ -120,7 +146,7 @@ class Inputs:
             samples.append(Sample(" and ".join(parts) or f"sample {number}", self.fitted(values)))
         usual = samples[0].inputs
         zeros = {name: usual[name] if "mask" in name else np.zeros(spec.size) for name, spec in self.arguments.items()}
-        samples.append(Sample("zeros", self.fitted(zeros), optional=self.plain or pictured))  # no camera gives it
+        samples.append(Sample(ZEROS, self.fitted(zeros), optional=self.plain or pictured))  # no camera gives it
         return samples + list(self._extremes(usual, random))
 
     def changes(self, samples: list[Sample]) -> Iterator[Sample]:
@@ -143,19 +169,19 @@ class Inputs:
         for end, label in enumerate(("the least of `input_ranges`", "the most of `input_ranges`") * bool(ranges)):
             ends = {name: np.full(self.arguments[name].size, span[end]) for name, span in ranges.items()}
             yield Sample(label, {**usual, **self.fitted(ends)})
-        counts = {name: self.arguments[name] for name in (*self._counters(), *self.clocks)}
-        for time, span in _LATE_FRAMES.items() if counts else ():
-            values = {name: self._late(name, span, random) for name in counts}
+        counts = {name: self.arguments[name] for name in (*self._counters(), *self.reaches)}
+        for number, (time, span) in enumerate(_LATE_FRAMES.items() if counts else ()):
+            values = {name: self._late(name, span, random) - number for name in counts}  # odd, and then even
             yield Sample(f"states that have counted for {time}", {**usual, **self.fitted(values)}, optional=True)
-        if wrapping := {name: counts[name] for name in self._counters() if self._may_wrap(name)}:
-            values = {name: np.full(spec.size, np.iinfo(spec.dtype).max) for name, spec in wrapping.items()}
-            yield Sample("states that are about to wrap", {**usual, **self.fitted(values)}, optional=True)
-        free = {name: spec for name, spec in self.arguments.items() if self.plain and self._is_free(name)}
+        if ends := {name: end for name in counts if (end := self._end(name))}:
+            values = {name: np.full(counts[name].size, end) for name, end in ends.items()}
+            yield Sample("states at their end", {**usual, **self.fitted(values)}, optional=True)
+        free = {name: spec for name, spec in self.arguments.items() if self._is_unknown(name)}
         floats = {name: spec for name, spec in free.items() if "float" in spec.dtype}
-        for label, draw in _EXTREMES.items() if floats else ():
+        for label, draw in (_EXTREMES if self.plain else _EXTREMES | _NEGATIVE).items() if floats else ():
             values = {name: draw(random, spec.size) for name, spec in floats.items()}
             yield Sample(label, {**usual, **self.fitted(values)}, optional=True)
-        if integers := {name: spec for name, spec in free.items() if "int" in spec.dtype}:
+        if integers := {name: spec for name, spec in free.items() if "int" in spec.dtype and self.plain}:
             values = {name: _large_integers(spec, self.largest_integer, random) for name, spec in integers.items()}
             yield Sample("large integers", {**usual, **self.fitted(values)}, optional=True)
 
@@ -174,16 +200,20 @@ class Inputs:
         spec, known = self.arguments[name], (*self.ranges, *_SPANS, *_ONE_HOT)
         return not (name in known or spec.bound or "mask" in name or is_picture(name, spec) or _is_desire(name, spec))
 
+    def _is_unknown(self, name: str) -> bool:
+        """Whether an input is free, and not one that a car or the model itself is known to fill."""
+        return self._is_free(name) and (self.plain or name not in (*_FEATURES, *_PACED))
+
     def fitted(self, values: Mapping[str, Array]) -> dict[str, Array]:
         """Gives values their inputs' shapes, types and ranges.
 
         Floats are rounded to float16, so that they mean the same whichever type a graph takes. With `keeps_digits`,
-        those that a car gives are not.
+        those that a car gives are not, and nor are clocks.
         """
         fitted = {}
         for name, value in values.items():
             spec = self.arguments[name]
-            is_kept = self.keeps_digits and (name in _SPANS or not self.plain)
+            is_kept = name in self.reaches or (self.keeps_digits and (name in _SPANS or not self.plain))
             if "float" in spec.dtype and not is_kept:
                 with np.errstate(over="ignore"):
                     half = value.astype(np.float16).astype(np.float64)

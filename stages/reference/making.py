@@ -1,6 +1,6 @@
 """Makes the samples and expected outputs that a network or a fused model is checked against."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -43,7 +43,7 @@ def for_network(
     A policy's inputs use `features` from its own vision model, since it may behave well only on those.
     """
     inputs = Inputs(signature.arguments, plain, ranges or {}, features, reference.largest_integer)
-    states = [name for name in interface.inputs if f"next_{name}" in interface.outputs and not plain]
+    states = _wide([name for name in interface.inputs if f"next_{name}" in interface.outputs and not plain], interface)
     inputs = replace(inputs, keeps_digits=not reference.traits.half, states=states)
     inputs = inputs.with_clocks(lambda given: {key.removeprefix("next_"): x for key, x in reference(given).items()})
     if features is None and not plain and (span := _fed_back(interface)):
@@ -62,6 +62,11 @@ def for_network(
     _check_integers(reference, signature, made.samples)
     untouched.check(reference, made.samples[0], by_itself())
     return made
+
+
+def _wide(states: Iterable[str], interface: Interface) -> list[str]:
+    """Those that can count for long. A unit takes the others as float32 too, and the graph rounds them."""
+    return [name for name in states if not interface.inputs[name].dtype.endswith("float16")]
 
 
 def _check_shapes(reference: Reference, signature: Signature, expected: list[Expected]) -> None:
@@ -102,8 +107,8 @@ def for_fused(
     model, signature = FusedModelReference(wiring, references), fused_signature(wiring)
     first, interface = next(iter(wiring.interfaces.items()))
     arguments = unpacked_arguments(signature)
-    inputs = Inputs(arguments, ranges=ranges, keeps_digits=not model.traits.half, states=wiring.states)
-    inputs = inputs.with_clocks(model)
+    states = _wide(wiring.states, interface)
+    inputs = Inputs(arguments, ranges=ranges, keeps_digits=not model.traits.half, states=states).with_clocks(model)
     if span := slice(*wiring.features) if wiring.features else _fed_back(interface):
         inputs = _with_own_features(model, inputs, first, span, seed)
     drawn = inputs.samples(seed)

@@ -15,6 +15,7 @@ from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.run.samples import Array
 from stages.protocol.validate import Margins, OwnTolerance
 from stages.reference.expected import DECLARED, HALF, Arrays, Expectations, Expected
+from stages.reference.inputs import ZEROS
 
 Run = Callable[[Arrays], Arrays]
 
@@ -120,7 +121,7 @@ def _advice(sample: Expected, tolerance: ParityTolerance) -> str:
     if tolerance.precision == HALF and not tolerance.half_range:
         return ". The target's ALLOW_TF32 rounds to float16's digits: try it without that"
     return ". If the model never gets such inputs, say so with `input_ranges`" * (
-        sample.optional and not tolerance.own.driving
+        sample.optional and (sample.label != ZEROS or not tolerance.own.driving)
     )
 
 

@@ -1,5 +1,6 @@
 """Each network as an OpenCL kernel queue, which older forks replay from C++ with no tinygrad."""
 
+import filecmp
 import pickle
 import shutil
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.manifest import Checks, metadata_file
 from stages.export.format import MODEL, CustomExport, ExportContext, Subject
 from stages.protocol.capabilities import Capability
+
+_OPENPILOTS = "supercombo.thneed"
 
 
 def _files(subject: Subject, folder: Path) -> dict[str, Path]:
@@ -40,13 +43,16 @@ class ThneedExport(CustomExport):
             interface = subject.wiring.interfaces[component]
             thneed.write(context, component, interface, path, self.binaries)
             if component == "supercombo":  # under the names that openpilot loads, too
-                shutil.copyfile(path, folder / "supercombo.thneed")
+                shutil.copyfile(path, folder / _OPENPILOTS)
                 (folder / metadata_file(component)).write_bytes(pickle.dumps(interface.metadata, 4))
 
     def validate(self, context: ExportContext, subject: Subject, folder: Path) -> Checks:
         from stages.export import thneed
 
-        return thneed.validate(context, subject.wiring, _files(subject, folder))
+        files = _files(subject, folder)
+        if "supercombo" in files and not filecmp.cmp(files["supercombo"], folder / _OPENPILOTS, shallow=False):
+            raise KilnError(f"contents: {_OPENPILOTS} is not the file that is validated")
+        return thneed.validate(context, subject.wiring, files)
 
 
 FORMAT = ThneedExport

@@ -57,7 +57,7 @@ class Sunnypilot(PickleExport):
             return generic.check(wiring)
         (policy.check_stock if self.run_model else policy.check)(wiring)
         policy.need_frame_skip(wiring, _frame_skip(wiring.inputs["features_buffer"].shape))
-        if lacking := wiring.given.keys() - _shapes(_metadata(wiring)):
+        if lacking := wiring.given.keys() - _passed(wiring):
             raise KilnError(f"the fork passes only the first policy's inputs, and {min(lacking)} is another's")
         return need_cameras(subject)
 
@@ -67,7 +67,7 @@ class Sunnypilot(PickleExport):
             return generic.signature(wiring)
         if self.run_model:
             return policy.signature(wiring, policy.STOCK_GIVEN)
-        step = policy.signature(wiring, [name for name in _shapes(_metadata(wiring)) if name in wiring.given])
+        step = policy.signature(wiring, _passed(wiring))
         step = replace(step, outputs={name: step.outputs[name] for name in in_merge_order(step.outputs)})
         return called(step, results=TENSOR) if wiring.queued_supercombo else step
 
@@ -90,7 +90,8 @@ class Sunnypilot(PickleExport):
             return None
         if "on_policy" in list(content["metadata"])[:-1]:
             raise KilnError("consumer: the fork steers by the last component's plan, and that is not the on_policy")
-        shapes = _shapes(content["metadata"])
+        allocated = list(content["metadata"].values())[:2]
+        shapes = {name: shape for each in allocated for name, shape in each["input_shapes"].items()}
         if "run_model" in content:
             shapes = {name: shapes[name] for name in policy.STOCK_INPUTS}
         skip = _frame_skip(shapes["features_buffer"])
@@ -107,9 +108,10 @@ def _metadata(wiring: Wiring) -> dict[str, dict[str, Any]]:
     return policy.metadata_of(wiring, in_merge_order(wiring.interfaces))
 
 
-def _shapes(metadata: dict[str, dict[str, Any]]) -> dict[str, tuple[int, ...]]:
-    """The fork allocates only the inputs of the first two components, with these shapes."""
-    return {name: shape for each in list(metadata.values())[:2] for name, shape in each["input_shapes"].items()}
+def _passed(wiring: Wiring) -> list[str]:
+    """Of what only a caller can know, the fork passes the inputs of the first two components, in their order."""
+    inputs = (name for each in in_merge_order(wiring.interfaces)[:2] for name in wiring.interfaces[each].inputs)
+    return [name for name in dict.fromkeys(inputs) if name in wiring.given]
 
 
 FORMAT = Sunnypilot

@@ -36,7 +36,7 @@ MISCOMPILE = """
     from tinygrad import Device
     from tinygrad.uop import Ops
     from modelkiln_runtime.run import compatibility
-    compatibility._open("CPU")
+    compatibility.open_device("CPU")
     pickled = open(sys.argv[1], "rb").read()
     jit = pickle.loads(pickled)
     *others, call = jit.captured.linear.src

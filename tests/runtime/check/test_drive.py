@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tinygrad
 
 from benchmarks.back_end_faults import write_pictures
 from benchmarks.sleeping import write_sleeping
@@ -221,8 +223,8 @@ def test_the_long_drive_runs_once_for_an_architecture_and_fills_a_segment(lone_k
 def test_the_long_drive_catches_one_wrong_frame_late_in_a_segment(kiln):
     kiln.drives_long = True
     skips_once = FAULTS["frozen"].code.replace("count >= 20", 'count == 1100 and "input_img" in kwargs')
-    result = under(kiln, skips_once, {"m": monitoring(kiln, 1)}).fail("export:m")
-    assert result.failed == {"validate:m:long_dmonitoring"} and "replay: after 1100 frames" in result.output
+    result = under(kiln, skips_once, {"m": monitoring(kiln, 1)}).fail("export:m")  # four calls come before the laps
+    assert result.failed == {"validate:m:long_dmonitoring"} and "replay: after 1096 frames" in result.output
 
 
 @pytest.mark.parametrize(
@@ -336,3 +338,37 @@ def test_either_neighbour_of_a_tie_is_painted_alike():
     painter = Painter(np.array([[4, 0, 0.5], [0, 4, 0], [0, 0, 1]], np.float32), scene.shape, layout)
     luma = painter.frame(scene)[: 48 * 128].reshape(48, 128)
     assert np.array_equal(luma[:32:4, 0:32:4], scene) and np.array_equal(luma[:32:4, 1:32:4], scene)
+
+
+SHARED_STAGING = """
+import numpy as _np, time as _time
+_kind, _staging = type(TinyJit(dict)), _np.memmap({file!r}, _np.uint8, "r+")
+def _staged(self, *given, sound=_kind.__call__, **named):
+    if self.fxn is None and "tfm" in named:
+        matrix = named["tfm"].uop.buffer._buf.reshape(-1).view(_np.uint8)
+        _staging[:] = right = matrix.copy()
+        _time.sleep(0.001)  # the upload takes a while
+        matrix[:] = _staging
+        result = sound(self, *given, **named)
+        Device["CPU"].synchronize()
+        matrix[:] = right
+        return result
+    _staging[:] = 0  # another JIT's inputs
+    return sound(self, *given, **named)
+_kind.__call__ = _staged
+"""
+
+
+@pytest.mark.slow
+def test_verify_catches_uploads_that_two_processes_stage_in_the_same_memory(kiln):
+    (staging := kiln.folder / "staging").write_bytes(bytes(36))
+    (fault := kiln.folder / "fault.py").touch()
+    shutil.copytree(Path(tinygrad.__file__).parent, kiln.folder / "fork/tinygrad")
+    with (kiln.folder / "fork/tinygrad/__init__.py").open("a") as file:
+        file.write(f"exec(open({str(fault)!r}).read())\n")
+    targets = {"forked": {"extends": "cpu", "tinygrad": "fork"}}
+    kiln.registry({"m": echo_entry(kiln, "split", [], cameras=["64x48"])}, targets=targets, target="forked").run()
+    kiln.drives_long = True
+    kiln.run("verify")
+    fault.write_text(SHARED_STAGING.format(file=str(staging)))
+    assert "fails its drive on this device" in kiln.fail("verify").output

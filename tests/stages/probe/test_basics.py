@@ -106,7 +106,24 @@ def test_a_wrong_operator_refuses_only_the_models_that_compute_it_in_that_type()
 def test_a_machine_that_cannot_compile_says_so_and_fails_nothing(monkeypatch):
     monkeypatch.setattr(Tensor, "zeros", lambda *_, **__: open("/absent/clang"))  # noqa: SIM115
     problems, why = basics.repeat(["a fork's calls"], CPU)
-    assert not problems and "/absent/clang" in Verdict(selftests=1, basics_untried=why).report("m")
+    verdict = Verdict(selftests=1, basics_untried=why, can_compile=False).judged(False, False)
+    assert not problems and not verdict.problems and "/absent/clang" in verdict.report("m")
+    monkeypatch.setattr(Tensor, "tolist", Tensor.zeros)
+    assert not basics.can_compile(CPU)
+
+
+def test_basics_that_crash_on_a_machine_that_can_compile_do_not_pass(echoes, monkeypatch):
+    monkeypatch.setattr(basics, "_repeated", lambda *_: 1 / 0)
+    verdict = _run_units(Release(echoes.release("split")), ["policy"])
+    assert "division by zero" in verdict.judged(False, allow_unchecked=False).problems[0]
+    assert verdict.judged(False, allow_unchecked=True).report("m").startswith("unchecked m")
+
+
+def test_an_operator_that_cannot_be_compiled_leaves_the_others_tried(monkeypatch):
+    monkeypatch.setitem(operators._table(), "Relu", lambda x: x.clip(0, 6))
+    monkeypatch.setitem(operators._table(), "Abs", lambda x: x.to("ABSENT"))
+    found = sweep.problems(["Abs in float32", "Relu in float32"], "CPU")
+    assert list(found) == ["Relu in float32"] and "gives 6" in found["Relu in float32"]
 
 
 def test_an_old_tinygrad_s_norm_is_computed_in_float32():
@@ -173,6 +190,15 @@ def test_a_weight_that_is_lost_since_it_begins_with_zeros_is_caught(monkeypatch)
 def test_zeros_that_are_never_written_are_caught(monkeypatch):
     monkeypatch.setattr(Tensor, "zeros", lambda *shape, dtype, device: buffers.empty(shape, dtype, device))
     assert "in its memory before" in basics.memory_of_a_fork("CPU")
+
+
+def test_an_array_of_zeros_that_is_never_uploaded_is_caught(monkeypatch):
+    def tensor(array, device):
+        return Tensor(array, device=device) if array.any() else buffers.empty(array.shape, array.dtype.name, device)
+
+    tensor.zeros = Tensor.zeros
+    monkeypatch.setattr(basics, "Tensor", tensor)
+    assert "an array of zeros" in basics.memory_of_a_fork("CPU")
 
 
 @pytest.mark.parametrize("alignment", [1, 4096])
@@ -280,12 +306,14 @@ def test_a_car_s_device_that_stops_after_two_to_the_sixteen_calls_is_caught(monk
     assert "replay: with one small kernel, after 65578 calls" in problem
 
 
-def test_a_jit_that_keeps_a_buffer_from_each_call_is_caught(monkeypatch):
+@pytest.mark.parametrize("is_garbage", [False, True])
+def test_a_jit_that_keeps_a_buffer_from_each_call_is_caught(monkeypatch, is_garbage):
     monkeypatch.setattr(trial, "SEGMENT", 200)
     jit, kept = TinyJit(chain.function("CPU", 1)), []
 
     def leaking(x):
-        kept.append(memory.allocate("CPU", x.nbytes()))
+        holder = [] if is_garbage else kept
+        holder += [holder, memory.allocate("CPU", x.nbytes())]
         return jit(x=x)
 
     trial._replay_without_a_leak(Unit(jit, chain.SIGNATURE, CPU), 1)

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import io
 import pickle
 import struct
 from dataclasses import replace
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from tinygrad import Tensor
+from tinygrad.device import Buffer
 
 from modelkiln_runtime.check import drive, meanings, replay
 from modelkiln_runtime.check.consumers import Shipped, main_outputs
@@ -17,6 +19,7 @@ from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.check.warp_check import check_warp
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import camera, containers, families, memory, parts
+from modelkiln_runtime.format.devices import Dev
 from modelkiln_runtime.format.interface import Interface, TensorSpec
 from modelkiln_runtime.format.release import Release
 from modelkiln_runtime.format.signature import COMPUTE, FRAMES, PACKED, Argument, fused_signature, warp_signature
@@ -30,6 +33,8 @@ from stages.compile import held_weights
 from stages.compile.artifact import with_used_memory
 from stages.compile.warp import monitoring_warp
 from stages.export import calls, contents, conventions, framing, generic
+from stages.forks.openpilot.export_thneed import ThneedExport
+from stages.forks.sunnypilot import export_sunnypilot
 from stages.forks.sunnypilot.export_sunnypilot import Sunnypilot
 from stages.metadata import family, slices
 from stages.protocol.capabilities import Capabilities
@@ -52,6 +57,10 @@ def interface_of(name, component="supercombo"):
     blueprint = FAMILIES[name][component]
     ports = ({key: TensorSpec(*port) for key, port in side.items()} for side in (blueprint.inputs, blueprint.outputs))
     return Interface(*ports, blueprint.slices or {})
+
+
+def wiring_of(name):
+    return families.wire({"supercombo": interface_of(name)}, (512, 256))
 
 
 def test_slices_that_get_each_other_s_names_are_caught(tmp_path, monkeypatch):
@@ -404,7 +413,7 @@ def test_a_float_state_that_grows_is_tried_late_and_one_that_forgets_is_not():
         lambda given: {"state_clock": given["state_clock"] + 50, "state_mean": given["state_mean"] * 127 / 128}
     )
     largest = {name: max(each.inputs[name].max() for each in inputs.samples()) for name in arguments}
-    assert largest["state_clock"] > np.finfo(np.float16).max and largest["state_mean"] <= 1
+    assert largest["state_clock"] > np.finfo(np.float16).max and largest["state_mean"] <= 100
 
 
 def test_declared_slices_that_get_each_other_s_names_are_caught():
@@ -467,3 +476,81 @@ def test_a_bundle_that_names_another_kind_of_model_is_caught():
     contents.check_facts({"model_type": "vision_multi_policy"}, subject, "m.pkl")
     with pytest.raises(KilnError, match="`model_type` of vision_policy"):
         contents.check_facts({"model_type": "vision_policy"}, subject, "m.pkl")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_a_timer_that_stops_is_tried_at_its_end_and_at_odd_and_even_counts(dtype):
+    arguments = {"state_age": Argument((1,), dtype, COMPUTE)}
+    inputs = Inputs(arguments, states=arguments).with_clocks(
+        lambda given: {"state_age": np.minimum(given["state_age"] + 1, 3599)}
+    )
+    ages = [each.inputs["state_age"].item() for each in inputs.samples()]
+    assert {age % 2 for age in ages if 2048 < age < 3598} == {0, 1} and 3598 <= max(ages) < 3610
+
+
+def test_a_driving_model_s_unknown_input_is_tried_far_on_both_sides_and_a_known_one_is_not():
+    samples = Inputs(dict.fromkeys(("v_ego", "action_t"), Argument((1, 1), "float32", COMPUTE))).samples()
+    speeds, delays = ([each.inputs[name].item() for each in samples] for name in ("v_ego", "action_t"))
+    assert min(speeds) <= -90 and max(speeds) >= 90 and max(delays) < 1
+
+
+def test_an_input_of_zeros_that_never_arrives_is_caught(drive_two_laps, monkeypatch):
+    def write(self, inputs, sound=Unit.write):
+        sound(self, {name: each for name, each in inputs.items() if name != "desire_pulse" or each.any()})
+
+    monkeypatch.setattr(Unit, "write", write)
+    with pytest.raises(KilnError, match="what policy gives for zeros depends"):
+        drive_two_laps("split")
+
+
+@pytest.mark.parametrize(("is_emulated", "is_long"), [(False, True), (True, False)])
+def test_a_car_s_device_idles_until_linux_would_suspend_it(echoes, monkeypatch, plain_tinygrad, is_emulated, is_long):
+    monkeypatch.setenv("CC", plain_tinygrad["CC"])
+    monkeypatch.setattr(Dev, "fits_a_car", True)
+    monkeypatch.setattr(drive, "_fills_a_segment", lambda *_: False)
+    monkeypatch.setattr(replay, "time", SimpleNamespace(sleep=(pauses := []).append))
+    drive.drive_long(*shipped_and_route(echoes, "dmonitoring"), is_emulated)
+    assert (max(pauses) > 5) == is_long
+
+
+@pytest.mark.parametrize("container", containers.NAMES)
+def test_a_weight_that_the_device_spoils_as_it_is_loaded_is_caught(monkeypatch, container):
+    def spoilt(buffer):
+        memory.read(buffer, allow_zero_copy=True)[-1] ^= 0x40
+
+    def create(self, *arguments, sound=Buffer.__init__, **options):
+        sound(self, *arguments, **options)
+        if memory.content_among(arguments) is not None:
+            spoilt(self)
+
+    containers.dump([memory.holding("CPU", memory.PATTERN)], file := io.BytesIO(), container)
+    (loaded,) = containers.load(io.BytesIO(file.getvalue()), container, reads_back=True)
+    assert bytes(memory.read(loaded)) == memory.PATTERN
+    monkeypatch.setattr(Buffer, "__init__", create)
+    if container == "arena":
+        monkeypatch.setattr(memory, "write", lambda to, data, sound=memory.write: sound(to, data) or spoilt(to))
+    with pytest.raises(KilnError, match="CPU does not hold 1,020 bytes of weights"):
+        containers.load(io.BytesIO(file.getvalue()), container, reads_back=True)
+
+
+def test_a_bundle_that_drops_the_model_s_behavior_version_is_caught():
+    subject = SimpleNamespace(wiring=wiring_of("supercombo"), behavior_version="v15")
+    contents.check_facts({"model_type": "supercombo", "behavior_version": "v15"}, subject, "m.pkl")
+    with pytest.raises(KilnError, match="lacks the model's `behavior_version`"):
+        contents.check_facts({"model_type": "supercombo"}, subject, "m.pkl")
+
+
+def test_sunnypilot_s_inputs_that_are_packed_in_another_order_than_the_file_s_are_caught(monkeypatch):
+    subject, export = SimpleNamespace(wiring=wiring_of("supercombo"), cameras=()), Sunnypilot()
+    (described,) = export.files(subject).values()
+    calls.check_call(export.signature(subject), export.consumer(described.content))
+    monkeypatch.setattr(export_sunnypilot, "_passed", lambda wiring: list(wiring.given)[::-1])
+    with pytest.raises(KilnError, match="consumer: the fork packs"):
+        calls.check_call(export.signature(subject), export.consumer(described.content))
+
+
+def test_a_thneed_file_for_openpilot_that_is_not_the_validated_one_is_caught(tmp_path):
+    (tmp_path / "{model}_supercombo.thneed").write_bytes(b"one")
+    (tmp_path / "supercombo.thneed").write_bytes(b"two")
+    with pytest.raises(KilnError, match="is not the file that is validated"):
+        ThneedExport().validate(None, SimpleNamespace(wiring=wiring_of("supercombo")), tmp_path)

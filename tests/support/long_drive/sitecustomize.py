@@ -6,4 +6,4 @@ with open(os.path.join(os.path.dirname(os.path.realpath(__file__)), "../no_long_
     exec(_file.read(), _shortening := {})
 _changes = _shortening["_CHANGES"]
 _changes["check.drive"] = "_QUICK_S", lambda _: float("inf")
-del _changes["validate.drive"]
+del _changes["validate.drive"], _changes["check.neighbour"]

@@ -3,6 +3,7 @@
 The tests build too many architectures for that.
 """
 
+import contextlib
 import dataclasses
 import sys
 import uuid
@@ -27,6 +28,7 @@ def _briefly(measure):
 _CHANGES = {
     "check.drive": ("drive_long", _no_frames),
     "validate.drive": ("long", _no_frames),
+    "check.neighbour": ("running", lambda whole: lambda *_: contextlib.nullcontext()),
     "check.timing": ("measure", _briefly),
 }
 

@@ -1,0 +1,89 @@
+"""A second process on the device, as driver monitoring is for a car's driving model. It replays a unit of its own."""
+
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import tinygrad
+
+from ..errors import KilnError, first_line
+from ..format import export_manifest
+from ..format.devices import ADRENO
+from ..format.release import Release
+from ..run import compatibility, samples
+from ..run.unpacking import units_in
+
+_DEVICES = ("CPU", ADRENO)  # others may refuse a second process, as the eGPU does
+_REST = 4  # times as long as a call, since the drive beside it is cut short if its frames are slow
+_READY = b"ready\n"
+
+
+@contextlib.contextmanager
+def running(release: Release, units: list[str]) -> Iterator[None]:
+    """Meanwhile it runs whichever of the units has the smallest file. Its outputs must not change either."""
+    record = release.manifest
+    if record.toolchain.device not in _DEVICES:
+        yield
+        return
+    name = min(units, key=lambda each: record.files[record.every_unit()[each].file].size)
+    with _started(os.fspath(release.path), name) as process:
+        assert process.stdout
+        said = b""
+        try:
+            for said in process.stdout:
+                if said == _READY:
+                    yield
+                    if process.poll() is None:
+                        return
+        finally:
+            process.kill()
+    cause = said.decode(errors="replace").strip() if said not in (b"", _READY) else "it stopped"
+    raise KilnError(f"together: a second process could not run {name} beside it: {cause}")
+
+
+@contextlib.contextmanager
+def _started(*arguments: str) -> Iterator["subprocess.Popen[bytes]"]:
+    """It gets this very runtime and tinygrad, which need not be on Python's path."""
+    with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
+        for name, file in {"modelkiln_runtime": Path(__file__).parent, "tinygrad": Path(tinygrad.__file__)}.items():
+            Path(folder, name).symlink_to(file.absolute().parent)
+        env = os.environ | {"PYTHONPATH": os.pathsep.join([folder, *map(os.path.abspath, sys.path)])}
+        command = [sys.executable, "-P", "-m", "modelkiln_runtime.check.neighbour", *arguments]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as process:
+            yield process
+
+
+def _replay(release: Release, name: str) -> None:
+    compatibility.why_absent(release.manifest.toolchain)  # this opens the devices
+    for problem in release.problems(file := release.manifest.every_unit()[name].file):
+        raise KilnError(problem)
+    unit = units_in(release, file)[name]
+    inputs = [samples.sample(unit.signature, index) for index in range(2)]
+    rights = [samples.digest(unit.run(each)) for each in inputs]
+    os.write(sys.stdout.fileno(), _READY)
+    for each, right in itertools.cycle(zip(inputs, rights, strict=True)):
+        start = time.perf_counter()
+        if samples.digest(unit.run(each)) != right:
+            raise KilnError("the same input gives another output")
+        time.sleep(_REST * (time.perf_counter() - start))
+
+
+def _end_with_the_caller() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_the_caller, daemon=True).start()
+    try:
+        with export_manifest.opened(Path(sys.argv[1])) as opened:
+            _replay(opened, sys.argv[2])
+    except Exception as error:  # drivers raise anything
+        print(first_line(error))
