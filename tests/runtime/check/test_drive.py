@@ -192,10 +192,8 @@ def test_a_state_that_averages_passes_with_honest_rounding(kiln):
 
 @pytest.mark.slow
 def test_a_fault_that_hides_in_the_noise_of_a_free_run_is_caught_given_the_same_history(kiln):
-    models = {
-        "fused": averaging(kiln, CHAOTIC),
-        "apart": averaging(kiln, CHAOTIC) | {"fused": False, "cameras": ["64x48"]},
-    }
+    young = averaging(kiln, CHAOTIC) | {"input_ranges": {"state_age": [0, 1]}}  # so that only the drive gets old
+    models = {"fused": young, "apart": young | {"fused": False, "cameras": ["64x48"]}}
     kiln.registry(models).run("validate:*:drive")
     result = under(kiln, "Tensor.relu = lambda self: self * 0", models).fail("--continue", "validate:*:drive")
     assert result.failed == {"validate:fused:drive", "validate:apart:drive"}
