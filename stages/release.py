@@ -10,6 +10,7 @@ from modelkiln_runtime.format import export_manifest, manifest, records
 from modelkiln_runtime.format.families import Wiring, wire
 from modelkiln_runtime.format.manifest import Blob, ExportEntry, FileEntry, UnitEntry
 from modelkiln_runtime.format.release import Release
+from modelkiln_runtime.verify import file_problems
 from stages.onnx_io.onnx_wire import MODEL_NAME
 from stages.process.channel import channel
 from stages.protocol.messages import Context
@@ -25,7 +26,7 @@ def run(params: AssembleRelease, context: Context) -> None:
     units = {name: _unit(params, name, files) for name in params.units}
     for name in [name for name in units if name.startswith("warp_") and not record.cameras]:
         del files[units.pop(name).file]
-    exports = {name: _export(params, name, files) for name in params.exports}
+    exports = {name: _export(params, name, files, record) for name in params.exports}
     record = replace(record, units=units, files=files, exports=exports)
     whole = {name: file.path for name, file in single_files(params.shipped).items()}
     for name in record.on_disk():
@@ -43,7 +44,7 @@ def run(params: AssembleRelease, context: Context) -> None:
             measurements[manifest.ON_DEVICE] = json.loads(pass_file(params.passes, record).read_bytes())
     records.write(folder / manifest.MEASUREMENTS, measurements)
     with Release(folder) as release:
-        if problems := [problem for name in files for problem in release.problems(name)]:
+        if problems := [problem for each in file_problems(release, files).values() for problem in each]:
             raise KilnError(problems[0])
         _check_wiring(release.manifest, params.wiring.read())
     if (tools := record.toolchain).cross and not measurements.get(manifest.ON_DEVICE):
@@ -75,12 +76,14 @@ def _unit(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> Un
     return with_frame_check(params.with_twin(entry), name, params.timed)
 
 
-def _export(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> ExportEntry:
+def _export(params: AssembleRelease, name: str, files: dict[str, FileEntry], record: manifest.Manifest) -> ExportEntry:
     verdict = params.exports[name].delivery.read()
     listed = {file: entry.sha256 for file, entry in files.items() if file.startswith(f"{name}/")}
     sources = {component: folder.files[MODEL_NAME] for component, folder in params.sources.items()}
     if (verdict.files, verdict.sources) != (listed, sources):
         raise KilnError(f"the export {name} has changed since it was validated: build again, without skipping steps")
+    if verdict.behavior_version != record.behavior_version:
+        raise KilnError(f"the export {name} was made for another `behavior_version` than the model's. Please report it")
     return params.export_entry(name)
 
 

@@ -22,7 +22,7 @@ def run(params: SplitFiles, context: Context) -> None:
         if rule.cuts(name, size):
             whole = folder / name
             whole.parent.mkdir(exist_ok=True)
-            pieces = parts.split(source.path, whole.parent, whole.name, rule.scheme, rule.part, source.sha256)
+            pieces = parts.split(source.path, whole.parent, whole.name, rule.scheme, rule.part)
             index = [whole.with_name(parts.index_name(whole.name, rule.scheme))]
         listing[name] = FileEntry(size, source.sha256, _blobs(folder, pieces), _blobs(folder, index))
     params.listing.write(listing)

@@ -3,11 +3,11 @@
 import contextlib
 import gc
 import io
+import itertools
 import mmap
 import pickle
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -24,7 +24,8 @@ from .drive import SEGMENT
 
 # A compile mends this one under tinygrad 0.11, so a device's own tinygrad need not get it right.
 _ONLY_WHERE_BUILT = "LayerNormalization in float16"
-_QUEUES = {"uint8": (5, 6, 128, 256), "float32": (96, 1, 512)}  # those of a driving model's images and features
+# A driving model's queues of images, features and desires. The last ends within a page.
+_QUEUES = (("uint8", (5, 6, 128, 256)), ("float32", (96, 1, 512)), ("float32", (132, 1, 8)))
 _FRAME_BYTES = nv12_layout(1928, 1208).size  # a camera maps its buffers, so they also begin at a page
 _NEW_TENSORS, _DROPPED = 40, 10  # frames, of which every tenth follows a dropped one
 _FRAMES, _BLOCK_BYTES = 4, 8192  # a view begins half way, where any driver allows one
@@ -43,15 +44,14 @@ def pruned_weights(device: str) -> str | None:
 
 def memory_of_a_fork(device: str) -> str | None:
     """A fork makes its queues in memory that has been used, and one tensor for each of the camera's buffers."""
-    for dtype, shape in _QUEUES.items():
-        ways: dict[str, Callable[[], Tensor]] = {
-            "`Tensor.zeros`": Tensor.zeros(*shape, dtype=dtype, device=device).contiguous,
-            "an array of zeros": partial(Tensor, np.zeros(shape, dtype), device=device),
-        }
-        for way, make in ways.items():
-            Tensor(np.ones(shape, dtype), device=device).realize()
-            if make().realize().numpy().any():
-                return f"history: a queue from {way} holds what was in its memory before"
+    ways: dict[str, Callable[..., Tensor]] = {
+        "`Tensor.zeros`": lambda dtype, shape: Tensor.zeros(*shape, dtype=dtype, device=device).contiguous(),
+        "an array of zeros": lambda dtype, shape: Tensor(np.zeros(shape, dtype), device=device),
+    }
+    for (way, make), (dtype, shape) in itertools.product(ways.items(), _QUEUES):
+        Tensor(np.ones(shape, dtype), device=device).realize()
+        if make(dtype, shape).realize().numpy().any():
+            return f"history: a queue from {way} holds what was in its memory before"
     mapped = (np.frombuffer(mmap.mmap(-1, _FRAME_BYTES), np.uint8) for _ in range(2))
     for number, frame in enumerate([np.zeros(4, np.uint8), *mapped]):
         tensor = buffers.borrow(frame, "CPU").realize()
@@ -69,19 +69,20 @@ def new_tensors_of_a_fork(device: str) -> str | None:
 
     After a dropped frame a fork calls its warp twice, and reads only the second result.
     """
-    step = _loaded_jit(Tensor(np.zeros(4, np.float32), device=device).realize())
-    for frame in range(_NEW_TENSORS):
-        picture = Tensor(np.full(4, frame, np.float32), device=device).realize()
-        if frame % _DROPPED == _DROPPED - 1:
-            step(picture=Tensor(np.zeros(4, np.float32), device=device).realize())
-        if (step(picture=picture).numpy() != frame + 1).any():
-            return "replay: a JIT reads an earlier input, when a fork makes a new tensor for each frame"
+    for place in (device, "NPY"):  # the camera's frames, and the small inputs
+        step = _loaded_jit(Tensor(np.zeros(4, np.float32), device=place).realize(), device)
+        for frame in range(_NEW_TENSORS):
+            picture = Tensor(np.full(4, frame, np.float32), device=place).realize()
+            if frame % _DROPPED == _DROPPED - 1:
+                step(picture=Tensor(np.zeros(4, np.float32), device=place).realize())
+            if (step(picture=picture).numpy() != frame + 1).any():
+                return "replay: a JIT reads an earlier input, when a fork makes a new tensor for each frame"
     return None
 
 
-def _loaded_jit(example: Tensor) -> Any:
+def _loaded_jit(example: Tensor, device: str) -> Any:
     """It adds 1 to its `picture`."""
-    step = TinyJit(lambda picture: (picture + 1).realize())
+    step = TinyJit(lambda picture: (picture.to(device) + 1).realize())
     for _ in range(2):
         step(picture=example).numpy()
     pickled = pickle.dumps(step)
@@ -94,7 +95,7 @@ def frames_of_a_fork(device: str) -> str | None:
     """A fork writes each frame over an earlier one, in a camera's buffer or in a block that it uploads."""
     if buffers.shares_memory(device):
         frame = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
-        step = _loaded_jit(picture := buffers.borrow(frame, device).realize())
+        step = _loaded_jit(picture := buffers.borrow(frame, device).realize(), device)
         for number in range(1, _FRAMES):
             frame[:] = number
             if (step(picture=picture).numpy() != number + 1).any():

@@ -6,7 +6,7 @@ A rare scene may bring a trained network other values than any sample does, or t
 import contextlib
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -129,8 +129,21 @@ _CASES = {  # a title's first word is the operator
 NAMES = {dtype: tuple(f"{case} in {dtype}" for case in _CASES) for dtype in _TOLERANCES}
 
 
-def problems(names: Iterable[str], device: str, tries_large_values: bool = True) -> dict[str, str]:
+def problems(names: Sequence[str], device: str, tries_large_values: bool = True) -> dict[str, str]:
     """Gives the problem of each name that tinygrad can run, or an empty text where it has none."""
+    try:
+        return _together(names, device, tries_large_values)
+    except Exception:  # one that does not compile must not leave the others untried, and has spoilt their tensors
+        found: dict[str, str] = {}
+        for name in names:
+            with contextlib.suppress(Exception):
+                found |= _together([name], device, tries_large_values)
+        if not found:
+            raise
+        return found
+
+
+def _together(names: Iterable[str], device: str, tries_large_values: bool) -> dict[str, str]:
     from ..run.onnx_reader import onnx
 
     rows = {dtype: _ROWS.astype(dtype) for dtype in _TOLERANCES}
@@ -159,15 +172,7 @@ def _read(results: Mapping[str, Tensor]) -> dict[str, Array]:
     found: dict[str, Array] = {}
     for kind in dict.fromkeys((each.shape, each.dtype) for each in results.values()):
         alike = {name: each for name, each in results.items() if (each.shape, each.dtype) == kind}
-        try:
-            found.update(zip(alike, Tensor.stack(*alike.values()).numpy(), strict=True))
-        except Exception as error:  # one that tinygrad cannot compile must not leave the others untried
-            failure = error
-            for name, each in alike.items():
-                with contextlib.suppress(Exception):
-                    found[name] = each.numpy()
-    if results and not found:
-        raise failure
+        found.update(zip(alike, Tensor.stack(*alike.values()).numpy(), strict=True))
     return found
 
 

@@ -60,11 +60,8 @@ def earlier(path: Path, scheme: str) -> list[Path]:
     return [index, *run] if run else []  # they are damaged
 
 
-def split(source: Path, folder: Path, name: str, scheme: str, part_bytes: int, sha256: str = "") -> list[Path]:
-    """Writes `source` into `folder` as the parts of `name`. Earlier parts go only once the new ones are verified.
-
-    Give `sha256` if it is known what they must join to.
-    """
+def split(source: Path, folder: Path, name: str, scheme: str, part_bytes: int) -> list[Path]:
+    """Writes `source` into `folder` as the parts of `name`. Earlier parts go only once the new ones are verified."""
     if name in ("", "..") or Path(name).name != name:
         raise KilnError(f"cannot name parts after {name!r}: give a file name with no folder")
     try:
@@ -78,8 +75,6 @@ def split(source: Path, folder: Path, name: str, scheme: str, part_bytes: int, s
             digest = _cut(source, staged, part_bytes)
             if _digest_of(staged) != digest:
                 raise KilnError(f"the parts of {source} read back differently from what was written: check the disk")
-            if sha256 and digest != sha256:
-                raise KilnError(f"the parts of {name} do not join to the file that was validated: build it again")
             index = Path(temporary, index_name(name, scheme))
             index.write_bytes(os.fsencode(f"{digest}  {name}\n" if scheme == "parts" else str(len(names))))
             _swap_in([*staged, index], old, folder, Path(tempfile.mkdtemp(dir=temporary)))

@@ -198,7 +198,7 @@ def _upload(file: Any, size: int, device: str, reads_back: bool) -> Buffer:
     if not memory.has_views(device):
         raise ReleaseError(f"the device is {device}, which has no buffer views: set DEV")
     arena = memory.allocate(device, size, **({"options": fast.UNPOOLED} if (fast := _streaming(device)) else {}))
-    for window in _windows(arena):
+    for window in [arena] if reads_back else _windows(arena):  # what is checked is a fork's one large copy
         if file.readinto(data := bytearray(window.nbytes)) != window.nbytes:
             raise ReleaseError("it shrank while it was being read: try again")
         memory.write(window, data)

@@ -67,7 +67,7 @@ def run(params: ValidateExport | DriveExportLong, context: Context) -> None:
         entry = ExportEntry(dict.fromkeys(files), {}, export.validate(given, subject, bundle.folder.path))
     elif isinstance(export, PickleExport):
         entry, measured = _check_pickles(params, context, export, subject)
-    params.verdict.write(ExportVerdict(entry, files, subject.sources))
+    params.verdict.write(ExportVerdict(entry, files, subject.sources, subject.behavior_version))
     params.measurements.write(measured)
 
 

@@ -58,6 +58,7 @@ def run(params: ReadComponent, context: Context) -> None:
     if not interface.inputs or not interface.outputs:
         raise KilnError("the graph has no inputs or no outputs, so there is nothing to compile")
     second_reading.check_slices(properties.get("output_slices"), params.output_slices, interface)
+    second_reading.check_order((value.name for value in model.graph.input), interface)
     check_slices(interface)
     params.normalized.path.write_bytes(restated.SerializeToString())
     params.interface.write(interface)

@@ -48,6 +48,7 @@ class ExportVerdict:
     entry: ExportEntry
     files: dict[str, str]  # the sha256 of each file that was validated
     sources: dict[str, str]  # the sha256 of each ONNX file that the export was made from
+    behavior_version: str | None  # that which its files were held to
 
 
 @dataclass(frozen=True)

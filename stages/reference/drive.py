@@ -165,8 +165,11 @@ class FreeRun:
         for inputs in frames if wiring.desire else ():  # a frame brings only the newest desire
             inputs[str(wiring.desire)] = inputs[str(wiring.desire)].ravel()[-kinds:]
         shifts, shown = self._queues_among_states(frames)
-        if self._accumulates(frames[1], shifts):
+        if any(self._accumulates(inputs, shifts) for inputs in frames[:2]):  # without a desire, and with one
             length = max(length, _ACCUMULATING * _ACCUMULATING_SIZE // max(self.traits.size, _ACCUMULATING_SIZE))
+            if desires is not None:  # most of a real drive has none, and one may restart a state
+                desires = np.resize(desires, (max(length, len(desires)), kinds))
+                desires[max(len(_DESIRES), length // 4) :] = np.eye(1, kinds)
         calibrations = np.resize(_VIEWS, (_FIRST_LEG, 2, 3, 3))
         calibrations = np.concatenate([calibrations, calibrations[-1:] * [[1 + _CREEP], [1 + _CREEP], [1]]])
         for camera in itinerary.cameras or ((2 * width, 2 * height),):

@@ -44,7 +44,7 @@ _SITUATIONS = (
     _Situation(_WHITE, 3, 1),
     _Situation(_SATURATED, 4, 0.8),
     _Situation(_STATIC, 5, 0.3),
-    _Situation(_DAY, 6, 0.45),
+    _Situation(_DAY, 6, 0.06),
     _Situation(_DAY, 7, 0.7),
 )
 _TOP_SPEED, _DELAYS = 45.0, (0.05, 0.8)  # m/s; s
@@ -173,8 +173,8 @@ class Inputs:
         for number, (time, span) in enumerate(_LATE_FRAMES.items() if counts else ()):
             values = {name: self._late(name, span, random) - number for name in counts}  # odd, and then even
             yield Sample(f"states that have counted for {time}", {**usual, **self.fitted(values)}, optional=True)
-        if ends := {name: end for name in counts if (end := self._end(name))}:
-            values = {name: np.full(counts[name].size, end) for name, end in ends.items()}
+        if stops := {name: stop for name in counts if (stop := self._end(name))}:
+            values = {name: np.full(counts[name].size, stop) for name, stop in stops.items()}
             yield Sample("states at their end", {**usual, **self.fitted(values)}, optional=True)
         free = {name: spec for name, spec in self.arguments.items() if self._is_unknown(name)}
         floats = {name: spec for name, spec in free.items() if "float" in spec.dtype}

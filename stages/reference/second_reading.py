@@ -33,6 +33,12 @@ def check_slices(carried: str | None, declared: Iterable[tuple[str, Bounds]], in
         raise KilnError(f"the release would name other `output_slices` than the file or the registry. {_ADVICE}")
 
 
+def check_order(listed: Iterable[str], interface: Interface) -> None:
+    """`listed` names the graph's inputs. Some forks bind them by position, and others pack them in that order."""
+    if [name for name in listed if name in interface.inputs] != list(interface.inputs):
+        raise KilnError(f"the release would list the inputs in another order than the file. {_ADVICE}")
+
+
 def check_wiring(wiring: Wiring, declared_skip: int | None) -> None:
     """Models that see every frame have a state of their own, or nearly five seconds of history at 20 Hz."""
     if not wiring.driving:

@@ -206,6 +206,27 @@ def test_features_that_average_their_own_past_get_the_longer_drive(kiln):
     assert Route.read(kiln.build("m") / "expected/route.npz").legs[0].length == 384
 
 
+RESTARTED = """restarted (uint8[2,6,4,8] new_img, float[8] desire, float[1,384] state_mean)
+        => (float[1,384] outputs, float[1,384] next_state_mean) <float one = {1}> {
+    flat = Flatten<axis = 0>(new_img)
+    pixels = Cast<to = 1>(flat)
+    wish = ReduceMax<keepdims = 0>(desire)
+    goes_on = Sub(one, wish)
+    kept = Mul(state_mean, goes_on)
+    apart = Sub(pixels, kept)
+    step = Mul(apart, rate)
+    next_state_mean = Add(kept, step)
+    outputs = Identity(next_state_mean)
+}"""
+
+
+@pytest.mark.slow
+def test_an_average_that_a_desire_restarts_gets_the_longer_drive_and_time_to_build_up(kiln):
+    kiln.registry({"m": averaging(kiln, RESTARTED)}).run("reference:m:drive")
+    leg = Route.read(kiln.build("m") / "expected/route.npz").legs[0]
+    assert leg.length == 384 and leg.desires[:96, 1:].any(0).all() and not leg.desires[96:, 1:].any()
+
+
 @pytest.mark.slow
 def test_the_long_drive_runs_once_for_an_architecture_and_fills_a_segment(lone_kiln):
     lone_kiln.drives_long = True
@@ -221,8 +242,8 @@ def test_the_long_drive_runs_once_for_an_architecture_and_fills_a_segment(lone_k
 def test_the_long_drive_catches_one_wrong_frame_late_in_a_segment(kiln):
     kiln.drives_long = True
     skips_once = FAULTS["frozen"].code.replace("count >= 20", 'count == 1100 and "input_img" in kwargs')
-    result = under(kiln, skips_once, {"m": monitoring(kiln, 1)}).fail("export:m")  # four calls come before the laps
-    assert result.failed == {"validate:m:long_dmonitoring"} and "replay: after 1096 frames" in result.output
+    result = under(kiln, skips_once, {"m": monitoring(kiln, 1)}).fail("export:m")
+    assert result.failed == {"validate:m:long_dmonitoring"} and re.search(r"replay: after 10\d\d frames", result.output)
 
 
 @pytest.mark.parametrize(

@@ -122,8 +122,8 @@ def test_basics_that_crash_on_a_machine_that_can_compile_do_not_pass(echoes, mon
 def test_an_operator_that_cannot_be_compiled_leaves_the_others_tried(monkeypatch):
     monkeypatch.setitem(operators._table(), "Relu", lambda x: x.clip(0, 6))
     monkeypatch.setitem(operators._table(), "Abs", lambda x: x.to("ABSENT"))
-    found = sweep.problems(["Abs in float32", "Relu in float32"], "CPU")
-    assert list(found) == ["Relu in float32"] and "gives 6" in found["Relu in float32"]
+    found = sweep.problems(["Abs in float32", "Add in float32", "Relu in float32"], "CPU")
+    assert "gives 6" in found.pop("Relu in float32") and found == {"Add in float32": ""}
 
 
 def test_an_old_tinygrad_s_norm_is_computed_in_float32():
@@ -192,6 +192,15 @@ def test_zeros_that_are_never_written_are_caught(monkeypatch):
     assert "in its memory before" in basics.memory_of_a_fork("CPU")
 
 
+def test_zeros_that_fill_only_whole_pages_are_caught(monkeypatch):
+    def zeros(*shape, dtype, device):
+        (data := np.ones(shape, dtype)).reshape(-1).view(np.uint8)[: data.nbytes >> 12 << 12] = 0
+        return Tensor(data, device=device)
+
+    monkeypatch.setattr(Tensor, "zeros", zeros)
+    assert "in its memory before" in basics.memory_of_a_fork("CPU")
+
+
 def test_an_array_of_zeros_that_is_never_uploaded_is_caught(monkeypatch):
     def tensor(array, device):
         return Tensor(array, device=device) if array.any() else buffers.empty(array.shape, array.dtype.name, device)
@@ -243,11 +252,13 @@ def test_a_jit_that_keeps_its_inputs_until_its_result_is_read_is_caught(monkeypa
     assert "an earlier input" in basics.new_tensors_of_a_fork("CPU")
 
 
-def test_a_jit_that_knows_its_inputs_by_their_ids_is_caught(monkeypatch):
+@pytest.mark.parametrize("place", ["CPU", "NPY"])
+def test_a_jit_that_knows_its_inputs_by_their_ids_is_caught(monkeypatch, place):
     kind, known = type(TinyJit(dict)), {}
 
     def call(self, picture, sound=kind.__call__):
-        return sound(self, picture=Tensor(known.setdefault(id(picture), picture.uop)))
+        is_mapped = picture.device == place
+        return sound(self, picture=Tensor(known.setdefault(id(picture), picture.uop)) if is_mapped else picture)
 
     monkeypatch.setattr(kind, "__call__", call)
     assert "an earlier input" in basics.new_tensors_of_a_fork("CPU")

@@ -1,10 +1,10 @@
 """Faults in code that the build and its checks both use, and faults that only a car's inputs bring out."""
 
 import base64
-import hashlib
 import io
 import pickle
 import struct
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,7 +18,7 @@ from modelkiln_runtime.check.consumers import Shipped, main_outputs
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.check.warp_check import check_warp
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import camera, containers, families, memory, parts
+from modelkiln_runtime.format import camera, containers, families, memory
 from modelkiln_runtime.format.devices import Dev
 from modelkiln_runtime.format.interface import Interface, TensorSpec
 from modelkiln_runtime.format.release import Release
@@ -28,7 +28,6 @@ from modelkiln_runtime.run import arguments, buffers, calibration, frames, outpu
 from modelkiln_runtime.run.history import HostQueue
 from modelkiln_runtime.run.models import DrivingModel
 from modelkiln_runtime.run.unit import Unit
-from stages import split
 from stages.compile import held_weights
 from stages.compile.artifact import with_used_memory
 from stages.compile.warp import monitoring_warp
@@ -39,8 +38,7 @@ from stages.forks.sunnypilot.export_sunnypilot import Sunnypilot
 from stages.metadata import family, slices
 from stages.protocol.capabilities import Capabilities
 from stages.protocol.metadata import WireFamily
-from stages.protocol.params import File, Record
-from stages.protocol.release import SplitFiles, SplitRule
+from stages.protocol.params import Record
 from stages.protocol.synthetic import FAMILIES
 from stages.reference import second_reading
 from stages.reference.inputs import Inputs
@@ -48,6 +46,7 @@ from stages.release import _check_wiring
 from tests.stages.metadata.test_families import read_metadata
 from tests.support.echo_models import ECHO_FAMILIES
 from tests.support.exporting import echo_entry
+from tests.support.small_onnx import write_graph
 
 pytestmark = pytest.mark.slow
 CPU = SimpleNamespace(device="CPU", warp_device="CPU")
@@ -431,19 +430,6 @@ def test_a_layout_on_which_only_our_writer_and_reader_agree_is_caught(monkeypatc
         framing.check(container)
 
 
-def test_parts_that_do_not_join_to_the_validated_file_are_caught(tmp_path, monkeypatch):
-    def copy(source, *others, sound=parts._copy):
-        source.seek(min(source.tell(), len(memory.PATTERN) - 400))  # the last part overlaps the one before
-        return sound(source, *others)
-
-    (path := tmp_path / "model.pkl").write_bytes(memory.PATTERN)
-    shipped = {path.name: File(path, hashlib.sha256(memory.PATTERN).hexdigest())}
-    params = SplitFiles(shipped, SplitRule("chunks", 1, 400), {}, File(tmp_path / "parts"), None)
-    monkeypatch.setattr(parts, "_copy", copy)
-    with pytest.raises(KilnError, match="do not join"):
-        split.run(params, None)
-
-
 @pytest.mark.parametrize(
     ("dtype", "rate", "faulty"),
     [
@@ -554,3 +540,58 @@ def test_a_thneed_file_for_openpilot_that_is_not_the_validated_one_is_caught(tmp
     (tmp_path / "supercombo.thneed").write_bytes(b"two")
     with pytest.raises(KilnError, match="is not the file that is validated"):
         ThneedExport().validate(None, SimpleNamespace(wiring=wiring_of("supercombo")), tmp_path)
+
+
+def test_an_upload_that_misses_a_change_of_one_value_is_caught(drive_two_laps, monkeypatch):
+    def write(self, inputs, sound=Unit.write):
+        if PACKED in inputs:
+            if (ends := inputs[PACKED].ravel()[[0, -1]].tobytes()) == last.get(self):
+                inputs = {name: each for name, each in inputs.items() if name != PACKED}
+            last[self] = ends
+        sound(self, inputs)
+
+    last = {}
+    monkeypatch.setattr(Unit, "write", write)
+    with pytest.raises(KilnError, match="what step gives for a change of one value"):
+        drive_two_laps("supercombo_fused")
+
+
+def test_a_call_from_another_thread_that_is_lost_is_caught(drive_two_laps, monkeypatch):
+    def call(self, *given, sound=Unit.call):
+        last[self] = sound(self, *given) if threading.current_thread() is caller else last[self]
+        return last[self]
+
+    last, caller = {}, threading.current_thread()
+    monkeypatch.setattr(Unit, "call", call)
+    with pytest.raises(KilnError, match="when another thread calls it"):
+        drive_two_laps("split")
+
+
+def test_inputs_that_are_listed_in_another_order_than_the_file_s_are_caught():
+    interface = interface_of("supercombo")
+    second_reading.check_order([*interface.inputs, "a weight"], interface)
+    with pytest.raises(KilnError, match="another order than the file"):
+        second_reading.check_order(sorted(interface.inputs), interface)
+
+
+def with_an_edit(kiln, file, old, new):
+    kiln.own_code(code := kiln.folder.parent / "code")
+    text = (code / file).read_text()
+    assert old in text
+    (code / file).write_text(text.replace(old, new))
+    return kiln
+
+
+def test_an_export_that_was_told_another_behavior_version_is_caught(kiln):
+    entry = echo_entry(kiln, "supercombo", ["starpilot"], cameras=["64x48"], behavior_version="v15")
+    with_an_edit(kiln, "stages/export/fit.py", "=params.behavior_version", "=None").registry({"m": entry})
+    assert "another `behavior_version` than the model's" in kiln.fail().output
+
+
+def test_chunks_that_get_each_other_s_names_are_caught(kiln):
+    graph = "g (float[1,1024] x) => (float[1,768] y) { y = MatMul(x, w) }"
+    write_graph(kiln.folder / "m.onnx", graph, {"w": np.random.default_rng(0).normal(size=(1024, 768)).astype("f")})
+    swap = "list(map(Path.write_bytes, staged, [each.read_bytes() for each in staged[1::-1]]))"
+    with_an_edit(kiln, "modelkiln_runtime/format/parts.py", "_swap_in([*staged", f"{swap}; _swap_in([*staged")
+    kiln.registry({"m": {"onnx": "m.onnx", "split": {"limit_mib": 1, "part_mib": 1, "scheme": "chunks"}}})
+    assert "do not join to the manifest's sha256" in kiln.fail().output
