@@ -32,24 +32,32 @@ class _NotTimed(KilnError):
 
 
 def drive_problems(release: Release, units: Mapping[str, Unit]) -> list[str]:
-    """Drives the release's own units, and each export. Older releases and plain networks carry no drive."""
+    """Drives the release's own units, and each export. An older release or a lone export may carry no drive."""
     record, problems = release.manifest, []
     groups: dict[str, Mapping[str, manifest.UnitEntry]] = {name: each.units for name, each in record.exports.items()}
     for export, entries in {"": record.units, **groups}.items():
         prefix = manifest.bundled_name(export, "") if export else ""
         file = manifest.reference_file(prefix + manifest.DRIVE)
-        if file not in record.files or release.problems(file) or any(prefix + name not in units for name in entries):
+        if any(prefix + name not in units for name in entries) or (file in record.files and release.problems(file)):
             continue
         shipped = Shipped({name: units[prefix + name] for name in entries}, _wiring(record), None if export else record)
         try:
-            drive.drive(shipped, route := Route.read(release.read(file)))
-            if route.legs:  # this device may not be the one that built it
-                with neighbour.running(release, list(units)):
-                    drive.drive_long(shipped, route, is_emulated=False)
+            if file in record.files:
+                _drive(release, shipped, Route.read(release.read(file)), list(units))
+            elif record.has_warp:  # this much needs no reference
+                for name, unit in shipped.units.items():
+                    replay.check_inputs_arrive(name, unit)
         except Exception as error:  # drivers raise anything
             cause = error if isinstance(error, KilnError) else first_line(error)
             problems.append(f"{export or record.model} fails its drive on this device: {cause}")
     return problems
+
+
+def _drive(release: Release, shipped: Shipped, route: Route, loaded: list[str]) -> None:
+    drive.drive(shipped, route)
+    if route.legs:  # this device may not be the one that built it
+        with neighbour.running(release, loaded):
+            drive.drive_long(shipped, route, is_emulated=False)
 
 
 def _wiring(record: manifest.Manifest) -> Wiring:

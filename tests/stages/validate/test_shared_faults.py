@@ -28,6 +28,7 @@ from modelkiln_runtime.run import arguments, buffers, calibration, frames, outpu
 from modelkiln_runtime.run.history import HostQueue
 from modelkiln_runtime.run.models import DrivingModel
 from modelkiln_runtime.run.unit import Unit
+from modelkiln_runtime.verify import verify
 from stages.compile import held_weights
 from stages.compile.artifact import with_used_memory
 from stages.compile.warp import monitoring_warp
@@ -595,3 +596,14 @@ def test_chunks_that_get_each_other_s_names_are_caught(kiln):
     with_an_edit(kiln, "modelkiln_runtime/format/parts.py", "_swap_in([*staged", f"{swap}; _swap_in([*staged")
     kiln.registry({"m": {"onnx": "m.onnx", "split": {"limit_mib": 1, "part_mib": 1, "scheme": "chunks"}}})
     assert "do not join to the manifest's sha256" in kiln.fail().output
+
+
+def test_an_export_without_its_drive_must_still_get_its_inputs(kiln, monkeypatch, plain_tinygrad):
+    def write(self, inputs, sound=Unit.write):
+        sound(self, {name: each for name, each in inputs.items() if name != PACKED or each.any()})
+
+    monkeypatch.setenv("CC", plain_tinygrad["CC"])
+    kiln.registry({"m": echo_entry(kiln, "supercombo", ["starpilot"], cameras=["64x48"])}).run()
+    assert not verify(alone := kiln.release("m") / "starpilot/m.starpilot.manifest.json").problems
+    monkeypatch.setattr(Unit, "write", write)
+    assert "for zeros depends on the inputs before" in verify(alone).problems[0]
