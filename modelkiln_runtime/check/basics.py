@@ -118,8 +118,8 @@ def _uploads(device: str, frames: int) -> str | None:
 
 def calls_of_a_fork(device: str) -> str | None:
     """A fork uses tinygrad's usual calls, and validation quicker ones. It may also load its model in another thread."""
-    queue, other = (Tensor.zeros(2, 2, dtype="float32", device=device).contiguous().realize() for _ in range(2))
-    arrays = {"matrix": np.zeros((2, 2), np.float32), "part": np.zeros(6, np.float32)[2:].reshape(2, 2)}
+    queue, other = (Tensor.zeros(1, 2, 2, dtype="float32", device=device).contiguous().realize() for _ in range(2))
+    arrays = {"matrix": np.zeros((1, 2, 2), np.float32), "part": np.zeros(6, np.float32)[2:].reshape(1, 2, 2)}
     given = [("queue", queue), *((name, Tensor(each, device="NPY").realize()) for name, each in arrays.items())]
     pickled = pickle.dumps(Tensor(np.full((2, 2), 3, np.float32), device=device).realize())
     with ThreadPoolExecutor(1) as loader:

@@ -19,6 +19,7 @@ from .warp_check import check_warp
 from .watched import Watched
 
 _REPLAY_GFLOP, _UNCOUNTED_GFLOP = 1000, 0.25  # for a whole replay; assumed for a call that could not be counted
+_FEW_CALLS = 12  # each of three inputs meets each way of writing it
 
 
 class _NotTimed(KilnError):
@@ -32,7 +33,7 @@ class _NotTimed(KilnError):
 
 
 def drive_problems(release: Release, units: Mapping[str, Unit]) -> list[str]:
-    """Drives the release's own units, and each export. An older release or a lone export may carry no drive."""
+    """Drives the release's own units, and each export. What carries no drive, as a plain network, gets a few calls."""
     record, problems = release.manifest, []
     groups: dict[str, Mapping[str, manifest.UnitEntry]] = {name: each.units for name, each in record.exports.items()}
     for export, entries in {"": record.units, **groups}.items():
@@ -44,9 +45,8 @@ def drive_problems(release: Release, units: Mapping[str, Unit]) -> list[str]:
         try:
             if file in record.files:
                 _drive(release, shipped, Route.read(release.read(file)), list(units))
-            elif record.has_warp:  # this much needs no reference
-                for name, unit in shipped.units.items():
-                    replay.check_inputs_arrive(name, unit)
+            else:
+                _call_without_a_reference(shipped.units)
         except Exception as error:  # drivers raise anything
             cause = error if isinstance(error, KilnError) else first_line(error)
             problems.append(f"{export or record.model} fails its drive on this device: {cause}")
@@ -58,6 +58,13 @@ def _drive(release: Release, shipped: Shipped, route: Route, loaded: list[str]) 
     if route.legs:  # this device may not be the one that built it
         with neighbour.running(release, loaded):
             drive.drive_long(shipped, route, is_emulated=False)
+
+
+def _call_without_a_reference(units: Mapping[str, Unit]) -> None:
+    for name, unit in units.items():
+        replay.check_inputs_arrive(name, unit)
+        if problem := replay.replay_problem(unit, _FEW_CALLS):
+            raise KilnError(f"replay: with {name}, {problem}")
 
 
 def _wiring(record: manifest.Manifest) -> Wiring:

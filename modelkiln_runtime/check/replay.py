@@ -25,7 +25,7 @@ def pause(is_in_a_car: bool = False) -> None:
 def check_inputs_arrive(name: str, unit: Unit) -> None:
     """A device may take an input for no news, and keep the old. Then an output depends on the call before it.
 
-    On the road inputs return to zero, and one value changes alone. A caller may also step from another thread.
+    On the road inputs return to zero, and one value or patch changes alone. A caller may also step from another thread.
     """
     first, other = (samples.sample(unit.signature, index) for index in (0, 2))
     for what, inputs in _quiet_changes(unit.signature, first):
@@ -50,6 +50,9 @@ def _quiet_changes(signature: Signature, inputs: Arrays) -> Iterator[tuple[str, 
         if spec.place == HOST and spec.dtype == "float32" and spec.size > 1:
             (changed := inputs[name].copy()).flat[1] += 2  # a model may take the largest of several desires
             yield f"a change of one value of {name}", inputs | {name: changed}
+        elif spec.dtype == "uint8" and spec.bound is None:
+            (changed := inputs[name].copy()).reshape(-1)[spec.size // 8 : spec.size // 4] ^= 0x80
+            yield f"a change within {name}", inputs | {name: changed}
 
 
 def replay_problem(unit: Unit, checks: int, stride: int = 1) -> str | None:

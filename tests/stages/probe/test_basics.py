@@ -150,7 +150,9 @@ def test_keywords_that_are_bound_in_the_caller_s_order_are_caught(monkeypatch):
     assert "newest output" in basics.calls_of_a_fork("CPU")
 
 
-@pytest.mark.parametrize("is_copied", [lambda array: array.ndim > 1, lambda array: array.base is not None])
+@pytest.mark.parametrize(
+    "is_copied", [lambda array: array.ndim > 1, lambda array: array.base is not None, lambda array: 1 in array.shape]
+)
 def test_a_fork_s_array_that_is_copied_once_is_caught(monkeypatch, is_copied):
     def tensor(array, device):
         return Tensor(array.copy() if is_copied(array) else array, device=device)
@@ -172,7 +174,7 @@ def test_a_weight_that_never_arrives_from_another_thread_is_caught(monkeypatch):
 
 
 def test_queues_of_zeros_that_share_their_memory_are_caught(monkeypatch):
-    zeros = Tensor.zeros(2, 2, device="CPU").contiguous().realize()
+    zeros = Tensor.zeros(1, 2, 2, device="CPU").contiguous().realize()
     monkeypatch.setattr(Tensor, "zeros", lambda *_, **__: zeros)
     assert "share their memory" in basics.calls_of_a_fork("CPU")
 

@@ -22,7 +22,15 @@ from modelkiln_runtime.format import camera, containers, families, memory
 from modelkiln_runtime.format.devices import Dev
 from modelkiln_runtime.format.interface import Interface, TensorSpec
 from modelkiln_runtime.format.release import Release
-from modelkiln_runtime.format.signature import COMPUTE, FRAMES, PACKED, Argument, fused_signature, warp_signature
+from modelkiln_runtime.format.signature import (
+    COMPUTE,
+    FRAMES,
+    PACKED,
+    Argument,
+    Signature,
+    fused_signature,
+    warp_signature,
+)
 from modelkiln_runtime.loading import checked_units
 from modelkiln_runtime.run import arguments, buffers, calibration, frames, outputs
 from modelkiln_runtime.run.history import HostQueue
@@ -47,6 +55,7 @@ from stages.release import _check_wiring
 from tests.stages.metadata.test_families import read_metadata
 from tests.support.echo_models import ECHO_FAMILIES
 from tests.support.exporting import echo_entry
+from tests.support.kiln import TINY
 from tests.support.small_onnx import write_graph
 
 pytestmark = pytest.mark.slow
@@ -607,3 +616,36 @@ def test_an_export_without_its_drive_must_still_get_its_inputs(kiln, monkeypatch
     assert not verify(alone := kiln.release("m") / "starpilot/m.starpilot.manifest.json").problems
     monkeypatch.setattr(Unit, "write", write)
     assert "for zeros depends on the inputs before" in verify(alone).problems[0]
+
+
+def test_an_arena_whose_offsets_count_values_is_caught(monkeypatch):
+    def in_values(buffer, offset, sound=memory.view_arguments):
+        return sound(buffer, offset // buffer.dtype.itemsize)
+
+    framing.check("arena")
+    monkeypatch.setattr(memory, "view_arguments", in_values)
+    with pytest.raises(KilnError, match="would not find the weights"):
+        framing.check("arena")
+
+
+def test_a_picture_that_is_not_uploaded_since_its_ends_are_unchanged_is_caught():
+    def run(inputs):
+        if not held or not np.array_equal(held["img"][[0, -1]], inputs["img"][[0, -1]]):
+            held.update(inputs)
+        return dict(held)
+
+    held, signature = {}, Signature("network", {"img": Argument((64,), "uint8", COMPUTE)}, {})
+    replay.check_inputs_arrive("vision", SimpleNamespace(signature=signature, run=dict))
+    with pytest.raises(KilnError, match="what vision gives for a change within img"):
+        replay.check_inputs_arrive("vision", SimpleNamespace(signature=signature, run=run))
+
+
+def test_verify_calls_a_plain_network_with_more_than_its_selftest(kiln, monkeypatch, plain_tinygrad):
+    def write(self, inputs, sound=Unit.write):
+        sound(self, {name: seen.setdefault(self.slots[name].tensor.uop, each) for name, each in inputs.items()})
+
+    seen = {}
+    monkeypatch.setenv("CC", plain_tinygrad["CC"])
+    kiln.registry({"m": TINY}).run()
+    monkeypatch.setattr(Unit, "write", write)
+    assert "the same input gives another output" in verify(kiln.release("m")).problems[0]
