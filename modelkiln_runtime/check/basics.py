@@ -178,9 +178,9 @@ def can_compile(tools: Toolchain) -> bool:
 @contextlib.contextmanager
 def _compiling_for(tools: Toolchain) -> Iterator[None]:
     """New tensors ask for the default device. With no `DEV`, tinygrad would search for one, which can reset a GPU."""
-    with contextlib.suppress(KilnError):  # without a clang, only the check of a camera's buffers cannot be made
-        compatibility.open_device("CPU")
     with mock.patch.object(type(Device), "DEFAULT", tools.device):
+        with contextlib.suppress(KilnError):  # without a clang, only the check of a camera's buffers cannot be made
+            compatibility.open_device("CPU")
         yield
 
 

@@ -43,10 +43,8 @@ def drive_problems(release: Release, units: Mapping[str, Unit]) -> list[str]:
             continue
         shipped = Shipped({name: units[prefix + name] for name in entries}, _wiring(record), None if export else record)
         try:
-            if file in record.files:
-                _drive(release, shipped, Route.read(release.read(file)), list(units))
-            else:
-                _call_without_a_reference(shipped.units)
+            route = Route.read(release.read(file)) if file in record.files else Route([])
+            _drive(release, shipped, route, list(units))
         except Exception as error:  # drivers raise anything
             cause = error if isinstance(error, KilnError) else first_line(error)
             problems.append(f"{export or record.model} fails its drive on this device: {cause}")
@@ -54,14 +52,12 @@ def drive_problems(release: Release, units: Mapping[str, Unit]) -> list[str]:
 
 
 def _drive(release: Release, shipped: Shipped, route: Route, loaded: list[str]) -> None:
-    drive.drive(shipped, route)
-    if route.legs:  # this device may not be the one that built it
-        with neighbour.running(release, loaded):
+    if route.legs:
+        drive.drive(shipped, route)
+        with neighbour.running(release, loaded):  # this device may not be the one that built it
             drive.drive_long(shipped, route, is_emulated=False)
-
-
-def _call_without_a_reference(units: Mapping[str, Unit]) -> None:
-    for name, unit in units.items():
+        return
+    for name, unit in shipped.units.items():  # this much needs no reference
         replay.check_inputs_arrive(name, unit)
         if problem := replay.replay_problem(unit, _FEW_CALLS):
             raise KilnError(f"replay: with {name}, {problem}")

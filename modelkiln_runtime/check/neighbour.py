@@ -33,7 +33,7 @@ def running(release: Release, units: list[str]) -> Iterator[None]:
         yield
         return
     name = min(units, key=lambda each: record.files[record.every_unit()[each].file].size)
-    with _started(os.fspath(release.path), name) as process:
+    with _started(record.toolchain.device, os.fspath(release.path), name) as process:
         assert process.stdout
         said = b""
         try:
@@ -49,12 +49,13 @@ def running(release: Release, units: list[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _started(*arguments: str) -> Iterator["subprocess.Popen[bytes]"]:
+def _started(device: str, *arguments: str) -> Iterator["subprocess.Popen[bytes]"]:
     """It gets this very runtime and tinygrad, which need not be on Python's path."""
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
         for name, file in {"modelkiln_runtime": Path(__file__).parent, "tinygrad": Path(tinygrad.__file__)}.items():
             Path(folder, name).symlink_to(file.absolute().parent)
         env = os.environ | {"PYTHONPATH": os.pathsep.join([folder, *map(os.path.abspath, sys.path)])}
+        env.setdefault("DEV", device)  # tinygrad's search for one can reset a GPU
         command = [sys.executable, "-P", "-m", "modelkiln_runtime.check.neighbour", *arguments]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as process:
             yield process
