@@ -104,7 +104,9 @@ def test_a_supercombo_is_right_when_it_is_fed_as_openpilot_feeds_it(kiln):
         ((*others, wide, replace(road, size=road.size // 4, dtype="uint8")), "where the file takes 384"),
         ((*others, road, wide), "parity"),
     ):
-        bundled.write_bytes(thneed_file.encode(replace(queue, inputs=ports)))
+        for file in (bundled, bundled.with_name("supercombo.thneed")):
+            file.unlink()  # it may be a link to the cache
+            file.write_bytes(thneed_file.encode(replace(queue, inputs=ports)))
         assert cause in kiln.fail("--single", "validate:m:export_thneed").output
 
 
