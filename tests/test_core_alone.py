@@ -119,6 +119,7 @@ def test_thneed_is_refused_too(kiln, core_only):
     assert result.failed == {"metadata:m:capabilities"} and "needs the capability `thneed`" in result.output
 
 
+@pytest.mark.slow
 def test_a_feature_that_needs_the_fast_folder_says_so(kiln, core_only, plain_tinygrad):
     script = """
         import io, pathlib, sys

@@ -211,6 +211,7 @@ def test_a_mistyped_remote_is_refused_without_its_credentials(kiln, cache):
     assert "s3cr3t" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_the_environment_overrides_the_registry(kiln, monkeypatch):
     registry = load(kiln.registry({}, cache={"remote": "shared", "push": True}).folder)
     assert settings.read(registry).url == str(kiln.folder / "shared") and settings.read(registry).push

@@ -89,6 +89,7 @@ def test_the_version_names_tinygrads_too(kiln):
     assert kiln.run("--version").output.split()[2:] == ["tinygrad", importlib.metadata.version("tinygrad")]
 
 
+@pytest.mark.slow
 def test_a_users_task_waits_for_every_target(kiln):
     dodo = "import modelkiln\nmodelkiln.hand_over()\n"
     dodo += "def task_look():\n    return {'actions': ['ls artifacts/*/build/* > seen'], 'task_dep': ['fetch']}\n"

@@ -101,6 +101,7 @@ def test_a_tree_that_fails_only_on_a_device_fails(kiln):
     assert "cannot import name 'TinyJit'" in problems_of(kiln, fork, 1)["release"]
 
 
+@pytest.mark.slow
 def test_a_problem_has_the_failed_step_and_its_whole_cause(kiln):
     fork = vendor_tinygrad(kiln.folder / "fork", "Tensor.realize = lambda *_, **__: 1 / 0")
     problem = problems_of(kiln, fork, 1)["release"]

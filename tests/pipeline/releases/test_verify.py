@@ -16,6 +16,7 @@ def copied(kiln, echoes):
     return lambda name: shutil.copytree(echoes.release(name), kiln.folder / "copies" / name)
 
 
+@pytest.mark.slow
 def test_a_copy_verifies_with_a_vendored_runtime_and_no_pipeline(kiln, copied):
     (copied("split") / ".DS_Store").touch()
     copied("in_parts")

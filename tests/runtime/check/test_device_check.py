@@ -124,6 +124,7 @@ def test_a_device_whose_replays_freeze_after_many_calls_fails(kiln, release):
     assert "network fails on this device: replay: after 5" in kiln.python(script, release, DEV="CPU")
 
 
+@pytest.mark.slow
 def test_the_time_limits_are_held_on_the_device_and_only_on_fast_cores(kiln, release, tmp_path):
     path = release / "reference/network.npz"
     with path.open("rb") as file:

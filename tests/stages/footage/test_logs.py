@@ -308,6 +308,7 @@ def decoded(folder, segment=""):
     return Route.read(folder / "clip.npz").legs[0]
 
 
+@pytest.mark.slow
 def test_validation_drives_with_the_values_that_infer_does(tmp_path):
     events = [event("carState", n, vEgo=n) for n in range(6)] + [event("lateralPlan", 2, desire=4)]
     events += [event("liveCalibration", n, rpyCalib=[0, n / 64, 0]) for n in (0, 3)]

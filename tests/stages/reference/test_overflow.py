@@ -70,6 +70,7 @@ def test_a_masked_score_may_overflow(tmp_path, masked):
     assert all(sample.allowed and not sample.overflows for sample in judge.expectations.samples)
 
 
+@pytest.mark.slow
 def test_integers_stay_within_what_the_graphs_floats_hold(tmp_path):
     text = """g (int64[4] t) => (float16[4] y) {
         f = Cast<to = 1>(t)  angle = Mul(f, rate)  wave = Sin(angle)  h = Cast<to = 10>(wave)  y = Mul(h, w) }"""
