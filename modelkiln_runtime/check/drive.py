@@ -53,7 +53,7 @@ def drive(shipped: Shipped, route: Route, progress: Progress = lambda *_: None) 
     cases, judged = {case.label: case for case in route.cases}, []
     done, total = 0, sum(leg.length for leg in route.legs)
     for leg in route.legs:
-        watched = {_REPEATED} | {number for number in range(leg.length) if leg.label(number) in cases}
+        watched = {0, _REPEATED} | {number for number in range(leg.length) if leg.label(number) in cases}
         consumer = shipped.consumer(leg)
         lent = {at: case for at in watched if (case := cases.get(leg.same_history_label(at)))}
         for frame in _frames(consumer, leg, leg.length, watched, {_REPEATED}, lent):
@@ -145,8 +145,8 @@ def _frames(
 ) -> Iterator[Frame]:
     """On the `watched` frames, the pictures, queues and states are read back and must be exactly right.
 
-    Those of them that are `repeated` are run again from a copy of their state. A frame that has a `lent` case is
-    first tried with that case's history.
+    Those of them that are `repeated` are run again from a copy of their state, and as if the frame before was dropped.
+    A frame that has a `lent` case is first tried with that case's history.
     """
     for number in range(count):
         for unit in consumer.units.values():

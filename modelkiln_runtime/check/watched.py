@@ -33,7 +33,7 @@ class Watched(Unit):
         super().__init__(unit.jit, unit.signature, unit.toolchain)
         self._wiring = wiring = wiring if unit.signature.kind == "step" else None
         self.is_strict = True  # whether each call's queues and states are read back and checked
-        self.repeats = False  # whether a strict call is made twice, the second time from a state that the host wrote
+        self.repeats = False  # whether a strict call is made again, from a state that the host wrote
         self.stays = False  # whether all inputs but a camera's frames are written in place
         self.shifts: Mapping[str, int] = {}  # as a Leg has them
         self.lent_history: Mapping[str, Array] = {}  # if it takes any of these, a call is first tried with them
@@ -46,6 +46,9 @@ class Watched(Unit):
         self._spares: dict[str, list[buffers.Slot]] = {name: [] for name in specs if name not in fixed}
         self._frame_buffers, self._writes = frame_buffers, Counter[str]()
         self._left: Arrays = {}  # the queues and states, as the last call left them
+        # A fork that copies its inputs into a block or a view must wait before it does so again.
+        self._may_drop = not specs.keys().isdisjoint(FRAMES) and fixed == {*self._held}
+        self._found: Arrays = {}  # if frames may be dropped, all arguments as the last call found them
 
     def twin(self) -> Self:
         """Nothing else calls a watched unit, so the runtime may step this very one."""
@@ -76,6 +79,7 @@ class Watched(Unit):
         before = self.read(*self._held)
         if changed := _differing(self._left, before):
             raise KilnError(f"history: {changed} was overwritten between two calls")
+        last, self._found = self._left and self._found, self.read(*self.slots) if self._may_drop else {}
         results = super().call(tensors)
         outputs, after = _values(results), self.read(*self._held)
         self._check_queues(before, after, outputs, tensors or {})
@@ -87,8 +91,28 @@ class Watched(Unit):
                     f"history: a call does not read the state that the last one wrote: {changed} comes out otherwise "
                     "once the same state is written again"
                 )
+            if last:
+                results = self._call_after_dropping(last, tensors)
+                if changed := _differing(outputs | after, _values(results) | self.read(*self._held)):
+                    raise KilnError(f"history: {changed} comes out otherwise after a frame that nothing waited for")
         self._check_shifts(before, after)
         self._left = after
+        return results
+
+    def _call_after_dropping(self, last: Arrays, tensors: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
+        """Makes the last call again, and this one at once. On a dropped frame, a fork reads nothing and does not wait.
+
+        All inputs are written beforehand, since a write may wait for the device.
+        """
+        dropped = {
+            name: buffers.Slot(self.slots[name].spec, str(self.slots[name].tensor.device)) for name in self._spares
+        }
+        for name, slot in dropped.items():
+            slot.write(last[name])
+        super().write({name: last[name] for name in self._held})
+        super().call({name: slot.tensor for name, slot in dropped.items()})
+        results = super().call(tensors)
+        self.wait()  # the dropped frame's buffers are about to be freed
         return results
 
     def _try_lent_history(self, tensors: Mapping[str, Tensor] | None) -> Arrays:

@@ -22,7 +22,7 @@ class Caller:
         viewed = {name: passed[name] for name in convention.views}
         slots = buffers.slots_in_one_buffer(viewed, devices[passed[convention.views[0]].place]) if viewed else {}
         slots |= {name: Slot(spec, devices[spec.place]) for name, spec in passed.items() if name not in slots}
-        self._blocks = {name: slots.pop(name) for name in convention.blocks}
+        self.blocks = {name: slots.pop(name) for name in convention.blocks}
         self.slots = slots | {name: Slot(signature.arguments[name], devices[HOST]) for name in gathered}
         self._outputs: dict[str, Tensor] = {}
         self._spares: dict[str, Slot] = {}
@@ -37,9 +37,9 @@ class Caller:
         convention = self._convention
         for name, block in convention.blocks.items():
             parts = [np.frombuffer(self.slots[part].read(), np.uint8) for part in block.parts]
-            self._blocks[name].write(np.concatenate(parts).view(block.dtype))
+            self.blocks[name].write(np.concatenate(parts).view(block.dtype))
         passed: dict[str, Any] = {name: tensors.get(name, self.slots[name].tensor) for name in self._apart}
-        passed |= {name: slot.tensor for name, slot in self._blocks.items()}
+        passed |= {name: slot.tensor for name, slot in self.blocks.items()}
         if convention.order:
             return self._outputs_of(jit(*(passed[name] for name in convention.order)))
         passed = convention.renamed(passed)

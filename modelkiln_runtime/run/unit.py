@@ -49,7 +49,8 @@ class Unit:
     def call(self, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """Runs on what was last written, or on `tensors` where given. The next call overwrites the result."""
         if self._caller:
-            self.wait()  # it gathers some arguments into tensors that the last call may still read
+            if self._caller.blocks:  # it writes these, and the last call may still read them
+                self.wait()
             self._under_way = True
             return self._caller.call(self.jit, tensors or {})
         arguments = self.arguments | dict(tensors or {})

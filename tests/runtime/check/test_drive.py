@@ -22,6 +22,7 @@ from stages.protocol.validate import Excerpt
 from tests.support.exporting import echo_entry
 from tests.support.faulty_tinygrad import vendor_tinygrad
 from tests.support.kiln import TINY, Kiln
+from tests.support.layouts import entry_of
 from tests.support.small_onnx import write_graph
 
 AVERAGING = """averaging (uint8[2,6,4,8] new_img, float16[1,384] state_mean)
@@ -391,3 +392,34 @@ def test_verify_catches_uploads_that_two_processes_stage_in_the_same_memory(kiln
     kiln.run("verify")
     fault.write_text(SHARED_STAGING.format(file=str(staging)))
     assert "fails its drive on this device" in kiln.fail("verify").output
+
+
+LAZY_CALLS = """
+from tinygrad.engine import jit as _jit, realize as _realize
+from tinygrad.runtime.ops_cpu import CPUDevice as _Device
+_queued, _run, _wait = [], _realize.run_linear, _Device.synchronize
+def _flush():
+    calls, _queued[:] = _queued[:], []
+    for linear, given, named in {submitted}:
+        _run(linear, *given, **named)
+def _lazily(linear, *given, **named):
+    if _queued and _queued[0][0] is not linear:
+        _flush()
+    _queued.append((linear, given, named))
+_jit.run_linear = _lazily
+_Device.synchronize = lambda *given, **named: _flush() or _wait(*given, **named)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("layout", "submitted"), [("warp_history", "calls[-1:]"), ("ring_in_place", "calls[::-1]")])
+def test_a_dropped_frame_s_call_that_is_lost_or_overtaken_is_caught(kiln, layout, submitted):
+    script = f"""
+import pathlib, sys
+from modelkiln_runtime.verify import verify
+exec({LAZY_CALLS.format(submitted=submitted)!r})
+print(*verify(pathlib.Path(sys.argv[1])).problems)
+"""
+    kiln.registry({"m": entry_of(kiln, layout)}).run()
+    found = kiln.python(script, kiln.release("m"), DEV="CPU")
+    assert re.match("openpilot fails its drive .* otherwise after a frame that nothing waited for", found)
