@@ -207,6 +207,13 @@ def write_sptg(units: Mapping[Any, "Unit"], extras: Mapping[Any, Any], file: Bin
     sptg_writer.dump(units, extras, file, is_emulated)
 
 
+def check_sptg(file: BinaryIO, jits: Mapping[Any, Any]) -> None:
+    """Raises a KilnError unless sunnypilot's loader would find these JITs, and their weights, under these keys."""
+    from stages.accelerate import sptg_check
+
+    sptg_check.check(file, jits)
+
+
 def load_sptg_for_emulator(file: BinaryIO, jits: list[Any]) -> Any:
     """An emulator cannot run the binaries in the file, so it takes their programs from the JITs that were written."""
     from stages.accelerate import sptg_writer

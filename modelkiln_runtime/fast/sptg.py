@@ -9,6 +9,7 @@ import io
 import json
 import pickle
 import struct
+import zlib
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
@@ -19,7 +20,7 @@ from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, UOp
 
 from ..errors import ReleaseError
-from ..format import containers, memory
+from ..format import containers, memory, weights
 from . import compiling
 
 MAGIC, LENGTH, ALIGNMENT = containers.SPTG_MAGIC, struct.Struct("<Q"), 256
@@ -48,7 +49,7 @@ class _Blob:
         return np.frombuffer(self[stored["data"]], stored["dtype"]).reshape(stored["shape"]).copy()
 
 
-def load(file: BinaryIO, programs: Mapping[bytes, UOp] | None = None) -> dict[Any, Any]:
+def load(file: BinaryIO, programs: Mapping[bytes, UOp] | None = None, reads_back: bool = False) -> dict[Any, Any]:
     """An emulator cannot run a binary, so it needs the `programs` from which they were compiled."""
     origin = file.tell()
     if file.read(len(MAGIC)) != MAGIC:
@@ -58,7 +59,7 @@ def load(file: BinaryIO, programs: Mapping[bytes, UOp] | None = None) -> dict[An
     content: dict[Any, Any] = _Extras(io.BytesIO(_Blob(file, start)[index["extras"]])).load()
     for part in index["parts"]:
         key = tuple(part["key"]) if isinstance(part["key"], list) else part["key"]
-        content[key] = Rebuilt(part["header"], _Blob(file, start + part["blob"][0]), programs or {})
+        content[key] = Rebuilt(part["header"], _Blob(file, start + part["blob"][0]), programs or {}, reads_back)
     return content
 
 
@@ -88,14 +89,16 @@ def _parameter(slot: int, dtype: Any, shape: tuple[int, ...], name: str | None) 
 class Rebuilt:
     """Is called as the TinyJit was."""
 
-    def __init__(self, header: Mapping[str, Any], blob: _Blob, programs: Mapping[bytes, UOp]) -> None:
+    def __init__(self, header: Mapping[str, Any], blob: _Blob, programs: Mapping[bytes, UOp], reads_back: bool) -> None:
         self._inputs = {each["slot"]: each for each in header["inputs"]}
         self._buffers = []
         for each in header["buffers"]:
             dtype = _dtype(each["dtype"])
             self._buffers.append(node := _allocated(each["device"], each["nbytes"] // dtype.itemsize, dtype))
             if "init" in each:
-                memory.write(node.buffer, blob[each["init"]])
+                memory.write(node.buffer, content := blob[each["init"]])
+                if reads_back:
+                    weights.check_held(node.buffer, zlib.crc32(content))
         linear = self._compiled(
             UOp(Ops.LINEAR, src=tuple(self._call(each, blob, programs) for each in header["calls"]))
         )

@@ -60,7 +60,7 @@ def load(
     """Reads from the current position to the end. A pickle runs code, so check the file's hash first.
 
     An arena goes to `device`, or else to tinygrad's default one. In `oob` and `iq`, `buffer` makes each Buffer.
-    With `reads_back`, all that a pickle uploads is compared with what the device then holds.
+    With `reads_back`, all that is uploaded is compared with what the device then holds.
     """
     if container != SPTG:
         _check_name(container)
@@ -85,7 +85,7 @@ def _load(
         with optional.required_for("this container"):
             from ..fast import sptg
 
-            return sptg.load(file)
+            return sptg.load(file, reads_back=reads_back)
     start, end = file.tell(), file.seek(0, os.SEEK_END)
     file.seek(start)
     from . import weights  # imports tinygrad

@@ -88,11 +88,11 @@ def reading_back(*arguments: Any) -> Buffer:
     checksum = None if content is None else zlib.crc32(content)  # tinygrad may release the content
     buffer = Buffer(*arguments)
     if checksum is not None:
-        _check_held(buffer, checksum)
+        check_held(buffer, checksum)
     return buffer
 
 
-def _check_held(buffer: Buffer, checksum: int) -> None:
+def check_held(buffer: Buffer, checksum: int) -> None:
     if zlib.crc32(memory.read(buffer)) != checksum:
         raise WrongValues(f"load: {buffer.device} does not hold {buffer.nbytes:,} bytes of weights as uploaded")
 
@@ -203,7 +203,7 @@ def _upload(file: Any, size: int, device: str, reads_back: bool) -> Buffer:
             raise ReleaseError("it shrank while it was being read: try again")
         memory.write(window, data)
         if reads_back:
-            _check_held(window, zlib.crc32(data))
+            check_held(window, zlib.crc32(data))
     return arena
 
 

@@ -68,7 +68,7 @@ def keeping_calls() -> Iterator[None]:
         yield
 
 
-def _plain_calls(jit: Any) -> list[UOp]:
+def plain_calls(jit: Any) -> list[UOp]:
     linear = linear_of(jit)
     calls = list(calls_of(linear.tag if isinstance(linear.tag, UOp) else linear))
     if any(map(submission_of, calls)):
@@ -76,24 +76,65 @@ def _plain_calls(jit: Any) -> list[UOp]:
     return calls
 
 
-def _binary_of(program: Any) -> Any:
+def binary_of(program: Any) -> Any:
     """tinygrad's `TinyELF`, which has a kernel's binary, name, target and signature."""
     return program.to_elf() if hasattr(program, "to_elf") else vars(renderer)["TinyELF"].from_program(program)
+
+
+def parameters_of(program: Any) -> list[Any]:
+    return getattr(program, "kernel_params", None) or [each for each in program.src[1].src if each.op.name == "PARAM"]
+
+
+def results_of(jit: Any) -> list[Tensor]:
+    result = jit.captured.ret
+    return list(result) if isinstance(result, tuple) else [] if result is None else [result]
+
+
+def unshaped(tensor: Tensor) -> UOp:
+    node = tensor.uop
+    while node.op.name == "RESHAPE":
+        node = node.src[0]
+    return node
+
+
+class Views:
+    """Finds the memory that a JIT's nodes stand for."""
+
+    def __init__(self, jit: Any) -> None:
+        self._jit = jit
+        self._scratch: dict[UOp, UOp] = {}
+
+    def of(self, node: UOp) -> tuple[Any, DType]:
+        """Returns a Buffer, which may be a view, and the type of the whole buffer's values."""
+        whole = node
+        while whole.op.name not in ("PARAM", "BUFFER", "EXTERN", "ALLOC"):
+            whole = whole.src[0]
+        if whole.op.name == "PARAM":
+            raise _refusal("a kernel takes a part of an argument. Build with another tinygrad")
+        return node.substitute({whole: self._storage(whole)}, walk=True).buffer, whole.dtype
+
+    def _storage(self, whole: UOp) -> UOp:
+        """In the newest trees the calls name no buffer. They number those that the JIT holds, and ask for scratch."""
+        if whole.op.name == "EXTERN":
+            held: UOp = self._jit.captured._externs[whole.arg.slot - len(self._jit.captured.expected_input_info)]
+            return held
+        if whole.op.name == "ALLOC" and whole not in self._scratch:
+            self._scratch[whole] = UOp.new_buffer(str(whole.device), whole.max_numel(), whole.dtype)
+        return self._scratch.get(whole, whole)
 
 
 class _Header:
     """Describes a JIT that has not run since it was loaded, so the buffers that have a content need it."""
 
     def __init__(self, jit: Any, blob: _Blob) -> None:
-        self._jit, self._blob = jit, blob
+        self._jit, self._blob, self._views = jit, blob, Views(jit)
         self._buffers: dict[Buffer, tuple[int, DType]] = {}  # the number of each, and the type of its values
         self._inputs: dict[int, Json] = {}
-        self._scratch: dict[UOp, UOp] = {}
 
     def described(self) -> Json:
         result, names = self._jit.captured.ret, self._jit.captured.expected_names
-        calls = list(map(self._call, _plain_calls(self._jit)))
-        tensors = list(map(self._result, result if isinstance(result, tuple) else [] if result is None else [result]))
+        calls = list(map(self._call, plain_calls(self._jit)))
+        tensors = [self._argument(unshaped(each)) | {"shape": each.shape} for each in results_of(self._jit)]
         inputs = [
             {"slot": slot, "name": names[slot] if slot < len(names) else None, **self._inputs[slot]}
             for slot in sorted(self._inputs)
@@ -117,29 +158,9 @@ class _Header:
         if node.op.name == "PARAM":
             self._inputs[node.arg.slot] = {"dtype": repr(node.dtype), "numel": node.max_numel(), "device": node.device}
             return {"input": node.arg.slot}
-        whole = node
-        while whole.op.name not in ("PARAM", "BUFFER", "EXTERN", "ALLOC"):
-            whole = whole.src[0]
-        if whole.op.name == "PARAM":
-            raise _refusal("a kernel takes a part of an argument. Build with another tinygrad")
-        view: Any = node.substitute({whole: self._storage(whole)}, walk=True).buffer
-        number, _ = self._buffers.setdefault(view.base, (len(self._buffers), whole.dtype))
+        view, dtype = self._views.of(node)
+        number, _ = self._buffers.setdefault(view.base, (len(self._buffers), dtype))
         return {"buffer": number, "offset": view.offset, "nbytes": view.nbytes, "dtype": repr(node.dtype)}
-
-    def _storage(self, whole: UOp) -> UOp:
-        """In the newest trees the calls name no buffer. They number those that the JIT holds, and ask for scratch."""
-        if whole.op.name == "EXTERN":
-            held: UOp = self._jit.captured._externs[whole.arg.slot - len(self._jit.captured.expected_input_info)]
-            return held
-        if whole.op.name == "ALLOC" and whole not in self._scratch:
-            self._scratch[whole] = UOp.new_buffer(str(whole.device), whole.max_numel(), whole.dtype)
-        return self._scratch.get(whole, whole)
-
-    def _result(self, tensor: Tensor) -> Json:
-        node = tensor.uop
-        while node.op.name == "RESHAPE":
-            node = node.src[0]
-        return self._argument(node) | {"shape": tensor.shape}
 
     def _call(self, call: UOp) -> Json:
         work = call.src[0]
@@ -147,10 +168,7 @@ class _Header:
             return {"kind": "copy", "args": list(map(self._argument, call.src[1:]))}
         if work.op.name != "PROGRAM":
             raise _refusal(f"it has a call of {work.op.name}, which is no kernel or copy. Build with another tinygrad")
-        elf, info = _binary_of(work), work.arg
-        parameters = getattr(work, "kernel_params", None) or [
-            each for each in work.src[1].src if each.op.name == "PARAM"
-        ]
+        elf, info, parameters = binary_of(work), work.arg, parameters_of(work)
         if getattr(info, "vars", ()) or any(each.arg.slot not in info.globals for each in parameters):
             raise _refusal(
                 "a kernel takes a number, as on several cores. Remove NUM_CPU_THREADS from the target's `env`"
@@ -212,5 +230,5 @@ def look() -> None:
 
 
 def load_for_emulator(file: BinaryIO, jits: list[Any]) -> Any:
-    works = (call.src[0] for jit in jits for call in _plain_calls(jit))
-    return sptg.load(file, {_binary_of(work).lib: work for work in works if work.op.name == "PROGRAM"})
+    works = (call.src[0] for jit in jits for call in plain_calls(jit))
+    return sptg.load(file, {binary_of(work).lib: work for work in works if work.op.name == "PROGRAM"})

@@ -20,6 +20,7 @@ from modelkiln_runtime.run import buffers, samples
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.compile.artifact import load_unit
+from stages.export import framing
 from stages.export.format import ExportContext
 from stages.process.channel import channel
 from stages.protocol.footage import FOOTAGE
@@ -59,7 +60,9 @@ def _loaded(path: Path, interface: Interface) -> parity.Run:
     class Uncleared(Thneed):
         _FILLER = b"\xff"  # these bytes read as NaN; openpilot's older loader leaves such memory uncleared
 
-    _check_output(thneed_file.decode(path.read_bytes(), path), interface)
+    queue = thneed_file.decode(data := path.read_bytes(), path)
+    framing.check_thneed(data, queue)
+    _check_output(queue, interface)
     replay = Uncleared(path)
     return lambda inputs: replay(**_bound(replay.inputs, interface, inputs))
 

@@ -23,6 +23,7 @@ from stages.export.conventions import with_warp
 from stages.export.format import (
     CustomExport,
     ExportContext,
+    Jit,
     Pickle,
     PickleExport,
     Selftest,
@@ -150,12 +151,25 @@ def _not_made(entries: Mapping[str, BundledUnit]) -> dict[str, str]:
 def _load(bundle: Bundle, context: Context, name: str, described: Pickle) -> Any:
     try:
         with (bundle.folder.path / name).open("rb") as file:
-            if described.container == containers.SPTG and context.tools.cross:
-                jits = [load_unit(each.unit, context.tools).jit for each in bundle.validations.values()]
-                return capabilities.load_sptg_for_emulator(file, jits)
+            if described.container == containers.SPTG:
+                jits = _compiled_jits(bundle, context, described)
+                capabilities.check_sptg(file, jits)
+                file.seek(0)
+                if context.tools.cross:
+                    return capabilities.load_sptg_for_emulator(file, list(jits.values()))
             return containers.load(file, described.container)
     except KilnError as error:
         raise KilnError(f"load: the export does not load ({first_line(error)})") from error
+
+
+def _compiled_jits(bundle: Bundle, context: Context, described: Pickle) -> dict[Any, Any]:
+    """The JITs from which a file was written, by their keys in it."""
+    jits = {}
+    for key, value in described.entries().items():
+        if isinstance(value, Jit):
+            jits[key] = load_unit(compiled := bundle.validations[value.unit].unit, context.tools).jit
+            held_weights.check(jits[key], compiled.capture.read().weights)
+    return jits
 
 
 def _check_unit(validation: Validation, context: Context, unit: Unit, file: File) -> Passed:

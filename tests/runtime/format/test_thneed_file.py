@@ -9,8 +9,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from modelkiln_runtime.errors import InputError, ReleaseError
+from modelkiln_runtime.errors import InputError, KilnError, ReleaseError
 from modelkiln_runtime.format.thneed_file import Image, KernelLaunch, Memory, Port, Queue, decode, encode
+from stages.export import framing
 from tests.support.devices import needs_opencl
 
 SOURCE = """__kernel void scale(__global float4 *out, __global float4 *x, read_only image2d_t weights, int bias) {
@@ -46,6 +47,22 @@ def replay(tmp_path):
         return Thneed(tmp_path / "a.thneed")
 
     return load
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda header: header["objects"][1].update(row_pitch=32),  # in values
+        lambda header: header["kernels"][0].update(global_work_size=[1], local_work_size=[2]),
+        lambda header: header["kernels"][0]["args"].reverse(),
+        lambda header: header["inputs"][0].update(size=8),
+        lambda header: header.update(launches=header.pop("kernels")),
+    ],
+)
+def test_a_file_that_only_our_own_reader_would_take_for_the_queue_is_caught(change):
+    framing.check_thneed(encode(QUEUE), QUEUE)
+    with pytest.raises(KilnError, match="otherwise than we do"):
+        framing.check_thneed(edited(change), QUEUE)
 
 
 def test_a_queue_is_read_as_it_was_written():

@@ -50,9 +50,11 @@ capabilities.retarget(plain.jit)
 assert plain.run(ones)["y"].tolist() == [256] * 4
 
 with capabilities.keeping_calls():
-    kept = captured()
+    kept, described = captured(), captured().jit
 with open(sys.argv[1], "w+b") as file:
     capabilities.write_sptg({"run": kept}, {}, file, False)
+    file.seek(0)
+    capabilities.check_sptg(file, {"run": described})
     file.seek(0)
     rebuilt = containers.load(file, "sptg")["run"]
 assert len(host_code.host_programs(rebuilt)) == 1 and capabilities.count_kernels(rebuilt) == 3

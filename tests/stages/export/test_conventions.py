@@ -1,6 +1,7 @@
 """The parts that compile, call and check a JIT in a fork's convention."""
 
 import io
+import json
 import pickle
 from types import SimpleNamespace
 
@@ -12,12 +13,12 @@ from modelkiln_runtime.check.warp_check import newest_pictures
 from modelkiln_runtime.check.warp_reference import Painter, spanning, wrong_driving_pixels
 from modelkiln_runtime.check.watched import Watched
 from modelkiln_runtime.errors import KilnError
-from modelkiln_runtime.format import containers
+from modelkiln_runtime.format import containers, memory
 from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.format.interface import TensorSpec
 from modelkiln_runtime.format.signature import BUFFERS, COMPUTE, TENSOR, Argument, Convention, Signature
 from modelkiln_runtime.run.unit import Unit
-from stages.accelerate import sptg_writer
+from stages.accelerate import sptg_check, sptg_writer
 from stages.compile.convention import as_called
 from stages.export.conventions import copy_size
 from stages.validate.arguments import VIEWS
@@ -95,7 +96,7 @@ def test_frames_show_a_picture_to_a_right_warp_only(camera, size):
         assert wrong_driving_pixels(picture, frame, matrix * [[1, 1, 1], [1, 1, 1], [0, 0, 1]], nv12_layout(*camera))
 
 
-def plain_data(extras):
+def adding():
     signature = Signature(
         "step", {"x": VECTOR}, {"y": TensorSpec((4,), "float32")}, convention=Convention(results=TENSOR)
     )
@@ -103,9 +104,11 @@ def plain_data(extras):
     unit = Unit(TinyJit(lambda x: (x + weights).realize()), signature, CPU)
     for _ in range(2):
         unit.run(INPUTS)
-    sptg_writer.dump(
-        {(1, 2): Unit(pickle.loads(pickle.dumps(unit.jit)), signature, CPU)}, extras, file := io.BytesIO(), False
-    )
+    return Unit(pickle.loads(pickle.dumps(unit.jit)), signature, CPU)
+
+
+def plain_data(extras, is_emulated=False):
+    sptg_writer.dump({(1, 2): adding()}, extras, file := io.BytesIO(), is_emulated)
     return file.getvalue()
 
 
@@ -120,3 +123,40 @@ def test_sunnypilot_s_container_refuses_what_the_fork_would():
     ):
         with pytest.raises(KilnError, match=message):
             containers.load(io.BytesIO(damaged), "sptg")
+
+
+@pytest.mark.parametrize(
+    ("change", "what"),
+    [
+        (lambda header: header["calls"][0]["args"][0].update(nbytes=4), "a call's argument"),
+        (lambda header: header["calls"][0]["args"][0].update(offset=4), "a call's argument"),
+        (lambda header: header["inputs"][0].update(numel=16), "a call's argument"),
+        (lambda header: header["calls"][0].update(outs=[]), "a kernel's `outs`"),
+        (lambda header: header["calls"][0].update(local_size=[2, 1, 1]), "a kernel's work size"),
+        (lambda header: header["calls"][0]["signature"].reverse(), "a kernel's signature"),
+        (lambda header: header["calls"][0].update(lib=[0, 1]), "a kernel in"),
+        (lambda header: header["returns"]["tensors"][0].update(buffer=1), "a result"),
+        (lambda header: header["buffers"][1].update(nbytes=4), "a buffer"),
+        (lambda header: header["buffers"][1].update(init=header["buffers"][0]["init"]), "a weight"),
+        (lambda header: header.update(kernels=header.pop("calls")), "the index"),
+    ],
+)
+def test_an_sptg_file_that_the_fork_would_read_as_another_jit_is_caught(monkeypatch, change, what):
+    def dumps(index, sound=json.dumps):
+        index = json.loads(sound(index))
+        change(index["parts"][0]["header"])
+        return sound(index)
+
+    jits = {(1, 2): adding().jit}
+    sptg_check.check(io.BytesIO(plain_data({}, is_emulated=True)), jits)
+    monkeypatch.setattr(sptg_writer, "json", SimpleNamespace(dumps=dumps))
+    with pytest.raises(KilnError, match=f"would misread {what}"):
+        sptg_check.check(io.BytesIO(plain_data({}, is_emulated=True)), jits)
+
+
+def test_a_weight_from_an_sptg_file_that_the_device_spoils_is_caught(monkeypatch):
+    data = plain_data({}, is_emulated=True)  # so it holds no check of its own
+    containers.load(io.BytesIO(data), "sptg", reads_back=True)
+    monkeypatch.setattr(memory, "write", lambda to, data, sound=memory.write: sound(to, data[::-1]))
+    with pytest.raises(KilnError, match="CPU does not hold 16 bytes of weights"):
+        containers.load(io.BytesIO(data), "sptg", reads_back=True)
