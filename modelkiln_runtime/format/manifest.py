@@ -68,12 +68,13 @@ class Coverage:
     channels_on: int
     layers: int
     layers_reached: int  # those that were shown to move an output by more than its tolerance
-    unreached: tuple[str, ...] = ()  # those that were shown not to. In a large network, not every layer is tried.
+    # Those that were shown not to, and branches that no sample takes. In a large network, not every layer is tried.
+    unreached: tuple[str, ...] = ()
     frames: tuple[int, ...] = ()  # the frames of the footage that are among the samples
 
     @property
     def is_whole(self) -> bool:
-        return (self.channels_on, self.layers_reached) == (self.channels, self.layers)
+        return (self.channels_on, self.layers_reached) == (self.channels, self.layers) and not self.unreached
 
 
 @dataclass(frozen=True)

@@ -103,15 +103,15 @@ class Watch:
 
     def coverage(self, samples: Sequence[Expected]) -> Coverage:
         """Takes what was expected of the samples that `begin` was given."""
-        usual = [each for each in samples if not each.optional]
+        judged = sorted((x for x in samples if x.allowed.keys() >= {HALF, DECLARED}), key=lambda x: x.optional)
         reached, unreached, runs = set[str](), list[str](), self._most_tries
         on = _awake([activity() for activity in self._activities]).any(0)
         for layer in self._factors:
             if layer not in reached and runs > 0:
-                tries: list[Callable[[], Arrays | None]] = [partial(self._without, layer, x.inputs) for x in usual]
+                tries: list[Callable[[], Arrays | None]] = [partial(self._without, layer, x.inputs) for x in judged]
                 tries[0] = self._first_tries.get(layer, tries[0])
-                at = next((at for at, run in enumerate(tries) if _fails_parity(run(), usual[at])), None)
-                runs -= len(usual) if at is None else at + 1
+                at = next((at for at, run in enumerate(tries) if _fails_parity(run(), judged[at])), None)
+                runs -= len(judged) if at is None else at + 1
                 unreached += [layer] * (at is None)
                 reached |= set() if at is None else {layer}
             if layer in reached and len(self._next[layer]) == 1:  # its effect can only have passed through that one
@@ -134,7 +134,7 @@ class Watch:
 
 def _fails_parity(outputs: Arrays | None, sample: Expected) -> bool:
     """In any precision."""
-    allowed = sample.allowed.get(HALF) or sample.allowed[DECLARED]
+    allowed = sample.allowed[HALF]
     return outputs is None or not all(
         outputs[name].shape == right.shape and (np.abs(outputs[name].astype(np.float64) - right) <= allowed[name]).all()
         for name, right in sample.outputs.items()

@@ -38,6 +38,7 @@ class FusedModelReference:
             clamps=any(each.clamps for each in parts),
             jumps=max((each.jumps for each in parts), key=lambda jumps: jumps.value),
             size=sum(each.size for each in parts),
+            wide_states=frozenset[str]().union(*(each.wide_states for each in parts)),
         )
 
     def __call__(
@@ -47,11 +48,19 @@ class FusedModelReference:
         draw: int = 0,
         slip: Mapping[str, int] | None = None,
     ) -> Arrays:
-        wiring, history = self._wiring, History.of(self._wiring)
-        history.past |= {str(history.series_of(queue.feeds)): [*inputs[queue.name]] for queue in wiring.queues}
+        wiring, history = self._wiring, self._history(inputs)
         outputs = self.advance(history, inputs, added, draw, slip)[1]
         feeds = {queue.name: queue.feeds for queue in wiring.queues}
         return outputs | ({"feat_q": history.queue(feeds["feat_q"])} if wiring.features else {})
+
+    def fed(self, inputs: Mapping[str, Array]) -> Arrays:
+        """What the networks are given in that frame."""
+        return self.advance(self._history(inputs), inputs)[0]
+
+    def _history(self, inputs: Mapping[str, Array]) -> History:
+        history = History.of(self._wiring)
+        history.past |= {str(history.series_of(queue.feeds)): [*inputs[queue.name]] for queue in self._wiring.queues}
+        return history
 
     def advance(
         self,

@@ -7,6 +7,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 
 import numpy as np
 
@@ -31,6 +32,21 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Dial:
+    """A number that a car or a state supplies, and its range."""
+
+    name: str
+    place: int | None  # None stands for all of the input's values
+    least: float
+    most: float
+    counts: bool  # it takes whole numbers
+
+    @property
+    def label(self) -> str:
+        return self.name if self.place is None else f"{self.name}[{self.place}]"
+
+
+@dataclass(frozen=True)
 class _Situation:
     picture: str
     desire: int  # the newest row's desire; older rows take the others in turn. 0 means none in any row.
@@ -47,7 +63,7 @@ _SITUATIONS = (
     _Situation(_DAY, 6, 0.06),
     _Situation(_DAY, 7, 0.7),
 )
-_TOP_SPEED, _DELAYS = 45.0, (0.05, 0.8)  # m/s; s
+_SPEEDS, _DELAYS = (0.0, 45.0), (0.05, 0.8)  # m/s; s
 _SPANS = {
     "calib": (-0.1, 0.15),  # rad
     "prev_desired_curv": (-0.05, 0.05),  # 1/m
@@ -59,7 +75,9 @@ _KEPT = 0.001  # a clock loses less than this share of its value in a frame
 _FEWEST_KEPT = 100  # the extremes go this far
 _ONE_HOT = ("traffic_convention", "passenger", "driving_style")
 _FEATURES = ("features_buffer", "initial_state", "feat_q", "state_feat_q")
-_PACED = ("lateral_control_params", "sim_speed", "action_t")
+# The range of each number in the inputs that tell the speed or a delay.
+_PACED = {"lateral_control_params": (_SPEEDS, _DELAYS), "sim_speed": (_SPEEDS,), "action_t": (_DELAYS, _DELAYS)}
+_MOST_DIALS = 4  # the values of a larger input are moved together
 # Float inputs whose meaning is unknown get these samples too, besides the usual values from -1 to 1.
 _EXTREMES: dict[str, _Draw] = {
     "values that tie": lambda random, size: random.integers(-32, 33, size) / 8,
@@ -164,6 +182,25 @@ class Inputs:
                     pulses[place, desire] = 1
                     yield Sample(f"desire {desire}{words}", self.fitted({name: pulses}))
 
+    def dials(self) -> Iterator[Dial]:
+        for name, spec in self.arguments.items():
+            counts = "int" in spec.dtype or name in self.reaches
+            if span := self._range(name) or _SPANS.get(name):
+                spans: tuple[tuple[float, float], ...] = () if is_picture(name, spec) else (span,)
+            elif name in (*self._counters(), *self.reaches):
+                spans = ((0, min(self._top(name), _LATE_FRAMES["hours"][1] * self.rates.get(name, 1))),)
+            else:
+                is_open = self._is_unknown(name) and "float" in spec.dtype
+                spans = _PACED.get(name, ((-_FEWEST_KEPT, _FEWEST_KEPT),) * is_open)
+            places = range(spec.size) if 1 < spec.size <= _MOST_DIALS else [None]
+            yield from (Dial(name, place, *span, counts) for place, span in zip(places, cycle(spans)))
+
+    def turned(self, dial: Dial, value: float, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The dial's input, with that number at this value."""
+        values = inputs[dial.name].astype(np.float64).ravel()
+        values[dial.place] = value
+        return self.fitted({dial.name: values})
+
     def _extremes(self, usual: Mapping[str, Array], random: np.random.Generator) -> Iterator[Sample]:
         ranges = {name: span for name in self.arguments if (span := self._range(name))}
         for end, label in enumerate(("the least of `input_ranges`", "the most of `input_ranges`") * bool(ranges)):
@@ -245,11 +282,12 @@ class Inputs:
             if number % 2:  # real features look alike, which would hide a row that is read in place of another
                 return random.normal(0, np.sqrt(np.mean(np.square(self.features))), size)
             return self.features[random.integers(0, len(self.features), size // _feature_width(spec))]
-        delay = np.interp(situation.pace, (0, 1), _DELAYS[::-1] if number % 2 else _DELAYS)
-        if name in ("lateral_control_params", "sim_speed"):
-            return np.resize([situation.pace * _TOP_SPEED, delay], size)
-        if name == "action_t":
-            return np.resize([delay, random.uniform(*_DELAYS)], size)
+        if name in _PACED:
+            delay = np.interp(situation.pace, (0, 1), _DELAYS[::-1] if number % 2 else _DELAYS)
+            paced = {_SPEEDS: np.interp(situation.pace, (0, 1), _SPEEDS), _DELAYS: delay}  # a second delay is random
+            return np.resize(
+                [paced.pop(each) if each in paced else random.uniform(*each) for each in _PACED[name]], size
+            )
         return random.uniform(*_SPANS.get(name, (-1, 1)), size)
 
 

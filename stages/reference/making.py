@@ -13,6 +13,7 @@ from modelkiln_runtime.format.signature import Signature, fused_signature
 from modelkiln_runtime.run import samples
 from modelkiln_runtime.run.samples import Array
 from stages.reference import cores, untouched
+from stages.reference.branches import Branches
 from stages.reference.coverage import Watch
 from stages.reference.expected import Arrays, Expectations, Expected, Response, Slip
 from stages.reference.footage import FootageSamples
@@ -37,6 +38,7 @@ def for_network(
     seed: int = 0,
     footage: FootageSamples | None = None,
     watch: Watch | None = None,
+    branches: Branches | None = None,
 ) -> Expectations:
     """Makes a network's expectations.
 
@@ -50,6 +52,7 @@ def for_network(
         inputs = _with_own_features(reference, inputs, interface.main_output, span, seed)
     drawn = inputs.samples(seed)
     drawn += footage(inputs, drawn) if footage else []
+    drawn += branches.samples(inputs, drawn) if branches else []
     if watch:
         watch.begin(drawn)
     by_itself = cores.begun(partial(untouched.outputs, reference, drawn[0].inputs), reference.traits.size)
@@ -113,6 +116,8 @@ def for_fused(
         inputs = _with_own_features(model, inputs, first, span, seed)
     drawn = inputs.samples(seed)
     drawn += footage(inputs, drawn) if footage else []
+    for reference in references.values():
+        drawn += Branches(reference, model.fed).samples(inputs, drawn)
     empty = {name: np.zeros_like(drawn[0].inputs[name]) for name in (*(q.name for q in wiring.queues), *wiring.states)}
     drawn.append(Sample("the first frame of a drive", drawn[6].inputs | empty))
     loud = {name: value * np.float32(_LOUD) for name, value in drawn[7].inputs.items() if name == "feat_q"}

@@ -60,6 +60,7 @@ class Traits:
     jumps: Jumps
     clamps: bool  # an output is held between limits
     size: int  # the number of its weights and input values
+    wide_states: frozenset[str]  # the states that it declares as float32
 
 
 def session_options() -> onnxruntime.SessionOptions:
@@ -84,10 +85,10 @@ class Reference:
         self._dtypes = {value.name: onnx_graph.dtype_of(value) for value in onnx_graph.inputs(source.graph)}
         self._outputs = [value.name for value in source.graph.output]
         self._numbered: list[str] = []  # each node's first result
-        self._model, self._declared = self._loadable(source)
-        self.avoids_faults = rewriting.avoid_faults(self._model.graph, self._declared)
-        rewriting.widen(self._model.graph)
-        overflow.keep_where_tested(self._model.graph, self._declared)
+        self._model, self.declared = self._loadable(source)
+        self.avoids_faults = rewriting.avoid_faults(self.graph, self.declared)
+        rewriting.widen(self.graph)
+        overflow.keep_where_tested(self.graph, self.declared)
         self._noisy: dict[Noise, onnxruntime.InferenceSession] = {}
         self._watched: list[str] = []  # the values whose peaks follow the outputs of a watched run
         self._loading = threading.Lock()
@@ -114,6 +115,10 @@ class Reference:
                 return self._first_loadable(models)
             raise refusal from None
 
+    @property
+    def graph(self) -> onnx.GraphProto:
+        return self._model.graph
+
     @cached_property
     def _exact(self) -> onnxruntime.InferenceSession:
         return self._widened_session(self._copy())
@@ -128,7 +133,7 @@ class Reference:
         if added and added.rounding is Rounding.WATCHED:
             for name, size in zip(self._watched, map(float, results[len(self._outputs) :]), strict=True):
                 if size >= noise.LARGE:
-                    is_half = self._declared[name].type == TensorProto.FLOAT16
+                    is_half = self.declared[name].type == TensorProto.FLOAT16
                     added.peaks.append(Peak(self, name, size, is_half, name in self._in_norms))
         return dict(zip(self._outputs, results, strict=False))
 
@@ -140,7 +145,7 @@ class Reference:
         That takes a sample, the inputs that the change added, and the names of the wanted outputs.
         """
         model, narrow = self._copy(), (TensorProto.FLOAT, *HALVES)
-        change(model.graph, {name for name, each in self._declared.items() if each.type in narrow})
+        change(model.graph, {name for name, each in self.declared.items() if each.type in narrow})
         session = self._widened_session(model)
         return lambda inputs, added, wanted: self._run(session, {**self._feed(inputs), **added}, wanted)
 
@@ -160,7 +165,7 @@ class Reference:
 
     def _feed(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         feed = self.as_declared(inputs)
-        return feed | {name: feed[name].astype(np.float32) for name in feed if self._declared[name].type in HALVES}
+        return feed | {name: feed[name].astype(np.float32) for name in feed if self.declared[name].type in HALVES}
 
     def writer_of(self, value: str) -> str:
         """Describes the node that writes a value, as in "the Log that gives y"."""
@@ -172,7 +177,7 @@ class Reference:
 
     def origins(self, overflowing: Collection[str]) -> list[str]:
         """Those of the values at which an overflow begins."""
-        return list(overflow.origins(self._model.graph, overflowing, self._roundings.may_overflow))
+        return list(overflow.origins(self.graph, overflowing, self._roundings.may_overflow))
 
     @property
     def largest_integer(self) -> int | None:
@@ -183,7 +188,7 @@ class Reference:
         """The node at which the values that lead to this output cease to be finite."""
         model = self._copy()
         reads = {name: node.input for node in model.graph.node for name in node.output}
-        inner = [name for name in reads if name in self._declared and name not in self._outputs]
+        inner = [name for name in reads if name in self.declared and name not in self._outputs]
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
         results = zip((*self._outputs, *inner), self._session(model).run(None, self._feed(inputs)), strict=True)
         floats = ((name, each) for name, each in results if isinstance(each, np.ndarray) and each.dtype.kind == "f")
@@ -194,23 +199,24 @@ class Reference:
 
     @cached_property
     def traits(self) -> Traits:
-        held = (*self._model.graph.initializer,)
-        inputs = (self._declared[name].shape for name in self._dtypes)
+        held = (*self.graph.initializer,)
+        inputs = (self.declared[name].shape for name in self._dtypes)
         return Traits(
-            half=any(each.type in HALVES for each in self._declared.values()),
+            half=any(each.type in HALVES for each in self.declared.values()),
             single=TensorProto.FLOAT in self._roundings.types,
             clamps=bool(self._roundings.clamps),
             jumps=self._roundings.jumps,
             size=sum(math.prod(side or 1 for side in shape) for shape in (*inputs, *(each.dims for each in held))),
+            wide_states=self._roundings.wide_states,
         )
 
     @cached_property
     def _roundings(self) -> noise.Roundings:
-        return noise.Roundings(self._model.graph, self._declared)
+        return noise.Roundings(self.graph, self.declared)
 
     @cached_property
     def _in_norms(self) -> set[str]:
-        return overflow.in_norms(self._model.graph)
+        return overflow.in_norms(self.graph)
 
     def _with(self, added: Noise) -> onnxruntime.InferenceSession:
         if added not in self._noisy:
@@ -248,7 +254,7 @@ class Reference:
         return declared
 
     def _widened_session(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
-        if all(each.type != TensorProto.DOUBLE for each in self._declared.values()):
+        if all(each.type != TensorProto.DOUBLE for each in self.declared.values()):
             rewriting.spell_out_sigmoids(model.graph)
         return self._session(model)
 

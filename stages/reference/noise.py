@@ -85,6 +85,9 @@ class Roundings:
         self._operands: set[tuple[int, int]] = set()  # a node's number, and the place among its inputs
         self._results: set[str] = set()
         self._powers_of_two = {each.name for each in graph.initializer if _is_power_of_two(each)}
+        names = (value.name.removeprefix("next_") for value in graph.output if value.name.startswith("next_"))
+        self.wide_states = frozenset(name for name in names if self._type(name) == TensorProto.FLOAT)
+        self._carried = {name for state in self.wide_states for name in _carried(graph, state)}
         varying, inexact = {value.name for value in onnx_graph.inputs(graph)}, set[str]()
         jumping, casts = {Jumps.NONE}, list[NodeProto]()
         for number, node in enumerate(graph.node):
@@ -95,7 +98,8 @@ class Roundings:
             if rounds := self._rounds(node):
                 self._results.update(filter(self._is_float, node.output))
             if rounds and node.op_type not in _ONE_ROUNDING and not self._divides_exactly(node):
-                exact = (place for place, name in enumerate(node.input) if name in varying and name not in inexact)
+                unrounded = varying.intersection(node.input) - (inexact - self._carried)
+                exact = (place for place, name in enumerate(node.input) if name in unrounded)
                 self._operands.update((number, place) for place in exact if self._is_float(node.input[place]))
             places = range(len(node.input))
             if node.op_type.startswith(_REQUANTISERS):  # it takes integers, and rounds their products with its scales
@@ -169,11 +173,13 @@ class Roundings:
         graph.input.append(helper.make_tensor_value_info(_DICE, TensorProto.FLOAT, [_DICE_COUNT]))
         writer = NodeRewriter(graph, "noisy")
 
-        def precision(name: str) -> int | None:
+        def precision(name: str, node: NodeProto) -> int | None:
             if rounding in (Rounding.NONE, Rounding.SINGLE):
                 return TensorProto.FLOAT if rounding is Rounding.SINGLE else None
             if self._type(name) in HALVES:
                 return self._type(name)
+            if node.output[0] in self._carried:
+                return TensorProto.FLOAT
             return TensorProto.FLOAT16 if rounding is Rounding.HALF else None
 
         def rounded(value: str, to: int, is_large: bool, output: str = "", is_many: bool = False) -> str:
@@ -192,7 +198,7 @@ class Roundings:
         for number, node in enumerate(writer.nodes):
             is_large = large is None or any(name in large for name in (*node.input, *node.output))
             for place, name in enumerate(node.input):
-                if (number, place) in self._operands and (to := precision(name)):
+                if (number, place) in self._operands and (to := precision(name, node)):
                     node.input[place] = rounded(name, to, is_large)
                 elif rounding is Rounding.HALF and node.op_type in _PRODUCTS and self._type(name) == TensorProto.DOUBLE:
                     narrow = writer.add("Cast", name, to=TensorProto.FLOAT)  # a texture rounds even a float64 operand
@@ -200,7 +206,7 @@ class Roundings:
                     node.input[place] = writer.add("Cast", narrow, to=TensorProto.DOUBLE)
             results = []
             for place, name in enumerate(node.output):
-                if name in self._results and (to := precision(name)):
+                if name in self._results and (to := precision(name, node)):
                     node.output[place] = writer.name()
                     results.append((node.output[place], to, name))
             if number in self.clamps and not shake:
@@ -290,6 +296,19 @@ def _offset(writer: NodeRewriter, node: NodeProto, precision: int) -> str | None
 def _is_power_of_two(tensor: TensorProto) -> bool:
     is_scale = tensor.data_type == TensorProto.FLOAT and math.prod(tensor.dims) == 1 and not tensor.external_data
     return is_scale and math.frexp(numpy_helper.to_array(tensor).item())[0] == 0.5
+
+
+def _carried(graph: GraphProto, state: str) -> set[str]:
+    """The values through which a state reaches its successor with no more than plain arithmetic.
+
+    No target may round these to float16. A slow average or a clock would lose each frame's small step, and stall.
+    """
+    later, earlier = {state}, {f"next_{state}"}
+    for node in (nodes := [node for node in graph.node if node.op_type in {*_EXACT, *_ONE_ROUNDING, "Div"}]):
+        later.update(node.output if later.intersection(node.input) else ())
+    for node in reversed(nodes):
+        earlier.update(node.input if earlier.intersection(node.output) else ())
+    return later & earlier
 
 
 def _last_nodes(graph: GraphProto) -> dict[int, NodeProto]:

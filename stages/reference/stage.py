@@ -9,6 +9,7 @@ from stages.process.channel import channel
 from stages.protocol.messages import Context
 from stages.protocol.reference import Covered, FusedReference, NetworkReference
 from stages.reference import expected, making
+from stages.reference.branches import Branches
 from stages.reference.coverage import Watch
 from stages.reference.footage import FootageSamples
 from stages.reference.network import Reference
@@ -31,12 +32,14 @@ def run(params: NetworkReference | FusedReference, context: Context) -> None:
         reference, interface, signature = Reference(params.onnx.path), params.interface.read(), params.signature.read()
         watch = Watch(reference)
         footage = None if scenes is None else FootageSamples(scenes, watch=watch)
-        plain = not params.driving
-        made = making.for_network(reference, interface, signature, plain, ranges, features, seed, footage, watch)
-        _note_overflow(made.samples)
-        _record_coverage(
-            replace(watch.coverage(made.samples), frames=footage.frames if footage else ()), params.covered
+        plain, branches = not params.driving, Branches(reference) if params.driving else None
+        made = making.for_network(
+            reference, interface, signature, plain, ranges, features, seed, footage, watch, branches
         )
+        _note_overflow(made.samples)
+        coverage = replace(watch.coverage(made.samples), frames=footage.frames if footage else ())
+        unreached = (*coverage.unreached, *(branches.untaken() if branches else ()))
+        _record_coverage(replace(coverage, unreached=unreached), params.covered)
     expected.write(params.expected.path, replace(made, sources=sources))
 
 
@@ -44,7 +47,7 @@ def _record_coverage(coverage: Coverage, covered: Covered) -> None:
     covered.coverage.write(coverage)
     covered.is_whole.write(coverage.is_whole)
     if names := coverage.unreached:
-        others = f", nor {len(names) - 1} more layers that the manifest names" * (len(names) > 1)
+        others = f", nor {len(names) - 1} more parts that the manifest names" * (len(names) > 1)
         channel.note(f"no sample reaches {names[0]}{others}")
 
 

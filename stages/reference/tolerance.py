@@ -176,9 +176,9 @@ class _NoisyRuns:
             exact = np.stack([self._taken[at].outputs[name] for at in held])
             if exact.dtype.kind == "f":
                 own = np.stack([(floors[at] or {})[name] for at in held])
-                # A float32 state that no float16 reaches, such as a count of frames, would stall in float16.
-                is_state = name.removeprefix("next_") in self._taken[0].sample.inputs
-                least = 0 if rounding is Rounding.DECLARED and is_state and not own.any() else error
+                # A float32 state changes by less in a frame than float16 could round away.
+                is_wide = name.removeprefix("next_") in traits.wide_states
+                least = _SINGLE_ERROR * _SUMMING / margin if is_wide else error
                 bounds = FLOORS * np.maximum(margin * np.maximum(_pooled(own), least * np.abs(exact)), smallest)
             else:
                 bounds = np.zeros(exact.shape, np.uint8)

@@ -25,6 +25,7 @@ from stages.onnx_io import onnx_graph
 from stages.onnx_io.onnx_wire import MODEL_NAME
 from stages.onnx_io.shape_analysis import varying_values
 from stages.reference import cores, rewriting
+from stages.reference.branches import COMPARISONS, MOST_COMPARED
 
 _WEIGHTS_FILE = "weights.bin"
 _INLINE_BYTES, _ALIGNMENT = 1024, 64
@@ -53,6 +54,9 @@ _NEGATIVE = 0.25  # the share of gains that are, as some trained ones are
 # up to a limit that keeps the stream's squares within float16.
 _BRANCH, _LOUDEST = 0.5, 10
 _CENTRE = 2.0  # in a grouped convolution, the centre of a window weighs about this much more than all the rest
+# What a layer gives to a comparison has a deviation of twice the threshold, within these limits, so that it turns.
+_COMPARED = 8, 64
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _JITTER = 0.1  # deviations; a bias is never quite 0, or a kernel could drop it unseen
 _FLATTEST = 0.01  # a channel is scaled as if it varied by at least this share of its input's size
 _FEWEST_BALANCED = 4  # a sum of fewer terms would lose too much by being balanced
@@ -96,6 +100,7 @@ class _Calibration:
         self._rectified, self._activated = set[str](), set[str]()
         self._streams: dict[str, str] = {}  # for the end of a residual branch, the value that it is added to
         self._gentle = set(_gates(graph)[:-_SWINGING_GATES])
+        self._compared = _compared(outline.graph, kept)
         varying = varying_values(graph)
         for node in reversed(graph.node):
             given = [name for name in node.input if name in varying]
@@ -188,7 +193,7 @@ class _Calibration:
     def _set_weights(self, node: NodeProto) -> None:
         own = {place: self._constants[name] for place, name in enumerate(node.input) if name in self._unset}
         given = _stacked(next(self._varying[name] for name in node.input if name in self._varying))
-        if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        if node.op_type in _LAYERS:
             self._set_layer(node, own, given)
         elif node.op_type in ("Add", "Sub", "Mul", "Div"):
             ((place, weight),) = own.items()
@@ -271,6 +276,8 @@ class _Calibration:
     def _placed(self, node: NodeProto, samples: Array, mean: Array, deviation: Array) -> tuple[Array, Array]:
         """The offset that each channel gets once it has a mean of 0 and a deviation of 1, and the gain after that."""
         gain, offset = np.ones(shape := mean.shape), self._offset(node, mean.shape)
+        if node.output[0] in self._compared:
+            return gain * self._compared[node.output[0]], self._jitter(shape)
         if node.output[0] in self._gentle and node.op_type != "Sub":
             return gain * _GENTLE, self._jitter(shape) + _RAISED / _GENTLE
         if node.output[0] in self._activated and node.op_type != "Sub":
@@ -297,6 +304,21 @@ def _gates(graph: onnx.GraphProto) -> list[str]:
     factors = {name for node in graph.node if node.op_type == "Mul" for name in node.input}
     sigmoids = (node for node in graph.node if node.op_type.endswith("Sigmoid") and node.output[0] in factors)
     return [node.input[0] for node in sigmoids if reads[node.input[0]] == 1]
+
+
+def _compared(graph: onnx.GraphProto, constants: Mapping[str, Array]) -> dict[str, float]:
+    """The deviation for each value that flows, through no further layer, into a comparison with a threshold."""
+    deviations: dict[str, float] = {}
+    sides = {each.name: each.type.tensor_type.shape.dim for each in (*graph.value_info, *graph.output)}
+    few = {name for name, each in sides.items() if math.prod(side.dim_value for side in each) <= MOST_COMPARED}
+    for node in reversed(graph.node):
+        is_branch = node.op_type in COMPARISONS and node.output[0] in few
+        thresholds = [float(np.abs(constants[x]).max(initial=0)) for x in node.input if is_branch and x in constants]
+        wanted = [float(np.clip(2 * each, *_COMPARED)) for each in thresholds if 0 < each <= _COMPARED[1]]
+        wanted += [deviations[name] for name in node.output if name in deviations and node.op_type not in _LAYERS]
+        for name in node.input if wanted else ():
+            deviations[name] = max(deviations.get(name, 0), *wanted)
+    return deviations
 
 
 def _balance(rows: Array, means: Array) -> None:

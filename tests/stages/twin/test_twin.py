@@ -178,6 +178,14 @@ def test_every_channel_of_an_activation_is_cut_somewhere_and_some_go_far(tmp_pat
     assert values.min(0).max() < -0.2 and values.max(0).min() > 0.5 and 12 < values.max() < 20
 
 
+@pytest.mark.parametrize(("activation", "threshold"), [("Sigmoid", 0.95), ("Identity", -30)])
+def test_a_comparison_that_only_a_layer_can_turn_takes_both_sides(tmp_path, activation, threshold):
+    text = f"""m (float[1,64] x) => (bool[1,1] y) <float limit = {{{threshold}}}> {{
+        h = Gemm(x, w, b) a = {activation}(h) y = Greater(a, limit) }}"""
+    _, samples = twin_of(tmp_path, text, w=(64, 1), b=1)
+    assert {each["y"].item() for each in map(Reference(tmp_path / "twin"), samples)} == {False, True}
+
+
 @pytest.mark.parametrize("node", ["Mul(x, g)", "LayerNormalization(x, g)", "BatchNormalization(x, g, b, m, v)"])
 def test_gains_have_both_signs(tmp_path, node):
     twin, _ = twin_of(tmp_path, f"m (float[1,64] x) => (float[1,64] y) {{ y = {node} }}", g=64, b=64, m=64, v=64)
