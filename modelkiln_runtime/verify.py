@@ -86,8 +86,11 @@ def verifiable_in(path: Path) -> list[Path]:
     return sorted(filter(export_manifest.is_one, (*path.glob("*"), *path.glob("[!.]*/*")))) or releases
 
 
-def verify(folder: Path) -> Verdict:
-    """Checks a release, or an export if `folder` is the export's manifest."""
+def verify(folder: Path, outlasts: bool = True) -> Verdict:
+    """Checks a release, or an export if `folder` is the export's manifest.
+
+    With `outlasts`, it goes on until a car's device has been open for five minutes.
+    """
     try:
         with export_manifest.opened(folder) as release:
             damaged = file_problems(release, release.manifest.files)
@@ -95,7 +98,7 @@ def verify(folder: Path) -> Verdict:
                 verdict = Verdict(tuple(problem for each in damaged.values() for problem in each))
             else:
                 with LOCK:
-                    verdict = _on_this_machine(release, damaged)
+                    verdict = _on_this_machine(release, damaged, outlasts)
             return replace(verdict, unchecked_controls=tuple(manifest.unchecked_controls(release.manifest)))
     except KilnError as error:
         return Verdict((str(error),))
@@ -138,7 +141,7 @@ def _strays(release: Release) -> dict[str, list[str]]:
     return strays
 
 
-def _on_this_machine(release: Release, damaged: dict[str, list[str]]) -> Verdict:
+def _on_this_machine(release: Release, damaged: dict[str, list[str]], outlasts: bool) -> Verdict:
     from .run import compatibility
 
     problems, toolchain = [problem for each in damaged.values() for problem in each], release.manifest.toolchain
@@ -158,7 +161,7 @@ def _on_this_machine(release: Release, damaged: dict[str, list[str]]) -> Verdict
     if toolchain.cross and isinstance(release, export_manifest.ExportFiles) and references - {*release.manifest.files}:
         return Verdict(tuple(problems), not_run="it was cross-built, and its expected outputs are not beside it")
     sound = [name for name in entries if damaged.keys().isdisjoint(_files_for(name, entries[name].file))]
-    verdict = _run_units(release, sound)
+    verdict = _run_units(release, sound, outlasts)
     return replace(verdict, problems=(*problems, *verdict.problems))
 
 
@@ -168,7 +171,7 @@ def _files_for(unit: str, file: str) -> tuple[str, ...]:
     return file, manifest.reference_file(unit), manifest.reference_file(export + dot + manifest.DRIVE)
 
 
-def _run_units(release: Release, names: list[str]) -> Verdict:
+def _run_units(release: Release, names: list[str], outlasts: bool = True) -> Verdict:
     """All are loaded first, so that one which disturbs another is found."""
     from .check import basics, device_check
     from .loading import selftest_problem
@@ -187,7 +190,7 @@ def _run_units(release: Release, names: list[str]) -> Verdict:
     verdict = Verdict(basics_untried=untried, can_compile=not untried or basics.can_compile(release.manifest.toolchain))
     if release.manifest.toolchain.cross:
         passes, failures = device_check.attempt(release, units)
-        if passes and (failures := wrong or device_check.drive_problems(release, units)):
+        if passes and (failures := wrong or device_check.drive_problems(release, units, outlasts)):
             passes = {}
         if not isinstance(release, export_manifest.ExportFiles):  # only our own loader asks for a pass
             write_passes(release.folder, passes)
@@ -197,5 +200,5 @@ def _run_units(release: Release, names: list[str]) -> Verdict:
         filter(None, (selftest_problem(name, unit, entries[name].selftest) for name, unit in units.items()))
     )
     passed = len(units) - len(failures)
-    problems += failures or wrong or device_check.drive_problems(release, units)
+    problems += failures or wrong or device_check.drive_problems(release, units, outlasts)
     return replace(verdict, problems=tuple(problems), selftests=passed)

@@ -1,6 +1,9 @@
 """What `verify` runs on a device: the drive, and for a cross-build the checks that its builder could not make."""
 
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache
 
 from ..comma import state as comma
 from ..errors import KilnError, first_line
@@ -9,6 +12,7 @@ from ..format.families import Wiring, wire
 from ..format.passes import Pass
 from ..format.release import Release
 from ..format.times import Times
+from ..run import compatibility, samples
 from ..run.unit import Unit
 from . import drive, neighbour, replay, timing
 from .consumers import Shipped
@@ -20,6 +24,7 @@ from .watched import Watched
 
 _REPLAY_GFLOP, _UNCOUNTED_GFLOP = 1000, 0.25  # for a whole replay; assumed for a call that could not be counted
 _FEW_CALLS = 12  # each of three inputs meets each way of writing it
+_OUTLAST_S = 300  # a 32-bit count of an Adreno's 19.2 MHz clock wraps after 224
 
 
 class _NotTimed(KilnError):
@@ -32,35 +37,64 @@ class _NotTimed(KilnError):
         )
 
 
-def drive_problems(release: Release, units: Mapping[str, Unit]) -> list[str]:
-    """Drives the release's own units, and each export. What carries no drive, as a plain network, gets a few calls."""
-    record, problems = release.manifest, []
+def drive_problems(release: Release, units: Mapping[str, Unit], outlasts: bool = True) -> list[str]:
+    """Drives the release's own units, and each export. What carries no drive, as a plain network, gets a few calls.
+
+    With `outlasts`, a car's device must also give the same outputs once it has been open for some minutes.
+    """
+    record, problems = release.manifest, list[str]()
     groups: dict[str, Mapping[str, manifest.UnitEntry]] = {name: each.units for name, each in record.exports.items()}
-    for export, entries in {"": record.units, **groups}.items():
-        prefix = manifest.bundled_name(export, "") if export else ""
-        file = manifest.reference_file(prefix + manifest.DRIVE)
-        if any(prefix + name not in units for name in entries) or (file in record.files and release.problems(file)):
-            continue
-        shipped = Shipped({name: units[prefix + name] for name in entries}, _wiring(record), None if export else record)
-        try:
-            route = Route.read(release.read(file)) if file in record.files else Route([])
-            _drive(release, shipped, route, list(units))
-        except Exception as error:  # drivers raise anything
-            cause = error if isinstance(error, KilnError) else first_line(error)
-            problems.append(f"{export or record.model} fails its drive on this device: {cause}")
+    with _noting(problems, record.model), ExitStack() as stack:
+        early = _answers(units) if outlasts and record.toolchain.dev.fits_a_car else None
+        start_neighbour = cache(lambda: stack.enter_context(neighbour.running(release, list(units))))
+        for export, entries in {"": record.units, **groups}.items():
+            prefix = manifest.bundled_name(export, "") if export else ""
+            file = manifest.reference_file(prefix + manifest.DRIVE)
+            if any(prefix + name not in units for name in entries) or (file in record.files and release.problems(file)):
+                continue
+            own = {name: units[prefix + name] for name in entries}
+            with _noting(problems, export or record.model):
+                route = Route.read(release.read(file)) if file in record.files else Route([])
+                if route.legs:
+                    start_neighbour()  # this device may not be the one that built it
+                _drive(Shipped(own, _wiring(record), None if export else record), route)
+        if early and not problems:
+            _outlast(units, early, compatibility.open_device(record.toolchain.device))
     return problems
 
 
-def _drive(release: Release, shipped: Shipped, route: Route, loaded: list[str]) -> None:
+@contextmanager
+def _noting(problems: list[str], subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # drivers raise anything
+        cause = error if isinstance(error, KilnError) else first_line(error)
+        problems.append(f"{subject} fails its drive on this device: {cause}")
+
+
+def _drive(shipped: Shipped, route: Route) -> None:
     if route.legs:
         drive.drive(shipped, route)
-        with neighbour.running(release, loaded):  # this device may not be the one that built it
-            drive.drive_long(shipped, route, is_emulated=False)
+        drive.drive_long(shipped, route, is_emulated=False)
         return
     for name, unit in shipped.units.items():  # this much needs no reference
         replay.check_inputs_arrive(name, unit)
-        if problem := replay.replay_problem(unit, _FEW_CALLS):
-            raise KilnError(f"replay: with {name}, {problem}")
+        replay.check_replay(name, unit, _FEW_CALLS)
+
+
+def _answers(units: Mapping[str, Unit]) -> list[str]:
+    """Each unit gets two inputs, since a device that has frozen keeps giving its last output."""
+    return [samples.digest(unit.run(samples.sample(unit.signature, at))) for unit in units.values() for at in (0, 2)]
+
+
+def _outlast(units: Mapping[str, Unit], early: list[str], opened: float) -> None:
+    while True:
+        seconds = time.monotonic() - opened
+        if _answers(units) != early:
+            raise KilnError(f"replay: {seconds:.0f} s after the device was opened, the same input gives another output")
+        if seconds >= _OUTLAST_S:
+            return
+        replay.pause(is_in_a_car=True)
 
 
 def _wiring(record: manifest.Manifest) -> Wiring:

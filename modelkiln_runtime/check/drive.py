@@ -19,7 +19,7 @@ from ..run.unit import Unit
 from .consumers import Consumer, Moment, Shipped, main_outputs
 from .meanings import check_parsing, check_warp_matrix
 from .parity import Case, compare_cases
-from .replay import check_inputs_arrive, pause, replay_problem
+from .replay import check_inputs_arrive, check_replay, pause
 from .route import Leg, Route, row_of
 from .watched import Arrays
 
@@ -90,8 +90,8 @@ def drive_long(shipped: Shipped, route: Route, is_emulated: bool, progress: Prog
             check_inputs_arrive(name, shipped.units[name])
         if not totals or not all(shipped.units[name].signature.is_warp for name in new):
             totals.append(_drive_laps(shipped, leg, is_emulated, progress))
-        elif new and (problem := replay_problem(shipped.units[new[0]], totals[0])):  # the networks have had their laps
-            raise KilnError(f"replay: with {new[0]}, {problem}")
+        elif new:  # the networks have had their laps
+            check_replay(new[0], shipped.units[new[0]], totals[0])
     return totals[0]
 
 

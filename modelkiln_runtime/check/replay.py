@@ -55,6 +55,11 @@ def _quiet_changes(signature: Signature, inputs: Arrays) -> Iterator[tuple[str, 
             yield f"a change within {name}", inputs | {name: changed}
 
 
+def check_replay(name: str, unit: Unit, checks: int) -> None:
+    if problem := replay_problem(unit, checks):
+        raise KilnError(f"replay: with {name}, {problem}")
+
+
 def replay_problem(unit: Unit, checks: int, stride: int = 1) -> str | None:
     """Takes three inputs in turn, so that an output which stops following them, or their buffers, is seen at once.
 

@@ -5,6 +5,7 @@ import functools
 import os
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import tinygrad
@@ -102,13 +103,15 @@ def prefer_local_firmware() -> None:
 
 
 @functools.cache
-def open_device(device: str) -> None:
+def open_device(device: str) -> float:
+    """Returns the time of its first opening, by `time.monotonic`."""
     accept_present_names()
     if device_name(device) == "CPU":
         _choose_clang()
     if facts_of(device).needs_firmware:
         prefer_local_firmware()
     Device[device]
+    return time.monotonic()
 
 
 @functools.cache

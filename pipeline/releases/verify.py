@@ -13,6 +13,7 @@ from modelkiln_runtime.files import write_durably
 from modelkiln_runtime.format import export_manifest
 from modelkiln_runtime.format.manifest import MEASUREMENTS, TWIN, Manifest
 from modelkiln_runtime.format.passes import write_passes
+from modelkiln_runtime.format.toolchain import Toolchain
 from modelkiln_runtime.verify import Verdict
 from pipeline.plan.paths import Paths
 from pipeline.project import Project
@@ -42,6 +43,7 @@ class Verifier(contextlib.ExitStack):
         self._registry, self._target = registry, target
         self._servers = self.enter_context(contextlib.closing(ForkServers()))
         self._projects: dict[Variables, Project] = {}
+        self._outlasted: list[Toolchain] = []  # each keeps a car's device open for minutes, so only once
 
     def verdict(self, folder: Path, model: RegistryModel | None) -> Verdict:
         if model and not folder.exists():
@@ -88,19 +90,23 @@ class Verifier(contextlib.ExitStack):
         return None
 
     def _verify(self, folder: Path, manifest: Manifest, twin: Sequence[Path]) -> Verdict:
-        release, measured = File(os.path.abspath(folder)), folder / MEASUREMENTS
-        is_export = export_manifest.is_one(folder)
-        problem = None if is_export else self._twin_problem(folder, manifest, twin)
-        if is_export or not manifest.toolchain.cross:  # neither gets a pass
-            return Verdict((problem,)) if problem else self._call(folder, manifest, Verify(release))
+        measured, is_export = folder / MEASUREMENTS, export_manifest.is_one(folder)
+        gets_a_pass = manifest.toolchain.cross and not is_export
         before = _content(measured)
-        if problem:
-            write_passes(folder, {})
-            found, after = Verdict((problem,)), _content(measured)
-        else:
-            with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
-                found = self._call(folder, manifest, Verify(release, copy := File(f"{scratch}/{MEASUREMENTS}")))
-                after = _content(copy.path)
+        with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
+            copy = File(f"{scratch}/{MEASUREMENTS}")
+            query = Verify(
+                File(os.path.abspath(folder)), copy if gets_a_pass else None, manifest.toolchain not in self._outlasted
+            )
+            problem = None if is_export else self._twin_problem(folder, manifest, twin)
+            found = Verdict((problem,)) if problem else self._call(folder, manifest, query)
+            if found.selftests and not found.problems:
+                self._outlasted.append(manifest.toolchain)
+            if not gets_a_pass:
+                return found
+            if problem:
+                write_passes(folder, {})
+            after = _content(measured if problem else copy.path)
         if after != _content(measured):  # the pass was written into a copy, so bring it back
             write_durably(measured, after)
         if (found.step_ms or after != before) and self._registry and manifest.target in self._registry.targets:

@@ -38,6 +38,7 @@ class Verify(Query[Verdict]):
 
     release: File
     measurements: Out[File | None] = None  # a copy of the release's file, with a cross-build's pass updated
+    outlasts: bool = True  # as `modelkiln_runtime.verify.verify` takes it
 
 
 @dataclass(frozen=True)

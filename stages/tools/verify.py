@@ -9,7 +9,7 @@ from stages.protocol.tools import Verify
 
 
 def run(params: Verify, context: Context) -> Verdict:
-    verdict = verify(params.release.path)
+    verdict = verify(params.release.path, params.outlasts)
     if params.measurements and (measured := params.release.path / MEASUREMENTS).exists():
         shutil.copyfile(measured, params.measurements.path)
     return verdict

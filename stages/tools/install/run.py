@@ -70,7 +70,7 @@ def _install(params: Install, folder: Path, swaps: list[Swap]) -> tuple[str, ...
 
 def _verified(path: Path, folder: Path) -> str:
     record = _parsed(path)
-    verdict = verify(path).requiring_device() if record.every_unit() else verify(path)
+    verdict = verify(path, outlasts=False).judged(bool(record.every_unit()), allow_unchecked=True)
     if problems := (*verdict.problems, *_tinygrad_problems(record, folder)):
         raise KilnError(f"{record.model} did not pass on its device, so nothing was installed: {'; '.join(problems)}")
     return verdict.report(record.model).replace("; it now loads", "")

@@ -4,9 +4,12 @@ import random
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from modelkiln_runtime.verify import Verdict
+from pipeline.releases.verify import Verifier
 from tests.support.kiln import ROOT, TINY, copy_code, edit_manifest
 
 
@@ -122,3 +125,16 @@ def test_splitting_replaces_a_files_own_checksum_but_no_list_of_checksums(kiln):
     assert index.read_text() == "".join(lines)
     index.write_text(lines[0])
     kiln.run("split-file", "a.bin")
+
+
+def test_a_device_is_kept_open_for_minutes_until_one_release_of_its_toolchain_has_passed(tmp_path, monkeypatch):
+    def call(_verifier, _folder, _manifest, query):
+        asked.append(query.outlasts)
+        return Verdict(("it froze",) if len(asked) == 1 else (), selftests=1)
+
+    asked = []
+    monkeypatch.setattr(Verifier, "_call", call)
+    with Verifier(None, None) as verifier:
+        for tinygrad in "aaab":
+            verifier._verify(tmp_path, SimpleNamespace(toolchain=SimpleNamespace(cross=False, tinygrad=tinygrad)), ())
+    assert asked == [True, True, False, True]

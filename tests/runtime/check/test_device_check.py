@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from modelkiln_runtime.check import device_check
 from modelkiln_runtime.check.expected import read, write
 from modelkiln_runtime.check.parity import Case, ParityError, compare_cases
 from modelkiln_runtime.format import parts
@@ -208,3 +209,27 @@ def test_a_digest_that_the_fork_would_recompute_must_be_the_devices_own(kiln):
     assert "the fork would discard it" in kiln.fail("verify", release).output
     assert "parity and selftests" in kiln.run("verify", release, "--tune", copy).output
     assert entry["selftest"].encode() in (copy / entry["file"]).read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("wraps_s", "outlasts", "is_caught"), [(224, True, True), (224, False, False), (999, True, False)]
+)
+def test_a_car_s_device_that_freezes_when_its_clock_wraps_is_caught(kiln, release, wraps_s, outlasts, is_caught):
+    script = f"""
+        import pathlib, sys, time
+        from modelkiln_runtime.check import device_check
+        from modelkiln_runtime.format.devices import Dev
+        from modelkiln_runtime.run.unit import Unit
+        from modelkiln_runtime.verify import verify
+        slept, now, sound, last = [], time.monotonic, Unit.call, {{}}
+        time.sleep, time.monotonic = slept.append, lambda: now() + sum(slept)
+        Dev.fits_a_car, device_check._OUTLAST_S = True, {device_check._OUTLAST_S}
+        def call(unit, *given):
+            last[unit.jit] = sound(unit, *given) if sum(slept) < {wraps_s} else last[unit.jit]
+            return last[unit.jit]
+        Unit.call = call
+        print(*verify(pathlib.Path(sys.argv[1]), {outlasts}).problems)
+    """
+    found = kiln.python(script, release, DEV="CPU").strip()
+    assert "s after the device was opened" in found if is_caught else not found

@@ -29,6 +29,7 @@ _CHANGES = {
     "check.drive": ("drive_long", _no_frames),
     "validate.drive": ("long", _no_frames),
     "check.neighbour": ("running", lambda whole: lambda *_: contextlib.nullcontext()),
+    "check.device_check": ("_OUTLAST_S", lambda _: 0),
     "check.timing": ("measure", _briefly),
 }
 
