@@ -3,7 +3,6 @@
 Only the checks against this machine import tinygrad, so the files can be checked without it.
 """
 
-import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -116,16 +115,9 @@ def write_tuned_copy(folder: Path, destination: Path) -> int:
 
 def file_problems(release: Release, names: Iterable[str]) -> dict[str, list[str]]:
     """The problems of these files, and of any stray file, by name. A sound file is not listed."""
-    found = {name: release.problems(name) or _joined_problems(release, name) for name in names}
+    found = {name: release.problems(name, joins=True) for name in names}
     strays = {} if isinstance(release, export_manifest.ExportFiles) else _strays(release)
     return {name: problems for name, problems in (found | strays).items() if problems}
-
-
-def _joined_problems(release: Release, name: str) -> list[str]:
-    entry = release.manifest.files[name]
-    if entry.parts and hashlib.file_digest(release.read(name), "sha256").hexdigest() != entry.sha256:  # type: ignore[call-overload]
-        return [f"the parts of {release.path_of(name)} do not join to the manifest's sha256: build the release again"]
-    return []
 
 
 def _strays(release: Release) -> dict[str, list[str]]:

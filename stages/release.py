@@ -26,7 +26,7 @@ def run(params: AssembleRelease, context: Context) -> None:
     units = {name: _unit(params, name, files) for name in params.units}
     for name in [name for name in units if name.startswith("warp_") and not record.cameras]:
         del files[units.pop(name).file]
-    exports = {name: _export(params, name, files, record) for name in params.exports}
+    exports = {name: _export(params, name, files, record.behavior_version) for name in params.exports}
     record = replace(record, units=units, files=files, exports=exports)
     whole = {name: file.path for name, file in single_files(params.shipped).items()}
     for name in record.on_disk():
@@ -76,13 +76,13 @@ def _unit(params: AssembleRelease, name: str, files: dict[str, FileEntry]) -> Un
     return with_frame_check(params.with_twin(entry), name, params.timed)
 
 
-def _export(params: AssembleRelease, name: str, files: dict[str, FileEntry], record: manifest.Manifest) -> ExportEntry:
+def _export(params: AssembleRelease, name: str, files: dict[str, FileEntry], behavior: str | None) -> ExportEntry:
     verdict = params.exports[name].delivery.read()
     listed = {file: entry.sha256 for file, entry in files.items() if file.startswith(f"{name}/")}
     sources = {component: folder.files[MODEL_NAME] for component, folder in params.sources.items()}
     if (verdict.files, verdict.sources) != (listed, sources):
         raise KilnError(f"the export {name} has changed since it was validated: build again, without skipping steps")
-    if verdict.behavior_version != record.behavior_version:
+    if verdict.behavior_version != behavior:
         raise KilnError(f"the export {name} was made for another `behavior_version` than the model's. Please report it")
     return params.export_entry(name)
 

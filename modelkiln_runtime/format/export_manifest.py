@@ -43,13 +43,12 @@ def write_all(record: Manifest, folder: Path) -> Manifest:
 class ExportFiles(Release):
     """An export among a fork's other files. Each may be whole or cut, for downloaders join and cut as they like."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        super().__init__(path.parent)
-        self.path = path
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
 
     def _read_manifest(self) -> Manifest:
-        record = manifest.parse(self._text_of(self._path.name), str(self._path), has_units=False)
+        record = manifest.parse(self._text_of(self.path.name), str(self.path), has_units=False)
         self._model = record.model
         needed = {name for export in record.exports.values() for name in export.files}
         files = {

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 from ..errors import ReleaseError
 from . import manifest, parts
@@ -14,20 +14,24 @@ from .manifest import Blob, Manifest
 
 _AGAIN = "copy or build the release again"
 _SWAP_ATTEMPTS = 20
+_BLOCK_BYTES = 1 << 18
 
 
 class Release:
     """Opens every file at once. A build removes the old folder after a swap, but open files outlive that."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
-        self.path = self.folder  # what it was opened by
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
         self._stack = ExitStack()
         self._files: dict[str, BinaryIO] = {}
         for _ in range(_SWAP_ATTEMPTS):
             if self._open_whole():
                 return
         raise ReleaseError(f"{self.folder} keeps changing: wait for the build to end")
+
+    @property
+    def folder(self) -> Path:
+        return self.path
 
     def _open_whole(self) -> bool:
         """False if the folder was swapped meanwhile. It is held open, so that no new one can pass for it."""
@@ -81,21 +85,29 @@ class Release:
                 except OSError as error:
                     raise ReleaseError(f"{path} cannot be read ({error.strerror}): {_AGAIN}") from None
 
-    def problems(self, name: str) -> list[str]:
-        """What is wrong with one of the manifest's files, or with its parts."""
+    def problems(self, name: str, joins: bool = False) -> list[str]:
+        """What is wrong with one of the manifest's files, or with its parts. `joins` also hashes those as one."""
         entry = self.manifest.files[name]
-        what = "part" if entry.parts else "file"
-        found = (self._problem(piece, blob, what) for piece, blob in (entry.pieces(name) | entry.index).items())
+        what, whole = "part" if entry.parts else "file", [hashlib.sha256()] if joins and entry.parts else []
+        found = [self._problem(piece, blob, what, *whole) for piece, blob in entry.pieces(name).items()]
+        found += (self._problem(piece, blob, what) for piece, blob in entry.index.items())
+        in_order = [*entry.parts] == sorted(entry.parts, key=lambda part: (len(part), part))  # a fork goes by the names
+        if whole and not any(found) and not (in_order and whole[0].hexdigest() == entry.sha256):
+            found.append(f"the parts of {self.path_of(name)} do not join to the manifest's sha256")
         return [f"{problem}: {_AGAIN}" for problem in found if problem]
 
-    def _problem(self, name: str, blob: Blob, what: str) -> str | None:
+    def _problem(self, name: str, blob: Blob, what: str, *others: Any) -> str | None:
         path, file = self.path_of(name), self._files.get(name)
         if file is None:
             return f"a {what} is missing, {path}"
         if (size := os.fstat(file.fileno()).st_size) != blob.size:
             return f"{path} has {size} bytes, not {blob.size}"
         file.seek(0)
-        if hashlib.file_digest(file, "sha256").hexdigest() != blob.sha256:  # type: ignore[call-overload]
+        own = hashlib.sha256()
+        while block := file.read(_BLOCK_BYTES):
+            for digest in (own, *others):
+                digest.update(block)
+        if own.hexdigest() != blob.sha256:
             return f"{path} is damaged, for its sha256 is not the manifest's"
         return None
 

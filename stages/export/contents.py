@@ -38,10 +38,10 @@ def jits(
         raise KilnError(f"contents: {', '.join(map(str, path)) or 'all'} in {file} is not what was to be written")
 
 
-def check_facts(content: Any, subject: Subject, *labels: str) -> None:
+def check_facts(content: Any, subject: Subject, *labels: str, required: Sequence[str] = ()) -> None:
     """A fork goes by what its files say of the model. The drive does not, and the files' description wrote that.
 
-    `labels` are the file's name and the keys that lead to `content`.
+    `labels` are the file's name and the keys that lead to `content`. A `required` fact may not be left out.
     """
     if not isinstance(content, dict):
         return
@@ -58,11 +58,9 @@ def check_facts(content: Any, subject: Subject, *labels: str) -> None:
             raise KilnError(f"contents: {labels[0]} has other `{key}` than the model, or has them in another order")
     kind = {1: "supercombo", 2: "vision_policy"}.get(len(wiring.interfaces), "vision_multi_policy")
     facts = {"frame_skip": wiring.frame_skip, "state_pairs": wiring.states, "model_type": kind}
-    if "model_type" in content and subject.behavior_version and "behavior_version" not in content:
-        raise KilnError(f"contents: {labels[0]} lacks the model's `behavior_version`")
     for key, right in (facts | {"behavior_version": subject.behavior_version}).items():
-        if content.get(key, right) != right:
-            raise KilnError(f"contents: {labels[0]} has a `{key}` of {content[key]}, and the model's is {right}")
+        if (found := content.get(key, None if key in required else right)) != right:
+            raise KilnError(f"contents: {labels[0]} has a `{key}` of {found}, and the model's is {right}")
     for key, value in content.items():
         check_facts(value, subject, *labels, str(key))
 

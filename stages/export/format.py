@@ -161,6 +161,8 @@ class Pickle:
 class PickleExport(Export, ABC):
     """A format that only describes its pickles. modelkiln then writes and validates them."""
 
+    required_facts: ClassVar[tuple[str, ...]] = ()  # keys about the model that each of its files must have
+
     @abstractmethod
     def files(self, subject: Subject) -> dict[str, Pickle]: ...
 

@@ -83,7 +83,7 @@ def load_units(
     for file, described in export.files(subject).items():
         content = _load(params.bundle, context, file, described)
         if not params.foreign:
-            contents.check_facts(content, subject, file)
+            contents.check_facts(content, subject, file, required=export.required_facts)
         for key, name, jit in contents.jits(captures, file, described.content, content):
             signature = captures[name].signature
             contents.check_place(name, validations[name], signature, subject, (file, key or ""))

@@ -22,7 +22,7 @@ from modelkiln_runtime.check import basics, chain, replay, sweep
 from modelkiln_runtime.check.drive import SEGMENT
 from modelkiln_runtime.errors import DISK_FULL, KilnError, full_disk
 from modelkiln_runtime.format import containers
-from modelkiln_runtime.run import buffers, samples
+from modelkiln_runtime.run import buffers, compatibility, samples
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
 from stages.collector import no_collections
@@ -37,7 +37,7 @@ from stages.protocol.failures import StageFailed, StageFailure
 from stages.protocol.machine import cores
 from stages.protocol.messages import Context
 from stages.toolchain import operators
-from stages.toolchain.device import open_toolchain, provide_clang
+from stages.toolchain.device import open_toolchain
 
 T = TypeVar("T")
 # A failed trial does not tell which of these is at fault. Even one that only looks into a JIT may crash or hang.
@@ -206,7 +206,7 @@ def check_basics(context: Context, allowed: Capabilities, tries_large_values: bo
     def work(check: Callable[[], T]) -> T:
         open_toolchain(context, allowed)
         if "CC" not in os.environ:  # a camera's buffer is a tensor of the CPU, whatever the device
-            provide_clang(context.scratch)
+            compatibility.open_device("CPU")
         return check()
 
     def attempt(title: str, check: Callable[[], dict[str, str]]) -> None:

@@ -17,6 +17,8 @@ _MODEL_TYPES = {"split": "vision_policy", "multi_policy": "vision_multi_policy"}
 
 @dataclass(frozen=True)
 class StarPilot(PickleExport):
+    required_facts = ("model_type", "frame_skip", "behavior_version")
+
     container: Container | None = None
     catalog: Literal["v26"] | None = None
     compiler_revision: str | None = None  # for a tinygrad that is no git checkout

@@ -42,6 +42,7 @@ from stages.compile.artifact import with_used_memory
 from stages.compile.warp import monitoring_warp
 from stages.export import calls, contents, conventions, framing, generic
 from stages.forks.openpilot.export_thneed import ThneedExport
+from stages.forks.starpilot.export_starpilot import StarPilot
 from stages.forks.sunnypilot import export_sunnypilot
 from stages.forks.sunnypilot.export_sunnypilot import Sunnypilot
 from stages.metadata import family, slices
@@ -531,9 +532,10 @@ def test_a_weight_that_the_device_spoils_as_it_is_loaded_is_caught(monkeypatch, 
 
 def test_a_bundle_that_drops_the_model_s_behavior_version_is_caught():
     subject = SimpleNamespace(wiring=wiring_of("supercombo"), behavior_version="v15")
-    contents.check_facts({"model_type": "supercombo", "behavior_version": "v15"}, subject, "m.pkl")
-    with pytest.raises(KilnError, match="lacks the model's `behavior_version`"):
-        contents.check_facts({"model_type": "supercombo"}, subject, "m.pkl")
+    facts, required = {"model_type": "supercombo", "frame_skip": subject.wiring.frame_skip}, StarPilot.required_facts
+    contents.check_facts(facts | {"behavior_version": "v15"}, subject, "m.pkl", required=required)
+    with pytest.raises(KilnError, match="a `behavior_version` of None, and the model's is v15"):
+        contents.check_facts(facts, subject, "m.pkl", required=required)
 
 
 def test_sunnypilot_s_inputs_that_are_packed_in_another_order_than_the_file_s_are_caught(monkeypatch):
@@ -598,11 +600,18 @@ def test_an_export_that_was_told_another_behavior_version_is_caught(kiln):
     assert "another `behavior_version` than the model's" in kiln.fail().output
 
 
-def test_chunks_that_get_each_other_s_names_are_caught(kiln):
+SWAP = "list(map(Path.write_bytes, staged, [each.read_bytes() for each in staged[1::-1]]))"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [("_swap_in([*staged", f"{SWAP}; _swap_in([*staged"), ("{number + 1:02}of", "{count - number:02}of")],
+    ids=["as they are written", "for our reader too"],
+)
+def test_chunks_that_get_each_other_s_names_are_caught(kiln, edit):
     graph = "g (float[1,1024] x) => (float[1,768] y) { y = MatMul(x, w) }"
     write_graph(kiln.folder / "m.onnx", graph, {"w": np.random.default_rng(0).normal(size=(1024, 768)).astype("f")})
-    swap = "list(map(Path.write_bytes, staged, [each.read_bytes() for each in staged[1::-1]]))"
-    with_an_edit(kiln, "modelkiln_runtime/format/parts.py", "_swap_in([*staged", f"{swap}; _swap_in([*staged")
+    with_an_edit(kiln, "modelkiln_runtime/format/parts.py", *edit)
     kiln.registry({"m": {"onnx": "m.onnx", "split": {"limit_mib": 1, "part_mib": 1, "scheme": "chunks"}}})
     assert "do not join to the manifest's sha256" in kiln.fail().output
 
