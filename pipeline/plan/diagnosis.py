@@ -85,7 +85,7 @@ class ParityDiagnosis(_Component):
         advice = "; `optimize: false` leaves out modelkiln's kernel options too" if self.compile.optimize else ""
         return (
             f"The first node that diverges is the {survey.nodes[found].description}. "
-            f"tinygrad did it, not modelkiln's preparation: {_ANOTHER_WAY}{advice}"
+            f"The prepared graph is right, so its compile did it: {_ANOTHER_WAY}{advice}"
         )
 
 

@@ -46,7 +46,7 @@ def fork(tmp_path_factory):
 @pytest.mark.parametrize(
     ("alpha", "cause", "finding"),
     [
-        (0.5, "parity: outputs[", "diverges is the Elu (alpha=0.5) named middle. tinygrad did it"),
+        (0.5, "parity: outputs[", "diverges is the Elu (alpha=0.5) named middle. The prepared graph is right"),
         (0.25, "IndexError: tuple index", "tinygrad cannot compile is the Elu (alpha=0.25) named middle"),
         (0.125, "SIGSEGV", "cannot compile is the Elu (alpha=0.125) named middle"),
     ],
@@ -74,7 +74,9 @@ def test_a_node_that_goes_wrong_only_on_the_footage_is_named(kiln, fork, keys, t
     model = {"onnx": "dmonitoring.onnx", "model_size": "12x8", "cameras": ["64x48"], "footage": "road.png"}
     result = kiln.registry({"m": model | keys}, targets={"cpu": {"tinygrad": fork}}).fail(MODELKILN_DIAGNOSE="1")
     assert result.failed == {f"validate:m:{task}"}
-    assert "diverges is the Elu (alpha=2) that gives angles. tinygrad did it" in " ".join(result.output.split())
+    assert "diverges is the Elu (alpha=2) that gives angles. The prepared graph is right" in " ".join(
+        result.output.split()
+    )
 
 
 def test_a_fault_of_our_own_preparation_is_owned_up_to(kiln, tmp_path):
