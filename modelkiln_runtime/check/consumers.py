@@ -81,6 +81,7 @@ class _Runtime:
         self._model = kind(manifest, wiring, every, next(iter(units.values())), ())
         vars(self._model)["_parse"] = dict  # so that `step` itself gives the outputs that onnxruntime has
         self._frames: list[list[Array]] = []  # on a CPU the warp reads these in place, so they rotate too
+        self._on_device: dict[tuple[int, int], buffers.Slot] = {}
         self._small: dict[str, Array] = {}
         self._steps = 0
 
@@ -105,7 +106,18 @@ class _Runtime:
         if self._steps % 2:  # a caller may name its inputs in any order, and leave out the desire that means none
             given = {name: given[name] for name in reversed(given) if name != "desire" or not given[name][0]}
         step: Callable[..., Arrays] = self._model.step
-        return step(*self._frames[0], **given)
+        return step(*(self._in_some_form(view, frame) for view, frame in enumerate(self._frames[0])), **given)
+
+    def _in_some_form(self, view: int, frame: Array) -> object:
+        """A caller may pass arrays, buffers or tensors. Each comes twice in a row, and in other memory."""
+        form, turn = divmod(self._steps % 6, 2)
+        own = next(iter(self.units.values())).slots["frame"]
+        if form != 1 or not buffers.is_whole(own.tensor):  # to copy a tensor may take a compiler
+            return frame.data if form else frame
+        if (view, turn) not in self._on_device:
+            self._on_device[view, turn] = buffers.Slot(own.spec, str(own.tensor.device))
+        self._on_device[view, turn].write(frame)
+        return self._on_device[view, turn].tensor
 
     def seen(self, moment: Moment) -> Array:
         return self._model.warp(*self._frames[0], *moment.matrices)

@@ -19,7 +19,7 @@ from ..run.unit import Unit
 from .consumers import Consumer, Moment, Shipped, main_outputs
 from .meanings import check_parsing, check_warp_matrix
 from .parity import Case, compare_cases
-from .replay import check_inputs_arrive, check_replay, pause
+from .replay import check_inputs_arrive, check_replay, interrupted, pause
 from .route import Leg, Route, row_of
 from .watched import Arrays
 
@@ -119,12 +119,13 @@ def _drive_laps(shipped: Shipped, leg: Leg, is_emulated: bool, progress: Progres
     drivers = itertools.cycle([shipped.as_a_fork(consumer.units, leg), consumer])
     for start, driver in zip(range(len(first), total, len(first)), drivers, strict=False):
         driver.reset()
-        for frame in _frames(driver, leg, min(len(first), total - start), (), ()):
-            progress(start + frame.number, total, "frames")
-            if samples.digest(frame.outputs) != first[frame.number]:
-                raise KilnError(f"replay: after {start + frame.number} frames, the same drive gives other outputs")
-            if start + frame.number == len(first):  # the second lap's first frame
-                pause(tools.dev.fits_a_car and not is_emulated)
+        with interrupted():
+            for frame in _frames(driver, leg, min(len(first), total - start), (), ()):
+                progress(start + frame.number, total, "frames")
+                if samples.digest(frame.outputs) != first[frame.number]:
+                    raise KilnError(f"replay: after {start + frame.number} frames, the same drive gives other outputs")
+                if start + frame.number == len(first):  # the second lap's first frame
+                    pause(tools.dev.fits_a_car and not is_emulated)
     return total
 
 
@@ -148,6 +149,8 @@ def _frames(
     Those of them that are `repeated` are run again from a copy of their state, and as if the frame before was dropped.
     A frame that has a `lent` case is first tried with that case's history.
     """
+    for unit in consumer.units.values() if leg.begins else ():
+        unit.write({name: value for name, value in leg.begins.items() if name in unit.slots})
     for number in range(count):
         for unit in consumer.units.values():
             unit.is_strict, unit.repeats = number in watched, number in repeated

@@ -1,25 +1,50 @@
 """Whether a unit keeps giving the same outputs. A counter that wraps, or a ring that fills, shows only late."""
 
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 
 from ..errors import KilnError
-from ..format.signature import HOST, MATRICES, Signature
-from ..run import samples
+from ..format.signature import FRAMES, HOST, MATRICES, Signature
+from ..run import buffers, samples
 from ..run.unit import Unit
 from .watched import Arrays, Watched
 
 _PAUSE_S = 0.2  # a car leaves under 0.05 between two frames, and more when it drops some
 _PARKED_S = 6  # by default, Linux suspends an idle USB device after 2, and an AMD GPU after 5
 _BEFORE_THE_PAUSE = 100  # checks, so that only a long replay has one
+_BETWEEN_SIGNALS_S = 0.002
 
 
 def pause(is_in_a_car: bool = False) -> None:
     """A device that idles may save power, and lose a call or a buffer as it wakes."""
     time.sleep(_PARKED_S if is_in_a_car else _PAUSE_S)
+
+
+@contextmanager
+def interrupted() -> Iterator[None]:
+    """openpilot wakes a process with a signal for each of its messages. That must not end a wait for the device.
+
+    Only the main thread can handle signals, and a timer that the caller has set is left alone.
+    """
+    is_taken = signal.getsignal(signal.SIGALRM) != signal.SIG_DFL or any(signal.getitimer(signal.ITIMER_REAL))
+    if is_taken or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.siginterrupt(signal.SIGALRM, False)  # as openpilot's handler has it
+    signal.setitimer(signal.ITIMER_REAL, _BETWEEN_SIGNALS_S, _BETWEEN_SIGNALS_S)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)  # this discards one that is still on its way
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
 
 def check_inputs_arrive(name: str, unit: Unit) -> None:
@@ -37,6 +62,23 @@ def check_inputs_arrive(name: str, unit: Unit) -> None:
         call = thread.submit(lambda: samples.digest(unit.run(other)))
     if not call.exception() and call.result() != right:  # a caller would see an error
         raise KilnError(f"replay: {name} gives another output when another thread calls it")
+    if unit.signature.loose.issuperset(FRAMES):
+        _check_one_camera(name, unit, first, other)
+
+
+def _check_one_camera(name: str, unit: Unit, before: Arrays, inputs: Arrays) -> None:
+    """A car with one road camera passes its buffer for both views."""
+    own, inputs = unit.slots[FRAMES[0]], inputs | dict.fromkeys(FRAMES, inputs[FRAMES[0]])
+    right = _after(unit, before, inputs)
+    unit.run(before)
+    unit.write({key: value for key, value in inputs.items() if key not in FRAMES})
+    (shared := buffers.Slot(own.spec, str(own.tensor.device))).write(inputs[FRAMES[0]])
+    try:
+        results = unit.call(dict(zip(FRAMES, (shared.tensor, shared.alias().tensor), strict=True)))
+    except Exception:  # a caller would see that error
+        return
+    if samples.digest({key: buffers.read(tensor) for key, tensor in results.items()}) != right:
+        raise KilnError(f"replay: {name} gives another output when both views share one camera's buffer")
 
 
 def _after(unit: Unit, before: Arrays, inputs: Arrays) -> str:

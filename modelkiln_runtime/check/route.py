@@ -37,6 +37,7 @@ class Leg:
     given: Mapping[str, Array] = field(default_factory=dict)  # the inputs that only the caller can know
     shifts: Mapping[str, int] = field(default_factory=dict)  # each state that is a queue, and the axis of its rows
     shown: str | None = None  # the one of those whose newest row is the pictures themselves
+    begins: Mapping[str, Array] = field(default_factory=dict)  # the states that do not begin as zeros
 
     @cached_property
     def milestones(self) -> list[int]:

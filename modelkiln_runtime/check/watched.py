@@ -14,7 +14,7 @@ from tinygrad import Tensor
 
 from ..errors import KilnError
 from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
-from ..format.signature import FRAMES, IMAGE_QUEUES, PACKED, PREVIOUS, Convention, Signature
+from ..format.signature import FRAMES, IMAGE_QUEUES, PACKED, PREVIOUS, Signature
 from ..run import buffers
 from ..run.samples import Array
 from ..run.unit import Unit
@@ -38,16 +38,14 @@ class Watched(Unit):
         self.shifts: Mapping[str, int] = {}  # as a Leg has them
         self.lent_history: Mapping[str, Array] = {}  # if it takes any of these, a call is first tried with them
         self.lent_results: Arrays = {}
-        specs, convention = self.signature.arguments, self.signature.convention or Convention()
+        specs = self.signature.arguments
         held = [*(queue.name for queue in wiring.queues), *wiring.states] if wiring else [*IMAGE_QUEUES]
         self._held = [name for name in held if name in specs and (wiring or self.signature.is_warp)]
-        # A fork copies its inputs into a block or a view, and never moves that.
-        fixed = {*self._held, *convention.views, *(part for each in convention.blocks.values() for part in each.parts)}
-        self._spares: dict[str, list[buffers.Slot]] = {name: [] for name in specs if name not in fixed}
+        self._spares: dict[str, list[buffers.Slot]] = {name: [] for name in self.signature.loose - {*self._held}}
         self._frame_buffers, self._writes = frame_buffers, Counter[str]()
         self._left: Arrays = {}  # the queues and states, as the last call left them
         # A fork that copies its inputs into a block or a view must wait before it does so again.
-        self._may_drop = not specs.keys().isdisjoint(FRAMES) and fixed == {*self._held}
+        self._may_drop = not specs.keys().isdisjoint(FRAMES) and self.signature.loose | {*self._held} == specs.keys()
         self._found: Arrays = {}  # if frames may be dropped, all arguments as the last call found them
 
     def twin(self) -> Self:

@@ -70,6 +70,12 @@ class Signature:
     camera: tuple[int, int] | None = None  # the frames' size, for a fused model that also warps
 
     @property
+    def loose(self) -> set[str]:
+        """The arguments for which any tensor will do. A fork copies the others into a block or a view, which stays."""
+        convention = self.convention or Convention()
+        return set(self.arguments).difference(convention.views, *(each.parts for each in convention.blocks.values()))
+
+    @property
     def is_warp(self) -> bool:
         return self.kind.endswith("warp")
 

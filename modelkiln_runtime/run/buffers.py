@@ -140,6 +140,10 @@ def _whole_buffer_of(tensor: Tensor) -> Any:
     return fast.whole_buffer_of(tensor) if (fast := _tensors()) else None
 
 
+def is_whole(tensor: Tensor) -> bool:
+    return _whole_buffer_of(tensor) is not None
+
+
 def read(tensor: Tensor) -> Array:
     """A copy of a tensor's value, which the next call of its JIT leaves alone."""
     if (buffer := _whole_buffer_of(tensor)) is None:

@@ -24,7 +24,7 @@ def as_called(signature: Signature, function: Function, device: str) -> Callable
         arguments |= {ours.get(keyword, keyword): tensor for keyword, tensor in by_keyword.items()}
         for keyword, block in convention.blocks.items():
             arguments |= dict(_parts(signature, block, arguments.pop(keyword), device))
-        results = _finished(function(arguments), arguments)
+        results = finished(function(arguments), arguments)
         for state in [name for name in results if name not in signature.outputs]:
             value = results.pop(state)
             if state in convention.returns:  # it comes back as the next call's argument, so it is written last
@@ -41,7 +41,7 @@ def as_called(signature: Signature, function: Function, device: str) -> Callable
     return call
 
 
-def _finished(results: Mapping[str, Tensor], arguments: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def finished(results: Mapping[str, Tensor], arguments: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Computes the results into memory that no argument shares, so that all is read before any state is written."""
     Tensor.realize(*results.values())
     shared = {name for name in results for each in arguments.values() if buffers.shares_buffer(results[name], each)}

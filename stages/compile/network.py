@@ -7,7 +7,7 @@ from tinygrad import Tensor
 
 from modelkiln_runtime.format.signature import FLAT_NETWORK
 from stages.compile.compiler import Recipe
-from stages.compile.convention import as_called
+from stages.compile.convention import as_called, finished
 from stages.compile.runner import PreparedNetwork, Runner
 from stages.compile.unit import compile_unit
 from stages.protocol.compile import CompileNetwork
@@ -23,7 +23,7 @@ def run(params: CompileNetwork, context: Context) -> None:
             return as_called(signature, runners["network"], context.tools.device)
 
         def network(**inputs: Tensor) -> Tensor | tuple[Tensor, ...] | dict[str, Tensor]:
-            outputs = runners["network"](inputs)
+            outputs = finished(runners["network"](inputs), inputs)
             if signature.kind == FLAT_NETWORK:
                 return tuple(output.flatten() for output in outputs.values())
             return outputs if len(outputs) > 1 else next(iter(outputs.values()))

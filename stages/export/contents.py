@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.camera import nv12_layout
 from modelkiln_runtime.format.families import Wiring
 from modelkiln_runtime.format.signature import Convention, Signature
 from stages.export.format import (
@@ -58,6 +59,9 @@ def check_facts(content: Any, subject: Subject, *labels: str, required: Sequence
             raise KilnError(f"contents: {labels[0]} has other `{key}` than the model, or has them in another order")
     kind = {1: "supercombo", 2: "vision_policy"}.get(len(wiring.interfaces), "vision_multi_policy")
     facts = {"frame_skip": wiring.frame_skip, "state_pairs": wiring.states, "model_type": kind}
+    layouts = {camera: nv12_layout(*camera) for camera in subject.cameras} if "nv12" in content else {}
+    facts["nv12"] = {camera: (*camera, x.stride, x.luma_rows, x.chroma_rows) for camera, x in layouts.items()}
+    facts["frame_copy_size"] = {camera: x.stride * (x.luma_rows + x.chroma_rows) for camera, x in layouts.items()}
     for key, right in (facts | {"behavior_version": subject.behavior_version}).items():
         if (found := content.get(key, None if key in required else right)) != right:
             raise KilnError(f"contents: {labels[0]} has a `{key}` of {found}, and the model's is {right}")

@@ -6,12 +6,14 @@ That can hide a fault, so a long leg's frames also get the floor of one frame al
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from modelkiln_runtime.check.route import Leg, Route, row_of
 from modelkiln_runtime.check.warp_reference import spanning
+from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import FEATURES, Wiring
 from modelkiln_runtime.format.signature import COMPUTE, Argument, network_signature
 from modelkiln_runtime.run.samples import Array
@@ -49,6 +51,9 @@ _NUDGE, _NUDGED_FRAMES, _FORGOTTEN = 0.25, 12, 0.5  # a state that halves it by 
 _GONE, _STRIDE = 0.125, 4  # a queue has lost a nudge if so little of it comes back in that many frames
 _GLARE = ("a white frame", "a saturated frame")
 _LATE = 100
+# Some models get these legs too. Each of their frames is judged, by floors that are pooled over that leg alone.
+_QUIET, _AFTER_HOURS = _EXTRA = "a quiet drive", "a drive after two hours"
+_TWO_HOURS = 1 << 17  # frames, roughly
 _CREEP = 0.001  # a car's speed and calibration change by such a share in a frame, and a drive must not miss that
 _RUNS, _SHAKEN_RUNS = 4, 32
 
@@ -56,9 +61,14 @@ _RUNS, _SHAKEN_RUNS = 4, 32
 def run(params: DriveReference, context: Context) -> None:
     model = FreeRun(params.itinerary)
     Route(model.legs).write(params.route.path)
-    frames = [Sample(leg.label(frame), {"at": np.array(at)}) for at, (leg, frame) in enumerate(model.judged)]
-    judged = [replace(each, inputs={}) for each in expect(model, frames)] if frames else []
-    judged = _tightened(judged, [frame for _, frame in model.judged])
+    pools: dict[str, dict[int, Sample]] = {name: {} for name in ("", *_EXTRA)}
+    for at, (leg, frame) in enumerate(model.judged):
+        is_extra = leg.name in _EXTRA
+        pools[leg.name * is_extra][at] = Sample(leg.label(frame), {"at": np.array(at)}, optional=is_extra)
+    judged, *extra = (
+        [replace(x, inputs={}) for x in expect(model, [*each.values()])] if each else [] for each in pools.values()
+    )
+    judged = sum(extra, _tightened(judged, [model.judged[at][1] for at in pools[""]]))
     expected.write(params.expected.path, Expectations(judged + SameHistory(model).expected(), [], [], []))
 
 
@@ -129,12 +139,15 @@ class FreeRun:
             )
             peaks.clear()
 
-    def drive(self, added: Noise | None = None, draw: int = 0) -> Iterator[tuple[Arrays, Arrays]]:
+    def drive(
+        self, added: Noise | None = None, draw: int = 0, legs: Sequence[Leg] = ()
+    ) -> Iterator[tuple[Arrays, Arrays]]:
         """Yields all that the networks were given on each judged frame, and each one's main output."""
         wiring = self.wiring
-        for leg in self.legs:
+        for leg in legs or self.legs:
             history, judged = History.of(wiring), _judged_frames(leg)
             states = {name: np.zeros(wiring.inputs[name].shape, np.float32) for name in wiring.states}
+            states |= leg.begins
             for frame in range(leg.length):
                 pictures = leg.pictures(frame)
                 inputs = {name: row_of(rows, frame) for name, rows in leg.given.items()} | states
@@ -142,7 +155,7 @@ class FreeRun:
                 if wiring.desire and leg.desires is not None:
                     is_new = row_of(leg.desires, frame) > (row_of(leg.desires, frame - 1) if frame else 0)
                     inputs[wiring.desire] = is_new * (np.arange(len(is_new)) > 0).astype(np.float32)
-                if frame in leg.milestones and added == Noise(Rounding.WATCHED):
+                if frame in leg.milestones and leg.name not in _EXTRA and added == Noise(Rounding.WATCHED):
                     self.starts.append(_Start(leg, frame, history.copy(), inputs))
                 draw += _SHAKEN_RUNS  # so that no two frames of any run have the same errors
                 fed, outputs = self.fused.advance(history, inputs, added, draw)
@@ -166,19 +179,52 @@ class FreeRun:
             inputs[str(wiring.desire)] = inputs[str(wiring.desire)].ravel()[-kinds:]
         shifts, shown = self._queues_among_states(frames)
         if any(self._accumulates(inputs, shifts) for inputs in frames[:2]):  # without a desire, and with one
-            length = max(length, _ACCUMULATING * _ACCUMULATING_SIZE // max(self.traits.size, _ACCUMULATING_SIZE))
+            length = self._long
             if desires is not None:  # most of a real drive has none, and one may restart a state
                 desires = np.resize(desires, (max(length, len(desires)), kinds))
                 desires[max(len(_DESIRES), length // 4) :] = np.eye(1, kinds)
         calibrations = np.resize(_VIEWS, (_FIRST_LEG, 2, 3, 3))
         calibrations = np.concatenate([calibrations, calibrations[-1:] * [[1 + _CREEP], [1 + _CREEP], [1]]])
+        legs = []
         for camera in itinerary.cameras or ((2 * width, 2 * height),):
             name = f"a drive with the {camera[0]}x{camera[1]} camera" if itinerary.cameras else "a drive"
             views = spanning(calibrations, camera, wiring.model_size)[:, : scenes.shape[1]]
-            yield Leg(name, camera, length, views, scenes, desires, given, shifts, shown)
+            legs.append(Leg(name, camera, length, views, scenes, desires, given, shifts, shown))
             length, calibrations = _OTHER_LEGS, calibrations[:1]
+        yield from legs
+        if wiring.states.keys() - shifts.keys():
+            yield _quiet(legs[0])
+            yield from self._after_hours(legs[0], frames[:2])
         for leg in Route.read(itinerary.footage.path).legs if itinerary.footage else ():
             yield replace(fitted_leg(leg, given, desires, wiring.frame_skip), shifts=shifts, shown=shown)
+
+    @property
+    def _long(self) -> int:
+        return max(_FIRST_LEG, _ACCUMULATING * _ACCUMULATING_SIZE // max(self.traits.size, _ACCUMULATING_SIZE))
+
+    def _after_hours(self, first: Leg, samples: Sequence[Arrays]) -> Iterator[Leg]:
+        """A state that counts frames may index a ring or time a cycle, so any one frame may be the only wrong one.
+
+        The count begins late, or else at zero if the model cannot take that.
+        """
+        zeros = {name: np.zeros_like(samples[0][name]) for name in self.wiring.states if name not in first.shifts}
+        one, other = (self.fused.advance(History.of(self.wiring), each | zeros)[1] for each in samples)
+        gains = {name: one[name] for name in zeros if one[name].any() and np.array_equal(one[name], other[name])}
+        for frames in (_TWO_HOURS - self._long // 2, 0) if gains else ():
+            counts = {name: gain.astype(np.float64) * frames for name, gain in gains.items()}
+            begins = {name: count.astype(zeros[name].dtype) for name, count in counts.items()}
+            leg = replace(first, name=_AFTER_HOURS, length=self._long, begins=begins)
+            with suppress(KilnError):
+                is_held = all(self._can_hold(name, count) for name, count in counts.items())
+                if is_held and all(
+                    np.isfinite(x).all() for _, outputs in self.drive(legs=[leg]) for x in outputs.values()
+                ):
+                    yield leg
+                    return
+
+    def _can_hold(self, state: str, count: Array) -> bool:
+        dtype = np.dtype(self.wiring.inputs[state].dtype.replace("bfloat", "float"))
+        return dtype.kind != "b" and np.abs(count).max() <= (np.finfo if dtype.kind == "f" else np.iinfo)(dtype).max
 
     def _queues_among_states(self, samples: Sequence[Arrays]) -> tuple[dict[str, int], str | None]:
         """Returns a Leg's `shifts` and `shown`. Each must hold on every sample."""
@@ -279,6 +325,13 @@ def _samples(wiring: Wiring, ranges: Ranges, seed: int) -> Sequence[Sample]:
     return [each for each in drawn if not each.optional or each.label == ZEROS]  # a model may fail on the others
 
 
+def _quiet(first: Leg) -> Leg:
+    """On a real road a frame is much like the last. What a model makes of their difference drowns in other frames."""
+    grain = np.random.default_rng(0).integers(-2, 3, (_FIRST_LEG, *first.scenes.shape[1:]))
+    scenes = np.clip(first.scenes[0] + grain, 0, 255).astype(np.uint8)
+    return replace(first.steady_between(0, 1), name=_QUIET, length=_FIRST_LEG, scenes=scenes)
+
+
 def _then_creeping(rows: list[Array]) -> Array:
     """Adds rows that move slowly from the first towards the third, which has the same traffic convention."""
     shares = (_CREEP * step for step in range(4) if rows[0].dtype.kind == "f")
@@ -287,4 +340,4 @@ def _then_creeping(rows: list[Array]) -> Array:
 
 def _judged_frames(leg: Leg) -> Sequence[int]:
     """Any frame of footage may be the only one of its kind, while drawn scenes come round again."""
-    return range(leg.length) if leg.name == FOOTAGE else leg.milestones
+    return range(leg.length) if leg.name in (FOOTAGE, *_EXTRA) else leg.milestones
