@@ -194,7 +194,7 @@ class FreeRun:
         yield from legs
         if wiring.states.keys() - shifts.keys():
             yield _quiet(legs[0])
-            yield from self._after_hours(legs[0], frames[:2])
+            yield from self._after_hours(legs[0], frames[:2], itinerary.input_ranges)
         for leg in Route.read(itinerary.footage.path).legs if itinerary.footage else ():
             yield replace(fitted_leg(leg, given, desires, wiring.frame_skip), shifts=shifts, shown=shown)
 
@@ -202,16 +202,16 @@ class FreeRun:
     def _long(self) -> int:
         return max(_FIRST_LEG, _ACCUMULATING * _ACCUMULATING_SIZE // max(self.traits.size, _ACCUMULATING_SIZE))
 
-    def _after_hours(self, first: Leg, samples: Sequence[Arrays]) -> Iterator[Leg]:
+    def _after_hours(self, first: Leg, samples: Sequence[Arrays], ranges: Ranges) -> Iterator[Leg]:
         """A state that counts frames may index a ring or time a cycle, so any one frame may be the only wrong one.
 
-        The count begins late, or else at zero if the model cannot take that.
+        The count begins late, or else at zero if the model cannot take that, or the registry gives its range.
         """
         zeros = {name: np.zeros_like(samples[0][name]) for name in self.wiring.states if name not in first.shifts}
         one, other = (self.fused.advance(History.of(self.wiring), each | zeros)[1] for each in samples)
         gains = {name: one[name] for name in zeros if one[name].any() and np.array_equal(one[name], other[name])}
         for frames in (_TWO_HOURS - self._long // 2, 0) if gains else ():
-            counts = {name: gain.astype(np.float64) * frames for name, gain in gains.items()}
+            counts = {name: gain.astype(np.float64) * frames * (name not in ranges) for name, gain in gains.items()}
             begins = {name: count.astype(zeros[name].dtype) for name, count in counts.items()}
             leg = replace(first, name=_AFTER_HOURS, length=self._long, begins=begins)
             with suppress(KilnError):

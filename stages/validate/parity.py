@@ -121,7 +121,7 @@ def _advice(sample: Expected, tolerance: ParityTolerance) -> str:
     if tolerance.precision == HALF and not tolerance.half_range:
         return ". The target's ALLOW_TF32 rounds to float16's digits: try it without that"
     return ". If the model never gets such inputs, say so with `input_ranges`" * (
-        sample.optional and (sample.label != ZEROS or not tolerance.own.driving)
+        sample.optional and bool(sample.inputs) and (sample.label != ZEROS or not tolerance.own.driving)
     )
 
 
