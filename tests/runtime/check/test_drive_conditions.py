@@ -1,0 +1,130 @@
+"""Faults that need a late count, a quiet road, a signal, or a camera's frame in some form."""
+
+import ctypes
+import signal
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from tinygrad import Tensor
+
+from modelkiln_runtime.check import consumers, replay
+from modelkiln_runtime.check.route import Route
+from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.run.frames import FrameWarper
+from modelkiln_runtime.run.unit import Unit
+from stages.export import contents
+from tests.runtime.check.test_drive import averaging, under
+from tests.stages.validate.test_shared_faults import drive_two_laps, wiring_of  # noqa: F401
+
+pytestmark = pytest.mark.slow
+SEEN = "flat = Flatten<axis = 0>(new_img) pixels = Cast<to = 1>(flat) seen = Mul(pixels, rate)"
+CYCLE = f"""cycle (uint8[2,6,4,8] new_img, int32[1] state_count) => (float[1,384] outputs, int32[1] next_state_count)
+        <int32 one = {{1}}, int32 period = {{301}}> {{ {SEEN}
+    phase = Mod(state_count, period)
+    gain = Cast<to = 1>(phase)
+    outputs = Mul(seen, gain)
+    next_state_count = Add(state_count, one)
+}}"""
+MOTION = f"""motion (uint8[2,6,4,8] new_img, float[1,384] state_last)
+        => (float[1,384] outputs, float[1,384] next_state_last) <float third = {{0.33}}> {{ {SEEN}
+    next_state_last = Mul(seen, third)
+    change = Sub(next_state_last, state_last)
+    narrow = Cast<to = 10>(change)
+    outputs = Cast<to = 1>(narrow)
+}}"""
+KEEPING = f"""keeping (uint8[2,6,4,8] new_img, uint8[2,6,4,8] state_img)
+        => (float[1,384] outputs, uint8[2,6,4,8] next_state_img) {{ {SEEN}
+    old = Flatten<axis = 0>(state_img)
+    earlier = Cast<to = 1>(old)
+    outputs = Sub(seen, earlier)
+    next_state_img = Identity(new_img)
+}}"""
+OPERATOR = """
+from tinygrad.nn.onnx import OnnxRunner as _Runner
+def _select(self, name, *more, sound=_Runner._select_op):
+    operator = sound(self, name, *more)
+    return (lambda a, b, **named: {}) if name == {!r} else operator
+_Runner._select_op = _select
+"""
+
+
+@pytest.mark.parametrize(
+    ("graph", "operator", "faulty", "leg"),
+    [
+        (CYCLE, "Mod", "operator(a, b) * ((operator(a, b) != 137) | (a < 65536))", "a drive after two hours"),
+        (MOTION, "Sub", "(a.half().contiguous() - b.half().contiguous()).float()", "a quiet drive"),
+    ],
+    ids=["one phase of a late count", "a difference of rounded values"],
+)
+def test_a_fault_that_only_a_leg_of_its_own_shows_is_caught(kiln, graph, operator, faulty, leg):
+    models = {"m": averaging(kiln, graph)}
+    under(kiln, "", models).run("validate:m")
+    (kiln.folder / "fork").rename(kiln.folder / "sound")
+    result = under(kiln, OPERATOR.format(faulty, operator), models).fail("--continue", "validate:m")
+    assert result.failed == {"validate:m:drive"} and f"of {leg}" in " ".join(result.output.split())
+
+
+def test_a_count_that_the_registry_bounds_begins_at_zero(kiln):
+    entry = averaging(kiln, CYCLE)
+    kiln.registry({"free": entry, "bound": entry | {"input_ranges": {"state_count": [0, 1000]}}})
+    kiln.run("reference:*:drive")
+    free, bound = (Route.read(kiln.build(name) / "expected/route.npz").legs[-1] for name in ("free", "bound"))
+    assert free.begins["state_count"] > 100_000 and bound.begins["state_count"] == 0
+
+
+def test_a_picture_that_is_kept_unchanged_as_a_state_builds(kiln):
+    under(kiln, "", {"m": averaging(kiln, KEEPING)}).run()
+    assert "parity" in kiln.manifest("m")["units"]["supercombo"]["checks"]["passed"]
+
+
+def test_a_wait_that_a_signal_ends_early_is_caught(drive_two_laps, monkeypatch):  # noqa: F811
+    def step(self, moment, sound=consumers._Fork.step):
+        is_early = ctypes.CDLL(None).usleep(10_000) < 0
+        return {name: each + is_early for name, each in sound(self, moment).items()}
+
+    monkeypatch.setattr(consumers._Fork, "step", step)
+    with pytest.raises(KilnError, match="the same drive gives other outputs"):
+        drive_two_laps("split")
+    assert signal.getsignal(signal.SIGALRM) == signal.SIG_DFL and not any(signal.getitimer(signal.ITIMER_REAL))
+
+
+def test_a_caller_s_own_alarm_is_left_alone():
+    signal.alarm(100)
+    with replay.interrupted():
+        pass
+    assert signal.alarm(0) > 90
+
+
+@pytest.mark.parametrize("form", [Tensor, memoryview])
+def test_a_runtime_that_keeps_the_first_frame_of_one_form_is_caught(drive_two_laps, monkeypatch, form):  # noqa: F811
+    first = {}
+
+    def checked(self, name, frame, sound=FrameWarper._checked):
+        return sound(self, name, first.setdefault(name, frame) if isinstance(frame, form) else frame)
+
+    monkeypatch.setattr(FrameWarper, "_checked", checked)
+    with pytest.raises(KilnError, match=r"(warp|replay): "):
+        drive_two_laps("split")
+
+
+def test_a_jit_that_takes_two_views_of_one_buffer_for_one_input_is_caught(drive_two_laps, monkeypatch):  # noqa: F811
+    def call(self, tensors=None, sound=Unit.call):
+        given = dict(tensors or {})
+        if given.keys() == {"frame", "big_frame"} and np.array_equal(*(each.numpy() for each in given.values())):
+            del given["frame"]
+        return sound(self, given)
+
+    monkeypatch.setattr(Unit, "call", call)
+    with pytest.raises(KilnError, match="both views share one camera's buffer"):
+        drive_two_laps("split")
+
+
+@pytest.mark.parametrize(("key", "wrong"), [("nv12", (1344, 760, 768, 1408, 384)), ("frame_copy_size", 1344 * 1140)])
+def test_a_wrong_layout_of_a_camera_s_frame_is_caught(key, wrong):
+    camera = 1344, 760
+    subject = SimpleNamespace(wiring=wiring_of("supercombo"), behavior_version=None, cameras=[camera])
+    content = {"nv12": {camera: (1344, 760, 1408, 768, 384)}, "frame_copy_size": {camera: 1408 * 1152}}
+    contents.check_facts(content, subject, "m.pkl")
+    with pytest.raises(KilnError, match=f"has a `{key}` of"):
+        contents.check_facts(content | {key: {camera: wrong}}, subject, "m.pkl")
