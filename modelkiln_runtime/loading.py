@@ -1,7 +1,7 @@
 """Opens a release: every check first, and only then the pickles."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from . import optional
 from .errors import InputError, ReleaseError, first_line
@@ -36,10 +36,17 @@ def load(
         warp = _warp_for(manifest, camera)
         wanted = [name for name in manifest.units if name == warp or not name.startswith("warp_")]
         units = checked_units(release, wanted, check_tinygrad, allow_unverified)
-        wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
-        sizes = {warp_unit(size): (size, wiring.model_size) for size in manifest.cameras}
+        sizes = {warp_unit(size): (size, manifest.model_size) for size in manifest.cameras}
         if quickest := _cuda_graphs():
             units = {name: quickest(unit, sizes.get(name)) for name, unit in units.items()}
+    return model_of(manifest, units, warp, zeros)
+
+
+def model_of(
+    manifest: Manifest, units: Mapping[str, Unit], warp: str | None, zeros: Collection[str] = ()
+) -> DrivingModel | MonitoringModel | NetworkModel:
+    """Validation drives the model that this gives, too."""
+    wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
     kind = DrivingModel if wiring.driving else MonitoringModel if wiring.monitoring else NetworkModel
     return kind(manifest, wiring, units, units.get(warp or ""), zeros)
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import itertools
+import math
 import mmap
 import pickle
 from collections.abc import Callable, Collection, Iterator
@@ -23,10 +24,11 @@ from . import chain, sweep
 from .drive import SEGMENT
 
 # A compile mends this one under tinygrad 0.11, so a device's own tinygrad need not get it right.
-_ONLY_WHERE_BUILT = "LayerNormalization in float16"
+_ONLY_WHERE_BUILT = {"LayerNormalization in float16", "LayerNormalization of steady values in float16"}
 # A driving model's queues of images, features and desires. The last ends within a page.
 _QUEUES = (("uint8", (5, 6, 128, 256)), ("float32", (96, 1, 512)), ("float32", (132, 1, 8)))
 _FRAME_BYTES = nv12_layout(1928, 1208).size  # a camera maps its buffers, so they also begin at a page
+_FRAME_SHAPES = (_FRAME_BYTES,), (1, 12, 128, 256)  # older forks wrap the pictures that they have warped
 _NEW_TENSORS, _DROPPED = 40, 10  # frames, of which every tenth follows a dropped one
 _FRAMES, _BLOCK_BYTES = 4, 8192  # a view begins half way, where any driver allows one
 
@@ -34,9 +36,12 @@ _FRAMES, _BLOCK_BYTES = 4, 8192  # a view begins half way, where any driver allo
 def pruned_weights(device: str) -> str | None:
     """A twin's weights are all random. Trained ones may be zero for long stretches, or nearly equal to another's."""
     contents = [bytes(size) + memory.PATTERN + bytes((1 << 16) - size) for size in (0, 1 << 14, 1 << 15, 1 << 16)]
+    contents.append(bytes(len(contents[0])))
     for container in ("plain", "oob"):
         containers.dump([memory.holding(device, each) for each in contents], file := io.BytesIO(), container)
         file.seek(0)
+        used = [memory.holding(device, b"\xff" * len(each)) for each in contents * 2]
+        del used  # so that the weights are loaded into memory that has been used
         if [bytes(memory.read(each)) for each in containers.load(file, container)] != contents:
             return "load: weights that are mostly zero come out of a pickle otherwise than they went in"
     return None
@@ -93,20 +98,21 @@ def _loaded_jit(example: Tensor, device: str) -> Any:
 
 def frames_of_a_fork(device: str) -> str | None:
     """A fork writes each frame over an earlier one, in a camera's buffer or in a block that it uploads."""
-    if buffers.shares_memory(device):
-        frame = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
-        step = _loaded_jit(picture := buffers.borrow(frame, device).realize(), device)
-        for number in range(1, _FRAMES):
-            frame[:] = number
-            if (step(picture=picture).numpy() != number + 1).any():
+    for shape in _FRAME_SHAPES if buffers.shares_memory(device) else ():
+        ring = [np.frombuffer(mmap.mmap(-1, math.prod(shape)), np.uint8) for _ in range(2)]
+        pictures = [buffers.borrow(each.reshape(shape), device).realize() for each in ring]
+        step = _loaded_jit(pictures[0], device)
+        for number, turn in enumerate((0, 0, 1, 0, 1, 1), 1):
+            ring[turn][:] = number
+            if (step(picture=pictures[turn]).numpy() != number + 1).any():
                 return "replay: a JIT does not follow the camera's buffer under a tensor from `from_blob`"
-    return _uploads(device, _FRAMES)
+    return _uploads(device, _FRAMES, _BLOCK_BYTES) or _uploads(device, _FRAMES, 2 * _FRAME_BYTES)
 
 
-def _uploads(device: str, frames: int) -> str | None:
+def _uploads(device: str, frames: int, size: int) -> str | None:
     """The newest forks copy one block from the same host buffer for every frame, and pass views of it."""
-    packed, block = np.zeros(_BLOCK_BYTES, np.uint8), memory.allocate(device, _BLOCK_BYTES)
-    host, half = memory.buffer_of(Tensor(packed, device="NPY").realize()), _BLOCK_BYTES // 2
+    packed, block = np.zeros(size, np.uint8), memory.allocate(device, size)
+    host, half = memory.buffer_of(Tensor(packed, device="NPY").realize()), size // 2
     part: Any = memory.view(block, half, half) if memory.has_views(device) else block
     for frame in range(frames):
         packed.view(np.uint32)[:] = frame + 1
@@ -186,8 +192,8 @@ def _compiling_for(tools: Toolchain) -> Iterator[None]:
 
 def _repeated(names: Collection[str], tools: Toolchain) -> Iterator[str | None]:
     yield from (check(tools.device) for name, check in CHECKS.items() if name in names)
-    if swept := [name for own in sweep.NAMES.values() for name in own if name in {*names} - {_ONLY_WHERE_BUILT}]:
+    if swept := [name for own in sweep.NAMES.values() for name in own if name in {*names} - _ONLY_WHERE_BUILT]:
         yield from sweep.problems(swept, tools.device).values()
     if names:  # a release from before these checks names none
         yield chain.many_calls(tools)
-        yield _uploads(tools.device, SEGMENT * chain.stride(tools))
+        yield _uploads(tools.device, SEGMENT * chain.stride(tools), _BLOCK_BYTES)

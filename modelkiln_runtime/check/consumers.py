@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 from tinygrad import Tensor
@@ -11,6 +11,7 @@ from ..errors import KilnError, first_line
 from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
 from ..format.manifest import Manifest, units_called, warp_unit
 from ..format.signature import FRAMES, IMAGE_QUEUES, MATRICES, PREVIOUS
+from ..loading import model_of
 from ..run import buffers
 from ..run.models import DrivingModel, MonitoringModel
 from ..run.samples import Array
@@ -20,6 +21,9 @@ from .warp_check import newest_pictures
 from .watched import IN_PLACE, POISON, Arrays, Watched, arguments
 
 _CAMERA_BUFFERS = 20  # about as many as a camera's frames rotate through
+# A caller may pass its frames in any of these forms. Each comes in two buffers, and then the second is filled again.
+_REFILLED = 2
+_FRAME_FORMS = [(form, turn) for form in (np.ndarray, Tensor, memoryview) for turn in range(_REFILLED + 1)]
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Shipped:
         for unit in units.values():
             unit.shifts = leg.shifts
         if self.manifest and warp_unit(leg.camera) in units:
-            return _Runtime(self.manifest, self.wiring, {**self.units, **units}, units)
+            return _Runtime(self.manifest, {**self.units, **units}, units)
         return self.as_a_fork(units, leg)
 
     def as_a_fork(self, units: Mapping[str, Watched], leg: Leg) -> Consumer:
@@ -75,13 +79,12 @@ class Shipped:
 
 
 class _Runtime:
-    def __init__(self, manifest: Manifest, wiring: Wiring, every: Mapping[str, Unit], units: Mapping[str, Watched]):
+    def __init__(self, manifest: Manifest, every: Mapping[str, Unit], units: Mapping[str, Watched]):
         self.units = units
-        kind = DrivingModel if wiring.driving else MonitoringModel
-        self._model = kind(manifest, wiring, every, next(iter(units.values())), ())
+        self._model = cast(DrivingModel | MonitoringModel, model_of(manifest, every, next(iter(units))))
         vars(self._model)["_parse"] = dict  # so that `step` itself gives the outputs that onnxruntime has
         self._frames: list[list[Array]] = []  # on a CPU the warp reads these in place, so they rotate too
-        self._on_device: dict[tuple[int, int], buffers.Slot] = {}
+        self._on_device: list[list[buffers.Slot]] = []
         self._small: dict[str, Array] = {}
         self._steps = 0
 
@@ -89,10 +92,12 @@ class _Runtime:
         self._model.reset()
 
     def step(self, moment: Moment) -> Arrays:
-        for old in self._frames[0] if self._frames else ():
-            old[:] = POISON
-        has_all = len(self._frames) == _CAMERA_BUFFERS
-        self._frames.insert(0, self._frames.pop() if has_all else [np.empty_like(each) for each in moment.frames])
+        form, turn = _FRAME_FORMS[self._steps % len(_FRAME_FORMS)]
+        if turn != _REFILLED:
+            for old in self._frames[0] if self._frames else ():
+                old[:] = POISON
+            has_all = len(self._frames) == _CAMERA_BUFFERS
+            self._frames.insert(0, self._frames.pop() if has_all else [np.empty_like(each) for each in moment.frames])
         for new, frame in zip(self._frames[0], moment.frames, strict=True):
             new[:] = frame
         small = dict(zip(MATRICES, moment.matrices, strict=False)) | moment.given
@@ -106,18 +111,16 @@ class _Runtime:
         if self._steps % 2:  # a caller may name its inputs in any order, and leave out the desire that means none
             given = {name: given[name] for name in reversed(given) if name != "desire" or not given[name][0]}
         step: Callable[..., Arrays] = self._model.step
-        return step(*(self._in_some_form(view, frame) for view, frame in enumerate(self._frames[0])), **given)
-
-    def _in_some_form(self, view: int, frame: Array) -> object:
-        """A caller may pass arrays, buffers or tensors. Each comes twice in a row, and in other memory."""
-        form, turn = divmod(self._steps % 6, 2)
+        frames: list[object] = [each.data if form is memoryview else each for each in self._frames[0]]
         own = next(iter(self.units.values())).slots["frame"]
-        if form != 1 or not buffers.is_whole(own.tensor):  # to copy a tensor may take a compiler
-            return frame.data if form else frame
-        if (view, turn) not in self._on_device:
-            self._on_device[view, turn] = buffers.Slot(own.spec, str(own.tensor.device))
-        self._on_device[view, turn].write(frame)
-        return self._on_device[view, turn].tensor
+        if form is Tensor and buffers.is_whole(own.tensor):  # to copy a tensor may take a compiler
+            self._on_device = self._on_device or [
+                [buffers.Slot(own.spec, str(own.tensor.device)) for _ in frames] for _ in range(2)
+            ]
+            for slot, frame in zip(slots := self._on_device[bool(turn)], moment.frames, strict=True):
+                slot.write(frame)
+            frames = [slot.tensor for slot in slots]
+        return step(*frames, **given)
 
     def seen(self, moment: Moment) -> Array:
         return self._model.warp(*self._frames[0], *moment.matrices)

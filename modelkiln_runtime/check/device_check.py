@@ -25,6 +25,7 @@ from .watched import Watched
 _REPLAY_GFLOP, _UNCOUNTED_GFLOP = 1000, 0.25  # for a whole replay; assumed for a call that could not be counted
 _FEW_CALLS = 12  # each of three inputs meets each way of writing it
 _OUTLAST_S = 300  # a 32-bit count of an Adreno's 19.2 MHz clock wraps after 224
+_IDLE_S = 0.04
 
 
 class _NotTimed(KilnError):
@@ -45,7 +46,7 @@ def drive_problems(release: Release, units: Mapping[str, Unit], outlasts: bool =
     record, problems = release.manifest, list[str]()
     groups: dict[str, Mapping[str, manifest.UnitEntry]] = {name: each.units for name, each in record.exports.items()}
     with _noting(problems, record.model), ExitStack() as stack:
-        early = _answers(units) if outlasts and record.toolchain.dev.fits_a_car else None
+        early = _Answers(units) if outlasts and record.toolchain.dev.fits_a_car else None
         start_neighbour = cache(lambda: stack.enter_context(neighbour.running(release, list(units))))
         for export, entries in {"": record.units, **groups}.items():
             prefix = manifest.bundled_name(export, "") if export else ""
@@ -59,7 +60,7 @@ def drive_problems(release: Release, units: Mapping[str, Unit], outlasts: bool =
                     start_neighbour()  # this device may not be the one that built it
                 _drive(Shipped(own, _wiring(record), None if export else record), route)
         if early and not problems:
-            _outlast(units, early, compatibility.open_device(record.toolchain.device))
+            early.outlast(compatibility.open_device(record.toolchain.device))
     return problems
 
 
@@ -82,19 +83,25 @@ def _drive(shipped: Shipped, route: Route) -> None:
         replay.check_replay(name, unit, _FEW_CALLS)
 
 
-def _answers(units: Mapping[str, Unit]) -> list[str]:
+class _Answers:
     """Each unit gets two inputs, since a device that has frozen keeps giving its last output."""
-    return [samples.digest(unit.run(samples.sample(unit.signature, at))) for unit in units.values() for at in (0, 2)]
 
+    def __init__(self, units: Mapping[str, Unit]) -> None:
+        self._calls = [(unit, samples.sample(unit.signature, at)) for unit in units.values() for at in (0, 2)]
+        self._early = [samples.digest(unit.run(inputs)) for unit, inputs in self._calls]
 
-def _outlast(units: Mapping[str, Unit], early: list[str], opened: float) -> None:
-    while True:
-        seconds = time.monotonic() - opened
-        if _answers(units) != early:
-            raise KilnError(f"replay: {seconds:.0f} s after the device was opened, the same input gives another output")
-        if seconds >= _OUTLAST_S:
-            return
-        replay.pause(is_in_a_car=True)
+    def outlast(self, opened: float) -> None:
+        """The device idles before each call, as it does between a camera's frames."""
+        while True:
+            seconds = time.monotonic() - opened
+            for (unit, inputs), right in zip(self._calls, self._early, strict=True):
+                time.sleep(_IDLE_S)
+                if samples.digest(unit.run(inputs)) != right:
+                    raise KilnError(
+                        f"replay: {seconds:.0f} s after the device was opened, the same input gives another output"
+                    )
+            if seconds >= _OUTLAST_S:
+                return
 
 
 def _wiring(record: manifest.Manifest) -> Wiring:

@@ -7,7 +7,6 @@ import numpy as np
 
 from ..errors import KilnError
 from ..format.interface import Interface
-from ..format.quantities import DISTRIBUTIONS
 from ..run.calibration import warp_matrix
 from ..run.outputs import OutputParser
 from ..run.samples import Array
@@ -21,6 +20,17 @@ _VIEWS = {
     ((1344, 760), "road"): (1141.5, 910, 256, 47.6),
     ((1344, 760), "wide"): (425.25, 455, 256, 151.8),
     ((1344, 760), "driver"): (425.25, 567, 720, 356),
+}
+# The axes of each distribution's means, as openpilot indexes them.
+_AXES = {
+    **dict.fromkeys(("pose", "road_transform", "sim_pose", "face_descs_lhd", "face_descs_rhd"), (6,)),
+    **dict.fromkeys(("plan", "planplus"), (33, 15)),  # times, and quantities
+    "lead": (3, 6, 4),  # leads, times, and quantities
+    "lane_lines": (4, 33, 2),
+    "road_edges": (2, 33, 2),
+    "wide_from_device_euler": (3,),
+    "action": (2,),
+    "desired_curvature": (1,),
 }
 _ROLL, _PITCH, _YAW = 0.03, 0.07, -0.05
 
@@ -43,26 +53,27 @@ def check_parsing(interfaces: Mapping[str, Interface], outputs: Mapping[str, Arr
     """`outputs` has each component's main output. Only the slices that have a known meaning are compared."""
     weakest_first = sorted(outputs, key=lambda name: ("policy" in name, name == "on_policy", name == "off_policy"))
     parts = {name: outputs[own].ravel()[at] for own in weakest_first for name, at in interfaces[own].spans().items()}
-    right = dict(each for name, values in parts.items() for each in _meanings(name, values.astype(np.float64)))
-    if "plan" in right and len(right.get("planplus", ())) == len(right["plan"]):
+    monitors = "dmonitoring" in outputs
+    right = dict(each for name, values in parts.items() for each in _meanings(name, values.astype(float), monitors))
+    if "plan" in right and np.shape(right.get("planplus", ())) == right["plan"].shape:
         right["plan"] = right["plan"] + right["planplus"]
     parsed = OutputParser(interfaces)(outputs)
     for name, values in right.items():
-        found = np.ravel(parsed.get(name, ()))
-        if found.shape != values.shape or not np.allclose(found, values, 1e-4, 1e-6):
+        found = np.asarray(parsed.get(name, ()))
+        if found.shape != (1, *values.shape) or not np.allclose(found, values, 1e-4, 1e-6):
             raise KilnError(f"parsing: `step` would give another {name} than openpilot reads. {_ADVICE}")
 
 
-def _meanings(name: str, values: Array) -> Iterator[tuple[str, Array]]:
+def _meanings(name: str, values: Array, monitors: bool) -> Iterator[tuple[str, Array]]:
     if (name, len(values)) == ("plan", 4955):  # five hypotheses, each of which ends with its logit
         values = max(np.split(values, 5), key=lambda each: each[-1])[:-1]
     if (name, len(values)) == ("lead", 102):  # two hypotheses, with a logit for each of three leads
         best = [max(np.split(values, 2), key=lambda each: each[48 + lead]) for lead in range(3)]
         values = np.concatenate([each[start : start + 24] for start in (0, 24) for each in best])
-    if len(values) == 2 * math.prod(DISTRIBUTIONS.get(name, (0,))):
-        means, logs = np.split(values, 2)
+    if len(values) == 2 * math.prod(_AXES.get(name, (0,))):
+        means, logs = values.reshape(2, *_AXES[name])
         yield from ((name, means), (f"{name}_stds", np.exp(logs.clip(max=11))))
-    elif name in ("meta", "lead_prob", "lane_lines_prob", "wheel_on_right"):
+    elif name in ("meta", "lead_prob", "lane_lines_prob", "wheel_on_right") or (monitors and "prob" in name):
         yield name, (1 + np.tanh(values / 2)) / 2
     elif (name, len(values)) in (("desire_state", 8), ("desire_pred", 32)):
-        yield name, np.concatenate([np.exp(row - np.logaddexp.reduce(row)) for row in values.reshape(-1, 8)])
+        yield name, np.squeeze([np.exp(row - np.logaddexp.reduce(row)) for row in values.reshape(-1, 8)])

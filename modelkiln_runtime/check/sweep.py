@@ -39,6 +39,7 @@ class _Case:
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
     after: str = ""  # an operator that comes first and takes the others, since a rewrite may join the two
     gates: bool = False  # the result is multiplied by the swept values, as in a written-out SiLU
+    offset: float = 0  # added to the swept values in float32; float16 would lose them
 
 
 def _case(right: Callable[..., Any], *others: Any, **attributes: Attribute) -> _Case:
@@ -112,6 +113,9 @@ _CASES = {  # a title's first word is the operator
     "GlobalAveragePool": _case(lambda x: x.mean(2, keepdims=True)),
     "GlobalMaxPool": _case(lambda x: x.max(2, keepdims=True)),
     "LayerNormalization": _case(lambda x, gain, bias: _standard(x) * gain + bias, _ACROSS, _ROW, epsilon=_EPSILON),
+    "LayerNormalization of steady values": _Case(
+        lambda x, gain: _standard(x) * gain, (_ACROSS,), {"epsilon": _EPSILON}, offset=30
+    ),
     "InstanceNormalization": _case(
         lambda x, gain, bias: _standard(x) * gain[:, None] + bias[:, None], _DOWN, 1 - _DOWN, epsilon=_EPSILON
     ),
@@ -153,6 +157,8 @@ def _together(names: Iterable[str], device: str, tries_large_values: bool) -> di
         for name in names:
             title, _, dtype = name.partition(" in ")
             x, case, file = rows[dtype], _CASES[title], Path(folder, f"{name}.onnx")
+            if is_offset := case.offset and tries_large_values and dtype == "float32":
+                x = x + np.float32(case.offset)
             others = [each.astype(dtype) if each.dtype.kind == "f" else each for each in map(np.array, case.others)]
             rights[name] = case.right(*(each.astype(np.float64) for each in (x, *others)))
             weights = {f"w{number}": each for number, each in enumerate(others)}
@@ -162,7 +168,8 @@ def _together(names: Iterable[str], device: str, tries_large_values: bool) -> di
             nodes += [node("Mul", "y", "x", "gate")] * case.gates
             file.write_bytes(onnx_file(nodes, weights, *(TensorSpec(each.shape, dtype) for each in (x, rights[name]))))
             with contextlib.suppress(Exception):  # no model can have an operator that its tinygrad cannot take
-                results[name] = onnx.OnnxRunner(file)({"x": given[dtype]})["y"].cast(dtype)
+                swept = Tensor(x, device=device).realize() if is_offset else given[dtype]
+                results[name] = onnx.OnnxRunner(file)({"x": swept})["y"].cast(dtype)
         judged = np.s_[:, : None if tries_large_values else _SMALL_ROWS]
         return {name: _problem(name, found[judged], rights[name][judged]) for name, found in _read(results).items()}
 

@@ -203,5 +203,5 @@ def distinct(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def borrow(array: Array, device: str) -> Tensor:
-    """A tensor of a CPU device over a flat uint8 array's own memory, valid while the array lives."""
+    """A tensor of a CPU device over a contiguous uint8 array's own memory, valid while the array lives."""
     return Tensor.from_blob(array.ctypes.data, array.shape, dtype=dtypes.uint8, device=device)

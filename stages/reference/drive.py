@@ -166,7 +166,8 @@ class FreeRun:
     def _legs(self, itinerary: Itinerary) -> Iterator[Leg]:
         """A model with no cameras is given one, so that its pictures are made as any other's."""
         wiring, (width, height) = self.wiring, self.wiring.model_size
-        drawn = _samples(wiring, itinerary.input_ranges, itinerary.seed)
+        own = _inputs(wiring, itinerary.input_ranges)
+        drawn = [x for x in own.samples(itinerary.seed) if not x.optional or x.label == ZEROS]  # others may fail
         usual = [each for each in drawn if "scene" in each.label][:3]
         scenes = np.stack([each.inputs["warped"] for each in usual + [x for x in drawn if x.label.startswith(_GLARE)]])
         scenes[0, ..., :2, -2:] = 255  # every drive has the brightest byte, and so the sign bit, somewhere
@@ -192,8 +193,11 @@ class FreeRun:
             legs.append(Leg(name, camera, length, views, scenes, desires, given, shifts, shown))
             length, calibrations = _OTHER_LEGS, calibrations[:1]
         yield from legs
-        if wiring.states.keys() - shifts.keys():
-            yield _quiet(legs[0])
+        rows = [
+            frames[0][name].shape[axis] for name, axis in shifts.items() if replace(own, ranges={}).is_unknown(name)
+        ]
+        if rows or wiring.states.keys() - shifts.keys():
+            yield _quiet(legs[0], min(self._long, max(rows, default=0) + _FIRST_LEG), own)
             yield from self._after_hours(legs[0], frames[:2], itinerary.input_ranges)
         for leg in Route.read(itinerary.footage.path).legs if itinerary.footage else ():
             yield replace(fitted_leg(leg, given, desires, wiring.frame_skip), shifts=shifts, shown=shown)
@@ -312,7 +316,7 @@ class SameHistory:
         return {name: value if value.dtype.kind in "biu" else value.astype(np.float32) for name, value in lent.items()}
 
 
-def _samples(wiring: Wiring, ranges: Ranges, seed: int) -> Sequence[Sample]:
+def _inputs(wiring: Wiring, ranges: Ranges) -> Inputs:
     width, height = wiring.model_size
     shape = (2, 6, height // 2, width // 2) if wiring.driving else (1, height, width)
     arguments = {"warped": Argument(shape, "uint8", COMPUTE)}
@@ -321,15 +325,20 @@ def _samples(wiring: Wiring, ranges: Ranges, seed: int) -> Sequence[Sample]:
         arguments |= {
             key: each for key, each in network_signature(component, interface).arguments.items() if key in wanted
         }
-    drawn = Inputs(arguments, ranges=ranges).samples(seed)
-    return [each for each in drawn if not each.optional or each.label == ZEROS]  # a model may fail on the others
+    return Inputs(arguments, ranges=ranges)
 
 
-def _quiet(first: Leg) -> Leg:
+def _quiet(first: Leg, length: int, inputs: Inputs) -> Leg:
     """On a real road a frame is much like the last. What a model makes of their difference drowns in other frames."""
-    grain = np.random.default_rng(0).integers(-2, 3, (_FIRST_LEG, *first.scenes.shape[1:]))
+    random, steady = np.random.default_rng(0), first.steady_between(0, 1)
+    grain = random.integers(-2, 3, (_FIRST_LEG, *first.scenes.shape[1:]))
     scenes = np.clip(first.scenes[0] + grain, 0, 255).astype(np.uint8)
-    return replace(first.steady_between(0, 1), name=_QUIET, length=_FIRST_LEG, scenes=scenes)
+    given = {
+        name: np.stack([inputs.within(name, row * gain) for gain in 1 + _CREEP * random.uniform(-1, 1, length)])
+        for name, (row,) in steady.given.items()
+        if row.dtype.kind == "f" and not np.isin(row, (0, 1)).all()
+    }
+    return replace(steady, name=_QUIET, length=length, scenes=scenes, given={**steady.given, **given})
 
 
 def _then_creeping(rows: list[Array]) -> Array:

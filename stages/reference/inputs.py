@@ -110,7 +110,7 @@ class Inputs:
     def with_clocks(self, step: _Step) -> "Inputs":
         """Finds the `reaches` and the `rates` by trying. `step` gives each state's next value under its own name."""
         counters = self._counters()
-        floats = [name for name in self.states if self.arguments[name].dtype == "float32" and self._is_unknown(name)]
+        floats = [name for name in self.states if self.arguments[name].dtype == "float32" and self.is_unknown(name)]
         given = self.samples()[0].inputs if counters or floats else {}
         wide = [name for name in counters if self.arguments[name].dtype.endswith(("32", "64"))]
         later = step(given) if wide else {}
@@ -190,7 +190,7 @@ class Inputs:
             elif name in (*self._counters(), *self.reaches):
                 spans = ((0, min(self._top(name), _LATE_FRAMES["hours"][1] * self.rates.get(name, 1))),)
             else:
-                is_open = self._is_unknown(name) and "float" in spec.dtype
+                is_open = self.is_unknown(name) and "float" in spec.dtype
                 spans = _PACED.get(name, ((-_FEWEST_KEPT, _FEWEST_KEPT),) * is_open)
             places = range(spec.size) if 1 < spec.size <= _MOST_DIALS else [None]
             yield from (Dial(name, place, *span, counts) for place, span in zip(places, cycle(spans)))
@@ -213,7 +213,11 @@ class Inputs:
         if stops := {name: stop for name in counts if (stop := self._end(name))}:
             values = {name: np.full(counts[name].size, stop) for name, stop in stops.items()}
             yield Sample("states at their end", {**usual, **self.fitted(values)}, optional=True)
-        free = {name: spec for name, spec in self.arguments.items() if self._is_unknown(name)}
+        signed = {name: counts[name].size for name in self._counters() if counts[name].dtype.startswith("int")}
+        for least in (1, _FEWEST_KEPT) if signed else ():  # such a state may count down too
+            values = {name: -random.integers(1, least, size, endpoint=True) for name, size in signed.items()}
+            yield Sample(f"counts down to -{least}", {**usual, **self.fitted(values)}, optional=True)
+        free = {name: spec for name, spec in self.arguments.items() if self.is_unknown(name)}
         floats = {name: spec for name, spec in free.items() if "float" in spec.dtype}
         for label, draw in (_EXTREMES if self.plain else _EXTREMES | _NEGATIVE).items() if floats else ():
             values = {name: draw(random, spec.size) for name, spec in floats.items()}
@@ -237,7 +241,7 @@ class Inputs:
         spec, known = self.arguments[name], (*self.ranges, *_SPANS, *_ONE_HOT)
         return not (name in known or spec.bound or "mask" in name or is_picture(name, spec) or _is_desire(name, spec))
 
-    def _is_unknown(self, name: str) -> bool:
+    def is_unknown(self, name: str) -> bool:
         """Whether an input is free, and not one that a car or the model itself is known to fill."""
         return self._is_free(name) and (self.plain or name not in (*_FEATURES, *_PACED))
 
@@ -255,10 +259,13 @@ class Inputs:
                 with np.errstate(over="ignore"):
                     half = value.astype(np.float16).astype(np.float64)
                 value = np.where(np.abs(half - value) <= np.abs(value) / 1024, half, value)
-            if span := self._range(name):
-                value = np.clip(value.astype(np.float64), *span)
-            fitted[name] = np.asarray(value).astype(spec.dtype).reshape(spec.shape)
+            fitted[name] = self.within(name, value)
         return fitted
+
+    def within(self, name: str, value: Array) -> Array:
+        if span := self._range(name):
+            value = np.clip(value.astype(np.float64), *span)
+        return np.asarray(value).astype(self.arguments[name].dtype).reshape(self.arguments[name].shape)
 
     def _values(self, name: str, number: int, random: np.random.Generator) -> Array:
         spec, situation = self.arguments[name], _SITUATIONS[number]
