@@ -213,9 +213,15 @@ def test_a_digest_that_the_fork_would_recompute_must_be_the_devices_own(kiln):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("wraps_s", "outlasts", "is_caught"), [(224, True, True), (224, False, False), (999, True, False)]
+    ("is_sound", "outlasts", "is_caught"),
+    [
+        ("sum(slept) < 224", True, True),
+        ("sum(slept) < 224", False, False),
+        ("sum(slept) < 999", True, False),
+        ("len(slept) < 4096", True, True),  # it counts its wakes
+    ],
 )
-def test_a_car_s_device_that_freezes_when_its_clock_wraps_is_caught(kiln, release, wraps_s, outlasts, is_caught):
+def test_a_car_s_device_that_freezes_after_minutes_is_caught(kiln, release, is_sound, outlasts, is_caught):
     script = f"""
         import pathlib, sys, time
         from modelkiln_runtime.check import device_check
@@ -226,7 +232,7 @@ def test_a_car_s_device_that_freezes_when_its_clock_wraps_is_caught(kiln, releas
         time.sleep, time.monotonic = slept.append, lambda: now() + sum(slept)
         Dev.fits_a_car, device_check._OUTLAST_S = True, {device_check._OUTLAST_S}
         def call(unit, *given):
-            last[unit.jit] = sound(unit, *given) if sum(slept) < {wraps_s} else last[unit.jit]
+            last[unit.jit] = sound(unit, *given) if {is_sound} else last[unit.jit]
             return last[unit.jit]
         Unit.call = call
         print(*verify(pathlib.Path(sys.argv[1]), {outlasts}).problems)

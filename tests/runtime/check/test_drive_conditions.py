@@ -8,12 +8,16 @@ import numpy as np
 import pytest
 from tinygrad import Tensor
 
-from modelkiln_runtime.check import consumers, replay
+from modelkiln_runtime import loading
+from modelkiln_runtime.check import consumers, meanings, replay
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.quantities import DISTRIBUTIONS
+from modelkiln_runtime.format.signature import COMPUTE, Argument
 from modelkiln_runtime.run.frames import FrameWarper
 from modelkiln_runtime.run.unit import Unit
 from stages.export import contents
+from stages.reference.inputs import Inputs
 from tests.runtime.check.test_drive import averaging, under
 from tests.stages.validate.test_shared_faults import drive_two_laps, wiring_of  # noqa: F401
 
@@ -32,6 +36,13 @@ MOTION = f"""motion (uint8[2,6,4,8] new_img, float[1,384] state_last)
     change = Sub(next_state_last, state_last)
     narrow = Cast<to = 10>(change)
     outputs = Cast<to = 1>(narrow)
+}}"""
+SPEEDS = f"""speeds (uint8[2,6,4,8] new_img, float[1,1] sim_speed, float[1,16] state_speeds)
+        => (float[1,16] outputs, float[1,16] next_state_speeds) <int64[1] one = {{1}}, int64[1] end = {{16}}> {{ {SEEN}
+    older = Slice(state_speeds, one, end, one)
+    next_state_speeds = Concat<axis = 1>(older, sim_speed)
+    mean = ReduceMean(next_state_speeds)
+    outputs = Sub(next_state_speeds, mean)
 }}"""
 KEEPING = f"""keeping (uint8[2,6,4,8] new_img, uint8[2,6,4,8] state_img)
         => (float[1,384] outputs, uint8[2,6,4,8] next_state_img) {{ {SEEN}
@@ -63,6 +74,20 @@ def test_a_fault_that_only_a_leg_of_its_own_shows_is_caught(kiln, graph, operato
     (kiln.folder / "fork").rename(kiln.folder / "sound")
     result = under(kiln, OPERATOR.format(faulty, operator), models).fail("--continue", "validate:m")
     assert result.failed == {"validate:m:drive"} and f"of {leg}" in " ".join(result.output.split())
+
+
+def test_a_queue_of_speeds_is_judged_once_it_is_full_of_nearly_equal_ones(kiln):
+    kiln.registry({"m": averaging(kiln, SPEEDS)}).run("validate:m:drive")
+    leg = Route.read(kiln.build("m") / "expected/route.npz").legs[-1]
+    speeds = leg.given["sim_speed"]
+    assert leg.length == len(speeds) > 16 and 0 < np.ptp(speeds) < speeds.mean() / 100
+
+
+def test_a_signed_count_is_tried_below_zero():
+    arguments = {f"state_{dtype}": Argument((1,), dtype, COMPUTE) for dtype in ("int32", "uint32")}
+    samples = Inputs(arguments, states=arguments).samples()
+    assert -1 in [each.inputs["state_int32"] for each in samples]
+    assert max(each.inputs["state_uint32"] for each in samples) < 1 << 21
 
 
 def test_a_count_that_the_registry_bounds_begins_at_zero(kiln):
@@ -106,6 +131,34 @@ def test_a_runtime_that_keeps_the_first_frame_of_one_form_is_caught(drive_two_la
     monkeypatch.setattr(FrameWarper, "_checked", checked)
     with pytest.raises(KilnError, match=r"(warp|replay): "):
         drive_two_laps("split")
+
+
+def test_a_runtime_that_takes_a_refilled_buffer_for_the_last_frame_is_caught(drive_two_laps, monkeypatch):  # noqa: F811
+    last = {}
+
+    def checked(self, name, frame, sound=FrameWarper._checked):
+        if isinstance(frame, np.ndarray) and last.get(name, [None])[0] is not frame:
+            last[name] = frame, frame.copy()
+        return sound(self, name, last[name][1] if isinstance(frame, np.ndarray) else frame)
+
+    monkeypatch.setattr(FrameWarper, "_checked", checked)
+    with pytest.raises(KilnError, match=r"(warp|replay): "):
+        drive_two_laps("split")
+
+
+def test_a_model_that_load_wires_wrongly_is_caught(drive_two_laps, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(loading, "wire", lambda *given, sound=loading.wire: sound(*given[:2], 2))
+    with pytest.raises(KilnError, match="the same drive gives other outputs"):
+        drive_two_laps("split")
+
+
+def test_a_distribution_whose_axes_change_places_is_caught(monkeypatch):
+    interfaces = wiring_of("supercombo").interfaces
+    raw = {"supercombo": np.zeros(interfaces["supercombo"].width, np.float32)}
+    meanings.check_parsing(interfaces, raw)
+    monkeypatch.setitem(DISTRIBUTIONS, "lead", (3, 4, 6))
+    with pytest.raises(KilnError, match="another lead"):
+        meanings.check_parsing(interfaces, raw)
 
 
 def test_a_jit_that_takes_two_views_of_one_buffer_for_one_input_is_caught(drive_two_laps, monkeypatch):  # noqa: F811

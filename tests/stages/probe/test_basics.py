@@ -372,3 +372,52 @@ def test_a_softmax_that_takes_its_largest_value_from_the_first_block_is_caught(m
     monkeypatch.setattr(Tensor, "softmax", faulty)
     found = sweep.problems(["Softmax in float32", name := "Softmax of long rows in float32"], "CPU")
     assert [each for each, problem in found.items() if problem] == [name]
+
+
+def test_a_jit_that_keeps_the_first_of_a_camera_s_buffers_is_caught(monkeypatch):
+    kind, bound = type(TinyJit(dict)), {}
+    monkeypatch.setattr(
+        kind,
+        "__call__",
+        lambda self, picture, sound=kind.__call__: sound(self, picture=bound.setdefault(self, picture)),
+    )
+    assert "does not follow the camera's buffer" in basics.frames_of_a_fork("CPU")
+
+
+def test_a_wrapped_picture_of_several_axes_that_is_copied_is_caught(monkeypatch):
+    def from_blob(address, shape, sound=Tensor.from_blob, **options):
+        tensor = sound(address, shape, **options)
+        return tensor.clone() if len(shape) > 1 else tensor
+
+    monkeypatch.setattr(Tensor, "from_blob", from_blob)
+    assert "does not follow the camera's buffer" in basics.frames_of_a_fork("CPU")
+
+
+def test_a_large_block_that_is_uploaded_only_once_is_caught(monkeypatch):
+    def copy_from(self, source, sound=Buffer.copy_from):
+        copies[self, source] += source.device == "NPY" and source.nbytes > 1 << 16
+        return sound(self, source) if copies[self, source] <= 1 else self
+
+    copies = collections.Counter()
+    monkeypatch.setattr(Buffer, "copy_from", copy_from)
+    assert "after 1 uploads" in basics.frames_of_a_fork("CPU")
+
+
+def test_a_weight_of_zeros_that_is_never_uploaded_is_caught(monkeypatch):
+    def load(*given, sound=basics.containers.load):
+        return [each if any(memory.read(each)) else memory.allocate("CPU", each.nbytes) for each in sound(*given)]
+
+    monkeypatch.setattr(basics.containers, "load", load)
+    assert "mostly zero" in basics.pruned_weights("CPU")
+
+
+def test_a_variance_that_is_taken_in_one_pass_is_caught(monkeypatch):
+    def faulty(x, gain, bias=0, *, epsilon):
+        mean = x.mean(-1, keepdim=True)
+        return (x - mean) * ((x * x).mean(-1, keepdim=True) - mean * mean + epsilon).rsqrt() * gain + bias
+
+    monkeypatch.setattr(onnx.OnnxRunner, "_select_op", lambda *_: faulty)
+    usual, steady = "LayerNormalization in float32", "LayerNormalization of steady values in float32"
+    found = sweep.problems([usual, steady], "CPU")
+    assert not found[usual] and "gives" in found[steady]
+    assert sweep.problems([steady], "CPU", tries_large_values=False) == {steady: ""}
