@@ -1,17 +1,16 @@
 """Opens a release: every check first, and only then the pickles."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 from . import optional
 from .errors import InputError, ReleaseError, first_line
-from .format.families import wire
 from .format.manifest import Manifest, need_own_units, warp_unit
 from .format.passes import read_passes
 from .format.release import Release
 from .lock import LOCK
 from .run import compatibility
-from .run.models import DrivingModel, MonitoringModel, NetworkModel
+from .run.models import DrivingModel, MonitoringModel, NetworkModel, model_of
 from .run.unit import Unit
 from .run.unpacking import units_in
 
@@ -40,15 +39,6 @@ def load(
         if quickest := _cuda_graphs():
             units = {name: quickest(unit, sizes.get(name)) for name, unit in units.items()}
     return model_of(manifest, units, warp, zeros)
-
-
-def model_of(
-    manifest: Manifest, units: Mapping[str, Unit], warp: str | None, zeros: Collection[str] = ()
-) -> DrivingModel | MonitoringModel | NetworkModel:
-    """Validation drives the model that this gives, too."""
-    wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
-    kind = DrivingModel if wiring.driving else MonitoringModel if wiring.monitoring else NetworkModel
-    return kind(manifest, wiring, units, units.get(warp or ""), zeros)
 
 
 def checked_units(

@@ -11,9 +11,8 @@ from ..errors import KilnError, first_line
 from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring
 from ..format.manifest import Manifest, units_called, warp_unit
 from ..format.signature import FRAMES, IMAGE_QUEUES, MATRICES, PREVIOUS
-from ..loading import model_of
 from ..run import buffers
-from ..run.models import DrivingModel, MonitoringModel
+from ..run.models import DrivingModel, MonitoringModel, model_of
 from ..run.samples import Array
 from ..run.unit import Unit
 from .route import Leg

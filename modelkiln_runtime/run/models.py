@@ -9,7 +9,7 @@ import numpy as np
 from tinygrad import Tensor
 
 from ..errors import InputError
-from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring, in_merge_order
+from ..format.families import FEATURES, PULSE, ROAD, WIDE, Wiring, in_merge_order, wire
 from ..format.interface import Interface, TensorSpec
 from ..format.manifest import Manifest
 from ..format.signature import PACKED
@@ -221,6 +221,15 @@ class DrivingModel(LoadedModel):
                 history.append(rows[history.queue.source])
             if history.queue.source in rows or history.queue.lagged:
                 inputs[history.queue.feeds] = history.sample()
+
+
+def model_of(
+    manifest: Manifest, units: Mapping[str, Unit], warp: str | None, zeros: Collection[str] = ()
+) -> DrivingModel | MonitoringModel | NetworkModel:
+    """`load` returns this, and validation drives it."""
+    wiring = wire(manifest.interfaces, manifest.model_size, manifest.frame_skip)
+    kind = DrivingModel if wiring.driving else MonitoringModel if wiring.monitoring else NetworkModel
+    return kind(manifest, wiring, units, units.get(warp or ""), zeros)
 
 
 def _finite(raw: Mapping[str, Array]) -> bool:

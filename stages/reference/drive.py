@@ -5,7 +5,7 @@ That can hide a fault, so a long leg's frames also get the floor of one frame al
 """
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -61,15 +61,20 @@ _RUNS, _SHAKEN_RUNS = 4, 32
 def run(params: DriveReference, context: Context) -> None:
     model = FreeRun(params.itinerary)
     Route(model.legs).write(params.route.path)
-    pools: dict[str, dict[int, Sample]] = {name: {} for name in ("", *_EXTRA)}
-    for at, (leg, frame) in enumerate(model.judged):
-        is_extra = leg.name in _EXTRA
-        pools[leg.name * is_extra][at] = Sample(leg.label(frame), {"at": np.array(at)}, optional=is_extra)
-    judged, *extra = (
-        [replace(x, inputs={}) for x in expect(model, [*each.values()])] if each else [] for each in pools.values()
-    )
-    judged = sum(extra, _tightened(judged, [model.judged[at][1] for at in pools[""]]))
+    usual = [frame for leg, frame in model.judged if leg.name not in _EXTRA]
+    judged = _tightened(_expected(model, {leg.name for leg in model.legs} - {*_EXTRA}), usual)
+    judged += [each for name in _EXTRA for each in _expected(model, {name})]
     expected.write(params.expected.path, Expectations(judged + SameHistory(model).expected(), [], [], []))
+
+
+def _expected(model: "FreeRun", legs: Container[str]) -> list[Expected]:
+    """What the judged frames of these legs must give. Their floors are pooled."""
+    frames = [
+        Sample(leg.label(frame), {"at": np.array(at)}, optional=leg.name in _EXTRA)
+        for at, (leg, frame) in enumerate(model.judged)
+        if leg.name in legs
+    ]
+    return [replace(each, inputs={}) for each in expect(model, frames)] if frames else []
 
 
 def _tightened(judged: list[Expected], numbers: Sequence[int]) -> list[Expected]:
@@ -218,13 +223,14 @@ class FreeRun:
             counts = {name: gain.astype(np.float64) * frames * (name not in ranges) for name, gain in gains.items()}
             begins = {name: count.astype(zeros[name].dtype) for name, count in counts.items()}
             leg = replace(first, name=_AFTER_HOURS, length=self._long, begins=begins)
-            with suppress(KilnError):
-                is_held = all(self._can_hold(name, count) for name, count in counts.items())
-                if is_held and all(
-                    np.isfinite(x).all() for _, outputs in self.drive(legs=[leg]) for x in outputs.values()
-                ):
-                    yield leg
-                    return
+            if all(self._can_hold(name, count) for name, count in counts.items()) and self._can_drive(leg):
+                yield leg
+                return
+
+    def _can_drive(self, leg: Leg) -> bool:
+        with suppress(KilnError):
+            return all(np.isfinite(each).all() for _, outputs in self.drive(legs=[leg]) for each in outputs.values())
+        return False
 
     def _can_hold(self, state: str, count: Array) -> bool:
         dtype = np.dtype(self.wiring.inputs[state].dtype.replace("bfloat", "float"))

@@ -129,6 +129,10 @@ class Reference:
             session = self._with(added) if added else self._exact
         rounds = added and added.rounding not in (Rounding.WATCHED, Rounding.EXACT)
         feed = self._feed(inputs) | (noise.factors(draw) if rounds else {})
+        if rounds and added and added.rounding is not Rounding.NONE:
+            # Rounding a noisy state once more would often give the exact run's value back, and so a floor of zero.
+            states = (name for name in self._dtypes if f"next_{name}" in self._outputs)
+            feed |= {name: np.asarray(inputs[name], feed[name].dtype) for name in states}
         results = self._run(session, feed)
         if added and added.rounding is Rounding.WATCHED:
             for name, size in zip(self._watched, map(float, results[len(self._outputs) :]), strict=True):

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from tinygrad import Tensor
 
-from modelkiln_runtime import loading
 from modelkiln_runtime.check import consumers, meanings, replay
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.quantities import DISTRIBUTIONS
 from modelkiln_runtime.format.signature import COMPUTE, Argument
+from modelkiln_runtime.run import models
 from modelkiln_runtime.run.frames import FrameWarper
 from modelkiln_runtime.run.unit import Unit
 from stages.export import contents
@@ -69,10 +69,10 @@ _Runner._select_op = _select
     ids=["one phase of a late count", "a difference of rounded values"],
 )
 def test_a_fault_that_only_a_leg_of_its_own_shows_is_caught(kiln, graph, operator, faulty, leg):
-    models = {"m": averaging(kiln, graph)}
-    under(kiln, "", models).run("validate:m")
+    entries = {"m": averaging(kiln, graph)}
+    under(kiln, "", entries).run("validate:m")
     (kiln.folder / "fork").rename(kiln.folder / "sound")
-    result = under(kiln, OPERATOR.format(faulty, operator), models).fail("--continue", "validate:m")
+    result = under(kiln, OPERATOR.format(faulty, operator), entries).fail("--continue", "validate:m")
     assert result.failed == {"validate:m:drive"} and f"of {leg}" in " ".join(result.output.split())
 
 
@@ -147,7 +147,7 @@ def test_a_runtime_that_takes_a_refilled_buffer_for_the_last_frame_is_caught(dri
 
 
 def test_a_model_that_load_wires_wrongly_is_caught(drive_two_laps, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(loading, "wire", lambda *given, sound=loading.wire: sound(*given[:2], 2))
+    monkeypatch.setattr(models, "wire", lambda *given, sound=models.wire: sound(*given[:2], 2))
     with pytest.raises(KilnError, match="the same drive gives other outputs"):
         drive_two_laps("split")
 
