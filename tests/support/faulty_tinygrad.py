@@ -23,6 +23,7 @@ def _spoil(name, value):
     _signal.signal(_signal.SIGCONT, lambda *_: _mark(".resumed"))
     _mark(".reached")
     while not _os.path.exists(_os.environ["GATE"]): _time.sleep(0.02)
+  while name == "follows" and not _os.path.getsize(_os.environ["GATE"] + ".reached"): _time.sleep(0.02)
   if name == "zeros": return (value > 1e30).where(value, 0)
   if name == "constant": return (value > 1e30).where(value, 0.5)
   if name == "nan": return value.log()

@@ -23,9 +23,9 @@ from tests.support.small_onnx import write_dense
 
 @pytest.fixture(scope="module")
 def gated(tmp_path_factory, shared_cache):
-    """The compiles of `one` and `two` wait for a gate that never opens."""
+    """The compiles of `one` and `two` wait for a gate that never opens. That of `timed` waits until one is there."""
     kiln = Kiln(tmp_path_factory.mktemp("gated"), shared_cache)
-    for width, (name, output) in enumerate({"one": "waits", "two": "waits", "timed": "outputs"}.items(), 8):
+    for width, (name, output) in enumerate({"one": "waits", "two": "waits", "timed": "follows"}.items(), 8):
         write_dense(kiln.folder / f"{name}.onnx", output=output, width=width)
     fork = vendor_tinygrad(kiln.folder / "fork")
     cpu = {"tinygrad": str(fork), "optimize": False, "env": {"GATE": str(kiln.folder / "gate")}}
@@ -74,6 +74,7 @@ def test_steps_run_side_by_side_within_the_jobs_and_the_memory_but_not_on_a_devi
 
 
 def test_other_steps_are_paused_while_a_unit_is_timed(gated):
+    (gated.folder / "gate.reached").write_text("")
     events = run_until(gated, "gate.resumed", "-n2", "compile:one", "validate:timed")
     assert '"task": "validate:timed:network"' in events
 
