@@ -81,6 +81,7 @@ def test_a_stage_that_crashes_or_runs_out_of_memory_fails_alone(kiln, fork):
     assert os.listdir(kiln.release("")) == ["sound"]
 
 
+@pytest.mark.slow
 def test_a_stage_that_hangs_is_ended_with_all_that_it_started(kiln, fork):
     with_faults(kiln, fork, "hang").run("metadata", "probe")
     assert "still running after 5 s" in with_faults(kiln, fork, "hang", timeout_s=5).fail().output

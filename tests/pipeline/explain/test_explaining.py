@@ -146,6 +146,7 @@ def test_the_graph_has_every_step_in_its_colour_and_no_implied_edge(built):
     assert len({fills[name] for name in ("fetch:m:network", "selftest:m:network", "release:m", "release:later")}) == 4
 
 
+@pytest.mark.slow
 def test_prune_removes_what_left_the_registry_and_never_a_staged_file(built):
     built.registry({"m": MINE | {"onnx": {"dmonitoring": "staged/net.onnx"}}, "gone": MINE, "source": MINE}).run()
     built.registry({"m": MINE}).run()

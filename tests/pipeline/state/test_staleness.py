@@ -105,6 +105,7 @@ def test_changed_stage_code_reruns_the_stages_that_use_it(built, tmp_path):
     assert kinds(built.run("compile:a").ran) == {"probe:a", "compile:a"}
 
 
+@pytest.mark.slow
 def test_a_new_camera_builds_just_its_warp_and_every_camera_is_released(kiln):
     model = {"m": {"onnx": {"synthetic": "split"}}}
     kiln.registry(model, cameras=["64x48"]).run()

@@ -75,6 +75,7 @@ def on_the_device(kiln, script, release, plain_tinygrad, dev):
         pytest.param("bytes-only", {}, "can be made only on the device", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_cars_own_kernels_are_validated_with_textures_and_release_says_what_it_needs(kiln, version, env, lacking):
     for_the_car(kiln, tinygrad=str(trees.tree(version, kiln.folder)), env=env).run("validate")
     assert kernels_with_textures(kiln) >= 3

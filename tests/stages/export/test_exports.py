@@ -27,6 +27,7 @@ def slow(*values):
         slow("supercombo_20hz", "plain", {"model_type": "supercombo", "frame_skip": 1}),
     ],
 )
+@pytest.mark.slow
 def test_starpilot_gives_a_model_exactly_its_history(kiln, plain_tinygrad, family, container, keys):
     features = (4,) if family == "stateful" else (2, 2)  # the big model's have two sides
     kiln.registry({"m": echo_entry(kiln, family, {"starpilot": {"container": container}}, features)}).run(
@@ -59,6 +60,7 @@ def test_catalog_v26_is_an_arena_with_its_extra_keys(kiln, plain_tinygrad):
     assert extra.items() <= found.items()
 
 
+@pytest.mark.slow
 def test_an_export_is_released_verified_and_renamed_without_a_compile(kiln, plain_tinygrad):
     entry = echo_entry(kiln, "split", ["starpilot"])
     kiln.registry({"m": entry}).run()

@@ -85,6 +85,7 @@ def not_right(names, folder, env, release, optimized):
     return {name: found[name] for name in names if found[name] != "right"}
 
 
+@pytest.mark.slow
 def test_the_commonest_are_compiled_right(tmp_path, plain_tinygrad):
     assert not_right(COMMONEST, tmp_path, plain_tinygrad, trees.RELEASES[-1], optimized=True) == {}
 

@@ -100,6 +100,7 @@ def check_faults(kiln, expected):
         assert re.search(expected[name], cause), f"{name}: {cause}"
 
 
+@pytest.mark.slow
 def test_a_queue_that_is_a_row_off_is_caught_though_features_look_alike(kiln):
     check_faults(
         kiln,
