@@ -90,6 +90,7 @@ def test_prune_removes_a_target_that_has_left_the_registry_but_no_copy_or_built_
 
 
 @pytest.mark.parametrize("command", ["compile", "clean"])
+@pytest.mark.slow
 def test_an_output_that_a_step_no_longer_has_is_removed(kiln, command):
     kiln.registry({"m": TINY}, targets={"cpu": {"optimize": True}}).run("compile")
     prepared, kernels = kiln.build("m") / "prepared", kiln.build("m") / "records/network.kernels.json"

@@ -175,6 +175,7 @@ def test_a_damaged_file_is_refused_by_its_line(tmp_path, text, complaint):
         tuning_file.read_entries(path, "cpu")
 
 
+@pytest.mark.slow
 def test_the_stored_values_of_a_deep_network_share_their_memory(kiln, plain_tinygrad):
     build, image = Builder((1, 16, 32, 32)), "x"
     for _ in range(8):

@@ -101,6 +101,7 @@ def test_a_failed_build_stops_the_task_that_needs_it_and_a_failed_task_fails_the
     assert kiln.fail("broken").status == 1
 
 
+@pytest.mark.slow
 def test_a_task_may_come_before_a_build_and_patterns_pass_over_what_is_on_demand(kiln):
     both = task("both", task_dep=["first", "fetch:*"])
     project(kiln, task("first", actions=["test ! -e artifacts/cpu/build"]) + both)

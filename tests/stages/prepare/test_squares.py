@@ -55,6 +55,7 @@ def write(path, nodes, dtype="float16"):
 
 
 @pytest.mark.parametrize("optimized", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_sum_of_squares_is_kept_in_float32(tmp_path, plain_tinygrad, optimized):
     """The planted graph's squares reach no root, so they overflow."""
     graphs = NORMS | {

@@ -124,6 +124,7 @@ def test_doctor_lists_what_the_pinned_tinygrad_allows(kiln):
     assert not reported_off("\n".join(native))
 
 
+@pytest.mark.slow
 def test_a_target_can_go_without_a_capability(kiln):
     write_dense(kiln.folder / "m.onnx")
     kiln.registry({"m": {"onnx": "m.onnx"}}, targets={"cpu": {"env": {"MODELKILN_WITHOUT": "relinking"}}})

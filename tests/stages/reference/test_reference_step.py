@@ -64,6 +64,7 @@ def test_nothing_that_runs_an_artifact_imports_onnx(kiln):
     assert kiln.python(script, DEV="CPU") == "[]\n"
 
 
+@pytest.mark.slow
 def test_input_ranges_keep_every_sample_within_them_and_a_nan_points_to_them(kiln):
     write_graph(kiln.folder / "depth.onnx", DEPTH)
     output = kiln.registry({"depth": {"onnx": "depth.onnx"}}).fail("reference").output
