@@ -139,7 +139,7 @@ def _stateful(base: Wiring) -> Wiring:
     interface = base.interfaces["supercombo"]
     width, height = base.model_size
     _check_image("new_img", interface.inputs["new_img"], (2, 6, height // 2, width // 2), base.model_size)
-    states = {name: f"next_{name}" for name in interface.inputs if f"next_{name}" in interface.outputs}
+    states = interface.states
     for name, successor in states.items():
         if (shape := interface.outputs[successor].shape) != interface.inputs[name].shape:
             raise KilnError(f"{successor} is {shape}, so it cannot replace {name}, {interface.inputs[name].shape}")

@@ -3,6 +3,7 @@
 import itertools
 import math
 import string
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from ..errors import KilnError
@@ -44,6 +45,10 @@ class Interface:
         return self.outputs[self.main_output].size
 
     @property
+    def states(self) -> dict[str, str]:
+        return states_among(self.inputs, self.outputs)
+
+    @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: spec.shape for name, spec in self.inputs.items()}
 
@@ -66,6 +71,11 @@ class Interface:
         return {
             name: slice(*part.indices(self.width)[:2]) for name, part in self.output_slices.items() if name != "pad"
         }
+
+
+def states_among(inputs: Iterable[str], outputs: Container[str]) -> dict[str, str]:
+    """The inputs that carry a state, and for each the output that replaces it after a frame."""
+    return {name: successor for name in inputs if (successor := f"next_{name}") in outputs}
 
 
 def check_slices(interface: Interface) -> None:

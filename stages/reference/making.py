@@ -45,9 +45,10 @@ def for_network(
     A policy's inputs use `features` from its own vision model, since it may behave well only on those.
     """
     inputs = Inputs(signature.arguments, plain, ranges or {}, features, reference.largest_integer)
-    states = _wide([name for name in interface.inputs if f"next_{name}" in interface.outputs and not plain], interface)
+    states = _wide({} if plain else interface.states, interface)
     inputs = replace(inputs, keeps_digits=not reference.traits.half, states=states)
-    inputs = inputs.with_clocks(lambda given: {key.removeprefix("next_"): x for key, x in reference(given).items()})
+    state_of = {successor: name for name, successor in interface.states.items()}
+    inputs = inputs.with_clocks(lambda given: {state_of.get(key, key): x for key, x in reference(given).items()})
     if features is None and not plain and (span := _fed_back(interface)):
         inputs = _with_own_features(reference, inputs, interface.main_output, span, seed)
     drawn = inputs.samples(seed)

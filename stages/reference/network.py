@@ -17,6 +17,7 @@ import onnxruntime
 from onnx import TensorProto
 
 from modelkiln_runtime.errors import KilnError
+from modelkiln_runtime.format.interface import states_among
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
 from stages.reference import definitions, noise, opsets, overflow, rewriting
@@ -60,7 +61,7 @@ class Traits:
     jumps: Jumps
     clamps: bool  # an output is held between limits
     size: int  # the number of its weights and input values
-    wide_states: frozenset[str]  # the states that it declares as float32
+    wide_states: frozenset[str]  # the states that it declares as float32, and their successors
 
 
 def session_options() -> onnxruntime.SessionOptions:
@@ -131,7 +132,7 @@ class Reference:
         feed = self._feed(inputs) | (noise.factors(draw) if rounds else {})
         if rounds and added and added.rounding is not Rounding.NONE:
             # Rounding a noisy state once more would often give the exact run's value back, and so a floor of zero.
-            states = (name for name in self._dtypes if f"next_{name}" in self._outputs)
+            states = states_among(self._dtypes, self._outputs)
             feed |= {name: np.asarray(inputs[name], feed[name].dtype) for name in states}
         results = self._run(session, feed)
         if added and added.rounding is Rounding.WATCHED:

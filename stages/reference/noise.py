@@ -13,6 +13,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
+from modelkiln_runtime.format.interface import states_among
 from modelkiln_runtime.run.samples import Array
 from stages.onnx_io import onnx_graph
 from stages.reference.rewriting import HALVES, Declared, NodeRewriter
@@ -85,9 +86,10 @@ class Roundings:
         self._operands: set[tuple[int, int]] = set()  # a node's number, and the place among its inputs
         self._results: set[str] = set()
         self._powers_of_two = {each.name for each in graph.initializer if _is_power_of_two(each)}
-        names = (value.name.removeprefix("next_") for value in graph.output if value.name.startswith("next_"))
-        self.wide_states = frozenset(name for name in names if self._type(name) == TensorProto.FLOAT)
-        self._carried = {name for state in self.wide_states for name in _carried(graph, state)}
+        states = states_among((each.name for each in graph.input), {each.name for each in graph.output})
+        wide = [pair for pair in states.items() if self._type(pair[0]) == TensorProto.FLOAT]
+        self.wide_states = frozenset(name for pair in wide for name in pair)
+        self._carried = {name for pair in wide for name in _carried(graph, *pair)}
         varying, inexact = {value.name for value in onnx_graph.inputs(graph)}, set[str]()
         jumping, casts = {Jumps.NONE}, list[NodeProto]()
         for number, node in enumerate(graph.node):
@@ -298,12 +300,12 @@ def _is_power_of_two(tensor: TensorProto) -> bool:
     return is_scale and math.frexp(numpy_helper.to_array(tensor).item())[0] == 0.5
 
 
-def _carried(graph: GraphProto, state: str) -> set[str]:
+def _carried(graph: GraphProto, state: str, successor: str) -> set[str]:
     """The values through which a state reaches its successor with no more than plain arithmetic.
 
     No target may round these to float16. A slow average or a clock would lose each frame's small step, and stall.
     """
-    later, earlier = {state}, {f"next_{state}"}
+    later, earlier = {state}, {successor}
     for node in (nodes := [node for node in graph.node if node.op_type in {*_EXACT, *_ONE_ROUNDING, "Div"}]):
         later.update(node.output if later.intersection(node.input) else ())
     for node in reversed(nodes):

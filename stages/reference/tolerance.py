@@ -177,8 +177,7 @@ class _NoisyRuns:
             if exact.dtype.kind == "f":
                 own = np.stack([(floors[at] or {})[name] for at in held])
                 # A float32 state changes by less in a frame than float16 could round away.
-                is_wide = name.removeprefix("next_") in traits.wide_states
-                least = _SINGLE_ERROR * _SUMMING / margin if is_wide else error
+                least = _SINGLE_ERROR * _SUMMING / margin if name in traits.wide_states else error
                 bounds = FLOORS * np.maximum(margin * np.maximum(_pooled(own), least * np.abs(exact)), smallest)
             else:
                 bounds = np.zeros(exact.shape, np.uint8)

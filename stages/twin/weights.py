@@ -56,7 +56,7 @@ _BRANCH, _LOUDEST = 0.5, 10
 _CENTRE = 2.0  # in a grouped convolution, the centre of a window weighs about this much more than all the rest
 # What a layer gives to a comparison has a deviation of twice the threshold, within these limits, so that it turns.
 _COMPARED = 8, 64
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _JITTER = 0.1  # deviations; a bias is never quite 0, or a kernel could drop it unseen
 _FLATTEST = 0.01  # a channel is scaled as if it varied by at least this share of its input's size
 _FEWEST_BALANCED = 4  # a sum of fewer terms would lose too much by being balanced
@@ -193,7 +193,7 @@ class _Calibration:
     def _set_weights(self, node: NodeProto) -> None:
         own = {place: self._constants[name] for place, name in enumerate(node.input) if name in self._unset}
         given = _stacked(next(self._varying[name] for name in node.input if name in self._varying))
-        if node.op_type in _LAYERS:
+        if node.op_type in _WEIGHTED:
             self._set_layer(node, own, given)
         elif node.op_type in ("Add", "Sub", "Mul", "Div"):
             ((place, weight),) = own.items()
@@ -315,7 +315,7 @@ def _compared(graph: onnx.GraphProto, constants: Mapping[str, Array]) -> dict[st
         is_branch = node.op_type in COMPARISONS and node.output[0] in few
         thresholds = [float(np.abs(constants[x]).max(initial=0)) for x in node.input if is_branch and x in constants]
         wanted = [float(np.clip(2 * each, *_COMPARED)) for each in thresholds if 0 < each <= _COMPARED[1]]
-        wanted += [deviations[name] for name in node.output if name in deviations and node.op_type not in _LAYERS]
+        wanted += [deviations[name] for name in node.output if name in deviations and node.op_type not in _WEIGHTED]
         for name in node.input if wanted else ():
             deviations[name] = max(deviations.get(name, 0), *wanted)
     return deviations
