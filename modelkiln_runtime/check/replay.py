@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ..errors import KilnError
+from ..errors import KilnError, first_line
 from ..format.signature import FRAMES, HOST, MATRICES, Signature
 from ..run import buffers, samples
 from ..run.unit import Unit
@@ -62,7 +62,7 @@ def check_inputs_arrive(name: str, unit: Unit) -> None:
         call = thread.submit(lambda: samples.digest(unit.run(other)))
     if not call.exception() and call.result() != right:  # a caller would see an error
         raise KilnError(f"replay: {name} gives another output when another thread calls it")
-    if unit.signature.loose.issuperset(FRAMES):
+    if unit.signature.loose.issuperset(FRAMES) and buffers.can_alias_a_camera(str(unit.slots["frame"].tensor.device)):
         _check_one_camera(name, unit, first, other)
 
 
@@ -72,11 +72,11 @@ def _check_one_camera(name: str, unit: Unit, before: Arrays, inputs: Arrays) -> 
     right = _after(unit, before, inputs)
     unit.run(before)
     unit.write({key: value for key, value in inputs.items() if key not in FRAMES})
-    (shared := buffers.Slot(own.spec, str(own.tensor.device))).write(inputs[FRAMES[0]])
+    (shared := buffers.camera_slot(own.spec, str(own.tensor.device))).write(inputs[FRAMES[0]])
     try:
         results = unit.call(dict(zip(FRAMES, (shared.tensor, shared.alias().tensor), strict=True)))
-    except Exception:  # a caller would see that error
-        return
+    except Exception as error:  # its type differs between tinygrads
+        raise KilnError(f"replay: {name} refuses one camera's buffer for both views ({first_line(error)})") from error
     if samples.digest({key: buffers.read(tensor) for key, tensor in results.items()}) != right:
         raise KilnError(f"replay: {name} gives another output when both views share one camera's buffer")
 

@@ -64,8 +64,8 @@ class Watched(Unit):
     def _rotate(self, name: str) -> None:
         old, spares = self.slots[name], self._spares[name]
         spares.append(old)
-        has_all = len(spares) == (self._frame_buffers if name in FRAMES else 2)
-        self.slots[name] = spares.pop(0) if has_all else buffers.Slot(old.spec, str(old.tensor.device))
+        count, new_slot = (self._frame_buffers, buffers.camera_slot) if name in FRAMES else (2, buffers.Slot)
+        self.slots[name] = spares.pop(0) if len(spares) == count else new_slot(old.spec, str(old.tensor.device))
         poison = np.full(np.dtype(old.spec.dtype).itemsize, POISON, np.uint8).view(old.spec.dtype)
         old.write(np.broadcast_to(poison, old.spec.size))
 

@@ -5,6 +5,7 @@ they give the same bytes: the CPU device's own memory, and those of fast/copies.
 """
 
 import contextlib
+import mmap
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -22,6 +23,7 @@ from ..format.memory import PATTERN
 from .samples import Array
 
 _VIEW_ALIGNMENT = 128  # openpilot aligns its views so
+_WRAPS_BUFFERS = hasattr(UOp, "from_buffer")
 
 
 @optional.way("shared memory")
@@ -108,9 +110,31 @@ class Slot:
         self.write(np.zeros(self.spec.size, self.spec.dtype))
 
 
+class _CameraSlot(Slot):
+    """Memory that tinygrad did not allocate, which a fork wraps with `from_blob`."""
+
+    def __init__(self, spec: TensorSpec, device: str, pages: Array) -> None:
+        super().__init__(spec, device, borrow(pages.reshape(spec.shape), device).realize())
+        self._pages = pages
+
+    def alias(self) -> Slot:
+        return _CameraSlot(self.spec, self._buffer.device, self._pages)
+
+
+def camera_slot(spec: TensorSpec, device: str) -> Slot:
+    """A slot for a frame, which is as like a camera's buffer as this device allows."""
+    if not shares_memory(device):
+        return Slot(spec, device)
+    return _CameraSlot(spec, device, np.frombuffer(mmap.mmap(-1, spec.nbytes), np.uint8))
+
+
+def can_alias_a_camera(device: str) -> bool:
+    return bool(shares_memory(device)) or (_WRAPS_BUFFERS and device != "NPY")
+
+
 def _slot_over(buffer: Any, spec: TensorSpec, offset: int | None) -> Slot:
     """A slot over a view of the buffer, or over the buffer itself if there is no offset."""
-    if not hasattr(UOp, "from_buffer"):
+    if not _WRAPS_BUFFERS:
         raise KilnError(
             "this layout passes views of buffers, which tinygrad can since May 2026: choose an older layout"
         )

@@ -1,11 +1,14 @@
 """validate:<model>:<component>: compares a network with its reference, and checks a driving model's pose."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.interface import Interface
+from modelkiln_runtime.run import buffers
+from modelkiln_runtime.run.models import Component
+from modelkiln_runtime.run.samples import digest
 from modelkiln_runtime.run.unit import Unit
 from stages.process.channel import channel
 from stages.protocol.messages import Context
@@ -27,11 +30,31 @@ def check(validation: NetworkValidation, context: Context, bundled: Unit | None 
     checks.check_replay([sample.inputs for sample in expectations.samples])
     tolerance = ParityTolerance.of(context.tools, validation.tolerance, {interface.main_output: interface})
     checks.check_parity(tolerance.sliced, expectations, tolerance)
+    if not bundled:
+        _check_run_alone(checks, interface, [each.inputs for each in expectations.samples if not each.optional][:2])
     if validation.driving:
         zeros = {name: np.zeros(spec.shape, spec.dtype) for name, spec in checks.signature.arguments.items()}
         has_pictures = any(is_picture(*each) for each in checks.signature.arguments.items())
         check_pose(checks, tolerance.sliced, expectations, zeros, has_pictures)
     return checks.finish()
+
+
+def _check_run_alone(checks: UnitChecks, interface: Interface, samples: Sequence[expected.Arrays]) -> None:
+    """A plain network's user calls the runtime's `run`, and so does one who keeps a model's history.
+
+    The second call reverses the inputs' order, passes its pictures as tensors, and must spare the first's result.
+    """
+    component, names, results = Component(interface, checks.unit, ()), [*checks.signature.arguments], []
+    for number, sample in enumerate(samples):
+        given: dict[str, object] = {name: sample[name] for name in (names[::-1] if number else names)}
+        for name in component.image_inputs if number else ():
+            own = checks.unit.slots[name]
+            if buffers.is_whole(own.tensor):  # to copy a tensor may take a compiler
+                (slot := buffers.Slot(own.spec, str(own.tensor.device))).write(sample[name])
+                given[name] = slot.tensor
+        results.append(component.run(**given))
+    if any(digest(result) != digest(checks.answer(sample)) for result, sample in zip(results, samples, strict=True)):
+        raise KilnError("replay: the runtime's `run` gives other outputs than the unit itself")
 
 
 def check_pose(

@@ -13,7 +13,7 @@ from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.quantities import DISTRIBUTIONS
 from modelkiln_runtime.format.signature import COMPUTE, Argument
-from modelkiln_runtime.run import models
+from modelkiln_runtime.run import buffers, models
 from modelkiln_runtime.run.frames import FrameWarper
 from modelkiln_runtime.run.unit import Unit
 from stages.export import contents
@@ -181,3 +181,41 @@ def test_a_wrong_layout_of_a_camera_s_frame_is_caught(key, wrong):
     contents.check_facts(content, subject, "m.pkl")
     with pytest.raises(KilnError, match=f"has a `{key}` of"):
         contents.check_facts(content | {key: {camera: wrong}}, subject, "m.pkl")
+
+
+def test_a_jit_that_refuses_two_views_of_one_buffer_is_caught(drive_two_laps, monkeypatch):  # noqa: F811
+    def call(self, tensors=None, sound=Unit.call):
+        if len(tensors or ()) == 2 and np.shares_memory(*map(buffers.window_on, tensors.values())):
+            raise RuntimeError("duplicate inputs")
+        return sound(self, tensors)
+
+    monkeypatch.setattr(Unit, "call", call)
+    with pytest.raises(KilnError, match=r"refuses one camera's buffer for both views \(.*duplicate inputs"):
+        drive_two_laps("split")
+
+
+def test_a_fork_s_frames_come_in_memory_that_tinygrad_did_not_allocate(drive_two_laps, monkeypatch):  # noqa: F811
+    def call(self, tensors=None, sound=Unit.call):
+        """Reads the first frame's buffer again whenever the new one is a camera's."""
+        if "frame" in self.slots and not tensors and getattr(self.slots["frame"]._buffer.options, "external_ptr", 0):
+            tensors = {"frame": vars(self).setdefault("bound", self.slots["frame"].tensor)}
+        return sound(self, tensors)
+
+    monkeypatch.setattr(Unit, "call", call)
+    with pytest.raises(KilnError, match="the same drive gives other outputs"):
+        drive_two_laps("split")
+
+
+@pytest.mark.parametrize(
+    ("sound", "faulty"),
+    [
+        ("{name: buffers.read(tensor) for name, tensor in", "{name: unit.peek(name, tensor) for name, tensor in"),
+        ("unit.call(buffers.distinct(tensors))", "unit.call()"),
+    ],
+    ids=["lends its result", "drops a tensor"],
+)
+def test_a_fault_in_the_runtime_s_run_is_caught(kiln, tmp_path, sound, faulty):
+    source = kiln.own_code(tmp_path / "code").code / "modelkiln_runtime/run/models.py"
+    source.write_text(source.read_text().replace(sound, faulty, 1))
+    kiln.registry({"m": {"onnx": {"synthetic": "dmonitoring"}}})
+    assert "the runtime's `run` gives other outputs" in kiln.fail("validate:m:dmonitoring").output
