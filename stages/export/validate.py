@@ -93,7 +93,7 @@ def load_units(
                 calls.check_names(signature, subject.wiring)
                 calls.check_packing(signature, subject.wiring)
                 contents.check_specs(signature, content, file)
-            if described.container != containers.SPTG and not described.retargetable:  # those are made anew
+            if described.container != containers.SPTG:  # that is made anew
                 held_weights.check(jit, captures[name].weights)
             if name in own and not signature.is_warp and (consumer := export.consumer(content)):
                 calls.check_call(

@@ -86,3 +86,14 @@ def test_a_step_for_each_camera_repeats_neither_the_network_s_kernels_nor_its_we
     (bundle,) = (kiln.build("m") / "bundles/iq_egpu").iterdir()
     apart = sum(path.stat().st_size for path in kiln.build("m").glob("export_iq_egpu_*_tinygrad.pkl"))
     assert bundle.stat().st_size < apart - 0.8 * (kiln.build("m") / "onnx/supercombo/model.onnx").stat().st_size
+
+
+@pytest.mark.slow
+def test_a_retargetable_file_s_weights_are_read_back(kiln):
+    exports = {"openpilot": {"retargetable": True}}
+    kiln.registry({"m": {"onnx": {"synthetic": "stateful"}, "exports": exports}}, cameras=CAMERAS[:1]).run("export")
+    file = kiln.build("m") / "bundles/openpilot/driving_tinygrad.pkl"
+    content = bytearray(file.read_bytes())
+    content[-4] ^= 1  # the last digit of the last weight
+    file.write_bytes(content)
+    assert "load: a weight of" in kiln.fail("--single", "validate:m:export_openpilot").output
