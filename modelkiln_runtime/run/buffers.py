@@ -115,7 +115,7 @@ class _CameraSlot(Slot):
 
     def __init__(self, spec: TensorSpec, device: str, pages: Array) -> None:
         super().__init__(spec, device, borrow(pages.reshape(spec.shape), device).realize())
-        self._pages = pages
+        self._memory = self._pages = pages  # tinygrad 0.13 would show only a copy of these
 
     def alias(self) -> Slot:
         return _CameraSlot(self.spec, self._buffer.device, self._pages)
