@@ -9,9 +9,9 @@ from tests.support.kiln import ROOT, TINY
 
 # In each package, a layer imports only those before it. The names of one line may import each other.
 LAYERS = {
-    "modelkiln_runtime": """errors; optional; lock; files; comma; format; run; check; fast; thneed; loading; verify;
-        __init__ __main__""",
-    "stages": """__init__; collector; protocol; process; onnx_io; capabilities; toolchain; synthetic; fetch; prepare;
+    "modelkiln_runtime": """errors; optional; lock; collector; files; comma; format; run; check; fast; thneed; loading;
+        verify; __init__ __main__""",
+    "stages": """__init__; protocol; process; onnx_io; capabilities; toolchain; synthetic; fetch; prepare;
         reference; metadata; compile; accelerate emulate; probe; validate; twin; diagnosis; footage; selftest;
         export forks; tune; split; release; tools""",
     "pipeline": """__init__; text; cache_folder; common_runs; deltas; digests; own_files; variables; registry; target;

@@ -1,7 +1,6 @@
 """What a car needs of a tinygrad, and no model's validation is sure to try. Each check returns its problem, if any."""
 
 import contextlib
-import gc
 import io
 import itertools
 import math
@@ -87,13 +86,7 @@ def new_tensors_of_a_fork(device: str) -> str | None:
 
 def _loaded_jit(example: Tensor, device: str) -> Any:
     """It adds 1 to its `picture`."""
-    step = TinyJit(lambda picture: (picture.to(device) + 1).realize())
-    for _ in range(2):
-        step(picture=example).numpy()
-    pickled = pickle.dumps(step)
-    del step  # an older tinygrad would let the two share their buffers
-    gc.collect()
-    return pickle.loads(pickled)
+    return chain.loaded_jit(lambda picture: (picture.to(device) + 1).realize(), picture=example)
 
 
 def frames_of_a_fork(device: str) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 from tinygrad import Tensor
@@ -13,6 +13,7 @@ from ..format.manifest import Manifest, units_called, warp_unit
 from ..format.signature import FRAMES, IMAGE_QUEUES, MATRICES, PREVIOUS
 from ..run import buffers
 from ..run.models import DrivingModel, MonitoringModel, model_of
+from ..run.outputs import Parsed
 from ..run.samples import Array
 from ..run.unit import Unit
 from .route import Leg
@@ -23,6 +24,7 @@ _CAMERA_BUFFERS = 20  # about as many as a camera's frames rotate through
 # A caller may pass its frames in any of these forms. Each comes in two buffers, and then the second is filled again.
 _REFILLED = 2
 _FRAME_FORMS = [(form, turn) for form in (np.ndarray, Tensor, memoryview) for turn in range(_REFILLED + 1)]
+_BETWEEN_SLOW_READS = 17  # a fork's ways of reading an output take too long for every frame
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Consumer(Protocol):
     """It begins with no history."""
 
     units: Mapping[str, Watched]  # those that it calls, in the order in which it does
+    parsed: Parsed | None  # what the runtime's last `step` returned; a fork has its own code for that
 
     def reset(self) -> None:
         """Clears the history, and keeps the buffers."""
@@ -81,7 +84,9 @@ class _Runtime:
     def __init__(self, manifest: Manifest, every: Mapping[str, Unit], units: Mapping[str, Watched]):
         self.units = units
         self._model = cast(DrivingModel | MonitoringModel, model_of(manifest, every, next(iter(units))))
-        vars(self._model)["_parse"] = dict  # so that `step` itself gives the outputs that onnxruntime has
+        parse = vars(self._model)["_parse"]
+        vars(self._model)["_parse"] = lambda raw: (dict(raw), parse(raw))  # onnxruntime has the unparsed outputs
+        self.parsed: Parsed | None = None
         self._frames: list[list[Array]] = []  # on a CPU the warp reads these in place, so they rotate too
         self._on_device: list[list[buffers.Slot]] = []
         self._small: dict[str, Array] = {}
@@ -109,7 +114,7 @@ class _Runtime:
         given = self._small
         if self._steps % 2:  # a caller may name its inputs in any order, and leave out the desire that means none
             given = {name: given[name] for name in reversed(given) if name != "desire" or not given[name][0]}
-        step: Callable[..., Arrays] = self._model.step
+        step: Callable[..., Any] = self._model.step
         frames: list[object] = [each.data if form is memoryview else each for each in self._frames[0]]
         own = next(iter(self.units.values())).slots["frame"]
         if form is Tensor and buffers.is_whole(own.tensor):  # to copy a tensor may take a compiler
@@ -119,7 +124,8 @@ class _Runtime:
             for slot, frame in zip(slots := self._on_device[bool(turn)], moment.frames, strict=True):
                 slot.write(frame)
             frames = [slot.tensor for slot in slots]
-        return step(*frames, **given)
+        raw, self.parsed = step(*frames, **given)
+        return dict(raw)
 
     def seen(self, moment: Moment) -> Array:
         return self._model.warp(*self._frames[0], *moment.matrices)
@@ -130,6 +136,8 @@ class _Fork:
 
     def __init__(self, wiring: Wiring, units: Mapping[str, Watched], shown: str | None) -> None:
         self.units, self._wiring, self._shown = units, wiring, shown
+        self._steps = 0
+        self.parsed: Parsed | None = None
         self._warp = next((unit for unit in units.values() if unit.signature.is_warp), None)
         self.reset()
 
@@ -149,6 +157,7 @@ class _Fork:
     def step(self, moment: Moment) -> Arrays:
         wiring, values, pictures = self._wiring, moment.given | self._carried, moment.pictures
         values |= dict(zip(FRAMES, moment.frames, strict=False)) | dict(zip(MATRICES, moment.matrices, strict=False))
+        self._steps += 1
         if self._warp:
             for unit in self.units.values():  # waiting after the warp would hide a network that does not wait for it
                 unit.wait()
@@ -185,7 +194,8 @@ class _Fork:
         handed = {key: tensor for key, tensor in warped.items() if tensor.device == unit.slots[key].tensor.device}
         copied = values | {key: buffers.read(tensor) for key, tensor in warped.items() if key not in handed}
         unit.write(arguments(unit.signature, {key: value for key, value in copied.items() if key not in handed}))
-        read = Tensor.numpy if unit.is_strict else buffers.read  # a fork's way is too slow for every frame
+        is_as_a_fork = unit.is_strict or self._steps % _BETWEEN_SLOW_READS == 0
+        read = (Tensor.numpy, buffers.read_unscheduled)[self._steps % 2] if is_as_a_fork else buffers.read
         try:
             results = {key: np.array(read(tensor)) for key, tensor in unit.call(handed).items()}
         except Exception as error:  # its type differs between tinygrads

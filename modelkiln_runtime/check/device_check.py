@@ -47,7 +47,7 @@ def drive_problems(release: Release, units: Mapping[str, Unit], outlasts: bool =
     groups: dict[str, Mapping[str, manifest.UnitEntry]] = {name: each.units for name, each in record.exports.items()}
     with _noting(problems, record.model), ExitStack() as stack:
         early = _Answers(units) if outlasts and record.toolchain.dev.fits_a_car else None
-        start_neighbour = cache(lambda: stack.enter_context(neighbour.running(release, list(units))))
+        start_neighbour = cache(lambda: stack.enter_context(neighbour.running(release, units)))
         for export, entries in {"": record.units, **groups}.items():
             prefix = manifest.bundled_name(export, "") if export else ""
             file = manifest.reference_file(prefix + manifest.DRIVE)

@@ -12,9 +12,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..collector import no_collections
 from ..errors import InputError, KilnError, WrongValues
 from ..format.toolchain import Toolchain
 from ..run import buffers, samples
+from ..run.outputs import OutputParser, Parsed
 from ..run.unit import Unit
 from .consumers import Consumer, Moment, Shipped, main_outputs
 from .meanings import check_parsing, check_warp_matrix
@@ -28,6 +30,7 @@ _QUICK_S = 0.06
 _REPEATED = 1  # the first frame that follows another
 _PAST_THE_WRAP = 8
 _SHORT_LAP = 13  # a turn of the drive's desires
+_AFTER_A_RESET = 2  # frames that end every long drive, so that the consumer's own `reset` is tried
 _LONG_LAP = 599  # a prime, so that a fault which comes every so many calls meets other frames in each lap
 _STEADY = 300  # from this frame of a long lap on only the pictures change, as for most of a real drive
 
@@ -41,6 +44,7 @@ class Frame:
     leg: Leg
     number: int
     outputs: Arrays  # by component
+    parsed: Parsed | None
     seconds: float
 
     @property
@@ -65,8 +69,9 @@ def drive(shipped: Shipped, route: Route, progress: Progress = lambda *_: None) 
     compare_cases(shipped.wiring.interfaces, (frame.outputs for frame, _ in judged), (case for _, case in judged))
     if shipped.manifest:  # a fork has its own code for these
         check_warp_matrix()
+        parse = OutputParser(shipped.wiring.interfaces)  # for a model that has no warp, and so no `step`
         for frame, _ in judged:
-            check_parsing(shipped.wiring.interfaces, frame.outputs)
+            check_parsing(shipped.wiring.interfaces, frame.outputs, frame.parsed or parse(frame.outputs))
     return judged
 
 
@@ -76,7 +81,7 @@ def _with_lent_history(frame: Frame, consumer: Consumer, shipped: Shipped) -> Fr
     for name, unit in consumer.units.items():
         if unit.lent_results:
             outputs |= main_outputs(shipped.wiring, name, unit, unit.lent_results)
-    return replace(frame, outputs=outputs)
+    return replace(frame, outputs=outputs, parsed=None)
 
 
 def drive_long(shipped: Shipped, route: Route, is_emulated: bool, progress: Progress = lambda *_: None) -> int:
@@ -117,11 +122,13 @@ def _drive_laps(shipped: Shipped, leg: Leg, is_emulated: bool, progress: Progres
             total = replaced + min(max(leg.length, _SHORT_LAP), replaced)
             break
     drivers = itertools.cycle([shipped.as_a_fork(consumer.units, leg), consumer])
-    for start, driver in zip(range(len(first), total, len(first)), drivers, strict=False):
+    starts = range(len(first), total, len(first))
+    laps = [(driver, start, min(len(first), total - start)) for start, driver in zip(starts, drivers, strict=False)]
+    for driver, start, count in [*laps, (consumer, total, _AFTER_A_RESET)]:
         driver.reset()
-        with interrupted():
-            for frame in _frames(driver, leg, min(len(first), total - start), (), ()):
-                progress(start + frame.number, total, "frames")
+        with interrupted(), no_collections():
+            for frame in _frames(driver, leg, count, (), ()):
+                progress(min(start + frame.number, total), total, "frames")
                 if samples.digest(frame.outputs) != first[frame.number]:
                     raise KilnError(f"replay: after {start + frame.number} frames, the same drive gives other outputs")
                 if start + frame.number == len(first):  # the second lap's first frame
@@ -168,7 +175,7 @@ def _frames(
         seen = consumer.seen(moment) if number in watched else None
         if seen is not None and (wrong := int((seen.ravel() != moment.pictures.ravel()[: seen.size]).sum())):
             raise KilnError(f"warp: on {leg.label(number)}, {wrong} of {seen.size} bytes differ from NumPy's warp")
-        yield Frame(leg, number, outputs, seconds)
+        yield Frame(leg, number, outputs, consumer.parsed, seconds)
 
 
 def check_together(units: Mapping[str, Unit], digests: Mapping[str, str]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from ..errors import KilnError
 from ..format.interface import Interface
 from ..run.calibration import warp_matrix
-from ..run.outputs import OutputParser
+from ..run.outputs import Parsed
 from ..run.samples import Array
 
 _ADVICE = "The fault is the runtime's: please report it"
@@ -49,7 +49,7 @@ def check_warp_matrix() -> None:
             raise KilnError(f"warp: `warp_matrix` puts the {view} view elsewhere than openpilot does. {_ADVICE}")
 
 
-def check_parsing(interfaces: Mapping[str, Interface], outputs: Mapping[str, Array]) -> None:
+def check_parsing(interfaces: Mapping[str, Interface], outputs: Mapping[str, Array], parsed: Parsed) -> None:
     """`outputs` has each component's main output. Only the slices that have a known meaning are compared."""
     weakest_first = sorted(outputs, key=lambda name: ("policy" in name, name == "on_policy", name == "off_policy"))
     parts = {name: outputs[own].ravel()[at] for own in weakest_first for name, at in interfaces[own].spans().items()}
@@ -57,7 +57,6 @@ def check_parsing(interfaces: Mapping[str, Interface], outputs: Mapping[str, Arr
     right = dict(each for name, values in parts.items() for each in _meanings(name, values.astype(float), monitors))
     if "plan" in right and np.shape(right.get("planplus", ())) == right["plan"].shape:
         right["plan"] = right["plan"] + right["planplus"]
-    parsed = OutputParser(interfaces)(outputs)
     for name, values in right.items():
         found = np.asarray(parsed.get(name, ()))
         if found.shape != (1, *values.shape) or not np.allclose(found, values, 1e-4, 1e-6):

@@ -1,6 +1,10 @@
-"""A second process on the device, as driver monitoring is for a car's driving model. It replays a unit of its own."""
+"""A second process on the device, as driver monitoring is for a car's driving model. It replays a unit of its own.
+
+Like openpilot's processes, it is forked after tinygrad's import, collects no garbage, and sees the clock jump.
+"""
 
 import contextlib
+import gc
 import itertools
 import os
 import subprocess
@@ -8,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import tinygrad
@@ -18,22 +22,26 @@ from ..format import export_manifest
 from ..format.devices import ADRENO
 from ..format.release import Release
 from ..run import compatibility, samples
+from ..run.samples import Array
+from ..run.unit import Unit
 from ..run.unpacking import units_in
 
 _DEVICES = ("CPU", ADRENO)  # others may refuse a second process, as the eGPU does
 _REST = 4  # times as long as a call, since the drive beside it is cut short if its frames are slow
+_CLOCK_JUMP_S = 3600
 _READY = b"ready\n"
 
 
 @contextlib.contextmanager
-def running(release: Release, units: list[str]) -> Iterator[None]:
+def running(release: Release, units: Mapping[str, Unit]) -> Iterator[None]:
     """Meanwhile it runs whichever of the units has the smallest file. Its outputs must not change either."""
     record = release.manifest
     if record.toolchain.device not in _DEVICES:
         yield
         return
     name = min(units, key=lambda each: record.files[record.every_unit()[each].file].size)
-    with _started(record.toolchain.device, os.fspath(release.path), name) as process:
+    rights = [samples.digest(units[name].run(each)) for each in _inputs(units[name])]
+    with _started(record.toolchain.device, os.fspath(release.path), name, *rights) as process:
         assert process.stdout
         said = b""
         try:
@@ -43,7 +51,7 @@ def running(release: Release, units: list[str]) -> Iterator[None]:
                     if process.poll() is None:
                         return
         finally:
-            process.kill()
+            process.kill()  # its child ends when the pipe to it closes
     cause = said.decode(errors="replace").strip() if said not in (b"", _READY) else "it stopped"
     raise KilnError(f"together: a second process could not run {name} beside it: {cause}")
 
@@ -56,20 +64,24 @@ def _started(device: str, *arguments: str) -> Iterator["subprocess.Popen[bytes]"
             Path(folder, name).symlink_to(file.absolute().parent)
         env = os.environ | {"PYTHONPATH": os.pathsep.join([folder, *map(os.path.abspath, sys.path)])}
         env.setdefault("DEV", device)  # tinygrad's search for one can reset a GPU
-        command = [sys.executable, "-P", "-m", "modelkiln_runtime.check.neighbour", *arguments]
+        command = [sys.executable, "-P", "-Wignore", "-m", "modelkiln_runtime.check.neighbour", *arguments]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as process:
             yield process
 
 
-def _replay(release: Release, name: str) -> None:
+def _inputs(unit: Unit) -> list[dict[str, Array]]:
+    return [samples.sample(unit.signature, index) for index in (0, 2)]
+
+
+def _replay(release: Release, name: str, rights: Sequence[str]) -> None:
     compatibility.why_absent(release.manifest.toolchain)  # this opens the devices
     for problem in release.problems(file := release.manifest.every_unit()[name].file):
         raise KilnError(problem)
     unit = units_in(release, file)[name]
-    inputs = [samples.sample(unit.signature, index) for index in range(2)]
-    rights = [samples.digest(unit.run(each)) for each in inputs]
-    os.write(sys.stdout.fileno(), _READY)
-    for each, right in itertools.cycle(zip(inputs, rights, strict=True)):
+    time.time = itertools.count(time.time(), _CLOCK_JUMP_S).__next__  # a car sets its clock once it has a GPS fix
+    for call, (each, right) in enumerate(itertools.cycle(zip(_inputs(unit), rights, strict=True))):
+        if call == len(rights):
+            os.write(sys.stdout.fileno(), _READY)
         start = time.perf_counter()
         if samples.digest(unit.run(each)) != right:
             raise KilnError("the same input gives another output")
@@ -82,9 +94,12 @@ def _end_with_the_caller() -> None:
 
 
 if __name__ == "__main__":
+    if child := os.fork():
+        os._exit(os.waitpid(child, 0)[1] != 0)
+    gc.disable()
     threading.Thread(target=_end_with_the_caller, daemon=True).start()
     try:
         with export_manifest.opened(Path(sys.argv[1])) as opened:
-            _replay(opened, sys.argv[2])
+            _replay(opened, sys.argv[2], sys.argv[3:])
     except Exception as error:  # drivers raise anything
         print(first_line(error))

@@ -27,6 +27,8 @@ _ROWS = np.array([[size * each for size in _SIZES for each in (_ROW, _ROW / 8 - 
 _SMALL_ROWS = 3 * _SIZES.index(15)
 _ACROSS, _DOWN = _ROW + 0.3, np.linspace(-1, 2, _ROWS.shape[1])  # weights for each column, and for each row
 _ANGLES = -500.0, 500.0  # a GPU's own sine is vague further out
+_TIES = _ROW / 2  # one of the rows. A delay such as 0.5 s can lie exactly on a threshold.
+_INT32 = 6  # ONNX's number for that type
 _LAST = np.array([2], np.int64)
 # These pads put zeros ahead of each row, so that its largest value is in its last block.
 _AHEAD = np.array([0, 0, 15 * len(_ROW), 0, 0, 0], np.int64)
@@ -100,6 +102,19 @@ _CASES = {  # a title's first word is the operator
     "Div": _case(np.divide, _ACROSS),
     "Max": _case(np.maximum, _ACROSS),
     "Min": _case(np.minimum, _ACROSS),
+    "Round": _case(np.rint),
+    "Floor": _case(np.floor),
+    "Ceil": _case(np.ceil),
+    "Sign": _case(np.sign),
+    "Cast to integers": _case(np.trunc, to=_INT32),
+    "Mod": _case(np.fmod, 2.0, fmod=1),
+    "Equal": _case(np.equal, _TIES),
+    "Greater": _case(np.greater, _TIES),
+    "GreaterOrEqual": _case(np.greater_equal, _TIES),
+    "Less": _case(np.less, _TIES),
+    "LessOrEqual": _case(np.less_equal, _TIES),
+    "ArgMax": _case(lambda x: x.argmax(2), axis=2, keepdims=0),
+    "ArgMin": _case(lambda x: x.argmin(2), axis=2, keepdims=0),
     "Softmax": _case(lambda x: np.exp(_log_softmax(x, 2))),
     "Softmax of long rows": _Case(
         lambda x, _: np.exp(_log_softmax(np.pad(x, _AHEAD.reshape(2, -1).T), 2)), (_AHEAD,), after="Pad"
@@ -160,7 +175,7 @@ def _together(names: Iterable[str], device: str, tries_large_values: bool) -> di
             if is_offset := case.offset and tries_large_values and dtype == "float32":
                 x = x + np.float32(case.offset)
             others = [each.astype(dtype) if each.dtype.kind == "f" else each for each in map(np.array, case.others)]
-            rights[name] = case.right(*(each.astype(np.float64) for each in (x, *others)))
+            rights[name] = case.right(*(each.astype(np.float64) for each in (x, *others))).astype(np.float64)
             weights = {f"w{number}": each for number, each in enumerate(others)}
             operator, inputs = title.split()[0], ("between",) if case.after else ("x", *weights)
             nodes = [node(case.after, "between", "x", *weights)] if case.after else []

@@ -16,7 +16,7 @@ from . import warp_reference as reference
 # A car's calibration is a small angle, so one has so little perspective that it could be taken for none.
 _VIEWS = {
     "perspective terms": (
-        ((0.83, 0.04, 0.06), (-0.03, 0.79, 0.11), (0.0009, -0.0007, 1.0)),
+        ((0.83, 0.04, 0.06), (-0.03, 0.79, 0.11), (0.0009, -0.0007, 0.996)),
         ((0.61, -0.05, 0.23), (0.06, 0.57, 0.19), (-0.11, 0.17, 0.97)),
     ),
     "coordinates outside the frame": (

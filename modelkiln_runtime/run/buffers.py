@@ -175,6 +175,14 @@ def read(tensor: Tensor) -> Array:
     return read_buffer(buffer, tensor.shape, _to_np_dtype(tensor.dtype))
 
 
+def read_unscheduled(tensor: Tensor) -> Array:
+    """As openpilot 0.10 reads an output, where its way applies."""
+    if (buffer := _whole_buffer_of(tensor)) is None or not hasattr(buffer, "dtype"):
+        return read(tensor)
+    values: Array = buffer.numpy().view(_to_np_dtype(tensor.dtype)).reshape(tensor.shape)
+    return values
+
+
 def read_buffer(buffer: Any, shape: Any, dtype: Any) -> Array:
     if not (copies := direct_copies(buffer.device)):
         return np.ndarray(shape, dtype, memory.read(buffer))

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from tinygrad import helpers
 from tinygrad.uop.ops import UOp
 
+from modelkiln_runtime.collector import no_collections
 from stages.accelerate import generations, patches, rewrites
 from stages.accelerate.spare_cores import working_ahead
 from stages.accelerate.store import Store
-from stages.collector import no_collections
 from stages.process.channel import channel
 from stages.protocol.messages import Context
 

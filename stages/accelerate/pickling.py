@@ -21,10 +21,10 @@ import numpy as np
 from tinygrad.device import Buffer
 from tinygrad.uop.ops import Ops, UOp
 
+from modelkiln_runtime.collector import no_collections
 from modelkiln_runtime.fast import streaming
 from modelkiln_runtime.format import containers, memory
 from stages.accelerate import generations
-from stages.collector import no_collections
 
 # A pickler writes the first four out each time, and equal nodes are always one object.
 _LEFT_ALONE = frozenset({int, bool, float, types.NoneType, UOp, Ops})

@@ -11,9 +11,9 @@ from typing import Any
 
 from tinygrad.device import Buffer
 
+from modelkiln_runtime.collector import no_collections
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format import containers, memory
-from stages.collector import no_collections
 
 
 def noted(jit: Any) -> tuple[tuple[int, int], ...]:

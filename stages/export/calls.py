@@ -27,8 +27,11 @@ def check_order(signature: Signature) -> None:
             raise KilnError(f"consumer: the fork has the road camera first, but the JIT has {late[0]} later in {names}")
 
 
-def check_border(signature: Signature, options: Mapping[str, Any]) -> None:
-    """A warp is checked by its signature's kind, which also compiled it. A small camera's view leaves the frame."""
+def check_options(signature: Signature, options: Mapping[str, Any]) -> None:
+    """A JIT is checked by the signature that compiled it, so an option that never reached that would pass unseen."""
+    convention = signature.convention or Convention()
+    if "img_q" in convention.order and ("img_q" in convention.returns) == bool(options.get("in_place")):
+        raise KilnError("consumer: the warp must return its queues unless the fork has them `in_place`, and only then")
     if signature.monitors and (signature.kind == CLAMPED_WARP) != (options.get("layout") == "ring"):
         raise KilnError(f"consumer: the JIT is a {signature.kind}, and the fork's warp fills the border otherwise")
 

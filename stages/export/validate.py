@@ -89,7 +89,7 @@ def load_units(
             contents.check_place(name, validations[name], signature, subject, (file, key or ""))
             if not params.foreign:
                 calls.check_order(signature)
-                calls.check_border(signature, params.options)
+                calls.check_options(signature, params.options)
                 calls.check_names(signature, subject.wiring)
                 calls.check_packing(signature, subject.wiring)
                 contents.check_specs(signature, content, file)

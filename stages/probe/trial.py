@@ -20,12 +20,12 @@ import numpy as np
 
 from modelkiln_runtime.check import basics, chain, replay, sweep
 from modelkiln_runtime.check.drive import SEGMENT
+from modelkiln_runtime.collector import no_collections
 from modelkiln_runtime.errors import DISK_FULL, KilnError, full_disk
 from modelkiln_runtime.format import containers
 from modelkiln_runtime.run import buffers, compatibility, samples
 from modelkiln_runtime.run.unit import Unit
 from stages import capabilities
-from stages.collector import no_collections
 from stages.compile import host_code
 from stages.compile.compiler import Compiler, dump
 from stages.probe import network

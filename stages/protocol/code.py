@@ -20,10 +20,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from modelkiln_runtime.collector import no_collections
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.files import file_sha256, read_sealed, write_sealed
 from modelkiln_runtime.format.toolchain import tinygrad_files
-from stages.collector import no_collections
 
 ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 PACKAGES = ("stages", "modelkiln_runtime")  # a stage can import only these of our packages

@@ -22,17 +22,19 @@ from stages.reference.inputs import ZEROS, Inputs, Ranges
 from stages.reference.network import Noise
 
 # Two calibrations, each for the road camera and the wide one. All have perspective, and reach past edges of the frame.
-# The first has as little perspective as a car's, which could be taken for none.
+# The first has as little perspective as a car's, which could be taken for none, and a last entry as near to 1.
 _VIEWS = (
     (
-        ((1.13, 0.04, -0.09), (-0.03, 1.17, -0.08), (0.0009, -0.0007, 1)),
-        ((1.2, -0.05, -0.06), (0.04, 1.14, -0.1), (-0.03, 0.06, 1)),
+        ((1.13, 0.04, -0.09), (-0.03, 1.17, -0.08), (0.0009, -0.0007, 0.996)),
+        ((1.2, -0.05, -0.06), (0.04, 1.14, -0.1), (-0.03, 0.06, 1.01)),
     ),
     (
-        ((0.93, -0.03, 0.13), (0.02, 0.91, -0.11), (-0.04, 0.03, 1)),
-        ((0.89, 0.05, -0.1), (-0.04, 0.95, 0.14), (0.04, -0.02, 1)),
+        ((0.93, -0.03, 0.13), (0.02, 0.91, -0.11), (-0.04, 0.03, 1.04)),
+        ((0.89, 0.05, -0.1), (-0.04, 0.95, 0.14), (0.04, -0.02, 0.95)),
     ),
 )
+# The calibration of each of the first frames. One frame differs from the last only by a speck, in the road's view.
+_CALIBRATIONS, _NEARLY_STILL = (0, 1, 0, 0, 1, 0), 3
 # In the first six frames one desire is held, and one rises twice within the four frames that a model pools.
 _DESIRES = (2, 2, 2, 1, 0, 1, 3, 4, 4, 5, 6, 7, 0)
 FIRST_LEG, _OTHER_LEGS = 6, 2  # frames. By the sixth, a model that sees every fourth frame has had two in its history.
@@ -84,6 +86,7 @@ class Planner:
         usual = [each for each in drawn if "scene" in each.label][:3]
         scenes = np.stack([each.inputs["warped"] for each in usual + [x for x in drawn if x.label.startswith(_GLARE)]])
         scenes[0, ..., :2, -2:] = 255  # every drive has the brightest byte, and so the sign bit, somewhere
+        scenes = np.insert(scenes, _NEARLY_STILL, _with_a_speck(scenes[_NEARLY_STILL - 1]), 0)
         given = {name: _then_creeping([each.inputs[name] for each in drawn]) for name in wiring.given}
         kinds = wiring.inputs[wiring.desire].shape[-1] if wiring.desire else 8
         desires = np.eye(kinds, dtype=np.float32)[np.array(_DESIRES) % kinds] if wiring.driving else None
@@ -97,7 +100,7 @@ class Planner:
             if desires is not None:  # most of a real drive has none, and one may restart a state
                 desires = np.resize(desires, (max(length, len(desires)), kinds))
                 desires[max(len(_DESIRES), length // 4) :] = np.eye(1, kinds)
-        calibrations = np.resize(_VIEWS, (FIRST_LEG, 2, 3, 3))
+        calibrations = np.array(_VIEWS)[[*_CALIBRATIONS]]
         calibrations = np.concatenate([calibrations, calibrations[-1:] * [[1 + _CREEP], [1 + _CREEP], [1]]])
         legs = []
         for camera in itinerary.cameras or ((2 * width, 2 * height),):
@@ -198,6 +201,12 @@ def _inputs(wiring: Wiring, ranges: Ranges) -> Inputs:
             key: each for key, each in network_signature(component, interface).arguments.items() if key in wanted
         }
     return Inputs(arguments, ranges=ranges)
+
+
+def _with_a_speck(scene: Array) -> Array:
+    changed, (height, width) = scene.copy(), scene.shape[-2:]
+    changed[0, ..., height * 5 // 8, width // 2] ^= 0x80
+    return changed
 
 
 def _quiet(first: Leg, length: int, inputs: Inputs) -> Leg:

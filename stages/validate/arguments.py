@@ -12,8 +12,8 @@ from stages.reference.expected import Arrays
 # A fused model that warps is shown frames with the samples' pictures in them. With these views no two pixels fall
 # together, in a frame of 1.5 times the picture's sides.
 VIEWS = (
-    ((0.88, 0.02, 0.03), (-0.02, 0.87, 0.06), (0.04, -0.03, 1.0)),
-    ((0.86, -0.03, 0.08), (0.03, 0.89, 0.02), (-0.03, 0.04, 1.0)),
+    ((0.88, 0.02, 0.03), (-0.02, 0.87, 0.06), (0.04, -0.03, 0.98)),
+    ((0.86, -0.03, 0.08), (0.03, 0.89, 0.02), (-0.03, 0.04, 1.01)),
 )
 
 

@@ -1,6 +1,6 @@
 """validate:<model>:<component>: compares a network with its reference, and checks a driving model's pose."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def check(validation: NetworkValidation, context: Context, bundled: Unit | None 
     tolerance = ParityTolerance.of(context.tools, validation.tolerance, {interface.main_output: interface})
     checks.check_parity(tolerance.sliced, expectations, tolerance)
     if not bundled:
-        _check_run_alone(checks, interface, [each.inputs for each in expectations.samples if not each.optional][:2])
+        _check_run_alone(checks, interface, *[each.inputs for each in expectations.samples if not each.optional][:2])
     if validation.driving:
         zeros = {name: np.zeros(spec.shape, spec.dtype) for name, spec in checks.signature.arguments.items()}
         has_pictures = any(is_picture(*each) for each in checks.signature.arguments.items())
@@ -39,21 +39,24 @@ def check(validation: NetworkValidation, context: Context, bundled: Unit | None 
     return checks.finish()
 
 
-def _check_run_alone(checks: UnitChecks, interface: Interface, samples: Sequence[expected.Arrays]) -> None:
+def _check_run_alone(checks: UnitChecks, interface: Interface, first: expected.Arrays, second: expected.Arrays) -> None:
     """A plain network's user calls the runtime's `run`, and so does one who keeps a model's history.
 
-    The second call reverses the inputs' order, passes its pictures as tensors, and must spare the first's result.
+    The second call's inputs are written over the first's. The third reverses their order, and has its pictures as
+    tensors. No call may change an earlier one's result.
     """
-    component, names, results = Component(interface, checks.unit, ()), [*checks.signature.arguments], []
-    for number, sample in enumerate(samples):
-        given: dict[str, object] = {name: sample[name] for name in (names[::-1] if number else names)}
-        for name in component.image_inputs if number else ():
-            own = checks.unit.slots[name]
-            if buffers.is_whole(own.tensor):  # to copy a tensor may take a compiler
-                (slot := buffers.Slot(own.spec, str(own.tensor.device))).write(sample[name])
-                given[name] = slot.tensor
-        results.append(component.run(**given))
-    if any(digest(result) != digest(checks.answer(sample)) for result, sample in zip(results, samples, strict=True)):
+    component, arrays = Component(interface, checks.unit, ()), {name: first[name].copy() for name in checks.unit.slots}
+    results = [component.run(**arrays)]
+    for name, array in arrays.items():
+        array[...] = second[name]
+    results.append(component.run(**arrays))
+    given: dict[str, object] = {name: first[name] for name in reversed(arrays)}
+    for name in component.image_inputs:
+        if buffers.is_whole((own := checks.unit.slots[name]).tensor):  # to copy a tensor may take a compiler
+            (slot := buffers.Slot(own.spec, str(own.tensor.device))).write(first[name])
+            given[name] = slot.tensor
+    results.append(component.run(**given))
+    if [*map(digest, results)] != [digest(checks.answer(each)) for each in (first, second, first)]:
         raise KilnError("replay: the runtime's `run` gives other outputs than the unit itself")
 
 

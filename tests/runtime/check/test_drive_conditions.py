@@ -2,24 +2,26 @@
 
 import ctypes
 import signal
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from tinygrad import Tensor
+from tinygrad.device import Buffer
 
-from modelkiln_runtime.check import consumers, meanings, replay
+from modelkiln_runtime.check import consumers, drive, meanings, replay
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.quantities import DISTRIBUTIONS
 from modelkiln_runtime.format.signature import COMPUTE, Argument
-from modelkiln_runtime.run import buffers, models
+from modelkiln_runtime.run import buffers, frames, models
 from modelkiln_runtime.run.frames import FrameWarper
 from modelkiln_runtime.run.unit import Unit
 from stages.export import contents
 from stages.reference.inputs import Inputs
 from tests.runtime.check.test_drive import averaging, under
-from tests.stages.validate.test_shared_faults import drive_two_laps, wiring_of  # noqa: F401
+from tests.stages.validate.test_shared_faults import drive_two_laps, shipped_and_route, wiring_of  # noqa: F401
 
 pytestmark = pytest.mark.slow
 SEEN = "flat = Flatten<axis = 0>(new_img) pixels = Cast<to = 1>(flat) seen = Mul(pixels, rate)"
@@ -155,10 +157,10 @@ def test_a_model_that_load_wires_wrongly_is_caught(drive_two_laps, monkeypatch):
 def test_a_distribution_whose_axes_change_places_is_caught(monkeypatch):
     interfaces = wiring_of("supercombo").interfaces
     raw = {"supercombo": np.zeros(interfaces["supercombo"].width, np.float32)}
-    meanings.check_parsing(interfaces, raw)
+    meanings.check_parsing(interfaces, raw, models.OutputParser(interfaces)(raw))
     monkeypatch.setitem(DISTRIBUTIONS, "lead", (3, 4, 6))
     with pytest.raises(KilnError, match="another lead"):
-        meanings.check_parsing(interfaces, raw)
+        meanings.check_parsing(interfaces, raw, models.OutputParser(interfaces)(raw))
 
 
 def test_a_jit_that_takes_two_views_of_one_buffer_for_one_input_is_caught(drive_two_laps, monkeypatch):  # noqa: F811
@@ -211,11 +213,86 @@ def test_a_fork_s_frames_come_in_memory_that_tinygrad_did_not_allocate(drive_two
     [
         ("{name: buffers.read(tensor) for name, tensor in", "{name: unit.peek(name, tensor) for name, tensor in"),
         ("unit.call(buffers.distinct(tensors))", "unit.call()"),
+        (
+            "unit.write(arguments.checked(inputs, others, self._zeros))",
+            "unit.write({k: v for k, v in inputs.items() if vars(self).get(k) is not v}); vars(self).update(inputs)",
+        ),
     ],
-    ids=["lends its result", "drops a tensor"],
+    ids=["lends its result", "drops a tensor", "skips a known array"],
 )
 def test_a_fault_in_the_runtime_s_run_is_caught(kiln, tmp_path, sound, faulty):
     source = kiln.own_code(tmp_path / "code").code / "modelkiln_runtime/run/models.py"
     source.write_text(source.read_text().replace(sound, faulty, 1))
     kiln.registry({"m": {"onnx": {"synthetic": "dmonitoring"}}})
     assert "the runtime's `run` gives other outputs" in kiln.fail("validate:m:dmonitoring").output
+
+
+@pytest.fixture
+def drive_short(echoes, monkeypatch, plain_tinygrad):
+    def run(name, **changes):
+        shipped, route = shipped_and_route(echoes, name)
+        return drive.drive(replace(shipped, **changes), route)
+
+    monkeypatch.setenv("CC", plain_tinygrad["CC"])
+    return run
+
+
+@pytest.mark.parametrize("entry", range(9))
+def test_a_runtime_that_takes_an_entry_of_the_matrix_for_a_constant_is_caught(drive_short, monkeypatch, entry):
+    def matrix(name, value, sound=frames._matrix):
+        (changed := sound(name, value).copy()).flat[entry] = np.eye(3).flat[entry]
+        return changed
+
+    monkeypatch.setattr(frames, "_matrix", matrix)
+    with pytest.raises(KilnError, match="warp: on frame"):
+        drive_short("split")
+
+
+def test_a_runtime_that_takes_a_nearly_equal_frame_for_the_last_is_caught(drive_short, monkeypatch):
+    def checked(self, name, frame, sound=FrameWarper._checked):
+        new = sound(self, name, frame)
+        new = new.numpy() if isinstance(new, Tensor) else new.copy()
+        if name not in last or (last[name] != new).sum() > 6:
+            last[name] = new
+        return last[name]
+
+    last = {}
+    monkeypatch.setattr(FrameWarper, "_checked", checked)
+    with pytest.raises(KilnError, match="warp: on frame 3"):
+        drive_short("split")
+
+
+def test_a_result_that_the_next_step_overwrites_is_caught(drive_short, monkeypatch):
+    def parse(self, raw, sound=models.OutputParser.__call__):
+        vars(self).setdefault("result", {}).update(sound(self, raw))
+        return self.result
+
+    monkeypatch.setattr(meanings, "_meanings", lambda name, values, _: [(name, values)])  # an echo's have none
+    drive_short("split")
+    monkeypatch.setattr(models.OutputParser, "__call__", parse)
+    with pytest.raises(KilnError, match="parsing: "):
+        drive_short("split")
+
+
+def test_a_buffer_that_is_read_too_early_is_caught(drive_short, monkeypatch):
+    def numpy(self, sound=Buffer.numpy):
+        late, earlier[self] = earlier.get(self, now := sound(self).copy()), now
+        return late
+
+    earlier = {}
+    monkeypatch.setattr(Tensor, "numpy", buffers.read)
+    drive_short("split", manifest=None)
+    monkeypatch.setattr(Buffer, "numpy", numpy)
+    with pytest.raises(KilnError, match="parity: "):
+        drive_short("split", manifest=None)
+
+
+def test_a_slow_model_s_reset_is_tried(drive_two_laps, monkeypatch):  # noqa: F811
+    def reset(self, sound=models.DrivingModel.reset):
+        queues = vars(self).get("_queues")
+        sound(self)
+        self._queues = queues or self._queues
+
+    monkeypatch.setattr(models.DrivingModel, "reset", reset)
+    with pytest.raises(KilnError, match="after 36 frames, the same drive gives other outputs"):
+        drive_two_laps("split")

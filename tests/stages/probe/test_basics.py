@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import itertools
 import json
 import shutil
@@ -303,7 +304,7 @@ def test_with_no_dev_verify_does_not_let_tinygrad_search_for_a_device(kiln):
 
 
 def test_a_car_s_device_that_stops_after_two_to_the_sixteen_calls_is_caught(monkeypatch):
-    def wrapping(function):
+    def wrapping(function, **examples):
         jit, calls = TinyJit(function), itertools.count()
 
         def call(x):
@@ -313,7 +314,7 @@ def test_a_car_s_device_that_stops_after_two_to_the_sixteen_calls_is_caught(monk
 
         return call
 
-    monkeypatch.setattr(chain, "TinyJit", wrapping)
+    monkeypatch.setattr(chain, "loaded_jit", wrapping)
     car = SimpleNamespace(**vars(CPU) | {"dev": Dev.parse("QCOM")})
     (problem,), _ = basics.repeat(["pruned weights"], car)
     assert "replay: with one small kernel, after 65578 calls" in problem
@@ -421,3 +422,29 @@ def test_a_variance_that_is_taken_in_one_pass_is_caught(monkeypatch):
     found = sweep.problems([usual, steady], "CPU")
     assert not found[usual] and "gives" in found[steady]
     assert sweep.problems([steady], "CPU", tries_large_values=False) == {steady: ""}
+
+
+@pytest.mark.parametrize(
+    ("operator", "faulty"),
+    [
+        ("Round", lambda x: (x.abs() + 0.5).floor() * x.sign()),
+        ("GreaterOrEqual", lambda x, y: y < x),
+        ("Floor", Tensor.trunc),
+        ("ArgMax", lambda x, axis, keepdims: 16 - x.flip(axis).argmax(axis)),
+    ],
+)
+def test_an_operator_that_is_wrong_on_a_tie_is_caught(monkeypatch, operator, faulty):
+    monkeypatch.setitem(operators._table(), operator, faulty)
+    name = f"{operator} in float32"
+    assert f"{name} gives" in sweep.problems([name], "CPU")[name]
+
+
+def test_a_device_that_needs_the_garbage_collector_is_caught(monkeypatch):
+    def call(self, tensors=None, sound=Unit.call):
+        if gc.isenabled() or next(uncollected) < 500:
+            results.update(sound(self, tensors))
+        return results
+
+    uncollected, results = itertools.count(), {}
+    monkeypatch.setattr(Unit, "call", call)
+    assert "the same input gives another output" in chain.many_calls(CPU)

@@ -42,6 +42,7 @@ from stages.compile.artifact import with_used_memory
 from stages.compile.warp import monitoring_warp
 from stages.export import calls, contents, conventions, framing, generic
 from stages.forks.openpilot.export_thneed import ThneedExport
+from stages.forks.openpilot.ring import Ring
 from stages.forks.starpilot.export_starpilot import StarPilot
 from stages.forks.sunnypilot import export_sunnypilot
 from stages.forks.sunnypilot.export_sunnypilot import Sunnypilot
@@ -300,7 +301,7 @@ def test_names_that_are_crossed_in_a_convention_are_caught():
 @pytest.mark.parametrize(("kind", "layout"), [("clamped_monitoring_warp", "generic"), ("monitoring_warp", "ring")])
 def test_a_monitoring_warp_with_another_layout_s_border_is_caught(kind, layout):
     with pytest.raises(KilnError, match="fills the border otherwise"):
-        calls.check_border(warp_signature(kind, (64, 48), (16, 8)), {"layout": layout})
+        calls.check_options(warp_signature(kind, (64, 48), (16, 8)), {"layout": layout})
 
 
 def test_a_manifest_that_would_wire_the_model_otherwise_is_caught():
@@ -396,10 +397,10 @@ def test_a_state_that_counts_is_tried_with_more_than_a_narrow_type_holds():
 def test_a_runtime_that_parses_wrongly_is_caught(monkeypatch, family, name, faulty):
     interfaces = {component: interface_of(family, component) for component in FAMILIES[family]}
     raw = {key: np.random.default_rng(own.width).standard_normal(own.width, "f") for key, own in interfaces.items()}
-    meanings.check_parsing(interfaces, raw)
+    meanings.check_parsing(interfaces, raw, outputs.OutputParser(interfaces)(raw))
     monkeypatch.setattr(outputs, name, faulty)
     with pytest.raises(KilnError, match="parsing: "):
-        meanings.check_parsing(interfaces, raw)
+        meanings.check_parsing(interfaces, raw, outputs.OutputParser(interfaces)(raw))
 
 
 def test_a_calibration_that_turns_the_wrong_way_is_caught(monkeypatch):
@@ -658,3 +659,12 @@ def test_verify_calls_a_plain_network_with_more_than_its_selftest(kiln, monkeypa
     kiln.registry({"m": TINY}).run()
     monkeypatch.setattr(Unit, "write", write)
     assert "the same input gives another output" in verify(kiln.release("m")).problems[0]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_ring_that_ignores_in_place_is_caught(in_place):
+    subject = SimpleNamespace(wiring=wiring_of("supercombo"))
+    warp = Ring("ring", None, None, in_place, False).warp_signature(subject, (1344, 760))
+    calls.check_options(warp, {"in_place": in_place})
+    with pytest.raises(KilnError, match="must return its queues"):
+        calls.check_options(warp, {"in_place": not in_place})

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_collections() -> Iterator[None]:
-    """Speeds up work that makes many small objects and no garbage, such as unpickling. It affects every thread."""
+    """It affects every thread. That speeds up work such as unpickling, and openpilot's modeld always runs so."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
