@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from tinygrad import Device, Tensor, TinyJit
+from tinygrad import Context, Device, Tensor, TinyJit, helpers
 
 from ..errors import KilnError, first_line
 from ..format import containers, memory
@@ -177,7 +177,8 @@ def can_compile(tools: Toolchain) -> bool:
 @contextlib.contextmanager
 def _compiling_for(tools: Toolchain) -> Iterator[None]:
     """New tensors ask for the default device. With no `DEV`, tinygrad would search for one, which can reset a GPU."""
-    with mock.patch.object(type(Device), "DEFAULT", tools.device):
+    alone = {"PARALLEL": 0} if hasattr(helpers, "PARALLEL") else {}  # tinygrad's workers would not find our clang
+    with mock.patch.object(type(Device), "DEFAULT", tools.device), Context(**alone):
         with contextlib.suppress(KilnError):  # without a clang, only the check of a camera's buffers cannot be made
             compatibility.open_device("CPU")
         yield
@@ -185,8 +186,11 @@ def _compiling_for(tools: Toolchain) -> Iterator[None]:
 
 def _repeated(names: Collection[str], tools: Toolchain) -> Iterator[str | None]:
     yield from (check(tools.device) for name, check in CHECKS.items() if name in names)
-    if swept := [name for own in sweep.NAMES.values() for name in own if name in {*names} - _ONLY_WHERE_BUILT]:
-        yield from sweep.problems(swept, tools.device).values()
+    swept = [name for own in sweep.NAMES.values() for name in own if name in {*names} - _ONLY_WHERE_BUILT]
+    found = sweep.problems(swept, tools.device) if swept else {}
+    yield from found.values()
     if names:  # a release from before these checks names none
         yield chain.many_calls(tools)
         yield _uploads(tools.device, SEGMENT * chain.stride(tools), _BLOCK_BYTES)
+    if untried := [name for name in swept if name not in found]:
+        raise KilnError(f"{untried[0]} ran where it was built, and does not run here")

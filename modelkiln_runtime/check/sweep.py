@@ -129,7 +129,7 @@ _CASES = {  # a title's first word is the operator
     "GlobalMaxPool": _case(lambda x: x.max(2, keepdims=True)),
     "LayerNormalization": _case(lambda x, gain, bias: _standard(x) * gain + bias, _ACROSS, _ROW, epsilon=_EPSILON),
     "LayerNormalization of steady values": _Case(
-        lambda x, gain: _standard(x) * gain, (_ACROSS,), {"epsilon": _EPSILON}, offset=30
+        lambda x, gain, bias: _standard(x) * gain + bias, (_ACROSS, _ROW), {"epsilon": _EPSILON}, offset=30
     ),
     "InstanceNormalization": _case(
         lambda x, gain, bias: _standard(x) * gain[:, None] + bias[:, None], _DOWN, 1 - _DOWN, epsilon=_EPSILON

@@ -448,3 +448,21 @@ def test_a_device_that_needs_the_garbage_collector_is_caught(monkeypatch):
     uncollected, results = itertools.count(), {}
     monkeypatch.setattr(Unit, "call", call)
     assert "the same input gives another output" in chain.many_calls(CPU)
+
+
+def test_an_operator_that_a_device_cannot_repeat_is_named(monkeypatch):
+    monkeypatch.setitem(operators._table(), "Abs", lambda x: x.to("ABSENT"))
+    monkeypatch.setattr(chain, "many_calls", lambda tools: None)
+    problems, why = basics.repeat(["Abs in float32", "Relu in float32"], CPU)
+    assert problems == [] and "Abs in float32 ran where it was built" in why
+
+
+def test_a_device_with_no_clang_on_its_path_repeats_every_operator(kiln):
+    script = """
+        from types import SimpleNamespace
+        from modelkiln_runtime.check import basics, sweep
+        from modelkiln_runtime.format.devices import Dev
+        basics.chain.many_calls = lambda tools: None
+        print(basics.repeat(sweep.NAMES["float16"], SimpleNamespace(device="CPU", dev=Dev.parse("CPU")))[1])
+    """
+    assert kiln.python(script, DEV="CPU", CC="", PARALLEL="2") == "None\n"
