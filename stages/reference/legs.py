@@ -34,7 +34,7 @@ _VIEWS = (
     ),
 )
 # The calibration of each of the first frames. One frame differs from the last only by a speck, in the road's view.
-_CALIBRATIONS, _NEARLY_STILL = (0, 1, 0, 0, 1, 0), 3
+_CALIBRATIONS, _NEARLY_STILL = (0, 1, 1, 0, 1, 0), 2
 # In the first six frames one desire is held, and one rises twice within the four frames that a model pools.
 _DESIRES = (2, 2, 2, 1, 0, 1, 3, 4, 4, 5, 6, 7, 0)
 FIRST_LEG, _OTHER_LEGS = 6, 2  # frames. By the sixth, a model that sees every fourth frame has had two in its history.

@@ -258,7 +258,7 @@ def test_a_runtime_that_takes_a_nearly_equal_frame_for_the_last_is_caught(drive_
 
     last = {}
     monkeypatch.setattr(FrameWarper, "_checked", checked)
-    with pytest.raises(KilnError, match="warp: on frame 3"):
+    with pytest.raises(KilnError, match="warp: on frame 2"):
         drive_short("split")
 
 
