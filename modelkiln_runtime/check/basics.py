@@ -28,7 +28,8 @@ _ONLY_WHERE_BUILT = {"LayerNormalization in float16", "LayerNormalization of ste
 _QUEUES = (("uint8", (5, 6, 128, 256)), ("float32", (96, 1, 512)), ("float32", (132, 1, 8)))
 _FRAME_BYTES = nv12_layout(1928, 1208).size  # a camera maps its buffers, so they also begin at a page
 _FRAME_SHAPES = (_FRAME_BYTES,), (1, 12, 128, 256)  # older forks wrap the pictures that they have warped
-_NEW_TENSORS, _DROPPED = 40, 10  # frames, of which every tenth follows a dropped one
+_NEW_TENSORS_IN_A_CAR = 9000  # frames; an hour's would take its processor too long
+_DROPPED = 10  # one frame in so many follows a dropped one
 _FRAMES, _BLOCK_BYTES = 4, 8192  # a view begins half way, where any driver allows one
 
 
@@ -68,19 +69,21 @@ def memory_of_a_fork(device: str) -> str | None:
     return None
 
 
-def new_tensors_of_a_fork(device: str) -> str | None:
+def new_tensors_of_a_fork(device: str, frames: int = SEGMENT) -> str | None:
     """Older forks make an input anew for each frame, so it may have the address or the `id` of one that is gone.
 
     After a dropped frame a fork calls its warp twice, and reads only the second result.
     """
     for place in (device, "NPY"):  # the camera's frames, and the small inputs
         step = _loaded_jit(Tensor(np.zeros(4, np.float32), device=place).realize(), device)
-        for frame in range(_NEW_TENSORS):
+        for frame in range(frames):
             picture = Tensor(np.full(4, frame, np.float32), device=place).realize()
             if frame % _DROPPED == _DROPPED - 1:
                 step(picture=Tensor(np.zeros(4, np.float32), device=place).realize())
             if (step(picture=picture).numpy() != frame + 1).any():
-                return "replay: a JIT reads an earlier input, when a fork makes a new tensor for each frame"
+                return (
+                    f"replay: on frame {frame}, a JIT gives an earlier result, when a fork makes a new tensor for each"
+                )
     return None
 
 
@@ -192,5 +195,6 @@ def _repeated(names: Collection[str], tools: Toolchain) -> Iterator[str | None]:
     if names:  # a release from before these checks names none
         yield chain.many_calls(tools)
         yield _uploads(tools.device, SEGMENT * chain.stride(tools), _BLOCK_BYTES)
+        yield new_tensors_of_a_fork(tools.device, _NEW_TENSORS_IN_A_CAR) if tools.dev.fits_a_car else None
     if untried := [name for name in swept if name not in found]:
         raise KilnError(f"{untried[0]} ran where it was built, and does not run here")

@@ -1,6 +1,6 @@
 """A second process on the device, as driver monitoring is for a car's driving model. It replays a unit of its own.
 
-Like openpilot's processes, it is forked after tinygrad's import, collects no garbage, and sees the clock jump.
+Like openpilot's, it is forked after tinygrad's import, keeps to one core, collects no garbage, and sees the clock jump.
 """
 
 import contextlib
@@ -97,6 +97,8 @@ if __name__ == "__main__":
     if child := os.fork():
         os._exit(os.waitpid(child, 0)[1] != 0)
     gc.disable()
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     threading.Thread(target=_end_with_the_caller, daemon=True).start()
     try:
         with export_manifest.opened(Path(sys.argv[1])) as opened:

@@ -39,13 +39,23 @@ class _Case:
     right: Callable[..., Any]  # it takes the swept values, and then the others
     others: tuple[Any, ...] = ()  # the operator's further inputs; floats among them take the swept type
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
-    after: str = ""  # an operator that comes first and takes the others, since a rewrite may join the two
-    gates: bool = False  # the result is multiplied by the swept values, as in a written-out SiLU
+    # Where a rewrite may join several operators: each one's name, output and inputs. The others are w0, w1 and so on.
+    nodes: tuple[tuple[str, ...], ...] = ()
     offset: float = 0  # added to the swept values in float32; float16 would lose them
 
 
 def _case(right: Callable[..., Any], *others: Any, **attributes: Attribute) -> _Case:
     return _Case(right, others, attributes)
+
+
+def _after(first: str, operator: str, right: Callable[..., Any], *others: Any) -> _Case:
+    given = (f"w{number}" for number in range(len(others)))
+    return _Case(right, others, nodes=((first, "a", "x", *given), (operator, "y", "a")))
+
+
+def _gate(operator: str, right: Callable[..., Any]) -> _Case:
+    """As in a written-out SiLU."""
+    return _Case(right, nodes=((operator, "a", "x"), ("Mul", "y", "x", "a")))
 
 
 def _reduction(right: Callable[..., Any]) -> _Case:
@@ -74,9 +84,9 @@ _CASES = {  # a title's first word is the operator
     "Selu": _case(lambda x: 1.3 * np.where(x > 0, x, 0.7 * np.expm1(x)), alpha=0.7, gamma=1.3),
     "Celu": _case(lambda x: np.where(x > 0, x, 0.7 * np.expm1(x / 0.7)), alpha=0.7),
     "Sigmoid": _case(lambda x: 1 / (1 + np.exp(-x))),
-    "Sigmoid as a gate": _Case(lambda x: x / (1 + np.exp(-x)), gates=True),
+    "Sigmoid as a gate": _gate("Sigmoid", lambda x: x / (1 + np.exp(-x))),
     "HardSigmoid": _case(lambda x: (0.15 * x + 0.4).clip(0, 1), alpha=0.15, beta=0.4),
-    "HardSigmoid as a gate": _Case(lambda x: x * (0.2 * x + 0.5).clip(0, 1), gates=True),
+    "HardSigmoid as a gate": _gate("HardSigmoid", lambda x: x * (0.2 * x + 0.5).clip(0, 1)),
     "HardSwish": _case(lambda x: x * (x / 6 + 0.5).clip(0, 1)),
     "Tanh": _case(np.tanh),
     "Softplus": _case(lambda x: np.logaddexp(x, 0)),
@@ -86,9 +96,9 @@ _CASES = {  # a title's first word is the operator
     "Gelu by tanh": _case(lambda x: x / 2 * (1 + np.tanh(0.79788 * x + 0.035677 * x**3)), approximate="tanh"),
     "Erf": _case(_erf),
     "Exp": _case(np.exp),
-    "Exp of a difference": _Case(lambda x, most: np.exp(x - most), (_ROWS.max(2, keepdims=True),), after="Sub"),
-    "Sin": _Case(lambda x, *ends: np.sin(x.clip(*ends)), _ANGLES, after="Clip"),
-    "Cos": _Case(lambda x, *ends: np.cos(x.clip(*ends)), _ANGLES, after="Clip"),
+    "Exp of a difference": _after("Sub", "Exp", lambda x, most: np.exp(x - most), _ROWS.max(2, keepdims=True)),
+    "Sin": _after("Clip", "Sin", lambda x, *ends: np.sin(x.clip(*ends)), *_ANGLES),
+    "Cos": _after("Clip", "Cos", lambda x, *ends: np.cos(x.clip(*ends)), *_ANGLES),
     "Atan": _case(np.arctan),
     "Log": _case(np.log),
     "Sqrt": _case(np.sqrt),
@@ -113,11 +123,21 @@ _CASES = {  # a title's first word is the operator
     "GreaterOrEqual": _case(np.greater_equal, _TIES),
     "Less": _case(np.less, _TIES),
     "LessOrEqual": _case(np.less_equal, _TIES),
+    "Where with an infinite side": _Case(
+        lambda x, zero: np.where(x > zero, x, np.exp(x)),
+        (0.0,),
+        nodes=(("Greater", "a", "x", "w0"), ("Exp", "b", "x"), ("Where", "y", "a", "x", "b")),
+    ),
+    "Where as a limit": _Case(
+        lambda x, most, other: np.where(x > most, other, x),
+        (2.0, -1.0),
+        nodes=(("Greater", "a", "x", "w0"), ("Where", "y", "a", "w1", "x")),
+    ),
     "ArgMax": _case(lambda x: x.argmax(2), axis=2, keepdims=0),
     "ArgMin": _case(lambda x: x.argmin(2), axis=2, keepdims=0),
     "Softmax": _case(lambda x: np.exp(_log_softmax(x, 2))),
-    "Softmax of long rows": _Case(
-        lambda x, _: np.exp(_log_softmax(np.pad(x, _AHEAD.reshape(2, -1).T), 2)), (_AHEAD,), after="Pad"
+    "Softmax of long rows": _after(
+        "Pad", "Softmax", lambda x, _: np.exp(_log_softmax(np.pad(x, _AHEAD.reshape(2, -1).T), 2)), _AHEAD
     ),
     "LogSoftmax": _case(lambda x: _log_softmax(x, 1), axis=1),
     "ReduceSum": _reduction(np.sum),
@@ -177,10 +197,8 @@ def _together(names: Iterable[str], device: str, tries_large_values: bool) -> di
             others = [each.astype(dtype) if each.dtype.kind == "f" else each for each in map(np.array, case.others)]
             rights[name] = case.right(*(each.astype(np.float64) for each in (x, *others))).astype(np.float64)
             weights = {f"w{number}": each for number, each in enumerate(others)}
-            operator, inputs = title.split()[0], ("between",) if case.after else ("x", *weights)
-            nodes = [node(case.after, "between", "x", *weights)] if case.after else []
-            nodes.append(node(operator, "gate" if case.gates else "y", *inputs, **case.attributes))
-            nodes += [node("Mul", "y", "x", "gate")] * case.gates
+            steps = case.nodes or [(title.split()[0], "y", "x", *weights)]
+            nodes = [node(operator, output, *inputs, **case.attributes) for operator, output, *inputs in steps]
             file.write_bytes(onnx_file(nodes, weights, *(TensorSpec(each.shape, dtype) for each in (x, rights[name]))))
             with contextlib.suppress(Exception):  # no model can have an operator that its tinygrad cannot take
                 swept = Tensor(x, device=device).realize() if is_offset else given[dtype]

@@ -6,6 +6,7 @@ The selftest's inputs are others, and are part of the release format. These may 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import cycle
 
@@ -166,6 +167,19 @@ class Inputs:
         zeros = {name: usual[name] if "mask" in name else np.zeros(spec.size) for name, spec in self.arguments.items()}
         samples.append(Sample(ZEROS, self.fitted(zeros), optional=self.plain or pictured))  # no camera gives it
         return samples + list(self._extremes(usual, random))
+
+    def settled(self, step: _Step, states: Collection[str], drawn: list[Sample], frames: int) -> Iterator[Sample]:
+        """Holds the darkest and the brightest scene for that long. A slow state gets further so than in any drive."""
+        is_unusual = any(self.is_unknown(name) and "float" in self.arguments[name].dtype for name in states)
+        for sample in (each for each in drawn if is_unusual and each.label.startswith((_BLACK, _WHITE))):
+            given = sample.inputs | {name: np.zeros_like(sample.inputs[name]) for name in states}
+            with suppress(KilnError):
+                for _ in range(frames):
+                    later = step(given)
+                    given |= {name: self.within(name, later[name]) for name in states}
+                if all(np.isfinite(given[name]).all() for name in states):
+                    held = self.fitted({name: given[name] for name in states})
+                    yield Sample(f"{sample.label}, held for {frames} frames", given | held, optional=True)
 
     def changes(self, samples: list[Sample]) -> Iterator[Sample]:
         """Yields changes to the first sample. Each replaces one input, or sets one desire."""

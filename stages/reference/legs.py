@@ -120,16 +120,21 @@ class Planner:
 
     @property
     def _long(self) -> int:
-        return max(FIRST_LEG, _ACCUMULATING * _ACCUMULATING_SIZE // max(self._fused.traits.size, _ACCUMULATING_SIZE))
+        return settling_frames(self._fused.traits.size)
 
     def _after_hours(self, first: Leg, samples: Sequence[Arrays], ranges: Ranges) -> Iterator[Leg]:
-        """A state that counts frames may index a ring or time a cycle, so any one frame may be the only wrong one.
+        """A count of frames or metres may index a ring or time a cycle, so any one frame may be the only wrong one.
 
         The count begins late, or else at zero if the model cannot take that, or the registry gives its range.
         """
         zeros = {name: np.zeros_like(samples[0][name]) for name in self._wiring.states if name not in first.shifts}
         one, other = (self._fused.advance(History.of(self._wiring), each | zeros)[1] for each in samples)
-        gains = {name: one[name] for name in zeros if one[name].any() and np.array_equal(one[name], other[name])}
+        gains = {name: one[name] for name in zeros if one[name].any()}
+        gains = {
+            name: gain
+            for name, gain in gains.items()
+            if np.array_equal(gain, other[name]) or self._adds_up(name, gain, samples[0] | zeros)
+        }
         for frames in (_TWO_HOURS - self._long // 2, 0) if gains else ():
             counts = {name: gain.astype(np.float64) * frames * (name not in ranges) for name, gain in gains.items()}
             begins = {name: count.astype(zeros[name].dtype) for name, count in counts.items()}
@@ -137,6 +142,16 @@ class Planner:
             if all(self._can_hold(name, count) for name, count in counts.items()) and self._can_drive(leg):
                 yield leg
                 return
+
+    def _adds_up(self, state: str, gain: Array, inputs: Arrays) -> bool:
+        """Whether a state still grows after hours, as a distance does."""
+        late = gain.astype(np.float64) * _TWO_HOURS
+        if self._can_hold(state, late):
+            with suppress(KilnError):
+                given = inputs | {state: late.astype(inputs[state].dtype)}
+                growth = np.abs(self._fused.advance(History.of(self._wiring), given)[1][state]) - np.abs(given[state])
+                return bool(growth.min() >= 0 and growth.max() > 0)
+        return False
 
     def _can_drive(self, leg: Leg) -> bool:
         run = LegRun(leg, self._fused, self._wiring)
@@ -189,6 +204,10 @@ class Planner:
             if not mixes and len(left) == _STRIDE and max(left) < _GONE:
                 return False
         return not np.max(left[-1 if mixes else -_STRIDE :]) < _FORGOTTEN
+
+
+def settling_frames(model_size: int) -> int:
+    return max(FIRST_LEG, _ACCUMULATING * _ACCUMULATING_SIZE // max(model_size, _ACCUMULATING_SIZE))
 
 
 def _inputs(wiring: Wiring, ranges: Ranges) -> Inputs:

@@ -19,6 +19,7 @@ from stages.reference.expected import Arrays, Expectations, Expected, Response, 
 from stages.reference.footage import FootageSamples
 from stages.reference.fused import FusedModelReference, unpacked, unpacked_arguments
 from stages.reference.inputs import Inputs, Ranges, Sample
+from stages.reference.legs import settling_frames
 from stages.reference.network import Reference
 from stages.reference.noise import Jumps
 from stages.reference.tolerance import NotFinite, ReferenceModel, expect
@@ -48,10 +49,15 @@ def for_network(
     states = _wide({} if plain else interface.states, interface)
     inputs = replace(inputs, keeps_digits=not reference.traits.half, states=states)
     state_of = {successor: name for name, successor in interface.states.items()}
-    inputs = inputs.with_clocks(lambda given: {state_of.get(key, key): x for key, x in reference(given).items()})
+
+    def step(given: Arrays) -> Arrays:
+        return {state_of.get(name, name): value for name, value in reference(given).items()}
+
+    inputs = inputs.with_clocks(step)
     if features is None and not plain and (span := _fed_back(interface)):
         inputs = _with_own_features(reference, inputs, interface.main_output, span, seed)
     drawn = inputs.samples(seed)
+    drawn += [*inputs.settled(step, () if plain else interface.states, drawn, settling_frames(reference.traits.size))]
     drawn += footage(inputs, drawn) if footage else []
     drawn += branches.samples(inputs, drawn) if branches else []
     if watch:
@@ -116,6 +122,7 @@ def for_fused(
     if span := slice(*wiring.features) if wiring.features else _fed_back(interface):
         inputs = _with_own_features(model, inputs, first, span, seed)
     drawn = inputs.samples(seed)
+    drawn += [*inputs.settled(model, wiring.states, drawn, settling_frames(model.traits.size))]
     drawn += footage(inputs, drawn) if footage else []
     for reference in references.values():
         drawn += Branches(reference, model.fed).samples(inputs, drawn)

@@ -53,6 +53,19 @@ KEEPING = f"""keeping (uint8[2,6,4,8] new_img, uint8[2,6,4,8] state_img)
     outputs = Sub(seen, earlier)
     next_state_img = Identity(new_img)
 }}"""
+ODOMETER = f"""odometer (uint8[2,6,4,8] new_img, float[1,1] sim_speed, float[1,1] state_way)
+        => (float[1,384] outputs, float[1,1] next_state_way) {{ {SEEN}
+    next_state_way = Add(state_way, sim_speed)
+    outputs = Mul(seen, next_state_way)
+}}"""
+GLARE = """glare (uint8[2,6,4,8] new_img, float[1,384] state_mean)
+        => (float[1,384] outputs, float[1,384] next_state_mean) <float most = {200}, float share = {0.02}> {
+    flat = Flatten<axis = 0>(new_img) pixels = Cast<to = 1>(flat)
+    change = Sub(pixels, state_mean)
+    step = Mul(change, share)
+    next_state_mean = Add(state_mean, step)
+    outputs = Min(next_state_mean, most)
+}"""
 OPERATOR = """
 from tinygrad.nn.onnx import OnnxRunner as _Runner
 def _select(self, name, *more, sound=_Runner._select_op):
@@ -296,3 +309,17 @@ def test_a_slow_model_s_reset_is_tried(drive_two_laps, monkeypatch):  # noqa: F8
     monkeypatch.setattr(models.DrivingModel, "reset", reset)
     with pytest.raises(KilnError, match="after 36 frames, the same drive gives other outputs"):
         drive_two_laps("split")
+
+
+def test_a_distance_is_driven_from_two_hours_on(kiln):
+    kiln.registry({"m": averaging(kiln, ODOMETER)}).run("validate:m:drive")
+    assert Route.read(kiln.build("m") / "expected/route.npz").legs[-1].begins["state_way"] > 1e6
+
+
+@pytest.mark.parametrize("unit", ["supercombo", "step"])
+def test_a_fault_that_needs_a_long_bright_scene_is_caught(kiln, unit):
+    entries = {"m": averaging(kiln, GLARE) | {"fused": True}}
+    result = under(kiln, OPERATOR.format("operator(a, b) - (a > 220) * 50.0", "Min"), entries).fail(
+        f"validate:m:{unit}"
+    )
+    assert "held for 384 frames" in " ".join(result.output.split())

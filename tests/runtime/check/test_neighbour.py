@@ -10,7 +10,7 @@ from modelkiln_runtime.loading import checked_units
 pytestmark = pytest.mark.slow
 # Python runs this as the second process starts. Where its condition holds, a call is lost.
 FAULT = """
-import gc, threading, time
+import gc, os, threading, time
 from modelkiln_runtime.run.unit import Unit
 (driver := threading.Thread(target=threading.Event().wait, daemon=True)).start()
 results = dict()
@@ -40,7 +40,15 @@ def test_an_honest_process_passes(beside):
     assert beside("False") == "it ran"
 
 
-@pytest.mark.parametrize("condition", ["not driver.is_alive()", "not gc.isenabled()", "time.time() + 30 < time.time()"])
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "not driver.is_alive()",
+        "not gc.isenabled()",
+        "len(os.sched_getaffinity(0)) == 1",
+        "time.time() + 30 < time.time()",
+    ],
+)
 def test_a_call_that_is_lost_in_such_a_process_is_caught(beside, condition):
     with pytest.raises(KilnError, match=r"a second process could not run .* the same input gives another output"):
         beside(condition)

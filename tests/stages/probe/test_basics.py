@@ -252,7 +252,7 @@ def test_a_jit_that_keeps_its_inputs_until_its_result_is_read_is_caught(monkeypa
 
     monkeypatch.setattr(kind, "__call__", call)
     monkeypatch.setattr(Tensor, "numpy", lambda self, sound=Tensor.numpy: unread.clear() or sound(self))
-    assert "an earlier input" in basics.new_tensors_of_a_fork("CPU")
+    assert "an earlier result" in basics.new_tensors_of_a_fork("CPU")
 
 
 @pytest.mark.parametrize("place", ["CPU", "NPY"])
@@ -264,7 +264,7 @@ def test_a_jit_that_knows_its_inputs_by_their_ids_is_caught(monkeypatch, place):
         return sound(self, picture=Tensor(known.setdefault(id(picture), picture.uop)) if is_mapped else picture)
 
     monkeypatch.setattr(kind, "__call__", call)
-    assert "an earlier input" in basics.new_tensors_of_a_fork("CPU")
+    assert "an earlier result" in basics.new_tensors_of_a_fork("CPU")
 
 
 def test_the_probe_refuses_a_tinygrad_that_fails_one_and_only_notes_a_wrong_operator(monkeypatch):
@@ -466,3 +466,24 @@ def test_a_device_with_no_clang_on_its_path_repeats_every_operator(kiln):
         print(basics.repeat(sweep.NAMES["float16"], SimpleNamespace(device="CPU", dev=Dev.parse("CPU")))[1])
     """
     assert kiln.python(script, DEV="CPU", CC="", PARALLEL="2") == "None\n"
+
+
+@pytest.mark.parametrize(
+    ("case", "faulty"),
+    [
+        ("with an infinite side", lambda choice, a, b: choice * a + (1 - choice.float()) * b),
+        ("as a limit", lambda choice, a, b: b.minimum(2)),
+    ],
+)
+def test_a_choice_that_is_rewritten_wrongly_is_caught(monkeypatch, case, faulty):
+    monkeypatch.setitem(operators._table(), "Where", faulty)
+    assert "gives" in sweep.problems([name := f"Where {case} in float32"], "CPU")[name]
+
+
+def test_reads_that_go_stale_after_a_thousand_are_caught(monkeypatch):
+    def numpy(self, sound=Tensor.numpy):
+        return (reads.append(sound(self)) if len(reads) < 1024 else None) or reads[-1]
+
+    reads = []
+    monkeypatch.setattr(Tensor, "numpy", numpy)
+    assert "on frame 1022, a JIT gives an earlier result" in basics.new_tensors_of_a_fork("CPU")
