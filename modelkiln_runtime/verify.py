@@ -6,12 +6,13 @@ Only the checks against this machine import tinygrad, so the files can be checke
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from . import optional
 from .errors import KilnError, ReleaseError
 from .format import export_manifest, manifest, parts
-from .format.passes import write_passes
+from .format.passes import read_passes, write_passes
 from .format.release import Release
 from .lock import LOCK
 
@@ -166,7 +167,7 @@ def _files_for(unit: str, file: str) -> tuple[str, ...]:
 def _run_units(release: Release, names: list[str], outlasts: bool = True) -> Verdict:
     """All are loaded first, so that one which disturbs another is found."""
     from .check import basics, device_check
-    from .loading import selftest_problem
+    from .loading import load, selftest_problem
     from .run.unit import Unit
     from .run.unpacking import units_in
 
@@ -177,12 +178,16 @@ def _run_units(release: Release, names: list[str], outlasts: bool = True) -> Ver
             units |= {name: unit for name, unit in units_in(release, file, reads_back=True).items() if name in names}
         except ReleaseError as error:
             problems.append(str(error))
+    opened = partial(load, release.folder, allow_unverified=True)
     named = {each for name in units for each in entries[name].checks.basics}
     wrong, untried = basics.repeat(named, release.manifest.toolchain)
     verdict = Verdict(basics_untried=untried, can_compile=not untried or basics.can_compile(release.manifest.toolchain))
     if release.manifest.toolchain.cross:
         passes, failures = device_check.attempt(release, units)
-        if passes and (failures := wrong or device_check.drive_problems(release, units, outlasts)):
+        earlier = read_passes(release.folder, release.manifest)
+        if passes and any(each.selftest != passes[name].selftest for name, each in earlier.items()):
+            write_passes(release.folder, {})  # the device now rounds otherwise, so `load` would refuse that pass
+        if passes and (failures := wrong or device_check.drive_problems(release, units, opened, outlasts)):
             passes = {}
         if not isinstance(release, export_manifest.ExportFiles):  # only our own loader asks for a pass
             write_passes(release.folder, passes)
@@ -192,5 +197,5 @@ def _run_units(release: Release, names: list[str], outlasts: bool = True) -> Ver
         filter(None, (selftest_problem(name, unit, entries[name].selftest) for name, unit in units.items()))
     )
     passed = len(units) - len(failures)
-    problems += failures or wrong or device_check.drive_problems(release, units, outlasts)
+    problems += failures or wrong or device_check.drive_problems(release, units, opened, outlasts)
     return replace(verdict, problems=tuple(problems), selftests=passed)

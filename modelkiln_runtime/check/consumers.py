@@ -16,7 +16,7 @@ from ..run.models import DrivingModel, MonitoringModel, model_of
 from ..run.outputs import Parsed
 from ..run.samples import Array
 from ..run.unit import Unit
-from .route import Leg
+from .route import Leg, row_of
 from .warp_check import newest_pictures
 from .watched import IN_PLACE, POISON, Arrays, Watched, arguments
 
@@ -36,6 +36,18 @@ class Moment:
     desire: Array | None
     given: Arrays
     pictures: Array  # what a correct warp gives, for a fork that warps by its own code
+
+    @classmethod
+    def of(cls, leg: Leg, number: int) -> "Moment":
+        desire = None if leg.desires is None else row_of(leg.desires, number)
+        given = {name: row_of(rows, number) for name, rows in leg.given.items()}
+        return cls(leg.frames(number), row_of(leg.matrices, number), desire, given, leg.pictures(number))
+
+    @property
+    def keywords(self) -> Arrays:
+        """What the runtime's `step` takes after the frames."""
+        desire = {} if self.desire is None else {"desire": self.desire}
+        return dict(zip(MATRICES, self.matrices, strict=False)) | self.given | desire
 
 
 class Consumer(Protocol):
@@ -104,8 +116,7 @@ class _Runtime:
             self._frames.insert(0, self._frames.pop() if has_all else [np.empty_like(each) for each in moment.frames])
         for new, frame in zip(self._frames[0], moment.frames, strict=True):
             new[:] = frame
-        small = dict(zip(MATRICES, moment.matrices, strict=False)) | moment.given
-        small |= {} if moment.desire is None else {"desire": moment.desire}
+        small = moment.keywords
         if not IN_PLACE[self._steps % len(IN_PLACE)]:  # now and then a caller writes over its last arrays
             self._small = {name: np.empty_like(value) for name, value in small.items()}
         self._steps += 1

@@ -16,6 +16,7 @@ from ..run import compatibility, samples
 from ..run.unit import Unit
 from . import drive, neighbour, replay, timing
 from .consumers import Shipped
+from .drive import Load
 from .expected import frame_limit, read
 from .parity import Case, Sliced, compare_cases
 from .route import Route
@@ -38,7 +39,7 @@ class _NotTimed(KilnError):
         )
 
 
-def drive_problems(release: Release, units: Mapping[str, Unit], outlasts: bool = True) -> list[str]:
+def drive_problems(release: Release, units: Mapping[str, Unit], load: Load, outlasts: bool = True) -> list[str]:
     """Drives the release's own units, and each export. What carries no drive, as a plain network, gets a few calls.
 
     With `outlasts`, a car's device must also give the same outputs once it has been open for some minutes.
@@ -58,7 +59,7 @@ def drive_problems(release: Release, units: Mapping[str, Unit], outlasts: bool =
                 route = Route.read(release.read(file)) if file in record.files else Route([])
                 if route.legs:
                     start_neighbour()  # this device may not be the one that built it
-                _drive(Shipped(own, _wiring(record), None if export else record), route)
+                _drive(Shipped(own, _wiring(record), None if export else record), route, load)
         if early and not problems:
             early.outlast(compatibility.open_device(record.toolchain.device))
     return problems
@@ -73,9 +74,9 @@ def _noting(problems: list[str], subject: str) -> Iterator[None]:
         problems.append(f"{subject} fails its drive on this device: {cause}")
 
 
-def _drive(shipped: Shipped, route: Route) -> None:
+def _drive(shipped: Shipped, route: Route, load: Load) -> None:
     if route.legs:
-        drive.drive(shipped, route)
+        drive.check_loaded(load, (frame for frame, _ in drive.drive(shipped, route)))
         drive.drive_long(shipped, route, is_emulated=False)
         return
     for name, unit in shipped.units.items():  # this much needs no reference

@@ -7,8 +7,9 @@ The two drift apart, so a long leg's frames are also tried with the reference's 
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from .consumers import Consumer, Moment, Shipped, main_outputs
 from .meanings import check_parsing, check_warp_matrix
 from .parity import Case, compare_cases
 from .replay import check_inputs_arrive, check_replay, interrupted, pause
-from .route import Leg, Route, row_of
+from .route import Leg, Route
 from .watched import Arrays
 
 SEGMENT = 1300  # frames: more than a minute's 1,200
@@ -34,6 +35,7 @@ _AFTER_A_RESET = 2  # frames that end every long drive, so that the consumer's o
 _LONG_LAP = 599  # a prime, so that a fault which comes every so many calls meets other frames in each lap
 _STEADY = 300  # from this frame of a long lap on only the pictures change, as for most of a real drive
 
+Load = Callable[[tuple[int, int]], Any]  # gives the release's model for a camera
 Progress = Callable[[int, int, str], None]
 
 
@@ -82,6 +84,19 @@ def _with_lent_history(frame: Frame, consumer: Consumer, shipped: Shipped) -> Fr
         if unit.lent_results:
             outputs |= main_outputs(shipped.wiring, name, unit, unit.lent_results)
     return replace(frame, outputs=outputs, parsed=None)
+
+
+def check_loaded(load: Load, frames: Iterable[Frame]) -> None:
+    """The drive made its own model. The one that `load` gives must repeat its first frames, bit for bit."""
+    stepped = enumerate(frame for frame in frames if frame.parsed is not None)
+    opening = [frame for _, frame in itertools.takewhile(lambda each: each[0] == each[1].number, stepped)]
+    if not opening:  # the runtime steps neither an export nor a model with no warp
+        return
+    model = load(opening[0].leg.camera)
+    for frame in opening:
+        moment = Moment.of(frame.leg, frame.number)
+        if samples.digest(model.raw_step(*moment.frames, **moment.keywords)) != samples.digest(frame.outputs):
+            raise KilnError(f"replay: on {frame.label}, the model that `load` gives has other outputs than its units")
 
 
 def drive_long(shipped: Shipped, route: Route, is_emulated: bool, progress: Progress = lambda *_: None) -> int:
@@ -163,9 +178,7 @@ def _frames(
             unit.is_strict, unit.repeats = number in watched, number in repeated
             unit.stays = not 0 < number < _STEADY  # so the next lap begins with a change to what has long stood still
             unit.lent_history = lent[number].arguments if number in lent else {}
-        desire = None if leg.desires is None else row_of(leg.desires, number)
-        given = {name: row_of(rows, number) for name, rows in leg.given.items()}
-        moment = Moment(leg.frames(number), row_of(leg.matrices, number), desire, given, leg.pictures(number))
+        moment = Moment.of(leg, number)
         start = time.perf_counter()
         try:
             outputs = consumer.step(moment)

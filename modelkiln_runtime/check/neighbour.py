@@ -28,7 +28,7 @@ from ..run.unpacking import units_in
 
 _DEVICES = ("CPU", ADRENO)  # others may refuse a second process, as the eGPU does
 _REST = 4  # times as long as a call, since the drive beside it is cut short if its frames are slow
-_CLOCK_JUMP_S = 3600
+_CLOCK_JUMPS_S = 0, 3600, -3600
 _READY = b"ready\n"
 
 
@@ -78,9 +78,10 @@ def _replay(release: Release, name: str, rights: Sequence[str]) -> None:
     for problem in release.problems(file := release.manifest.every_unit()[name].file):
         raise KilnError(problem)
     unit = units_in(release, file)[name]
-    time.time = itertools.count(time.time(), _CLOCK_JUMP_S).__next__  # a car sets its clock once it has a GPS fix
+    clock, jumps = time.time, itertools.cycle(_CLOCK_JUMPS_S)
+    time.time = lambda: clock() + next(jumps)  # a car sets its clock once it has a GPS fix
     for call, (each, right) in enumerate(itertools.cycle(zip(_inputs(unit), rights, strict=True))):
-        if call == len(rights):
+        if call == len(rights) * len(_CLOCK_JUMPS_S):
             os.write(sys.stdout.fileno(), _READY)
         start = time.perf_counter()
         if samples.digest(unit.run(each)) != right:

@@ -28,6 +28,8 @@ _SMALL_ROWS = 3 * _SIZES.index(15)
 _ACROSS, _DOWN = _ROW + 0.3, np.linspace(-1, 2, _ROWS.shape[1])  # weights for each column, and for each row
 _ANGLES = -500.0, 500.0  # a GPU's own sine is vague further out
 _TIES = _ROW / 2  # one of the rows. A delay such as 0.5 s can lie exactly on a threshold.
+_INDICES = np.arange(_ROWS.size).reshape(_ROWS.shape)
+_TABLE = 2.0 + _INDICES.ravel() % 29
 _INT32 = 6  # ONNX's number for that type
 _LAST = np.array([2], np.int64)
 # These pads put zeros ahead of each row, so that its largest value is in its last block.
@@ -38,9 +40,10 @@ _AHEAD = np.array([0, 0, 15 * len(_ROW), 0, 0, 0], np.int64)
 class _Case:
     right: Callable[..., Any]  # it takes the swept values, and then the others
     others: tuple[Any, ...] = ()  # the operator's further inputs; floats among them take the swept type
-    attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    attributes: Mapping[str, Attribute] = field(default_factory=dict)  # those of the first node
     # Where a rewrite may join several operators: each one's name, output and inputs. The others are w0, w1 and so on.
     nodes: tuple[tuple[str, ...], ...] = ()
+    indexes: bool = False  # it is given each row of a table in place of the swept values
     offset: float = 0  # added to the swept values in float32; float16 would lose them
 
 
@@ -56,6 +59,13 @@ def _after(first: str, operator: str, right: Callable[..., Any], *others: Any) -
 def _gate(operator: str, right: Callable[..., Any]) -> _Case:
     """As in a written-out SiLU."""
     return _Case(right, nodes=((operator, "a", "x"), ("Mul", "y", "x", "a")))
+
+
+def _lookup(*nodes: tuple[str, ...]) -> _Case:
+    def right(x: Array, table: Array, _: Array) -> Any:
+        return table[x.astype(int)]
+
+    return _Case(right, (_TABLE, _LAST + 1), {"to": _INT32}, (("Cast", "a", "x"), *nodes), indexes=True)
 
 
 def _reduction(right: Callable[..., Any]) -> _Case:
@@ -133,6 +143,8 @@ _CASES = {  # a title's first word is the operator
         (2.0, -1.0),
         nodes=(("Greater", "a", "x", "w0"), ("Where", "y", "a", "w1", "x")),
     ),
+    "Gather": _lookup(("Gather", "y", "w0", "a")),
+    "GatherND": _lookup(("Unsqueeze", "b", "a", "w1"), ("GatherND", "y", "w0", "b")),
     "ArgMax": _case(lambda x: x.argmax(2), axis=2, keepdims=0),
     "ArgMin": _case(lambda x: x.argmin(2), axis=2, keepdims=0),
     "Softmax": _case(lambda x: np.exp(_log_softmax(x, 2))),
@@ -192,16 +204,17 @@ def _together(names: Iterable[str], device: str, tries_large_values: bool) -> di
         for name in names:
             title, _, dtype = name.partition(" in ")
             x, case, file = rows[dtype], _CASES[title], Path(folder, f"{name}.onnx")
-            if is_offset := case.offset and tries_large_values and dtype == "float32":
+            if case.offset and tries_large_values and dtype == "float32":
                 x = x + np.float32(case.offset)
+            x = _INDICES.astype(dtype) if case.indexes else x
             others = [each.astype(dtype) if each.dtype.kind == "f" else each for each in map(np.array, case.others)]
             rights[name] = case.right(*(each.astype(np.float64) for each in (x, *others))).astype(np.float64)
             weights = {f"w{number}": each for number, each in enumerate(others)}
-            steps = case.nodes or [(title.split()[0], "y", "x", *weights)]
-            nodes = [node(operator, output, *inputs, **case.attributes) for operator, output, *inputs in steps]
+            (operator, output, *inputs), *later = case.nodes or [(title.split()[0], "y", "x", *weights)]
+            nodes = [node(operator, output, *inputs, **case.attributes), *(node(*each) for each in later)]
             file.write_bytes(onnx_file(nodes, weights, *(TensorSpec(each.shape, dtype) for each in (x, rights[name]))))
             with contextlib.suppress(Exception):  # no model can have an operator that its tinygrad cannot take
-                swept = Tensor(x, device=device).realize() if is_offset else given[dtype]
+                swept = given[dtype] if x is rows[dtype] else Tensor(x, device=device).realize()
                 results[name] = onnx.OnnxRunner(file)({"x": swept})["y"].cast(dtype)
         judged = np.s_[:, : None if tries_large_values else _SMALL_ROWS]
         return {name: _problem(name, found[judged], rights[name][judged]) for name, found in _read(results).items()}
@@ -217,9 +230,9 @@ def _read(results: Mapping[str, Tensor]) -> dict[str, Array]:
 
 
 def _problem(name: str, found: Array, right: Array) -> str:
-    dtype = name.split()[-1]
+    title, _, dtype = name.partition(" in ")
     is_off = ~np.isclose(found, right, _TOLERANCES[dtype], _TOLERANCES[dtype]) & (abs(right) < np.finfo(dtype).max / 2)
     for at in map(tuple, np.argwhere(is_off)):
-        near = _ROWS[at[:2]][at[2] % len(_ROW) if at[2:] else 0]
+        near = (_INDICES if _CASES[title].indexes else _ROWS)[at[:2]][at[2] % len(_ROW) if at[2:] else 0]
         return f"parity: near {near:.4g}, {name} gives {found[at]:.4g}, and not {right[at]:.4g}"
     return ""

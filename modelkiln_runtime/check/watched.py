@@ -40,12 +40,12 @@ class Watched(Unit):
         self.lent_results: Arrays = {}
         specs = self.signature.arguments
         held = [*(queue.name for queue in wiring.queues), *wiring.states] if wiring else [*IMAGE_QUEUES]
-        self._held = [name for name in held if name in specs and (wiring or self.signature.is_warp)]
-        self._spares: dict[str, list[buffers.Slot]] = {name: [] for name in self.signature.loose - {*self._held}}
+        self.held = [name for name in held if name in specs and (wiring or self.signature.is_warp)]
+        self._spares: dict[str, list[buffers.Slot]] = {name: [] for name in self.signature.loose - {*self.held}}
         self._frame_buffers, self._writes = frame_buffers, Counter[str]()
         self._left: Arrays = {}  # the queues and states, as the last call left them
         # A fork that copies its inputs into a block or a view must wait before it does so again.
-        self._may_drop = not specs.keys().isdisjoint(FRAMES) and self.signature.loose | {*self._held} == specs.keys()
+        self._may_drop = not specs.keys().isdisjoint(FRAMES) and self.signature.loose | {*self.held} == specs.keys()
         self._found: Arrays = {}  # if frames may be dropped, all arguments as the last call found them
 
     def twin(self) -> Self:
@@ -71,27 +71,27 @@ class Watched(Unit):
 
     def call(self, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         self.lent_results = self._try_lent_history(tensors) if self.lent_history else {}
-        if not self.is_strict or not self._held:
+        if not self.is_strict or not self.held:
             self._left = {}
             return super().call(tensors)
-        before = self.read(*self._held)
+        before = self.read(*self.held)
         if changed := _differing(self._left, before):
             raise KilnError(f"history: {changed} was overwritten between two calls")
         last, self._found = self._left and self._found, self.read(*self.slots) if self._may_drop else {}
         results = super().call(tensors)
-        outputs, after = _values(results), self.read(*self._held)
+        outputs, after = _values(results), self.read(*self.held)
         self._check_queues(before, after, outputs, tensors or {})
         if self.repeats:
             super().write(before)
             results = super().call(tensors)
-            if changed := _differing(outputs | after, _values(results) | self.read(*self._held)):
+            if changed := _differing(outputs | after, _values(results) | self.read(*self.held)):
                 raise KilnError(
                     f"history: a call does not read the state that the last one wrote: {changed} comes out otherwise "
                     "once the same state is written again"
                 )
             if last:
                 results = self._call_after_dropping(last, tensors)
-                if changed := _differing(outputs | after, _values(results) | self.read(*self._held)):
+                if changed := _differing(outputs | after, _values(results) | self.read(*self.held)):
                     raise KilnError(f"history: {changed} comes out otherwise after a frame that nothing waited for")
         self._check_shifts(before, after)
         self._left = after
@@ -107,7 +107,7 @@ class Watched(Unit):
         }
         for name, slot in dropped.items():
             slot.write(last[name])
-        super().write({name: last[name] for name in self._held})
+        super().write({name: last[name] for name in self.held})
         super().call({name: slot.tensor for name, slot in dropped.items()})
         results = super().call(tensors)
         self.wait()  # the dropped frame's buffers are about to be freed

@@ -5,7 +5,7 @@ from typing import Any
 
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.families import Wiring
-from modelkiln_runtime.format.signature import CLAMPED_WARP, PACKED, Convention, Signature
+from modelkiln_runtime.format.signature import CLAMPED_WARP, PACKED, PREVIOUS, Convention, Signature
 from stages.export.contents import components_at
 from stages.export.policy import STOCK_INPUTS
 
@@ -48,9 +48,15 @@ def check_names(signature: Signature, wiring: Wiring) -> None:
 
 
 def check_packing(signature: Signature, wiring: Wiring) -> None:
-    """A format's `consumer` may share code with its signature. Forks pack in the files' order or in openpilot's."""
-    packed = [name for name in signature.packed if name in wiring.given]
-    if all(packed != [name for name in order if name in packed] for order in (wiring.inputs, STOCK_INPUTS)):
+    """A format's `consumer` may share code with its signature.
+
+    Forks pack the desire, the caller's inputs in the files' order or in openpilot's, and the last features. A stateful
+    model's may also be packed wholly in its file's order.
+    """
+    packed = list(signature.packed)
+    orders = [dict.fromkeys([wiring.desire, *order, PREVIOUS]) for order in (wiring.inputs, STOCK_INPUTS)]
+    orders += [dict.fromkeys(wiring.inputs)] * wiring.stateful
+    if all(packed != [name for name in order if name in packed] for order in orders):
         raise KilnError(f"consumer: the JIT packs {packed}, and no fork has that order")
 
 

@@ -86,6 +86,8 @@ class UnitChecks:
         if (key := samples.digest(given)) not in self._calls:
             outputs, after = self._shaped(inputs), self.unit.read(*given)
             changed = {name: value for name, value in after.items() if value.tobytes() != given[name].tobytes()}
+            if spoilt := [name for name in changed if name not in self.unit.held]:
+                raise KilnError(f"replay: a call changes its input {spoilt[0]}, which a caller may pass again")
             self._calls[key] = _Call(outputs, changed)
         return self._calls[key]
 

@@ -239,3 +239,16 @@ def test_a_car_s_device_that_freezes_after_minutes_is_caught(kiln, release, is_s
     """
     found = kiln.python(script, release, DEV="CPU").strip()
     assert "s after the device was opened" in found if is_caught else not found
+
+
+@pytest.mark.slow
+def test_verify_renews_a_pass_whose_selftests_no_longer_hold(kiln):
+    model = shrunk_entry(kiln, "split", 0, cameras=["64x48"])
+    kiln.registry({"m": model}, target="here", targets={"here": HERE}).run()
+    kiln.run("verify", release := kiln.release("m", "here"))
+    measured = json.loads((file := release / "measurements.json").read_text())
+    measured["on_device"]["vision"]["selftest"] = "0" * 64
+    file.write_text(json.dumps(measured))
+    assert "computes differently here" in kiln.python(LOAD, release)
+    kiln.run("verify", release)
+    assert kiln.python(LOAD, release).splitlines() == ["m", "m"]

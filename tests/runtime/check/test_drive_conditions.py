@@ -10,7 +10,8 @@ import pytest
 from tinygrad import Tensor
 from tinygrad.device import Buffer
 
-from modelkiln_runtime.check import consumers, drive, meanings, replay
+from modelkiln_runtime import loading
+from modelkiln_runtime.check import basics, consumers, drive, meanings, replay
 from modelkiln_runtime.check.route import Route
 from modelkiln_runtime.errors import KilnError
 from modelkiln_runtime.format.quantities import DISTRIBUTIONS
@@ -18,6 +19,7 @@ from modelkiln_runtime.format.signature import COMPUTE, Argument
 from modelkiln_runtime.run import buffers, frames, models
 from modelkiln_runtime.run.frames import FrameWarper
 from modelkiln_runtime.run.unit import Unit
+from modelkiln_runtime.verify import verify
 from stages.export import contents
 from stages.reference.inputs import Inputs
 from tests.runtime.check.test_drive import averaging, under
@@ -323,3 +325,32 @@ def test_a_fault_that_needs_a_long_bright_scene_is_caught(kiln, unit):
         f"validate:m:{unit}"
     )
     assert "held for 384 frames" in " ".join(result.output.split())
+
+
+@pytest.mark.parametrize("name", ["split_fused", "stateful"])
+def test_a_load_that_leaves_the_selftest_s_values_in_the_history_is_caught(echoes, monkeypatch, plain_tinygrad, name):
+    def model_of(manifest, units, *more, sound=loading.model_of):
+        for unit in (model := sound(manifest, units, *more))._stepped.values():
+            unit.selftest()
+        return model
+
+    monkeypatch.setenv("CC", plain_tinygrad["CC"])
+    monkeypatch.setattr(basics, "repeat", lambda *_: ([], None))
+    monkeypatch.setattr(drive, "drive_long", lambda *_, **named: 0)
+    assert not verify(echoes.release(name)).problems
+    monkeypatch.setattr(loading, "model_of", model_of)
+    assert "the model that `load` gives has other outputs" in verify(echoes.release(name)).problems[0]
+
+
+def test_a_call_that_spoils_an_input_is_caught(kiln):
+    spoiling = """
+_Jit = type(TinyJit(lambda: None))
+def _call(self, *given, sound=_Jit.__call__, **named):
+  result = sound(self, *given, **named)
+  Device["CPU"].synchronize()
+  if self.fxn is None and "calib" in named: named["calib"].uop.base.buffer._buf[...] = 0
+  return result
+_Jit.__call__ = _call
+"""
+    result = under(kiln, spoiling, {"m": {"onnx": {"synthetic": "dmonitoring"}}}).fail("validate:m:dmonitoring")
+    assert "a call changes its input calib" in result.output

@@ -47,6 +47,7 @@ def test_an_honest_process_passes(beside):
         "not gc.isenabled()",
         "len(os.sched_getaffinity(0)) == 1",
         "time.time() + 30 < time.time()",
+        "time.time() > time.time() + 30",
     ],
 )
 def test_a_call_that_is_lost_in_such_a_process_is_caught(beside, condition):

@@ -487,3 +487,13 @@ def test_reads_that_go_stale_after_a_thousand_are_caught(monkeypatch):
     reads = []
     monkeypatch.setattr(Tensor, "numpy", numpy)
     assert "on frame 1022, a JIT gives an earlier result" in basics.new_tensors_of_a_fork("CPU")
+
+
+@pytest.mark.parametrize("operator", ["Gather", "GatherND"])
+def test_a_table_whose_row_32_counts_twice_is_caught(monkeypatch, operator):
+    def faulty(table, rows):
+        return (found := sound(table, rows)) * (1 + (rows == 32)).reshape(found.shape)
+
+    sound = operators._table()[operator]
+    monkeypatch.setitem(operators._table(), operator, faulty)
+    assert "near 32, Gather" in sweep.problems([name := f"{operator} in float32"], "CPU")[name]

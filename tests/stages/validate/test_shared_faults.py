@@ -40,7 +40,7 @@ from modelkiln_runtime.verify import verify
 from stages.compile import held_weights
 from stages.compile.artifact import with_used_memory
 from stages.compile.warp import monitoring_warp
-from stages.export import calls, contents, conventions, framing, generic
+from stages.export import calls, contents, conventions, framing, generic, policy
 from stages.forks.openpilot.export_thneed import ThneedExport
 from stages.forks.openpilot.ring import Ring
 from stages.forks.starpilot.export_starpilot import StarPilot
@@ -668,3 +668,10 @@ def test_a_ring_that_ignores_in_place_is_caught(in_place):
     calls.check_options(warp, {"in_place": in_place})
     with pytest.raises(KilnError, match="must return its queues"):
         calls.check_options(warp, {"in_place": not in_place})
+
+
+def test_a_packing_that_begins_with_the_last_features_is_caught():
+    step = policy.signature(wiring := wiring_of("supercombo"), policy.STOCK_GIVEN)
+    calls.check_packing(step, wiring)
+    with pytest.raises(KilnError, match="no fork has that order"):
+        calls.check_packing(replace(step, packed=dict(sorted(step.packed.items(), key=lambda x: -x[1]))), wiring)
