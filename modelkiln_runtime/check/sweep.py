@@ -65,7 +65,7 @@ def _lookup(*nodes: tuple[str, ...]) -> _Case:
     def right(x: Array, table: Array, _: Array) -> Any:
         return table[x.astype(int)]
 
-    return _Case(right, (_TABLE, _LAST + 1), {"to": _INT32}, (("Cast", "a", "x"), *nodes), indexes=True)
+    return _Case(right, (_TABLE, [_ROWS.ndim]), {"to": _INT32}, (("Cast", "a", "x"), *nodes), indexes=True)
 
 
 def _reduction(right: Callable[..., Any]) -> _Case:

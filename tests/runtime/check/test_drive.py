@@ -289,10 +289,11 @@ def exported(tmp_path_factory, shared_cache):
 def test_verify_catches_a_fault_that_only_the_device_of_a_native_build_has(exported, fault, cause):
     """It acts once the selftests are over, so nothing but the drive can see it."""
     script = f"""
-import pathlib, sys
+import contextlib, pathlib, sys
 from tinygrad import Tensor, TinyJit
 from modelkiln_runtime.check import device_check, drive
 from modelkiln_runtime.verify import verify
+device_check.neighbour.running = lambda *_: contextlib.nullcontext()  # it lacks the fault, and would disagree first
 def faulty(*arguments, sound=device_check.drive_problems):
     exec({FAULTS[fault].code!r}, globals())
     return sound(*arguments)
