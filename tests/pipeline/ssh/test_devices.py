@@ -39,9 +39,9 @@ def test_an_arm64_device_builds_for_itself(kiln, tmp_path):
 
 
 @needs_gpu
-def test_cuda_at_the_far_end_of_a_pipe(lone_kiln, tmp_path, numpy_only):
+def test_cuda_at_the_far_end_of_a_pipe(cold_kiln, tmp_path, numpy_only):
     """Through OpenSSH's server if there is one, and else straight into a shell."""
-    kiln = lone_kiln  # were m1 restored from a shared cache, the device would have no template for m2
+    kiln = cold_kiln  # were m1 restored from a shared cache, the device would have no template for m2
     device = Device(tmp_path / "device", numpy_only, has_sshd=os.path.exists(SSHD))
     models = {f"m{seed}": {"onnx": {"synthetic": "split", "seed": seed}, "fused": True} for seed in (1, 2)}
     device.registry(kiln, models, {"extends": "cuda"}, cameras=["1344x760"]).run("release:m1")
